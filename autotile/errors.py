@@ -1,0 +1,50 @@
+"""The errors that autotile raises."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+
+class Position(Struct, frozen=True):
+    """A place in a user's file. Lines and columns count from 1."""
+
+    file: str
+    line: int
+    column: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}"
+
+
+class Error(Exception):
+    """The base of every error that autotile raises."""
+
+
+class InputError(Error):
+    """A kernel, target or option is wrong. The message gives the place and the cause."""
+
+    def __init__(self, cause: str, place: Position | str | None = None) -> None:
+        super().__init__(f"{place}: {cause}" if place else cause)
+        self.cause = cause
+        self.place = place
+
+
+class Infeasible(Error):
+    """No tiling fits the target under the given pins."""
+
+
+def unknown(what: str, name: object, known: Iterable[str], place: Position | str | None = None) -> InputError:
+    """The error for a name that is not among the known ones, with the nearest of them."""
+    from difflib import get_close_matches
+
+    names = list(dict.fromkeys(known))
+    close = get_close_matches(str(name), names, n=1) or [n for n in names if n.lower() == str(name).lower()]
+    if close:
+        hint = f"did you mean {close[0]!r}?"
+    elif names:
+        hint = "known: " + ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    else:
+        hint = "there are none"
+    return InputError(f"unknown {what} {name!r}; {hint}", place)

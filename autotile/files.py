@@ -1,0 +1,58 @@
+"""Reading users' files, writing results, and finding the data that ships with autotile."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+from autotile.errors import InputError, Position
+
+MAX_BYTES = 64 << 20
+
+
+def shipped(folder: str, suffix: str) -> dict[str, Path]:
+    """Shipped files by name. They lie inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).parent
+    root = package if (package / folder).is_dir() else package.parent
+    return {path.stem: path for path in sorted((root / folder).glob(f"*{suffix}"))}
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as stream:
+            return read_stream(stream, str(path))
+    except OSError as error:
+        raise InputError(f"cannot read it: {error.strerror}", str(path)) from None
+
+
+def read_stream(stream: BinaryIO, name: str) -> str:
+    """Text with plain newlines, from UTF-8, UTF-16 or UTF-32."""
+    data = stream.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise InputError(f"the file is over the limit of {MAX_BYTES >> 20} MiB", name)
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        before = data[: error.start]
+        place = Position(name, before.count(b"\n") + 1, error.start - before.rfind(b"\n"))
+        raise InputError("this is not UTF-8 text; save the file as UTF-8", place) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write the whole file or leave it as it was."""
+    try:
+        if path.exists() and not path.is_file():
+            path.write_text(text, encoding="utf-8")  # a pipe or a device must not be replaced
+            return
+        final = path.resolve()
+        draft = final.with_name(f".{final.name}.{os.getpid()}")
+        try:
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(final)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write it: {error.strerror}", str(path)) from None

@@ -1,0 +1,1 @@
+"""The data that the stages exchange: kernels going in, plans coming out."""

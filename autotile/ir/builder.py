@@ -1,0 +1,169 @@
+"""Assembles a Kernel statement by statement, and refuses what is out of bounds or over the limits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from autotile.errors import InputError, Position
+from autotile.ir.affine import Affine
+from autotile.ir.dtypes import Kind
+from autotile.ir.expr import Expr, Load, Op, apply, cast, constraint, show, walk
+from autotile.ir.isl import SET, Isl, set_text
+from autotile.ir.kernel import Access, Kernel, Statement, Tensor, relation_text
+
+MAX_STATEMENTS = 10_000
+MAX_LOOPS = 16
+MAX_EXTENT = 1 << 40
+
+
+def unique(name: str, taken: Mapping[str, object] | set[str]) -> str:
+    """`name`, or the first of name_1, name_2, ... that is free."""
+    candidate, count = name, 0
+    while candidate in taken:
+        count += 1
+        candidate = f"{name}_{count}"
+    return candidate
+
+
+class KernelBuilder:
+    def __init__(self) -> None:
+        self.isl = Isl()
+        self.tensors: dict[str, Tensor] = {}
+        self.statements: list[Statement] = []
+        self._in_bounds: set[object] = set()
+
+    def declare(self, tensor: Tensor) -> None:
+        for size in tensor.shape:
+            if not 1 <= size <= MAX_EXTENT:
+                cause = "sizes start at 1" if size < 1 else "the limit is 2^40"
+                raise InputError(f"{tensor.name} has a dimension of {size}; {cause}")
+        self.tensors[tensor.name] = tensor
+
+    def add(
+        self,
+        loops: Sequence[str],
+        nest: Sequence[int],
+        domain: str,
+        write: Load,
+        value: Expr,
+        *,
+        reduction: str | None = None,
+        guard: Expr | None = None,
+        name: str | None = None,
+        positions: Mapping[Load, Position] | None = None,
+    ) -> None:
+        """Add a statement, unless its domain is empty. `positions` places its references in a file."""
+        if len(self.statements) >= MAX_STATEMENTS:
+            raise InputError(f"the kernel is over the limit of {MAX_STATEMENTS:,} statements")
+        if len(loops) > MAX_LOOPS:
+            raise InputError(f"loops are nested over the limit of {MAX_LOOPS}")
+        box = self.isl.box(domain)
+        if box is None:
+            return
+        for loop, values in zip(loops, box[0], strict=True):
+            if max(values.stop - values.start, -values.start, values.stop) > MAX_EXTENT:
+                raise InputError(f"loop {loop} runs over the limit of 2^40")
+        if reduction == "add":
+            value = _widen_product(value, write)
+        value = cast(value, write.dtype)
+        reads: dict[tuple[Load, str], None] = {}
+        for root in (*write.subscripts, value, *([guard] if guard else [])):
+            self._collect(root, domain, len(loops), reads, set())
+        accesses = [Access(load, where, True, False, _exact(load, guard)) for load, where in reads]
+        accesses.append(Access(write, domain, reduction is not None, True, _exact(write, guard)))
+        positions = positions or {}
+        for access in accesses:
+            self._check_bounds(access, loops, positions.get(access.element))
+        self.statements.append(
+            Statement(
+                name or f"S{len(self.statements)}",
+                tuple(loops),
+                tuple(nest),
+                domain,
+                *box,
+                value,
+                reduction,
+                guard,
+                tuple(accesses),
+                positions.get(write),
+            )
+        )
+
+    def kernel(self, name: str, sizes: Mapping[str, int]) -> Kernel:
+        if not self.statements:
+            raise InputError(f"{name} has no statement that runs")
+        return Kernel(name, dict(sizes), self.tensors, tuple(self.statements))
+
+    def _collect(
+        self, node: Expr, domain: str, depth: int, reads: dict[tuple[Load, str], None], seen: set[object]
+    ) -> None:
+        """Gather loads with the instances that perform them: `a if c else b` loads `a` only where `c`."""
+        if not isinstance(node, Load | Op) or (node, domain) in seen:
+            return
+        seen.add((node, domain))
+        if isinstance(node, Op) and node.op == "select" and (condition := constraint(node.args[0])):
+            for arm, holds in zip(node.args[1:], (condition, f"not ({condition})"), strict=True):
+                narrowed = self.isl.set(domain).intersect(self.isl.set(set_text(depth, [holds])))
+                if not narrowed.is_empty():
+                    self._collect(arm, str(narrowed.coalesce()), depth, reads, seen)
+            return
+        for child in node.args if isinstance(node, Op) else node.subscripts:
+            self._collect(child, domain, depth, reads, seen)
+        if isinstance(node, Load):
+            reads[node, domain] = None
+
+    def _check_bounds(self, access: Access, loops: Sequence[str], place: Position | None) -> None:
+        tensor = self.tensors[access.tensor]
+        key = (access.domain, access.subscripts, tensor.shape)
+        if key in self._in_bounds:
+            return
+        if len(access.subscripts) != len(tensor.shape):
+            counts = f"{len(tensor.shape)} dimensions, not {len(access.subscripts)}"
+            raise InputError(f"{tensor.name} has {counts}", place)
+        for subscript in access.subscripts:
+            check_subscript(subscript, loops)
+        affine = [
+            (s, n) for s, n in zip(access.subscripts, tensor.shape, strict=True) if isinstance(s, Affine)
+        ]
+        inside = self.isl.set(set_text(len(affine), (f"0 <= i{k} < {n}" for k, (_, n) in enumerate(affine))))
+        relation = self.isl.map(relation_text(len(loops), [s for s, _ in affine]))
+        outside = relation.intersect_domain(self.isl.set(access.domain)).subtract_range(inside).domain()
+        if not outside.is_empty():
+            point = outside.lexmin().sample_point()
+            at = [point.get_coordinate_val(SET, k).to_python() for k in range(len(loops))]
+            index = [str(s.evaluate(at)) if isinstance(s, Affine) else "?" for s in access.subscripts]
+            where = ", ".join(f"{loop} = {value}" for loop, value in zip(loops, at, strict=True))
+            raise InputError(
+                f"{show(access.element, loops)} is out of bounds: {f'at {where} ' if where else ''}"
+                f"it is [{', '.join(index)}], and {tensor.name} has shape {list(tensor.shape)}",
+                place,
+            )
+        self._in_bounds.add(key)
+
+
+def check_subscript(subscript: Expr, loops: Sequence[str], text: str | None = None) -> None:
+    if isinstance(subscript, Affine):
+        return
+    text = text or show(subscript, loops)
+    if subscript.dtype.kind is not Kind.INT:
+        raise InputError(f"the subscript {text} is not an integer")
+    if not reads_data(subscript):
+        raise InputError(f"the subscript {text} is not affine in the loops")
+
+
+def reads_data(value: Expr) -> bool:
+    return any(isinstance(node, Load) for node in walk(value))
+
+
+def _exact(load: Load, guard: Expr | None) -> bool:
+    return guard is None and all(isinstance(s, Affine) for s in load.subscripts)
+
+
+def _widen_product(value: Expr, accumulator: Load) -> Expr:
+    """A product is formed in the type of the accumulator that it is added to."""
+    wide = accumulator.dtype
+    if not isinstance(value, Op) or value.op != "mul":
+        return value
+    if (value.dtype.kind, value.dtype.bits) >= (wide.kind, wide.bits):
+        return value
+    return apply("mul", *(cast(_widen_product(arg, accumulator), wide) for arg in value.args))

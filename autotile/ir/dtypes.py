@@ -1,0 +1,75 @@
+"""Element types and how they mix."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+from msgspec import Struct
+
+from autotile.errors import unknown
+
+
+class Kind(IntEnum):
+    BOOL = 0
+    INT = 1
+    FLOAT = 2
+    COMPLEX = 3
+
+
+class DType(Struct, frozen=True, cache_hash=True):
+    """An element type. Literals and loop indices have 0 bits: they take the type of what they meet."""
+
+    name: str
+    bits: int
+    kind: Kind
+
+    def __getitem__(self, shape: object) -> DType:
+        """Lets Python evaluate `f16[M, K]` in a decorated function; the shape is read from its source."""
+        return self
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def settled(self) -> DType:
+        """The type in which a value is stored if nothing else decides."""
+        return self if self.bits else f32 if self.kind is Kind.FLOAT else i32
+
+
+bool_ = DType("bool", 8, Kind.BOOL)
+i4 = DType("i4", 4, Kind.INT)
+i8 = DType("i8", 8, Kind.INT)
+u8 = DType("u8", 8, Kind.INT)
+i16 = DType("i16", 16, Kind.INT)
+i32 = DType("i32", 32, Kind.INT)
+u32 = DType("u32", 32, Kind.INT)
+i64 = DType("i64", 64, Kind.INT)
+f16 = DType("f16", 16, Kind.FLOAT)
+bf16 = DType("bf16", 16, Kind.FLOAT)
+f32 = DType("f32", 32, Kind.FLOAT)
+f64 = DType("f64", 64, Kind.FLOAT)
+complex64 = DType("complex64", 64, Kind.COMPLEX)
+INTEGER = DType("int", 0, Kind.INT)
+REAL = DType("float", 0, Kind.FLOAT)
+
+DTYPES = {t.name: t for t in (f16, bf16, f32, f64, i4, i8, u8, i16, i32, u32, i64, bool_, complex64)}
+DTYPES |= {"float16": f16, "bfloat16": bf16, "float32": f32, "float64": f64, "bool_": bool_}
+DTYPES |= {"int4": i4, "int8": i8, "uint8": u8, "int16": i16, "int32": i32, "uint32": u32, "int64": i64}
+
+# Types of one kind of which neither holds the other.
+_JOINS = {frozenset((f16, bf16)): f32, frozenset((i8, u8)): i16, frozenset((i32, u32)): i64}
+
+
+def dtype_named(name: object) -> DType:
+    """The type for one of our names, TVM's, or a NumPy type."""
+    text = getattr(name, "name", None) or getattr(name, "__name__", None) or str(name)
+    if text not in DTYPES:
+        raise unknown("type", text, DTYPES)
+    return DTYPES[text]
+
+
+def promote(a: DType, b: DType) -> DType:
+    """The higher kind wins, then the wider type."""
+    if a.kind != b.kind:
+        high, low = (a, b) if a.kind > b.kind else (b, a)
+        return high.settled() if low.bits else high
+    return _JOINS.get(frozenset((a, b))) or (a if a.bits >= b.bits else b)

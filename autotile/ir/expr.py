@@ -1,0 +1,216 @@
+"""The values that statements compute, with their typing and constant folding."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import Any
+
+from msgspec import Struct
+
+from autotile.errors import InputError
+from autotile.ir.affine import Affine, constant, extremum
+from autotile.ir.dtypes import REAL, DType, Kind, bool_, complex64, f32, promote
+
+MAX_DEPTH = 200
+MAX_CONSTANT_BITS = 128
+
+
+class Const(Struct, frozen=True, cache_hash=True):
+    value: float
+    dtype: DType
+
+
+class Load(Struct, frozen=True, cache_hash=True):
+    """An element of a tensor. A subscript that is not Affine is read from data."""
+
+    tensor: str
+    subscripts: tuple[Expr, ...]
+    dtype: DType
+
+
+class Op(Struct, frozen=True, cache_hash=True):
+    op: str
+    args: tuple[Expr, ...]
+    dtype: DType
+
+
+Expr = Affine | Const | Load | Op
+
+COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=", "ne": "!="}
+LOGIC = ("and", "or", "not")
+MATH = ("exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos")
+_RESULTS = dict.fromkeys([*COMPARISONS, "isnan", "isinf"], bool_)
+_RESULTS |= {"complex": complex64, "real": f32, "imag": f32}
+
+_FOLDS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg")},
+    **{name: getattr(math, name) for name in MATH if name != "rsqrt"},
+    "div": operator.truediv,
+    "pow": pow,
+    "min": min,
+    "max": max,
+    "abs": abs,
+    "round": round,
+    "rsqrt": lambda x: 1 / math.sqrt(x),
+}
+
+
+def signature(op: str, dtypes: Sequence[DType]) -> tuple[DType, DType]:
+    """The type to which an operator's operands are converted, and the type of its result."""
+    if op in LOGIC:
+        return bool_, bool_
+    common = reduce(promote, dtypes[1:] if op == "select" else dtypes)
+    if (op == "div" or op in MATH) and common.kind < Kind.FLOAT:
+        common = promote(common, REAL)
+    return common, _RESULTS.get(op, common)
+
+
+def literal(value: float) -> Expr:
+    if isinstance(value, bool):
+        return Const(value, bool_)
+    if isinstance(value, int):
+        if value.bit_length() > MAX_CONSTANT_BITS:
+            raise InputError(f"a constant is over the limit of {MAX_CONSTANT_BITS} bits")
+        return constant(value)
+    return Const(value, REAL)
+
+
+def number(value: Expr) -> float | None:
+    """The value of a literal that has no type of its own yet."""
+    if isinstance(value, Affine) and not value.terms:
+        return value.const
+    return value.value if isinstance(value, Const) and not value.dtype.bits else None
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    if value.dtype == dtype:
+        return value
+    known = number(value)
+    if known is None:
+        return Op("cast", (value,), dtype)
+    if dtype.kind is Kind.INT and not math.isfinite(known):
+        raise InputError(f"{known} has no value in {dtype}")
+    convert = {Kind.BOOL: bool, Kind.INT: int}.get(dtype.kind, float)
+    return Const(convert(known), dtype)
+
+
+def apply(op: str, *args: Expr) -> Expr:
+    """An operator on values: folded if they are literals, Affine if it can be, else typed."""
+    known = [n for n in map(number, args) if n is not None]
+    if len(known) == len(args) and op in _FOLDS:
+        return _fold(op, known)
+    indices = [arg for arg in args if isinstance(arg, Affine)]
+    if len(indices) == len(args):
+        if op in COMPARISONS:
+            return Op(op, args, bool_)
+        if (affine := _affine(op, indices)) is not None:
+            return affine
+    common, result = signature(op, [arg.dtype for arg in args])
+    operands = [cast(arg, common.settled()) for arg in (args[1:] if op == "select" else args)]
+    if op == "select":
+        operands.insert(0, cast(args[0], bool_))
+    return Op(op, tuple(operands), result.settled())
+
+
+def _fold(op: str, values: list[float]) -> Expr:
+    if op == "pow" and abs(values[0]) > 1 and values[1] > 1024:
+        raise InputError(f"a constant is over the limit of {MAX_CONSTANT_BITS} bits")
+    try:
+        result = _FOLDS[op](*values)
+    except ZeroDivisionError:
+        raise InputError("division by zero") from None
+    except (ValueError, OverflowError):
+        result = None
+    if not isinstance(result, int | float):
+        raise InputError(f"{op}({', '.join(map(str, values))}) is not a real number in range")
+    return literal(result)
+
+
+def _affine(op: str, args: list[Affine]) -> Affine | None:
+    a, b = args[0], args[-1]
+    match op:
+        case "add":
+            return a + b
+        case "sub":
+            return a - b
+        case "neg":
+            return a * -1
+        case "mul" if not a.terms or not b.terms:
+            return a * b.const if a.terms else b * a.const
+        case "floordiv" | "mod" if not b.terms:
+            if not b.const:
+                raise InputError("division by zero")
+            return a // b.const if op == "floordiv" else a % b.const
+        case "min" | "max":
+            return extremum("min" if op == "min" else "max", args)
+    return None
+
+
+def constraint(condition: Expr) -> str | None:
+    """A condition in isl's syntax, or None if it is not affine."""
+    match condition:
+        case Op(op, (Affine() as a, Affine() as b), _) if op in COMPARISONS:
+            return f"{a.text()} {COMPARISONS[op]} {b.text()}"
+        case Op("cast", (Affine() as a,), dtype) if dtype == bool_:
+            return f"{a.text()} != 0"
+        case Const(value, dtype) if dtype == bool_:
+            return "0 = 0" if value else "0 = 1"
+        case Op(op, args, _) if op in LOGIC:
+            parts = [f"({text})" for text in map(constraint, args) if text is not None]
+            if len(parts) == len(args):
+                return f"not {parts[0]}" if op == "not" else f" {op} ".join(parts)
+    return None
+
+
+def walk(value: Expr) -> Iterator[Expr]:
+    """Each distinct part of a value, operands first."""
+    seen: set[Expr] = set()
+
+    def visit(node: Expr) -> Iterator[Expr]:
+        if node not in seen:
+            seen.add(node)
+            for child in node.args if isinstance(node, Op) else getattr(node, "subscripts", ()):
+                yield from visit(child)
+            yield node
+
+    return visit(value)
+
+
+def iterators(value: Expr) -> frozenset[int]:
+    if isinstance(value, Affine):
+        return value.iterators
+    return frozenset(i for node in walk(value) if isinstance(node, Affine) for i in node.iterators)
+
+
+def rewrite(value: Expr, rule: Callable[[Expr], Expr]) -> Expr:
+    """The value with `rule` applied to each part, operands first."""
+    done: dict[Expr, Expr] = {}
+    for node in walk(value):
+        if isinstance(node, Op):
+            done[node] = rule(Op(node.op, tuple(done[arg] for arg in node.args), node.dtype))
+        elif isinstance(node, Load):
+            done[node] = rule(Load(node.tensor, tuple(done[s] for s in node.subscripts), node.dtype))
+        else:
+            done[node] = rule(node)
+    return done[value]
+
+
+def substitute(value: Expr, indices: Sequence[Affine]) -> Expr:
+    if isinstance(value, Affine):
+        return value.substitute(indices)
+    return rewrite(value, lambda node: node.substitute(indices) if isinstance(node, Affine) else node)
+
+
+def show(value: Expr, names: Sequence[str]) -> str:
+    """A subscript or an element as a person would write it."""
+    match value:
+        case Affine():
+            return value.text(names)
+        case Const():
+            return str(value.value)
+        case Load(tensor, subscripts, _):
+            return f"{tensor}[{', '.join(show(s, names) for s in subscripts)}]" if subscripts else tensor
+    return f"{value.op}({', '.join(show(arg, names) for arg in value.args)})"

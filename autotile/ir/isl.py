@@ -1,0 +1,78 @@
+"""One isl context with its parsed sets and maps.
+
+Kernels hold isl's text rather than its objects, so they compare, hash and cross threads freely.
+Each call into autotile makes its own `Isl`: options live in the context.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import islpy as isl
+
+from autotile.ir.affine import Affine, constant, iterator
+
+SET, IN, OUT, PARAM, DIV = (getattr(isl.dim_type, n) for n in ("set", "in_", "out", "param", "div"))
+
+
+def space(count: int, letter: str = "i") -> str:
+    return f"[{', '.join(f'{letter}{k}' for k in range(count))}]"
+
+
+def set_text(count: int, constraints: Iterable[str]) -> str:
+    """The set of [i0, i1, ...] that meet all the constraints."""
+    return f"{{ {space(count)} : {' and '.join(f'({c})' for c in constraints) or 'true'} }}"
+
+
+def box_constraints(ranges: Iterable[range]) -> list[str]:
+    return [f"{r.start} <= i{k} < {r.stop}" for k, r in enumerate(ranges)]
+
+
+def affine_of(aff: isl.Aff, kind: isl.dim_type) -> Affine:
+    """An isl expression of integer value over its inputs or over its parameters."""
+    denominator = aff.get_denominator_val()
+    total = constant(aff.get_constant_val().mul(denominator).to_python())
+    for k in range(aff.dim(kind)):
+        total += iterator(k) * aff.get_coefficient_val(kind, k).mul(denominator).to_python()
+    for k in range(aff.dim(DIV)):
+        if coefficient := aff.get_coefficient_val(DIV, k).mul(denominator).to_python():
+            total += affine_of(aff.get_div(k), kind) * coefficient
+    return total // denominator.to_python()
+
+
+class Isl:
+    def __init__(self) -> None:
+        self.context = isl.Context()
+        self._sets: dict[str, isl.Set] = {}
+        self._maps: dict[str, isl.Map] = {}
+        self._boxes: dict[str, tuple[tuple[range, ...], bool] | None] = {}
+
+    def set(self, text: str) -> isl.Set:
+        if text not in self._sets:
+            self._sets[text] = isl.Set.read_from_str(self.context, text)
+        return self._sets[text]
+
+    def map(self, text: str) -> isl.Map:
+        if text not in self._maps:
+            self._maps[text] = isl.Map.read_from_str(self.context, text)
+        return self._maps[text]
+
+    def box(self, text: str) -> tuple[tuple[range, ...], bool] | None:
+        """The ranges that bound a set, and whether it fills them. None if it is empty."""
+        if text not in self._boxes:
+            points = self.set(text)
+            if points.is_empty():
+                self._boxes[text] = None
+            else:
+                ranges = self.ranges(points)
+                full = self.set(set_text(len(ranges), box_constraints(ranges)))
+                self._boxes[text] = ranges, full.is_subset(points)
+        return self._boxes[text]
+
+    @staticmethod
+    def ranges(points: isl.Set) -> tuple[range, ...]:
+        """Of a bounded set that is not empty."""
+        return tuple(
+            range(points.dim_min_val(k).to_python(), points.dim_max_val(k).to_python() + 1)
+            for k in range(points.dim(SET))
+        )

@@ -1,0 +1,112 @@
+"""The kernel: tensors, and statements with isl domains and access maps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from autotile.errors import Position
+from autotile.ir.affine import Affine
+from autotile.ir.dtypes import DType
+from autotile.ir.expr import Expr, Load, show
+from autotile.ir.isl import space
+
+Role = Literal["input", "output", "temporary"]
+
+BLOCK = 16  # the side of a block of the FRACTAL_NZ format
+
+
+class Tensor(Struct, frozen=True):
+    """Row-major, unless `fractal`: then its last two axes are stored in blocks (FRACTAL_NZ)."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    role: Role
+    fractal: bool = False
+
+
+class Access(Struct, frozen=True):
+    """One reference to a tensor. The accumulator of a reduction both reads and writes."""
+
+    element: Load
+    domain: str  # the statement's, narrowed by any affine condition around the reference
+    reads: bool
+    writes: bool
+    exact: bool  # False where data decides which element is touched, or whether any is
+
+    @property
+    def tensor(self) -> str:
+        return self.element.tensor
+
+    @property
+    def subscripts(self) -> tuple[Expr, ...]:
+        return self.element.subscripts
+
+
+class Statement(Struct, frozen=True):
+    """`write = value`, or for a reduction `write = reduction(write, value)`, at each point of `domain`."""
+
+    name: str
+    loops: tuple[str, ...]
+    nest: tuple[int, ...]  # one id per enclosing loop: statements share a loop where the ids agree
+    domain: str  # an isl set of [i0, i1, ...]
+    ranges: tuple[range, ...]  # its bounding box
+    rectangular: bool
+    value: Expr
+    reduction: str | None  # add, mul, max or min
+    guard: Expr | None  # a condition read from data
+    accesses: tuple[Access, ...]  # the write comes last
+    position: Position | None
+
+    @property
+    def write(self) -> Access:
+        return self.accesses[-1]
+
+    def describe(self, access: Access) -> str:
+        text = show(access.element, self.loops)
+        return f"{text} (line {self.position.line})" if self.position else f"{text} in {self.name}"
+
+
+class Kernel(Struct, frozen=True):
+    """A loop nest at fixed sizes. Statements are in the order of the source."""
+
+    name: str
+    sizes: dict[str, int]
+    tensors: dict[str, Tensor]
+    statements: tuple[Statement, ...]
+
+    @staticmethod
+    def from_isl(
+        domain: str,
+        reads: str,
+        writes: str,
+        *,
+        dtypes: Mapping[str, str] | str = "f32",
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        sizes: Mapping[str, int] | None = None,
+        schedule: str | None = None,
+        reductions: Sequence[str] = (),
+        temporaries: Sequence[str] = (),
+        name: str = "kernel",
+    ) -> Kernel:
+        """A kernel from an isl union set of statement instances and two union maps of accesses.
+
+        `sizes` binds the parameters. `schedule` gives the original order in 2d+1 form; without it, each
+        statement is a nest of its own, in the order of `domain`. Shapes default to what is accessed.
+        A statement named in `reductions` adds the product of its reads to the element that it writes,
+        in any order. Any other is costed as the sum of its reads, and one with no reads stores 0.
+        """
+        from autotile.frontends.from_isl import read_isl
+
+        return read_isl(
+            name, domain, reads, writes, schedule, dtypes, shapes or {}, sizes or {}, reductions, temporaries
+        )
+
+
+def relation_text(depth: int, subscripts: Sequence[Expr]) -> str:
+    """The isl map of an access. A subscript read from data may be any element."""
+    outputs = [s.text() if isinstance(s, Affine) else f"any{k}" for k, s in enumerate(subscripts)]
+    return f"{{ {space(depth)} -> [{', '.join(outputs)}] }}"

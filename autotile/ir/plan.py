@@ -1,0 +1,97 @@
+"""The plan, and its JSON form. docs/plan-format.md describes each field."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from autotile.errors import InputError
+from autotile.ir.timetable import BufferUsageTimetable
+
+FORMAT = 1
+
+
+class Buffer(Struct, frozen=True):
+    name: str
+    tensor: str
+    memory: str
+    dtype: str
+    shape: list[int]
+    bytes: int
+    copies: int
+    hoist: int
+    alloc: int
+    erase: int
+    offset: int
+
+
+class Band(Struct, frozen=True):
+    """Statements that are tiled together."""
+
+    tiles: dict[str, list[int]]
+    levels: list[str]
+    extents: dict[str, int]
+    order: list[str]
+    cores: int
+    split: dict[str, int]
+    tiles_per_core: int
+    statements: list[str]
+    schedule: str
+    outer: list[str]
+    flows: dict[str, list[str]]
+    buffers: list[Buffer]
+    peak: dict[str, int]
+    cycles: int
+
+    @property
+    def timetable(self) -> BufferUsageTimetable:
+        return BufferUsageTimetable(
+            (b.name, b.memory, b.bytes * b.copies, b.alloc, b.erase) for b in self.buffers
+        )
+
+
+class Plan(Struct, frozen=True):
+    """Tiles, buffers and addresses for one kernel on one target. Cycles are modelled, not measured."""
+
+    format: int
+    kernel: str
+    target: str
+    sizes: dict[str, int]
+    status: Literal["optimal", "feasible"]
+    goal: str
+    cycles: int
+    lower_bound: int
+    ddr_bytes: int
+    ddr_exact: bool
+    workspace_bytes: int
+    capacity: dict[str, int]
+    bands: list[Band]
+
+    def to_json(self) -> str:
+        """Laid out for reading: a field to a line, and a buffer to a line."""
+        return _layout(msgspec.to_builtins(self), "")
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Plan:
+        try:
+            fields = msgspec.json.decode(text)
+            if isinstance(fields, dict) and fields.get("format", FORMAT) != FORMAT:
+                raise InputError(
+                    f"the plan has format {fields['format']}; this release reads format {FORMAT}"
+                )
+            return msgspec.convert(fields, Plan)
+        except msgspec.DecodeError as error:
+            raise InputError(f"not a plan: {error}") from None
+
+
+def _layout(value: Any, indent: str) -> str:
+    inner = indent + "  "
+    if isinstance(value, dict) and ("bands" in value or "buffers" in value):
+        lines = [f'{inner}"{key}": {_layout(item, inner)}' for key, item in value.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return "[\n" + ",\n".join(inner + _layout(item, inner) for item in value) + f"\n{indent}]"
+    return json.dumps(value)
