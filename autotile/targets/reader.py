@@ -1,0 +1,139 @@
+"""Finds and reads target files, following their `base`."""
+
+from __future__ import annotations
+
+import os
+import re
+import tomllib
+from fractions import Fraction
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from autotile.errors import InputError, unknown
+from autotile.files import read_text, shipped
+from autotile.ir.dtypes import DTYPES
+from autotile.targets.schema import DDR, Target
+
+_UNITS = {"": 1, "b": 1, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30}
+
+
+def shipped_targets() -> dict[str, Path]:
+    return shipped("constraints", ".toml")
+
+
+def default_target() -> str:
+    return shipped("constraints", ".txt")["default"].read_text().strip()
+
+
+def load_target(name: str | os.PathLike[str] | None) -> Target:
+    """A shipped target by name, or a user's file by path."""
+    path = _locate(default_target() if name is None else str(name), Path(), None)
+    table = {"name": path.stem} | _read(path, ())
+    try:
+        target = msgspec.convert(table, Target)
+    except msgspec.ValidationError as error:
+        raise InputError(_located(error, table), str(path)) from None
+    try:
+        _check(target)
+    except InputError as error:
+        raise InputError(error.cause, str(path)) from None
+    return target
+
+
+def _locate(name: str, folder: Path, place: str | None) -> Path:
+    known = shipped_targets()
+    if name.lower() in known:
+        return known[name.lower()]
+    if os.path.exists(folder / name) or name.endswith(".toml"):
+        return folder / name
+    raise unknown("target", name, known, place)
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    place = str(path)
+    if path.resolve() in children:
+        raise InputError("the target is its own base", place)
+    try:
+        table = tomllib.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not valid TOML: {error}", place) from None
+    memories = table.get("memory")
+    for name, memory in memories.items() if isinstance(memories, dict) else ():
+        if isinstance(memory, dict) and isinstance(memory.get("bytes"), str):
+            memory["bytes"] = _bytes(memory["bytes"], f"{place}: memory.{name}.bytes")
+    if "base" not in table:
+        return table
+    base = _read(_locate(str(table.pop("base")), path.parent, place), (*children, path.resolve()))
+    base.pop("name", None)
+    return _merge(base, table)
+
+
+def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merge(base[key], value) if both else value
+    return merged
+
+
+def _bytes(text: str, place: str) -> int:
+    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d{1,9})?)\s*([a-z]*)\s*", text.lower())
+    if not match or match[2] not in _UNITS:
+        raise InputError(f'{text!r} is not a size; write bytes, or "184 KiB" with B, KiB, MiB or GiB', place)
+    return int(Fraction(match[1]) * _UNITS[match[2]])
+
+
+def _located(error: msgspec.ValidationError, table: dict[str, Any]) -> str:
+    """msgspec's message with the key of the table at fault, which it prints as `[...]`."""
+    message = str(error).replace("`$.", "`")
+    if match := re.search(r"`(memory|path)\[\.\.\.\]", message):
+        section = match[1]
+        for key, value in table[section].items():
+            try:
+                msgspec.convert(table | {section: {key: value}}, Target)
+            except msgspec.ValidationError as alone:
+                if str(alone) == str(error):
+                    return message.replace("[...]", f".{key}", 1)
+    return message
+
+
+def _check(target: Target) -> None:
+    cube, vector = target.cube, target.vector
+    used = [vector.memory]
+    routes: list[tuple[str, ...]] = [(DDR, vector.memory, DDR)]
+    if cube:
+        used += [cube.staging, cube.left, cube.right, cube.accumulator]
+        routes += [(DDR, cube.staging, cube.left), (cube.staging, cube.right), target.drain()]
+        for name in (n for key, rule in cube.types.items() for n in (key, rule.accumulator)):
+            if name not in DTYPES or DTYPES[name].name != name:
+                raise unknown("type", name, (t.name for t in DTYPES.values()))
+    for name in used:
+        if name not in target.memory:
+            raise unknown("memory", name, target.memory)
+    for name, memory in target.memory.items():
+        if name not in used:
+            raise unknown("memory", name, used)
+        if memory.align & (memory.align - 1):
+            raise InputError(f"memory.{name}.align is {memory.align}, not a power of two")
+        for low, high in memory.reserved:
+            if not low < high <= memory.bytes:
+                raise InputError(
+                    f"memory.{name}.reserved has [{low}, {high}]; it needs start < end <= {memory.bytes}"
+                )
+    for source, destination in (hop for route in routes for hop in pairwise(route)):
+        if not target.between(source, destination):
+            raise InputError(f'there is no [path."{source}->{destination}"]')
+    for key, path in target.path.items():
+        if key.count("->") != 1:
+            raise InputError(f'the path {key!r} is not written as "FROM->TO"')
+        for end in key.split("->"):
+            if end != DDR and end not in target.memory:
+                raise unknown("memory", end, [DDR, *target.memory])
+        if path.bus is not None and path.bus not in target.bus_gbps:
+            raise unknown("bus", path.bus, target.bus_gbps)
+    for key in ("unary", "binary"):
+        if key not in vector.cycles:
+            raise InputError(f"vector.cycles has no {key!r}")

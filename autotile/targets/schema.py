@@ -1,0 +1,114 @@
+"""What a target describes. docs/targets.md explains each key; times are in cycles, rates in bytes a cycle."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+DDR = "DDR"
+
+_MOST = 1 << 40
+Count = Annotated[int, Meta(gt=0, le=_MOST)]
+Offset = Annotated[int, Meta(ge=0, le=_MOST)]
+Rate = Annotated[float, Meta(ge=1e-6, le=_MOST)]
+Cycles = Annotated[float, Meta(ge=0, le=_MOST)]
+Factor = Annotated[float, Meta(ge=1, le=1000)]
+
+
+def exact(figure: float) -> Fraction:
+    """A figure as it was written: 0.04 is 1/25, not the nearest binary fraction."""
+    return Fraction(repr(figure))
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Memory(Section, frozen=True):
+    bytes: Count
+    align: Count = 1
+    copies: Count = 1
+    handoff: Cycles = 0
+    reserved: tuple[tuple[Offset, Offset], ...] = ()
+
+    @property
+    def free(self) -> list[range]:
+        """The aligned address ranges that a plan may use."""
+        ranges, start = [], 0
+        for low, high in [*sorted(self.reserved), (self.bytes, self.bytes)]:
+            ranges.append(range(-(-start // self.align) * self.align, low // self.align * self.align))
+            start = max(start, high)
+        return [r for r in ranges if r]
+
+
+class Path(Section, frozen=True):
+    pipe: str
+    rate: Rate
+    start: Cycles = 0
+    row: Cycles = 0
+    bus: str | None = None
+    bus_row: Cycles = 0
+    miss_rate: Rate | None = None
+    grid: Count = 1
+    ragged_row: Factor = 1
+    ragged_pitch: Factor = 1
+    max_rows: Count | None = None
+    max_row_bytes: Count | None = None
+    casts: dict[str, tuple[str, ...]] = {}
+
+
+class CubeType(Section, frozen=True):
+    granule: tuple[Count, Count, Count]  # m, k, n
+    macs: Rate
+    accumulator: str
+
+
+class Cube(Section, frozen=True):
+    cores: Count
+    pipe: str
+    levels: tuple[str, str]
+    staging: str
+    left: str
+    right: str
+    accumulator: str
+    start: Cycles
+    max_tile: Count
+    reference_tile: tuple[Count, Count]
+    types: dict[str, CubeType]
+
+
+class Vector(Section, frozen=True):
+    cores: Count
+    pipe: str
+    memory: str
+    cycles: dict[str, tuple[Cycles, Cycles]]  # per repeat, for types of up to 16 bits and for wider ones
+    repeat_bytes: Count | None = None  # None: the unit works element by element and needs no temporaries
+    start: Cycles = 0
+    scratch: dict[str, Count] = {}
+
+
+class Target(Section, frozen=True):
+    name: str
+    clock_mhz: Rate
+    memory: dict[str, Memory]
+    path: dict[str, Path]
+    vector: Vector
+    description: str = ""
+    cube: Cube | None = None
+    bus_gbps: dict[str, Rate] = {}
+    overlap_loss: Cycles = 0
+    barrier: Cycles = 0
+
+    def between(self, source: str, destination: str) -> Path | None:
+        return self.path.get(f"{source}->{destination}")
+
+    def bus_rate(self, bus: str) -> Fraction:
+        return exact(self.bus_gbps[bus]) * 1000 / exact(self.clock_mhz)
+
+    def drain(self) -> tuple[str, ...]:
+        """The memories that a cube result passes on its way out."""
+        assert self.cube
+        source = self.cube.accumulator
+        return (source, DDR) if self.between(source, DDR) else (source, self.vector.memory, DDR)
