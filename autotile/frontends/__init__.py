@@ -1,0 +1,1 @@
+"""One reader per format, each ending in the same Kernel."""

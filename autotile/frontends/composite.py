@@ -1,0 +1,123 @@
+"""Reads AKG's composite (graph-kernel) descriptions."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import structs
+
+from autotile.errors import InputError, Position, unknown
+from autotile.frontends import tensor_expr as te
+from autotile.frontends.axis_splitting import split_axes
+from autotile.frontends.composite_graph import Application, Composite, Graph, OpDesc
+from autotile.frontends.composite_ops import OPERATORS
+from autotile.frontends.stages import Lowering, Stage, assemble, needed
+from autotile.ir.affine import iterator
+from autotile.ir.builder import MAX_STATEMENTS
+from autotile.ir.expr import substitute
+from autotile.ir.kernel import Kernel
+
+_ASSIGNS = ("Assign", "InplaceAssign")
+
+
+def parse_composite(text: str, file: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"not valid JSON: {error.msg}", Position(file, error.lineno, error.colno)) from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not valid JSON: {error}", file) from None
+
+
+def read_composite(description: Any, file: str, sizes: Mapping[str, int]) -> Kernel:
+    for name in sorted(sizes):
+        raise unknown("size", name, (), file)
+    try:
+        composite = msgspec.convert(description, Composite)
+    except msgspec.ValidationError as error:
+        raise InputError(f"not an AKG composite description: {error}", file) from None
+    try:
+        return _kernel(composite)
+    except InputError as error:
+        raise InputError(str(error), file) from None
+
+
+def _kernel(composite: Composite) -> Kernel:
+    ops = composite.op_desc
+    if len(ops) > MAX_STATEMENTS:
+        raise InputError(f"the kernel is over the limit of {MAX_STATEMENTS:,} statements")
+    targets = {op.operands[0].tensor_name for op in ops if op.name in _ASSIGNS and op.operands}
+    results = {tensor.tensor_name for tensor in composite.output_desc}
+    graph = Graph(logical=any(op.name.endswith("MatMul") and op.output_desc[0].fractal for op in ops))
+    for tensor in (tensor for group in composite.input_desc or () for tensor in group):
+        graph.placeholder(tensor)
+
+    outputs: list[te.Tensor] = []
+    for number, op in enumerate(ops):
+        try:
+            outputs += _run(op, graph, results, targets)
+        except InputError as error:
+            raise InputError(error.cause, f"op_desc[{number}] ({op.name})") from None
+    for name in sorted(results - graph.values.keys()):
+        raise InputError(f"no op computes the output {name}")
+
+    live = set(needed(outputs))
+    lowering = Lowering({})
+    stages = lowering.lower([t for t in graph.tensors if t in live or t.body is None], outputs)
+    stages = [_in_axis_order(stage) for stage in stages]
+    split_axes(stages, lowering.tensors, frozen=_is_matmul)
+    stages = [s if _is_matmul(s) else structs.replace(s, loops=_numbered(s)) for s in stages]
+    return assemble(composite.op, lowering.tensors.values(), stages, {})
+
+
+def _run(op: OpDesc, graph: Graph, results: set[str], targets: set[str]) -> list[te.Tensor]:
+    """Add an op to the graph, and return the tensors that it leaves in DDR."""
+    application = Application(op, graph, [graph.value(tensor) for tensor in op.operands])
+    name = application.result.tensor_name
+    if name in graph.values:
+        raise InputError(f"{name} is assigned twice")
+    stored = []
+    if op.name in _ASSIGNS:
+        target, new, *alias = application.take(2 if op.name == "Assign" else 3)
+        stored.append(graph.assign(op.operands[0].tensor_name, target, new))
+        value = (alias or [new])[0].reshaped(application.shape).as_view()
+    elif op.name in OPERATORS:
+        value = OPERATORS[op.name](application)
+    elif op.name == "Custom":
+        raise InputError("a Custom op carries a program of its own, which autotile does not read")
+    else:
+        raise unknown("op", op.name, [*OPERATORS, *_ASSIGNS])
+
+    wanted = name in results and not application.attribute("fake_output", False)
+    # A view of a tensor that is overwritten later must keep the old contents.
+    stale = any(tensor.tensor_name in targets for tensor in op.operands[len(stored) :])
+    if value.tensor is None and (wanted or stale):
+        value = application.compute(value.at)
+    graph.values[name] = value
+    return stored + ([value.tensor] if wanted and value.tensor else [])
+
+
+def _is_matmul(stage: Stage) -> bool:
+    return "m" in stage.loops
+
+
+def _numbered(stage: Stage) -> tuple[str, ...]:
+    return tuple(f"d{k}" for k in range(len(stage.loops)))
+
+
+def _in_axis_order(stage: Stage) -> Stage:
+    """A reduction's loops in the order of its operand's axes, as their names say."""
+    if stage.reduction is None or _is_matmul(stage):
+        return stage
+    order = sorted(range(len(stage.loops)), key=lambda k: int(stage.loops[k][1:]))
+    indices = [iterator(order.index(k)) for k in range(len(order))]
+    return structs.replace(
+        stage,
+        loops=tuple(stage.loops[k] for k in order),
+        extents=tuple(stage.extents[k] for k in order),
+        write=substitute(stage.write, indices),
+        value=substitute(stage.value, indices),
+    )

@@ -1,0 +1,189 @@
+"""Reads a kernel from isl's union sets and maps. `Kernel.from_isl` documents the arguments."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import TypeVar
+
+import islpy as isl
+
+from autotile.errors import InputError, unknown
+from autotile.ir.affine import Affine, constant, iterator
+from autotile.ir.builder import KernelBuilder, unique
+from autotile.ir.dtypes import dtype_named
+from autotile.ir.expr import Expr, Load, apply
+from autotile.ir.isl import IN, OUT, PARAM, SET, Isl, affine_of
+from autotile.ir.kernel import Kernel, Role, Tensor, relation_text
+
+_Union = TypeVar("_Union", isl.UnionSet, isl.UnionMap)
+_Reference = tuple[str, tuple[Affine, ...]]
+
+
+def read_isl(
+    name: str,
+    domain: str,
+    reads: str,
+    writes: str,
+    schedule: str | None,
+    dtypes: Mapping[str, str] | str,
+    shapes: Mapping[str, Sequence[int]],
+    sizes: Mapping[str, int],
+    reductions: Sequence[str],
+    temporaries: Sequence[str],
+) -> Kernel:
+    builder = KernelBuilder()
+    reader = _Reader(builder.isl, sizes)
+    domains = reader.domains(domain)
+    read, written = reader.references(reads, "reads", domains), reader.references(writes, "writes", domains)
+    for statement, references in written.items():
+        if len(references) != 1:
+            raise InputError(f"{statement} needs one write, and has {len(references)}", "writes")
+    outputs = {references[0][0] for references in written.values()}
+    paths = reader.paths(schedule, domains) if schedule else {s: (k,) for k, s in enumerate(domains)}
+    for what, given, known in (
+        ("size", sizes, reader.parameters),
+        ("statement", reductions, domains),
+        ("tensor", [*shapes, *temporaries, *(() if isinstance(dtypes, str) else dtypes)], reader.shapes),
+    ):
+        for item in given:
+            if item not in known:
+                raise unknown(what, item, known)
+
+    for tensor, accessed in sorted(reader.shapes.items()):
+        if not isinstance(dtypes, str) and tensor not in dtypes:
+            raise InputError(f"{tensor} has no type", "dtypes")
+        dtype = dtype_named(dtypes if isinstance(dtypes, str) else dtypes[tensor])
+        role: Role = "temporary" if tensor in temporaries else "output" if tensor in outputs else "input"
+        builder.declare(Tensor(tensor, dtype, tuple(map(int, shapes.get(tensor, accessed))), role))
+
+    loop_ids: dict[tuple[int, ...], int] = {}
+    for statement in sorted(domains, key=paths.__getitem__):
+        points, path = domains[statement], paths[statement]
+        loops: list[str] = []
+        for k in range(points.dim(SET)):
+            loops.append(unique(points.get_dim_name(SET, k) or f"i{k}", set(loops)))
+        nest = [loop_ids.setdefault((k, *path[: k + 1]), len(loop_ids)) for k in range(len(loops))]
+        write, *loads = (
+            Load(tensor, subscripts, builder.tensors[tensor].dtype)
+            for tensor, subscripts in written[statement] + read[statement]
+        )
+        reduces = statement in reductions
+        operands: list[Expr] = [load for load in loads if not (reduces and load == write)]
+        value = reduce(
+            lambda a, b: apply("mul" if reduces else "add", a, b), operands or [constant(int(reduces))]
+        )
+        reduction = "add" if reduces else None
+        builder.add(loops, nest, _anonymous(points), write, value, reduction=reduction, name=statement)
+    return builder.kernel(name, {p: int(sizes[p]) for p in sorted(reader.parameters)})
+
+
+def _anonymous(points: isl.Set) -> str:
+    points = points.reset_tuple_id()
+    for k in range(points.dim(SET)):
+        points = points.set_dim_name(SET, k, f"i{k}")
+    return str(points)
+
+
+class _Reader:
+    def __init__(self, context: Isl, sizes: Mapping[str, int]) -> None:
+        self.isl = context
+        self.sizes = sizes
+        self.parameters: list[str] = []
+        self.shapes: dict[str, list[int]] = {}
+
+    def parse(self, kind: type[_Union], text: str, place: str) -> _Union:
+        """With the parameters fixed at their sizes and then removed."""
+        try:
+            parsed = kind.read_from_str(self.isl.context, str(text))
+        except isl.Error:
+            raise InputError(f"isl cannot read this as a {kind.__name__}: {text}", place) from None
+        names = [parsed.get_space().get_dim_name(PARAM, k) or "" for k in range(parsed.dim(PARAM))]
+        for name in names:
+            if name not in self.sizes:
+                raise InputError(f"the parameter {name} has no value; pass sizes={{{name!r}: ...}}", place)
+        self.parameters += [name for name in names if name not in self.parameters]
+        values = " and ".join(f"{name} = {int(self.sizes[name])}" for name in names)
+        fixed = self.isl.set(f"[{', '.join(names)}] -> {{ : {values} }}")
+        return parsed.intersect_params(fixed).project_out_all_params()
+
+    def domains(self, text: str) -> dict[str, isl.Set]:
+        """In the order of the text: isl keeps a union in a hash table."""
+        found: list[isl.Set] = []
+        self.parse(isl.UnionSet, text, "domain").foreach_set(found.append)
+        named = {}
+        for points in found:
+            name = points.get_tuple_name()
+            if not name or name in named:
+                raise InputError("each statement needs a name of its own, as in { S[i] : ... }", "domain")
+            if not points.is_bounded():
+                raise InputError(f"{name} is unbounded", "domain")
+            if not points.is_empty():
+                named[name] = points
+        order = dict.fromkeys(re.findall(r"([\w']+)\s*\[", str(text)))
+        return {name: named[name] for name in order if name in named}
+
+    def maps(self, text: str, place: str, domains: dict[str, isl.Set]) -> list[tuple[str, isl.Map]]:
+        found: list[isl.Map] = []
+        self.parse(isl.UnionMap, text, place).foreach_map(found.append)
+        named = [(relation.get_tuple_name(IN) or "", relation) for relation in found]
+        for name, relation in named:
+            if name not in domains:
+                raise unknown("statement", name, domains, place)
+            if relation.dim(IN) != domains[name].dim(SET):
+                raise InputError(f"{name} has {domains[name].dim(SET)} loops, not {relation.dim(IN)}", place)
+        return sorted(named, key=lambda item: str(item[1]))
+
+    def references(self, text: str, place: str, domains: dict[str, isl.Set]) -> dict[str, list[_Reference]]:
+        references: dict[str, list[_Reference]] = {name: [] for name in domains}
+        for name, relation in self.maps(text, place, domains):
+            tensor = relation.get_tuple_name(OUT)
+            if not tensor:
+                raise InputError(f"an access of {name} names no tensor", place)
+            for piece in relation.get_basic_maps():
+                subscripts = self.function(isl.Map.from_basic_map(piece), domains[name], place)
+                accessed = self.isl.map(relation_text(relation.dim(IN), subscripts))
+                ranges = self.isl.ranges(self.isl.set(_anonymous(domains[name])).apply(accessed))
+                shape = self.shapes.setdefault(tensor, [1] * len(ranges))
+                if len(shape) != len(ranges):
+                    raise InputError(f"{tensor} has both {len(shape)} and {len(ranges)} dimensions", place)
+                shape[:] = [max(size, r.stop) for size, r in zip(shape, ranges, strict=True)]
+                references[name].append((tensor, subscripts))
+        return references
+
+    @staticmethod
+    def function(relation: isl.Map, domain: isl.Set, place: str) -> tuple[Affine, ...]:
+        if relation.is_single_valued() and domain.is_subset(relation.domain()):
+            pieces: list[isl.MultiAff] = []
+            isl.PwMultiAff.from_map(relation).foreach_piece(lambda _, outputs: pieces.append(outputs))
+            if len(pieces) == 1:
+                return tuple(affine_of(pieces[0].get_at(k), IN) for k in range(relation.dim(OUT)))
+        raise InputError(
+            f"{relation} is not one affine function on the whole domain; write one map for each reference",
+            place,
+        )
+
+    def paths(self, text: str, domains: dict[str, isl.Set]) -> dict[str, tuple[int, ...]]:
+        """For each statement, the constant before each of its loops and after the last."""
+        paths = {}
+        for name, relation in self.maps(text, "schedule", domains):
+            path: list[int] = [0]
+            fresh = True
+            for row in self.function(relation, domains[name], "schedule"):
+                if row == iterator(len(path) - 1):
+                    path, fresh = [*path, 0], True
+                elif not row.terms and fresh:
+                    path[-1], fresh = row.const, False
+                elif row != constant(0):
+                    path = []
+                    break
+            if len(path) != relation.dim(IN) + 1:
+                raise InputError(
+                    f"{name} is not in 2d+1 form, such as S[i, j] -> [0, i, 1, j, 0]", "schedule"
+                )
+            paths[name] = tuple(path)
+        for name in domains:
+            if name not in paths:
+                raise InputError(f"{name} has no place in the schedule", "schedule")
+        return paths

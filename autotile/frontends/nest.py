@@ -1,0 +1,279 @@
+"""Reads a loop nest written in Python syntax. The text is parsed and never executed."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import warnings
+from collections.abc import Mapping
+
+from msgspec import Struct, structs
+
+from autotile.errors import InputError, Position, unknown
+from autotile.frontends.nest_values import OPERATORS, Scope, Variable
+from autotile.ir.affine import Affine, constant, iterator
+from autotile.ir.builder import MAX_LOOPS, KernelBuilder, reads_data, unique
+from autotile.ir.dtypes import bool_
+from autotile.ir.expr import MAX_DEPTH, Expr, Load, Op, apply, cast, constraint, number, walk
+from autotile.ir.isl import set_text
+from autotile.ir.kernel import Kernel, Role, Tensor
+
+
+def read_nest(
+    text: str,
+    file: str,
+    sizes: Mapping[str, int],
+    function: str | None = None,
+    constants: Mapping[str, float] | None = None,
+) -> Kernel:
+    """`sizes` override the file's defaults, and `constants` are defaults from outside the text."""
+    scope = Scope(file, text, sizes, constants or {})
+    functions = {}
+    for node in _parse(text, file):
+        with scope.at(node):
+            if isinstance(node, ast.FunctionDef):
+                functions[node.name] = node
+            elif isinstance(node, ast.Assign | ast.AnnAssign):
+                scope.define(node)
+            elif not isinstance(node, ast.Import | ast.ImportFrom) and not _says_nothing(node):
+                raise InputError("only sizes and functions may stand outside a function")
+    if function is not None and function not in functions:
+        raise unknown("function", function, functions, file)
+    if not functions:
+        raise InputError("there is no function; a kernel is `def name(X: f16[N], ...):` with loops", file)
+    if function is None and len(functions) > 1:
+        raise InputError(f"name one of its functions, as FILE:function: {', '.join(functions)}", file)
+    return _Reader(scope).read(functions[function or next(iter(functions))])
+
+
+def _parse(text: str, file: str) -> list[ast.stmt]:
+    code = (line for line in text.split("\n") if line.strip() and not line.lstrip().startswith("#"))
+    indented = next(code, "").startswith((" ", "\t"))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            # Under an `if`, indented text parses with its columns unchanged.
+            body = ast.parse("if 1:\n" + text if indented else text).body
+    except SyntaxError as error:
+        place = Position(file, max((error.lineno or 1) - indented, 1), error.offset or 1)
+        raise InputError(error.msg, place) from None
+    except ValueError as error:
+        raise InputError(str(error), file) from None
+    except (RecursionError, MemoryError):
+        raise InputError(f"an expression is nested over the limit of {MAX_DEPTH}", file) from None
+    if indented and isinstance(body[0], ast.If):
+        body = [ast.increment_lineno(node, -1) for node in body[0].body + body[1:]]
+    return body
+
+
+def _says_nothing(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
+
+
+class _Context(Struct, frozen=True):
+    """The loops and conditions around a statement."""
+
+    loops: tuple[str, ...] = ()
+    nest: tuple[int, ...] = ()
+    constraints: tuple[str, ...] = ()
+    guard: Expr | None = None
+
+    @property
+    def domain(self) -> str:
+        return set_text(len(self.loops), self.constraints)
+
+    def under(self, condition: Expr) -> _Context:
+        if text := constraint(condition):
+            return structs.replace(self, constraints=(*self.constraints, text))
+        if isinstance(condition, Op) and condition.op == "and":
+            first, second = condition.args
+            return self.under(first).under(second)
+        if not reads_data(condition):
+            raise InputError("the condition is not affine in the loops")
+        return structs.replace(self, guard=apply("and", self.guard, condition) if self.guard else condition)
+
+
+class _Reader:
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.builder = KernelBuilder()
+        self.loop_ids = itertools.count()
+        self.written: set[str] = set()
+
+    def read(self, function: ast.FunctionDef) -> Kernel:
+        arguments = function.args
+        with self.scope.at(function):
+            if arguments.vararg or arguments.kwarg or arguments.defaults or any(arguments.kw_defaults):
+                raise InputError("parameters are tensors, with no defaults, * or **")
+            for parameter in arguments.posonlyargs + arguments.args + arguments.kwonlyargs:
+                with self.scope.at(parameter):
+                    if parameter.annotation is None:
+                        raise InputError(
+                            f"{parameter.arg} needs a type, such as `{parameter.arg}: f16[M, K]`"
+                        )
+                    self.declare(parameter.arg, parameter.annotation, "input", _Context())
+            self.block(function.body, _Context())
+            tensors = self.builder.tensors
+            for name in self.written:
+                if tensors[name].role == "input":
+                    tensors[name] = structs.replace(tensors[name], role="output")
+            kernel = self.builder.kernel(function.name, self.scope.sizes)
+            if not any(tensor.role == "output" for tensor in tensors.values()):
+                raise InputError(f"{function.name} writes none of its parameters, so it has no result")
+        self.scope.check_overrides()
+        return kernel
+
+    def declare(self, name: str, annotation: ast.expr, role: Role, context: _Context) -> None:
+        """Inside loops, a tensor gets one more dimension for each: that makes it private to the iteration."""
+        if name in self.scope.names:
+            raise InputError(f"{name} is already defined")
+        dtype, shape = self.scope.annotation(annotation)
+        box = self.builder.isl.box(context.domain)
+        ranges = box[0] if box else [range(1)] * len(context.loops)
+        private = tuple(iterator(k) - r.start for k, r in enumerate(ranges))
+        extents = tuple(r.stop - r.start for r in ranges)
+        tensor = Tensor(unique(name, self.builder.tensors), dtype, extents + shape, role)
+        self.builder.declare(tensor)
+        self.scope.names[name] = Variable(tensor, private)
+
+    def block(self, body: list[ast.stmt], context: _Context) -> None:
+        defined = len(self.scope.names)
+        for node in body:
+            with self.scope.at(node):
+                self.statement(node, context)
+        while len(self.scope.names) > defined:
+            self.scope.names.popitem()
+
+    def statement(self, node: ast.stmt, context: _Context) -> None:
+        match node:
+            case ast.For(orelse=[]):
+                self.loop(node, context)
+            case ast.If(test, body, orelse):
+                with self.scope.at(test):
+                    condition = cast(self.scope.value(test), bool_)
+                    holds, fails = context.under(condition), context.under(apply("not", condition))
+                first = len(self.builder.statements)
+                self.block(body, holds)
+                self.block(orelse, fails)
+                self.check_guard(condition, first, len(context.loops))
+            case ast.AnnAssign(ast.Name(name) as target, annotation, value):
+                self.declare(name, annotation, "temporary", context)
+                if value is not None:
+                    self.assign(target, None, value, context)
+            case ast.Assign([target], value):
+                self.assign(target, None, value, context)
+            case ast.AugAssign(target, op, value) if type(op) in OPERATORS:
+                self.assign(target, OPERATORS[type(op)], value, context)
+            case _ if not _says_nothing(node):
+                raise InputError("a kernel holds only `for ... in range`, `if`, declarations and assignments")
+
+    def check_guard(self, condition: Expr, first: int, depth: int) -> None:
+        """Each guarded statement reads the condition anew, so none but the last may change it."""
+        read = {node.tensor for node in walk(condition) if isinstance(node, Load)}
+        guarded = self.builder.statements[first:] if read else []
+        for statement in guarded:
+            if statement.write.tensor in read and (
+                statement is not guarded[-1] or len(statement.loops) > depth
+            ):
+                raise InputError(
+                    f"{statement.write.tensor} is written under a condition that reads it; "
+                    "store the condition in a bool first",
+                    statement.position,
+                )
+
+    def loop(self, node: ast.For, context: _Context) -> None:
+        match node:
+            case ast.For(ast.Name(name), ast.Call(ast.Name("range"), [_, *more] as args, [])) if (
+                len(more) < 3
+            ):
+                pass
+            case _:
+                raise InputError("a loop is `for name in range(...)`")
+        if name in self.scope.names:
+            raise InputError(f"{name} is already defined")
+        if len(context.loops) == MAX_LOOPS:
+            raise InputError(f"loops are nested over the limit of {MAX_LOOPS}")
+        bounds = [self.bound(arg) for arg in args]
+        start, stop = bounds[:2] if len(bounds) > 1 else (constant(0), bounds[0])
+        step = number(bounds[2]) if len(bounds) > 2 else 1
+        if not isinstance(step, int) or step == 0:
+            raise InputError("the step of a loop is a constant other than 0")
+        # With any other step the iterator counts iterations, so that every loop ascends by 1.
+        counter = iterator(len(context.loops))
+        first, index = (start, counter) if step == 1 else (constant(0), start + counter * step)
+        limits = (
+            f"{counter.text()} >= {first.text()} and {index.text()} {'<' if step > 0 else '>'} {stop.text()}"
+        )
+        self.scope.names[name] = index
+        inner = _Context(
+            (*context.loops, name),
+            (*context.nest, next(self.loop_ids)),
+            (*context.constraints, limits),
+            context.guard,
+        )
+        self.block(node.body, inner)
+        del self.scope.names[name]
+
+    def bound(self, node: ast.expr) -> Affine:
+        with self.scope.at(node):
+            value = self.scope.value(node)
+            if not isinstance(value, Affine):
+                raise InputError(
+                    f"the bound {ast.unparse(node)} is not an integer, affine in loops and sizes"
+                )
+            return value
+
+    def assign(self, target: ast.expr, op: str | None, source: ast.expr, context: _Context) -> None:
+        scope = self.scope
+        if isinstance(target, ast.Name) and target.id not in scope.names:
+            raise InputError(f"{target.id} is not declared; give it a type, as in `{target.id}: f32 = ...`")
+        if isinstance(target, ast.Tuple):
+            raise InputError("assign one element at a time")
+        write = scope.value(target)
+        if not isinstance(write, Load):
+            raise InputError(f"{ast.unparse(target)} is not an element of a tensor")
+        position = scope.position(target)
+        if op is None:
+            op, source = _as_update(target, source)
+        value = scope.value(source)
+        if op == "sub":
+            op, value = "add", apply("neg", value)
+        commutes = op in ("add", "mul", "max", "min") and value.dtype.kind <= write.dtype.kind
+        if op is not None and not commutes:
+            op, value = None, apply(op, write, value)
+        count = len(self.builder.statements)
+        self.builder.add(
+            context.loops,
+            context.nest,
+            context.domain,
+            write,
+            value,
+            reduction=op,
+            guard=context.guard,
+            positions=scope.references | {write: position},
+        )
+        for statement in self.builder.statements[count:]:
+            for access in statement.accesses:
+                always = statement.rectangular and access.domain == statement.domain and access.exact
+                unset = (
+                    self.builder.tensors[access.tensor].role == "temporary"
+                    and access.tensor not in self.written
+                )
+                if access.reads and unset and always and len(context.constraints) == len(context.loops):
+                    raise InputError(f"{access.tensor} is read before anything is written to it")
+        self.written.add(write.tensor)
+        scope.references.clear()
+
+
+def _as_update(target: ast.expr, source: ast.expr) -> tuple[str | None, ast.expr]:
+    """Sees `x = x + v` and `x = max(x, v)` as the updates that they are."""
+    match source:
+        case ast.BinOp(left, ast.Add() | ast.Mult() as operator, right):
+            op = OPERATORS[type(operator)]
+        case ast.Call(ast.Name("max" | "min" as op), [left, right], []):
+            pass
+        case _:
+            return None, source
+    for same, other in ((left, right), (right, left)):
+        if type(same) is type(target) and ast.unparse(same) == ast.unparse(target):
+            return op, other
+    return None, source

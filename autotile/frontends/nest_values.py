@@ -1,0 +1,221 @@
+"""Turns the expressions of a nest into values, and keeps the names that they may use."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
+from itertools import pairwise
+
+from msgspec import Struct
+
+from autotile.errors import InputError, Position, unknown
+from autotile.ir.affine import Affine
+from autotile.ir.builder import check_subscript
+from autotile.ir.dtypes import DTYPES, DType, dtype_named
+from autotile.ir.expr import MATH, MAX_DEPTH, Expr, Load, apply, cast, literal, number
+from autotile.ir.kernel import Tensor
+
+OPERATORS: dict[type[ast.AST], str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.Pow: "pow",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.USub: "neg",
+    ast.Not: "not",
+    ast.And: "and",
+    ast.Or: "or",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+}
+_UNARY = ("abs", "round", *MATH)
+
+
+class Variable(Struct, frozen=True):
+    tensor: Tensor
+    private: tuple[Affine, ...]  # leading subscripts that the source does not write
+
+
+class Scope:
+    def __init__(
+        self, file: str, text: str, overrides: Mapping[str, int], outside: Mapping[str, float]
+    ) -> None:
+        self.file = file
+        self.lines = text.split("\n")
+        self.overrides = overrides
+        self.outside = outside
+        self.constants: dict[str, float] = {}
+        self.names: dict[str, Variable | Affine] = {}
+        self.references: dict[Load, Position] = {}  # where each element of this statement stands
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: value for name, value in self.constants.items() if type(value) is int}
+
+    def position(self, node: ast.stmt | ast.expr | ast.arg) -> Position:
+        line = self.lines[node.lineno - 1] if node.lineno <= len(self.lines) else ""
+        column = node.col_offset  # in bytes
+        if not line.isascii():
+            column = len(line.encode()[:column].decode(errors="ignore"))
+        return Position(self.file, node.lineno, column + 1)
+
+    @contextmanager
+    def at(self, node: ast.stmt | ast.expr | ast.arg) -> Iterator[None]:
+        """Gives this place to errors that have none yet."""
+        try:
+            yield
+        except InputError as error:
+            raise self._placed(error, node) from None
+        except RecursionError:
+            raise InputError(f"this is nested over the limit of {MAX_DEPTH}", self.position(node)) from None
+
+    def _placed(self, error: InputError, node: ast.stmt | ast.expr | ast.arg) -> InputError:
+        return error if error.place else InputError(error.cause, self.position(node))
+
+    def define(self, node: ast.Assign | ast.AnnAssign) -> None:
+        """`M, N = 1024, 512` outside a function. `M: int` alone declares a size with no default."""
+        if node.value is None:
+            return
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            names, values = (n.elts if isinstance(n, ast.Tuple) else [n] for n in (target, node.value))
+            if len(names) != len(values):
+                raise InputError(f"there are {len(names)} names for {len(values)} values")
+            found: dict[str, float] = {}
+            for name, source in zip(names, values, strict=True):
+                if not isinstance(name, ast.Name):
+                    raise InputError("a size is a plain name")
+                value = self.overrides[name.id] if name.id in self.overrides else number(self.value(source))
+                if value is None:
+                    raise InputError(f"{name.id} is not a number")
+                found[name.id] = value
+            self.constants |= found
+
+    def check_overrides(self) -> None:
+        for name in sorted(self.overrides):
+            if name not in self.constants:
+                raise unknown("size", name, self.sizes, self.file)
+
+    def annotation(self, node: ast.expr) -> tuple[DType, tuple[int, ...]]:
+        with self.at(node):
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                try:
+                    quoted = ast.parse(node.value.strip(), mode="eval").body
+                except (SyntaxError, ValueError):
+                    raise InputError(f"{node.value!r} is not a type") from None
+                for part in ast.walk(quoted):
+                    ast.copy_location(part, node)
+                node = quoted
+            base, dimensions = (node.value, _indices(node)) if isinstance(node, ast.Subscript) else (node, [])
+            return dtype_named(_called(base)), tuple(self._dimension(d) for d in dimensions)
+
+    def _dimension(self, node: ast.expr) -> int:
+        size = number(self.value(node))
+        if not isinstance(size, int):
+            raise InputError(
+                f"the dimension {ast.unparse(node)} is not a constant integer", self.position(node)
+            )
+        return size
+
+    def value(self, node: ast.expr, depth: int = 0) -> Expr:
+        try:
+            if depth > MAX_DEPTH:
+                raise InputError(f"the expression is nested over the limit of {MAX_DEPTH}")
+            return self._value(node, depth + 1)
+        except InputError as error:
+            raise self._placed(error, node) from None
+
+    def _value(self, node: ast.expr, depth: int) -> Expr:
+        match node:
+            case ast.Constant(int() | float() as value):
+                return literal(value)
+            case ast.Name(name):
+                return self._name(name, node)
+            case ast.Attribute(ast.Name(), "inf"):
+                return literal(math.inf)
+            case ast.Subscript(ast.Name(name)):
+                return self._element(name, _indices(node), node, depth)
+            case ast.BinOp(left, op, right) if type(op) in OPERATORS:
+                return apply(OPERATORS[type(op)], self.value(left, depth), self.value(right, depth))
+            case ast.UnaryOp(ast.UAdd(), operand):
+                return self.value(operand, depth)
+            case ast.UnaryOp(op, operand) if type(op) in OPERATORS:
+                return apply(OPERATORS[type(op)], self.value(operand, depth))
+            case ast.BoolOp(op, operands):
+                return _chain(OPERATORS[type(op)], [self.value(operand, depth) for operand in operands])
+            case ast.Compare(left, ops, others) if all(type(op) in OPERATORS for op in ops):
+                sides = pairwise([self.value(side, depth) for side in (left, *others)])
+                return _chain("and", [apply(OPERATORS[type(o)], *s) for o, s in zip(ops, sides, strict=True)])
+            case ast.IfExp(test, body, orelse):
+                return apply("select", *(self.value(part, depth) for part in (test, body, orelse)))
+            case ast.Call(function, args, []):
+                return _call(_called(function), [self.value(arg, depth) for arg in args])
+        raise InputError(f"`{ast.unparse(node)[:60]}` is not part of the kernel language")
+
+    def _name(self, name: str, node: ast.expr) -> Expr:
+        found = self.names.get(name)
+        if isinstance(found, Variable):
+            return self._element(name, [], node, 0)
+        if found is not None:
+            return found
+        if name not in self.constants:
+            if name == "inf":
+                return literal(math.inf)
+            if name not in self.overrides and name not in self.outside:
+                raise InputError(
+                    f"{name} is not defined; if it is a size, give it a default or pass -D {name}=..."
+                )
+            self.constants[name] = self.overrides[name] if name in self.overrides else self.outside[name]
+        return literal(self.constants[name])
+
+    def _element(self, name: str, indices: list[ast.expr], node: ast.expr, depth: int) -> Load:
+        variable = self.names.get(name)
+        if not isinstance(variable, Variable):
+            raise unknown("tensor", name, (n for n, v in self.names.items() if isinstance(v, Variable)))
+        tensor = variable.tensor
+        rank = len(tensor.shape) - len(variable.private)
+        if len(indices) != rank:
+            raise InputError(f"{name} takes {rank} subscript{'s' * (rank != 1)}, not {len(indices)}")
+        subscripts = [self.value(index, depth) for index in indices]
+        for index, subscript in zip(indices, subscripts, strict=True):
+            if not isinstance(subscript, Affine):
+                with self.at(index):
+                    check_subscript(subscript, (), ast.unparse(index))
+        load = Load(tensor.name, (*variable.private, *subscripts), tensor.dtype)
+        self.references.setdefault(load, self.position(node))
+        return load
+
+
+def _indices(node: ast.Subscript) -> list[ast.expr]:
+    return node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+
+
+def _called(node: ast.expr) -> str:
+    """`exp` for both `exp` and `math.exp`, since a decorated function may qualify its names."""
+    return node.attr if isinstance(node, ast.Attribute) else ast.unparse(node)
+
+
+def _chain(op: str, operands: list[Expr]) -> Expr:
+    if len(operands) > MAX_DEPTH:
+        raise InputError(f"the expression is nested over the limit of {MAX_DEPTH}")
+    return reduce(lambda a, b: apply(op, a, b), operands)
+
+
+def _call(name: str, args: list[Expr]) -> Expr:
+    if name in ("max", "min"):
+        if len(args) < 2:
+            raise InputError(f"{name} takes two or more arguments")
+        return _chain(name, args)
+    if name not in DTYPES and name not in _UNARY:
+        raise unknown("function", name, ["max", "min", *_UNARY, *DTYPES])
+    if len(args) != 1:
+        raise InputError(f"{name} takes one argument, not {len(args)}")
+    return cast(args[0], DTYPES[name]) if name in DTYPES else apply(name, args[0])

@@ -1,0 +1,69 @@
+"""Tells what kind of kernel it was given, and calls the reader for it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from autotile.errors import InputError, unknown
+from autotile.files import read_stream, read_text, shipped
+from autotile.frontends import tensor_expr as te
+from autotile.frontends.decorated import KernelFunction
+from autotile.frontends.nest import read_nest
+from autotile.frontends.stages import read_tensors
+from autotile.ir.kernel import Kernel
+
+
+def shipped_kernels() -> dict[str, Path]:
+    return shipped("schedules", ".nest")
+
+
+def load_kernel(source: object, sizes: Mapping[str, int]) -> Kernel:
+    match source:
+        case Kernel():
+            for name, size in sorted(sizes.items()):
+                if source.sizes.get(name) != size:
+                    raise InputError(f"a Kernel is built at fixed sizes; pass {name} where it is built")
+            return source
+        case KernelFunction():
+            return source.read(sizes)
+        case te.Tensor():
+            return read_tensors([source], sizes)
+        case [_, *_] if all(isinstance(item, te.Tensor) for item in source):
+            return read_tensors(source, sizes)
+        case dict():
+            from autotile.frontends.composite import read_composite
+
+            return read_composite(source, "<composite>", sizes)
+        case str() | os.PathLike():
+            return _read_file(os.fspath(source), sizes)
+    hint = "; put @autotile.kernel above it" if callable(source) else ""
+    raise InputError(f"a {type(source).__name__} is not a kernel{hint}")
+
+
+def _read_file(name: str, sizes: Mapping[str, int]) -> Kernel:
+    function = None
+    before, _, after = name.rpartition(":")
+    if before and after.isidentifier() and not os.path.exists(name):
+        name, function = before, after
+    known = shipped_kernels()
+    if name == "-":
+        name, text = "<stdin>", read_stream(sys.stdin.buffer, "<stdin>")
+    elif name in known and not os.path.isfile(name):
+        name, text = known[name].name, read_text(known[name])
+    elif "\n" in name or "\0" in name:
+        raise InputError("a kernel is a name or a path, not source text; save it to a file")
+    elif name.isidentifier() and not os.path.exists(name):
+        raise unknown("kernel or file", name, known)
+    else:
+        text = read_text(Path(name))
+    if not text.lstrip().startswith(("{", "[")):
+        return read_nest(text, name, sizes, function)
+
+    from autotile.frontends.composite import parse_composite, read_composite
+
+    if function:
+        raise InputError(f"a composite description has no function {function}", name)
+    return read_composite(parse_composite(text, name), name, sizes)

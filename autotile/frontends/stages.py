@@ -1,0 +1,166 @@
+"""Lowers tensor expressions to stages, each a rectangular nest around one statement, and those to a Kernel."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from msgspec import Struct
+
+from autotile.errors import InputError, unknown
+from autotile.frontends import tensor_expr as te
+from autotile.ir.affine import ZERO, Affine, iterator
+from autotile.ir.builder import KernelBuilder, unique
+from autotile.ir.dtypes import DType, Kind
+from autotile.ir.expr import MAX_DEPTH, Expr, Load, apply, cast, literal, number
+from autotile.ir.isl import box_constraints, set_text
+from autotile.ir.kernel import Kernel, Role, Tensor
+
+
+class Stage(Struct, frozen=True):
+    loops: tuple[str, ...]
+    extents: tuple[int, ...]
+    write: Load
+    value: Expr
+    reduction: str | None = None
+
+
+def read_tensors(outputs: Sequence[te.Tensor], sizes: Mapping[str, int]) -> Kernel:
+    for tensor in outputs:
+        if tensor.body is None:
+            raise InputError(f"{tensor.name} is a placeholder; pass the result of te.compute")
+    lowering = Lowering(sizes)
+    stages = lowering.lower(needed(outputs), outputs)
+    for name in sorted(sizes.keys() - lowering.sizes.keys()):
+        raise unknown("size", name, lowering.sizes)
+    return assemble(outputs[-1].name, lowering.tensors.values(), stages, lowering.sizes)
+
+
+def needed(outputs: Iterable[te.Tensor]) -> list[te.Tensor]:
+    """The outputs and all that they are computed from, operands first."""
+    order: list[te.Tensor] = []
+    seen: set[int] = set()
+    stack: list[tuple[te.Tensor | te.Node, bool]] = [(tensor, False) for tensor in outputs][::-1]
+    while stack:
+        item, finished = stack.pop()
+        if finished and isinstance(item, te.Tensor):
+            order.append(item)
+        elif id(item) not in seen:
+            seen.add(id(item))
+            if isinstance(item, te.Tensor):
+                stack += [(item, True)] + ([] if item.body is None else [(item.body, False)])
+            else:
+                stack += [(item.item, False)] if item.op == "load" else []
+                stack += [(arg, False) for arg in reversed(item.args)]
+    return order
+
+
+def assemble(
+    name: str, tensors: Iterable[Tensor], stages: Sequence[Stage], sizes: Mapping[str, int]
+) -> Kernel:
+    builder = KernelBuilder()
+    for tensor in tensors:
+        builder.declare(tensor)
+    loop_ids = itertools.count()
+    for stage in stages:
+        domain = set_text(len(stage.loops), box_constraints(map(range, stage.extents)))
+        nest = [next(loop_ids) for _ in stage.loops]
+        try:
+            builder.add(stage.loops, nest, domain, stage.write, stage.value, reduction=stage.reduction)
+        except InputError as error:
+            raise InputError(error.cause, f"computing {stage.write.tensor}") from None
+    return builder.kernel(name, sizes)
+
+
+class Lowering:
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        self.given = sizes
+        self.sizes: dict[str, int] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self._names: dict[te.Tensor, str] = {}
+        self._values: dict[int, Expr] = {}  # by id: nodes overload ==
+
+    def lower(self, tensors: Sequence[te.Tensor], outputs: Iterable[te.Tensor]) -> list[Stage]:
+        results = {tensor.storage for tensor in outputs}
+        taken: dict[str, int] = {}
+        for tensor in dict.fromkeys(tensor.storage for tensor in tensors):
+            role: Role = "output" if tensor in results else "input" if tensor.body is None else "temporary"
+            # Default names repeat by the thousand, so count them rather than search from 1 each time.
+            count = taken[tensor.name] = taken.get(tensor.name, -1) + 1
+            name = self._names[tensor] = unique(
+                f"{tensor.name}_{count}" if count else tensor.name, self.tensors
+            )
+            shape = tuple(self._integer(size) for size in tensor.shape)
+            self.tensors[name] = Tensor(name, tensor.type, shape, role, tensor.fractal)
+        stages: list[Stage] = []
+        for tensor in tensors:
+            try:
+                stages += self._stages(tensor)
+            except InputError as error:
+                raise InputError(error.cause, f"computing {tensor.name}") from None
+        return stages
+
+    def _stages(self, tensor: te.Tensor) -> Iterator[Stage]:
+        body = tensor.body
+        if body is None:
+            return
+        op, reduced = body.item if body.op == "reduce" else (None, [])
+        kept = [axis for axis in tensor.axes if axis is not None]
+        self._values, loops, extents = {}, [], []  # type: ignore[var-annotated]
+        for position, axis in enumerate(kept + reduced):
+            start = self._integer(axis.start)
+            self._values[id(axis)] = iterator(position) + start
+            loops.append(unique(axis.name, set(loops)))
+            extents.append(self._integer(axis.stop) - start)
+        subscripts = tuple(ZERO if axis is None else self._values[id(axis)] for axis in tensor.axes)
+        write = Load(self._names[tensor.storage], subscripts, tensor.type)
+        if op:
+            yield Stage(
+                tuple(loops[: len(kept)]), tuple(extents[: len(kept)]), write, _neutral(op, tensor.type)
+            )
+        yield Stage(tuple(loops), tuple(extents), write, self._value(body.args[0] if op else body, 0), op)
+
+    def _integer(self, size: object) -> int:
+        value = size if type(size) is int else number(self._evaluate(te.node(size), 0))
+        if not isinstance(value, int):
+            raise InputError("a size is an integer, or made of te.var")
+        return value
+
+    def _value(self, node: te.Node, depth: int) -> Expr:
+        if depth > MAX_DEPTH:
+            raise InputError(f"the expression is nested over the limit of {MAX_DEPTH}")
+        if id(node) not in self._values:
+            self._values[id(node)] = self._evaluate(node, depth)
+        return self._values[id(node)]
+
+    def _evaluate(self, node: te.Node, depth: int) -> Expr:
+        args = [self._value(arg, depth + 1) for arg in node.args]
+        match node.op:
+            case "literal":
+                return literal(node.item)
+            case "size":
+                if node.item not in self.given:
+                    raise InputError(f"{node.item} has no value; pass sizes={{{node.item!r}: ...}}")
+                return literal(self.sizes.setdefault(node.item, self.given[node.item]))
+            case "load":
+                return Load(self._names[node.item.storage], tuple(args), node.type)
+            case "cast":
+                return cast(args[0], node.type)
+            case "reduce":
+                raise InputError(
+                    "a reduction must be the whole body of its compute; finish in a second compute"
+                )
+        if isinstance(node, te.Axis):
+            raise InputError(f"{node.name} is not an axis of this compute or of its reduction")
+        return apply(node.op, *args)
+
+
+def _neutral(op: str, dtype: DType) -> Expr:
+    if op in ("add", "mul"):
+        return Affine((), int(op == "mul"))
+    if dtype.kind >= Kind.FLOAT:
+        return literal(-math.inf if op == "max" else math.inf)
+    signed = dtype.name.startswith("i")
+    low = -(1 << dtype.bits - 1) if signed else 0
+    return literal(low if op == "max" else low + (1 << dtype.bits) - 1)
