@@ -1,0 +1,1 @@
+"""Dependences, scheduling into bands, and the footprints of tiles."""

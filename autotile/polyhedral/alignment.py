@@ -1,0 +1,89 @@
+"""Matches the loops of different statements. Any matching is safe: legality is decided afterwards."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator, Sequence
+
+from msgspec import Struct
+
+from autotile.ir.affine import Affine
+from autotile.ir.builder import unique
+from autotile.ir.kernel import Statement
+
+
+class Alignment(Struct, frozen=True):
+    names: list[str]
+    ranges: list[range]
+    loops: list[dict[int, int]]  # per statement, from its iterators to the band's loops
+    widest: int  # the statement whose loops come first and give their names
+
+
+def align(statements: Sequence[Statement], depth: int) -> Alignment:
+    """Spread from the widest statement along shared tensors. Loops match only if their ranges do."""
+    widest = max(range(len(statements)), key=lambda s: _width(statements[s], depth))
+    written = {statement.write.tensor for statement in statements}
+    users: dict[str, list[int]] = defaultdict(list)
+    for number, statement in enumerate(statements):
+        for access in statement.accesses:
+            users[access.tensor].append(number)
+
+    result = Alignment([], [], [{} for _ in statements], widest)
+    marks: dict[Hashable, int] = {}
+    placed: set[int] = set()
+    for seed in (widest, *range(len(statements))):
+        queue = deque([seed])
+        while queue:
+            number = queue.popleft()
+            if number not in placed:
+                placed.add(number)
+                _place(statements[number], depth, written, marks, result, result.loops[number])
+                for access in statements[number].accesses:
+                    queue += users.pop(access.tensor, ())
+    return result
+
+
+def _width(statement: Statement, depth: int) -> tuple[int, ...]:
+    extents = [len(r) for r in statement.ranges[depth:]]
+    return sum(n > 1 for n in extents), math.prod(extents), len(extents)
+
+
+def _clues(statement: Statement, depth: int, written: set[str]) -> Iterator[tuple[Hashable, int]]:
+    """What identifies each iterator, the most telling first."""
+
+    def dimensions(of_written: bool) -> Iterator[tuple[Hashable, int]]:
+        for access in statement.accesses:
+            if (access.tensor in written) == of_written:
+                for dim, index in enumerate(access.subscripts):
+                    if isinstance(index, Affine) and (k := index.plain) is not None and k >= depth:
+                        yield (access.tensor, dim), k
+
+    own = range(depth, len(statement.loops))
+    yield from dimensions(True)
+    yield from ((statement.nest[k], k) for k in own)
+    yield from dimensions(False)
+    yield from ((statement.loops[k], k) for k in own)
+
+
+def _place(
+    statement: Statement,
+    depth: int,
+    written: set[str],
+    marks: dict[Hashable, int],
+    band: Alignment,
+    loops: dict[int, int],
+) -> None:
+    clues = [((clue, statement.ranges[k]), k) for clue, k in _clues(statement, depth, written)]
+    for clue, k in clues:
+        if k not in loops and clue in marks and marks[clue] not in loops.values():
+            loops[k] = marks[clue]
+    for k in range(depth, len(statement.loops)):
+        name = statement.loops[k]
+        if k not in loops and (len(statement.ranges[k]) > 1 or name not in band.names):
+            loops[k] = len(band.names)
+            band.names.append(unique(name, {*band.names, *statement.loops[:depth]}))
+            band.ranges.append(statement.ranges[k])
+    for clue, k in clues:
+        if k in loops:
+            marks.setdefault(clue, loops[k])

@@ -1,0 +1,83 @@
+"""The band: statements that are tiled together, and the loops that they share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Literal
+
+from msgspec import Struct
+
+from autotile.ir.affine import Affine
+from autotile.ir.kernel import Statement
+from autotile.polyhedral.dependences import Dependence
+
+
+class Loop(Struct, frozen=True):
+    """Tiles of a parallel loop may go to different cores. Those of the other kinds run in order on one."""
+
+    name: str
+    start: int
+    extent: int
+    kind: Literal["parallel", "reduced", "sequential"]
+    whole: str | None = None  # why the loop cannot be tiled
+
+
+class Member(Struct, frozen=True):
+    """A statement's place in a band. The band's loops are iterators 0 to n - 1; its outer loops follow."""
+
+    index: int
+    statement: Statement
+    iterators: tuple[Affine, ...]  # the statement's iterators, in the band's
+    schedule: tuple[Affine | None, ...]  # the band's loops, in the statement's; None for one that it lacks
+    slot: int = 0
+    serial: frozenset[int] = frozenset()  # loops along which its instances must run one by one
+
+
+class Band(Struct, frozen=True, dict=True):
+    """A nest of tile loops. Each tile runs its members one after another, or in a recurrence, as in the source.
+
+    The tiled reduced loops, `stepped`, are innermost. With D of them, a member in slot d < D runs before
+    the d-th starts, one in slot D inside them all, and one in slot 2D - d after the d-th ends. A member
+    that lacks a parallel loop runs again in each of its tiles, and only the first stores the result.
+    """
+
+    loops: tuple[Loop, ...]
+    order: tuple[int, ...]
+    stepped: tuple[int, ...]
+    outer: tuple[Loop, ...]
+    members: tuple[Member, ...]
+    dependences: tuple[Dependence, ...]
+    carried: tuple[Dependence, ...] = ()  # those that cross from one tile to another
+    recurrence: bool = False
+
+    @cached_property
+    def member(self) -> dict[int, Member]:
+        """By the statement's index in the kernel."""
+        return {member.index: member for member in self.members}
+
+    def depth(self, slot: int) -> int:
+        """How many stepped loops enclose a slot."""
+        return min(slot, 2 * len(self.stepped) - slot)
+
+    def enclosing(self, depth: int) -> tuple[int, ...]:
+        """The tile loops around that depth."""
+        return tuple(k for k in self.order if k not in self.stepped[depth:])
+
+
+def outer_loops(statements: Sequence[Statement], depth: int) -> tuple[Loop, ...]:
+    loops = []
+    for k in range(depth):
+        start = min(s.ranges[k].start for s in statements)
+        loops.append(
+            Loop(
+                statements[0].loops[k], start, max(s.ranges[k].stop for s in statements) - start, "sequential"
+            )
+        )
+    return tuple(loops)
+
+
+def reordered(order: Sequence[int], names: Sequence[str], pinned: Sequence[str]) -> tuple[int, ...]:
+    """The pinned loops take each other's places, and the rest keep theirs."""
+    wanted = iter([names.index(name) for name in pinned if name in names])
+    return tuple(next(wanted) if names[k] in pinned else k for k in order)

@@ -1,0 +1,213 @@
+"""Exact dependences between statement instances.
+
+Two instances conflict if they touch one element and at least one writes it. A dependence that others
+imply is left out where that is plain to see (an access that a later write shadows), and the isl work is
+shared by all accesses of one form. Both keep the analysis linear in the number of statements.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import islpy as isl
+from msgspec import Struct
+
+from autotile.ir.expr import iterators
+from autotile.ir.isl import IN, OUT, Isl, space
+from autotile.ir.kernel import Access, Kernel, Statement, relation_text
+
+
+class Reference(NamedTuple):
+    statement: int
+    access: int
+
+
+class Conflict:
+    """The pairs (earlier instance, later instance) of two accesses that touch the same element."""
+
+    def __init__(self, pairs: isl.Map, later: isl.Set) -> None:
+        self.pairs, self._later = pairs, later
+        self._aligned: dict[tuple[int, int], bool] = {}
+
+    @cached_property
+    def covers(self) -> bool:
+        """Whether every instance of the later access has an earlier one."""
+        return self._later.is_subset(self.pairs.range())
+
+    def aligned(self, source: int, sink: int) -> bool:
+        """Whether the distance between these two iterators is always 0."""
+        if (source, sink) not in self._aligned:
+            self._aligned[source, sink] = self.pairs.is_subset(self.pairs.equate(IN, source, OUT, sink))
+        return self._aligned[source, sink]
+
+
+class Dependence(Struct, frozen=True):
+    """One of kind "reduction" joins updates of an accumulator, which may run in any order."""
+
+    kind: Literal["flow", "anti", "output", "reduction"]
+    source: Reference
+    sink: Reference
+    conflict: Conflict
+
+
+def common_depth(a: Statement, b: Statement) -> int:
+    return sum(x == y for x, y in zip(a.nest, b.nest, strict=False))
+
+
+def reduced_iterators(statement: Statement) -> frozenset[int]:
+    if statement.reduction is None:
+        return frozenset()
+    return frozenset(range(len(statement.loops))) - iterators(statement.write.element)
+
+
+class _Form:
+    """The references to one tensor that have one domain, one subscript and one nest."""
+
+    def __init__(self) -> None:
+        self.visible: dict[str, list[Reference]] = defaultdict(list)  # by role: read, write, or a reduction
+        self.all: dict[str, list[Reference]] = defaultdict(list)
+        self.overwritten = False
+
+
+class _History:
+    """The earlier references to one tensor."""
+
+    def __init__(self) -> None:
+        self.nest: object = None
+        self.open: dict[tuple[object, tuple[int, ...]], _Form] = {}
+        self.closed: dict[object, dict[str, list[Reference]]] = {}
+
+    def enter(self, nest: object) -> None:
+        """Once a nest has run, its writes shadow the same accesses in the nests before it."""
+        if nest != self.nest:
+            for (key, _), form in self.open.items():
+                if form.overwritten:
+                    self.closed.pop(key, None)
+            for (key, _), form in self.open.items():
+                for role, references in form.visible.items():
+                    self.closed.setdefault(key, defaultdict(list))[role] += references
+            self.nest, self.open = nest, {}
+
+
+class Analysis:
+    """One kernel with one isl context."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.statements = kernel, kernel.statements
+        self.isl = Isl()
+        self.readers: dict[str, set[int]] = defaultdict(set)
+        for index, statement in enumerate(self.statements):
+            for access in statement.accesses:
+                if access.reads:
+                    self.readers[access.tensor].add(index)
+        self._conflicts: dict[object, Conflict | None] = {}
+
+    def access(self, reference: Reference) -> Access:
+        return self.statements[reference.statement].accesses[reference.access]
+
+    def relation(self, reference: Reference) -> isl.Map:
+        """The access map."""
+        access, depth = self.access(reference), len(self.statements[reference.statement].loops)
+        return self.isl.map(relation_text(depth, access.subscripts)).intersect_domain(
+            self.isl.set(access.domain)
+        )
+
+    def describe(self, dependence: Dependence) -> str:
+        source, sink = (
+            self.statements[r.statement].describe(self.access(r))
+            for r in (dependence.source, dependence.sink)
+        )
+        return f"the {dependence.kind} dependence from {source} to {sink}"
+
+    def dependences(self, statements: Sequence[int], depth: int = 0, relax: bool = True) -> list[Dependence]:
+        """Among these statements, within one iteration of their `depth` outermost loops.
+
+        With `relax`, the updates of a reduction are not ordered among themselves.
+        """
+        written = {self.statements[index].write.tensor for index in statements}
+        histories: dict[str, _History] = defaultdict(_History)
+        found: list[Dependence] = []
+        for index in sorted(statements):
+            statement = self.statements[index]
+            for number, access in enumerate(statement.accesses):
+                if access.tensor in written:
+                    history = histories[access.tensor]
+                    history.enter(statement.nest[depth:][:1] or index)
+                    found += self._meet(history, Reference(index, number), depth, relax)
+        return found
+
+    def _meet(self, history: _History, new: Reference, depth: int, relax: bool) -> Iterator[Dependence]:
+        statement, access = self.statements[new.statement], self.access(new)
+        role = "write" if access.writes else "read"
+        if relax and access.writes and statement.reduction and self._accumulates(new, depth):
+            role = statement.reduction
+        own = history.open.setdefault(((access.domain, access.subscripts), statement.nest), _Form())
+
+        def conflicting(groups: dict[str, list[Reference]], same_form: bool) -> Iterator[list[Reference]]:
+            for other, references in groups.items():
+                if other != role or (role != "read" and (role == "write" or not same_form)):
+                    yield references
+
+        earlier = [(groups, False) for groups in history.closed.values()]
+        for groups, same_form in earlier + [(form.visible, form is own) for form in history.open.values()]:
+            for references in conflicting(groups, same_form):
+                yield from self._link(references, [new], depth)
+        for form in history.open.values():
+            for references in conflicting(form.all, form is own):
+                yield from self._link([new], references, depth)  # carried back by a shared loop
+        if role == "write":
+            yield from self._link([new], [new], depth)
+        elif role != "read":
+            for previous in [*own.visible[role][-1:], new]:
+                if conflict := self._conflict(previous, new, depth):
+                    yield Dependence("reduction", previous, new, conflict)
+
+        if role == "write" and access.exact:
+            own.visible.clear()
+        own.overwritten |= access.writes and access.exact
+        own.visible[role].append(new)
+        own.all[role].append(new)
+
+    def _accumulates(self, update: Reference, depth: int) -> bool:
+        """Whether the instances that update one element differ in reduced loops alone."""
+        statement = self.statements[update.statement]
+        conflict = self._conflict(update, update, depth)
+        kept = set(range(depth, len(statement.loops))) - reduced_iterators(statement)
+        return conflict is not None and all(conflict.aligned(k, k) for k in kept)
+
+    def _link(self, sources: list[Reference], sinks: list[Reference], depth: int) -> Iterator[Dependence]:
+        """Each side holds references of one form, so if the first two are independent, all are."""
+        if not sources or not sinks or not self._conflict(sources[0], sinks[0], depth):
+            return
+        for source in sources:
+            for sink in sinks:
+                if conflict := self._conflict(source, sink, depth):
+                    a, b = self.access(source), self.access(sink)
+                    yield Dependence(
+                        "flow" if a.writes and b.reads else "output" if a.writes else "anti",
+                        source,
+                        sink,
+                        conflict,
+                    )
+
+    def _conflict(self, source: Reference, sink: Reference, depth: int) -> Conflict | None:
+        first, second = self.statements[source.statement], self.statements[sink.statement]
+        a, b = self.access(source), self.access(sink)
+        shared, ahead = common_depth(first, second), source.statement < sink.statement
+        key = (a.domain, a.subscripts, b.domain, b.subscripts, shared, ahead, depth)
+        if key not in self._conflicts:
+            levels = [[*_equal(k), f"i{k} < o{k}"] for k in range(depth, shared)] + [_equal(shared)] * ahead
+            order = " or ".join(f"({' and '.join(level) or 'true'})" for level in levels) or "false"
+            before = self.isl.map(
+                f"{{ {space(len(first.loops))} -> {space(len(second.loops), 'o')} : {order} }}"
+            )
+            pairs = self.relation(source).apply_range(self.relation(sink).reverse()).intersect(before)
+            self._conflicts[key] = None if pairs.is_empty() else Conflict(pairs, self.isl.set(b.domain))
+        return self._conflicts[key]
+
+
+def _equal(count: int) -> list[str]:
+    return [f"i{k} = o{k}" for k in range(count)]

@@ -1,0 +1,103 @@
+"""How far a tile reaches along each dimension of a tensor, as a function of the tile's sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import islpy as isl
+import numpy as np
+from msgspec import Struct
+
+from autotile.ir.affine import Affine, iterator
+from autotile.ir.expr import Expr, iterators
+from autotile.ir.isl import PARAM, Isl, affine_of, space
+from autotile.polyhedral.band import Band
+
+
+class Piece(Struct, frozen=True):
+    """`value`, for the tile sizes at which every one of `conditions` is at least 0."""
+
+    conditions: tuple[Affine, ...]
+    value: Affine
+
+
+class Span(Struct, frozen=True, cache_hash=True):
+    """One dimension of a footprint. It bounds the subscripts `forms` over a tile that starts anywhere."""
+
+    size: int  # of the tensor's dimension
+    forms: tuple[Expr, ...]
+    loops: tuple[int, ...]
+    pieces: tuple[Piece, ...]  # over the tile sizes of `loops`; none if nothing bounds the dimension
+    gathered: bool = False  # the subscript is read from data, and each index gets a place of its own
+
+    def width(self, tiles: Any, limit: int | None = None) -> Any:
+        """For `tiles[loop]`, integers or arrays. At most `limit`, which is by default the tensor's size."""
+        sizes = [tiles[loop] for loop in self.loops]
+        if self.gathered:
+            return math.prod(sizes)
+        if not self.pieces:
+            return self.size
+        width = self.pieces[-1].value.evaluate(sizes)
+        for piece in self.pieces[:-1]:
+            holds: Any = True
+            for condition in piece.conditions:
+                holds = holds & (condition.evaluate(sizes) >= 0)
+            width = np.where(holds, piece.value.evaluate(sizes), width)
+        limit = limit or self.size
+        return min(width, limit) if isinstance(width, int) else np.minimum(width, limit)
+
+
+class Footprints:
+    def __init__(self, context: Isl) -> None:
+        self.isl = context
+        self._pieces: dict[object, tuple[Piece, ...]] = {}
+
+    def span(self, band: Band, size: int, forms: tuple[Expr, ...], may_gather: bool) -> Span:
+        """`forms` are in the band's iterators."""
+        used = sorted({k for form in forms for k in iterators(form)})
+        loops = tuple(k for k in used if k < len(band.loops))
+        affine = [form for form in forms if isinstance(form, Affine)]
+        if len(affine) < len(forms):
+            gathered = len(forms) == 1 and (may_gather or not loops)
+            return Span(size, forms, loops if gathered else (), (), gathered)
+
+        # Renumbered and shifted, most dimensions of a kernel are the same question to isl.
+        renumbered = {k: iterator(place) for place, k in enumerate(used)}
+        shapes = tuple(form.substitute(renumbered) - affine[0].const for form in affine)
+        uniform = all(form.linear and form.terms == affine[0].terms for form in affine)
+        origins = tuple(band.loops[k].start if band.loops[k].whole and not uniform else None for k in loops)
+        key = (shapes, origins, len(used))
+        if key not in self._pieces:
+            self._pieces[key] = self._widest(shapes, origins, len(used))
+        return Span(size, forms, loops if self._pieces[key] else (), self._pieces[key])
+
+    def _widest(
+        self, forms: Sequence[Affine], origins: Sequence[int | None], count: int
+    ) -> tuple[Piece, ...]:
+        """The largest difference between two subscripts in one tile, plus 1. Outer loops hold still."""
+        tiled = len(origins)
+        corner = [f"o{k}" if k >= tiled or origins[k] is None else str(origins[k]) for k in range(count)]
+        inside = [f"{corner[k]} <= i{k} < {corner[k]} + t{k}" for k in range(tiled)]
+        inside += [f"i{k} = o{k}" for k in range(tiled, count)]
+        touched = " or ".join(f"x = {form.text()}" for form in forms)
+        constraints = " and ".join([*inside, f"({touched})"])
+        quantified = f"exists {space(count)[1:-1]} : {constraints}" if count else constraints
+        footprint = self.isl.map(f"{space(tiled, 't')} -> {{ {space(count, 'o')} -> [x] : {quantified} }}")
+        differences = footprint.reverse().apply_range(footprint).deltas().coalesce()
+        try:
+            widest = differences.dim_max(0).coalesce()
+        except isl.Error:  # unbounded
+            return ()
+        pieces = []
+        for where, value in widest.get_pieces():
+            if value.is_nan():
+                return ()
+            for part in where.compute_divs().get_basic_sets():
+                conditions = []
+                for constraint in part.get_constraints():
+                    side = affine_of(constraint.get_aff(), PARAM)
+                    conditions += [side, side * -1] if constraint.is_equality() else [side]
+                pieces.append(Piece(tuple(conditions), affine_of(value, PARAM) + 1))
+        return tuple(pieces)

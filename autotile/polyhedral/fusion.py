@@ -1,0 +1,160 @@
+"""Groups a kernel's statements into bands, and offers ways to cut a band further."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain, groupby
+
+from autotile.ir.builder import MAX_LOOPS
+from autotile.polyhedral.band import Band
+from autotile.polyhedral.dependences import Analysis, Dependence
+from autotile.polyhedral.graphs import Partition, strong_components
+from autotile.polyhedral.legality import acyclic_band
+from autotile.polyhedral.recurrence import recurrent_band
+
+_Piece = list[int]  # statements that are never parted
+
+
+class Fusion:
+    def __init__(
+        self, analysis: Analysis, runs_on_target: Callable[[Band], bool], order: Sequence[str] = ()
+    ) -> None:
+        self.analysis, self.runs_on_target, self.order = analysis, runs_on_target, order
+        self._incoming: dict[tuple[int, int], list[Dependence]] = defaultdict(list)  # by depth and sink
+        self._distributed: dict[tuple[int, ...], list[Band]] = {}
+
+    def bands(self) -> list[Band]:
+        """As few as keep something to tile."""
+        return self._distribute(range(len(self.analysis.statements)), 0)
+
+    def cut(self, band: Band) -> list[Band] | None:
+        """The other way to run a band's statements, if there is one.
+
+        A recurrence gives up its outermost loop, which then runs sequentially around the new bands.
+        Any other band is cut wherever staying fused keeps a loop whole or repeats a reduction.
+        """
+        indices, depth = [member.index for member in band.members], len(band.outer)
+        if band.recurrence:
+            return self._distribute(indices, depth + 1)
+        if _unconstrained(band):
+            return None
+        bands = self._fuse(self._pieces(indices, depth), depth, _unconstrained)
+        return bands if len(bands) > 1 else None
+
+    def halve(self, band: Band) -> list[Band] | None:
+        """For a band with more buffers than fit at any tile size."""
+        indices, depth = [member.index for member in band.members], len(band.outer)
+        pieces = self._pieces(indices, depth)
+        half = len(pieces) // 2
+        if band.recurrence or not half:
+            return None
+        return self._fuse(pieces[:half], depth, _tileable) + self._fuse(pieces[half:], depth, _tileable)
+
+    def _distribute(self, indices: Sequence[int], depth: int) -> list[Band]:
+        key = (depth, *indices)
+        if key in self._distributed:
+            return self._distributed[key]
+        dependences = self.analysis.dependences(indices, depth)
+        for dependence in dependences:
+            self._incoming[depth, dependence.sink.statement].append(dependence)
+        edges = [(d.source.statement, d.sink.statement) for d in dependences]
+        looped = {a for (a, b), d in zip(edges, dependences, strict=True) if a == b and d.kind != "reduction"}
+
+        # Statements that share no tensor, however indirectly, should not come between those that do.
+        related = Partition[str]()
+        statements = self.analysis.statements
+        for index in indices:
+            for access in statements[index].accesses:
+                related.join(statements[index].write.tensor, access.tensor)
+        families: dict[str, list[list[int]]] = defaultdict(list)
+        for component in strong_components(indices, edges):
+            families[related.find(statements[component[0]].write.tensor)].append(component)
+
+        bands: list[Band] = []
+        for cyclic, run in groupby(chain(*families.values()), key=lambda c: len(c) > 1 or c[0] in looped):
+            if cyclic:
+                bands += [recurrent_band(self.analysis, component, depth, self.order) for component in run]
+            else:
+                bands += self._fuse(self._pieces([c[0] for c in run], depth), depth, _tileable)
+        self._distributed[key] = bands
+        return bands
+
+    def _pieces(self, indices: Sequence[int], depth: int) -> list[_Piece]:
+        """Single statements, but that a reduction takes along the fill that starts it."""
+        statements = self.analysis.statements
+        pieces: dict[int, _Piece] = {}
+        unread: set[int] = set()
+        for index in indices:
+            sources = {d.source.statement for d in self._incoming[depth, index]}
+            write = statements[index].write
+            fills = [s for s in sorted(sources & unread) if statements[s].write.tensor == write.tensor]
+            unread -= sources
+            pieces[index] = [
+                *(chain(*map(pieces.pop, fills[-1:])) if statements[index].reduction else ()),
+                index,
+            ]
+            if len(statements[index].accesses) == 1 and not write.reads:
+                unread.add(index)
+        return list(pieces.values())
+
+    def _fuse(self, pieces: list[_Piece], depth: int, acceptable: Callable[[Band], bool]) -> list[Band]:
+        """Take the longest acceptable run of pieces, again and again."""
+
+        def attempt(start: int, count: int) -> Band | None:
+            band = self._band(list(chain(*pieces[start : start + count])), depth, ())
+            return band if count == 1 or (acceptable(band) and self.runs_on_target(band)) else None
+
+        bands: list[Band] = []
+        start = 0
+        while start < len(pieces):
+            count, band = len(pieces), None if start else attempt(0, len(pieces))
+            if band is None:
+                count, band = _longest(len(pieces) - start, partial(attempt, start))
+            members = list(chain(*pieces[start : start + count]))
+            bands.append(self._band(members, depth, self.order) if self.order else band)
+            start += count
+        return bands
+
+    def _band(self, indices: list[int], depth: int, order: Sequence[str]) -> Band:
+        inside = set(indices)
+        dependences = [
+            d for index in indices for d in self._incoming[depth, index] if d.source.statement in inside
+        ]
+        return acyclic_band(self.analysis, indices, depth, dependences, order)
+
+
+def _longest(most: int, attempt: Callable[[int], Band | None]) -> tuple[int, Band]:
+    """Gallop, then bisect. One failure is passed over: two small producers may only fuse with their consumer."""
+    best, band = 1, None
+    failures: list[int] = []
+    count = 1
+    while count < most and len(failures) < 2:
+        count = min(2 * count, most)
+        if found := attempt(count):
+            best, band, failures = count, found, []
+        else:
+            failures.append(count)
+    limit = failures[0] if failures else best
+    while limit - best > 1:
+        middle = (best + limit) // 2
+        if found := attempt(middle):
+            best, band = middle, found
+        else:
+            limit = middle
+    band = band or attempt(1)
+    assert band
+    return best, band
+
+
+def _tileable(band: Band) -> bool:
+    """Fusion may keep reduced loops whole, and parallel ones too while another is left to tile."""
+    parallel = [loop for loop in band.loops if loop.kind == "parallel" and loop.extent > 1]
+    return len(band.loops) <= MAX_LOOPS and (not parallel or not all(loop.whole for loop in parallel))
+
+
+def _unconstrained(band: Band) -> bool:
+    long = [k for k, loop in enumerate(band.loops) if loop.extent > 1]
+    repeated = any(m.statement.reduction and m.schedule[k] is None for m in band.members for k in long)
+    return not repeated and not any(loop.whole for loop in band.loops)

@@ -1,0 +1,177 @@
+"""Makes a band of statements that lie on no dependence cycle.
+
+Any such statements form a legal band if every loop stays whole, since a tile runs them in a topological
+order. So legality is one question per loop, whether it may be tiled, and a loop stays whole unless it may.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from autotile.ir.affine import constant, iterator
+from autotile.ir.expr import iterators
+from autotile.polyhedral.alignment import align
+from autotile.polyhedral.band import Band, Loop, Member, outer_loops, reordered
+from autotile.polyhedral.dependences import Analysis, Dependence, Reference, reduced_iterators
+
+
+def covered_reads(analysis: Analysis, dependences: Sequence[Dependence]) -> set[Reference]:
+    """The reads all of whose elements are written first, through one of these dependences."""
+    return {
+        d.sink
+        for d in dependences
+        if d.kind == "flow"
+        and analysis.access(d.source).exact
+        and analysis.access(d.sink).exact
+        and d.conflict.covers
+    }
+
+
+def acyclic_band(
+    analysis: Analysis,
+    indices: Sequence[int],
+    depth: int,
+    dependences: Sequence[Dependence],
+    pinned_order: Sequence[str] = (),
+) -> Band:
+    """`indices` are in a topological order of `dependences`."""
+    nest = _Nest(analysis, indices, depth, dependences)
+    order = reordered(nest.default_order(), nest.names, pinned_order)
+    nest.check_dependences()
+    nest.check_repeats()
+    nest.check_order(order)
+    stepped, slots = nest.find_slots(order)
+
+    count = len(nest.names)
+    loops = tuple(
+        Loop(name, r.start, len(r), "reduced" if k in nest.reduced else "parallel", nest.whole.get(k))
+        for k, (name, r) in enumerate(zip(nest.names, nest.ranges, strict=True))
+    )
+    members = []
+    for index in sorted(indices, key=slots.__getitem__):
+        statement, own = analysis.statements[index], nest.loops[index]
+        places = [iterator(count + k) for k in range(depth)]
+        places += [
+            iterator(own[k]) if k in own else constant(statement.ranges[k].start)
+            for k in range(depth, len(statement.loops))
+        ]
+        rows = {loop: iterator(k) for k, loop in own.items()}
+        members.append(
+            Member(index, statement, tuple(places), tuple(map(rows.get, range(count))), slots[index])
+        )
+    outer = outer_loops([member.statement for member in members], depth)
+    return Band(loops, order, stepped, outer, tuple(members), tuple(dependences))
+
+
+class _Nest:
+    def __init__(
+        self, analysis: Analysis, indices: Sequence[int], depth: int, dependences: Sequence[Dependence]
+    ) -> None:
+        self.analysis, self.indices, self.dependences = analysis, indices, dependences
+        alignment = align([analysis.statements[index] for index in indices], depth)
+        self.names, self.ranges = alignment.names, alignment.ranges
+        self.loops = dict(zip(indices, alignment.loops, strict=True))
+        # Per statement, from each band loop of more than one iteration to the statement's iterator.
+        self.uses = {
+            index: {loop: k for k, loop in own.items() if len(self.ranges[loop]) > 1}
+            for index, own in self.loops.items()
+        }
+        self.reduces = {
+            index: {own[k] for k in reduced_iterators(analysis.statements[index]) if k in own}
+            for index, own in self.loops.items()
+        }
+        self.reduced = set().union(*self.reduces.values())
+        self.whole: dict[int, str] = {}
+        widest = indices[alignment.widest]
+        for loop, values in enumerate(self.ranges):
+            if len(values) > 1 and loop not in self.uses[widest]:
+                self.whole[loop] = f"{analysis.statements[widest].name} is not inside it"
+
+    def default_order(self) -> list[int]:
+        """Reduced loops go last, and of those, the ones that more statements are inside go first."""
+
+        def place(loop: int) -> tuple[bool, int]:
+            reduced = loop in self.reduced
+            return reduced, -sum(loop in own.values() for own in self.loops.values()) if reduced else 0
+
+        return sorted(range(len(self.names)), key=place)
+
+    def check_dependences(self) -> None:
+        """A dependence must stay within one tile, or pass through a value that the loop does not index."""
+        for dependence in self.dependences:
+            source, sink = self.uses[dependence.source.statement], self.uses[dependence.sink.statement]
+            indexed = [
+                iterators(self.analysis.access(r).element) for r in (dependence.source, dependence.sink)
+            ]
+            for loop in (source.keys() | sink.keys()) - self.whole.keys():
+                p, q = source.get(loop), sink.get(loop)
+                invariant = p not in indexed[0] and q not in indexed[1]
+                if p is not None and q is not None:
+                    legal = (invariant and dependence.kind == "reduction") or dependence.conflict.aligned(
+                        p, q
+                    )
+                else:
+                    legal = invariant and (loop in self.reduced or (p is None and dependence.kind == "flow"))
+                if not legal:
+                    self.whole[loop] = f"of {self.analysis.describe(dependence)}"
+
+    def check_repeats(self) -> None:
+        """A statement outside a parallel loop runs in each of its tiles, and must give the same result."""
+        statements = self.analysis.statements
+        covered = covered_reads(self.analysis, self.dependences)
+        live_in, written_along = set(), defaultdict[str, set[int]](set)
+        for index in self.indices:
+            written_along[statements[index].write.tensor].update(self.uses[index])
+            for number, access in enumerate(statements[index].accesses):
+                if access.reads and (index, number) not in covered:
+                    live_in.add(access.tensor)
+        parallel = {k for k, values in enumerate(self.ranges) if len(values) > 1} - self.reduced
+        for index in self.indices:
+            statement = statements[index]
+            for loop in parallel - self.uses[index].keys():
+                changes = any(loop in written_along[access.tensor] for access in statement.accesses)
+                if changes or statement.write.tensor in live_in:
+                    self.whole.setdefault(loop, f"{statement.name} cannot run again for each of its tiles")
+
+    def tiled(self, order: Sequence[int]) -> list[int]:
+        return [k for k in order if k not in self.whole and len(self.ranges[k]) > 1]
+
+    def check_order(self, order: Sequence[int]) -> None:
+        """Partial results stay on chip, so nothing that indexes an accumulator is tiled inside its reduction."""
+        tiled = self.tiled(order)
+        for place, loop in enumerate(tiled):
+            inner = [self.names[k] for k in tiled[place:] if k not in self.reduced]
+            if loop in self.reduced and inner:
+                self.whole[loop] = (
+                    f"it is a reduction, ordered outside {inner[0]}, and partial results stay on chip"
+                )
+        stepped: list[int] = []
+        for loop in (k for k in self.tiled(order) if k in self.reduced):
+            for index in (i for i in self.indices if loop in self.uses[i]):
+                reduces = self.reduces[index]
+                if any(k not in self.uses[index] or (k in reduces and loop not in reduces) for k in stepped):
+                    self.whole[loop] = f"it clashes with the reduction along {self.names[stepped[-1]]}"
+            if loop not in self.whole:
+                stepped.append(loop)
+
+    def find_slots(self, order: Sequence[int]) -> tuple[tuple[int, ...], dict[int, int]]:
+        """The stepped loops, and the earliest slot of each statement among them."""
+        incoming = defaultdict(list)
+        for dependence in self.dependences:
+            if dependence.source.statement != dependence.sink.statement:
+                incoming[dependence.sink.statement].append(dependence)
+        while True:
+            stepped = tuple(k for k in self.tiled(order) if k in self.reduced)
+            last = 2 * len(stepped)
+            slots: dict[int, int] = {}
+            for index in self.indices:
+                depth = sum(k in self.uses[index] for k in stepped)
+                latest = max(incoming[index], key=lambda d: slots[d.source.statement], default=None)
+                earliest = slots[latest.source.statement] if latest else 0
+                if latest and earliest > last - depth:
+                    self.whole[stepped[last - earliest]] = f"of {self.analysis.describe(latest)}"
+                    break
+                slots[index] = depth if earliest <= depth else last - depth
+            else:
+                return stepped, slots

@@ -1,0 +1,218 @@
+"""Makes a band of statements that lie on a dependence cycle, skewed by isl's scheduler where it must be.
+
+Tiles run in order and each runs its instances as the source does, so a loop may be tiled exactly when
+no dependence goes backwards along it. That is checked here for every loop, whoever proposed it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import islpy as isl
+
+from autotile.ir.affine import Affine, iterator
+from autotile.ir.builder import unique
+from autotile.ir.isl import IN, OUT, SET, affine_of
+from autotile.ir.kernel import Statement, relation_text
+from autotile.polyhedral.band import Band, Loop, Member, outer_loops, reordered
+from autotile.polyhedral.dependences import Analysis, Conflict, Dependence, common_depth
+
+# isl's scheduler is superlinear. Beyond these, the source's own loops are used.
+_MAX_STATEMENTS = 32
+_MAX_OPERATIONS = 2_000_000
+_BAND = 1 << 10  # while inverting a schedule, the band's loops are numbered from here
+
+_Rows = dict[int, list[Affine]]
+
+
+def recurrent_band(
+    analysis: Analysis, indices: Sequence[int], depth: int, pinned_order: Sequence[str]
+) -> Band:
+    statements = [analysis.statements[index] for index in indices]
+    dependences = analysis.dependences(indices, depth, relax=False)
+    shared = min(common_depth(statements[0], statement) for statement in statements)
+    source_rows = {index: [iterator(k) for k in range(depth, shared)] for index in indices}
+    band = _band(analysis, source_rows, depth, dependences, pinned_order)
+    assert band  # the source's loops can always be inverted
+    if any(loop.whole for loop in band.loops) and (rows := _isl_rows(analysis, indices, depth, dependences)):
+        skewed = _band(analysis, rows, depth, dependences, pinned_order)
+        if skewed and _tiled(skewed) > _tiled(band):
+            return skewed
+    return band
+
+
+def _tiled(band: Band) -> int:
+    return sum(not loop.whole and loop.extent > 1 for loop in band.loops)
+
+
+def _isl_rows(
+    analysis: Analysis, indices: Sequence[int], depth: int, dependences: Sequence[Dependence]
+) -> _Rows | None:
+    """The outermost permutable band that isl finds."""
+    if len(indices) > _MAX_STATEMENTS:
+        return None
+    context = analysis.isl.context
+    spaces = {
+        index: analysis.isl.set(analysis.statements[index].domain)
+        .project_out(SET, 0, depth)
+        .set_tuple_name(f"S{index}")
+        for index in indices
+    }
+    domain, order = isl.UnionSet.read_from_str(context, "{}"), isl.UnionMap.read_from_str(context, "{}")
+    for points in spaces.values():
+        domain = domain.union(isl.UnionSet.from_set(points))
+    for d in dependences:
+        pairs = d.conflict.pairs.project_out(IN, 0, depth).project_out(OUT, 0, depth)
+        pairs = pairs.set_tuple_name(IN, f"S{d.source.statement}").set_tuple_name(OUT, f"S{d.sink.statement}")
+        order = order.union(isl.UnionMap.from_map(pairs))
+    context.set_schedule_maximize_band_depth(1)
+    context.set_schedule_whole_component(1)
+    context.set_schedule_treat_coalescing(1)
+    context.set_schedule_max_coefficient(8)
+    context.reset_operations()
+    context.set_max_operations(_MAX_OPERATIONS)
+    try:
+        constraints = isl.ScheduleConstraints.on_domain(domain).set_validity(order)
+        node = constraints.compute_schedule().get_root().child(0)
+    except isl.Error:
+        return None
+    finally:
+        context.set_max_operations(0)
+    if node.get_type() != isl.schedule_node_type.band:
+        return None
+
+    partial = node.band_get_partial_schedule()
+    rows: _Rows = {index: [] for index in indices}
+    for member in range(node.band_n_member()):
+        found: dict[str, list[tuple[isl.Set, isl.Aff]]] = {}
+        functions = partial.get_at(member).get_pw_aff_list()
+        for function in map(functions.get_at, range(len(functions))):
+            found[function.domain().get_tuple_name() or ""] = function.get_pieces()
+        for index in indices:
+            pieces = found.get(f"S{index}", [])
+            if len(pieces) != 1 or not (row := affine_of(pieces[0][1], IN)).linear:
+                return None
+            rows[index].append(row.substitute([iterator(depth + k) for k in range(spaces[index].dim(SET))]))
+    return rows
+
+
+def _invert(
+    statement: Statement, rows: Sequence[Affine], depth: int
+) -> tuple[list[Affine], dict[int, int]] | None:
+    """Solve each row for the innermost iterator left in it. Gives the iterators, and each one's row."""
+    solved = {k: iterator(k) for k in (*range(len(statement.loops)), *range(_BAND, _BAND + len(rows)))}
+    pivots: dict[int, int] = {}
+    for loop, row in enumerate(rows):
+        row = row.substitute(solved)
+        free = [(k, c) for k, c in row.terms if isinstance(k, int) and depth <= k < _BAND]
+        if not free:
+            continue
+        k, c = next(((k, c) for k, c in reversed(free) if abs(c) == 1), (0, 0))
+        if not c:
+            return None
+        known = {j: iterator(j) for j in solved} | {k: (iterator(_BAND + loop) - (row - iterator(k) * c)) * c}
+        solved = {j: value.substitute(known) for j, value in solved.items()}
+        pivots[k] = loop
+    return [solved[k] for k in range(len(statement.loops))], pivots
+
+
+def _band(
+    analysis: Analysis,
+    rows: _Rows,
+    depth: int,
+    dependences: Sequence[Dependence],
+    pinned_order: Sequence[str],
+) -> Band | None:
+    statements = {index: analysis.statements[index] for index in rows}
+    inverses = {i: inverse for i, s in statements.items() if (inverse := _invert(s, rows[i], depth))}
+    if len(inverses) < len(rows):
+        return None
+    maps = {i: analysis.isl.map(relation_text(len(s.loops), rows[i])) for i, s in statements.items()}
+    distances: dict[object, tuple[range, ...]] = {}
+
+    def distance(d: Dependence) -> tuple[range, ...]:
+        source, sink = d.source.statement, d.sink.statement
+        key = (d.conflict, *rows[source], *rows[sink])
+        if key not in distances:
+            distances[key] = analysis.isl.ranges(
+                d.conflict.pairs.apply_domain(maps[source]).apply_range(maps[sink]).deltas()
+            )
+        return distances[key]
+
+    outer = outer_loops(list(statements.values()), depth)
+    taken = {loop.name for loop in outer}
+    loops: list[Loop] = []
+    boxes = [analysis.isl.ranges(analysis.isl.set(s.domain).apply(maps[i])) for i, s in statements.items()]
+    for row, spans in enumerate(zip(*boxes, strict=True)):
+        names = (s.loops[k] for i, s in statements.items() for k, r in inverses[i][1].items() if r == row)
+        name = unique(next(names, "t"), taken)
+        taken.add(name)
+        start = min(span.start for span in spans)
+        backward = next((d for d in dependences if distance(d)[row].start < 0), None)
+        parallel = all(distance(d)[row] == range(1) for d in dependences)
+        whole = f"of {analysis.describe(backward)}" if backward else None
+        loops.append(
+            Loop(
+                name,
+                start,
+                max(s.stop for s in spans) - start,
+                "parallel" if parallel else "sequential",
+                whole,
+            )
+        )
+    tiled = [row for row, loop in enumerate(loops) if not loop.whole]
+
+    inner: dict[tuple[int, range], int] = {}
+    for index, statement in statements.items():
+        pivots = inverses[index][1]
+        for k in (k for k in range(depth, len(statement.loops)) if k not in pivots):
+            values = statement.ranges[k]
+            pivots[k] = inner.setdefault((statement.nest[k], values), len(loops))
+            if pivots[k] == len(loops):
+                name = unique(statement.loops[k], taken)
+                taken.add(name)
+                loops.append(
+                    Loop(name, values.start, len(values), "sequential", "it lies inside a dependence cycle")
+                )
+
+    serial = _carrying_iterators(analysis, dependences, depth)
+    members = []
+    for index, statement in statements.items():
+        solved, pivots = inverses[index]
+        places = {k: iterator(len(loops) + k) for k in range(depth)} | {
+            k: iterator(r) for k, r in pivots.items()
+        }
+        places |= {_BAND + row: iterator(row) for row in range(len(rows[index]))}
+        schedule = {r: iterator(k) for k, r in pivots.items()} | dict(enumerate(rows[index]))
+        members.append(
+            Member(
+                index,
+                statement,
+                tuple(value.substitute(places) for value in solved),
+                tuple(map(schedule.get, range(len(loops)))),
+                serial=frozenset(pivots[k] for k in serial.get(index, ())),
+            )
+        )
+    order = reordered(range(len(loops)), [loop.name for loop in loops], pinned_order)
+    carried = tuple(d for d in dependences if any(distance(d)[row] != range(1) for row in tiled))
+    return Band(tuple(loops), order, (), outer, tuple(members), tuple(dependences), carried, recurrence=True)
+
+
+def _carrying_iterators(
+    analysis: Analysis, dependences: Sequence[Dependence], depth: int
+) -> dict[int, set[int]]:
+    """Per statement, the source loops that carry one of its dependences."""
+    found: dict[int, set[int]] = {}
+    levels: dict[Conflict, set[int]] = {}
+    for d in dependences:
+        ends = d.source.statement, d.sink.statement
+        if d.conflict not in levels:
+            levels[d.conflict], pairs = set(), d.conflict.pairs
+            for k in range(depth, common_depth(*(analysis.statements[end] for end in ends))):
+                same = pairs.equate(IN, k, OUT, k)
+                if not pairs.is_subset(same):
+                    levels[d.conflict].add(k)
+                pairs = same
+        for end in ends:
+            found.setdefault(end, set()).update(levels[d.conflict])
+    return found
