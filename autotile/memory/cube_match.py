@@ -1,0 +1,135 @@
+"""Decides whether a band runs on the cube, and what part each of its statements then plays."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from msgspec import Struct
+
+from autotile.ir.affine import Affine
+from autotile.ir.expr import Expr, Load, Op, substitute
+from autotile.ir.kernel import Statement
+from autotile.polyhedral.band import Band, Member
+from autotile.polyhedral.contraction import Contraction, contraction, is_zero_fill
+from autotile.polyhedral.dependences import Analysis
+from autotile.targets.schema import CubeType, Target
+
+
+class CubeBand(Struct, frozen=True):
+    matrix: tuple[int, int, int]  # the band's loops m, n and k
+    rule: CubeType
+    products: dict[int, Contraction]  # by statement
+    riders: dict[str, Member]  # by accumulator: a cast that the move out of it performs
+    epilogue: tuple[Member, ...]
+
+
+def cube_product(statement: Statement, target: Target, depth: int = 0) -> Contraction | None:
+    """The statement as a product, if the target's cube takes its types."""
+    product = contraction(statement, depth) if target.cube else None
+    rule = target.cube.types.get(product.left.dtype.name) if target.cube and product else None
+    return product if rule and _drains_to(statement.write.element, rule, target) else None
+
+
+def runs_on_target(analysis: Analysis, target: Target, band: Band) -> bool:
+    """Fusion must not drag a product off the cube."""
+    products = any(cube_product(member.statement, target, len(band.outer)) for member in band.members)
+    return not products or match_cube(analysis, target, band) is not None
+
+
+def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | None:
+    found = {m.index: cube_product(m.statement, target, len(band.outer)) for m in band.members}
+    products = {index: product for index, product in found.items() if product}
+    if not target.cube or not products or band.recurrence:
+        return None
+    roles = set()
+    for index, product in products.items():
+        member = band.member[index]
+        if any(
+            row is None and loop.extent > 1 for row, loop in zip(member.schedule, band.loops, strict=True)
+        ):
+            return None
+        roles.add(
+            (*(member.iterators[k].plain for k in (product.m, product.n, product.k)), product.left.dtype)
+        )
+    (m, n, k, dtype), *others = roles
+    if others or m is None or n is None or k is None:
+        return None
+    if any(loop.whole and loop.kind != "reduced" for loop in band.loops):
+        return None
+
+    users: dict[str, list[Member]] = defaultdict(list)
+    forms: dict[str, set[tuple[Expr, ...]]] = defaultdict(set)
+    for member in band.members:
+        for tensor in dict.fromkeys(access.tensor for access in member.statement.accesses):
+            users[tensor].append(member)
+        for access in member.statement.accesses:
+            forms[access.tensor].add(_in_band(access.element, member, band))
+    written = {member.statement.write.tensor for member in band.members}
+    if any(load.tensor in written for product in products.values() for load in (product.left, product.right)):
+        return None
+
+    rule, on_cube, riders = target.cube.types[dtype.name], set(products), {}
+    for name in dict.fromkeys(band.member[index].statement.write.tensor for index in products):
+        fill, *later = users[name]
+        rest = [member for member in later if member.index not in products]
+        if (
+            not is_zero_fill(fill.statement)
+            or len(forms[name]) > 1
+            or later[len(later) - len(rest) :] != rest
+        ):
+            return None
+        on_cube.add(fill.index)
+        private = (
+            analysis.kernel.tensors[name].role == "temporary" and analysis.readers[name] <= band.member.keys()
+        )
+        if private and len(rest) == 1:
+            result = rest[0].statement.write.tensor
+            alone = users[result][0] is rest[0] and len(forms[result]) == 1
+            if alone and _rides(rest[0], band, rule, target):
+                riders[name] = rest[0]
+    on_cube.update(member.index for member in riders.values())
+
+    epilogue = tuple(member for member in band.members if member.index not in on_cube)
+    reduced = [place for place, loop in enumerate(band.loops) if loop.kind == "reduced" and loop.extent > 1]
+    if any(member.schedule[place] is not None for member in epilogue for place in reduced):
+        return None
+    if epilogue and not target.between(target.cube.accumulator, target.vector.memory):
+        return None
+    return CubeBand((m, n, k), rule, products, riders, epilogue)
+
+
+def _in_band(load: Load, member: Member, band: Band) -> tuple[Expr, ...]:
+    """Subscripts in the band's loops, with loops of one iteration written as the constants they are."""
+    places = [
+        Affine((), band.loops[k].start)
+        if (k := index.plain) is not None and k < len(band.loops) and band.loops[k].extent == 1
+        else index
+        for index in member.iterators
+    ]
+    return tuple(substitute(index, places) for index in load.subscripts)
+
+
+def _drains_to(result: Load, rule: CubeType, target: Target) -> bool:
+    path = target.between(*target.drain()[:2])
+    assert path
+    return result.dtype.name in (rule.accumulator, *path.casts.get(rule.accumulator, ()))
+
+
+def _rides(member: Member, band: Band, rule: CubeType, target: Target) -> bool:
+    """Whether the statement only converts the accumulator, element for element, as the drain can."""
+    statement = member.statement
+    value = statement.value
+    source = value.args[0] if isinstance(value, Op) and value.op == "cast" else value
+    if (
+        not isinstance(source, Load)
+        or statement.reduction
+        or not statement.rectangular
+        or not statement.write.exact
+    ):
+        return False
+    layouts = [
+        [index.terms if isinstance(index, Affine) else None for index in _in_band(load, member, band)]
+        for load in (source, statement.write.element)
+    ]
+    same = [t for t in layouts[0] if t != ()] == [t for t in layouts[1] if t != ()]
+    return same and _drains_to(statement.write.element, rule, target)
