@@ -1,0 +1,1 @@
+"""The cost model, the space of tilings, and the searches over it."""

@@ -1,0 +1,231 @@
+"""The baseline: AKG's default search (TraverseSolver), on our bands and buffers.
+
+It plans with half of each memory and has no cost model. Every axis starts whole. In the order of a fixed
+score, each drops to its minimum until something fits; that axis then grows as far as it can, and the
+search ends. docs/model.md lists where this differs from AKG itself.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from autotile.memory.placement import place_buffers
+from autotile.memory.program import Move, Shape, Tiling, ceil_div
+from autotile.solve.model import Model
+
+_MAX_SCAN = 1 << 18
+# AKG's own constants: elements worth a core, and elements below which a tile is not shrunk for more cores.
+_PER_CORE, _PER_TILE, _MAX_REPEATS = 8192, 256, 255
+
+
+class _Axis(Struct):
+    """In units of `unit` elements: blocks on the cube."""
+
+    loop: int
+    extent: int
+    unit: int = 1
+    minimum: int = 1
+    modulus: int = 1
+    divides: bool = False
+    block: int = 1  # a smaller remainder is not accepted
+
+
+def greedy_tiling(model: Model) -> Tiling | None:
+    """As AKG does after an overflow in a later pass, a tiling that cannot be placed is retried with less room."""
+    for retry in range(24):
+        tiling = _Traversal(model, 0.5 * 0.8**retry).run()
+        if not model.broken(tiling) and isinstance(place_buffers(model.program, tiling, model.target), list):
+            return tiling
+    return None
+
+
+class _Traversal:
+    def __init__(self, model: Model, share: float) -> None:
+        self.model, self.program, self.share = model, model.program, share
+        self.loops = model.loops
+        self.axes = [self._axis(loop) for loop in self._order()]
+        self.tiles = [
+            [pin or self.program.whole_tile(k) for pin in pins] for k, pins in enumerate(model.pinned)
+        ]
+        self.bits: dict[str, Counter[Shape]] = {name: Counter() for name in model.target.memory}
+        reduced = {
+            a.tensor
+            for m in self.program.band.members
+            if m.statement.reduction
+            for a in m.statement.accesses[:-1]
+        }
+        for buffer in self.program.buffers:
+            doubled = buffer.tensor in reduced and not self.program.matrix
+            self.bits[buffer.memory][buffer.dims] += buffer.dtype.bits * (1 + doubled)
+
+    def run(self) -> Tiling:
+        cube, vector = self.model.target.cube, self.model.target.vector.memory
+        if not self.program.matrix or not cube:
+            self._traverse(0, [vector], [])
+            return tuple(map(tuple, self.tiles))
+        for loop, pins in enumerate(self.model.pinned):
+            if loop not in self.program.matrix:
+                self.tiles[loop][0] = pins[0] or 1
+        self._traverse(0, [cube.staging], [vector])
+        for tiles, pins in zip(self.tiles, self.model.pinned, strict=True):
+            tiles[1] = pins[1] or tiles[0]
+        self._traverse(1, [cube.left, cube.right, cube.accumulator], [])
+        if any(
+            loop.kind == "reduced" and t[0] < loop.extent
+            for loop, t in zip(self.loops, self.tiles, strict=True)
+        ):
+            for loop, tiles, pins in zip(self.loops, self.tiles, self.model.pinned, strict=True):
+                tiles[0] = pins[0] or tiles[loop.kind == "parallel"]
+        return tuple(map(tuple, self.tiles))
+
+    def _axis(self, loop: int) -> _Axis:
+        program, target = self.program, self.model.target
+        granule, extent = program.granules[loop], self.loops[loop].extent
+        if program.matrix:
+            return _Axis(
+                loop, ceil_div(extent, granule), granule, divides=loop != program.matrix[2], block=granule
+            )
+        axis = _Axis(loop, extent, minimum=min(granule, extent), block=granule)
+        align = target.memory[target.vector.memory].align
+        results = {
+            (r.tensor.dtype.bits, _last_loops(r.box), self._accumulates(r.references))
+            for r in program.regions
+            if r.writes
+        }
+        for bits, last, accumulates in results:
+            if loop in last and accumulates and extent >= (block := align * 8 // bits):
+                axis.minimum, axis.divides = max(axis.minimum, block), True
+            elif loop in last and not accumulates and granule > 1:
+                axis.modulus = granule * (target.vector.repeat_bytes or align) // align
+                axis.minimum = max(axis.minimum, min(axis.modulus, extent))
+        return axis
+
+    def _accumulates(self, references: Sequence[tuple[int, int]]) -> bool:
+        statements = [(self.program.band.member[index].statement, access) for index, access in references]
+        return any(s.reduction and s.accesses[access].writes for s, access in statements)
+
+    def _order(self) -> list[int]:
+        """Lowest score first: the axes that matter least to keep large."""
+        program, count = self.program, len(self.loops)
+        weighted = [(b.dims, 1) for b in program.buffers if b.memory == self.model.target.vector.memory]
+        weighted += [(step.dims, 2) for step in program.steps if isinstance(step, Move) and step.region]
+        places = np.zeros(count + 3)  # on the cube, three more axes run inside the blocks
+        for dims, weight in weighted:
+            subscripts = [dim.span.loops for dim in dims]
+            if program.matrix:  # AKG's matrices are fractal: [column block, row block, row, column]
+                inside = [
+                    tuple(count + program.matrix.index(k) for k in s if k in program.matrix)
+                    for s in subscripts[-2:]
+                ]
+                subscripts = [*subscripts[:-2], *subscripts[:-3:-1], *inside]
+            for place, loops in enumerate(subscripts, 1):
+                places[list(loops)] += weight * place
+        axes = [
+            k for k in program.band.order if self.loops[k].extent > program.granules[k] or not program.matrix
+        ]
+        axes = [k for k in axes if self.loops[k].extent > 1]
+        ordinary = [not program.matrix and self.loops[k].kind != "parallel" for k in axes]
+        extra = [count, count + 1, count + 2] if program.matrix else []
+        depth = [
+            (place + 1) * (flag and self.loops[k].kind == "reduced")
+            for place, (k, flag) in enumerate(zip(axes, ordinary, strict=True))
+        ]
+        padding = [0] * len(extra)
+        score = (
+            2 * _rescaled(depth + padding)
+            + _rescaled(ordinary + padding)
+            + 3 * _rescaled(places[axes + extra])
+        )
+        return [k for _, _, k in sorted(zip(np.round(score, 9), range(len(axes)), axes, strict=False))]
+
+    def _fits(self, level: int, memories: Sequence[str], axis: _Axis, sizes: Any) -> Any:
+        """AKG's sizes: a buffer is the tensor over floor(extent / tile), and none is ever released."""
+        tiles = []
+        for k, own in enumerate(self.tiles):
+            whole, granule = (
+                self.program.whole_tile(k),
+                self.program.granules[k] if self.program.matrix else 1,
+            )
+            tile = sizes * axis.unit if k == axis.loop else own[level]
+            tiles.append([ceil_div(whole // granule, whole // tile) * granule] * 2)
+        fits = np.ones(np.shape(sizes), bool)
+        for name in memories:
+            bits = sum(
+                math.prod((dim.width(tiles) for dim in dims), start=float(n))
+                for dims, n in self.bits[name].items()
+            )
+            fits &= bits / 8 <= sum(map(len, self.model.target.memory[name].free)) * self.share
+        return fits
+
+    def _traverse(self, level: int, memories: Sequence[str], stopping: Sequence[str]) -> None:
+        for place, axis in enumerate(self.axes):
+            pins, tiles = self.model.pinned[axis.loop], self.tiles[axis.loop]
+            if pins[level]:
+                continue
+            most = tiles[level] // axis.unit
+            least = min(max(axis.minimum, (pins[-1] or 0) // axis.unit), most)
+            tiles[level] = least * axis.unit
+            if not self._fits(level, memories, axis, least):
+                continue
+            sizes = np.arange(least, min(most, least + _MAX_SCAN) + 1)
+            if axis.divides:
+                sizes = sizes[most % sizes == 0]
+            if axis.modulus <= most and not (axis.divides and most % axis.modulus):
+                sizes = sizes[sizes % axis.modulus == 0]
+            sizes = sizes[np.logical_and.accumulate(self._fits(level, stopping, axis, sizes))]
+            sizes = sizes[self._fits(level, memories, axis, sizes)]
+            if len(sizes):
+                tile = int(sizes[(most % sizes == 0) | (most % sizes >= axis.block)].max(initial=least))
+                if not self.program.matrix and self.loops[axis.loop].kind == "parallel":
+                    tile = self._for_cores(axis, self.axes[:place], tile)
+                tiles[level] = tile * axis.unit
+                return
+
+    def _for_cores(self, axis: _Axis, earlier: Sequence[_Axis], tile: int) -> int:
+        """AKG's multicore rule: shrink the scanned axis so that more cores have work."""
+        cores, points = self.model.cores, math.prod(loop.extent for loop in self.loops)
+        crosswise = any(loop.kind == "reduced" for loop in self.loops[:-1])
+        crosswise |= (
+            len({_last_loops(r.box) for r in self.program.regions if len(r.box) >= len(self.loops)} - {()})
+            > 1
+        )
+        if points < cores * _PER_TILE * _MAX_REPEATS and not crosswise:
+            cores = min(points // _PER_CORE, cores)
+            cores -= cores % 2 * (cores > 2)
+        if cores <= 1:
+            return tile
+        for other in (a for a in earlier if self.loops[a.loop].kind != "reduced"):
+            blocks = other.extent // self.tiles[other.loop][0]
+            if 2 * blocks > cores:
+                cores = ceil_div(blocks, ceil_div(blocks, cores))
+                break
+            cores //= blocks
+        rest = math.prod(tiles[0] for k, tiles in enumerate(self.tiles) if k != axis.loop)
+        high, low = max(axis.extent // cores, 1), max(_PER_TILE // rest, 1)
+        if tile * rest < max(self.program.granules) or tile <= low or low >= 32 * high:
+            return tile
+        if tile >= high:
+            proposal = high if low < 2 * high else low
+        else:
+            root = math.isqrt(high)
+            proposal = next((t for t in range(tile, root, -1) if high % t == 0), min(tile, root))
+        respects = proposal >= axis.minimum and (proposal % axis.modulus == 0 or axis.modulus % proposal == 0)
+        divides = axis.extent % proposal == 0 or axis.extent % tile != 0
+        return proposal if respects and divides and 3 * proposal > tile else tile
+
+
+def _last_loops(box: Sequence[Any]) -> tuple[int, ...]:
+    return next((span.loops for span in reversed(box) if span.size > 1), ())
+
+
+def _rescaled(scores: Any) -> Any:
+    """Linearly onto [1, the number of axes]."""
+    scores = np.asarray(scores, float)
+    spread = np.ptp(scores) if len(scores) else 0
+    return 1 + (scores - scores.min()) * (len(scores) - 1) / spread if spread else np.ones(len(scores))

@@ -1,0 +1,207 @@
+"""The ILP: one binary for each candidate of each group, and tangent cuts for the cost and the limits.
+
+The logarithm of a monomial is linear in the binaries, so a sum of monomials is convex in them and its
+tangents bound it from below. Each integer point that SCIP reaches goes to the pool for an exact verdict and
+is then cut off, with new tangents there. The search ends when no point is left that could enter the pool.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from pyscipopt import SCIP_PARAMSETTING, SCIP_RESULT, Conshdlr, Model, quicksum
+
+from autotile.solve.pool import Pool
+from autotile.solve.space import tiling_of
+from autotile.solve.tableau import Floats, Tableau
+
+_WAVES = 24  # wave counts that get a binary; above them, tiles / cores is close enough for a bound
+_SLACK = 1e-6  # the LP's own tolerance, given away so that it never cuts off a tie
+_MAX_SCALED = 1e4  # a tangent further out than this is numerically useless
+
+
+def solve_ilp(tableau: Tableau, pool: Pool, nodes: int) -> tuple[float, int]:
+    """A lower bound on the tilings that were not offered (infinite if all that matter were), and the nodes used."""
+    search = _Search(tableau, pool)
+    scip = search.scip
+    scip.setLongintParam("limits/nodes", max(nodes, 1))
+    search.budget = nodes
+    try:
+        scip.optimize()
+        if search.failure:
+            raise search.failure
+        used = scip.getNNodes() + search.visits
+        if scip.getStatus() == "infeasible":
+            return math.inf, used
+        if scip.getStatus() == "userinterrupt" and search.visits < nodes:
+            raise KeyboardInterrupt
+        return max(scip.getDualbound() - 10 * _SLACK, 0) * search.scale, used
+    finally:
+        scip.free()
+
+
+class _Search(Conshdlr):
+    def __init__(self, tableau: Tableau, pool: Pool) -> None:
+        self.tableau, self.pool = tableau, pool
+        self.failure: BaseException | None = None
+        self.visits = self.budget = 0
+        self.free = [place for place, group in enumerate(tableau.groups) if len(group) > 1]
+        self.constant = tableau.weights([0] * len(tableau.groups), self.free)
+        lowest = float(tableau.cycles(tableau.weights(None))[0])
+        self.scale = pool.limit if pool.limit < 1e300 else lowest
+
+        scip = self.scip = Model()
+        scip.hideOutput()
+        # Measured: on problems this small, each of SCIP's aids costs more than it saves.
+        for switch in (scip.setPresolve, scip.setHeuristics, scip.setSeparating):
+            switch(SCIP_PARAMSETTING.OFF)
+        scip.setParams(
+            {
+                "branching/pscost/priority": 100_000,
+                "conflict/enable": False,
+                "misc/usesymmetry": 0,
+                "misc/allowstrongdualreds": False,
+                "misc/allowweakdualreds": False,
+                "presolving/maxrestarts": 0,
+            }
+        )
+        self.cycles = scip.addVar(obj=1, ub=None)
+        self.factors = [tableau.factors[place] for place in self.free]
+        self.binaries = [self._one_of(factor.shape[1]) for factor in self.factors]
+        self.waves, self.wave_binaries = self._wave_group()
+        self.variables = [x for group in (*self.binaries, self.wave_binaries) for x in group]
+        self.limit = math.inf
+        self._tighten()
+        for point in self._seeds():
+            self._tangents(point, everything=True)
+        scip.includeConshdlr(
+            self, "exact", "the exact model", enfopriority=-1, chckpriority=-1, needscons=False
+        )
+
+    def _one_of(self, count: int) -> list[Any]:
+        binaries = [self.scip.addVar(vtype="B") for _ in range(count)]
+        self.scip.addCons(quicksum(binaries) == 1)
+        return binaries
+
+    def _wave_group(self) -> tuple[Floats, list[Any]]:
+        """Waves get their own one-hot group, tied to the tiles by log(waves x cores) >= log(tiles)."""
+        tableau = self.tableau
+        row = tableau.rows[3 * tableau.lanes] * self.constant
+        column = int(row.argmax())
+        logs = [np.log(factor[column]) for factor in self.factors]
+        base = math.log(row[column] / tableau.cores) - 1e-9
+        fewest, most = (base + sum(float(pick(values)) for values in logs) for pick in (np.min, np.max))
+        first = math.ceil(math.exp(fewest))
+        waves = np.arange(
+            first, min(math.ceil(math.exp(most)), first + _WAVES * (first < 16 * _WAVES)) + 1, dtype=float
+        )
+        binaries = self._one_of(len(waves))
+        if len(waves) > 1:
+            room = np.append(np.log(waves[:-1]), most + 1e-6)  # the last stands for any more
+            tiles = quicksum(
+                c * x
+                for values, xs in zip(logs, self.binaries, strict=True)
+                for c, x in zip(values.tolist(), xs, strict=True)
+            )
+            self.scip.addCons(
+                quicksum(c * x for c, x in zip(room.tolist(), binaries, strict=True)) - tiles >= base
+            )
+            for x in binaries:
+                self.scip.chgVarBranchPriority(x, 1)
+        return waves, binaries
+
+    def _seeds(self) -> list[list[int]]:
+        """Where the first tangents are taken: the warm start, if it is in this space, and the middle."""
+        groups = [self.tableau.groups[place] for place in self.free]
+        seeds = [[len(group) // 2 for group in groups]]
+        for solution in self.pool.solutions[:1]:
+            wanted = [np.array([solution.tiling[loop] for loop in group.loops]) for group in groups]
+            seeds.append(
+                [
+                    int(np.abs(np.log(g.tiles / w)).sum(axis=(1, 2)).argmin())
+                    for g, w in zip(groups, wanted, strict=True)
+                ]
+            )
+        return seeds
+
+    def _tighten(self) -> None:
+        if self.pool.limit < min(self.limit, 1e300):
+            self.limit = self.pool.limit
+            self.scip.addCons(self.cycles <= self.limit / self.scale + _SLACK)
+
+    def _tangents(self, point: Sequence[int], everything: bool = False) -> None:
+        """Add cuts that are tight at `point`: for the lane that binds there, and for the limits that it breaks."""
+        tableau, n = self.tableau, self.tableau.lanes
+        here = self.constant * np.prod([f[:, c] for f, c in zip(self.factors, point, strict=True)], axis=0)
+        values = tableau.rows @ here
+        wave = min(math.ceil(values[3 * n] / tableau.cores - 1e-9), self.waves[-1])
+        plain, waved = (
+            self._linearised(point, here, w) for w in (np.ones_like(self.waves), self.waves / wave)
+        )
+        fixed, per_wave, spread = (tableau.rows[k * n : (k + 1) * n] / self.scale for k in range(3))
+        lanes = np.concatenate([fixed @ plain + per_wave * wave @ waved, (fixed + spread) @ plain])
+        heights = np.concatenate([values[:n] + wave * values[n : 2 * n], values[:n] + values[2 * n : 3 * n]])
+        for lane in np.flatnonzero(heights >= heights.max() * (0.5 if everything else 1)):
+            if heights[lane] < _MAX_SCALED * self.scale:
+                self.scip.addCons(self._expression(lanes[lane]) - self.cycles <= -lanes[lane, -1] + _SLACK)
+        for row, value in zip(tableau.limits @ plain, values[3 * n + 1 :], strict=True):
+            if (everything or value > 1) and value < _MAX_SCALED:
+                self.scip.addCons(self._expression(row) <= 1 - row[-1] + _SLACK)
+
+    def _linearised(self, point: Sequence[int], here: Floats, waves: Floats) -> Floats:
+        """For each monomial, coefficients of the binaries and a constant: below it everywhere, equal at `point`."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            ratios = [
+                np.nan_to_num(f / f[:, c : c + 1], nan=1, posinf=1)
+                for f, c in zip(self.factors, point, strict=True)
+            ]
+            ratios.append(np.broadcast_to(waves, (len(here), len(waves))))
+            logs = [np.log(ratio) for ratio in ratios]
+        alone = sum((ratio != 1).any(axis=1) * 1 for ratio in ratios) == 1  # linear as it stands
+        rises = [log.max(axis=1, keepdims=True) for log in logs]
+        # No monomial is negative, so a coefficient need never outweigh all that the other groups can add.
+        parts = [
+            np.where(np.reshape(alone, (-1, 1)), ratio - 1, np.maximum(log, -1 - sum(rises) + rise))
+            for ratio, log, rise in zip(ratios, logs, rises, strict=True)
+        ]
+        return np.concatenate([*parts, np.ones((len(here), 1))], axis=1) * here[:, None]
+
+    def _expression(self, row: Floats) -> Any:
+        return quicksum(c * x for c, x in zip(row.tolist(), self.variables, strict=False) if c)
+
+    def _visit(self) -> dict[str, Any]:
+        scip = self.scip
+        try:
+            point = [int(np.argmax([scip.getSolVal(None, x) for x in group])) for group in self.binaries]
+            chosen = dict(zip(self.free, point, strict=True))
+            everywhere = [chosen.get(place, 0) for place in range(len(self.tableau.groups))]
+            if self.tableau.cycles(self.tableau.weights(everywhere))[0] <= self.pool.limit:
+                self.pool.offer(tiling_of(self.tableau.groups, everywhere))
+                self._tighten()
+            self._tangents(point)
+            scip.addCons(
+                quicksum(group[c] for group, c in zip(self.binaries, point, strict=True)) <= len(point) - 1
+            )
+            self.visits += 1
+            if self.visits >= self.budget:
+                scip.interruptSolve()
+        except BaseException as error:  # it cannot pass through SCIP's C frames
+            self.failure = error
+            scip.interruptSolve()
+        return {"result": SCIP_RESULT.CONSADDED}
+
+    def consenfolp(self, *_: Any) -> dict[str, Any]:  # type: ignore[override]
+        return self._visit()
+
+    def consenfops(self, *_: Any) -> dict[str, Any]:  # type: ignore[override]
+        return {"result": SCIP_RESULT.SOLVELP}
+
+    def conscheck(self, *_: Any) -> dict[str, Any]:  # type: ignore[override]
+        return {"result": SCIP_RESULT.INFEASIBLE}
+
+    def conslock(self, _: Any, kind: int, up: int, down: int) -> None:  # type: ignore[override]
+        for variable in (*self.variables, self.cycles):
+            self.scip.addVarLocksType(variable, kind, up + down, up + down)
