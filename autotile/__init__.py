@@ -1,0 +1,24 @@
+"""Polyhedral auto-tiling for NPUs with software-managed memories.
+
+>>> import autotile
+>>> plan = autotile.tile("matmul_cast", target="ascend910", fix={"m": 128})
+>>> plan.status, plan.bands[0].flows["A"]
+('optimal', ['DDR', 'L1', 'L0A'])
+"""
+
+from autotile import te
+from autotile.api import tile
+from autotile.errors import Error, Infeasible, InputError
+from autotile.frontends.decorated import kernel
+from autotile.ir.dtypes import bf16, bool_, complex64, f16, f32, f64, i4, i8, i16, i32, i64, u8, u32
+from autotile.ir.kernel import Kernel
+from autotile.ir.plan import Plan
+from autotile.ir.timetable import BufferUsageTimetable
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BufferUsageTimetable", "Error", "Infeasible", "InputError", "Kernel", "Plan",
+    "bf16", "bool_", "complex64", "f16", "f32", "f64", "i4", "i8", "i16", "i32", "i64",
+    "kernel", "te", "tile", "u8", "u32",
+]  # fmt: skip

@@ -1,0 +1,1 @@
+"""Plans in other forms than JSON: for AKG, and for people."""
