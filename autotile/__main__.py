@@ -1,3 +1,5 @@
+import sys
+
 from autotile.cli import main
 
-main()
+sys.exit(main())

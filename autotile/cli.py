@@ -1,172 +1,134 @@
 """The command line. Exit status: 0 done, 1 nothing fits, 2 bad input or usage."""
 
+from __future__ import annotations
+
+import argparse
 import ast
+import os
 import sys
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
-
-import typer
+from typing import get_args
 
 from autotile import __version__, api
 from autotile.emit.akg import dim_string
 from autotile.emit.explain import explanation, table
-from autotile.errors import Error, InputError, unknown
+from autotile.errors import Error, InputError
 from autotile.files import read_text, write_text
 from autotile.frontends.source import shipped_kernels
 from autotile.ir.pins import EVERY_BUFFER, Pins, positive
+from autotile.solve.planner import Planning
 from autotile.solve.plans import best_plans
+from autotile.solve.search import Solver
 from autotile.targets.reader import default_target, load_target, shipped_targets
 
-app = typer.Typer(
-    help="Tiles for a loop nest that fit an NPU's memories and are proved best in a cycle model.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+_EXAMPLES = """\
+examples:
+  autotile tile matmul_cast -t ascend910 -D M=512
+  autotile tile Fused_Softmax.info --format akg
+  autotile explain softmax --fix r=4 --isl
+
+exit status: 0 done, 1 nothing fits, 2 bad input or usage"""
 
 
-def _pin(flag: str, metavar: str, text: str) -> object:
-    return typer.Option(
-        flag, metavar=metavar, help=text, rich_help_panel="Pins: these stay, and the rest is optimised"
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="autotile",
+        description="Tiles for a loop nest that fit an NPU's memories, proved best in a cycle model.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # or a new option could break an old command line
     )
+    parser.add_argument("--version", action="version", version=f"autotile {__version__}")
+    parser.set_defaults(output=None)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False)
+
+    tile = command("tile", "print the best plan for a kernel")
+    tile.set_defaults(run=_tile)
+    _planning_options(tile)
+    tile.add_argument("--format", choices=["json", "akg"], default="json", help="the plan, or AKG's dim string")
+    tile.add_argument("--top", type=int, metavar="K", help="a list of the K best plans")
+
+    explain = command("explain", "show the best plan to a person: tiles, flows, the timetable, what binds")
+    explain.set_defaults(run=_explain)
+    _planning_options(explain)
+    explain.add_argument("--isl", action="store_true", help="add domains, accesses, dependences and the schedule")
+
+    command("list", "list the shipped kernels and targets").set_defaults(run=_list)
+    return parser
 
 
-KernelArgument = Annotated[
-    str,
-    typer.Argument(
+def _planning_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "kernel",
         metavar="KERNEL",
-        help="A loop nest (FILE or FILE:function), an AKG composite file, - for standard input, or a shipped kernel.",
-    ),
-]
-Target = Annotated[
-    str | None,
-    typer.Option(
-        "-t",
-        "--target",
-        metavar="TARGET",
-        help="A shipped target or a TOML file.",
-        show_default=default_target(),
-    ),
-]
-Sizes = Annotated[
-    list[str] | None, typer.Option("-D", metavar="NAME=N", help="Set one of the kernel's sizes.")
-]
-Goal = Annotated[str, typer.Option("--goal", metavar="cycles", help="What to minimise.")]
-Solver = Annotated[
-    str,
-    typer.Option("--solver", metavar="NAME", help="scip, exhaustive (the oracle) or greedy (AKG's search)."),
-]
-Output = Annotated[
-    Path | None, typer.Option("-o", "--output", metavar="FILE", help="Write here, not to standard output.")
-]
-Fix = Annotated[
-    list[str] | None,
-    _pin(
-        "--fix",
-        "LOOP=TILE",
-        "m=128; k=256,64 from the outermost level in; k@L0=64 for one level; 1.m=32 for band 1.",
-    ),
-]
-Order = Annotated[str | None, _pin("--order", "LOOPS", "The tile loops, outermost first, as in n,m,k.")]
-Copies = Annotated[
-    list[str] | None,
-    _pin("--copies", "N", "1 for every transferred buffer; L0B=4 for a memory; A_local_L1=1 for one."),
-]
-Cores = Annotated[int | None, _pin("--cores", "N", "Use at most this many cores.")]
-
-
-def _version(wanted: bool) -> None:
-    if wanted:
-        print(f"autotile {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
-
-
-@app.command()
-def tile(
-    kernel: KernelArgument,
-    target: Target = None,
-    sizes: Sizes = None,
-    form: Annotated[
-        str, typer.Option("--format", metavar="json|akg", help="The plan, or AKG's dim string.")
-    ] = "json",
-    top: Annotated[int | None, typer.Option("--top", metavar="K", help="A list of the K best plans.")] = None,
-    goal: Goal = "cycles",
-    solver: Solver = "scip",
-    output: Output = None,
-    fix: Fix = None,
-    order: Order = None,
-    copies: Copies = None,
-    cores: Cores = None,
-) -> None:
-    """Print the best plan for a kernel."""
-    if form not in ("json", "akg"):
-        raise unknown("format", form, ["json", "akg"])
-    count = 1 if top is None else positive(top, "--top")
-    planning = api.planning(
-        kernel, target, _sizes(sizes), _pins(fix, order, copies, cores), goal, solver, count
+        help="a loop nest (FILE or FILE:function), an AKG composite file, - for standard input, or a shipped kernel",
     )
+    add("-t", "--target", help=f"a shipped target or a TOML file (default: {default_target()})")
+    add("-D", dest="sizes", action="append", metavar="NAME=N", help="set one of the kernel's sizes; may be repeated")
+    add("--goal", choices=["cycles"], default="cycles", help="what to minimise")
+    add("--solver", choices=get_args(Solver), default="scip", help="exhaustive is the oracle, greedy is AKG's search")
+    add("-o", "--output", metavar="FILE", help="write here, not to standard output")
+
+    pin = parser.add_argument_group("pins", "Whatever is pinned stays, and the rest is optimised.").add_argument
+    pin(
+        "--fix",
+        action="append",
+        metavar="LOOP=TILE",
+        help="m=128; k=256,64 from the outermost level in; k@L0=64 for one level; 1.m=32 for band 1 alone",
+    )
+    pin("--order", metavar="LOOPS", help="the tile loops, outermost first, as in n,m,k")
+    pin(
+        "--copies",
+        action="append",
+        metavar="N",
+        help="1 for every transferred buffer but accumulators; L0B=4 for a memory's; A_local_L1=1 for one",
+    )
+    pin("--cores", type=int, metavar="N", help="use at most this many cores")
+
+
+def _tile(options: argparse.Namespace) -> str:
+    count = 1 if options.top is None else positive(options.top, "--top")
+    planning = _plan(options, count)
     plans = best_plans(planning, count)
-    if form == "akg":
-        _emit("\n".join(dim_string(planning, plan) for plan in plans), output)
-    else:
-        text = ",\n".join(plan.to_json() for plan in plans)
-        _emit(text if top is None else f"[\n{textwrap.indent(text, '  ')}\n]", output)
+    if options.format == "akg":
+        return "\n".join(dim_string(planning, plan) for plan in plans)
+    text = ",\n".join(plan.to_json() for plan in plans)
+    return text if options.top is None else f"[\n{textwrap.indent(text, '  ')}\n]"
 
 
-@app.command()
-def explain(
-    kernel: KernelArgument,
-    target: Target = None,
-    sizes: Sizes = None,
-    isl: Annotated[
-        bool, typer.Option("--isl", help="Add domains, accesses, dependences and the schedule.")
-    ] = False,
-    goal: Goal = "cycles",
-    solver: Solver = "scip",
-    output: Output = None,
-    fix: Fix = None,
-    order: Order = None,
-    copies: Copies = None,
-    cores: Cores = None,
-) -> None:
-    """Show the best plan to a person: tiles, flows, the timetable, and what binds."""
-    planning = api.planning(kernel, target, _sizes(sizes), _pins(fix, order, copies, cores), goal, solver, 1)
-    _emit(explanation(planning, best_plans(planning, 1)[0], isl), output)
+def _explain(options: argparse.Namespace) -> str:
+    planning = _plan(options, 1)
+    return explanation(planning, best_plans(planning, 1)[0], options.isl)
 
 
-@app.command("list")
-def list_shipped() -> None:
-    """List the shipped kernels and targets."""
-    kernels = [
-        (name, ast.get_docstring(ast.parse(read_text(path))) or "")
-        for name, path in shipped_kernels().items()
-    ]
-    targets = [
-        (name, load_target(name).description + " (the default)" * (name == default_target()))
-        for name in shipped_targets()
-    ]
-    _emit("\n".join([*table(["Kernels", ""], kernels)[1:], *table(["Targets", ""], targets)]), None)
+def _list(_: argparse.Namespace) -> str:
+    kernels = [(name, ast.get_docstring(ast.parse(read_text(path))) or "") for name, path in shipped_kernels().items()]
+    default = {default_target(): " (the default)"}
+    targets = [(name, load_target(name).description + default.get(name, "")) for name in shipped_targets()]
+    return "\n".join([*table(["Kernels", ""], kernels)[1:], *table(["Targets", ""], targets)])
 
 
-def _settings(
-    flag: str, entries: list[str] | None, form: str, bare: str | None = None
-) -> dict[str, tuple[int, ...]]:
-    """`NAME=1,2` entries. One without a name gets the name `bare`, if that is allowed."""
+def _plan(options: argparse.Namespace, top: int) -> Planning:
+    sizes = {name: n for name, (n,) in _settings("-D", options.sizes, "NAME=N").items()}
+    copies = {name: n for name, (n,) in _settings("--copies", options.copies, "N or NAME=N", EVERY_BUFFER).items()}
+    fix = _settings("--fix", options.fix, "LOOP=TILE or LOOP=TILE,TILE")
+    pins = Pins.parse(fix, options.order, copies, options.cores)
+    return api.planning(options.kernel, options.target, sizes, pins, options.goal, options.solver, top)
+
+
+def _settings(flag: str, entries: list[str] | None, form: str, bare: str = "") -> dict[str, tuple[int, ...]]:
+    """Entries such as `NAME=1,2`. One without a name gets the name `bare`, if there is one."""
     settings: dict[str, tuple[int, ...]] = {}
+    given: dict[str, str] = {}
     for entry in entries or ():
         name, _, text = entry.rpartition("=")
-        name = name.strip() or bare or ""
+        name = name.strip() or bare
         try:
             values = tuple(map(int, text.split(",")))
         except ValueError:
@@ -174,33 +136,37 @@ def _settings(
         if not name or not values or (len(values) > 1 and "," not in form):
             raise InputError(f"write it as {form}, in whole numbers", f"{flag} {entry}")
         if settings.setdefault(name, values) != values:
-            earlier = ",".join(map(str, settings[name]))
-            raise InputError(
-                f"it contradicts {flag} {'' if name == bare else f'{name}='}{earlier}", f"{flag} {entry}"
-            )
+            raise InputError(f"it contradicts {flag} {given[name]}", f"{flag} {entry}")
+        given[name] = entry
     return settings
 
 
-def _sizes(entries: list[str] | None) -> dict[str, int]:
-    return {name: values[0] for name, values in _settings("-D", entries, "NAME=N").items()}
-
-
-def _pins(fix: list[str] | None, order: str | None, copies: list[str] | None, cores: int | None) -> Pins:
-    counts = {name: n[0] for name, n in _settings("--copies", copies, "N or NAME=N", EVERY_BUFFER).items()}
-    return Pins.parse(_settings("--fix", fix, "LOOP=TILE or LOOP=TILE,TILE"), order, counts, cores)
-
-
-def _emit(text: str, output: Path | None) -> None:
-    if output is None or str(output) == "-":
-        sys.stdout.buffer.write(f"{text}\n".encode(errors="backslashreplace"))
-        sys.stdout.buffer.flush()
-    else:
-        write_text(output, f"{text}\n")
-
-
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if not arguments:
+        parser.print_help(sys.stderr)
+        return 2
+    options = parser.parse_args(arguments)
     try:
-        app(prog_name="autotile")
+        text = options.run(options) + "\n"
+        if options.output in (None, "-"):
+            _print(text)
+        else:
+            write_text(Path(options.output), text)
     except Error as error:
         print(f"autotile: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _print(text: str) -> None:
+    try:
+        sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+        sys.stdout.buffer.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python flushes again as it exits
+        if not isinstance(error, BrokenPipeError):
+            raise InputError(f"cannot write it: {error.strerror}", "standard output") from None

@@ -14,9 +14,7 @@ from autotile.solve.planner import Planning
 
 def explanation(planning: Planning, plan: Plan, with_isl: bool) -> str:
     sizes = " ".join(f"{name}={size}" for name, size in plan.sizes.items())
-    proof = (
-        "optimal" if plan.status == "optimal" else f"feasible, and none takes fewer than {plan.lower_bound:,}"
-    )
+    proof = "optimal" if plan.status == "optimal" else f"feasible, and none takes fewer than {plan.lower_bound:,}"
     lines = [
         f"{plan.kernel} on {plan.target}{f', {sizes}' if sizes else ''}",
         f"{plan.cycles:,} modelled cycles ({plan.cycles / planning.target.clock_mhz:,.1f} us without the launch): {proof}",
@@ -57,16 +55,11 @@ def _band(model: Model, band: Band, plan: Plan) -> Iterator[str]:
     )
     yield from table(
         ["memory", ">peak", ">capacity", ">full"],
-        (
-            [name, peak, plan.capacity[name], f"{peak / plan.capacity[name]:.0%}"]
-            for name, peak in band.peak.items()
-        ),
+        ([name, peak, plan.capacity[name], f"{peak / plan.capacity[name]:.0%}"] for name, peak in band.peak.items()),
     )
     *lanes, common = model.lane_cycles(model.terms.values(tuple(map(tuple, band.tiles.values()))))
     ranked = sorted(zip(model.cost.lanes, lanes, strict=True), key=lambda item: -item[1])
-    rows = [
-        [lane.name, round(cycles * model.runs), "binds" * (cycles == max(lanes))] for lane, cycles in ranked
-    ]
+    rows = [[lane.name, round(cycles * model.runs), "binds" * (cycles == max(lanes))] for lane, cycles in ranked]
     rows.append([f"+ {model.cost.common.name}", round(common * model.runs), ""])
     rows += [["+ waiting for all cores", round(model.barrier), ""]] if model.barrier else []
     yield from table(["resource", ">cycles", ""], [*rows, ["= band", band.cycles, ""]])
@@ -78,9 +71,7 @@ def _isl(planning: Planning, plan: Plan) -> Iterator[str]:
         "Domains": notation.domains(analysis),
         "Accesses: reads": notation.accesses(analysis, writes=False),
         "Accesses: writes": notation.accesses(analysis, writes=True),
-        "Dependences": (
-            f"{kind} on {tensor}: {pairs}" for kind, tensor, pairs in notation.dependences(analysis)
-        ),
+        "Dependences": (f"{kind} on {tensor}: {pairs}" for kind, tensor, pairs in notation.dependences(analysis)),
         "Schedule": (f"band {index}: {band.schedule}" for index, band in enumerate(plan.bands)),
     }
     for title, entries in sections.items():
@@ -98,7 +89,5 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str
     for row in rows:
         grid.add_row(*(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row))
     text = io.StringIO()
-    Console(file=text, width=10_000, color_system=None, markup=False, emoji=False, force_jupyter=False).print(
-        grid
-    )
+    Console(file=text, width=10_000, color_system=None, markup=False, emoji=False, force_jupyter=False).print(grid)
     return ["", *(line.rstrip() for line in text.getvalue().splitlines())] if grid.rows else []

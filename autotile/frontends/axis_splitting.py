@@ -125,11 +125,7 @@ def _separates(stage: Stage, name: str, dim: int, stride: int) -> bool:
 
 def _split_dimension(stage: Stage, name: str, dim: int, stride: int) -> Stage:
     def rule(node: Expr) -> Expr:
-        if (
-            isinstance(node, Load)
-            and node.tensor == name
-            and isinstance(index := node.subscripts[dim], Affine)
-        ):
+        if isinstance(node, Load) and node.tensor == name and isinstance(index := node.subscripts[dim], Affine):
             parts = (*node.subscripts[:dim], index // stride, index % stride, *node.subscripts[dim + 1 :])
             return Load(name, parts, node.dtype)
         return node

@@ -191,11 +191,7 @@ class Application:
 
     def attribute(self, name: str, default: Any = UNSET, operand: int | None = None) -> Any:
         """By name, or from the constant operand that replaces it in format version 2."""
-        if (
-            operand is not None
-            and operand < len(self.operands)
-            and self.op.operands[operand].value is not UNSET
-        ):
+        if operand is not None and operand < len(self.operands) and self.op.operands[operand].value is not UNSET:
             return self.op.operands[operand].value
         given = self.op.attr or {}
         value = (given if isinstance(given, dict) else {a.name: a.value for a in given}).get(name, default)
@@ -203,9 +199,7 @@ class Application:
             raise InputError(f"the attribute {name} is missing")
         return value
 
-    def integers(
-        self, name: str, default: Any = UNSET, operand: int | None = None, count: int = 0
-    ) -> list[int]:
+    def integers(self, name: str, default: Any = UNSET, operand: int | None = None, count: int = 0) -> list[int]:
         value = self.attribute(name, default, operand)
         values = value if isinstance(value, list) else [value]
         if not all(type(v) is int for v in values) or (count and len(values) != count):

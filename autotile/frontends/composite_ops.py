@@ -189,10 +189,7 @@ def _pad(op: Application) -> Value:
 
 def _slice(op: Application) -> Value:
     (x,) = op.take(1)
-    if any(
-        any(op.integers(f"{mask}_mask", 0))
-        for mask in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
-    ):
+    if any(any(op.integers(f"{mask}_mask", 0)) for mask in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")):
         raise InputError("slices with masks are not read")
     bounds = [op.integers(name, operand=k + 1) for k, name in enumerate(("begin", "end", "strides"))]
     if 0 in bounds[2]:
@@ -206,10 +203,7 @@ def _slice(op: Application) -> Value:
 def _concat(op: Application) -> Value:
     parts = op.take(max(len(op.operands), 1))
     axis = _axis(op, len(op.shape))
-    if (
-        any(len(x.shape) != len(op.shape) for x in parts)
-        or sum(x.shape[axis] for x in parts) != op.shape[axis]
-    ):
+    if any(len(x.shape) != len(op.shape) for x in parts) or sum(x.shape[axis] for x in parts) != op.shape[axis]:
         raise InputError(f"the operands do not add up to {list(op.shape)}")
 
     def element(index: Index, parts: list[Value], start: int) -> te.Node:

@@ -71,9 +71,7 @@ def read_isl(
         )
         reduces = statement in reductions
         operands: list[Expr] = [load for load in loads if not (reduces and load == write)]
-        value = reduce(
-            lambda a, b: apply("mul" if reduces else "add", a, b), operands or [constant(int(reduces))]
-        )
+        value = reduce(lambda a, b: apply("mul" if reduces else "add", a, b), operands or [constant(int(reduces))])
         reduction = "add" if reduces else None
         builder.add(loops, nest, _anonymous(points), write, value, reduction=reduction, name=statement)
     return builder.kernel(name, {p: int(sizes[p]) for p in sorted(reader.parameters)})
@@ -179,9 +177,7 @@ class _Reader:
                     path = []
                     break
             if len(path) != relation.dim(IN) + 1:
-                raise InputError(
-                    f"{name} is not in 2d+1 form, such as S[i, j] -> [0, i, 1, j, 0]", "schedule"
-                )
+                raise InputError(f"{name} is not in 2d+1 form, such as S[i, j] -> [0, i, 1, j, 0]", "schedule")
             paths[name] = tuple(path)
         for name in domains:
             if name not in paths:

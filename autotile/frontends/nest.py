@@ -107,9 +107,7 @@ class _Reader:
             for parameter in arguments.posonlyargs + arguments.args + arguments.kwonlyargs:
                 with self.scope.at(parameter):
                     if parameter.annotation is None:
-                        raise InputError(
-                            f"{parameter.arg} needs a type, such as `{parameter.arg}: f16[M, K]`"
-                        )
+                        raise InputError(f"{parameter.arg} needs a type, such as `{parameter.arg}: f16[M, K]`")
                     self.declare(parameter.arg, parameter.annotation, "input", _Context())
             self.block(function.body, _Context())
             tensors = self.builder.tensors
@@ -171,9 +169,7 @@ class _Reader:
         read = {node.tensor for node in walk(condition) if isinstance(node, Load)}
         guarded = self.builder.statements[first:] if read else []
         for statement in guarded:
-            if statement.write.tensor in read and (
-                statement is not guarded[-1] or len(statement.loops) > depth
-            ):
+            if statement.write.tensor in read and (statement is not guarded[-1] or len(statement.loops) > depth):
                 raise InputError(
                     f"{statement.write.tensor} is written under a condition that reads it; "
                     "store the condition in a bool first",
@@ -182,9 +178,7 @@ class _Reader:
 
     def loop(self, node: ast.For, context: _Context) -> None:
         match node:
-            case ast.For(ast.Name(name), ast.Call(ast.Name("range"), [_, *more] as args, [])) if (
-                len(more) < 3
-            ):
+            case ast.For(ast.Name(name), ast.Call(ast.Name("range"), [_, *more] as args, [])) if len(more) < 3:
                 pass
             case _:
                 raise InputError("a loop is `for name in range(...)`")
@@ -200,9 +194,7 @@ class _Reader:
         # With any other step the iterator counts iterations, so that every loop ascends by 1.
         counter = iterator(len(context.loops))
         first, index = (start, counter) if step == 1 else (constant(0), start + counter * step)
-        limits = (
-            f"{counter.text()} >= {first.text()} and {index.text()} {'<' if step > 0 else '>'} {stop.text()}"
-        )
+        limits = f"{counter.text()} >= {first.text()} and {index.text()} {'<' if step > 0 else '>'} {stop.text()}"
         self.scope.names[name] = index
         inner = _Context(
             (*context.loops, name),
@@ -217,9 +209,7 @@ class _Reader:
         with self.scope.at(node):
             value = self.scope.value(node)
             if not isinstance(value, Affine):
-                raise InputError(
-                    f"the bound {ast.unparse(node)} is not an integer, affine in loops and sizes"
-                )
+                raise InputError(f"the bound {ast.unparse(node)} is not an integer, affine in loops and sizes")
             return value
 
     def assign(self, target: ast.expr, op: str | None, source: ast.expr, context: _Context) -> None:
@@ -254,10 +244,7 @@ class _Reader:
         for statement in self.builder.statements[count:]:
             for access in statement.accesses:
                 always = statement.rectangular and access.domain == statement.domain and access.exact
-                unset = (
-                    self.builder.tensors[access.tensor].role == "temporary"
-                    and access.tensor not in self.written
-                )
+                unset = self.builder.tensors[access.tensor].role == "temporary" and access.tensor not in self.written
                 if access.reads and unset and always and len(context.constraints) == len(context.loops):
                     raise InputError(f"{access.tensor} is read before anything is written to it")
         self.written.add(write.tensor)

@@ -46,9 +46,7 @@ class Variable(Struct, frozen=True):
 
 
 class Scope:
-    def __init__(
-        self, file: str, text: str, overrides: Mapping[str, int], outside: Mapping[str, float]
-    ) -> None:
+    def __init__(self, file: str, text: str, overrides: Mapping[str, int], outside: Mapping[str, float]) -> None:
         self.file = file
         self.lines = text.split("\n")
         self.overrides = overrides
@@ -120,9 +118,7 @@ class Scope:
     def _dimension(self, node: ast.expr) -> int:
         size = number(self.value(node))
         if not isinstance(size, int):
-            raise InputError(
-                f"the dimension {ast.unparse(node)} is not a constant integer", self.position(node)
-            )
+            raise InputError(f"the dimension {ast.unparse(node)} is not a constant integer", self.position(node))
         return size
 
     def value(self, node: ast.expr, depth: int = 0) -> Expr:
@@ -170,9 +166,7 @@ class Scope:
             if name == "inf":
                 return literal(math.inf)
             if name not in self.overrides and name not in self.outside:
-                raise InputError(
-                    f"{name} is not defined; if it is a size, give it a default or pass -D {name}=..."
-                )
+                raise InputError(f"{name} is not defined; if it is a size, give it a default or pass -D {name}=...")
             self.constants[name] = self.overrides[name] if name in self.overrides else self.outside[name]
         return literal(self.constants[name])
 

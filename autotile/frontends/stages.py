@@ -56,9 +56,7 @@ def needed(outputs: Iterable[te.Tensor]) -> list[te.Tensor]:
     return order
 
 
-def assemble(
-    name: str, tensors: Iterable[Tensor], stages: Sequence[Stage], sizes: Mapping[str, int]
-) -> Kernel:
+def assemble(name: str, tensors: Iterable[Tensor], stages: Sequence[Stage], sizes: Mapping[str, int]) -> Kernel:
     builder = KernelBuilder()
     for tensor in tensors:
         builder.declare(tensor)
@@ -88,9 +86,7 @@ class Lowering:
             role: Role = "output" if tensor in results else "input" if tensor.body is None else "temporary"
             # Default names repeat by the thousand, so count them rather than search from 1 each time.
             count = taken[tensor.name] = taken.get(tensor.name, -1) + 1
-            name = self._names[tensor] = unique(
-                f"{tensor.name}_{count}" if count else tensor.name, self.tensors
-            )
+            name = self._names[tensor] = unique(f"{tensor.name}_{count}" if count else tensor.name, self.tensors)
             shape = tuple(self._integer(size) for size in tensor.shape)
             self.tensors[name] = Tensor(name, tensor.type, shape, role, tensor.fractal)
         stages: list[Stage] = []
@@ -116,9 +112,7 @@ class Lowering:
         subscripts = tuple(ZERO if axis is None else self._values[id(axis)] for axis in tensor.axes)
         write = Load(self._names[tensor.storage], subscripts, tensor.type)
         if op:
-            yield Stage(
-                tuple(loops[: len(kept)]), tuple(extents[: len(kept)]), write, _neutral(op, tensor.type)
-            )
+            yield Stage(tuple(loops[: len(kept)]), tuple(extents[: len(kept)]), write, _neutral(op, tensor.type))
         yield Stage(tuple(loops), tuple(extents), write, self._value(body.args[0] if op else body, 0), op)
 
     def _integer(self, size: object) -> int:
@@ -148,9 +142,7 @@ class Lowering:
             case "cast":
                 return cast(args[0], node.type)
             case "reduce":
-                raise InputError(
-                    "a reduction must be the whole body of its compute; finish in a second compute"
-                )
+                raise InputError("a reduction must be the whole body of its compute; finish in a second compute")
         if isinstance(node, te.Axis):
             raise InputError(f"{node.name} is not an axis of this compute or of its reduction")
         return apply(node.op, *args)

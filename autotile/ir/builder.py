@@ -122,9 +122,7 @@ class KernelBuilder:
             raise InputError(f"{tensor.name} has {counts}", place)
         for subscript in access.subscripts:
             check_subscript(subscript, loops)
-        affine = [
-            (s, n) for s, n in zip(access.subscripts, tensor.shape, strict=True) if isinstance(s, Affine)
-        ]
+        affine = [(s, n) for s, n in zip(access.subscripts, tensor.shape, strict=True) if isinstance(s, Affine)]
         inside = self.isl.set(set_text(len(affine), (f"0 <= i{k} < {n}" for k, (_, n) in enumerate(affine))))
         relation = self.isl.map(relation_text(len(loops), [s for s, _ in affine]))
         outside = relation.intersect_domain(self.isl.set(access.domain)).subtract_range(inside).domain()

@@ -41,9 +41,7 @@ class Pins(Struct, frozen=True):
             raise InputError(f"fix is {fix!r}, not a mapping such as {{'m': 128}}")
         if not isinstance(order, str | Sequence | None):
             raise InputError(f"order is {order!r}, not a list of loops")
-        loops = tuple(
-            str(name).strip() for name in (order.split(",") if isinstance(order, str) else order or ())
-        )
+        loops = tuple(str(name).strip() for name in (order.split(",") if isinstance(order, str) else order or ()))
         if len(set(loops)) < len(loops):
             raise InputError(f"the order {','.join(loops)} names a loop twice")
         counts = copies if isinstance(copies, Mapping) else {} if copies is None else {EVERY_BUFFER: copies}
@@ -74,9 +72,7 @@ def _tile_pin(key: str, value: object) -> TilePin:
     match = re.fullmatch(r"(?:(\d{1,9})\.)?(\w+)(?:@(\w+))?", key.strip())
     if not match:
         raise InputError(f"the pin {key!r} is not written as LOOP, BAND.LOOP or LOOP@LEVEL")
-    sizes = tuple(
-        positive(n, f"a tile of {key}") for n in (value if isinstance(value, list | tuple) else [value])
-    )
+    sizes = tuple(positive(n, f"a tile of {key}") for n in (value if isinstance(value, list | tuple) else [value]))
     if not sizes or (match[3] and len(sizes) > 1):
         raise InputError(f"the pin {key} takes one tile{'' if match[3] else ' or more'}, not {len(sizes)}")
     return TilePin(key, int(match[1]) if match[1] else None, match[2], match[3], sizes)

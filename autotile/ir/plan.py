@@ -48,9 +48,7 @@ class Band(Struct, frozen=True):
 
     @property
     def timetable(self) -> BufferUsageTimetable:
-        return BufferUsageTimetable(
-            (b.name, b.memory, b.bytes * b.copies, b.alloc, b.erase) for b in self.buffers
-        )
+        return BufferUsageTimetable((b.name, b.memory, b.bytes * b.copies, b.alloc, b.erase) for b in self.buffers)
 
 
 class Plan(Struct, frozen=True):
@@ -79,9 +77,7 @@ class Plan(Struct, frozen=True):
         try:
             fields = msgspec.json.decode(text)
             if isinstance(fields, dict) and fields.get("format", FORMAT) != FORMAT:
-                raise InputError(
-                    f"the plan has format {fields['format']}; this release reads format {FORMAT}"
-                )
+                raise InputError(f"the plan has format {fields['format']}; this release reads format {FORMAT}")
             return msgspec.convert(fields, Plan)
         except msgspec.DecodeError as error:
             raise InputError(f"not a plan: {error}") from None

@@ -37,9 +37,7 @@ class Assembly:
         self._shapes: dict[object, Shape] = {}
 
     def loop_box(self, loops: Sequence[int]) -> Box:
-        return tuple(
-            self.footprints.span(self.band, self.band.loops[k].extent, (iterator(k),), False) for k in loops
-        )
+        return tuple(self.footprints.span(self.band, self.band.loops[k].extent, (iterator(k),), False) for k in loops)
 
     def shape(self, box: Box, level: int, memory: str, dtype: DType, row_bytes: int | None = None) -> Shape:
         """Without the dimensions of size 1, and with rows padded to the memory's alignment."""

@@ -44,13 +44,9 @@ def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | Non
     roles = set()
     for index, product in products.items():
         member = band.member[index]
-        if any(
-            row is None and loop.extent > 1 for row, loop in zip(member.schedule, band.loops, strict=True)
-        ):
+        if any(row is None and loop.extent > 1 for row, loop in zip(member.schedule, band.loops, strict=True)):
             return None
-        roles.add(
-            (*(member.iterators[k].plain for k in (product.m, product.n, product.k)), product.left.dtype)
-        )
+        roles.add((*(member.iterators[k].plain for k in (product.m, product.n, product.k)), product.left.dtype))
     (m, n, k, dtype), *others = roles
     if others or m is None or n is None or k is None:
         return None
@@ -72,16 +68,10 @@ def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | Non
     for name in dict.fromkeys(band.member[index].statement.write.tensor for index in products):
         fill, *later = users[name]
         rest = [member for member in later if member.index not in products]
-        if (
-            not is_zero_fill(fill.statement)
-            or len(forms[name]) > 1
-            or later[len(later) - len(rest) :] != rest
-        ):
+        if not is_zero_fill(fill.statement) or len(forms[name]) > 1 or later[len(later) - len(rest) :] != rest:
             return None
         on_cube.add(fill.index)
-        private = (
-            analysis.kernel.tensors[name].role == "temporary" and analysis.readers[name] <= band.member.keys()
-        )
+        private = analysis.kernel.tensors[name].role == "temporary" and analysis.readers[name] <= band.member.keys()
         if private and len(rest) == 1:
             result = rest[0].statement.write.tensor
             alone = users[result][0] is rest[0] and len(forms[result]) == 1
@@ -120,12 +110,7 @@ def _rides(member: Member, band: Band, rule: CubeType, target: Target) -> bool:
     statement = member.statement
     value = statement.value
     source = value.args[0] if isinstance(value, Op) and value.op == "cast" else value
-    if (
-        not isinstance(source, Load)
-        or statement.reduction
-        or not statement.rectangular
-        or not statement.write.exact
-    ):
+    if not isinstance(source, Load) or statement.reduction or not statement.rectangular or not statement.write.exact:
         return False
     layouts = [
         [index.terms if isinstance(index, Affine) else None for index in _in_band(load, member, band)]

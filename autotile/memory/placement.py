@@ -46,9 +46,7 @@ def place(blocks: Sequence[Block], free: Sequence[range]) -> list[int] | None:
         for k in lasting:
             offsets[k], top = top, top + blocks[k].size
         others = sorted(set(range(len(blocks))) - set(lasting))
-        rest = (
-            _place([blocks[k] for k in others], [range(top, free[0].stop)]) if top <= free[0].stop else None
-        )
+        rest = _place([blocks[k] for k in others], [range(top, free[0].stop)]) if top <= free[0].stop else None
         if rest is None:
             return None
         for k, offset in zip(others, rest, strict=True):
@@ -69,9 +67,7 @@ def _place(blocks: Sequence[Block], free: Sequence[range]) -> list[int] | None:
     offsets: dict[int, int] = {}
 
     def lowest(k: int) -> int | None:
-        taken = sorted(
-            (offsets[other], offsets[other] + blocks[other].size) for other in rivals[k] if other in offsets
-        )
+        taken = sorted((offsets[other], offsets[other] + blocks[other].size) for other in rivals[k] if other in offsets)
         for room in free:
             offset = room.start
             for start, end in taken:

@@ -36,9 +36,7 @@ class Dim(Struct, frozen=True, cache_hash=True):
 
     def width(self, tiles: Any) -> Any:
         """For `tiles[loop][level]`, integers or arrays."""
-        sizes = {
-            k: round_up(tiles[k][self.level], g) for k, g in zip(self.span.loops, self.granules, strict=True)
-        }
+        sizes = {k: round_up(tiles[k][self.level], g) for k, g in zip(self.span.loops, self.granules, strict=True)}
         return round_up(self.span.width(sizes, round_up(self.span.size, math.lcm(*self.granules))), self.pad)
 
 

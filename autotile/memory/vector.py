@@ -49,9 +49,7 @@ def set_granules(assembly: Assembly) -> None:
         rank |= {k: max(rank.get(k, 0), count) for span in spans for k in span.loops}
         for span in spans[-2:] if fractal else spans[-1:]:
             if (loop := _lane(span, assembly)) is not None:
-                rows.append(
-                    (loop, len(box) if fractal else count, math.lcm(max(align // bits, 1), BLOCK**fractal))
-                )
+                rows.append((loop, len(box) if fractal else count, math.lcm(max(align // bits, 1), BLOCK**fractal)))
     aligned = {loop for loop, count, _ in rows if count >= rank[loop]}
     for loop, _, granule in rows:
         if loop in aligned:
@@ -71,9 +69,7 @@ class VectorLowering:
         """The region's buffer, loaded before its first use if it must be."""
         if id(region) not in self.homes:
             assembly, tensor = self.assembly, region.tensor
-            name = assembly.buffer(
-                tensor.name, tensor.name, self.unit.memory, tensor.dtype, region.box, self.level
-            )
+            name = assembly.buffer(tensor.name, tensor.name, self.unit.memory, tensor.dtype, region.box, self.level)
             self.homes[id(region)] = name
             flow = assembly.flows.setdefault(tensor.name, [self.unit.memory])
             if region.carried:
@@ -91,9 +87,7 @@ class VectorLowering:
             return
         band = self.assembly.band
         slot = slot if band.depth(slot) == region.depth else 2 * len(band.stepped) - region.depth
-        self.assembly.move(
-            self.homes[id(region)], region, True, slot, self.inner, _store_bursts(region.store), indices
-        )
+        self.assembly.move(self.homes[id(region)], region, True, slot, self.inner, _store_bursts(region.store), indices)
         flow = self.assembly.flows[region.tensor.name]
         if flow[-1] == self.unit.memory:
             flow.append(DDR)
@@ -137,9 +131,7 @@ class _Statement:
         accesses = self.statement.accesses
         regions = [self.assembly.region_of[Reference(member.index, n)] for n in range(len(accesses))]
         self.result = regions[-1]
-        self.operands = {
-            access.element: region for access, region in zip(accesses[:-1], regions, strict=False)
-        }
+        self.operands = {access.element: region for access, region in zip(accesses[:-1], regions, strict=False)}
         self.values: dict[Expr, str | None] = {}
         self.held: list[str | None] = []  # buffers that stay until the statement's last operation
         self.indices: list[str] = []
@@ -164,9 +156,7 @@ class _Statement:
     def lower(self) -> None:
         statement = self.statement
         value, dtype = statement.value, statement.write.element.dtype
-        masks = [
-            self._value(e) for e in (statement.guard, *statement.write.subscripts) if isinstance(e, Load | Op)
-        ]
+        masks = [self._value(e) for e in (statement.guard, *statement.write.subscripts) if isinstance(e, Load | Op)]
         self.indices = [name for name in masks if name]
         self.held += masks
         loops = self._loops(statement.write.element) | self._loops(value)
@@ -183,9 +173,7 @@ class _Statement:
         operands = [self._fetch(arg) if op == "transpose" else self._value(arg) for arg in args]
         result = self.lowering.home(self.result, self.slot)
         if statement.reduction:
-            self.assembly.accumulators.update(
-                [result] if loops - self._loops(statement.write.element) else []
-            )
+            self.assembly.accumulators.update([result] if loops - self._loops(statement.write.element) else [])
             along_rows = self.layout and self.layout[-1] not in self._loops(statement.write.element)
             op = f"row_{op}" if along_rows and self.unit.repeat_bytes else op
             operands.append(result)
@@ -196,9 +184,7 @@ class _Statement:
         if not isinstance(value, Load) or not self.layout or not self.unit.repeat_bytes:
             return False
         spans = _stored(self.operands[value].box)
-        return (
-            self.layout[-1] in self._loops(value) and bool(spans) and self.layout[-1] not in spans[-1].loops
-        )
+        return self.layout[-1] in self._loops(value) and bool(spans) and self.layout[-1] not in spans[-1].loops
 
     def _fetch(self, load: Expr) -> str:
         assert isinstance(load, Load)
@@ -229,9 +215,7 @@ class _Statement:
         loops, dtype = self._loops(value), value.dtype.settled()
         result = None
         if self.unit.repeat_bytes:
-            box = self.assembly.loop_box(
-                [k for k in self.layout if k in loops and k not in self.member.serial]
-            )
+            box = self.assembly.loop_box([k for k in self.layout if k in loops and k not in self.member.serial])
             result = self.lowering.temporary(self.statement.write.tensor, dtype, box)
         self._emit(op, result, operands, loops, [dtype, *(arg.dtype for arg in args)])
         return result

@@ -70,9 +70,7 @@ def outer_loops(statements: Sequence[Statement], depth: int) -> tuple[Loop, ...]
     for k in range(depth):
         start = min(s.ranges[k].start for s in statements)
         loops.append(
-            Loop(
-                statements[0].loops[k], start, max(s.ranges[k].stop for s in statements) - start, "sequential"
-            )
+            Loop(statements[0].loops[k], start, max(s.ranges[k].stop for s in statements) - start, "sequential")
         )
     return tuple(loops)
 

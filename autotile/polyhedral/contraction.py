@@ -65,20 +65,12 @@ def contraction(statement: Statement, depth: int = 0) -> Contraction | None:
         return None
     ranges = statement.ranges
     m, n, k = max(triples, key=lambda t: (len(ranges[t[0]]) * len(ranges[t[1]]) * len(ranges[t[2]]), t))
-    return (
-        Contraction(a, b, m, n, k)
-        if (in_result[m] or 0) < (in_result[n] or 0)
-        else Contraction(b, a, n, m, k)
-    )
+    return Contraction(a, b, m, n, k) if (in_result[m] or 0) < (in_result[n] or 0) else Contraction(b, a, n, m, k)
 
 
 def _uncast(value: Expr) -> Expr:
     """Without the casts that lose nothing."""
-    while (
-        isinstance(value, Op)
-        and value.op == "cast"
-        and promote(value.args[0].dtype, value.dtype) == value.dtype
-    ):
+    while isinstance(value, Op) and value.op == "cast" and promote(value.args[0].dtype, value.dtype) == value.dtype:
         value = value.args[0]
     return value
 
@@ -125,14 +117,8 @@ def start_products_at_zero(kernel: Kernel, wanted: Callable[[Statement], bool]) 
         result = statement.write.element
         kept = _dimensions(result)
         for depth in (k for k in range(len(statement.loops)) if k not in kept):
-            inside = [
-                i
-                for i, s in enumerate(kernel.statements)
-                if s.nest[: depth + 1] == statement.nest[: depth + 1]
-            ]
-            if not any(
-                a.tensor == result.tensor for i in inside if i != index for a in kernel.statements[i].accesses
-            ):
+            inside = [i for i, s in enumerate(kernel.statements) if s.nest[: depth + 1] == statement.nest[: depth + 1]]
+            if not any(a.tensor == result.tensor for i in inside if i != index for a in kernel.statements[i].accesses):
                 break
         else:
             continue

@@ -111,14 +111,11 @@ class Analysis:
     def relation(self, reference: Reference) -> isl.Map:
         """The access map."""
         access, depth = self.access(reference), len(self.statements[reference.statement].loops)
-        return self.isl.map(relation_text(depth, access.subscripts)).intersect_domain(
-            self.isl.set(access.domain)
-        )
+        return self.isl.map(relation_text(depth, access.subscripts)).intersect_domain(self.isl.set(access.domain))
 
     def describe(self, dependence: Dependence) -> str:
         source, sink = (
-            self.statements[r.statement].describe(self.access(r))
-            for r in (dependence.source, dependence.sink)
+            self.statements[r.statement].describe(self.access(r)) for r in (dependence.source, dependence.sink)
         )
         return f"the {dependence.kind} dependence from {source} to {sink}"
 
@@ -201,9 +198,7 @@ class Analysis:
         if key not in self._conflicts:
             levels = [[*_equal(k), f"i{k} < o{k}"] for k in range(depth, shared)] + [_equal(shared)] * ahead
             order = " or ".join(f"({' and '.join(level) or 'true'})" for level in levels) or "false"
-            before = self.isl.map(
-                f"{{ {space(len(first.loops))} -> {space(len(second.loops), 'o')} : {order} }}"
-            )
+            before = self.isl.map(f"{{ {space(len(first.loops))} -> {space(len(second.loops), 'o')} : {order} }}")
             pairs = self.relation(source).apply_range(self.relation(sink).reverse()).intersect(before)
             self._conflicts[key] = None if pairs.is_empty() else Conflict(pairs, self.isl.set(b.domain))
         return self._conflicts[key]

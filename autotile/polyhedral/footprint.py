@@ -73,9 +73,7 @@ class Footprints:
             self._pieces[key] = self._widest(shapes, origins, len(used))
         return Span(size, forms, loops if self._pieces[key] else (), self._pieces[key])
 
-    def _widest(
-        self, forms: Sequence[Affine], origins: Sequence[int | None], count: int
-    ) -> tuple[Piece, ...]:
+    def _widest(self, forms: Sequence[Affine], origins: Sequence[int | None], count: int) -> tuple[Piece, ...]:
         """The largest difference between two subscripts in one tile, plus 1. Outer loops hold still."""
         tiled = len(origins)
         corner = [f"o{k}" if k >= tiled or origins[k] is None else str(origins[k]) for k in range(count)]

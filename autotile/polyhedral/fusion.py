@@ -18,9 +18,7 @@ _Piece = list[int]  # statements that are never parted
 
 
 class Fusion:
-    def __init__(
-        self, analysis: Analysis, runs_on_target: Callable[[Band], bool], order: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, analysis: Analysis, runs_on_target: Callable[[Band], bool], order: Sequence[str] = ()) -> None:
         self.analysis, self.runs_on_target, self.order = analysis, runs_on_target, order
         self._incoming: dict[tuple[int, int], list[Dependence]] = defaultdict(list)  # by depth and sink
         self._distributed: dict[tuple[int, ...], list[Band]] = {}
@@ -119,9 +117,7 @@ class Fusion:
 
     def _band(self, indices: list[int], depth: int, order: Sequence[str]) -> Band:
         inside = set(indices)
-        dependences = [
-            d for index in indices for d in self._incoming[depth, index] if d.source.statement in inside
-        ]
+        dependences = [d for index in indices for d in self._incoming[depth, index] if d.source.statement in inside]
         return acyclic_band(self.analysis, indices, depth, dependences, order)
 
 

@@ -61,10 +61,7 @@ def strong_components(nodes: Sequence[int], edges: Iterable[tuple[int, int]]) ->
         components[min(members)] = sorted(members)
 
     first = {node: head for head, members in components.items() for node in members}
-    waiting = {
-        head: sum(first[s] != head for n in members for s in before[n])
-        for head, members in components.items()
-    }
+    waiting = {head: sum(first[s] != head for n in members for s in before[n]) for head, members in components.items()}
     ready = sorted(head for head, count in waiting.items() if not count)
     order = []
     while ready:

@@ -21,10 +21,7 @@ def covered_reads(analysis: Analysis, dependences: Sequence[Dependence]) -> set[
     return {
         d.sink
         for d in dependences
-        if d.kind == "flow"
-        and analysis.access(d.source).exact
-        and analysis.access(d.sink).exact
-        and d.conflict.covers
+        if d.kind == "flow" and analysis.access(d.source).exact and analysis.access(d.sink).exact and d.conflict.covers
     }
 
 
@@ -57,9 +54,7 @@ def acyclic_band(
             for k in range(depth, len(statement.loops))
         ]
         rows = {loop: iterator(k) for k, loop in own.items()}
-        members.append(
-            Member(index, statement, tuple(places), tuple(map(rows.get, range(count))), slots[index])
-        )
+        members.append(Member(index, statement, tuple(places), tuple(map(rows.get, range(count))), slots[index]))
     outer = outer_loops([member.statement for member in members], depth)
     return Band(loops, order, stepped, outer, tuple(members), tuple(dependences))
 
@@ -101,16 +96,12 @@ class _Nest:
         """A dependence must stay within one tile, or pass through a value that the loop does not index."""
         for dependence in self.dependences:
             source, sink = self.uses[dependence.source.statement], self.uses[dependence.sink.statement]
-            indexed = [
-                iterators(self.analysis.access(r).element) for r in (dependence.source, dependence.sink)
-            ]
+            indexed = [iterators(self.analysis.access(r).element) for r in (dependence.source, dependence.sink)]
             for loop in (source.keys() | sink.keys()) - self.whole.keys():
                 p, q = source.get(loop), sink.get(loop)
                 invariant = p not in indexed[0] and q not in indexed[1]
                 if p is not None and q is not None:
-                    legal = (invariant and dependence.kind == "reduction") or dependence.conflict.aligned(
-                        p, q
-                    )
+                    legal = (invariant and dependence.kind == "reduction") or dependence.conflict.aligned(p, q)
                 else:
                     legal = invariant and (loop in self.reduced or (p is None and dependence.kind == "flow"))
                 if not legal:
@@ -143,9 +134,7 @@ class _Nest:
         for place, loop in enumerate(tiled):
             inner = [self.names[k] for k in tiled[place:] if k not in self.reduced]
             if loop in self.reduced and inner:
-                self.whole[loop] = (
-                    f"it is a reduction, ordered outside {inner[0]}, and partial results stay on chip"
-                )
+                self.whole[loop] = f"it is a reduction, ordered outside {inner[0]}, and partial results stay on chip"
         stepped: list[int] = []
         for loop in (k for k in self.tiled(order) if k in self.reduced):
             for index in (i for i in self.indices if loop in self.uses[i]):

@@ -25,9 +25,7 @@ _BAND = 1 << 10  # while inverting a schedule, the band's loops are numbered fro
 _Rows = dict[int, list[Affine]]
 
 
-def recurrent_band(
-    analysis: Analysis, indices: Sequence[int], depth: int, pinned_order: Sequence[str]
-) -> Band:
+def recurrent_band(analysis: Analysis, indices: Sequence[int], depth: int, pinned_order: Sequence[str]) -> Band:
     statements = [analysis.statements[index] for index in indices]
     dependences = analysis.dependences(indices, depth, relax=False)
     shared = min(common_depth(statements[0], statement) for statement in statements)
@@ -96,9 +94,7 @@ def _isl_rows(
     return rows
 
 
-def _invert(
-    statement: Statement, rows: Sequence[Affine], depth: int
-) -> tuple[list[Affine], dict[int, int]] | None:
+def _invert(statement: Statement, rows: Sequence[Affine], depth: int) -> tuple[list[Affine], dict[int, int]] | None:
     """Solve each row for the innermost iterator left in it. Gives the iterators, and each one's row."""
     solved = {k: iterator(k) for k in (*range(len(statement.loops)), *range(_BAND, _BAND + len(rows)))}
     pivots: dict[int, int] = {}
@@ -171,17 +167,13 @@ def _band(
             if pivots[k] == len(loops):
                 name = unique(statement.loops[k], taken)
                 taken.add(name)
-                loops.append(
-                    Loop(name, values.start, len(values), "sequential", "it lies inside a dependence cycle")
-                )
+                loops.append(Loop(name, values.start, len(values), "sequential", "it lies inside a dependence cycle"))
 
     serial = _carrying_iterators(analysis, dependences, depth)
     members = []
     for index, statement in statements.items():
         solved, pivots = inverses[index]
-        places = {k: iterator(len(loops) + k) for k in range(depth)} | {
-            k: iterator(r) for k, r in pivots.items()
-        }
+        places = {k: iterator(len(loops) + k) for k in range(depth)} | {k: iterator(r) for k, r in pivots.items()}
         places |= {_BAND + row: iterator(row) for row in range(len(rows[index]))}
         schedule = {r: iterator(k) for k, r in pivots.items()} | dict(enumerate(rows[index]))
         members.append(
@@ -198,9 +190,7 @@ def _band(
     return Band(tuple(loops), order, (), outer, tuple(members), tuple(dependences), carried, recurrence=True)
 
 
-def _carrying_iterators(
-    analysis: Analysis, dependences: Sequence[Dependence], depth: int
-) -> dict[int, set[int]]:
+def _carrying_iterators(analysis: Analysis, dependences: Sequence[Dependence], depth: int) -> dict[int, set[int]]:
     """Per statement, the source loops that carry one of its dependences."""
     found: dict[int, set[int]] = {}
     levels: dict[Conflict, set[int]] = {}

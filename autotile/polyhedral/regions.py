@@ -105,16 +105,11 @@ def _join_neighbours(forms: Iterable[_Form], shared: Partition[_Form]) -> None:
     for form in forms:
         affine = [index for index in form[1] if isinstance(index, Affine)]
         if len(affine) == len(form[1]):
-            families[form[0], tuple(index.terms for index in affine)].append(
-                ([i.const for i in affine], form)
-            )
+            families[form[0], tuple(index.terms for index in affine)].append(([i.const for i in affine], form))
     for family in families.values():
         subscripts = family[0][1][1]
         # A fixed row gains nothing from the rows that lie between it and another.
-        reach = [
-            HALO if getattr(s, "terms", ()) or k == len(subscripts) - 1 else 1
-            for k, s in enumerate(subscripts)
-        ]
+        reach = [HALO if getattr(s, "terms", ()) or k == len(subscripts) - 1 else 1 for k, s in enumerate(subscripts)]
         family.sort(key=lambda item: item[0])
         for place, (offsets, form) in enumerate(family):
             for others, other in family[max(place - HALO, 0) : place]:

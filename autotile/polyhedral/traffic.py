@@ -30,9 +30,7 @@ def elements_moved(analysis: Analysis, band: Band, region: Region, tiles: _Tiles
         unskewed = all(index.plain is not None or not index.terms for index in member.iterators)
         exact &= member.statement.rectangular and access.domain == member.statement.domain
         exact &= unskewed and member.statement.guard is None
-        exact &= all(
-            r.stop - r.start == o.extent for r, o in zip(member.statement.ranges, band.outer, strict=False)
-        )
+        exact &= all(r.stop - r.start == o.extent for r, o in zip(member.statement.ranges, band.outer, strict=False))
         exact &= not band.recurrence or _fills(band, member.statement.ranges, member.iterators)
     if region.load is not None:
         count, certain = _boxes(band, region.load, region.depth, tiles)
@@ -46,18 +44,14 @@ def elements_moved(analysis: Analysis, band: Band, region: Region, tiles: _Tiles
 def _fills(band: Band, ranges: Sequence[range], places: Sequence[Affine]) -> bool:
     """Whether a statement runs in every tile, and over all of it."""
     own = {index.plain: len(r) for index, r in zip(places, ranges, strict=True)}
-    return all(
-        own.get(k, loop.extent if loop.whole else 1) == loop.extent for k, loop in enumerate(band.loops)
-    )
+    return all(own.get(k, loop.extent if loop.whole else 1) == loop.extent for k, loop in enumerate(band.loops))
 
 
 def _parts(band: Band, loop: int, tiles: _Tiles) -> list[tuple[int, int]]:
     """The sizes that a loop's tiles really have, and how many have each."""
     parts = [(band.loops[loop].extent, 1)]
     for tile in tiles[loop]:
-        parts = [
-            p for size, times in parts for p in ((tile, size // tile * times), (size % tile, times)) if all(p)
-        ]
+        parts = [p for size, times in parts for p in ((tile, size // tile * times), (size % tile, times)) if all(p)]
     return parts
 
 
@@ -65,16 +59,13 @@ def _stored(band: Band, region: Region, box: Box, tiles: _Tiles) -> tuple[int, b
     bound, certain = _boxes(band, box, region.depth, tiles)
     if band.recurrence:
         dense = all(
-            isinstance(s, Affine) and s.linear and all(abs(c) == 1 for _, c in s.terms)
-            for s in region.writes[0]
+            isinstance(s, Affine) and s.linear and all(abs(c) == 1 for _, c in s.terms) for s in region.writes[0]
         )
         loops = [loop for span in box for loop in span.loops]
         return bound, certain and dense and len(region.writes) == 1 and len(loops) == len(set(loops))
     # On no cycle, a write reaches a new element for each value of the loops in its subscripts.
     count = sum(
-        math.prod(
-            band.loops[k].extent for k in {k for s in form for k in iterators(s)} if k < len(band.loops)
-        )
+        math.prod(band.loops[k].extent for k in {k for s in form for k in iterators(s)} if k < len(band.loops))
         for form in region.writes
     )
     return count, len(region.writes) == 1 or not _overwrites(band, region)
@@ -122,13 +113,9 @@ def _by_tile_size(band: Band, spans: Sequence[Span], loops: Sequence[int], tiles
 def _visit(band: Band, spans: Sequence[Span], loops: Sequence[int], tiles: _Tiles) -> int | None:
     forms = [[f for f in span.forms if isinstance(f, Affine) and f.iterators <= set(loops)] for span in spans]
     extents = [band.loops[loop].extent for loop in loops]
-    if math.prod(extents) > _MAX_POINTS or any(
-        len(f) < len(s.forms) for f, s in zip(forms, spans, strict=True)
-    ):
+    if math.prod(extents) > _MAX_POINTS or any(len(f) < len(s.forms) for f, s in zip(forms, spans, strict=True)):
         return None
-    axes = np.ix_(
-        *(np.arange(extent) + band.loops[loop].start for loop, extent in zip(loops, extents, strict=True))
-    )
+    axes = np.ix_(*(np.arange(extent) + band.loops[loop].start for loop, extent in zip(loops, extents, strict=True)))
     points = dict(zip(loops, axes, strict=True))
     widths = []
     for subscripts in forms:

@@ -78,9 +78,7 @@ class Ragged(OfDim, frozen=True):
 
     def value(self, tiles: Any) -> Any:
         row = self.dim.width(tiles) * self.bits
-        return self.fast + (self.slow - self.fast) * (
-            (row % self.grid_bits != 0) & (self.grid_bits % row != 0)
-        )
+        return self.fast + (self.slow - self.fast) * ((row % self.grid_bits != 0) & (self.grid_bits % row != 0))
 
 
 class Split(OfLoop, frozen=True):
@@ -108,9 +106,7 @@ class Poly:
 
     def __mul__(self, other: Poly | Fraction | int) -> Poly:
         if not isinstance(other, Poly):
-            return (
-                self if other == 1 else Poly({m: c * other for m, c in self.parts.items()} if other else {})
-            )
+            return self if other == 1 else Poly({m: c * other for m, c in self.parts.items()} if other else {})
         parts: dict[Monomial, Fraction] = {}
         for a, x in self.parts.items():
             for b, y in other.parts.items():
@@ -122,9 +118,7 @@ class Poly:
         denominator = math.lcm(*(c.denominator for c in self.parts.values()))
         numerator = 0
         for monomial, c in self.parts.items():
-            numerator += math.prod(
-                [values[t] for t in monomial], start=c.numerator * (denominator // c.denominator)
-            )
+            numerator += math.prod([values[t] for t in monomial], start=c.numerator * (denominator // c.denominator))
         return Fraction(numerator, denominator)
 
 
@@ -168,7 +162,5 @@ class Terms:
 
     def approximate(self, poly: Poly, tiles: Any) -> Any:
         """In floating point, over arrays of tiles."""
-        values = {
-            t: np.asarray(self.terms[t].value(tiles), float) for t in {t for m in poly.parts for t in m}
-        }
+        values = {t: np.asarray(self.terms[t].value(tiles), float) for t in {t for m in poly.parts for t in m}}
         return sum(math.prod((values[t] for t in m), start=float(c)) for m, c in poly.parts.items())

@@ -51,16 +51,12 @@ class Cost:
             by_pipe[step.pipe].append(number)
             if isinstance(step, Move) and step.path.bus:
                 by_bus[step.path.bus].append(number)
-        self.pipes = {
-            pipe: self._sum(steps, "busy") + self._sum(steps, "stalled") for pipe, steps in by_pipe.items()
-        }
+        self.pipes = {pipe: self._sum(steps, "busy") + self._sum(steps, "stalled") for pipe, steps in by_pipe.items()}
 
         self.lanes = [Lane(pipe, load, Poly()) for pipe, load in self.pipes.items()]
         self.lanes += [Lane(f"{bus} bus", Poly(), self._bus(steps)) for bus, steps in by_bus.items()]
         if DDR in target.bus_gbps:
-            self.lanes.append(
-                Lane(f"{DDR} bandwidth", Poly(), ONE * (self._compulsory() / target.bus_rate(DDR)))
-            )
+            self.lanes.append(Lane(f"{DDR} bandwidth", Poly(), ONE * (self._compulsory() / target.bus_rate(DDR))))
         self.lanes += self._turns()
         everything = list(range(len(program.steps)))
         self.common = Lane(
@@ -101,9 +97,7 @@ class Cost:
         slow, pitch = ONE, Fraction(1)
         if step.bursts != "blocks":
             if (factor := exact(path.ragged_row)) > 1:
-                ragged = Ragged(
-                    step.dims[-1], step.dtype.bits, path.grid * 8, factor.numerator, factor.denominator
-                )
+                ragged = Ragged(step.dims[-1], step.dtype.bits, path.grid * 8, factor.numerator, factor.denominator)
                 slow = self.terms(ragged) * Fraction(1, factor.denominator)
             row_bits = step.dims[-1].span.size * step.dtype.bits
             if len(step.dims) > 1 and row_bits % (path.grid * 8) and (path.grid * 8) % row_bits:
@@ -146,9 +140,7 @@ class Cost:
                 if others:
                     waits[worker, tuple(sorted({program.steps[n].pipe for n in others})), memory] += others
         for worker, pipes, memory in waits:
-            numbers = [
-                n for (w, p, _), more in waits.items() if w == worker and set(p) <= set(pipes) for n in more
-            ]
+            numbers = [n for (w, p, _), more in waits.items() if w == worker and set(p) <= set(pipes) for n in more]
             most = max((program.steps[n].repeats for n in waits[worker, pipes, memory]), key=len)
             working = self.pipes[worker] + self._trips(most) * exact(self.target.memory[memory].handoff)
             name = f"{worker} in turns with {' and '.join(pipes)}"

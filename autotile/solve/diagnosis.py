@@ -30,15 +30,11 @@ def diagnose(model: Model, pinned: Pinned, band: int | None) -> str:
         return max(float(limit.poly.exact(values)) / (limit.bound or 1e-99) for limit in model.limits)
 
     tiling = min(least_tilings(model.program, pinned), key=excess)
-    tiles = " ".join(
-        f"{loop.name}={','.join(map(str, t))}" for loop, t in zip(model.loops, tiling, strict=True)
-    )
+    tiles = " ".join(f"{loop.name}={','.join(map(str, t))}" for loop, t in zip(model.loops, tiling, strict=True))
     has_pins = list(pinned) != list(model.pinned)
     lines = [f"nothing fits{'' if band is None else f' in band {band}'}: "]
     lines[0] += next(cause := _cause(model, tiling))
-    lines.append(
-        f"  at the smallest tiles{' that the pins allow' if has_pins else ''}: {tiles or 'there is no loop'}"
-    )
+    lines.append(f"  at the smallest tiles{' that the pins allow' if has_pins else ''}: {tiles or 'there is no loop'}")
     lines += cause
     lines += [f"  {loop.name} stays whole because {loop.whole}" for loop in model.loops if loop.whole]
     if nearest := _nearest(model, pinned):
@@ -67,20 +63,14 @@ def _cause(model: Model, tiling: Tiling) -> Iterator[str]:
         return
     memory = model.target.memory[name]
     own = {
-        b.name: (b, size)
-        for b, size in zip(program.buffers, program.sizes(tiling), strict=True)
-        if b.memory == name
+        b.name: (b, size) for b, size in zip(program.buffers, program.sizes(tiling), strict=True) if b.memory == name
     }
-    table = BufferUsageTimetable(
-        (b.name, name, size * b.copies, b.alloc, b.erase) for b, size in own.values()
-    )
+    table = BufferUsageTimetable((b.name, name, size * b.copies, b.alloc, b.erase) for b, size in own.values())
     need, room = table.peak[name], sum(map(len, memory.free))
     reserved = f" ({memory.bytes} B less {memory.bytes - room} B reserved)" if memory.reserved else ""
     unplaced = "" if need > room else ", but not in ranges that hold each buffer whole"
     yield f"{name} needs {need} B and has {room} B{reserved}{unplaced}"
-    live = sorted(
-        (own[n] for n in table.live(name, table.peak_step[name])), key=lambda item: -item[0].copies * item[1]
-    )
+    live = sorted((own[n] for n in table.live(name, table.peak_step[name])), key=lambda item: -item[0].copies * item[1])
     yield f"  live in {name} at the peak:"
     for buffer, size in live[:_MAX_LISTED]:
         copies = f"{buffer.copies} {'copy' if buffer.copies == 1 else 'copies'}"
@@ -93,12 +83,7 @@ def _cause(model: Model, tiling: Tiling) -> Iterator[str]:
 
 def _nearest(model: Model, pinned: Pinned) -> Pinned | None:
     """Shrink the one pin that gives way least. Failing that, halve the largest until they fit, then regrow."""
-    places = [
-        (k, level)
-        for k, t in enumerate(pinned)
-        for level in range(len(t))
-        if t[level] != model.pinned[k][level]
-    ]
+    places = [(k, level) for k, t in enumerate(pinned) for level in range(len(t)) if t[level] != model.pinned[k][level]]
 
     def changed(current: Pinned, k: int, level: int, tile: int) -> Pinned:
         # Levels that were equal stay so, for the GEMM rule's sake.
@@ -114,9 +99,7 @@ def _nearest(model: Model, pinned: Pinned) -> Pinned | None:
         if fits(model, changed(current, k, level, pin)):
             return changed(current, k, level, pin)
         sizes = range(granule, pin, granule)
-        count = bisect.bisect(
-            sizes, False, key=lambda tile: not fits(model, changed(current, k, level, tile))
-        )
+        count = bisect.bisect(sizes, False, key=lambda tile: not fits(model, changed(current, k, level, tile)))
         return changed(current, k, level, sizes[count - 1]) if count else None
 
     options = [found for place in places if (found := largest(pinned, *place))]

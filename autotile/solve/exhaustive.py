@@ -21,8 +21,7 @@ def enumerate_all(tableau: Tableau, pool: Pool) -> None:
     a, b = sorted(range(len(sizes)), key=sizes.__getitem__)[-2:]
     height = max(_SLICE // sizes[b], 1)
     choices = [
-        range(0, size, height) if place == a else range(1 if place == b else size)
-        for place, size in enumerate(sizes)
+        range(0, size, height) if place == a else range(1 if place == b else size) for place, size in enumerate(sizes)
     ]
     for corner in itertools.product(*choices):
         first = tableau.factors[a][:, corner[a] : corner[a] + height]

@@ -50,15 +50,10 @@ class _Traversal:
         self.model, self.program, self.share = model, model.program, share
         self.loops = model.loops
         self.axes = [self._axis(loop) for loop in self._order()]
-        self.tiles = [
-            [pin or self.program.whole_tile(k) for pin in pins] for k, pins in enumerate(model.pinned)
-        ]
+        self.tiles = [[pin or self.program.whole_tile(k) for pin in pins] for k, pins in enumerate(model.pinned)]
         self.bits: dict[str, Counter[Shape]] = {name: Counter() for name in model.target.memory}
         reduced = {
-            a.tensor
-            for m in self.program.band.members
-            if m.statement.reduction
-            for a in m.statement.accesses[:-1]
+            a.tensor for m in self.program.band.members if m.statement.reduction for a in m.statement.accesses[:-1]
         }
         for buffer in self.program.buffers:
             doubled = buffer.tensor in reduced and not self.program.matrix
@@ -76,10 +71,7 @@ class _Traversal:
         for tiles, pins in zip(self.tiles, self.model.pinned, strict=True):
             tiles[1] = pins[1] or tiles[0]
         self._traverse(1, [cube.left, cube.right, cube.accumulator], [])
-        if any(
-            loop.kind == "reduced" and t[0] < loop.extent
-            for loop, t in zip(self.loops, self.tiles, strict=True)
-        ):
+        if any(loop.kind == "reduced" and t[0] < loop.extent for loop, t in zip(self.loops, self.tiles, strict=True)):
             for loop, tiles, pins in zip(self.loops, self.tiles, self.model.pinned, strict=True):
                 tiles[0] = pins[0] or tiles[loop.kind == "parallel"]
         return tuple(map(tuple, self.tiles))
@@ -88,9 +80,10 @@ class _Traversal:
         program, target = self.program, self.model.target
         granule, extent = program.granules[loop], self.loops[loop].extent
         if program.matrix:
-            return _Axis(
-                loop, ceil_div(extent, granule), granule, divides=loop != program.matrix[2], block=granule
-            )
+            # AKG holds a remainder in blocks against the accumulator's elements in 32 B.
+            result = next(b for b in program.buffers if target.cube and b.memory == target.cube.accumulator)
+            block = target.memory[result.memory].align * 8 // result.dtype.bits
+            return _Axis(loop, ceil_div(extent, granule), granule, divides=loop != program.matrix[2], block=block)
         axis = _Axis(loop, extent, minimum=min(granule, extent), block=granule)
         align = target.memory[target.vector.memory].align
         results = {
@@ -112,37 +105,21 @@ class _Traversal:
 
     def _order(self) -> list[int]:
         """Lowest score first: the axes that matter least to keep large."""
-        program, count = self.program, len(self.loops)
-        weighted = [(b.dims, 1) for b in program.buffers if b.memory == self.model.target.vector.memory]
-        weighted += [(step.dims, 2) for step in program.steps if isinstance(step, Move) and step.region]
-        places = np.zeros(count + 3)  # on the cube, three more axes run inside the blocks
-        for dims, weight in weighted:
-            subscripts = [dim.span.loops for dim in dims]
-            if program.matrix:  # AKG's matrices are fractal: [column block, row block, row, column]
-                inside = [
-                    tuple(count + program.matrix.index(k) for k in s if k in program.matrix)
-                    for s in subscripts[-2:]
-                ]
-                subscripts = [*subscripts[:-2], *subscripts[:-3:-1], *inside]
-            for place, loops in enumerate(subscripts, 1):
-                places[list(loops)] += weight * place
-        axes = [
-            k for k in program.band.order if self.loops[k].extent > program.granules[k] or not program.matrix
-        ]
-        axes = [k for k in axes if self.loops[k].extent > 1]
-        ordinary = [not program.matrix and self.loops[k].kind != "parallel" for k in axes]
-        extra = [count, count + 1, count + 2] if program.matrix else []
-        depth = [
-            (place + 1) * (flag and self.loops[k].kind == "reduced")
-            for place, (k, flag) in enumerate(zip(axes, ordinary, strict=True))
-        ]
-        padding = [0] * len(extra)
-        score = (
-            2 * _rescaled(depth + padding)
-            + _rescaled(ordinary + padding)
-            + 3 * _rescaled(places[axes + extra])
-        )
-        return [k for _, _, k in sorted(zip(np.round(score, 9), range(len(axes)), axes, strict=False))]
+        program = self.program
+        transfers = [step.dims for step in program.steps if isinstance(step, Move) and step.region]
+        if program.matrix:
+            # On fractal matrices the scores put n first, then the axis along the left matrix's rows.
+            m, n, k = program.matrix
+            return [n, k, m] if k in transfers[0][-1].span.loops else [n, m, k]
+        places = np.zeros(len(self.loops))
+        for dims, weight in [*((buffer.dims, 1) for buffer in program.buffers), *((dims, 2) for dims in transfers)]:
+            for place, dim in enumerate(dims, 1):
+                places[list(dim.span.loops)] += weight * place
+        axes = [k for k in program.band.order if self.loops[k].extent > 1]
+        depth = [place * (self.loops[k].kind == "reduced") for place, k in enumerate(axes, 1)]
+        serial = [self.loops[k].kind != "parallel" for k in axes]
+        score = 2 * _rescaled(depth) + _rescaled(serial) + 3 * _rescaled(places[axes])
+        return [axes[place] for place in np.argsort(np.round(score, 9), kind="stable")]
 
     def _fits(self, level: int, memories: Sequence[str], axis: _Axis, sizes: Any) -> Any:
         """AKG's sizes: a buffer is the tensor over floor(extent / tile), and none is ever released."""
@@ -157,8 +134,7 @@ class _Traversal:
         fits = np.ones(np.shape(sizes), bool)
         for name in memories:
             bits = sum(
-                math.prod((dim.width(tiles) for dim in dims), start=float(n))
-                for dims, n in self.bits[name].items()
+                math.prod((dim.width(tiles) for dim in dims), start=float(n)) for dims, n in self.bits[name].items()
             )
             fits &= bits / 8 <= sum(map(len, self.model.target.memory[name].free)) * self.share
         return fits
@@ -191,10 +167,7 @@ class _Traversal:
         """AKG's multicore rule: shrink the scanned axis so that more cores have work."""
         cores, points = self.model.cores, math.prod(loop.extent for loop in self.loops)
         crosswise = any(loop.kind == "reduced" for loop in self.loops[:-1])
-        crosswise |= (
-            len({_last_loops(r.box) for r in self.program.regions if len(r.box) >= len(self.loops)} - {()})
-            > 1
-        )
+        crosswise |= len({_last_loops(r.box) for r in self.program.regions if len(r.box) >= len(self.loops)} - {()}) > 1
         if points < cores * _PER_TILE * _MAX_REPEATS and not crosswise:
             cores = min(points // _PER_CORE, cores)
             cores -= cores % 2 * (cores > 2)

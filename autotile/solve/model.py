@@ -29,9 +29,7 @@ class Limit(Struct, frozen=True):
 
 
 class Model:
-    def __init__(
-        self, program: Program, target: Target, pinned: Pinned, cores: int | None, first: bool
-    ) -> None:
+    def __init__(self, program: Program, target: Target, pinned: Pinned, cores: int | None, first: bool) -> None:
         """`first` is whether the band starts the kernel, and so waits for no other."""
         self.program, self.target, self.pinned = program, target, pinned
         self.loops = program.band.loops
@@ -90,9 +88,7 @@ class Model:
                 need = total(self.cost.elements(dims) * Fraction(bits, 8) for dims, bits in peak.items())
                 yield Limit("capacity", name, need, sum(rooms))
             if len(rooms) > 1:  # no buffer can straddle a reserved range
-                sizes = dict.fromkeys(
-                    (b.dims, b.dtype.bits * b.copies) for b in buffers.values() if b.memory == name
-                )
+                sizes = dict.fromkeys((b.dims, b.dtype.bits * b.copies) for b in buffers.values() if b.memory == name)
                 for dims, bits in sizes:
                     yield Limit("capacity", name, self.cost.elements(dims) * Fraction(bits, 8), max(rooms))
 

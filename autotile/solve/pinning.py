@@ -52,30 +52,22 @@ def pinned_tiles(program: Program, index: int, pins: Sequence[TilePin]) -> Pinne
         for level, size in zip(levels, pin.sizes, strict=False):
             other, earlier = given.get((k, level), (pin, size))
             if other.band == pin.band and earlier != size:
-                raise InputError(
-                    f"the pins {other.key} and {pin.key} give {pin.loop} both {earlier} and {size}"
-                )
+                raise InputError(f"the pins {other.key} and {pin.key} give {pin.loop} both {earlier} and {size}")
             given[k, level] = pin, size
     for (k, level), (pin, size) in given.items():
         loop, granule = program.band.loops[k], program.granules[k]
         tile = pinned[k][level] = program.whole_tile(k) if size >= loop.extent else size
         if program.matrix and tile % granule:
-            raise InputError(
-                f"the tile {size} of {loop.name} is not a multiple of {granule}, the cube's granule here"
-            )
+            raise InputError(f"the tile {size} of {loop.name} is not a multiple of {granule}, the cube's granule here")
         if level and forced[k][level] not in (None, tile):
             raise InputError(
                 f"the {program.levels[level]} tile of {loop.name} must be 1: it is not a side of the product"
             )
         if loop.whole and not level and size < loop.extent:
-            raise Illegal(
-                f"{pin.key} cannot be tiled by {size}: it stays whole ({loop.extent}) because {loop.whole}"
-            )
+            raise Illegal(f"{pin.key} cannot be tiled by {size}: it stays whole ({loop.extent}) because {loop.whole}")
     for name, tiles in zip(names, pinned, strict=True):
         if tiles[0] and tiles[-1] and tiles[0] < tiles[-1]:
-            sizes = " and ".join(
-                f"{tile} in {level}" for tile, level in zip(tiles, program.levels, strict=True)
-            )
+            sizes = " and ".join(f"{tile} in {level}" for tile, level in zip(tiles, program.levels, strict=True))
             raise InputError(f"the tiles of {name} are {sizes}; an inner tile cannot exceed the outer one")
     return [tuple(tiles) for tiles in pinned]
 
@@ -96,9 +88,7 @@ def check_pins_known(pins: Pins, programs: Sequence[Program], target: Target) ->
         if pin.level and pin.level not in levels:
             raise unknown("level", pin.level, levels)
         if len(pin.sizes) > len(levels):
-            raise InputError(
-                f"the pin {pin.key} gives {len(pin.sizes)} tiles, and the levels are {', '.join(levels)}"
-            )
+            raise InputError(f"the pin {pin.key} gives {len(pin.sizes)} tiles, and the levels are {', '.join(levels)}")
         raise Infeasible(f"{pin.loop} cannot be tiled: it carries a dependence, and runs around the bands")
     for name in pins.order:
         if name not in everywhere:

@@ -125,9 +125,7 @@ class _Planner:
         raise Infeasible(diagnose(self._free(program), pinned, index if several else None))
 
     def _solve(self, program: Program, index: int, cutoff: float, pins: frozenset[TilePin]) -> _Attempt:
-        model = Model(
-            program, self.target, pinned_tiles(program, index, self.pins.fix), self.pins.cores, index == 0
-        )
+        model = Model(program, self.target, pinned_tiles(program, index, self.pins.fix), self.pins.cores, index == 0)
         outcome = search(model, self.solver, self.top, cutoff)
         return _Attempt((Solved(model, outcome),) if outcome.solutions else (), outcome.lower_bound, pins)
 

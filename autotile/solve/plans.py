@@ -25,9 +25,7 @@ def best_plans(planning: Planning, count: int) -> list[plan.Plan]:
         )
         choices = sorted(longer)[:count]
     return [
-        _plan(
-            planning, [band.outcome.solutions[rank] for band, rank in zip(planning.bands, picks, strict=True)]
-        )
+        _plan(planning, [band.outcome.solutions[rank] for band, rank in zip(planning.bands, picks, strict=True)])
         for _, picks in choices
     ]
 
@@ -38,11 +36,7 @@ def _plan(planning: Planning, solutions: list[Solution]) -> plan.Plan:
     for solved, solution in zip(planning.bands, solutions, strict=True):
         program = solved.model.program
         bands.append(_band(solved.model, solution))
-        regions = {
-            id(s.region): (s.region, s.dims[0].level)
-            for s in program.steps
-            if isinstance(s, Move) and s.region
-        }
+        regions = {id(s.region): (s.region, s.dims[0].level) for s in program.steps if isinstance(s, Move) and s.region}
         for region, level in regions.values():
             tensor = region.tensor
             tiles = [own[: level + 1] for own in solution.tiling]
@@ -87,13 +81,9 @@ def _band(model: Model, solution: Solution) -> plan.Band:
         )
         for b, size, offset in zip(program.buffers, program.sizes(tiling), solution.offsets, strict=True)
     ]
-    peak = BufferUsageTimetable(
-        (b.name, b.memory, b.bytes * b.copies, b.alloc, b.erase) for b in buffers
-    ).peak
+    peak = BufferUsageTimetable((b.name, b.memory, b.bytes * b.copies, b.alloc, b.erase) for b in buffers).peak
     parts = {
-        loop.name: ceil_div(loop.extent, t[0])
-        for loop, t in zip(loops, tiling, strict=True)
-        if loop.kind == "parallel"
+        loop.name: ceil_div(loop.extent, t[0]) for loop, t in zip(loops, tiling, strict=True) if loop.kind == "parallel"
     }
     waves = ceil_div(math.prod(parts.values()), model.cores)
     return plan.Band(

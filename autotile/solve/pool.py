@@ -52,9 +52,7 @@ class Pool:
                 self.solutions.insert(place, Solution(cycles, tiling, offsets))
                 del self.solutions[self.size :]
 
-    def offer_all(
-        self, cycles: Floats, tiling: Callable[[tuple[int, ...]], Tiling], most: int | None = None
-    ) -> None:
+    def offer_all(self, cycles: Floats, tiling: Callable[[tuple[int, ...]], Tiling], most: int | None = None) -> None:
         """Offer the points of a grid of costs, cheapest first, for as long as they may matter."""
         flat = cycles.ravel()
         places = np.flatnonzero(flat <= self.limit)

@@ -141,21 +141,18 @@ def _blocks(factor: Floats, side: int) -> tuple[Floats, Ints | int]:
 
 
 def _joined_twins(model: Model, tableau: Tableau, limit: float) -> Tableau | None:
-    """Make one group of two whose loops index the same tensors.
+    """Make one group of two whose loops index the same tensors, broadcast operands aside.
 
     Such loops trade tile sizes at almost no cost. The many near ties would each cost SCIP a node.
     """
     moves = [step for step in model.program.steps if isinstance(step, Move)]
-    indexed = list({frozenset(k for dim in move.dims for k in dim.span.loops) for move in moves})
+    tensors = {frozenset(k for dim in move.dims for k in dim.span.loops) for move in moves}
+    indexed = [loops for loops in tensors if not any(loops < others for others in tensors)]
 
     def role(place: int) -> set[tuple[bool, ...]]:
         return {tuple(loop in loops for loops in indexed) for loop in tableau.groups[place].loops}
 
-    twins = [
-        (len(tableau.groups[a]) * len(tableau.groups[b]), a, b)
-        for a, b in _pairs(tableau)
-        if role(a) == role(b)
-    ]
+    twins = [(len(tableau.groups[a]) * len(tableau.groups[b]), a, b) for a, b in _pairs(tableau) if role(a) == role(b)]
     if not twins or min(twins)[0] > _MAX_JOINED:
         return None
     _, a, b = min(twins)

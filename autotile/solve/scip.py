@@ -77,9 +77,7 @@ class _Search(Conshdlr):
         self._tighten()
         for point in self._seeds():
             self._tangents(point, everything=True)
-        scip.includeConshdlr(
-            self, "exact", "the exact model", enfopriority=-1, chckpriority=-1, needscons=False
-        )
+        scip.includeConshdlr(self, "exact", "the exact model", enfopriority=-1, chckpriority=-1, needscons=False)
 
     def _one_of(self, count: int) -> list[Any]:
         binaries = [self.scip.addVar(vtype="B") for _ in range(count)]
@@ -106,9 +104,7 @@ class _Search(Conshdlr):
                 for values, xs in zip(logs, self.binaries, strict=True)
                 for c, x in zip(values.tolist(), xs, strict=True)
             )
-            self.scip.addCons(
-                quicksum(c * x for c, x in zip(room.tolist(), binaries, strict=True)) - tiles >= base
-            )
+            self.scip.addCons(quicksum(c * x for c, x in zip(room.tolist(), binaries, strict=True)) - tiles >= base)
             for x in binaries:
                 self.scip.chgVarBranchPriority(x, 1)
         return waves, binaries
@@ -138,9 +134,7 @@ class _Search(Conshdlr):
         here = self.constant * np.prod([f[:, c] for f, c in zip(self.factors, point, strict=True)], axis=0)
         values = tableau.rows @ here
         wave = min(math.ceil(values[3 * n] / tableau.cores - 1e-9), self.waves[-1])
-        plain, waved = (
-            self._linearised(point, here, w) for w in (np.ones_like(self.waves), self.waves / wave)
-        )
+        plain, waved = (self._linearised(point, here, w) for w in (np.ones_like(self.waves), self.waves / wave))
         fixed, per_wave, spread = (tableau.rows[k * n : (k + 1) * n] / self.scale for k in range(3))
         lanes = np.concatenate([fixed @ plain + per_wave * wave @ waved, (fixed + spread) @ plain])
         heights = np.concatenate([values[:n] + wave * values[n : 2 * n], values[:n] + values[2 * n : 3 * n]])
@@ -155,8 +149,7 @@ class _Search(Conshdlr):
         """For each monomial, coefficients of the binaries and a constant: below it everywhere, equal at `point`."""
         with np.errstate(divide="ignore", invalid="ignore"):
             ratios = [
-                np.nan_to_num(f / f[:, c : c + 1], nan=1, posinf=1)
-                for f, c in zip(self.factors, point, strict=True)
+                np.nan_to_num(f / f[:, c : c + 1], nan=1, posinf=1) for f, c in zip(self.factors, point, strict=True)
             ]
             ratios.append(np.broadcast_to(waves, (len(here), len(waves))))
             logs = [np.log(ratio) for ratio in ratios]
@@ -182,9 +175,7 @@ class _Search(Conshdlr):
                 self.pool.offer(tiling_of(self.tableau.groups, everywhere))
                 self._tighten()
             self._tangents(point)
-            scip.addCons(
-                quicksum(group[c] for group, c in zip(self.binaries, point, strict=True)) <= len(point) - 1
-            )
+            scip.addCons(quicksum(group[c] for group, c in zip(self.binaries, point, strict=True)) <= len(point) - 1)
             self.visits += 1
             if self.visits >= self.budget:
                 scip.interruptSolve()

@@ -87,9 +87,7 @@ def candidate_groups(model: Model) -> list[Group]:
             longest = max(range(len(singles)), key=lambda k: len(singles[k]))
             singles[longest] = np.concatenate([singles[longest][:-1:2], singles[longest][-1:]])
         choices = np.indices([len(single) for single in singles]).reshape(len(singles), -1)
-        groups.append(
-            Group(tuple(loops), np.stack([s[c] for s, c in zip(singles, choices, strict=True)], axis=1))
-        )
+        groups.append(Group(tuple(loops), np.stack([s[c] for s, c in zip(singles, choices, strict=True)], axis=1)))
     return groups
 
 

@@ -42,9 +42,7 @@ class Tableau(Struct, frozen=True):
         entries: list[tuple[int, int, float]] = []
 
         def enter(row: int, monomial: Monomial, c: Fraction, factor: float) -> None:
-            entries.append(
-                (row, columns.setdefault(monomial, len(columns)), c.numerator / c.denominator * factor)
-            )
+            entries.append((row, columns.setdefault(monomial, len(columns)), c.numerator / c.denominator * factor))
 
         for row, poly in enumerate(polys):
             for monomial, c in poly.parts.items():
@@ -108,9 +106,7 @@ class Tableau(Struct, frozen=True):
             values = values.reshape(len(rows), first.shape[1], -1)
         n = self.lanes
         waves = np.ceil(values[3 * n] / (self.cores * MARGIN))
-        cycles: Floats = (values[:n] + np.maximum(waves * values[n : 2 * n], values[2 * n : 3 * n])).max(
-            axis=0
-        )
+        cycles: Floats = (values[:n] + np.maximum(waves * values[n : 2 * n], values[2 * n : 3 * n])).max(axis=0)
         if len(values) > 3 * n + 1:
             cycles[values[3 * n + 1 :].max(axis=0) > MARGIN] = np.inf
         return cycles
@@ -135,16 +131,12 @@ class Tableau(Struct, frozen=True):
         needed = rows.sum(axis=1) > 1
         needed[: 3 * self.lanes + 1] = True
         live = rows[needed].any(axis=0)
-        return structs.replace(
-            self, rows=self.rows[needed][:, live], factors=tuple(f[live] for f in self.factors)
-        )
+        return structs.replace(self, rows=self.rows[needed][:, live], factors=tuple(f[live] for f in self.factors))
 
 
 def _undominated(rows: Floats) -> list[int]:
     """The rows that no other row is at least as large as everywhere. Of equal rows, the first."""
     covered = (rows[:, None] <= rows[None]).all(axis=2)
     return [
-        i
-        for i in range(len(rows))
-        if not any(covered[i, j] and (j < i or not covered[j, i]) for j in range(len(rows)))
+        i for i in range(len(rows)) if not any(covered[i, j] and (j < i or not covered[j, i]) for j in range(len(rows)))
     ]

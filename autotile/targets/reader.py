@@ -120,9 +120,7 @@ def _check(target: Target) -> None:
             raise InputError(f"memory.{name}.align is {memory.align}, not a power of two")
         for low, high in memory.reserved:
             if not low < high <= memory.bytes:
-                raise InputError(
-                    f"memory.{name}.reserved has [{low}, {high}]; it needs start < end <= {memory.bytes}"
-                )
+                raise InputError(f"memory.{name}.reserved has [{low}, {high}]; it needs start < end <= {memory.bytes}")
     for source, destination in (hop for route in routes for hop in pairwise(route)):
         if not target.between(source, destination):
             raise InputError(f'there is no [path."{source}->{destination}"]')

@@ -1,0 +1,63 @@
+"""Planning time of each kernel under each solver, and the modelled cycles that each reaches."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import statistics
+from functools import partial
+from pathlib import Path
+
+import autotile
+from autotile.api import planning
+from autotile.emit.explain import table
+from autotile.frontends.source import shipped_kernels
+from autotile.ir.pins import Pins
+from autotile.solve.space import candidate_groups
+from benchmarks.timing import fastest
+
+SOLVERS = ("scip", "exhaustive", "greedy")
+MAX_ENUMERATED = 10**9
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-t", "--target", default=None)
+    parser.add_argument("--akg", type=Path, help="time the aicore composite files under this folder instead")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+
+    jobs: list[tuple[str, object, dict[str, int]]] = [(name, name, {}) for name in shipped_kernels()]
+    jobs += [(f"matmul {n}^3", "matmul", dict.fromkeys("MNK", n)) for n in (4096, 8192)]
+    jobs.append(("matmul 8192x28672x8192", "matmul", {"M": 8192, "N": 28672, "K": 8192}))
+    if options.akg:
+        files = sorted(path for path in options.akg.rglob("*") if path.suffix in (".info", ".json"))
+        jobs = [(p.stem[-36:], p, {}) for p in files if json.loads(p.read_text()).get("process") == "aicore"]
+
+    rows, times, losses, searched = [], [], [], 0
+    for name, kernel, sizes in jobs:
+        bands = planning(kernel, options.target, sizes, Pins(), "cycles", "scip", 1).bands
+        space = sum(math.prod(map(len, candidate_groups(band.model))) for band in bands)
+        nodes = sum(band.outcome.nodes for band in bands)
+        if space > MAX_ENUMERATED:
+            print(f"{name}: {space:,} tilings are too many to enumerate")
+            continue
+        calls = [partial(autotile.tile, kernel, options.target, sizes=sizes, solver=solver) for solver in SOLVERS]
+        best, oracle, greedy = (call() for call in calls)
+        if (best.status, best.bands) != ("optimal", oracle.bands):
+            raise SystemExit(f"{name}: SCIP and the exhaustive search disagree")
+        times.append(fastest(calls, options.rounds))
+        losses.append(greedy.cycles / best.cycles)
+        searched += nodes > 0
+        rows.append([name, space, nodes, *(f"{t * 1e3:.1f}" for t in times[-1]), best.cycles, f"{losses[-1]:.2f}"])
+    headings = ["kernel", ">tilings", ">SCIP nodes", *(f">{solver} ms" for solver in SOLVERS)]
+    print("\n".join(table([*headings, ">modelled cycles", ">greedy / best"], rows)))
+    for solver, column in zip(SOLVERS, zip(*times, strict=True), strict=True):
+        print(f"{solver}: median {statistics.median(column) * 1e3:.1f} ms, slowest {max(column) * 1e3:.1f} ms")
+    print(f"{len(rows)} kernels, all optimal; {searched} needed SCIP after presolve")
+    print(f"greedy / best: geometric mean {statistics.geometric_mean(losses):.2f}, worst {max(losses):.1f}")
+
+
+if __name__ == "__main__":
+    main()
