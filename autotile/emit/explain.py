@@ -15,9 +15,10 @@ from autotile.solve.planner import Planning
 def explanation(planning: Planning, plan: Plan, with_isl: bool) -> str:
     sizes = " ".join(f"{name}={size}" for name, size in plan.sizes.items())
     proof = "optimal" if plan.status == "optimal" else f"feasible, and none takes fewer than {plan.lower_bound:,}"
+    microseconds = plan.cycles / planning.target.clock_mhz
     lines = [
         f"{plan.kernel} on {plan.target}{f', {sizes}' if sizes else ''}",
-        f"{plan.cycles:,} modelled cycles ({plan.cycles / planning.target.clock_mhz:,.1f} us without the launch): {proof}",
+        f"{plan.cycles:,} modelled cycles ({microseconds:,.1f} us without the launch): {proof}",
         f"{'' if plan.ddr_exact else 'At most '}{plan.ddr_bytes:,} B to and from DDR"
         + (f", {plan.workspace_bytes:,} B of workspace" if plan.workspace_bytes else ""),
     ]
@@ -33,7 +34,7 @@ def explanation(planning: Planning, plan: Plan, with_isl: bool) -> str:
 def _band(model: Model, band: Band, plan: Plan) -> Iterator[str]:
     program = model.program
     unit = "cube" if program.matrix else "vector"
-    yield f"{band.cores} of {program.cores} {unit} cores, each with up to {band.tiles_per_core:,} tile{'s' * (band.tiles_per_core > 1)}"
+    yield f"Cores: {band.cores} of {program.cores} ({unit}). Tiles a core: up to {band.tiles_per_core:,}."
     loops = {loop.name: loop for loop in model.loops}
     yield from table(
         ["loop", "kind", ">extent", *(f">{level} tile" for level in band.levels), ">core parts"],

@@ -229,7 +229,7 @@ class _Reader:
             op, value = "add", apply("neg", value)
         commutes = op in ("add", "mul", "max", "min") and value.dtype.kind <= write.dtype.kind
         if op is not None and not commutes:
-            op, value = None, apply(op, write, value)
+            value, op = apply(op, write, value), None
         count = len(self.builder.statements)
         self.builder.add(
             context.loops,

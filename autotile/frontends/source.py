@@ -31,7 +31,7 @@ def load_kernel(source: object, sizes: Mapping[str, int]) -> Kernel:
             return source.read(sizes)
         case te.Tensor():
             return read_tensors([source], sizes)
-        case [_, *_] if all(isinstance(item, te.Tensor) for item in source):
+        case list() | tuple() if source and all(isinstance(item, te.Tensor) for item in source):
             return read_tensors(source, sizes)
         case dict():
             from autotile.frontends.composite import read_composite

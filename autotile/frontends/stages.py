@@ -37,11 +37,11 @@ def read_tensors(outputs: Sequence[te.Tensor], sizes: Mapping[str, int]) -> Kern
     return assemble(outputs[-1].name, lowering.tensors.values(), stages, lowering.sizes)
 
 
-def needed(outputs: Iterable[te.Tensor]) -> list[te.Tensor]:
+def needed(outputs: Sequence[te.Tensor]) -> list[te.Tensor]:
     """The outputs and all that they are computed from, operands first."""
     order: list[te.Tensor] = []
     seen: set[int] = set()
-    stack: list[tuple[te.Tensor | te.Node, bool]] = [(tensor, False) for tensor in outputs][::-1]
+    stack: list[tuple[te.Tensor | te.Node, bool]] = [(tensor, False) for tensor in reversed(outputs)]
     while stack:
         item, finished = stack.pop()
         if finished and isinstance(item, te.Tensor):
@@ -103,7 +103,9 @@ class Lowering:
             return
         op, reduced = body.item if body.op == "reduce" else (None, [])
         kept = [axis for axis in tensor.axes if axis is not None]
-        self._values, loops, extents = {}, [], []  # type: ignore[var-annotated]
+        self._values = {}
+        loops: list[str] = []
+        extents: list[int] = []
         for position, axis in enumerate(kept + reduced):
             start = self._integer(axis.start)
             self._values[id(axis)] = iterator(position) + start
@@ -129,6 +131,8 @@ class Lowering:
         return self._values[id(node)]
 
     def _evaluate(self, node: te.Node, depth: int) -> Expr:
+        if node.op == "reduce":
+            raise InputError("a reduction must be the whole body of its compute; finish in a second compute")
         args = [self._value(arg, depth + 1) for arg in node.args]
         match node.op:
             case "literal":
@@ -141,8 +145,6 @@ class Lowering:
                 return Load(self._names[node.item.storage], tuple(args), node.type)
             case "cast":
                 return cast(args[0], node.type)
-            case "reduce":
-                raise InputError("a reduction must be the whole body of its compute; finish in a second compute")
         if isinstance(node, te.Axis):
             raise InputError(f"{node.name} is not an axis of this compute or of its reduction")
         return apply(node.op, *args)

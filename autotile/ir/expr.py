@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, overload
 
 from msgspec import Struct
 
@@ -198,6 +198,10 @@ def rewrite(value: Expr, rule: Callable[[Expr], Expr]) -> Expr:
     return done[value]
 
 
+@overload
+def substitute(value: Load, indices: Sequence[Affine]) -> Load: ...
+@overload
+def substitute(value: Expr, indices: Sequence[Affine]) -> Expr: ...
 def substitute(value: Expr, indices: Sequence[Affine]) -> Expr:
     if isinstance(value, Affine):
         return value.substitute(indices)

@@ -46,7 +46,8 @@ def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | Non
         member = band.member[index]
         if any(row is None and loop.extent > 1 for row, loop in zip(member.schedule, band.loops, strict=True)):
             return None
-        roles.add((*(member.iterators[k].plain for k in (product.m, product.n, product.k)), product.left.dtype))
+        m, n, k = (member.iterators[own].plain for own in (product.m, product.n, product.k))
+        roles.add((m, n, k, product.left.dtype))
     (m, n, k, dtype), *others = roles
     if others or m is None or n is None or k is None:
         return None

@@ -235,8 +235,8 @@ class _Statement:
         cycles = exact(unit.cycles.get(op, default)[widest.bits > 16])
         touched = [*([result] if result else []), *names, *(name for name in self.held if name)]
         if op in unit.scratch:
-            box = (Span(unit.scratch[op], (ZERO,), (), ()),)
-            touched.append(self.lowering.temporary(self.statement.write.tensor, u8, box))
+            scratch = Span(unit.scratch[op], (ZERO,), (), ())
+            touched.append(self.lowering.temporary(self.statement.write.tensor, u8, (scratch,)))
         serial = [k for k in self.layout if k in self.member.serial]
         box = assembly.loop_box([k for k in self.layout if k in loops and k not in serial])
         # A reduction along rows takes at least one repeat for each.

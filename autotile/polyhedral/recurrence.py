@@ -21,6 +21,7 @@ from autotile.polyhedral.dependences import Analysis, Conflict, Dependence, comm
 _MAX_STATEMENTS = 32
 _MAX_OPERATIONS = 2_000_000
 _BAND = 1 << 10  # while inverting a schedule, the band's loops are numbered from here
+_BAND_NODE: object = isl.schedule_node_type.band
 
 _Rows = dict[int, list[Affine]]
 
@@ -76,7 +77,7 @@ def _isl_rows(
         return None
     finally:
         context.set_max_operations(0)
-    if node.get_type() != isl.schedule_node_type.band:
+    if node.get_type() != _BAND_NODE:
         return None
 
     partial = node.band_get_partial_schedule()
@@ -145,7 +146,9 @@ def _band(
         taken.add(name)
         start = min(span.start for span in spans)
         backward = next((d for d in dependences if distance(d)[row].start < 0), None)
-        parallel = all(distance(d)[row] == range(1) for d in dependences)
+        # Skewed tiles share the rows of their bounding boxes, so they stay on one core.
+        unskewed = all(own[row].plain is not None for own in rows.values())
+        parallel = unskewed and all(distance(d)[row] == range(1) for d in dependences)
         whole = f"of {analysis.describe(backward)}" if backward else None
         loops.append(
             Loop(

@@ -64,9 +64,9 @@ class _Traversal:
         if not self.program.matrix or not cube:
             self._traverse(0, [vector], [])
             return tuple(map(tuple, self.tiles))
-        for loop, pins in enumerate(self.model.pinned):
-            if loop not in self.program.matrix:
-                self.tiles[loop][0] = pins[0] or 1
+        for k, pins in enumerate(self.model.pinned):
+            if k not in self.program.matrix:
+                self.tiles[k][0] = pins[0] or 1
         self._traverse(0, [cube.staging], [vector])
         for tiles, pins in zip(self.tiles, self.model.pinned, strict=True):
             tiles[1] = pins[1] or tiles[0]

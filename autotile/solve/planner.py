@@ -70,7 +70,8 @@ class _Planner:
         """Bands one after another, the first being number `index`. With no cutoff, a failure raises."""
         solved: list[Solved] = []
         pins: set[TilePin] = set()
-        bound, spent = 0.0, 0
+        bound: float = 0  # stays an exact integer while it is finite
+        spent = 0
         barriers = [self.target.barrier * math.prod(loop.extent for loop in band.outer) for band in bands]
         ahead = sum(barriers)
         if (least := math.floor(ahead - self.target.barrier * (index == 0))) > cutoff:

@@ -56,8 +56,6 @@ class Pool:
         """Offer the points of a grid of costs, cheapest first, for as long as they may matter."""
         flat = cycles.ravel()
         places = np.flatnonzero(flat <= self.limit)
-        if most == 1 and len(places):
-            places = flat.argmin(keepdims=True)
         for place in places[np.argsort(flat[places], kind="stable")[:most]]:
             if flat[place] > self.limit:
                 break

@@ -22,6 +22,7 @@ from autotile.solve.tableau import Floats, Tableau
 _SIDE = 40
 _MAX_SIDE = 640
 _MAX_JOINED = 1 << 14
+_NODE_COST = 50_000  # tilings that NumPy evaluates in the time that SCIP takes to find and cut off one
 
 
 def cases(model: Model, tableau: Tableau) -> Iterator[Tableau]:
@@ -50,6 +51,9 @@ def presolve(model: Model, tableau: Tableau, pool: Pool) -> Tableau | None:
             return None
         descend(tableau, pool)
         current = _probed(tableau, pool.limit, side)
+        if current and _size(current) <= (pool.size - 1) * _NODE_COST:
+            enumerate_all(current, pool)  # each runner-up would cost SCIP a node of its own
+            return None
         if current and _size(current) > 0.7 * _size(tableau):
             if joined := _joined_twins(model, current, pool.limit):
                 current = joined

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from pyscipopt import SCIP_PARAMSETTING, SCIP_RESULT, Conshdlr, Model, quicksum
+from pyscipopt.scip import PY_SCIP_PARAMSETTING, PY_SCIP_RESULT, Conshdlr, Model, quicksum
 
 from autotile.solve.pool import Pool
 from autotile.solve.space import tiling_of
@@ -57,7 +57,7 @@ class _Search(Conshdlr):
         scip.hideOutput()
         # Measured: on problems this small, each of SCIP's aids costs more than it saves.
         for switch in (scip.setPresolve, scip.setHeuristics, scip.setSeparating):
-            switch(SCIP_PARAMSETTING.OFF)
+            switch(PY_SCIP_PARAMSETTING.OFF)
         scip.setParams(
             {
                 "branching/pscost/priority": 100_000,
@@ -160,7 +160,8 @@ class _Search(Conshdlr):
             np.where(np.reshape(alone, (-1, 1)), ratio - 1, np.maximum(log, -1 - sum(rises) + rise))
             for ratio, log, rise in zip(ratios, logs, rises, strict=True)
         ]
-        return np.concatenate([*parts, np.ones((len(here), 1))], axis=1) * here[:, None]
+        planes: Floats = np.concatenate([*parts, np.ones((len(here), 1))], axis=1) * here[:, None]
+        return planes
 
     def _expression(self, row: Floats) -> Any:
         return quicksum(c * x for c, x in zip(row.tolist(), self.variables, strict=False) if c)
@@ -182,17 +183,17 @@ class _Search(Conshdlr):
         except BaseException as error:  # it cannot pass through SCIP's C frames
             self.failure = error
             scip.interruptSolve()
-        return {"result": SCIP_RESULT.CONSADDED}
+        return {"result": PY_SCIP_RESULT.CONSADDED}
 
-    def consenfolp(self, *_: Any) -> dict[str, Any]:  # type: ignore[override]
+    def consenfolp(self, *_: Any) -> dict[str, Any]:
         return self._visit()
 
-    def consenfops(self, *_: Any) -> dict[str, Any]:  # type: ignore[override]
-        return {"result": SCIP_RESULT.SOLVELP}
+    def consenfops(self, *_: Any) -> dict[str, Any]:
+        return {"result": PY_SCIP_RESULT.SOLVELP}
 
-    def conscheck(self, *_: Any) -> dict[str, Any]:  # type: ignore[override]
-        return {"result": SCIP_RESULT.INFEASIBLE}
+    def conscheck(self, *_: Any) -> dict[str, Any]:
+        return {"result": PY_SCIP_RESULT.INFEASIBLE}
 
-    def conslock(self, _: Any, kind: int, up: int, down: int) -> None:  # type: ignore[override]
+    def conslock(self, _: Any, kind: int, up: int, down: int) -> None:
         for variable in (*self.variables, self.cycles):
             self.scip.addVarLocksType(variable, kind, up + down, up + down)

@@ -69,8 +69,8 @@ class Tableau(Struct, frozen=True):
 
         users: list[list[int]] = [[] for _ in model.terms.terms]
         for monomial, column in columns.items():
-            for term in monomial:
-                users[term].append(column)
+            for number in monomial:
+                users[number].append(column)
         factors = []
         for group in groups:
             factor, own = np.ones((len(columns), len(group))), group.columns()
@@ -136,7 +136,7 @@ class Tableau(Struct, frozen=True):
 
 def _undominated(rows: Floats) -> list[int]:
     """The rows that no other row is at least as large as everywhere. Of equal rows, the first."""
-    covered = (rows[:, None] <= rows[None]).all(axis=2)
+    covered = np.asarray((rows[:, None] <= rows[None]).all(axis=2))
     return [
         i for i in range(len(rows)) if not any(covered[i, j] and (j < i or not covered[j, i]) for j in range(len(rows)))
     ]

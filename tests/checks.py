@@ -1,0 +1,36 @@
+"""What every plan must satisfy, from its JSON alone."""
+
+import itertools
+import json
+import math
+
+from autotile.ir.dtypes import DTYPES
+
+
+def check(plan, reserved=None):
+    fields = json.loads(plan.to_json())
+    align = 1 if "SRAM" in fields["capacity"] else 32
+    assert fields["cycles"] == sum(band["cycles"] for band in fields["bands"]) >= fields["lower_bound"]
+    assert (fields["status"] == "optimal") == (fields["lower_bound"] == fields["cycles"])
+    for band in fields["bands"]:
+        assert sorted(band["tiles"]) == sorted(band["extents"]) == sorted(band["order"])
+        assert all(t == sorted(t, reverse=True) and len(t) == len(band["levels"]) for t in band["tiles"].values())
+        assert band["cores"] * band["tiles_per_core"] >= math.prod(band["split"].values())
+        buffers = band["buffers"]
+        assert len({b["name"] for b in buffers}) == len(buffers)
+        for tensor, flow in band["flows"].items():
+            assert set(flow[1:]) - {"DDR"} <= {b["memory"] for b in buffers if b["tensor"] == tensor}
+        for b in buffers:
+            b["end"] = b["offset"] + b["bytes"] * b["copies"]
+            assert b["bytes"] * 8 == math.prod(b["shape"]) * DTYPES[b["dtype"]].bits
+            assert b["shape"][-1] * DTYPES[b["dtype"]].bits % (8 * align) == 0 == b["offset"] % align
+            assert b["alloc"] < b["erase"] and 0 <= b["offset"] < b["end"] <= fields["capacity"][b["memory"]]
+            assert all(b["end"] <= low or high <= b["offset"] for low, high in (reserved or {}).get(b["memory"], ()))
+        for a, b in itertools.combinations(buffers, 2):
+            if a["memory"] == b["memory"] and a["alloc"] < b["erase"] and b["alloc"] < a["erase"]:
+                assert a["end"] <= b["offset"] or b["end"] <= a["offset"], (a, b)
+        for memory, peak in band["peak"].items():
+            own = [b for b in buffers if b["memory"] == memory]
+            live = ([b for b in own if b["alloc"] <= step["alloc"] < b["erase"]] for step in own)
+            assert peak == max(sum(b["bytes"] * b["copies"] for b in together) for together in live)
+    return plan

@@ -1,0 +1,50 @@
+import io
+import itertools
+import sys
+import textwrap
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+from autotile.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Saves text to a new file and gives its path."""
+    numbers = itertools.count()
+
+    def save(text, name=None):
+        path = tmp_path / (name or f"file{next(numbers)}")
+        path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).lstrip("\n").encode())
+        return str(path)
+
+    return save
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    def run(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Real kernels and outside checkers, which are kept beside the repository."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not (folder / "data" / "akg").is_dir():
+        pytest.skip("AKG's kernel files are not beside this checkout")
+    return folder

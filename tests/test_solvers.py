@@ -1,0 +1,188 @@
+"""SCIP against the exhaustive search, and both against brute force in exact arithmetic."""
+
+import itertools
+import json
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import autotile
+from autotile.api import planning
+from autotile.ir.pins import Pins
+from autotile.memory.placement import place_buffers
+from autotile.solve import search
+from autotile.solve.pool import Pool
+from autotile.solve.presolve import filtered
+from autotile.solve.scip import solve_ilp
+from autotile.solve.space import candidate_groups
+from autotile.solve.tableau import Tableau
+from tests.checks import check
+
+CUBE_KERNELS = {
+    "matmul": "MNK",
+    "matmul_cast": "MNK",
+    "matmul_int8": "MNK",
+    "matmul_bias_gelu": "MNK",
+    "batch_matmul_cast": "BMNK",
+}
+VECTOR_KERNELS = {
+    "load_cast_store": ("S0", "S1", "S2"),
+    "softmax": "RC",
+    "layer_norm": "TD",
+    "reduce_sum": "RC",
+    "transpose": "MN",
+    "stencil": "HW",
+    "swiglu": "TD",
+    "max_pool": "NHWC",
+}
+
+
+@st.composite
+def problems(draw, kernels, most):
+    name = draw(st.sampled_from(sorted(kernels)))
+    scale = most if len(kernels[name]) < 4 else math.isqrt(most) * 3
+    sizes = {size: draw(st.integers(3, 8 if size == "B" else scale)) for size in kernels[name]}
+    base = draw(st.sampled_from(["ascend910b", "ascend910", "ascend310p", "scratchpad"]))
+    lines, reserved = [f'base = "{base}"', f"vector.cores = {draw(st.integers(1, 50))}"], {}
+    if base != "scratchpad":
+        lines += [f"cube.cores = {draw(st.integers(1, 33))}", f'path."DDR->L1".rate = {draw(st.integers(20, 500))}']
+    for memory in ["SRAM"] if base == "scratchpad" else ["UB", "L1", "L0A", "L0B", "L0C"]:
+        size = draw(st.integers(8, 200)) * 1024
+        lines += [f"memory.{memory}.bytes = {size}"]
+        if draw(st.integers(0, 5)) == 0:
+            start = draw(st.integers(0, size - 1000))
+            reserved[memory] = [[start, start + 1000]]
+            lines += [f"memory.{memory}.reserved = {reserved[memory]}"]
+    options = {"sizes": sizes, "copies": draw(st.sampled_from([None, None, 1, 2]))}
+    return name, "\n".join(lines), options, reserved
+
+
+@pytest.fixture(scope="module")
+def target_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("targets") / "random.toml"
+
+    def save(text):
+        path.write_text(text)
+        return path
+
+    return save
+
+
+def first_model(name, target, sizes, copies=None):
+    return planning(name, target, sizes, Pins.parse(None, None, copies, None), "cycles", "greedy", 1).bands[0].model
+
+
+@settings(max_examples=160)
+@given(st.one_of(problems(CUBE_KERNELS, 900), problems(VECTOR_KERNELS, 3000)), st.sampled_from([1, 1, 4]))
+def test_scip_equals_the_exhaustive_search(target_file, problem, top):
+    name, target, options, reserved = problem
+    plans = autotile.tile(name, target_file(target), top=top, **options)
+    assert plans == autotile.tile(name, target_file(target), top=top, solver="exhaustive", **options)
+    assert check(plans[0], reserved).status == "optimal"
+    greedy = check(autotile.tile(name, target_file(target), solver="greedy", **options), reserved)
+    assert greedy.lower_bound <= plans[0].cycles <= greedy.cycles
+
+
+@settings(max_examples=40)
+@given(st.one_of(problems(CUBE_KERNELS, 100), problems(VECTOR_KERNELS, 40)))
+def test_the_ilp_needs_no_presolve_to_be_right(target_file, problem):
+    name, target, options, _ = problem
+    model = first_model(name, target_file(target), **options)
+    tableau = filtered(Tableau.of(model, candidate_groups(model)), sys.float_info.max)
+    pool = Pool(model)
+    if any(len(group) > 1 for group in tableau.groups):
+        assert solve_ilp(tableau, pool, 10**6)[0] == math.inf
+        assert pool.solutions == search.search(model, "exhaustive").solutions
+
+
+@settings(max_examples=30)
+@given(st.one_of(problems({"matmul_cast": "MNK", "matmul_int8": "MNK"}, 70), problems(VECTOR_KERNELS, 14)))
+def test_no_tiling_outside_the_candidates_is_better(target_file, problem):
+    name, target, options, _ = problem
+    if "scratchpad" in target and "matmul" in name:
+        options["sizes"] = {size: value // 6 + 1 for size, value in options["sizes"].items()}
+    model = first_model(name, target_file(target), **options)
+    program, choices = model.program, []
+    for loop, pins in enumerate(model.pinned):
+        step = program.granules[loop] if program.matrix else 1
+        sizes = range(step, program.whole_tile(loop) + 1, step)
+        choices.append([t for t in itertools.product(*([pin] if pin else sizes for pin in pins)) if t[0] >= t[-1]])
+    tilings = sorted(itertools.product(*choices), key=model.cycles)
+    best = next(t for t in tilings if not model.broken(t) and isinstance(place_buffers(program, t, model.target), list))
+    assert search.search(model, "scip").solutions[0].cycles == model.cycles(best)
+
+
+def test_rows_that_suit_the_grid_are_candidates():
+    """For K = 900, four trips need only 240, but rows of 256 move twice as fast."""
+    sizes = {"M": 2048, "N": 2048, "K": 900}
+    best = autotile.tile("matmul", sizes=sizes)
+    assert all(best.cycles <= autotile.tile("matmul", sizes=sizes, fix={"k": k}).cycles for k in range(16, 913, 16))
+
+
+def test_plans_are_the_same_bytes_under_any_hash_seed():
+    script = (
+        "import autotile\n"
+        "for name in 'matmul_bias_gelu matmul_int8 layer_norm conv2d max_pool'.split():\n"
+        "    for target in ('ascend910', 'ascend910b'):\n"
+        "        print([plan.to_json() for plan in autotile.tile(name, target, top=3)])\n"
+    )
+    runs = [
+        subprocess.Popen(
+            [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": seed}, stdout=subprocess.PIPE
+        )
+        for seed in ("0", "1", "4242")
+    ]
+    outputs = {run.communicate()[0] for run in runs}
+    assert len(outputs) == 1 and outputs.pop().count(b'"format"') == 30
+
+
+def test_the_order_of_names_changes_nothing():
+    forward = autotile.tile("matmul", sizes={"M": 300, "N": 700}, fix={"m": 64, "k": 128})
+    assert forward.to_json() == autotile.tile("matmul", sizes={"N": 700, "M": 300}, fix={"k": 128, "m": 64}).to_json()
+
+
+def test_a_spent_budget_gives_a_feasible_plan_and_a_true_bound(monkeypatch):
+    best = autotile.tile("matmul_int8")
+    monkeypatch.setattr(search, "NODE_BUDGET", 1)
+    plan = check(autotile.tile("matmul_int8"))
+    assert plan.status == "feasible"
+    assert plan.lower_bound < best.cycles <= plan.cycles
+
+
+def test_top_plans_ascend_and_differ():
+    plans = autotile.tile("matmul_bias_gelu", top=6)
+    assert plans[0] == autotile.tile("matmul_bias_gelu")
+    assert [plan.cycles for plan in plans] == sorted(plan.cycles for plan in plans)
+    assert len({json.dumps([band.tiles for band in check(plan).bands]) for plan in plans}) == 6
+    assert {plan.lower_bound for plan in plans} == {plans[0].cycles}
+
+
+def test_a_failed_placement_is_cut_off_and_the_search_goes_on(write):
+    """The bytes add up in the two free ranges, and each buffer fits one, but not all three at once."""
+    nest = write("def f(X: f32[6000], Y: f32[6000], Z: f32[6000]):\n for i in range(6000):\n  Z[i] = X[i] + Y[i]\n")
+    target = write('base = "scratchpad"\nmemory.SRAM = { bytes = 12100, reserved = [[6000, 6100]] }')
+    assert check(autotile.tile(nest, target), {"SRAM": [[6000, 6100]]}).bands[0].tiles["i"] <= [750]
+    with pytest.raises(autotile.Infeasible, match=r"needs 12000 B and has 12000 B .* not in ranges"):
+        autotile.tile(nest, target, fix={"i": 1000})
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "tiles"),
+    [  # AKG's own answers, from its tiling log
+        ("matmul_cast", {"M": 1824, "N": 1024, "K": 30528}, {"m": [912, 912], "n": [16, 16], "k": [96, 16]}),
+        ("matmul", {"M": 32, "N": 1024, "K": 1024}, {"m": [32, 32], "n": [128, 16], "k": [1024, 512]}),
+    ],
+)
+def test_greedy_follows_akg(name, sizes, tiles):
+    assert autotile.tile(name, "ascend910", sizes=sizes, solver="greedy").bands[0].tiles == tiles
+
+
+@pytest.mark.parametrize("name", ["matmul", "softmax"])
+def test_cycles_beyond_floating_point_stay_exact(name):
+    sizes = dict.fromkeys(CUBE_KERNELS.get(name) or VECTOR_KERNELS[name], 2**40)
+    assert check(autotile.tile(name, sizes=sizes)).status == "optimal"
