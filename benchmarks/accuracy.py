@@ -39,11 +39,10 @@ def main() -> None:
     with parser.parse_args().timings.open(newline="") as file, tempfile.TemporaryDirectory() as folder:
         for row in csv.DictReader(file):
             plain = row["layout"] in ("RR", "RC") and (row["dtype"], row["batch"], row["buffers"]) == ("fp16", "1", "2")
-            if plain and row["l0_k"] and not row["notes"].startswith(("NOISY", "SUSPECT")):
-                try:
-                    errors[row["group"]].append(abs(modelled_us(row, Path(folder)) / float(row["time_us"]) - 1))
-                except autotile.Infeasible as error:
-                    print(f"{row['group']}: {str(error).splitlines()[0]}")
+            flagged = row["notes"].startswith(("NOISY", "SUSPECT"))
+            # l1_kb gives the right matrix a depth of its own in L1, which a plan cannot.
+            if plain and row["l0_k"] and not flagged and "l1_kb=" not in row["notes"]:
+                errors[row["group"]].append(abs(modelled_us(row, Path(folder)) / float(row["time_us"]) - 1))
     errors["all"] = [error for group in errors.values() for error in group]
     rows = ([name, len(e), f"{statistics.median(e):.0%}", f"{max(e):.0%}"] for name, e in errors.items())
     print("\n".join(table(["group", ">rows", ">median error", ">worst"], rows)))

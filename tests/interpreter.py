@@ -15,12 +15,6 @@ from autotile.ir.expr import COMPARISONS, Const, Load
 
 OPS = {name: getattr(np, name) for name in ("exp", "log", "sqrt", "tanh", "sin", "cos", "abs", "isnan", "isinf")}
 OPS |= {name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "mod", *COMPARISONS)}
-    for name in ["add", "sub", "mul", "neg", "floordiv", "mod", "lt", "le", "gt", "ge", "eq", "ne"]
-}
-OPS |= {
-    name: getattr(np, name)
-    for name in ["exp", "log", "sqrt", "tanh", "sin", "cos", "abs", "round", "isnan", "isinf", "real", "imag", "fmod"]
-}
 OPS |= {"div": np.divide, "pow": np.power, "max": max, "min": min, "erf": math.erf, "not": operator.not_}
 OPS |= {"rsqrt": lambda x: 1 / np.sqrt(x), "and": lambda a, b: a and b, "or": lambda a, b: a or b, "complex": complex}
 CASTS = {Kind.BOOL: bool, Kind.INT: int, Kind.FLOAT: float, Kind.COMPLEX: complex}

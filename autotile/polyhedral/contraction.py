@@ -100,7 +100,7 @@ def start_products_at_zero(kernel: Kernel, wanted: Callable[[Statement], bool]) 
             previous = last.get(statement.write.tensor, index)
             before = kernel.statements[previous]
             continues = previous in from_zero and before.nest == statement.nest
-            if (continues or is_zero_fill(before)) and _written(before) == _written(statement):
+            if (continues or is_zero_fill(before)) and written_box(before) == written_box(statement):
                 from_zero.add(index)
             else:
                 late.append(index)
@@ -149,7 +149,7 @@ def start_products_at_zero(kernel: Kernel, wanted: Callable[[Statement], bool]) 
     return structs.replace(kernel, tensors=builder.tensors, statements=tuple(itertools.chain(*slots)))
 
 
-def _written(statement: Statement) -> object:
+def written_box(statement: Statement) -> object:
     """The tensor, and the range of each subscript that is an iterator plus a constant."""
     return statement.write.tensor, [
         (statement.ranges[s.plain], s.const) if isinstance(s, Affine) and s.plain is not None else s

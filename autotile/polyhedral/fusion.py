@@ -9,6 +9,7 @@ from itertools import chain, groupby
 
 from autotile.ir.builder import MAX_LOOPS
 from autotile.polyhedral.band import Band
+from autotile.polyhedral.contraction import written_box
 from autotile.polyhedral.dependences import Analysis, Dependence
 from autotile.polyhedral.graphs import Partition, strong_components
 from autotile.polyhedral.legality import acyclic_band
@@ -87,7 +88,9 @@ class Fusion:
         for index in indices:
             sources = {d.source.statement for d in self._incoming[depth, index]}
             write = statements[index].write
-            fills = [s for s in sorted(sources & unread) if statements[s].write.tensor == write.tensor]
+            fills = [
+                s for s in sorted(sources & unread) if written_box(statements[s]) == written_box(statements[index])
+            ]
             unread -= sources
             pieces[index] = [
                 *(chain(*map(pieces.pop, fills[-1:])) if statements[index].reduction else ()),
