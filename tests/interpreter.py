@@ -175,7 +175,7 @@ class TiledRun:
         source = (self.before if self.prefetch and not region.carried else self.ddr)[region.tensor.name]
         axes = []
         for span in region.load:
-            if not all(isinstance(form, Affine) for form in span.forms):
+            if span.gathered or not all(isinstance(form, Affine) for form in span.forms):
                 axes.append(range(span.size))
                 continue
             used = sorted({k for form in span.forms for k in form.iterators})

@@ -153,10 +153,11 @@ def test_a_target_extends_its_base(write):
         ("[memory.UB]\nbyte = 3", r"unknown field `byte` - at `memory.UB`"),
         ('memory.UB.bytes = "184 KB"', "memory.UB.bytes: '184 KB' is not a size"),
         ("memory.UB.bytes = -1", "memory.UB.bytes"),
-        ("memory.ub.bytes = 1024", "unknown memory 'ub'; did you mean 'UB'"),
+        ("memory.ub.bytes = 1024", "no unit uses the memory ub; they use UB"),
         ("memory.UB.reserved = [[9, 3]]", "start < end"),
         ('path."DDR->UB".rate = nan', "path.DDR->UB.rate"),
-        ('vector.memory = "L1"', "unknown memory|no \\[path"),
+        ('vector.memory = "L1"', "no unit uses the memory UB"),
+        ("vector.scratch.cats = 8192", "did you mean 'cast'"),
         ("memory = [", "not valid TOML"),
     ],
 )
@@ -180,3 +181,8 @@ def test_a_stored_plan_of_format_1_opens_whole():
 def test_calls_from_threads():
     with ThreadPoolExecutor(4) as pool:
         assert len({plan.to_json() for plan in pool.map(autotile.tile, ["matmul_int8"] * 8)}) == 1
+
+
+def test_the_nearest_tiles_allow_for_a_cut(cli):
+    (rows,) = re.findall(r"--fix r=(\d+)", cli("tile", "softmax", "--fix", "r=768").err)
+    assert [cli("tile", "softmax", "--fix", f"r={int(rows) + more}").status for more in (0, 1)] == [0, 1]

@@ -205,3 +205,56 @@ def test_placement_against_brute_force(specs, free):
     offsets = place(blocks, free)
     assert (offsets is not None) == any(map(apart, itertools.product(*homes)))
     assert offsets is None or (apart(offsets) and all(o in own for o, own in zip(offsets, homes, strict=True)))
+
+
+PRODUCT = """
+def f(A: f16[4, 256, 256], B: f16[4, 256, 256], C: f32[4, 256, 256], D: f32[256, 256]):
+    for b in range(4):
+        for m in range(256):
+            for n in range(256):
+                {}
+                for k in range(256):
+                    {}
+"""
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        "C[b, m, n] += 0.125 * A[b, m, k] * B[b, k, n]",
+        "C[b, m, n] -= A[b, m, k] * B[b, k, n]",
+        "C[b, m, n] += A[b, m, k] * B[b // 2, n, k]",
+    ],
+)
+def test_scaled_and_grouped_products_reach_the_cube(update, write):
+    plan = check(autotile.tile(write(PRODUCT.format("C[b, m, n] = 0", update))))
+    assert [band.flows["A"] for band in plan.bands if "A" in band.flows] == [["DDR", "L1", "L0A"]]
+
+
+def test_a_fill_in_some_outer_iterations_is_not_the_cubes(write):
+    plan = autotile.tile(write(PRODUCT.format("if b == 2: D[m, n] = 0", "D[m, n] += A[b, m, k] * B[0, k, n]")))
+    assert any(band.flows.get("D", [""])[0] == "DDR" for band in plan.bands)
+
+
+def test_a_scalar_declared_at_the_top_is_still_private(write):
+    text = shipped_kernels()["batch_matmul_cast"].read_text().replace("acc: f32 = 0", "acc = 0")
+    text = text.replace("    for b in", "    acc: f32\n    for b in")
+    assert autotile.tile(write(text)) == autotile.tile("batch_matmul_cast")
+
+
+@pytest.mark.parametrize("index", ["(t + 1) % 200000", "t % 100000", "100000 * (t % 2)"])
+def test_a_subscript_that_jumps_far_is_gathered(index, write):
+    nest = write(f"def f(X: f32[200000], Y: f32[200000]):\n for t in range(200000):\n  Y[t] = X[{index}]\n")
+    assert check(autotile.tile(nest)).ddr_bytes == 2 * 4 * 200000
+
+
+def test_gathers_by_a_changing_index_are_kept_apart(write):
+    nest = """
+        def f(X: f32[1000000], Idx: i32[4096, 2], Y: f32[4096]):
+            for t in range(4096):
+                j: i32 = Idx[t, 0]
+                a: f32 = X[j]
+                j = Idx[t, 1]
+                Y[t] = a + X[j]
+        """
+    assert sum(b.tensor == "X" for band in autotile.tile(write(nest)).bands for b in band.buffers) == 2

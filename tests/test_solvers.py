@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 import autotile
 from autotile.api import planning
 from autotile.ir.pins import Pins
-from autotile.memory.placement import place_buffers
-from autotile.solve import search
+from autotile.solve import scip, search
 from autotile.solve.pool import Pool
 from autotile.solve.presolve import filtered
 from autotile.solve.scip import solve_ilp
@@ -113,7 +112,7 @@ def test_no_tiling_outside_the_candidates_is_better(target_file, problem):
         sizes = range(step, program.whole_tile(loop) + 1, step)
         choices.append([t for t in itertools.product(*([pin] if pin else sizes for pin in pins)) if t[0] >= t[-1]])
     tilings = sorted(itertools.product(*choices), key=model.cycles)
-    best = next(t for t in tilings if not model.broken(t) and isinstance(place_buffers(program, t, model.target), list))
+    best = next(t for t in tilings if model.place(t) is not None)
     assert search.search(model, "scip").solutions[0].cycles == model.cycles(best)
 
 
@@ -186,3 +185,49 @@ def test_greedy_follows_akg(name, sizes, tiles):
 def test_cycles_beyond_floating_point_stay_exact(name):
     sizes = dict.fromkeys(CUBE_KERNELS.get(name) or VECTOR_KERNELS[name], 2**40)
     assert check(autotile.tile(name, sizes=sizes)).status == "optimal"
+
+
+def test_a_halo_counts_in_whether_a_row_suits_the_grid(write):
+    nest = write(
+        """
+        def f(X: f16[256, 2002], F: f16[256, 3, 256], Y: f32[256, 2000]):
+            for o in range(256):
+                for w in range(2000):
+                    Y[o, w] = 0
+                    for r in range(3):
+                        for c in range(256):
+                            Y[o, w] += F[o, r, c] * X[c, w + r]
+        """
+    )
+    assert autotile.tile(nest).cycles == min(autotile.tile(nest, fix={"w": w}).cycles for w in range(16, 1025, 16))
+
+
+def test_pinning_the_best_plans_own_tiles_changes_nothing(write):
+    nest = write(
+        """
+        def f(X: f16[1024, 256], V: f16[256, 64], O: f32[1024, 64]):
+            p: f16[1024, 256]
+            for i in range(1024):
+                s: f32 = 0
+                for j in range(256):
+                    s += X[i, j]
+                for j in range(256):
+                    p[i, j] = X[i, j] / s
+                for d in range(64):
+                    O[i, d] = 0
+                    for j in range(256):
+                        O[i, d] += p[i, j] * V[j, d]
+        """
+    )
+    best = autotile.tile(nest)
+    assert autotile.tile(nest, fix={"1.i": best.bands[1].tiles["i"]}) == best
+
+
+def test_a_failure_of_the_lp_falls_back_on_enumeration(monkeypatch):
+    class Failing(scip.Model):
+        def optimize(self):
+            raise Exception("SCIP: error in LP solver!")
+
+    best = autotile.tile("matmul_int8")
+    monkeypatch.setattr(scip, "Model", Failing)
+    assert autotile.tile("matmul_int8") == best

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from autotile.ir.plan import Band, Plan
 from autotile.polyhedral import notation
+from autotile.polyhedral.contraction import looks_like_product
 from autotile.solve.model import Model
 from autotile.solve.planner import Planning
 
@@ -35,6 +36,14 @@ def _band(model: Model, band: Band, plan: Plan) -> Iterator[str]:
     program = model.program
     unit = "cube" if program.matrix else "vector"
     yield f"Cores: {band.cores} of {program.cores} ({unit}). Tiles a core: up to {band.tiles_per_core:,}."
+    if model.target.cube and not program.matrix:
+        for name in (m.statement.name for m in program.band.members if looks_like_product(m.statement)):
+            yield (
+                f"{name} is a sum of products that the cube cannot take. It needs two plain operands of one type "
+                f"({', '.join(model.target.cube.types)}), rectangular bounds, and m, n and k loops of unit stride."
+            )
+    if band.outer:
+        yield f"A dependence cycle runs through {', '.join(band.outer)}. If a scratch array causes it, declare that inside the loop."
     loops = {loop.name: loop for loop in model.loops}
     yield from table(
         ["loop", "kind", ">extent", *(f">{level} tile" for level in band.levels), ">core parts"],

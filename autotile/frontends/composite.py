@@ -61,8 +61,10 @@ def _kernel(composite: Composite) -> Kernel:
             outputs += _run(op, graph, results, targets)
         except InputError as error:
             raise InputError(error.cause, f"op_desc[{number}] ({op.name})") from None
-    for name in sorted(results - graph.values.keys()):
-        raise InputError(f"no op computes the output {name}")
+    for desc in composite.output_desc:
+        if desc.tensor_name not in graph.values:
+            raise InputError(f"no op computes the output {desc.tensor_name}")
+        graph.value(desc)  # refuses a shape that contradicts the op's
 
     live = set(needed(outputs))
     lowering = Lowering({})
@@ -70,7 +72,9 @@ def _kernel(composite: Composite) -> Kernel:
     stages = [_in_axis_order(stage) for stage in stages]
     split_axes(stages, lowering.tensors, frozen=_is_matmul)
     stages = [s if _is_matmul(s) else structs.replace(s, loops=_numbered(s)) for s in stages]
-    return assemble(composite.op, lowering.tensors.values(), stages, {})
+    shapes = {name: value.shape for name, value in graph.values.items()}
+    tensors = [structs.replace(tensor, declared=shapes.get(tensor.name)) for tensor in lowering.tensors.values()]
+    return assemble(composite.op, tensors, stages, {})
 
 
 def _run(op: OpDesc, graph: Graph, results: set[str], targets: set[str]) -> list[te.Tensor]:

@@ -16,6 +16,7 @@ from autotile.ir.dtypes import dtype_named
 from autotile.ir.expr import Expr, Load, apply
 from autotile.ir.isl import IN, OUT, PARAM, SET, Isl, affine_of
 from autotile.ir.kernel import Kernel, Role, Tensor, relation_text
+from autotile.ir.pins import integer
 
 _Union = TypeVar("_Union", isl.UnionSet, isl.UnionMap)
 _Reference = tuple[str, tuple[Affine, ...]]
@@ -33,6 +34,7 @@ def read_isl(
     reductions: Sequence[str],
     temporaries: Sequence[str],
 ) -> Kernel:
+    reductions, temporaries = ([names] if isinstance(names, str) else names for names in (reductions, temporaries))
     builder = KernelBuilder()
     reader = _Reader(builder.isl, sizes)
     domains = reader.domains(domain)
@@ -56,7 +58,9 @@ def read_isl(
             raise InputError(f"{tensor} has no type", "dtypes")
         dtype = dtype_named(dtypes if isinstance(dtypes, str) else dtypes[tensor])
         role: Role = "temporary" if tensor in temporaries else "output" if tensor in outputs else "input"
-        builder.declare(Tensor(tensor, dtype, tuple(map(int, shapes.get(tensor, accessed))), role))
+        builder.declare(
+            Tensor(tensor, dtype, tuple(integer(n, f"a size of {tensor}") for n in shapes.get(tensor, accessed)), role)
+        )
 
     loop_ids: dict[tuple[int, ...], int] = {}
     for statement in sorted(domains, key=paths.__getitem__):
@@ -102,7 +106,7 @@ class _Reader:
             if name not in self.sizes:
                 raise InputError(f"the parameter {name} has no value; pass sizes={{{name!r}: ...}}", place)
         self.parameters += [name for name in names if name not in self.parameters]
-        values = " and ".join(f"{name} = {int(self.sizes[name])}" for name in names)
+        values = " and ".join(f"{name} = {integer(self.sizes[name], f'the size {name}')}" for name in names)
         fixed = self.isl.set(f"[{', '.join(names)}] -> {{ : {values} }}")
         return parsed.intersect_params(fixed).project_out_all_params()
 
@@ -177,7 +181,10 @@ class _Reader:
                     path = []
                     break
             if len(path) != relation.dim(IN) + 1:
-                raise InputError(f"{name} is not in 2d+1 form, such as S[i, j] -> [0, i, 1, j, 0]", "schedule")
+                raise InputError(
+                    f"{name} is not in 2d+1 form with its loops in their order, such as S[i, j] -> [0, i, 1, j, 0]",
+                    "schedule",
+                )
             paths[name] = tuple(path)
         for name in domains:
             if name not in paths:

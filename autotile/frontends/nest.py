@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 
 from autotile.errors import InputError, Position, unknown
 from autotile.frontends.nest_values import OPERATORS, Scope, Variable
+from autotile.frontends.privatisation import privatised
 from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.builder import MAX_LOOPS, KernelBuilder, reads_data, unique
 from autotile.ir.dtypes import bool_
@@ -109,7 +110,7 @@ class _Reader:
                     if parameter.annotation is None:
                         raise InputError(f"{parameter.arg} needs a type, such as `{parameter.arg}: f16[M, K]`")
                     self.declare(parameter.arg, parameter.annotation, "input", _Context())
-            self.block(function.body, _Context())
+            self.block(privatised(function.body), _Context())
             tensors = self.builder.tensors
             for name in self.written:
                 if tensors[name].role == "input":

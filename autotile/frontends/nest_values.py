@@ -139,6 +139,8 @@ class Scope:
                 return literal(math.inf)
             case ast.Subscript(ast.Name(name)):
                 return self._element(name, _indices(node), node, depth)
+            case ast.Subscript(ast.Subscript()):
+                raise InputError("write an element as X[i, j], not X[i][j]")
             case ast.BinOp(left, op, right) if type(op) in OPERATORS:
                 return apply(OPERATORS[type(op)], self.value(left, depth), self.value(right, depth))
             case ast.UnaryOp(ast.UAdd(), operand):

@@ -168,13 +168,13 @@ def const(value: float, dtype: object = None) -> Node:
 
 def reduction(op: str, value: object, axis: Axis | Sequence[Axis] | None) -> Node:
     axes = list(axis) if isinstance(axis, tuple | list) else [axis]
-    if not builtins.all(isinstance(a, Axis) for a in axes):
+    if not builtins.all(isinstance(a, ReduceAxis) for a in axes):
         raise InputError("a reduction needs axis=, from te.reduce_axis")
     return Node("reduce", [node(value)], node(value).type.settled(), (op, axes))
 
 
-def sum(expr: object, axis: Axis | Sequence[Axis]) -> Node:
-    return reduction("add", expr, axis)
+def sum(expr: object, axis: Axis | Sequence[Axis], where: object = None) -> Node:
+    return reduction("add", expr if where is None else if_then_else(where, expr, 0), axis)
 
 
 def _extremum(op: str, expr: object, other: Any) -> Node:

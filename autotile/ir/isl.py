@@ -40,6 +40,15 @@ def affine_of(aff: isl.Aff, kind: isl.dim_type) -> Affine:
     return total // denominator.to_python()
 
 
+def inequalities(points: isl.Set, kind: isl.dim_type) -> list[tuple[Affine, ...]]:
+    """A set as alternatives, each a tuple of expressions that are all at least 0."""
+    parts = []
+    for part in points.compute_divs().get_basic_sets():
+        sides = [(affine_of(c.get_aff(), kind), c.is_equality()) for c in part.get_constraints()]
+        parts.append((*(side for side, _ in sides), *(side * -1 for side, equal in sides if equal)))
+    return parts
+
+
 class Isl:
     def __init__(self) -> None:
         self.context = isl.Context()

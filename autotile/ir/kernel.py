@@ -26,6 +26,7 @@ class Tensor(Struct, frozen=True):
     shape: tuple[int, ...]
     role: Role
     fractal: bool = False
+    declared: tuple[int, ...] | None = None  # the shape that its user knows, where `shape` is another view of it
 
 
 class Access(Struct, frozen=True):

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 from msgspec import structs
 
 from autotile.errors import InputError
-from autotile.ir.affine import ZERO, iterator
+from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.builder import unique
 from autotile.ir.dtypes import DType
+from autotile.ir.expr import Expr, Load, substitute, walk
 from autotile.ir.pins import EVERY_BUFFER
-from autotile.memory.program import Buffer, Dim, Move, Program, Shape, Step
-from autotile.polyhedral.band import Band
+from autotile.memory.program import Buffer, Dim, Move, Program, Route, Shape, Step
+from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints, Span
 from autotile.polyhedral.regions import Box, Region, regions
 from autotile.targets.schema import DDR, Target
+
+
+def buffers_in(values: Iterable[Expr]) -> list[str]:
+    loads = (node for value in values if not isinstance(value, Affine) for node in walk(value))
+    return list(dict.fromkeys(node.tensor for node in loads if isinstance(node, Load)))
 
 
 class Assembly:
@@ -34,6 +40,8 @@ class Assembly:
         self.accumulators: set[str] = set()
         self.resident: set[str] = set()  # buffers that hold data across the inner tile level
         self.carried: set[str] = set()
+        self.zeroed: dict[str, Member] = {}
+        self._subscripts: dict[object, tuple[Expr, ...]] = {}
         self._shapes: dict[object, Shape] = {}
 
     def loop_box(self, loops: Sequence[int]) -> Box:
@@ -59,8 +67,14 @@ class Assembly:
 
     def buffer(self, stem: str, tensor: str, memory: str, dtype: DType, box: Box, level: int) -> str:
         name = unique(f"{stem}_local_{memory}", self.buffers)
-        self.buffers[name] = Buffer(name, tensor, memory, dtype, self.shape(box, level, memory, dtype))
+        self.buffers[name] = Buffer(name, tensor, memory, dtype, box, self.shape(box, level, memory, dtype))
         return name
+
+    def in_band(self, member: Member, subscripts: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        key = (subscripts, member.iterators)
+        if key not in self._subscripts:
+            self._subscripts[key] = tuple(substitute(index, member.iterators) for index in subscripts)
+        return self._subscripts[key]
 
     def repeats(self, slot: int, inner: Sequence[int] = ()) -> tuple[tuple[int, int], ...]:
         around = self.band.enclosing(self.band.depth(slot))
@@ -74,7 +88,8 @@ class Assembly:
         slot: int,
         inner: Sequence[int] = (),
         bursts: Literal["rows", "merged", "elements"] = "rows",
-        indices: Sequence[str] = (),
+        routes: Sequence[Route] = (),
+        performs: Member | None = None,
     ) -> None:
         """A transfer between the buffer `near` and either another buffer or a region of DDR."""
         buffer, region = self.buffers[near], far if isinstance(far, Region) else None
@@ -89,11 +104,12 @@ class Assembly:
         (source, origin), (destination, goal) = ends if outward else ends[::-1]
         path = self.target.between(source, destination)
         assert path
+        indices = [index for route in routes for index in (*route.far, route.guard) if index]
         self.steps.append(
             Move(
                 label=f"{goal} = {origin}",
                 pipe=path.pipe,
-                buffers=(near, *indices) if isinstance(far, Region) else (near, far),
+                buffers=(near, *(buffers_in(indices) if isinstance(far, Region) else [far])),
                 slot=slot,
                 repeats=self.repeats(slot, inner),
                 path=path,
@@ -102,18 +118,22 @@ class Assembly:
                 bursts="blocks" if region and region.tensor.fractal else bursts,
                 region=region,
                 stores=outward,
+                routes=tuple(routes),
+                performs=performs,
             )
         )
 
     def program(self, levels: tuple[str, ...], cores: int, copies: Mapping[str, int]) -> Program:
         steps = sorted(self.steps, key=lambda step: step.slot)
+        if self.band.recurrence:  # its operations interleave, so all loads come before them and all stores after
+            steps.sort(key=lambda step: 2 * step.stores if isinstance(step, Move) else 1)
         uses: dict[str, list[int]] = defaultdict(list)
         for number, step in enumerate(steps):
             for name in step.buffers:
                 uses[name].append(number)
         moved = {step.buffers[0] for step in steps if isinstance(step, Move)}
         depths = [self.band.depth(step.slot) for step in steps]
-        loops = [[n for n, depth in enumerate(depths) if depth > d] for d in range(len(self.band.stepped))]
+        inside = [[n for n, depth in enumerate(depths) if depth > d] for d in range(len(self.band.stepped))]
 
         buffers = []
         for name, buffer in self.buffers.items():
@@ -123,7 +143,7 @@ class Assembly:
             if count > 1 or name in self.resident or self.band.recurrence:
                 first, last = 0, len(steps) - 1  # in flight, or in use, across iterations of an inner loop
             elif any(depths[n] > shallowest for n in uses[name]):
-                first, last = min(first, loops[shallowest][0]), max(last, loops[shallowest][-1])
+                first, last = min(first, inside[shallowest][0]), max(last, inside[shallowest][-1])
             buffers.append(structs.replace(buffer, copies=count, alloc=first, erase=last + 1))
         return Program(
             self.band,
@@ -135,6 +155,7 @@ class Assembly:
             self.flows,
             tuple(buffers),
             tuple(steps),
+            self.zeroed,
         )
 
     def _copies(self, buffer: Buffer, moved: bool, pins: Mapping[str, int]) -> int:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from fractions import Fraction
 
 from autotile.ir.dtypes import DTYPES
-from autotile.ir.expr import Load, substitute
+from autotile.ir.expr import Load, Op
 from autotile.memory.assembly import Assembly
 from autotile.memory.cube_match import CubeBand
-from autotile.memory.program import Operation, Program
+from autotile.memory.program import Action, Operation, Program, Route
 from autotile.memory.vector import VectorLowering
 from autotile.polyhedral.band import Member
 from autotile.polyhedral.dependences import Reference
@@ -41,11 +41,14 @@ class CubeLowering:
             left = self._operand(member, product.left, self.cube.left)
             right = self._operand(member, product.right, self.cube.right)
             result = self._accumulator(member)
+            value = Op("mul", (left, right), result.dtype)
             assembly.steps.append(
                 Operation(
-                    label=f"{result} += {left} x {right}",
+                    label=f"{result.tensor} += {left.tensor} x {right.tensor}",
                     pipe=self.cube.pipe,
-                    buffers=(result, left, right),
+                    buffers=(result.tensor, left.tensor, right.tensor),
+                    performs=member,
+                    action=Action(member, result, value, "add"),
                     slot=self.innermost,
                     repeats=assembly.repeats(self.innermost, self.band.order),
                     dims=assembly.shape(assembly.loop_box((m, n, k)), 1, self.cube.left, DTYPES["u8"], 1),
@@ -62,7 +65,7 @@ class CubeLowering:
     def _written(self, member: Member) -> Region:
         return self.assembly.region_of[Reference(member.index, len(member.statement.accesses) - 1)]
 
-    def _operand(self, member: Member, load: Load, memory: str) -> str:
+    def _operand(self, member: Member, load: Load, memory: str) -> Load:
         assembly, staging = self.assembly, self.cube.staging
         number = [access.element for access in member.statement.accesses].index(load)
         region = assembly.region_of[Reference(member.index, number)]
@@ -73,7 +76,7 @@ class CubeLowering:
             assembly.resident.add(name)
             assembly.flows.setdefault(tensor.name, [DDR, staging, memory])
             assembly.move(name, region, False, region.depth)
-        forms = tuple(substitute(index, member.iterators) for index in load.subscripts)
+        forms = assembly.in_band(member, load.subscripts)
         key = (tensor.name, forms, memory)
         if key not in self.operands:
             box = tuple(
@@ -82,33 +85,38 @@ class CubeLowering:
             )
             source = self.staged[id(region)]
             self.operands[key] = assembly.buffer(source, tensor.name, memory, tensor.dtype, box, 1)
-            assembly.move(self.operands[key], source, False, self.innermost, self.band.order)
-        return self.operands[key]
+            routes = [Route(member, forms, forms)]
+            assembly.move(self.operands[key], source, False, self.innermost, self.band.order, routes=routes)
+        return Load(self.operands[key], forms, tensor.dtype)
 
-    def _accumulator(self, member: Member) -> str:
-        region = self._written(member)
+    def _accumulator(self, member: Member) -> Load:
+        assembly, region, dtype = self.assembly, self._written(member), DTYPES[self.match.rule.accumulator]
         tensor = region.tensor.name
         if tensor not in self.accumulators:
             # As in AKG, a name spells the way from DDR.
             stem = "_local_".join([tensor, *self.route[-2:0:-1]])
-            dtype = DTYPES[self.match.rule.accumulator]
-            name = self.assembly.buffer(stem, tensor, self.cube.accumulator, dtype, region.box, 1)
-            self.assembly.resident.add(name)
-            self.assembly.flows[tensor] = [self.cube.accumulator]
+            name = assembly.buffer(stem, tensor, self.cube.accumulator, dtype, region.box, 1)
+            assembly.resident.add(name)
+            assembly.flows[tensor] = [self.cube.accumulator]
+            assembly.zeroed[name] = self.band.member[region.references[0].statement]
             self.accumulators[tensor] = (region, name)
-        return self.accumulators[tensor][1]
+        return Load(self.accumulators[tensor][1], assembly.in_band(member, member.statement.write.subscripts), dtype)
 
     def _drain(self, tensor: str, vector: VectorLowering) -> None:
-        region, source = self.accumulators[tensor]
-        if tensor in self.match.riders:
-            region = self._written(self.match.riders[tensor])
-        flow = self.assembly.flows[region.tensor.name] = list(self.route[:-1])
+        assembly, (region, source) = self.assembly, self.accumulators[tensor]
+        member, rider = assembly.zeroed[source], self.match.riders.get(tensor)
+        near = far = assembly.in_band(member, member.statement.write.subscripts)
+        if rider:
+            region, far = self._written(rider), assembly.in_band(rider, rider.statement.write.subscripts)
+        routes = [Route(member, near, far)]
+        flow = assembly.flows[region.tensor.name] = list(self.route[:-1])
         if len(self.route) == 2:
             if region.store is not None:
-                self.assembly.move(source, region, True, self.last, self.outputs)
+                assembly.move(source, region, True, self.last, self.outputs, routes=routes, performs=rider)
                 flow.append(DDR)
             return
         home = vector.home(region, self.last)
-        self.assembly.move(source, home, True, self.last, self.outputs)
+        assembly.move(source, home, True, self.last, self.outputs, routes=routes, performs=rider)
+        vector.written[id(region)].append(Route(member, far, far))
         if all(self._written(member) is not region for member in self.match.epilogue):
             vector.store(region, self.last)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from msgspec import Struct
 
 from autotile.ir.affine import Affine
-from autotile.ir.expr import Expr, Load, Op, substitute
+from autotile.ir.expr import Expr, Load, Op, iterators, substitute
 from autotile.ir.kernel import Statement
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.contraction import Contraction, contraction, is_zero_fill
@@ -65,12 +65,19 @@ def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | Non
     if any(load.tensor in written for product in products.values() for load in (product.left, product.right)):
         return None
 
+    depth = len(band.outer)
+    reduced = [place for place, loop in enumerate(band.loops) if loop.kind == "reduced" and loop.extent > 1]
     rule, on_cube, riders = target.cube.types[dtype.name], set(products), {}
     for name in dict.fromkeys(band.member[index].statement.write.tensor for index in products):
         fill, *later = users[name]
         rest = [member for member in later if member.index not in products]
-        if not is_zero_fill(fill.statement) or len(forms[name]) > 1 or later[len(later) - len(rest) :] != rest:
+        own = later[: len(later) - len(rest)]
+        products_first = all(member.index in products for member in own)
+        every_run = all(m.statement.ranges[:depth] == fill.statement.ranges[:depth] for m in later)
+        if not (is_zero_fill(fill.statement) and every_run and products_first) or len(forms[name]) > 1:
             return None
+        if any(k in reduced for index in next(iter(forms[name])) for k in iterators(index)):
+            return None  # it is drained once, after all the reduced loops
         on_cube.add(fill.index)
         private = analysis.kernel.tensors[name].role == "temporary" and analysis.readers[name] <= band.member.keys()
         if private and len(rest) == 1:
@@ -81,7 +88,6 @@ def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | Non
     on_cube.update(member.index for member in riders.values())
 
     epilogue = tuple(member for member in band.members if member.index not in on_cube)
-    reduced = [place for place, loop in enumerate(band.loops) if loop.kind == "reduced" and loop.extent > 1]
     if any(member.schedule[place] is not None for member in epilogue for place in reduced):
         return None
     if epilogue and not target.between(target.cube.accumulator, target.vector.memory):

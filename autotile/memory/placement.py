@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from autotile.memory.program import Program, Tiling
@@ -20,18 +20,27 @@ class Block(NamedTuple):
     erase: int
 
 
-def place_buffers(program: Program, tiling: Tiling, target: Target) -> list[int] | str:
-    """The offset of each buffer, or the name of a memory in which they find no room."""
-    offsets = [0] * len(program.buffers)
+def place_buffers(program: Program, tiling: Tiling, target: Target) -> list[int] | None:
+    """The offset of each buffer, if all find room."""
+    offsets: dict[int, int] = {}
+    for _, numbers, placed in _by_memory(program, tiling, target):
+        if placed is None:
+            return None
+        offsets |= zip(numbers, placed, strict=True)
+    return [offsets[k] for k in range(len(offsets))]
+
+
+def crowded_memory(program: Program, tiling: Tiling, target: Target) -> str | None:
+    return next((name for name, _, placed in _by_memory(program, tiling, target) if placed is None), None)
+
+
+def _by_memory(program: Program, tiling: Tiling, target: Target) -> Iterator[tuple[str, list[int], list[int] | None]]:
     sizes = program.sizes(tiling)
     for name, memory in target.memory.items():
-        own = [(k, b) for k, b in enumerate(program.buffers) if b.memory == name]
-        placed = place([Block(sizes[k] * b.copies, b.alloc, b.erase) for k, b in own], memory.free)
-        if placed is None:
-            return name
-        for (k, _), offset in zip(own, placed, strict=True):
-            offsets[k] = offset
-    return offsets
+        own = {
+            k: Block(sizes[k] * b.copies, b.alloc, b.erase) for k, b in enumerate(program.buffers) if b.memory == name
+        }
+        yield name, list(own), place(list(own.values()), memory.free)
 
 
 def place(blocks: Sequence[Block], free: Sequence[range]) -> list[int] | None:

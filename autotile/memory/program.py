@@ -10,12 +10,15 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from autotile.ir.dtypes import DType
-from autotile.polyhedral.band import Band
+from autotile.ir.expr import Expr, Load
+from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.footprint import Span
-from autotile.polyhedral.regions import Region
+from autotile.polyhedral.regions import Box, Region
 from autotile.targets.schema import Path
 
 Tiling = tuple[tuple[int, ...], ...]  # per loop, its tile at each level, outermost first
+
+SLOT = "slot"  # the operator that numbers the indices of a gather, by the loops that they depend on
 
 
 def ceil_div(a: Any, b: Any) -> Any:
@@ -48,7 +51,8 @@ class Buffer(Struct, frozen=True):
     tensor: str
     memory: str
     dtype: DType
-    dims: Shape
+    box: Box  # a span for each dimension of the tensor
+    dims: Shape  # those that are stored
     copies: int = 1
     alloc: int = 0
     erase: int = 0
@@ -57,12 +61,32 @@ class Buffer(Struct, frozen=True):
         return [int(dim.width(tiling)) for dim in self.dims]
 
 
+class Action(Struct, frozen=True):
+    """What an operation computes for each instance of `member`. Loads name buffers, in the band's iterators."""
+
+    member: Member
+    write: Load
+    value: Expr
+    reduction: str | None = None
+    guard: Expr | None = None
+
+
+class Route(Struct, frozen=True):
+    """For each instance of `member`, an element of a transfer's near buffer and its place at the far end."""
+
+    member: Member
+    near: tuple[Expr, ...]
+    far: tuple[Expr, ...]
+    guard: Expr | None = None
+
+
 class Step(Struct, frozen=True, kw_only=True):
     label: str
     pipe: str
     buffers: tuple[str, ...]  # all that it touches
     slot: int
     repeats: tuple[tuple[int, int], ...]  # the (loop, level) pairs around it, but those dealt to cores
+    performs: Member | None = None  # the statement that takes effect here
 
 
 class Move(Step, frozen=True, kw_only=True):
@@ -75,6 +99,7 @@ class Move(Step, frozen=True, kw_only=True):
     bursts: Literal["rows", "merged", "elements", "blocks"]
     region: Region | None = None  # if the far end is DDR
     stores: bool = False
+    routes: tuple[Route, ...] = ()  # a load from DDR has one only to gather by; it moves the region's box
 
 
 class Operation(Step, frozen=True, kw_only=True):
@@ -84,6 +109,7 @@ class Operation(Step, frozen=True, kw_only=True):
     start: Fraction
     per_element: Fraction
     serial: Shape = ()
+    action: Action | None = None  # none if its result stays in a register
 
 
 class Program(Struct, frozen=True):
@@ -96,6 +122,7 @@ class Program(Struct, frozen=True):
     flows: dict[str, list[str]]
     buffers: tuple[Buffer, ...]
     steps: tuple[Step, ...]
+    zeroed: dict[str, Member]  # the cube's accumulators, each with the statement that clears it
 
     def whole_tile(self, loop: int) -> int:
         """The largest tile. The cube computes on padding too, so there it is the padded extent."""

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
 
-from autotile.ir.affine import ZERO, Affine
+from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.builder import unique
-from autotile.ir.dtypes import DType, u8
+from autotile.ir.dtypes import DType, i32, u8
 from autotile.ir.expr import Const, Expr, Load, Op, iterators
 from autotile.ir.kernel import BLOCK
-from autotile.memory.assembly import Assembly
-from autotile.memory.program import Operation
+from autotile.memory.assembly import Assembly, buffers_in
+from autotile.memory.program import SLOT, Action, Operation, Route
 from autotile.polyhedral.band import Member
 from autotile.polyhedral.dependences import Reference
 from autotile.polyhedral.footprint import Span
@@ -24,7 +24,7 @@ from autotile.targets.schema import DDR, exact
 def _lane(span: Span, assembly: Assembly) -> int | None:
     """The longest loop that steps through a dimension element by element."""
     form = span.forms[0]
-    steps = [k for k, c in form.terms if abs(c) == 1] if isinstance(form, Affine) else []
+    steps = [k for k, c in form.terms if abs(c) == 1] if isinstance(form, Affine) and not span.gathered else []
     loops = [k for k in span.loops if k in steps and assembly.band.loops[k].extent > 1]
     return max(loops, key=lambda k: assembly.band.loops[k].extent, default=None)
 
@@ -63,9 +63,10 @@ class VectorLowering:
         self.assembly, self.level, self.inner = assembly, level, inner
         self.unit = assembly.target.vector
         self.homes: dict[int, str] = {}  # buffers, by the id of their region
+        self.written: dict[int, list[Route]] = defaultdict(list)
         self._temporaries: dict[str, int] = {}
 
-    def home(self, region: Region, slot: int) -> str:
+    def home(self, region: Region, slot: int, gather: Sequence[Route] = ()) -> str:
         """The region's buffer, loaded before its first use if it must be."""
         if id(region) not in self.homes:
             assembly, tensor = self.assembly, region.tensor
@@ -76,18 +77,17 @@ class VectorLowering:
                 assembly.carried.add(name)
             if region.load is not None:
                 slot = slot if assembly.band.depth(slot) == region.depth else region.depth
-                assembly.move(name, region, False, slot, self.inner, "merged")
+                assembly.move(name, region, False, slot, self.inner, "merged", gather)
                 if flow[0] == self.unit.memory:
                     flow.insert(0, DDR)
         return self.homes[id(region)]
 
-    def store(self, region: Region, slot: int, indices: Sequence[str] = ()) -> None:
-        """`indices` are the buffers that say which elements were written."""
+    def store(self, region: Region, slot: int) -> None:
         if region.store is None:
             return
-        band = self.assembly.band
+        band, routes = self.assembly.band, self.written[id(region)]
         slot = slot if band.depth(slot) == region.depth else 2 * len(band.stepped) - region.depth
-        self.assembly.move(self.homes[id(region)], region, True, slot, self.inner, _store_bursts(region.store), indices)
+        self.assembly.move(self.homes[id(region)], region, True, slot, self.inner, _store_bursts(region.store), routes)
         flow = self.assembly.flows[region.tensor.name]
         if flow[-1] == self.unit.memory:
             flow.append(DDR)
@@ -96,14 +96,11 @@ class VectorLowering:
         """In their own slots, or all in the given one."""
         results = [self._region(member, len(member.statement.accesses) - 1) for member in members]
         last = {id(region): member for region, member in zip(results, members, strict=True)}
-        indices: dict[int, list[str]] = defaultdict(list)
         for member, region in zip(members, results, strict=True):
             own = member.slot if slot is None else slot
-            statement = _Statement(self, member, own)
-            statement.lower()
-            indices[id(region)] += statement.indices
+            self.written[id(region)].append(StatementLowering(self, member, own).lower())
             if last[id(region)] is member:
-                self.store(region, own, indices[id(region)])
+                self.store(region, own)
 
     def _region(self, member: Member, access: int) -> Region:
         return self.assembly.region_of[Reference(member.index, access)]
@@ -124,7 +121,9 @@ def _store_bursts(box: Box) -> Literal["merged", "elements"]:
     return "merged"
 
 
-class _Statement:
+class StatementLowering:
+    """Turns each value into one that reads buffers. On a unit with temporaries, that is a single load."""
+
     def __init__(self, lowering: VectorLowering, member: Member, slot: int) -> None:
         self.lowering, self.assembly, self.unit = lowering, lowering.assembly, lowering.unit
         self.member, self.statement, self.slot = member, member.statement, slot
@@ -132,9 +131,7 @@ class _Statement:
         regions = [self.assembly.region_of[Reference(member.index, n)] for n in range(len(accesses))]
         self.result = regions[-1]
         self.operands = {access.element: region for access, region in zip(accesses[:-1], regions, strict=False)}
-        self.values: dict[Expr, str | None] = {}
-        self.held: list[str | None] = []  # buffers that stay until the statement's last operation
-        self.indices: list[str] = []
+        self.values: dict[Expr, Expr] = {}
         self.layout = self._layout(regions[::-1])
 
     def _loops(self, value: Expr) -> set[int]:
@@ -153,87 +150,100 @@ class _Statement:
         order = [*own, *max(boxes, key=lambda box: len(set(box)))]
         return list(dict.fromkeys(reversed(order)))[::-1]
 
-    def lower(self) -> None:
+    def lower(self) -> Route:
+        """Gives the elements that the statement writes."""
         statement = self.statement
-        value, dtype = statement.value, statement.write.element.dtype
-        masks = [self._value(e) for e in (statement.guard, *statement.write.subscripts) if isinstance(e, Load | Op)]
-        self.indices = [name for name in masks if name]
-        self.held += masks
-        loops = self._loops(statement.write.element) | self._loops(value)
-        args: Sequence[Expr]
+        value, element = statement.value, statement.write.element
+        guard = statement.guard and self._value(statement.guard)
+        loops = self._loops(element) | self._loops(value)
         if statement.reduction:
-            op, args, loops = statement.reduction, (value,), set(self.layout)
+            op, loops, result = statement.reduction, set(self.layout), self._value(value)
+            if self.unit.repeat_bytes and self.layout and self.layout[-1] not in self._loops(element):
+                op = f"row_{op}"
         elif isinstance(value, Op):
-            op, args = value.op, value.args
+            op, result = value.op, self._apply(value)
+        elif isinstance(value, Load):
+            op, result = "transpose" if self._crosswise(value) else "copy", self._fetch(value)
         else:
-            op, args = (
-                "transpose" if self._crosswise(value) else "copy" if isinstance(value, Load) else "fill",
-                (value,),
-            )
-        operands = [self._fetch(arg) if op == "transpose" else self._value(arg) for arg in args]
-        result = self.lowering.home(self.result, self.slot)
+            op, result = "fill", self._value(value)
+        route = self._route(self.result, element, guard)
+        write = Load(self._home(self.result, route), route.near, element.dtype)
+        operands = result.args if isinstance(result, Op) and not statement.reduction else (result,)
         if statement.reduction:
-            self.assembly.accumulators.update([result] if loops - self._loops(statement.write.element) else [])
-            along_rows = self.layout and self.layout[-1] not in self._loops(statement.write.element)
-            op = f"row_{op}" if along_rows and self.unit.repeat_bytes else op
-            operands.append(result)
-        self._emit(op, result, operands, loops, [dtype, *(arg.dtype for arg in args)])
+            operands += (write,)
+            if loops - self._loops(element):
+                self.assembly.accumulators.add(write.tensor)
+        self._emit(op, operands, loops, element.dtype, Action(self.member, write, result, statement.reduction, guard))
+        return route
 
-    def _crosswise(self, value: Expr) -> bool:
+    def _crosswise(self, value: Load) -> bool:
         """Whether an operand is laid out across the direction in which the unit runs."""
-        if not isinstance(value, Load) or not self.layout or not self.unit.repeat_bytes:
+        if not self.layout or not self.unit.repeat_bytes:
             return False
         spans = _stored(self.operands[value].box)
         return self.layout[-1] in self._loops(value) and bool(spans) and self.layout[-1] not in spans[-1].loops
 
-    def _fetch(self, load: Expr) -> str:
-        assert isinstance(load, Load)
-        self.held += [self._value(index) for index in load.subscripts if isinstance(index, Load | Op)]
-        name = self.lowering.home(self.operands[load], self.slot)
-        if not self.unit.repeat_bytes:  # one element goes through all the operators before the next
-            self.held.append(name)
-        return name
+    def _route(self, region: Region, load: Load, guard: Expr | None = None) -> Route:
+        """In a gathered dimension, the place in the buffer follows the loops and not the index."""
+        far = self.assembly.in_band(self.member, load.subscripts)
+        if not any(span.gathered or not isinstance(index, Affine) for span, index in zip(region.box, far, strict=True)):
+            return Route(self.member, far, far)
+        far = tuple(map(self._value, load.subscripts))
+        near = tuple(
+            Op(SLOT, tuple(map(iterator, span.loops)), i32) if span.gathered else index
+            for span, index in zip(region.box, far, strict=True)
+        )
+        if near == far:  # the buffer holds the whole dimension, and moves as a box
+            return Route(self.member, near, ())
+        return Route(self.member, near, far, guard)
 
-    def _value(self, value: Expr) -> str | None:
-        """The buffer that holds a value. A constant is an immediate, and has none."""
+    def _home(self, region: Region, route: Route) -> str:
+        gather = [route] if any(span.gathered for span in region.box) else []
+        return self.lowering.home(region, self.slot, gather)
+
+    def _fetch(self, load: Load) -> Load:
+        route = self._route(self.operands[load], load)
+        return Load(self._home(self.operands[load], route), route.near, load.dtype)
+
+    def _apply(self, value: Op) -> Op:
+        return Op(value.op, tuple(map(self._value, value.args)), value.dtype)
+
+    def _value(self, value: Expr) -> Expr:
         if value not in self.values:
             self.values[value] = self._compute(value)
         return self.values[value]
 
-    def _compute(self, value: Expr) -> str | None:
-        if isinstance(value, Const) or (isinstance(value, Affine) and not self._loops(value)):
-            return None
-        if isinstance(value, Load):
-            if value not in self.operands:  # in an arm of a condition that never holds
-                return None
-            if not self._crosswise(value):
-                return self._fetch(value)
-        op, args = (value.op, value.args) if isinstance(value, Op) else ("iota", ())
-        operands = [self._value(arg) for arg in args]
-        if isinstance(value, Load):
-            op, operands = "transpose", [self._fetch(value)]
-        loops, dtype = self._loops(value), value.dtype.settled()
-        result = None
+    def _compute(self, value: Expr) -> Expr:
+        result: Expr
+        if isinstance(value, Affine):
+            return value.substitute(self.member.iterators)
+        if isinstance(value, Const):
+            return value
+        if isinstance(value, Op):
+            op, result = value.op, self._apply(value)
+            operands = result.args
+        elif value not in self.operands:  # in an arm of a condition that never holds
+            return Const(0, value.dtype)
+        elif self._crosswise(value):
+            op, result = "transpose", self._fetch(value)
+            operands = (result,)
+        else:
+            return self._fetch(value)
+        loops, action = self._loops(value), None
         if self.unit.repeat_bytes:
-            box = self.assembly.loop_box([k for k in self.layout if k in loops and k not in self.member.serial])
-            result = self.lowering.temporary(self.statement.write.tensor, dtype, box)
-        self._emit(op, result, operands, loops, [dtype, *(arg.dtype for arg in args)])
-        return result
+            own = [k for k in self.layout if k in loops and k not in self.member.serial]
+            name = self.lowering.temporary(self.statement.write.tensor, value.dtype, self.assembly.loop_box(own))
+            action = Action(self.member, Load(name, tuple(map(iterator, own)), value.dtype), result)
+        self._emit(op, operands, loops, value.dtype, action)
+        return action.write if action else result
 
-    def _emit(
-        self,
-        op: str,
-        result: str | None,
-        operands: Sequence[str | None],
-        loops: set[int],
-        dtypes: Sequence[DType],
-    ) -> None:
+    def _emit(self, op: str, operands: Sequence[Expr], loops: set[int], dtype: DType, action: Action | None) -> None:
         assembly, unit, level = self.assembly, self.unit, self.lowering.level
-        names = [name for name in operands if name]
-        widest = max((dtype.settled() for dtype in dtypes), key=lambda dtype: dtype.bits)
-        default = unit.cycles["binary" if len(names) > 1 or op.startswith("row_") else "unary"]
+        tensors = [operand for operand in operands if isinstance(operand, Load | Op)]
+        widest = max([dtype, *(operand.dtype.settled() for operand in operands)], key=lambda dtype: dtype.bits)
+        default = unit.cycles["binary" if len(tensors) > 1 or op.startswith("row_") else "unary"]
         cycles = exact(unit.cycles.get(op, default)[widest.bits > 16])
-        touched = [*([result] if result else []), *names, *(name for name in self.held if name)]
+        touched = buffers_in([action.write, *tensors, *([action.guard] if action.guard else [])] if action else tensors)
         if op in unit.scratch:
             scratch = Span(unit.scratch[op], (ZERO,), (), ())
             touched.append(self.lowering.temporary(self.statement.write.tensor, u8, (scratch,)))
@@ -241,16 +251,20 @@ class _Statement:
         box = assembly.loop_box([k for k in self.layout if k in loops and k not in serial])
         # A reduction along rows takes at least one repeat for each.
         row_bytes = unit.repeat_bytes if op.startswith("row_") else None
+        names = ", ".join(operand.tensor if isinstance(operand, Load) else "a register" for operand in tensors)
+        final = action is not None and action.write.tensor == self.lowering.homes.get(id(self.result))
         assembly.steps.append(
             Operation(
-                label=f"{result or 'a register'} = {op}({', '.join(names)})",
+                label=f"{action.write.tensor if action else 'a register'} = {op}({names})",
                 pipe=unit.pipe,
-                buffers=tuple(dict.fromkeys(touched)),
+                buffers=tuple(touched),
                 slot=self.slot,
                 repeats=assembly.repeats(self.slot, self.lowering.inner),
+                performs=self.member if final else None,
                 dims=assembly.shape(box, level, unit.memory, widest, row_bytes),
                 start=exact(unit.start),
                 per_element=cycles * widest.bits / (8 * unit.repeat_bytes) if unit.repeat_bytes else cycles,
                 serial=assembly.shape(assembly.loop_box(serial), level, unit.memory, u8, 1) if serial else (),
+                action=action,
             )
         )

@@ -32,6 +32,7 @@ class Member(Struct, frozen=True):
     schedule: tuple[Affine | None, ...]  # the band's loops, in the statement's; None for one that it lacks
     slot: int = 0
     serial: frozenset[int] = frozenset()  # loops along which its instances must run one by one
+    carrying: frozenset[int] = frozenset()  # the same, as the statement's own iterators
 
 
 class Band(Struct, frozen=True, dict=True):

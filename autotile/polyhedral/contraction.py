@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from functools import reduce
 
 from msgspec import Struct, structs
 
 from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.builder import KernelBuilder, unique
 from autotile.ir.dtypes import promote
-from autotile.ir.expr import Const, Expr, Load, Op, substitute
+from autotile.ir.expr import Const, Expr, Load, Op, apply, cast, iterators, substitute, walk
 from autotile.ir.isl import box_constraints, set_text
 from autotile.ir.kernel import Kernel, Statement, Tensor
 
@@ -41,7 +42,7 @@ def contraction(statement: Statement, depth: int = 0) -> Contraction | None:
         or result.tensor in (a.tensor, b.tensor)
     ):
         return None
-    if not all(isinstance(s, Affine) and s.linear for load in (a, b, result) for s in load.subscripts):
+    if not all(isinstance(s, Affine) for load in (a, b, result) for s in load.subscripts):
         return None
     in_a, in_b, in_result = map(_dimensions, (a, b, result))
     if len(set(in_result.values())) < len(in_result) or None in in_result.values():
@@ -68,6 +69,12 @@ def contraction(statement: Statement, depth: int = 0) -> Contraction | None:
     return Contraction(a, b, m, n, k) if (in_result[m] or 0) < (in_result[n] or 0) else Contraction(b, a, n, m, k)
 
 
+def looks_like_product(statement: Statement) -> bool:
+    """Whether it sums a product of which two factors each have a loop that the other lacks."""
+    loops = [iterators(factor) for factor in _factors(statement.value)] if statement.reduction == "add" else []
+    return any(a - b and b - a for a, b in itertools.combinations(loops, 2))
+
+
 def _uncast(value: Expr) -> Expr:
     """Without the casts that lose nothing."""
     while isinstance(value, Op) and value.op == "cast" and promote(value.args[0].dtype, value.dtype) == value.dtype:
@@ -79,9 +86,8 @@ def _dimensions(load: Load) -> dict[int, int | None]:
     """For each iterator, the one dimension that it steps through by 1, or None if it does anything else."""
     found: dict[int, int | None] = {}
     for dim, index in enumerate(load.subscripts):
-        for atom, coefficient in index.terms if isinstance(index, Affine) else ():
-            assert isinstance(atom, int)
-            found[atom] = dim if coefficient == 1 and atom not in found else None
+        steps = dict(index.terms) if isinstance(index, Affine) and index.linear else {}
+        found |= {k: dim if steps.get(k) == 1 and k not in found else None for k in sorted(iterators(index))}
     return found
 
 
@@ -91,16 +97,18 @@ def is_zero_fill(statement: Statement) -> bool:
 
 
 def start_products_at_zero(kernel: Kernel, wanted: Callable[[Statement], bool]) -> Kernel:
-    """Rewrite `C += A B` on a C that holds data as `P = 0; P += A B; C += P`: a cube starts from zero."""
+    """Rewrite `C += alpha A B` as `P = 0; P += A B; C += alpha P`: a cube starts from zero, and has no scale."""
     last: dict[str, int] = {}  # the latest statement to touch each tensor
+    written = {statement.write.tensor for statement in kernel.statements}
     late = []
     from_zero: set[int] = set()
     for index, statement in enumerate(kernel.statements):
-        if wanted(statement):
+        bare, scales = _unscaled(statement, written)
+        if wanted(bare):
             previous = last.get(statement.write.tensor, index)
             before = kernel.statements[previous]
             continues = previous in from_zero and before.nest == statement.nest
-            if (continues or is_zero_fill(before)) and written_box(before) == written_box(statement):
+            if (continues or is_zero_fill(before)) and written_box(before) == written_box(statement) and not scales:
                 from_zero.add(index)
             else:
                 late.append(index)
@@ -113,7 +121,7 @@ def start_products_at_zero(kernel: Kernel, wanted: Callable[[Statement], bool]) 
     loop_ids = itertools.count(1 + max(loop for statement in kernel.statements for loop in statement.nest))
     slots = [[statement] for statement in kernel.statements]
     for index in late:
-        statement = kernel.statements[index]
+        statement, scales = _unscaled(kernel.statements[index], written)
         result = statement.write.element
         kept = _dimensions(result)
         for depth in (k for k in range(len(statement.loops)) if k not in kept):
@@ -125,12 +133,13 @@ def start_products_at_zero(kernel: Kernel, wanted: Callable[[Statement], bool]) 
         name = unique(f"{result.tensor}_product", builder.tensors)
         builder.declare(Tensor(name, result.dtype, kernel.tensors[result.tensor].shape, "temporary"))
         partial = structs.replace(result, tensor=name)
+        scaled = reduce(lambda a, b: apply("mul", a, b), scales, cast(partial, result.dtype))
         own = [k for k in range(len(statement.loops)) if k < depth or k in kept]
         places = [iterator(own.index(k)) if k in own else ZERO for k in range(len(statement.loops))]
         domain = set_text(len(own), box_constraints(statement.ranges[k] for k in own))
         for suffix, write, value, reduction in (
             ("zero", partial, ZERO, None),
-            ("add", result, partial, "add"),
+            ("add", result, scaled, "add"),
         ):
             nest = [*statement.nest[:depth], *itertools.islice(loop_ids, len(own) - depth)]
             builder.add(
@@ -143,15 +152,38 @@ def start_products_at_zero(kernel: Kernel, wanted: Callable[[Statement], bool]) 
                 name=f"{statement.name}_{suffix}",
             )
         accesses = (*statement.accesses[:-1], structs.replace(statement.write, element=partial))
-        slots[index][slots[index].index(statement)] = structs.replace(statement, accesses=accesses)
+        slots[index][slots[index].index(kernel.statements[index])] = structs.replace(statement, accesses=accesses)
         slots[inside[0]].insert(0, builder.statements[-2])
         slots[inside[-1]].append(builder.statements[-1])
     return structs.replace(kernel, tensors=builder.tensors, statements=tuple(itertools.chain(*slots)))
 
 
 def written_box(statement: Statement) -> object:
-    """The tensor, and the range of each subscript that is an iterator plus a constant."""
-    return statement.write.tensor, [
-        (statement.ranges[s.plain], s.const) if isinstance(s, Affine) and s.plain is not None else s
-        for s in statement.write.subscripts
-    ]
+    """Equal for statements that write the same elements, each subscript being a constant or a loop of its own."""
+    indices = [index for index in statement.write.subscripts if isinstance(index, Affine)]
+    loops = [index.plain for index in indices if index.terms]
+    if len(indices) < len(statement.write.subscripts) or None in loops or len(set(loops)) < len(loops):
+        return statement.name
+    ranges = [range(1) if index.plain is None else statement.ranges[index.plain] for index in indices]
+    return statement.write.tensor, [(r.start + i.const, len(r)) for r, i in zip(ranges, indices, strict=True)]
+
+
+def _factors(value: Expr) -> list[Expr]:
+    inner = _uncast(value)
+    if isinstance(inner, Op) and inner.op in ("mul", "neg"):
+        return [*(factor for arg in inner.args for factor in _factors(arg)), *[Affine((), -1)] * (inner.op == "neg")]
+    return [inner]
+
+
+def _unscaled(statement: Statement, written: set[str]) -> tuple[Statement, list[Expr]]:
+    """`C += alpha A B` as `C += A B`, and the factors that can wait until the sum is done."""
+    reduced = set(range(len(statement.loops))) - iterators(statement.write.element)
+    factors = _factors(statement.value) if statement.reduction == "add" else []
+    varying = [factor for factor in factors if iterators(factor) & reduced]
+    scales = [factor for factor in factors if factor not in varying]
+    stable = not any(isinstance(node, Load) and node.tensor in written for scale in scales for node in walk(scale))
+    if len(varying) != 2 or not scales or not stable or not all(isinstance(factor, Load) for factor in varying):
+        return statement, []
+    value = apply("mul", *(cast(factor, statement.write.element.dtype) for factor in varying))
+    accesses = (*(a for a in statement.accesses[:-1] if a.element in varying), statement.write)
+    return structs.replace(statement, value=value, accesses=accesses), scales

@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple
 import islpy as isl
 from msgspec import Struct
 
+from autotile.ir.affine import Affine
 from autotile.ir.expr import iterators
 from autotile.ir.isl import IN, OUT, Isl, space
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
@@ -68,7 +69,8 @@ class _Form:
 
     def __init__(self) -> None:
         self.visible: dict[str, list[Reference]] = defaultdict(list)  # by role: read, write, or a reduction
-        self.all: dict[str, list[Reference]] = defaultdict(list)
+        self.exposed: dict[str, list[Reference]] = defaultdict(list)  # to the next iteration: up to the first write
+        self.shadowed = False
         self.overwritten = False
 
 
@@ -125,13 +127,22 @@ class Analysis:
         With `relax`, the updates of a reduction are not ordered among themselves.
         """
         written = {self.statements[index].write.tensor for index in statements}
-        histories: dict[str, _History] = defaultdict(_History)
+        # Accesses that differ in a subscript that is always constant never meet, as in an unrolled loop.
+        varying = {
+            (access.tensor, dim)
+            for index in statements
+            for access in self.statements[index].accesses
+            for dim, subscript in enumerate(access.subscripts)
+            if not isinstance(subscript, Affine) or subscript.terms
+        }
+        histories: dict[object, _History] = defaultdict(_History)
         found: list[Dependence] = []
         for index in sorted(statements):
             statement = self.statements[index]
             for number, access in enumerate(statement.accesses):
                 if access.tensor in written:
-                    history = histories[access.tensor]
+                    fixed = (s for dim, s in enumerate(access.subscripts) if (access.tensor, dim) not in varying)
+                    history = histories[access.tensor, *fixed]
                     history.enter(statement.nest[depth:][:1] or index)
                     found += self._meet(history, Reference(index, number), depth, relax)
         return found
@@ -153,20 +164,22 @@ class Analysis:
             for references in conflicting(groups, same_form):
                 yield from self._link(references, [new], depth)
         for form in history.open.values():
-            for references in conflicting(form.all, form is own):
+            for references in conflicting(form.exposed, form is own):
                 yield from self._link([new], references, depth)  # carried back by a shared loop
-        if role == "write":
+        if role == "write" and not own.shadowed:
             yield from self._link([new], [new], depth)
         elif role != "read":
             for previous in [*own.visible[role][-1:], new]:
                 if conflict := self._conflict(previous, new, depth):
                     yield Dependence("reduction", previous, new, conflict)
 
+        if not own.shadowed:
+            own.exposed[role].append(new)
         if role == "write" and access.exact:
             own.visible.clear()
+            own.shadowed = True
         own.overwritten |= access.writes and access.exact
         own.visible[role].append(new)
-        own.all[role].append(new)
 
     def _accumulates(self, update: Reference, depth: int) -> bool:
         """Whether the instances that update one element differ in reduced loops alone."""

@@ -12,8 +12,10 @@ from msgspec import Struct
 
 from autotile.ir.affine import Affine, iterator
 from autotile.ir.expr import Expr, iterators
-from autotile.ir.isl import PARAM, Isl, affine_of, space
+from autotile.ir.isl import PARAM, Isl, affine_of, inequalities, space
 from autotile.polyhedral.band import Band
+
+_MAX_STEP = 128
 
 
 class Piece(Struct, frozen=True):
@@ -30,7 +32,7 @@ class Span(Struct, frozen=True, cache_hash=True):
     forms: tuple[Expr, ...]
     loops: tuple[int, ...]
     pieces: tuple[Piece, ...]  # over the tile sizes of `loops`; none if nothing bounds the dimension
-    gathered: bool = False  # the subscript is read from data, and each index gets a place of its own
+    gathered: bool = False  # each index gets a place of its own: it is read from data, or jumps far
 
     def width(self, tiles: Any, limit: int | None = None) -> Any:
         """For `tiles[loop]`, integers or arrays. At most `limit`, which is by default the tensor's size."""
@@ -60,18 +62,23 @@ class Footprints:
         loops = tuple(k for k in used if k < len(band.loops))
         affine = [form for form in forms if isinstance(form, Affine)]
         if len(affine) < len(forms):
-            gathered = len(forms) == 1 and (may_gather or not loops)
+            gathered = len(forms) == 1 and may_gather
             return Span(size, forms, loops if gathered else (), (), gathered)
 
         # Renumbered and shifted, most dimensions of a kernel are the same question to isl.
         renumbered = {k: iterator(place) for place, k in enumerate(used)}
-        shapes = tuple(form.substitute(renumbered) - affine[0].const for form in affine)
+        ends = [pick(own, key=lambda form: form.const) for own in _by_terms(affine) for pick in (min, max)]
+        shapes = tuple(dict.fromkeys(form.substitute(renumbered) - ends[0].const for form in ends))
         uniform = all(form.linear and form.terms == affine[0].terms for form in affine)
         origins = tuple(band.loops[k].start if band.loops[k].whole and not uniform else None for k in loops)
         key = (shapes, origins, len(used))
         if key not in self._pieces:
             self._pieces[key] = self._widest(shapes, origins, len(used))
-        return Span(size, forms, loops if self._pieces[key] else (), self._pieces[key])
+        span = Span(size, forms, loops if self._pieces[key] else (), self._pieces[key])
+        # Where two neighbours can lie far apart, as at the seam of a modulo, a box would be mostly gaps.
+        if may_gather and len(forms) == len(loops) == 1 and span.width(dict.fromkeys(loops, 2)) > _MAX_STEP:
+            return Span(size, forms, loops, (), gathered=True)
+        return span
 
     def _widest(self, forms: Sequence[Affine], origins: Sequence[int | None], count: int) -> tuple[Piece, ...]:
         """The largest difference between two subscripts in one tile, plus 1. Outer loops hold still."""
@@ -83,19 +90,28 @@ class Footprints:
         constraints = " and ".join([*inside, f"({touched})"])
         quantified = f"exists {space(count)[1:-1]} : {constraints}" if count else constraints
         footprint = self.isl.map(f"{space(tiled, 't')} -> {{ {space(count, 'o')} -> [x] : {quantified} }}")
-        differences = footprint.reverse().apply_range(footprint).deltas().coalesce()
-        try:
-            widest = differences.dim_max(0).coalesce()
-        except isl.Error:  # unbounded
-            return ()
-        pieces = []
-        for where, value in widest.get_pieces():
-            if value.is_nan():
-                return ()
-            for part in where.compute_divs().get_basic_sets():
-                conditions = []
-                for constraint in part.get_constraints():
-                    side = affine_of(constraint.get_aff(), PARAM)
-                    conditions += [side, side * -1] if constraint.is_equality() else [side]
-                pieces.append(Piece(tuple(conditions), affine_of(value, PARAM) + 1))
+        widest = reach(footprint)
+        pieces: list[Piece] = []
+        for where, value in widest.get_pieces() if widest else ():
+            pieces += [Piece(part, affine_of(value, PARAM)) for part in inequalities(where, PARAM)]
         return tuple(pieces)
+
+
+def _by_terms(forms: Sequence[Affine]) -> list[list[Affine]]:
+    found: dict[object, list[Affine]] = {}
+    for form in forms:
+        found.setdefault(form.terms, []).append(form)
+    return list(found.values())
+
+
+def reach(footprint: isl.Map) -> isl.PwAff | None:
+    """The most elements that a footprint spans, wherever it lies: it maps each place to one subscript's values.
+
+    None if there is no bound. The buffers of plans and the shapes of `autotile regions` both come from here.
+    """
+    differences = footprint.reverse().apply_range(footprint).deltas().coalesce()
+    try:
+        widest = differences.dim_max(0).coalesce()
+    except isl.Error:
+        return None
+    return None if widest.involves_nan() else widest.add_constant_val(isl.Val.one(footprint.get_ctx()))

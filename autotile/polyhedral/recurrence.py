@@ -170,22 +170,32 @@ def _band(
             if pivots[k] == len(loops):
                 name = unique(statement.loops[k], taken)
                 taken.add(name)
-                loops.append(Loop(name, values.start, len(values), "sequential", "it lies inside a dependence cycle"))
+                loops.append(
+                    Loop(
+                        name,
+                        values.start,
+                        len(values),
+                        "sequential",
+                        f"it lies inside a cycle through {analysis.describe(dependences[-1])}",
+                    )
+                )
 
-    serial = _carrying_iterators(analysis, dependences, depth)
+    carrying = _carrying_loops(analysis, dependences, depth)
     members = []
     for index, statement in statements.items():
         solved, pivots = inverses[index]
         places = {k: iterator(len(loops) + k) for k in range(depth)} | {k: iterator(r) for k, r in pivots.items()}
         places |= {_BAND + row: iterator(row) for row in range(len(rows[index]))}
         schedule = {r: iterator(k) for k, r in pivots.items()} | dict(enumerate(rows[index]))
+        serial = [k for k, loop in enumerate(statement.nest) if loop in carrying]
         members.append(
             Member(
                 index,
                 statement,
                 tuple(value.substitute(places) for value in solved),
                 tuple(map(schedule.get, range(len(loops)))),
-                serial=frozenset(pivots[k] for k in serial.get(index, ())),
+                serial=frozenset(pivots[k] for k in serial),
+                carrying=frozenset(serial),
             )
         )
     order = reordered(range(len(loops)), [loop.name for loop in loops], pinned_order)
@@ -193,19 +203,18 @@ def _band(
     return Band(tuple(loops), order, (), outer, tuple(members), tuple(dependences), carried, recurrence=True)
 
 
-def _carrying_iterators(analysis: Analysis, dependences: Sequence[Dependence], depth: int) -> dict[int, set[int]]:
-    """Per statement, the source loops that carry one of its dependences."""
-    found: dict[int, set[int]] = {}
+def _carrying_loops(analysis: Analysis, dependences: Sequence[Dependence], depth: int) -> set[int]:
+    """The ids of the source loops that carry a dependence."""
+    found: set[int] = set()
     levels: dict[Conflict, set[int]] = {}
     for d in dependences:
-        ends = d.source.statement, d.sink.statement
+        source, sink = analysis.statements[d.source.statement], analysis.statements[d.sink.statement]
         if d.conflict not in levels:
             levels[d.conflict], pairs = set(), d.conflict.pairs
-            for k in range(depth, common_depth(*(analysis.statements[end] for end in ends))):
+            for k in range(depth, common_depth(source, sink)):
                 same = pairs.equate(IN, k, OUT, k)
                 if not pairs.is_subset(same):
                     levels[d.conflict].add(k)
                 pairs = same
-        for end in ends:
-            found.setdefault(end, set()).update(levels[d.conflict])
+        found.update(source.nest[k] for k in levels[d.conflict])
     return found

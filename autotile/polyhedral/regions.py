@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from autotile.ir.affine import Affine
-from autotile.ir.expr import Expr, substitute
+from autotile.ir.expr import Expr, Load, iterators, substitute, walk
 from autotile.ir.kernel import Tensor
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis, Reference
@@ -45,8 +45,10 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band) -> list[Regi
                 moved[key] = tuple(substitute(index, member.iterators) for index in access.subscripts)
             forms[Reference(member.index, number)] = (access.tensor, moved[key])
 
-    # A value passes through one buffer. An anti dependence needs none: its read is loaded first.
+    written = {member.statement.write.tensor for member in band.members}
     shared = Partition[_Form]()
+    spread = _join_windows(band, [form for form in dict.fromkeys(forms.values()) if form[0] not in written], shared)
+    # A value passes through one buffer. An anti dependence needs none: its read is loaded first.
     for dependence in band.dependences:
         if dependence.kind != "anti":
             shared.join(forms[dependence.source], forms[dependence.sink])
@@ -58,13 +60,14 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band) -> list[Regi
     crossing = {id(d) for d in band.carried}
     covered = covered_reads(analysis, [d for d in band.dependences if id(d) not in crossing])
     carried = {d.sink for d in band.carried if d.kind == "flow"}
+    revisited = {d.sink for d in band.carried if d.kind != "anti"}
     fed = {d.sink for d in band.dependences if d.kind == "flow"}
     loads = {r for r in forms if analysis.access(r).reads and (r not in covered or r in carried)}
     loaded = {forms[reference][0] for reference in loads}
     boxes: dict[object, Box] = {}
 
     def box(tensor: Tensor, references: list[Reference], may_gather: bool) -> Box:
-        subscripts = tuple(dict.fromkeys(forms[reference][1] for reference in references))
+        subscripts = tuple(dict.fromkeys(s for r in references for s in spread.get(forms[r], [forms[r][1]])))
         key = (tensor.shape, subscripts, may_gather)
         if key not in boxes:
             boxes[key] = tuple(
@@ -81,9 +84,15 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band) -> list[Regi
         escapes = writes and (
             tensor.role == "output" or name in loaded or not analysis.readers[name] <= band.member.keys()
         )
-        may_gather = fed.isdisjoint(references)
+        may_gather = _may_gather(band, {forms[r] for r in references}, references, fed, written)
         whole = box(tensor, references, may_gather)
         indexing = {loop for span in whole for loop in span.loops}
+        depth = max((place + 1 for place, loop in enumerate(band.stepped) if loop in indexing), default=0)
+        if any(span.gathered for span in whole):
+            depth = band.depth(band.member[references[0].statement].slot)  # where its index is computed
+        elif escapes:
+            # Where data decides what is written, all that may be is stored, so it is loaded first.
+            reads += [r for r in writes if not analysis.access(r).exact and r not in loads]
         found.append(
             Region(
                 tensor,
@@ -92,11 +101,59 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band) -> list[Regi
                 box(tensor, reads, may_gather) if reads else None,
                 box(tensor, writes, may_gather) if escapes else None,
                 tuple(dict.fromkeys(forms[r][1] for r in writes)),
-                max((place + 1 for place, loop in enumerate(band.stepped) if loop in indexing), default=0),
-                not carried.isdisjoint(references),
+                depth,
+                bool(reads) and not revisited.isdisjoint(references),
             )
         )
     return found
+
+
+def _may_gather(
+    band: Band, forms: set[_Form], references: list[Reference], fed: set[Reference], written: set[str]
+) -> bool:
+    """Whether each index can have a place of its own, and a transfer of its own."""
+    (_, subscripts), *others = forms
+    indices = [index for index in subscripts if not isinstance(index, Affine)]
+    members = [band.member[reference.statement] for reference in references]
+    if others or len({member.slot for member in members}) > 1:
+        return False
+    if not fed.isdisjoint(references) and (
+        not indices or any(k < len(band.loops) for i in indices for k in iterators(i))
+    ):
+        return False  # two equal indices must meet in one place
+    changing = any(isinstance(node, Load) and node.tensor in written for index in indices for node in walk(index))
+    if band.recurrence:  # all its transfers happen before any of its operations, or after all
+        plain = all(isinstance(i, Load) and all(isinstance(s, Affine) for s in i.subscripts) for i in indices)
+        return plain and not changing and not any(member.statement.guard for member in members)
+    return not changing or len({reference.statement for reference in references}) == 1
+
+
+def _join_windows(band: Band, forms: list[_Form], shared: Partition[_Form]) -> dict[_Form, list[tuple[Expr, ...]]]:
+    """Join references that differ by a short reduced loop, as X[2h] and X[2h + r - 1] do in a pooling.
+
+    Gives each of them as its corners, so that the buffer spans the whole window.
+    """
+    windows = {k: loop for k, loop in enumerate(band.loops) if loop.kind == "reduced" and 1 < loop.extent <= HALO}
+    families: dict[object, dict[_Form, list[tuple[Expr, ...]]]] = defaultdict(dict)
+    for form in forms if windows else ():
+        affine = [index for index in form[1] if isinstance(index, Affine) and index.linear]
+        if len(affine) == len(form[1]):
+            corners: list[tuple[Expr, ...]] = [(), ()]
+            for index in affine:
+                rest = Affine(tuple(term for term in index.terms if term[0] not in windows), index.const)
+                steps = [(c, windows[k]) for k, c in index.terms if isinstance(k, int) and k in windows]
+                ends = [(c * loop.start, c * (loop.start + loop.extent - 1)) for c, loop in steps]
+                corners = [(*own, rest + sum(map(pick, ends))) for own, pick in zip(corners, (min, max), strict=True)]
+            families[form[0], tuple(getattr(index, "terms", ()) for index in corners[0])][form] = corners
+    spread = {}
+    for family in families.values():
+        offsets = zip(*([getattr(i, "const", 0) for i in c] for own in family.values() for c in own), strict=True)
+        kinds = {frozenset(k for index in form[1] for k in iterators(index)) for form in family}
+        if len(kinds) > 1 and all(max(column) - min(column) <= HALO for column in offsets):
+            spread |= family
+            for form in family:
+                shared.join(next(iter(family)), form)
+    return spread
 
 
 def _join_neighbours(forms: Iterable[_Form], shared: Partition[_Form]) -> None:

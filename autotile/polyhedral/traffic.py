@@ -22,9 +22,9 @@ _MAX_POINTS = 1 << 22  # that are visited to count through a division exactly
 _Tiles = Sequence[Sequence[int]]  # per loop, from the outermost level down to that of the transfer
 
 
-def elements_moved(analysis: Analysis, band: Band, region: Region, tiles: _Tiles) -> tuple[int, bool]:
-    """The count, and whether it is exact rather than an upper bound."""
-    exact, count = True, 0
+def elements_moved(analysis: Analysis, band: Band, region: Region, tiles: _Tiles, stores: bool) -> tuple[int, bool]:
+    """The count of its loads or its stores, and whether it is exact rather than an upper bound."""
+    exact = True
     for reference in region.references:
         member, access = band.member[reference.statement], analysis.access(reference)
         unskewed = all(index.plain is not None or not index.terms for index in member.iterators)
@@ -32,13 +32,11 @@ def elements_moved(analysis: Analysis, band: Band, region: Region, tiles: _Tiles
         exact &= unskewed and member.statement.guard is None
         exact &= all(r.stop - r.start == o.extent for r, o in zip(member.statement.ranges, band.outer, strict=False))
         exact &= not band.recurrence or _fills(band, member.statement.ranges, member.iterators)
-    if region.load is not None:
-        count, certain = _boxes(band, region.load, region.depth, tiles)
-        exact &= certain
-    if region.store is not None:
-        stored, certain = _stored(band, region, region.store, tiles)
-        count, exact = count + stored, exact and certain
-    return count * math.prod(loop.extent for loop in band.outer), exact
+    if stores:
+        count, certain = _stored(band, region, region.store or (), tiles)
+    else:
+        count, certain = _boxes(band, region.load or (), region.depth, tiles)
+    return count * math.prod(loop.extent for loop in band.outer), exact and certain
 
 
 def _fills(band: Band, ranges: Sequence[range], places: Sequence[Affine]) -> bool:
@@ -57,18 +55,21 @@ def _parts(band: Band, loop: int, tiles: _Tiles) -> list[tuple[int, int]]:
 
 def _stored(band: Band, region: Region, box: Box, tiles: _Tiles) -> tuple[int, bool]:
     bound, certain = _boxes(band, box, region.depth, tiles)
-    if band.recurrence:
-        dense = all(
-            isinstance(s, Affine) and s.linear and all(abs(c) == 1 for _, c in s.terms) for s in region.writes[0]
-        )
+    if band.recurrence or any(span.gathered or not span.pieces for span in box):
         loops = [loop for span in box for loop in span.loops]
-        return bound, certain and dense and len(region.writes) == 1 and len(loops) == len(set(loops))
+        dense = all(span.gathered or _steps_by_one(span) for span in box) and len(loops) == len(set(loops))
+        return bound, certain and dense and len(region.writes) == 1
     # On no cycle, a write reaches a new element for each value of the loops in its subscripts.
     count = sum(
         math.prod(band.loops[k].extent for k in {k for s in form for k in iterators(s)} if k < len(band.loops))
         for form in region.writes
     )
     return count, len(region.writes) == 1 or not _overwrites(band, region)
+
+
+def _steps_by_one(span: Span) -> bool:
+    form = span.forms[0]
+    return isinstance(form, Affine) and form.linear and all(abs(c) == 1 for _, c in form.terms)
 
 
 def _overwrites(band: Band, region: Region) -> bool:

@@ -73,8 +73,8 @@ class Cost:
         dims = move.dims
         if move.bursts == "blocks":
             return Poly()
-        if move.bursts != "merged":
-            return self.elements(dims if move.bursts == "elements" else dims[:-1])
+        if move.bursts != "merged" or any(dim.span.gathered for dim in dims):
+            return self.elements(dims if move.bursts == "elements" or dims[-1].span.gathered else dims[:-1])
         # A burst runs on through every dimension that is dense, and ends in the first that is not.
         ends, dense = [], ONE
         for place in range(len(dims) - 1, 0, -1):
@@ -102,7 +102,8 @@ class Cost:
             row_bits = step.dims[-1].span.size * step.dtype.bits
             if len(step.dims) > 1 and row_bits % (path.grid * 8) and (path.grid * 8) % row_bits:
                 pitch = exact(path.ragged_pitch)
-        once = (rows * exact(path.row) + size * (1 / exact(path.rate))) * slow + exact(path.start)
+        starts = self.elements(tuple(dim for dim in step.dims if dim.span.gathered))  # one for each index
+        once = (rows * exact(path.row) + size * (1 / exact(path.rate))) * slow + starts * exact(path.start)
         slow *= trips
         stalled = size * slow * (self._miss_share / exact(path.miss_rate)) if path.miss_rate else Poly()
         on_bus = Poly()
@@ -177,6 +178,9 @@ class Cost:
 
 
 def _volume(box: Box, tiles: list[int]) -> int:
+    loops = [k for span in box for k in span.loops]
+    if len(set(loops)) < len(loops):  # a diagonal
+        return math.prod(tiles[k] for k in set(loops))
     return math.prod(int(span.width(tiles)) for span in box)
 
 

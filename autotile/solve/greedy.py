@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from autotile.memory.placement import place_buffers
 from autotile.memory.program import Move, Shape, Tiling, ceil_div
 from autotile.solve.model import Model
 
@@ -40,7 +39,7 @@ def greedy_tiling(model: Model) -> Tiling | None:
     """As AKG does after an overflow in a later pass, a tiling that cannot be placed is retried with less room."""
     for retry in range(24):
         tiling = _Traversal(model, 0.5 * 0.8**retry).run()
-        if not model.broken(tiling) and isinstance(place_buffers(model.program, tiling, model.target), list):
+        if model.place(tiling) is not None:
             return tiling
     return None
 

@@ -11,6 +11,7 @@ from typing import Literal
 from msgspec import Struct
 
 from autotile.ir.timetable import BufferUsageTimetable
+from autotile.memory.placement import place_buffers
 from autotile.memory.program import Move, Operation, Program, Shape, Tiling, ceil_div
 from autotile.solve.algebra import Poly, Split, Terms, Width, total
 from autotile.solve.cost import Cost
@@ -61,6 +62,10 @@ class Model:
         values = self.terms.values(tiling)
         return next((limit for limit in self.limits if limit.poly.exact(values) > limit.bound), None)
 
+    def place(self, tiling: Tiling) -> list[int] | None:
+        """The offsets of the buffers, if the tiling fits."""
+        return None if self.broken(tiling) else place_buffers(self.program, tiling, self.target)
+
     def _gemm_rule(self) -> Iterator[Limit]:
         """While a reduction is split at the outer level, its partial sums stay in the accumulator."""
         if self.program.matrix:
@@ -99,7 +104,7 @@ class Model:
                 path = step.path
                 if (key := (id(path), step.dims, step.dtype, step.bursts)) not in seen:
                     seen.add(key)
-                    if path.max_rows:
+                    if path.max_rows and not any(dim.span.gathered for dim in step.dims):
                         yield Limit(
                             "instruction",
                             f"rows in the transfer {step.label}",

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 from msgspec import Struct
 
-from autotile.errors import Infeasible
+from autotile.errors import Error, Infeasible
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Pins, TilePin
 from autotile.memory.cube_match import cube_product, runs_on_target
 from autotile.memory.lowering import lower_band
-from autotile.memory.program import Program
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.contraction import start_products_at_zero
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints
 from autotile.polyhedral.fusion import Fusion
-from autotile.solve.diagnosis import diagnose, fits
+from autotile.solve.diagnosis import diagnose, nearest_pins
 from autotile.solve.model import Model
 from autotile.solve.pinning import Illegal, applies, check_pins_known, forced_tiles, pinned_tiles
 from autotile.solve.search import Outcome, Solver, search
+from autotile.solve.space import least_tilings
 from autotile.targets.schema import Target
 
 
@@ -34,6 +34,7 @@ class Solved(Struct, frozen=True):
 class Planning(Struct, frozen=True):
     """All that is known of a planned kernel. Plans and reports are made from it."""
 
+    source: Kernel  # as it was read; the analysis holds it as it was planned
     analysis: Analysis
     target: Target
     bands: tuple[Solved, ...]
@@ -52,12 +53,21 @@ class _Attempt(Struct, frozen=True):
         return sum(band.outcome.solutions[0].cycles for band in self.bands)
 
 
+def analyse(kernel: Kernel, target: Target) -> Analysis:
+    return Analysis(start_products_at_zero(kernel, lambda statement: cube_product(statement, target) is not None))
+
+
 def plan_kernel(kernel: Kernel, target: Target, pins: Pins, solver: Solver, top: int = 1) -> Planning:
-    kernel = start_products_at_zero(kernel, lambda statement: cube_product(statement, target) is not None)
-    planner = _Planner(Analysis(kernel), target, pins, solver, top)
-    attempt = planner.sequence(planner.fusion.bands(), 0, math.inf, False)
+    planner = _Planner(analyse(kernel, target), target, pins, solver, top)
+    try:
+        attempt = planner.sequence(planner.bands, 0, math.inf)
+        if unused := {pin for pin in pins.fix if pin.band is not None} - attempt.pins:
+            planner.wanted = unused  # they may name bands that only a costlier cut has
+            attempt = planner.sequence(planner.bands, 0, math.inf)
+    except Infeasible as error:
+        raise Infeasible(f"{error}\n  {planner.advice()}") from None
     check_pins_known(pins, [band.model.program for band in attempt.bands], target)
-    return Planning(planner.analysis, target, attempt.bands, int(attempt.lower_bound))
+    return Planning(kernel, planner.analysis, target, attempt.bands, int(attempt.lower_bound))
 
 
 class _Planner:
@@ -65,8 +75,16 @@ class _Planner:
         self.analysis, self.target, self.pins, self.solver, self.top = analysis, target, pins, solver, top
         self.footprints = Footprints(analysis.isl)
         self.fusion = Fusion(analysis, partial(runs_on_target, analysis, target), pins.order)
+        self.bands = self.fusion.bands()
+        self.wanted: set[TilePin] = set()  # pins for whose sake a band is cut even at a cost
+        self._parts: dict[int, _Part] = {}
 
-    def sequence(self, bands: Sequence[Band], index: int, cutoff: float, several: bool) -> _Attempt:
+    def part(self, band: Band) -> _Part:
+        if id(band) not in self._parts:
+            self._parts[id(band)] = _Part(self, band)
+        return self._parts[id(band)]
+
+    def sequence(self, bands: Sequence[Band], index: int, cutoff: float) -> _Attempt:
         """Bands one after another, the first being number `index`. With no cutoff, a failure raises."""
         solved: list[Solved] = []
         pins: set[TilePin] = set()
@@ -78,8 +96,7 @@ class _Planner:
             return _Attempt(lower_bound=least)
         for band, barrier in zip(bands, barriers, strict=True):
             ahead -= barrier
-            allowed = cutoff - spent - math.floor(ahead)
-            attempt = self.best(band, index + len(solved), allowed, several or len(bands) > 1)
+            attempt = self.best(self.part(band), index + len(solved), cutoff - spent - math.floor(ahead))
             bound += attempt.lower_bound
             if not attempt.bands:
                 return _Attempt(lower_bound=bound + math.floor(ahead))
@@ -88,52 +105,85 @@ class _Planner:
             spent += attempt.cycles
         return _Attempt(tuple(solved), bound, frozenset(pins))
 
-    def best(self, band: Band, index: int, cutoff: float, several: bool) -> _Attempt:
-        """The band fused or cut, whichever takes more of the pins and then fewer cycles."""
-        program = lower_band(self.analysis, self.footprints, self.target, band, self.pins.copies)
+    def best(self, part: _Part, index: int, cutoff: float) -> _Attempt:
+        """The band fused or cut, whichever takes fewer cycles."""
+        program = part.program
         pins = frozenset(pin for pin in self.pins.fix if applies(pin, program, index))
-        illegal = None
+        fused, cut, failure = _Attempt(), _Attempt(), None
         try:
-            fused = self._solve(program, index, cutoff, pins)
+            pinned = pinned_tiles(program, index, self.pins.fix)
+            model = Model(program, self.target, pinned, self.pins.cores, index == 0)
+            outcome = search(model, self.solver, self.top, cutoff)
+            fused = _Attempt((Solved(model, outcome),) if outcome.solutions else (), outcome.lower_bound, pins)
         except Illegal as error:
-            fused, illegal = _Attempt(), error
-
-        pieces = self.fusion.cut(band)
-        if not pieces and not fused.bands and not self._could_fit(program):
-            pieces = self.fusion.halve(band)
-        cut, failure = _Attempt(), None
-        if pieces:
-            contested = fused.bands and not any(pin.band is not None for pin in set(self.pins.fix) - pins)
+            failure = error
+        if pieces := part.cut if fused.bands else part.fallback:
             try:
-                cut = self.sequence(pieces, index, fused.cycles - 1 if contested else cutoff, several)
+                cut = self.sequence(pieces, index, fused.cycles - 1 if fused.bands and self.wanted <= pins else cutoff)
             except Infeasible as error:
                 failure = error
-        if cut.bands and not pins <= cut.pins:  # a pinned loop became an outer one
-            cut = _Attempt()
+        if cut.bands and not {pin for pin in pins if pin.band is None or part.band.recurrence} <= cut.pins:
+            cut = _Attempt()  # a pinned loop became an outer one
 
-        options = [attempt for attempt in (fused, cut) if attempt.bands]
-        if options:
-            chosen = min(options, key=lambda attempt: (-len(attempt.pins), attempt.cycles))
-            bounds = [a.lower_bound for a in (fused, cut) if not a.bands or a.pins == chosen.pins]
+        if options := [attempt for attempt in (fused, cut) if attempt.bands]:
+            chosen = min(options, key=lambda a: (-len(a.pins & (self.wanted | pins)), a.cycles))
+            bounds = [a.lower_bound for a in (fused, cut) if not a.bands or a.cycles >= chosen.cycles]
             return _Attempt(chosen.bands, min(bounds), chosen.pins)
         if cutoff < math.inf:
             return _Attempt(lower_bound=min(fused.lower_bound, cut.lower_bound))
-        if failure and (illegal or not pins or not self._could_fit(program)):
-            raise failure
-        if illegal:
-            raise illegal
-        pinned = pinned_tiles(program, index, self.pins.fix)
-        raise Infeasible(diagnose(self._free(program), pinned, index if several else None))
+        several = len(part.band.members) < len(self.analysis.statements)
+        raise failure or Infeasible(diagnose(part.free, pinned, several))
 
-    def _solve(self, program: Program, index: int, cutoff: float, pins: frozenset[TilePin]) -> _Attempt:
-        model = Model(program, self.target, pinned_tiles(program, index, self.pins.fix), self.pins.cores, index == 0)
-        outcome = search(model, self.solver, self.top, cutoff)
-        return _Attempt((Solved(model, outcome),) if outcome.solutions else (), outcome.lower_bound, pins)
+    def advice(self) -> str:
+        pins = self.pins.fix
+        programs = [self.part(band).program for band in self.bands]
+        found = [(loop.name, g) for p in programs for loop, g in zip(p.band.loops, p.granules, strict=True)]
+        granules = [max((granule for name, granule in found if name == pin.loop), default=1) for pin in pins]
+        if nearest := nearest_pins(pins, granules, lambda tried: self._fit(self.bands, 0, tried) is not None):
+            options = (f"--fix {pin.key}={','.join(map(str, pin.sizes))}" for pin in nearest)
+            return f"the nearest tiles that fit: {' '.join(options)}"
+        if pins and self._fit(self.bands, 0, ()) is not None:
+            return "no smaller pins fit either, but the kernel does without them"
+        return "no tiles are small enough"
 
-    def _free(self, program: Program) -> Model:
-        return Model(program, self.target, forced_tiles(program), self.pins.cores, True)
+    def _fit(self, bands: Sequence[Band], index: int, pins: Sequence[TilePin]) -> int | None:
+        """The number of the band after these, if they fit under the pins."""
+        for part in map(self.part, bands):
+            if part.fits(index, pins):
+                index += 1
+            elif part.fallback and (after := self._fit(part.fallback, index, pins)) is not None:
+                index = after
+            else:
+                return None
+        return index
 
-    def _could_fit(self, program: Program) -> bool:
-        """Whether some tiles fit, pins aside."""
-        model = self._free(program)
-        return fits(model, model.pinned)
+
+class _Part:
+    """A band, with what is only worked out if it is asked for."""
+
+    def __init__(self, planner: _Planner, band: Band) -> None:
+        self.band, self.fusion, self.target = band, planner.fusion, planner.target
+        self.program = lower_band(planner.analysis, planner.footprints, planner.target, band, planner.pins.copies)
+
+    @cached_property
+    def free(self) -> Model:
+        """Without the user's pins."""
+        return Model(self.program, self.target, forced_tiles(self.program), None, True)
+
+    @cached_property
+    def cut(self) -> list[Band] | None:
+        return self.fusion.cut(self.band)
+
+    @cached_property
+    def fallback(self) -> list[Band] | None:
+        """What to try if the band does not fit. It is halved only if no tiles would, whatever the pins."""
+        return self.cut or (None if self.fits(0, ()) else self.fusion.halve(self.band))
+
+    def fits(self, index: int, pins: Sequence[TilePin]) -> bool:
+        try:
+            pinned = pinned_tiles(self.program, index, pins)
+        except Error:
+            return False
+        names = [loop.name for loop in self.band.outer]
+        tiled_outer = any(pin.loop in names and pin.band in (None, index) and max(pin.sizes) > 1 for pin in pins)
+        return not tiled_outer and any(self.free.place(t) is not None for t in least_tilings(self.program, pinned))

@@ -36,11 +36,12 @@ def _plan(planning: Planning, solutions: list[Solution]) -> plan.Plan:
     for solved, solution in zip(planning.bands, solutions, strict=True):
         program = solved.model.program
         bands.append(_band(solved.model, solution))
-        regions = {id(s.region): (s.region, s.dims[0].level) for s in program.steps if isinstance(s, Move) and s.region}
-        for region, level in regions.values():
-            tensor = region.tensor
-            tiles = [own[: level + 1] for own in solution.tiling]
-            elements, certain = elements_moved(planning.analysis, program.band, region, tiles)
+        for move in program.steps:
+            if not isinstance(move, Move) or not move.region:
+                continue
+            tensor = move.region.tensor
+            tiles = [own[: move.dims[0].level + 1] for own in solution.tiling]
+            elements, certain = elements_moved(planning.analysis, program.band, move.region, tiles, move.stores)
             ddr_bytes, exact = ddr_bytes + ceil_div(elements * tensor.dtype.bits, 8), exact and certain
             if tensor.role == "temporary":
                 workspace[tensor.name] = ceil_div(math.prod(tensor.shape) * tensor.dtype.bits, 8)

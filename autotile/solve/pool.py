@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autotile.memory.placement import place_buffers
 from autotile.memory.program import Tiling
 from autotile.solve.model import Model
 from autotile.solve.tableau import MARGIN, Floats
@@ -46,11 +45,9 @@ class Pool:
         model = self.model
         cycles = model.cycles(tiling)
         place = bisect.bisect(self.solutions, _rank(cycles, tiling), key=lambda s: _rank(s.cycles, s.tiling))
-        if place < self.size and cycles <= self.cutoff and not model.broken(tiling):
-            offsets = place_buffers(model.program, tiling, model.target)
-            if isinstance(offsets, list):
-                self.solutions.insert(place, Solution(cycles, tiling, offsets))
-                del self.solutions[self.size :]
+        if place < self.size and cycles <= self.cutoff and (offsets := model.place(tiling)) is not None:
+            self.solutions.insert(place, Solution(cycles, tiling, offsets))
+            del self.solutions[self.size :]
 
     def offer_all(self, cycles: Floats, tiling: Callable[[tuple[int, ...]], Tiling], most: int | None = None) -> None:
         """Offer the points of a grid of costs, cheapest first, for as long as they may matter."""

@@ -14,13 +14,16 @@ from typing import Any
 import numpy as np
 from pyscipopt.scip import PY_SCIP_PARAMSETTING, PY_SCIP_RESULT, Conshdlr, Model, quicksum
 
+from autotile.solve.exhaustive import enumerate_all
 from autotile.solve.pool import Pool
 from autotile.solve.space import tiling_of
 from autotile.solve.tableau import Floats, Tableau
 
 _WAVES = 24  # wave counts that get a binary; above them, tiles / cores is close enough for a bound
 _SLACK = 1e-6  # the LP's own tolerance, given away so that it never cuts off a tie
-_MAX_SCALED = 1e4  # a tangent further out than this is numerically useless
+_MAX_SCALED = 100  # a tangent further out than this is numerically useless
+_NEGLIGIBLE = 1e-7
+_MAX_ENUMERATED = 10**8
 
 
 def solve_ilp(tableau: Tableau, pool: Pool, nodes: int) -> tuple[float, int]:
@@ -30,7 +33,10 @@ def solve_ilp(tableau: Tableau, pool: Pool, nodes: int) -> tuple[float, int]:
     scip.setLongintParam("limits/nodes", max(nodes, 1))
     search.budget = nodes
     try:
-        scip.optimize()
+        try:
+            scip.optimize()
+        except Exception:  # PySCIPOpt raises no narrower type when the LP fails
+            return _without_lp(tableau, pool), search.visits
         if search.failure:
             raise search.failure
         used = scip.getNNodes() + search.visits
@@ -41,6 +47,13 @@ def solve_ilp(tableau: Tableau, pool: Pool, nodes: int) -> tuple[float, int]:
         return max(scip.getDualbound() - 10 * _SLACK, 0) * search.scale, used
     finally:
         scip.free()
+
+
+def _without_lp(tableau: Tableau, pool: Pool) -> float:
+    if math.prod(map(len, tableau.groups)) > _MAX_ENUMERATED:
+        return float(tableau.cycles(tableau.weights(None))[0])
+    enumerate_all(tableau, pool)
+    return math.inf
 
 
 class _Search(Conshdlr):
@@ -140,10 +153,10 @@ class _Search(Conshdlr):
         heights = np.concatenate([values[:n] + wave * values[n : 2 * n], values[:n] + values[2 * n : 3 * n]])
         for lane in np.flatnonzero(heights >= heights.max() * (0.5 if everything else 1)):
             if heights[lane] < _MAX_SCALED * self.scale:
-                self.scip.addCons(self._expression(lanes[lane]) - self.cycles <= -lanes[lane, -1] + _SLACK)
+                self._cut(lanes[lane], self.cycles)
         for row, value in zip(tableau.limits @ plain, values[3 * n + 1 :], strict=True):
             if (everything or value > 1) and value < _MAX_SCALED:
-                self.scip.addCons(self._expression(row) <= 1 - row[-1] + _SLACK)
+                self._cut(row, 1)
 
     def _linearised(self, point: Sequence[int], here: Floats, waves: Floats) -> Floats:
         """For each monomial, coefficients of the binaries and a constant: below it everywhere, equal at `point`."""
@@ -163,8 +176,13 @@ class _Search(Conshdlr):
         planes: Floats = np.concatenate([*parts, np.ones((len(here), 1))], axis=1) * here[:, None]
         return planes
 
-    def _expression(self, row: Floats) -> Any:
-        return quicksum(c * x for c, x in zip(row.tolist(), self.variables, strict=False) if c)
+    def _cut(self, plane: Floats, bound: Any) -> None:
+        """`plane <= bound`. Coefficients of wildly different sizes trouble the LP, so they give way on the safe side."""
+        coefficients = np.minimum(plane[:-1], _MAX_SCALED)
+        kept = np.abs(coefficients) > _NEGLIGIBLE
+        lost = _NEGLIGIBLE * (len(self.binaries) + 1) * bool((coefficients[~kept] < 0).any())
+        terms = (c * x for c, x, keep in zip(coefficients.tolist(), self.variables, kept, strict=True) if keep)
+        self.scip.addCons(quicksum(terms) - bound <= float(_SLACK + lost - plane[-1]))
 
     def _visit(self) -> dict[str, Any]:
         scip = self.scip

@@ -21,6 +21,7 @@ from autotile.solve.model import Model, Pinned
 Ints = NDArray[np.int64]
 
 MAX_CANDIDATES = 1 << 16  # of one group; beyond it each loop's are thinned evenly
+_MAX_HALOS = 64
 
 
 class Group(Struct, frozen=True):
@@ -101,7 +102,7 @@ def _candidates(model: Model, loop: int, least: Tiling) -> Ints:
     if not pins[0]:
         most = _most(model, loop, 0, least)
         outer = _smallest_per_trip_count(ceil_div(extent, granule), ceil_div(most, granule)) * granule
-        outer = np.concatenate([outer, _efficient(model, loop, outer)])
+        outer = np.concatenate([outer, _efficient(model, loop, outer, least)])
         outer = np.clip(outer, least[loop][0], whole)
         outer = np.array(sorted(set(outer.tolist())), np.int64)
     if len(pins) == 1:
@@ -122,7 +123,7 @@ def _smallest_per_trip_count(blocks: int, most: int) -> Ints:
     return tiles
 
 
-def _efficient(model: Model, loop: int, tiles: Ints) -> Ints:
+def _efficient(model: Model, loop: int, tiles: Ints, least: Tiling) -> Ints:
     """For each of the tiles, the next whose rows suit the grid, if it has the same trip count."""
     extent, granule = model.loops[loop].extent, model.program.granules[loop]
     found = [tiles[:0]]
@@ -130,9 +131,13 @@ def _efficient(model: Model, loop: int, tiles: Ints) -> Ints:
         if isinstance(term, Ragged) and loop in term.loops:
             grid = term.grid_bits // math.gcd(term.grid_bits, term.bits)
             sizes = np.array([n for n in range(1, min(grid, 1 << 16) + 1) if grid % n == 0])
-            below = sizes[np.minimum(np.searchsorted(sizes, tiles), len(sizes) - 1)]
-            suited = round_up(np.where(tiles <= below, below, round_up(tiles, grid)), granule)
-            found.append(suited[ceil_div(extent, suited) == ceil_div(extent, tiles)])
+            # A halo or padding widens the row, and it is the row that must suit the grid.
+            widest = [(own[0] if k == loop else model.program.whole_tile(k),) * 2 for k, own in enumerate(least)]
+            for extra in range(0, int(term.dim.width(widest)) - least[loop][0] + 1, granule)[:_MAX_HALOS]:
+                rows = tiles + extra
+                below = sizes[np.minimum(np.searchsorted(sizes, rows), len(sizes) - 1)]
+                suited = round_up(np.where(rows <= below, below, round_up(rows, grid)) - extra, granule)
+                found.append(suited[ceil_div(extent, suited) == ceil_div(extent, tiles)])
     return np.concatenate(found)
 
 

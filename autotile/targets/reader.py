@@ -15,9 +15,15 @@ import msgspec
 from autotile.errors import InputError, unknown
 from autotile.files import read_text, shipped
 from autotile.ir.dtypes import DTYPES
+from autotile.ir.expr import COMPARISONS, LOGIC, MATH
 from autotile.targets.schema import DDR, Target
 
 _UNITS = {"": 1, "b": 1, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30}
+_OPERATORS = [
+    *("unary", "binary", "copy", "fill", "transpose", "cast", "select", "neg", "abs", "round", "isnan", "isinf"),
+    *("add", "sub", "mul", "div", "floordiv", "mod", "fmod", "pow", "max", "min", "complex", "real", "imag"),
+    *("row_add", "row_mul", "row_max", "row_min", *MATH, *COMPARISONS, *LOGIC),
+]
 
 
 def shipped_targets() -> dict[str, Path]:
@@ -115,7 +121,7 @@ def _check(target: Target) -> None:
             raise unknown("memory", name, target.memory)
     for name, memory in target.memory.items():
         if name not in used:
-            raise unknown("memory", name, used)
+            raise InputError(f"no unit uses the memory {name}; they use {', '.join(dict.fromkeys(used))}")
         if memory.align & (memory.align - 1):
             raise InputError(f"memory.{name}.align is {memory.align}, not a power of two")
         for low, high in memory.reserved:
@@ -132,6 +138,9 @@ def _check(target: Target) -> None:
                 raise unknown("memory", end, [DDR, *target.memory])
         if path.bus is not None and path.bus not in target.bus_gbps:
             raise unknown("bus", path.bus, target.bus_gbps)
+    for key in (*vector.cycles, *vector.scratch):
+        if key not in _OPERATORS:
+            raise unknown("operator", key, _OPERATORS)
     for key in ("unary", "binary"):
         if key not in vector.cycles:
             raise InputError(f"vector.cycles has no {key!r}")
