@@ -18,6 +18,7 @@ lint: .venv/linters
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.simulation
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

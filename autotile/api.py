@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import cast, get_args, overload
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast, get_args, overload
 
 from autotile.errors import InputError, unknown
+from autotile.files import read_text
+from autotile.frontends.open_nest import OpenBuilder
 from autotile.frontends.source import load_kernel
 from autotile.ir.pins import Pins, integer, positive
 from autotile.ir.plan import Plan
 from autotile.solve.planner import Planning, plan_kernel
 from autotile.solve.plans import best_plans
 from autotile.solve.search import Solver
-from autotile.targets.reader import load_target
+from autotile.targets.reader import load_target, shipped_targets
+
+if TYPE_CHECKING:
+    from autotile.lower.tile_program import TileProgram
 
 TargetName = str | os.PathLike[str] | None
 Fix = Mapping[str, int | Sequence[int]] | None
@@ -103,7 +109,54 @@ def planning(
         raise unknown("goal", goal, ["cycles"])
     if solver not in get_args(Solver):
         raise unknown("solver", solver, get_args(Solver))
+    return plan_kernel(load_kernel(kernel, _sizes(sizes)), load_target(target), pins, cast(Solver, solver), top)
+
+
+def regions(kernel: object, depth: int = 0, *, sizes: Mapping[str, int] | None = None) -> list[dict[str, Any]]:
+    """For each nest, each tensor's reads and its writes inside the `depth` outermost loops.
+
+    The sizes of a nest may be left unknown. docs/regions.md describes the fields.
+    """
+    from autotile.emit.regions import tensor_regions
+
+    if integer(depth, "the depth") < 0:
+        raise InputError(f"the depth must be at least 0, not {depth}")
+    builder = OpenBuilder()
+    loaded = load_kernel(kernel, _sizes(sizes), builder)
+    if depth > (deepest := max(len(statement.loops) for statement in loaded.statements)):
+        raise InputError(f"the depth is {depth}, and loops are nested only {deepest} deep")
+    builder.tensors = loaded.tensors
+    symbols = dict(zip(builder.isl.parameters, builder.symbols, strict=True))
+    return list(tensor_regions(loaded, depth, builder.isl, symbols, builder.shape))
+
+
+def stored_plan(
+    kernel: object, target: TargetName, sizes: Mapping[str, int] | None, path: Path
+) -> tuple[Planning, Plan]:
+    """The plan in a file, with the target and sizes that it names unless others are given."""
+    from autotile.solve.replay import replay
+
+    text = read_text(path)
+    try:
+        stored = Plan.from_json(text)
+    except InputError as error:
+        raise InputError(error.cause, str(path)) from None
+    if target is None and stored.target not in shipped_targets():
+        raise InputError(f"it is for the target {stored.target}; pass that file with -t", str(path))
+    loaded, chip = load_kernel(kernel, stored.sizes | _sizes(sizes)), load_target(target or stored.target)
+    try:
+        return replay(loaded, chip, stored)
+    except InputError as error:
+        raise InputError(f"it does not suit {loaded.name} on {chip.name}: {error}", str(path)) from None
+
+
+def tile_program(planned: Planning, plan: Plan) -> TileProgram:
+    from autotile.lower.lowering import lower
+
+    return lower(planned.analysis.kernel, planned.target, [band.model.program for band in planned.bands], plan)
+
+
+def _sizes(sizes: Mapping[str, int] | None) -> dict[str, int]:
     if not isinstance(sizes, Mapping | None):
         raise InputError(f"sizes is {sizes!r}, not a mapping such as {{'M': 512}}")
-    values = {str(name): integer(size, f"the size {name}") for name, size in (sizes or {}).items()}
-    return plan_kernel(load_kernel(kernel, values), load_target(target), pins, cast(Solver, solver), top)
+    return {str(name): integer(size, f"the size {name}") for name, size in (sizes or {}).items()}

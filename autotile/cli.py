@@ -1,9 +1,11 @@
-"""The command line. Exit status: 0 done, 1 nothing fits, 2 bad input or usage."""
+"""The command line. Exit status: 0 done, 1 nothing fits or a check failed, 2 bad input or usage."""
 
 from __future__ import annotations
 
 import argparse
 import ast
+import json
+import math
 import os
 import sys
 import textwrap
@@ -14,10 +16,11 @@ from typing import get_args
 from autotile import __version__, api
 from autotile.emit.akg import dim_string
 from autotile.emit.explain import explanation, table
-from autotile.errors import Error, InputError
-from autotile.files import read_text, write_text
+from autotile.errors import CheckFailed, Error, InputError
+from autotile.files import read_text, write_bytes
 from autotile.frontends.source import shipped_kernels
 from autotile.ir.pins import EVERY_BUFFER, Pins, positive
+from autotile.ir.plan import Plan
 from autotile.solve.planner import Planning
 from autotile.solve.plans import best_plans
 from autotile.solve.search import Solver
@@ -28,8 +31,9 @@ examples:
   autotile tile matmul_cast -t ascend910 -D M=512
   autotile tile Fused_Softmax.info --format akg
   autotile explain softmax --fix r=4 --isl
+  autotile verify layer_norm --plan edited.json
 
-exit status: 0 done, 1 nothing fits, 2 bad input or usage"""
+exit status: 0 done, 1 nothing fits or a check failed, 2 bad input or usage"""
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -57,23 +61,49 @@ def _parser() -> argparse.ArgumentParser:
     explain.set_defaults(run=_explain)
     _planning_options(explain)
     explain.add_argument("--isl", action="store_true", help="add domains, accesses, dependences and the schedule")
+    explain.add_argument("--program", action="store_true", help="add the tile program, as pseudo-code")
+
+    verify = command("verify", "check the plan by rule, and run it against the untiled kernel")
+    verify.set_defaults(run=_verify)
+    _planning_options(verify)
+    verify.add_argument("--full", action="store_true", help="run every tile, however large the kernel")
+
+    run = command("run", "execute the plan in the simulator")
+    run.set_defaults(run=_run)
+    _planning_options(run)
+    run.add_argument("--inputs", type=Path, metavar="I.npz", help="arrays by tensor name")
+    run.add_argument("--outputs", type=Path, metavar="O.npz", required=True, help="where the outputs go")
+    for own in (explain, verify, run):
+        own.add_argument(
+            "--plan", type=Path, metavar="FILE", help="take this stored or edited plan, and search for none"
+        )
+
+    regions = command("regions", "print the part of each tensor that the inner loops access")
+    regions.set_defaults(run=_regions)
+    _kernel_options(regions)
+    regions.add_argument("--depth", type=int, default=0, metavar="D", help="how many outer loops hold still")
 
     command("list", "list the shipped kernels and targets").set_defaults(run=_list)
     return parser
 
 
-def _planning_options(parser: argparse.ArgumentParser) -> None:
+def _kernel_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "kernel",
         metavar="KERNEL",
         help="a loop nest (FILE or FILE:function), an AKG composite file, - for standard input, or a shipped kernel",
     )
-    add("-t", "--target", help=f"a shipped target or a TOML file (default: {default_target()})")
     add("-D", dest="sizes", action="append", metavar="NAME=N", help="set one of the kernel's sizes; may be repeated")
+    add("-o", "--output", metavar="FILE", help="write here, not to standard output")
+
+
+def _planning_options(parser: argparse.ArgumentParser) -> None:
+    _kernel_options(parser)
+    add = parser.add_argument
+    add("-t", "--target", help=f"a shipped target or a TOML file (default: {default_target()})")
     add("--goal", choices=["cycles"], default="cycles", help="what to minimise")
     add("--solver", choices=get_args(Solver), default="scip", help="exhaustive is the oracle, greedy is AKG's search")
-    add("-o", "--output", metavar="FILE", help="write here, not to standard output")
 
     pin = parser.add_argument_group("pins", "Whatever is pinned stays, and the rest is optimised.").add_argument
     pin(
@@ -103,8 +133,43 @@ def _tile(options: argparse.Namespace) -> str:
 
 
 def _explain(options: argparse.Namespace) -> str:
-    planning = _plan(options, 1)
-    return explanation(planning, best_plans(planning, 1)[0], options.isl)
+    planning, plan = _one_plan(options)
+    lines = [explanation(planning, plan, options.isl)]
+    if options.program:
+        from autotile.emit.pseudocode import pseudocode
+
+        lines += ["", "Tile program", *(f"  {line}" for line in pseudocode(api.tile_program(planning, plan)))]
+    return "\n".join(lines)
+
+
+def _verify(options: argparse.Namespace) -> str:
+    from autotile.verify.verification import BUDGET, verify
+
+    planning, plan = _one_plan(options)
+    checks = verify(planning.source, api.tile_program(planning, plan), plan, math.inf if options.full else BUDGET)
+    rows = ([check.name, "FAILED" if check.faults else "ok" * check.ran, check.note] for check in checks)
+    report = "\n".join([f"{plan.kernel} on {plan.target}", *table(["check", "", ""], rows)])
+    if faults := [f"{check.name}: {fault}" for check in checks for fault in check.faults]:
+        _emit(report + "\n\n" + "\n".join(faults), options.output)
+        raise CheckFailed(f"the plan fails: {faults[0]}")
+    return report
+
+
+def _run(options: argparse.Namespace) -> None:
+    from autotile.verify.execution import archive_bytes, execute, read_arrays
+    from autotile.verify.verification import check_rules
+
+    arrays = read_arrays(options.inputs) if options.inputs else {}
+    program = api.tile_program(*_one_plan(options))
+    for check in check_rules(program) if options.plan else ():
+        if check.faults:
+            raise CheckFailed(f"the plan fails: {check.name}: {check.faults[0]}")
+    write_bytes(options.outputs, archive_bytes(execute(program, arrays)))
+
+
+def _regions(options: argparse.Namespace) -> str:
+    regions = api.regions(options.kernel, options.depth, sizes=_sizes(options))
+    return "[\n" + ",\n".join(f"  {json.dumps(region)}" for region in regions) + "\n]"
 
 
 def _list(_: argparse.Namespace) -> str:
@@ -114,12 +179,24 @@ def _list(_: argparse.Namespace) -> str:
     return "\n".join([*table(["Kernels", ""], kernels)[1:], *table(["Targets", ""], targets)])
 
 
+def _sizes(options: argparse.Namespace) -> dict[str, int]:
+    return {name: n for name, (n,) in _settings("-D", options.sizes, "NAME=N").items()}
+
+
+def _one_plan(options: argparse.Namespace) -> tuple[Planning, Plan]:
+    if options.plan is None:
+        planning = _plan(options, 1)
+        return planning, best_plans(planning, 1)[0]
+    if options.fix or options.order or options.copies or options.cores is not None:
+        raise InputError("--plan has made every decision, so it takes no pins")
+    return api.stored_plan(options.kernel, options.target, _sizes(options), options.plan)
+
+
 def _plan(options: argparse.Namespace, top: int) -> Planning:
-    sizes = {name: n for name, (n,) in _settings("-D", options.sizes, "NAME=N").items()}
     copies = {name: n for name, (n,) in _settings("--copies", options.copies, "N or NAME=N", EVERY_BUFFER).items()}
     fix = _settings("--fix", options.fix, "LOOP=TILE or LOOP=TILE,TILE")
     pins = Pins.parse(fix, options.order, copies, options.cores)
-    return api.planning(options.kernel, options.target, sizes, pins, options.goal, options.solver, top)
+    return api.planning(options.kernel, options.target, _sizes(options), pins, options.goal, options.solver, top)
 
 
 def _settings(flag: str, entries: list[str] | None, form: str, bare: str = "") -> dict[str, tuple[int, ...]]:
@@ -149,11 +226,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     options = parser.parse_args(arguments)
     try:
-        text = options.run(options) + "\n"
-        if options.output in (None, "-"):
-            _print(text)
-        else:
-            write_text(Path(options.output), text)
+        if (text := options.run(options)) is not None:
+            _emit(text, options.output)
     except Error as error:
         print(f"autotile: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -162,9 +236,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _print(text: str) -> None:
+def _emit(text: str, output: str | None) -> None:
+    data = f"{text}\n".encode(errors="backslashreplace")
+    if output not in (None, "-"):
+        write_bytes(Path(output or ""), data)
+        return
     try:
-        sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+        sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python flushes again as it exits

@@ -35,6 +35,10 @@ class Infeasible(Error):
     """No tiling fits the target under the given pins."""
 
 
+class CheckFailed(Error):
+    """A plan breaks a rule, or computes something else than its kernel."""
+
+
 def unknown(what: str, name: object, known: Iterable[str], place: Position | str | None = None) -> InputError:
     """The error for a name that is not among the known ones, with the nearest of them."""
     from difflib import get_close_matches

@@ -41,16 +41,16 @@ def read_stream(stream: BinaryIO, name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, data: bytes) -> None:
     """Write the whole file or leave it as it was."""
     try:
         if path.exists() and not path.is_file():
-            path.write_text(text, encoding="utf-8")  # a pipe or a device must not be replaced
+            path.write_bytes(data)  # a pipe or a device must not be replaced
             return
         final = path.resolve()
         draft = final.with_name(f".{final.name}.{os.getpid()}")
         try:
-            draft.write_text(text, encoding="utf-8")
+            draft.write_bytes(data)
             draft.replace(final)
         finally:
             draft.unlink(missing_ok=True)

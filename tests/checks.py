@@ -1,10 +1,34 @@
-"""What every plan must satisfy, from its JSON alone."""
+"""What every plan must satisfy: from its JSON alone, and under `verify`."""
 
 import itertools
 import json
 import math
 
+from autotile.api import planning, tile_program
 from autotile.ir.dtypes import DTYPES
+from autotile.ir.pins import Pins
+from autotile.solve.plans import best_plans
+from autotile.verify.execution import execute
+from autotile.verify.verification import BUDGET, verify
+
+
+def lowered(kernel, target=None, sizes=None, fix=None, order=None, copies=None, cores=None):
+    found = planning(kernel, target, sizes, Pins.parse(fix, order, copies, cores), "cycles", "scip", 1)
+    plan = check(best_plans(found, 1)[0])
+    return found.source, tile_program(found, plan), plan
+
+
+def verified(kernel, target=None, budget=BUDGET, **options):
+    source, program, plan = lowered(kernel, target, **options)
+    checks = verify(source, program, plan, budget)
+    assert all(own.ran and not own.faults for own in checks), [own for own in checks if own.faults or not own.ran]
+    return program, plan
+
+
+def simulate(kernel, arrays, target=None, **options):
+    """The plan, verified, and what it computes from these arrays."""
+    program, plan = verified(kernel, target, **options)
+    return plan, execute(program, arrays)
 
 
 def check(plan, reserved=None):

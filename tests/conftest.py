@@ -6,11 +6,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from autotile.cli import main
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 settings.load_profile("seeded")
 
 
@@ -48,3 +48,14 @@ def shared():
     if not (folder / "data" / "akg").is_dir():
         pytest.skip("AKG's kernel files are not beside this checkout")
     return folder
+
+
+@pytest.fixture(scope="module")
+def target_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("targets") / "random.toml"
+
+    def save(text):
+        path.write_text(text)
+        return path
+
+    return save

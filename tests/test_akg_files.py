@@ -8,7 +8,7 @@ import pytest
 
 import autotile
 from autotile.frontends.source import shipped_kernels
-from tests.checks import check
+from tests.checks import verified
 from tests.composites import matmul
 
 
@@ -18,12 +18,12 @@ def rows(shared, name):
 
 
 @pytest.mark.parametrize("target", ["ascend910", "ascend910b"])
-def test_every_file_gets_an_optimal_plan(shared, target):
+def test_every_file_gets_an_optimal_plan_that_verifies(shared, target):
     faults = runpy.run_path(str(shared / "tools" / "check_plan.py"))["faults"]
     manifest = rows(shared, "MANIFEST.tsv")
     assert sum(row["process"] == "aicore" for row in manifest) == 106
     for kernel in [*(shared / "data" / "akg" / row["file"] for row in manifest), *shipped_kernels()]:
-        plan = check(autotile.tile(kernel, target))
+        plan = verified(kernel, target, budget=5e6)[1]
         assert (plan.status, list(faults(json.loads(plan.to_json())))) == ("optimal", []), kernel
 
 

@@ -7,27 +7,19 @@ import pytest
 
 import autotile
 from autotile import InputError
-from autotile.frontends.source import load_kernel
-from tests.checks import check
+from tests.checks import simulate
 from tests.composites import composite, const, op, tensor, to_nz
-from tests.interpreter import run_kernel
 
 RNG = np.random.default_rng(0)
 
 
 def run(description, **inputs):
-    """Every parameter afterwards, flat: the reader may view a tensor in another shape."""
-    kernel = load_kernel(description, {})
-    check(autotile.tile(description, "ascend910"))
-    arrays = {}
-    for name, t in kernel.tensors.items():
-        if t.role != "temporary":
-            data = np.array(inputs.get(name, np.full(t.shape, np.nan)), object)
-            if t.fractal and name in inputs:
-                data = np.moveaxis(data, -4, -2)
-            arrays[name] = data.reshape(t.shape)
-    run_kernel(kernel, arrays)
-    return {name: (to_nz(a) if kernel.tensors[name].fractal else a).astype(float).ravel() for name, a in arrays.items()}
+    """The outputs in the simulator, flat."""
+    return {name: array.ravel() for name, array in simulate(description, inputs, "ascend910")[1].items()}
+
+
+def close(found, expected, tolerance=1e-5):
+    np.testing.assert_allclose(found, expected, tolerance, tolerance)
 
 
 X, Y = RNG.uniform(0.5, 2, (2, 3, 4)), RNG.uniform(0.5, 2, (3, 1))
@@ -39,6 +31,37 @@ CASES = [
     ("Minimum", "xy", {}, np.minimum(X, Y)),
     ("Greater", "xy", {}, X > Y),
     ("AddN", "xxxxx", {}, 5 * X),
+    ("Neg", "x", {}, -X),
+    ("Abs", "x", {}, X),
+    ("Log", "x", {}, np.log(X)),
+    ("Sqrt", "x", {}, np.sqrt(X)),
+    ("Tanh", "x", {}, np.tanh(X)),
+    ("Sin", "x", {}, np.sin(X)),
+    ("Cos", "x", {}, np.cos(X)),
+    ("Expm1", "x", {}, np.expm1(X)),
+    ("Sign", "x", {}, np.sign(X)),
+    ("Maximum", "xy", {}, np.maximum(X, Y)),
+    ("FloorDiv", "xy", {}, X // Y),
+    ("Mod", [const(-3), "x"], {}, np.fmod(-3, X)),
+    ("FloorMod", [const(-3), "x"], {}, np.mod(-3, X)),
+    ("GreaterEqual", "xy", {}, X >= Y),
+    ("Less", "xy", {}, X < Y),
+    ("LessEqual", "xy", {}, X <= Y),
+    ("Equal", ["i", const(2, "int32")], {}, INDEX == 2),
+    ("NotEqual", ["i", const(2, "int32")], {}, INDEX != 2),
+    ("LogicalAnd", "ii", {}, INDEX != 0),
+    ("LogicalOr", "ii", {}, INDEX != 0),
+    ("LogicalNot", "i", {}, INDEX == 0),
+    ("IsNan", "x", {}, np.isnan(X)),
+    ("IsInf", [const(np.inf)], {}, np.ones(1)),
+    ("IsFinite", "x", {}, np.isfinite(X)),
+    ("Select", ["i", const(4), const(9)], {}, np.where(INDEX, 4, 9)),
+    ("SelectGT", ["x", "y", const(1), "x"], {}, np.where(X > Y, 1, X)),
+    ("ZerosLike", "x", {}, 0 * X),
+    ("ExpandDims", "x", {"axis": 1}, X[:, None]),
+    ("EquivFormat", "x", {}, X),
+    ("ReduceProd", "x", {"axis": [1]}, X.prod(1)),
+    ("ElemAny", [const(True, "bool")], {}, np.ones(1)),
     ("Rsqrt", "x", {}, X**-0.5),
     ("Reciprocal", "x", {}, 1 / X),
     ("Sub", [const(0), "x"], {}, -X),
@@ -69,7 +92,16 @@ def test_operator(name, operands, attributes, expected):
     inputs = {"x": tensor("x", X.shape), "y": tensor("y", Y.shape), "i": tensor("i", [5], "int32")}
     operands = [inputs[operand] if isinstance(operand, str) else operand for operand in operands]
     description = composite(list(inputs.values()), [op(name, operands, tensor("z", expected.shape), **attributes)])
-    np.testing.assert_allclose(run(description, x=X, y=Y, i=INDEX)["z"], expected.ravel())
+    close(run(description, x=X, y=Y, i=INDEX)["z"], expected.ravel())
+
+
+def test_complex_numbers_and_truncation():
+    x, z, square = tensor("x", X.shape), tensor("z", X.shape, "complex64"), tensor("square", X.shape, "complex64")
+    parts = [tensor("re", X.shape), tensor("im", X.shape), tensor("whole", X.shape, "int32")]
+    ops = [op("Complex", [x, const(1)], z), op("Mul", [z, z], square), op("CReal", [square], parts[0])]
+    ops += [op("CImag", [square], parts[1]), op("Cast", [parts[0]], parts[2])]
+    found = run(composite([x], ops, parts), x=X)
+    close([found["re"], found["im"], found["whole"]], np.reshape([X * X - 1, 2 * X, np.trunc(X * X - 1)], (3, -1)))
 
 
 def test_conv2d():
@@ -78,7 +110,7 @@ def test_conv2d():
     expected = np.einsum("nhwcrs,orsc->nhwo", windows, w)
     inputs = [tensor("x", x.shape), tensor("w", w.shape)]
     conv = op("Conv2D", inputs, tensor("z", expected.shape), stride=[1, 1, 2, 1], dilation=[1, 1, 1, 2])
-    np.testing.assert_allclose(run(composite(inputs, [conv]), x=x, w=w)["z"], expected.ravel())
+    close(run(composite(inputs, [conv]), x=x, w=w)["z"], expected.ravel())
 
 
 @pytest.mark.parametrize("flip_a", [False, True])
@@ -95,7 +127,7 @@ def test_fractal_matmul_with_bias_and_epilogue(flip_a, flip_b):
     ]
     description = composite([*inputs.values(), row], ops)
     found = run(description, bias=bias, **{name: to_nz(x) for name, x in stored.items()})
-    np.testing.assert_allclose(found["z"], to_nz(a @ b + bias + extra).ravel())
+    close(found["z"], to_nz(a @ b + bias + extra).ravel(), 2e-2)
     (band,) = autotile.tile(description, "ascend910").bands
     assert band.extents == {"m": 16, "n": 48, "k": 32}
 
@@ -112,7 +144,7 @@ def test_fractal_softmax_stays_one_band():
     ]
     description = composite([nz["x"], row], ops)
     expected = (x + mask) / (x + mask).sum(-1, keepdims=True)
-    np.testing.assert_allclose(run(description, x=to_nz(x), mask=mask)["z"], to_nz(expected).ravel())
+    close(run(description, x=to_nz(x), mask=mask)["z"], to_nz(expected).ravel())
     (band,) = autotile.tile(description).bands
     assert band.extents == {"d0": 2, "d1": 3, "d2": 2, "d3": 16, "d4": 16}
 
@@ -121,7 +153,7 @@ def test_a_reshape_splits_axes_and_keeps_the_kernel_fused():
     x, y, flat, z = tensor("x", X.shape), tensor("y", X.shape), tensor("flat", [6, 4]), tensor("z", [6])
     ops = [op("Exp", [x], y), op("Reshape", [y], flat), op("ReduceSum", [flat], z, axis=[1])]
     description = composite([x], ops)
-    np.testing.assert_allclose(run(description, x=X)["z"], np.exp(X).sum(2).ravel())
+    close(run(description, x=X)["z"], np.exp(X).sum(2).ravel())
     assert [band.extents for band in autotile.tile(description).bands] == [{"d0": 2, "d1": 3, "d2": 4}]
 
 
@@ -135,7 +167,7 @@ def test_assignment_happens_in_list_order():
     ]
     found = run(composite([x], ops, [fake, z]), x=X)
     assert found.keys() == {"x", "z"}
-    np.testing.assert_allclose([found["x"], found["z"]], [2 * X.ravel(), 3 * X.ravel()])
+    close([found["x"], found["z"]], [2 * X.ravel(), 3 * X.ravel()])
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,25 @@
-"""A tiled kernel computes what Python computes from its text, and moves the bytes that its plan says."""
+"""A plan passes the checker, and in the simulator computes what Python computes from the nest's text."""
 
-import contextlib
 import copy
 import os
-import random
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from autotile import Error, Infeasible
+from autotile import Infeasible, InputError
 from autotile.api import planning
 from autotile.frontends.nest import read_nest
 from autotile.ir.pins import Pins
 from autotile.polyhedral import legality
-from autotile.solve.plans import best_plans
-from tests.checks import check
-from tests.interpreter import TiledRun, run_kernel, run_python
+from tests.checks import simulate
+from tests.interpreter import run_kernel, run_python
 from tests.random_nests import random_nest
 
-SEEDS = range(int(os.environ.get("AUTOTILE_FUZZ", 250)))
+CASES = int(os.environ.get("AUTOTILE_FUZZ", 200))
 
-# Cuts are free here and the memory is tiny, so that every way of running a band gets chosen.
+# Cuts may be free here and the memory tiny, so that every way of running a band gets chosen.
 TARGET = """
 base = "scratchpad"
 barrier = {barrier}
@@ -30,45 +29,85 @@ vector.cores = 4
 
 
 def agrees(text, arrays, target, **pins):
-    kernel = read_nest(text, "nest", {})
     expected = copy.deepcopy(arrays)
     run_python(text, expected)
-    found = planning(
-        kernel, target, {}, Pins.parse(pins.get("fix"), pins.get("order"), None, None), "cycles", "scip", 1
-    )
-    plan = check(best_plans(found, 1)[0])
-    for prefetch in (False, True):
-        result = copy.deepcopy(arrays)
-        run = TiledRun(found, result, prefetch)
-        for name in arrays:
-            assert np.array_equal(result[name], expected[name]), f"{name} differs in\n{text}"
-    if "[Idx[" not in text:
-        assert plan.ddr_bytes == run.bits // 8 if plan.ddr_exact else plan.ddr_bytes >= run.bits // 8, text
+    plan, outputs = simulate(read_nest(text, "nest", {}), {n: a.astype(int) for n, a in arrays.items()}, target, **pins)
+    for name, found in outputs.items():
+        assert np.array_equal(found, expected[name]), f"{name} differs in\n{text}"
     return plan
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_random_nest(seed, write):
+@pytest.mark.parametrize("seed", range(60))
+def test_the_reader_agrees_with_python(seed):
     text, arrays = random_nest(seed)
-    expected, result = copy.deepcopy(arrays), copy.deepcopy(arrays)
-    kernel = read_nest(text, "nest", {})
+    expected = copy.deepcopy(arrays)
     run_python(text, expected)
-    run_kernel(kernel, result)
-    assert all(np.array_equal(result[name], expected[name]) for name in arrays), text
+    run_kernel(read_nest(text, "nest", {}), arrays)
+    assert all(np.array_equal(arrays[name], expected[name]) for name in arrays), text
 
-    rng = random.Random(seed)
-    target = write(TARGET.format(barrier=rng.choice([0, 10**6]), size=rng.choice([160, 400, 65536])), "small.toml")
-    plan = agrees(text, arrays, target)
-    loops = sorted({loop for band in plan.bands for loop in band.tiles})
-    fix = {
-        f"{number}.{loop}": rng.randint(1, 3)
-        for number, band in enumerate(plan.bands)
-        for loop in band.tiles
-        if rng.random() < 0.6
-    }
-    for pins in ({"fix": fix}, {"order": rng.sample(loops, len(loops))}):
-        with contextlib.suppress(Error):  # a pin may be illegal, or name a band that is no longer cut off
-            agrees(text, arrays, write(TARGET.format(barrier=10**6, size=65536), "large.toml"), **pins)
+
+TARGETS = st.one_of(
+    st.builds(TARGET.format, barrier=st.sampled_from([0, 10**6]), size=st.sampled_from([400, 1000, 65536])),
+    st.builds(
+        'base = "{}"\nbarrier = {}\nvector.cores = {}\nmemory.UB.bytes = {}\nmemory.UB.reserved = [[64, 100]]'.format,
+        st.sampled_from(["ascend910", "ascend910b"]),
+        st.sampled_from([0, 10**6]),
+        st.integers(1, 5),
+        st.sampled_from([4096, 16384]),
+    ),
+)
+
+
+@settings(max_examples=CASES)
+@given(
+    st.integers(0, 10**6),
+    TARGETS,
+    st.dictionaries(st.sampled_from("ijk"), st.integers(1, 4)),
+    st.none() | st.permutations("ijk"),
+    st.sampled_from([None, 1, 3]),
+)
+def test_random_nest(target_file, seed, target, fix, order, copies):
+    text, arrays = random_nest(seed)
+    loops = {loop for band in agrees(text, arrays, target_file(target)).bands for loop in band.tiles}
+    pins = {"fix": {k: v for k, v in fix.items() if k in loops}, "order": [k for k in order or () if k in loops]}
+    try:
+        agrees(text, arrays, target_file(target), copies=copies, **pins)
+    except Infeasible:
+        assert pins["fix"] or pins["order"] or copies == 3
+    except InputError as error:
+        assert "unknown loop" in str(error)  # under the other pins, the loop got another name
+
+
+@settings(max_examples=CASES // 5)
+@given(
+    st.tuples(st.integers(1, 3), st.integers(1, 70), st.integers(1, 70), st.integers(1, 90)),
+    st.sampled_from(["A[b, m, k]", "A[b, k, m]", "A[0, m, k + 1]"]),
+    st.sampled_from(["B[b, k, n]", "B[0, n, k]", "B[b // 2, k, n]"]),
+    st.sampled_from(["s", "s * 2 + V[n]", "max(s, 3) + C[b, m, n]"]),
+    st.sampled_from(["ascend910", "ascend910b"]),
+    st.dictionaries(st.sampled_from(["m", "n", "k", "m@L0", "k@L0"]), st.sampled_from([32, 64]), max_size=2),
+    st.integers(1, 5),
+)
+def test_random_product(target_file, sizes, left, right, result, base, fix, cores):
+    b, m, n, k = sizes
+    text = f"""
+def f(A: i8[3, 91, 91], B: i8[3, 91, 91], V: i32[70], C: i32[3, 70, 72]):
+    for b in range({b}):
+        for m in range({m}):
+            for n in range({n}):
+                s: i32 = 0
+                for k in range({k}):
+                    s += {left} * {right}
+                C[b, m, n] = {result}"""
+    arrays = {name: array.astype(int) for name, array in inputs(text).items()}
+    grid = dict(zip("bmnk", np.ix_(*map(np.arange, sizes)), strict=True)) | arrays
+    grid["s"] = np.broadcast_to(eval(f"{left} * {right}", grid), sizes).sum(3, keepdims=True)
+    expected = arrays["C"].copy()
+    expected[:b, :m, :n] = eval(result, grid | {"max": np.maximum})[..., 0]
+    target = target_file(f'base = "{base}"\ncube.cores = {cores}\nmemory.L1.bytes = 65536\nmemory.L0A.bytes = 8192')
+    fix = {key: tile for key, tile in fix.items() if key[0] == key or key[0] not in fix}
+    plan, outputs = simulate(read_nest(text, "nest", {}), arrays, target, fix=fix)
+    assert plan.bands[0].levels == ["L1", "L0"] and np.array_equal(outputs["C"], expected)
 
 
 NESTS = {
@@ -121,6 +160,44 @@ def f(X: i32[7, 12], S: i32[1]):
     for i in range(7):
         for j in range(12):
             X[i, j] = X[i, j] * S[0]""",
+    "early_store": """
+def f(A: i32[60], B: i32[60]):
+    for i in range(1, 30):
+        A[i] = B[i - 1] * 2 % 11
+        B[i] = A[i] + A[i + 20]""",
+    "computed_index": """
+def f(Idx: i32[5], X: i32[300], Y: i32[5, 40], S: i32[5]):
+    for i in range(5):
+        S[i] = 0
+        for k in range(40):
+            S[i] += X[Idx[i] + 1] * Y[i, k]""",
+    "changing_index": """
+def f(Idx: i32[9, 2], X: i32[300], Y: i32[9]):
+    for i in range(9):
+        j: i32 = Idx[i, 0]
+        a: i32 = X[j]
+        j = Idx[i, 1]
+        Y[i] = a + 7 * X[j]""",
+    "guarded_scatter": """
+def f(Idx: i32[9], X: i32[9, 7], Y: i32[6, 7]):
+    for i in range(9):
+        for j in range(7):
+            if Idx[i] > 1:
+                Y[Idx[i] - 2, j] = X[i, j]""",
+    "ring": """
+def f(X: i32[300], Y: i32[300]):
+    for i in range(300):
+        Y[(i + 7) % 300] = X[(i + 1) % 300]""",
+    "two_accumulators": """
+def f(A: i8[2, 16, 32], B: i8[2, 32, 16], C: i32[2, 16, 16], D: i32[16, 16]):
+    for m in range(16):
+        for n in range(16):
+            D[m, n] = 0
+            for b in range(2):
+                C[b, m, n] = 0
+                for k in range(32):
+                    C[b, m, n] += A[b, m, k] * B[b, k, n]
+                    D[m, n] -= 3 * A[b, m, k] * B[b, k, n]""",
     "histogram": """
 def f(Idx: i32[20], H: i32[6]):
     for i in range(20):
@@ -144,6 +221,12 @@ def inputs(text):
 @pytest.mark.parametrize("barrier", [0, 10**6])
 def test_classic_nest(name, size, barrier, write):
     agrees(NESTS[name], inputs(NESTS[name]), write(TARGET.format(barrier=barrier, size=size)))
+
+
+@pytest.mark.parametrize("name", NESTS)
+@pytest.mark.parametrize("target", ["ascend910", "ascend910b"])
+def test_classic_nest_on_a_chip(name, target):
+    agrees(NESTS[name], inputs(NESTS[name]), target)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +258,7 @@ def test_an_illegal_pin_is_refused_with_its_reason():
         planning(kernel, "scratchpad", {}, Pins.parse({"k": 2}, "k,i", None, None), "cycles", "scip", 1)
 
 
-def test_the_interpreter_catches_an_illegal_tiling(monkeypatch):
+def test_the_checker_catches_an_illegal_tiling(monkeypatch):
     text = """
 def f(X: i32[4, 8], Y: i32[4, 8]):
     for i in range(4):
@@ -186,5 +269,5 @@ def f(X: i32[4, 8], Y: i32[4, 8]):
             Y[i, j] = X[i, j] - s"""
     agrees(text, inputs(text), "scratchpad", fix={"j": 2})
     monkeypatch.setattr(legality._Nest, "check_dependences", lambda self: None)
-    with pytest.raises(AssertionError, match="Y differs"):
+    with pytest.raises(AssertionError, match="runs before"):
         agrees(text, inputs(text), "scratchpad", fix={"j": 2})

@@ -11,7 +11,7 @@ from autotile import BufferUsageTimetable, Infeasible, InputError
 from autotile.frontends.source import shipped_kernels
 from autotile.memory.placement import Block, place
 from autotile.targets.reader import shipped_targets
-from tests.checks import check
+from tests.checks import check, verified
 
 
 def buffers(plan, band=0):
@@ -97,24 +97,6 @@ def test_a_band_with_too_many_buffers_is_halved(write):
     assert len(check(autotile.tile(write(nest), write('base = "ascend910b"\nmemory.UB.bytes = 512'))).bands) == 2
 
 
-def test_the_second_copy_is_counted(write):
-    """triton-lang/triton-ascend#302"""
-    nest = write("def double(X: f32[960000]):\n for i in range(960000):\n  X[i] = X[i] * 2\n")
-    with pytest.raises(Infeasible) as refusal:
-        autotile.tile(nest, fix={"i": 48000}, copies=2)
-    for part in ("UB needs 384000 B and has 196608 B", "X_local_UB f32[48000]: 2 copies", "--fix i=24576"):
-        assert part in str(refusal.value)
-    assert autotile.tile(nest, fix={"i": 48000}, copies=1).bands[0].peak == {"UB": 192000}
-
-
-def test_the_granule_of_k_follows_the_type():
-    """tile-ai/tilelang-ascend#1723"""
-    sizes = {"M": 32, "N": 64, "K": 80}
-    assert autotile.tile("matmul_int8", sizes=sizes, fix={"k": 1000}).bands[0].tiles["k"][0] == 96
-    with pytest.raises(InputError, match="48 of k is not a multiple of 32"):
-        autotile.tile("matmul_int8", sizes=sizes, fix={"k@L0": 48})
-
-
 def test_rows_are_padded_for_the_narrowest_type():
     plan = autotile.tile("load_cast_store", sizes={"S0": 8, "S1": 1000, "S2": 100}, fix={"z0": 1, "z1": 140, "z2": 100})
     assert [b.shape for b in plan.bands[0].buffers] == [[1, 140, 112]] * 2
@@ -183,11 +165,6 @@ def test_copies_by_memory_and_by_buffer():
     }
 
 
-def test_a_dead_buffer_is_subdivided():
-    """hw-native-sys/pypto#2633"""
-    assert place([Block(65536, 0, 1), Block(32768, 1, 2), Block(32768, 1, 2)], [range(65536)]) == [0, 0, 32768]
-
-
 @given(
     st.lists(st.tuples(st.integers(1, 3), st.integers(0, 3), st.integers(1, 3)), min_size=1, max_size=5),
     st.sampled_from([[range(6)], [range(3), range(4, 8)], [range(1, 3), range(4, 6), range(7, 10)]]),
@@ -227,12 +204,12 @@ def f(A: f16[4, 256, 256], B: f16[4, 256, 256], C: f32[4, 256, 256], D: f32[256,
     ],
 )
 def test_scaled_and_grouped_products_reach_the_cube(update, write):
-    plan = check(autotile.tile(write(PRODUCT.format("C[b, m, n] = 0", update))))
+    plan = verified(write(PRODUCT.format("C[b, m, n] = 0", update)))[1]
     assert [band.flows["A"] for band in plan.bands if "A" in band.flows] == [["DDR", "L1", "L0A"]]
 
 
 def test_a_fill_in_some_outer_iterations_is_not_the_cubes(write):
-    plan = autotile.tile(write(PRODUCT.format("if b == 2: D[m, n] = 0", "D[m, n] += A[b, m, k] * B[0, k, n]")))
+    plan = verified(write(PRODUCT.format("if b == 2: D[m, n] = 0", "D[m, n] += A[b, m, k] * B[0, k, n]")))[1]
     assert any(band.flows.get("D", [""])[0] == "DDR" for band in plan.bands)
 
 

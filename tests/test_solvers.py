@@ -61,17 +61,6 @@ def problems(draw, kernels, most):
     return name, "\n".join(lines), options, reserved
 
 
-@pytest.fixture(scope="module")
-def target_file(tmp_path_factory):
-    path = tmp_path_factory.mktemp("targets") / "random.toml"
-
-    def save(text):
-        path.write_text(text)
-        return path
-
-    return save
-
-
 def first_model(name, target, sizes, copies=None):
     return planning(name, target, sizes, Pins.parse(None, None, copies, None), "cycles", "greedy", 1).bands[0].model
 

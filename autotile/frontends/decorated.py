@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from autotile.errors import InputError
 from autotile.frontends.nest import read_nest
+from autotile.frontends.open_nest import OpenBuilder
 from autotile.ir.kernel import Kernel
 
 
@@ -24,8 +25,8 @@ class KernelFunction(Struct, frozen=True):
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"
 
-    def read(self, sizes: Mapping[str, int]) -> Kernel:
-        return read_nest(self.text, self.file, sizes, self.name, self.constants)
+    def read(self, sizes: Mapping[str, int], builder: OpenBuilder | None = None) -> Kernel:
+        return read_nest(self.text, self.file, sizes, self.name, self.constants, builder)
 
 
 def kernel(function: Callable[..., object]) -> KernelFunction:

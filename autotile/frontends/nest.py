@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 
 from autotile.errors import InputError, Position, unknown
 from autotile.frontends.nest_values import OPERATORS, Scope, Variable
+from autotile.frontends.open_nest import OpenBuilder
 from autotile.frontends.privatisation import privatised
 from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.builder import MAX_LOOPS, KernelBuilder, reads_data, unique
@@ -26,9 +27,14 @@ def read_nest(
     sizes: Mapping[str, int],
     function: str | None = None,
     constants: Mapping[str, float] | None = None,
+    builder: OpenBuilder | None = None,
 ) -> Kernel:
-    """`sizes` override the file's defaults, and `constants` are defaults from outside the text."""
+    """`sizes` override the file's defaults, and `constants` are defaults from outside the text.
+
+    With a `builder`, sizes may be unknown.
+    """
     scope = Scope(file, text, sizes, constants or {})
+    scope.symbol = builder.symbol if builder else None
     functions = {}
     for node in _parse(text, file):
         with scope.at(node):
@@ -44,7 +50,7 @@ def read_nest(
         raise InputError("there is no function; a kernel is `def name(X: f16[N], ...):` with loops", file)
     if function is None and len(functions) > 1:
         raise InputError(f"name one of its functions, as FILE:function: {', '.join(functions)}", file)
-    return _Reader(scope).read(functions[function or next(iter(functions))])
+    return _Reader(scope, builder or KernelBuilder()).read(functions[function or next(iter(functions))])
 
 
 def _parse(text: str, file: str) -> list[ast.stmt]:
@@ -94,9 +100,8 @@ class _Context(Struct, frozen=True):
 
 
 class _Reader:
-    def __init__(self, scope: Scope) -> None:
-        self.scope = scope
-        self.builder = KernelBuilder()
+    def __init__(self, scope: Scope, builder: KernelBuilder) -> None:
+        self.scope, self.builder = scope, builder
         self.loop_ids = itertools.count()
         self.written: set[str] = set()
 
@@ -126,12 +131,16 @@ class _Reader:
         if name in self.scope.names:
             raise InputError(f"{name} is already defined")
         dtype, shape = self.scope.annotation(annotation)
-        box = self.builder.isl.box(context.domain)
+        box = self.builder.box(context.domain)
         ranges = box[0] if box else [range(1)] * len(context.loops)
         private = tuple(iterator(k) - r.start for k, r in enumerate(ranges))
         extents = tuple(r.stop - r.start for r in ranges)
-        tensor = Tensor(unique(name, self.builder.tensors), dtype, extents + shape, role)
-        self.builder.declare(tensor)
+        known = tuple(0 if size.terms else size.const for size in shape)
+        tensor = Tensor(unique(name, self.builder.tensors), dtype, extents + known, role)
+        if isinstance(self.builder, OpenBuilder) and (any(size.terms for size in shape) or 0 in extents):
+            self.builder.declare_open(tensor, [*(constant(n) if n else None for n in extents), *shape])
+        else:
+            self.builder.declare(tensor)
         self.scope.names[name] = Variable(tensor, private)
 
     def block(self, body: list[ast.stmt], context: _Context) -> None:
@@ -196,6 +205,10 @@ class _Reader:
         counter = iterator(len(context.loops))
         first, index = (start, counter) if step == 1 else (constant(0), start + counter * step)
         limits = f"{counter.text()} >= {first.text()} and {index.text()} {'<' if step > 0 else '>'} {stop.text()}"
+        if isinstance(self.builder, OpenBuilder) and step != 1:
+            index, side = counter, 1 if step > 0 else -1
+            limits = f"{((index - start) * side).text()} >= 0 > {((index - stop) * side).text()}"
+            limits += f" and ({(index - start).text()}) mod {abs(step)} = 0"
         self.scope.names[name] = index
         inner = _Context(
             (*context.loops, name),

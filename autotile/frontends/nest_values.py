@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from itertools import pairwise
@@ -12,6 +12,7 @@ from itertools import pairwise
 from msgspec import Struct
 
 from autotile.errors import InputError, Position, unknown
+from autotile.frontends.open_nest import FIRST_SYMBOL
 from autotile.ir.affine import Affine
 from autotile.ir.builder import check_subscript
 from autotile.ir.dtypes import DTYPES, DType, dtype_named
@@ -51,6 +52,7 @@ class Scope:
         self.lines = text.split("\n")
         self.overrides = overrides
         self.outside = outside
+        self.symbol: Callable[[str], Affine] | None = None  # gives unknown sizes a meaning, if they may have one
         self.constants: dict[str, float] = {}
         self.names: dict[str, Variable | Affine] = {}
         self.references: dict[Load, Position] = {}  # where each element of this statement stands
@@ -102,7 +104,7 @@ class Scope:
             if name not in self.constants:
                 raise unknown("size", name, self.sizes, self.file)
 
-    def annotation(self, node: ast.expr) -> tuple[DType, tuple[int, ...]]:
+    def annotation(self, node: ast.expr) -> tuple[DType, tuple[Affine, ...]]:
         with self.at(node):
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
                 try:
@@ -115,9 +117,9 @@ class Scope:
             base, dimensions = (node.value, _indices(node)) if isinstance(node, ast.Subscript) else (node, [])
             return dtype_named(_called(base)), tuple(self._dimension(d) for d in dimensions)
 
-    def _dimension(self, node: ast.expr) -> int:
-        size = number(self.value(node))
-        if not isinstance(size, int):
+    def _dimension(self, node: ast.expr) -> Affine:
+        size = self.value(node)
+        if not isinstance(size, Affine) or any(k < FIRST_SYMBOL for k in size.iterators):
             raise InputError(f"the dimension {ast.unparse(node)} is not a constant integer", self.position(node))
         return size
 
@@ -168,6 +170,8 @@ class Scope:
             if name == "inf":
                 return literal(math.inf)
             if name not in self.overrides and name not in self.outside:
+                if self.symbol:
+                    return self.symbol(name)
                 raise InputError(f"{name} is not defined; if it is a size, give it a default or pass -D {name}=...")
             self.constants[name] = self.overrides[name] if name in self.overrides else self.outside[name]
         return literal(self.constants[name])

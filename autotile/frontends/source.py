@@ -12,6 +12,7 @@ from autotile.files import read_stream, read_text, shipped
 from autotile.frontends import tensor_expr as te
 from autotile.frontends.decorated import KernelFunction
 from autotile.frontends.nest import read_nest
+from autotile.frontends.open_nest import OpenBuilder
 from autotile.frontends.stages import read_tensors
 from autotile.ir.kernel import Kernel
 
@@ -20,7 +21,8 @@ def shipped_kernels() -> dict[str, Path]:
     return shipped("schedules", ".nest")
 
 
-def load_kernel(source: object, sizes: Mapping[str, int]) -> Kernel:
+def load_kernel(source: object, sizes: Mapping[str, int], builder: OpenBuilder | None = None) -> Kernel:
+    """With a `builder`, the sizes of a nest may be unknown."""
     match source:
         case Kernel():
             for name, size in sorted(sizes.items()):
@@ -28,7 +30,7 @@ def load_kernel(source: object, sizes: Mapping[str, int]) -> Kernel:
                     raise InputError(f"a Kernel is built at fixed sizes; pass {name} where it is built")
             return source
         case KernelFunction():
-            return source.read(sizes)
+            return source.read(sizes, builder)
         case te.Tensor():
             return read_tensors([source], sizes)
         case list() | tuple() if source and all(isinstance(item, te.Tensor) for item in source):
@@ -38,12 +40,12 @@ def load_kernel(source: object, sizes: Mapping[str, int]) -> Kernel:
 
             return read_composite(source, "<composite>", sizes)
         case str() | os.PathLike():
-            return _read_file(os.fspath(source), sizes)
+            return _read_file(os.fspath(source), sizes, builder)
     hint = "; put @autotile.kernel above it" if callable(source) else ""
     raise InputError(f"a {type(source).__name__} is not a kernel{hint}")
 
 
-def _read_file(name: str, sizes: Mapping[str, int]) -> Kernel:
+def _read_file(name: str, sizes: Mapping[str, int], builder: OpenBuilder | None) -> Kernel:
     function = None
     before, _, after = name.rpartition(":")
     if before and after.isidentifier() and not os.path.exists(name):
@@ -60,7 +62,7 @@ def _read_file(name: str, sizes: Mapping[str, int]) -> Kernel:
     else:
         text = read_text(Path(name))
     if not text.lstrip().startswith(("{", "[")):
-        return read_nest(text, name, sizes, function)
+        return read_nest(text, name, sizes, function, builder=builder)
 
     from autotile.frontends.composite import parse_composite, read_composite
 

@@ -115,7 +115,7 @@ class Affine(Struct, frozen=True, cache_hash=True):
             total = total + coefficient * value
         return total
 
-    def text(self, names: Sequence[str] | None = None) -> str:
+    def text(self, names: Sequence[str] | Mapping[int, str] | None = None) -> str:
         """In isl's syntax. Iterators are i0, i1, ... unless they are given names."""
         parts = [(c, _atom_text(atom, names)) for atom, c in self.terms]
         if self.const or not parts:
@@ -156,7 +156,7 @@ def _iterators(atom: Atom) -> Iterable[int]:
     return (i for arg in atom.args for i in arg.iterators)
 
 
-def _atom_text(atom: Atom, names: Sequence[str] | None) -> str:
+def _atom_text(atom: Atom, names: Sequence[str] | Mapping[int, str] | None) -> str:
     if isinstance(atom, int):
         return names[atom] if names else f"i{atom}"
     if isinstance(atom, Floor):

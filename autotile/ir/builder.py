@@ -57,7 +57,7 @@ class KernelBuilder:
             raise InputError(f"the kernel is over the limit of {MAX_STATEMENTS:,} statements")
         if len(loops) > MAX_LOOPS:
             raise InputError(f"loops are nested over the limit of {MAX_LOOPS}")
-        box = self.isl.box(domain)
+        box = self.box(domain)
         if box is None:
             return
         for loop, values in zip(loops, box[0], strict=True):
@@ -73,7 +73,7 @@ class KernelBuilder:
         accesses.append(Access(write, domain, reduction is not None, True, _exact(write, guard)))
         positions = positions or {}
         for access in accesses:
-            self._check_bounds(access, loops, positions.get(access.element))
+            self.check_bounds(access, loops, positions.get(access.element))
         self.statements.append(
             Statement(
                 name or f"S{len(self.statements)}",
@@ -88,6 +88,9 @@ class KernelBuilder:
                 positions.get(write),
             )
         )
+
+    def box(self, domain: str) -> tuple[tuple[range, ...], bool] | None:
+        return self.isl.box(domain)
 
     def kernel(self, name: str, sizes: Mapping[str, int]) -> Kernel:
         if not self.statements:
@@ -112,7 +115,7 @@ class KernelBuilder:
         if isinstance(node, Load):
             reads[node, domain] = None
 
-    def _check_bounds(self, access: Access, loops: Sequence[str], place: Position | None) -> None:
+    def check_bounds(self, access: Access, loops: Sequence[str], place: Position | None) -> None:
         tensor = self.tensors[access.tensor]
         key = (access.domain, access.subscripts, tensor.shape)
         if key in self._in_bounds:
@@ -160,8 +163,8 @@ def _exact(load: Load, guard: Expr | None) -> bool:
 def _widen_product(value: Expr, accumulator: Load) -> Expr:
     """A product is formed in the type of the accumulator that it is added to."""
     wide = accumulator.dtype
-    if not isinstance(value, Op) or value.op != "mul":
+    if not isinstance(value, Op) or value.op not in ("mul", "neg"):
         return value
     if (value.dtype.kind, value.dtype.bits) >= (wide.kind, wide.bits):
         return value
-    return apply("mul", *(cast(_widen_product(arg, accumulator), wide) for arg in value.args))
+    return apply(value.op, *(cast(_widen_product(arg, accumulator), wide) for arg in value.args))

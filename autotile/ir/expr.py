@@ -149,17 +149,17 @@ def _affine(op: str, args: list[Affine]) -> Affine | None:
     return None
 
 
-def constraint(condition: Expr) -> str | None:
+def constraint(condition: Expr, names: Sequence[str] | None = None) -> str | None:
     """A condition in isl's syntax, or None if it is not affine."""
     match condition:
         case Op(op, (Affine() as a, Affine() as b), _) if op in COMPARISONS:
-            return f"{a.text()} {COMPARISONS[op]} {b.text()}"
+            return f"{a.text(names)} {COMPARISONS[op]} {b.text(names)}"
         case Op("cast", (Affine() as a,), dtype) if dtype == bool_:
-            return f"{a.text()} != 0"
+            return f"{a.text(names)} != 0"
         case Const(value, dtype) if dtype == bool_:
             return "0 = 0" if value else "0 = 1"
         case Op(op, args, _) if op in LOGIC:
-            parts = [f"({text})" for text in map(constraint, args) if text is not None]
+            parts = [f"({text})" for text in (constraint(arg, names) for arg in args) if text is not None]
             if len(parts) == len(args):
                 return f"not {parts[0]}" if op == "not" else f" {op} ".join(parts)
     return None

@@ -52,18 +52,22 @@ def inequalities(points: isl.Set, kind: isl.dim_type) -> list[tuple[Affine, ...]
 class Isl:
     def __init__(self) -> None:
         self.context = isl.Context()
+        self.parameters: list[str] = []  # that any text may use without declaring them
         self._sets: dict[str, isl.Set] = {}
         self._maps: dict[str, isl.Map] = {}
         self._boxes: dict[str, tuple[tuple[range, ...], bool] | None] = {}
 
+    def _complete(self, text: str) -> str:
+        return f"[{', '.join(self.parameters)}] -> {text}" if self.parameters and text.startswith("{") else text
+
     def set(self, text: str) -> isl.Set:
         if text not in self._sets:
-            self._sets[text] = isl.Set.read_from_str(self.context, text)
+            self._sets[text] = isl.Set.read_from_str(self.context, self._complete(text))
         return self._sets[text]
 
     def map(self, text: str) -> isl.Map:
         if text not in self._maps:
-            self._maps[text] = isl.Map.read_from_str(self.context, text)
+            self._maps[text] = isl.Map.read_from_str(self.context, self._complete(text))
         return self._maps[text]
 
     def box(self, text: str) -> tuple[tuple[range, ...], bool] | None:

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from autotile.memory.assembly import Assembly
 from autotile.memory.cube import CubeLowering
 from autotile.memory.cube_match import match_cube
+from autotile.memory.granules import set_granules
 from autotile.memory.program import Program
-from autotile.memory.vector import VectorLowering, set_granules
+from autotile.memory.vector import VectorLowering
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
@@ -11,49 +10,14 @@ from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.builder import unique
 from autotile.ir.dtypes import DType, i32, u8
 from autotile.ir.expr import Const, Expr, Load, Op, iterators
-from autotile.ir.kernel import BLOCK
 from autotile.memory.assembly import Assembly, buffers_in
+from autotile.memory.granules import stored_spans
 from autotile.memory.program import SLOT, Action, Operation, Route
 from autotile.polyhedral.band import Member
 from autotile.polyhedral.dependences import Reference
 from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.regions import Box, Region
 from autotile.targets.schema import DDR, exact
-
-
-def _lane(span: Span, assembly: Assembly) -> int | None:
-    """The longest loop that steps through a dimension element by element."""
-    form = span.forms[0]
-    steps = [k for k, c in form.terms if abs(c) == 1] if isinstance(form, Affine) and not span.gathered else []
-    loops = [k for k in span.loops if k in steps and assembly.band.loops[k].extent > 1]
-    return max(loops, key=lambda k: assembly.band.loops[k].extent, default=None)
-
-
-def _stored(box: Box) -> list[Span]:
-    return [span for span in box if span.size > 1]
-
-
-def set_granules(assembly: Assembly) -> None:
-    """A loop that runs along the rows of its largest buffers is tiled in whole blocks of its narrowest type.
-
-    A loop that is last only in a smaller buffer, as the rows of a softmax are in its sums, is not.
-    """
-    target = assembly.target
-    align = target.memory[target.vector.memory].align * 8
-    kinds = {(region.box, region.tensor.dtype.bits, region.tensor.fractal) for region in assembly.regions}
-    rank: dict[int, int] = {}
-    rows: list[tuple[int, int, int]] = []
-    for box, bits, fractal in kinds:
-        spans = _stored(box)
-        count = sum(bool(span.loops) for span in spans)
-        rank |= {k: max(rank.get(k, 0), count) for span in spans for k in span.loops}
-        for span in spans[-2:] if fractal else spans[-1:]:
-            if (loop := _lane(span, assembly)) is not None:
-                rows.append((loop, len(box) if fractal else count, math.lcm(max(align // bits, 1), BLOCK**fractal)))
-    aligned = {loop for loop, count, _ in rows if count >= rank[loop]}
-    for loop, _, granule in rows:
-        if loop in aligned:
-            assembly.granules[loop] = math.lcm(assembly.granules[loop], granule)
 
 
 class VectorLowering:
@@ -113,7 +77,7 @@ class VectorLowering:
 
 def _store_bursts(box: Box) -> Literal["merged", "elements"]:
     """A store must leave the gaps of its box alone, so one with gaps in its rows goes element by element."""
-    for span in _stored(box)[-1:]:
+    for span in stored_spans(box)[-1:]:
         form = span.forms[0]
         strides = [abs(c) for k, c in form.terms if k in span.loops] if isinstance(form, Affine) else []
         if span.gathered or min(strides, default=1) > len(span.forms):
@@ -180,7 +144,7 @@ class StatementLowering:
         """Whether an operand is laid out across the direction in which the unit runs."""
         if not self.layout or not self.unit.repeat_bytes:
             return False
-        spans = _stored(self.operands[value].box)
+        spans = stored_spans(self.operands[value].box)
         return self.layout[-1] in self._loops(value) and bool(spans) and self.layout[-1] not in spans[-1].loops
 
     def _route(self, region: Region, load: Load, guard: Expr | None = None) -> Route:

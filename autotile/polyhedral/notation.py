@@ -17,7 +17,7 @@ from autotile.polyhedral.dependences import Analysis, Reference
 _KEYWORDS = "exists and or implies not infty infinity nan min max rat true false ceild floord mod ceil floor"
 
 
-def _names(names: Sequence[str]) -> list[str]:
+def isl_names(names: Sequence[str]) -> list[str]:
     """As isl's parser can read them back."""
     safe: list[str] = []
     for name in names:
@@ -30,29 +30,29 @@ def schedule_text(band: Band) -> str:
     """Each instance's place in the outer loops and then in the band's, which are as in the plan's `tiles`."""
     parts = []
     for member in band.members:
-        names = _names(member.statement.loops)
+        names = isl_names(member.statement.loops)
         late = band.stepped[band.depth(member.slot) :] if member.slot > len(band.stepped) else ()
         rows = [
             row or constant(loop.start + (loop.extent - 1) * (k in late))
             for k, (row, loop) in enumerate(zip(member.schedule, band.loops, strict=True))
         ]
         places = names[: len(band.outer)] + [row.text(names) for row in rows]
-        parts.append(f"{_names([member.statement.name])[0]}[{', '.join(names)}] -> [{', '.join(places)}]")
+        parts.append(f"{isl_names([member.statement.name])[0]}[{', '.join(names)}] -> [{', '.join(places)}]")
     return f"{{ {'; '.join(parts)} }}"
 
 
 def _named(relation: isl.Map, side: isl.dim_type, statement: Statement, prime: str = "") -> isl.Map:
-    for k, name in enumerate(_names(statement.loops)):
+    for k, name in enumerate(isl_names(statement.loops)):
         relation = relation.set_dim_name(side, k, name + prime)
-    return relation.set_tuple_name(side, _names([statement.name])[0])
+    return relation.set_tuple_name(side, isl_names([statement.name])[0])
 
 
 def domains(analysis: Analysis) -> Iterator[str]:
     for statement in analysis.statements:
         points = analysis.isl.set(statement.domain)
-        for k, name in enumerate(_names(statement.loops)):
+        for k, name in enumerate(isl_names(statement.loops)):
             points = points.set_dim_name(SET, k, name)
-        yield str(points.set_tuple_name(_names([statement.name])[0]))
+        yield str(points.set_tuple_name(isl_names([statement.name])[0]))
 
 
 def accesses(analysis: Analysis, writes: bool) -> Iterator[str]:
@@ -62,7 +62,7 @@ def accesses(analysis: Analysis, writes: bool) -> Iterator[str]:
                 relation = analysis.relation(Reference(index, number))
                 if all(len(values) > 1 for values in statement.ranges):  # else the gist would lose a loop
                     relation = relation.gist_domain(analysis.isl.set(statement.domain))
-                yield str(_named(relation, IN, statement).set_tuple_name(OUT, _names([access.tensor])[0]))
+                yield str(_named(relation, IN, statement).set_tuple_name(OUT, isl_names([access.tensor])[0]))
 
 
 def dependences(analysis: Analysis) -> Iterator[tuple[str, str, str]]:

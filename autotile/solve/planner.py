@@ -14,10 +14,10 @@ from autotile.ir.pins import Pins, TilePin
 from autotile.memory.cube_match import cube_product, runs_on_target
 from autotile.memory.lowering import lower_band
 from autotile.polyhedral.band import Band
-from autotile.polyhedral.contraction import start_products_at_zero
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints
 from autotile.polyhedral.fusion import Fusion
+from autotile.polyhedral.isolation import start_products_at_zero
 from autotile.solve.diagnosis import diagnose, nearest_pins
 from autotile.solve.model import Model
 from autotile.solve.pinning import Illegal, applies, check_pins_known, forced_tiles, pinned_tiles

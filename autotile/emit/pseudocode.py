@@ -1,0 +1,86 @@
+"""The tile program as readable pseudo-code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from autotile.ir.expr import Expr, Load, constraint, iterators, show
+from autotile.lower.tile_program import BandProgram, Compute, For, Instruction, Outer, Rotate, TileProgram, Transfer
+
+
+def pseudocode(program: TileProgram) -> Iterator[str]:
+    return _outer(program, program.body, "")
+
+
+def _outer(program: TileProgram, body: Sequence[Outer | int], indent: str) -> Iterator[str]:
+    for node in body:
+        if isinstance(node, Outer):
+            yield f"{indent}for {node.name} in range({node.values.start}, {node.values.stop}):"
+            yield from _outer(program, node.body, indent + "  ")
+        else:
+            band = program.bands[node]
+            yield f"{indent}for core in range({band.cores}):  # band {node}: at once, and all meet at the end"
+            yield from _Printer(band).block(band.body, indent + "  ")
+
+
+class _Printer:
+    def __init__(self, band: BandProgram) -> None:
+        self.band, self.variables = band, band.variable_names()
+        self.iterators = [loop.name for loop in (*band.loops, *band.outer)]
+        self.shown: dict[int, str] = {}
+
+    def block(self, body: Sequence[For | Instruction], indent: str) -> Iterator[str]:
+        for node in body:
+            if isinstance(node, For) and node.stop == node.start + 1 and not node.condition:
+                yield f"{indent}{node.name} = {node.start.text(self.variables)}"
+                yield from self.block(node.body, indent)
+            elif isinstance(node, For):
+                limits = f"range({node.start.text(self.variables)}, {node.stop.text(self.variables)})"
+                yield f"{indent}for {node.name} in {limits}{self._only_if(node.condition)}:"
+                yield from self.block(node.body, indent + "  ")
+            elif text := self._instruction(node):
+                yield from (indent + line for line in self._ranges(node))
+                yield indent + text
+
+    def _only_if(self, condition: Expr | None) -> str:
+        return f" if {constraint(condition, self.variables)}" if condition else ""
+
+    def _ranges(self, instruction: Instruction) -> Iterator[str]:
+        """Each loop's values in the tile, whenever they change."""
+        for k, (start, stop) in enumerate(instruction.tile):
+            text = f"{self.iterators[k]} = {start.text(self.variables)} : {stop.text(self.variables)}"
+            if self.shown.get(k) != text and k in self._loops(instruction):
+                self.shown[k] = text
+                yield text
+
+    def _loops(self, instruction: Instruction) -> set[int]:
+        spans = (span for name in instruction.buffers for span in self.band.buffers[name].box)
+        return {k for span in spans for form in span.forms for k in iterators(form)}
+
+    def _instruction(self, node: Instruction) -> str:
+        buffer = self.band.buffers[node.buffers[0]]
+        if isinstance(node, Rotate):
+            rotation = [f"next copy of {buffer.name} (of {buffer.copies}, from byte {buffer.offset})"] * (
+                buffer.copies > 1
+            )
+            return "; ".join(rotation + [f"{buffer.name} = 0"] * node.clear)
+        if isinstance(node, Compute):
+            action = node.action
+            operator = {None: "=", "add": "+=", "mul": "*="}.get(action.reduction, f"{action.reduction}=")
+            guard = f" where {show(action.guard, self.iterators)}" if action.guard else ""
+            return f"{show(action.write, self.iterators)} {operator} {show(action.value, self.iterators)}{guard}"
+        assert isinstance(node, Transfer)
+        if node.box is None or (node.routes and node.routes[0].far):
+            parts = dict.fromkeys(
+                show(Load(node.far, route.far, buffer.dtype), self.iterators) for route in node.routes
+            )
+            far = ", ".join(parts)
+        else:
+            far = f"{node.far}[{', '.join(' | '.join(show(form, self.iterators) for form in span.forms) for span in node.box)}]"
+        notes = [
+            node.path.pipe,
+            *["an iteration ahead"] * node.prefetch,
+            *[f"padded with {node.pad}"] * (node.pad is not None),
+        ]
+        move = f"{far} <- {buffer.name}" if node.outward else f"{buffer.name} <- {far}"
+        return f"{move}{self._only_if(node.condition)}  # {', '.join(notes)}"

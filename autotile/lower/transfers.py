@@ -1,0 +1,119 @@
+"""The descriptors of a transfer on one tile. Loads move a bounding box, and stores only what was written."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from autotile.ir.affine import Affine
+from autotile.ir.expr import Expr, iterators
+from autotile.lower.descriptors import Descriptor, Layout, runs, within_limits
+from autotile.lower.instances import Coordinates, Instances, Place, span_of
+from autotile.lower.tile_program import Storage, Transfer
+from autotile.memory.program import Route
+
+Reader = Callable[[Expr, Coordinates], Any]  # evaluates an index or a guard that lies in buffers
+
+
+def origin_of(storage: Storage, place: Place) -> tuple[int, ...]:
+    """The element of the tensor that comes first in the buffer while it stands for this tile."""
+    return tuple(
+        slot.evaluate([values.start for values in place]) if slot else span_of(span, place).start
+        for span, slot in zip(storage.box, storage.slots, strict=True)
+    )
+
+
+class Transfers:
+    """`origin` and `far_origin` are those of the buffers at the two ends; a tensor's is all zeros."""
+
+    def __init__(self, transfer: Transfer, near: Storage, far: Layout, instances: Instances, read: Reader) -> None:
+        self.transfer, self.near, self.far, self.instances, self.read = transfer, near, far, instances, read
+
+    def descriptors(self, place: Place, origin: Sequence[int], far_origin: Sequence[int]) -> Iterator[Descriptor]:
+        path = self.transfer.path
+        burst = path.max_row_bytes and max(path.max_row_bytes * 8 // self.near.dtype.bits, 1)
+        found = self._routes(place, origin, far_origin) if self.transfer.box is None else self._box(place, origin)
+        return (part for descriptor in found for part in within_limits(descriptor, burst, path.max_rows))
+
+    def _near(self, index: Sequence[Any], origin: Sequence[int]) -> Any:
+        return sum((i - o) * stride for i, o, stride in zip(index, origin, self.transfer.strides, strict=True))
+
+    def _box(self, place: Place, origin: Sequence[int]) -> Iterator[Descriptor]:
+        """A gathered dimension takes one transfer for each index."""
+        box = self.transfer.box or ()
+        choices: list[
+            list[tuple[int, int, int]]
+        ] = []  # per dimension: where in the buffer, where in the tensor, how many
+        for dim, (span, slot) in enumerate(zip(box, self.near.slots, strict=True)):
+            if slot:
+                points = self.instances.every(place, span.loops)
+                count = max((np.size(values) for values in points.values()), default=1)
+                indices = np.clip(self.read(self.transfer.routes[0].far[dim], points), 0, span.size - 1)
+                pairs = zip(
+                    *(np.broadcast_to(v, count).tolist() for v in (slot.evaluate(points), indices)), strict=True
+                )
+                choices.append([(own, index, 1) for own, index in pairs])
+            else:
+                values = span_of(span, place)
+                choices.append([(values.start, values.start, len(values))] if values else [])
+        units = np.eye(len(box), dtype=int).tolist()
+        for parts in itertools.product(*choices):
+            axes = [
+                (part[2], stride, unit) for part, stride, unit in zip(parts, self.transfer.strides, units, strict=True)
+            ]
+            yield from self.far.strided(
+                self._near([part[0] for part in parts], origin), [part[1] for part in parts], axes
+            )
+
+    def _routes(self, place: Place, origin: Sequence[int], far_origin: Sequence[int]) -> Iterator[Descriptor]:
+        routes = self.transfer.routes
+        alike = all(route.near == routes[0].near for route in routes)
+        route = next((route for route in routes if self._is_regular(route, place)), None) if alike else None
+        if route is None:
+            addresses = np.concatenate([self._listed(own, place, origin, far_origin) for own in routes], axis=1)
+            # Each element once. Indices from data may repeat, and their places ascend with time: the last wins.
+            _, first = np.unique(addresses[0], return_index=True)
+            yield from runs(*addresses[:, first])
+            return
+        near, far = ([index for index in own if isinstance(index, Affine)] for own in (route.near, route.far))
+        corner = [values.start for values in place]
+        axes = []
+        for k in sorted({k for index in near for k in index.iterators}):
+            steps = [[dict(index.terms).get(k, 0) for index in own] for own in (near, far)]
+            axes.append((len(place[k]), self._near(steps[0], [0] * len(near)), steps[1]))
+        index = [form.evaluate(corner) - o for form, o in zip(far, far_origin, strict=True)]
+        yield from self.far.strided(self._near([form.evaluate(corner) for form in near], origin), index, axes)
+
+    def _is_regular(self, route: Route, place: Place) -> bool:
+        """Whether the elements form a lattice, with one stride level for each loop."""
+        forms = [index for index in (*route.near, *route.far) if isinstance(index, Affine) and index.linear]
+        if (
+            len(forms) < len(route.near) + len(route.far)
+            or route.guard
+            or not self.instances.fills(route.member, place)
+        ):
+            return False
+        moving = [[k for k in iterators(index) if len(place[k]) > 1] for index in route.far]
+        if (
+            self.far.rows
+            and moving[-1]
+            and (forms[-1].plain is None or any(set(moving[-1]) & set(m) for m in moving[:-1]))
+        ):
+            return False
+        return all(len(loops) < 2 for loops in moving)
+
+    def _listed(self, route: Route, place: Place, origin: Sequence[int], far_origin: Sequence[int]) -> Any:
+        points = self.instances.listed(route.member, place)
+        count = self.instances.count(points)
+        keep = np.broadcast_to(True if route.guard is None else self.read(route.guard, points), count)
+        near = self._near([self.read(index, points) for index in route.near], origin)
+        far = [self.read(index, points) - o for index, o in zip(route.far, far_origin, strict=True)]
+        far = [
+            np.clip(i, 0, span.size - 1) if span.gathered else i for i, span in zip(far, self.near.box, strict=False)
+        ] + far[len(self.near.box) :]
+        return np.stack(
+            [np.broadcast_to(near, count)[keep], np.broadcast_to(self.far.address(far), count)[keep]]
+        ).astype(np.int64)

@@ -1,0 +1,1 @@
+"""Checks a plan without the solver: by rules at full size, and by running it against the untiled kernel."""

@@ -1,0 +1,252 @@
+"""Executes one statement on many instances at once, in NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from autotile.errors import InputError
+from autotile.ir.affine import Affine
+from autotile.ir.dtypes import DType, Kind
+from autotile.ir.expr import Const, Expr, Load, Op, iterators
+from autotile.lower.instances import Coordinates, Place, bounds, grid
+
+_NUMPY = {"f16": "float16", "f32": "float32", "f64": "float64", "bool": "bool", "complex64": "complex64"}
+_NUMPY |= {"i8": "int8", "u8": "uint8", "i16": "int16", "i32": "int32", "u32": "uint32", "i64": "int64"}
+
+OPERATORS: dict[str, Any] = {
+    name: getattr(np, name)
+    for name in (
+        "add",
+        "mod",
+        "fmod",
+        "abs",
+        "exp",
+        "log",
+        "sqrt",
+        "tanh",
+        "sin",
+        "cos",
+        "isnan",
+        "isinf",
+        "real",
+        "imag",
+    )
+}
+OPERATORS |= {"sub": np.subtract, "mul": np.multiply, "div": np.divide, "floordiv": np.floor_divide, "neg": np.negative}
+OPERATORS |= {"max": np.maximum, "min": np.minimum, "select": np.where, "round": np.rint, "cast": np.asarray}
+OPERATORS |= {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
+OPERATORS |= {"eq": np.equal, "ne": np.not_equal, "and": np.logical_and, "or": np.logical_or, "not": np.logical_not}
+OPERATORS |= {"rsqrt": lambda x: 1 / np.sqrt(x), "erf": np.vectorize(math.erf, otypes=[float])}
+OPERATORS |= {"pow": np.float_power, "complex": lambda a, b: a + 1j * b}
+
+
+def numpy_type(dtype: DType) -> np.dtype[Any]:
+    if dtype.name == "bf16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    if dtype.name not in _NUMPY:
+        raise InputError(f"{dtype} kernels can be planned and checked by rule, but not run")
+    return np.dtype(_NUMPY[dtype.name])
+
+
+def _widened(values: Any, dtype: DType) -> Any:
+    """Half floats are computed in f32 and rounded, as vector units do; NumPy's own are slow."""
+    return values.astype(np.float32) if dtype.kind is Kind.FLOAT and dtype.bits == 16 else values
+
+
+def _summing_type(dtype: DType) -> type:
+    return {Kind.FLOAT: np.float64, Kind.COMPLEX: np.complex128}.get(dtype.kind, np.int64)
+
+
+class Fault(Exception):
+    """An element outside its tensor or buffer."""
+
+
+class Array(NamedTuple):
+    """`data[0, 0, ...]` is the tensor's element `origin`."""
+
+    data: Any
+    origin: Sequence[int]
+
+
+class Evaluation:
+    """Over all points of a box, with an axis for each of `axes`; or over a list of points.
+
+    Where a value is not used, as in the other arm of a condition, its subscripts may lie outside the array.
+    They are clipped. With `strict`, an index from data that is used must be in range.
+    """
+
+    def __init__(
+        self,
+        arrays: Mapping[str, Array],
+        place: Place = (),
+        axes: Sequence[int] = (),
+        points: Coordinates | None = None,
+        strict: bool = False,
+    ) -> None:
+        self.arrays, self.place, self.axes, self.strict = arrays, place, axes, strict
+        self.listed = points is not None
+        self._points = points
+        self._values: dict[Expr, Any] = {}
+
+    @property
+    def points(self) -> Coordinates:
+        if self._points is None:
+            self._points = grid(self.place, self.axes)
+        return self._points
+
+    def value(self, node: Expr, used: bool = True) -> Any:
+        if node not in self._values:
+            self._values[node] = self._evaluate(node, used)
+        return self._values[node]
+
+    def _evaluate(self, node: Expr, used: bool) -> Any:
+        if isinstance(node, Affine):
+            return np.asarray(node.evaluate(self.points))
+        if isinstance(node, Const):
+            return np.asarray(node.value).astype(numpy_type(node.dtype.settled()))
+        if isinstance(node, Load):
+            view = self._view(node)
+            return np.asarray(self.arrays[node.tensor].data[self._index(node, used, True)]) if view is None else view
+        args = [self.value(arg, used and (node.op != "select" or not k)) for k, arg in enumerate(node.args)]
+        if node.op not in ("cast", "select"):
+            args = [_widened(values, arg.dtype) for values, arg in zip(args, node.args, strict=True)]
+        return np.asarray(OPERATORS[node.op](*args)).astype(numpy_type(node.dtype), copy=False)
+
+    def _view(self, load: Load) -> Any:
+        """The elements in place, if they lie on a lattice within the array."""
+        data, origin = self.arrays[load.tensor]
+        strides, corner = dict.fromkeys(self.axes, 0), []
+        for form, start, size, stride in zip(load.subscripts, origin, data.shape, data.strides, strict=True):
+            if self.listed or not isinstance(form, Affine) or not form.linear:
+                return None
+            low, high = bounds(form, self.place)
+            if low < start or high >= start + size:
+                return None
+            first = form.const - start
+            for k, c in form.terms:
+                assert isinstance(k, int)
+                first += c * self.place[k].start
+                if k in strides:
+                    strides[k] += c * stride
+            corner.append(slice(first, None))
+        used = iterators(load)
+        shape = [len(self.place[k]) if k in used else 1 for k in self.axes]
+        raw = data[(*corner, ...)].view(f"V{data.itemsize}")  # as_strided knows only NumPy's own types
+        return as_strided(raw, shape, list(strides.values())).view(data.dtype)
+
+    def _index(self, load: Load, used: bool, reading: bool) -> tuple[Any, ...]:
+        data, origin = self.arrays[load.tensor]
+        index = []
+        for dim, (form, start, size) in enumerate(zip(load.subscripts, origin, data.shape, strict=True)):
+            values = self.value(form, used).astype(np.int64) - start
+            checked = (not reading) if isinstance(form, Affine) else self.strict and used
+            if checked and len(outside := values[(values < 0) | (values >= size)]):
+                raise Fault(
+                    f"subscript {dim} of {load.tensor} is {outside[0] + start}, outside [{start}, {start + size})"
+                )
+            index.append(np.clip(values, 0, size - 1))
+        return tuple(index)
+
+    def assign(self, write: Load, value: Expr, reduction: str | None, guard: Expr | None) -> None:
+        data = self.arrays[write.tensor].data
+        if guard is not None or (reduction and not all(isinstance(s, Affine) for s in write.subscripts)):
+            self._only_where(guard).assign_listed(write, value, reduction)
+        elif self.listed:
+            self.assign_listed(write, value, reduction)
+        else:
+            result = self._reduced(write, value, reduction) if reduction else self.value(value)
+            view = self._view(write)
+            if view is not None:
+                view[...] = result
+            else:
+                *index, result = np.broadcast_arrays(*self._index(write, True, False), result)
+                data[tuple(index)] = result
+
+    def _only_where(self, guard: Expr | None) -> Evaluation:
+        keep = True if guard is None else self.value(guard)
+        keys = [k for k, values in self.points.items() if np.ndim(values)]
+        keep, *columns = np.broadcast_arrays(keep, *(self.points[k] for k in keys))
+        chosen = {k: column[keep] for k, column in zip(keys, columns, strict=True)}
+        return Evaluation(
+            self.arrays, points=self.points | chosen | {-1: np.arange(np.count_nonzero(keep))}, strict=self.strict
+        )
+
+    def assign_listed(self, write: Load, value: Expr, reduction: str | None) -> None:
+        count, data = len(self.points[-1]), self.arrays[write.tensor].data
+        if not count:
+            return
+        result = np.broadcast_to(self.value(value), count)
+        index = tuple(np.broadcast_to(i, count) for i in self._index(write, True, False))
+        if not index:
+            data, index = data[None], (np.zeros(count, int),)
+        if reduction:
+            flat, inverse = np.unique(np.ravel_multi_index(index, data.shape), return_inverse=True)
+            index = np.unravel_index(flat, data.shape)
+            wide = _summing_type(write.dtype)
+            total = data[index].astype(wide)
+            OPERATORS[reduction].at(total, inverse, result.astype(wide))
+            result = total
+        data[index] = result.astype(data.dtype)
+
+    def _reduced(self, write: Load, value: Expr, reduction: str) -> Any:
+        """The accumulator with this box folded in. The box is summed in a wide type, and rounded once."""
+        kept = iterators(write)
+        folded = tuple(axis for axis, k in enumerate(self.axes) if k not in kept)
+        shape = [len(self.place[k]) for k in self.axes]
+        wide = _summing_type(write.dtype)
+        if reduction == "add" and isinstance(value, Op) and value.op == "mul" and write.dtype.kind is not Kind.BOOL:
+            partial = _contracted([self.value(arg) for arg in value.args], shape, folded, value)
+        else:
+            values = _widened(self.value(value), value.dtype)
+            spread = np.broadcast_to(
+                values,
+                [n if a in folded else m for a, (n, m) in enumerate(zip(shape, _padded(values, shape), strict=True))],
+            )
+            partial = OPERATORS[reduction].reduce(spread, axis=folded, dtype=wide, keepdims=True)
+        old = self.value(write)
+        if reduction == "add" and old.dtype == partial.dtype:
+            return old + partial
+        return OPERATORS[reduction](old.astype(wide), partial).astype(old.dtype)
+
+
+def _padded(values: Any, shape: Sequence[int]) -> tuple[int, ...]:
+    return values.shape or (1,) * len(shape)
+
+
+def _contracted(factors: list[Any], shape: Sequence[int], folded: Sequence[int], product: Op) -> Any:
+    """A sum of products, by BLAS where it can be: the products themselves would not fit in memory."""
+    narrow = all(_source(arg).dtype.bits <= 16 for arg in product.args)
+    work: type = _summing_type(product.dtype)
+    if narrow:  # products of small integers add up exactly in f64, and those of half floats closely in f32
+        work = np.float32 if product.dtype.kind is Kind.FLOAT else np.float64
+    a, b = (values.astype(work, copy=False).reshape(_padded(values, shape)) for values in factors)
+    axes = range(len(shape))
+    repeats = math.prod(shape[axis] for axis in folded if a.shape[axis] == b.shape[axis] == 1)
+    lone = [tuple(x for x in folded if own.shape[x] > other.shape[x]) for own, other in ((a, b), (b, a))]
+    a, b = (own.sum(axis, keepdims=True) if axis else own for own, axis in zip((a, b), lone, strict=True))
+    inner = [x for x in axes if x in folded]
+    batch = [x for x in axes if x not in folded and a.shape[x] == b.shape[x]]
+    rows, columns = ([x for x in axes if x not in folded and p.shape[x] > q.shape[x]] for p, q in ((a, b), (b, a)))
+
+    def stacked(values: Any, first: list[int], second: list[int], rest: list[int]) -> Any:
+        sizes = [math.prod(values.shape[x] for x in group) for group in (batch, first, second)]
+        return values.transpose(batch + first + second + rest).reshape(sizes)
+
+    result = np.matmul(stacked(a, rows, inner, columns), stacked(b, inner, columns, rows))
+    order = batch + rows + columns + inner
+    result = result.reshape([1 if x in folded else max(a.shape[x], b.shape[x]) for x in order]).transpose(
+        np.argsort(order)
+    )
+    result = result.astype(np.int64) if product.dtype.kind is Kind.INT else result
+    return result if repeats == 1 else result * repeats
+
+
+def _source(value: Expr) -> Expr:
+    return _source(value.args[0]) if isinstance(value, Op) and value.op == "cast" else value

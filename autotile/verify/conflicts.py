@@ -1,0 +1,81 @@
+"""Every pair of instances whose order matters, found the slow and obvious way: all accesses against all."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import islpy as isl
+
+from autotile.ir.expr import iterators
+from autotile.ir.isl import IN, OUT, Isl, space
+from autotile.ir.kernel import Access, Statement, relation_text
+
+
+class Conflict(NamedTuple):
+    """`pairs` maps instances of `first` to later instances of `second` that touch the same element."""
+
+    first: Statement
+    first_access: Access
+    second: Statement
+    second_access: Access
+    pairs: isl.Map
+    commutes: bool  # both update one accumulator with one operator
+
+    def describe(self) -> str:
+        return f"{self.first.describe(self.first_access)} and {self.second.describe(self.second_access)}"
+
+
+class Conflicts:
+    def __init__(self, context: Isl) -> None:
+        self.isl = context
+        self._pairs: dict[object, isl.Map | None] = {}
+
+    def among(self, statements: Sequence[Statement]) -> Iterator[Conflict]:
+        """The statements are in the order of the source."""
+        users: dict[str, list[tuple[int, Access]]] = defaultdict(list)
+        for number, statement in enumerate(statements):
+            for access in statement.accesses:
+                users[access.tensor].append((number, access))
+        for uses in users.values():
+            writes = [use for use in uses if use[1].writes]
+            for i, a in uses:
+                for j, b in uses if a.writes else writes:
+                    first, second = statements[i], statements[j]
+                    if pairs := self._between(first, a, second, b, i < j):
+                        commutes = a.writes and b.writes and first.reduction is not None
+                        yield Conflict(first, a, second, b, pairs, commutes and first.reduction == second.reduction)
+
+    def _between(self, first: Statement, a: Access, second: Statement, b: Access, ahead: bool) -> isl.Map | None:
+        shared = sum(x == y for x, y in zip(first.nest, second.nest, strict=False))
+        key = (a.domain, a.subscripts, b.domain, b.subscripts, shared, ahead)
+        if key not in self._pairs:
+            touched = [
+                self.isl.map(relation_text(len(s.loops), own.subscripts)).intersect_domain(self.isl.set(own.domain))
+                for s, own in ((first, a), (second, b))
+            ]
+            before = earlier([f"i{k}" for k in range(shared)], [f"o{k}" for k in range(shared)], ahead)
+            order = self.isl.map(f"{{ {space(len(first.loops))} -> {space(len(second.loops), 'o')} : {before} }}")
+            pairs = touched[0].apply_range(touched[1].reverse()).intersect(order)
+            self._pairs[key] = None if pairs.is_empty() else pairs
+        return self._pairs[key]
+
+
+def earlier(left: Sequence[str], right: Sequence[str], or_equal: bool) -> str:
+    """Lexicographic order, in isl's syntax."""
+    equal = [f"{a} = {b}" for a, b in zip(left, right, strict=True)]
+    cases = [[*equal[:k], f"{left[k]} < {right[k]}"] for k in range(len(left))] + [equal] * or_equal
+    return " or ".join(f"({' and '.join(case) or 'true'})" for case in cases) or "false"
+
+
+def carried_at(conflict: Conflict, depth: int) -> bool:
+    """Whether the loop at `depth` must run in order for this conflict's sake."""
+    if conflict.commutes and all(
+        depth not in iterators(a.element) for a in (conflict.first_access, conflict.second_access)
+    ):
+        return False
+    pairs = conflict.pairs
+    for k in range(depth):
+        pairs = pairs.equate(IN, k, OUT, k)
+    return not pairs.is_subset(pairs.equate(IN, depth, OUT, depth))

@@ -1,0 +1,88 @@
+"""Runs a lowered plan on a user's arrays."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from autotile.errors import InputError, unknown
+from autotile.ir.dtypes import Kind
+from autotile.ir.kernel import Tensor
+from autotile.lower.tile_program import TileProgram
+from autotile.verify.arrays import Fault, numpy_type
+from autotile.verify.simulator import Simulator
+from autotile.verify.tensors import allocate
+
+_KINDS = {"b": Kind.BOOL, "i": Kind.INT, "u": Kind.INT, "f": Kind.FLOAT, "c": Kind.COMPLEX}
+
+
+def read_arrays(path: Path) -> dict[str, Any]:
+    try:
+        archive = np.load(path, allow_pickle=False)
+        if not isinstance(archive, np.lib.npyio.NpzFile):
+            raise InputError("it holds one bare array; save named ones with numpy.savez", str(path))
+        with archive:
+            return dict(archive)
+    except OSError as error:
+        raise InputError(f"cannot read it: {error.strerror or error}", str(path)) from None
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise InputError("not an .npz file of numeric arrays", str(path)) from None
+
+
+def archive_bytes(arrays: Mapping[str, Any]) -> bytes:
+    """As numpy.savez writes it, but for any names, and the same bytes each time."""
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)
+    return stream.getvalue()
+
+
+def execute(program: TileProgram, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The outputs. One that is not in `arrays` starts as zeros; bf16 comes back as float32."""
+    tensors = program.kernel.tensors
+    parameters = {name: tensor for name, tensor in tensors.items() if tensor.role != "temporary"}
+    for name in arrays:
+        if name not in parameters:
+            raise unknown("tensor", name, parameters)
+    written = set(arrays)
+    for access in (access for statement in program.kernel.statements for access in statement.accesses):
+        if access.reads and access.tensor in parameters and access.tensor not in written:
+            raise InputError(f"the array {access.tensor} is missing")
+        written |= {access.tensor} if access.writes else set()
+
+    try:
+        ddr = {name: _flat(t, arrays[name]) if name in arrays else allocate(t) for name, t in tensors.items()}
+        simulator = Simulator(program, ddr, strict=True)
+        with np.errstate(all="ignore"):
+            simulator.run()
+    except MemoryError:
+        raise InputError("the tensors do not fit in this machine's memory") from None
+    except Fault as fault:
+        raise InputError(str(fault)) from None
+    outputs = {name: ddr[name].reshape(t.declared or t.shape) for name, t in tensors.items() if t.role == "output"}
+    return {
+        name: array.astype(np.float32) if tensors[name].dtype.name == "bf16" else array
+        for name, array in outputs.items()
+    }
+
+
+def _flat(tensor: Tensor, array: Any) -> Any:
+    shape, dtype = tensor.declared or tensor.shape, numpy_type(tensor.dtype)
+    if array.shape != shape and not array.size == 1 == np.prod(shape):
+        raise InputError(f"the array {tensor.name} has shape {list(array.shape)}, not {list(shape)}")
+    if tensor.dtype.name == "bf16" and array.dtype.kind == "V" and array.itemsize == 2:
+        array = array.view(dtype)  # numpy.savez keeps bf16 as raw pairs of bytes
+    elif array.dtype.kind not in _KINDS or _KINDS[array.dtype.kind] > tensor.dtype.kind:
+        raise InputError(f"the array {tensor.name} holds {array.dtype}, not {tensor.dtype}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype, order="C", copy=tensor.role == "output")
+    if tensor.dtype.kind is Kind.INT and converted.dtype != array.dtype and not np.array_equal(converted, array):
+        raise InputError(f"the array {tensor.name} has values that {tensor.dtype} cannot hold")
+    return converted.reshape(-1)

@@ -1,0 +1,249 @@
+"""Runs a tile program on the memories and addresses that it names.
+
+Each memory is a byte array of its real size, which a core finds full of junk. Data enters it only through
+the program's descriptors and is computed only there. A prefetch lands in the next copy before the current
+one is consumed.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from autotile.ir.expr import Expr
+from autotile.lower.descriptors import Descriptor, Layout
+from autotile.lower.instances import Coordinates, Instances, Place
+from autotile.lower.tile_program import BandProgram, Compute, For, Instruction, Outer, Rotate, TileProgram, Transfer
+from autotile.lower.transfers import Transfers, origin_of
+from autotile.polyhedral.band import Member
+from autotile.verify.arrays import Array, Evaluation, Fault, numpy_type
+
+JUNK = 0xFF  # NaN in every floating type, so that it spreads
+
+Window = Mapping[int, range]  # the values to run, by the program's variable; all, for one that is left out
+
+
+class Simulator:
+    def __init__(self, program: TileProgram, ddr: Mapping[str, Any], strict: bool = False) -> None:
+        """`ddr` has each tensor as a flat array. With `strict`, an index from data must be in range."""
+        self.program, self.ddr, self.strict = program, ddr, strict
+        self.memories = {name: np.empty(memory.bytes, np.uint8) for name, memory in program.target.memory.items()}
+        self.instances = Instances()
+        self.bytes: Counter[tuple[str, str]] = Counter()  # by path
+        self._cores = [_Core(self, number, band) for number, band in enumerate(program.bands)]
+
+    def run(self) -> None:
+        self._outer(self.program.body, ())
+
+    def _outer(self, body: Sequence[Outer | int], outer: tuple[int, ...]) -> None:
+        for node in body:
+            if isinstance(node, int):
+                self.run_band(node, outer, {})
+            else:
+                for value in node.values:
+                    self._outer(node.body, (*outer, value))
+
+    def run_band(self, number: int, outer: Sequence[int], window: Window) -> None:
+        """Cores run last to first: if the order mattered, it would show."""
+        band = self.program.bands[number]
+        if all(0 <= value - loop.start < loop.extent for value, loop in zip(outer, band.outer, strict=True)):
+            for core in reversed(window.get(len(outer), range(band.cores))):
+                self._cores[number].run([*outer, core], window)
+
+
+class _Core:
+    def __init__(self, simulator: Simulator, number: int, band: BandProgram) -> None:
+        self.simulator, self.number, self.band = simulator, number, band
+        self.instances = simulator.instances
+        self.arrays: dict[str, Array] = {}
+        self.flat: dict[str, Any] = {}
+        self.turn: dict[str, int] = {}
+        self._copies: dict[tuple[str, int], tuple[Any, Any]] = {}
+        self._transfers: dict[int, Transfers] = {}
+        self._used = {storage.memory for storage in band.buffers.values()}
+
+    def run(self, values: list[int], window: Window) -> None:
+        for memory in self._used:
+            self.simulator.memories[memory][:] = JUNK
+        self.turn = dict.fromkeys(self.band.buffers, -1)
+        trace = list(self._trace(self.band.body, values, window))
+        # For each prefetch, the tile of its next run, unless its source is replaced before then.
+        ahead: dict[int, Place] = {}
+        upcoming: dict[int, tuple[Transfer, Place]] = {}
+        for at in range(len(trace) - 1, -1, -1):
+            instruction, place = trace[at]
+            if isinstance(instruction, Transfer) and instruction.prefetch:
+                if instruction.step in upcoming:
+                    ahead[at] = upcoming[instruction.step][1]
+                upcoming[instruction.step] = instruction, place
+            elif isinstance(instruction, Rotate):
+                upcoming = {s: u for s, u in upcoming.items() if u[0].in_ddr or u[0].far != instruction.buffers[0]}
+
+        fetched: set[int] = set()
+        pending: list[Compute] = []
+        for at, (instruction, place) in enumerate(trace):
+            try:
+                if isinstance(instruction, Compute):
+                    pending.append(instruction)
+                    following = trace[at + 1][0] if at + 1 < len(trace) else None
+                    if not self.band.recurrence:
+                        self._compute(pending.pop(), place)
+                    elif not isinstance(following, Compute):
+                        self._interleave(pending, place)
+                        pending = []
+                elif isinstance(instruction, Rotate):
+                    self._rotate(instruction, place)
+                elif isinstance(instruction, Transfer):
+                    if instruction.step not in fetched:
+                        self._transfer(instruction, place, 0)
+                    fetched.discard(instruction.step)
+                    if at in ahead:
+                        self._transfer(instruction, ahead[at], 1)
+                        fetched.add(instruction.step)
+            except Fault as fault:
+                where = (
+                    f"band {self.number}, core {values[-1]}, step {instruction.step}, buffer {instruction.buffers[0]}"
+                )
+                raise Fault(f"{where}: {fault}") from None
+
+    def _trace(
+        self, body: Sequence[For | Instruction], values: list[int], window: Window
+    ) -> Iterator[tuple[Instruction, Place]]:
+        places: dict[int, Place] = {}
+        outer = [range(value, value + 1) for value in values[: len(self.band.outer)]]
+        for node in body:
+            condition = node.condition if isinstance(node, For | Transfer) else None
+            if condition and not Evaluation({}, points=dict(enumerate(values))).value(condition):
+                continue
+            if isinstance(node, Instruction):
+                if id(node.tile) not in places:
+                    tile = [range(int(start.evaluate(values)), int(stop.evaluate(values))) for start, stop in node.tile]
+                    places[id(node.tile)] = tile + outer
+                if all(places[id(node.tile)]):
+                    yield node, places[id(node.tile)]
+            else:
+                start, stop = int(node.start.evaluate(values)), int(node.stop.evaluate(values))
+                wanted = window.get(node.variable, range(start, stop))
+                for value in range(max(start, wanted.start), min(stop, wanted.stop)):
+                    yield from self._trace(node.body, [*values, value], window)
+
+    def _copy(self, name: str, turn: int) -> tuple[Any, Any]:
+        """One copy of a buffer in the memory's bytes: flat, and in its shape."""
+        storage = self.band.buffers[name]
+        key = (name, turn % storage.copies)
+        if key not in self._copies:
+            start, memory = storage.offset + key[1] * storage.bytes, self.simulator.memories[storage.memory]
+            if not 0 <= start <= len(memory) - storage.bytes:
+                raise Fault(f"copy {key[1]} at bytes [{start}, {start + storage.bytes}) lies outside {storage.memory}")
+            flat = memory[start : start + storage.bytes].view(numpy_type(storage.dtype))
+            self._copies[key] = flat, flat[: math.prod(storage.shape)].reshape(storage.shape)
+        return self._copies[key]
+
+    def _rotate(self, rotate: Rotate, place: Place) -> None:
+        name = rotate.buffers[0]
+        self.turn[name] += 1
+        self.flat[name], data = self._copy(name, self.turn[name])
+        self.arrays[name] = Array(data, origin_of(self.band.buffers[name], place))
+        if rotate.clear:
+            data[...] = 0
+
+    def _read(self, value: Expr, points: Coordinates) -> Any:
+        return Evaluation(self.arrays, points=points).value(value)
+
+    def _transfer(self, transfer: Transfer, place: Place, lead: int) -> None:
+        """`lead` is 1 for a prefetch, which fills the copy that comes next."""
+        storage = self.band.buffers[transfer.buffers[0]]
+        tensor = self.simulator.program.kernel.tensors[transfer.far] if transfer.in_ddr else None
+        if transfer.step not in self._transfers:
+            layout = (
+                Layout.of(tensor.shape, tensor.fractal) if tensor else Layout(self.band.buffers[transfer.far].strides)
+            )
+            self._transfers[transfer.step] = Transfers(transfer, storage, layout, self.instances, self._read)
+        near = self._copy(storage.name, self.turn[storage.name] + lead)[0]
+        origin = origin_of(storage, place) if lead else self.arrays[storage.name].origin
+        far = self.simulator.ddr[transfer.far] if tensor else self.flat[transfer.far]
+        far_origin = [0] * len(tensor.shape) if tensor else self.arrays[transfer.far].origin
+        if self.simulator.strict and any(storage.slots):
+            self._check_indices(transfer, place)
+        if transfer.pad is not None:
+            near[:] = transfer.pad
+        moved = 0
+        for descriptor in self._transfers[transfer.step].descriptors(place, origin, far_origin):
+            ends = _elements(near, descriptor, 0, storage.name), _elements(far, descriptor, 1, transfer.far)
+            source, destination = ends if transfer.outward else ends[::-1]
+            destination[...] = source
+            moved += descriptor.elements
+        self.simulator.bytes[transfer.memories] += moved * (far if tensor or transfer.outward else near).itemsize
+
+    def _check_indices(self, transfer: Transfer, place: Place) -> None:
+        """An index that no instance uses may be anything, so those under a guard are not checked on the way in."""
+        for route in transfer.routes:
+            points = self.instances.listed(route.member, place)
+            if transfer.outward or not route.member.statement.guard:
+                used = np.broadcast_to(
+                    True if route.guard is None else self._read(route.guard, points), len(points[-1])
+                )
+                for span, index in zip(self.band.buffers[transfer.buffers[0]].box, route.far, strict=True):
+                    values = np.broadcast_to(self._read(index, points), len(used))[used]
+                    if span.gathered and len(wrong := values[(values < 0) | (values >= span.size)]):
+                        raise Fault(f"an index into {transfer.far} is {wrong[0]}, outside [0, {span.size})")
+
+    def _compute(self, compute: Compute, place: Place) -> None:
+        action = compute.action
+        axes = [k for k, row in enumerate(action.member.schedule) if row]
+        points = None
+        if compute.granules:
+            rounded = zip(place, itertools.chain(compute.granules, itertools.repeat(1)), strict=False)
+            place = [range(values.start, values.stop + -len(values) % granule) for values, granule in rounded]
+            if not self.instances.fills(action.member, [values[:1] for values in place]):
+                return
+        elif not self.instances.fills(action.member, place):
+            points = self.instances.listed(action.member, place)
+        evaluation = Evaluation(
+            self.arrays, place, axes, points, self.simulator.strict and not action.member.statement.guard
+        )
+        evaluation.assign(action.write, action.value, action.reduction, action.guard)
+
+    def _interleave(self, computes: Sequence[Compute], place: Place) -> None:
+        """In the order of the source. Instances that differ only in loops that carry nothing run together."""
+        members: dict[int, Member] = {c.action.member.index: c.action.member for c in computes}
+        carrying = {m.statement.nest[k] for m in members.values() for k in m.carrying}
+        first: dict[int, int] = {}
+        groups = []
+        for index, member in sorted(members.items()):
+            points = self.instances.listed(member, place)
+            count, nest = len(points[-1]), member.statement.nest
+            times = np.full((count, 2 * len(nest) + 1), index)
+            for k, loop in enumerate(nest):
+                times[:, 2 * k] = first.setdefault(loop, index)
+                times[:, 2 * k + 1] = member.iterators[k].evaluate(points) if loop in carrying else 0
+            order = sorted(range(count), key=(rows := times.tolist()).__getitem__)
+            for time, run in itertools.groupby(order, rows.__getitem__):
+                chosen = list(run)
+                groups.append((time, index, {k: v[chosen] if np.ndim(v) else v for k, v in points.items()}))
+        actions = {index: [c.action for c in computes if c.action.member.index == index] for index in members}
+        for _, index, points in sorted(groups, key=lambda group: group[0]):
+            strict = self.simulator.strict and not members[index].statement.guard
+            for action in actions[index]:
+                evaluation = Evaluation(self.arrays, points=points, strict=strict)
+                evaluation.assign(action.write, action.value, action.reduction, action.guard)
+
+
+def _elements(flat: Any, descriptor: Descriptor, end: int, name: str) -> Any:
+    """What a descriptor touches at its near (0) or far (1) end, in place."""
+    start = descriptor[end]
+    assert isinstance(start, int | np.integer)
+    counts = [level.repeats for level in descriptor.levels] + [descriptor.burst]
+    strides = [level[1 + end] for level in descriptor.levels] + [1]
+    reaches = [(count - 1) * stride for count, stride in zip(counts, strides, strict=True)]
+    for last in (start + sum(r for r in reaches if r < 0), start + sum(r for r in reaches if r > 0)):
+        if not 0 <= last < len(flat):
+            raise Fault(f"the transfer reaches element {last} of {name}, which has {len(flat)}")
+    size = flat.itemsize
+    return as_strided(flat[start:].view(f"V{size}"), counts, [stride * size for stride in strides]).view(flat.dtype)

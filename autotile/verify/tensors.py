@@ -1,0 +1,77 @@
+"""Tensors as the simulator keeps them in DDR: flat, in their physical layout."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autotile.ir.affine import Affine
+from autotile.ir.dtypes import Kind
+from autotile.ir.expr import Load, Op, walk
+from autotile.ir.kernel import Kernel, Tensor
+from autotile.lower.descriptors import Layout
+from autotile.verify.arrays import numpy_type
+
+MAX_INDEX = 64  # the random contents of an index tensor stay below this
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)  # named from Python 3.13 on
+
+
+def allocate(tensor: Tensor) -> Any:
+    """Zeros that take no memory until they are written, so that a huge tensor costs only the tiles that run."""
+    dtype = numpy_type(tensor.dtype)
+    size = math.prod(tensor.shape) * dtype.itemsize
+    if size < 1 << 24 or not hasattr(mmap, "MAP_PRIVATE"):
+        return np.zeros(math.prod(tensor.shape), dtype)
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    except (OSError, OverflowError):
+        raise MemoryError from None
+    return np.frombuffer(pages, np.uint8).view(dtype)
+
+
+def window(flat: Any, tensor: Tensor, box: Sequence[range]) -> tuple[Any, Any]:
+    """An array and an index into it, which together give a box of the tensor's elements."""
+    if tensor.fractal:
+        return flat, Layout.of(tensor.shape, True).address(np.ix_(*(np.arange(r.start, r.stop) for r in box)))
+    return flat.reshape(tensor.shape), (*(slice(r.start, r.stop) for r in box), ...)
+
+
+class RandomContents:
+    """Sixteenths and small integers, so that most sums are exact. Negative ones too, where the kernel allows."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.generator = np.random.default_rng(0)
+        self.signed = True
+        self.limits: dict[str, int] = {}  # of the tensors that hold indices
+        for statement in kernel.statements:
+            for node in (n for root in (statement.value, statement.write.element) for n in walk(root)):
+                if isinstance(node, Op) and node.op in (
+                    "log",
+                    "sqrt",
+                    "rsqrt",
+                    "pow",
+                    "div",
+                    "floordiv",
+                    "mod",
+                    "fmod",
+                ):
+                    self.signed = False
+                if isinstance(node, Load):
+                    for index, size in zip(node.subscripts, kernel.tensors[node.tensor].shape, strict=True):
+                        for source in () if isinstance(index, Affine) else walk(index):
+                            if isinstance(source, Load):
+                                self.limits[source.tensor] = min(self.limits.get(source.tensor, MAX_INDEX), size)
+
+    def __call__(self, tensor: Tensor, shape: Sequence[int]) -> Any:
+        dtype, kind = numpy_type(tensor.dtype), tensor.dtype.kind
+        if tensor.name in self.limits or kind is Kind.BOOL:
+            return self.generator.integers(0, self.limits.get(tensor.name, 2), shape, np.int8).astype(dtype)
+        low = -16 if self.signed and dtype.kind != "u" else 1
+        table = np.arange(low, 17) if kind is Kind.INT else np.arange(low, 17) / 16
+        table = (table + 1j * table[::-1] if kind is Kind.COMPLEX else table).astype(dtype)
+        return table[self.generator.integers(0, len(table), shape, np.uint8)]

@@ -1,0 +1,82 @@
+"""Checks a lowered plan: every rule at full size, then the simulator against the untiled kernel."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+
+import numpy as np
+from msgspec import Struct
+
+from autotile.errors import InputError
+from autotile.ir.isl import Isl
+from autotile.ir.kernel import Kernel
+from autotile.ir.plan import Plan
+from autotile.lower.tile_program import TileProgram
+from autotile.targets.schema import DDR
+from autotile.verify import memory_rules
+from autotile.verify.comparison import Comparison
+from autotile.verify.order_rules import OrderRules
+
+BUDGET = 2e8  # of elementwise operations, a second or two. A larger kernel is sampled
+_MAX_FAULTS = 5  # reported for one rule
+
+
+class Check(Struct, frozen=True):
+    name: str
+    faults: tuple[str, ...]
+    note: str = ""
+    ran: bool = True
+
+
+def check_rules(program: TileProgram) -> list[Check]:
+    checks = []
+    for name, rule in (
+        ("capacity", memory_rules.capacity),
+        ("alignment", memory_rules.alignment),
+        ("overlap", memory_rules.overlap),
+        ("lifetimes", memory_rules.lifetimes),
+        ("GEMM rules", memory_rules.gemm_rules),
+    ):
+        faults = (f"band {k}: {fault}" for k, band in enumerate(program.bands) for fault in rule(band, program.target))
+        checks.append(_check(name, faults))
+    order = OrderRules(program, Isl())
+    return [
+        *checks,
+        _check("bounds", order.bounds()),
+        _check("every iteration once", order.coverage()),
+        _check("dependences", order.dependences()),
+        _check("cores do not race", order.races()),
+    ]
+
+
+def verify(source: Kernel, program: TileProgram, plan: Plan, budget: float = BUDGET) -> list[Check]:
+    checks = check_rules(program)
+    comparison = Comparison(source, program, Isl())
+    whole = comparison.work() <= budget
+    try:
+        with np.errstate(all="ignore"):
+            faults = _check("results", comparison.whole() if whole else comparison.sampled()).faults
+    except (InputError, MemoryError) as error:
+        return [
+            *checks,
+            Check("results", (), f"not run: {str(error) or 'the tensors do not fit in the address space'}", False),
+        ]
+
+    extent = "all tiles" if whole else "too large to run whole, so the first, interior and tail tiles of each band"
+    odd = comparison.elements - comparison.finite
+    note = f"{extent}; {comparison.elements:,} elements{f' ({odd:,} not finite)' * bool(odd)}, "
+    note += f"largest error {comparison.error:.2g}, tolerance {comparison.tolerance:g}"
+    checks.append(Check("results", faults, note))
+    if comparison.bytes:
+        moved = sum(count for path, count in comparison.bytes.items() if DDR in path)
+        agrees = moved == plan.ddr_bytes if plan.ddr_exact else moved <= plan.ddr_bytes
+        paths = ", ".join(f"{a}->{b} {count:,} B" for (a, b), count in comparison.bytes.items())
+        checks.append(
+            Check("traffic", () if agrees else (f"{moved:,} B moved, and the plan says {plan.ddr_bytes:,}",), paths)
+        )
+    return checks
+
+
+def _check(name: str, faults: Iterable[str]) -> Check:
+    return Check(name, tuple(itertools.islice(faults, _MAX_FAULTS)))
