@@ -17,7 +17,9 @@ from autotile.solve.plans import best_plans
 from autotile.verify.execution import execute
 from benchmarks.timing import fastest
 
-_NUMPY = "import sys, numpy as np; i = np.load(sys.argv[1]); np.savez(sys.argv[2], C=i['A'].astype('f4') @ i['B'].astype('f4'))"
+_NUMPY = """import sys, numpy as np
+arrays = np.load(sys.argv[1])
+np.savez(sys.argv[2], C=arrays["A"].astype("f4") @ arrays["B"].astype("f4"))"""
 
 
 def main() -> None:
@@ -45,7 +47,8 @@ def main() -> None:
             bare, cold = fastest([partial(subprocess.run, [sys.executable, *c], check=True) for c in commands], 3)
         print(
             f"{target}: NumPy {product * 1e3:.0f} ms, simulator {simulated * 1e3:.0f} ms: {simulated / product:.1f}x"
-            f" (target 30); as commands {bare * 1e3:.0f} and {cold * 1e3:.0f} ms; memory {memory:.1f}x the tensors (target 4)"
+            f" (target 30); as commands {bare * 1e3:.0f} and {cold * 1e3:.0f} ms;"
+            f" memory {memory:.1f}x the tensors (target 4)"
         )
         missed |= simulated > 30 * product or memory > 4
     sys.exit(missed)

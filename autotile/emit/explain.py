@@ -43,7 +43,7 @@ def _band(model: Model, band: Band, plan: Plan) -> Iterator[str]:
                 f"({', '.join(model.target.cube.types)}), rectangular bounds, and m, n and k loops of unit stride."
             )
     if band.outer:
-        yield f"A dependence cycle runs through {', '.join(band.outer)}. If a scratch array causes it, declare that inside the loop."
+        yield f"A dependence cycle runs through {', '.join(band.outer)}. A scratch array belongs inside its loop."
     loops = {loop.name: loop for loop in model.loops}
     yield from table(
         ["loop", "kind", ">extent", *(f">{level} tile" for level in band.levels), ">core parts"],

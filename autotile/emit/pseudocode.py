@@ -76,7 +76,8 @@ class _Printer:
             )
             far = ", ".join(parts)
         else:
-            far = f"{node.far}[{', '.join(' | '.join(show(form, self.iterators) for form in span.forms) for span in node.box)}]"
+            spans = (" | ".join(show(form, self.iterators) for form in span.forms) for span in node.box)
+            far = f"{node.far}[{', '.join(spans)}]"
         notes = [
             node.path.pipe,
             *["an iteration ahead"] * node.prefetch,

@@ -7,7 +7,7 @@ their analysis. `x % c` is kept as `x - c * (x // c)`, which makes `16 * (x // 1
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, Literal
 
 import numpy as np
@@ -29,7 +29,7 @@ class Extremum(Struct, frozen=True, cache_hash=True):
 Atom = int | Floor | Extremum
 
 
-class Affine(Struct, frozen=True, cache_hash=True):
+class Affine(Struct, frozen=True, cache_hash=True, dict=True):
     """`const` plus the sum of coefficient times atom."""
 
     terms: tuple[tuple[Atom, int], ...] = ()
@@ -73,11 +73,11 @@ class Affine(Struct, frozen=True, cache_hash=True):
     def __mod__(self, divisor: int) -> Affine:
         return self - (self // divisor) * divisor
 
-    @property
+    @cached_property
     def iterators(self) -> frozenset[int]:
         return frozenset(i for atom, _ in self.terms for i in _iterators(atom))
 
-    @property
+    @cached_property
     def linear(self) -> bool:
         return all(isinstance(atom, int) for atom, _ in self.terms)
 

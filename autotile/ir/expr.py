@@ -182,6 +182,8 @@ def walk(value: Expr) -> Iterator[Expr]:
 def iterators(value: Expr) -> frozenset[int]:
     if isinstance(value, Affine):
         return value.iterators
+    if isinstance(value, Load):
+        return frozenset().union(*map(iterators, value.subscripts))
     return frozenset(i for node in walk(value) if isinstance(node, Affine) for i in node.iterators)
 
 

@@ -68,9 +68,19 @@ class Instances:
 
     def fills(self, member: Member, place: Place) -> bool:
         """Whether every point of the tile, along the loops that the statement has, is an instance."""
+        if member.statement.rectangular and not self._skewed(member):
+            pairs = zip(member.iterators, member.statement.ranges, strict=True)
+            return all(
+                own.start <= place[k].start and place[k].stop <= own.stop for i, own in pairs for k in i.iterators
+            )
         return any(
             all(side.linear and bounds(side, place)[0] >= 0 for side in part) for part in self.conditions(member)
         )
+
+    @staticmethod
+    def _skewed(member: Member) -> bool:
+        rows = [row for row in member.schedule if row]
+        return any(row.plain is None or row.const for row in rows) or len(set(rows)) < len(rows)
 
     @staticmethod
     def every(place: Place, loops: Sequence[int]) -> Coordinates:

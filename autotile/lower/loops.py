@@ -68,8 +68,8 @@ class TileLoops:
         known = [f"{o.start} <= i{k} < {o.start + o.extent}" for k, o in enumerate(band.outer)]
         known.append(f"0 <= i{self.first - 1} < {self.cores}")
         bounds = [f"{self._variable(*pair).text()} >= 0" for pair in self.levels]
-        for loop, (start, _) in zip(band.loops, self.tile(len(self.levels), 1), strict=True):
-            bounds.append(f"{start.text()} < {loop.start + loop.extent}")
+        for own, (start, _) in zip(band.loops, self.tile(len(self.levels), 1), strict=True):
+            bounds.append(f"{start.text()} < {own.start + own.extent}")
         for k in (k for k, level in self.levels if level):
             bounds.append(f"{(self._variable(k, 1) * self.tiling[k][1]).text()} < {self.tiling[k][0]}")
         flat = reduce(lambda sum_, k: sum_ * self.trips[k] + self._variable(k, 0), self.dealt, ZERO)
@@ -116,17 +116,25 @@ class TileLoops:
         builder = isl.AstBuild.from_context(as_parameters(context).params())
         node = builder.node_from_schedule_map(isl.UnionMap.from_map(schedule))
         condition = None
-        while node.get_type() == isl.ast_node_type.if_:
+        while _kind(node) == "if_":
             test = _expression(node.if_get_cond())
             condition, node = apply("and", condition, test) if condition else test, node.if_get_then_node()
-        if node.get_type() == isl.ast_node_type.user:
+        if _kind(node) == "user":
             start = _affine(node.user_get_expr().get_op_arg(1))
             return start, start + 1, condition
         start = _affine(node.for_get_init())
         if node.for_is_degenerate():
             return start, start + 1, condition
-        test_ = node.for_get_cond()
-        return start, _affine(test_.get_op_arg(1)) + int(test_.get_op_type() == isl.ast_expr_op_type.le), condition
+        limit = node.for_get_cond()
+        return start, _affine(limit.get_op_arg(1)) + int(_operator(limit) == "le"), condition
+
+
+def _kind(item: isl.AstNode | isl.AstExpr) -> str:
+    return (isl.ast_node_type if isinstance(item, isl.AstNode) else isl.ast_expr_type)(item.get_type()).name
+
+
+def _operator(expression: isl.AstExpr) -> str:
+    return _OPERATORS[isl.ast_expr_op_type(expression.get_op_type()).name]
 
 
 def _affine(expression: isl.AstExpr) -> Affine:
@@ -136,10 +144,10 @@ def _affine(expression: isl.AstExpr) -> Affine:
 
 
 def _expression(expression: isl.AstExpr) -> Expr:
-    if expression.get_type() == isl.ast_expr_type.int:
+    if _kind(expression) == "int":
         return constant(expression.get_val().to_python())
-    if expression.get_type() == isl.ast_expr_type.id:
+    if _kind(expression) == "id":
         return iterator(int(expression.get_id().get_name()[1:]))
-    op = _OPERATORS[isl.ast_expr_op_type(expression.get_op_type()).name]
+    op = _operator(expression)
     first, *rest = (_expression(expression.get_op_arg(k)) for k in range(expression.get_op_n_arg()))
     return reduce(lambda a, b: apply(op, a, b), rest, first) if rest else apply(op, first)

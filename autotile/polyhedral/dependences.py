@@ -7,6 +7,8 @@ shared by all accesses of one form. Both keep the analysis linear in the number 
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -64,34 +66,41 @@ def reduced_iterators(statement: Statement) -> frozenset[int]:
     return frozenset(range(len(statement.loops))) - iterators(statement.write.element)
 
 
+_Roles = dict[str, list[Reference]]  # references in order, by role: read, write, or a reduction's operator
+
+
 class _Form:
     """The references to one tensor that have one domain, one subscript and one nest."""
 
     def __init__(self) -> None:
-        self.visible: dict[str, list[Reference]] = defaultdict(list)  # by role: read, write, or a reduction
-        self.exposed: dict[str, list[Reference]] = defaultdict(list)  # to the next iteration: up to the first write
-        self.shadowed = False
+        self.visible: _Roles = defaultdict(list)  # to what follows: from the last write on
+        self.exposed: _Roles = defaultdict(list)  # to the iteration before: up to the first write
+        self.last_write: Reference | None = None
         self.overwritten = False
 
 
 class _History:
-    """The earlier references to one tensor."""
+    """The earlier references to one tensor: in the nest that is being read, and in those before it."""
 
     def __init__(self) -> None:
         self.nest: object = None
         self.open: dict[tuple[object, tuple[int, ...]], _Form] = {}
-        self.closed: dict[object, dict[str, list[Reference]]] = {}
+        self.closed: dict[object, _Roles] = {}
 
-    def enter(self, nest: object) -> None:
+    def close(self) -> list[_Form]:
         """Once a nest has run, its writes shadow the same accesses in the nests before it."""
-        if nest != self.nest:
-            for (key, _), form in self.open.items():
-                if form.overwritten:
-                    self.closed.pop(key, None)
-            for (key, _), form in self.open.items():
-                for role, references in form.visible.items():
-                    self.closed.setdefault(key, defaultdict(list))[role] += references
-            self.nest, self.open = nest, {}
+        forms, self.open = self.open, {}
+        for (key, _), form in forms.items():
+            if form.overwritten:
+                self.closed.pop(key, None)
+        for (key, _), form in forms.items():
+            for role, references in form.visible.items():
+                self.closed.setdefault(key, defaultdict(list))[role] += references
+        return list(forms.values())
+
+
+def _ordered(role: str, other: str, same_form: bool) -> bool:
+    return role != other or role == "write" or (role != "read" and not same_form)
 
 
 class Analysis:
@@ -143,9 +152,25 @@ class Analysis:
                 if access.tensor in written:
                     fixed = (s for dim, s in enumerate(access.subscripts) if (access.tensor, dim) not in varying)
                     history = histories[access.tensor, *fixed]
-                    history.enter(statement.nest[depth:][:1] or index)
+                    if (nest := statement.nest[depth:][:1] or index) != history.nest:
+                        found += self._carried_back(history.close(), depth)
+                        history.nest = nest
                     found += self._meet(history, Reference(index, number), depth, relax)
+        for history in histories.values():
+            found += self._carried_back(history.close(), depth)
         return found
+
+    def _carried_back(self, forms: Sequence[_Form], depth: int) -> Iterator[Dependence]:
+        """From a reference to one that stands earlier in the text, through a loop around both."""
+        for late, early in itertools.product(forms, repeat=2):
+            for (role, sources), (other, sinks) in itertools.product(late.visible.items(), early.exposed.items()):
+                if (
+                    _ordered(role, other, late is early)
+                    and sources[-1] >= sinks[0]
+                    and self._conflict(sources[-1], sinks[0], depth)
+                ):
+                    for source in sources:
+                        yield from self._link([source], sinks[: bisect.bisect(sinks, source)], depth)
 
     def _meet(self, history: _History, new: Reference, depth: int, relax: bool) -> Iterator[Dependence]:
         statement, access = self.statements[new.statement], self.access(new)
@@ -154,30 +179,23 @@ class Analysis:
             role = statement.reduction
         own = history.open.setdefault(((access.domain, access.subscripts), statement.nest), _Form())
 
-        def conflicting(groups: dict[str, list[Reference]], same_form: bool) -> Iterator[list[Reference]]:
-            for other, references in groups.items():
-                if other != role or (role != "read" and (role == "write" or not same_form)):
-                    yield references
-
-        earlier = [(groups, False) for groups in history.closed.values()]
-        for groups, same_form in earlier + [(form.visible, form is own) for form in history.open.values()]:
-            for references in conflicting(groups, same_form):
-                yield from self._link(references, [new], depth)
-        for form in history.open.values():
-            for references in conflicting(form.exposed, form is own):
-                yield from self._link([new], references, depth)  # carried back by a shared loop
-        if role == "write" and not own.shadowed:
-            yield from self._link([new], [new], depth)
-        elif role != "read":
+        earlier = [(roles, False) for roles in history.closed.values()]
+        for roles, same_form in earlier + [(form.visible, form is own) for form in history.open.values()]:
+            for other, references in roles.items():
+                if _ordered(role, other, same_form):
+                    # What came before this form's last write already depends on that.
+                    start = bisect.bisect_left(references, own.last_write) if own.last_write and access.writes else 0
+                    yield from self._link(references[start:], [new], depth)
+        if role not in ("read", "write"):
             for previous in [*own.visible[role][-1:], new]:
                 if conflict := self._conflict(previous, new, depth):
                     yield Dependence("reduction", previous, new, conflict)
 
-        if not own.shadowed:
+        if own.last_write is None:
             own.exposed[role].append(new)
         if role == "write" and access.exact:
             own.visible.clear()
-            own.shadowed = True
+            own.last_write = new
         own.overwritten |= access.writes and access.exact
         own.visible[role].append(new)
 

@@ -145,7 +145,7 @@ def _join_windows(band: Band, forms: list[_Form], shared: Partition[_Form]) -> d
                 ends = [(c * loop.start, c * (loop.start + loop.extent - 1)) for c, loop in steps]
                 corners = [(*own, rest + sum(map(pick, ends))) for own, pick in zip(corners, (min, max), strict=True)]
             families[form[0], tuple(getattr(index, "terms", ()) for index in corners[0])][form] = corners
-    spread = {}
+    spread: dict[_Form, list[tuple[Expr, ...]]] = {}
     for family in families.values():
         offsets = zip(*([getattr(i, "const", 0) for i in c] for own in family.values() for c in own), strict=True)
         kinds = {frozenset(k for index in form[1] for k in iterators(index)) for form in family}

@@ -109,7 +109,8 @@ class _Planner:
         """The band fused or cut, whichever takes fewer cycles."""
         program = part.program
         pins = frozenset(pin for pin in self.pins.fix if applies(pin, program, index))
-        fused, cut, failure = _Attempt(), _Attempt(), None
+        fused = cut = _Attempt()
+        failure: Infeasible | None = None
         try:
             pinned = pinned_tiles(program, index, self.pins.fix)
             model = Model(program, self.target, pinned, self.pins.cores, index == 0)

@@ -177,7 +177,7 @@ class _Search(Conshdlr):
         return planes
 
     def _cut(self, plane: Floats, bound: Any) -> None:
-        """`plane <= bound`. Coefficients of wildly different sizes trouble the LP, so they give way on the safe side."""
+        """`plane <= bound`. Extreme coefficients trouble the LP, so they give way on the safe side."""
         coefficients = np.minimum(plane[:-1], _MAX_SCALED)
         kept = np.abs(coefficients) > _NEGLIGIBLE
         lost = _NEGLIGIBLE * (len(self.binaries) + 1) * bool((coefficients[~kept] < 0).any())
@@ -207,7 +207,9 @@ class _Search(Conshdlr):
         return self._visit()
 
     def consenfops(self, *_: Any) -> dict[str, Any]:
-        return {"result": PY_SCIP_RESULT.SOLVELP}
+        """The LP failed at this node, so SCIP branches without it until the tiles are fixed."""
+        fixed = all(x.getLbLocal() == x.getUbLocal() for x in map(self.scip.getTransformedVar, self.variables))
+        return self._visit() if fixed else {"result": PY_SCIP_RESULT.INFEASIBLE}
 
     def conscheck(self, *_: Any) -> dict[str, Any]:
         return {"result": PY_SCIP_RESULT.INFEASIBLE}

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from autotile.errors import InputError
 from autotile.ir.affine import Affine
@@ -49,7 +48,8 @@ def numpy_type(dtype: DType) -> np.dtype[Any]:
     if dtype.name == "bf16":
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        half: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return half
     if dtype.name not in _NUMPY:
         raise InputError(f"{dtype} kernels can be planned and checked by rule, but not run")
     return np.dtype(_NUMPY[dtype.name])
@@ -62,6 +62,11 @@ def _widened(values: Any, dtype: DType) -> Any:
 
 def _summing_type(dtype: DType) -> type:
     return {Kind.FLOAT: np.float64, Kind.COMPLEX: np.complex128}.get(dtype.kind, np.int64)
+
+
+def strided(data: Any, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    """A view into a contiguous array, in bytes. NumPy refuses one that reaches outside it."""
+    return np.ndarray(shape, data.dtype, data.reshape(-1).view(np.uint8), offset, strides)
 
 
 class Fault(Exception):
@@ -122,24 +127,21 @@ class Evaluation:
     def _view(self, load: Load) -> Any:
         """The elements in place, if they lie on a lattice within the array."""
         data, origin = self.arrays[load.tensor]
-        strides, corner = dict.fromkeys(self.axes, 0), []
+        strides, used, offset = dict.fromkeys(self.axes, 0), set(), 0
         for form, start, size, stride in zip(load.subscripts, origin, data.shape, data.strides, strict=True):
             if self.listed or not isinstance(form, Affine) or not form.linear:
                 return None
             low, high = bounds(form, self.place)
             if low < start or high >= start + size:
                 return None
-            first = form.const - start
+            offset += (form.const - start) * stride
             for k, c in form.terms:
                 assert isinstance(k, int)
-                first += c * self.place[k].start
+                offset += c * self.place[k].start * stride
                 if k in strides:
                     strides[k] += c * stride
-            corner.append(slice(first, None))
-        used = iterators(load)
-        shape = [len(self.place[k]) if k in used else 1 for k in self.axes]
-        raw = data[(*corner, ...)].view(f"V{data.itemsize}")  # as_strided knows only NumPy's own types
-        return as_strided(raw, shape, list(strides.values())).view(data.dtype)
+                    used.add(k)
+        return strided(data, offset, [len(self.place[k]) if k in used else 1 for k in self.axes], [*strides.values()])
 
     def _index(self, load: Load, used: bool, reading: bool) -> tuple[Any, ...]:
         data, origin = self.arrays[load.tensor]

@@ -178,7 +178,8 @@ class Comparison:
             at = np.unravel_index(int(wrong.argmax()), wrong.shape)
             element = ", ".join(str(r.start + k) for r, k in zip(box, at, strict=True))
             count = f"{int(wrong.sum()):,} of {wrong.size:,} differ"
-            yield f"{self._stored_by(tensor, band)}: {tensor.name}[{element}] is {found[at]}, not {expected[at]} ({count})"
+            where = self._stored_by(tensor, band)
+            yield f"{where}: {tensor.name}[{element}] is {found[at]}, not {expected[at]} ({count})"
 
     def _stored_by(self, tensor: Tensor, band: int | None) -> str:
         stores = [

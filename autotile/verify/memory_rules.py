@@ -77,7 +77,7 @@ def lifetimes(band: BandProgram, _: Target) -> Iterator[str]:
     for name, steps in needed.items():
         buffer = band.buffers[name]
         if missed := sorted(step for step in steps if not buffer.alloc <= step < buffer.erase):
-            yield f"{name} is live during [{buffer.alloc}, {buffer.erase}), and its elements are needed at step {missed[0]}"
+            yield f"{name} is live during [{buffer.alloc}, {buffer.erase}), and is needed at step {missed[0]}"
 
 
 def gemm_rules(band: BandProgram, target: Target) -> Iterator[str]:
@@ -90,18 +90,18 @@ def gemm_rules(band: BandProgram, target: Target) -> Iterator[str]:
             and instruction.memories[1] in (cube.left, cube.right)
             and instruction.pad != 0
         ):
-            yield f"step {instruction.step} pads the tail elements of {instruction.buffers[0]} with {instruction.pad}, not 0"
+            yield f"step {instruction.step} pads the tail of {instruction.buffers[0]} with {instruction.pad}, not 0"
         if isinstance(instruction, Compute) and instruction.granules:
             result, left, right = (band.buffers[name] for name in instruction.buffers)
             if (result.memory, left.memory, right.memory) != (cube.accumulator, cube.left, cube.right):
                 yield f"step {instruction.step} multiplies buffers that the cube cannot reach"
             m, n, k = band.matrix
-            for loop, granule in zip((m, k, n), cube.types[left.dtype.name].granule, strict=True):
-                name, tiles = band.loops[loop].name, band.tiles[loop]
+            for side, granule in zip((m, k, n), cube.types[left.dtype.name].granule, strict=True):
+                name, tiles = band.loops[side].name, band.tiles[side]
                 if any(tile % granule for tile in tiles):
-                    yield f"step {instruction.step}: the tiles {list(tiles)} of {name} are not whole granules of {granule}"
+                    yield f"the tiles {list(tiles)} of {name} are not whole granules of {granule}"
                 if tiles[-1] > cube.max_tile:
-                    yield f"step {instruction.step}: the tile {tiles[-1]} of {name} is over the limit of {cube.max_tile}"
+                    yield f"the tile {tiles[-1]} of {name} is over the limit of {cube.max_tile}"
     pairs = list(zip(band.loops, band.tiles, strict=True))
     for k, (loop, tiles) in enumerate(pairs):
         if k not in band.matrix and tiles[-1] != 1:
@@ -109,4 +109,4 @@ def gemm_rules(band: BandProgram, target: Target) -> Iterator[str]:
     split = [loop.name for loop, tiles in pairs if loop.kind == "reduced" and tiles[0] < loop.extent]
     unequal = [loop.name for loop, tiles in pairs if loop.kind != "reduced" and tiles[0] != tiles[-1]]
     for reduced, other in itertools.islice(itertools.product(split, unequal), 1):
-        yield f"{reduced} is split in {cube.levels[0]}, so partial sums stay in {cube.accumulator}, yet the two tiles of {other} differ"
+        yield f"{reduced} is split, so partial sums stay in {cube.accumulator}, yet the two tiles of {other} differ"

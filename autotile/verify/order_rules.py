@@ -98,7 +98,7 @@ class OrderRules:
             (run,) = found
             where = f"band {run.band}, step {run.instruction.step}, buffer {run.instruction.buffers[0]}"
             if run.repeated and self._round_trip(run, statement):
-                yield f"{where}: {statement.name} updates {statement.write.tensor} again in every tile of a loop that it lacks"
+                yield f"{where}: {statement.name} updates {statement.write.tensor} again in each tile"
             if id(run.when) in seen:
                 continue
             seen.add(id(run.when))
@@ -111,7 +111,8 @@ class OrderRules:
             for variable in run.repeated:
                 alike = alike.equate(IN, variable, OUT, variable)
             if not (alike := alike.subtract(isl.Map.identity(pairs.get_space()))).is_empty():
-                yield f"{where}: {_instance(statement, coordinates(twice.intersect_range(alike.wrap()).domain()))} runs twice"
+                repeated = coordinates(twice.intersect_range(alike.wrap()).domain())
+                yield f"{where}: {_instance(statement, repeated)} runs twice"
 
     def _round_trip(self, run: _Execution, statement: Statement) -> bool:
         transfers = (i for i, _ in self.program.bands[run.band].instructions() if isinstance(i, Transfer))
@@ -196,7 +197,9 @@ class OrderRules:
                         where = f"band {number}, step {rotate.step}, buffer {buffer.name}"
                         yield f"{where}: a tile reaches element {reach - 1} of dimension {dim}, which has {width}"
 
-    def _reach(self, band: BandProgram, rotate: Rotate, around: Sequence[For], forms: Sequence[object]) -> int | None:
+    def _reach(
+        self, band: BandProgram, rotate: Instruction, around: Sequence[For], forms: Sequence[object]
+    ) -> int | None:
         affine = [form for form in forms if isinstance(form, Affine)]
         if len(affine) < len(forms):
             return None

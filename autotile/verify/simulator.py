@@ -14,7 +14,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from autotile.ir.expr import Expr
 from autotile.lower.descriptors import Descriptor, Layout
@@ -22,7 +21,7 @@ from autotile.lower.instances import Coordinates, Instances, Place
 from autotile.lower.tile_program import BandProgram, Compute, For, Instruction, Outer, Rotate, TileProgram, Transfer
 from autotile.lower.transfers import Transfers, origin_of
 from autotile.polyhedral.band import Member
-from autotile.verify.arrays import Array, Evaluation, Fault, numpy_type
+from autotile.verify.arrays import Array, Evaluation, Fault, numpy_type, strided
 
 JUNK = 0xFF  # NaN in every floating type, so that it spreads
 
@@ -237,13 +236,10 @@ class _Core:
 
 def _elements(flat: Any, descriptor: Descriptor, end: int, name: str) -> Any:
     """What a descriptor touches at its near (0) or far (1) end, in place."""
-    start = descriptor[end]
-    assert isinstance(start, int | np.integer)
+    start = descriptor.far if end else descriptor.near
     counts = [level.repeats for level in descriptor.levels] + [descriptor.burst]
     strides = [level[1 + end] for level in descriptor.levels] + [1]
-    reaches = [(count - 1) * stride for count, stride in zip(counts, strides, strict=True)]
-    for last in (start + sum(r for r in reaches if r < 0), start + sum(r for r in reaches if r > 0)):
-        if not 0 <= last < len(flat):
-            raise Fault(f"the transfer reaches element {last} of {name}, which has {len(flat)}")
-    size = flat.itemsize
-    return as_strided(flat[start:].view(f"V{size}"), counts, [stride * size for stride in strides]).view(flat.dtype)
+    try:
+        return strided(flat, start * flat.itemsize, counts, [stride * flat.itemsize for stride in strides])
+    except (ValueError, TypeError):
+        raise Fault(f"the transfer from element {start} on reaches outside the {len(flat)} of {name}") from None
