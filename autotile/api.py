@@ -147,7 +147,10 @@ def stored_plan(
     try:
         return replay(loaded, chip, stored)
     except InputError as error:
-        raise InputError(f"it does not suit {loaded.name} on {chip.name}: {error}", str(path)) from None
+        made = f"it was made for {stored.kernel} on {stored.target}, and " * (
+            (stored.kernel, stored.target) != (loaded.name, chip.name)
+        )
+        raise InputError(f"{made}it does not suit {loaded.name} on {chip.name}: {error}", str(path)) from None
 
 
 def tile_program(planned: Planning, plan: Plan) -> TileProgram:

@@ -72,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     run.set_defaults(run=_run)
     _planning_options(run)
     run.add_argument("--inputs", type=Path, metavar="I.npz", help="arrays by tensor name")
-    run.add_argument("--outputs", type=Path, metavar="O.npz", required=True, help="where the outputs go")
+    run.add_argument("--outputs", type=Path, metavar="O.npz", help="where the outputs go; -o does the same")
     for own in (explain, verify, run):
         own.add_argument(
             "--plan", type=Path, metavar="FILE", help="take this stored or edited plan, and search for none"
@@ -159,12 +159,14 @@ def _run(options: argparse.Namespace) -> None:
     from autotile.verify.execution import archive_bytes, execute, read_arrays
     from autotile.verify.verification import check_rules
 
+    if not (outputs := options.outputs or options.output):
+        raise InputError("run needs --outputs FILE")
     arrays = read_arrays(options.inputs) if options.inputs else {}
     program = api.tile_program(*_one_plan(options))
     for check in check_rules(program) if options.plan else ():
         if check.faults:
             raise CheckFailed(f"the plan fails: {check.name}: {check.faults[0]}")
-    write_bytes(options.outputs, archive_bytes(execute(program, arrays)))
+    write_bytes(Path(outputs), archive_bytes(execute(program, arrays)))
 
 
 def _regions(options: argparse.Namespace) -> str:

@@ -52,7 +52,12 @@ def random_nest(seed):
             if free and rng.random() < (0.95, 0.7, 0.25)[len(loops)]:
                 name = rng.choice(free) if rng.random() < wild else free[0]
                 n = extents[name]
-                odd = [f"1, {n + 1}", f"{n}, 0, -1", f"0, {n + 2}, 2", *(f"{o} + 1" for o in loops)]
+                odd = [
+                    f"1, {n + 1}",
+                    f"{n}, 0, -1",
+                    f"0, {n + 2}, 2",
+                    *(r for o in loops for r in (f"{o} + 1", f"{o}, 7, 2")),
+                ]
                 lines.append(f"for {name} in range({rng.choice(odd) if rng.random() < wild else n}):")
                 lines += [f"    {line}" for line in block([*loops, name], scalars)]
             elif loops and rng.random() < wild / 2:

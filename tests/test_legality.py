@@ -184,10 +184,15 @@ def f(Idx: i32[9], X: i32[9, 7], Y: i32[6, 7]):
         for j in range(7):
             if Idx[i] > 1:
                 Y[Idx[i] - 2, j] = X[i, j]""",
+    "stepped_triangle": """
+def f(A: i32[20, 20], B: i32[20, 20]):
+    for i in range(20):
+        for j in range(i, 20, 2):
+            B[i, j] = A[i, j]""",
     "ring": """
-def f(X: i32[300], Y: i32[300]):
-    for i in range(300):
-        Y[(i + 7) % 300] = X[(i + 1) % 300]""",
+def f(X: i32[2100], Y: i32[2100]):
+    for i in range(2000, 2200):
+        Y[(i + 7) % 2100] = X[(i + 1) % 2100]""",
     "two_accumulators": """
 def f(A: i8[2, 16, 32], B: i8[2, 32, 16], C: i32[2, 16, 16], D: i32[16, 16]):
     for m in range(16):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from msgspec import structs
 
+from autotile import InputError
 from autotile.frontends.source import shipped_kernels
 from autotile.ir.affine import iterator
 from autotile.lower.tile_program import Compute, For, Instruction, Transfer
@@ -143,9 +144,11 @@ def edited(cli, write):
 @pytest.mark.parametrize("name", shipped_kernels())
 def test_a_stored_plan_is_rebuilt_as_it_was(name, cli, write):
     path = write(cli("tile", name, "-t", "ascend910", "--cores", 7).out)
-    assert cli("explain", name, "--plan", path, "--program") == cli(
-        "explain", name, "-t", "ascend910", "--cores", 7, "--program"
+    stored, fresh = (
+        cli("explain", name, "--program", *how).out.splitlines()
+        for how in (["--plan", path], ["-t", "ascend910", "--cores", 7])
     )
+    assert stored[2:] == fresh[2:] and "as given" in stored[1]
 
 
 def test_smaller_tiles_chosen_by_hand_pass(edited):
@@ -162,6 +165,9 @@ def test_smaller_tiles_chosen_by_hand_pass(edited):
         ("softmax -D R=2 -D C=60000", lambda b: b.reverse(), 1, "runs before"),
         ("matmul -D M=64 -D N=64 -D K=64", lambda b: b[0]["tiles"].update(k=[24, 8]), 1, "not whole granules of 16"),
         ("matmul --fix m=128 --fix k=64", lambda b: b[0]["tiles"].update(m=[128, 64]), 1, "two tiles of m differ"),
+        ("matmul -D K=512", lambda b: b[0].update(order=["k", "m", "n"]), 1, "along k is ordered outside m"),
+        ("matmul_cast", lambda b: b[0]["statements"].reverse(), 1, "order of its statements breaks the flow"),
+        ("matmul", lambda b: b[0]["split"].update(q=2), 2, "unknown loop 'q'"),
         ("matmul", lambda b: b[0]["split"].update(k=2), 2, "only parallel ones"),
         ("matmul", lambda b: b[0]["tiles"].pop("k"), 2, "the loop k is missing"),
         ("matmul", lambda b: b[0]["tiles"].update(k=[0, 0]), 2, "a tile of k must be from 1"),
@@ -230,3 +236,24 @@ def test_a_composite_takes_and_gives_arrays_in_their_declared_layout(target):
     description = composite(inputs, [op("MatMul", inputs, product), op("Neg", [product], result)])
     outputs = simulate(description, {"a": to_nz(a), "b": to_nz(b)}, target)[1]
     assert np.array_equal(outputs["z"], to_nz(-a @ b))
+
+
+@pytest.mark.parametrize("body", ["Y[t] = X[Idx[t]] if Idx[t] >= 0 else 0", "if Idx[t] >= 0: Y[t] = X[Idx[t]]"])
+def test_an_index_need_only_be_in_range_where_it_is_used(body, write):
+    nest = write(f"def f(X: f32[4], Idx: i32[3], Y: f32[3]):\n for t in range(3):\n  {body}\n")
+    assert simulate(nest, {"X": np.arange(4) + 5, "Idx": np.array([3, -1, 0])})[1]["Y"].tolist() == [8, 0, 5]
+    with pytest.raises(InputError, match="an index into X is 9"):
+        simulate(nest, {"X": np.arange(4), "Idx": np.array([9, -1, 0])})
+
+
+def test_rounding_is_not_taken_for_a_fault(write, cli):
+    nest = write(
+        "def f(X: f32[4, 20000], Y: bf16[4]):\n for i in range(4):\n  for j in range(20000):\n   Y[i] += exp(X[i, j])"
+    )
+    result = cli("verify", nest, "--fix", "j=64")
+    assert result.status == 0 and "from rounding alone" in result.out
+
+
+def test_results_that_all_overflow_prove_nothing(write, cli):
+    nest = write("def f(X: f16[8], Y: f16[8]):\n for i in range(8):\n  Y[i] = exp(X[i] + 99)")
+    assert "inconclusive" in cli("verify", nest).out

@@ -16,6 +16,7 @@ from autotile.solve.planner import Planning
 def explanation(planning: Planning, plan: Plan, with_isl: bool) -> str:
     sizes = " ".join(f"{name}={size}" for name, size in plan.sizes.items())
     proof = "optimal" if plan.status == "optimal" else f"feasible, and none takes fewer than {plan.lower_bound:,}"
+    proof = proof if plan.lower_bound else "as given; `autotile verify` checks it"
     microseconds = plan.cycles / planning.target.clock_mhz
     lines = [
         f"{plan.kernel} on {plan.target}{f', {sizes}' if sizes else ''}",

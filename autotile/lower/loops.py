@@ -10,7 +10,7 @@ import islpy as isl
 
 from autotile.ir.affine import ZERO, Affine, constant, extremum, iterator
 from autotile.ir.expr import Expr, apply
-from autotile.ir.isl import PARAM, SET, Isl, set_text, space
+from autotile.ir.isl import IN, PARAM, SET, Isl, inequalities, set_text, space
 from autotile.lower.tile_program import For, Tile
 from autotile.memory.program import Program, Tiling, ceil_div
 
@@ -112,9 +112,11 @@ class TileLoops:
                 points = points.set_dim_name(SET, k, f"v{k}")
             return points.move_dims(PARAM, 0, SET, 0, variable)
 
-        schedule = as_parameters(domain).identity().set_tuple_name(isl.dim_type.in_, "T")
+        schedule = as_parameters(domain).identity().set_tuple_name(IN, "T")
         builder = isl.AstBuild.from_context(as_parameters(context).params())
         node = builder.node_from_schedule_map(isl.UnionMap.from_map(schedule))
+        if "?" in node.to_C_str():  # a bound in cases is not affine
+            return _from_constraints(domain, variable)
         condition = None
         while _kind(node) == "if_":
             test = _expression(node.if_get_cond())
@@ -125,8 +127,20 @@ class TileLoops:
         start = _affine(node.for_get_init())
         if node.for_is_degenerate():
             return start, start + 1, condition
+        if _affine(node.for_get_inc()) != constant(1):
+            return _from_constraints(domain, variable)
         limit = node.for_get_cond()
         return start, _affine(limit.get_op_arg(1)) + int(_operator(limit) == "le"), condition
+
+
+def _from_constraints(domain: isl.Set, variable: int) -> tuple[Affine, Affine, Expr | None]:
+    """The same bounds without isl's simplifications."""
+    (sides,) = inequalities(domain, IN)
+    rests = [(c := dict(side.terms).get(variable, 0), side - iterator(variable) * c) for side in sides]
+    start = extremum("max", [(rest // c) * -1 for c, rest in rests if c > 0])
+    stop = extremum("min", [rest // -c + 1 for c, rest in rests if c < 0])
+    tests = [apply("ge", rest, ZERO) for c, rest in rests if not c]
+    return start, stop, reduce(lambda a, b: apply("and", a, b), tests) if tests else None
 
 
 def _kind(item: isl.AstNode | isl.AstExpr) -> str:

@@ -15,7 +15,8 @@ from autotile.ir.expr import Expr, iterators
 from autotile.ir.isl import PARAM, Isl, affine_of, inequalities, space
 from autotile.polyhedral.band import Band
 
-_MAX_STEP = 128
+# In elements. Beyond these, a transfer for each index is better than one for the box around them.
+_MAX_STRIDE, _MAX_WRAP = 128, 2048
 
 
 class Piece(Struct, frozen=True):
@@ -76,7 +77,8 @@ class Footprints:
             self._pieces[key] = self._widest(shapes, origins, len(used))
         span = Span(size, forms, loops if self._pieces[key] else (), self._pieces[key])
         # Where two neighbours can lie far apart, as at the seam of a modulo, a box would be mostly gaps.
-        if may_gather and len(forms) == len(loops) == 1 and span.width(dict.fromkeys(loops, 2)) > _MAX_STEP:
+        most = _MAX_WRAP if not affine[0].linear else _MAX_STRIDE if len(loops) == 1 else size
+        if may_gather and len(forms) == 1 and span.loops and span.width(dict.fromkeys(loops, 2)) > most:
             return Span(size, forms, loops, (), gathered=True)
         return span
 

@@ -6,7 +6,7 @@ from collections import Counter
 
 from msgspec import structs
 
-from autotile.errors import InputError, unknown
+from autotile.errors import CheckFailed, InputError, unknown
 from autotile.ir import plan as plans
 from autotile.ir.kernel import Kernel
 from autotile.memory.lowering import lower_band
@@ -14,6 +14,7 @@ from autotile.memory.program import Program
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis, common_depth
 from autotile.polyhedral.footprint import Footprints
+from autotile.polyhedral.graphs import strong_components
 from autotile.polyhedral.legality import acyclic_band
 from autotile.polyhedral.recurrence import recurrent_band
 from autotile.solve.model import Model
@@ -43,9 +44,8 @@ def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning
         except InputError as error:
             raise InputError(error.cause, f"bands[{index}]") from None
 
-    # Nothing is proved of a plan that was handed in, so its bound is only the one that it came with.
-    cycles = sum(band.outcome.solutions[0].cycles for band in solved)
-    planning = Planning(kernel, analysis, target, tuple(solved), min(stored.lower_bound, cycles))
+    # Whatever was proved of the plan held for the pins, sizes and target that it was made with.
+    planning = Planning(kernel, analysis, target, tuple(solved), 0)
     return planning, best_plans(planning, 1)[0]
 
 
@@ -59,6 +59,10 @@ def _band(analysis: Analysis, band: plans.Band, numbers: dict[str, int]) -> Band
     dependences = analysis.dependences(indices, depth)
     place = {index: k for k, index in enumerate(indices)}
     if any(d.kind != "reduction" and place[d.source.statement] >= place[d.sink.statement] for d in dependences):
+        if len(strong_components(indices, [(d.source.statement, d.sink.statement) for d in dependences])) > 1 and (
+            broken := [d for d in dependences if place[d.source.statement] > place[d.sink.statement]]
+        ):
+            raise CheckFailed(f"the plan fails: the order of its statements breaks {analysis.describe(broken[0])}")
         return recurrent_band(analysis, sorted(indices), depth, band.order)
     forward = [d for d in dependences if place[d.source.statement] <= place[d.sink.statement]]
     return acyclic_band(analysis, indices, depth, forward, band.order)
@@ -67,7 +71,7 @@ def _band(analysis: Analysis, band: plans.Band, numbers: dict[str, int]) -> Band
 def _solved(program: Program, target: Target, band: plans.Band, first: bool) -> Solved:
     loops = program.band.loops
     _same("loop", [loop.name for loop in loops], list(band.tiles))
-    _same("loop", [loop.name for loop in loops], band.order)
+    _same("loop", [loop.name for loop in loops], [*band.order, *band.split])
     _same("buffer", [buffer.name for buffer in program.buffers], [buffer.name for buffer in band.buffers])
     tiling = []
     for k, loop in enumerate(loops):
@@ -76,13 +80,17 @@ def _solved(program: Program, target: Target, band: plans.Band, first: bool) -> 
             raise InputError(f"{loop.name} needs a tile for each of {', '.join(program.levels)}, the largest first")
         if loop.kind != "parallel" and band.split.get(loop.name, 1) > 1:
             raise InputError(f"{loop.name} is a {loop.kind} loop, and only parallel ones can be split over cores")
+        if band.split.get(loop.name) == 1 and tiles[0] < loop.extent and loop.kind == "parallel":
+            raise InputError(f"every tile of {loop.name} is dealt to the cores, so its split cannot be 1")
         tiling.append(tuple(tiles))
     given = {buffer.name: buffer for buffer in band.buffers}
     if hoisted := [buffer.name for buffer in band.buffers if buffer.hoist]:
         raise InputError(f"the hoist of {hoisted[0]} must be 0")
     # A lifetime can be longer than it need be. One that is too short is left so, for the checker to find.
     buffers = tuple(structs.replace(b, alloc=given[b.name].alloc, erase=given[b.name].erase) for b in program.buffers)
-    program = structs.replace(program, buffers=buffers, cores=max(program.cores, band.cores))
+    program = structs.replace(program, buffers=buffers)
+    if band.cores > program.cores:
+        raise CheckFailed(f"the plan fails: a band uses {band.cores} cores, and there are {program.cores}")
     model = Model(program, target, tiling, _positive(band.cores, "cores"), first)
     solution = Solution(model.cycles(tuple(tiling)), tuple(tiling), [given[b.name].offset for b in buffers])
     return Solved(model, Outcome([solution], 0))

@@ -106,12 +106,15 @@ class Evaluation:
             self._points = grid(self.place, self.axes)
         return self._points
 
-    def value(self, node: Expr, used: bool = True) -> Any:
+    def value(self, node: Expr, used: Any = True) -> Any:
+        """`used` is where the value matters."""
+        if used is not True:
+            return self._evaluate(node, used)
         if node not in self._values:
             self._values[node] = self._evaluate(node, used)
         return self._values[node]
 
-    def _evaluate(self, node: Expr, used: bool) -> Any:
+    def _evaluate(self, node: Expr, used: Any) -> Any:
         if isinstance(node, Affine):
             return np.asarray(node.evaluate(self.points))
         if isinstance(node, Const):
@@ -119,7 +122,11 @@ class Evaluation:
         if isinstance(node, Load):
             view = self._view(node)
             return np.asarray(self.arrays[node.tensor].data[self._index(node, used, True)]) if view is None else view
-        args = [self.value(arg, used and (node.op != "select" or not k)) for k, arg in enumerate(node.args)]
+        masks = [used] * len(node.args)
+        if self.strict and node.op in ("select", "and", "or"):  # as in Python, only the chosen side counts
+            first = self.value(node.args[0], used)
+            masks[1:] = [used & (first != (node.op == "or")), used & ~first][: len(masks) - 1]
+        args = [self.value(arg, mask) for arg, mask in zip(node.args, masks, strict=True)]
         if node.op not in ("cast", "select"):
             args = [_widened(values, arg.dtype) for values, arg in zip(args, node.args, strict=True)]
         return np.asarray(OPERATORS[node.op](*args)).astype(numpy_type(node.dtype), copy=False)
@@ -143,16 +150,17 @@ class Evaluation:
                     used.add(k)
         return strided(data, offset, [len(self.place[k]) if k in used else 1 for k in self.axes], [*strides.values()])
 
-    def _index(self, load: Load, used: bool, reading: bool) -> tuple[Any, ...]:
+    def _index(self, load: Load, used: Any, reading: bool) -> tuple[Any, ...]:
         data, origin = self.arrays[load.tensor]
         index = []
-        for dim, (form, start, size) in enumerate(zip(load.subscripts, origin, data.shape, strict=True)):
+        for form, start, size in zip(load.subscripts, origin, data.shape, strict=True):
             values = self.value(form, used).astype(np.int64) - start
-            checked = (not reading) if isinstance(form, Affine) else self.strict and used
-            if checked and len(outside := values[(values < 0) | (values >= size)]):
-                raise Fault(
-                    f"subscript {dim} of {load.tensor} is {outside[0] + start}, outside [{start}, {start + size})"
-                )
+            if not reading if isinstance(form, Affine) else self.strict:
+                found, outside = np.broadcast_arrays(values + start, ((values < 0) | (values >= size)) & used)
+                if outside.any():
+                    raise Fault(
+                        f"an index into {load.tensor} is {found[outside][0]}, outside [{start}, {start + size})"
+                    )
             index.append(np.clip(values, 0, size - 1))
         return tuple(index)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from autotile.ir.affine import Affine
+from autotile.ir.affine import Affine, iterator
 from autotile.ir.dtypes import Kind
 from autotile.ir.expr import walk
 from autotile.ir.isl import Isl, set_text
@@ -23,13 +23,23 @@ from autotile.verify.tensors import MAX_INDEX, RandomContents, allocate, window
 # By the narrowest floating type that the kernel computes in. Integers must be equal.
 TOLERANCE = {"bf16": 4e-2, "f16": 5e-3, "f32": 1e-4, "complex64": 1e-4, "f64": 1e-10}
 _STEP_WORK = 15_000  # what one simulated step costs, in elementwise operations
+_LISTED_WORK = 100  # and one instance of a recurrence
 _SAMPLED_TRIPS = 4  # of a reduced loop, in one sample
 _MARGIN = 2  # elements around a sample that must stay as they were
 
 
 class Comparison:
-    def __init__(self, source: Kernel, program: TileProgram, context: Isl) -> None:
+    def __init__(self, source: Kernel, program: TileProgram, context: Isl, in_batches: bool = False) -> None:
+        """With `in_batches`, the reference rounds its sums where the plan does: after each tile of a reduced loop."""
         self.source, self.program, self.isl = source, program, context
+        self.batches: dict[str, list[tuple[int, int, int]]] = {}
+        for band in program.bands if in_batches else ():
+            for member in (member for member in band.members if member.statement.reduction):
+                loops = [f for f in band.nest() if band.loops[f.loop].kind == "reduced" and member.schedule[f.loop]]
+                self.batches[member.statement.name] = [
+                    (member.iterators.index(iterator(f.loop)), band.loops[f.loop].start, band.tiles[f.loop][f.level])
+                    for f in loops
+                ]
         self.contents = RandomContents(source)
         types = {n.dtype.name for s in source.statements for n in walk(s.value) if not hasattr(n, "tensor")}
         types |= {statement.write.element.dtype.name for statement in source.statements}
@@ -37,11 +47,14 @@ class Comparison:
         self.error, self.elements, self.finite, self.tiles = 0.0, 0, 0, 0
         self.bytes: Mapping[tuple[str, str], int] = {}
         self.reference = Reference(source.statements, context)
+        self.reference.batches = self.batches
 
     def work(self) -> float:
         """Of running everything, roughly in elementwise operations."""
         total = 2 * self.reference.work() + sum(math.prod(tensor.shape) for tensor in self.source.tensors.values())
         for band in self.program.bands:
+            points = math.prod(loop.extent for loop in (*band.loops, *band.outer))
+            total += _LISTED_WORK * points * len(band.members) * band.recurrence
             for _, around in band.instructions():
                 above = [[loop.extent, *tiles] for loop, tiles in zip(band.loops, band.tiles, strict=True)]
                 trips = math.prod(-(-above[f.loop][f.level] // above[f.loop][f.level + 1]) for f in around)
@@ -77,6 +90,7 @@ class Comparison:
         for number, band in enumerate(self.program.bands):
             names = {member.statement.name for member in band.members}
             reference = Reference([s for s in kernel.statements if s.name in names], self.isl)
+            reference.batches = self.batches
             kept = {n for n, t in kernel.tensors.items() if t.role != "temporary" or not readers[n] <= names}
             for point in self._samples(band):
                 yield from self._sample(number, band, point, reference, kept)

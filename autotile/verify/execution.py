@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 
 from autotile.errors import InputError, unknown
+from autotile.ir.affine import Affine
 from autotile.ir.dtypes import Kind
-from autotile.ir.kernel import Tensor
+from autotile.ir.isl import Isl
+from autotile.ir.kernel import Kernel, Tensor
 from autotile.lower.tile_program import TileProgram
-from autotile.verify.arrays import Fault, numpy_type
+from autotile.verify.arrays import Array, Fault, numpy_type
+from autotile.verify.reference import Reference
 from autotile.verify.simulator import Simulator
-from autotile.verify.tensors import allocate
+from autotile.verify.tensors import allocate, window
 
 _KINDS = {"b": Kind.BOOL, "i": Kind.INT, "u": Kind.INT, "f": Kind.FLOAT, "c": Kind.COMPLEX}
 
@@ -59,9 +62,9 @@ def execute(program: TileProgram, arrays: Mapping[str, Any]) -> dict[str, Any]:
 
     try:
         ddr = {name: _flat(t, arrays[name]) if name in arrays else allocate(t) for name, t in tensors.items()}
-        simulator = Simulator(program, ddr, strict=True)
         with np.errstate(all="ignore"):
-            simulator.run()
+            _check_indices(program.kernel, ddr)
+            Simulator(program, ddr).run()
     except MemoryError:
         raise InputError("the tensors do not fit in this machine's memory") from None
     except Fault as fault:
@@ -71,6 +74,19 @@ def execute(program: TileProgram, arrays: Mapping[str, Any]) -> dict[str, Any]:
         name: array.astype(np.float32) if tensors[name].dtype.name == "bf16" else array
         for name, array in outputs.items()
     }
+
+
+def _check_indices(kernel: Kernel, ddr: Mapping[str, Any]) -> None:
+    """A tile gathers ahead of any condition, so only the untiled kernel can tell which indices are used."""
+    subscripts = (index for s in kernel.statements for access in s.accesses for index in access.subscripts)
+    if not all(isinstance(index, Affine) for index in subscripts):
+        arrays = {}
+        for name, tensor in kernel.tensors.items():
+            array, index = window(ddr[name], tensor, [range(size) for size in tensor.shape])
+            arrays[name] = Array(
+                array[index] if tensor.role == "input" else array[index].copy(), [0] * len(tensor.shape)
+            )
+        Reference(kernel.statements, Isl(), strict=True).run(arrays)
 
 
 def _flat(tensor: Tensor, array: Any) -> Any:

@@ -30,9 +30,6 @@ def capacity(band: BandProgram, target: Target) -> Iterator[str]:
         for low, high in memory.reserved:
             if low < _end(buffer) and buffer.offset < high:
                 yield f"{where}: {_element_at(buffer, max(low, buffer.offset))} is in the reserved [{low}, {high})"
-    available = target.cube.cores if band.matrix and target.cube else target.vector.cores
-    if band.cores > available:
-        yield f"it uses {band.cores} cores, and there are {available}"
 
 
 def alignment(band: BandProgram, target: Target) -> Iterator[str]:
@@ -63,6 +60,9 @@ def overlap(band: BandProgram, _: Target) -> Iterator[str]:
 def lifetimes(band: BandProgram, _: Target) -> Iterator[str]:
     """A buffer is live wherever it is used, and throughout any loop whose next iteration needs it."""
     nest, instructions = band.nest(), list(band.instructions())
+    for outer, inner in itertools.pairwise(band.loops[loop.loop] for loop in nest if not loop.level):
+        if outer.kind == "reduced" != inner.kind:
+            yield f"the reduction along {outer.name} is ordered outside {inner.name}, so its sums have no home"
     inside = [[i.step for i, around in instructions if len(around) >= depth] for depth in range(len(nest) + 1)]
     homes = {i.buffers[0]: len(around) for i, around in instructions if isinstance(i, Rotate)}
     needed: dict[str, set[int]] = defaultdict(set)

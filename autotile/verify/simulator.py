@@ -29,9 +29,9 @@ Window = Mapping[int, range]  # the values to run, by the program's variable; al
 
 
 class Simulator:
-    def __init__(self, program: TileProgram, ddr: Mapping[str, Any], strict: bool = False) -> None:
-        """`ddr` has each tensor as a flat array. With `strict`, an index from data must be in range."""
-        self.program, self.ddr, self.strict = program, ddr, strict
+    def __init__(self, program: TileProgram, ddr: Mapping[str, Any]) -> None:
+        """`ddr` has each tensor as a flat array. An index from data that is out of range is clamped."""
+        self.program, self.ddr = program, ddr
         self.memories = {name: np.empty(memory.bytes, np.uint8) for name, memory in program.target.memory.items()}
         self.instances = Instances()
         self.bytes: Counter[tuple[str, str]] = Counter()  # by path
@@ -168,8 +168,6 @@ class _Core:
         origin = origin_of(storage, place) if lead else self.arrays[storage.name].origin
         far = self.simulator.ddr[transfer.far] if tensor else self.flat[transfer.far]
         far_origin = [0] * len(tensor.shape) if tensor else self.arrays[transfer.far].origin
-        if self.simulator.strict and any(storage.slots):
-            self._check_indices(transfer, place)
         if transfer.pad is not None:
             near[:] = transfer.pad
         moved = 0
@@ -179,19 +177,6 @@ class _Core:
             destination[...] = source
             moved += descriptor.elements
         self.simulator.bytes[transfer.memories] += moved * (far if tensor or transfer.outward else near).itemsize
-
-    def _check_indices(self, transfer: Transfer, place: Place) -> None:
-        """An index that no instance uses may be anything, so those under a guard are not checked on the way in."""
-        for route in transfer.routes:
-            points = self.instances.listed(route.member, place)
-            if transfer.outward or not route.member.statement.guard:
-                used = np.broadcast_to(
-                    True if route.guard is None else self._read(route.guard, points), len(points[-1])
-                )
-                for span, index in zip(self.band.buffers[transfer.buffers[0]].box, route.far, strict=True):
-                    values = np.broadcast_to(self._read(index, points), len(used))[used]
-                    if span.gathered and len(wrong := values[(values < 0) | (values >= span.size)]):
-                        raise Fault(f"an index into {transfer.far} is {wrong[0]}, outside [0, {span.size})")
 
     def _compute(self, compute: Compute, place: Place) -> None:
         action = compute.action
@@ -204,9 +189,7 @@ class _Core:
                 return
         elif not self.instances.fills(action.member, place):
             points = self.instances.listed(action.member, place)
-        evaluation = Evaluation(
-            self.arrays, place, axes, points, self.simulator.strict and not action.member.statement.guard
-        )
+        evaluation = Evaluation(self.arrays, place, axes, points)
         evaluation.assign(action.write, action.value, action.reduction, action.guard)
 
     def _interleave(self, computes: Sequence[Compute], place: Place) -> None:
@@ -222,15 +205,15 @@ class _Core:
             for k, loop in enumerate(nest):
                 times[:, 2 * k] = first.setdefault(loop, index)
                 times[:, 2 * k + 1] = member.iterators[k].evaluate(points) if loop in carrying else 0
-            order = sorted(range(count), key=(rows := times.tolist()).__getitem__)
-            for time, run in itertools.groupby(order, rows.__getitem__):
-                chosen = list(run)
-                groups.append((time, index, {k: v[chosen] if np.ndim(v) else v for k, v in points.items()}))
+            order = np.lexsort(times.T[::-1])
+            starts = np.flatnonzero(np.diff(times[order], axis=0).any(axis=1)) + 1
+            for chosen in np.split(order, starts) if count else ():
+                own = {k: values[chosen] if np.ndim(values) else values for k, values in points.items()}
+                groups.append((times[chosen[0]].tolist(), index, own))
         actions = {index: [c.action for c in computes if c.action.member.index == index] for index in members}
         for _, index, points in sorted(groups, key=lambda group: group[0]):
-            strict = self.simulator.strict and not members[index].statement.guard
             for action in actions[index]:
-                evaluation = Evaluation(self.arrays, points=points, strict=strict)
+                evaluation = Evaluation(self.arrays, points=points)
                 evaluation.assign(action.write, action.value, action.reduction, action.guard)
 
 

@@ -48,6 +48,8 @@ class RandomContents:
         self.generator = np.random.default_rng(0)
         self.signed = True
         self.limits: dict[str, int] = {}  # of the tensors that hold indices
+        guards = (node for statement in kernel.statements if statement.guard for node in walk(statement.guard))
+        self.tested = {node.tensor for node in guards if isinstance(node, Load)}
         for statement in kernel.statements:
             for node in (n for root in (statement.value, statement.write.element) for n in walk(root)):
                 if isinstance(node, Op) and node.op in (
@@ -70,7 +72,8 @@ class RandomContents:
     def __call__(self, tensor: Tensor, shape: Sequence[int]) -> Any:
         dtype, kind = numpy_type(tensor.dtype), tensor.dtype.kind
         if tensor.name in self.limits or kind is Kind.BOOL:
-            return self.generator.integers(0, self.limits.get(tensor.name, 2), shape, np.int8).astype(dtype)
+            low = -(tensor.name in self.tested and dtype.kind == "i")  # -1 is how callers mark a slot as empty
+            return self.generator.integers(low, self.limits.get(tensor.name, 2), shape, np.int8).astype(dtype)
         low = -16 if self.signed and dtype.kind != "u" else 1
         table = np.arange(low, 17) if kind is Kind.INT else np.arange(low, 17) / 16
         table = (table + 1j * table[::-1] if kind is Kind.COMPLEX else table).astype(dtype)

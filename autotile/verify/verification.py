@@ -54,9 +54,16 @@ def verify(source: Kernel, program: TileProgram, plan: Plan, budget: float = BUD
     checks = check_rules(program)
     comparison = Comparison(source, program, Isl())
     whole = comparison.work() <= budget
+    rounding = ""
     try:
         with np.errstate(all="ignore"):
             faults = _check("results", comparison.whole() if whole else comparison.sampled()).faults
+            if faults and comparison.tolerance:
+                # Reductions may be reordered, and where they cancel, rounding alone can exceed any tolerance.
+                batched = Comparison(source, program, Isl(), in_batches=True)
+                if not any(batched.whole() if whole else batched.sampled()):
+                    rounding = f"; summed in one go it would differ by {comparison.error:.2g}, from rounding alone"
+                    comparison, faults = batched, ()
     except (InputError, MemoryError) as error:
         return [
             *checks,
@@ -66,8 +73,10 @@ def verify(source: Kernel, program: TileProgram, plan: Plan, budget: float = BUD
     extent = "all tiles" if whole else "too large to run whole, so the first, interior and tail tiles of each band"
     odd = comparison.elements - comparison.finite
     note = f"{extent}; {comparison.elements:,} elements{f' ({odd:,} not finite)' * bool(odd)}, "
-    note += f"largest error {comparison.error:.2g}, tolerance {comparison.tolerance:g}"
-    checks.append(Check("results", faults, note))
+    note += f"largest error {comparison.error:.2g}, tolerance {comparison.tolerance:g}{rounding}"
+    if not comparison.finite:
+        note = "the simulator stopped" if faults else "inconclusive: no result is finite on random inputs"
+    checks.append(Check("results", faults, note, comparison.finite > 0))
     if comparison.bytes:
         moved = sum(count for path, count in comparison.bytes.items() if DDR in path)
         agrees = moved == plan.ddr_bytes if plan.ddr_exact else moved <= plan.ddr_bytes
