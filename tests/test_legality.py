@@ -189,6 +189,27 @@ def f(A: i32[20, 20], B: i32[20, 20]):
     for i in range(20):
         for j in range(i, 20, 2):
             B[i, j] = A[i, j]""",
+    "far_batches": """
+def f(A: i8[201, 4, 5], B: i8[5, 3], C: i32[201, 4, 3]):
+    for b in range(2):
+        for m in range(4):
+            for n in range(3):
+                s: i32 = 0
+                for k in range(5):
+                    s += A[200 * b, m, k] * B[k, n]
+                C[200 * b, m, n] = s""",
+    "negative_start": """
+def f(X: i32[20], Y: i32[20]):
+    for i in range(-9, 9):
+        Y[i + 9] = (X[i + 10] + 1) * 2""",
+    "one_row_transposed": """
+def f(A: i8[2, 40, 91], B: i8[28, 40], C: i32[2, 1, 28]):
+    for b in range(2):
+        for m in range(1):
+            for n in range(28):
+                C[b, m, n] = 0
+                for k in range(40):
+                    C[b, m, n] += A[b, k, m] * B[n, k]""",
     "ring": """
 def f(X: i32[2100], Y: i32[2100]):
     for i in range(2000, 2200):

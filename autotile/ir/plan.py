@@ -75,11 +75,11 @@ class Plan(Struct, frozen=True):
     @staticmethod
     def from_json(text: str | bytes) -> Plan:
         try:
-            fields = msgspec.json.decode(text)
+            fields = json.loads(text)
             if isinstance(fields, dict) and fields.get("format", FORMAT) != FORMAT:
-                raise InputError(f"the plan has format {fields['format']}; this release reads format {FORMAT}")
+                raise InputError(f"the plan has format {fields['format']!r}; this release reads format {FORMAT}")
             return msgspec.convert(fields, Plan)
-        except msgspec.DecodeError as error:
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise InputError(f"not a plan: {error}") from None
 
 

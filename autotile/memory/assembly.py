@@ -45,15 +45,18 @@ class Assembly:
         self._shapes: dict[object, Shape] = {}
 
     def loop_box(self, loops: Sequence[int]) -> Box:
-        return tuple(self.footprints.span(self.band, self.band.loops[k].extent, (iterator(k),), False) for k in loops)
+        own = ((self.band.loops[k], iterator(k)) for k in loops)
+        return tuple(self.footprints.span(self.band, loop.extent, (index - loop.start,), False) for loop, index in own)
 
     def shape(self, box: Box, level: int, memory: str, dtype: DType, row_bytes: int | None = None) -> Shape:
         """Without the dimensions of size 1, and with rows padded to the memory's alignment."""
         pad = max((row_bytes or self.target.memory[memory].align) * 8 // dtype.bits, 1)
-        key = (box, level, pad)
+        # Of the cube's own buffers, each holds one matrix, whatever else indexes its tensor.
+        sides = self.matrix if level and memory != self.target.vector.memory else None
+        key = (box, level, pad, sides)
         if key not in self._shapes:
             spans = [s for s in box if s.size > 1 or any(self.granules[k] > 1 for k in s.loops)]
-            spans = spans or [Span(1, (ZERO,), (), ())]
+            spans = [s for s in spans if not sides or set(sides) & set(s.loops)] or [Span(1, (ZERO,), (), ())]
             self._shapes[key] = tuple(
                 Dim(
                     span,

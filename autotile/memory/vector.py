@@ -196,8 +196,9 @@ class StatementLowering:
         loops, action = self._loops(value), None
         if self.unit.repeat_bytes:
             own = [k for k in self.layout if k in loops and k not in self.member.serial]
-            name = self.lowering.temporary(self.statement.write.tensor, value.dtype, self.assembly.loop_box(own))
-            action = Action(self.member, Load(name, tuple(map(iterator, own)), value.dtype), result)
+            box = self.assembly.loop_box(own)
+            name = self.lowering.temporary(self.statement.write.tensor, value.dtype, box)
+            action = Action(self.member, Load(name, tuple(span.forms[0] for span in box), value.dtype), result)
         self._emit(op, operands, loops, value.dtype, action)
         return action.write if action else result
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -11,16 +10,14 @@ from autotile.ir.affine import Affine
 from autotile.ir.expr import Expr, Load, iterators, substitute, walk
 from autotile.ir.kernel import Tensor
 from autotile.polyhedral.band import Band
+from autotile.polyhedral.contraction import contraction
 from autotile.polyhedral.dependences import Analysis, Reference
 from autotile.polyhedral.footprint import Footprints, Span
 from autotile.polyhedral.graphs import Partition
+from autotile.polyhedral.halos import Form, join_neighbours, join_windows
 from autotile.polyhedral.legality import covered_reads
 
-# References this close share a buffer. Further apart, the gap would cost more than the overlap saves.
-HALO = 16
-
 Box = tuple[Span, ...]
-_Form = tuple[str, tuple[Expr, ...]]  # a tensor, and subscripts in the band's iterators
 
 
 class Region(Struct, frozen=True):
@@ -36,7 +33,7 @@ class Region(Struct, frozen=True):
 
 def regions(analysis: Analysis, footprints: Footprints, band: Band) -> list[Region]:
     """In the order of first use."""
-    forms: dict[Reference, _Form] = {}
+    forms: dict[Reference, Form] = {}
     moved: dict[object, tuple[Expr, ...]] = {}
     for member in band.members:
         for number, access in enumerate(member.statement.accesses):
@@ -46,14 +43,14 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band) -> list[Regi
             forms[Reference(member.index, number)] = (access.tensor, moved[key])
 
     written = {member.statement.write.tensor for member in band.members}
-    shared = Partition[_Form]()
-    spread = _join_windows(band, [form for form in dict.fromkeys(forms.values()) if form[0] not in written], shared)
+    shared = Partition[Form]()
+    spread = join_windows(band, [form for form in dict.fromkeys(forms.values()) if form[0] not in written], shared)
     # A value passes through one buffer. An anti dependence needs none: its read is loaded first.
     for dependence in band.dependences:
         if dependence.kind != "anti":
             shared.join(forms[dependence.source], forms[dependence.sink])
-    _join_neighbours(dict.fromkeys(forms.values()), shared)
-    groups: dict[_Form, list[Reference]] = defaultdict(list)
+    join_neighbours(dict.fromkeys(forms.values()), shared)
+    groups: dict[Form, list[Reference]] = defaultdict(list)
     for reference, form in forms.items():
         groups[shared.find(form)].append(reference)
 
@@ -64,6 +61,7 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band) -> list[Regi
     fed = {d.sink for d in band.dependences if d.kind == "flow"}
     loads = {r for r in forms if analysis.access(r).reads and (r not in covered or r in carried)}
     loaded = {forms[reference][0] for reference in loads}
+    multiplies = any(contraction(member.statement) for member in band.members)  # a cube's transfers move boxes
     boxes: dict[object, Box] = {}
 
     def box(tensor: Tensor, references: list[Reference], may_gather: bool) -> Box:
@@ -85,6 +83,7 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band) -> list[Regi
             tensor.role == "output" or name in loaded or not analysis.readers[name] <= band.member.keys()
         )
         may_gather = _may_gather(band, {forms[r] for r in references}, references, fed, written)
+        may_gather &= not multiplies or not all(analysis.access(r).exact for r in references)
         whole = box(tensor, references, may_gather)
         indexing = {loop for span in whole for loop in span.loops}
         depth = max((place + 1 for place, loop in enumerate(band.stepped) if loop in indexing), default=0)
@@ -109,7 +108,7 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band) -> list[Regi
 
 
 def _may_gather(
-    band: Band, forms: set[_Form], references: list[Reference], fed: set[Reference], written: set[str]
+    band: Band, forms: set[Form], references: list[Reference], fed: set[Reference], written: set[str]
 ) -> bool:
     """Whether each index can have a place of its own, and a transfer of its own."""
     (_, subscripts), *others = forms
@@ -126,49 +125,3 @@ def _may_gather(
         plain = all(isinstance(i, Load) and all(isinstance(s, Affine) for s in i.subscripts) for i in indices)
         return plain and not changing and not any(member.statement.guard for member in members)
     return not changing or len({reference.statement for reference in references}) == 1
-
-
-def _join_windows(band: Band, forms: list[_Form], shared: Partition[_Form]) -> dict[_Form, list[tuple[Expr, ...]]]:
-    """Join references that differ by a short reduced loop, as X[2h] and X[2h + r - 1] do in a pooling.
-
-    Gives each of them as its corners, so that the buffer spans the whole window.
-    """
-    windows = {k: loop for k, loop in enumerate(band.loops) if loop.kind == "reduced" and 1 < loop.extent <= HALO}
-    families: dict[object, dict[_Form, list[tuple[Expr, ...]]]] = defaultdict(dict)
-    for form in forms if windows else ():
-        affine = [index for index in form[1] if isinstance(index, Affine) and index.linear]
-        if len(affine) == len(form[1]):
-            corners: list[tuple[Expr, ...]] = [(), ()]
-            for index in affine:
-                rest = Affine(tuple(term for term in index.terms if term[0] not in windows), index.const)
-                steps = [(c, windows[k]) for k, c in index.terms if isinstance(k, int) and k in windows]
-                ends = [(c * loop.start, c * (loop.start + loop.extent - 1)) for c, loop in steps]
-                corners = [(*own, rest + sum(map(pick, ends))) for own, pick in zip(corners, (min, max), strict=True)]
-            families[form[0], tuple(getattr(index, "terms", ()) for index in corners[0])][form] = corners
-    spread: dict[_Form, list[tuple[Expr, ...]]] = {}
-    for family in families.values():
-        offsets = zip(*([getattr(i, "const", 0) for i in c] for own in family.values() for c in own), strict=True)
-        kinds = {frozenset(k for index in form[1] for k in iterators(index)) for form in family}
-        if len(kinds) > 1 and all(max(column) - min(column) <= HALO for column in offsets):
-            spread |= family
-            for form in family:
-                shared.join(next(iter(family)), form)
-    return spread
-
-
-def _join_neighbours(forms: Iterable[_Form], shared: Partition[_Form]) -> None:
-    """Join references that differ by a small constant, as those of a stencil do."""
-    families: dict[object, list[tuple[list[int], _Form]]] = defaultdict(list)
-    for form in forms:
-        affine = [index for index in form[1] if isinstance(index, Affine)]
-        if len(affine) == len(form[1]):
-            families[form[0], tuple(index.terms for index in affine)].append(([i.const for i in affine], form))
-    for family in families.values():
-        subscripts = family[0][1][1]
-        # A fixed row gains nothing from the rows that lie between it and another.
-        reach = [HALO if getattr(s, "terms", ()) or k == len(subscripts) - 1 else 1 for k, s in enumerate(subscripts)]
-        family.sort(key=lambda item: item[0])
-        for place, (offsets, form) in enumerate(family):
-            for others, other in family[max(place - HALO, 0) : place]:
-                if all(abs(a - b) <= most for a, b, most in zip(offsets, others, reach, strict=True)):
-                    shared.join(other, form)
