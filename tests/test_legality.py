@@ -297,3 +297,10 @@ def f(X: i32[4, 8], Y: i32[4, 8]):
     monkeypatch.setattr(legality._Nest, "check_dependences", lambda self: None)
     with pytest.raises(AssertionError, match="runs before"):
         agrees(text, inputs(text), "scratchpad", fix={"j": 2})
+
+
+def test_an_illegal_pin_names_the_two_accesses(write, cli):
+    nest = "def f(A: i32[64, 64]):\n for i in range(1, 64):\n  for j in range(64):\n   A[i, j] = A[i - 1, 63 - j] + 1"
+    result = cli("tile", write(nest), "--fix", "i=8", "--fix", "j=8")
+    assert result.status == 1 and "from A[i, j] (line 4) to A[i - 1, -j + 63] (line 4)" in result.err
+    assert "the nearest tiles that fit: --fix i=1 --fix j=8" in result.err
