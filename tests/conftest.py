@@ -10,7 +10,9 @@ from hypothesis import Phase, settings
 
 from autotile.cli import main
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, phases=[Phase.explicit, Phase.generate]
+)
 settings.load_profile("seeded")
 
 

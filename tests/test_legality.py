@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from autotile import Infeasible, InputError
@@ -59,6 +59,8 @@ TARGETS = st.one_of(
 
 
 @settings(max_examples=CASES)
+@example(9343, 'base = "ascend910b"\nbarrier = 0\nmemory.UB.bytes = 4096', {"i": 2, "k": 2, "j": 3}, None, 3)
+@example(10354, TARGET.format(barrier=0, size=1000), {}, None, None)
 @given(
     st.integers(0, 10**6),
     TARGETS,

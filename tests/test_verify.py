@@ -10,6 +10,7 @@ from autotile import InputError
 from autotile.frontends.source import shipped_kernels
 from autotile.ir.affine import iterator
 from autotile.lower.tile_program import Compute, For, Instruction, Transfer
+from autotile.polyhedral import legality
 from autotile.verify.verification import verify
 from tests.checks import lowered, simulate, verified
 from tests.composites import composite, op, tensor, to_nz
@@ -257,3 +258,10 @@ def test_rounding_is_not_taken_for_a_fault(write, cli):
 def test_results_that_all_overflow_prove_nothing(write, cli):
     nest = write("def f(X: f16[8], Y: f16[8]):\n for i in range(8):\n  Y[i] = exp(X[i] + 99)")
     assert "inconclusive" in cli("verify", nest).out
+
+
+def test_an_update_in_place_cannot_be_repeated(write, monkeypatch):
+    nest = write("def f(X: i32[8, 8], S: i32):\n S *= 2\n for i in range(8):\n  for j in range(8):\n   X[i, j] += S")
+    monkeypatch.setattr(legality._Nest, "check_repeats", lambda self: None)
+    found = failures(nest, {"fix": {"i": 2}}, lambda band: band)
+    assert "S0 updates S again in each tile" in found["every iteration once"]

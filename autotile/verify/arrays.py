@@ -133,10 +133,12 @@ class Evaluation:
 
     def _view(self, load: Load) -> Any:
         """The elements in place, if they lie on a lattice within the array."""
+        if self.listed:
+            return None
         data, origin = self.arrays[load.tensor]
         strides, used, offset = dict.fromkeys(self.axes, 0), set(), 0
         for form, start, size, stride in zip(load.subscripts, origin, data.shape, data.strides, strict=True):
-            if self.listed or not isinstance(form, Affine) or not form.linear:
+            if not isinstance(form, Affine) or not form.linear:
                 return None
             low, high = bounds(form, self.place)
             if low < start or high >= start + size:

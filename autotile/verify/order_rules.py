@@ -11,7 +11,7 @@ from autotile.ir.affine import Affine, Extremum
 from autotile.ir.expr import constraint
 from autotile.ir.isl import IN, OUT, SET, Isl, set_text, space
 from autotile.ir.kernel import Statement
-from autotile.lower.tile_program import BandProgram, For, Instruction, Rotate, TileProgram, Transfer
+from autotile.lower.tile_program import BandProgram, For, Instruction, Rotate, TileProgram
 from autotile.polyhedral.band import Member
 from autotile.verify.conflicts import Conflict, Conflicts, earlier
 
@@ -97,7 +97,7 @@ class OrderRules:
                 continue
             (run,) = found
             where = f"band {run.band}, step {run.instruction.step}, buffer {run.instruction.buffers[0]}"
-            if run.repeated and self._round_trip(run, statement):
+            if run.repeated and self._updates_in_place(run, statement.write.tensor):
                 yield f"{where}: {statement.name} updates {statement.write.tensor} again in each tile"
             if id(run.when) in seen:
                 continue
@@ -114,10 +114,11 @@ class OrderRules:
                 repeated = coordinates(twice.intersect_range(alike.wrap()).domain())
                 yield f"{where}: {_instance(statement, repeated)} runs twice"
 
-    def _round_trip(self, run: _Execution, statement: Statement) -> bool:
-        transfers = (i for i, _ in self.program.bands[run.band].instructions() if isinstance(i, Transfer))
-        directions = {t.outward for t in transfers if t.in_ddr and t.far == statement.write.tensor}
-        return len(directions) == 2 and statement.write.exact
+    def _updates_in_place(self, run: _Execution, tensor: str) -> bool:
+        """Whether the band reads the tensor before it writes it, so that a second run would see the first's result."""
+        members = self.program.bands[run.band].members
+        accesses = (access for member in members for access in member.statement.accesses if access.tensor == tensor)
+        return next((access.reads for access in accesses if access.reads or access.exact), False)
 
     def dependences(self) -> Iterator[str]:
         return self._violations(races=False)
