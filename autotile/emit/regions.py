@@ -149,7 +149,10 @@ def _expression(function: isl.PwAff) -> int | str:
     """A number, or Python's syntax with `floor`."""
     function = function.coalesce().gist_params(function.domain().params())
     names = [function.get_dim_name(PARAM, k) or "" for k in range(function.dim(PARAM))]
-    *cases, (_, last) = function.get_pieces()
+    pieces = function.get_pieces()
+    # isl may split off a case, such as the tail, on which another case's formula holds as well.
+    general = [piece for piece in pieces if function.ne_set(isl.PwAff.from_aff(piece[1])).is_empty()]
+    *cases, (_, last) = general[:1] or pieces
     otherwise = affine_of(last, PARAM)
     text = otherwise.text(names)
     for where, value in cases:
