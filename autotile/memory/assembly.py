@@ -16,7 +16,7 @@ from autotile.ir.expr import Expr, Load, substitute, walk
 from autotile.ir.pins import EVERY_BUFFER
 from autotile.memory.program import Buffer, Dim, Move, Program, Route, Shape, Step
 from autotile.polyhedral.band import Band, Member
-from autotile.polyhedral.dependences import Analysis
+from autotile.polyhedral.dependences import Analysis, Reference
 from autotile.polyhedral.footprint import Footprints, Span
 from autotile.polyhedral.regions import Box, Region, regions
 from autotile.targets.schema import DDR, Target
@@ -43,6 +43,9 @@ class Assembly:
         self.zeroed: dict[str, Member] = {}
         self._subscripts: dict[object, tuple[Expr, ...]] = {}
         self._shapes: dict[object, Shape] = {}
+
+    def written(self, member: Member) -> Region:
+        return self.region_of[Reference(member.index, len(member.statement.accesses) - 1)]
 
     def loop_box(self, loops: Sequence[int]) -> Box:
         own = ((self.band.loops[k], iterator(k)) for k in loops)

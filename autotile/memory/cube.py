@@ -62,9 +62,6 @@ class CubeLowering:
         vector.lower(self.match.epilogue, self.last)
         return assembly.program(self.cube.levels, self.cube.cores, copies)
 
-    def _written(self, member: Member) -> Region:
-        return self.assembly.region_of[Reference(member.index, len(member.statement.accesses) - 1)]
-
     def _operand(self, member: Member, load: Load, memory: str) -> Load:
         assembly, staging = self.assembly, self.cube.staging
         number = [access.element for access in member.statement.accesses].index(load)
@@ -90,7 +87,7 @@ class CubeLowering:
         return Load(self.operands[key], forms, tensor.dtype)
 
     def _accumulator(self, member: Member) -> Load:
-        assembly, region, dtype = self.assembly, self._written(member), DTYPES[self.match.rule.accumulator]
+        assembly, region, dtype = self.assembly, self.assembly.written(member), DTYPES[self.match.rule.accumulator]
         tensor = region.tensor.name
         if tensor not in self.accumulators:
             # As in AKG, a name spells the way from DDR.
@@ -107,7 +104,7 @@ class CubeLowering:
         member, rider = assembly.zeroed[source], self.match.riders.get(tensor)
         near = far = assembly.in_band(member, member.statement.write.subscripts)
         if rider:
-            region, far = self._written(rider), assembly.in_band(rider, rider.statement.write.subscripts)
+            region, far = self.assembly.written(rider), assembly.in_band(rider, rider.statement.write.subscripts)
         routes = [Route(member, near, far)]
         flow = assembly.flows[region.tensor.name] = list(self.route[:-1])
         if len(self.route) == 2:
@@ -118,5 +115,5 @@ class CubeLowering:
         home = vector.home(region, self.last)
         assembly.move(source, home, True, self.last, self.outputs, routes=routes, performs=rider)
         vector.written[id(region)].append(Route(member, far, far))
-        if all(self._written(member) is not region for member in self.match.epilogue):
+        if all(self.assembly.written(member) is not region for member in self.match.epilogue):
             vector.store(region, self.last)

@@ -58,16 +58,13 @@ class VectorLowering:
 
     def lower(self, members: Sequence[Member], slot: int | None = None) -> None:
         """In their own slots, or all in the given one."""
-        results = [self._region(member, len(member.statement.accesses) - 1) for member in members]
+        results = [self.assembly.written(member) for member in members]
         last = {id(region): member for region, member in zip(results, members, strict=True)}
         for member, region in zip(members, results, strict=True):
             own = member.slot if slot is None else slot
             self.written[id(region)].append(StatementLowering(self, member, own).lower())
             if last[id(region)] is member:
                 self.store(region, own)
-
-    def _region(self, member: Member, access: int) -> Region:
-        return self.assembly.region_of[Reference(member.index, access)]
 
     def temporary(self, tensor: str, dtype: DType, box: Box) -> str:
         count = self._temporaries[tensor] = self._temporaries.get(tensor, -1) + 1
