@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from autotile.ir.kernel import BLOCK
 from autotile.ir.plan import Band, Plan
@@ -35,3 +35,24 @@ def _axes(program: Program, band: Band) -> Iterator[tuple[int, int]]:
         yield from (*in_blocks(n, BLOCK), *in_blocks(m, BLOCK), (BLOCK, BLOCK), (BLOCK, BLOCK))
         depth = program.granules[k]
         yield from list(in_blocks(k, depth)) or [(depth, depth)]  # with no ko, the position is ki's
+
+
+def groups_text(bands: Iterable[Sequence[tuple[int, int]]]) -> str:
+    """AKG wants a group even for a band of scalars."""
+    return " ".join(
+        f"{index} {axis} {outer} {inner}"
+        for index, groups in enumerate(bands)
+        for axis, (outer, inner) in enumerate(groups or [(1, 1)])
+    )
+
+
+def matmul_groups(band: Band) -> list[tuple[int, int, int]]:
+    """The extent and the two tiles of each of AKG's loops, for a band whose product runs over m, n and k."""
+
+    def in_blocks(name: str, block: int) -> list[tuple[int, int, int]]:
+        extent, outer, inner = (-(-n // block) for n in (band.extents[name], *band.tiles[name][:2]))
+        return [(extent, outer, inner)] * (extent > 1)
+
+    batch = [group for name in band.tiles if name not in ("m", "n", "k") for group in in_blocks(name, 1)]
+    block = [(BLOCK, BLOCK, BLOCK)]
+    return [*batch, *in_blocks("n", BLOCK), *in_blocks("m", BLOCK), *block, *block, *(in_blocks("k", BLOCK) or block)]

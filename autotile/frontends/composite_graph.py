@@ -56,6 +56,7 @@ class Composite(Struct, frozen=True):
     output_desc: list[TensorDesc]
     input_desc: list[list[TensorDesc]] | None = None
     op: str = "composite"
+    buffer_stitch: Any = None  # a hint to AKG, which does not change the results
 
 
 def logical_index(index: Index) -> list[Any]:

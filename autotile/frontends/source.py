@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from autotile.errors import InputError, unknown
 from autotile.files import read_stream, read_text, shipped
@@ -23,29 +24,34 @@ def shipped_kernels() -> dict[str, Path]:
 
 def load_kernel(source: object, sizes: Mapping[str, int], builder: OpenBuilder | None = None) -> Kernel:
     """With a `builder`, the sizes of a nest may be unknown."""
+    return load_source(source, sizes, builder)[0]
+
+
+def load_source(source: object, sizes: Mapping[str, int], builder: OpenBuilder | None = None) -> tuple[Kernel, Any]:
+    """The kernel, and the composite description that it was read from, if any."""
     match source:
         case Kernel():
             for name, size in sorted(sizes.items()):
                 if source.sizes.get(name) != size:
                     raise InputError(f"a Kernel is built at fixed sizes; pass {name} where it is built")
-            return source
+            return source, None
         case KernelFunction():
-            return source.read(sizes, builder)
+            return source.read(sizes, builder), None
         case te.Tensor():
-            return read_tensors([source], sizes)
+            return read_tensors([source], sizes), None
         case list() | tuple() if source and all(isinstance(item, te.Tensor) for item in source):
-            return read_tensors(source, sizes)
+            return read_tensors(source, sizes), None
         case dict():
             from autotile.frontends.composite import read_composite
 
-            return read_composite(source, "<composite>", sizes)
+            return read_composite(source, "<composite>", sizes), source
         case str() | os.PathLike():
             return _read_file(os.fspath(source), sizes, builder)
     hint = "; put @autotile.kernel above it" if callable(source) else ""
     raise InputError(f"a {type(source).__name__} is not a kernel{hint}")
 
 
-def _read_file(name: str, sizes: Mapping[str, int], builder: OpenBuilder | None) -> Kernel:
+def _read_file(name: str, sizes: Mapping[str, int], builder: OpenBuilder | None) -> tuple[Kernel, Any]:
     function = None
     before, _, after = name.rpartition(":")
     if before and after.isidentifier() and not os.path.exists(name):
@@ -62,10 +68,11 @@ def _read_file(name: str, sizes: Mapping[str, int], builder: OpenBuilder | None)
     else:
         text = read_text(Path(name))
     if not text.lstrip().startswith(("{", "[")):
-        return read_nest(text, name, sizes, function, builder=builder)
+        return read_nest(text, name, sizes, function, builder=builder), None
 
     from autotile.frontends.composite import parse_composite, read_composite
 
     if function:
         raise InputError(f"a composite description has no function {function}", name)
-    return read_composite(parse_composite(text, name), name, sizes)
+    description = parse_composite(text, name)
+    return read_composite(description, name, sizes), description

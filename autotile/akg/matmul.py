@@ -1,0 +1,95 @@
+"""A matmul and its epilogue within what AKG builds: one band, whose L0 tile goes through the vector unit whole."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from msgspec import structs
+
+from autotile.akg.graph import Graph, Op
+from autotile.akg.request import Request, Tiling
+from autotile.akg.storage import peak_bytes
+from autotile.emit.akg import groups_text, matmul_groups
+from autotile.errors import Infeasible
+from autotile.ir.kernel import Kernel
+from autotile.ir.pins import TilePin
+from autotile.ir.plan import Band, Plan
+
+_BIAS_BYTES = 12  # an element: the product, the bias and their sum, all widened to 32 bits
+
+
+def product_of(graph: Graph) -> Op | None:
+    products = [op for op in graph.ops if op.name.endswith("MatMul")]
+    return products[0] if len(products) == 1 else None
+
+
+def cube_band(plan: Plan) -> Band | None:
+    return next((band for band in plan.bands if len(band.levels) > 1 and {*"mnk"} <= band.tiles.keys()), None)
+
+
+def element_bytes(graph: Graph, product: Op) -> int:
+    """In the vector unit's memory, for each element of the L0 tile of the result."""
+    elements = math.prod(graph.shapes[product.result])
+
+    def size(op: Op, tensor: str | None, bits: int) -> int:
+        operand = op is product and tensor != op.result
+        return bits // 8 * (not operand and math.prod(graph.shapes[tensor or op.result]) >= elements)
+
+    bias = (_BIAS_BYTES + graph.bits(product.result) // 8) * (len(product.operands) > 2)
+    return max(peak_bytes(graph, size), bias)
+
+
+def as_built(request: Request, kernel: Kernel) -> Request:
+    """AKG's order of loops, with one matrix of a batch at a time."""
+    loops = next(s.loops for s in kernel.statements if s.reduction and "k" in s.loops)
+    batch = [name for name in loops if name not in ("m", "n", "k")]
+    pinned = {pin.loop for pin in request.pins.fix}
+    ones = (TilePin(name, None, name, None, (1,)) for name in batch if name not in pinned)
+    return request.plain().pinning(fix=(*ones, *request.pins.fix), order=request.pins.order or (*batch, "n", "m", "k"))
+
+
+def price(request: Request, kernel: Kernel, tiles: Mapping[str, Sequence[int]], cores: int | None = None) -> Plan:
+    """Raises Infeasible for tiles that the planner cannot place."""
+    fix = tuple(TilePin(name, None, name, None, tuple(sizes)) for name, sizes in tiles.items())
+    request = as_built(request.pinning(fix=fix, cores=cores or request.pins.cores), kernel)
+    return request.plans(kernel)[0]
+
+
+def matmul_tilings(graph: Graph, product: Op, kernel: Kernel, request: Request, count: int) -> list[Tiling] | None:
+    """None if the target does not run the product on a cube."""
+    cube = request.target.cube
+    if cube is None:
+        return None
+    pinned = {pin.loop for pin in request.pins.fix}
+    free = [name for name in ("m", "n") if name not in pinned]
+    area = request.capacity // element_bytes(graph, product)
+    built = as_built(request, kernel).pinning(divide=(*getattr(request.pins, "divide", ()), *free))
+    # The result's tile is bounded through the accumulator, which holds the same elements in 32 bits.
+    memories = request.target.memory
+    smaller = structs.replace(memories[cube.accumulator], bytes=min(memories[cube.accumulator].bytes, 4 * area))
+    bounded = structs.replace(
+        built, target=structs.replace(request.target, memory=memories | {cube.accumulator: smaller})
+    )
+    try:
+        plans = bounded.plans(kernel, count)
+    except Infeasible:
+        plans = built.plans(kernel, count)
+
+    tilings: dict[str, Tiling] = {}
+    for plan in plans:
+        if (band := cube_band(plan)) is None:
+            return None
+        tiles = {name: sizes[:2] for name, sizes in band.tiles.items() if name in (*"mnk", *pinned)}
+        for name in free:  # partial sums must stay in the accumulator, and AKG fails on some partial tiles of tiles
+            outer, inner = tiles[name]
+            tiles[name] = [inner if outer % inner or tiles["k"][0] < band.extents["k"] else outer, inner]
+        priced = price(request, kernel, tiles)
+        groups = matmul_groups(cube_band(priced) or band)
+        need = tiles["m"][1] * tiles["n"][1] * element_bytes(graph, product)
+        memory = f"{need:,} B of {request.target.vector.memory}, which has {request.capacity:,} B"
+        warnings = (f"AKG may run out of memory: the pinned tiles need up to {memory}",) * (need > request.capacity)
+        dim = groups_text([[(outer, inner) for _, outer, inner in groups]])
+        loops = [(extent, outer) for extent, outer, _ in groups]
+        tilings.setdefault(dim, Tiling({"dim": dim}, [loops], priced.cycles, warnings))
+    return sorted(tilings.values(), key=lambda tiling: tiling.cycles or 0)
