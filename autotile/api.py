@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast, get_args, overload
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast, get_args, overload
 
 from autotile.errors import InputError, unknown
 from autotile.files import read_text
 from autotile.frontends.open_nest import OpenBuilder
 from autotile.frontends.source import load_kernel
-from autotile.ir.pins import Pins, integer, positive
+from autotile.ir.pins import Counts, Names, Pins, integer, positive
 from autotile.ir.plan import Plan
+from autotile.solve.model import Goal
 from autotile.solve.planner import Planning, plan_kernel
 from autotile.solve.plans import best_plans
 from autotile.solve.search import Solver
@@ -25,74 +26,84 @@ TargetName = str | os.PathLike[str] | None
 Fix = Mapping[str, int | Sequence[int]] | None
 
 
-@overload
-def tile(
-    kernel: object,
-    target: TargetName = None,
-    *,
-    sizes: Mapping[str, int] | None = None,
-    fix: Fix = None,
-    order: str | Sequence[str] | None = None,
-    copies: int | Mapping[str, int] | None = None,
-    cores: int | None = None,
-    goal: str = "cycles",
-    solver: str = "scip",
-    top: None = None,
-) -> Plan: ...
+class Options(TypedDict, total=False):
+    """The keywords of `tile`."""
+
+    sizes: Mapping[str, int] | None
+    goal: str
+    solver: str
+    fix: Fix
+    order: Names
+    copies: Counts
+    cores: int | None
+    hoist: Counts
+    split: Mapping[str, int] | str | None
+    bypass: Names
+    in_place: bool | None
+    dense: bool | None
+    cut: Names
+    divide: Names
+    transpose: Names
 
 
 @overload
+def tile(kernel: object, target: TargetName = None, *, top: None = None, **options: Unpack[Options]) -> Plan: ...
+@overload
+def tile(kernel: object, target: TargetName = None, *, top: int, **options: Unpack[Options]) -> list[Plan]: ...
 def tile(
     kernel: object,
     target: TargetName = None,
     *,
-    sizes: Mapping[str, int] | None = None,
-    fix: Fix = None,
-    order: str | Sequence[str] | None = None,
-    copies: int | Mapping[str, int] | None = None,
-    cores: int | None = None,
-    goal: str = "cycles",
-    solver: str = "scip",
-    top: int,
-) -> list[Plan]: ...
-
-
-def tile(
-    kernel: object,
-    target: TargetName = None,
-    *,
-    sizes: Mapping[str, int] | None = None,
-    fix: Fix = None,
-    order: str | Sequence[str] | None = None,
-    copies: int | Mapping[str, int] | None = None,
-    cores: int | None = None,
-    goal: str = "cycles",
-    solver: str = "scip",
     top: int | None = None,
+    sizes: Mapping[str, int] | None = None,
+    goal: str = "cycles",
+    solver: str = "scip",
+    fix: Fix = None,
+    order: Names = None,
+    copies: Counts = None,
+    cores: int | None = None,
+    hoist: Counts = None,
+    split: Mapping[str, int] | str | None = None,
+    bypass: Names = None,
+    in_place: bool | None = None,
+    dense: bool | None = None,
+    cut: Names = None,
+    divide: Names = None,
+    transpose: Names = None,
 ) -> Plan | list[Plan]:
-    """Choose the tiles that fit the target and take the fewest modelled cycles.
+    """Choose the mapping that fits the target and is best for the goal. Whatever is pinned stays.
 
     Args:
         kernel: a shipped kernel's name, a path, a composite description as a dict, a function under
             `@autotile.kernel`, a `Kernel`, or one or more output tensors of `autotile.te`.
         target: a shipped target's name, or the path of a TOML file.
+        top: return a list of up to this many plans, best first.
         sizes: values for the kernel's sizes, as in `{"M": 512}`.
+        goal: what to minimise: modelled "cycles", or "traffic" to and from DDR.
+        solver: "scip", "exhaustive" (the oracle) or "greedy" (AKG's search).
         fix: pinned tiles, as in `{"m": 128, "k": (256, 64), "1.n": 64, "n@L0": 128}`.
         order: tile loops, outermost first.
         copies: of every transferred buffer, or by memory or buffer, as in `{"*": 1, "L0B": 4}`.
         cores: the most cores to use.
-        goal: what to minimise; "cycles" is the only goal.
-        solver: "scip", "exhaustive" (the oracle) or "greedy" (AKG's search).
-        top: return a list of up to this many plans, best first.
+        hoist: how many tile loops a load is moved above: for every tensor, or as in `{"A": 2}`.
+        split: in how many parts a loop is dealt to the cores, as in `{"k": 4}`. "none" splits no reduction.
+        bypass: the operands that skip L1, or "none".
+        in_place: False does nothing in place.
+        dense: whether short rows are stored without padding.
+        cut: statements that begin a band, or "none" for no cut that fusion does not need.
+        divide: loops whose tiles must divide their extents.
+        transpose: tensors whose tiles are stored with their dimensions reversed.
 
     Raises:
         InputError: the kernel, the target or an option is wrong.
         Infeasible: nothing fits.
     """
     count = 1 if top is None else positive(top, "the number of plans")
-    plans = best_plans(
-        planning(kernel, target, sizes, Pins.parse(fix, order, copies, cores), goal, solver, count), count
-    )
+    pins = Pins.parse(
+        fix, order, copies, cores, hoist=hoist, split=split, bypass=bypass,
+        in_place=in_place, dense=dense, cut=cut, divide=divide, transpose=transpose,
+    )  # fmt: skip
+    plans = best_plans(planning(kernel, target, sizes, pins, goal, solver, count), count)
     return plans[0] if top is None else plans
 
 
@@ -105,11 +116,12 @@ def planning(
     solver: str,
     top: int,
 ) -> Planning:
-    if goal != "cycles":
-        raise unknown("goal", goal, ["cycles"])
+    if goal not in get_args(Goal):
+        raise unknown("goal", goal, get_args(Goal))
     if solver not in get_args(Solver):
         raise unknown("solver", solver, get_args(Solver))
-    return plan_kernel(load_kernel(kernel, _sizes(sizes)), load_target(target), pins, cast(Solver, solver), top)
+    loaded = load_kernel(kernel, _sizes(sizes))
+    return plan_kernel(loaded, load_target(target), pins, cast(Solver, solver), top, cast(Goal, goal))
 
 
 def regions(kernel: object, depth: int = 0, *, sizes: Mapping[str, int] | None = None) -> list[dict[str, Any]]:

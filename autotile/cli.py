@@ -19,8 +19,9 @@ from autotile.emit.explain import explanation, table
 from autotile.errors import CheckFailed, Error, InputError
 from autotile.files import read_text, write_bytes
 from autotile.frontends.source import shipped_kernels
-from autotile.ir.pins import EVERY_BUFFER, Pins, positive
+from autotile.ir.pins import EVERY_BUFFER, NONE, Pins, positive
 from autotile.ir.plan import Plan
+from autotile.solve.model import Goal
 from autotile.solve.planner import Planning
 from autotile.solve.plans import best_plans
 from autotile.solve.search import Solver
@@ -34,6 +35,9 @@ examples:
   autotile verify layer_norm --plan edited.json
 
 exit status: 0 done, 1 nothing fits or a check failed, 2 bad input or usage"""
+
+
+_SWITCH = {"on": True, "off": False}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -102,7 +106,7 @@ def _planning_options(parser: argparse.ArgumentParser) -> None:
     _kernel_options(parser)
     add = parser.add_argument
     add("-t", "--target", help=f"a shipped target or a TOML file (default: {default_target()})")
-    add("--goal", choices=["cycles"], default="cycles", help="what to minimise")
+    add("--goal", choices=get_args(Goal), default="cycles", help="minimise modelled cycles, or bytes to and from DDR")
     add("--solver", choices=get_args(Solver), default="scip", help="exhaustive is the oracle, greedy is AKG's search")
 
     pin = parser.add_argument_group("pins", "Whatever is pinned stays, and the rest is optimised.").add_argument
@@ -120,6 +124,16 @@ def _planning_options(parser: argparse.ArgumentParser) -> None:
         help="1 for every transferred buffer but accumulators; L0B=4 for a memory's; A_local_L1=1 for one",
     )
     pin("--cores", type=int, metavar="N", help="use at most this many cores")
+    pin(
+        "--hoist", action="append", metavar="TENSOR=N", help="load above N tile loops, into a packed buffer; 0 for none"
+    )
+    pin("--split", action="append", metavar="LOOP=N", help="deal a loop to cores in N parts; none splits no reduction")
+    pin("--bypass", action="append", metavar="TENSOR", help="the operands that skip L1, or none")
+    pin("--in-place", choices=_SWITCH, help="whether a result may take the place of an operand")
+    pin("--dense", choices=_SWITCH, help="whether short contiguous rows are stored without padding")
+    pin("--cut", action="append", metavar="STATEMENT", help="begin a band here, as in S2; none cuts only where it must")
+    pin("--divide", action="append", metavar="LOOP", help="only tiles that divide the extent")
+    pin("--transpose", action="append", metavar="TENSOR", help="store its tiles with their dimensions reversed")
 
 
 def _tile(options: argparse.Namespace) -> str:
@@ -189,16 +203,38 @@ def _one_plan(options: argparse.Namespace) -> tuple[Planning, Plan]:
     if options.plan is None:
         planning = _plan(options, 1)
         return planning, best_plans(planning, 1)[0]
-    if options.fix or options.order or options.copies or options.cores is not None:
+    if _pins(options) != Pins():
         raise InputError("--plan has made every decision, so it takes no pins")
     return api.stored_plan(options.kernel, options.target, _sizes(options), options.plan)
 
 
 def _plan(options: argparse.Namespace, top: int) -> Planning:
-    copies = {name: n for name, (n,) in _settings("--copies", options.copies, "N or NAME=N", EVERY_BUFFER).items()}
-    fix = _settings("--fix", options.fix, "LOOP=TILE or LOOP=TILE,TILE")
-    pins = Pins.parse(fix, options.order, copies, options.cores)
+    pins = _pins(options)
     return api.planning(options.kernel, options.target, _sizes(options), pins, options.goal, options.solver, top)
+
+
+def _pins(options: argparse.Namespace) -> Pins:
+    def counts(flag: str, entries: list[str] | None, form: str, bare: str = "") -> dict[str, int]:
+        return {name: n for name, (n,) in _settings(flag, entries, form, bare).items()}
+
+    def names(entries: list[str] | None) -> str | None:
+        return (entries and ",".join(entries)) or None
+
+    splits = [f"{NONE}=1" if entry == NONE else entry for entry in options.split or ()]
+    return Pins.parse(
+        _settings("--fix", options.fix, "LOOP=TILE or LOOP=TILE,TILE"),
+        options.order,
+        counts("--copies", options.copies, "N or NAME=N", EVERY_BUFFER),
+        options.cores,
+        hoist=counts("--hoist", options.hoist, "N or TENSOR=N", EVERY_BUFFER),
+        split=counts("--split", splits, f"LOOP=N or {NONE}"),
+        bypass=names(options.bypass),
+        in_place=_SWITCH.get(options.in_place),
+        dense=_SWITCH.get(options.dense),
+        cut=names(options.cut),
+        divide=names(options.divide),
+        transpose=names(options.transpose),
+    )
 
 
 def _settings(flag: str, entries: list[str] | None, form: str, bare: str = "") -> dict[str, tuple[int, ...]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 import statistics
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,6 @@ from autotile.api import planning
 from autotile.emit.explain import table
 from autotile.frontends.source import shipped_kernels
 from autotile.ir.pins import Pins
-from autotile.solve.space import candidate_groups
 from benchmarks.timing import fastest
 
 SOLVERS = ("scip", "exhaustive", "greedy")
@@ -38,8 +36,7 @@ def main() -> None:
     rows, times, losses, searched = [], [], [], 0
     for name, kernel, sizes in jobs:
         bands = planning(kernel, options.target, sizes, Pins(), "cycles", "scip", 1).bands
-        space = sum(math.prod(map(len, candidate_groups(band.model))) for band in bands)
-        nodes = sum(band.outcome.nodes for band in bands)
+        space, nodes = sum(band.boxes for band in bands), sum(band.nodes for band in bands)
         if space > MAX_ENUMERATED:
             print(f"{name}: {space:,} tilings are too many to enumerate")
             continue

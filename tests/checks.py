@@ -12,8 +12,8 @@ from autotile.verify.execution import execute
 from autotile.verify.verification import BUDGET, verify
 
 
-def lowered(kernel, target=None, sizes=None, fix=None, order=None, copies=None, cores=None):
-    found = planning(kernel, target, sizes, Pins.parse(fix, order, copies, cores), "cycles", "scip", 1)
+def lowered(kernel, target=None, sizes=None, goal="cycles", **pins):
+    found = planning(kernel, target, sizes, Pins.parse(**pins), goal, "scip", 1)
     plan = check(best_plans(found, 1)[0])
     return found.source, tile_program(found, plan), plan
 
@@ -34,8 +34,9 @@ def simulate(kernel, arrays, target=None, **options):
 def check(plan, reserved=None):
     fields = json.loads(plan.to_json())
     align = 1 if "SRAM" in fields["capacity"] else 32
-    assert fields["cycles"] == sum(band["cycles"] for band in fields["bands"]) >= fields["lower_bound"]
-    assert (fields["status"] == "optimal") == (fields["lower_bound"] == fields["cycles"])
+    assert fields["cycles"] == sum(band["cycles"] for band in fields["bands"])
+    figure = fields["ddr_bytes" if fields["goal"] == "traffic" else "cycles"]
+    assert figure >= fields["lower_bound"] and (fields["status"] == "optimal") == (fields["lower_bound"] == figure)
     for band in fields["bands"]:
         assert sorted(band["tiles"]) == sorted(band["extents"]) == sorted(band["order"])
         assert all(t == sorted(t, reverse=True) and len(t) == len(band["levels"]) for t in band["tiles"].values())
@@ -47,7 +48,8 @@ def check(plan, reserved=None):
         for b in buffers:
             b["end"] = b["offset"] + b["bytes"] * b["copies"]
             assert b["bytes"] * 8 == math.prod(b["shape"]) * DTYPES[b["dtype"]].bits
-            assert b["shape"][-1] * DTYPES[b["dtype"]].bits % (8 * align) == 0 == b["offset"] % align
+            row = math.prod(b["shape"][-len(band["dense"]) :]) if "dense" in band else b["shape"][-1]
+            assert row * DTYPES[b["dtype"]].bits % (8 * align) == 0 == b["offset"] % align
             assert b["alloc"] < b["erase"] and 0 <= b["offset"] < b["end"] <= fields["capacity"][b["memory"]]
             assert all(b["end"] <= low or high <= b["offset"] for low, high in (reserved or {}).get(b["memory"], ()))
         for a, b in itertools.combinations(buffers, 2):

@@ -40,7 +40,7 @@ def test_top_is_a_list(cli):
 
 
 def test_akg_format(cli):
-    pins = "-D M=1824 -D K=30528 --fix m=304,304 --fix n=128,128 --fix k=48,16 --format akg -t ascend910"
+    pins = "-D M=1824 -D K=30528 --fix m=304,304 --fix n=128,128 --fix k=48,16 --format akg -t ascend910 --cut none"
     assert cli("tile", "matmul_cast", *pins.split()).out == "0 0 8 8 0 1 19 19 0 2 16 16 0 3 16 16 0 4 3 1\n"
     assert cli("tile", "softmax", "--fix", "r=4", "--format", "akg").out == "0 0 4 4 0 1 1024 1024\n"
 
@@ -75,7 +75,7 @@ def test_the_nearest_tiles_do_fit(cli, arguments):
 def test_a_target_too_small_for_anything(cli, write):
     result = cli("tile", "matmul_cast", "-t", write('base = "ascend910b"\nmemory.L0A.bytes = 256'))
     assert result.status == 1
-    for part in ("L0A needs 1024 B and has 256 B", "A_local_L1_local_L0A f16[16, 16]: 2 copies", "no tiles are small"):
+    for part in ("L0A needs 512 B and has 256 B", "A_local_L1_local_L0A f16[16, 16]: 1 copy", "no tiles are small"):
         assert part in result.err
 
 
@@ -184,5 +184,5 @@ def test_calls_from_threads():
 
 
 def test_the_nearest_tiles_allow_for_a_cut(cli):
-    (rows,) = re.findall(r"--fix r=(\d+)", cli("tile", "softmax", "--fix", "r=768").err)
+    (rows,) = re.findall(r"--fix r=(\d+)", cli("tile", "softmax", "--fix", "r=4096").err)
     assert [cli("tile", "softmax", "--fix", f"r={int(rows) + more}").status for more in (0, 1)] == [0, 1]

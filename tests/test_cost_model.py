@@ -7,6 +7,7 @@ import pytest
 import autotile
 
 EXPERTS = {"m": (128, 128), "n": (256, 256), "k": (256, 64)}
+PLAIN = {"copies": 2, "hoist": 0, "split": "none"}  # the structure that the formulas describe
 
 
 def gemm_cycles(M, N, K, m, n, k, m0, n0, k0, e=2, c=4096, out=2, cores=24, mhz=1850):
@@ -41,12 +42,12 @@ def gemm_cycles(M, N, K, m, n, k, m0, n0, k0, e=2, c=4096, out=2, cores=24, mhz=
 )
 def test_gemm(case):
     fix = {loop: (case[3 + place], case[6 + place]) for place, loop in enumerate("mnk")}
-    plan = autotile.tile("matmul_cast", sizes=dict(zip("MNK", case, strict=False)), fix=fix)
+    plan = autotile.tile("matmul_cast", sizes=dict(zip("MNK", case, strict=False)), fix=fix, **PLAIN)
     assert plan.cycles == math.ceil(gemm_cycles(*case))
 
 
 def test_int8_gemm():
-    plan = autotile.tile("matmul_int8", fix={"m": (128, 128), "n": (256, 256), "k": (512, 128)})
+    plan = autotile.tile("matmul_int8", fix={"m": (128, 128), "n": (256, 256), "k": (512, 128)}, **PLAIN)
     assert plan.cycles == math.ceil(gemm_cycles(2048, 2048, 2048, 128, 256, 512, 128, 256, 128, e=1, c=8192, out=4))
 
 

@@ -86,7 +86,7 @@ def test_l0b_bounds_n_as_well_as_k(depth, widest, write):
     """tile-ai/tilelang-ascend#1312"""
     nest, a, b = write(product(64, 512, 128)), halves(64, 128), halves(128, 512)
     with pytest.raises(Infeasible, match="L0B needs"):
-        autotile.tile(nest, fix={"k@L0": depth, "n@L0": widest + 16})
+        autotile.tile(nest, fix={"k@L0": depth, "n@L0": widest + 16}, copies=2)
     plan, outputs = simulate(nest, {"A": a, "B": b}, fix={"k": (128, depth), "n": (512, widest)})
     assert buffers(plan)["B_local_L1"].shape == [128, 512]
     assert np.array_equal(outputs["C"], a.astype(float) @ b)

@@ -280,7 +280,9 @@ def f(A: i8[20, 40], B: i8[40, 18], C: i32[20, 18]):
 
 
 def test_an_illegal_pin_is_refused_with_its_reason():
-    text = "def f(A: i32[8, 8], S: i32[8]):\n for i in range(8):\n  for k in range(8):\n   S[i] += A[i, k]\n"
+    text = (
+        "def f(A: i32[8, 8], S: i32[8]):\n for i in range(8):\n  S[i] = 1\n  for k in range(8):\n   S[i] += A[i, k]\n"
+    )
     kernel = read_nest(text, "nest", {})
     with pytest.raises(Infeasible, match=r"k cannot be tiled by 2: it stays whole .* ordered outside i"):
         planning(kernel, "scratchpad", {}, Pins.parse({"k": 2}, "k,i", None, None), "cycles", "scip", 1)

@@ -75,7 +75,7 @@ def test_f32_goes_to_the_cube_only_where_the_cube_takes_it(write):
 
 
 def test_a_scratchpad_holds_only_tensors():
-    plan = autotile.tile("matmul", "scratchpad", fix={"m": 10, "n": 7, "k": 3})
+    plan = autotile.tile("matmul", "scratchpad", fix={"m": 10, "n": 7, "k": 3}, hoist=0)
     assert {b.name: (b.shape, b.copies) for b in plan.bands[0].buffers} == {
         "A_local_SRAM": ([10, 3], 1),
         "B_local_SRAM": ([3, 7], 1),
@@ -94,11 +94,14 @@ def test_a_band_with_too_many_buffers_is_halved(write):
     names = [f"X{k}" for k in range(12)]
     nest = f"def f({', '.join(f'{n}: f32[64]' for n in names)}):\n for i in range(64):\n"
     nest += "".join(f"  {b}[i] = {a}[i] + 1\n" for a, b in itertools.pairwise(names))
-    assert len(check(autotile.tile(write(nest), write('base = "ascend910b"\nmemory.UB.bytes = 512'))).bands) == 2
+    assert (
+        len(check(autotile.tile(write(nest), write('base = "ascend910b"\nmemory.UB.bytes = 512'), copies=2)).bands) == 2
+    )
 
 
 def test_rows_are_padded_for_the_narrowest_type():
-    plan = autotile.tile("load_cast_store", sizes={"S0": 8, "S1": 1000, "S2": 100}, fix={"z0": 1, "z1": 140, "z2": 100})
+    options = {"sizes": {"S0": 8, "S1": 1000, "S2": 100}, "fix": {"z0": 1, "z1": 140, "z2": 100}}
+    plan = autotile.tile("load_cast_store", dense=False, **options)
     assert [b.shape for b in plan.bands[0].buffers] == [[1, 140, 112]] * 2
 
 
@@ -134,10 +137,12 @@ def test_what_a_reduction_reuses_lives_across_it(write):
 
 def test_scratch_and_reserved_ranges_are_counted(write):
     target = write('base = "ascend910b"\nvector.scratch.cast = 8192\nmemory.UB.reserved = [[0, 5000]]')
-    plan = check(autotile.tile("load_cast_store", target, fix={"z0": 1, "z1": 15, "z2": 1000}), {"UB": [[0, 5000]]})
+    pins = {"copies": 2, "dense": False}
+    plan = autotile.tile("load_cast_store", target, fix={"z0": 1, "z1": 15, "z2": 1000}, **pins)
+    check(plan, {"UB": [[0, 5000]]})
     assert plan.bands[0].peak == {"UB": 12 * 15 * 1008 + 8192}
     with pytest.raises(Infeasible, match=r"has 191584 B \(196608 B less"):
-        autotile.tile("load_cast_store", target, fix={"z0": 1, "z1": 16, "z2": 1000})
+        autotile.tile("load_cast_store", target, fix={"z0": 1, "z1": 16, "z2": 1000}, **pins)
 
 
 def test_instruction_limits_bind(write):

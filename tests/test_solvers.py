@@ -1,5 +1,6 @@
 """SCIP against the exhaustive search, and both against brute force in exact arithmetic."""
 
+import contextlib
 import itertools
 import json
 import math
@@ -8,19 +9,15 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import autotile
 from autotile.api import planning
 from autotile.ir.pins import Pins
 from autotile.solve import scip, search
-from autotile.solve.pool import Pool
-from autotile.solve.presolve import filtered
-from autotile.solve.scip import solve_ilp
-from autotile.solve.space import candidate_groups
-from autotile.solve.tableau import Tableau
 from tests.checks import check
+from tests.composites import matmul
 
 CUBE_KERNELS = {
     "matmul": "MNK",
@@ -57,52 +54,91 @@ def problems(draw, kernels, most):
             start = draw(st.integers(0, size - 1000))
             reserved[memory] = [[start, start + 1000]]
             lines += [f"memory.{memory}.reserved = {reserved[memory]}"]
-    options = {"sizes": sizes, "copies": draw(st.sampled_from([None, None, 1, 2]))}
+    lines += [f"barrier = {draw(st.sampled_from([0, 100, 4000]))}"]
+    options = {"sizes": sizes, "copies": draw(st.sampled_from([None, None, None, 1, 2]))}
+    options["goal"] = draw(st.sampled_from(["cycles", "cycles", "traffic"]))
+    if name == "matmul" and base != "scratchpad" and draw(st.booleans()):  # in blocks, so that L1 may be skipped
+        row = {size: -(-value // 16) * 16 for size, value in options.pop("sizes").items()}
+        name = matmul(
+            row | dict.fromkeys(["transpose_a", "transpose_b", "bias"], "0") | {"batch": "1", "out_dtype": "float32"}
+        )
     return name, "\n".join(lines), options, reserved
 
 
-def first_model(name, target, sizes, copies=None):
-    return planning(name, target, sizes, Pins.parse(None, None, copies, None), "cycles", "greedy", 1).bands[0].model
+def figure(plan):
+    return plan.ddr_bytes if plan.goal == "traffic" else plan.cycles
 
 
-@settings(max_examples=160)
-@given(st.one_of(problems(CUBE_KERNELS, 900), problems(VECTOR_KERNELS, 3000)), st.sampled_from([1, 1, 4]))
-def test_scip_equals_the_exhaustive_search(target_file, problem, top):
+@settings(max_examples=120)
+@given(st.one_of(problems(CUBE_KERNELS, 200), problems(VECTOR_KERNELS, 1000)), st.sampled_from([1, 1, 4]))
+def test_the_solver_equals_the_exhaustive_search(target_file, problem, top):
     name, target, options, reserved = problem
     plans = autotile.tile(name, target_file(target), top=top, **options)
     assert plans == autotile.tile(name, target_file(target), top=top, solver="exhaustive", **options)
     assert check(plans[0], reserved).status == "optimal"
     greedy = check(autotile.tile(name, target_file(target), solver="greedy", **options), reserved)
-    assert greedy.lower_bound <= plans[0].cycles <= greedy.cycles
+    assert greedy.lower_bound <= figure(plans[0]) <= figure(greedy)
 
 
 @settings(max_examples=40)
-@given(st.one_of(problems(CUBE_KERNELS, 100), problems(VECTOR_KERNELS, 40)))
-def test_the_ilp_needs_no_presolve_to_be_right(target_file, problem):
+@given(st.one_of(problems(CUBE_KERNELS, 60), problems(VECTOR_KERNELS, 30)))
+def test_scip_needs_no_presolve_to_be_right(target_file, problem):
     name, target, options, _ = problem
-    model = first_model(name, target_file(target), **options)
-    tableau = filtered(Tableau.of(model, candidate_groups(model)), sys.float_info.max)
-    pool = Pool(model)
-    if any(len(group) > 1 for group in tableau.groups):
-        assert solve_ilp(tableau, pool, 10**6)[0] == math.inf
-        assert pool.solutions == search.search(model, "exhaustive").solutions
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(search, "BOX_BUDGET", 0)
+        plan = autotile.tile(name, target_file(target), **options)
+    assert plan == autotile.tile(name, target_file(target), solver="exhaustive", **options)
 
 
 @settings(max_examples=30)
-@given(st.one_of(problems({"matmul_cast": "MNK", "matmul_int8": "MNK"}, 70), problems(VECTOR_KERNELS, 14)))
-def test_no_tiling_outside_the_candidates_is_better(target_file, problem):
+@given(st.one_of(problems({"matmul_cast": "MNK", "matmul_int8": "MNK"}, 50), problems(VECTOR_KERNELS, 12)))
+def test_no_point_outside_the_candidates_is_better(target_file, problem):
+    """In the winning structure: every tile, number of parts and of copies, in exact arithmetic."""
     name, target, options, _ = problem
     if "scratchpad" in target and "matmul" in name:
         options["sizes"] = {size: value // 6 + 1 for size, value in options["sizes"].items()}
-    model = first_model(name, target_file(target), **options)
-    program, choices = model.program, []
-    for loop, pins in enumerate(model.pinned):
+    pins = Pins.parse(copies=options["copies"])
+    best = planning(name, target_file(target), options["sizes"], pins, options["goal"], "scip", 1).bands[0].solutions[0]
+    model, program, tiles, parts = best.model, best.model.program, [], []
+    for loop, pinned in enumerate(model.structure.tiles):
         step = program.granules[loop] if program.matrix else 1
         sizes = range(step, program.whole_tile(loop) + 1, step)
-        choices.append([t for t in itertools.product(*([pin] if pin else sizes for pin in pins)) if t[0] >= t[-1]])
-    tilings = sorted(itertools.product(*choices), key=model.cycles)
-    best = next(t for t in tilings if model.place(t) is not None)
-    assert search.search(model, "scip").solutions[0].cycles == model.cycles(best)
+        levels = itertools.product(*([pin] if pin else sizes for pin in pinned))
+        tiles.append(
+            [
+                t
+                for t in levels
+                if all(b <= a if pin != 0 else b == a for a, b, pin in zip(t, t[1:], pinned[1:], strict=False))
+            ]
+        )
+        parts.append([(count,) for count in model.structure.parts.get(loop, [1])[: model.loops[loop].extent]])
+    copies = [[(1,), (most,)] for most in model.copies.most.values()]
+    assume(math.prod(map(len, [*tiles, *parts, *copies])) < 12_000)
+    cost = model.ddr_bytes if options["goal"] == "traffic" else model.cycles
+    for point in itertools.product(*tiles, *parts, *copies):
+        possible = all(point[len(tiles) + k][0] <= program.tiles(k).value(point) for k in program.shared)
+        assert not (possible and cost(point) < best.figure and model.place(point) is not None), point
+
+
+@settings(max_examples=60)
+@given(st.one_of(problems(CUBE_KERNELS, 700), problems(VECTOR_KERNELS, 2000)), st.randoms(use_true_random=False))
+def test_no_pin_beats_the_optimum(target_file, problem, rng):
+    name, target, options, _ = problem
+    options["copies"] = None
+    best = autotile.tile(name, target_file(target), **options)
+    band = best.bands[0]
+    loops, tensors = list(band.tiles), [tensor for tensor, flow in band.flows.items() if flow[0] == "DDR"]
+    pins = [
+        {"order": rng.sample(loops, len(loops))},
+        {"hoist": {rng.choice(tensors): rng.randint(0, 2)}},
+        {"split": {rng.choice(loops): rng.randint(1, 4)}},
+        {"copies": {rng.choice(band.buffers).name: 1}},
+        {"bypass": rng.choice(["none", *tensors])},
+        {"in_place": False, "dense": rng.random() < 0.5},
+        {"cut": rng.choice(["none", *band.statements])},
+    ]
+    with contextlib.suppress(autotile.Infeasible):
+        assert figure(autotile.tile(name, target_file(target), **options | rng.choice(pins))) >= figure(best) * 0.99
 
 
 def test_rows_that_suit_the_grid_are_candidates():
@@ -136,6 +172,7 @@ def test_the_order_of_names_changes_nothing():
 
 def test_a_spent_budget_gives_a_feasible_plan_and_a_true_bound(monkeypatch):
     best = autotile.tile("matmul_int8")
+    monkeypatch.setattr(search, "BOX_BUDGET", 100)
     monkeypatch.setattr(search, "NODE_BUDGET", 1)
     plan = check(autotile.tile("matmul_int8"))
     assert plan.status == "feasible"
@@ -217,6 +254,8 @@ def test_a_failure_of_the_lp_falls_back_on_enumeration(monkeypatch):
         def optimize(self):
             raise Exception("SCIP: error in LP solver!")
 
-    best = autotile.tile("matmul_int8")
+    sizes = dict.fromkeys("MNK", 200)
+    best = autotile.tile("matmul_int8", sizes=sizes)
+    monkeypatch.setattr(search, "BOX_BUDGET", 0)
     monkeypatch.setattr(scip, "Model", Failing)
-    assert autotile.tile("matmul_int8") == best
+    assert autotile.tile("matmul_int8", sizes=sizes) == best

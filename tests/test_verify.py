@@ -15,7 +15,7 @@ from autotile.verify.verification import verify
 from tests.checks import lowered, simulate, verified
 from tests.composites import composite, op, tensor, to_nz
 
-SOFTMAX = {"sizes": {"R": 24, "C": 100}, "fix": {"r": 4}, "cores": 2}
+SOFTMAX = {"sizes": {"R": 24, "C": 100}, "fix": {"r": 4}, "cores": 2, "in_place": False}
 MATMUL = {"sizes": {"M": 40, "N": 64, "K": 72}, "fix": {"m": 32, "n": 32, "k": (32, 16)}, "cores": 2}
 SCAN = "def f(A: i32[16, 16]):\n for i in range(1, 16):\n  for j in range(1, 16):\n   A[i, j] = A[i - 1, j - 1] + 1\n"
 
@@ -166,10 +166,18 @@ def test_smaller_tiles_chosen_by_hand_pass(edited):
         ("softmax -D R=2 -D C=60000", lambda b: b.reverse(), 1, "runs before"),
         ("matmul -D M=64 -D N=64 -D K=64", lambda b: b[0]["tiles"].update(k=[24, 8]), 1, "not whole granules of 16"),
         ("matmul --fix m=128 --fix k=64", lambda b: b[0]["tiles"].update(m=[128, 64]), 1, "two tiles of m differ"),
-        ("matmul -D K=512", lambda b: b[0].update(order=["k", "m", "n"]), 1, "along k is ordered outside m"),
+        (
+            "matmul --fix k=64 --hoist 0",
+            lambda b: b[0].update(order=["k", "m", "n"]),
+            1,
+            "inside the reduction along k",
+        ),
         ("matmul_cast", lambda b: b[0]["statements"].reverse(), 1, "order of its statements breaks the flow"),
         ("matmul", lambda b: b[0]["split"].update(q=2), 2, "unknown loop 'q'"),
-        ("matmul", lambda b: b[0]["split"].update(k=2), 2, "only parallel ones"),
+        ("matmul_cast --fix k=64", lambda b: b[0]["split"].update(k=2), 2, "cannot be split over cores"),
+        ("matmul --hoist 0", lambda b: b[0]["buffers"][0].update(hoist=3), 2, "hoist of A_local_L1 must be from 0 to"),
+        ("matmul", lambda b: b[0]["buffers"][-1].update(hoist=1), 2, "it is not loaded from DDR"),
+        ("softmax", lambda b: b[0].update(dense=["r", "c"]), 2, "cannot form a dense row"),
         ("matmul", lambda b: b[0]["tiles"].pop("k"), 2, "the loop k is missing"),
         ("matmul", lambda b: b[0]["tiles"].update(k=[0, 0]), 2, "a tile of k must be from 1"),
         ("matmul", lambda b: b[0]["statements"].pop(), 2, "S1 0 times"),
@@ -251,7 +259,7 @@ def test_rounding_is_not_taken_for_a_fault(write, cli):
     nest = write(
         "def f(X: f32[4, 20000], Y: bf16[4]):\n for i in range(4):\n  for j in range(20000):\n   Y[i] += exp(X[i, j])"
     )
-    result = cli("verify", nest, "--fix", "j=64")
+    result = cli("verify", nest, "--fix", "j=64", "--split", "none")
     assert result.status == 0 and "from rounding alone" in result.out
 
 

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from autotile.ir.plan import Band, Plan
 from autotile.polyhedral import notation
 from autotile.polyhedral.contraction import looks_like_product
-from autotile.solve.model import Model
+from autotile.solve.algebra import Values
 from autotile.solve.planner import Planning
+from autotile.solve.pool import Solution
 
 
 def explanation(planning: Planning, plan: Plan, with_isl: bool) -> str:
@@ -27,14 +28,14 @@ def explanation(planning: Planning, plan: Plan, with_isl: bool) -> str:
     for index, (solved, band) in enumerate(zip(planning.bands, plan.bands, strict=True)):
         inside = f", for each {', '.join(band.outer)}" if band.outer else ""
         lines += ["", f"Band {index}: {' '.join(band.statements)}{inside}"]
-        lines += [f"  {line}".rstrip() for line in _band(solved.model, band, plan)]
+        lines += [f"  {line}".rstrip() for line in _band(solved.solutions[0], band, plan)]
     if with_isl:
         lines += _isl(planning, plan)
     return "\n".join(lines)
 
 
-def _band(model: Model, band: Band, plan: Plan) -> Iterator[str]:
-    program = model.program
+def _band(solution: Solution, band: Band, plan: Plan) -> Iterator[str]:
+    model, program = solution.model, solution.model.program
     unit = "cube" if program.matrix else "vector"
     yield f"Cores: {band.cores} of {program.cores} ({unit}). Tiles a core: up to {band.tiles_per_core:,}."
     if model.target.cube and not program.matrix:
@@ -68,8 +69,10 @@ def _band(model: Model, band: Band, plan: Plan) -> Iterator[str]:
         ["memory", ">peak", ">capacity", ">full"],
         ([name, peak, plan.capacity[name], f"{peak / plan.capacity[name]:.0%}"] for name, peak in band.peak.items()),
     )
-    *lanes, common = model.lane_cycles(model.terms.values(tuple(map(tuple, band.tiles.values()))))
-    ranked = sorted(zip(model.cost.lanes, lanes, strict=True), key=lambda item: -item[1])
+    *lanes, common = model.lane_cycles(solution.point)
+    values = Values(model.terms, solution.point)
+    ranked = sorted(zip(model.cost.lanes, lanes, strict=True), key=lambda item: (-item[1], item[0].name))
+    ranked = [(lane, cycles) for lane, cycles in ranked if any(when.scaled(values) for when in lane.conditions)]
     rows = [[lane.name, round(cycles * model.runs), "binds" * (cycles == max(lanes))] for lane, cycles in ranked]
     rows.append([f"+ {model.cost.common.name}", round(common * model.runs), ""])
     rows += [["+ waiting for all cores", round(model.barrier), ""]] if model.barrier else []

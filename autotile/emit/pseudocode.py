@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from autotile.ir.expr import Expr, Load, constraint, iterators, show
-from autotile.lower.tile_program import BandProgram, Compute, For, Instruction, Outer, Rotate, TileProgram, Transfer
+from autotile.lower.tile_program import (
+    BandProgram,
+    Compute,
+    For,
+    Instruction,
+    Outer,
+    Rotate,
+    Select,
+    TileProgram,
+    Transfer,
+)
 
 
 def pseudocode(program: TileProgram) -> Iterator[str]:
@@ -25,12 +35,14 @@ def _outer(program: TileProgram, body: Sequence[Outer | int], indent: str) -> It
 
 class _Printer:
     def __init__(self, band: BandProgram) -> None:
-        self.band, self.variables = band, band.variable_names()
+        self.band, self.variables = band, [*(loop.name for loop in band.outer), "core"]
         self.iterators = [loop.name for loop in (*band.loops, *band.outer)]
         self.shown: dict[int, str] = {}
 
     def block(self, body: Sequence[For | Instruction], indent: str) -> Iterator[str]:
+        depth = len(self.variables)
         for node in body:
+            self.variables[depth:] = [node.name] if isinstance(node, For) else []
             if isinstance(node, For) and node.stop == node.start + 1 and not node.condition:
                 yield f"{indent}{node.name} = {node.start.text(self.variables)}"
                 yield from self.block(node.body, indent)
@@ -38,6 +50,7 @@ class _Printer:
                 limits = f"range({node.start.text(self.variables)}, {node.stop.text(self.variables)})"
                 yield f"{indent}for {node.name} in {limits}{self._only_if(node.condition)}:"
                 yield from self.block(node.body, indent + "  ")
+                self.shown.clear()
             elif text := self._instruction(node):
                 yield from (indent + line for line in self._ranges(node))
                 yield indent + text
@@ -63,7 +76,9 @@ class _Printer:
             rotation = [f"next copy of {buffer.name} (of {buffer.copies}, from byte {buffer.offset})"] * (
                 buffer.copies > 1
             )
-            return "; ".join(rotation + [f"{buffer.name} = 0"] * node.clear)
+            return "; ".join(rotation + [f"{buffer.name} = {node.clear}"] * (node.clear is not None))
+        if isinstance(node, Select):
+            return f"{buffer.name} is its packed tile {node.slot.text(self.variables)} (of {buffer.packed})"
         if isinstance(node, Compute):
             action = node.action
             operator = {None: "=", "add": "+=", "mul": "*="}.get(action.reduction, f"{action.reduction}=")
@@ -82,6 +97,7 @@ class _Printer:
             node.path.pipe,
             *["an iteration ahead"] * node.prefetch,
             *[f"padded with {node.pad}"] * (node.pad is not None),
+            *[f"combined by {node.combines}{', but for the first' * node.first_stores}"] * bool(node.combines),
         ]
         move = f"{far} <- {buffer.name}" if node.outward else f"{buffer.name} <- {far}"
         return f"{move}{self._only_if(node.condition)}  # {', '.join(notes)}"

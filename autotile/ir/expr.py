@@ -68,6 +68,16 @@ def signature(op: str, dtypes: Sequence[DType]) -> tuple[DType, DType]:
     return common, _RESULTS.get(op, common)
 
 
+def identity(reduction: str, dtype: DType) -> float:
+    """The value that leaves a reduction's result as it is."""
+    if reduction in ("add", "mul"):
+        return int(reduction == "mul")
+    if dtype.kind >= Kind.FLOAT:
+        return -math.inf if reduction == "max" else math.inf
+    bits, signed = (1, False) if dtype.kind is Kind.BOOL else (dtype.bits, dtype.name.startswith("i"))
+    return -(signed << (bits - 1)) if reduction == "max" else (1 << (bits - signed)) - 1
+
+
 def literal(value: float) -> Expr:
     if isinstance(value, bool):
         return Const(value, bool_)

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import numbers
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
 from autotile.errors import InputError
 
 EVERY_BUFFER = "*"
+NONE = "none"
 _MOST = 1 << 62
+
+Names = str | Sequence[str] | None
+Counts = int | Mapping[str, int] | None
 
 
 class TilePin(Struct, frozen=True):
@@ -25,33 +29,92 @@ class TilePin(Struct, frozen=True):
 
 
 class Pins(Struct, frozen=True):
+    """What is None or left out is the solver's to choose."""
+
     fix: tuple[TilePin, ...] = ()
     order: tuple[str, ...] = ()
     copies: dict[str, int] = {}  # by buffer, by memory, or EVERY_BUFFER
     cores: int | None = None
+    hoist: dict[str, int] = {}  # by tensor, or EVERY_BUFFER
+    split: dict[str, int] = {}  # by LOOP or BAND.LOOP
+    split_reductions: bool = True
+    bypass: tuple[str, ...] | None = None
+    in_place: bool = True
+    dense: bool | None = None
+    cut: tuple[str, ...] | None = None  # the statements that start a band
+    divide: tuple[str, ...] = ()
+    transpose: tuple[str, ...] = ()
 
     @staticmethod
     def parse(
-        fix: Mapping[str, int | Sequence[int]] | None,
-        order: str | Sequence[str] | None,
-        copies: int | Mapping[str, int] | None,
-        cores: int | None,
+        fix: Mapping[str, int | Sequence[int]] | None = None,
+        order: Names = None,
+        copies: Counts = None,
+        cores: int | None = None,
+        *,
+        hoist: Counts = None,
+        split: Mapping[str, int] | str | None = None,
+        bypass: Names = None,
+        in_place: bool | None = None,
+        dense: bool | None = None,
+        cut: Names = None,
+        divide: Names = None,
+        transpose: Names = None,
     ) -> Pins:
         if not isinstance(fix, Mapping | None):
             raise InputError(f"fix is {fix!r}, not a mapping such as {{'m': 128}}")
-        if not isinstance(order, str | Sequence | None):
-            raise InputError(f"order is {order!r}, not a list of loops")
-        loops = tuple(str(name).strip() for name in (order.split(",") if isinstance(order, str) else order or ()))
+        if not isinstance(split, Mapping | None) and split != NONE:
+            raise InputError(f"split is {split!r}, not {NONE!r} or a mapping such as {{'k': 4}}")
+        for name, switch in (("in_place", in_place), ("dense", dense)):
+            if not isinstance(switch, bool | None):
+                raise InputError(f"{name} is {switch!r}, not True or False")
+        loops = _names(order, "order")
         if len(set(loops)) < len(loops):
             raise InputError(f"the order {','.join(loops)} names a loop twice")
-        counts = copies if isinstance(copies, Mapping) else {} if copies is None else {EVERY_BUFFER: copies}
         pins = [_tile_pin(str(key), value) for key, value in (fix or {}).items()]
+        hoists = _counts(hoist, lambda count: integer(count, "a hoist"))
+        if negative := [count for count in hoists.values() if count < 0]:
+            raise InputError(f"a hoist must be at least 0, not {negative[0]}")
+        parts = split if isinstance(split, Mapping) else {}
         return Pins(
             tuple(sorted(pins, key=lambda pin: (pin.band is not None, pin.key))),
             loops,
-            {key: positive(counts[key], "a number of copies") for key in sorted(counts, key=str)},
+            _counts(copies, lambda count: positive(count, "a number of copies")),
             None if cores is None else positive(cores, "the number of cores"),
+            hoists,
+            _counts({key: n for key, n in parts.items() if key != NONE}, lambda n: positive(n, "a number of parts")),
+            split != NONE and NONE not in parts,
+            _names_or_none(bypass, "bypass"),
+            in_place is not False,
+            dense,
+            _names_or_none(cut, "cut"),
+            _names(divide, "divide"),
+            _names(transpose, "transpose"),
         )
+
+    def parts(self, band: int, loop: str) -> int | None:
+        return self.split.get(f"{band}.{loop}", self.split.get(loop))
+
+    def divides(self, band: int, loop: str) -> bool:
+        return loop in self.divide or f"{band}.{loop}" in self.divide
+
+
+def _names(given: object, what: str) -> tuple[str, ...]:
+    if not isinstance(given, str | Sequence | None):
+        raise InputError(f"{what} is {given!r}, not a list of names")
+    return tuple(str(name).strip() for name in (given.split(",") if isinstance(given, str) else given or ()))
+
+
+def _names_or_none(given: object, what: str) -> tuple[str, ...] | None:
+    names = tuple(sorted(set(_names(given, what))))
+    if NONE in names and len(names) > 1:
+        raise InputError(f"{what} is given both {NONE!r} and {next(name for name in names if name != NONE)!r}")
+    return None if given is None else tuple(name for name in names if name != NONE)
+
+
+def _counts(given: Counts, checked: Callable[[object], int]) -> dict[str, int]:
+    counts = given if isinstance(given, Mapping) else {} if given is None else {EVERY_BUFFER: given}
+    return {str(key).strip(): checked(counts[key]) for key in sorted(counts, key=str)}
 
 
 def integer(value: object, what: str) -> int:

@@ -14,7 +14,7 @@ from autotile.ir.timetable import BufferUsageTimetable
 FORMAT = 1
 
 
-class Buffer(Struct, frozen=True):
+class Buffer(Struct, frozen=True, omit_defaults=True):
     name: str
     tensor: str
     memory: str
@@ -26,9 +26,10 @@ class Buffer(Struct, frozen=True):
     alloc: int
     erase: int
     offset: int
+    transposed: bool = False
 
 
-class Band(Struct, frozen=True):
+class Band(Struct, frozen=True, omit_defaults=True):
     """Statements that are tiled together."""
 
     tiles: dict[str, list[int]]
@@ -45,6 +46,7 @@ class Band(Struct, frozen=True):
     buffers: list[Buffer]
     peak: dict[str, int]
     cycles: int
+    dense: list[str] = []
 
     @property
     def timetable(self) -> BufferUsageTimetable:

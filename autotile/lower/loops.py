@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable
 from functools import reduce
 
 import islpy as isl
@@ -12,8 +13,9 @@ from autotile.ir.affine import ZERO, Affine, constant, extremum, iterator
 from autotile.ir.expr import Expr, apply
 from autotile.ir.isl import IN, PARAM, SET, Isl, inequalities, set_text, space
 from autotile.lower.tile_program import For, Tile
-from autotile.memory.program import Program, Tiling, ceil_div
+from autotile.memory.program import PART, Point, Program, TileLoop, ceil_div
 
+_SUFFIXES = {PART: "_part", 0: "_tile", 1: "_inner"}
 _OPERATORS = {"add": "add", "sub": "sub", "mul": "mul", "minus": "neg", "min": "min", "max": "max"}
 _OPERATORS |= dict.fromkeys(["div", "fdiv_q", "pdiv_q"], "floordiv") | dict.fromkeys(["pdiv_r", "zdiv_r"], "mod")
 _OPERATORS |= {"and_": "and", "and_then": "and", "or_": "or", "or_else": "or"}
@@ -21,58 +23,91 @@ _OPERATORS |= {name: name for name in ("eq", "le", "lt", "ge", "gt")}
 
 
 class TileLoops:
-    """Only a loop with several tiles becomes a loop. The tiles of the parallel ones are dealt to cores in runs."""
+    """A nest of tile loops. Only a loop with several iterations is one. Jobs are dealt to the cores in runs."""
 
-    def __init__(self, context: Isl, program: Program, tiling: Tiling, cores: int) -> None:
-        self.isl, self.band, self.tiling = context, program.band, tiling
+    def __init__(self, context: Isl, program: Program, point: Point, cores: int) -> None:
+        self.isl, self.band, self.tiling = context, program.band, point
         band = self.band
-        self.trips = [ceil_div(loop.extent, tiles[0]) for loop, tiles in zip(band.loops, tiling, strict=True)]
-        outer = [(k, 0) for k in band.order if self.trips[k] > 1]
-        inner = [(k, 1) for k in band.order if min(tiling[k][0], band.loops[k].extent) > tiling[k][-1]]
-        # The cube's accumulator is drained once for each inner tile of the parallel loops.
-        self.levels = sorted(
-            outer + inner,
-            key=lambda pair: (pair[0] in band.stepped or (pair[1] and band.loops[pair[0]].kind == "reduced"), pair[1]),
-        )
-        self.dealt = [k for k, _ in outer if band.loops[k].kind == "parallel"]
-        total = math.prod(self.trips[k] for k in self.dealt)
+        self.trips = [int(program.tiles(k).value(point)) for k in range(len(band.loops))]
+        # Where each part is one tile, the loop over the tiles is dealt itself.
+        counts = program.counts(program.jobs(), point)
+        self.jobs = {(k, 0 if count == self.trips[k] else level): count for (k, level), count in counts.items()}
+        used = {pair for step in program.steps for pair in step.around} - self.jobs.keys()
+        self.counts = program.counts(program.nested(used), point) | self.jobs
+        self.levels = [pair for pair in self.counts if pair not in self.jobs and not (program.matrix and pair[1] > 1)]
+        self.levels = [*self.jobs, *self.levels]
+        # An edited plan may tile a loop that must stay whole. It keeps its place, for the checker to see.
+        if band.recurrence or any(band.loops[k].whole and not level for k, level in self.levels):
+            self.levels.sort(key=lambda pair: (pair[1] > 0, band.order.index(pair[0])))
+        total = math.prod(self.jobs.values())
         self.run = ceil_div(total, cores)
         self.cores: int = ceil_div(total, self.run)
         self.first = len(band.outer) + 1  # the variable of the outermost tile loop
 
-    def depth(self, repeats: Sequence[tuple[int, int]]) -> int:
-        """How many tile loops enclose a step."""
-        around = {*repeats, *((k, 0) for k in self.dealt)}
-        return max((place for place, pair in enumerate(self.levels, 1) if pair in around), default=0)
+    def branch(self, depth: int, loops: Iterable[TileLoop]) -> TileLoops:
+        """Another nest, which shares the outermost loops with this one."""
+        other = copy.copy(self)
+        other.levels = [*self.levels[:depth], *loops]
+        return other
 
-    def tile(self, depth: int, level: int) -> Tile:
+    def depth(self, around: Collection[TileLoop]) -> int:
+        """How many tile loops enclose a step."""
+        return max((n for n, pair in enumerate(self.levels, 1) if pair in around or pair in self.jobs), default=0)
+
+    def tile(self, depth: int) -> Tile:
         """The part of each loop that a step works on."""
         bounds = []
         for k, loop in enumerate(self.band.loops):
             start, stop = constant(loop.start), constant(loop.start + loop.extent)
             exact = loop.extent
-            for own, size in enumerate(self.tiling[k][: level + 1]):
-                if (k, own) in self.levels[:depth]:
-                    start += self._variable(k, own) * size
+            if (k, PART) in self.levels[:depth] and (k, 0) not in self.levels[:depth]:
+                start, end = (start + self._first_tile(k, ahead) * self.tiling[k][0] for ahead in (0, 1))
+                stop = extremum("min", [end, stop])
+            for level, size in enumerate(self.tiling[k]):
+                if (k, level) in self.levels[:depth]:
+                    start += self._variable(k, level) * size
                     stop = start + size if exact and exact % size == 0 else extremum("min", [start + size, stop])
                     exact = size if exact and exact % size == 0 else 0
             bounds.append((start, stop))
         return tuple(bounds)
 
+    def iteration(self, pair: TileLoop) -> Affine:
+        """Counted from 0, also within a part."""
+        loop, level = pair
+        return self._variable(*pair) - (self._first_tile(loop) if not level and (loop, PART) in self.jobs else ZERO)
+
+    def _first_tile(self, loop: int, ahead: int = 0) -> Affine:
+        """Of the current part, or the next. Parts differ in length by one tile at most."""
+        parts = self.jobs[loop, PART]
+        return ((self._variable(loop, PART) + ahead) * self.trips[loop] + parts - 1) // parts
+
     def _variable(self, loop: int, level: int) -> Affine:
         return iterator(self.first + self.levels.index((loop, level)))
 
-    def headers(self) -> list[For]:
-        """The loops with empty bodies, outermost first."""
+    def headers(self, start: int = 0) -> list[For]:
+        """The loops from that depth in, with empty bodies."""
         band, count = self.band, self.first + len(self.levels)
         known = [f"{o.start} <= i{k} < {o.start + o.extent}" for k, o in enumerate(band.outer)]
         known.append(f"0 <= i{self.first - 1} < {self.cores}")
         bounds = [f"{self._variable(*pair).text()} >= 0" for pair in self.levels]
-        for own, (start, _) in zip(band.loops, self.tile(len(self.levels), 1), strict=True):
-            bounds.append(f"{start.text()} < {own.start + own.extent}")
-        for k in (k for k, level in self.levels if level):
-            bounds.append(f"{(self._variable(k, 1) * self.tiling[k][1]).text()} < {self.tiling[k][0]}")
-        flat = reduce(lambda sum_, k: sum_ * self.trips[k] + self._variable(k, 0), self.dealt, ZERO)
+        for k, level in self.levels:
+            own = self._variable(k, level)
+            if level == PART:
+                bounds.append(f"{own.text()} < {self.jobs[k, PART]}")
+                continue
+            for above in range(PART, level):
+                inner = (
+                    self._variable(k, n) * self.tiling[k][n]
+                    for n in range(above + 1, level + 1)
+                    if (k, n) in self.levels
+                )
+                bounds.append(
+                    f"{sum(inner, ZERO).text()} < {band.loops[k].extent if above == PART else self.tiling[k][above]}"
+                )
+            if not level and (k, PART) in self.jobs:
+                ahead = own * self.jobs[k, PART] - self._variable(k, PART) * self.trips[k]
+                bounds.append(f"0 <= {ahead.text()} < {self.trips[k]}")
+        flat = reduce(lambda sum_, pair: sum_ * self.jobs[pair] + self._variable(*pair), self.jobs, ZERO)
         bounds.append(f"0 <= {(flat - iterator(self.first - 1) * self.run).text()} < {self.run}")
         everything = self.isl.set(set_text(count, known + bounds))
         working = everything.intersect(self._occupied(count))
@@ -84,22 +119,23 @@ class TileLoops:
             reached = working.project_out(SET, variable + 1, count - variable - 1)
             hull = isl.Set.from_basic_set(reached.remove_divs().simple_hull())
             domain = everything.project_out(SET, variable + 1, count - variable - 1).remove_divs().intersect(hull)
-            start, stop, condition = self._bounds(domain, context, variable)
-            name = band.loops[loop].name + ("_inner" if level else "_tile")
-            headers.append(For(variable, name, loop, level, start, stop, condition, ()))
+            if place >= start:
+                name = band.loops[loop].name + _SUFFIXES.get(level, f"_inner{level}")
+                headers.append(For(variable, name, loop, level, *self._bounds(domain, context, variable), ()))
             context = domain
         return headers
 
     def _occupied(self, count: int) -> isl.Set:
         """The tiles that hold an instance. Those of a triangular or skewed band are not all of them."""
         band = self.band
-        starts = [start for start, _ in self.tile(len(self.levels), 0)]
         occupied = self.isl.set(set_text(count, ["0 = 1"]))
         for member in {(m.statement.domain, m.schedule): m for m in band.members}.values():
             names = [f"p{k}" for k in range(len(member.statement.loops))]
             inside = [f"p{k} = i{k}" for k in range(len(band.outer))]
-            for row, start, tiles in zip(member.schedule, starts, self.tiling, strict=True):
-                inside += [f"{start.text()} <= {row.text(names)} < {(start + tiles[0]).text()}"] if row else []
+            for k, row in enumerate(member.schedule):
+                if row and (k, 0) in self.levels:
+                    start = self._variable(k, 0) * self.tiling[k][0] + band.loops[k].start
+                    inside.append(f"{start.text()} <= {row.text(names)} < {(start + self.tiling[k][0]).text()}")
             relation = f"{{ {space(len(names), 'p')} -> {space(count)} : {' and '.join(inside) or 'true'} }}"
             occupied = occupied.union(self.isl.set(member.statement.domain).apply(self.isl.map(relation)))
         return occupied

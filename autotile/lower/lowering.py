@@ -14,7 +14,9 @@ from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.expr import Expr, Load, Op, apply, rewrite
 from autotile.ir.isl import Isl
 from autotile.ir.kernel import Kernel
+from autotile.lower.descriptors import Layout
 from autotile.lower.loops import TileLoops
+from autotile.lower.padding import padding
 from autotile.lower.tile_program import (
     BandProgram,
     Compute,
@@ -22,13 +24,16 @@ from autotile.lower.tile_program import (
     Instruction,
     Outer,
     Rotate,
+    Select,
     Storage,
     Tile,
     TileProgram,
     Transfer,
 )
-from autotile.memory.program import SLOT, Action, Buffer, Move, Operation, Program, Route, Tiling
+from autotile.memory.program import SLOT, Action, Buffer, Move, Operation, Point, Program, Route, TileLoop
 from autotile.targets.schema import DDR, Target
+
+Body = tuple[For | Instruction, ...]
 
 
 def lower(kernel: Kernel, target: Target, programs: Sequence[Program], plan: plans.Plan) -> TileProgram:
@@ -57,38 +62,46 @@ def _outer(bands: Sequence[BandProgram], numbers: Sequence[int], depth: int) -> 
 class _BandLowering:
     def __init__(self, context: Isl, program: Program, band: plans.Band) -> None:
         self.program, self.band = program, program.band
-        self.tiling: Tiling = tuple(tuple(band.tiles[loop.name]) for loop in self.band.loops)
-        self.loops = TileLoops(context, program, self.tiling, band.cores)
+        names = [loop.name for loop in self.band.loops]
+        self.tiling = tuple((*band.tiles[name], band.tiles[name][-1])[: len(program.levels)] for name in names)
+        self.point: Point = (*self.tiling, *((band.split.get(name, 1),) for name in names))
+        self.loops = TileLoops(context, program, self.point, band.cores)
         placed = {buffer.name: buffer for buffer in band.buffers}
-        self.levels = {buffer.name: buffer.dims[0].level for buffer in program.buffers}
         self.buffers = {buffer.name: self._storage(buffer, placed[buffer.name]) for buffer in program.buffers}
+        self.pads, self.static = padding(program, self.point)
+        products = (step for step in program.steps if isinstance(step, Operation) and step.buffers)
+        self.multiplied = {name for step in products if step.buffers[0] in program.zeroed for name in step.buffers[1:]}
         self._gathers = any(any(storage.slots) for storage in self.buffers.values())
-        self._tiles: dict[tuple[int, int], Tile] = {}
+        self._tiles: dict[tuple[TileLoop, ...], Tile] = {}
 
     def _storage(self, buffer: Buffer, placed: plans.Buffer) -> Storage:
-        stored = buffer.shape(self.tiling)
+        stored = [int(dim.width(self.point)) for dim in buffer.dims]
+        direction = -1 if buffer.transposed else 1
         widths, spans = iter(stored), [dim.span for dim in buffer.dims]
         shape = []
-        for span in buffer.box:
+        for span in buffer.box[::direction]:
             kept = bool(spans) and span == spans[0]
             shape.append(next(widths) if kept else 1)
             spans = spans[kept:]
-        level = buffer.dims[0].level
+        dense = self.program.layout.dense
+        packed = math.prod(self.program.counts(buffer.packed, self.point).values())
         return Storage(
             buffer.name,
             buffer.tensor,
             buffer.memory,
             buffer.dtype,
             buffer.box,
-            tuple(shape),
-            tuple(math.prod(shape[k + 1 :]) for k in range(len(shape))),
-            stored[-1],
-            tuple(self._slot(span.loops, level) if span.gathered else None for span in buffer.box),
+            tuple(shape[::direction]),
+            Layout.of(shape).strides[::direction],
+            math.prod(stored[-len(dense) :]) if set(dense) & set(buffer.dims[-1].span.loops) else stored[-1],
+            tuple(self._slot(span.loops, buffer.dims[0].level) if span.gathered else None for span in buffer.box),
             placed.offset,
-            math.prod(stored) * buffer.dtype.bits // 8,
-            buffer.copies,
+            packed * math.prod(stored) * buffer.dtype.bits // 8,
+            placed.copies,
             placed.alloc,
             placed.erase,
+            buffer.transposed,
+            packed,
         )
 
     def _slot(self, loops: Sequence[int], level: int) -> Affine:
@@ -102,73 +115,107 @@ class _BandLowering:
 
         def rule(node: Expr) -> Expr:
             if isinstance(node, Op) and node.op == SLOT:
-                return self._slot([k for arg in node.args if isinstance(arg, Affine) for k in arg.iterators], -1)
+                *loops, level = (arg for arg in node.args if isinstance(arg, Affine))
+                return self._slot([k for arg in loops for k in arg.iterators], level.const)
             return node
 
         return rewrite(value, rule) if self._gathers else value
 
-    def _tile(self, depth: int, level: int) -> Tile:
-        if (depth, level) not in self._tiles:
-            self._tiles[depth, level] = self.loops.tile(depth, level)
-        return self._tiles[depth, level]
+    def _tile(self, loops: TileLoops, depth: int) -> Tile:
+        if (key := tuple(loops.levels[:depth])) not in self._tiles:
+            self._tiles[key] = loops.tile(depth)
+        return self._tiles[key]
 
     def lower(self) -> BandProgram:
-        steps = self.program.steps
-        depths = [self.loops.depth(step.repeats) for step in steps]
-        homes: dict[str, int] = {}  # a buffer rotates in the outermost loop that uses it
-        for step, depth in zip(steps, depths, strict=True):
-            homes |= {name: min(depth, homes.get(name, depth)) for name in step.buffers}
-        for name in self.program.zeroed:
-            homes[name] = min(homes[name], self._accumulating())
-        last_inside = [
-            max((n for n, d in enumerate(depths) if d > depth), default=len(steps))
-            for depth in range(len(self.loops.levels) + 1)
-        ]
-
-        parts: dict[tuple[int, bool], list[For | Instruction]] = defaultdict(list)
-        rotated: set[str] = set()
-        for number, (step, depth) in enumerate(zip(steps, depths, strict=True)):
-            for name in (name for name in step.buffers if name not in rotated):
-                rotated.add(name)
-                home, fill = homes[name], self.program.zeroed.get(name)
-                parts[home, number > last_inside[home]].append(
-                    Rotate(
-                        step=number,
-                        tile=self._tile(home, self.levels[name]),
-                        buffers=(name,),
-                        performs=fill,
-                        clear=bool(fill),
-                    )
-                )
-            if isinstance(step, Move):
-                parts[depth, number > last_inside[depth]].append(self._transfer(number, step, depth))
-            elif isinstance(step, Operation) and step.action:
-                parts[depth, number > last_inside[depth]].append(self._compute(number, step, step.action, depth))
-
-        headers = self.loops.headers()
-        body = tuple(parts[len(headers), False])
-        for depth, header in reversed(list(enumerate(headers))):
-            body = (*parts[depth, False], structs.replace(header, body=body), *parts[depth, True])
         band, program = self.band, self.program
-        if band.recurrence:
-            body = _grouped(body)
+        body = self._body()
+        merged = zip(program.matrix or (), (*program.sides, ()), (*program.layout.merged, False), strict=False)
         return BandProgram(
             band.loops,
             band.outer,
             band.members,
             self.tiling,
-            program.matrix,
+            tuple(side if on else (loop,) for loop, side, on in merged),
             band.recurrence,
             self.loops.cores,
             self.buffers,
-            body,
+            _grouped(body) if band.recurrence else body,
         )
 
-    def _accumulating(self) -> int:
-        """How many loops lie outside the reduction."""
-        return sum(self.band.loops[k].kind != "reduced" for k, _ in self.loops.levels)
+    def _body(self) -> Body:
+        """Each step goes before or after the loop that lies next inside its own."""
+        steps, loops = self.program.steps, self.loops
+        depths = [
+            loops.depth(step.around.union(step.hoisted) if isinstance(step, Move) else step.around) for step in steps
+        ]
+        homes = self._homes(depths)
+        last_inside = [
+            max((n for n, d in enumerate(depths) if d > depth), default=len(steps))
+            for depth in range(len(loops.levels) + 1)
+        ]
+        finer = [pair for pair in loops.counts if pair not in loops.levels]
+        epilogue = loops.branch(depths[-1], finer)
 
-    def _transfer(self, number: int, move: Move, depth: int) -> Transfer:
+        parts: dict[tuple[int, bool], list[For | Instruction]] = defaultdict(list)
+        tail: list[For | Instruction] = []
+        for number, (step, depth) in enumerate(zip(steps, depths, strict=True)):
+            in_tail = bool(finer) and finer[0] in step.around
+            for name in (name for name in step.buffers if name in homes):
+                home = homes.pop(name)
+                if in_tail:
+                    tail.append(self._rotate(number, name, self._tile(epilogue, len(epilogue.levels))))
+                else:
+                    parts[home, number > last_inside[home]].append(self._rotate(number, name, self._tile(loops, home)))
+            here = tail if in_tail else parts[depth, number > last_inside[depth]]
+            around = epilogue if in_tail else loops.branch(depth, ())
+            if isinstance(step, Move) and (crossed := self._crossed(step)):
+                packing = loops.branch(home, [pair for pair in crossed if pair in step.around])
+                selects = [
+                    [self._select(number, step, own)] * (len(packing.levels) > home) for own in (packing, around)
+                ]
+                parts[home, False] += _nested(
+                    packing.headers(home), (*selects[0], self._transfer(number, step, packing))
+                )
+                here += selects[1]
+            elif isinstance(step, Move):
+                here.append(self._transfer(number, step, around))
+            elif isinstance(step, Operation) and step.action:
+                here.append(self._compute(number, step, step.action, around))
+        if tail:
+            parts[depths[-1], depths[-1] < len(loops.levels)] += _nested(epilogue.headers(depths[-1]), tuple(tail))
+
+        headers = loops.headers()
+        body = tuple(parts[len(headers), False])
+        for depth, header in reversed(list(enumerate(headers))):
+            body = (*parts[depth, False], structs.replace(header, body=body), *parts[depth, True])
+        return body
+
+    def _crossed(self, move: Move) -> list[TileLoop]:
+        return [pair for pair in self.loops.levels if pair in move.hoisted and pair not in self.loops.jobs]
+
+    def _homes(self, depths: Sequence[int]) -> dict[str, int]:
+        """A buffer rotates in the outermost loop that uses it."""
+        loops = self.loops
+        outside = loops.depth([pair for pair in loops.levels if self.band.loops[pair[0]].kind != "reduced"])
+        homes = dict.fromkeys(self.program.zeroed, outside)
+        for step, depth in zip(self.program.steps, depths, strict=True):
+            crossed = self._crossed(step) if isinstance(step, Move) else []
+            own = loops.levels.index(crossed[0]) if crossed else depth
+            homes |= {name: min(own, homes.get(name, own)) for name in step.buffers}
+        return homes
+
+    def _rotate(self, number: int, name: str, tile: Tile) -> Rotate:
+        fill = self.program.zeroed.get(name)
+        clear = 0 if fill else self.program.cleared.get(name)
+        return Rotate(step=number, tile=tile, buffers=(name,), performs=fill, clear=clear)
+
+    def _select(self, number: int, move: Move, loops: TileLoops) -> Select:
+        slot = ZERO
+        for pair in (pair for pair in self._crossed(move) if pair in move.around):
+            slot = slot * loops.counts[pair] + loops.iteration(pair)
+        return Select(step=number, tile=self._tile(loops, len(loops.levels)), buffers=move.buffers[:1], slot=slot)
+
+    def _transfer(self, number: int, move: Move, loops: TileLoops) -> Transfer:
         near = self.buffers[move.buffers[0]]
         far = move.region.tensor.name if move.region else move.buffers[1]
         ends = (near.memory, DDR if move.region else self.buffers[far].memory)
@@ -185,13 +232,20 @@ class _BandLowering:
             for r in move.routes
         )
         lacking = [
-            iterator(self.loops.first + place)
-            for place, (k, _) in enumerate(self.loops.levels[:depth])
-            if move.stores and self.band.loops[k].kind == "parallel" and not any(r.member.schedule[k] for r in routes)
+            iterator(loops.first + place)
+            for place, (k, _) in enumerate(loops.levels)
+            if move.stores
+            and (
+                self.band.loops[k].kind == "parallel"
+                or (k in self.program.shared and move.region and not move.combines)
+            )
+            and not any(r.member.schedule[k] for r in routes)
         ]
+        # The cube multiplies whole granules, so what lies beyond a tail must add nothing.
+        zeroed = near.packed > 1 or near.name in self.multiplied
         return Transfer(
             step=number,
-            tile=self._tile(depth, self.levels[near.name]),
+            tile=self._tile(loops, len(loops.levels)),
             buffers=move.buffers,
             performs=move.performs,
             far=far,
@@ -203,26 +257,35 @@ class _BandLowering:
             box=box,
             routes=routes,
             condition=apply("eq", sum(lacking, ZERO), ZERO) if lacking else None,
-            # The cube multiplies whole granules, so what lies beyond a tail must add nothing.
-            pad=0 if not move.region and not move.stores else None,
-            prefetch=near.copies > 1 and not move.stores and not any(near.slots),
+            pad=self.pads.get(near.name, 0 if zeroed else None),
+            prefetch=near.copies > 1 and not move.stores and near.packed == 1 and not (move.region and any(near.slots)),
+            combines=move.combines,
+            first_stores=bool(move.combines) and near.name not in self.program.cleared,
         )
 
-    def _compute(self, number: int, step: Operation, action: Action, depth: int) -> Compute:
+    def _compute(self, number: int, step: Operation, action: Action, loops: TileLoops) -> Compute:
         write = self._numbered(action.write)
         assert isinstance(write, Load)
         guard = action.guard and self._numbered(action.guard)
+        on_cube = write.tensor in self.program.zeroed
         return Compute(
             step=number,
-            tile=self._tile(depth, self.levels[write.tensor]),
+            tile=self._tile(loops, len(loops.levels)),
             buffers=step.buffers,
             performs=step.performs,
             action=structs.replace(action, write=write, value=self._numbered(action.value), guard=guard),
-            granules=self.program.granules if write.tensor in self.program.zeroed else None,
+            granules=self.program.granules if on_cube else self.static.get(number),
+            on_cube=on_cube,
         )
 
 
-def _grouped(body: tuple[For | Instruction, ...]) -> tuple[For | Instruction, ...]:
+def _nested(headers: Sequence[For], body: Body) -> Body:
+    for header in reversed(headers):
+        body = (structs.replace(header, body=body, branch=True),)
+    return body
+
+
+def _grouped(body: Body) -> Body:
     """A recurrence's operations interleave, so all its buffers rotate before the first of them."""
     if len(body) == 1 and isinstance(body[0], For):
         return (structs.replace(body[0], body=_grouped(body[0].body)),)

@@ -35,6 +35,8 @@ class Storage(Struct, frozen=True):
     copies: int
     alloc: int
     erase: int
+    transposed: bool = False
+    packed: int = 1  # tiles in one copy
 
 
 class Instruction(Struct, frozen=True, kw_only=True):
@@ -47,7 +49,13 @@ class Instruction(Struct, frozen=True, kw_only=True):
 class Rotate(Instruction, frozen=True, kw_only=True):
     """`buffers[0]` moves on to its next copy, which from now on stands for this tile's part of the tensor."""
 
-    clear: bool = False  # as the cube's first product does
+    clear: float | None = None  # what it then holds: 0, as the cube's first product has it, or a reduction's identity
+
+
+class Select(Instruction, frozen=True, kw_only=True):
+    """One tile of the packed `buffers[0]` stands for this tile's part of the tensor from now on."""
+
+    slot: Affine
 
 
 class Transfer(Instruction, frozen=True, kw_only=True):
@@ -64,13 +72,16 @@ class Transfer(Instruction, frozen=True, kw_only=True):
     condition: Expr | None = None  # what every tile computes anew, only the first stores
     pad: float | None = None  # the value for the rest of the destination
     prefetch: bool = False  # it runs an iteration ahead, into the next copy
+    combines: str | None = None  # the reduction that joins it to what is in DDR. One transfer at a time does so
+    first_stores: bool = False  # but the first to arrive replaces what is there
 
 
 class Compute(Instruction, frozen=True, kw_only=True):
-    """On the cube, `granules` are by loop, and the operation covers whole ones."""
+    """With `granules`, which are by loop, the operation covers whole ones, and so the padding of a partial tile."""
 
     action: Action
     granules: tuple[int, ...] | None = None
+    on_cube: bool = False
 
 
 class For(Struct, frozen=True):
@@ -84,6 +95,7 @@ class For(Struct, frozen=True):
     stop: Affine
     condition: Expr | None
     body: tuple[For | Instruction, ...]
+    branch: bool = False  # it packs a buffer, or runs an epilogue, beside the band's own nest
 
 
 class BandProgram(Struct, frozen=True):
@@ -93,7 +105,7 @@ class BandProgram(Struct, frozen=True):
     outer: tuple[Loop, ...]
     members: tuple[Member, ...]
     tiles: tuple[tuple[int, ...], ...]
-    matrix: tuple[int, int, int] | None
+    sides: tuple[tuple[int, ...], ...]  # on the cube, the loops that form m, n and k
     recurrence: bool
     cores: int
     buffers: dict[str, Storage]
@@ -102,7 +114,7 @@ class BandProgram(Struct, frozen=True):
     def nest(self) -> list[For]:
         """The tile loops, outermost first."""
         loops, body = [], self.body
-        while inner := [node for node in body if isinstance(node, For)]:
+        while inner := [node for node in body if isinstance(node, For) and not node.branch]:
             loops.append(inner[0])
             body = inner[0].body
         return loops
@@ -117,9 +129,6 @@ class BandProgram(Struct, frozen=True):
                 yield from visit(node.body, (*around, node)) if isinstance(node, For) else [(node, around)]
 
         return visit(self.body, ())
-
-    def variable_names(self) -> list[str]:
-        return [*(loop.name for loop in self.outer), "core", *(loop.name for loop in self.nest())]
 
 
 class Outer(Struct, frozen=True):

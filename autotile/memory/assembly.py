@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal
 
 from msgspec import structs
 
@@ -13,8 +12,9 @@ from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.builder import unique
 from autotile.ir.dtypes import DType
 from autotile.ir.expr import Expr, Load, substitute, walk
-from autotile.ir.pins import EVERY_BUFFER
-from autotile.memory.program import Buffer, Dim, Move, Program, Route, Shape, Step
+from autotile.ir.pins import EVERY_BUFFER, Pins
+from autotile.memory.lifetimes import in_place_operations, single_copy_lifetimes
+from autotile.memory.program import Buffer, Bursts, Dim, Layout, Move, Program, Route, Shape, Step, TileLoop
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.dependences import Analysis, Reference
 from autotile.polyhedral.footprint import Footprints, Span
@@ -28,12 +28,15 @@ def buffers_in(values: Iterable[Expr]) -> list[str]:
 
 
 class Assembly:
-    def __init__(self, analysis: Analysis, footprints: Footprints, target: Target, band: Band) -> None:
+    def __init__(self, analysis: Analysis, footprints: Footprints, target: Target, band: Band, layout: Layout) -> None:
         self.analysis, self.footprints, self.target, self.band = analysis, footprints, target, band
+        self.layout = layout
         self.regions = regions(analysis, footprints, band)
         self.region_of = {reference: region for region in self.regions for reference in region.references}
         self.granules = [1] * len(band.loops)
         self.matrix: tuple[int, int, int] | None = None
+        self.sides: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
+        self.merged: dict[Span, int] = {}  # sides of a matrix that several loops form, each with its granule
         self.flows: dict[str, list[str]] = {}
         self.buffers: dict[str, Buffer] = {}
         self.steps: list[Step] = []
@@ -43,6 +46,7 @@ class Assembly:
         self.zeroed: dict[str, Member] = {}
         self._subscripts: dict[object, tuple[Expr, ...]] = {}
         self._shapes: dict[object, Shape] = {}
+        self._loops: dict[object, frozenset[TileLoop]] = {}
 
     def written(self, member: Member) -> Region:
         return self.region_of[Reference(member.index, len(member.statement.accesses) - 1)]
@@ -60,20 +64,24 @@ class Assembly:
         if key not in self._shapes:
             spans = [s for s in box if s.size > 1 or any(self.granules[k] > 1 for k in s.loops)]
             spans = [s for s in spans if not sides or set(sides) & set(s.loops)] or [Span(1, (ZERO,), (), ())]
+            pad = 1 if set(spans[-1].loops) & set(self.layout.dense) else pad
             self._shapes[key] = tuple(
                 Dim(
                     span,
                     level,
                     tuple(self.granules[k] for k in span.loops),
-                    pad if place == len(spans) else 1,
+                    math.lcm(self.merged.get(span, 1), pad if place == len(spans) else 1),
                 )
                 for place, span in enumerate(spans, 1)
             )
         return self._shapes[key]
 
-    def buffer(self, stem: str, tensor: str, memory: str, dtype: DType, box: Box, level: int) -> str:
+    def buffer(
+        self, stem: str, tensor: str, memory: str, dtype: DType, box: Box, level: int, transposed: bool = False
+    ) -> str:
         name = unique(f"{stem}_local_{memory}", self.buffers)
-        self.buffers[name] = Buffer(name, tensor, memory, dtype, box, self.shape(box, level, memory, dtype))
+        dims = self.shape(box[::-1] if transposed else box, level, memory, dtype)
+        self.buffers[name] = Buffer(name, tensor, memory, dtype, box, dims, transposed)
         return name
 
     def in_band(self, member: Member, subscripts: tuple[Expr, ...]) -> tuple[Expr, ...]:
@@ -82,9 +90,14 @@ class Assembly:
             self._subscripts[key] = tuple(substitute(index, member.iterators) for index in subscripts)
         return self._subscripts[key]
 
-    def repeats(self, slot: int, inner: Sequence[int] = ()) -> tuple[tuple[int, int], ...]:
-        around = self.band.enclosing(self.band.depth(slot))
-        return (*((k, 0) for k in around if self.band.loops[k].kind != "parallel"), *((k, 1) for k in inner))
+    def around(self, slot: int, level: int, inner: Sequence[int] | None = None) -> frozenset[TileLoop]:
+        """The tile loops around a step. Below level 0 they are those of `inner`, if it is given."""
+        outer = self.band.enclosing(self.band.depth(slot))
+        key = (outer, level, inner and tuple(inner))
+        if key not in self._loops:
+            levels = [outer, *[outer if inner is None else inner] * level]
+            self._loops[key] = frozenset((k, own) for own, loops in enumerate(levels) for k in loops)
+        return self._loops[key]
 
     def move(
         self,
@@ -92,20 +105,22 @@ class Assembly:
         far: str | Region,
         outward: bool,
         slot: int,
-        inner: Sequence[int] = (),
-        bursts: Literal["rows", "merged", "elements"] = "rows",
+        around: frozenset[TileLoop],
+        bursts: Bursts = "rows",
         routes: Sequence[Route] = (),
         performs: Member | None = None,
     ) -> None:
         """A transfer between the buffer `near` and either another buffer or a region of DDR."""
         buffer, region = self.buffers[near], far if isinstance(far, Region) else None
-        dims = buffer.dims
+        dims, level = buffer.dims, max((level for _, level in around), default=0)
         if isinstance(far, Region):
             box = far.store if outward else far.load
             assert box is not None
-            dims = self.shape(box, dims[0].level, buffer.memory, buffer.dtype)
+            dims = self.shape(box, level, buffer.memory, buffer.dtype)
             ends = [(buffer.memory, near), (DDR, far.tensor.name)]
         else:
+            if level > dims[0].level:  # an epilogue drains the accumulator piece by piece
+                dims = self.shape(buffer.box, level, buffer.memory, buffer.dtype)
             ends = [(buffer.memory, near), (self.buffers[far].memory, far)]
         (source, origin), (destination, goal) = ends if outward else ends[::-1]
         path = self.target.between(source, destination)
@@ -117,11 +132,11 @@ class Assembly:
                 pipe=path.pipe,
                 buffers=(near, *(buffers_in(indices) if isinstance(far, Region) else [far])),
                 slot=slot,
-                repeats=self.repeats(slot, inner),
+                around=around,
                 path=path,
                 dims=dims,
                 dtype=buffer.dtype,
-                bursts="blocks" if region and region.tensor.fractal else bursts,
+                bursts="elements" if buffer.transposed else "blocks" if region and region.tensor.fractal else bursts,
                 region=region,
                 stores=outward,
                 routes=tuple(routes),
@@ -129,49 +144,43 @@ class Assembly:
             )
         )
 
-    def program(self, levels: tuple[str, ...], cores: int, copies: Mapping[str, int]) -> Program:
+    def program(self, levels: tuple[str, ...], cores: int, pins: Pins) -> Program:
         steps = sorted(self.steps, key=lambda step: step.slot)
         if self.band.recurrence:  # its operations interleave, so all loads come before them and all stores after
             steps.sort(key=lambda step: 2 * step.stores if isinstance(step, Move) else 1)
-        uses: dict[str, list[int]] = defaultdict(list)
-        for number, step in enumerate(steps):
-            for name in step.buffers:
-                uses[name].append(number)
         moved = {step.buffers[0] for step in steps if isinstance(step, Move)}
-        depths = [self.band.depth(step.slot) for step in steps]
-        inside = [[n for n, depth in enumerate(depths) if depth > d] for d in range(len(self.band.stepped))]
-
+        lives = single_copy_lifetimes(self.band, steps, self.resident)
         buffers = []
         for name, buffer in self.buffers.items():
-            count = self._copies(buffer, name in moved, copies)
-            first, last = uses[name][0], uses[name][-1]
-            shallowest = min(depths[n] for n in uses[name])
-            if count > 1 or name in self.resident or self.band.recurrence:
-                first, last = 0, len(steps) - 1  # in flight, or in use, across iterations of an inner loop
-            elif any(depths[n] > shallowest for n in uses[name]):
-                first, last = min(first, inside[shallowest][0]), max(last, inside[shallowest][-1])
-            buffers.append(structs.replace(buffer, copies=count, alloc=first, erase=last + 1))
+            count, flexible = self._copies(buffer, name in moved, pins.copies)
+            alloc, erase = lives[name]
+            buffers.append(structs.replace(buffer, copies=count, flexible=flexible, alloc=alloc, erase=erase))
         return Program(
             self.band,
+            self.layout,
             levels,
             cores,
             tuple(self.granules),
             self.matrix,
+            self.sides,
             tuple(self.regions),
             self.flows,
             tuple(buffers),
             tuple(steps),
+            in_place_operations(self.band, steps, buffers) if pins.in_place else (),
             self.zeroed,
         )
 
-    def _copies(self, buffer: Buffer, moved: bool, pins: Mapping[str, int]) -> int:
+    def _copies(self, buffer: Buffer, moved: bool, pins: Mapping[str, int]) -> tuple[int, bool]:
+        """How many, and whether the solver may take one instead."""
         if buffer.name in self.carried and pins.get(buffer.name, 1) > 1:
             raise InputError(f"{buffer.name} takes one copy: each tile reads what the one before it stored")
+        accumulator = self.target.cube and buffer.memory == self.target.cube.accumulator
         if buffer.name in pins:
-            return pins[buffer.name]
-        default = self.target.memory[buffer.memory].copies
-        if self.target.cube and buffer.memory == self.target.cube.accumulator:
-            return pins.get(buffer.memory, default)
-        if not moved or buffer.name in self.carried or buffer.name in self.accumulators:
-            return 1
-        return pins.get(buffer.memory, pins.get(EVERY_BUFFER, default))
+            return pins[buffer.name], False
+        if not accumulator and (not moved or buffer.name in self.carried or buffer.name in self.accumulators):
+            return 1, False
+        if buffer.memory in pins or EVERY_BUFFER in pins:
+            return pins.get(buffer.memory, 1 if accumulator else pins.get(EVERY_BUFFER, 1)), False
+        most = self.target.memory[buffer.memory].copies
+        return most, most > 1

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
 from fractions import Fraction
 
+from autotile.errors import Infeasible
 from autotile.ir.dtypes import DTYPES
-from autotile.ir.expr import Load, Op
+from autotile.ir.expr import Expr, Load, Op
+from autotile.ir.pins import Pins
 from autotile.memory.assembly import Assembly
 from autotile.memory.cube_match import CubeBand
-from autotile.memory.program import Action, Operation, Program, Route
+from autotile.memory.program import Action, Operation, Program, Route, TileLoop, slot_of
 from autotile.memory.vector import VectorLowering
 from autotile.polyhedral.band import Member
+from autotile.polyhedral.contraction import is_matrix
 from autotile.polyhedral.dependences import Reference
-from autotile.polyhedral.regions import Region
+from autotile.polyhedral.footprint import Span
+from autotile.polyhedral.regions import Box, Region
 from autotile.targets.schema import DDR, exact
 
 
@@ -25,22 +29,26 @@ class CubeLowering:
         self.innermost, self.last = len(self.band.stepped), 2 * len(self.band.stepped)
         self.staged: dict[int, str] = {}
         self.operands: dict[object, str] = {}
-        self.accumulators: dict[str, tuple[Region, str]] = {}
+        self.accumulators: dict[str, tuple[Region, Load]] = {}
         # Loops in the accumulator's subscripts go round its drain; the others lie inside it.
         self.outputs = [k for k in self.band.order if self.band.loops[k].kind != "reduced"]
         self.route = assembly.target.drain()
         if match.epilogue:
             self.route = (self.cube.accumulator, assembly.target.vector.memory, DDR)
 
-    def program(self, copies: Mapping[str, int]) -> Program:
-        assembly = self.assembly
-        m, n, k = assembly.matrix = self.match.matrix
-        assembly.granules[m], assembly.granules[k], assembly.granules[n] = self.match.rule.granule
-        for index, product in self.match.products.items():
+    def program(self, pins: Pins) -> Program:
+        assembly, match = self.assembly, self.match
+        m, n, k = assembly.matrix = match.matrix
+        assembly.sides = match.sides
+        assembly.granules[m], assembly.granules[k], assembly.granules[n] = match.rule.granule
+        rows, columns = map(self._side, (m, n), match.sides, assembly.layout.merged)
+        depth = self._side(k, (), False)
+        inside = assembly.around(self.innermost, 1, self.band.order)
+        for index, product in match.products.items():
             member = self.band.member[index]
-            left = self._operand(member, product.left, self.cube.left)
-            right = self._operand(member, product.right, self.cube.right)
-            result = self._accumulator(member)
+            left = self._operand(member, product.left, self.cube.left, (rows, depth), inside)
+            right = self._operand(member, product.right, self.cube.right, (depth, columns), inside)
+            result = self._accumulator(member, (rows, columns))
             value = Op("mul", (left, right), result.dtype)
             assembly.steps.append(
                 Operation(
@@ -50,70 +58,104 @@ class CubeLowering:
                     performs=member,
                     action=Action(member, result, value, "add"),
                     slot=self.innermost,
-                    repeats=assembly.repeats(self.innermost, self.band.order),
-                    dims=assembly.shape(assembly.loop_box((m, n, k)), 1, self.cube.left, DTYPES["u8"], 1),
+                    around=inside,
+                    dims=assembly.shape((rows, columns, depth), 1, self.cube.left, DTYPES["u8"], 1),
                     start=exact(self.cube.start),
-                    per_element=Fraction(1) / exact(self.match.rule.macs),
+                    per_element=Fraction(1) / exact(match.rule.macs),
                 )
             )
-        vector = VectorLowering(assembly, 1, self.outputs)
+        levels = (*self.cube.levels, *[assembly.target.vector.memory] * bool(match.epilogue))
+        vector = VectorLowering(assembly, len(levels) - 1, len(levels) - 1, self.outputs)
         for name in self.accumulators:
             self._drain(name, vector)
-        vector.lower(self.match.epilogue, self.last)
-        return assembly.program(self.cube.levels, self.cube.cores, copies)
+        vector.lower(match.epilogue, self.last)
+        return assembly.program(levels, self.cube.cores, pins)
 
-    def _operand(self, member: Member, load: Load, memory: str) -> Load:
-        assembly, staging = self.assembly, self.cube.staging
+    def _side(self, loop: int, loops: tuple[int, ...], merged: bool) -> Span:
+        """One side of the product. Where several loops form it, only their product is padded to the granule."""
+        if not merged:
+            return self.assembly.loop_box([loop])[0]
+        size = math.prod(self.band.loops[k].extent for k in loops)
+        span = Span(size, (slot_of(loops, 1),), loops, (), gathered=True)
+        self.assembly.merged[span], self.assembly.granules[loop] = self.assembly.granules[loop], 1
+        return span
+
+    def _matrix(self, member: Member, load: Load, sides: Box) -> tuple[Box, tuple[Expr, ...], bool]:
+        """The box of a cube's buffer and the subscripts into it. Last, whether those are the tensor's own.
+
+        Otherwise the matrix is gathered on its way in or scattered on its way out, as by im2col.
+        """
+        forms = self.assembly.in_band(member, load.subscripts)
+        loops = [k for side in sides for k in side.loops]
+        if any(side.gathered for side in sides) or not is_matrix(Load(load.tensor, forms, load.dtype), loops):
+            return sides, tuple(side.forms[0] for side in sides), False
+        shape = self.assembly.analysis.kernel.tensors[load.tensor].shape
+        spans = (self.assembly.footprints.span(self.band, n, (f,), False) for n, f in zip(shape, forms, strict=True))
+        return tuple(spans), forms, True
+
+    def _operand(self, member: Member, load: Load, memory: str, sides: Box, inside: frozenset[TileLoop]) -> Load:
+        assembly = self.assembly
         number = [access.element for access in member.statement.accesses].index(load)
         region = assembly.region_of[Reference(member.index, number)]
-        tensor = region.tensor
+        tensor, forms = region.tensor, assembly.in_band(member, load.subscripts)
+        box, subscripts, plain = self._matrix(member, load, sides)
+        key = (tensor.name, forms, memory)
+        if key not in self.operands and tensor.name in assembly.layout.bypass:
+            if not assembly.target.between(DDR, memory):
+                raise Infeasible(f"{tensor.name} cannot skip {self.cube.staging}: there is no path {DDR}->{memory}")
+            if not plain or box != region.box:
+                raise Infeasible(f"{tensor.name} cannot skip {self.cube.staging}: its matrix is gathered from there")
+            self.operands[key] = assembly.buffer(tensor.name, tensor.name, memory, tensor.dtype, box, 1)
+            assembly.flows.setdefault(tensor.name, [DDR, memory])
+            # Only the way through the staging memory turns rows into blocks.
+            assembly.move(self.operands[key], region, False, self.innermost, inside, "pieces")
+        elif key not in self.operands:
+            source = self._staged(region, memory)
+            self.operands[key] = assembly.buffer(source, tensor.name, memory, tensor.dtype, box, 1)
+            routes = [Route(member, subscripts, forms)]
+            assembly.move(self.operands[key], source, False, self.innermost, inside, routes=routes)
+        return Load(self.operands[key], subscripts, tensor.dtype)
+
+    def _staged(self, region: Region, memory: str) -> str:
+        assembly, staging, tensor = self.assembly, self.cube.staging, region.tensor
         if id(region) not in self.staged:
-            name = assembly.buffer(tensor.name, tensor.name, staging, tensor.dtype, region.box, 0)
+            transposed = tensor.name in assembly.layout.transposed
+            name = assembly.buffer(tensor.name, tensor.name, staging, tensor.dtype, region.box, 0, transposed)
             self.staged[id(region)] = name
             assembly.resident.add(name)
             assembly.flows.setdefault(tensor.name, [DDR, staging, memory])
-            assembly.move(name, region, False, region.depth)
-        forms = assembly.in_band(member, load.subscripts)
-        key = (tensor.name, forms, memory)
-        if key not in self.operands:
-            box = tuple(
-                assembly.footprints.span(self.band, size, (form,), False)
-                for size, form in zip(tensor.shape, forms, strict=True)
-            )
-            source = self.staged[id(region)]
-            self.operands[key] = assembly.buffer(source, tensor.name, memory, tensor.dtype, box, 1)
-            routes = [Route(member, forms, forms)]
-            assembly.move(self.operands[key], source, False, self.innermost, self.band.order, routes=routes)
-        return Load(self.operands[key], forms, tensor.dtype)
+            assembly.move(name, region, False, region.depth, assembly.around(region.depth, 0))
+        return self.staged[id(region)]
 
-    def _accumulator(self, member: Member) -> Load:
+    def _accumulator(self, member: Member, sides: Box) -> Load:
         assembly, region, dtype = self.assembly, self.assembly.written(member), DTYPES[self.match.rule.accumulator]
         tensor = region.tensor.name
+        box, subscripts, _ = self._matrix(member, member.statement.write.element, sides)
         if tensor not in self.accumulators:
             # As in AKG, a name spells the way from DDR.
             stem = "_local_".join([tensor, *self.route[-2:0:-1]])
-            name = assembly.buffer(stem, tensor, self.cube.accumulator, dtype, region.box, 1)
+            name = assembly.buffer(stem, tensor, self.cube.accumulator, dtype, box, 1)
             assembly.resident.add(name)
             assembly.flows[tensor] = [self.cube.accumulator]
             assembly.zeroed[name] = self.band.member[region.references[0].statement]
-            self.accumulators[tensor] = (region, name)
-        return Load(self.accumulators[tensor][1], assembly.in_band(member, member.statement.write.subscripts), dtype)
+            self.accumulators[tensor] = (region, Load(name, subscripts, dtype))
+        return Load(self.accumulators[tensor][1].tensor, subscripts, dtype)
 
     def _drain(self, tensor: str, vector: VectorLowering) -> None:
         assembly, (region, source) = self.assembly, self.accumulators[tensor]
-        member, rider = assembly.zeroed[source], self.match.riders.get(tensor)
-        near = far = assembly.in_band(member, member.statement.write.subscripts)
+        member, rider = assembly.zeroed[source.tensor], self.match.riders.get(tensor)
         if rider:
-            region, far = self.assembly.written(rider), assembly.in_band(rider, rider.statement.write.subscripts)
-        routes = [Route(member, near, far)]
+            region = assembly.written(rider)
+        far = assembly.in_band(rider or member, (rider or member).statement.write.subscripts)
+        routes, around = [Route(member, source.subscripts, far)], vector.around(self.last)
         flow = assembly.flows[region.tensor.name] = list(self.route[:-1])
         if len(self.route) == 2:
             if region.store is not None:
-                assembly.move(source, region, True, self.last, self.outputs, routes=routes, performs=rider)
+                assembly.move(source.tensor, region, True, self.last, around, routes=routes, performs=rider)
                 flow.append(DDR)
             return
         home = vector.home(region, self.last)
-        assembly.move(source, home, True, self.last, self.outputs, routes=routes, performs=rider)
+        assembly.move(source.tensor, home, True, self.last, around, routes=routes, performs=rider)
         vector.written[id(region)].append(Route(member, far, far))
         if all(self.assembly.written(member) is not region for member in self.match.epilogue):
             vector.store(region, self.last)

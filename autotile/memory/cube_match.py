@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -17,6 +18,7 @@ from autotile.targets.schema import CubeType, Target
 
 class CubeBand(Struct, frozen=True):
     matrix: tuple[int, int, int]  # the band's loops m, n and k
+    sides: tuple[tuple[int, ...], tuple[int, ...]]  # the loops that could form m, and n
     rule: CubeType
     products: dict[int, Contraction]  # by statement
     riders: dict[str, Member]  # by accumulator: a cast that the move out of it performs
@@ -30,10 +32,20 @@ def cube_product(statement: Statement, target: Target, depth: int = 0) -> Contra
     return product if rule and _drains_to(statement.write.element, rule, target) else None
 
 
-def runs_on_target(analysis: Analysis, target: Target, band: Band) -> bool:
-    """Fusion must not drag a product off the cube."""
-    products = any(cube_product(member.statement, target, len(band.outer)) for member in band.members)
-    return not products or match_cube(analysis, target, band) is not None
+class Units(Struct, frozen=True):
+    """What fusion must know of a target."""
+
+    analysis: Analysis
+    target: Target
+
+    def runs(self, band: Band) -> bool:
+        """Fusion must not drag a product off the cube."""
+        on_vector = self.spills([member.statement for member in band.members], len(band.outer))
+        return on_vector or match_cube(self.analysis, self.target, band) is not None
+
+    def spills(self, statements: Sequence[Statement], depth: int) -> bool:
+        """The cube keeps its sums until they are finished."""
+        return not any(cube_product(statement, self.target, depth) for statement in statements)
 
 
 def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | None:
@@ -42,12 +54,15 @@ def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | Non
     if not target.cube or not products or band.recurrence:
         return None
     roles = set()
+    rows = columns = set(range(len(band.loops)))
     for index, product in products.items():
         member = band.member[index]
         if any(row is None and loop.extent > 1 for row, loop in zip(member.schedule, band.loops, strict=True)):
             return None
         m, n, k = (member.iterators[own].plain for own in (product.m, product.n, product.k))
         roles.add((m, n, k, product.left.dtype))
+        rows = rows & {member.iterators[own].plain for own in product.rows}
+        columns = columns & {member.iterators[own].plain for own in product.columns}
     (m, n, k, dtype), *others = roles
     if others or m is None or n is None or k is None:
         return None
@@ -92,7 +107,7 @@ def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | Non
         return None
     if epilogue and not target.between(target.cube.accumulator, target.vector.memory):
         return None
-    return CubeBand((m, n, k), rule, products, riders, epilogue)
+    return CubeBand((m, n, k), (tuple(sorted(rows)), tuple(sorted(columns))), rule, products, riders, epilogue)
 
 
 def _in_band(load: Load, member: Member, band: Band) -> tuple[Expr, ...]:

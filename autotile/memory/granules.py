@@ -1,14 +1,18 @@
-"""Which loops of a vector band are tiled in whole blocks."""
+"""Which loops of a vector band are tiled in whole blocks, and where short rows can be stored densely."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from autotile.ir.affine import Affine
+from autotile.ir.expr import walk
 from autotile.ir.kernel import BLOCK
 from autotile.memory.assembly import Assembly
+from autotile.memory.program import Program
 from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.regions import Box
+from autotile.targets.schema import Target
 
 
 def _lane(span: Span, assembly: Assembly) -> int | None:
@@ -44,3 +48,46 @@ def set_granules(assembly: Assembly) -> None:
     for loop, _, granule in rows:
         if loop in aligned:
             assembly.granules[loop] = math.lcm(assembly.granules[loop], granule)
+    if dense := assembly.layout.dense:
+        values = (own for m in assembly.band.members for own in (m.statement.value, m.statement.guard) if own)
+        types = [*(node.dtype for value in values for node in walk(value)), *(r.tensor.dtype for r in assembly.regions)]
+        row = math.prod(assembly.band.loops[k].extent for k in dense[1:]) * min(t.settled().bits for t in types)
+        for loop in dense:
+            assembly.granules[loop] = align // math.gcd(align, row) if loop == dense[0] else 1
+
+
+def dense_rows(program: Program, target: Target) -> Iterator[tuple[int, ...]]:
+    """Runs of loops that end every buffer which has any of them, where all but the first span whole dimensions.
+
+    The unit can run through such a tile as through one row, so only that row needs padding.
+    """
+    band, memory = program.band, target.memory[target.vector.memory]
+    if program.matrix or band.recurrence or any(region.tensor.fractal for region in program.regions):
+        return
+    shapes = {buffer.dims for buffer in program.buffers}
+    widest = max(program.buffers, key=lambda buffer: len(buffer.dims))
+    bits = min(buffer.dtype.bits for buffer in program.buffers)
+    row = 1
+    for count in range(2, len(widest.dims) + 1):
+        loops = [_lone_loop(dim.span) for dim in widest.dims[-count:]]
+        if None in loops or len(set(loops)) < count:
+            return
+        run = tuple(k for k in loops if k is not None)
+        row *= band.loops[run[1]].extent
+        if row * bits % (8 * memory.align) == 0 or math.lcm(row * bits, 8 * memory.align) > 8 * memory.bytes:
+            return
+        for dims in (dims for dims in shapes if any(k in run for dim in dims for k in dim.span.loops)):
+            spans = [dim.span for dim in dims]
+            if (
+                list(map(_lone_loop, spans[-count:])) != loops
+                or any(k in run for span in spans[:-count] for k in span.loops)
+                or any(span.size != band.loops[span.loops[0]].extent for span in spans[1 - count :])
+            ):
+                return
+        yield run
+
+
+def _lone_loop(span: Span) -> int | None:
+    form = span.forms[0]
+    plain = len(span.forms) == len(span.loops) == 1 and isinstance(form, Affine) and form.plain is not None
+    return span.loops[0] if plain else None

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from autotile.memory.program import Program, Tiling
+from autotile.memory.lifetimes import with_copies
+from autotile.memory.program import Point, Program
 from autotile.targets.schema import Target
 
 _MAX_TRIES = 3000  # of the exact search, counted so that its answer is the same on every machine
@@ -20,27 +21,36 @@ class Block(NamedTuple):
     erase: int
 
 
-def place_buffers(program: Program, tiling: Tiling, target: Target) -> list[int] | None:
+def place_buffers(program: Program, point: Point, copies: Sequence[int], target: Target) -> list[int] | None:
     """The offset of each buffer, if all find room."""
     offsets: dict[int, int] = {}
-    for _, numbers, placed in _by_memory(program, tiling, target):
+    for _, placed in _by_memory(program, point, copies, target):
         if placed is None:
             return None
-        offsets |= zip(numbers, placed, strict=True)
+        offsets |= placed
     return [offsets[k] for k in range(len(offsets))]
 
 
-def crowded_memory(program: Program, tiling: Tiling, target: Target) -> str | None:
-    return next((name for name, _, placed in _by_memory(program, tiling, target) if placed is None), None)
+def crowded_memory(program: Program, point: Point, copies: Sequence[int], target: Target) -> str | None:
+    return next((name for name, placed in _by_memory(program, point, copies, target) if placed is None), None)
 
 
-def _by_memory(program: Program, tiling: Tiling, target: Target) -> Iterator[tuple[str, list[int], list[int] | None]]:
-    sizes = program.sizes(tiling)
+def _by_memory(
+    program: Program, point: Point, copies: Sequence[int], target: Target
+) -> Iterator[tuple[str, dict[int, int] | None]]:
+    sizes, (buffers, in_place) = program.sizes(point), with_copies(program, copies)
+    heads = list(range(len(buffers)))  # a result computed in place goes on in its operand's block
+    blocks = {k: Block(sizes[k] * b.copies, b.alloc, b.erase) for k, b in enumerate(buffers)}
+    for operation in in_place:
+        head = heads[operation.result] = heads[operation.operand]
+        blocks[head] = blocks[head]._replace(erase=blocks.pop(operation.result).erase)
     for name, memory in target.memory.items():
-        own = {
-            k: Block(sizes[k] * b.copies, b.alloc, b.erase) for k, b in enumerate(program.buffers) if b.memory == name
-        }
-        yield name, list(own), place(list(own.values()), memory.free)
+        own = [k for k in blocks if buffers[k].memory == name]
+        if (placed := place([blocks[k] for k in own], memory.free)) is None:
+            yield name, None
+        else:
+            offsets = dict(zip(own, placed, strict=True))
+            yield name, {k: offsets[head] for k, head in enumerate(heads) if head in offsets}
 
 
 def place(blocks: Sequence[Block], free: Sequence[range]) -> list[int] | None:

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from autotile.ir.dtypes import DType
-from autotile.ir.expr import Expr, Load
+from autotile.ir.affine import constant, iterator
+from autotile.ir.dtypes import DType, i32
+from autotile.ir.expr import Expr, Load, Op
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.regions import Box, Region
 from autotile.targets.schema import Path
 
-Tiling = tuple[tuple[int, ...], ...]  # per loop, its tile at each level, outermost first
+# A value for each variable of a band with n loops: n tuples of tiles, outermost level first; then n numbers of
+# parts, which matter only for `Program.shared` loops; then any that the solver adds.
+Point = tuple[tuple[int, ...], ...]
 
-SLOT = "slot"  # the operator that numbers the indices of a gather, by the loops that they depend on
+TileLoop = tuple[int, int]  # a loop of the band, and a level
+PART = -1  # the level above all tiles: the parts in which a loop is dealt to the cores
+
+SLOT = "slot"  # the operator that numbers the points of some loops within a tile. Its last operand is the level
 
 
 def ceil_div(a: Any, b: Any) -> Any:
@@ -27,6 +33,30 @@ def ceil_div(a: Any, b: Any) -> Any:
 
 def round_up(a: Any, multiple: int) -> Any:
     return ceil_div(a, multiple) * multiple
+
+
+def slot_of(loops: Iterable[int], level: int) -> Op:
+    return Op(SLOT, (*map(iterator, loops), constant(level)), i32)
+
+
+class Trips(Struct, frozen=True, cache_hash=True):
+    """The tiles of one level in one of the level above. With the variable `parts`, that above level 0 is a part."""
+
+    loop: int
+    level: int
+    extent: int
+    parts: int | None = None
+
+    @property
+    def variables(self) -> tuple[int, ...]:
+        return (self.loop,) if self.parts is None else (self.loop, self.parts)
+
+    def value(self, point: Any) -> Any:
+        """For `point[variable][level]`, integers or arrays."""
+        own, parts = point[self.loop], 1 if self.parts is None else point[self.parts][0]
+        if self.level > 0:
+            return ceil_div(own[self.level - 1], own[self.level])
+        return parts if self.level == PART else ceil_div(ceil_div(self.extent, own[0]), parts)
 
 
 class Dim(Struct, frozen=True, cache_hash=True):
@@ -44,6 +74,7 @@ class Dim(Struct, frozen=True, cache_hash=True):
 
 
 Shape = tuple[Dim, ...]
+Bursts = Literal["rows", "merged", "elements", "pieces", "blocks"]
 
 
 class Buffer(Struct, frozen=True):
@@ -53,12 +84,12 @@ class Buffer(Struct, frozen=True):
     dtype: DType
     box: Box  # a span for each dimension of the tensor
     dims: Shape  # those that are stored
+    transposed: bool = False  # they are the box's, reversed
+    packed: tuple[TileLoop, ...] = ()  # it holds a tile for each iteration of these
     copies: int = 1
-    alloc: int = 0
+    flexible: bool = False  # the solver may make do with one copy
+    alloc: int = 0  # with one copy; with more it lives throughout
     erase: int = 0
-
-    def shape(self, tiling: Tiling) -> list[int]:
-        return [int(dim.width(tiling)) for dim in self.dims]
 
 
 class Action(Struct, frozen=True):
@@ -85,7 +116,7 @@ class Step(Struct, frozen=True, kw_only=True):
     pipe: str
     buffers: tuple[str, ...]  # all that it touches
     slot: int
-    repeats: tuple[tuple[int, int], ...]  # the (loop, level) pairs around it, but those dealt to cores
+    around: frozenset[TileLoop]  # it runs for each iteration of these
     performs: Member | None = None  # the statement that takes effect here
 
 
@@ -95,11 +126,14 @@ class Move(Step, frozen=True, kw_only=True):
     path: Path
     dims: Shape
     dtype: DType
-    # How it falls into bursts: one a row, fewer where rows adjoin, one an element, or blocks at no cost.
-    bursts: Literal["rows", "merged", "elements", "blocks"]
+    # How it falls into bursts: one a row, fewer where rows adjoin, one an element, one for each aligned piece
+    # of a row, or blocks at no cost.
+    bursts: Bursts
     region: Region | None = None  # if the far end is DDR
     stores: bool = False
     routes: tuple[Route, ...] = ()  # a load from DDR has one only to gather by; it moves the region's box
+    hoisted: tuple[TileLoop, ...] = ()  # the loops that it is moved above, outermost first
+    combines: str | None = None  # a store of partial results: the reduction that joins them to those in DDR
 
 
 class Operation(Step, frozen=True, kw_only=True):
@@ -112,28 +146,87 @@ class Operation(Step, frozen=True, kw_only=True):
     action: Action | None = None  # none if its result stays in a register
 
 
+class Layout(Struct, frozen=True):
+    """The decisions that change which buffers a band has, or their shapes."""
+
+    cube: bool = True  # whether products go to the cube
+    levels: int = 1  # of a vector band
+    held: int = 0  # of those, the one at which reductions keep their results
+    dense: tuple[int, ...] = ()  # loops that form one row together. All but the first stay whole
+    merged: tuple[bool, bool] = (False, False)  # whether all the M loops form one side of the matrix; the N loops
+    bypass: frozenset[str] = frozenset()
+    transposed: frozenset[str] = frozenset()
+
+
+class InPlace(Struct, frozen=True):
+    """The operation of this step may write its result over an operand, if each has one copy."""
+
+    step: int
+    operand: int
+    result: int
+
+
 class Program(Struct, frozen=True):
     band: Band
+    layout: Layout
     levels: tuple[str, ...]
     cores: int
     granules: tuple[int, ...]
     matrix: tuple[int, int, int] | None  # the loops m, n and k, if the band runs on the cube
+    sides: tuple[tuple[int, ...], tuple[int, ...]]  # the loops that could form m, and n
     regions: tuple[Region, ...]
     flows: dict[str, list[str]]
     buffers: tuple[Buffer, ...]
     steps: tuple[Step, ...]
+    in_place: tuple[InPlace, ...]
     zeroed: dict[str, Member]  # the cube's accumulators, each with the statement that clears it
+    cleared: dict[str, float] = {}  # accumulators that start each part at this value, and not from DDR
+    shared: frozenset[int] = frozenset()  # loops dealt in parts. Others go tile by tile if parallel, else not at all
+
+    @property
+    def multiplied(self) -> tuple[int, ...]:
+        """The loops that one product instruction covers."""
+        merged = (k for side, on in zip(self.sides, self.layout.merged, strict=True) if on for k in side)
+        return tuple(dict.fromkeys([*(self.matrix or ()), *merged]))
 
     def whole_tile(self, loop: int) -> int:
         """The largest tile. The cube computes on padding too, so there it is the padded extent."""
         extent = self.band.loops[loop].extent
         return int(round_up(extent, self.granules[loop])) if self.matrix else extent
 
-    def sizes(self, tiling: Tiling) -> list[int]:
+    def levels_used(self, point: Point) -> int:
+        """An epilogue's level counts only if it is finer."""
+        coarse = self.matrix and all(tiles[-1] == tiles[1] for tiles in point[: len(self.band.loops)])
+        return 2 if coarse else len(self.levels)
+
+    def jobs(self) -> list[TileLoop]:
+        """The loops whose iterations are dealt to the cores, outermost first."""
+        dealt = (k for k in self.band.order if k in self.shared or self.band.loops[k].kind == "parallel")
+        return [(k, PART if k in self.shared else 0) for k in dealt]
+
+    def nested(self, loops: Iterable[TileLoop]) -> list[TileLoop]:
+        """As they lie within a job: level by level, in the band's order, but an inner reduction last."""
+        order, own = self.band.order, self.band.loops
+        return sorted(loops, key=lambda p: (p[1], p[1] and own[p[0]].kind == "reduced", order.index(p[0])))
+
+    def tiles(self, loop: int, level: int = 0) -> Trips:
+        """Whatever the parts."""
+        return Trips(loop, level, self.band.loops[loop].extent)
+
+    def trips(self, pair: TileLoop) -> Trips:
+        loop, level = pair
+        parts = len(self.band.loops) + loop if loop in self.shared and level <= 0 else None
+        return Trips(loop, level, self.band.loops[loop].extent, parts)
+
+    def counts(self, loops: Iterable[TileLoop], point: Point) -> dict[TileLoop, int]:
+        """The trips of those that have several."""
+        return {pair: count for pair in loops if (count := int(self.trips(pair).value(point))) > 1}
+
+    def shape(self, buffer: Buffer, point: Point) -> list[int]:
+        return [*self.counts(buffer.packed, point).values(), *(int(dim.width(point)) for dim in buffer.dims)]
+
+    def sizes(self, point: Point) -> list[int]:
         """The bytes of one copy of each buffer."""
-        elements = {dims: _elements(dims, tiling) for dims in {buffer.dims for buffer in self.buffers}}
-        return [elements[buffer.dims] * buffer.dtype.bits // 8 for buffer in self.buffers]
-
-
-def _elements(dims: Sequence[Dim], tiling: Tiling) -> int:
-    return math.prod(int(dim.width(tiling)) for dim in dims)
+        examples = {(buffer.dims, buffer.packed): buffer for buffer in self.buffers}
+        elements = {key: math.prod(self.shape(buffer, point)) for key, buffer in examples.items()}
+        return [elements[buffer.dims, buffer.packed] * buffer.dtype.bits // 8 for buffer in self.buffers]

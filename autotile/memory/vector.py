@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
 
-from autotile.ir.affine import ZERO, Affine, iterator
+from autotile.ir.affine import ZERO, Affine
 from autotile.ir.builder import unique
-from autotile.ir.dtypes import DType, i32, u8
+from autotile.ir.dtypes import DType, u8
 from autotile.ir.expr import Const, Expr, Load, Op, iterators
 from autotile.memory.assembly import Assembly, buffers_in
 from autotile.memory.granules import stored_spans
-from autotile.memory.program import SLOT, Action, Operation, Route
+from autotile.memory.program import Action, Operation, Route, TileLoop, slot_of
 from autotile.polyhedral.band import Member
 from autotile.polyhedral.dependences import Reference
 from autotile.polyhedral.footprint import Span
@@ -21,27 +21,38 @@ from autotile.targets.schema import DDR, exact
 
 
 class VectorLowering:
-    """`level` and `inner` say at which tile level it works, and which loops of that level enclose it."""
+    """Inside all reductions it works at the tile level `innermost`, and elsewhere at `held`."""
 
-    def __init__(self, assembly: Assembly, level: int = 0, inner: Sequence[int] = ()) -> None:
-        self.assembly, self.level, self.inner = assembly, level, inner
+    def __init__(self, assembly: Assembly, held: int, innermost: int, inner: Sequence[int] | None = None) -> None:
+        """`inner` are the loops that have tiles below level 0, if not all do."""
+        self.assembly, self.held, self.innermost, self.inner = assembly, held, innermost, inner
         self.unit = assembly.target.vector
         self.homes: dict[int, str] = {}  # buffers, by the id of their region
         self.written: dict[int, list[Route]] = defaultdict(list)
         self._temporaries: dict[str, int] = {}
 
+    def level(self, slot: int) -> int:
+        return self.innermost if slot == len(self.assembly.band.stepped) else self.held
+
+    def around(self, slot: int) -> frozenset[TileLoop]:
+        return self.assembly.around(slot, self.level(slot), self.inner)
+
+    def transposed(self, region: Region) -> bool:
+        return region.tensor.name in self.assembly.layout.transposed and not region.writes
+
     def home(self, region: Region, slot: int, gather: Sequence[Route] = ()) -> str:
         """The region's buffer, loaded before its first use if it must be."""
         if id(region) not in self.homes:
             assembly, tensor = self.assembly, region.tensor
-            name = assembly.buffer(tensor.name, tensor.name, self.unit.memory, tensor.dtype, region.box, self.level)
+            slot = slot if assembly.band.depth(slot) == region.depth else region.depth
+            place = (self.unit.memory, tensor.dtype, region.box, self.level(slot), self.transposed(region))
+            name = assembly.buffer(tensor.name, tensor.name, *place)
             self.homes[id(region)] = name
             flow = assembly.flows.setdefault(tensor.name, [self.unit.memory])
             if region.carried:
                 assembly.carried.add(name)
             if region.load is not None:
-                slot = slot if assembly.band.depth(slot) == region.depth else region.depth
-                assembly.move(name, region, False, slot, self.inner, "merged", gather)
+                assembly.move(name, region, False, slot, self.around(slot), "merged", gather)
                 if flow[0] == self.unit.memory:
                     flow.insert(0, DDR)
         return self.homes[id(region)]
@@ -51,7 +62,8 @@ class VectorLowering:
             return
         band, routes = self.assembly.band, self.written[id(region)]
         slot = slot if band.depth(slot) == region.depth else 2 * len(band.stepped) - region.depth
-        self.assembly.move(self.homes[id(region)], region, True, slot, self.inner, _store_bursts(region.store), routes)
+        bursts = _store_bursts(region.store)
+        self.assembly.move(self.homes[id(region)], region, True, slot, self.around(slot), bursts, routes)
         flow = self.assembly.flows[region.tensor.name]
         if flow[-1] == self.unit.memory:
             flow.append(DDR)
@@ -66,10 +78,10 @@ class VectorLowering:
             if last[id(region)] is member:
                 self.store(region, own)
 
-    def temporary(self, tensor: str, dtype: DType, box: Box) -> str:
+    def temporary(self, tensor: str, dtype: DType, box: Box, slot: int) -> str:
         count = self._temporaries[tensor] = self._temporaries.get(tensor, -1) + 1
         name = unique(f"{tensor}_tmp{count}", self.assembly.analysis.kernel.tensors)
-        return self.assembly.buffer(name, name, self.unit.memory, dtype, box, self.level)
+        return self.assembly.buffer(name, name, self.unit.memory, dtype, box, self.level(slot))
 
 
 def _store_bursts(box: Box) -> Literal["merged", "elements"]:
@@ -141,7 +153,8 @@ class StatementLowering:
         """Whether an operand is laid out across the direction in which the unit runs."""
         if not self.layout or not self.unit.repeat_bytes:
             return False
-        spans = stored_spans(self.operands[value].box)
+        region = self.operands[value]
+        spans = stored_spans(region.box[::-1] if self.lowering.transposed(region) else region.box)
         return self.layout[-1] in self._loops(value) and bool(spans) and self.layout[-1] not in spans[-1].loops
 
     def _route(self, region: Region, load: Load, guard: Expr | None = None) -> Route:
@@ -151,7 +164,7 @@ class StatementLowering:
             return Route(self.member, far, far)
         far = tuple(map(self._value, load.subscripts))
         near = tuple(
-            Op(SLOT, tuple(map(iterator, span.loops)), i32) if span.gathered else index
+            slot_of(span.loops, self.lowering.level(self.slot)) if span.gathered else index
             for span, index in zip(region.box, far, strict=True)
         )
         if near == far:  # the buffer holds the whole dimension, and moves as a box
@@ -194,13 +207,13 @@ class StatementLowering:
         if self.unit.repeat_bytes:
             own = [k for k in self.layout if k in loops and k not in self.member.serial]
             box = self.assembly.loop_box(own)
-            name = self.lowering.temporary(self.statement.write.tensor, value.dtype, box)
+            name = self.lowering.temporary(self.statement.write.tensor, value.dtype, box, self.slot)
             action = Action(self.member, Load(name, tuple(span.forms[0] for span in box), value.dtype), result)
         self._emit(op, operands, loops, value.dtype, action)
         return action.write if action else result
 
     def _emit(self, op: str, operands: Sequence[Expr], loops: set[int], dtype: DType, action: Action | None) -> None:
-        assembly, unit, level = self.assembly, self.unit, self.lowering.level
+        assembly, unit, level = self.assembly, self.unit, self.lowering.level(self.slot)
         tensors = [operand for operand in operands if isinstance(operand, Load | Op)]
         widest = max([dtype, *(operand.dtype.settled() for operand in operands)], key=lambda dtype: dtype.bits)
         default = unit.cycles["binary" if len(tensors) > 1 or op.startswith("row_") else "unary"]
@@ -208,7 +221,7 @@ class StatementLowering:
         touched = buffers_in([action.write, *tensors, *([action.guard] if action.guard else [])] if action else tensors)
         if op in unit.scratch:
             scratch = Span(unit.scratch[op], (ZERO,), (), ())
-            touched.append(self.lowering.temporary(self.statement.write.tensor, u8, (scratch,)))
+            touched.append(self.lowering.temporary(self.statement.write.tensor, u8, (scratch,), self.slot))
         serial = [k for k in self.layout if k in self.member.serial]
         box = assembly.loop_box([k for k in self.layout if k in loops and k not in serial])
         # A reduction along rows takes at least one repeat for each.
@@ -221,7 +234,7 @@ class StatementLowering:
                 pipe=unit.pipe,
                 buffers=tuple(touched),
                 slot=self.slot,
-                repeats=assembly.repeats(self.slot, self.lowering.inner),
+                around=self.lowering.around(self.slot),
                 performs=self.member if final else None,
                 dims=assembly.shape(box, level, unit.memory, widest, row_bytes),
                 start=exact(unit.start),

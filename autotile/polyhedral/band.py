@@ -21,6 +21,7 @@ class Loop(Struct, frozen=True):
     extent: int
     kind: Literal["parallel", "reduced", "sequential"]
     whole: str | None = None  # why the loop cannot be tiled
+    spilled: bool = False  # a reduction outside a parallel loop. Its tiles are parallel too, and combine in DDR
 
 
 class Member(Struct, frozen=True):

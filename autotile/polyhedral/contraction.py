@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -20,10 +22,12 @@ class Contraction(Struct, frozen=True):
     m: int
     n: int
     k: int
+    rows: tuple[int, ...]  # m, and the other loops that could be m
+    columns: tuple[int, ...]
 
 
 def contraction(statement: Statement, depth: int = 0) -> Contraction | None:
-    """Where several loops could play a part, the longest do. The `depth` outermost play none."""
+    """Of several loops that could play a part, the longest of unit stride do. The `depth` outermost play none."""
     product = _uncast(statement.value)
     if statement.reduction != "add" or not statement.rectangular or statement.guard:
         return None
@@ -40,29 +44,45 @@ def contraction(statement: Statement, depth: int = 0) -> Contraction | None:
         return None
     if not all(isinstance(s, Affine) for load in (a, b, result) for s in load.subscripts):
         return None
-    in_a, in_b, in_result = map(stepped_dimensions, (a, b, result))
-    if len(set(in_result.values())) < len(in_result) or None in in_result.values():
+    if not _one_to_one(statement):
         return None
+    in_a, in_b, in_result = ({k for k in iterators(load) if k >= depth} for load in (a, b, result))
+    rows, columns = (tuple(sorted(own & in_result - other)) for own, other in ((in_a, in_b), (in_b, in_a)))
 
-    def candidates(
-        first: dict[int, int | None], second: dict[int, int | None], absent: dict[int, int | None]
-    ) -> list[int]:
-        return [i for i in first if i >= depth and i not in absent and None not in (first[i], second.get(i))]
+    def merit(loops: tuple[int, ...]) -> tuple[bool, int, tuple[int, ...]]:
+        plain = all(is_matrix(load, loops) for load in (a, b, result))
+        return plain, math.prod(len(statement.ranges[k]) for k in loops), loops
 
-    triples = [
-        (m, n, k)
-        for m, n, k in itertools.product(
-            candidates(in_a, in_result, in_b),
-            candidates(in_b, in_result, in_a),
-            candidates(in_a, in_b, in_result),
-        )
-        if in_a[m] != in_a[k] and in_b[n] != in_b[k]
-    ]
+    triples = list(itertools.product(rows, columns, sorted(in_a & in_b - in_result)))
     if not triples:
         return None
-    ranges = statement.ranges
-    m, n, k = max(triples, key=lambda t: (len(ranges[t[0]]) * len(ranges[t[1]]) * len(ranges[t[2]]), t))
-    return Contraction(a, b, m, n, k) if (in_result[m] or 0) < (in_result[n] or 0) else Contraction(b, a, n, m, k)
+    m, n, k = max(triples, key=merit)
+    place = {i: dim for dim, index in enumerate(result.subscripts) for i in iterators(index)}
+    if place[m] <= place[n]:
+        return Contraction(a, b, m, n, k, rows, columns)
+    return Contraction(b, a, n, m, k, columns, rows)
+
+
+def is_matrix(load: Load, loops: Iterable[int]) -> bool:
+    """Whether those of the loops that it has each step by 1 through a dimension of their own."""
+    steps = stepped_dimensions(load)
+    dims = [steps[k] for k in loops if k in steps]
+    return None not in dims and len(set(dims)) == len(dims)
+
+
+def _one_to_one(statement: Statement) -> bool:
+    """Whether the written subscripts number the values of their loops, as the digits of a numeral do."""
+    seen: set[int] = set()
+    for index in statement.write.subscripts:
+        if not isinstance(index, Affine) or not index.linear or seen & index.iterators:
+            return False
+        seen |= index.iterators
+        reach = 0
+        for step, extent in sorted((abs(dict(index.terms)[k]), len(statement.ranges[k])) for k in index.iterators):
+            if step <= reach and extent > 1:
+                return False
+            reach += step * (extent - 1)
+    return True
 
 
 def looks_like_product(statement: Statement) -> bool:
@@ -95,13 +115,14 @@ def is_zero_fill(statement: Statement) -> bool:
 
 
 def written_box(statement: Statement) -> object:
-    """Equal for statements that write the same elements, each subscript being a constant or a loop of its own."""
-    indices = [index for index in statement.write.subscripts if isinstance(index, Affine)]
-    loops = [index.plain for index in indices if index.terms]
-    if len(indices) < len(statement.write.subscripts) or None in loops or len(set(loops)) < len(loops):
+    """Equal for statements that write the same elements, each of them for one value of the loops in its subscripts."""
+    if not _one_to_one(statement):
         return statement.name
-    ranges = [range(1) if index.plain is None else statement.ranges[index.plain] for index in indices]
-    return statement.write.tensor, [(r.start + i.const, len(r)) for r, i in zip(ranges, indices, strict=True)]
+    ranges, lattice = statement.ranges, []
+    for index in (index for index in statement.write.subscripts if isinstance(index, Affine)):
+        steps = sorted((dict(index.terms)[k], len(ranges[k])) for k in index.iterators if len(ranges[k]) != 1)
+        lattice.append((index.evaluate([r.start for r in ranges]), steps))
+    return statement.write.tensor, lattice
 
 
 def factors_of(value: Expr) -> list[Expr]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from itertools import chain, groupby
+from itertools import chain, groupby, pairwise
+from typing import Protocol
 
 from autotile.ir.builder import MAX_LOOPS
+from autotile.ir.kernel import Statement
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.contraction import written_box
 from autotile.polyhedral.dependences import Analysis, Dependence
@@ -16,11 +18,23 @@ from autotile.polyhedral.legality import acyclic_band
 from autotile.polyhedral.recurrence import recurrent_band
 
 _Piece = list[int]  # statements that are never parted
+Parting = list[list[_Piece]]  # runs of pieces, no two of which share a band
+
+_MAX_SEAMS = 8  # of one band
+
+
+class Unit(Protocol):
+    """What the target allows."""
+
+    def runs(self, band: Band) -> bool: ...
+
+    def spills(self, statements: Sequence[Statement], depth: int) -> bool: ...
 
 
 class Fusion:
-    def __init__(self, analysis: Analysis, runs_on_target: Callable[[Band], bool], order: Sequence[str] = ()) -> None:
-        self.analysis, self.runs_on_target, self.order = analysis, runs_on_target, order
+    def __init__(self, analysis: Analysis, unit: Unit, order: Sequence[str] = (), starts: Collection[str] = ()) -> None:
+        """Each statement named in `starts` begins a band."""
+        self.analysis, self.unit, self.order, self.starts = analysis, unit, order, starts
         self._incoming: dict[tuple[int, int], list[Dependence]] = defaultdict(list)  # by depth and sink
         self._distributed: dict[tuple[int, ...], list[Band]] = {}
 
@@ -42,14 +56,29 @@ class Fusion:
         bands = self._fuse(self._pieces(indices, depth), depth, _unconstrained)
         return bands if len(bands) > 1 else None
 
+    def seams(self, band: Band) -> list[Parting]:
+        """Ways to part a band's statements: at any one place where their loops change, and around every reduction."""
+        pieces = [] if band.recurrence else self._pieces([member.index for member in band.members], len(band.outer))
+        last = [band.member[piece[-1]] for piece in pieces]
+        loops = [[row is None for row in member.schedule] for member in last]
+        places = [n for n in range(1, len(last)) if loops[n] != loops[n - 1]]
+        around, written = [], set()
+        for n, member in enumerate(last):
+            continues = member.statement.reduction and member.statement.write.tensor in written
+            if n and (continues or last[n - 1].statement.reduction):
+                around.append(n)
+            written.add(member.statement.write.tensor)
+        choices = [(n,) for n in places[:: len(places) // (_MAX_SEAMS + 1) + 1]] + [tuple(around)] * bool(around)
+        return [_parted(pieces, choice) for choice in dict.fromkeys(choices)]
+
     def halve(self, band: Band) -> list[Band] | None:
         """For a band with more buffers than fit at any tile size."""
-        indices, depth = [member.index for member in band.members], len(band.outer)
-        pieces = self._pieces(indices, depth)
+        pieces = self._pieces([member.index for member in band.members], len(band.outer))
         half = len(pieces) // 2
-        if band.recurrence or not half:
-            return None
-        return self._fuse(pieces[:half], depth, _tileable) + self._fuse(pieces[half:], depth, _tileable)
+        return None if band.recurrence or not half else self.fuse(_parted(pieces, [half]), len(band.outer))
+
+    def fuse(self, parting: Parting, depth: int) -> list[Band]:
+        return [band for pieces in parting for band in self._fuse(pieces, depth, _tileable)]
 
     def _distribute(self, indices: Sequence[int], depth: int) -> list[Band]:
         key = (depth, *indices)
@@ -76,7 +105,11 @@ class Fusion:
             if cyclic:
                 bands += [recurrent_band(self.analysis, component, depth, self.order) for component in run]
             else:
-                bands += self._fuse(self._pieces([c[0] for c in run], depth), depth, _tileable)
+                pieces = self._pieces([c[0] for c in run], depth)
+                pinned = [
+                    n for n, own in enumerate(pieces) if n and any(statements[i].name in self.starts for i in own)
+                ]
+                bands += self.fuse(_parted(pieces, pinned), depth)
         self._distributed[key] = bands
         return bands
 
@@ -105,7 +138,7 @@ class Fusion:
 
         def attempt(start: int, count: int) -> Band | None:
             band = self._band(list(chain(*pieces[start : start + count])), depth, ())
-            return band if count == 1 or (acceptable(band) and self.runs_on_target(band)) else None
+            return band if count == 1 or (acceptable(band) and self.unit.runs(band)) else None
 
         bands: list[Band] = []
         start = 0
@@ -121,7 +154,12 @@ class Fusion:
     def _band(self, indices: list[int], depth: int, order: Sequence[str]) -> Band:
         inside = set(indices)
         dependences = [d for index in indices for d in self._incoming[depth, index] if d.source.statement in inside]
-        return acyclic_band(self.analysis, indices, depth, dependences, order)
+        spills = bool(order) and self.unit.spills([self.analysis.statements[index] for index in indices], depth)
+        return acyclic_band(self.analysis, indices, depth, dependences, order, spills)
+
+
+def _parted(pieces: list[_Piece], places: Sequence[int]) -> Parting:
+    return [pieces[start:stop] for start, stop in pairwise([0, *places, len(pieces)])]
 
 
 def _longest(most: int, attempt: Callable[[int], Band | None]) -> tuple[int, Band]:

@@ -13,16 +13,8 @@ from autotile.ir.affine import constant, iterator
 from autotile.ir.expr import iterators
 from autotile.polyhedral.alignment import align
 from autotile.polyhedral.band import Band, Loop, Member, outer_loops, reordered
-from autotile.polyhedral.dependences import Analysis, Dependence, Reference, reduced_iterators
-
-
-def covered_reads(analysis: Analysis, dependences: Sequence[Dependence]) -> set[Reference]:
-    """The reads all of whose elements are written first, through one of these dependences."""
-    return {
-        d.sink
-        for d in dependences
-        if d.kind == "flow" and analysis.access(d.source).exact and analysis.access(d.sink).exact and d.conflict.covers
-    }
+from autotile.polyhedral.dependences import Analysis, Dependence, reduced_iterators
+from autotile.polyhedral.repetition import unrepeatable, unsplittable
 
 
 def acyclic_band(
@@ -31,18 +23,22 @@ def acyclic_band(
     depth: int,
     dependences: Sequence[Dependence],
     pinned_order: Sequence[str] = (),
+    may_spill: bool = False,
+    matching: Sequence[int] = (),
 ) -> Band:
-    """`indices` are in a topological order of `dependences`."""
-    nest = _Nest(analysis, indices, depth, dependences)
+    """`indices` are in a topological order of `dependences`. Loops are matched in source order, or as given."""
+    nest = _Nest(analysis, indices, matching or sorted(indices), depth, dependences)
     order = reordered(nest.default_order(), nest.names, pinned_order)
     nest.check_dependences()
     nest.check_repeats()
-    nest.check_order(order)
+    nest.check_order(order, may_spill)
     stepped, slots = nest.find_slots(order)
 
     count = len(nest.names)
     loops = tuple(
-        Loop(name, r.start, len(r), "reduced" if k in nest.reduced else "parallel", nest.whole.get(k))
+        Loop(
+            name, r.start, len(r), "reduced" if k in nest.reduced else "parallel", nest.whole.get(k), k in nest.spilled
+        )
         for k, (name, r) in enumerate(zip(nest.names, nest.ranges, strict=True))
     )
     members = []
@@ -61,24 +57,29 @@ def acyclic_band(
 
 class _Nest:
     def __init__(
-        self, analysis: Analysis, indices: Sequence[int], depth: int, dependences: Sequence[Dependence]
+        self,
+        analysis: Analysis,
+        indices: Sequence[int],
+        matching: Sequence[int],
+        depth: int,
+        dependences: Sequence[Dependence],
     ) -> None:
         self.analysis, self.indices, self.dependences = analysis, indices, dependences
-        alignment = align([analysis.statements[index] for index in indices], depth)
+        alignment = align([analysis.statements[index] for index in matching], depth)
         self.names, self.ranges = alignment.names, alignment.ranges
-        self.loops = dict(zip(indices, alignment.loops, strict=True))
+        self.loops = dict(zip(matching, alignment.loops, strict=True))
         # Per statement, from each band loop of more than one iteration to the statement's iterator.
         self.uses = {
-            index: {loop: k for k, loop in own.items() if len(self.ranges[loop]) > 1}
-            for index, own in self.loops.items()
+            index: {loop: k for k, loop in self.loops[index].items() if len(self.ranges[loop]) > 1} for index in indices
         }
         self.reduces = {
             index: {own[k] for k in reduced_iterators(analysis.statements[index]) if k in own}
             for index, own in self.loops.items()
         }
         self.reduced = set().union(*self.reduces.values())
+        self.spilled: set[int] = set()
         self.whole: dict[int, str] = {}
-        widest = indices[alignment.widest]
+        widest = matching[alignment.widest]
         for loop, values in enumerate(self.ranges):
             if len(values) > 1 and loop not in self.uses[widest]:
                 self.whole[loop] = f"{analysis.statements[widest].name} is not inside it"
@@ -109,32 +110,25 @@ class _Nest:
 
     def check_repeats(self) -> None:
         """A statement outside a parallel loop runs in each of its tiles, and must give the same result."""
-        statements = self.analysis.statements
-        covered = covered_reads(self.analysis, self.dependences)
-        live_in, written_along = set(), defaultdict[str, set[int]](set)
-        for index in self.indices:
-            written_along[statements[index].write.tensor].update(self.uses[index])
-            for number, access in enumerate(statements[index].accesses):
-                if access.reads and (index, number) not in covered:
-                    live_in.add(access.tensor)
         parallel = {k for k, values in enumerate(self.ranges) if len(values) > 1} - self.reduced
-        for index in self.indices:
-            statement = statements[index]
-            for loop in parallel - self.uses[index].keys():
-                changes = any(loop in written_along[access.tensor] for access in statement.accesses)
-                if changes or statement.write.tensor in live_in:
-                    self.whole.setdefault(loop, f"{statement.name} cannot run again for each of its tiles")
+        for loop, reason in unrepeatable(self.analysis, self.uses, self.dependences, parallel):
+            self.whole.setdefault(loop, reason)
 
     def tiled(self, order: Sequence[int]) -> list[int]:
         return [k for k in order if k not in self.whole and len(self.ranges[k]) > 1]
 
-    def check_order(self, order: Sequence[int]) -> None:
-        """Partial results stay on chip, so nothing that indexes an accumulator is tiled inside its reduction."""
+    def check_order(self, order: Sequence[int], may_spill: bool) -> None:
+        """A reduction outside a loop that indexes its accumulator stays whole, unless it can go on through DDR."""
         tiled = self.tiled(order)
-        for place, loop in enumerate(tiled):
+        for place, loop in reversed(list(enumerate(tiled))):
             inner = [self.names[k] for k in tiled[place:] if k not in self.reduced]
             if loop in self.reduced and inner:
-                self.whole[loop] = f"it is a reduction, ordered outside {inner[0]}, and partial results stay on chip"
+                reason = "partial results stay on chip"
+                if may_spill and not (reason := unsplittable(self.analysis, self.uses, self.dependences, loop) or ""):
+                    self.reduced.remove(loop)
+                    self.spilled.add(loop)
+                else:
+                    self.whole[loop] = f"it is a reduction, ordered outside {inner[0]}, and {reason}"
         stepped: list[int] = []
         for loop in (k for k in self.tiled(order) if k in self.reduced):
             for index in (i for i in self.indices if loop in self.uses[i]):

@@ -15,7 +15,7 @@ from autotile.polyhedral.dependences import Analysis, Reference
 from autotile.polyhedral.footprint import Footprints, Span
 from autotile.polyhedral.graphs import Partition
 from autotile.polyhedral.halos import Form, join_neighbours, join_windows
-from autotile.polyhedral.legality import covered_reads
+from autotile.polyhedral.repetition import covered_reads
 
 Box = tuple[Span, ...]
 

@@ -1,7 +1,8 @@
 """The language of the model: sums of products of terms, with positive rational coefficients.
 
-A term is a whole number that depends on the tiles of a loop, or of a few loops that share a subscript.
-That one form is evaluated exactly here, over NumPy arrays in `tableau`, and as cuts in `scip`.
+A term is a whole number that depends on a few variables: the tiles of a loop or of loops that share a subscript,
+a number of parts, a number of copies. That one form is evaluated exactly here, over NumPy arrays in `tableau`,
+and as cuts in `scip`.
 """
 
 from __future__ import annotations
@@ -9,54 +10,32 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
 from msgspec import Struct
 
-from autotile.memory.program import Dim, Tiling, ceil_div
+from autotile.memory.program import Dim, Point, Trips
 
 
-class Term(Struct, frozen=True, cache_hash=True):
+class Term(Protocol):
     @property
-    def loops(self) -> tuple[int, ...]:
-        return ()
+    def variables(self) -> tuple[int, ...]: ...
 
-    def value(self, tiles: Any) -> Any:
-        """For `tiles[loop][level]`, integers or arrays."""
-        return 1
+    def value(self, point: Any) -> Any:
+        """For `point[variable][level]`, integers or arrays."""
 
 
-class OfLoop(Term, frozen=True):
-    loop: int
-
-    @property
-    def loops(self) -> tuple[int, ...]:
-        return (self.loop,)
-
-
-class OfDim(Term, frozen=True):
+class OfDim(Struct, frozen=True, cache_hash=True):
     dim: Dim
 
     @property
-    def loops(self) -> tuple[int, ...]:
+    def variables(self) -> tuple[int, ...]:
         return self.dim.span.loops
 
 
-class Trips(OfLoop, frozen=True):
-    """Tiles of this level in one of the level above, or in the extent."""
-
-    level: int
-    extent: int
-
-    def value(self, tiles: Any) -> Any:
-        own = tiles[self.loop]
-        return ceil_div(own[self.level - 1] if self.level else self.extent, own[self.level])
-
-
 class Width(OfDim, frozen=True):
-    def value(self, tiles: Any) -> Any:
-        return self.dim.width(tiles)
+    def value(self, point: Any) -> Any:
+        return self.dim.width(point)
 
 
 class Dense(OfDim, frozen=True):
@@ -64,8 +43,8 @@ class Dense(OfDim, frozen=True):
 
     wanted: bool
 
-    def value(self, tiles: Any) -> Any:
-        return ((self.dim.width(tiles) == self.dim.span.size) == self.wanted) * 1
+    def value(self, point: Any) -> Any:
+        return ((self.dim.width(point) == self.dim.span.size) == self.wanted) * 1
 
 
 class Ragged(OfDim, frozen=True):
@@ -76,72 +55,105 @@ class Ragged(OfDim, frozen=True):
     slow: int
     fast: int
 
-    def value(self, tiles: Any) -> Any:
-        row = self.dim.width(tiles) * self.bits
+    def value(self, point: Any) -> Any:
+        row = self.dim.width(point) * self.bits
         return self.fast + (self.slow - self.fast) * ((row % self.grid_bits != 0) & (self.grid_bits % row != 0))
 
 
-class Split(OfLoop, frozen=True):
-    """1 if the tile of this level is smaller than that above it, else 0."""
+class Several(Struct, frozen=True, cache_hash=True):
+    """1 if whether there are several trips equals `wanted`, else 0."""
 
-    level: int
-    extent: int
+    trips: Trips
+    wanted: bool = True
 
-    def value(self, tiles: Any) -> Any:
-        own = tiles[self.loop]
-        return (own[self.level] < (own[self.level - 1] if self.level else self.extent)) * 1
+    @property
+    def variables(self) -> tuple[int, ...]:
+        return self.trips.variables
+
+    def value(self, point: Any) -> Any:
+        return ((self.trips.value(point) > 1) == self.wanted) * 1
+
+
+class Single(Struct, frozen=True, cache_hash=True):
+    """1 if whether the variable says one copy equals `wanted`, else 0."""
+
+    variable: int
+    wanted: bool = True
+
+    @property
+    def variables(self) -> tuple[int, ...]:
+        return (self.variable,)
+
+    def value(self, point: Any) -> Any:
+        return ((point[self.variable][0] == 1) == self.wanted) * 1
 
 
 Monomial = tuple[int, ...]  # numbers of terms, ascending
 
 
 class Poly:
-    __slots__ = ("parts",)
+    """The coefficients share one denominator: Fractions would take most of the time of planning."""
 
-    def __init__(self, parts: Mapping[Monomial, Fraction] | None = None) -> None:
-        self.parts = parts or {}
+    __slots__ = ("denominator", "parts")
+
+    def __init__(self, parts: Mapping[Monomial, int] | None = None, denominator: int = 1) -> None:
+        self.parts, self.denominator = parts or {}, denominator
 
     def __add__(self, other: Poly | Fraction | int) -> Poly:
         return total([self, other if isinstance(other, Poly) else ONE * other])
 
     def __mul__(self, other: Poly | Fraction | int) -> Poly:
         if not isinstance(other, Poly):
-            return self if other == 1 else Poly({m: c * other for m, c in self.parts.items()} if other else {})
-        parts: dict[Monomial, Fraction] = {}
+            top, bottom = other.as_integer_ratio()
+            if top == bottom:
+                return self
+            return Poly({m: c * top for m, c in self.parts.items()} if top else {}, self.denominator * bottom)
+        if self is ONE or other is ONE:
+            return other if self is ONE else self
+        parts: dict[Monomial, int] = {}
         for a, x in self.parts.items():
             for b, y in other.parts.items():
-                monomial, c = tuple(sorted(a + b)), x if y == 1 else y if x == 1 else x * y
-                parts[monomial] = parts[monomial] + c if monomial in parts else c
-        return Poly(parts)
+                monomial = tuple(sorted(a + b))
+                parts[monomial] = parts.get(monomial, 0) + x * y
+        return Poly(parts, self.denominator * other.denominator)
 
-    def exact(self, values: Mapping[int, int] | list[int]) -> Fraction:
-        denominator = math.lcm(*(c.denominator for c in self.parts.values()))
-        numerator = 0
-        for monomial, c in self.parts.items():
-            numerator += math.prod([values[t] for t in monomial], start=c.numerator * (denominator // c.denominator))
-        return Fraction(numerator, denominator)
+    def __truediv__(self, other: Fraction | int) -> Poly:
+        top, bottom = other.as_integer_ratio()
+        return Poly({m: c * bottom for m, c in self.parts.items()}, self.denominator * top)
+
+    def scaled(self, values: Mapping[int, int]) -> int:
+        """The value times the denominator."""
+        return sum([math.prod([values[t] for t in monomial], start=c) for monomial, c in self.parts.items()])
+
+    def exact(self, values: Mapping[int, int]) -> Fraction:
+        return Fraction(self.scaled(values), self.denominator)
 
 
-ONE = Poly({(): Fraction(1)})
+ONE = Poly({(): 1})
 
 
 def total(polys: Iterable[Poly]) -> Poly:
-    parts: dict[Monomial, Fraction] = {}
+    polys = [poly for poly in polys if poly.parts]
+    if len(polys) == 1:
+        return polys[0]
+    denominator = math.lcm(*[poly.denominator for poly in polys])
+    parts: dict[Monomial, int] = {}
     for poly in polys:
+        scale = denominator // poly.denominator
         for monomial, c in poly.parts.items():
-            parts[monomial] = parts[monomial] + c if monomial in parts else c
-    return Poly(parts)
+            parts[monomial] = parts.get(monomial, 0) + c * scale
+    return Poly(parts, denominator)
 
 
 def product(polys: Iterable[Poly]) -> Poly:
     result = ONE
     for poly in polys:
-        result = poly if result is ONE else result * poly
+        result *= poly
     return result
 
 
 class Terms:
-    """Numbers the terms of one model. A term of loops whose tiles are settled becomes a constant."""
+    """Numbers the terms of one model. A term of variables that are settled becomes a constant."""
 
     def __init__(self, settled: Mapping[int, tuple[int, ...]]) -> None:
         self.settled = settled
@@ -149,18 +161,25 @@ class Terms:
         self._polys: dict[Term, Poly] = {}
 
     def __call__(self, term: Term) -> Poly:
-        if term not in self._polys:
-            if all(loop in self.settled for loop in term.loops):
-                self._polys[term] = ONE * int(term.value(self.settled))
+        if (poly := self._polys.get(term)) is None:
+            if all(variable in self.settled for variable in term.variables):
+                poly = ONE * int(term.value(self.settled))
             else:
-                self._polys[term] = Poly({(len(self.terms),): Fraction(1)})
+                poly = Poly({(len(self.terms),): 1})
                 self.terms.append(term)
-        return self._polys[term]
+            self._polys[term] = poly
+        return poly
 
-    def values(self, tiling: Tiling) -> list[int]:
-        return [int(term.value(tiling)) for term in self.terms]
+    def elements(self, dims: Iterable[Dim]) -> Poly:
+        return product([self(Width(dim)) for dim in dims])
 
-    def approximate(self, poly: Poly, tiles: Any) -> Any:
-        """In floating point, over arrays of tiles."""
-        values = {t: np.asarray(self.terms[t].value(tiles), float) for t in {t for m in poly.parts for t in m}}
-        return sum(math.prod((values[t] for t in m), start=float(c)) for m, c in poly.parts.items())
+
+class Values(dict[int, int]):
+    """Of the terms at one point, each worked out when it is first needed."""
+
+    def __init__(self, terms: Terms, point: Point) -> None:
+        self.terms, self.point = terms.terms, point
+
+    def __missing__(self, number: int) -> int:
+        value = self[number] = int(self.terms[number].value(self.point))
+        return value

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 
 from msgspec import Struct
 
-from autotile.memory.program import Move, Operation, Program, Shape, Step, ceil_div
+from autotile.memory.program import PART, Buffer, Move, Operation, Program, Step, TileLoop, ceil_div
+from autotile.memory.splitting import combined_loops
 from autotile.polyhedral.regions import Box
-from autotile.solve.algebra import ONE, Dense, Poly, Ragged, Terms, Trips, Width, product, total
+from autotile.solve.algebra import ONE, Dense, Poly, Ragged, Several, Terms, product, total
+from autotile.solve.copies import Copies
 from autotile.targets.schema import DDR, Target, exact
 
 
@@ -21,26 +23,34 @@ class Lane(Struct, frozen=True):
     name: str
     per_wave: Poly
     fixed: Poly
+    conditions: tuple[Poly, ...] = (ONE,)  # unless one of these holds, it only repeats another lane
 
 
 class _Time(Struct, frozen=True):
-    """Of one step, for one output tile."""
+    """Of one step, in one job."""
 
     busy: Poly
-    stalled: Poly  # waiting for data that missed the cache
-    on_bus: Poly  # of the whole chip
     latency: Poly  # for the first outermost tile alone
+    stalled: Poly = Poly()  # waiting for data that missed the cache
+    on_bus: Poly = Poly()  # of the whole chip, in all jobs
 
 
 class Cost:
-    """`cycles = max over lanes, plus common`. Waves are `ceil(tiles / cores)`."""
+    """`cycles = max over lanes, plus common`. Waves are `ceil(jobs / cores)`."""
 
-    def __init__(self, program: Program, target: Target, cores: int, terms: Terms) -> None:
-        self.program, self.target, self.cores, self.terms = program, target, cores, terms
+    def __init__(self, program: Program, target: Target, cores: int, terms: Terms, copies: Copies) -> None:
+        self.program, self.target, self.cores, self.terms, self.copies = program, target, cores, terms, copies
         self.loops = program.band.loops
         self.parallel = [k for k, loop in enumerate(self.loops) if loop.kind == "parallel"]
-        self.tiles = self._trips(tuple((k, 0) for k in self.parallel))
+        self._dealt = set(program.jobs())
+        self.jobs = product([terms(program.trips(pair)) for pair in program.jobs()])
         self._miss_share = self._missing()
+        self._parts = [
+            program.tiles(k) if self.loops[k].spilled else program.trips((k, PART)) for k in combined_loops(program)
+        ]
+        self._combines = _any([(terms(Several(own)), terms(Several(own, False))) for own in self._parts])
+        if any(own.level == PART for own in self._parts):
+            self._combines = ONE
 
         # Long kernels repeat a few kinds of step, so each kind is priced once.
         self._kinds = [_kind(step) for step in program.steps]
@@ -51,77 +61,69 @@ class Cost:
             by_pipe[step.pipe].append(number)
             if isinstance(step, Move) and step.path.bus:
                 by_bus[step.path.bus].append(number)
-        self.pipes = {pipe: self._sum(steps, "busy") + self._sum(steps, "stalled") for pipe, steps in by_pipe.items()}
+        busy = {pipe: self._sum(steps, "busy") for pipe, steps in by_pipe.items()}
+        self.pipes = {pipe: busy[pipe] + self._sum(steps, "stalled") for pipe, steps in by_pipe.items()}
 
         self.lanes = [Lane(pipe, load, Poly()) for pipe, load in self.pipes.items()]
-        self.lanes += [Lane(f"{bus} bus", Poly(), self._bus(steps)) for bus, steps in by_bus.items()]
+        self.lanes += [Lane(f"{bus} bus", Poly(), self._sum(steps, "on_bus")) for bus, steps in by_bus.items()]
         if DDR in target.bus_gbps:
-            self.lanes.append(Lane(f"{DDR} bandwidth", Poly(), ONE * (self._compulsory() / target.bus_rate(DDR))))
+            self.lanes.append(Lane(f"{DDR} bandwidth", Poly(), ONE * self.compulsory() / target.bus_rate(DDR)))
         self.lanes += self._turns()
-        everything = list(range(len(program.steps)))
+        meeting = self._combines * exact(target.barrier) * (cores > 1)
         self.common = Lane(
-            "fill and imperfect overlap",
-            self._sum(everything, "busy") * exact(target.overlap_loss),
-            self._sum(everything, "latency"),
+            "fill and imperfect overlap" + ", and joining the parts" * bool(meeting.parts),
+            total(busy.values()) * exact(target.overlap_loss),
+            self._sum(range(len(program.steps)), "latency") + meeting,
         )
 
-    def elements(self, dims: Shape) -> Poly:
-        return product(self.terms(Width(dim)) for dim in dims)
-
-    def rows(self, move: Move) -> Poly:
-        """The bursts of a transfer."""
-        dims = move.dims
-        if move.bursts == "blocks":
-            return Poly()
-        if move.bursts != "merged" or any(dim.span.gathered for dim in dims):
-            return self.elements(dims if move.bursts == "elements" or dims[-1].span.gathered else dims[:-1])
-        # A burst runs on through every dimension that is dense, and ends in the first that is not.
-        ends, dense = [], ONE
-        for place in range(len(dims) - 1, 0, -1):
-            ends.append(dense * self.terms(Dense(dims[place], False)) * self.elements(dims[:place]))
-            dense *= self.terms(Dense(dims[place], True))
-        return total([*ends, dense])
-
-    def _trips(self, repeats: tuple[tuple[int, int], ...]) -> Poly:
-        return product(self.terms(Trips(k, level, self.loops[k].extent)) for k, level in repeats)
+    def _trips(self, loops: Iterable[TileLoop]) -> Poly:
+        """In one job."""
+        return product([self.terms(self.program.trips(pair)) for pair in loops if pair not in self._dealt])
 
     def _time(self, step: Step) -> _Time:
-        trips, inner = self._trips(step.repeats), self._trips(tuple(r for r in step.repeats if r[1]))
+        trips = self._trips(step.around)
         if isinstance(step, Operation):
-            once = (self.elements(step.dims) * step.per_element + step.start) * self.elements(step.serial)
-            return _Time(once * trips, Poly(), Poly(), once * inner)
+            once = (self.terms.elements(step.dims) * step.per_element + step.start) * self.terms.elements(step.serial)
+            return _Time(once * trips, once * self._trips(pair for pair in step.around if pair[1]))
         assert isinstance(step, Move)
-        path = step.path
-        size = self.elements(step.dims) * Fraction(step.dtype.bits, 8)
-        rows = self.rows(step) if path.row or path.bus_row else Poly()
-        slow, pitch = ONE, Fraction(1)
-        if step.bursts != "blocks":
-            if (factor := exact(path.ragged_row)) > 1:
-                ragged = Ragged(step.dims[-1], step.dtype.bits, path.grid * 8, factor.numerator, factor.denominator)
-                slow = self.terms(ragged) * Fraction(1, factor.denominator)
-            row_bits = step.dims[-1].span.size * step.dtype.bits
-            if len(step.dims) > 1 and row_bits % (path.grid * 8) and (path.grid * 8) % row_bits:
-                pitch = exact(path.ragged_pitch)
-        starts = self.elements(tuple(dim for dim in step.dims if dim.span.gathered))  # one for each index
-        once = (rows * exact(path.row) + size * (1 / exact(path.rate))) * slow + starts * exact(path.start)
-        slow *= trips
-        stalled = size * slow * (self._miss_share / exact(path.miss_rate)) if path.miss_rate else Poly()
+        path, program = step.path, self.program
+        size = self.terms.elements(step.dims) * step.dtype.bits / 8
+        # Partial results are read and written again.
+        twice = self._combines + 1 if step.combines else ONE
+        slow = twice
+        if step.bursts != "blocks" and (factor := exact(path.ragged_row)) > 1:
+            ragged = Ragged(step.dims[-1], step.dtype.bits, path.grid * 8, factor.numerator, factor.denominator)
+            slow *= self.terms(ragged) / factor.denominator
+        ways = bursts(step, self.terms, self.target) if path.row or path.bus_row or path.ragged_pitch > 1 else []
+        rows = total([when * count for when, count, _ in ways])
+        starts = self.terms.elements(dim for dim in step.dims if dim.span.gathered and step.region)  # one an index
+        once = (rows * exact(path.row) + size / exact(path.rate)) * slow + starts * exact(path.start)
+        stalled = size * slow * trips * self._miss_share / exact(path.miss_rate) if path.miss_rate else Poly()
         on_bus = Poly()
         if path.bus:
-            on_bus = (size + rows * exact(path.bus_row)) * slow * (pitch / self.target.bus_rate(path.bus))
-        return _Time(once * trips, stalled, on_bus, Poly() if _feeds_unit(step) else once * inner)
+            grid, extra = path.grid * 8, exact(path.ragged_pitch) - 1
+            off_grid = [
+                when * (size + n * exact(path.bus_row)) for when, n, pitch in ways if pitch % grid and grid % pitch
+            ]
+            runs = [program.tiles(*pair) for pair in step.around]
+            runs += [program.trips((k, PART)) for k in program.shared if (k, 0) not in step.around]
+            on_bus = (size + rows * exact(path.bus_row) + total(off_grid) * extra) * slow
+            on_bus *= product(map(self.terms, runs)) / self.target.bus_rate(path.bus)
+        latency = Poly()
+        if not _feeds_unit(step):
+            latency = once * self._trips(pair for pair in step.around if pair[1] or pair in step.hoisted)
+        if step.combines and self.cores > 1:  # the parts of one result take turns
+            latency *= product(map(self.terms, self._parts))
+        return _Time(once * trips, latency, stalled, on_bus)
 
-    def _sum(self, steps: list[int], part: str) -> Poly:
+    def _sum(self, steps: Iterable[int], part: str) -> Poly:
         counts = Counter(self._kinds[number] for number in steps)
-        return total(getattr(self._times[kind], part) * count for kind, count in counts.items())
-
-    def _bus(self, steps: list[int]) -> Poly:
-        return self._sum(steps, "on_bus") * self.tiles
+        return total([getattr(self._times[kind], part) * count for kind, count in counts.items()])
 
     def _turns(self) -> Iterator[Lane]:
         """A buffer with one copy makes its transfers take turns with the pipe that works on it."""
         program, cube = self.program, self.target.cube
-        single = {buffer.name: buffer for buffer in program.buffers if buffer.copies == 1}
+        single = {buffer.name: buffer for buffer in program.buffers if buffer.copies == 1 or buffer.flexible}
         moves: dict[str, list[int]] = defaultdict(list)
         workers: dict[str, dict[str, None]] = defaultdict(dict)
         for number, step in enumerate(program.steps):
@@ -132,22 +134,44 @@ class Cost:
                     workers[name][step.pipe] = None
         feeders = dict.fromkeys(step.pipe for step in program.steps if _feeds_unit(step))
 
-        waits: dict[tuple[str, tuple[str, ...], str], list[int]] = defaultdict(list)
+        waits: dict[tuple[str, tuple[str, ...]], list[tuple[Buffer, int]]] = defaultdict(list)
         for name, numbers in moves.items():
-            memory = single[name].memory
             # The operand buffers are small, so what fills them stops too while the accumulator drains.
-            for worker in workers[name] | (feeders if cube and memory == cube.accumulator else {}):
-                others = [n for n in numbers if program.steps[n].pipe != worker]
-                if others:
-                    waits[worker, tuple(sorted({program.steps[n].pipe for n in others})), memory] += others
-        for worker, pipes, memory in waits:
-            numbers = [n for (w, p, _), more in waits.items() if w == worker and set(p) <= set(pipes) for n in more]
-            most = max((program.steps[n].repeats for n in waits[worker, pipes, memory]), key=len)
-            working = self.pipes[worker] + self._trips(most) * exact(self.target.memory[memory].handoff)
+            for worker in workers[name] | (feeders if cube and single[name].memory == cube.accumulator else {}):
+                if others := [n for n in numbers if program.steps[n].pipe != worker]:
+                    pipes = tuple(sorted({program.steps[n].pipe for n in others}))
+                    waits[worker, pipes] += [(single[name], n) for n in others]
+        for (worker, pipes), own in waits.items():
+            classes: dict[int | None, tuple[Poly, list[int]]] = {}
+            for buffer, n in (
+                wait for (w, p), more in waits.items() if w == worker and set(p) <= set(pipes) for wait in more
+            ):
+                classes.setdefault(self.copies.variable.get(buffer.name), (self.copies.single(buffer), []))[1].append(n)
+            moving, bus = (
+                total([when * total([self._sum(steps, part) for part in parts]) for when, steps in classes.values()])
+                for parts in (("busy", "stalled"), ("on_bus",))
+            )
+            working = self.pipes[worker] + self._handoffs(own)
             name = f"{worker} in turns with {' and '.join(pipes)}"
-            yield Lane(name, working + self._sum(numbers, "busy") + self._sum(numbers, "stalled"), Poly())
-            if (bus := self._bus(numbers)).parts:
-                yield Lane(f"{name}, at the rate of the bus", working, bus)
+            yield Lane(name, working + moving, Poly(), tuple(when for when, _ in classes.values()))
+            if bus.parts:
+                yield Lane(f"{name}, at the rate of the bus", working, bus, tuple(when for when, _ in classes.values()))
+
+    def _handoffs(self, waits: Sequence[tuple[Buffer, int]]) -> Poly:
+        """One a turn, as often as the innermost of these buffers that has a single copy is moved."""
+        turns: dict[object, tuple[Buffer, list[TileLoop]]] = {}
+        for buffer, number in waits:
+            if self.target.memory[buffer.memory].handoff:
+                loops = sorted(self.program.steps[number].around - set(buffer.packed))
+                turns[self.copies.variable.get(buffer.name), *loops] = buffer, loops
+        cycles, none_yet, seen = Poly(), ONE, set()
+        for buffer, loops in sorted(turns.values(), key=lambda turn: (-len(turn[1]), turn[0].flexible)):
+            if (variable := self.copies.variable.get(buffer.name)) not in seen:
+                seen.add(variable)
+                handoff = exact(self.target.memory[buffer.memory].handoff)
+                cycles += none_yet * self.copies.single(buffer) * self._trips(loops) * handoff
+                none_yet *= self.copies.single(buffer, False)
+        return cycles
 
     def _transfers(self) -> Iterator[tuple[Move, Box, int]]:
         for step in self.program.steps:
@@ -158,7 +182,7 @@ class Cost:
                     step.region.tensor.dtype.bits,
                 )
 
-    def _compulsory(self) -> Fraction:
+    def compulsory(self) -> Fraction:
         """The bytes of moving everything once."""
         whole = [loop.extent for loop in self.loops]
         return Fraction(sum(_volume(box, whole) * bits for _, box, bits in self._transfers()), 8)
@@ -177,6 +201,33 @@ class Cost:
         return min(Fraction(1), max(Fraction(self.cores, tiles), Fraction(first, tiles * every or 1)))
 
 
+def bursts(move: Move, terms: Terms, target: Target) -> list[tuple[Poly, Poly, int]]:
+    """The ways in which a transfer can fall into bursts: when, into how many, and how many bits apart in DDR."""
+    dims, bits = move.dims, move.dtype.bits
+    pitch = dims[-1].span.size * bits * (len(dims) > 1)
+    if move.bursts == "blocks":
+        return []
+    if move.bursts == "pieces":
+        assert target.cube
+        return [(ONE, terms.elements(dims) * bits / (8 * target.memory[target.cube.left].align), pitch)]
+    if move.bursts != "merged" or any(dim.span.gathered for dim in dims):
+        return [
+            (ONE, terms.elements(dims if move.bursts == "elements" or dims[-1].span.gathered else dims[:-1]), pitch)
+        ]
+    # A burst runs on through every dimension that is dense, and ends in the first that is not.
+    ways, dense = [], ONE
+    for place in range(len(dims) - 1, 0, -1):
+        bits *= dims[place].span.size
+        ways.append((dense * terms(Dense(dims[place], False)), terms.elements(dims[:place]), bits))
+        dense *= terms(Dense(dims[place], True))
+    return [*ways, (dense, ONE, 0)]
+
+
+def _any(conditions: Sequence[tuple[Poly, Poly]]) -> Poly:
+    """Each condition comes with its negation."""
+    return total([product([no for _, no in conditions[:place]]) * yes for place, (yes, _) in enumerate(conditions)])
+
+
 def _volume(box: Box, tiles: list[int]) -> int:
     loops = [k for span in box for k in span.loops]
     if len(set(loops)) < len(loops):  # a diagonal
@@ -191,6 +242,6 @@ def _feeds_unit(step: Step) -> bool:
 
 def _kind(step: Step) -> object:
     if isinstance(step, Move):
-        return id(step.path), step.dims, step.dtype, step.bursts, step.repeats
+        return id(step.path), step.dims, step.dtype, step.bursts, step.around, step.hoisted, step.combines
     assert isinstance(step, Operation)
-    return step.pipe, step.dims, step.serial, step.repeats, step.per_element.as_integer_ratio()
+    return step.pipe, step.dims, step.serial, step.around, step.per_element.as_integer_ratio()

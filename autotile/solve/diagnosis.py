@@ -5,58 +5,71 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 
 from msgspec import structs
 
 from autotile.ir.pins import TilePin
 from autotile.ir.timetable import BufferUsageTimetable
+from autotile.memory.lifetimes import with_copies
 from autotile.memory.placement import crowded_memory
-from autotile.memory.program import Tiling
-from autotile.solve.model import Model, Pinned
-from autotile.solve.space import least_tilings
+from autotile.memory.program import Point
+from autotile.solve.model import Limit, Model
+from autotile.solve.space import least_points
 
 _MAX_LISTED = 12
 
 
-def diagnose(model: Model, pinned: Pinned, several: bool) -> str:
-    """`model` is free of the user's pins. `several` is whether the kernel has other bands."""
-    options = least_tilings(model.program, pinned)
-    tiling = next((t for t in options if not (limit := model.broken(t)) or limit.kind != "rule"), options[0])
+def diagnose(model: Model, has_pins: bool, several: bool) -> str:
+    """`several` is whether the kernel has other bands."""
+    options = least_points(model)
+    point = next((p for p in options if all(limit.kind != "partial sums" for limit, _ in model.broken(p))), options[0])
     names = [member.statement.name for member in model.program.band.members]
     band = f" in the band of {' '.join(names) if len(names) < 5 else f'{names[0]} to {names[-1]}'}" * several
-    tiles = " ".join(f"{loop.name}={','.join(map(str, t))}" for loop, t in zip(model.loops, tiling, strict=True))
-    has_pins = list(pinned) != list(model.pinned)
-    headline, *details = _cause(model, tiling)
+    levels = model.program.levels_used(point)
+    tiles = " ".join(
+        f"{loop.name}={','.join(map(str, t[:levels]))}" for loop, t in zip(model.loops, point, strict=False)
+    )
+    headline, *details = _cause(model, point)
     lines = [f"nothing fits{band}: {headline}"]
     lines.append(f"  at the smallest tiles{' that the pins allow' * has_pins}: {tiles or 'there is no loop'}")
     lines += details
     lines += [f"  {loop.name} stays whole because {loop.whole}" for loop in model.loops if loop.whole]
-    if tiling != options[0]:
+    if point != options[0]:
         lines.append("  the reduction stays whole because another loop's two tiles differ")
     if several and has_pins:
         lines.append("  a pin holds in every band that has its loop; BAND.LOOP pins one band")
     return "\n".join(lines)
 
 
-def _cause(model: Model, tiling: Tiling) -> Iterator[str]:
-    """A headline, then details."""
-    program, limit = model.program, model.broken(tiling)
-    if limit and limit.kind == "rule":
-        outer, inner = program.levels
-        yield (
+def breach(model: Model, limit: Limit, value: Fraction) -> str:
+    """What is wrong where a limit has this value."""
+    if limit.kind == "partial sums":
+        outer, inner = model.program.levels[:2]
+        return (
             f"while the reduction is split in {outer}, every other loop needs equal {outer} and {inner} tiles, "
             "since partial sums stay in the accumulator"
         )
+    if limit.kind == "instruction":
+        return f"{math.ceil(value)} {limit.name}, and an instruction takes {limit.bound}"
+    if limit.kind == "structure":
+        return "a pinned hoist needs several tiles of a loop within each part, and the other pins leave one"
+    return f"{limit.name} needs {math.ceil(value)} B and has {limit.bound} B"
+
+
+def _cause(model: Model, point: Point) -> Iterator[str]:
+    """A headline, then details."""
+    program, copies = model.program, model.copies.at(point)
+    limit, value = min(model.broken(point), key=lambda own: own[0].kind == "structure", default=(None, Fraction()))
+    if limit and limit.kind != "capacity":
+        yield breach(model, limit, value)
         return
-    if limit and limit.kind == "instruction":
-        yield f"{limit.poly.exact(model.terms.values(tiling))} {limit.name}, and an instruction takes {limit.bound}"
-        return
-    name = limit.name if limit else crowded_memory(program, tiling, model.target)
+    name = limit.name if limit else crowded_memory(program, point, copies, model.target)
     if name is None:
         yield "the search found no tiling that it could place"
         return
     memory = model.target.memory[name]
-    sized = zip(program.buffers, program.sizes(tiling), strict=True)
+    sized = zip(with_copies(program, copies)[0], program.sizes(point), strict=True)
     own = {buffer.name: (buffer, size) for buffer, size in sized if buffer.memory == name}
     table = BufferUsageTimetable((b.name, name, size * b.copies, b.alloc, b.erase) for b, size in own.values())
     need, room = table.peak[name], sum(map(len, memory.free))
@@ -66,8 +79,8 @@ def _cause(model: Model, tiling: Tiling) -> Iterator[str]:
     live = sorted((own[n] for n in table.live(name, table.peak_step[name])), key=lambda item: -item[0].copies * item[1])
     yield f"  live in {name} at the peak:"
     for buffer, size in live[:_MAX_LISTED]:
-        copies = f"{buffer.copies} {'copy' if buffer.copies == 1 else 'copies'}"
-        yield f"    {buffer.name} {buffer.dtype}{buffer.shape(tiling)}: {copies} of {size} B"
+        count = f"{buffer.copies} {'copy' if buffer.copies == 1 else 'copies'}"
+        yield f"    {buffer.name} {buffer.dtype}{program.shape(buffer, point)}: {count} of {size} B"
     if len(live) > _MAX_LISTED:
         yield f"    and {len(live) - _MAX_LISTED} more"
     if sum(size for _, size in live) <= room < need:

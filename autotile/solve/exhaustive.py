@@ -1,35 +1,50 @@
-"""The oracle: every candidate tiling is evaluated, and nothing is pruned."""
+"""The oracle: every candidate of every loop is tried with every other."""
 
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
 
 from autotile.solve.pool import Pool
-from autotile.solve.space import tiling_of
-from autotile.solve.tableau import Tableau
+from autotile.solve.space import Floats, Ints
+from autotile.solve.tableau import Factor, Tableau
 
-_SLICE = 1 << 15  # tilings evaluated at once
+_SLICE = 1 << 13  # points evaluated at once
 
 
 def enumerate_all(tableau: Tableau, pool: Pool) -> None:
-    """The two largest groups form a grid, which is evaluated for each choice of the others."""
-    sizes = [len(group) for group in tableau.groups]
-    if len(sizes) < 2:
-        cycles = tableau.cycles(tableau.weights(None, [0]), *tableau.factors)
-        pool.offer_all(cycles, lambda at: tiling_of(tableau.groups, at[: len(sizes)]))
-        return
-    a, b = sorted(range(len(sizes)), key=sizes.__getitem__)[-2:]
-    height = max(_SLICE // sizes[b], 1)
-    choices = [
-        range(0, size, height) if place == a else range(1 if place == b else size) for place, size in enumerate(sizes)
-    ]
-    for corner in itertools.product(*choices):
-        first = tableau.factors[a][:, corner[a] : corner[a] + height]
-        cycles = tableau.cycles(tableau.weights(corner, (a, b)), first, tableau.factors[b])
+    """A tiling's copies are enumerated unless it would lose even with the speed of several in the space of one."""
+    sizes, factors = tableau.sizes, tableau.factors
+    first_copies = 2 * len(tableau.model.loops)
+    copies = [place for place in range(len(sizes)) if min(tableau.groups[place].columns) >= first_copies]
+    loops = sorted((place for place in range(len(sizes)) if place not in copies), key=sizes.__getitem__)
+    hopeful = math.prod([factors[place].least(sizes[place]).at([0]) for place in copies], start=tableau.ones())
+    shape = [sizes[place] for place in loops[:-1]]
+    last = factors[loops[-1]].at(slice(None)) if loops else tableau.ones()
+    count, step = math.prod(shape), max(_SLICE // last.shape[1], 1)
+    for start in range(0, count, step):
+        heads = np.unravel_index(np.arange(start, min(start + step, count)), shape) if shape else ()
+        others = math.prod([factors[place].at(own) for place, own in zip(loops, heads, strict=False)], start=hopeful)
+        values = (tableau.rows[:, None, :] * others.T).reshape(-1, len(last)) @ last
+        bounds = tableau.combined(values.reshape(len(tableau.rows), -1))
+        for found in _cheapest_first(bounds, pool, tableau):
+            head, own = np.divmod(found, last.shape[1])
+            tiles = dict(zip(loops, [*(column[head] for column in heads), own], strict=False))
+            grid = np.indices([len(found), *(sizes[place] for place in copies)]).reshape(len(copies) + 1, -1)
+            choices = [tiles[p][grid[0]] if p in tiles else grid[1 + copies.index(p)] for p in range(len(sizes))]
+            monomials = math.prod(
+                itertools.starmap(Factor.at, zip(factors, choices, strict=True)), start=tableau.ones()
+            )
+            pool.offer_all(tableau, tableau.figures(monomials), choices)
 
-        def tiling(at: tuple[int, ...], corner: tuple[int, ...] = corner) -> tuple[tuple[int, ...], ...]:
-            point = list(corner)
-            point[a], point[b] = corner[a] + at[0], at[1]
-            return tiling_of(tableau.groups, point)
 
-        pool.offer_all(cycles, tiling)
+def _cheapest_first(bounds: Floats, pool: Pool, tableau: Tableau) -> Iterator[Ints]:
+    """In batches, for as long as they may matter."""
+    left = np.flatnonzero(bounds <= pool.limit(tableau.model, tableau.goal))
+    left = left[np.argsort(bounds[left], kind="stable")]
+    for start in range(0, len(left), 64):
+        if bounds[left[start]] <= pool.limit(tableau.model, tableau.goal):
+            yield left[start : start + 64]

@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from autotile.memory.program import Move, Shape, Tiling, ceil_div
+from autotile.memory.program import Move, Point, Shape, ceil_div
 from autotile.solve.model import Model
+from autotile.solve.space import completed
 
 _MAX_SCAN = 1 << 18
 # AKG's own constants: elements worth a core, and elements below which a tile is not shrunk for more cores.
@@ -35,21 +36,21 @@ class _Axis(Struct):
     block: int = 1  # a smaller remainder is not accepted
 
 
-def greedy_tiling(model: Model) -> Tiling | None:
+def greedy_point(model: Model) -> Point | None:
     """As AKG does after an overflow in a later pass, a tiling that cannot be placed is retried with less room."""
     for retry in range(24):
-        tiling = _Traversal(model, 0.5 * 0.8**retry).run()
-        if model.place(tiling) is not None:
-            return tiling
+        point = completed(model, _Traversal(model, 0.5 * 0.8**retry).run(), thrifty=False)
+        if model.place(point) is not None:
+            return point
     return None
 
 
 class _Traversal:
     def __init__(self, model: Model, share: float) -> None:
         self.model, self.program, self.share = model, model.program, share
-        self.loops = model.loops
+        self.loops, self.pinned = model.loops, model.structure.tiles
         self.axes = [self._axis(loop) for loop in self._order()]
-        self.tiles = [[pin or self.program.whole_tile(k) for pin in pins] for k, pins in enumerate(model.pinned)]
+        self.tiles = [[pin or self.program.whole_tile(k) for pin in pins] for k, pins in enumerate(self.pinned)]
         self.bits: dict[str, Counter[Shape]] = {name: Counter() for name in model.target.memory}
         reduced = {
             a.tensor for m in self.program.band.members if m.statement.reduction for a in m.statement.accesses[:-1]
@@ -58,22 +59,29 @@ class _Traversal:
             doubled = buffer.tensor in reduced and not self.program.matrix
             self.bits[buffer.memory][buffer.dims] += buffer.dtype.bits * (1 + doubled)
 
-    def run(self) -> Tiling:
+    def run(self) -> Point:
+        """AKG has no more levels than the cube's two, so any further tile is as that above it."""
+        self._search()
+        for tiles, pins in zip(self.tiles, self.pinned, strict=True):
+            for level in range(1 + bool(self.program.matrix), len(tiles)):
+                tiles[level] = pins[level] or tiles[level - 1]
+        return tuple(map(tuple, self.tiles))
+
+    def _search(self) -> None:
         cube, vector = self.model.target.cube, self.model.target.vector.memory
         if not self.program.matrix or not cube:
             self._traverse(0, [vector], [])
-            return tuple(map(tuple, self.tiles))
-        for k, pins in enumerate(self.model.pinned):
+            return
+        for k, pins in enumerate(self.pinned):
             if k not in self.program.matrix:
                 self.tiles[k][0] = pins[0] or 1
         self._traverse(0, [cube.staging], [vector])
-        for tiles, pins in zip(self.tiles, self.model.pinned, strict=True):
+        for tiles, pins in zip(self.tiles, self.pinned, strict=True):
             tiles[1] = pins[1] or tiles[0]
         self._traverse(1, [cube.left, cube.right, cube.accumulator], [])
         if any(loop.kind == "reduced" and t[0] < loop.extent for loop, t in zip(self.loops, self.tiles, strict=True)):
-            for loop, tiles, pins in zip(self.loops, self.tiles, self.model.pinned, strict=True):
+            for loop, tiles, pins in zip(self.loops, self.tiles, self.pinned, strict=True):
                 tiles[0] = pins[0] or tiles[loop.kind == "parallel"]
-        return tuple(map(tuple, self.tiles))
 
     def _axis(self, loop: int) -> _Axis:
         program, target = self.program, self.model.target
@@ -129,7 +137,7 @@ class _Traversal:
                 self.program.granules[k] if self.program.matrix else 1,
             )
             tile = sizes * axis.unit if k == axis.loop else own[level]
-            tiles.append([ceil_div(whole // granule, whole // tile) * granule] * 2)
+            tiles.append([ceil_div(whole // granule, whole // tile) * granule] * len(own))
         fits = np.ones(np.shape(sizes), bool)
         for name in memories:
             bits = sum(
@@ -140,11 +148,11 @@ class _Traversal:
 
     def _traverse(self, level: int, memories: Sequence[str], stopping: Sequence[str]) -> None:
         for place, axis in enumerate(self.axes):
-            pins, tiles = self.model.pinned[axis.loop], self.tiles[axis.loop]
+            pins, tiles = self.pinned[axis.loop], self.tiles[axis.loop]
             if pins[level]:
                 continue
             most = tiles[level] // axis.unit
-            least = min(max(axis.minimum, (pins[-1] or 0) // axis.unit), most)
+            least = min(max(axis.minimum, max(pin or 0 for pin in pins) // axis.unit), most)
             tiles[level] = least * axis.unit
             if not self._fits(level, memories, axis, least):
                 continue

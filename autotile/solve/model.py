@@ -1,101 +1,125 @@
-"""One band's optimisation problem: what may be chosen, what it costs, and what must hold."""
+"""One band's optimisation problem, for one structure: what may be chosen, what it costs, and what must hold."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
 
-from autotile.ir.timetable import BufferUsageTimetable
 from autotile.memory.placement import place_buffers
-from autotile.memory.program import Move, Operation, Program, Shape, Tiling, ceil_div
-from autotile.solve.algebra import Poly, Split, Terms, Width, total
-from autotile.solve.cost import Cost
+from autotile.memory.program import Move, Operation, Point, Program, ceil_div
+from autotile.solve.algebra import Poly, Several, Terms, Values, Width, total
+from autotile.solve.copies import Copies
+from autotile.solve.cost import Cost, bursts
+from autotile.solve.traffic import traffic
 from autotile.targets.schema import Target, exact
 
-Pinned = Sequence[tuple[int | None, ...]]  # per loop and level: the tile, or None if it is free
+Goal = Literal["cycles", "traffic"]
+
+Pinned = Sequence[tuple[int | None, ...]]  # per loop and level: the tile, SAME, or None if it is free
+SAME = 0  # as the tile of the level above
+
+
+class Structure(Struct, frozen=True):
+    """A program, with its order, hoists and layout, and the values that are open to its variables."""
+
+    program: Program
+    tiles: Pinned
+    parts: dict[int, range] = {}  # of each shared loop
+    divided: frozenset[int] = frozenset()  # loops whose tiles must divide
+    forbidden: tuple[Several, ...] = ()
 
 
 class Limit(Struct, frozen=True):
     """`poly <= bound`."""
 
-    kind: Literal["capacity", "instruction", "rule"]
+    kind: Literal["capacity", "instruction", "partial sums", "structure"]
     name: str
     poly: Poly
     bound: int
 
 
 class Model:
-    def __init__(self, program: Program, target: Target, pinned: Pinned, cores: int | None, first: bool) -> None:
+    def __init__(self, structure: Structure, target: Target, cores: int | None, first: bool) -> None:
         """`first` is whether the band starts the kernel, and so waits for no other."""
-        self.program, self.target, self.pinned = program, target, pinned
-        self.loops = program.band.loops
-        self.cores = min(program.cores, cores or program.cores)
-        settled = {k: tuple(t or 0 for t in tiles) for k, tiles in enumerate(pinned) if all(tiles)}
+        self.structure, self.program, self.target = structure, structure.program, target
+        self.loops = self.program.band.loops
+        self.cores = min(self.program.cores, cores or self.program.cores)
+        settled = {k: tuple(t or 0 for t in tiles) for k, tiles in enumerate(structure.tiles) if all(tiles)}
+        settled |= {len(self.loops) + k: (parts[0],) for k, parts in structure.parts.items() if len(parts) == 1}
         self.terms = Terms(settled)
-        self.cost = Cost(program, target, self.cores, self.terms)
-        self.limits = [*self._gemm_rule(), *self._capacities(), *self._instructions()]
-        self.runs = math.prod(loop.extent for loop in program.band.outer)
+        self.copies = Copies(self.program, self.terms)
+        self.runs = math.prod(loop.extent for loop in self.program.band.outer)
         self.barrier = exact(target.barrier) * (self.runs - first)
 
-    def waves(self, values: list[int]) -> int:
-        return int(ceil_div(int(self.cost.tiles.exact(values)), self.cores))
+    @cached_property
+    def cost(self) -> Cost:
+        return Cost(self.program, self.target, self.cores, self.terms, self.copies)
 
-    def lane_cycles(self, values: list[int]) -> list[Fraction]:
+    @cached_property
+    def traffic(self) -> Poly:
+        return traffic(self.program, self.terms)
+
+    @cached_property
+    def limits(self) -> list[Limit]:
+        unwanted = [Limit("structure", "", self.terms(term), 0) for term in self.structure.forbidden]
+        return [*self._gemm_rule(), *unwanted, *self._capacities(), *self._instructions()]
+
+    def jobs(self, point: Point) -> int:
+        return math.prod(self.program.counts(self.program.jobs(), point).values())
+
+    def lane_cycles(self, point: Point) -> list[Fraction]:
         """Of each lane for one run of the band, and last of what is common to all."""
-        waves = self.waves(values)
+        values, waves = Values(self.terms, point), ceil_div(self.jobs(point), self.cores)
         return [
-            waves * lane.per_wave.exact(values) + lane.fixed.exact(values)
+            Fraction(
+                waves * lane.per_wave.scaled(values) * lane.fixed.denominator
+                + lane.fixed.scaled(values) * lane.per_wave.denominator,
+                lane.fixed.denominator * lane.per_wave.denominator,
+            )
             for lane in (*self.cost.lanes, self.cost.common)
         ]
 
-    def cycles(self, tiling: Tiling) -> int:
-        *lanes, common = self.lane_cycles(self.terms.values(tiling))
+    def cycles(self, point: Point) -> int:
+        *lanes, common = self.lane_cycles(point)
         return math.ceil((max(lanes) + common) * self.runs + self.barrier)
 
-    def broken(self, tiling: Tiling) -> Limit | None:
-        """The first limit that a tiling breaks."""
-        values = self.terms.values(tiling)
-        return next((limit for limit in self.limits if limit.poly.exact(values) > limit.bound), None)
+    def ddr_bytes(self, point: Point) -> int:
+        return math.ceil(self.traffic.exact(Values(self.terms, point)))
 
-    def place(self, tiling: Tiling) -> list[int] | None:
-        """The offsets of the buffers, if the tiling fits."""
-        return None if self.broken(tiling) else place_buffers(self.program, tiling, self.target)
+    def broken(self, point: Point) -> Iterator[tuple[Limit, Fraction]]:
+        """The limits that a point breaks, each with the value that it has there."""
+        values = Values(self.terms, point)
+        for limit in self.limits:
+            if limit.poly.scaled(values) > limit.bound * limit.poly.denominator:
+                yield limit, limit.poly.exact(values)
+
+    def place(self, point: Point) -> list[int] | None:
+        """The offsets of the buffers, if the point fits."""
+        return (
+            None if any(self.broken(point)) else place_buffers(self.program, point, self.copies.at(point), self.target)
+        )
 
     def _gemm_rule(self) -> Iterator[Limit]:
         """While a reduction is split at the outer level, its partial sums stay in the accumulator."""
         if self.program.matrix:
             splits = {"reduced": Poly(), "parallel": Poly()}
             for k, loop in enumerate(self.loops):
-                splits[loop.kind] += self.terms(Split(k, int(loop.kind == "parallel"), loop.extent))
-            yield Limit("rule", "partial sums", splits["reduced"] * splits["parallel"], 0)
+                splits[loop.kind] += self.terms(Several(self.program.tiles(k, int(loop.kind == "parallel"))))
+            yield Limit("partial sums", "", splits["reduced"] * splits["parallel"], 0)
 
     def _capacities(self) -> Iterator[Limit]:
-        """One for each set of buffers that are live together, and that no other set contains."""
-        buffers = {buffer.name: buffer for buffer in self.program.buffers}
-        table = BufferUsageTimetable((b.name, b.memory, 0, b.alloc, b.erase) for b in buffers.values())
-        for name, memory in self.target.memory.items():
-            live: Counter[Shape] = Counter()  # bits for each element of a shape
-            peaks: list[Counter[Shape]] = []
-            rising = False
-            for event in (e for e in table.events if buffers[e.name].memory == name):
-                buffer = buffers[event.name]
-                if rising and event.kind == "erase" and not any(live <= peak for peak in peaks):
-                    peaks = [peak for peak in peaks if not peak <= live] + [+live]
-                rising = event.kind == "alloc"
-                live[buffer.dims] += buffer.dtype.bits * buffer.copies * (1 if rising else -1)
-            rooms = [len(room) for room in memory.free]
-            for peak in peaks:
-                need = total(self.cost.elements(dims) * Fraction(bits, 8) for dims, bits in peak.items())
-                yield Limit("capacity", name, need, sum(rooms))
+        for name in dict.fromkeys(buffer.memory for buffer in self.program.buffers):
+            rooms = [len(room) for room in self.target.memory[name].free]
+            yield from (Limit("capacity", name, bits / 8, sum(rooms)) for bits in self.copies.peaks(name))
             if len(rooms) > 1:  # no buffer can straddle a reserved range
-                sizes = dict.fromkeys((b.dims, b.dtype.bits * b.copies) for b in buffers.values() if b.memory == name)
-                for dims, bits in sizes:
-                    yield Limit("capacity", name, self.cost.elements(dims) * Fraction(bits, 8), max(rooms))
+                own = (buffer for buffer in self.program.buffers if buffer.memory == name)
+                kinds = {(b.dims, b.packed, b.dtype, b.copies, self.copies.variable.get(b.name)): b for b in own}
+                yield from (Limit("capacity", name, self.copies.bits(b) / 8, max(rooms)) for b in kinds.values())
 
     def _instructions(self) -> Iterator[Limit]:
         cube, seen = self.target.cube, set[object]()
@@ -105,25 +129,13 @@ class Model:
                 if (key := (id(path), step.dims, step.dtype, step.bursts)) not in seen:
                     seen.add(key)
                     if path.max_rows and not any(dim.span.gathered for dim in step.dims):
-                        yield Limit(
-                            "instruction",
-                            f"rows in the transfer {step.label}",
-                            self.cost.rows(step),
-                            path.max_rows,
-                        )
+                        rows = total([when * count for when, count, _ in bursts(step, self.terms, self.target)])
+                        yield Limit("instruction", f"rows in the transfer {step.label}", rows, path.max_rows)
                     if path.max_row_bytes:
-                        row = self.terms(Width(step.dims[-1])) * Fraction(step.dtype.bits, 8)
-                        yield Limit(
-                            "instruction",
-                            f"bytes a row in the transfer {step.label}",
-                            row,
-                            path.max_row_bytes,
-                        )
+                        row = self.terms(Width(step.dims[-1])) * step.dtype.bits / 8
+                        yield Limit("instruction", f"bytes a row in the transfer {step.label}", row, path.max_row_bytes)
             elif isinstance(step, Operation) and cube and step.pipe == cube.pipe and self.program.matrix:
                 for dim in step.dims:
                     yield Limit(
-                        "instruction",
-                        "elements a side in one matrix product",
-                        self.terms(Width(dim)),
-                        cube.max_tile,
+                        "instruction", "elements a side in one matrix product", self.terms(Width(dim)), cube.max_tile
                     )

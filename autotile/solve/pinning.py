@@ -1,31 +1,38 @@
-"""Applies the user's tile pins to one band."""
+"""Applies the user's tile pins to one band, and checks that every pin found something to pin."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from autotile.errors import Infeasible, InputError, unknown
+from autotile.ir.kernel import Kernel
 from autotile.ir.pins import EVERY_BUFFER, Pins, TilePin
+from autotile.memory.hoisting import loads, unhoistable
 from autotile.memory.program import Program
-from autotile.solve.model import Pinned
+from autotile.polyhedral.band import Band
+from autotile.solve.model import SAME, Pinned
 from autotile.targets.schema import Target
 
-
-class Illegal(Infeasible):
-    """The pins would break a dependence."""
+_MAX_LEVELS = 8
 
 
-def forced_tiles(program: Program) -> Pinned:
-    """The tiles that leave no choice."""
-    forced = []
-    for k, loop in enumerate(program.band.loops):
-        whole = program.whole_tile(k)
-        single = whole <= program.granules[k]
-        tiles = [whole if loop.whole or single else None]
-        if program.matrix:  # one product instruction covers m, n and k, and one value of any other loop
-            tiles.append(1 if k not in program.matrix else whole if single else None)
-        forced.append(tuple(tiles))
-    return forced
+class BadTiles(Infeasible):
+    """They overflow, or break a dependence. Others may do."""
+
+
+def held_level(band: Band, tiles: dict[str, Sequence[int]], levels: int) -> int:
+    """The first level that splits a reduction, since its results must be held there; else the last."""
+    stepped = [band.loops[k] for k in band.stepped]
+    splits = (n for loop in stepped for n, tile in enumerate(tiles.get(loop.name, ())) if tile < loop.extent)
+    return min(splits, default=levels - 1)
+
+
+def pinned_levels(band: Band, index: int, pins: Sequence[TilePin], target: Target) -> tuple[int, int]:
+    """How many levels a vector band has, and at which it holds results. Beside a cube, a second tile is the cube's."""
+    names = [loop.name for loop in band.loops]
+    tiles = {p.loop: p.sizes for p in pins if p.band in (None, index) and p.loop in names and not p.level}
+    levels = 1 if target.cube else min(max(map(len, tiles.values()), default=1), _MAX_LEVELS)
+    return levels, min(held_level(band, dict(tiles), levels), levels - 1)
 
 
 def applies(pin: TilePin, program: Program, index: int) -> bool:
@@ -38,13 +45,11 @@ def applies(pin: TilePin, program: Program, index: int) -> bool:
     return deep_enough and any(loop.name == pin.loop for loop in program.band.loops)
 
 
-def pinned_tiles(program: Program, index: int, pins: Sequence[TilePin]) -> Pinned:
+def pinned_tiles(program: Program, index: int, pins: Pins) -> Pinned:
     """A pin for this band alone overrides one for every band."""
-    forced = forced_tiles(program)
-    pinned = [list(tiles) for tiles in forced]
     names = [loop.name for loop in program.band.loops]
     given: dict[tuple[int, int], tuple[TilePin, int]] = {}
-    for pin in pins:
+    for pin in pins.fix:
         if pin.band not in (None, index) or pin.loop not in names or pin.level not in (None, *program.levels):
             continue
         k = names.index(pin.loop)
@@ -54,26 +59,71 @@ def pinned_tiles(program: Program, index: int, pins: Sequence[TilePin]) -> Pinne
             if other.band == pin.band and earlier != size:
                 raise InputError(f"the pins {other.key} and {pin.key} give {pin.loop} both {earlier} and {size}")
             given[k, level] = pin, size
+    own: list[list[int | None]] = [[None] * len(program.levels) for _ in names]
     for (k, level), (pin, size) in given.items():
-        loop, granule = program.band.loops[k], program.granules[k]
-        tile = pinned[k][level] = program.whole_tile(k) if size >= loop.extent else size
-        if program.matrix and tile % granule:
-            raise InputError(f"the tile {size} of {loop.name} is not a multiple of {granule}, the cube's granule here")
-        if level and forced[k][level] not in (None, tile):
-            raise InputError(
-                f"the {program.levels[level]} tile of {loop.name} must be 1: it is not a side of the product"
-            )
-        if loop.whole and not level and size < loop.extent:
-            raise Illegal(f"{pin.key} cannot be tiled by {size}: it stays whole ({loop.extent}) because {loop.whole}")
-    for name, tiles in zip(names, pinned, strict=True):
-        if tiles[0] and tiles[-1] and tiles[0] < tiles[-1]:
-            sizes = " and ".join(f"{tile} in {level}" for tile, level in zip(tiles, program.levels, strict=True))
+        own[k][level] = _checked(program, k, level, pin, size)
+    for k, tiles in enumerate(own):
+        _check_nested(program, k, tiles, pins.divides(index, names[k]))
+    return [_with_defaults(program, k, tiles) for k, tiles in enumerate(own)]
+
+
+def _checked(program: Program, k: int, level: int, pin: TilePin, size: int) -> int:
+    loop, granule = program.band.loops[k], program.granules[k]
+    tile = program.whole_tile(k) if size >= loop.extent else size
+    if program.matrix and tile % granule:
+        raise InputError(f"the tile {size} of {loop.name} is not a multiple of {granule}, the cube's granule here")
+    if program.matrix and level and k not in program.multiplied and tile != 1:
+        raise InputError(f"the {program.levels[level]} tile of {loop.name} must be 1: it is not a side of the product")
+    if program.matrix and level > 1 and loop.kind == "reduced":
+        raise InputError(f"{loop.name} has no {program.levels[level]} tile: the epilogue runs after that loop")
+    if size < loop.extent and loop.whole and not (program.matrix and level):
+        raise BadTiles(f"{pin.key} cannot be tiled by {size}: it stays whole ({loop.extent}) because {loop.whole}")
+    if size < loop.extent and k in program.layout.dense[1:]:
+        raise BadTiles(f"{pin.key} cannot be tiled by {size}: dense rows need it whole")
+    return tile
+
+
+def _check_nested(program: Program, k: int, tiles: Sequence[int | None], divides: bool) -> None:
+    name, above = program.band.loops[k].name, program.whole_tile(k)
+    for tile in filter(None, tiles):
+        if tile > above:
+            sizes = " and ".join(f"{own} in {level}" for own, level in zip(tiles, program.levels, strict=True) if own)
             raise InputError(f"the tiles of {name} are {sizes}; an inner tile cannot exceed the outer one")
-    return [tuple(tiles) for tiles in pinned]
+        if divides and above % tile:
+            raise InputError(f"the tiles of {name} must divide, and {tile} does not divide {above}")
+        above = tile
 
 
-def check_pins_known(pins: Pins, programs: Sequence[Program], target: Target) -> None:
-    """Every pin must have found something to pin."""
+def _with_defaults(program: Program, k: int, given: Sequence[int | None]) -> tuple[int | None, ...]:
+    """Where a level is not pinned: the only tile that it can have, SAME, or None for the solver to choose."""
+    loop, whole, last = program.band.loops[k], program.whole_tile(k), len(given) - 1
+    single = whole <= program.granules[k] or k in program.layout.dense[1:]
+    defaults: list[int | None] = [whole if loop.whole or single else None]
+    if program.matrix:
+        merged = any(k in side and on for side, on in zip(program.sides, program.layout.merged, strict=True))
+        # One product instruction covers its three sides, and one value of any other loop.
+        defaults.append(1 if k not in program.multiplied else SAME if single or (merged and not given[0]) else None)
+        rows = max((j for j in program.sides[0] if j in program.multiplied), key=lambda j: program.band.loops[j].extent)
+        defaults += [None if k == rows and not single else SAME] * (last - 1)
+    elif last:
+        stays = defaults[0] or [tile for tile in given if tile][-1:] == [whole]
+        defaults = [None if level in (program.layout.held, last) and not stays else SAME for level in range(last + 1)]
+    tiles: list[int | None] = []
+    for pin, default in zip(given, defaults, strict=True):
+        above = tiles[-1] if tiles else whole
+        tiles.append(pin or (above if default == SAME and above else default))
+    return tuple(tiles)
+
+
+def pins_met(pins: Pins, program: Program, index: int) -> frozenset[object]:
+    """Those that find something to pin in this band. A cut must not lose any."""
+    names = {loop.name for loop in program.band.loops} | {buffer.name for buffer in program.buffers}
+    names |= {move.region.tensor.name for move in loads(program).values() if move.region}
+    named = (*pins.order, *pins.split, *pins.divide, *pins.copies, *pins.hoist, *pins.transpose)
+    return frozenset([*(pin for pin in pins.fix if applies(pin, program, index)), *names.intersection(named)])
+
+
+def check_pins_known(pins: Pins, programs: Sequence[Program], kernel: Kernel, target: Target) -> None:
     loops = [[loop.name for loop in (*p.band.outer, *p.band.loops)] for p in programs]
     everywhere = [name for names in loops for name in names]
     for pin in pins.fix:
@@ -90,10 +140,38 @@ def check_pins_known(pins: Pins, programs: Sequence[Program], target: Target) ->
         if len(pin.sizes) > len(levels):
             raise InputError(f"the pin {pin.key} gives {len(pin.sizes)} tiles, and the levels are {', '.join(levels)}")
         raise Infeasible(f"{pin.loop} cannot be tiled: it carries a dependence, and runs around the bands")
-    for name in pins.order:
-        if name not in everywhere:
-            raise unknown("loop", name, everywhere)
+    _known("loop", pins.order, everywhere)
+    numbered = [f"{index}.{name}" for index, names in enumerate(loops) for name in names]
+    for key in (*pins.split, *pins.divide):
+        _known("loop", [key], numbered if "." in key else everywhere)
+    for key in (key for key, parts in pins.split.items() if parts > 1):
+        if not any(key in (o.name, f"{i}.{o.name}") for i, p in enumerate(programs) for o in p.band.loops):
+            raise Infeasible(f"{key} cannot be split: it carries a dependence, and runs around the bands")
     buffers = [buffer.name for program in programs for buffer in program.buffers]
-    for name in pins.copies:
-        if name != EVERY_BUFFER and name not in target.memory and name not in buffers:
-            raise unknown("memory or buffer", name, [*target.memory, *buffers])
+    _known("memory or buffer", pins.copies.keys() - {EVERY_BUFFER}, [*target.memory, *buffers])
+    _known("tensor", [*pins.hoist.keys() - {EVERY_BUFFER}, *(pins.bypass or ()), *pins.transpose], kernel.tensors)
+    for cause in _unmet(pins, programs):
+        raise Infeasible(cause)
+
+
+def _known(what: str, names: Iterable[str], known: Iterable[str]) -> None:
+    for name in sorted(set(names).difference(known)):
+        raise unknown(what, name, known)
+
+
+def _unmet(pins: Pins, programs: Sequence[Program]) -> Iterator[str]:
+    moves = [move for program in programs for move in loads(program).values()]
+    for name in (name for name, count in pins.hoist.items() if count and name != EVERY_BUFFER):
+        own = [move for move in moves if move.region and move.region.tensor.name == name]
+        if not any(move.hoisted for move in own):
+            reasons = (reason for program in programs if (reason := unhoistable(program, name)))
+            otherwise = "no tile loop lies around its transfer" if own else "it is never loaded"
+            yield f"{name} cannot be hoisted: {next(reasons, otherwise)}"
+    for name in pins.bypass or ():
+        if not any(name in program.layout.bypass for program in programs):
+            yield f"{name} has no memory to skip: it is not an operand of the cube"
+    for name in pins.transpose:
+        if not any(buffer.transposed and buffer.tensor == name for program in programs for buffer in program.buffers):
+            yield f"{name} cannot be transposed: only a tile that is loaded and never written can be"
+    if pins.dense and not any(program.layout.dense for program in programs):
+        yield "no rows can be dense: that takes short rows, which are whole and contiguous in every operand"

@@ -3,32 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
+from itertools import chain
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from autotile.errors import Error, Infeasible
+from autotile.errors import Error, Infeasible, unknown
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Pins, TilePin
-from autotile.memory.cube_match import cube_product, runs_on_target
-from autotile.memory.lowering import lower_band
+from autotile.memory.cube_match import Units, cube_product
+from autotile.memory.program import Layout
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints
 from autotile.polyhedral.fusion import Fusion
 from autotile.polyhedral.isolation import start_products_at_zero
 from autotile.solve.diagnosis import diagnose, nearest_pins
-from autotile.solve.model import Model
-from autotile.solve.pinning import Illegal, applies, check_pins_known, forced_tiles, pinned_tiles
+from autotile.solve.floors import Floors
+from autotile.solve.model import Goal, Model
+from autotile.solve.pinning import BadTiles, check_pins_known, pins_met
 from autotile.solve.search import Outcome, Solver, search
-from autotile.solve.space import least_tilings
+from autotile.solve.space import least_points
+from autotile.solve.structures import Structures
 from autotile.targets.schema import Target
-
-
-class Solved(Struct, frozen=True):
-    model: Model
-    outcome: Outcome
 
 
 class Planning(Struct, frozen=True):
@@ -37,46 +35,56 @@ class Planning(Struct, frozen=True):
     source: Kernel  # as it was read; the analysis holds it as it was planned
     analysis: Analysis
     target: Target
-    bands: tuple[Solved, ...]
+    goal: Goal
+    bands: tuple[Outcome, ...]
     lower_bound: int
 
 
 class _Attempt(Struct, frozen=True):
     """One way to run some statements. It has no bands if it does not fit, or costs more than it was allowed."""
 
-    bands: tuple[Solved, ...] = ()
+    bands: tuple[Outcome, ...] = ()
     lower_bound: float = math.inf
-    pins: frozenset[TilePin] = frozenset()
+    pins: frozenset[object] = frozenset()
 
     @property
-    def cycles(self) -> int:
-        return sum(band.outcome.solutions[0].cycles for band in self.bands)
+    def figure(self) -> int:
+        return sum(band.solutions[0].figure for band in self.bands)
 
 
 def analyse(kernel: Kernel, target: Target) -> Analysis:
     return Analysis(start_products_at_zero(kernel, lambda statement: cube_product(statement, target) is not None))
 
 
-def plan_kernel(kernel: Kernel, target: Target, pins: Pins, solver: Solver, top: int = 1) -> Planning:
-    planner = _Planner(analyse(kernel, target), target, pins, solver, top)
+def plan_kernel(
+    kernel: Kernel, target: Target, pins: Pins, solver: Solver, top: int = 1, goal: Goal = "cycles"
+) -> Planning:
+    analysis = analyse(kernel, target)
+    names = [statement.name for statement in analysis.statements]
+    for name in sorted(set(pins.cut or ()).difference(names)):
+        raise unknown("statement", name, names)
+    planner = _Planner(analysis, target, pins, solver, top, goal)
     try:
         attempt = planner.sequence(planner.bands, 0, math.inf)
         if unused := {pin for pin in pins.fix if pin.band is not None} - attempt.pins:
-            planner.wanted = unused  # they may name bands that only a costlier cut has
+            planner.wanted = set(unused)  # they may name bands that only a costlier cut has
             attempt = planner.sequence(planner.bands, 0, math.inf)
-    except Infeasible as error:
+    except BadTiles as error:
         raise Infeasible(f"{error}\n  {planner.advice()}") from None
-    check_pins_known(pins, [band.model.program for band in attempt.bands], target)
-    return Planning(kernel, planner.analysis, target, attempt.bands, int(attempt.lower_bound))
+    programs = [band.model.program for band in attempt.bands]
+    check_pins_known(pins, programs, analysis.kernel, target)
+    return Planning(kernel, analysis, target, goal, attempt.bands, int(attempt.lower_bound))
 
 
 class _Planner:
-    def __init__(self, analysis: Analysis, target: Target, pins: Pins, solver: Solver, top: int) -> None:
-        self.analysis, self.target, self.pins, self.solver, self.top = analysis, target, pins, solver, top
+    def __init__(self, analysis: Analysis, target: Target, pins: Pins, solver: Solver, top: int, goal: Goal) -> None:
+        self.analysis, self.target, self.pins = analysis, target, pins
+        self.solver, self.top, self.goal = solver, top, goal
         self.footprints = Footprints(analysis.isl)
-        self.fusion = Fusion(analysis, partial(runs_on_target, analysis, target), pins.order)
+        self.fusion = Fusion(analysis, Units(analysis, target), pins.order, pins.cut or ())
         self.bands = self.fusion.bands()
-        self.wanted: set[TilePin] = set()  # pins for whose sake a band is cut even at a cost
+        self.barrier = target.barrier * (goal == "cycles")
+        self.wanted: set[object] = set()  # pins for whose sake a band is cut even at a cost
         self._parts: dict[int, _Part] = {}
 
     def part(self, band: Band) -> _Part:
@@ -84,92 +92,118 @@ class _Planner:
             self._parts[id(band)] = _Part(self, band)
         return self._parts[id(band)]
 
-    def sequence(self, bands: Sequence[Band], index: int, cutoff: float) -> _Attempt:
-        """Bands one after another, the first being number `index`. With no cutoff, a failure raises."""
-        solved: list[Solved] = []
-        pins: set[TilePin] = set()
+    def sequence(self, bands: Sequence[Band], index: int, cutoff: float, whole: _Part | None = None) -> _Attempt:
+        """Bands in a row from number `index` on, perhaps cut from `whole`. With no cutoff, a failure raises."""
+        solved: list[Outcome] = []
+        pins: set[object] = set()
         bound: float = 0  # stays an exact integer while it is finite
         spent = 0
-        barriers = [self.target.barrier * math.prod(loop.extent for loop in band.outer) for band in bands]
-        ahead = sum(barriers)
-        if (least := math.floor(ahead - self.target.barrier * (index == 0))) > cutoff:
+        floors = [math.floor(self.barrier * math.prod(loop.extent for loop in band.outer)) for band in bands]
+        if whole and not whole.band.recurrence and cutoff < math.inf:
+            floors = [floor + whole.floors(band.member.keys()) for floor, band in zip(floors, bands, strict=True)]
+        ahead = sum(floors)
+        if (least := math.floor(ahead - self.barrier * (index == 0))) > cutoff:
             return _Attempt(lower_bound=least)
-        for band, barrier in zip(bands, barriers, strict=True):
-            ahead -= barrier
-            attempt = self.best(self.part(band), index + len(solved), cutoff - spent - math.floor(ahead))
+        for band, floor in zip(bands, floors, strict=True):
+            ahead -= floor
+            seams = whole is None or whole.band.recurrence
+            attempt = self.best(self.part(band), index + len(solved), cutoff - spent - ahead, seams)
             bound += attempt.lower_bound
             if not attempt.bands:
-                return _Attempt(lower_bound=bound + math.floor(ahead))
+                return _Attempt(lower_bound=bound + ahead)
             solved += attempt.bands
             pins |= attempt.pins
-            spent += attempt.cycles
+            spent += attempt.figure
         return _Attempt(tuple(solved), bound, frozenset(pins))
 
-    def best(self, part: _Part, index: int, cutoff: float) -> _Attempt:
-        """The band fused or cut, whichever takes fewer cycles."""
-        program = part.program
-        pins = frozenset(pin for pin in self.pins.fix if applies(pin, program, index))
-        fused = cut = _Attempt()
+    def best(self, part: _Part, index: int, cutoff: float, seams: bool) -> _Attempt:
+        """The band fused or cut, whichever costs less. Its `seams` are tried only if it is not itself from a cut."""
         failure: Infeasible | None = None
+        models: list[Model] = []
+        best, met = _Attempt(), pins_met(self.pins, part.structures.program(self.pins, Layout()), index)
         try:
-            pinned = pinned_tiles(program, index, self.pins.fix)
-            model = Model(program, self.target, pinned, self.pins.cores, index == 0)
-            outcome = search(model, self.solver, self.top, cutoff)
-            fused = _Attempt((Solved(model, outcome),) if outcome.solutions else (), outcome.lower_bound, pins)
-        except Illegal as error:
+            models = part.models(self.pins, index)
+            met |= pins_met(self.pins, models[0].program, index)
+            outcome = search(models, self.solver, self.goal, self.top, cutoff)
+            best = _Attempt((outcome,) if outcome.solutions else (), outcome.lower_bound, met)
+        except Infeasible as error:
             failure = error
-        if pieces := part.cut if fused.bands else part.fallback:
+        # A pinned loop must not become an outer one, nor a pinned buffer vanish.
+        needed = {pin for pin in met if not isinstance(pin, TilePin) or pin.band is None or part.band.recurrence}
+        attempts = [best]
+        for floor, cut in part.cuts(bool(best.bands), seams) if self.pins.cut != () else ():
+            limit = best.figure - 1 if best.bands and self.wanted | met <= best.pins else cutoff
+            floor += self.barrier * (index > 0)
+            if floor > limit or (floor >= 0 and self.solver == "greedy" and best.bands):
+                attempts.append(_Attempt(lower_bound=math.floor(floor)))
+                continue
             try:
-                cut = self.sequence(pieces, index, fused.cycles - 1 if fused.bands and self.wanted <= pins else cutoff)
+                attempt = self.sequence(cut(), index, limit, part)
             except Infeasible as error:
-                failure = error
-        if cut.bands and not {pin for pin in pins if pin.band is None or part.band.recurrence} <= cut.pins:
-            cut = _Attempt()  # a pinned loop became an outer one
+                failure = failure if isinstance(failure, Infeasible) and floor >= 0 else error
+                continue
+            if not attempt.bands or needed <= attempt.pins:
+                attempts.append(attempt)
+                found = (own for own in (best, attempt) if own.bands)
+                best = min(found, key=lambda a: (-len(a.pins & (self.wanted | met)), a.figure), default=best)
 
-        if options := [attempt for attempt in (fused, cut) if attempt.bands]:
-            chosen = min(options, key=lambda a: (-len(a.pins & (self.wanted | pins)), a.cycles))
-            bounds = [a.lower_bound for a in (fused, cut) if not a.bands or a.cycles >= chosen.cycles]
-            return _Attempt(chosen.bands, min(bounds), chosen.pins)
+        if best.bands:
+            bounds = [a.lower_bound for a in attempts if not a.bands or a.figure >= best.figure]
+            return _Attempt(best.bands, min(bounds), best.pins)
         if cutoff < math.inf:
-            return _Attempt(lower_bound=min(fused.lower_bound, cut.lower_bound))
+            return _Attempt(lower_bound=min(attempt.lower_bound for attempt in attempts))
         several = len(part.band.members) < len(self.analysis.statements)
-        raise failure or Infeasible(diagnose(part.free, pinned, several))
+        raise failure or BadTiles(diagnose(models[0], bool(self.pins.fix), several))
 
     def advice(self) -> str:
         pins = self.pins.fix
-        programs = [self.part(band).program for band in self.bands]
+        programs = [self.part(band).structures.program(self.pins, Layout()) for band in self.bands]
         found = [(loop.name, g) for p in programs for loop, g in zip(p.band.loops, p.granules, strict=True)]
         granules = [max((granule for name, granule in found if name == pin.loop), default=1) for pin in pins]
-        if nearest := nearest_pins(pins, granules, lambda tried: self._fit(self.bands, 0, tried) is not None):
+
+        def fits(tried: Sequence[TilePin]) -> bool:
+            return self._fit(self.bands, 0, structs.replace(self.pins, fix=tuple(tried))) is not None
+
+        if pins and (nearest := nearest_pins(pins, granules, fits)):
             options = (f"--fix {pin.key}={','.join(map(str, pin.sizes))}" for pin in nearest)
             return f"the nearest tiles that fit: {' '.join(options)}"
-        if pins and self._fit(self.bands, 0, ()) is not None:
+        if pins and fits(()):
             return "no smaller pins fit either, but the kernel does without them"
+        if self._fit(self.bands, 0, _loosened(self.pins)) is not None:
+            return "no tiles fit with the other pins, but the kernel does without them"
         return "no tiles are small enough"
 
-    def _fit(self, bands: Sequence[Band], index: int, pins: Sequence[TilePin]) -> int | None:
+    def _fit(self, bands: Sequence[Band], index: int, pins: Pins) -> int | None:
         """The number of the band after these, if they fit under the pins."""
         for part in map(self.part, bands):
             if part.fits(index, pins):
                 index += 1
-            elif part.fallback and (after := self._fit(part.fallback, index, pins)) is not None:
+            elif pins.cut != () and part.fallback and (after := self._fit(part.fallback, index, pins)) is not None:
                 index = after
             else:
                 return None
         return index
 
 
+def _loosened(pins: Pins) -> Pins:
+    """Only those that every program of a band is built with."""
+    return Pins(order=pins.order, copies=pins.copies, in_place=pins.in_place)
+
+
 class _Part:
     """A band, with what is only worked out if it is asked for."""
 
     def __init__(self, planner: _Planner, band: Band) -> None:
-        self.band, self.fusion, self.target = band, planner.fusion, planner.target
-        self.program = lower_band(planner.analysis, planner.footprints, planner.target, band, planner.pins.copies)
+        self.band, self.planner, self.fusion = band, planner, planner.fusion
+        self.structures = Structures(planner.analysis, planner.footprints, planner.target, band, planner.goal)
+
+    def models(self, pins: Pins, index: int) -> list[Model]:
+        return [Model(own, self.planner.target, pins.cores, index == 0) for own in self.structures.under(pins, index)]
 
     @cached_property
-    def free(self) -> Model:
-        """Without the user's pins."""
-        return Model(self.program, self.target, forced_tiles(self.program), None, True)
+    def floors(self) -> Floors:
+        planner = self.planner
+        return Floors(planner.analysis, planner.target, self.structures.program(planner.pins, Layout()), planner.goal)
 
     @cached_property
     def cut(self) -> list[Band] | None:
@@ -178,13 +212,25 @@ class _Part:
     @cached_property
     def fallback(self) -> list[Band] | None:
         """What to try if the band does not fit. It is halved only if no tiles would, whatever the pins."""
-        return self.cut or (None if self.fits(0, ()) else self.fusion.halve(self.band))
+        return self.cut or (None if self.fits(0, _loosened(self.planner.pins)) else self.fusion.halve(self.band))
 
-    def fits(self, index: int, pins: Sequence[TilePin]) -> bool:
+    def cuts(self, fits: bool, seams: bool) -> Iterator[tuple[float, Callable[[], Sequence[Band]]]]:
+        """Each with a lower bound, which is negative for the band's own cut; and a way to build it."""
+        if bands := self.cut if fits else self.fallback:
+            yield -math.inf, lambda: bands
+        for parting in self.fusion.seams(self.band) if seams else ():
+            floor = sum(self.floors(list(chain(*pieces))) for pieces in parting)
+            yield (
+                floor + self.planner.barrier * (len(parting) - 1),
+                partial(self.fusion.fuse, parting, len(self.band.outer)),
+            )
+
+    def fits(self, index: int, pins: Pins) -> bool:
+        names = [loop.name for loop in self.band.outer]
+        if any(pin.loop in names and pin.band in (None, index) and max(pin.sizes) > 1 for pin in pins.fix):
+            return False
         try:
-            pinned = pinned_tiles(self.program, index, pins)
+            models = self.models(pins, index)
         except Error:
             return False
-        names = [loop.name for loop in self.band.outer]
-        tiled_outer = any(pin.loop in names and pin.band in (None, index) and max(pin.sizes) > 1 for pin in pins)
-        return not tiled_outer and any(self.free.place(t) is not None for t in least_tilings(self.program, pinned))
+        return any(model.place(point) is not None for model in models for point in least_points(model))

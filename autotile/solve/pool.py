@@ -1,59 +1,101 @@
-"""The best tilings found so far. Whatever a search proposes is judged here, in exact arithmetic."""
+"""The best mappings found so far. Whatever a search proposes is judged here, in exact arithmetic."""
 
 from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from autotile.memory.program import Tiling
-from autotile.solve.model import Model
-from autotile.solve.tableau import MARGIN, Floats
+from autotile.memory.program import Point
+from autotile.solve.model import Goal, Model
+from autotile.solve.space import Floats, Ints, point_of
+from autotile.solve.tableau import MARGIN, Tableau
 
 
 class Solution(NamedTuple):
-    cycles: int
-    tiling: Tiling
+    model: Model
+    point: Point
     offsets: list[int]
+    cycles: int
+    figure: int  # that of the goal
 
 
-def _rank(cycles: int, tiling: Tiling) -> tuple[int, ...]:
-    """Fewest cycles; then the largest tiles, from the last loop to the first."""
-    return (cycles, *(-tile for tiles in reversed(tiling) for tile in tiles))
+def _preferences(point: Any, loops: int, variables: int) -> list[Any]:
+    """Among equals: the largest tiles, from the last loop to the first; then the most parts and copies."""
+    return [-value for variable in (*range(loops)[::-1], *range(loops, variables)) for value in point[variable]]
 
 
 class Pool:
-    def __init__(self, model: Model, size: int = 1, cutoff: float = math.inf) -> None:
-        """Keeps `size` tilings, and none that takes more than `cutoff` cycles."""
-        self.model, self.size, self.cutoff = model, size, cutoff
+    def __init__(self, goal: Goal = "cycles", size: int = 1, cutoff: float = math.inf) -> None:
+        """Keeps the best mapping of each of `size` tilings, and none whose figure is above `cutoff`."""
+        self.goal, self.size, self.cutoff = goal, size, cutoff
         self.solutions: list[Solution] = []
-        self._seen: set[Tiling] = set()
+        self._numbers: dict[Model, int] = {}  # of two structures that tie, the one that came first wins
 
     @property
-    def limit(self) -> float:
-        """What a tiling may cost and still matter, with room for rounding in floating point."""
-        worst = self.solutions[-1].cycles if len(self.solutions) == self.size else self.cutoff
-        return min(worst * MARGIN, np.finfo(float).max)
+    def worst(self) -> Solution | None:
+        """What a newcomer must beat."""
+        return self.solutions[-1] if len(self.solutions) == self.size else None
 
-    def offer(self, tiling: Tiling) -> None:
-        if tiling in self._seen:
-            return
-        self._seen.add(tiling)
-        model = self.model
-        cycles = model.cycles(tiling)
-        place = bisect.bisect(self.solutions, _rank(cycles, tiling), key=lambda s: _rank(s.cycles, s.tiling))
-        if place < self.size and cycles <= self.cutoff and (offsets := model.place(tiling)) is not None:
-            self.solutions.insert(place, Solution(cycles, tiling, offsets))
+    def limit(self, model: Model, goal: Goal) -> float:
+        """What a point may cost and still matter, with room for rounding in floating point.
+
+        Under the goal of traffic, a search of cycles only settles the ties of the worst solution.
+        """
+        number = self._numbers.setdefault(model, len(self._numbers))
+        if not (worst := self.worst):
+            return min(self.cutoff * MARGIN if goal == self.goal else math.inf, sys.float_info.max)
+        if goal == "traffic":
+            return min((worst.figure - 1) * MARGIN, worst.figure / MARGIN)
+        return (worst.cycles - (number > self._numbers[worst.model])) * MARGIN
+
+    def _rank(self, model: Model, point: Point, cycles: int, figure: int) -> tuple[int, ...]:
+        number = self._numbers.setdefault(model, len(self._numbers))
+        return (figure, cycles, number, *_preferences(point, len(model.loops), len(point)))
+
+    def _rank_of(self, solution: Solution) -> tuple[int, ...]:
+        return self._rank(solution.model, solution.point, solution.cycles, solution.figure)
+
+    def offer(self, model: Model, point: Point) -> None:
+        cycles = model.cycles(point)
+        figure = model.ddr_bytes(point) if self.goal == "traffic" else cycles
+        place = bisect.bisect(self.solutions, self._rank(model, point, cycles, figure), key=self._rank_of)
+        twin = next(
+            (n for n, own in enumerate(self.solutions) if _tiling(own.model, own.point) == _tiling(model, point)),
+            self.size,
+        )
+        if (
+            place <= twin
+            and place < self.size
+            and figure <= self.cutoff
+            and (offsets := model.place(point)) is not None
+        ):
+            del self.solutions[twin : twin + 1]
+            self.solutions.insert(place, Solution(model, point, offsets, cycles, figure))
             del self.solutions[self.size :]
 
-    def offer_all(self, cycles: Floats, tiling: Callable[[tuple[int, ...]], Tiling], most: int | None = None) -> None:
-        """Offer the points of a grid of costs, cheapest first, for as long as they may matter."""
-        flat = cycles.ravel()
-        places = np.flatnonzero(flat <= self.limit)
-        for place in places[np.argsort(flat[places], kind="stable")[:most]]:
-            if flat[place] > self.limit:
+    def offer_all(self, tableau: Tableau, figures: Floats, choices: Sequence[Ints]) -> None:
+        """Offer points best first, for as long as they may matter. `choices` has each open group's candidates."""
+        model, groups = tableau.model, tableau.groups
+        kept = np.flatnonzero(figures <= self.limit(model, tableau.goal))
+        chosen = np.zeros((len(groups), len(kept)), np.int64)
+        chosen[: len(choices)] = [own[kept] for own in choices] if len(choices) else 0
+        columns = {v: column[:, own] for g, own in zip(groups, chosen, strict=True) for v, column in g.columns.items()}
+        least = np.ceil(figures[kept] / MARGIN)
+        for at in np.lexsort([*_preferences(columns, len(model.loops), len(columns))[::-1], least]):
+            point, worst = point_of(groups, chosen[:, at].tolist()), self.worst
+            if least[at] > self.limit(model, tableau.goal):
                 break
-            self.offer(tiling(tuple(map(int, np.unravel_index(place, cycles.shape)))))
+            if worst and tableau.goal == "cycles":
+                figure = worst.figure if self.goal == "traffic" else int(least[at])
+                if self._rank(model, point, int(least[at]), figure) >= self._rank_of(worst):
+                    break
+            self.offer(model, point)
+
+
+def _tiling(model: Model, point: Point) -> Point:
+    return point[: len(model.loops)]

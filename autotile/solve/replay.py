@@ -6,19 +6,26 @@ from collections import Counter
 
 from msgspec import structs
 
-from autotile.errors import CheckFailed, InputError, unknown
+from autotile.errors import CheckFailed, Infeasible, InputError, unknown
 from autotile.ir import plan as plans
 from autotile.ir.kernel import Kernel
+from autotile.ir.pins import Pins
+from autotile.memory.cube_match import Units
+from autotile.memory.granules import dense_rows
+from autotile.memory.hoisting import hoisted, loads, unhoistable, way_out
 from autotile.memory.lowering import lower_band
-from autotile.memory.program import Program
+from autotile.memory.program import Layout, Point, Program, ceil_div
+from autotile.memory.splitting import split, why_not_split
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis, common_depth
 from autotile.polyhedral.footprint import Footprints
 from autotile.polyhedral.graphs import strong_components
 from autotile.polyhedral.legality import acyclic_band
+from autotile.polyhedral.notation import schedule_text
 from autotile.polyhedral.recurrence import recurrent_band
-from autotile.solve.model import Model
-from autotile.solve.planner import Planning, Solved, analyse
+from autotile.solve.model import Model, Structure
+from autotile.solve.pinning import held_level
+from autotile.solve.planner import Planning, analyse
 from autotile.solve.plans import best_plans
 from autotile.solve.pool import Solution
 from autotile.solve.search import Outcome
@@ -38,18 +45,28 @@ def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning
     footprints, solved = Footprints(analysis.isl), []
     for index, band in enumerate(stored.bands):
         try:
-            copies = {buffer.name: _positive(buffer.copies, f"the copies of {buffer.name}") for buffer in band.buffers}
-            program = lower_band(analysis, footprints, target, _band(analysis, band, numbers), copies)
-            solved.append(_solved(program, target, band, index == 0))
+            program = _program(analysis, footprints, target, _band(analysis, target, band, numbers), band)
+            solved.append(Outcome([_solution(analysis, program, target, band, index == 0)], 0))
         except InputError as error:
             raise InputError(error.cause, f"bands[{index}]") from None
+        except Infeasible as error:
+            raise CheckFailed(f"the plan fails: band {index}: {error}") from None
 
     # Whatever was proved of the plan held for the pins, sizes and target that it was made with.
-    planning = Planning(kernel, analysis, target, tuple(solved), 0)
-    return planning, best_plans(planning, 1)[0]
+    planning = Planning(kernel, analysis, target, "traffic" if stored.goal == "traffic" else "cycles", tuple(solved), 0)
+    plan = best_plans(planning, 1)[0]
+    return planning, structs.replace(plan, bands=list(map(_as_given, plan.bands, stored.bands)))
 
 
-def _band(analysis: Analysis, band: plans.Band, numbers: dict[str, int]) -> Band:
+def _as_given(band: plans.Band, stored: plans.Band) -> plans.Band:
+    """A lifetime can be longer than it need be. One that is too short is left so, for the checker to find."""
+    given = {buffer.name: buffer for buffer in stored.buffers}
+    buffers = [structs.replace(b, alloc=given[b.name].alloc, erase=given[b.name].erase) for b in band.buffers]
+    band = structs.replace(band, buffers=buffers)
+    return structs.replace(band, peak={name: band.timetable.peak[name] for name in band.peak})
+
+
+def _band(analysis: Analysis, target: Target, band: plans.Band, numbers: dict[str, int]) -> Band:
     indices, depth = [numbers[name] for name in band.statements], len(band.outer)
     statements = [analysis.statements[index] for index in indices]
     if not statements or any(common_depth(statements[0], statement) < depth for statement in statements):
@@ -65,35 +82,91 @@ def _band(analysis: Analysis, band: plans.Band, numbers: dict[str, int]) -> Band
             raise CheckFailed(f"the plan fails: the order of its statements breaks {analysis.describe(broken[0])}")
         return recurrent_band(analysis, sorted(indices), depth, band.order)
     forward = [d for d in dependences if place[d.source.statement] <= place[d.sink.statement]]
-    return acyclic_band(analysis, indices, depth, forward, band.order)
+    spills = Units(analysis, target).spills(statements, depth)
+    # Some stored plans have their loops matched in the order in which they list their statements.
+    usual, listed = (acyclic_band(analysis, indices, depth, forward, band.order, spills, own) for own in ((), indices))
+    return listed if schedule_text(usual) != band.schedule == schedule_text(listed) else usual
 
 
-def _solved(program: Program, target: Target, band: plans.Band, first: bool) -> Solved:
+def _program(analysis: Analysis, footprints: Footprints, target: Target, band: Band, stored: plans.Band) -> Program:
+    """With the layout that the plan's levels, tiles and buffers show."""
+    names = [loop.name for loop in band.loops]
+    _same("loop", names, list(stored.tiles))
+    _same("loop", names, [*stored.order, *stored.split, *stored.dense])
+    pins = Pins(copies={b.name: _positive(b.copies, f"the copies of {b.name}") for b in stored.buffers})
+    cube, memories = target.cube, {(buffer.tensor, buffer.memory) for buffer in stored.buffers}
+    levels = 1 if cube else max(min(map(len, stored.tiles.values()), default=1), 1)
+    layout = Layout(
+        cube=any(memory != target.vector.memory for _, memory in memories),
+        levels=levels,
+        held=min(held_level(band, dict(stored.tiles), levels), levels - 1),
+        transposed=frozenset(buffer.tensor for buffer in stored.buffers if buffer.transposed),
+    )
+    plain = lower_band(analysis, footprints, target, band, pins, layout)
+    dense = tuple(map(names.index, stored.dense))
+    if dense and dense not in dense_rows(plain, target):
+        raise InputError(f"{', '.join(stored.dense)} cannot form a dense row")
+    layout = structs.replace(layout, dense=dense)
+    if cube and plain.matrix:
+
+        def merged(loop: int, side: tuple[int, ...]) -> bool:
+            tiles = {k: stored.tiles[names[k]] for k in side}
+            unaligned = len(side) > 1 and any(tile % plain.granules[loop] for tile in tiles[loop])
+            return unaligned or any(
+                max(tiles[k][1:], default=1) > 1 and band.loops[k].extent > 1 for k in side if k != loop
+            )
+
+        operands = {tensor for tensor, memory in memories if memory in (cube.left, cube.right)}
+        bypass = frozenset(tensor for tensor in operands if (tensor, cube.staging) not in memories)
+        rows, columns = map(merged, plain.matrix, plain.sides)
+        layout = structs.replace(layout, merged=(rows, columns), bypass=bypass)
+    return plain if layout == plain.layout else lower_band(analysis, footprints, target, band, pins, layout)
+
+
+def _solution(analysis: Analysis, program: Program, target: Target, band: plans.Band, first: bool) -> Solution:
     loops = program.band.loops
-    _same("loop", [loop.name for loop in loops], list(band.tiles))
-    _same("loop", [loop.name for loop in loops], [*band.order, *band.split])
     _same("buffer", [buffer.name for buffer in program.buffers], [buffer.name for buffer in band.buffers])
-    tiling = []
+    tiling, parts, shared = [], [], []
     for k, loop in enumerate(loops):
         tiles = [min(_positive(t, f"a tile of {loop.name}"), program.whole_tile(k)) for t in band.tiles[loop.name]]
-        if len(tiles) != len(program.levels) or tiles[0] < tiles[-1]:
+        tiles += tiles[-1:] * (bool(program.matrix) and len(tiles) == 2 < len(program.levels))
+        if len(tiles) != len(program.levels) or tiles != sorted(tiles, reverse=True):
             raise InputError(f"{loop.name} needs a tile for each of {', '.join(program.levels)}, the largest first")
-        if loop.kind != "parallel" and band.split.get(loop.name, 1) > 1:
-            raise InputError(f"{loop.name} is a {loop.kind} loop, and only parallel ones can be split over cores")
-        if band.split.get(loop.name) == 1 and tiles[0] < loop.extent and loop.kind == "parallel":
-            raise InputError(f"every tile of {loop.name} is dealt to the cores, so its split cannot be 1")
+        if k in program.layout.dense[1:] and tiles[0] < loop.extent:
+            raise InputError(f"{loop.name} lies within a dense row, so it must stay whole")
+        trips = ceil_div(loop.extent, tiles[0])
+        count = min(_positive(band.split.get(loop.name, 1), f"the split of {loop.name}"), trips)
+        if count > 1 and loop.kind != "parallel" and (reason := why_not_split(analysis, program, k)):
+            raise InputError(f"{loop.name} is a {loop.kind} loop, and cannot be split over cores: {reason}")
+        shared += [k] * (count != (trips if loop.kind == "parallel" else 1))
         tiling.append(tuple(tiles))
-    given = {buffer.name: buffer for buffer in band.buffers}
-    if hoisted := [buffer.name for buffer in band.buffers if buffer.hoist]:
-        raise InputError(f"the hoist of {hoisted[0]} must be 0")
-    # A lifetime can be longer than it need be. One that is too short is left so, for the checker to find.
-    buffers = tuple(structs.replace(b, alloc=given[b.name].alloc, erase=given[b.name].erase) for b in program.buffers)
-    program = structs.replace(program, buffers=buffers)
+        parts.append((count,))
+    point = (*tiling, *parts)
+    program = _hoisted(split(program, shared, target), band, point)
     if band.cores > program.cores:
         raise CheckFailed(f"the plan fails: a band uses {band.cores} cores, and there are {program.cores}")
-    model = Model(program, target, tiling, _positive(band.cores, "cores"), first)
-    solution = Solution(model.cycles(tuple(tiling)), tuple(tiling), [given[b.name].offset for b in buffers])
-    return Solved(model, Outcome([solution], 0))
+    model = Model(Structure(program, tiling), target, _positive(band.cores, "cores"), first)
+    offsets, cycles = {buffer.name: buffer.offset for buffer in band.buffers}, model.cycles(point)
+    return Solution(model, point, [offsets[buffer.name] for buffer in program.buffers], cycles, cycles)
+
+
+def _hoisted(program: Program, band: plans.Band, point: Point) -> Program:
+    counts = {buffer.name: buffer.hoist for buffer in band.buffers if buffer.hoist}
+    depths = {}
+    for number, move in loads(program).items():
+        if move.region and (count := counts.pop(move.buffers[0], 0)):
+            if reason := unhoistable(program, move.region.tensor.name):
+                raise InputError(f"{move.buffers[0]} cannot be hoisted: {reason}")
+            path = way_out(program, move)
+            within = list(program.counts((pair for pair in path if pair not in program.jobs()), point))
+            if not 0 < count <= len(within):
+                raise InputError(
+                    f"the hoist of {move.buffers[0]} must be from 0 to {len(within)}: no more loops run within a part"
+                )
+            depths[number] = path.index(within[count - 1]) + 1
+    for name in counts:
+        raise InputError(f"the hoist of {name} must be 0: it is not loaded from DDR")
+    return hoisted(program, depths)
 
 
 def _same(what: str, expected: list[str], given: list[str]) -> None:

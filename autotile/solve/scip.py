@@ -16,10 +16,10 @@ from pyscipopt.scip import PY_SCIP_PARAMSETTING, PY_SCIP_RESULT, Conshdlr, Model
 
 from autotile.solve.exhaustive import enumerate_all
 from autotile.solve.pool import Pool
-from autotile.solve.space import tiling_of
-from autotile.solve.tableau import Floats, Tableau
+from autotile.solve.space import Floats
+from autotile.solve.tableau import Tableau
 
-_WAVES = 24  # wave counts that get a binary; above them, tiles / cores is close enough for a bound
+_WAVES = 24  # wave counts that get a binary; above them, jobs / cores is close enough for a bound
 _SLACK = 1e-6  # the LP's own tolerance, given away so that it never cuts off a tie
 _MAX_SCALED = 100  # a tangent further out than this is numerically useless
 _NEGLIGIBLE = 1e-7
@@ -27,7 +27,9 @@ _MAX_ENUMERATED = 10**8
 
 
 def solve_ilp(tableau: Tableau, pool: Pool, nodes: int) -> tuple[float, int]:
-    """A lower bound on the tilings that were not offered (infinite if all that matter were), and the nodes used."""
+    """A lower bound on the points that were not offered (infinite if all that matter were), and the nodes used."""
+    if math.prod(tableau.sizes) == 1:
+        return _without_lp(tableau, pool), 0
     search = _Search(tableau, pool)
     scip = search.scip
     scip.setLongintParam("limits/nodes", max(nodes, 1))
@@ -50,8 +52,8 @@ def solve_ilp(tableau: Tableau, pool: Pool, nodes: int) -> tuple[float, int]:
 
 
 def _without_lp(tableau: Tableau, pool: Pool) -> float:
-    if math.prod(map(len, tableau.groups)) > _MAX_ENUMERATED:
-        return float(tableau.cycles(tableau.weights(None))[0])
+    if math.prod(tableau.sizes) > _MAX_ENUMERATED:
+        return tableau.least()
     enumerate_all(tableau, pool)
     return math.inf
 
@@ -61,10 +63,8 @@ class _Search(Conshdlr):
         self.tableau, self.pool = tableau, pool
         self.failure: BaseException | None = None
         self.visits = self.budget = 0
-        self.free = [place for place, group in enumerate(tableau.groups) if len(group) > 1]
-        self.constant = tableau.weights([0] * len(tableau.groups), self.free)
-        lowest = float(tableau.cycles(tableau.weights(None))[0])
-        self.scale = pool.limit if pool.limit < 1e300 else lowest
+        self.cores = tableau.model.cores
+        self.scale = max(self._allowed() if self._allowed() < 1e300 else tableau.least(), 1)
 
         scip = self.scip = Model()
         scip.hideOutput()
@@ -81,16 +81,18 @@ class _Search(Conshdlr):
                 "presolving/maxrestarts": 0,
             }
         )
-        self.cycles = scip.addVar(obj=1, ub=None)
-        self.factors = [tableau.factors[place] for place in self.free]
+        self.figure = scip.addVar(obj=1, ub=None)
+        self.factors = [factor.at(slice(None)) for factor in tableau.factors]
         self.binaries = [self._one_of(factor.shape[1]) for factor in self.factors]
         self.waves, self.wave_binaries = self._wave_group()
         self.variables = [x for group in (*self.binaries, self.wave_binaries) for x in group]
         self.limit = math.inf
         self._tighten()
-        for point in self._seeds():
-            self._tangents(point, everything=True)
+        self._tangents([size // 2 for size in tableau.sizes], everything=True)
         scip.includeConshdlr(self, "exact", "the exact model", enfopriority=-1, chckpriority=-1, needscons=False)
+
+    def _allowed(self) -> float:
+        return self.pool.limit(self.tableau.model, self.tableau.goal)
 
     def _one_of(self, count: int) -> list[Any]:
         binaries = [self.scip.addVar(vtype="B") for _ in range(count)]
@@ -98,12 +100,12 @@ class _Search(Conshdlr):
         return binaries
 
     def _wave_group(self) -> tuple[Floats, list[Any]]:
-        """Waves get their own one-hot group, tied to the tiles by log(waves x cores) >= log(tiles)."""
+        """Waves get their own one-hot group, tied to the jobs by log(waves x cores) >= log(jobs)."""
         tableau = self.tableau
-        row = tableau.rows[3 * tableau.lanes] * self.constant
+        row = tableau.rows[3 * tableau.lanes]
         column = int(row.argmax())
         logs = [np.log(factor[column]) for factor in self.factors]
-        base = math.log(row[column] / tableau.cores) - 1e-9
+        base = math.log(row[column] / self.cores) - 1e-9
         fewest, most = (base + sum(float(pick(values)) for values in logs) for pick in (np.min, np.max))
         first = math.ceil(math.exp(fewest))
         waves = np.arange(
@@ -122,38 +124,24 @@ class _Search(Conshdlr):
                 self.scip.chgVarBranchPriority(x, 1)
         return waves, binaries
 
-    def _seeds(self) -> list[list[int]]:
-        """Where the first tangents are taken: the warm start, if it is in this space, and the middle."""
-        groups = [self.tableau.groups[place] for place in self.free]
-        seeds = [[len(group) // 2 for group in groups]]
-        for solution in self.pool.solutions[:1]:
-            wanted = [np.array([solution.tiling[loop] for loop in group.loops]) for group in groups]
-            seeds.append(
-                [
-                    int(np.abs(np.log(g.tiles / w)).sum(axis=(1, 2)).argmin())
-                    for g, w in zip(groups, wanted, strict=True)
-                ]
-            )
-        return seeds
-
     def _tighten(self) -> None:
-        if self.pool.limit < min(self.limit, 1e300):
-            self.limit = self.pool.limit
-            self.scip.addCons(self.cycles <= self.limit / self.scale + _SLACK)
+        if self._allowed() < min(self.limit, 1e300):
+            self.limit = self._allowed()
+            self.scip.addCons(self.figure <= self.limit / self.scale + _SLACK)
 
     def _tangents(self, point: Sequence[int], everything: bool = False) -> None:
         """Add cuts that are tight at `point`: for the lane that binds there, and for the limits that it breaks."""
         tableau, n = self.tableau, self.tableau.lanes
-        here = self.constant * np.prod([f[:, c] for f, c in zip(self.factors, point, strict=True)], axis=0)
+        here = np.prod([f[:, c] for f, c in zip(self.factors, point, strict=True)], axis=0)
         values = tableau.rows @ here
-        wave = min(math.ceil(values[3 * n] / tableau.cores - 1e-9), self.waves[-1])
+        wave = min(math.ceil(values[3 * n] / self.cores - 1e-9), self.waves[-1])
         plain, waved = (self._linearised(point, here, w) for w in (np.ones_like(self.waves), self.waves / wave))
         fixed, per_wave, spread = (tableau.rows[k * n : (k + 1) * n] / self.scale for k in range(3))
         lanes = np.concatenate([fixed @ plain + per_wave * wave @ waved, (fixed + spread) @ plain])
         heights = np.concatenate([values[:n] + wave * values[n : 2 * n], values[:n] + values[2 * n : 3 * n]])
         for lane in np.flatnonzero(heights >= heights.max() * (0.5 if everything else 1)):
             if heights[lane] < _MAX_SCALED * self.scale:
-                self._cut(lanes[lane], self.cycles)
+                self._cut(lanes[lane], self.figure)
         for row, value in zip(tableau.limits @ plain, values[3 * n + 1 :], strict=True):
             if (everything or value > 1) and value < _MAX_SCALED:
                 self._cut(row, 1)
@@ -188,11 +176,9 @@ class _Search(Conshdlr):
         scip = self.scip
         try:
             point = [int(np.argmax([scip.getSolVal(None, x) for x in group])) for group in self.binaries]
-            chosen = dict(zip(self.free, point, strict=True))
-            everywhere = [chosen.get(place, 0) for place in range(len(self.tableau.groups))]
-            if self.tableau.cycles(self.tableau.weights(everywhere))[0] <= self.pool.limit:
-                self.pool.offer(tiling_of(self.tableau.groups, everywhere))
-                self._tighten()
+            here = np.prod([f[:, [c]] for f, c in zip(self.factors, point, strict=True)], axis=0)
+            self.pool.offer_all(self.tableau, self.tableau.figures(here), [np.array([c]) for c in point])
+            self._tighten()
             self._tangents(point)
             scip.addCons(quicksum(group[c] for group, c in zip(self.binaries, point, strict=True)) <= len(point) - 1)
             self.visits += 1
@@ -215,5 +201,5 @@ class _Search(Conshdlr):
         return {"result": PY_SCIP_RESULT.INFEASIBLE}
 
     def conslock(self, _: Any, kind: int, up: int, down: int) -> None:
-        for variable in (*self.variables, self.cycles):
+        for variable in (*self.variables, self.figure):
             self.scip.addVarLocksType(variable, kind, up + down, up + down)

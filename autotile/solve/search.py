@@ -1,53 +1,96 @@
-"""Runs one of the solvers on one band."""
+"""Runs one of the solvers on the structures of one band."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
+from autotile.memory.splitting import combined_loops
 from autotile.solve.exhaustive import enumerate_all
-from autotile.solve.greedy import greedy_tiling
-from autotile.solve.model import Model
+from autotile.solve.greedy import greedy_point
+from autotile.solve.model import Goal, Model
 from autotile.solve.pool import Pool, Solution
-from autotile.solve.presolve import cases, filtered, presolve
-from autotile.solve.space import candidate_groups, least_tilings
-from autotile.solve.tableau import MARGIN, Tableau
+from autotile.solve.presolve import presolve
+from autotile.solve.space import Space, least_points
+from autotile.solve.tableau import MARGIN, Tableau, tableaux
 
 Solver = Literal["scip", "exhaustive", "greedy"]
 
-NODE_BUDGET = 20_000  # for a band. Counted, not timed, so that a plan is the same on every machine
+# For a band. Counted, not timed, so that a plan is the same on every machine.
+BOX_BUDGET = 2_000_000
+NODE_BUDGET = 20_000
 
 
 class Outcome(Struct, frozen=True):
     solutions: list[Solution]  # best first; none if nothing fits within the cutoff
-    lower_bound: float  # a whole number of cycles, or infinite if nothing fits
+    lower_bound: float  # a whole number, or infinite if nothing fits
+    boxes: int = 0
     nodes: int = 0
 
+    @property
+    def model(self) -> Model:
+        return self.solutions[0].model
 
-def search(model: Model, solver: Solver, top: int = 1, cutoff: float = math.inf) -> Outcome:
-    pool = Pool(model, top, cutoff)
-    tableau = Tableau.of(model, candidate_groups(model))
-    bound, nodes = math.inf, 0
-    if solver == "exhaustive":
-        enumerate_all(tableau, pool)
-    elif solver == "greedy":
-        if tiling := greedy_tiling(model):
-            pool.offer(tiling)
-        fitting = filtered(tableau, pool.limit)
-        bound = float(fitting.cycles(fitting.weights(None))[0]) if fitting else bound
-    else:
-        remains = [presolve(model, case, pool) for case in cases(model, tableau)]
-        for case in remains:
-            # A later case may have found a better incumbent.
-            if case and (case := case if len(remains) == 1 else presolve(model, case, pool)):
-                from autotile.solve.scip import solve_ilp
 
-                open_bound, used = solve_ilp(case, pool, NODE_BUDGET - nodes)
-                bound, nodes = min(bound, open_bound), nodes + used
-    if not pool.solutions and bound < math.inf:
-        for tiling in least_tilings(model.program, model.pinned):
-            pool.offer(tiling)
-    best = pool.solutions[0].cycles if pool.solutions else cutoff + 1
-    return Outcome(pool.solutions, best if bound >= best else math.ceil(bound / MARGIN), nodes)
+def search(
+    models: Sequence[Model], solver: Solver, goal: Goal = "cycles", top: int = 1, cutoff: float = math.inf
+) -> Outcome:
+    run = _Search(Pool(goal, top, cutoff), solver)
+    pool = run.pool
+    if solver == "greedy" and (point := greedy_point(models[0])):
+        pool.offer(models[0], point)
+    bound = run.through(models, goal, None)
+    if goal == "traffic" and solver != "greedy" and pool.worst:
+        run.through(models, "cycles", pool.worst.figure)
+    for model in models if bound < math.inf else ():
+        for point in least_points(model) if not pool.solutions else ():
+            pool.offer(model, point)
+    best = pool.solutions[0].figure if pool.solutions else cutoff + 1
+    return Outcome(pool.solutions, best if bound >= best else math.ceil(bound / MARGIN), run.boxes, run.nodes)
+
+
+class _Search:
+    def __init__(self, pool: Pool, solver: Solver) -> None:
+        self.pool, self.solver = pool, solver
+        self.space = Space()
+        self.boxes = self.nodes = 0
+        self.floors: dict[Model, float] = {}  # on the goal
+
+    def through(self, models: Sequence[Model], goal: Goal, most_bytes: int | None) -> float:
+        """A lower bound on the points that matter and were not offered."""
+        bound = math.inf
+        for model in models:
+            waiting = model.barrier + model.target.barrier * _meets(model)
+            if goal == "cycles" and waiting > self.pool.limit(model, goal):
+                continue
+            if most_bytes is not None and self.floors.get(model, math.inf) > most_bytes * MARGIN:
+                continue
+            for tableau in tableaux(model, self.space, goal, most_bytes):
+                bound = min(bound, self._solve(tableau))
+        return bound
+
+    def _solve(self, tableau: Tableau) -> float:
+        if self.solver == "greedy":
+            return tableau.least()
+        floor, remainder = 0.0, None
+        if self.solver == "exhaustive" or not tableau.factors:
+            enumerate_all(tableau, self.pool)
+        else:
+            remainder, floor, boxes = presolve(tableau, self.pool, BOX_BUDGET - self.boxes)
+            self.boxes += boxes
+        self.floors[tableau.model] = min(floor, self.floors.get(tableau.model, math.inf))
+        if remainder is None:
+            return math.inf
+        from autotile.solve.scip import solve_ilp
+
+        bound, nodes = solve_ilp(remainder, self.pool, NODE_BUDGET - self.nodes)
+        self.nodes += nodes
+        return bound
+
+
+def _meets(model: Model) -> bool:
+    """Whether its cores are sure to meet once more, to join the parts of a reduction."""
+    return model.cores > 1 and any(not model.loops[k].spilled for k in combined_loops(model.program))

@@ -1,142 +1,165 @@
-"""The model as matrices, for evaluating and bounding many tilings at once.
+"""The model as matrices, for evaluating and bounding many points at once.
 
 Every quantity is a row of coefficients times a column of monomials, and a monomial is a product with one
-factor from each group. With the other groups at a point the result is a value; with each of their factors
-at its least it is a lower bound. Floating point only ever prunes, with a margin: answers are rechecked.
+factor from each group. With each group at a candidate the result is a value; with each factor at its least
+over a run of candidates it is a lower bound. Floating point only ever prunes, with a margin: answers are rechecked.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from fractions import Fraction
+from typing import Any
 
 import numpy as np
 from msgspec import Struct, structs
-from numpy.typing import NDArray
 
-from autotile.solve.algebra import Monomial
-from autotile.solve.model import Model
-from autotile.solve.space import Group, Ints
+from autotile.solve.algebra import ONE, Monomial, Poly
+from autotile.solve.model import Goal, Model
+from autotile.solve.space import Floats, Group, Ints, Space, cases
 
-Floats = NDArray[np.float64]
+MARGIN = 1 + 1e-12
 
-MARGIN = 1 + 1e-11
+
+class Factor(Struct, frozen=True):
+    """What one group gives to each monomial, for each of its candidates: `table[index]`."""
+
+    table: Floats
+    index: Ints
+
+    def at(self, candidates: Any) -> Floats:
+        values: Floats = self.table[:, candidates][self.index]
+        return values
+
+    def least(self, run: int) -> Factor:
+        """Over runs of neighbouring candidates."""
+        starts = np.arange(0, self.table.shape[1], run)
+        return self if run == 1 else Factor(np.minimum.reduceat(self.table, starts, axis=1), self.index)
 
 
 class Tableau(Struct, frozen=True):
-    # Rows: for each lane its fixed cycles, then its cycles per wave, then those times tiles / cores;
-    # then the number of tiles; then each limit, scaled so that it holds up to 1.
+    """The groups that leave a choice come first, each with its factor."""
+
+    model: Model
+    goal: Goal
+    # Rows: for each lane its fixed cycles, then its cycles per wave, then those times jobs / cores;
+    # then the number of jobs; then each limit, scaled so that it holds up to 1.
     rows: Floats
     lanes: int
-    cores: int
     groups: tuple[Group, ...]
-    factors: tuple[Floats, ...]  # for each group, by monomial and candidate
+    factors: tuple[Factor, ...]
 
-    @staticmethod
-    def of(model: Model, groups: Sequence[Group]) -> Tableau:
-        cost, count = model.cost, len(model.cost.lanes)
-        polys = [lane.fixed for lane in (*cost.lanes, cost.common)]
-        polys += [lane.per_wave for lane in (*cost.lanes, cost.common)]
-        ((tiles, scale),) = cost.tiles.parts.items()
-        columns: dict[Monomial, int] = {(): 0}
-        entries: list[tuple[int, int, float]] = []
-
-        def enter(row: int, monomial: Monomial, c: Fraction, factor: float) -> None:
-            entries.append((row, columns.setdefault(monomial, len(columns)), c.numerator / c.denominator * factor))
-
-        for row, poly in enumerate(polys):
-            for monomial, c in poly.parts.items():
-                enter(row, monomial, c, model.runs)
-                if row > count:
-                    enter(
-                        row + count + 1,
-                        tuple(sorted(monomial + tiles)),
-                        c,
-                        model.runs * int(scale) / model.cores,
-                    )
-        enter(count, (), model.barrier, 1)
-        enter(3 * count + 3, tiles, scale, 1)
-        for row, limit in enumerate(model.limits, 3 * count + 4):
-            for monomial, c in limit.poly.parts.items():
-                enter(row, monomial, c, 1 / (limit.bound or 0.01))
-        matrix = np.zeros((3 * count + 4 + len(model.limits), len(columns)))
-        for row, column, value in entries:
-            matrix[row, column] += value
-        blocks = matrix[: 3 * count + 3].reshape(3, count + 1, -1)
-        lanes = blocks[:, :-1] + blocks[:, -1:]
-        lanes = lanes[:, _undominated(np.concatenate(list(lanes), axis=1))]
-        rows = np.concatenate([*lanes, matrix[3 * count + 3 :]])
-
-        users: list[list[int]] = [[] for _ in model.terms.terms]
-        for monomial, column in columns.items():
-            for number in monomial:
-                users[number].append(column)
-        factors = []
-        for group in groups:
-            factor, own = np.ones((len(columns), len(group))), group.columns()
-            for term, places in zip(model.terms.terms, users, strict=True):
-                if term.loops[0] in own:
-                    values = np.asarray(term.value(own), float)
-                    for column in places:
-                        factor[column] *= values
-            factors.append(factor)
-        return Tableau(rows, lanes.shape[1], model.cores, tuple(groups), tuple(factors))
+    @property
+    def sizes(self) -> list[int]:
+        return [factor.table.shape[1] for factor in self.factors]
 
     @property
     def limits(self) -> Floats:
         return self.rows[3 * self.lanes + 1 :]
 
-    def weights(self, point: Sequence[int] | None, skip: Sequence[int] = ()) -> Floats:
-        """The product of the factors of all groups but `skip`: at a point, or each at its least."""
-        weights = np.ones(self.rows.shape[1])
-        for place, factor in enumerate(self.factors):
-            if place not in skip:
-                weights *= factor.min(axis=1) if point is None else factor[:, point[place]]
-        return weights
+    def least(self) -> float:
+        """A lower bound on every point."""
+        return float(self.figures(math.prod([f.least(1 << 40).at([0]) for f in self.factors], start=self.ones()))[0])
 
-    def cycles(self, weights: Floats, first: Floats | None = None, second: Floats | None = None) -> Floats:
-        """For each candidate of the `first` factors with each of the `second`. Infinite where a limit breaks."""
-        rows = self.rows * weights
-        if first is None:
-            values = rows.sum(axis=1, keepdims=True)
-        elif second is None:
-            values = rows @ first
-        else:
-            values = (rows[:, None, :] * first.T).reshape(-1, len(weights)) @ second
-            values = values.reshape(len(rows), first.shape[1], -1)
+    def ones(self) -> Floats:
+        return np.ones((self.rows.shape[1], 1))
+
+    def figures(self, monomials: Floats) -> Floats:
+        """Of the goal, for each column. Infinite where a limit breaks."""
+        return self.combined(self.rows @ monomials)
+
+    def combined(self, values: Floats) -> Floats:
+        """From the value of each row."""
         n = self.lanes
-        waves = np.ceil(values[3 * n] / (self.cores * MARGIN))
-        cycles: Floats = (values[:n] + np.maximum(waves * values[n : 2 * n], values[2 * n : 3 * n])).max(axis=0)
+        waves = np.ceil(values[3 * n] / (self.model.cores * MARGIN))
+        figures: Floats = (values[:n] + np.maximum(waves * values[n : 2 * n], values[2 * n : 3 * n])).max(axis=0)
         if len(values) > 3 * n + 1:
-            cycles[values[3 * n + 1 :].max(axis=0) > MARGIN] = np.inf
-        return cycles
+            figures[values[3 * n + 1 :].max(axis=0) > MARGIN] = np.inf
+        return figures
 
-    def keeping(self, place: int, kept: NDArray[np.bool_] | Ints) -> Tableau:
+    def keeping(self, place: int, kept: Any) -> Tableau:
         groups, factors = list(self.groups), list(self.factors)
-        groups[place] = Group(groups[place].loops, groups[place].tiles[kept])
-        factors[place] = factors[place][:, kept]
+        groups[place] = groups[place].keeping(kept)
+        factors[place] = Factor(factors[place].table[:, kept], factors[place].index)
         return structs.replace(self, groups=tuple(groups), factors=tuple(factors))
 
-    def joining(self, a: int, b: int, first: Ints, second: Ints) -> Tableau:
-        """With groups a < b as one, whose candidates are the given pairs."""
-        groups, factors = list(self.groups), list(self.factors)
-        groups[a] = groups[a].joined(groups.pop(b), first, second)
-        factors[a] = factors[a][:, first] * factors.pop(b)[:, second]
-        return structs.replace(self, groups=tuple(groups), factors=tuple(factors))
 
-    def compacted(self) -> Tableau:
-        """Without the monomials that are 0 throughout and the limits that nothing left can break."""
-        most = np.prod([factor.max(axis=1) for factor in self.factors], axis=0) if self.factors else 1.0
-        rows = self.rows * most
-        needed = rows.sum(axis=1) > 1
-        needed[: 3 * self.lanes + 1] = True
-        live = rows[needed].any(axis=0)
-        return structs.replace(self, rows=self.rows[needed][:, live], factors=tuple(f[live] for f in self.factors))
+def tableaux(model: Model, space: Space, goal: Goal, most_bytes: int | None = None) -> list[Tableau]:
+    """One for each side of the GEMM rule: bounds that mix the two are weak."""
+    rows, lanes, monomials = _rows(model, goal, most_bytes)
+    options = (space.groups(model, pinned) for pinned in cases(model))
+    return [_tableau(model, goal, rows, lanes, monomials, groups) for groups in options if all(map(len, groups))]
 
 
-def _undominated(rows: Floats) -> list[int]:
+def _rows(model: Model, goal: Goal, most_bytes: int | None) -> tuple[Floats, int, list[Monomial]]:
+    """The last lane is that which is common to all."""
+    scaled: list[tuple[Poly, float]]
+    if goal == "traffic":
+        lanes, scaled = 2, [(model.traffic, 1), *[(Poly(), 1)] * 5, (ONE, 1)]
+    else:
+        cost = model.cost
+        own, lanes = [*cost.lanes, cost.common], len(cost.lanes) + 1
+        scaled = [(lane.fixed, model.runs) for lane in cost.lanes]
+        scaled.append((cost.common.fixed * model.runs + model.barrier, 1))
+        scaled += [(lane.per_wave, model.runs) for lane in own]
+        scaled += [*[(Poly(), 1)] * lanes, (cost.jobs, 1)]
+    scaled += [(limit.poly, 1 / (limit.bound or 0.01)) for limit in model.limits]
+    scaled += [(model.traffic, 1 / (most_bytes or 0.01))] if most_bytes is not None else []
+
+    columns: dict[Monomial, int] = {(): 0}
+    at_row, at_column, values = [], [], []
+    for row, (poly, scale) in enumerate(scaled):
+        at_row += [row] * len(poly.parts)
+        at_column += [columns.setdefault(monomial, len(columns)) for monomial in poly.parts]
+        values += [c / poly.denominator * scale for c in poly.parts.values()]
+    ((jobs, count),) = scaled[3 * lanes][0].parts.items()
+    waved = list({m: columns[m] for poly, _ in scaled[lanes : 2 * lanes] for m in poly.parts}.items())
+    spread = [columns.setdefault(tuple(sorted(monomial + jobs)), len(columns)) for monomial, _ in waved]
+    rows = np.zeros((len(scaled), len(columns)))
+    rows[at_row, at_column] = values
+    rows[2 * lanes : 3 * lanes, spread] = rows[lanes : 2 * lanes, [column for _, column in waved]] * (
+        count / model.cores
+    )
+
+    blocks = rows[: 3 * lanes].reshape(3, lanes, -1)
+    blocks = blocks[:, :-1] + blocks[:, -1:]
+    blocks = blocks[:, _undominated(np.concatenate(blocks[:2], axis=1))]
+    return np.concatenate([*blocks, rows[3 * lanes :]]), blocks.shape[1], list(columns)
+
+
+def _tableau(
+    model: Model, goal: Goal, rows: Floats, lanes: int, monomials: Sequence[Monomial], groups: Sequence[Group]
+) -> Tableau:
+    groups = sorted(groups, key=lambda group: len(group) == 1)
+    terms, home = model.terms.terms, {v: place for place, group in enumerate(groups) for v in group.columns}
+    powers = np.zeros((len(monomials), len(terms)), np.int64)
+    np.add.at(powers, ([n for n, m in enumerate(monomials) for _ in m], [t for m in monomials for t in m]), 1)
+    homes = np.array([home[term.variables[0]] for term in terms], int)
+    factors, most = [], np.ones(len(monomials))
+    for place, group in enumerate(groups):
+        own = np.flatnonzero(homes == place).tolist()
+        kinds: dict[tuple[int, ...], int] = {}
+        index = np.array([kinds.setdefault(kind, len(kinds)) for kind in map(tuple, powers[:, own].tolist())])
+        table = np.ones((len(kinds), len(group)))
+        for line, kind in zip(table, kinds, strict=True):
+            for term, power in zip(own, kind, strict=True):
+                for _ in range(power):
+                    line *= group.values(terms[term])
+        if len(group) > 1:
+            factors.append(Factor(table, index))
+            most *= table.max(axis=1)[index]
+        else:
+            rows = rows * table[index, 0]
+
+    # Without the monomials that are 0 throughout, and the limits that nothing can break.
+    needed = rows @ most > 1
+    needed[: 3 * lanes + 1] = True
+    live = rows[needed].any(axis=0) & (most > 0)
+    kept = tuple(Factor(factor.table, factor.index[live]) for factor in factors)
+    return Tableau(model, goal, rows[needed][:, live], lanes, tuple(groups), kept)
+
+
+def _undominated(rows: Floats) -> Any:
     """The rows that no other row is at least as large as everywhere. Of equal rows, the first."""
-    covered = np.asarray((rows[:, None] <= rows[None]).all(axis=2))
-    return [
-        i for i in range(len(rows)) if not any(covered[i, j] and (j < i or not covered[j, i]) for j in range(len(rows)))
-    ]
+    covered = (rows[:, None] <= rows[None]).all(axis=2)
+    return ~(covered & (~covered.T | np.tri(len(rows), k=-1, dtype=bool))).any(axis=1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fractions import Fraction
+from functools import lru_cache
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -17,6 +18,7 @@ Cycles = Annotated[float, Meta(ge=0, le=_MOST)]
 Factor = Annotated[float, Meta(ge=1, le=1000)]
 
 
+@lru_cache(maxsize=1024)
 def exact(figure: float) -> Fraction:
     """A figure as it was written: 0.04 is 1/25, not the nearest binary fraction."""
     return Fraction(repr(figure))

@@ -66,7 +66,7 @@ def _summing_type(dtype: DType) -> type:
 
 def strided(data: Any, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Any:
     """A view into a contiguous array, in bytes. NumPy refuses one that reaches outside it."""
-    return np.ndarray(shape, data.dtype, data.reshape(-1).view(np.uint8), offset, strides)
+    return np.ndarray(shape, data.dtype, data.ravel("K").view(np.uint8), offset, strides)
 
 
 class Fault(Exception):

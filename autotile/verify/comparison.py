@@ -14,6 +14,8 @@ from autotile.ir.expr import walk
 from autotile.ir.isl import Isl, set_text
 from autotile.ir.kernel import Kernel, Tensor, relation_text
 from autotile.lower.tile_program import BandProgram, TileProgram, Transfer
+from autotile.memory.program import PART
+from autotile.memory.splitting import reduces
 from autotile.verify.arrays import Array, Fault
 from autotile.verify.order_rules import coordinates, loop_constraints
 from autotile.verify.reference import Reference
@@ -35,7 +37,7 @@ class Comparison:
         self.batches: dict[str, list[tuple[int, int, int]]] = {}
         for band in program.bands if in_batches else ():
             for member in (member for member in band.members if member.statement.reduction):
-                loops = [f for f in band.nest() if band.loops[f.loop].kind == "reduced" and member.schedule[f.loop]]
+                loops = [f for f in band.nest() if f.level != PART and reduces(member, f.loop)]
                 self.batches[member.statement.name] = [
                     (member.iterators.index(iterator(f.loop)), band.loops[f.loop].start, band.tiles[f.loop][f.level])
                     for f in loops
@@ -57,7 +59,9 @@ class Comparison:
             total += _LISTED_WORK * points * len(band.members) * band.recurrence
             for _, around in band.instructions():
                 above = [[loop.extent, *tiles] for loop, tiles in zip(band.loops, band.tiles, strict=True)]
-                trips = math.prod(-(-above[f.loop][f.level] // above[f.loop][f.level + 1]) for f in around)
+                trips = math.prod(
+                    -(-above[f.loop][f.level] // above[f.loop][f.level + 1]) for f in around if f.level != PART
+                )
                 total += _STEP_WORK * trips * math.prod(loop.extent for loop in band.outer)
         return total
 
@@ -113,11 +117,11 @@ class Comparison:
     ) -> Iterator[str]:
         core, outermost = len(band.outer), [loop for loop in band.nest() if loop.level == 0]
         spatial = [loop for loop in outermost if band.loops[loop.loop].kind != "reduced"]
-        trips = {core: range(max(point[core] - 1, 0), min(point[core] + 2, band.cores))}
+        trips = {}
         for loop in outermost:  # two tiles in a row, so that copies rotate
             length = _SAMPLED_TRIPS if loop not in spatial else 2 if loop is spatial[-1] else 1
             first = max(point[loop.variable] + 1 - length, 0)
-            trips[loop.variable] = range(first, first + length)
+            trips[loop.loop] = range(first, first + length)
 
         domains, boxes, tensors = {}, [], self.program.kernel.tensors
         partial = set()  # tensors that only a tile outside the sample stores
@@ -126,7 +130,7 @@ class Comparison:
             inside = [f"i{k} = {point[k]}" for k in range(core)]
             for loop in outermost:
                 row, start, tile = member.schedule[loop.loop], band.loops[loop.loop].start, band.tiles[loop.loop][0]
-                own = trips[loop.variable]
+                own = trips[loop.loop]
                 inside += [f"{start + own.start * tile} <= {row.text()} < {start + own.stop * tile}"] if row else []
                 partial |= {statement.write.tensor} if not row and own.start and loop in spatial else set()
             points = self.isl.set(statement.domain).intersect(self.isl.set(set_text(len(statement.loops), inside)))

@@ -1,13 +1,15 @@
-"""What must hold of a band's buffers: capacity, alignment, overlap, lifetimes, and the GEMM rules."""
+"""What must hold of a band's buffers: capacity, alignment, overlap, lifetimes, partial results, and the GEMM rules."""
 
 from __future__ import annotations
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from autotile.lower.tile_program import BandProgram, Compute, Rotate, Storage, Transfer
+from autotile.ir.expr import Const, Load, identity, walk
+from autotile.lower.descriptors import Layout
+from autotile.lower.tile_program import BandProgram, Compute, Instruction, Rotate, Storage, Transfer
+from autotile.memory.splitting import reduces
 from autotile.targets.schema import Target
 
 
@@ -42,7 +44,8 @@ def alignment(band: BandProgram, target: Target) -> Iterator[str]:
     for transfer, _ in band.instructions():
         if isinstance(transfer, Transfer):
             buffer = band.buffers[transfer.buffers[0]]
-            if transfer.strides != (own := tuple(math.prod(buffer.shape[k + 1 :]) for k in range(len(buffer.shape)))):
+            direction = -1 if buffer.transposed else 1
+            if transfer.strides != (own := Layout.of(buffer.shape[::direction]).strides[::direction]):
                 yield f"step {transfer.step} moves {buffer.name} by strides {transfer.strides}, and its own are {own}"
 
 
@@ -59,29 +62,75 @@ def overlap(band: BandProgram, _: Target) -> Iterator[str]:
 
 def lifetimes(band: BandProgram, _: Target) -> Iterator[str]:
     """A buffer is live wherever it is used, and throughout any loop whose next iteration needs it."""
-    nest, instructions = band.nest(), list(band.instructions())
-    for outer, inner in itertools.pairwise(band.loops[loop.loop] for loop in nest if not loop.level):
-        if outer.kind == "reduced" != inner.kind:
-            yield f"the reduction along {outer.name} is ordered outside {inner.name}, so its sums have no home"
-    inside = [[i.step for i, around in instructions if len(around) >= depth] for depth in range(len(nest) + 1)]
+    instructions = list(band.instructions())
+    steps: dict[int | None, list[int]] = defaultdict(list)  # by the id of a loop
+    for instruction, around in instructions:
+        for loop in (None, *map(id, around)):
+            steps[loop].append(instruction.step)
+    ends = {loop: {min(own), max(own)} for loop, own in steps.items()}
     homes = {i.buffers[0]: len(around) for i, around in instructions if isinstance(i, Rotate)}
     needed: dict[str, set[int]] = defaultdict(set)
-    ends = [{min(steps), max(steps)} for steps in inside]
     for instruction, around in instructions:
         for name in instruction.buffers:
-            needed[name].add(instruction.step)
+            if not _overwrites(band, instruction, band.buffers[name]):
+                needed[name].add(instruction.step)
             if len(around) > homes[name]:
-                needed[name] |= ends[homes[name] + 1]
+                needed[name] |= ends[id(around[homes[name]])]
             if band.buffers[name].copies > 1 or band.recurrence:
-                needed[name] |= ends[0]
-    for name, steps in needed.items():
+                needed[name] |= ends[None]
+    for name, own in needed.items():
         buffer = band.buffers[name]
-        if missed := sorted(step for step in steps if not buffer.alloc <= step < buffer.erase):
+        if missed := sorted(step for step in own if not buffer.alloc <= step < buffer.erase):
             yield f"{name} is live during [{buffer.alloc}, {buffer.erase}), and is needed at step {missed[0]}"
 
 
+def _overwrites(band: BandProgram, instruction: Instruction, operand: Storage) -> bool:
+    """Whether an operation is done in place: each element of the operand is read just where its result is written."""
+    if not isinstance(instruction, Compute) or instruction.action.reduction or instruction.action.guard:
+        return False
+    action = instruction.action
+    result = band.buffers[action.write.tensor]
+
+    def addressing(load: Load, buffer: Storage) -> list[object]:
+        dims = zip(load.subscripts, buffer.box, buffer.strides, buffer.shape, strict=True)
+        return [(index, span.forms, stride * buffer.dtype.bits) for index, span, stride, width in dims if width > 1]
+
+    loads = [node for node in walk(action.value) if isinstance(node, Load) and node.tensor == operand.name]
+    same_place = (operand.memory, operand.offset, operand.bytes) == (result.memory, result.offset, result.bytes)
+    alike = all(addressing(load, operand) == addressing(action.write, result) for load in loads)
+    return operand is not result and same_place and alike and bool(loads)
+
+
+def reductions(band: BandProgram, _: Target) -> Iterator[str]:
+    """Results stored before their reduction ends must start at its identity, be combined, and have no other use."""
+    instructions = list(band.instructions())
+    cleared = {i.buffers[0]: i.clear for i, _ in instructions if isinstance(i, Rotate)}
+    for store, around in instructions if not band.recurrence else ():
+        if not isinstance(store, Transfer) or not (store.outward and store.in_ddr):
+            continue
+        users = [m for m in band.members if any(access.tensor == store.far for access in m.statement.accesses)]
+        writers = (
+            [m for m in users if m.statement.write.tensor == store.far]
+            if band.sides
+            else [r.member for r in store.routes]
+        )
+        open_loops = [loop.loop for member in writers for loop in around if reduces(member, loop.loop)]
+        if not open_loops and not store.combines:
+            continue
+        *fills, last = (member.statement for member in users)
+        if not last.reduction or store.combines != last.reduction:
+            name = band.loops[open_loops[0]].name if open_loops else "no loop"
+            yield f"step {store.step} stores {store.far} inside the reduction along {name}, and does not combine it"
+            continue
+        starts = [fill.value.value if isinstance(fill.value, Const) and not fill.reduction else None for fill in fills]
+        starts += [cleared[store.buffers[0]]] * (not store.first_stores)
+        neutral = identity(last.reduction, last.write.element.dtype)
+        if len(starts) != 1 or starts[0] is None or (starts[0] != neutral and last.reduction not in ("max", "min")):
+            yield f"step {store.step} combines parts of {store.far}, and they do not each start once, at {neutral}"
+
+
 def gemm_rules(band: BandProgram, target: Target) -> Iterator[str]:
-    if not band.matrix or not target.cube:
+    if not band.sides or not target.cube:
         return
     cube = target.cube
     for instruction, _ in band.instructions():
@@ -91,22 +140,24 @@ def gemm_rules(band: BandProgram, target: Target) -> Iterator[str]:
             and instruction.pad != 0
         ):
             yield f"step {instruction.step} pads the tail of {instruction.buffers[0]} with {instruction.pad}, not 0"
-        if isinstance(instruction, Compute) and instruction.granules:
+        if isinstance(instruction, Compute) and instruction.on_cube:
             result, left, right = (band.buffers[name] for name in instruction.buffers)
             if (result.memory, left.memory, right.memory) != (cube.accumulator, cube.left, cube.right):
                 yield f"step {instruction.step} multiplies buffers that the cube cannot reach"
-            m, n, k = band.matrix
+            m, n, k = band.sides
             for side, granule in zip((m, k, n), cube.types[left.dtype.name].granule, strict=True):
-                name, tiles = band.loops[side].name, band.tiles[side]
+                name, tiles = " x ".join(band.loops[loop].name for loop in side), band.tiles[side[0]][:2]
+                if len(side) > 1:  # only the matrix is padded
+                    tiles = tuple(w for w, span in zip(result.shape, result.box, strict=True) if span.loops == side)
                 if any(tile % granule for tile in tiles):
                     yield f"the tiles {list(tiles)} of {name} are not whole granules of {granule}"
                 if tiles[-1] > cube.max_tile:
                     yield f"the tile {tiles[-1]} of {name} is over the limit of {cube.max_tile}"
     pairs = list(zip(band.loops, band.tiles, strict=True))
-    for k, (loop, tiles) in enumerate(pairs):
-        if k not in band.matrix and tiles[-1] != 1:
-            yield f"the inner tile of {loop.name} is {tiles[-1]}, and one product covers one value of it"
+    for place, (loop, tiles) in enumerate(pairs):
+        if not any(place in side for side in band.sides) and tiles[1] != 1:
+            yield f"the inner tile of {loop.name} is {tiles[1]}, and one product covers one value of it"
     split = [loop.name for loop, tiles in pairs if loop.kind == "reduced" and tiles[0] < loop.extent]
-    unequal = [loop.name for loop, tiles in pairs if loop.kind != "reduced" and tiles[0] != tiles[-1]]
+    unequal = [loop.name for loop, tiles in pairs if loop.kind != "reduced" and tiles[0] != tiles[1]]
     for reduced, other in itertools.islice(itertools.product(split, unequal), 1):
         yield f"{reduced} is split, so partial sums stay in {cube.accumulator}, yet the two tiles of {other} differ"

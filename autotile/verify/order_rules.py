@@ -11,7 +11,7 @@ from autotile.ir.affine import Affine, Extremum
 from autotile.ir.expr import constraint
 from autotile.ir.isl import IN, OUT, SET, Isl, set_text, space
 from autotile.ir.kernel import Statement
-from autotile.lower.tile_program import BandProgram, For, Instruction, Rotate, TileProgram
+from autotile.lower.tile_program import BandProgram, For, Instruction, Rotate, Select, TileProgram, Transfer
 from autotile.polyhedral.band import Member
 from autotile.verify.conflicts import Conflict, Conflicts, earlier
 
@@ -73,10 +73,16 @@ class OrderRules:
                     self.executions[member.statement.name].append(
                         _Execution(number, position, instruction, around, when, repeated)
                     )
+        self.combined = {
+            (number, instruction.far)
+            for number, band in enumerate(program.bands)
+            for instruction, _ in band.instructions()
+            if isinstance(instruction, Transfer) and instruction.combines
+        }
         self.conflicts = list(Conflicts(context).among(program.kernel.statements))
 
     def _when(self, band: BandProgram, member: Member, instruction: Instruction, around: Sequence[For]) -> isl.Map:
-        key = (id(band), member.statement.domain, member.schedule, instruction.tile, len(around))
+        key = (id(band), member.statement.domain, member.schedule, instruction.tile, *map(id, around))
         if key not in self._maps:
             names = [f"p{k}" for k in range(len(member.statement.loops))]
             found = loop_constraints(band, around) + [f"p{k} = i{k}" for k in range(len(band.outer))]
@@ -132,7 +138,11 @@ class OrderRules:
             if len(first) != 1 or len(second) != 1 or (conflict.commutes and not races):
                 continue
             a, b = first[0], second[0]
-            flows = conflict.first_access.writes and not conflict.second_access.writes
+            # Each part has partial results of its own, and their stores take turns.
+            combined = a.band == b.band and (a.band, conflict.first_access.tensor) in self.combined
+            if combined and conflict.commutes:
+                continue
+            flows = conflict.first_access.writes and (combined or not conflict.second_access.writes)
             in_order = a.position < b.position or self.program.bands[a.band].recurrence
             key = (
                 races,
@@ -172,7 +182,7 @@ class OrderRules:
         if a.band != b.band:
             return pairs if a.band > b.band and not races else None
 
-        common = [loop.variable for loop, _ in zip(a.around, b.around, strict=False)]
+        common = [loop.variable for loop, other in zip(a.around, b.around, strict=False) if loop is other]
         # A value that is computed anew in every tile is used in its own tile. Nothing else may depend on which.
         local = [v for v in common if v in a.repeated and (v in b.repeated or flows or conflict.commutes)]
         left, right = [f"i{v}" for v in common], [f"o{v}" for v in common]
@@ -187,7 +197,11 @@ class OrderRules:
         for number, band in enumerate(self.program.bands):
             for rotate, around in band.instructions():
                 buffer = band.buffers[rotate.buffers[0]]
-                for dim, span in enumerate(buffer.box if isinstance(rotate, Rotate) else ()):
+                if isinstance(rotate, Select) and (slots := self._slots(band, rotate, around)).stop > buffer.packed:
+                    yield f"band {number}, step {rotate.step}: {buffer.name} packs fewer than {slots.stop} tiles"
+                for dim, span in enumerate(
+                    buffer.box if isinstance(rotate, Select if buffer.packed > 1 else Rotate) else ()
+                ):
                     slot = buffer.slots[dim]
                     forms, width = (slot,) if slot else span.forms, buffer.shape[dim]
                     key = (number, forms, width, id(rotate.tile))
@@ -197,6 +211,12 @@ class OrderRules:
                     if (reach := self._reach(band, rotate, around, forms) or span.size) > width:
                         where = f"band {number}, step {rotate.step}, buffer {buffer.name}"
                         yield f"{where}: a tile reaches element {reach - 1} of dimension {dim}, which has {width}"
+
+    def _slots(self, band: BandProgram, select: Select, around: Sequence[For]) -> range:
+        count = len(band.outer) + 1 + len(around)
+        tiles = self.isl.set(set_text(count, loop_constraints(band, around)))
+        slots = tiles.apply(self.isl.map(f"{{ {space(count)} -> [{select.slot.text()}] }}"))
+        return range(0) if slots.is_empty() else self.isl.ranges(slots)[0]
 
     def _reach(
         self, band: BandProgram, rotate: Instruction, around: Sequence[For], forms: Sequence[object]

@@ -11,21 +11,33 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from msgspec.structs import replace
 
+from autotile.ir.affine import constant
 from autotile.ir.expr import Expr
 from autotile.lower.descriptors import Descriptor, Layout
 from autotile.lower.instances import Coordinates, Instances, Place
-from autotile.lower.tile_program import BandProgram, Compute, For, Instruction, Outer, Rotate, TileProgram, Transfer
+from autotile.lower.tile_program import (
+    BandProgram,
+    Compute,
+    For,
+    Instruction,
+    Outer,
+    Rotate,
+    Select,
+    TileProgram,
+    Transfer,
+)
 from autotile.lower.transfers import Transfers, origin_of
 from autotile.polyhedral.band import Member
-from autotile.verify.arrays import Array, Evaluation, Fault, numpy_type, strided
+from autotile.verify.arrays import OPERATORS, Array, Evaluation, Fault, numpy_type, strided
 
 JUNK = 0xFF  # NaN in every floating type, so that it spreads
 
-Window = Mapping[int, range]  # the values to run, by the program's variable; all, for one that is left out
+Window = Mapping[int, range]  # by loop, the outermost tiles to run; all, for one that is left out
 
 
 class Simulator:
@@ -51,8 +63,9 @@ class Simulator:
     def run_band(self, number: int, outer: Sequence[int], window: Window) -> None:
         """Cores run last to first: if the order mattered, it would show."""
         band = self.program.bands[number]
+        self._cores[number].stored.clear()
         if all(0 <= value - loop.start < loop.extent for value, loop in zip(outer, band.outer, strict=True)):
-            for core in reversed(window.get(len(outer), range(band.cores))):
+            for core in reversed(range(band.cores)):
                 self._cores[number].run([*outer, core], window)
 
 
@@ -63,15 +76,18 @@ class _Core:
         self.arrays: dict[str, Array] = {}
         self.flat: dict[str, Any] = {}
         self.turn: dict[str, int] = {}
-        self._copies: dict[tuple[str, int], tuple[Any, Any]] = {}
+        self.stored: set[object] = set()  # results that a part of their reduction has reached
+        self._copies: dict[tuple[str, int, int], tuple[Any, Any]] = {}
         self._transfers: dict[int, Transfers] = {}
         self._used = {storage.memory for storage in band.buffers.values()}
 
     def run(self, values: list[int], window: Window) -> None:
+        trace = list(self._trace(self.band.body, values, window))
+        if window and not any(instruction.performs for instruction, _ in trace):
+            return
         for memory in self._used:
             self.simulator.memories[memory][:] = JUNK
         self.turn = dict.fromkeys(self.band.buffers, -1)
-        trace = list(self._trace(self.band.body, values, window))
         # For each prefetch, the tile of its next run, unless its source is replaced before then.
         ahead: dict[int, Place] = {}
         upcoming: dict[int, tuple[Transfer, Place]] = {}
@@ -81,7 +97,7 @@ class _Core:
                 if instruction.step in upcoming:
                     ahead[at] = upcoming[instruction.step][1]
                 upcoming[instruction.step] = instruction, place
-            elif isinstance(instruction, Rotate):
+            elif isinstance(instruction, Rotate | Select):
                 upcoming = {s: u for s, u in upcoming.items() if u[0].in_ddr or u[0].far != instruction.buffers[0]}
 
         fetched: set[int] = set()
@@ -98,6 +114,8 @@ class _Core:
                         pending = []
                 elif isinstance(instruction, Rotate):
                     self._rotate(instruction, place)
+                elif isinstance(instruction, Select):
+                    self._select(instruction.buffers[0], instruction.slot.const, place)
                 elif isinstance(instruction, Transfer):
                     if instruction.step not in fetched:
                         self._transfer(instruction, place, 0)
@@ -124,33 +142,41 @@ class _Core:
                 if id(node.tile) not in places:
                     tile = [range(int(start.evaluate(values)), int(stop.evaluate(values))) for start, stop in node.tile]
                     places[id(node.tile)] = tile + outer
-                if all(places[id(node.tile)]):
-                    yield node, places[id(node.tile)]
+                if all(place := places[id(node.tile)]):
+                    select = isinstance(node, Select) and replace(node, slot=constant(int(node.slot.evaluate(values))))
+                    yield select or node, place
             else:
                 start, stop = int(node.start.evaluate(values)), int(node.stop.evaluate(values))
-                wanted = window.get(node.variable, range(start, stop))
+                wanted = window.get(-1 if node.level else node.loop, range(start, stop))
                 for value in range(max(start, wanted.start), min(stop, wanted.stop)):
                     yield from self._trace(node.body, [*values, value], window)
 
-    def _copy(self, name: str, turn: int) -> tuple[Any, Any]:
-        """One copy of a buffer in the memory's bytes: flat, and in its shape."""
+    def _copy(self, name: str, turn: int, slot: int = 0) -> tuple[Any, Any]:
+        """One tile of one copy of a buffer, in the memory's bytes: flat, and in its shape."""
         storage = self.band.buffers[name]
-        key = (name, turn % storage.copies)
+        key = (name, turn % storage.copies, slot)
         if key not in self._copies:
             start, memory = storage.offset + key[1] * storage.bytes, self.simulator.memories[storage.memory]
             if not 0 <= start <= len(memory) - storage.bytes:
                 raise Fault(f"copy {key[1]} at bytes [{start}, {start + storage.bytes}) lies outside {storage.memory}")
-            flat = memory[start : start + storage.bytes].view(numpy_type(storage.dtype))
-            self._copies[key] = flat, flat[: math.prod(storage.shape)].reshape(storage.shape)
+            if not 0 <= slot < storage.packed:
+                raise Fault(f"it packs {storage.packed} tiles, and tile {slot} is asked for")
+            size = storage.bytes // storage.packed
+            flat = memory[start + slot * size :][:size].view(numpy_type(storage.dtype))
+            order: Literal["F", "C"] = "F" if storage.transposed else "C"
+            self._copies[key] = flat, flat[: math.prod(storage.shape)].reshape(storage.shape, order=order)
         return self._copies[key]
 
     def _rotate(self, rotate: Rotate, place: Place) -> None:
         name = rotate.buffers[0]
         self.turn[name] += 1
-        self.flat[name], data = self._copy(name, self.turn[name])
+        self._select(name, 0, place)
+        if rotate.clear is not None:
+            self.arrays[name].data[...] = rotate.clear
+
+    def _select(self, name: str, slot: int, place: Place) -> None:
+        self.flat[name], data = self._copy(name, self.turn[name], slot)
         self.arrays[name] = Array(data, origin_of(self.band.buffers[name], place))
-        if rotate.clear:
-            data[...] = 0
 
     def _read(self, value: Expr, points: Coordinates) -> Any:
         return Evaluation(self.arrays, points=points).value(value)
@@ -164,18 +190,21 @@ class _Core:
                 Layout.of(tensor.shape, tensor.fractal) if tensor else Layout(self.band.buffers[transfer.far].strides)
             )
             self._transfers[transfer.step] = Transfers(transfer, storage, layout, self.instances, self._read)
-        near = self._copy(storage.name, self.turn[storage.name] + lead)[0]
+        near = self._copy(storage.name, self.turn[storage.name] + 1)[0] if lead else self.flat[storage.name]
         origin = origin_of(storage, place) if lead else self.arrays[storage.name].origin
         far = self.simulator.ddr[transfer.far] if tensor else self.flat[transfer.far]
         far_origin = [0] * len(tensor.shape) if tensor else self.arrays[transfer.far].origin
         if transfer.pad is not None:
             near[:] = transfer.pad
+        combines = transfer.combines and (not transfer.first_stores or (transfer.step, origin) in self.stored)
+        if transfer.combines:
+            self.stored.add((transfer.step, origin))
         moved = 0
         for descriptor in self._transfers[transfer.step].descriptors(place, origin, far_origin):
             ends = _elements(near, descriptor, 0, storage.name), _elements(far, descriptor, 1, transfer.far)
             source, destination = ends if transfer.outward else ends[::-1]
-            destination[...] = source
-            moved += descriptor.elements
+            destination[...] = OPERATORS[transfer.combines or ""](destination, source) if combines else source
+            moved += descriptor.elements * (2 if combines else 1)
         self.simulator.bytes[transfer.memories] += moved * (far if tensor or transfer.outward else near).itemsize
 
     def _compute(self, compute: Compute, place: Place) -> None:

@@ -36,6 +36,7 @@ def check_rules(program: TileProgram) -> list[Check]:
         ("alignment", memory_rules.alignment),
         ("overlap", memory_rules.overlap),
         ("lifetimes", memory_rules.lifetimes),
+        ("partial results", memory_rules.reductions),
         ("GEMM rules", memory_rules.gemm_rules),
     ):
         faults = (f"band {k}: {fault}" for k, band in enumerate(program.bands) for fault in rule(band, program.target))

@@ -1,0 +1,79 @@
+"""Deals loops to the cores in parts. The parts of a reduction each start afresh, and combine in DDR."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from fractions import Fraction
+
+from msgspec import structs
+
+from autotile.ir.expr import identity
+from autotile.memory.program import Move, Operation, Program
+from autotile.polyhedral.band import Member
+from autotile.polyhedral.dependences import Analysis, reduced_iterators
+from autotile.polyhedral.repetition import unsplittable
+from autotile.targets.schema import DDR, Target, exact
+
+
+def why_not_split(analysis: Analysis, program: Program, loop: int) -> str | None:
+    band = program.band
+    own = band.loops[loop]
+    if own.whole or own.kind == "sequential":
+        return f"it stays whole because {own.whole}" if own.whole else "it carries a dependence"
+    if own.kind == "parallel":
+        return None
+    if band.recurrence:
+        return "it is a reduction inside a recurrence"
+    for name, fill in program.zeroed.items():
+        wide = next(buffer.dtype for buffer in program.buffers if buffer.name == name)
+        if (narrow := fill.statement.write.element.dtype) != wide:
+            return f"each part's {wide} sums would be rounded to {narrow}"
+    uses = {
+        member.index: {k: row.plain or 0 for k, row in enumerate(member.schedule) if row and band.loops[k].extent > 1}
+        for member in band.members
+    }
+    return unsplittable(analysis, uses, band.dependences, loop)
+
+
+def combined_loops(program: Program) -> list[int]:
+    """The reductions whose tiles or parts are stored apart."""
+    loops = program.band.loops
+    return [k for k, loop in enumerate(loops) if loop.spilled or (k in program.shared and loop.kind == "reduced")]
+
+
+def reduces(member: Member, loop: int) -> bool:
+    row = member.schedule[loop]
+    return row is not None and row.plain in reduced_iterators(member.statement)
+
+
+def split(program: Program, loops: Collection[int], target: Target) -> Program:
+    program = structs.replace(program, shared=program.shared | frozenset(loops))
+    combined = combined_loops(program)
+    members = [member for member in program.band.members if any(reduces(member, k) for k in combined)]
+    reductions = {member.statement.write.tensor: member.statement.reduction or "" for member in members}
+    steps, cleared, flows = list(program.steps), dict(program.cleared), dict(program.flows)
+    for number, step in enumerate(steps if reductions else ()):
+        if isinstance(step, Move) and step.region and (tensor := step.region.tensor.name) in reductions:
+            if step.stores:
+                steps[number] = structs.replace(step, combines=reductions[tensor])
+            else:
+                cleared[step.buffers[0]] = identity(reductions[tensor], step.dtype)
+                steps[number] = _fill(step, target)
+                flows[tensor] = flows[tensor][flows[tensor][0] == DDR :]
+    return structs.replace(program, steps=tuple(steps), cleared=cleared, flows=flows)
+
+
+def _fill(load: Move, target: Target) -> Operation:
+    """What stands in for the load of an accumulator."""
+    unit = target.vector
+    cycles = exact(unit.cycles.get("fill", unit.cycles["unary"])[load.dtype.bits > 16])
+    return Operation(
+        label=f"{load.buffers[0]} = fill()",
+        pipe=unit.pipe,
+        buffers=load.buffers,
+        slot=load.slot,
+        around=load.around,
+        dims=load.dims,
+        start=exact(unit.start),
+        per_element=cycles * Fraction(load.dtype.bits, 8 * unit.repeat_bytes) if unit.repeat_bytes else cycles,
+    )

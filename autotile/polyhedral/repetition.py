@@ -1,0 +1,75 @@
+"""When the tiles of a loop can run apart from each other, although some statements lie outside that loop."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from autotile.ir.expr import Const, identity
+from autotile.ir.kernel import Statement
+from autotile.polyhedral.contraction import written_box
+from autotile.polyhedral.dependences import Analysis, Dependence, Reference, reduced_iterators
+
+Uses = Mapping[int, Mapping[int, int]]  # per statement, from each band loop of several iterations to its iterator
+
+
+def covered_reads(analysis: Analysis, dependences: Sequence[Dependence]) -> set[Reference]:
+    """The reads all of whose elements are written first, through one of these dependences."""
+    return {
+        d.sink
+        for d in dependences
+        if d.kind == "flow" and analysis.access(d.source).exact and analysis.access(d.sink).exact and d.conflict.covers
+    }
+
+
+def unrepeatable(
+    analysis: Analysis,
+    uses: Uses,
+    dependences: Sequence[Dependence],
+    loops: Collection[int],
+    fills: Collection[int] = (),
+) -> Iterator[tuple[int, str]]:
+    """Those of the loops in whose every tile a statement outside them would not give the same result, and why."""
+    statements = analysis.statements
+    covered = covered_reads(analysis, dependences)
+    live_in, written_along = set(), defaultdict[str, set[int]](set)
+    for index, own in uses.items():
+        written_along[statements[index].write.tensor].update(own)
+        for number, access in enumerate(statements[index].accesses):
+            if access.reads and (index, number) not in covered:
+                live_in.add(access.tensor)
+    for index, own in uses.items():
+        statement = statements[index]
+        for loop in (k for k in loops if k not in own and index not in fills):
+            changes = any(loop in written_along[access.tensor] for access in statement.accesses)
+            if changes or statement.write.tensor in live_in:
+                yield loop, f"{statement.name} cannot run again for each of its tiles"
+
+
+def unsplittable(analysis: Analysis, uses: Uses, dependences: Sequence[Dependence], loop: int) -> str | None:
+    """Why parts of a reduced loop cannot each start afresh and combine their results in DDR, if they cannot."""
+    statements, fills = analysis.statements, set()
+    for index, own in uses.items():
+        reduction = statements[index]
+        if own.get(loop) not in reduced_iterators(reduction):
+            continue
+        tensor = reduction.write.tensor
+        if not reduction.rectangular or not reduction.write.exact:
+            return f"{reduction.name} does not update the same elements in every part"
+        if analysis.kernel.tensors[tensor].role != "output" and analysis.readers[tensor] <= uses.keys():
+            return f"the band itself needs the finished {tensor}"
+        others = [i for i in uses if i != index and any(a.tensor == tensor for a in statements[i].accesses)]
+        if others and others[0] < index and loop not in uses[others[0]] and _restarts(statements[others[0]], reduction):
+            fills.add(others.pop(0))
+        if others or any(access.tensor == tensor for access in reduction.accesses[:-1]):
+            return f"{statements[(others or [index])[0]].name} uses {tensor} in the same band"
+    return next((reason for _, reason in unrepeatable(analysis, uses, dependences, [loop], fills)), None)
+
+
+def _restarts(fill: Statement, reduction: Statement) -> bool:
+    """Whether every part may begin with this statement."""
+    value = fill.value
+    plain = fill.rectangular and fill.write.exact and not fill.reduction and written_box(fill) == written_box(reduction)
+    if not plain or not isinstance(value, Const) or not reduction.reduction:
+        return False
+    return reduction.reduction in ("max", "min") or value.value == identity(reduction.reduction, value.dtype)

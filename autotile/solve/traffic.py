@@ -1,0 +1,81 @@
+"""The bytes that a band moves to and from DDR, tails included."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from msgspec import Struct
+
+from autotile.memory.program import PART, Move, Program
+from autotile.memory.splitting import combined_loops
+from autotile.polyhedral.band import Loop
+from autotile.polyhedral.regions import Box
+from autotile.polyhedral.traffic import elements_written, linked_spans, steps_by_one, swept
+from autotile.solve.algebra import ONE, Poly, Term, Terms, product, total
+
+
+class Swept(Struct, frozen=True, cache_hash=True):
+    """The size of some dimensions, summed over the tiles of their loops. With no dimension, the number of tiles."""
+
+    loops: tuple[Loop, ...]
+    spans: Box
+    variables: tuple[int, ...]
+    depths: tuple[int, ...]  # for each of those loops, how many levels lie around the transfer
+
+    def value(self, point: Any) -> Any:
+        return swept(
+            self.loops, self.spans, {k: point[k][:n] for k, n in zip(self.variables, self.depths, strict=True)}
+        )
+
+
+class Visits(Struct, frozen=True, cache_hash=True):
+    """How often a combined result crosses: there and back for each part, but the first finds nothing to read."""
+
+    parts: tuple[Term, ...]
+
+    @property
+    def variables(self) -> tuple[int, ...]:
+        return tuple(variable for trips in self.parts for variable in trips.variables)
+
+    def value(self, point: Any) -> Any:
+        return 2 * math.prod(trips.value(point) for trips in self.parts) - 1
+
+
+def traffic(program: Program, terms: Terms) -> Poly:
+    moves = [step for step in program.steps if isinstance(step, Move)]
+    moved = [_elements(program, terms, move) * move.region.tensor.dtype.bits for move in moves if move.region]
+    return total(moved) * math.prod(loop.extent for loop in program.band.outer) / 8
+
+
+def _elements(program: Program, terms: Terms, move: Move) -> Poly:
+    assert move.region
+    loops = program.band.loops
+    depths = [0] * len(loops)
+    for k, level in move.around:
+        depths[k] = max(depths[k], level + 1)
+    if move.stores and (count := elements_written(program.band, move.region)) is not None:
+        if not move.combines:
+            return ONE * count
+        indexing = {k for span in move.region.box for k in span.loops}
+        combined = (k for k in combined_loops(program) if k not in indexing)
+        parts = tuple(
+            Swept(loops, (), (k,), (depths[k],)) if loops[k].spilled else program.trips((k, PART)) for k in combined
+        )
+        return (terms(Visits(parts)) + int(move.buffers[0] in program.cleared)) * count
+
+    box = (move.region.store if move.stores else move.region.load) or ()
+    factors = []
+    for spans in linked_spans(box):
+        own = tuple(sorted({k for span in spans for k in span.loops}))
+        plain = len(spans) == len(own) == len(spans[0].forms) == 1 and steps_by_one(spans[0])
+        if plain and loops[own[0]].extent <= spans[0].size:
+            factors.append(ONE * loops[own[0]].extent)
+        else:
+            factors.append(terms(Swept(loops, spans, own, tuple(depths[k] for k in own))))
+    for k in set(range(len(loops))) - {k for span in box for k in span.loops}:
+        if depths[k]:
+            factors.append(terms(Swept(loops, (), (k,), (depths[k],))))
+        elif k in program.shared:
+            factors.append(terms(program.trips((k, PART))))
+    return product(factors)
