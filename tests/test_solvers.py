@@ -191,9 +191,9 @@ def test_a_failed_placement_is_cut_off_and_the_search_goes_on(write):
     """The bytes add up in the two free ranges, and each buffer fits one, but not all three at once."""
     nest = write("def f(X: f32[6000], Y: f32[6000], Z: f32[6000]):\n for i in range(6000):\n  Z[i] = X[i] + Y[i]\n")
     target = write('base = "scratchpad"\nmemory.SRAM = { bytes = 12100, reserved = [[6000, 6100]] }')
-    assert check(autotile.tile(nest, target), {"SRAM": [[6000, 6100]]}).bands[0].tiles["i"] <= [750]
+    assert check(autotile.tile(nest, target, in_place=False), {"SRAM": [[6000, 6100]]}).bands[0].tiles["i"] <= [750]
     with pytest.raises(autotile.Infeasible, match=r"needs 12000 B and has 12000 B .* not in ranges"):
-        autotile.tile(nest, target, fix={"i": 1000})
+        autotile.tile(nest, target, fix={"i": 1000}, in_place=False)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from autotile.memory.program import Buffer, Bursts, Dim, Layout, Move, Program, 
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.dependences import Analysis, Reference
 from autotile.polyhedral.footprint import Footprints, Span
-from autotile.polyhedral.regions import Box, Region, regions
+from autotile.polyhedral.regions import Box, Region
 from autotile.targets.schema import DDR, Target
 
 
@@ -28,10 +28,17 @@ def buffers_in(values: Iterable[Expr]) -> list[str]:
 
 
 class Assembly:
-    def __init__(self, analysis: Analysis, footprints: Footprints, target: Target, band: Band, layout: Layout) -> None:
+    def __init__(
+        self,
+        analysis: Analysis,
+        footprints: Footprints,
+        target: Target,
+        band: Band,
+        regions: Sequence[Region],
+        layout: Layout,
+    ) -> None:
         self.analysis, self.footprints, self.target, self.band = analysis, footprints, target, band
-        self.layout = layout
-        self.regions = regions(analysis, footprints, band)
+        self.regions, self.layout = regions, layout
         self.region_of = {reference: region for region in self.regions for reference in region.references}
         self.granules = [1] * len(band.loops)
         self.matrix: tuple[int, int, int] | None = None

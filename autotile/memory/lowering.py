@@ -14,21 +14,35 @@ from autotile.memory.vector import VectorLowering
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints
+from autotile.polyhedral.regions import regions
 from autotile.targets.schema import Target
 
 
-def lower_band(
-    analysis: Analysis, footprints: Footprints, target: Target, band: Band, pins: Pins, layout: Layout
-) -> Program:
-    assembly = Assembly(analysis, footprints, target, band, layout)
-    if layout.cube and (match := match_cube(analysis, target, band)):
-        return CubeLowering(assembly, match).program(pins)
-    if layout.levels > 1:
-        _check_levels(assembly)
-    set_granules(assembly)
-    VectorLowering(assembly, layout.held, layout.levels - 1).lower(band.members)
-    outer = [f"outer{number}" if number else "outer" for number in range(layout.levels - 1)]
-    return split(assembly.program((*outer, target.vector.memory), target.vector.cores, pins), (), target)
+class Programs:
+    """Those of one band, by layout. Of the pins they take the copies, and whether operations may be in place."""
+
+    def __init__(self, analysis: Analysis, footprints: Footprints, target: Target, band: Band, pins: Pins) -> None:
+        self.analysis, self.footprints, self.target, self.band, self.pins = analysis, footprints, target, band, pins
+        self._regions = regions(analysis, footprints, band)
+        self._match = match_cube(analysis, target, band)
+        self._programs: dict[Layout, Program] = {}
+
+    def __getitem__(self, layout: Layout) -> Program:
+        if layout not in self._programs:
+            self._programs[layout] = self._lower(layout)
+        return self._programs[layout]
+
+    def _lower(self, layout: Layout) -> Program:
+        vector = self.target.vector
+        assembly = Assembly(self.analysis, self.footprints, self.target, self.band, self._regions, layout)
+        if layout.cube and self._match:
+            return CubeLowering(assembly, self._match).program(self.pins)
+        if layout.levels > 1:
+            _check_levels(assembly)
+        set_granules(assembly)
+        VectorLowering(assembly, layout.held, layout.levels - 1).lower(self.band.members)
+        outer = [f"outer{number + 1}" if number else "outer" for number in range(layout.levels - 1)]
+        return split(assembly.program((*outer, vector.memory), vector.cores, self.pins), (), self.target)
 
 
 def _check_levels(assembly: Assembly) -> None:

@@ -13,7 +13,7 @@ from autotile.ir.kernel import Statement
 from autotile.polyhedral.dependences import Dependence
 
 
-class Loop(Struct, frozen=True):
+class Loop(Struct, frozen=True, cache_hash=True):
     """Tiles of a parallel loop may go to different cores. Those of the other kinds run in order on one."""
 
     name: str

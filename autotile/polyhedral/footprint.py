@@ -56,9 +56,16 @@ class Footprints:
     def __init__(self, context: Isl) -> None:
         self.isl = context
         self._pieces: dict[object, tuple[Piece, ...]] = {}
+        self._spans: dict[object, Span] = {}
 
     def span(self, band: Band, size: int, forms: tuple[Expr, ...], may_gather: bool) -> Span:
         """`forms` are in the band's iterators."""
+        key = (band.loops, size, forms, may_gather)
+        if (span := self._spans.get(key)) is None:
+            span = self._spans[key] = self._span(band, size, forms, may_gather)
+        return span
+
+    def _span(self, band: Band, size: int, forms: tuple[Expr, ...], may_gather: bool) -> Span:
         used = sorted({k for form in forms for k in iterators(form)})
         loops = tuple(k for k in used if k < len(band.loops))
         affine = [form for form in forms if isinstance(form, Affine)]

@@ -25,6 +25,7 @@ class Copies:
             flexible[buffer.memory].append(buffer)
         self.variable: dict[str, int] = {}
         self.most: dict[int, int] = {}  # by variable
+        self.memory: dict[int, str] = {}
         for own in flexible.values():
             first = 2 * len(program.band.loops) + len(self.most)
             kinds: dict[object, int] = {}
@@ -32,6 +33,7 @@ class Copies:
                 kind = (buffer.dims, buffer.name in stored) if len(own) > _MAX_VARIABLES else buffer.name
                 self.variable[buffer.name] = first + kinds.setdefault(kind, min(len(kinds), _MAX_VARIABLES - 1))
                 self.most[self.variable[buffer.name]] = buffer.copies
+                self.memory[self.variable[buffer.name]] = buffer.memory
 
     def at(self, point: Point) -> list[int]:
         return [point[self.variable[b.name]][0] if b.flexible else b.copies for b in self.program.buffers]

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from autotile.solve.branching import Ints
 from autotile.solve.pool import Pool
-from autotile.solve.space import Floats, Ints
+from autotile.solve.space import Floats
 from autotile.solve.tableau import Factor, Tableau
 
 _SLICE = 1 << 13  # points evaluated at once
@@ -21,9 +22,9 @@ def enumerate_all(tableau: Tableau, pool: Pool) -> None:
     first_copies = 2 * len(tableau.model.loops)
     copies = [place for place in range(len(sizes)) if min(tableau.groups[place].columns) >= first_copies]
     loops = sorted((place for place in range(len(sizes)) if place not in copies), key=sizes.__getitem__)
-    hopeful = math.prod([factors[place].least(sizes[place]).at([0]) for place in copies], start=tableau.ones())
+    hopeful = math.prod([factors[place].least().at([0]) for place in copies], start=tableau.ones())
     shape = [sizes[place] for place in loops[:-1]]
-    last = factors[loops[-1]].at(slice(None)) if loops else tableau.ones()
+    last = factors[loops[-1]].everywhere() if loops else tableau.ones()
     count, step = math.prod(shape), max(_SLICE // last.shape[1], 1)
     for start in range(0, count, step):
         heads = np.unravel_index(np.arange(start, min(start + step, count)), shape) if shape else ()

@@ -13,6 +13,7 @@ from autotile.errors import Error, Infeasible, unknown
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Pins, TilePin
 from autotile.memory.cube_match import Units, cube_product
+from autotile.memory.lowering import Programs
 from autotile.memory.program import Layout
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
@@ -120,7 +121,7 @@ class _Planner:
         """The band fused or cut, whichever costs less. Its `seams` are tried only if it is not itself from a cut."""
         failure: Infeasible | None = None
         models: list[Model] = []
-        best, met = _Attempt(), pins_met(self.pins, part.structures.program(self.pins, Layout()), index)
+        best, met = _Attempt(), pins_met(self.pins, part.programs[Layout()], index)
         try:
             models = part.models(self.pins, index)
             met |= pins_met(self.pins, models[0].program, index)
@@ -157,7 +158,7 @@ class _Planner:
 
     def advice(self) -> str:
         pins = self.pins.fix
-        programs = [self.part(band).structures.program(self.pins, Layout()) for band in self.bands]
+        programs = [self.part(band).programs[Layout()] for band in self.bands]
         found = [(loop.name, g) for p in programs for loop, g in zip(p.band.loops, p.granules, strict=True)]
         granules = [max((granule for name, granule in found if name == pin.loop), default=1) for pin in pins]
 
@@ -195,7 +196,8 @@ class _Part:
 
     def __init__(self, planner: _Planner, band: Band) -> None:
         self.band, self.planner, self.fusion = band, planner, planner.fusion
-        self.structures = Structures(planner.analysis, planner.footprints, planner.target, band, planner.goal)
+        self.programs = Programs(planner.analysis, planner.footprints, planner.target, band, planner.pins)
+        self.structures = Structures(self.programs, planner.goal)
 
     def models(self, pins: Pins, index: int) -> list[Model]:
         return [Model(own, self.planner.target, pins.cores, index == 0) for own in self.structures.under(pins, index)]
@@ -203,7 +205,7 @@ class _Part:
     @cached_property
     def floors(self) -> Floors:
         planner = self.planner
-        return Floors(planner.analysis, planner.target, self.structures.program(planner.pins, Layout()), planner.goal)
+        return Floors(planner.analysis, planner.target, self.programs[Layout()], planner.goal)
 
     @cached_property
     def cut(self) -> list[Band] | None:

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autotile.memory.program import Point
+from autotile.solve.branching import Ints
 from autotile.solve.model import Goal, Model
-from autotile.solve.space import Floats, Ints, point_of
+from autotile.solve.space import Floats, point_of
 from autotile.solve.tableau import MARGIN, Tableau
 
 

@@ -1,30 +1,25 @@
 """Finds the incumbent, and shrinks the problem before SCIP sees it.
 
 A box takes a run of neighbouring candidates from each group, and each factor at its least bounds all its points.
-Boxes that can match the incumbent are cut into smaller ones, thousands at a time, until they are points.
+Boxes that can match the incumbent are cut into smaller ones, hundreds at a time, until they are points.
 """
 
 from __future__ import annotations
 
 import math
+from functools import reduce
+from operator import imul
 from typing import NamedTuple
 
 import numpy as np
 
+from autotile.solve.branching import Ints
 from autotile.solve.pool import Pool
-from autotile.solve.space import Floats, Ints
-from autotile.solve.tableau import Factor, Tableau
+from autotile.solve.space import Floats
+from autotile.solve.tableau import Tableau
 
-_FAN = 4  # runs that one is cut into
-_DIVE, _BATCH = 24, 512  # boxes cut at once: until an incumbent is found, and after
-
-
-class _Cut(NamedTuple):
-    """Cuts each run of one group into `fan`, after which all groups have runs of these lengths and least factors."""
-
-    place: int
-    fan: int
-    runs: tuple[int, ...]
+_DIVE, _BATCH = 32, 1024  # boxes cut at once: on the way to a first point, and after
+_FEW = 256  # so few boxes are cut again at once: bounding them would cost more than it saves
 
 
 class _Boxes(NamedTuple):
@@ -36,72 +31,85 @@ class _Boxes(NamedTuple):
         return _Boxes(self.cuts, self.runs[:, kept], self.bounds[kept])
 
 
-def presolve(tableau: Tableau, pool: Pool, budget: int) -> tuple[Tableau | None, float, int]:
-    """What is left to search after `budget` boxes, if anything; a lower bound on all points; and the boxes used."""
-    sizes = tableau.sizes
-    cuts = _schedule(tableau)
-    tables: dict[tuple[int, int], Factor] = {}
+class Presolve:
+    def __init__(self, tableau: Tableau, pool: Pool) -> None:
+        self.tableau, self.pool = tableau, pool
+        own = ((place, cut) for place, group in enumerate(tableau.groups) for cut in group.cuts)
+        self.cuts = sorted(own, key=lambda item: item[1].turn)
+        self.factors = [[factor.least() for factor in tableau.factors]]  # after each cut
+        self.stack = [_Boxes(0, np.zeros((len(tableau.factors), 1), np.int64), np.zeros(1))]
+        self.boxes = 0  # bounded so far
+        self.floor = math.inf  # of the boxes that are done with
 
-    def least(place: int, run: int) -> Factor:
-        if (place, run) not in tables:
-            tables[place, run] = tableau.factors[place].least(run)
-        return tables[place, run]
+    @property
+    def bound(self) -> float:
+        """On all points."""
+        return float(min([self.floor, *(boxes.bounds.min() for boxes in self.stack)]))
 
-    stack = [_Boxes(0, np.zeros((len(sizes), 1), np.int64), np.array([tableau.least()]))]
-    used, width, floor = 0, _DIVE, math.inf
-    while stack and used < budget:
-        boxes = stack.pop()
-        hopeful = boxes.bounds <= pool.limit(tableau.model, tableau.goal)
-        alive = np.flatnonzero(hopeful)
-        floor = boxes.bounds.min(where=boxes.cuts == len(cuts) or ~hopeful, initial=floor)
-        if not len(alive):
-            width = _BATCH
-            continue
-        if boxes.cuts == len(cuts):
-            pool.offer_all(tableau, boxes.bounds, list(boxes.runs))
-            width = _BATCH
-            continue
+    def start(self) -> None:
+        """Make the first cuts, for a bound that tells how promising the tableau is."""
+        while len(self.stack) == 1 and self.stack[0].cuts < len(self.cuts) and self.boxes < _FEW:
+            self._step(_BATCH)
+
+    def dive(self) -> None:
+        """Follow the best few boxes down to points."""
+        while self.stack and self._step(_DIVE):
+            pass
+
+    def finish(self, budget: int) -> Tableau | None:
+        """What is left to search after `budget` boxes, if anything."""
+        width = _BATCH if self.pool.worst and self.pool.worst.model is self.tableau.model else _DIVE
+        while self.stack and self.boxes < budget:
+            width = width if self._step(width) else _BATCH
+        limit = self.pool.limit(self.tableau.model, self.tableau.goal)
+        left = [boxes.keeping(np.flatnonzero(boxes.bounds <= limit)) for boxes in self.stack]
+        if not any(len(boxes.bounds) for boxes in left):
+            return None
+        tableau = self.tableau
+        for place, size in enumerate(tableau.sizes):
+            kept = np.zeros(size, bool)
+            for boxes in left:
+                starts = [np.zeros(1, np.int64), *(cut.starts for own, cut in self.cuts[: boxes.cuts] if own == place)][
+                    -1
+                ]
+                kept |= np.isin(np.searchsorted(starts, np.arange(size), "right") - 1, boxes.runs[place])
+            tableau = tableau.keeping(place, kept)
+        return tableau
+
+    def _step(self, width: int) -> bool:
+        """Cut the best of the newest boxes. False if they were points, or hopeless."""
+        tableau, boxes = self.tableau, self.stack.pop()
+        hopeful = boxes.bounds <= self.pool.limit(tableau.model, tableau.goal)
+        alive, done = np.flatnonzero(hopeful), boxes.cuts == len(self.cuts)
+        self.floor = boxes.bounds.min(where=done or ~hopeful, initial=self.floor)
+        if len(alive) and done:
+            self.pool.offer_all(tableau, boxes.bounds, list(boxes.runs))
+        if not len(alive) or done:
+            return False
         if len(alive) > width:
             alive = alive[np.argsort(boxes.bounds[alive], kind="stable")]
-            stack.append(boxes.keeping(alive[width:]))
-        runs, cut = boxes.runs[:, alive[:width]], cuts[boxes.cuts]
-        others = [least(place, run).at(runs[place]) for place, run in enumerate(cut.runs) if place != cut.place]
-        finer = least(cut.place, cut.runs[cut.place])
-        numbers = runs[cut.place][:, None] * cut.fan + np.arange(cut.fan)
-        parents, _ = inside = np.nonzero(numbers < finer.table.shape[1])
-        children = runs[:, parents]
-        children[cut.place] = numbers[inside]
-        monomials = finer.at(children[cut.place])
-        if others:
-            monomials *= math.prod(others[1:], start=others[0])[:, parents]
-        stack.append(_Boxes(boxes.cuts + 1, children, tableau.figures(monomials)))
-        used += len(parents)
+            self.stack.append(boxes.keeping(alive[width:]))
+        runs, made = boxes.runs[:, alive[:width]], boxes.cuts
+        while made == boxes.cuts or (runs.shape[1] * 2 <= _FEW and made < len(self.cuts)):
+            runs, made = self._cut(runs, made), made + 1
+        # Groups that are still one run give the same factor to every box.
+        common, varying = np.ones(1), []
+        for factor, own in zip(self.factors[made], runs, strict=True):
+            if factor.table.shape[1] == 1:
+                common = common * factor.table.take(factor.index)
+            else:
+                varying.append(factor.at(own))
+        self.stack.append(_Boxes(made, runs, tableau.combined((tableau.rows * common) @ reduce(imul, varying))))
+        self.boxes += runs.shape[1]
+        return True
 
-    limit = pool.limit(tableau.model, tableau.goal)
-    left = [boxes.keeping(np.flatnonzero(boxes.bounds <= limit)) for boxes in stack]
-    if not any(len(boxes.bounds) for boxes in left):
-        return None, min([floor, *(boxes.bounds.min() for boxes in stack)]), used
-    for place, size in enumerate(sizes):
-        kept = np.zeros(size, bool)
-        for boxes in left:
-            run = cuts[boxes.cuts - 1].runs[place] if boxes.cuts else size
-            kept |= np.isin(np.arange(size) // run, boxes.runs[place])
-        tableau = tableau.keeping(place, kept)
-    return tableau, 0, used
-
-
-def _schedule(tableau: Tableau) -> list[_Cut]:
-    """Always cut the group whose runs are longest."""
-    sizes = tableau.sizes
-    runs = [1 << (size - 1).bit_length() for size in sizes]
-    weights = [W if size == 2 else 1 for size in sizes]
-    cuts = []
-    while any(run > 1 for run in runs):
-        place = max((p for p, run in enumerate(runs) if run > 1), key=lambda p: runs[p] * weights[p])
-        fan = min(_FAN, runs[place])
-        runs[place] //= fan
-        cuts.append(_Cut(place, fan, tuple(runs)))
-    return cuts
-
-
-W = 4
+    def _cut(self, runs: Ints, made: int) -> Ints:
+        place, cut = self.cuts[made]
+        if len(self.factors) == made + 1:
+            self.factors.append(list(self.factors[made]))
+            self.factors[-1][place] = self.tableau.factors[place].least(cut.starts)
+        first = cut.first[runs[place]]
+        counts = cut.first[runs[place] + 1] - first
+        children = runs.repeat(counts, axis=1)
+        children[place] = np.arange(children.shape[1]) + (first - counts.cumsum() + counts).repeat(counts)
+        return children

@@ -13,7 +13,7 @@ from autotile.ir.pins import Pins
 from autotile.memory.cube_match import Units
 from autotile.memory.granules import dense_rows
 from autotile.memory.hoisting import hoisted, loads, unhoistable, way_out
-from autotile.memory.lowering import lower_band
+from autotile.memory.lowering import Programs
 from autotile.memory.program import Layout, Point, Program, ceil_div
 from autotile.memory.splitting import split, why_not_split
 from autotile.polyhedral.band import Band
@@ -102,7 +102,8 @@ def _program(analysis: Analysis, footprints: Footprints, target: Target, band: B
         held=min(held_level(band, dict(stored.tiles), levels), levels - 1),
         transposed=frozenset(buffer.tensor for buffer in stored.buffers if buffer.transposed),
     )
-    plain = lower_band(analysis, footprints, target, band, pins, layout)
+    programs = Programs(analysis, footprints, target, band, pins)
+    plain = programs[layout]
     dense = tuple(map(names.index, stored.dense))
     if dense and dense not in dense_rows(plain, target):
         raise InputError(f"{', '.join(stored.dense)} cannot form a dense row")
@@ -120,7 +121,7 @@ def _program(analysis: Analysis, footprints: Footprints, target: Target, band: B
         bypass = frozenset(tensor for tensor in operands if (tensor, cube.staging) not in memories)
         rows, columns = map(merged, plain.matrix, plain.sides)
         layout = structs.replace(layout, merged=(rows, columns), bypass=bypass)
-    return plain if layout == plain.layout else lower_band(analysis, footprints, target, band, pins, layout)
+    return programs[layout]
 
 
 def _solution(analysis: Analysis, program: Program, target: Target, band: plans.Band, first: bool) -> Solution:

@@ -82,7 +82,7 @@ class _Search(Conshdlr):
             }
         )
         self.figure = scip.addVar(obj=1, ub=None)
-        self.factors = [factor.at(slice(None)) for factor in tableau.factors]
+        self.factors = [factor.everywhere() for factor in tableau.factors]
         self.binaries = [self._one_of(factor.shape[1]) for factor in self.factors]
         self.waves, self.wave_binaries = self._wave_group()
         self.variables = [x for group in (*self.binaries, self.wave_binaries) for x in group]

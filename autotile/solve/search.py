@@ -13,9 +13,9 @@ from autotile.solve.exhaustive import enumerate_all
 from autotile.solve.greedy import greedy_point
 from autotile.solve.model import Goal, Model
 from autotile.solve.pool import Pool, Solution
-from autotile.solve.presolve import presolve
+from autotile.solve.presolve import Presolve
 from autotile.solve.space import Space, least_points
-from autotile.solve.tableau import MARGIN, Tableau, tableaux
+from autotile.solve.tableau import MARGIN, tableaux
 
 Solver = Literal["scip", "exhaustive", "greedy"]
 
@@ -61,27 +61,29 @@ class _Search:
 
     def through(self, models: Sequence[Model], goal: Goal, most_bytes: int | None) -> float:
         """A lower bound on the points that matter and were not offered."""
-        bound = math.inf
+        bound, started = math.inf, []
         for model in models:
-            waiting = model.barrier + model.target.barrier * _meets(model)
-            if goal == "cycles" and waiting > self.pool.limit(model, goal):
+            if goal == "cycles" and model.barrier + model.target.barrier * _meets(model) > self.pool.limit(model, goal):
                 continue
             if most_bytes is not None and self.floors.get(model, math.inf) > most_bytes * MARGIN:
                 continue
             for tableau in tableaux(model, self.space, goal, most_bytes):
-                bound = min(bound, self._solve(tableau))
-        return bound
+                if self.solver == "greedy":
+                    bound = min(bound, tableau.least())
+                elif self.solver == "exhaustive" or not tableau.factors:
+                    enumerate_all(tableau, self.pool)
+                    self.floors[model] = 0
+                else:
+                    started.append(Presolve(tableau, self.pool))
+                    started[-1].start()
+                    if not self.pool.worst:  # an incumbent early on saves building some of the others
+                        started[-1].dive()
+        return min([bound, *map(self._finish, sorted(started, key=lambda presolve: presolve.bound))])
 
-    def _solve(self, tableau: Tableau) -> float:
-        if self.solver == "greedy":
-            return tableau.least()
-        floor, remainder = 0.0, None
-        if self.solver == "exhaustive" or not tableau.factors:
-            enumerate_all(tableau, self.pool)
-        else:
-            remainder, floor, boxes = presolve(tableau, self.pool, BOX_BUDGET - self.boxes)
-            self.boxes += boxes
-        self.floors[tableau.model] = min(floor, self.floors.get(tableau.model, math.inf))
+    def _finish(self, presolve: Presolve) -> float:
+        remainder, model = presolve.finish(BOX_BUDGET - self.boxes), presolve.tableau.model
+        self.boxes += presolve.boxes
+        self.floors[model] = min(presolve.bound, self.floors.get(model, math.inf))
         if remainder is None:
             return math.inf
         from autotile.solve.scip import solve_ilp

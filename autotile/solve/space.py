@@ -15,12 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotile.ir.affine import Affine
-from autotile.memory.program import Move, Point, Program, ceil_div, round_up
+from autotile.memory.program import Move, Point, Program, Shape, ceil_div, round_up
+from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.graphs import Partition
 from autotile.solve.algebra import Term
+from autotile.solve.branching import Cut, Ints, arranged
 from autotile.solve.model import SAME, Model, Pinned
 
-Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 MAX_CANDIDATES = 1 << 16  # of one group; beyond it each loop's are thinned evenly
@@ -30,18 +31,21 @@ _MAX_HALOS = 64
 class Group:
     """Variables that are chosen together, since some term depends on them all."""
 
-    def __init__(self, columns: dict[int, Ints]) -> None:
+    def __init__(self, columns: dict[int, Ints], cuts: Sequence[Cut] = ()) -> None:
         """In the form that terms take: `columns[variable][level]` has a value for each candidate."""
-        self.columns = columns
-        self._values: dict[Term, Floats] = {}
+        self.columns, self.cuts = columns, cuts
+        self._count = len(next(iter(columns.values()))[0])
+        self._products: dict[tuple[Term, ...], Floats] = {(): np.ones(self._count)}
 
     def __len__(self) -> int:
-        return len(next(iter(self.columns.values()))[0])
+        return self._count
 
-    def values(self, term: Term) -> Floats:
-        if term not in self._values:
-            self._values[term] = np.asarray(term.value(self.columns), float) + np.zeros(len(self))
-        return self._values[term]
+    def product(self, terms: tuple[Term, ...]) -> Floats:
+        """For each candidate."""
+        if (found := self._products.get(terms)) is None:
+            last = terms[0].value(self.columns) if len(terms) == 1 else self.product(terms[-1:])
+            found = self._products[terms] = self.product(terms[:-1]) * last
+        return found
 
     def keeping(self, kept: Any) -> Group:
         return Group({variable: column[:, kept] for variable, column in self.columns.items()})
@@ -104,18 +108,21 @@ class Space:
 
     def __init__(self) -> None:
         self._groups: dict[object, Group] = {}
+        self._widths: dict[tuple[Shape, Point], list[int]] = {}
 
     def groups(self, model: Model, pinned: Pinned) -> list[Group]:
-        """Of the terms that the model has so far. Within each group, candidates ascend."""
+        """Of the terms that the model has so far."""
         program, structure, count = model.program, model.structure, len(model.loops)
         least = least_tiles(program, pinned)
-        most = _most(model, pinned, least)
+        most = self._most(model, pinned, least)
         # Off the cube a tile may have any size, and few divisors are aligned.
         granules = [1 if k in structure.divided and not program.matrix else g for k, g in enumerate(program.granules)]
         linked = Partition[int]()
         for variables in {term.variables for term in model.terms.terms if len(term.variables) > 1}:
             for variable in variables:
                 linked.join(variables[0] % count, variable % count)
+        moves = (step for step in program.steps if isinstance(step, Move))
+        ragged = [move for move in moves if move.path.ragged_row > 1 and move.bursts != "blocks"]
         groups = []
         for loops in linked.groups(range(count)):
             ranges = tuple(
@@ -128,18 +135,40 @@ class Space:
                     most[k],
                     k in structure.divided,
                     structure.parts.get(k),
-                    tuple(_rows(model, k, least)),
+                    tuple(_rows(model, ragged, k, least)),
                 )
                 for k in loops
             )
             if ranges not in self._groups:
-                self._groups[ranges] = _joined([own.candidates(count) for own in ranges])
+                self._groups[ranges] = _arranged(_joined([own.candidates(count) for own in ranges]), model)
             groups.append(self._groups[ranges])
-        for key in model.copies.most.items():
-            if key not in self._groups:
-                self._groups[key] = Group({key[0]: np.array([[1, key[1]]])})
+        for variable, most_copies in model.copies.most.items():
+            if (key := (variable, model.copies.memory[variable])) not in self._groups:
+                self._groups[key] = _arranged(Group({variable: np.array([[1, most_copies]])}), model)
             groups.append(self._groups[key])
         return groups
+
+    def _most(self, model: Model, pinned: Pinned, least: Point) -> list[tuple[int, ...]]:
+        """By loop and level, a tile beyond which one buffer alone would overflow."""
+        program = model.program
+        most = [[program.whole_tile(k)] * len(pins) for k, pins in enumerate(pinned)]
+        for memory, bits, dims in {(b.memory, b.dtype.bits, b.dims) for b in program.buffers}:
+            if (widths := self._widths.get((dims, least))) is None:
+                widths = self._widths[dims, least] = [int(dim.width(least)) for dim in dims]
+            room = model.target.memory[memory].bytes * 8 // bits
+            for dim, width in zip(dims, widths, strict=True):
+                fitting = room // (math.prod(widths) // width)
+                for k in dim.span.loops if fitting < dim.span.size and _grows(dim.span) else ():
+                    level = dim.level
+                    while pinned[k][level] == SAME:
+                        level -= 1
+                    most[k][level] = min(most[k][level], max(fitting, least[k][level]))
+        return [tuple(own) for own in most]
+
+
+def _arranged(group: Group, model: Model) -> Group:
+    order, cuts = arranged(group.columns, model)
+    return Group(group.keeping(order).columns, cuts)
 
 
 def _joined(groups: list[Group]) -> Group:
@@ -173,7 +202,7 @@ class _Loop(NamedTuple):
             if pin is not None:
                 above, own = np.arange(tiles.shape[1]), tiles[-1] if pin == SAME else np.full_like(tiles[-1], pin)
             elif level or self.divides:
-                above, own = self._within(tiles[-1], self.most[level], least)
+                above, own = self._within(tiles[-1], self.most[level], least, halving=level > 1)
             else:
                 own = self._outermost(least)
                 above = np.zeros_like(own)
@@ -206,8 +235,8 @@ class _Loop(NamedTuple):
                 found.append(suited[ceil_div(self.extent, suited) == ceil_div(self.extent, tiles)])
         return np.array(sorted(set(np.clip(np.concatenate(found), least, self.whole).tolist())), np.int64)
 
-    def _within(self, outer: Ints, most: int, least: int) -> tuple[Ints, Ints]:
-        """Each tile within each outer one, with the place of that outer one."""
+    def _within(self, outer: Ints, most: int, least: int, halving: bool) -> tuple[Ints, Ints]:
+        """Each tile within each outer one, with the place of that outer one. With `halving`, in 1, 2, 4... trips."""
         blocks = ceil_div(outer, self.granule)[:, None]
         inner = np.arange(1, min(ceil_div(most, self.granule), blocks.max(initial=0), 16 * MAX_CANDIDATES) + 1)
         sizes = np.minimum(np.maximum(inner * self.granule, least), outer[:, None])
@@ -215,34 +244,22 @@ class _Loop(NamedTuple):
         if self.divides:
             kept &= (outer[:, None] % sizes == 0) & (sizes % least == 0)
         else:
-            kept &= (inner == ceil_div(blocks, ceil_div(blocks, inner))) | (sizes == least)
+            trips = ceil_div(blocks, inner)
+            trips = 1 << np.ceil(np.log2(trips)).astype(np.int64) if halving else trips
+            kept &= (inner == ceil_div(blocks, trips)) | (sizes == least)
         rows, columns = np.nonzero(kept)
         return rows, sizes[rows, columns]
 
 
-def _rows(model: Model, loop: int, least: Point) -> Iterator[tuple[int, int]]:
+def _rows(model: Model, moves: Sequence[Move], loop: int, least: Point) -> Iterator[tuple[int, int]]:
     program = model.program
-    for step in program.steps if any(path.ragged_row > 1 for path in model.target.path.values()) else ():
-        ragged = isinstance(step, Move) and step.path.ragged_row > 1 and step.bursts != "blocks"
-        if isinstance(step, Move) and ragged and loop in (row := step.dims[-1]).span.loops:
+    for step in moves:
+        if loop in (row := step.dims[-1]).span.loops:
             widest = [own if k == loop else (program.whole_tile(k),) * len(own) for k, own in enumerate(least)]
             grid = 8 * step.path.grid // math.gcd(8 * step.path.grid, step.dtype.bits)
             yield grid, int(row.width(widest)) - least[loop][0]
 
 
-def _most(model: Model, pinned: Pinned, least: Point) -> list[tuple[int, ...]]:
-    """By loop and level, a power of two beyond which one buffer alone would overflow."""
-    program = model.program
-    most = [[program.whole_tile(k)] * len(pins) for k, pins in enumerate(pinned)]
-    for memory, bits, dims in {(b.memory, b.dtype.bits, b.dims) for b in program.buffers}:
-        widths = [int(dim.width(least)) for dim in dims]
-        room = model.target.memory[memory].bytes * 8 // bits
-        for dim, width in zip(dims, widths, strict=True):
-            fitting = 1 << (room // (math.prod(widths) // width)).bit_length()
-            steady = dim.span.gathered or all(isinstance(form, Affine) and form.linear for form in dim.span.forms)
-            for k in dim.span.loops if steady and fitting < dim.span.size else ():
-                level = dim.level
-                while pinned[k][level] == SAME:
-                    level -= 1
-                most[k][level] = min(most[k][level], max(fitting, least[k][level]))
-    return [tuple(own) for own in most]
+def _grows(span: Span) -> bool:
+    """Whether it is at least as wide as each of its loops' tiles."""
+    return span.gathered or all(isinstance(form, Affine) and form.linear for form in span.forms)

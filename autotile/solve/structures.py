@@ -10,33 +10,24 @@ from msgspec import structs
 from autotile.errors import Error, Infeasible
 from autotile.ir.pins import Pins
 from autotile.memory.granules import dense_rows
-from autotile.memory.lowering import lower_band
+from autotile.memory.lowering import Programs
 from autotile.memory.program import Layout, Program, ceil_div
 from autotile.memory.splitting import split, why_not_split
-from autotile.polyhedral.band import Band
-from autotile.polyhedral.dependences import Analysis
-from autotile.polyhedral.footprint import Footprints
 from autotile.solve.algebra import Several
 from autotile.solve.hoists import Hoists
 from autotile.solve.model import SAME, Goal, Structure
 from autotile.solve.pinning import pinned_levels, pinned_tiles
-from autotile.targets.schema import DDR, Target
+from autotile.targets.schema import DDR
 
 
 class Structures:
-    def __init__(self, analysis: Analysis, footprints: Footprints, target: Target, band: Band, goal: Goal) -> None:
-        self.analysis, self.footprints, self.target, self.band, self.goal = analysis, footprints, target, band, goal
-        self._programs: dict[Layout, Program] = {}
-
-    def program(self, pins: Pins, layout: Layout) -> Program:
-        """The pins of copies and of operations in place must be the same in every call."""
-        if layout not in self._programs:
-            self._programs[layout] = lower_band(self.analysis, self.footprints, self.target, self.band, pins, layout)
-        return self._programs[layout]
+    def __init__(self, programs: Programs, goal: Goal) -> None:
+        self.programs, self.goal = programs, goal
+        self.analysis, self.target, self.band = programs.analysis, programs.target, programs.band
 
     def plain(self, pins: Pins, index: int) -> Program:
         levels, held = pinned_levels(self.band, index, pins.fix, self.target)
-        return self.program(pins, Layout(levels=levels, held=held, transposed=frozenset(pins.transpose)))
+        return self.programs[Layout(levels=levels, held=held, transposed=frozenset(pins.transpose))]
 
     def under(self, pins: Pins, index: int) -> list[Structure]:
         """`index` is the band's number. If the pins allow none, the error is that of the plainest."""
@@ -44,7 +35,7 @@ class Structures:
         errors: list[Error] = []
         for layout in self._layouts(self.plain(pins, index), pins):
             try:
-                program = self.program(pins, layout)
+                program = self.programs[layout]
                 divided = frozenset(k for k, loop in enumerate(self.band.loops) if pins.divides(index, loop.name))
                 found += self._dealt(Structure(program, pinned_tiles(program, index, pins), {}, divided), pins, index)
             except Error as error:
@@ -128,7 +119,7 @@ class Structures:
         if len(parallel) != 2 or not self.band.stepped:
             return
         try:
-            program = self.program(pins, structs.replace(plain.layout, levels=2, held=0))
+            program = self.programs[structs.replace(plain.layout, levels=2, held=0)]
         except Infeasible:
             return
         reduced = self.band.stepped[-1]

@@ -14,11 +14,14 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, structs
 
-from autotile.solve.algebra import ONE, Monomial, Poly
+from autotile.solve.algebra import ONE, Monomial, Poly, Term
+from autotile.solve.branching import Ints
 from autotile.solve.model import Goal, Model
-from autotile.solve.space import Floats, Group, Ints, Space, cases
+from autotile.solve.space import Floats, Group, Space, cases
 
 MARGIN = 1 + 1e-12
+
+_Share = tuple[list[tuple[Term, ...]], Ints]  # the products of one group's terms, and which each monomial has
 
 
 class Factor(Struct, frozen=True):
@@ -28,13 +31,18 @@ class Factor(Struct, frozen=True):
     index: Ints
 
     def at(self, candidates: Any) -> Floats:
-        values: Floats = self.table[:, candidates][self.index]
+        values: Floats = self.table.take(candidates, axis=1).take(self.index, axis=0)
         return values
 
-    def least(self, run: int) -> Factor:
-        """Over runs of neighbouring candidates."""
-        starts = np.arange(0, self.table.shape[1], run)
-        return self if run == 1 else Factor(np.minimum.reduceat(self.table, starts, axis=1), self.index)
+    def everywhere(self) -> Floats:
+        return self.table.take(self.index, axis=0)
+
+    def least(self, starts: Ints | None = None) -> Factor:
+        """Over the runs of candidates that begin at `starts`, or over all."""
+        if starts is None:
+            return Factor(self.table.min(axis=1, keepdims=True), self.index)
+        whole = len(starts) == self.table.shape[1]
+        return self if whole else Factor(np.minimum.reduceat(self.table, starts, axis=1), self.index)
 
 
 class Tableau(Struct, frozen=True):
@@ -59,7 +67,7 @@ class Tableau(Struct, frozen=True):
 
     def least(self) -> float:
         """A lower bound on every point."""
-        return float(self.figures(math.prod([f.least(1 << 40).at([0]) for f in self.factors], start=self.ones()))[0])
+        return float(self.figures(math.prod([f.least().at([0]) for f in self.factors], start=self.ones()))[0])
 
     def ones(self) -> Floats:
         return np.ones((self.rows.shape[1], 1))
@@ -87,8 +95,9 @@ class Tableau(Struct, frozen=True):
 def tableaux(model: Model, space: Space, goal: Goal, most_bytes: int | None = None) -> list[Tableau]:
     """One for each side of the GEMM rule: bounds that mix the two are weak."""
     rows, lanes, monomials = _rows(model, goal, most_bytes)
-    options = (space.groups(model, pinned) for pinned in cases(model))
-    return [_tableau(model, goal, rows, lanes, monomials, groups) for groups in options if all(map(len, groups))]
+    options = [groups for pinned in cases(model) if all(map(len, groups := space.groups(model, pinned)))]
+    shares = _shares(model, monomials, options[0]) if options else []
+    return [_tableau(model, goal, rows, lanes, shares, groups) for groups in options]
 
 
 def _rows(model: Model, goal: Goal, most_bytes: int | None) -> tuple[Floats, int, list[Monomial]]:
@@ -127,29 +136,33 @@ def _rows(model: Model, goal: Goal, most_bytes: int | None) -> tuple[Floats, int
     return np.concatenate([*blocks, rows[3 * lanes :]]), blocks.shape[1], list(columns)
 
 
-def _tableau(
-    model: Model, goal: Goal, rows: Floats, lanes: int, monomials: Sequence[Monomial], groups: Sequence[Group]
-) -> Tableau:
-    groups = sorted(groups, key=lambda group: len(group) == 1)
+def _shares(model: Model, monomials: Sequence[Monomial], groups: Sequence[Group]) -> list[_Share]:
     terms, home = model.terms.terms, {v: place for place, group in enumerate(groups) for v in group.columns}
-    powers = np.zeros((len(monomials), len(terms)), np.int64)
-    np.add.at(powers, ([n for n, m in enumerate(monomials) for _ in m], [t for m in monomials for t in m]), 1)
-    homes = np.array([home[term.variables[0]] for term in terms], int)
-    factors, most = [], np.ones(len(monomials))
-    for place, group in enumerate(groups):
-        own = np.flatnonzero(homes == place).tolist()
-        kinds: dict[tuple[int, ...], int] = {}
-        index = np.array([kinds.setdefault(kind, len(kinds)) for kind in map(tuple, powers[:, own].tolist())])
-        table = np.ones((len(kinds), len(group)))
-        for line, kind in zip(table, kinds, strict=True):
-            for term, power in zip(own, kind, strict=True):
-                for _ in range(power):
-                    line *= group.values(terms[term])
+    homes = [home[term.variables[0]] for term in terms]
+    kinds: list[dict[Monomial, int]] = [{(): 0} for _ in groups]
+    index = [[0] * len(monomials) for _ in groups]
+    for column, monomial in enumerate(monomials):
+        parts: dict[int, Monomial] = {}
+        for term in monomial:
+            parts[homes[term]] = (*parts.get(homes[term], ()), term)
+        for place, part in parts.items():
+            index[place][column] = kinds[place].setdefault(part, len(kinds[place]))
+    products = ([tuple([terms[term] for term in kind]) for kind in own] for own in kinds)
+    return list(zip(products, np.array(index), strict=True))
+
+
+def _tableau(
+    model: Model, goal: Goal, rows: Floats, lanes: int, shares: Sequence[_Share], groups: Sequence[Group]
+) -> Tableau:
+    factors, most, settled = [], np.ones(rows.shape[1]), np.ones(rows.shape[1])
+    for group, (products, index) in zip(groups, shares, strict=True):
+        table = np.array([group.product(terms) for terms in products])
         if len(group) > 1:
             factors.append(Factor(table, index))
-            most *= table.max(axis=1)[index]
+            most *= table.max(axis=1).take(index)
         else:
-            rows = rows * table[index, 0]
+            settled *= table.take(index)
+    rows, groups = rows * settled, sorted(groups, key=lambda group: len(group) == 1)
 
     # Without the monomials that are 0 throughout, and the limits that nothing can break.
     needed = rows @ most > 1

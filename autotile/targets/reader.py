@@ -6,6 +6,7 @@ import os
 import re
 import tomllib
 from fractions import Fraction
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,18 @@ def default_target() -> str:
 
 def load_target(name: str | os.PathLike[str] | None) -> Target:
     """A shipped target by name, or a user's file by path."""
-    path = _locate(default_target() if name is None else str(name), Path(), None)
+    if name is None or str(name).lower() in shipped_targets():
+        return _shipped(default_target() if name is None else str(name).lower())
+    return _load(_locate(str(name), Path(), None))
+
+
+@cache
+def _shipped(name: str) -> Target:
+    """Reading one takes a tenth of the time of a small plan."""
+    return _load(shipped_targets()[name])
+
+
+def _load(path: Path) -> Target:
     table = {"name": path.stem} | _read(path, ())
     try:
         target = msgspec.convert(table, Target)
