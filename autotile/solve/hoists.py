@@ -136,4 +136,5 @@ class Hoists:
             Several(program.trips(pair) if counts else program.tiles(*pair), not counts)
             for pair, counts in several.items()
         )
-        return Structure(program, tiles, parts, structure.divided, (*structure.forbidden, *forbidden))
+        extreme = structure.extreme or tiles != list(structure.tiles)
+        return Structure(program, tiles, parts, structure.divided, (*structure.forbidden, *forbidden), extreme)

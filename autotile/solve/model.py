@@ -32,6 +32,7 @@ class Structure(Struct, frozen=True):
     parts: dict[int, range] = {}  # of each shared loop
     divided: frozenset[int] = frozenset()  # loops whose tiles must divide
     forbidden: tuple[Several, ...] = ()
+    extreme: bool = False  # it moves data in the least pieces to save space, so only fewer bytes can justify it
 
 
 class Limit(Struct, frozen=True):

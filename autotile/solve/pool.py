@@ -31,11 +31,11 @@ def _preferences(point: Any, loops: int, variables: int) -> list[Any]:
 
 
 class Pool:
-    def __init__(self, goal: Goal = "cycles", size: int = 1, cutoff: float = math.inf) -> None:
+    def __init__(self, models: Sequence[Model], goal: Goal, size: int, cutoff: float) -> None:
         """Keeps the best mapping of each of `size` tilings, and none whose figure is above `cutoff`."""
         self.goal, self.size, self.cutoff = goal, size, cutoff
         self.solutions: list[Solution] = []
-        self._numbers: dict[Model, int] = {}  # of two structures that tie, the one that came first wins
+        self._numbers = {model: number for number, model in enumerate(models)}  # of two that tie, the first wins
 
     @property
     def worst(self) -> Solution | None:
@@ -47,16 +47,26 @@ class Pool:
 
         Under the goal of traffic, a search of cycles only settles the ties of the worst solution.
         """
-        number = self._numbers.setdefault(model, len(self._numbers))
         if not (worst := self.worst):
             return min(self.cutoff * MARGIN if goal == self.goal else math.inf, sys.float_info.max)
+        if goal == "traffic" and self.tier(model) < self.tier(worst.model):
+            return worst.figure * MARGIN
         if goal == "traffic":
             return min((worst.figure - 1) * MARGIN, worst.figure / MARGIN)
-        return (worst.cycles - (number > self._numbers[worst.model])) * MARGIN
+        return (worst.cycles - (self._numbers[model] > self._numbers[worst.model])) * MARGIN
+
+    def tier(self, model: Model) -> int:
+        """Among equal traffic, cycles count only within a tier. Each extreme structure is one, after the rest."""
+        return (1 + self._numbers[model]) * model.structure.extreme
 
     def _rank(self, model: Model, point: Point, cycles: int, figure: int) -> tuple[int, ...]:
-        number = self._numbers.setdefault(model, len(self._numbers))
-        return (figure, cycles, number, *_preferences(point, len(model.loops), len(point)))
+        return (
+            figure,
+            self.tier(model),
+            cycles,
+            self._numbers[model],
+            *_preferences(point, len(model.loops), len(point)),
+        )
 
     def _rank_of(self, solution: Solution) -> tuple[int, ...]:
         return self._rank(solution.model, solution.point, solution.cycles, solution.figure)

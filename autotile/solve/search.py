@@ -38,13 +38,14 @@ class Outcome(Struct, frozen=True):
 def search(
     models: Sequence[Model], solver: Solver, goal: Goal = "cycles", top: int = 1, cutoff: float = math.inf
 ) -> Outcome:
-    run = _Search(Pool(goal, top, cutoff), solver)
+    run = _Search(Pool(models, goal, top, cutoff), solver)
     pool = run.pool
     if solver == "greedy" and (point := greedy_point(models[0])):
         pool.offer(models[0], point)
     bound = run.through(models, goal, None)
     if goal == "traffic" and solver != "greedy" and pool.worst:
-        run.through(models, "cycles", pool.worst.figure)
+        tied = [model for model in models if pool.tier(model) == pool.tier(pool.worst.model)]
+        run.through(tied, "cycles", pool.worst.figure)
     for model in models if bound < math.inf else ():
         for point in least_points(model) if not pool.solutions else ():
             pool.offer(model, point)

@@ -102,7 +102,7 @@ class Structures:
         tiles = list(structure.tiles)
         tiles[k] = tuple(tile or program.granules[k] for tile in tiles[k])
         parts[k] = range(2, loops[k].extent + 1)
-        spilling = self._hoisted(structs.replace(structure, tiles=tiles), parts, pins, cores, True)
+        spilling = self._hoisted(structs.replace(structure, tiles=tiles, extreme=True), parts, pins, cores, True)
         return found + [own for own in spilling if any((k, 0) in buffer.packed for buffer in own.program.buffers)]
 
     def _hoisted(
@@ -128,5 +128,5 @@ class Structures:
                 (1, 1) if k == reduced else (outer, 1 if k == streamed else outer or SAME)
                 for k, (outer, _) in enumerate(pinned_tiles(program, 0, pins))
             ]
-            structure = Structure(program, tiles, forbidden=(Several(program.tiles(streamed, 1), False),))
+            structure = Structure(program, tiles, forbidden=(Several(program.tiles(streamed, 1), False),), extreme=True)
             yield from itertools.islice(Hoists(structure, pins, self.goal, 1, True).structures(), 1, 2)
