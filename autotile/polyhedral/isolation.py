@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 from msgspec import structs
 
 from autotile.ir.affine import ZERO, iterator
-from autotile.ir.builder import KernelBuilder, unique
 from autotile.ir.expr import Expr, Load, apply, cast, iterators, substitute, walk
 from autotile.ir.isl import box_constraints, set_text
-from autotile.ir.kernel import Kernel, Statement, Tensor
-from autotile.polyhedral.contraction import factors_of, is_zero_fill, stepped_dimensions, written_box
+from autotile.ir.kernel import Kernel, Statement, relation_text
+from autotile.polyhedral.contraction import factors_of, is_zero_fill, written_box
+from autotile.polyhedral.rewriting import Rewrite
 
 
 def start_products_at_zero(kernel: Kernel, wanted: Callable[[Statement], bool]) -> Kernel:
@@ -23,7 +22,7 @@ def start_products_at_zero(kernel: Kernel, wanted: Callable[[Statement], bool]) 
     late = []
     from_zero: set[int] = set()
     for index, statement in enumerate(kernel.statements):
-        bare, scales = _unscaled(statement, written)
+        bare, scales = unscaled(statement, written)
         if wanted(bare):
             previous = last.get(statement.write.tensor, index)
             before = kernel.statements[previous]
@@ -36,49 +35,54 @@ def start_products_at_zero(kernel: Kernel, wanted: Callable[[Statement], bool]) 
     if not late:
         return kernel
 
-    builder = KernelBuilder()
-    builder.tensors = dict(kernel.tensors)
-    loop_ids = itertools.count(1 + max(loop for statement in kernel.statements for loop in statement.nest))
-    slots = [[statement] for statement in kernel.statements]
+    rewrite = Rewrite(kernel)
     for index in late:
-        statement, scales = _unscaled(kernel.statements[index], written)
-        result = statement.write.element
-        kept = stepped_dimensions(result)
-        for depth in (k for k in range(len(statement.loops)) if k not in kept):
-            inside = [i for i, s in enumerate(kernel.statements) if s.nest[: depth + 1] == statement.nest[: depth + 1]]
-            if not any(a.tensor == result.tensor for i in inside if i != index for a in kernel.statements[i].accesses):
-                break
-        else:
-            continue
-        name = unique(f"{result.tensor}_product", builder.tensors)
-        builder.declare(Tensor(name, result.dtype, kernel.tensors[result.tensor].shape, "temporary"))
-        partial = structs.replace(result, tensor=name)
-        scaled = reduce(lambda a, b: apply("mul", a, b), scales, cast(partial, result.dtype))
-        own = [k for k in range(len(statement.loops)) if k < depth or k in kept]
-        places = [iterator(own.index(k)) if k in own else ZERO for k in range(len(statement.loops))]
-        domain = set_text(len(own), box_constraints(statement.ranges[k] for k in own))
-        for suffix, write, value, reduction in (
-            ("zero", partial, ZERO, None),
-            ("add", result, scaled, "add"),
-        ):
-            nest = [*statement.nest[:depth], *itertools.islice(loop_ids, len(own) - depth)]
-            builder.add(
-                [statement.loops[k] for k in own],
-                nest,
-                domain,
-                substitute(write, places),
-                substitute(value, places),
-                reduction=reduction,
-                name=f"{statement.name}_{suffix}",
-            )
-        accesses = (*statement.accesses[:-1], structs.replace(statement.write, element=partial))
-        slots[index][slots[index].index(kernel.statements[index])] = structs.replace(statement, accesses=accesses)
-        slots[inside[0]].insert(0, builder.statements[-2])
-        slots[inside[-1]].append(builder.statements[-1])
-    return structs.replace(kernel, tensors=builder.tensors, statements=tuple(itertools.chain(*slots)))
+        if (depth := sum_depth(rewrite, index)) is not None:
+            bare, scales = unscaled(kernel.statements[index], written)
+            sum_apart(rewrite, index, depth, bare, scales, bare.domain)
+    return rewrite.finished()
 
 
-def _unscaled(statement: Statement, written: set[str]) -> tuple[Statement, list[Expr]]:
+def sum_depth(rewrite: Rewrite, index: int) -> int | None:
+    """The outermost reduced loop in which no other statement touches the sum."""
+    statements = rewrite.kernel.statements
+    result = statements[index].write.element
+    for depth in sorted(set(range(len(statements[index].loops))) - iterators(result)):
+        others = (statements[i] for i in rewrite.inside(index, depth) if i != index)
+        if not any(access.tensor == result.tensor for other in others for access in other.accesses):
+            return depth
+    return None
+
+
+def sum_apart(
+    rewrite: Rewrite, index: int, depth: int, product: Statement, scales: Sequence[Expr], counted: str
+) -> None:
+    """Sum `product` in a temporary, and after loop `depth` add it, scaled, to the results that `counted` reaches."""
+    result = product.write.element
+    name = rewrite.temporary(f"{result.tensor}_product", result.dtype, rewrite.kernel.tensors[result.tensor].shape)
+    partial = structs.replace(result, tensor=name)
+    own = sorted(iterators(result).union(range(depth)))
+    places = [iterator(own.index(k)) if k in own else ZERO for k in range(len(product.loops))]
+    box = reached = set_text(len(own), box_constraints(product.ranges[k] for k in own))
+    if counted != product.domain:
+        projection = rewrite.isl.map(relation_text(len(places), [iterator(k) for k in own]))
+        reached = str(rewrite.isl.set(counted).apply(projection).coalesce())
+
+    def around(suffix: str, domain: str, write: Load, value: Expr, reduction: str | None) -> Statement:
+        loops, write, value = [product.loops[k] for k in own], substitute(write, places), substitute(value, places)
+        return rewrite.statement(
+            f"{product.name}_{suffix}", product.nest[:depth], loops, domain, write, value, reduction
+        )
+
+    scaled = reduce(lambda a, b: apply("mul", a, b), scales, cast(partial, result.dtype))
+    zero, add = around("zero", box, partial, ZERO, None), around("add", reached, result, scaled, "add")
+    accesses = (*product.accesses[:-1], structs.replace(product.write, element=partial))
+    rewrite.replaced[index] = structs.replace(product, accesses=accesses)
+    rewrite.put_before(index, depth, zero)
+    rewrite.put_after(index, depth, add)
+
+
+def unscaled(statement: Statement, written: set[str]) -> tuple[Statement, list[Expr]]:
     """`C += alpha A B` as `C += A B`, and the factors that can wait until the sum is done."""
     reduced = set(range(len(statement.loops))) - iterators(statement.write.element)
     factors = factors_of(statement.value) if statement.reduction == "add" else []

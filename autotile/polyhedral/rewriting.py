@@ -1,0 +1,82 @@
+"""Edits a kernel: replaces statements, and puts new ones just before or after the loops around them."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from autotile.ir.builder import KernelBuilder, unique
+from autotile.ir.dtypes import DType
+from autotile.ir.expr import Expr, Load
+from autotile.ir.kernel import Kernel, Statement, Tensor
+
+
+class Rewrite:
+    """Statements are known throughout by their places in the original kernel."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.builder = KernelBuilder()
+        self.builder.tensors = dict(kernel.tensors)
+        self.isl = self.builder.isl
+        self.replaced: dict[int, Statement] = {}
+        self._names = {statement.name for statement in kernel.statements}
+        self._loop_ids = itertools.count(1 + max(loop for statement in kernel.statements for loop in statement.nest))
+        self._before: dict[int, list[tuple[int, Statement]]] = defaultdict(list)
+        self._after: dict[int, list[tuple[int, Statement]]] = defaultdict(list)
+
+    def inside(self, index: int, depth: int) -> range:
+        """The statements in this one's loop number `depth`. Past its innermost loop, it is alone."""
+        statements = self.kernel.statements
+        nest = statements[index].nest[: depth + 1]
+        first = last = index
+        if depth < len(nest):
+            while first > 0 and statements[first - 1].nest[: depth + 1] == nest:
+                first -= 1
+            while last + 1 < len(statements) and statements[last + 1].nest[: depth + 1] == nest:
+                last += 1
+        return range(first, last + 1)
+
+    def temporary(self, name: str, dtype: DType, shape: Sequence[int]) -> str:
+        name = unique(name, self.builder.tensors)
+        self.builder.declare(Tensor(name, dtype, tuple(shape), "temporary"))
+        return name
+
+    def statement(
+        self,
+        name: str,
+        shared: Sequence[int],
+        loops: Sequence[str],
+        domain: str,
+        write: Load,
+        value: Expr,
+        reduction: str | None = None,
+    ) -> Statement:
+        """A statement that has no place yet. Its outermost loops are those with the ids in `shared`."""
+        name = unique(name, self._names)
+        self._names.add(name)
+        nest = [*shared, *itertools.islice(self._loop_ids, len(loops) - len(shared))]
+        self.builder.add(loops, nest, domain, write, value, reduction=reduction, name=name)
+        return self.builder.statements.pop()
+
+    def put_before(self, index: int, depth: int, statement: Statement) -> None:
+        self._before[self.inside(index, depth)[0]].insert(0, (depth, statement))
+
+    def put_after(self, index: int, depth: int, statement: Statement) -> None:
+        self._after[self.inside(index, depth)[-1]].append((depth, statement))
+
+    def finished(self) -> Kernel:
+        if not self.replaced:
+            return self.kernel
+        statements: list[Statement] = []
+        for index, statement in enumerate(self.kernel.statements):
+            # Sorted by depth, so that none lands in the middle of a loop that it is not in.
+            statements += [new for _, new in sorted(self._before[index], key=lambda pair: pair[0])]
+            statements.append(self.replaced.get(index, statement))
+            statements += [new for _, new in sorted(self._after[index], key=lambda pair: -pair[0])]
+        used = self.kernel.tensors.keys() | {statement.write.tensor for statement in statements}
+        tensors = {name: tensor for name, tensor in self.builder.tensors.items() if name in used}
+        return structs.replace(self.kernel, tensors=tensors, statements=tuple(statements))
