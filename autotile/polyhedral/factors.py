@@ -1,0 +1,79 @@
+"""Takes a summand apart into factors, and finds the types that hold a factor exactly."""
+
+from __future__ import annotations
+
+from autotile.ir.affine import constant
+from autotile.ir.dtypes import DType, Kind, bf16, bool_, f16, f32, f64, u8, u32
+from autotile.ir.expr import Const, Expr, Op, cast, constraint, iterators
+
+_FLOATS = {f16: (11, 5), bf16: (8, 8), f32: (24, 8), f64: (53, 11)}  # bits of precision and of exponent
+
+
+def holds(wide: DType, narrow: DType) -> bool:
+    """Whether every value of `narrow` is one of `wide`."""
+    if narrow in _FLOATS:
+        return wide in _FLOATS and all(a >= b for a, b in zip(_FLOATS[wide], _FLOATS[narrow], strict=True))
+    if narrow.kind is Kind.COMPLEX or not narrow.bits:
+        return wide == narrow
+    keeps_sign = narrow in (bool_, u8, u32) or wide not in (bool_, u8, u32)
+    return keeps_sign and _digits(wide) >= _digits(narrow)
+
+
+def _digits(dtype: DType) -> int:
+    if dtype in _FLOATS:
+        return _FLOATS[dtype][0]
+    return dtype.bits - (dtype not in (u8, u32)) if dtype.kind is Kind.INT else 1
+
+
+def unwidened(value: Expr) -> Expr:
+    """Without the casts around it that change nothing."""
+    while isinstance(value, Op) and value.op == "cast" and holds(value.dtype, value.args[0].dtype):
+        value = value.args[0]
+    return value
+
+
+def exactly(value: Expr, dtype: DType) -> Expr | None:
+    """The same numbers in this type, if it is sure to hold them."""
+    value = unwidened(value)
+    if _is_zero(value):
+        return cast(constant(0), dtype)
+    if isinstance(value, Op) and value.op == "select":
+        first, second = (exactly(arm, dtype) for arm in value.args[1:])
+        return Op("select", (value.args[0], first, second), dtype) if first and second else None
+    return cast(value, dtype) if holds(dtype, value.dtype) else None
+
+
+def conditional(summand: Expr) -> tuple[Expr, list[str]]:
+    """`v if c else 0` as `v`, and the affine conditions under which it counts."""
+    inner = unwidened(summand)
+    if isinstance(inner, Op) and inner.op == "select" and (text := constraint(inner.args[0])):
+        for arm, other, where in ((1, 2, text), (2, 1, f"not ({text})")):
+            if _is_zero(inner.args[other]):
+                value, more = conditional(cast(inner.args[arm], summand.dtype))
+                return value, [where, *more]
+    return summand, []
+
+
+def factors(summand: Expr) -> list[Expr]:
+    """Values of the summand's type whose product it is.
+
+    A product in a narrower type rounds or wraps round, so it stays one factor. The exception is the floating
+    product of the two matrices themselves, which is formed in the accumulator's type, as a cube forms it.
+    """
+    wide, loops = summand.dtype, iterators(summand)
+
+    def split(value: Expr) -> list[Expr]:
+        inner = unwidened(value)
+        if isinstance(inner, Op) and inner.op in ("mul", "neg"):
+            outermost = inner.dtype.kind is Kind.FLOAT and iterators(inner) == loops
+            if inner.dtype == wide or outermost:
+                sign = [cast(constant(-1), wide)] * (inner.op == "neg")
+                return [*(factor for arg in inner.args for factor in split(arg)), *sign]
+        return [cast(inner, wide)]
+
+    return split(summand)
+
+
+def _is_zero(value: Expr) -> bool:
+    value = unwidened(value)
+    return isinstance(value, Const) and value.value == 0

@@ -1,0 +1,44 @@
+"""What a domain that is not a box demands of some of its loops, as a set and as a condition in a value."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Collection, Sequence
+from functools import partial, reduce
+
+import islpy as isl
+import numpy as np
+
+from autotile.ir.affine import ZERO
+from autotile.ir.expr import Expr, apply
+from autotile.ir.isl import IN, SET, inequalities
+
+_SAMPLES = 256
+
+
+def shadow(domain: isl.Set, loops: Collection[int]) -> isl.Set:
+    """The points that agree with some point of the domain in these loops."""
+    domain = domain.coalesce()  # a bound with a min or a max comes in pieces, which hide its constraints
+    for k in range(domain.dim(SET)):
+        if k not in loops:
+            domain = domain.eliminate(SET, k, 1)
+    return domain
+
+
+def condition(points: isl.Set, context: isl.Set) -> Expr | None:
+    """What tells `points` from the rest of `context`. None if there is no rest."""
+    if context.is_subset(points):
+        return None
+    parts = inequalities(points.compute_divs().coalesce().gist(context).coalesce(), IN)
+    tests = [[apply("ge", side, ZERO) for side in part] for part in parts] or [[apply("lt", ZERO, ZERO)]]
+    return reduce(partial(apply, "or"), (reduce(partial(apply, "and"), part) for part in tests))
+
+
+def density(domain: isl.Set, box: Sequence[range]) -> float:
+    """Roughly what share of the box the domain fills, from a fixed sample: isl takes seconds to count points."""
+    draw = random.Random(0).random
+    points = [np.array([values[int(draw() * len(values))] for _ in range(_SAMPLES)]) for values in box]
+    inside = np.zeros(_SAMPLES, bool)
+    for part in inequalities(domain, IN):
+        inside |= reduce(np.logical_and, (side.evaluate(points) >= 0 for side in part), np.True_)
+    return float(inside.mean())

@@ -1,0 +1,119 @@
+"""Sees through the private scalars of a loop body.
+
+`w = f16(W[k, n])` inside loops m, n and k is a tensor w[m, n, k], which hides that its value does not depend on m.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from autotile.ir.affine import Affine, constant
+from autotile.ir.dtypes import i32, i64
+from autotile.ir.expr import COMPARISONS, Const, Expr, Load, Op, apply, cast, iterators, rewrite, walk
+from autotile.ir.isl import SET, Isl
+from autotile.ir.kernel import Kernel, Statement
+from autotile.polyhedral.masks import condition
+
+_MAX_CHAIN = 8  # of scalars that are defined by one another, and of assignments to one
+
+
+class Scalars:
+    def __init__(self, kernel: Kernel, context: Isl) -> None:
+        self.kernel, self.isl = kernel, context
+        self.writers: dict[str, list[int]] = defaultdict(list)
+        for index, statement in enumerate(kernel.statements):
+            self.writers[statement.write.tensor].append(index)
+        self._definitions: dict[tuple[Load, int, int], Expr | None] = {}
+
+    def expanded(self, value: Expr, index: int, chain: int = 0) -> Expr:
+        """A value in this statement, with each scalar that hides something replaced by its definition."""
+        ranges = self.kernel.statements[index].ranges
+
+        def expand(node: Expr) -> Expr:
+            node = _with_indices(node, ranges)
+            if not isinstance(node, Load) or chain == _MAX_CHAIN:
+                return node
+            if (node, index, chain) not in self._definitions:
+                found = self._definition(node, index)
+                self._definitions[node, index, chain] = found and self.expanded(found, index, chain + 1)
+            found, own = self._definitions[node, index, chain], iterators(node)
+            return found if found and (iterators(found) < own or len(own) == len(ranges)) else node
+
+        return rewrite(value, expand)
+
+    def _definition(self, load: Load, index: int) -> Expr | None:
+        """The value that this iteration gave to the element, if it could as well be computed where it is read."""
+        statements, writers = self.kernel.statements, self.writers.get(load.tensor, [])
+        if not 0 < len(writers) <= _MAX_CHAIN or writers[-1] >= index:
+            return None
+        reader, nest = statements[index], statements[writers[0]].nest
+        own = [subscript.plain if isinstance(subscript, Affine) else None for subscript in load.subscripts]
+        if reader.nest[: len(nest)] != nest or own != list(range(len(nest))):
+            return None
+        if self.kernel.tensors[load.tensor].role != "temporary":
+            return None
+        for writer in (statements[w] for w in writers):
+            if writer.nest != nest or writer.write.element != load or writer.reduction or writer.guard:
+                return None
+            later = (w for access in writer.accesses[:-1] for w in self.writers.get(access.tensor, ()))
+            if any(w >= writers[0] and statements[w].nest[: len(nest)] == nest for w in later):
+                return None
+        value = statements[writers[0]].value
+        for writer in (statements[w] for w in writers[1:]):
+            where = self.isl.set(writer.domain).add_dims(SET, len(reader.loops) - len(nest))
+            test = condition(where, self.isl.set(reader.domain))
+            value = Op("select", (test, writer.value, value), load.dtype) if test else writer.value
+        return value
+
+
+def without_unread(kernel: Kernel, source: Kernel) -> Kernel:
+    """Drops the statements that set a temporary which a rewrite has left with no reader.
+
+    The tensors stay declared, since the source is run in the same memory to check a plan.
+    """
+    was_read = {name for statement in source.statements for name in _inputs(statement)}
+    readers = Counter(name for statement in kernel.statements for name in _inputs(statement))
+    kept = []
+    for statement in reversed(kernel.statements):
+        name = statement.write.tensor
+        touched = name in was_read or name not in source.tensors
+        if touched and not readers[name] and kernel.tensors[name].role == "temporary":
+            readers.subtract(_inputs(statement))
+        else:
+            kept.append(statement)
+    return structs.replace(kernel, statements=tuple(reversed(kept)))
+
+
+def loads(value: Expr) -> list[Load]:
+    return [node for node in walk(value) if isinstance(node, Load)]
+
+
+def _with_indices(node: Expr, ranges: Sequence[range]) -> Expr:
+    """After `y: i32 = h + r`, both `X[y - 1]` and `y > 0` are affine."""
+    if isinstance(node, Load):
+        return Load(node.tensor, tuple(_index(s, ranges) or s for s in node.subscripts), node.dtype)
+    if isinstance(node, Op) and node.op in ("add", "sub", "mul", *COMPARISONS):
+        first, second = (_index(arg, ranges) for arg in node.args)
+        if first and second and (node.op != "mul" or not first.terms or not second.terms):
+            return cast(apply(node.op, first, second), node.dtype)
+    return node
+
+
+def _index(value: Expr, ranges: Sequence[range]) -> Affine | None:
+    """The value as a sum of loops, if it is one that cannot wrap round."""
+    if value.dtype not in (i32, i64):
+        return None
+    form: Expr = constant(int(value.value)) if isinstance(value, Const) else value
+    form = form.args[0] if isinstance(form, Op) and form.op == "cast" else form
+    if not isinstance(form, Affine) or not form.linear:
+        return None
+    furthest = [max(-values.start, values.stop) for values in ranges]
+    most = Affine.of(((k, abs(c)) for k, c in form.terms), abs(form.const)).evaluate(furthest)
+    return form if most < 1 << (value.dtype.bits - 1) else None
+
+
+def _inputs(statement: Statement) -> list[str]:
+    return [access.tensor for access in statement.accesses[:-1]]
