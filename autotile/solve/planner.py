@@ -10,7 +10,7 @@ from itertools import chain
 from msgspec import Struct, structs
 
 from autotile.errors import Error, Infeasible, unknown
-from autotile.ir.kernel import Kernel
+from autotile.ir.kernel import Kernel, Statement
 from autotile.ir.pins import Pins, TilePin
 from autotile.memory.cube_match import Units, cube_product
 from autotile.memory.lowering import Programs
@@ -20,6 +20,7 @@ from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints
 from autotile.polyhedral.fusion import Fusion
 from autotile.polyhedral.isolation import start_products_at_zero
+from autotile.polyhedral.operands import break_even, stage_operands
 from autotile.solve.diagnosis import diagnose, nearest_pins
 from autotile.solve.floors import Floors
 from autotile.solve.model import Goal, Model
@@ -53,8 +54,13 @@ class _Attempt(Struct, frozen=True):
         return sum(band.solutions[0].figure for band in self.bands)
 
 
-def analyse(kernel: Kernel, target: Target) -> Analysis:
-    return Analysis(start_products_at_zero(kernel, lambda statement: cube_product(statement, target) is not None))
+def analyse(kernel: Kernel, target: Target, staged: bool = True) -> Analysis:
+    def wanted(statement: Statement) -> bool:
+        return cube_product(statement, target) is not None
+
+    if staged:
+        kernel = stage_operands(kernel, wanted, break_even(target))
+    return Analysis(start_products_at_zero(kernel, wanted))
 
 
 def plan_kernel(

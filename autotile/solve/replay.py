@@ -34,9 +34,12 @@ from autotile.targets.schema import Target
 
 def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning, plans.Plan]:
     """A plan that breaks a rule is rebuilt all the same, for the checker to judge."""
-    analysis = analyse(kernel, target)
-    numbers = {statement.name: number for number, statement in enumerate(analysis.statements)}
     listed = Counter(name for band in stored.bands for name in band.statements)
+    analysis = analyse(kernel, target)
+    if listed.keys() != {statement.name for statement in analysis.statements}:
+        unstaged = analyse(kernel, target, staged=False)  # a plan may keep such products on the vector unit
+        analysis = unstaged if listed.keys() == {statement.name for statement in unstaged.statements} else analysis
+    numbers = {statement.name: number for number, statement in enumerate(analysis.statements)}
     for name in (*listed, *numbers):
         if name not in numbers:
             raise unknown("statement", name, numbers)
