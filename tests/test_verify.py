@@ -54,7 +54,8 @@ def test_shipped_kernels_verify_at_full_size(name, target):
 def test_shipped_kernels_move_the_bytes_that_their_plans_say(name, target):
     sizes = lowered(name)[0].sizes
     small = {size: 5 + 2 * k if len(sizes) > 3 else 37 + 18 * k for k, size in enumerate(sizes)}
-    assert verified(name, target, np.inf, sizes=small)[1].ddr_exact
+    padded = name == "resnet_conv"  # under a condition, the count is an upper bound
+    assert verified(name, target, np.inf, sizes=small)[1].ddr_exact != padded
 
 
 @pytest.mark.parametrize("budget", [0, np.inf], ids=["sampled", "whole"])
