@@ -26,7 +26,7 @@ def gemm_cycles(M, N, K, m, n, k, m0, n0, k0, e=2, c=4096, out=2, cores=24, mhz=
     l2 = tiles * q * sum(u * (size + 128 * rows) for rows, size, u in copies) / (4.5e6 / mhz)
     hbm = (e * (M * K + K * N) + out * M * N) / (1.6e6 / mhz)
     body = max(waves * (q * step + miss), l2, hbm, waves * (max(mte1, cube) + fix))
-    return body + 0.04 * waves * (q * step + mte1 + cube + fix) + step + cube / q + fix
+    return body + 0.04 * waves * (q * step + mte1 + cube + fix) + step + (cube / q + fix) / d
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 
 from msgspec import Struct
@@ -30,7 +30,7 @@ class _Time(Struct, frozen=True):
     """Of one step, in one job."""
 
     busy: Poly
-    latency: Poly  # for the first outermost tile alone
+    latency: Poly  # in the first pass through the steps
     stalled: Poly = Poly()  # waiting for data that missed the cache
     on_bus: Poly = Poly()  # of the whole chip, in all jobs
 
@@ -68,6 +68,7 @@ class Cost:
         self.lanes += [Lane(f"{bus} bus", Poly(), self._sum(steps, "on_bus")) for bus, steps in by_bus.items()]
         if DDR in target.bus_gbps:
             self.lanes.append(Lane(f"{DDR} bandwidth", Poly(), ONE * self.compulsory() / target.bus_rate(DDR)))
+        self.lanes += self._first_reads(busy)
         self.lanes += self._turns()
         meeting = self._combines * exact(target.barrier) * (cores > 1)
         self.common = Lane(
@@ -80,11 +81,16 @@ class Cost:
         """In one job."""
         return product([self.terms(self.program.trips(pair)) for pair in loops if pair not in self._dealt])
 
+    def _first_pass(self, loops: Iterable[TileLoop]) -> list[TileLoop]:
+        """The pipeline is full after one tile of the accumulator, and one outermost tile of its reduction."""
+        held = 1 if self.program.matrix else self.program.layout.held
+        return [(k, level) for k, level in loops if level > (held if self.loops[k].kind == "parallel" else 0)]
+
     def _time(self, step: Step) -> _Time:
         trips = self._trips(step.around)
         if isinstance(step, Operation):
             once = (self.terms.elements(step.dims) * step.per_element + step.start) * self.terms.elements(step.serial)
-            return _Time(once * trips, once * self._trips(pair for pair in step.around if pair[1]))
+            return _Time(once * trips, once * self._trips(self._first_pass(step.around)))
         assert isinstance(step, Move)
         path, program = step.path, self.program
         size = self.terms.elements(step.dims) * step.dtype.bits / 8
@@ -111,7 +117,7 @@ class Cost:
             on_bus *= product(map(self.terms, runs)) / self.target.bus_rate(path.bus)
         latency = Poly()
         if not _feeds_unit(step):
-            latency = once * self._trips(pair for pair in step.around if pair[1] or pair in step.hoisted)
+            latency = once * self._trips({*self._first_pass(step.around), *step.around.intersection(step.hoisted)})
         if step.combines and self.cores > 1:  # the parts of one result take turns
             latency *= product(map(self.terms, self._parts))
         return _Time(once * trips, latency, stalled, on_bus)
@@ -119,6 +125,14 @@ class Cost:
     def _sum(self, steps: Iterable[int], part: str) -> Poly:
         counts = Counter(self._kinds[number] for number in steps)
         return total([getattr(self._times[kind], part) * count for kind, count in counts.items()])
+
+    def _first_reads(self, busy: Mapping[str, Poly]) -> Iterator[Lane]:
+        """However few reads a mapping leaves, the first of each byte misses the cache."""
+        whole, stalls = [loop.extent for loop in self.loops], defaultdict[str, Fraction](Fraction)
+        for move, box, bits in self._transfers():
+            if move.path.miss_rate:
+                stalls[move.pipe] += _volume(box, whole) * bits / (8 * self.cores * exact(move.path.miss_rate))
+        return (Lane(f"{pipe} if only first reads miss", busy[pipe], ONE * cycles) for pipe, cycles in stalls.items())
 
     def _turns(self) -> Iterator[Lane]:
         """A buffer with one copy makes its transfers take turns with the pipe that works on it."""
