@@ -186,6 +186,7 @@ def test_an_operand_from_the_previous_step_is_staged_in_each_step(chip, write):
         """
     plan = agrees(nest("H: f32[4, 19, 21], B: f16[21, 21]", body), chip, write)
     assert [band.outer for band in plan.bands if "S1_operand" in band.statements] == [["b"]]
+    assert on_cube(plan) == 1
 
 
 def test_four_bit_weights(write):

@@ -11,8 +11,8 @@ from typing import Protocol
 from autotile.ir.builder import MAX_LOOPS
 from autotile.ir.kernel import Statement
 from autotile.polyhedral.band import Band
-from autotile.polyhedral.contraction import written_box
-from autotile.polyhedral.dependences import Analysis, Dependence
+from autotile.polyhedral.contraction import is_zero_fill, looks_like_product, written_box
+from autotile.polyhedral.dependences import Analysis, Dependence, common_depth
 from autotile.polyhedral.graphs import Partition, strong_components
 from autotile.polyhedral.legality import acyclic_band
 from autotile.polyhedral.recurrence import recurrent_band
@@ -97,7 +97,7 @@ class Fusion:
             for access in statements[index].accesses:
                 related.join(statements[index].write.tensor, access.tensor)
         families: dict[str, list[list[int]]] = defaultdict(list)
-        for component in strong_components(indices, edges):
+        for component in components(statements, indices, edges, depth):
             families[related.find(statements[component[0]].write.tensor)].append(component)
 
         bands: list[Band] = []
@@ -156,6 +156,30 @@ class Fusion:
         dependences = [d for index in indices for d in self._incoming[depth, index] if d.source.statement in inside]
         spills = bool(order) and self.unit.spills([self.analysis.statements[index] for index in indices], depth)
         return acyclic_band(self.analysis, indices, depth, dependences, order, spills)
+
+
+def components(
+    statements: Sequence[Statement], indices: Sequence[int], edges: Sequence[tuple[int, int]], depth: int
+) -> list[list[int]]:
+    """The strong components in order, but that a recurrence never parts a product from the zeros that start it."""
+    found = strong_components(indices, edges)
+    if all(len(component) == 1 for component in found) and all(a != b or statements[a].reduction for a, b in edges):
+        return found
+    place = {index: k for k, component in enumerate(found) for index in component}
+    first: dict[int, int] = {}  # the first statement to depend on each
+    for a, b in sorted(edges, key=lambda edge: (place[edge[1]], edge[1])):
+        first.setdefault(a, b)
+    ahead: dict[int, list[list[int]]] = defaultdict(list)
+    for a, b in first.items():
+        fill, user = statements[a], statements[b]
+        starts = is_zero_fill(fill) and looks_like_product(user) and written_box(fill) == written_box(user)
+        if starts and found[place[a]] == [a]:
+            found[place[a]] = []
+            if len(found[place[b]]) > 1 and common_depth(fill, user) > depth:
+                found[place[b]] = sorted([a, *found[place[b]]])
+            else:
+                ahead[place[b]].append([a])
+    return [own for k, component in enumerate(found) for own in (*ahead[k], component) if own]
 
 
 def _parted(pieces: list[_Piece], places: Sequence[int]) -> Parting:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import chain
 
@@ -54,11 +54,13 @@ class _Attempt(Struct, frozen=True):
         return sum(band.solutions[0].figure for band in self.bands)
 
 
-def analyse(kernel: Kernel, target: Target, staged: bool = True) -> Analysis:
-    def wanted(statement: Statement) -> bool:
-        return cube_product(statement, target) is not None
+def analyse(kernel: Kernel, target: Target, only: Collection[str] | None = None) -> Analysis:
+    """With its products in the form that the cube takes. With `only`, just those statements are, and none is staged."""
 
-    if staged:
+    def wanted(statement: Statement) -> bool:
+        return (only is None or statement.name in only) and cube_product(statement, target) is not None
+
+    if only is None:
         kernel = stage_operands(kernel, wanted, break_even(target))
     return Analysis(start_products_at_zero(kernel, wanted))
 

@@ -19,7 +19,7 @@ from autotile.memory.splitting import split, why_not_split
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis, common_depth
 from autotile.polyhedral.footprint import Footprints
-from autotile.polyhedral.graphs import strong_components
+from autotile.polyhedral.fusion import components
 from autotile.polyhedral.legality import acyclic_band
 from autotile.polyhedral.notation import schedule_text
 from autotile.polyhedral.recurrence import recurrent_band
@@ -37,8 +37,12 @@ def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning
     listed = Counter(name for band in stored.bands for name in band.statements)
     analysis = analyse(kernel, target)
     if listed.keys() != {statement.name for statement in analysis.statements}:
-        unstaged = analyse(kernel, target, staged=False)  # a plan may keep such products on the vector unit
-        analysis = unstaged if listed.keys() == {statement.name for statement in unstaged.statements} else analysis
+        # A plan may keep products on the vector unit, as the source has them.
+        on_cube = {name for band in stored.bands if len(band.levels) > 1 for name in band.statements}
+        plainer = analyse(
+            kernel, target, on_cube | {name.removesuffix("_zero") for name in listed if name.endswith("_zero")}
+        )
+        analysis = plainer if listed.keys() == {statement.name for statement in plainer.statements} else analysis
     numbers = {statement.name: number for number, statement in enumerate(analysis.statements)}
     for name in (*listed, *numbers):
         if name not in numbers:
@@ -79,7 +83,8 @@ def _band(analysis: Analysis, target: Target, band: plans.Band, numbers: dict[st
     dependences = analysis.dependences(indices, depth)
     place = {index: k for k, index in enumerate(indices)}
     if any(d.kind != "reduction" and place[d.source.statement] >= place[d.sink.statement] for d in dependences):
-        if len(strong_components(indices, [(d.source.statement, d.sink.statement) for d in dependences])) > 1 and (
+        edges = [(d.source.statement, d.sink.statement) for d in dependences]
+        if len(components(analysis.statements, indices, edges, depth)) > 1 and (
             broken := [d for d in dependences if place[d.source.statement] > place[d.sink.statement]]
         ):
             raise CheckFailed(f"the plan fails: the order of its statements breaks {analysis.describe(broken[0])}")
