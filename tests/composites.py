@@ -2,38 +2,15 @@
 
 import numpy as np
 
+from benchmarks.composites import composite, matmul, op, tensor
+
+__all__ = ["composite", "const", "matmul", "op", "tensor", "to_nz"]
+
 
 def to_nz(x):
     *batch, rows, columns = x.shape
     return np.moveaxis(x.reshape(*batch, rows // 16, 16, columns // 16, 16), -2, -4)
 
 
-def tensor(name, shape, dtype="float32", nz=False):
-    shape = [*shape[:-2], shape[-1] // 16, shape[-2] // 16, 16, 16] if nz else list(shape)
-    return {"tensor_name": name, "shape": shape, "data_type": dtype, "format": "FRACTAL_NZ" if nz else "DefaultFormat"}
-
-
 def const(value, dtype="float32"):
     return tensor("constant", [1], dtype) | {"value": value}
-
-
-def op(name, operands, result, **attributes):
-    attr = [{"name": key, "value": value} for key, value in attributes.items()]
-    return {"name": name, "input_desc": [[t] for t in operands], "output_desc": [result], "attr": attr or None}
-
-
-def composite(inputs, ops, outputs=None):
-    outputs = outputs or ops[-1]["output_desc"]
-    return {"op": "test", "input_desc": [[t] for t in inputs] or None, "op_desc": ops, "output_desc": outputs}
-
-
-def matmul(row):
-    """From a row of AKG's tables of tilings."""
-    batch = [int(row["batch"]) // 16, 16] * (row["batch"] != "1")  # sequences and heads
-    m, n, k = (int(row[size]) for size in "MNK")
-    flip_a, flip_b = row["transpose_a"] == "1", row["transpose_b"] == "1"
-    a = tensor("a", [*batch, *((k, m) if flip_a else (m, k))], "float16", True)
-    b = tensor("b", [*batch, *((n, k) if flip_b else (k, n))], "float16", True)
-    c = tensor("c", [*batch, m, n], row["out_dtype"] or "float16", True)
-    inputs = [a, b] + [tensor("bias", [n], c["data_type"])] * (row["bias"] == "1")
-    return composite(inputs, [op("MatMul", inputs, c, transpose_a=flip_a, transpose_b=flip_b)])
