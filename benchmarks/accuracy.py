@@ -1,52 +1,104 @@
-"""Modelled times of double-buffered f16 GEMMs against timings that others have published."""
+"""The cycle model against timings that others have published. Exits with 1 if a sweep misses its targets."""
 
 from __future__ import annotations
 
 import argparse
-import csv
 import statistics
 import tempfile
-from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-import autotile
-from autotile import te
 from autotile.emit.explain import table
+from benchmarks.scores import Row, read_rows, regret, spearman
+from benchmarks.timed_kernels import modelled_us
 
-CLOCK_MHZ = {"910B1": 1850, "910B2": 1800, "910B3": 1800, "910B4": 1500, "A2": 1800}
-# The model leaves out the launch. Runs by CATLASS's tuner carry more fixed cost than profiled ones.
-LAUNCH_US, TUNER_LAUNCH_US = 2.3, 9.0
-
-
-def modelled_us(row: dict[str, str], folder: Path) -> float:
-    m, n, k = (int(row[size]) for size in "MNK")
-    by_column = row["layout"] == "RC"
-    a, b = te.placeholder((m, k), "float16"), te.placeholder((n, k) if by_column else (k, n), "float16")
-    r = te.reduce_axis((0, k), "k")
-    product = te.compute((m, n), lambda m, n: te.sum(a[m, r] * (b[n, r] if by_column else b[r, n]), axis=r))
-    clock, target = CLOCK_MHZ[row["device"]], folder / "device.toml"
-    bandwidth = "bus_gbps.DDR = 800" * (row["device"] == "910B4")
-    target.write_text(f'base = "ascend910b"\nclock_mhz = {clock}\n{bandwidth}')
-    fix = {loop: (int(row[f"l1_{loop}"]), int(row[f"l0_{loop}"])) for loop in "mnk"}
-    plan = autotile.tile(product, target, fix=fix, cores=int(row["cores"] or 20))
-    return plan.cycles / clock + (TUNER_LAUNCH_US if row["group"].startswith("basic") else LAUNCH_US)
+MIN_SPEARMAN, MAX_REGRET = 0.85, 0.05
+LIBRARY = "library"  # the group that mixes problems and states no tiles
 
 
-def main() -> None:
+class Group(NamedTuple):
+    """One problem, kernel and device under several tilings."""
+
+    name: str
+    rows: list[Row]
+    modelled: list[float]
+
+    @property
+    def measured(self) -> list[float]:
+        return [float(row["time_us"]) for row in self.rows]
+
+    @property
+    def errors(self) -> list[float]:
+        return [abs(ours / theirs - 1) for ours, theirs in zip(self.modelled, self.measured, strict=True)]
+
+    @property
+    def flagged(self) -> bool:
+        return any(row["notes"].startswith(("NOISY", "SUSPECT")) for row in self.rows)
+
+    @property
+    def sweep(self) -> bool:
+        return len(self.rows) > 1 and self.name != LIBRARY
+
+    @property
+    def misses(self) -> bool:
+        times = self.modelled, self.measured
+        return self.sweep and not self.flagged and (spearman(*times) < MIN_SPEARMAN or regret(*times) > MAX_REGRET)
+
+
+def scored(rows: Sequence[Row], whole_structure: bool = True) -> list[Group]:
+    groups: dict[str, Group] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for row in rows:
+            group = groups.setdefault(row["group"], Group(row["group"], [], []))
+            group.rows.append(row)
+            group.modelled.append(modelled_us(row, Path(folder), whole_structure))
+    return list(groups.values())
+
+
+def _cells(group: Group) -> list[object]:
+    times = group.modelled, group.measured
+    ranking = [f"{spearman(*times):.2f}", f"{regret(*times):.1%}"] if group.sweep else ["", ""]
+    note = "flagged" * group.flagged + "stand-in" * group.name.startswith("load") + " MISSED" * group.misses
+    return [group.name, len(group.rows), *ranking, f"{statistics.median(group.errors):.0%}", note.strip()]
+
+
+def _library(group: Group) -> list[str]:
+    ratios = [ours / theirs for ours, theirs in zip(group.modelled, group.measured, strict=True)]
+    rows = (
+        [
+            row["device"],
+            row["dtype"],
+            "x".join(row[size] for size in "MNK"),
+            row["time_us"],
+            f"{us:.1f}",
+            f"{ratio:.2f}",
+        ]
+        for row, us, ratio in zip(group.rows, group.modelled, ratios, strict=True)
+    )
+    return [
+        *table(["device", "type", "M x N x K", ">library us", ">our optimum, modelled us", ">ratio"], rows),
+        f"our optimum over the library: median {statistics.median(ratios):.2f}, {min(ratios):.2f} to {max(ratios):.2f}",
+    ]
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("timings", type=Path, help="a CSV with the columns that docs/benchmarks.md lists")
-    errors: dict[str, list[float]] = defaultdict(list)
-    with parser.parse_args().timings.open(newline="") as file, tempfile.TemporaryDirectory() as folder:
-        for row in csv.DictReader(file):
-            plain = row["layout"] in ("RR", "RC") and (row["dtype"], row["batch"], row["buffers"]) == ("fp16", "1", "2")
-            flagged = row["notes"].startswith(("NOISY", "SUSPECT"))
-            # l1_kb gives the right matrix a depth of its own in L1, which a plan cannot.
-            if plain and row["l0_k"] and not flagged and "l1_kb=" not in row["notes"]:
-                errors[row["group"]].append(abs(modelled_us(row, Path(folder)) / float(row["time_us"]) - 1))
-    errors["all"] = [error for group in errors.values() for error in group]
-    rows = ([name, len(e), f"{statistics.median(e):.0%}", f"{max(e):.0%}"] for name, e in errors.items())
-    print("\n".join(table(["group", ">rows", ">median error", ">worst"], rows)))
+    parser.add_argument("timings", type=Path, help="a CSV with the columns that docs/accuracy.md lists")
+    parser.add_argument("--loose", action="store_true", help="let the solver hoist, work in place and double L0C")
+    options = parser.parse_args()
+    groups = scored(read_rows(options.timings), not options.loose)
+    tiled = [group for group in groups if group.name != LIBRARY]
+    print("\n".join(table(["group", ">rows", ">Spearman", ">regret", ">median error", ""], map(_cells, tiled))))
+    for kind, gemm in (("GEMM", True), ("vector and copy", False)):
+        if errors := [e for g in tiled if not g.flagged and bool(g.rows[0]["K"]) == gemm for e in g.errors]:
+            median = statistics.median(errors)
+            print(f"{len(errors)} unflagged {kind} rows: median error {median:.0%}, worst {max(errors):.0%}")
+    for group in groups:
+        if group.name == LIBRARY:
+            print("\n".join(_library(group)))
+    return 1 if any(group.misses for group in groups) else 0
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -1,0 +1,39 @@
+"""The cycle model ranks tilings as published timings do, where those are at hand."""
+
+import statistics
+
+import pytest
+
+from benchmarks.accuracy import LIBRARY, MAX_REGRET, MIN_SPEARMAN, scored
+from benchmarks.scores import read_rows, regret, spearman
+
+
+@pytest.fixture(scope="module")
+def groups(shared):
+    path = shared / "data" / "measured" / "ascend.csv"
+    if not path.is_file():
+        pytest.skip("the published timings are not beside this checkout")
+    return [group for group in scored([row for row in read_rows(path) if row["group"] != LIBRARY]) if not group.flagged]
+
+
+def test_every_sweep_is_ranked_well(groups):
+    scores = {g.name: (spearman(g.modelled, g.measured), regret(g.modelled, g.measured)) for g in groups if g.sweep}
+    assert len(scores) == 11
+    assert {name: own for name, own in scores.items() if own[1] > MAX_REGRET} == {}
+    assert {name: own for name, own in scores.items() if own[0] < MIN_SPEARMAN and not name.startswith("add")} == {}
+
+
+@pytest.mark.xfail(strict=True, reason="a single copy costs nothing while the bus binds")
+def test_the_vector_add_is_ranked_well(groups):
+    (add,) = (group for group in groups if group.sweep and group.name.startswith("add"))
+    assert spearman(add.modelled, add.measured) >= MIN_SPEARMAN
+
+
+def test_the_median_error_is_within_a_tenth(groups):
+    assert statistics.median(error for group in groups for error in group.errors) <= 0.1
+
+
+def test_ties_earn_the_model_nothing():
+    assert spearman([1, 2, 2, 9], [10, 30, 20, 40]) == pytest.approx(0.9**0.5)
+    assert spearman([5, 5], [1, 2]) == 0
+    assert regret([5, 5, 7], [100, 120, 110]) == pytest.approx(0.2)
