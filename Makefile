@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench peers
 
 demo: .venv/installed
 	$(BIN)/autotile tile matmul_cast -t ascend910
@@ -20,6 +20,9 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.simulation
 
+peers: .venv/plotter
+	$(BIN)/python -m benchmarks.peers $(ARGS)
+
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[test]'
@@ -28,4 +31,8 @@ bench: .venv/installed
 
 .venv/linters: .venv/installed
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[lint]'
+	touch $@
+
+.venv/plotter: .venv/installed
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[plot]'
 	touch $@
