@@ -122,7 +122,8 @@ def test_no_point_outside_the_candidates_is_better(target_file, problem):
 
 @settings(max_examples=60)
 @given(st.one_of(problems(CUBE_KERNELS, 700), problems(VECTOR_KERNELS, 2000)), st.randoms(use_true_random=False))
-def test_no_pin_beats_the_optimum(target_file, problem, rng):
+def test_no_pin_gains_much_on_the_optimum(target_file, problem, rng):
+    """A pin can ask for a structure that the search leaves out. None of those should be worth having."""
     name, target, options, _ = problem
     options["copies"] = None
     best = autotile.tile(name, target_file(target), **options)

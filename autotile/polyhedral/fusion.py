@@ -8,6 +8,7 @@ from functools import partial
 from itertools import chain, groupby, pairwise
 from typing import Protocol
 
+from autotile.errors import Infeasible
 from autotile.ir.builder import MAX_LOOPS
 from autotile.ir.kernel import Statement
 from autotile.polyhedral.band import Band
@@ -103,15 +104,23 @@ class Fusion:
         bands: list[Band] = []
         for cyclic, run in groupby(chain(*families.values()), key=lambda c: len(c) > 1 or c[0] in looped):
             if cyclic:
-                bands += [recurrent_band(self.analysis, component, depth, self.order) for component in run]
+                cycles = list(run)
+                self._check_starts(cycles, "lies on a dependence cycle with")
+                bands += [recurrent_band(self.analysis, component, depth, self.order) for component in cycles]
             else:
                 pieces = self._pieces([c[0] for c in run], depth)
+                self._check_starts(pieces[:1], "stays with the fill that starts it,")
                 pinned = [
                     n for n, own in enumerate(pieces) if n and any(statements[i].name in self.starts for i in own)
                 ]
                 bands += self.fuse(_parted(pieces, pinned), depth)
         self._distributed[key] = bands
         return bands
+
+    def _check_starts(self, pieces: Sequence[_Piece], reason: str) -> None:
+        for first, *rest in ([self.analysis.statements[index].name for index in piece] for piece in pieces):
+            for name in (name for name in rest if name in self.starts):
+                raise Infeasible(f"{name} cannot begin a band: it {reason} {first}")
 
     def _pieces(self, indices: Sequence[int], depth: int) -> list[_Piece]:
         """Single statements, but that a reduction takes along the fill that starts it."""

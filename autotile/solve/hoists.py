@@ -34,7 +34,8 @@ class Hoists:
             name = move.region.tensor.name
             count = pins.hoist.get(name, pins.hoist.get(EVERY_BUFFER))
             gains = any(k not in indexing(move) and self._open((k, level)) for k, level in move.around)
-            gains &= not self.program.matrix or not any(level for _, level in move.around)  # on the cube, only into L1
+            if self.program.matrix and goal == "cycles":  # only into L1: the other memories are too small to pay
+                gains &= not any(level for _, level in move.around)
             if count or (count is None and searched and gains):
                 if not (reason := unhoistable(self.program, name)):
                     self.pinned |= {number: count} if count else {}

@@ -127,7 +127,7 @@ class _Planner:
 
     def best(self, part: _Part, index: int, cutoff: float, seams: bool) -> _Attempt:
         """The band fused or cut, whichever costs less. Its `seams` are tried only if it is not itself from a cut."""
-        failure: Infeasible | None = None
+        failure: Error | None = None
         models: list[Model] = []
         best, met = _Attempt(), pins_met(self.pins, part.programs[Layout()], index)
         try:
@@ -148,8 +148,10 @@ class _Planner:
                 continue
             try:
                 attempt = self.sequence(cut(), index, limit, part)
-            except Infeasible as error:
-                failure = failure if isinstance(failure, Infeasible) and floor >= 0 else error
+            except Error as error:
+                # A seam's failure says more only if the seam got past what the fused band was refused for.
+                further = isinstance(error, BadTiles) and failure and not isinstance(failure, BadTiles)
+                failure = error if floor < 0 or further else failure
                 continue
             if not attempt.bands or needed <= attempt.pins:
                 attempts.append(attempt)

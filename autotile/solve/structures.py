@@ -53,15 +53,19 @@ class Structures:
             yield from (structs.replace(layout, dense=run) for run in [*[()] * (not pins.dense or not dense), *dense])
             return
         operands = {b.tensor: b.memory for b in plain.buffers if b.memory in (cube.left, cube.right)}
-        tensors = self.analysis.kernel.tensors
-        # A row-major operand would come in pieces of one block's row, which never pays.
-        able = [name for name, memory in operands.items() if tensors[name].fractal and self.target.between(DDR, memory)]
+        able = [name for name, memory in operands.items() if self.target.between(DDR, memory) and self._in_blocks(name)]
         bypasses = [frozenset(own) for n in range(min(len(able), 2) + 1) for own in itertools.combinations(able, n)]
         if pins.bypass is not None:
             bypasses = [frozenset(pins.bypass) & frozenset(operands)]
         merges = (self._merges(loop, side, pins) for loop, side in zip(plain.matrix, plain.sides, strict=False))
         for rows, columns, bypass in itertools.product(*merges, bypasses):
             yield structs.replace(layout, merged=(rows, columns), bypass=bypass)
+
+    def _in_blocks(self, name: str) -> bool:
+        """Any other operand would skip the staging memory in pieces of one block's row, which does not pay."""
+        assert self.target.cube
+        tensor, piece = self.analysis.kernel.tensors[name], self.target.memory[self.target.cube.left].align
+        return tensor.fractal or tensor.shape[-1] * tensor.dtype.bits <= 8 * piece
 
     def _merges(self, loop: int, side: tuple[int, ...], pins: Pins) -> list[bool]:
         """Several loops can form one side of the product. That is tried where its own loop is short."""
