@@ -16,7 +16,6 @@ from autotile.ir.pins import Pins
 from benchmarks.timing import fastest
 
 SOLVERS = ("scip", "exhaustive", "greedy")
-MAX_ENUMERATED = 10**9
 
 
 def main() -> None:
@@ -36,19 +35,18 @@ def main() -> None:
     rows, times, losses, searched = [], [], [], 0
     for name, kernel, sizes in jobs:
         bands = planning(kernel, options.target, sizes, Pins(), "cycles", "scip", 1).bands
-        space, nodes = sum(band.boxes for band in bands), sum(band.nodes for band in bands)
-        if space > MAX_ENUMERATED:
-            print(f"{name}: {space:,} tilings are too many to enumerate")
-            continue
+        points, boxes, nodes = (sum(getattr(band, count) for band in bands) for count in ("points", "boxes", "nodes"))
         calls = [partial(autotile.tile, kernel, options.target, sizes=sizes, solver=solver) for solver in SOLVERS]
         best, oracle, greedy = (call() for call in calls)
         if (best.status, best.bands) != ("optimal", oracle.bands):
-            raise SystemExit(f"{name}: SCIP and the exhaustive search disagree")
+            raise SystemExit(f"{name}: the solver and the exhaustive search disagree")
         times.append(fastest(calls, options.rounds))
         losses.append(greedy.cycles / best.cycles)
         searched += nodes > 0
-        rows.append([name, space, nodes, *(f"{t * 1e3:.1f}" for t in times[-1]), best.cycles, f"{losses[-1]:.2f}"])
-    headings = ["kernel", ">tilings", ">SCIP nodes", *(f">{solver} ms" for solver in SOLVERS)]
+        rows.append(
+            [name, f"{points:.1e}", boxes, *(f"{t * 1e3:.1f}" for t in times[-1]), best.cycles, f"{losses[-1]:.2f}"]
+        )
+    headings = ["kernel", ">mappings", ">boxes", *(f">{solver} ms" for solver in SOLVERS)]
     print("\n".join(table([*headings, ">modelled cycles", ">greedy / best"], rows)))
     for solver, column in zip(SOLVERS, zip(*times, strict=True), strict=True):
         print(f"{solver}: median {statistics.median(column) * 1e3:.1f} ms, slowest {max(column) * 1e3:.1f} ms")

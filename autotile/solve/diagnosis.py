@@ -15,6 +15,7 @@ from autotile.memory.lifetimes import with_copies
 from autotile.memory.placement import crowded_memory
 from autotile.memory.program import Point
 from autotile.solve.model import Limit, Model
+from autotile.solve.parts import Parts
 from autotile.solve.space import least_points
 
 _MAX_LISTED = 12
@@ -85,6 +86,25 @@ def _cause(model: Model, point: Point) -> Iterator[str]:
         yield f"    and {len(live) - _MAX_LISTED} more"
     if sum(size for _, size in live) <= room < need:
         yield f"  with one copy of each (--copies {name}=1) these would take {sum(size for _, size in live)} B"
+
+
+def advice(parts: Parts) -> str:
+    pins = parts.pins.fix
+    programs = [parts[band].program for band in parts.bands]
+    found = [(loop.name, g) for p in programs for loop, g in zip(p.band.loops, p.granules, strict=True)]
+    granules = [max((granule for name, granule in found if name == pin.loop), default=1) for pin in pins]
+
+    def fits(tried: Sequence[TilePin]) -> bool:
+        return parts.fit(structs.replace(parts.pins, fix=tuple(tried)))
+
+    if pins and (nearest := nearest_pins(pins, granules, fits)):
+        options = (f"--fix {pin.key}={','.join(map(str, pin.sizes))}" for pin in nearest)
+        return f"the nearest tiles that fit: {' '.join(options)}"
+    if pins and fits(()):
+        return "no smaller pins fit either, but the kernel does without them"
+    if parts.fit(parts.loosest):
+        return "no tiles fit with the other pins, but the kernel does without them"
+    return "no tiles are small enough"
 
 
 def nearest_pins(

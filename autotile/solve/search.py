@@ -27,6 +27,7 @@ NODE_BUDGET = 20_000
 class Outcome(Struct, frozen=True):
     solutions: list[Solution]  # best first; none if nothing fits within the cutoff
     lower_bound: float  # a whole number, or infinite if nothing fits
+    points: int = 0  # in the structures that were built
     boxes: int = 0
     nodes: int = 0
 
@@ -50,15 +51,16 @@ def search(
         for point in least_points(model) if not pool.solutions else ():
             pool.offer(model, point)
     best = pool.solutions[0].figure if pool.solutions else cutoff + 1
-    return Outcome(pool.solutions, best if bound >= best else math.ceil(bound / MARGIN), run.boxes, run.nodes)
+    bound = best if bound >= best else math.ceil(bound / MARGIN)
+    return Outcome(pool.solutions, bound, run.points, run.boxes, run.nodes)
 
 
 class _Search:
     def __init__(self, pool: Pool, solver: Solver) -> None:
         self.pool, self.solver = pool, solver
         self.space = Space()
-        self.boxes = self.nodes = 0
-        self.floors: dict[Model, float] = {}  # on the goal
+        self.points = self.boxes = self.nodes = 0
+        self.floors: dict[Model, float] = {}  # on the goal, of each model
 
     def through(self, models: Sequence[Model], goal: Goal, most_bytes: int | None) -> float:
         """A lower bound on the points that matter and were not offered."""
@@ -69,6 +71,7 @@ class _Search:
             if most_bytes is not None and self.floors.get(model, math.inf) > most_bytes * MARGIN:
                 continue
             for tableau in tableaux(model, self.space, goal, most_bytes):
+                self.points += math.prod(tableau.sizes)
                 if self.solver == "greedy":
                     bound = min(bound, tableau.least())
                 elif self.solver == "exhaustive" or not tableau.factors:
