@@ -153,6 +153,14 @@ def test_a_stored_plan_is_rebuilt_as_it_was(name, cli, write):
     assert stored[2:] == fresh[2:] and "as given" in stored[1]
 
 
+@pytest.mark.parametrize("cores", [[], ["--cores", 20]])
+def test_a_stored_plan_that_leaves_cores_idle_keeps_its_cycles(cli, write, cores):
+    pins = ["-D", "M=1408", "-D", "N=256", "--fix", "m=128", "--fix", "n=256", "--split", "m=11", "--split", "none"]
+    path = write(cli("tile", "matmul", *pins, *cores).out)
+    stored, fresh = (cli("explain", "matmul", *how).out.splitlines() for how in (["--plan", path], [*pins, *cores]))
+    assert stored[1].split()[0] == fresh[1].split()[0] and stored[2:] == fresh[2:]
+
+
 def test_smaller_tiles_chosen_by_hand_pass(edited):
     result = edited("matmul -D M=200 -D N=96 -D K=80", lambda bands: bands[0]["tiles"].update(m=[16, 16], k=[32, 16]))
     assert result.status == 0 and "all tiles" in result.out and "FAILED" not in result.out

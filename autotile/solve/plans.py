@@ -100,4 +100,5 @@ def _band(solution: Solution) -> plan.Band:
         peak={name: peak[name] for name in model.target.memory if name in peak},
         cycles=solution.cycles,
         dense=[loops[k].name for k in program.layout.dense],
+        max_cores=model.cores if model.cores < program.cores else None,
     )

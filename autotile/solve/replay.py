@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 
 from msgspec import structs
@@ -154,7 +155,11 @@ def _solution(analysis: Analysis, program: Program, target: Target, band: plans.
     program = _hoisted(split(program, shared, target), band, point)
     if band.cores > program.cores:
         raise CheckFailed(f"the plan fails: a band uses {band.cores} cores, and there are {program.cores}")
-    model = Model(Structure(program, tiling), target, _positive(band.cores, "cores"), first)
+    # Cache misses are priced by the cores that were allowed, which may be more than the waves leave in use.
+    jobs, used = math.prod(program.counts(program.jobs(), point).values()), _positive(band.cores, "cores")
+    allowed = min(_positive(band.max_cores or program.cores, "max_cores"), program.cores)
+    cores = allowed if ceil_div(jobs, allowed) == ceil_div(jobs, used) else used
+    model = Model(Structure(program, tiling), target, cores, first)
     offsets, cycles = {buffer.name: buffer.offset for buffer in band.buffers}, model.cycles(point)
     return Solution(model, point, [offsets[buffer.name] for buffer in program.buffers], cycles, cycles)
 
