@@ -1,61 +1,115 @@
-"""A plan for a person: tiles, flows, the timetable, and what binds."""
+"""A plan for a person: its decisions, the timetable, what binds, and how far it is from what is possible."""
 
 from __future__ import annotations
 
 import io
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from autotile.ir.plan import Band, Plan
+from autotile.memory.hoisting import loads
+from autotile.memory.program import Move, Program, TileLoop
+from autotile.memory.splitting import combined_loops
 from autotile.polyhedral import notation
 from autotile.polyhedral.contraction import looks_like_product
 from autotile.solve.algebra import Values
+from autotile.solve.bounds import bounds
+from autotile.solve.diagnosis import breach
+from autotile.solve.margins import StepUp, done_in_place, steps_up
 from autotile.solve.planner import Planning
 from autotile.solve.pool import Solution
+from autotile.targets.schema import DDR
 
 
 def explanation(planning: Planning, plan: Plan, with_isl: bool) -> str:
-    sizes = " ".join(f"{name}={size}" for name, size in plan.sizes.items())
-    proof = "optimal" if plan.status == "optimal" else f"feasible, and none takes fewer than {plan.lower_bound:,}"
-    proof = proof if plan.lower_bound else "as given; `autotile verify` checks it"
-    microseconds = plan.cycles / planning.target.clock_mhz
-    lines = [
-        f"{plan.kernel} on {plan.target}{f', {sizes}' if sizes else ''}",
-        f"{plan.cycles:,} modelled cycles ({microseconds:,.1f} us without the launch): {proof}",
-        f"{'' if plan.ddr_exact else 'At most '}{plan.ddr_bytes:,} B to and from DDR"
-        + (f", {plan.workspace_bytes:,} B of workspace" if plan.workspace_bytes else ""),
-    ]
+    lines = [*_header(planning, plan), *_distances(planning, plan)]
     for index, (solved, band) in enumerate(zip(planning.bands, plan.bands, strict=True)):
         inside = f", for each {', '.join(band.outer)}" if band.outer else ""
         lines += ["", f"Band {index}: {' '.join(band.statements)}{inside}"]
-        lines += [f"  {line}".rstrip() for line in _band(solved.solutions[0], band, plan)]
+        solution = solved.solutions[0]
+        parts = (_loops(solution, band), _memories(solution, band, plan), _lanes(solution, band))
+        lines += [f"  {line}".rstrip() for part in (*parts, _margins(solution, band, index == 0)) for line in part]
     if with_isl:
         lines += _isl(planning, plan)
     return "\n".join(lines)
 
 
-def _band(solution: Solution, band: Band, plan: Plan) -> Iterator[str]:
+def _header(planning: Planning, plan: Plan) -> list[str]:
+    """The goal's figure comes first, with what was proved of it."""
+    sizes = " ".join(f"{name}={size}" for name, size in plan.sizes.items())
+    cycles = f"{plan.cycles:,} modelled cycles ({plan.cycles / planning.target.clock_mhz:,.1f} us without the launch)"
+    traffic = f"{'' if plan.ddr_exact else 'At most '}{plan.ddr_bytes:,} B to and from DDR"
+    traffic += f", {plan.workspace_bytes:,} B of workspace" * bool(plan.workspace_bytes)
+    goal, other, least = cycles, traffic, f"none takes fewer than {plan.lower_bound:,}"
+    if plan.goal == "traffic":
+        goal, other, least = traffic, cycles, f"none moves fewer than {plan.lower_bound:,} B"
+    proof = "optimal" if plan.status == "optimal" else f"feasible, and {least}"
+    proof = proof if plan.lower_bound else "as given; `autotile verify` checks it"
+    return [
+        f"{plan.kernel} on {plan.target}{f', {sizes}' if sizes else ''}, goal: {plan.goal}",
+        f"{goal}: {proof}",
+        other,
+    ]
+
+
+def _distances(planning: Planning, plan: Plan) -> list[str]:
+    least = bounds(planning)
+    (top, roofline), *lower = sorted(least.roofs.items(), key=lambda roof: (-roof[1], roof[0]))
+    roof = "the compulsory bytes at the rate of DDR" if top == DDR else f"{top} at its peak on all cores"
+    roof += "".join(f"; {name} needs {cycles:,}" for name, cycles in lower)
+    moved = "compulsory: each input read and each output written once"
+    if least.traffic > least.compulsory:
+        moved = f"a matrix product with {least.capacity:,} B a core; {least.compulsory:,} B are compulsory"
+    rows = [("roofline", roofline, "cycles", plan.cycles, roof), ("I/O", least.traffic, "B", plan.ddr_bytes, moved)]
+    return table(
+        ["lower bound", ">at least", ">this plan", "set by"],
+        (
+            [name, f"{bound:,} {unit}", f"{own / bound:,.2f}x" if bound else "", why]
+            for name, bound, unit, own, why in rows
+        ),
+    )
+
+
+def _loops(solution: Solution, band: Band) -> Iterator[str]:
     model, program = solution.model, solution.model.program
     unit = "cube" if program.matrix else "vector"
-    yield f"Cores: {band.cores} of {program.cores} ({unit}). Tiles a core: up to {band.tiles_per_core:,}."
+    yield f"Cores: {band.cores} of {program.cores} ({unit}). Jobs a core: up to {band.tiles_per_core:,}."
     if model.target.cube and not program.matrix:
         for name in (m.statement.name for m in program.band.members if looks_like_product(m.statement)):
             yield (
-                f"{name} is a sum of products that the cube cannot take. It needs two plain operands of one type "
-                f"({', '.join(model.target.cube.types)}), rectangular bounds, and m, n and k loops of unit stride."
+                f"{name} is a sum of products that the cube cannot take. It needs m, n and k loops, and two loads "
+                f"of one type ({', '.join(model.target.cube.types)}) with affine subscripts in rectangular bounds. "
+                "Other operands are staged through DDR first, but only for a product that is large enough to gain."
             )
     if band.outer:
         yield f"A dependence cycle runs through {', '.join(band.outer)}. A scratch array belongs inside its loop."
-    loops = {loop.name: loop for loop in model.loops}
     yield from table(
         ["loop", "kind", ">extent", *(f">{level} tile" for level in band.levels), ">core parts"],
-        ([n, loops[n].kind, loops[n].extent, *band.tiles[n], band.split.get(n, 1)] for n in band.order),
+        (
+            [o.name, "reduced" if o.spilled else o.kind, o.extent, *band.tiles[o.name], band.split.get(o.name, 1)]
+            for o in (model.loops[k] for k in program.band.order)
+        ),
     )
     yield from (f"{loop.name} stays whole because {loop.whole}." for loop in model.loops if loop.whole)
-    yield from table(["tensor", "flow"], ([tensor, " -> ".join(flow)] for tensor, flow in band.flows.items()))
+    joined = ", ".join(s.region.tensor.name for s in program.steps if isinstance(s, Move) and s.region and s.combines)
+    for loop in (model.loops[k] for k in combined_loops(program)):
+        if loop.spilled and band.tiles[loop.name][0] < loop.extent:
+            yield f"{loop.name} runs outside a parallel loop, so each of its tiles updates {joined} in DDR."
+        elif not loop.spilled and (parts := band.split.get(loop.name, 1)) > 1:
+            yield f"{loop.name} is split in {parts} parts, whose partial results for {joined} are combined in DDR."
+    if band.dense:
+        yield f"Rows are dense: {', '.join(band.dense)} form one row, and only that is padded."
+
+
+def _memories(solution: Solution, band: Band, plan: Plan) -> Iterator[str]:
+    program, cube = solution.model.program, solution.model.target.cube
+    skips = dict.fromkeys(program.layout.bypass, f" (bypasses {cube.staging})") if cube else {}
+    yield from table(["tensor", "flow"], ([n, " -> ".join(flow) + skips.get(n, "")] for n, flow in band.flows.items()))
+    notes = _buffer_notes(solution, band)
     yield from table(
-        ["buffer", "shape", ">bytes", ">copies", ">offset"],
-        ([b.name, f"{b.dtype}{b.shape}", b.bytes, b.copies, b.offset] for b in band.buffers),
+        ["buffer", "shape", ">bytes", ">copies", ">offset", ""],
+        ([b.name, f"{b.dtype}{b.shape}", b.bytes, b.copies, b.offset, "; ".join(notes[b.name])] for b in band.buffers),
     )
     events: dict[int, list[str]] = defaultdict(list)
     for step, kind, name in band.timetable.events:
@@ -69,6 +123,27 @@ def _band(solution: Solution, band: Band, plan: Plan) -> Iterator[str]:
         ["memory", ">peak", ">capacity", ">full"],
         ([name, peak, plan.capacity[name], f"{peak / plan.capacity[name]:.0%}"] for name, peak in band.peak.items()),
     )
+
+
+def _buffer_notes(solution: Solution, band: Band) -> dict[str, list[str]]:
+    program = solution.model.program
+
+    def named(loops: Sequence[TileLoop]) -> str:
+        return ", ".join(tile_loop(program, pair) for pair in program.counts(loops, solution.point))
+
+    crossed = {move.buffers[0]: move.hoisted for move in loads(program).values()}
+    notes = {}
+    for buffer in program.buffers:
+        said = {"hoisted above": named(crossed.get(buffer.name, ())), "packs a tile for each": named(buffer.packed)}
+        notes[buffer.name] = [f"{what} {loops}" for what, loops in said.items() if loops]
+        notes[buffer.name] += ["transposed"] * buffer.transposed
+    for own in done_in_place(program, band):
+        notes[band.buffers[own.result].name].append(f"in place of {band.buffers[own.operand].name}")
+    return notes
+
+
+def _lanes(solution: Solution, band: Band) -> Iterator[str]:
+    model = solution.model
     *lanes, common = model.lane_cycles(solution.point)
     values = Values(model.terms, solution.point)
     ranked = sorted(zip(model.cost.lanes, lanes, strict=True), key=lambda item: (-item[1], item[0].name))
@@ -77,6 +152,38 @@ def _band(solution: Solution, band: Band, plan: Plan) -> Iterator[str]:
     rows.append([f"+ {model.cost.common.name}", round(common * model.runs), ""])
     rows += [["+ waiting for all cores", round(model.barrier), ""]] if model.barrier else []
     yield from table(["resource", ">cycles", ""], [*rows, ["= band", band.cycles, ""]])
+
+
+def _margins(solution: Solution, band: Band, first: bool) -> list[str]:
+    model = solution.model
+    moved = model.ddr_bytes(solution.point)
+
+    def outcome(step: StepUp) -> str:
+        if step.cycles is not None and step.ddr_bytes is not None:
+            cycles, traffic = _change(step.cycles, band.cycles), _change(step.ddr_bytes, moved)
+            return f"fits: {step.cycles:,} cycles ({cycles}), {step.ddr_bytes:,} B of traffic ({traffic})"
+        full = [
+            f"{own.name} by {math.ceil(need) - own.bound:,} B" for own, need in step.broken if own.kind == "capacity"
+        ]
+        faults = [breach(model, limit, value) for limit, value in step.broken if limit.kind != "capacity"]
+        faults = [f"overflows {', '.join(full)}"] * bool(full) + faults
+        return "; ".join(faults) or "the buffers fit in bytes, but could not be placed"
+
+    def row(step: StepUp) -> list[str]:
+        name = model.loops[step.loop].name
+        return [name, " -> ".join(",".join(map(str, tiles)) for tiles in (band.tiles[name], step.tiles)), outcome(step)]
+
+    return table(["loop", "one step up", "with all else the same"], map(row, steps_up(solution, band, first)))
+
+
+def _change(new: int, old: int) -> str:
+    return "the same" if new == old or not old else f"{new / old - 1:+.1%}"
+
+
+def tile_loop(program: Program, pair: TileLoop) -> str:
+    """As a pin names it."""
+    k, level = pair
+    return program.band.loops[k].name + f"@{program.levels[level]}" * (program.layout.levels > 1)
 
 
 def _isl(planning: Planning, plan: Plan) -> Iterator[str]:

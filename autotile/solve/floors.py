@@ -51,7 +51,7 @@ class Floors:
                 name = access.tensor
                 leaves = access.writes and (tensors[name].role == "output" or not self.analysis.readers[name] <= inside)
                 if leaves or name not in written:
-                    elements[name] = max(elements[name], _touched(statement, access))
+                    elements[name] = max(elements[name], touched(statement, access))
         moved = sum(count * tensors[name].dtype.bits for name, count in elements.items()) // 8
         if self.goal == "traffic":
             return moved
@@ -62,7 +62,7 @@ class Floors:
         return math.floor(least * (1 - 1e-9))
 
 
-def _touched(statement: Statement, access: Access) -> int:
+def touched(statement: Statement, access: Access) -> int:
     """At least so many different elements."""
     if not statement.rectangular or not access.exact or access.domain != statement.domain:
         return 0

@@ -1,0 +1,105 @@
+"""What no plan of a kernel can beat on a target: the bytes that must cross, and the roofline."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from functools import reduce
+
+import islpy as isl
+from msgspec import Struct
+
+from autotile.ir.affine import Affine
+from autotile.ir.expr import Load, iterators
+from autotile.ir.isl import Isl, box_constraints, set_text
+from autotile.ir.kernel import Access, Kernel, Statement, relation_text
+from autotile.polyhedral.contraction import factors_of
+from autotile.solve.floors import Floors, touched
+from autotile.solve.planner import Planning
+from autotile.targets.schema import DDR
+
+_Use = tuple[Statement, Access]
+
+
+class Bounds(Struct, frozen=True):
+    compulsory: int  # bytes, to read each input and write each output once
+    traffic: int  # bytes; more than those where a matrix product is too large for the chip
+    capacity: int  # of one core, in bytes
+    roofs: dict[str, int]  # cycles, of each pipe that computes at its peak on all cores, and of DDR
+
+
+def bounds(planning: Planning) -> Bounds:
+    kernel, target = planning.source, planning.target
+    read, written = _compulsory(kernel)
+    compulsory = math.ceil(read + written)
+    capacity = sum(len(room) for memory in target.memory.values() for room in memory.free)
+    products = (_product_bytes(kernel, statement, capacity) + written for statement in kernel.statements)
+    floors = [Floors(planning.analysis, target, band.model.program, "cycles") for band in planning.bands]
+    work: dict[str, float] = defaultdict(float)
+    for pipe, cycles in (own for floor in floors for own in floor.work.values()):
+        work[pipe] += cycles
+    work[DDR] = compulsory / max(floor.rate for floor in floors)
+    roofs = {name: math.floor(cycles) for name, cycles in work.items()}
+    return Bounds(compulsory, max(compulsory, math.floor(max(products))), capacity, roofs)
+
+
+def _compulsory(kernel: Kernel) -> tuple[Fraction, Fraction]:
+    """The bytes that must be read, and those that must be written."""
+    reads: dict[str, list[_Use]] = defaultdict(list)
+    writes: dict[str, list[_Use]] = defaultdict(list)
+    for statement in kernel.statements:
+        for access in (own for own in statement.accesses if kernel.tensors[own.tensor].role != "temporary"):
+            reads[access.tensor] += [(statement, access)] * access.reads
+            writes[access.tensor] += [(statement, access)] * access.writes
+    context, bits = Isl(), Counter[bool]()
+    for name, own in writes.items():
+        # What an output held before is surely needed if each write to it is an update.
+        updated = all(
+            any(a.reads and (a.element, a.domain) == (w.element, w.domain) for a in s.accesses) for s, w in own
+        )
+        bits[False] += _elements(context, reads[name] * updated) * kernel.tensors[name].dtype.bits
+        bits[True] += _elements(context, own) * kernel.tensors[name].dtype.bits
+    return Fraction(bits[False], 8), Fraction(bits[True], 8)
+
+
+def _elements(context: Isl, uses: Iterable[_Use]) -> int:
+    """At least so many. Counting points is slow in isl, so the count is exact only for a box."""
+    exact = {(a.domain, a.subscripts): (s, a) for s, a in uses if a.exact}.values()
+    parts = [context.set(a.domain).apply(context.map(relation_text(len(s.loops), a.subscripts))) for s, a in exact]
+    counts = [touched(*use) for use in exact]
+    for points in [reduce(isl.Set.union, parts), *parts[: 2 * (len(parts) > 1)]] if parts else ():
+        ranges = context.ranges(points)
+        if context.set(set_text(len(ranges), box_constraints(ranges))).is_subset(points):
+            counts.append(math.prod(map(len, ranges)))
+    return max(counts, default=0)
+
+
+def _product_bytes(kernel: Kernel, statement: Statement, capacity: int) -> Fraction:
+    """The least that a matrix product moves besides its finished results; 0 for any other statement.
+
+    This is the argument of Hong and Kung with the constant of Smith, Lowery, Langou and van de Geijn, in bytes.
+    With elements of a, b and c bytes, any sqrt(capacity^3 / abc) multiplications touch 3 x capacity bytes
+    (Loomis and Whitney), of which a core holds a third at most. So F of them bring in 2 F sqrt(abc / capacity),
+    however many cores share them. A sum that starts from zero counts as brought in: each one but the first of
+    its element stands for a store of a partial sum.
+    """
+    result, factors = statement.write.element, factors_of(statement.value)
+    operands = [own for own in factors if isinstance(own, Load) and kernel.tensors[own.tensor].role == "input"]
+    if statement.reduction != "add" or not statement.rectangular or statement.guard:
+        return Fraction()
+    if len(factors) != 2 or len({own.tensor for own in operands}) != 2:
+        return Fraction()
+    matrices, extents = [*operands, result], [len(values) for values in statement.ranges]
+    users = Counter(k for matrix in matrices for k in iterators(matrix))
+    if not all(_plain(m.subscripts) for m in matrices) or any(users[k] < 2 for k, n in enumerate(extents) if n > 1):
+        return Fraction()
+    widths = math.prod(Fraction(matrix.dtype.bits, 8) for matrix in matrices)
+    brought = math.isqrt(math.floor(4 * math.prod(extents) ** 2 * widths / max(capacity, 1)))
+    return brought - Fraction(math.prod(extents[k] for k in iterators(result)) * result.dtype.bits, 8)
+
+
+def _plain(subscripts: Sequence[object]) -> bool:
+    """Whether different values of its loops name different elements."""
+    return all(isinstance(index, Affine) and index.linear and len(index.terms) < 2 for index in subscripts)
