@@ -11,7 +11,7 @@ from autotile.errors import InputError, unknown
 from autotile.files import read_text
 from autotile.frontends.open_nest import OpenBuilder
 from autotile.frontends.source import load_kernel
-from autotile.ir.pins import Counts, Names, Pins, integer, positive
+from autotile.ir.pins import Counts, Names, Pins, integer, names_in, positive
 from autotile.ir.plan import Plan
 from autotile.solve.model import Goal
 from autotile.solve.planner import Planning, plan_kernel
@@ -140,6 +140,28 @@ def regions(kernel: object, depth: int = 0, *, sizes: Mapping[str, int] | None =
     builder.tensors = loaded.tensors
     symbols = dict(zip(builder.isl.parameters, builder.symbols, strict=True))
     return list(tensor_regions(loaded, depth, builder.isl, symbols, builder.shape))
+
+
+def packing(
+    kernel: object,
+    target: TargetName = None,
+    *,
+    sizes: Mapping[str, int] | None = None,
+    unknown: Names = None,
+    fix: Fix = None,
+    order: Names = None,
+    hoist: Counts = None,
+    transpose: Names = None,
+) -> list[dict[str, Any]]:
+    """For each load from DDR, its padded tile and the packed buffer that its hoist builds. Nothing is searched.
+
+    A size with no value, or one named in `unknown`, stays a name in the shapes. A loop that is not in `fix` stays
+    whole, and the default target pads no rows. docs/packing.md describes the fields.
+    """
+    from autotile.emit.packing import PLAIN_TARGET, packed_loads
+
+    pins = Pins.parse(fix, order, hoist=hoist, transpose=transpose)
+    return packed_loads(kernel, load_target(target or PLAIN_TARGET), _sizes(sizes), names_in(unknown, "unknown"), pins)
 
 
 def stored_plan(

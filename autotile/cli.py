@@ -87,6 +87,17 @@ def _parser() -> argparse.ArgumentParser:
     _kernel_options(regions)
     regions.add_argument("--depth", type=int, default=0, metavar="D", help="how many outer loops hold still")
 
+    packing = command("packing", "print the padded tile and packed shape of each load, also for unknown sizes")
+    packing.set_defaults(run=_packing)
+    _kernel_options(packing)
+    add = packing.add_argument
+    add("-t", "--target", help="a shipped target or a TOML file (default: scratchpad, which pads no rows)")
+    add("--unknown", action="append", metavar="SIZES", help="leave these unknown despite their defaults, as in M,K")
+    add("--fix", action="append", metavar="LOOP=TILE", help="m=5, or m=15,5 for two levels; other loops stay whole")
+    add("--order", metavar="LOOPS", help="the tile loops, outermost first")
+    add("--hoist", action="append", metavar="TENSOR=N", help="load above N tile loops; N alone for every tensor")
+    add("--transpose", action="append", metavar="TENSOR", help="store its tiles with their dimensions reversed")
+
     command("list", "list the shipped kernels and targets").set_defaults(run=_list)
     return parser
 
@@ -184,8 +195,25 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def _regions(options: argparse.Namespace) -> str:
-    regions = api.regions(options.kernel, options.depth, sizes=_sizes(options))
-    return "[\n" + ",\n".join(f"  {json.dumps(region)}" for region in regions) + "\n]"
+    return _json_lines(api.regions(options.kernel, options.depth, sizes=_sizes(options)))
+
+
+def _packing(options: argparse.Namespace) -> str:
+    loads = api.packing(
+        options.kernel,
+        options.target,
+        sizes=_sizes(options),
+        unknown=_names(options.unknown),
+        fix=_settings("--fix", options.fix, "LOOP=TILE or LOOP=TILE,TILE"),
+        order=options.order,
+        hoist=_counts("--hoist", options.hoist, "N or TENSOR=N", EVERY_BUFFER),
+        transpose=_names(options.transpose),
+    )
+    return _json_lines(loads)
+
+
+def _json_lines(entries: Sequence[object]) -> str:
+    return "[" + ",".join(f"\n  {json.dumps(entry)}" for entry in entries) + "\n]"
 
 
 def _list(_: argparse.Namespace) -> str:
@@ -213,27 +241,29 @@ def _plan(options: argparse.Namespace, top: int) -> Planning:
     return api.planning(options.kernel, options.target, _sizes(options), pins, options.goal, options.solver, top)
 
 
+def _counts(flag: str, entries: list[str] | None, form: str, bare: str = "") -> dict[str, int]:
+    return {name: n for name, (n,) in _settings(flag, entries, form, bare).items()}
+
+
+def _names(entries: list[str] | None) -> str | None:
+    return (entries and ",".join(entries)) or None
+
+
 def _pins(options: argparse.Namespace) -> Pins:
-    def counts(flag: str, entries: list[str] | None, form: str, bare: str = "") -> dict[str, int]:
-        return {name: n for name, (n,) in _settings(flag, entries, form, bare).items()}
-
-    def names(entries: list[str] | None) -> str | None:
-        return (entries and ",".join(entries)) or None
-
     splits = [f"{NONE}=1" if entry == NONE else entry for entry in options.split or ()]
     return Pins.parse(
         _settings("--fix", options.fix, "LOOP=TILE or LOOP=TILE,TILE"),
         options.order,
-        counts("--copies", options.copies, "N or NAME=N", EVERY_BUFFER),
+        _counts("--copies", options.copies, "N or NAME=N", EVERY_BUFFER),
         options.cores,
-        hoist=counts("--hoist", options.hoist, "N or TENSOR=N", EVERY_BUFFER),
-        split=counts("--split", splits, f"LOOP=N or {NONE}"),
-        bypass=names(options.bypass),
+        hoist=_counts("--hoist", options.hoist, "N or TENSOR=N", EVERY_BUFFER),
+        split=_counts("--split", splits, f"LOOP=N or {NONE}"),
+        bypass=_names(options.bypass),
         in_place=_SWITCH.get(options.in_place),
         dense=_SWITCH.get(options.dense),
-        cut=names(options.cut),
-        divide=names(options.divide),
-        transpose=names(options.transpose),
+        cut=_names(options.cut),
+        divide=_names(options.divide),
+        transpose=_names(options.transpose),
     )
 
 

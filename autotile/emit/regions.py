@@ -81,7 +81,7 @@ class _Region:
         low, high = points.dim_min(0), points.dim_max(0)
         count = high.sub(low).add_constant_val(isl.Val.one(points.get_ctx()))
         most = widest.max_val().to_python()
-        return _expression(low), _expression(count), min(most, known or most)
+        return expression(low), expression(count), min(most, known or most)
 
     def _text(self, form: Affine) -> str:
         return form.text({int(key[1:]): name for key, name in self.symbols.items()})
@@ -145,7 +145,7 @@ class _Region:
         return (steps, True) if dense else ([1] * len(lines), False)
 
 
-def _expression(function: isl.PwAff) -> int | str:
+def expression(function: isl.PwAff) -> int | str:
     """A number, or Python's syntax with `floor`."""
     function = function.coalesce().gist_params(function.domain().params())
     names = [function.get_dim_name(PARAM, k) or "" for k in range(function.dim(PARAM))]

@@ -34,7 +34,9 @@ def read_nest(
     With a `builder`, sizes may be unknown.
     """
     scope = Scope(file, text, sizes, constants or {})
-    scope.symbol = builder.symbol if builder else None
+    if builder:
+        scope.symbol, scope.unknown = builder.symbol, builder.unknown
+        builder.read_again = lambda more: read_nest(text, file, {**sizes, **more}, function, constants)
     functions = {}
     for node in _parse(text, file):
         with scope.at(node):
@@ -205,7 +207,7 @@ class _Reader:
         counter = iterator(len(context.loops))
         first, index = (start, counter) if step == 1 else (constant(0), start + counter * step)
         limits = f"{counter.text()} >= {first.text()} and {index.text()} {'<' if step > 0 else '>'} {stop.text()}"
-        if isinstance(self.builder, OpenBuilder) and step != 1:
+        if isinstance(self.builder, OpenBuilder) and not self.builder.counting and step != 1:
             index, side = counter, 1 if step > 0 else -1
             limits = f"{((index - start) * side).text()} >= 0 > {((index - stop) * side).text()}"
             limits += f" and ({(index - start).text()}) mod {abs(step)} = 0"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from itertools import pairwise
@@ -53,6 +53,7 @@ class Scope:
         self.overrides = overrides
         self.outside = outside
         self.symbol: Callable[[str], Affine] | None = None  # gives unknown sizes a meaning, if they may have one
+        self.unknown: Collection[str] = ()  # sizes that stay so despite a default
         self.constants: dict[str, float] = {}
         self.names: dict[str, Variable | Affine] = {}
         self.references: dict[Load, Position] = {}  # where each element of this statement stands
@@ -93,10 +94,15 @@ class Scope:
             for name, source in zip(names, values, strict=True):
                 if not isinstance(name, ast.Name):
                     raise InputError("a size is a plain name")
-                value = self.overrides[name.id] if name.id in self.overrides else number(self.value(source))
-                if value is None:
+                if name.id in self.unknown:
+                    continue
+                given = literal(self.overrides[name.id]) if name.id in self.overrides else self.value(source)
+                if (value := number(given)) is not None:
+                    found[name.id] = value
+                elif isinstance(given, Affine):  # of unknown sizes
+                    self.names[name.id] = given
+                else:
                     raise InputError(f"{name.id} is not a number")
-                found[name.id] = value
             self.constants |= found
 
     def check_overrides(self) -> None:
@@ -169,10 +175,13 @@ class Scope:
         if name not in self.constants:
             if name == "inf":
                 return literal(math.inf)
-            if name not in self.overrides and name not in self.outside:
+            if name in self.unknown or (name not in self.overrides and name not in self.outside):
                 if self.symbol:
                     return self.symbol(name)
-                raise InputError(f"{name} is not defined; if it is a size, give it a default or pass -D {name}=...")
+                raise InputError(
+                    f"{name} is not defined; if it is a size, give it a default or pass -D {name}=... "
+                    "(only `regions` and `packing` take unknown sizes)"
+                )
             self.constants[name] = self.overrides[name] if name in self.overrides else self.outside[name]
         return literal(self.constants[name])
 

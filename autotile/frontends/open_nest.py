@@ -1,23 +1,26 @@
-"""A nest whose sizes may be unknown. It can be asked for its regions, though not planned."""
+"""A nest whose sizes may be unknown. It can be asked for its regions and packed shapes, though not planned."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from autotile.errors import Position
 from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.builder import KernelBuilder
 from autotile.ir.isl import PARAM, SET
-from autotile.ir.kernel import Access, Tensor
+from autotile.ir.kernel import Access, Kernel, Tensor
 
 FIRST_SYMBOL = 100  # unknown sizes are the iterators from here on, and parameters to isl
 
 
 class OpenBuilder(KernelBuilder):
-    """A dimension of unknown size is 0 in its tensor's shape. Loops keep the values that the source gives them."""
+    """A dimension of unknown size is 0 in its tensor's shape."""
 
-    def __init__(self) -> None:
+    def __init__(self, unknown: Collection[str] = (), counting: bool = False) -> None:
+        """The `unknown` sizes lose their defaults. A loop with a step keeps its values, unless it is `counting`."""
         super().__init__()
+        self.unknown, self.counting = unknown, counting
+        self.read_again: Callable[[Mapping[str, int]], Kernel] | None = None  # with values for the unknown sizes
         self.symbols: list[str] = []
         self.dimensions: dict[str, Sequence[Affine | None]] = {}
 

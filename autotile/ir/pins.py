@@ -68,7 +68,7 @@ class Pins(Struct, frozen=True):
         for name, switch in (("in_place", in_place), ("dense", dense)):
             if not isinstance(switch, bool | None):
                 raise InputError(f"{name} is {switch!r}, not True or False")
-        loops = _names(order, "order")
+        loops = names_in(order, "order")
         if len(set(loops)) < len(loops):
             raise InputError(f"the order {','.join(loops)} names a loop twice")
         pins = [_tile_pin(str(key), value) for key, value in (fix or {}).items()]
@@ -88,8 +88,8 @@ class Pins(Struct, frozen=True):
             in_place is not False,
             dense,
             _names_or_none(cut, "cut"),
-            _names(divide, "divide"),
-            _names(transpose, "transpose"),
+            names_in(divide, "divide"),
+            names_in(transpose, "transpose"),
         )
 
     def parts(self, band: int, loop: str) -> int | None:
@@ -99,14 +99,14 @@ class Pins(Struct, frozen=True):
         return loop in self.divide or f"{band}.{loop}" in self.divide
 
 
-def _names(given: object, what: str) -> tuple[str, ...]:
+def names_in(given: object, what: str) -> tuple[str, ...]:
     if not isinstance(given, str | Sequence | None):
         raise InputError(f"{what} is {given!r}, not a list of names")
     return tuple(str(name).strip() for name in (given.split(",") if isinstance(given, str) else given or ()))
 
 
 def _names_or_none(given: object, what: str) -> tuple[str, ...] | None:
-    names = tuple(sorted(set(_names(given, what))))
+    names = tuple(sorted(set(names_in(given, what))))
     if NONE in names and len(names) > 1:
         raise InputError(f"{what} is given both {NONE!r} and {next(name for name in names if name != NONE)!r}")
     return None if given is None else tuple(name for name in names if name != NONE)

@@ -242,7 +242,7 @@ class _BandLowering:
             and not any(r.member.schedule[k] for r in routes)
         ]
         # The cube multiplies whole granules, so what lies beyond a tail must add nothing.
-        zeroed = near.packed > 1 or near.name in self.multiplied
+        zeroed = near.name in self.multiplied
         return Transfer(
             step=number,
             tile=self._tile(loops, len(loops.levels)),

@@ -38,7 +38,8 @@ def padding(program: Program, point: Point) -> tuple[dict[str, float], dict[int,
         if max(granules, default=1) > 1 and all(isinstance(s, Affine) for load in loaded for s in load.subscripts):
             values |= neutral
             static[number] = granules
-    return values, static
+    packed = (buffer.name for buffer in program.buffers if program.counts(buffer.packed, point))
+    return dict.fromkeys(packed, 0) | values, static
 
 
 def _factors(value: Expr) -> list[Expr]:
