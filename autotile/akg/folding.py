@@ -23,6 +23,8 @@ def kept_seams(graph: Graph) -> dict[str, tuple[int, ...]] | None:
             return None
         if op.elementwise and any(len(graph.shapes[x]) > len(graph.shapes[op.result]) for x in op.inputs):
             return None
+        if op.elementwise and not graph.rankless.isdisjoint((*op.inputs, op.result)):
+            return None
         for one, other in _links(graph, op):
             links[one].append(other)
             links[other].append(one)
@@ -42,7 +44,9 @@ def _links(graph: Graph, op: Op) -> Iterator[tuple[Seam, Seam]]:
     for name in op.inputs:
         shape = graph.shapes[name]
         places: list[int | None]  # of each axis in the result
-        if op.reduces:
+        if op.reduces and result == (1,):  # AKG takes this for a reduction of the first axis alone
+            kinds, places = [k == 0 for k in range(len(shape))], [None] * len(shape)
+        elif op.reduces:
             kinds = [k in op.axes for k in range(len(shape))]
             count = itertools.count()
             places = [None if reduced and len(shape) > len(result) else next(count) for reduced in kinds]

@@ -24,7 +24,7 @@ class Op(Struct, frozen=True):
     operands: tuple[str | TensorDesc, ...]  # tensors by name, and constants
     result: str
     axes: tuple[int, ...] = ()  # those reduced, or a permutation
-    atomic: bool = False  # cores add their partial results in DDR
+    atomic: bool = False  # it adds to its output in DDR, in any order
 
     @property
     def inputs(self) -> list[str]:
@@ -49,10 +49,11 @@ class Graph(Struct):
     types: dict[str, str]
     ops: list[Op]
     outputs: list[str]
+    rankless: frozenset[str] = frozenset()  # scalars whose shape was written as []
 
     def emptied(self) -> Graph:
         """The same tensors, for a pass to add its ops to."""
-        return Graph(dict(self.shapes), dict(self.types), [], list(self.outputs))
+        return Graph(dict(self.shapes), dict(self.types), [], list(self.outputs), self.rankless)
 
     def derive(self, name: str, source: str, shape: Sequence[int], axes: Sequence[int] = (), dtype: str = "") -> str:
         """Add an op of one operand, and name its result."""
@@ -93,7 +94,7 @@ class Graph(Struct):
         """Some of the ops. What the others read of them is an output."""
         made = {op.result for op in ops}
         wanted = {*self.outputs, *(name for op in self.ops if op.result not in made for name in op.inputs)}
-        return Graph(self.shapes, self.types, list(ops), [op.result for op in ops if op.result in wanted])
+        return structs.replace(self, ops=list(ops), outputs=[op.result for op in ops if op.result in wanted])
 
     def pruned(self) -> Graph:
         """Only what the outputs need, in the order in which AKG computes it: depth first from each output."""
@@ -106,7 +107,7 @@ class Graph(Struct):
                 ops.append(item)
             elif op := makers.pop(item, None):
                 stack += [op, *reversed(op.inputs)]
-        return Graph(self.shapes, self.types, ops, self.outputs)
+        return structs.replace(self, ops=ops)
 
 
 def squeezed(shape: Iterable[int]) -> Shape:
@@ -115,10 +116,12 @@ def squeezed(shape: Iterable[int]) -> Shape:
 
 def read_graph(composite: Composite) -> Graph:
     """Of a description that the front end has accepted. An assignment only makes its value an output."""
-    graph = Graph({}, {}, [], [])
+    inputs = [desc for group in composite.input_desc or () for desc in group]
+    declared = (*inputs, *(op.output_desc[0] for op in composite.op_desc))
+    graph = Graph({}, {}, [], [], frozenset(desc.tensor_name for desc in declared if not desc.shape))
     same: dict[str, str] = {}
     fake = set()
-    for desc in (desc for group in composite.input_desc or () for desc in group):
+    for desc in inputs:
         graph.shapes[desc.tensor_name], graph.types[desc.tensor_name] = desc.extents, desc.data_type
     for op in composite.op_desc:
         result = op.output_desc[0]

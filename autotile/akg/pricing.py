@@ -34,7 +34,6 @@ class Pricer:
             },
             order=tuple(f"loop{place}" for place in self.places),
             split={f"loop{place}": 1 for place in self.places if not nest.loops[place].parallel},
-            split_reductions=any(op.atomic for op in nest.graph.ops),
         )
         self.failure = ""  # why the last call found no plan
 

@@ -13,6 +13,8 @@ _BROADCASTING = {"BroadcastTo", "TensorAdd", "Add", "Sub", "Mul", "RealDiv", "Mi
 
 def rewritten(graph: Graph) -> Graph:
     result = graph.emptied()
+    if all(op.name == "Reshape" for op in graph.ops):  # nothing but copies, which run flat
+        result.shapes = {name: (math.prod(shape),) for name, shape in graph.shapes.items()}
     read = {name for op in graph.ops for name in op.inputs}
     for op in graph.ops:
         shape, first = graph.shapes[op.result], op.operands[0]

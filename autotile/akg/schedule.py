@@ -186,16 +186,11 @@ def _nest(graph: Graph, statements: list[_Statement], band: isl.ScheduleNode) ->
         uses = [(statements[s], own, shift) for s, row in rows.items() for own, shift in row[place : place + 1]]
         ends = [shift + (1 if own is None else s.extents[own]) for s, own, shift in uses]
         shifted = len({shift for _, own, shift in uses if own is not None}) > 1
-        reduced = any(
-            op.reduces and not op.atomic and s.axes[own] in op.axes
-            for s, own, _ in uses
-            if own is not None
-            for op in s.ops
-        )
+        reduced = any(op.reduces and s.axes[own] in op.axes for s, own, _ in uses if own is not None for op in s.ops)
         loops.append(
             Loop(
                 max(ends),
-                coincident[place] and not reduced and all(loop.parallel for loop in loops),
+                all(coincident[: place + 1]) and not reduced,
                 shifted,
                 any(
                     coincident[p] == coincident[q] and _disagree(rows.values(), p, q)

@@ -51,12 +51,10 @@ class Search:
         for tie in self.ties:
             if given := [fixed[place] for place in tie if place in fixed]:
                 fixed = dict.fromkeys(tie, max(given)) | fixed
-        whole = self._completed(fixed)
         proposed = [tiles for choice in self._tied_choices(fixed) for tiles in self._proposals(choice, divide, count)]
-        repaired = (fit for tiles in proposed or [whole] for fit in self._fitted(tiles, fixed, divide))
+        repaired = (fit for tiles in proposed or [self._completed(fixed)] for fit in self._fitted(tiles, fixed, divide))
         if found := list(dict.fromkeys(repaired)):
-            tilings = [self._tiling(tiles) for tiles in found]
-            return sorted(tilings, key=lambda tiling: tiling.cycles or math.inf)[:count]
+            return sorted(map(self._tiling, found), key=lambda tiling: tiling.cycles or math.inf)[:count]
         least = self._completed({place: self._sizes(tie, divide)[0] for tie in self.ties for place in tie} | fixed)
         name = self.request.target.vector.memory
         need = f"{self._need(least):,} B of {name}, which has {self.request.capacity:,} B"

@@ -21,27 +21,39 @@ Sizer = Callable[[Op, str | None, int], int]  # the bytes of a tensor of the op,
 
 
 def peak_bytes(graph: Graph, size: Sizer) -> int:
-    """The most that is live at once. Nothing is counted in place, which leaves room for the gaps of a first fit.
+    """The top of a first fit, with nothing in place and one buffer to spare, since AKG may order the ops otherwise.
 
     AKG unrolls the tile loop twice, but reuses the first half's space where it must, so one copy is all it needs.
     """
     last = {name: step for step, op in enumerate(graph.ops) for name in op.inputs}
-    live: dict[str, int] = {}
-    peak = 0
+    live: dict[str | int, tuple[int, int]] = {}  # the addresses of tensors, and of numbered scratch
+    top = largest = 0
     for step, op in enumerate(graph.ops):
-        for name in (*op.inputs, op.result):
-            live[name] = max(live.get(name, 0), size(op, name, graph.bits(name)))
-        scratch = _SCRATCH.get(op.name, _OTHER_SCRATCH) * size(op, None, 32)
-        if op.elementwise and op.name != "BroadcastTo":
-            spread = (x for x in op.inputs if math.prod(graph.shapes[x]) < math.prod(graph.domain(op)))
-            scratch += sum(size(op, None, max(graph.bits(x), 16)) for x in spread)
-        if op.name == "Cast" and 8 in map(graph.bits, (*op.inputs, op.result)):
-            scratch += size(op, None, 16)
-        peak = max(peak, sum(live.values()) + scratch)
-        for name in op.inputs:
-            if last[name] == step and name not in graph.outputs:
+        wanted: dict[str | int, int] = {name: size(op, name, graph.bits(name)) for name in op.inputs}
+        wanted |= {number: size(op, None, bits) for number, bits in enumerate(_scratch(graph, op))}
+        wanted[op.result] = size(op, op.result, graph.bits(op.result))
+        for name, length in wanted.items():
+            if name in live and live[name][1] - live[name][0] >= length:
+                continue
+            start = 0
+            for low, high in sorted(live.values()):
+                if low - start >= length:
+                    break
+                start = max(start, high)
+            live[name] = start, start + length
+            top, largest = max(top, start + length), max(largest, length)
+        for name in wanted:
+            if isinstance(name, int) or (last.get(name) == step and name not in graph.outputs):
                 del live[name]
-    return peak
+    return top + largest * (len(graph.ops) > 1)
+
+
+def _scratch(graph: Graph, op: Op) -> list[int]:
+    """The bits of an element of each temporary: a broadcast is spread out first, and bytes convert by way of 16."""
+    spread = [x for x in op.inputs if math.prod(graph.shapes[x]) < math.prod(graph.domain(op))]
+    widths = [max(graph.bits(x), 16) for x in spread if op.elementwise and op.name != "BroadcastTo"]
+    widths += [16] * (op.name == "Cast" and 8 in map(graph.bits, (*op.inputs, op.result)))
+    return widths + [32] * _SCRATCH.get(op.name, _OTHER_SCRATCH)
 
 
 def tile_bytes(nest: Nest, tiles: Sequence[int], block: int) -> int:
@@ -70,12 +82,17 @@ def row_ends(nest: Nest, block: int) -> dict[int, int]:
 
 def cores_used(nest: Nest, tiles: Sequence[int], cores: int, block: int) -> int:
     """AKG deals out one parallel loop after another. It uses one core if two could write to the same block."""
-    outputs = (op for op in nest.graph.ops if op.result in nest.graph.outputs and not op.atomic)
+    outputs = (op for op in nest.graph.ops if op.result in nest.graph.outputs)
     if any(_shortest_write(nest, op, tiles) * nest.graph.bits(op.result) < 8 * block for op in outputs):
         return 1
-    used = 1
+    counts = [1]  # a loop with no partial tile is merged into the one around it
     for loop, tile in zip(nest.loops, tiles, strict=False):
-        count, left = -(-loop.extent // tile) if loop.parallel else 1, cores // used
+        if loop.parallel:
+            counts += [1] * (tile < loop.extent and loop.extent % tile > 0)
+            counts[-1] *= -(-loop.extent // tile)
+    used = 1
+    for count in counts:
+        left = cores // used
         if 2 * count > left:
             return used * -(-count // -(-count // left))
         used *= count
