@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import islpy as isl
 from msgspec import Struct, structs
@@ -14,6 +14,7 @@ from autotile.errors import InputError
 from autotile.ir.isl import IN
 
 _LONGEST_SUNK = 17  # a last loop of up to this many iterations is taken out of the band
+_TINY = 3
 _ISL_OPERATIONS = 20_000_000
 _BAND: object = isl.schedule_node_type.band  # islpy's stubs say that a node's type is an int
 
@@ -43,6 +44,7 @@ class _Statement(Struct):
     ops: list[Op]
     axes: list[int]  # of the ops' domain, in the order of AKG's loops
     extents: list[int]
+    small: list[int]  # what isl is told that they are
 
 
 def nests(graph: Graph) -> list[Nest]:
@@ -52,6 +54,7 @@ def nests(graph: Graph) -> list[Nest]:
     context.set_schedule_whole_component(0)
     context.set_schedule_treat_coalescing(0)
     context.set_schedule_max_coefficient(1)
+    context.set_schedule_max_constant_term(sum(sum(statement.small) for statement in statements))
     domains = (f"S{k}[{_names(s, 'i')}] : {_bounds(s, 'i')}" for k, s in enumerate(statements))
     order = isl.UnionMap(f"{{ {'; '.join(dependences)} }}", context)
     constraints = isl.ScheduleConstraints.on_domain(isl.UnionSet(f"{{ {'; '.join(domains)} }}", context))
@@ -91,7 +94,7 @@ def _names(statement: _Statement, letter: str) -> str:
 
 
 def _bounds(statement: _Statement, letter: str) -> str:
-    pairs = zip(statement.axes, statement.extents, strict=True)
+    pairs = zip(statement.axes, statement.small, strict=True)
     return " and ".join([f"0 <= {letter}{axis} < {n}" for axis, n in pairs] or ["true"])
 
 
@@ -120,9 +123,13 @@ def _statements(graph: Graph) -> tuple[list[_Statement], list[str]]:
     statements: list[_Statement] = []
     dependences: dict[str, None] = {}
     numbers: dict[str, int] = {}
+    # isl's integer programs may not end on large extents. Its choice hangs on their order, and on which are tiny.
+    large = sorted({n for op in graph.ops for n in graph.domain(op) if n > _TINY})
+    small = {n: _TINY + rank for rank, n in enumerate(large, 1)}
 
     def add(ops: list[Op], axes: list[int], domain: Sequence[int]) -> int:
-        statements.append(_Statement(ops, axes, [domain[axis] for axis in axes]))
+        extents = [domain[axis] for axis in axes]
+        statements.append(_Statement(ops, axes, extents, [small.get(n, n) for n in extents]))
         return len(statements) - 1
 
     def depend(first: int, second: int, conditions: Sequence[str]) -> None:
@@ -147,25 +154,22 @@ def _statements(graph: Graph) -> tuple[list[_Statement], list[str]]:
     for op in graph.ops:
         for name in op.inputs:
             if name in makers and numbers[name] != numbers[op.result]:
-                depend(numbers[name], numbers[op.result], _same_element(graph, makers[name], op))
+                depend(numbers[name], numbers[op.result], _same_element(graph, makers[name], op, small))
     return statements, list(dependences)
 
 
-def _same_element(graph: Graph, writer: Op, reader: Op) -> list[str]:
+def _same_element(graph: Graph, writer: Op, reader: Op, small: Mapping[int, int]) -> list[str]:
     """Between the last write of an element, at i, and a read of it, at j."""
     domain, shape = graph.domain(writer), graph.shapes[writer.result]
     written, read = graph.subscripts(writer, writer.result) or (), graph.subscripts(reader, writer.result)
-    last = [f"i{axis} = {domain[axis] - 1}" for axis in writer.axes if writer.reduces and domain[axis] > 1]
+    last = [f"i{k} = {small.get(n, n) - 1}" for k, n in enumerate(domain) if writer.reduces and k in writer.axes and n > 1]
     if read is not None:
         return last + [f"i{i} = j{j}" for i, j in zip(written, read, strict=True) if i is not None]
     if reader.name != "Reshape":
         return last
-
-    def flat(letter: str, axes: Axes, sizes: Sequence[int]) -> str:
-        return " + ".join(f"{math.prod(sizes[k + 1 :])}{letter}{a}" for k, a in enumerate(axes) if a is not None)
-
-    own = graph.subscripts(reader, reader.result) or ()
-    return [*last, f"{flat('i', written, shape)} = {flat('j', own, graph.domain(reader))}"]
+    spans = {(math.prod(own[k + 1 :]), n): k for own in [graph.domain(reader)] for k, n in enumerate(own)}
+    kept = ((i, spans.get((math.prod(shape[k + 1 :]), shape[k]))) for k, i in enumerate(written))
+    return last + [f"i{i} = j{j}" for i, j in kept if i is not None and j is not None]
 
 
 def _nest(graph: Graph, statements: list[_Statement], band: isl.ScheduleNode) -> Nest:
@@ -184,8 +188,10 @@ def _nest(graph: Graph, statements: list[_Statement], band: isl.ScheduleNode) ->
     loops: list[Loop] = []
     for place in range(count):
         uses = [(statements[s], own, shift) for s, row in rows.items() for own, shift in row[place : place + 1]]
-        ends = [shift + (1 if own is None else s.extents[own]) for s, own, shift in uses]
-        shifted = len({shift for _, own, shift in uses if own is not None}) > 1
+        spans = [(s.extents[own], s.small[own], shift) for s, own, shift in uses if own is not None]
+        extent, small, _ = max(spans, default=(1, 2, 0))
+        ends = [n + -(-shift // (small - 1)) * (extent - 1) for n, _, shift in spans] or [1]
+        shifted = len({shift for *_, shift in spans}) > 1
         reduced = any(op.reduces and s.axes[own] in op.axes for s, own, _ in uses if own is not None for op in s.ops)
         loops.append(
             Loop(
