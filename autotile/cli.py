@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import get_args
 
 from autotile import __version__, api
-from autotile.emit.akg import dim_string
 from autotile.emit.explain import explanation, table
 from autotile.errors import CheckFailed, Error, InputError
 from autotile.files import read_text, write_bytes
@@ -58,7 +57,12 @@ def _parser() -> argparse.ArgumentParser:
     tile = command("tile", "print the best plan for a kernel")
     tile.set_defaults(run=_tile)
     _planning_options(tile)
-    tile.add_argument("--format", choices=["json", "akg"], default="json", help="the plan, or AKG's dim string")
+    tile.add_argument(
+        "--format",
+        choices=["json", "akg", "akg-attrs"],
+        default="json",
+        help="the plan, AKG's dim string, or all its attributes as JSON",
+    )
     tile.add_argument("--top", type=int, metavar="K", help="a list of the K best plans")
 
     explain = command("explain", "show the best plan to a person: tiles, flows, the timetable, what binds")
@@ -149,12 +153,22 @@ def _planning_options(parser: argparse.ArgumentParser) -> None:
 
 def _tile(options: argparse.Namespace) -> str:
     count = 1 if options.top is None else positive(options.top, "--top")
-    planning = _plan(options, count)
-    plans = best_plans(planning, count)
-    if options.format == "akg":
-        return "\n".join(dim_string(planning, plan) for plan in plans)
+    if options.format != "json":
+        return _for_akg(options, count)
+    plans = best_plans(_plan(options, count), count)
     text = ",\n".join(plan.to_json() for plan in plans)
     return text if options.top is None else f"[\n{textwrap.indent(text, '  ')}\n]"
+
+
+def _for_akg(options: argparse.Namespace, count: int) -> str:
+    from autotile.akg.planner import tilings
+    from autotile.akg.request import Request
+
+    request = Request(load_target(options.target), _pins(options), options.solver, options.goal)
+    found = tilings(options.kernel, _sizes(options), request, count, peel=options.format == "akg-attrs")
+    for warning in dict.fromkeys(warning for tiling in found for warning in tiling.warnings):
+        print(f"autotile: {warning}", file=sys.stderr)
+    return "\n".join(t.attributes["dim"] if options.format == "akg" else json.dumps(t.attributes) for t in found)
 
 
 def _explain(options: argparse.Namespace) -> str:

@@ -50,10 +50,17 @@ def as_built(request: Request, kernel: Kernel) -> Request:
 
 
 def price(request: Request, kernel: Kernel, tiles: Mapping[str, Sequence[int]], cores: int | None = None) -> Plan:
-    """Raises Infeasible for tiles that the planner cannot place."""
-    fix = tuple(TilePin(name, None, name, None, tuple(sizes)) for name, sizes in tiles.items())
-    request = as_built(request.pinning(fix=fix, cores=cores or request.pins.cores), kernel)
-    return request.plans(kernel)[0]
+    """`tiles` has both levels of the cube. Raises Infeasible if the planner cannot place them."""
+
+    def planned(sizes: Mapping[str, Sequence[int]]) -> Plan:
+        fix = tuple(TilePin(name, None, name, None, tuple(own)) for name, own in sizes.items())
+        return as_built(request.pinning(fix=fix, cores=cores or request.pins.cores), kernel).plans(kernel)[0]
+
+    plan = planned(tiles)
+    band = cube_band(plan)
+    if band and any(len({*band.tiles[name][1:]}) > 1 for name in "mn"):  # AKG has no finer tile for an epilogue
+        return planned({name: [*own, own[-1]] if name in ("m", "n") else own for name, own in tiles.items()})
+    return plan
 
 
 def matmul_tilings(graph: Graph, product: Op, kernel: Kernel, request: Request, count: int) -> list[Tiling] | None:
@@ -64,7 +71,7 @@ def matmul_tilings(graph: Graph, product: Op, kernel: Kernel, request: Request, 
     pinned = {pin.loop for pin in request.pins.fix}
     free = [name for name in ("m", "n") if name not in pinned]
     area = request.capacity // element_bytes(graph, product)
-    built = as_built(request, kernel).pinning(divide=(*getattr(request.pins, "divide", ()), *free))
+    built = as_built(request, kernel).pinning(divide=(*request.pins.divide, *free))
     # The result's tile is bounded through the accumulator, which holds the same elements in 32 bits.
     memories = request.target.memory
     smaller = structs.replace(memories[cube.accumulator], bytes=min(memories[cube.accumulator].bytes, 4 * area))
@@ -76,20 +83,21 @@ def matmul_tilings(graph: Graph, product: Op, kernel: Kernel, request: Request, 
     except Infeasible:
         plans = built.plans(kernel, count)
 
-    tilings: dict[str, Tiling] = {}
+    tilings = []
     for plan in plans:
         if (band := cube_band(plan)) is None:
             return None
-        tiles = {name: sizes[:2] for name, sizes in band.tiles.items() if name in (*"mnk", *pinned)}
-        for name in free:  # partial sums must stay in the accumulator, and AKG fails on some partial tiles of tiles
-            outer, inner = tiles[name]
-            tiles[name] = [inner if outer % inner or tiles["k"][0] < band.extents["k"] else outer, inner]
-        priced = price(request, kernel, tiles)
-        groups = matmul_groups(cube_band(priced) or band)
+        tiles = {name: sizes[:2] for name, sizes in band.tiles.items()}
+        if tiles["k"][0] < band.extents["k"]:  # AKG would pass partial sums through DDR, in the result's type
+            tiles |= {name: [tiles[name][1]] * 2 for name in free}
+        try:
+            priced = price(request, kernel, tiles)
+        except Infeasible:
+            priced = None
+        groups = matmul_groups(band.extents, tiles)
         need = tiles["m"][1] * tiles["n"][1] * element_bytes(graph, product)
         memory = f"{need:,} B of {request.target.vector.memory}, which has {request.capacity:,} B"
         warnings = (f"AKG may run out of memory: the pinned tiles need up to {memory}",) * (need > request.capacity)
         dim = groups_text([[(outer, inner) for _, outer, inner in groups]])
-        loops = [(extent, outer) for extent, outer, _ in groups]
-        tilings.setdefault(dim, Tiling({"dim": dim}, [loops], priced.cycles, warnings))
-    return sorted(tilings.values(), key=lambda tiling: tiling.cycles or 0)
+        tilings.append(Tiling({"dim": dim}, [[(extent, outer) for extent, outer, _ in groups]], [priced], warnings))
+    return request.ranked(tilings)

@@ -24,7 +24,7 @@ class Carried(Struct):
 def carried(pins: Pins, kernel: Kernel, nests: Sequence[Nest]) -> Carried:
     """A merged loop takes the product of its parts' tiles. Parts inside a pinned one are whole unless pinned."""
     sizes = {pin.loop: pin.sizes[0] for pin in pins.fix}
-    divide = {name.rpartition(".")[2] for name in getattr(pins, "divide", ())}
+    divide = {name.rpartition(".")[2] for name in pins.divide}
     result = Carried()
     for name in sorted({*sizes, *divide}):
         having = (s for s in kernel.statements if name in s.loops)

@@ -59,7 +59,7 @@ def _on_own_loops(kernel: Kernel, request: Request, count: int) -> list[Tiling]:
         Tiling(
             {"dim": dim_string(planning, plan)},
             [[(band.extents[name], tiles[0]) for name, tiles in band.tiles.items()] for band in plan.bands],
-            plan.cycles,
+            [plan],
         )
         for plan in best_plans(planning, count)
     ]
@@ -86,8 +86,10 @@ def _vector(graph: Graph, cuts: set[str], kernel: Kernel, request: Request, coun
 
 def _check_pins(kernel: Kernel, request: Request) -> None:
     pins = request.pins
-    if pins.order:
-        raise InputError("a dim string cannot say --order: AKG chooses that for a vector kernel")
+    unsaid = {"order": pins.order, "hoist": any(pins.hoist.values()), "split": pins.split, "cut": pins.cut}
+    for option, given in (unsaid | {"dense": pins.dense, "transpose": pins.transpose}).items():
+        if given:
+            raise InputError(f"a dim string cannot say --{option}: AKG chooses that for a vector kernel")
     if numbered := [pin.key for pin in pins.fix if pin.band]:
         raise InputError(f"the pin {numbered[0]} names a band, and AKG's bands all take the same tiles")
     if pins != Pins():

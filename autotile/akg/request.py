@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct, structs
@@ -9,6 +11,7 @@ from msgspec import Struct, structs
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import EVERY_BUFFER, Pins
 from autotile.ir.plan import Plan
+from autotile.solve.model import Goal
 from autotile.solve.planner import Planning, plan_kernel
 from autotile.solve.plans import best_plans
 from autotile.solve.search import Solver
@@ -19,6 +22,7 @@ class Request(Struct, frozen=True):
     target: Target
     pins: Pins = Pins()
     solver: Solver = "scip"
+    goal: Goal = "cycles"
 
     @property
     def memory(self) -> Memory:
@@ -29,18 +33,34 @@ class Request(Struct, frozen=True):
         return sum(map(len, self.memory.free))
 
     def planning(self, kernel: Kernel, count: int = 1) -> Planning:
-        return plan_kernel(kernel, self.target, self.pins, self.solver, count)
+        return plan_kernel(kernel, self.target, self.pins, self.solver, count, self.goal)
 
     def plans(self, kernel: Kernel, count: int = 1) -> list[Plan]:
         return best_plans(self.planning(kernel, count), count)
 
     def pinning(self, **pins: Any) -> Request:
-        known = {name: pin for name, pin in pins.items() if name in Pins.__struct_fields__}
-        return structs.replace(self, pins=structs.replace(self.pins, **known))
+        return structs.replace(self, pins=structs.replace(self.pins, **pins))
 
     def plain(self) -> Request:
         """With no hoisting, split reduction, bypass, dense rows or cut but those that the user pinned."""
-        return self.pinning(hoist={EVERY_BUFFER: 0}, split_reductions=False, bypass=(), dense=False, cut=())
+        pins = self.pins
+        return self.pinning(
+            hoist={EVERY_BUFFER: 0} | pins.hoist,
+            split_reductions=False,
+            bypass=pins.bypass or (),
+            dense=bool(pins.dense),
+            cut=pins.cut or (),
+        )
+
+    def ranked(self, tilings: Iterable[Tiling]) -> list[Tiling]:
+        """Best first, with each set of attributes once."""
+
+        def cost(tiling: Tiling) -> tuple[float, float]:
+            if tiling.cycles is None:
+                return math.inf, math.inf
+            return sum(plan.ddr_bytes for plan in tiling.plans if plan) * (self.goal == "traffic"), tiling.cycles
+
+        return sorted({str(tiling.attributes): tiling for tiling in tilings}.values(), key=cost)
 
 
 class Tiling(Struct, frozen=True):
@@ -48,5 +68,9 @@ class Tiling(Struct, frozen=True):
 
     attributes: dict[str, Any]  # for `akg.composite.build`
     bands: list[list[tuple[int, int]]]  # each loop of AKG's, as its extent and its outermost tile
-    cycles: int | None  # modelled. None where the model cannot run AKG's band
+    plans: list[Plan | None]  # that price it. None for a band of AKG's that the planner cannot run
     warnings: tuple[str, ...] = ()
+
+    @property
+    def cycles(self) -> int | None:
+        return sum(plan.cycles for plan in self.plans if plan) if all(self.plans) else None

@@ -162,7 +162,9 @@ def _same_element(graph: Graph, writer: Op, reader: Op, small: Mapping[int, int]
     """Between the last write of an element, at i, and a read of it, at j."""
     domain, shape = graph.domain(writer), graph.shapes[writer.result]
     written, read = graph.subscripts(writer, writer.result) or (), graph.subscripts(reader, writer.result)
-    last = [f"i{k} = {small.get(n, n) - 1}" for k, n in enumerate(domain) if writer.reduces and k in writer.axes and n > 1]
+    last = [
+        f"i{k} = {small.get(n, n) - 1}" for k, n in enumerate(domain) if writer.reduces and k in writer.axes and n > 1
+    ]
     if read is not None:
         return last + [f"i{i} = j{j}" for i, j in zip(written, read, strict=True) if i is not None]
     if reader.name != "Reshape":

@@ -11,6 +11,8 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from msgspec import structs
+
 from autotile.akg.pinning import Carried
 from autotile.akg.pricing import Pricer, tiles_of
 from autotile.akg.request import Request, Tiling
@@ -22,6 +24,8 @@ Tiles = tuple[int, ...]
 
 _LEADERS = 3  # bands that each get to propose tiles for all
 _TIED_CHOICES = 16
+_HOPELESS = 4  # times the capacity: `tile_bytes` does not overestimate by this much
+_TOO_LONG = "AKG is unlikely to build this: it keeps a reduced loop whole for the ops after it, and that does not fit"
 
 
 class Search:
@@ -42,20 +46,24 @@ class Search:
         for place, unit in (end for nest in nests for end in row_ends(nest, self.block).items()):
             self.units[place] = max(self.units[place], unit)
 
-    def best(self, pins: Carried, count: int = 1) -> list[Tiling]:
+    def best(self, pins: Carried, count: int = 1, shifts: bool = True) -> list[Tiling]:
         if pins.multiples:
             free = self.best(Carried(pins.tiles, {}, pins.divide))[0].attributes["dim"].split()[2::4]
             rounded = {place: max(int(free[place]) // unit, 1) * unit for place, unit in pins.multiples.items()}
             return self.best(Carried(rounded | pins.tiles, {}, pins.divide), count)
-        fixed, divide = {place: self.extents[place] for place in self.shifted} | pins.tiles, pins.divide
+        shifted = {place: self.extents[place] for place in self.shifted if shifts}
+        fixed, divide = shifted | pins.tiles, pins.divide
         for tie in self.ties:
             if given := [fixed[place] for place in tie if place in fixed]:
                 fixed = dict.fromkeys(tie, max(given)) | fixed
         proposed = [tiles for choice in self._tied_choices(fixed) for tiles in self._proposals(choice, divide, count)]
         repaired = (fit for tiles in proposed or [self._completed(fixed)] for fit in self._fitted(tiles, fixed, divide))
         if found := list(dict.fromkeys(repaired)):
-            return sorted(map(self._tiling, found), key=lambda tiling: tiling.cycles or math.inf)[:count]
+            return self.request.ranked(map(self._tiling, found))[:count]
         least = self._completed({place: self._sizes(tie, divide)[0] for tie in self.ties for place in tie} | fixed)
+        if shifted and self._need(least) > _HOPELESS * self.request.capacity:
+            # isl sometimes makes two bands in place of the shift. Only then can AKG build this at all.
+            return [structs.replace(tiling, warnings=(_TOO_LONG,)) for tiling in self.best(pins, count, shifts=False)]
         name = self.request.target.vector.memory
         need = f"{self._need(least):,} B of {name}, which has {self.request.capacity:,} B"
         return [
@@ -74,7 +82,7 @@ class Search:
         return Tiling(
             {"dim": groups_text([[(tile, tile) for tile in tiles]])},
             [[(loop.extent, min(loop.extent, t)) for loop, t in zip(n.loops, tiles, strict=False)] for n in self.nests],
-            sum(plan.cycles for plan in plans if plan) if all(plans) else None,
+            plans,
             warnings,
         )
 

@@ -13,10 +13,12 @@ from autotile.akg.request import Request, Tiling
 from autotile.akg.rewrites import rewritten
 from autotile.akg.schedule import Nest, nests
 from autotile.akg.search import Search
-from autotile.akg.storage import cores_used
+from autotile.akg.storage import cores_used, row_ends
 from autotile.errors import Infeasible, InputError
 from autotile.ir.kernel import Kernel
 from autotile.ir.plan import Plan
+
+_SPARE = 2  # more plans than were asked for, since the best may not suit AKG
 
 
 class Fused:
@@ -53,23 +55,31 @@ def peeled(band: Fused, kernel: Kernel, count: int) -> list[Tiling]:
             raise InputError("of a stitched kernel's loops, only those that no op reduces can be pinned")
         if place in band.axes and (extent := band.nest.loops[place].extent) % size:
             raise Infeasible(f"a tile of {size} does not divide {extent}, and AKG peels only equal parts")
-    plans = band.pricer.plans(band.whole | pins.tiles, band.cores, band.axes, count)
-    # If even one row is too much, each piece tiles it.
-    choices = [tiles_of(plan) for plan in plans] or [dict.fromkeys(band.axes, 1) | pins.tiles]
-    tilings = [_tiling(band, {place: tiles[place] for place in band.axes}) for tiles in choices]
-    return sorted(tilings, key=lambda tiling: tiling.cycles or 0)
+    fixed = band.whole | pins.tiles
+    # A part that writes less than a block of some output would keep AKG to one core.
+    ends = row_ends(band.nest, band.request.memory.align).items()
+    long_enough = {p: _least_divisor(band.nest.loops[p].extent, unit) for p, unit in ends if p in band.axes} | fixed
+    choices = [dict.fromkeys(band.axes, 1) | long_enough]  # if even this is too much, each piece tiles it
+    for own in [fixed, long_enough][: 1 + (long_enough != fixed)]:
+        choices += map(tiles_of, band.pricer.plans(own, band.cores, band.axes, count + _SPARE))
+    parts = dict.fromkeys(tuple((place, tiles[place]) for place in band.axes) for tiles in choices)
+    return band.request.ranked(_tiling(band, dict(tiles)) for tiles in parts)[:count]
+
+
+def _least_divisor(extent: int, least: int) -> int:
+    """Of those near `least`. Failing that, 1."""
+    return next((n for n in range(min(least, extent), 8 * least) if extent % n == 0), 1)
 
 
 def _tiling(band: Fused, tiles: dict[int, int]) -> Tiling:
     parts = {axis: max(band.peeler.shape[axis] // tiles[place], 1) for place, axis in band.axes.items()}
     peeling = " ".join(f"{axis} {n}" for axis, n in sorted(parts.items()) if n > 1)
-    searches = (Search(nests(piece), band.request, cores=1) for piece in band.peeler.pieces(parts))
-    own = [search.untiled() or search.best(Carried())[0] for search in searches]
+    searches = [Search(nests(piece), band.request, cores=1) for piece in band.peeler.pieces(parts)]
+    whole = [search.untiled() for search in searches]
+    own = [tiling or search.best(Carried())[0] for tiling, search in zip(whole, searches, strict=True)]
     # An empty peeling still keeps AKG from looking one up.
     attributes: dict[str, Any] = {"peeling": peeling, "fold_dim": False}
     attributes |= {f"sub_attr_{number}": tiling.attributes for number, tiling in enumerate(own, 1)}
-    plan = band.price(tiles)
     warnings = tuple(dict.fromkeys(warning for tiling in own for warning in tiling.warnings))
-    return Tiling(
-        attributes, [loops for tiling in own for loops in tiling.bands], plan.cycles if plan else None, warnings
-    )
+    plan = band.price(tiles) if all(whole) else None  # tiled pieces pass their results through L1, which no plan does
+    return Tiling(attributes, [loops for tiling in own for loops in tiling.bands], [plan], warnings)

@@ -2,39 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from autotile.ir.kernel import BLOCK
 from autotile.ir.plan import Band, Plan
 from autotile.memory.program import Program, ceil_div
 from autotile.solve.planner import Planning
 
+Group = tuple[int, int, int]  # a loop's extent, and its outer and inner tile
+
 
 def dim_string(planning: Planning, plan: Plan) -> str:
-    return " ".join(
-        f"{index} {axis} {outer} {inner}"
-        for index, (solved, band) in enumerate(zip(planning.bands, plan.bands, strict=True))
-        for axis, (outer, inner) in enumerate(list(_axes(solved.model.program, band)) or [(1, 1)])
-    )
-
-
-def _axes(program: Program, band: Band) -> Iterator[tuple[int, int]]:
-    """AKG has no axis for a loop of one iteration. Its matmul is batch, no, mo, mi, ni, ko, in blocks."""
-    loops = program.band.loops
-    for k, loop in enumerate(loops):
-        if loop.extent > 1 and k not in (program.matrix or ()):
-            yield band.tiles[loop.name][0], band.tiles[loop.name][-1]
-    if program.matrix:
-
-        def in_blocks(k: int, block: int) -> Iterator[tuple[int, int]]:
-            outer, inner = band.tiles[loops[k].name]
-            if loops[k].extent > block:
-                yield ceil_div(outer, block), ceil_div(inner, block)
-
-        m, n, k = program.matrix
-        yield from (*in_blocks(n, BLOCK), *in_blocks(m, BLOCK), (BLOCK, BLOCK), (BLOCK, BLOCK))
-        depth = program.granules[k]
-        yield from list(in_blocks(k, depth)) or [(depth, depth)]  # with no ko, the position is ki's
+    """For the plan's own loops."""
+    pairs = zip(planning.bands, plan.bands, strict=True)
+    return groups_text([group[1:] for group in _groups(solved.model.program, band)] for solved, band in pairs)
 
 
 def groups_text(bands: Iterable[Sequence[tuple[int, int]]]) -> str:
@@ -46,13 +27,26 @@ def groups_text(bands: Iterable[Sequence[tuple[int, int]]]) -> str:
     )
 
 
-def matmul_groups(band: Band) -> list[tuple[int, int, int]]:
-    """The extent and the two tiles of each of AKG's loops, for a band whose product runs over m, n and k."""
+def _groups(program: Program, band: Band) -> list[Group]:
+    if not program.matrix:
+        return [(band.extents[name], own[0], own[-1]) for name, own in band.tiles.items() if band.extents[name] > 1]
+    m, n, k = (program.band.loops[place].name for place in program.matrix)
+    return matmul_groups(band.extents, band.tiles, (m, n, k), program.granules[program.matrix[2]])
 
-    def in_blocks(name: str, block: int) -> list[tuple[int, int, int]]:
-        extent, outer, inner = (-(-n // block) for n in (band.extents[name], *band.tiles[name][:2]))
+
+def matmul_groups(
+    extents: Mapping[str, int],
+    tiles: Mapping[str, Sequence[int]],
+    sides: Sequence[str] = ("m", "n", "k"),
+    depth: int = BLOCK,
+) -> list[Group]:
+    """Batch, no, mo, mi, ni and ko, the outer ones in blocks. AKG has no axis for a loop of one iteration."""
+
+    def in_blocks(name: str, block: int) -> list[Group]:
+        extent, outer, inner = (ceil_div(size, block) for size in (extents[name], *tiles[name][:2]))
         return [(extent, outer, inner)] * (extent > 1)
 
-    batch = [group for name in band.tiles if name not in ("m", "n", "k") for group in in_blocks(name, 1)]
-    block = [(BLOCK, BLOCK, BLOCK)]
-    return [*batch, *in_blocks("n", BLOCK), *in_blocks("m", BLOCK), *block, *block, *(in_blocks("k", BLOCK) or block)]
+    m, n, k = sides
+    batch = [group for name in tiles if name not in sides for group in in_blocks(name, 1)]
+    blocks = [*in_blocks(n, BLOCK), *in_blocks(m, BLOCK), *[(BLOCK, BLOCK, BLOCK)] * 2]
+    return [*batch, *blocks, *(in_blocks(k, depth) or [(depth, depth, depth)])]  # with no ko, the position is ki's
