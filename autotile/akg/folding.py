@@ -44,9 +44,10 @@ def _links(graph: Graph, op: Op) -> Iterator[tuple[Seam, Seam]]:
     for name in op.inputs:
         shape = graph.shapes[name]
         places: list[int | None]  # of each axis in the result
-        if op.reduces and result == (1,):  # AKG takes this for a reduction of the first axis alone
-            kinds, places = [k == 0 for k in range(len(shape))], [None] * len(shape)
-        elif op.reduces:
+        if op.reduces and result == (1,):  # AKG merges nothing in the operand of a full reduction
+            yield from (((name, k), _KEPT) for k in range(len(shape)))
+            return
+        if op.reduces:
             kinds = [k in op.axes for k in range(len(shape))]
             count = itertools.count()
             places = [None if reduced and len(shape) > len(result) else next(count) for reduced in kinds]

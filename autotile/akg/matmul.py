@@ -78,10 +78,11 @@ def matmul_tilings(graph: Graph, product: Op, kernel: Kernel, request: Request, 
     bounded = structs.replace(
         built, target=structs.replace(request.target, memory=memories | {cube.accumulator: smaller})
     )
+    wanted = 4 * count - 3  # plans that differ only in their copies give one string
     try:
-        plans = bounded.plans(kernel, count)
+        plans = bounded.plans(kernel, wanted)
     except Infeasible:
-        plans = built.plans(kernel, count)
+        plans = built.plans(kernel, wanted)
 
     tilings = []
     for plan in plans:
@@ -100,4 +101,4 @@ def matmul_tilings(graph: Graph, product: Op, kernel: Kernel, request: Request, 
         warnings = (f"AKG may run out of memory: the pinned tiles need up to {memory}",) * (need > request.capacity)
         dim = groups_text([[(outer, inner) for _, outer, inner in groups]])
         tilings.append(Tiling({"dim": dim}, [[(extent, outer) for extent, outer, _ in groups]], [priced], warnings))
-    return request.ranked(tilings)
+    return request.ranked(tilings)[:count]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import islpy as isl
 from msgspec import Struct, structs
@@ -175,49 +175,52 @@ def _same_element(graph: Graph, writer: Op, reader: Op, small: Mapping[int, int]
 
 
 def _nest(graph: Graph, statements: list[_Statement], band: isl.ScheduleNode) -> Nest:
-    members = band.band_get_partial_schedule()
     count = band.band_n_member()
-    rows: dict[int, list[tuple[int | None, int]]] = {}  # by statement and place: which of its loops, and the shift
+    rows = [(statements[number], row) for number, row in _rows(band).items()]
+    coincident = [bool(band.band_member_get_coincident(place)) for place in range(count)]
+    reduced = {
+        place
+        for s, row in rows
+        for place, (own, _) in enumerate(row)
+        if own is not None and any(op.reduces and s.axes[own] in op.axes for op in s.ops)
+    }
+
+    def open_order(p: int, q: int) -> bool:
+        """Statements nest the two loops in opposite orders, or each loop has statements that lack the other."""
+        pairs = [(row[p][0], row[q][0]) for _, row in rows]
+        opposite = len({a < b for a, b in pairs if a is not None and b is not None}) > 1
+        apart = len({a is None for a, b in pairs if (a is None) != (b is None)}) > 1
+        return (opposite and coincident[p] == coincident[q]) or (apart and not reduced & {p, q})
+
+    loops = []
     for place in range(count):
+        uses = ((s, *row[place]) for s, row in rows)
+        spans = [(s.extents[own], s.small[own], shift) for s, own, shift in uses if own is not None]
+        longest, small, _ = max(spans, default=(1, 2, 0))
+        extent = max((n + -(-shift // (small - 1)) * (longest - 1) for n, _, shift in spans), default=1)
+        parallel = all(coincident[: place + 1]) and place not in reduced
+        tied = any(itertools.starmap(open_order, itertools.product(range(place), range(place, count))))
+        loops.append(Loop(extent, parallel, len({shift for *_, shift in spans}) > 1, tied))
+    last = ((s.extents, row[-1]) for s, row in rows if s.extents)
+    if count > 1 and all(member == (len(n) - 1, 0) and n[-1] <= _LONGEST_SUNK for n, member in last):
+        loops.pop()
+
+    places: dict[str, Axes] = {}
+    for s, row in rows:
+        found = {s.axes[own]: place for place, (own, _) in enumerate(row[: len(loops)]) if own is not None}
+        places |= {op.result: tuple(map(found.get, range(len(graph.domain(op))))) for op in s.ops}
+    return Nest(graph.keeping([op for op in graph.ops if op.result in places]), tuple(loops), places)
+
+
+def _rows(band: isl.ScheduleNode) -> dict[int, list[tuple[int | None, int]]]:
+    """By statement and place in the band: which of the statement's loops runs there, and its shift."""
+    members = band.band_get_partial_schedule()
+    rows: dict[int, list[tuple[int | None, int]]] = {}
+    for place in range(band.band_n_member()):
         parts = members.get_at(place).get_pw_aff_list()
         for part in map(parts.get_at, range(parts.n_pw_aff())):
             aff = part.get_pieces()[0][1]
             own = next((k for k in range(aff.dim(IN)) if not aff.get_coefficient_val(IN, k).is_zero()), None)
             number = int(part.domain().get_tuple_name()[1:])
             rows.setdefault(number, []).append((own, aff.get_constant_val().to_python()))
-
-    coincident = [bool(band.band_member_get_coincident(place)) for place in range(count)]
-    loops: list[Loop] = []
-    for place in range(count):
-        uses = [(statements[s], own, shift) for s, row in rows.items() for own, shift in row[place : place + 1]]
-        spans = [(s.extents[own], s.small[own], shift) for s, own, shift in uses if own is not None]
-        extent, small, _ = max(spans, default=(1, 2, 0))
-        ends = [n + -(-shift // (small - 1)) * (extent - 1) for n, _, shift in spans] or [1]
-        shifted = len({shift for *_, shift in spans}) > 1
-        reduced = any(op.reduces and s.axes[own] in op.axes for s, own, _ in uses if own is not None for op in s.ops)
-        loops.append(
-            Loop(
-                max(ends),
-                all(coincident[: place + 1]) and not reduced,
-                shifted,
-                any(
-                    coincident[p] == coincident[q] and _disagree(rows.values(), p, q)
-                    for p, q in itertools.product(range(place), range(place, count))
-                ),
-            )
-        )
-    last = [(statements[s].extents, row[-1]) for s, row in rows.items() if statements[s].extents]
-    if count > 1 and all(member == (len(n) - 1, 0) and n[-1] <= _LONGEST_SUNK for n, member in last):
-        loops.pop()
-
-    places: dict[str, Axes] = {}
-    for s, row in rows.items():
-        found = {statements[s].axes[own]: p for p, (own, _) in enumerate(row[: len(loops)]) if own is not None}
-        places |= {op.result: tuple(map(found.get, range(len(graph.domain(op))))) for op in statements[s].ops}
-    return Nest(graph.keeping([op for op in graph.ops if op.result in places]), tuple(loops), places)
-
-
-def _disagree(rows: Iterable[list[tuple[int | None, int]]], p: int, q: int) -> bool:
-    """Whether two statements nest these loops in opposite orders."""
-    pairs = ((row[p][0], row[q][0]) for row in rows)
-    return len({a < b for a, b in pairs if a is not None and b is not None}) > 1
+    return rows

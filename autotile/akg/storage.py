@@ -89,7 +89,7 @@ def cores_used(nest: Nest, tiles: Sequence[int], cores: int, block: int) -> int:
     for loop, tile in zip(nest.loops, tiles, strict=False):
         if loop.parallel:
             counts += [1] * (tile < loop.extent and loop.extent % tile > 0)
-            counts[-1] *= -(-loop.extent // tile)
+            counts[-1] *= -(-loop.extent // tile) if 2 * tile <= loop.extent else 1
     used = 1
     for count in counts:
         left = cores // used
