@@ -22,6 +22,10 @@ class Cut(NamedTuple):
     starts: Ints  # of each new run, its first candidate
     first: Ints  # of each old run, its first new one; and last, their number
 
+    @property
+    def fan(self) -> float:
+        return len(self.starts) / (len(self.first) - 1)
+
 
 def urgency(model: Model, variable: int, level: int) -> int:
     """Lowest first. What moves the cost most is decided early, so that the bounds soon bite."""
@@ -34,7 +38,7 @@ def urgency(model: Model, variable: int, level: int) -> int:
         return {cube.accumulator: 2, cube.left: 5, cube.right: 5, cube.staging: 7}.get(model.copies.memory[variable], 8)
     if variable >= count:
         return 3
-    return (*((0, 1) if model.loops[variable].kind == "parallel" else (6, 4)), 9)[level]
+    return (*((1, 0) if model.loops[variable].kind == "parallel" else (6, 4)), 9)[level]
 
 
 def arranged(columns: Mapping[int, Ints], model: Model) -> tuple[Ints, list[Cut]]:

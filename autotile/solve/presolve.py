@@ -18,7 +18,7 @@ from autotile.solve.pool import Pool
 from autotile.solve.space import Floats
 from autotile.solve.tableau import Tableau
 
-_DIVE, _BATCH = 32, 1024  # boxes cut at once: on the way to a first point, and after
+_DIVE, _BATCH = 256, 1500  # boxes made at once: on the way to a first point, and after. More would leave the cache
 _FEW = 256  # so few boxes are cut again at once: bounding them would cost more than it saves
 
 
@@ -51,16 +51,14 @@ class Presolve:
         while len(self.stack) == 1 and self.stack[0].cuts < len(self.cuts) and self.boxes < _FEW:
             self._step(_BATCH)
 
-    def dive(self) -> None:
-        """Follow the best few boxes down to points."""
-        while self.stack and self._step(_DIVE):
-            pass
-
-    def finish(self, budget: int) -> Tableau | None:
-        """What is left to search after `budget` boxes, if anything."""
+    def run(self, budget: int) -> None:
+        """Until `budget` boxes are bounded in all. It first follows the best few down to points."""
         width = _BATCH if self.pool.worst and self.pool.worst.model is self.tableau.model else _DIVE
         while self.stack and self.boxes < budget:
             width = width if self._step(width) else _BATCH
+
+    def remainder(self) -> Tableau | None:
+        """What is left to search, if anything."""
         limit = self.pool.limit(self.tableau.model, self.tableau.goal)
         left = [boxes.keeping(np.flatnonzero(boxes.bounds <= limit)) for boxes in self.stack]
         if not any(len(boxes.bounds) for boxes in left):
@@ -86,11 +84,12 @@ class Presolve:
             self.pool.offer_all(tableau, boxes.bounds, list(boxes.runs))
         if not len(alive) or done:
             return False
+        width = math.ceil(width / self.cuts[boxes.cuts][1].fan)
         if len(alive) > width:
             alive = alive[np.argsort(boxes.bounds[alive], kind="stable")]
             self.stack.append(boxes.keeping(alive[width:]))
         runs, made = boxes.runs[:, alive[:width]], boxes.cuts
-        while made == boxes.cuts or (runs.shape[1] * 2 <= _FEW and made < len(self.cuts)):
+        while made == boxes.cuts or (made < len(self.cuts) and runs.shape[1] * self.cuts[made][1].fan <= 2 * _FEW):
             runs, made = self._cut(runs, made), made + 1
         # Groups that are still one run give the same factor to every box.
         common, varying = np.ones(1), []

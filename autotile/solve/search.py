@@ -22,6 +22,7 @@ Solver = Literal["scip", "exhaustive", "greedy"]
 # For a band. Counted, not timed, so that a plan is the same on every machine.
 BOX_BUDGET = 2_000_000
 NODE_BUDGET = 20_000
+_FIRST_BOXES = 8000
 
 
 class Outcome(Struct, frozen=True):
@@ -80,12 +81,13 @@ class _Search:
                 else:
                     started.append(Presolve(tableau, self.pool))
                     started[-1].start()
-                    if not self.pool.worst:  # an incumbent early on saves building some of the others
-                        started[-1].dive()
+                    if not self.pool.worst:  # a good incumbent early on prunes all the others
+                        started[-1].run(min(_FIRST_BOXES, BOX_BUDGET))
         return min([bound, *map(self._finish, sorted(started, key=lambda presolve: presolve.bound))])
 
     def _finish(self, presolve: Presolve) -> float:
-        remainder, model = presolve.finish(BOX_BUDGET - self.boxes), presolve.tableau.model
+        presolve.run(BOX_BUDGET - self.boxes)
+        remainder, model = presolve.remainder(), presolve.tableau.model
         self.boxes += presolve.boxes
         self.floors[model] = min(presolve.bound, self.floors.get(model, math.inf))
         if remainder is None:
