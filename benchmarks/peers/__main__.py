@@ -57,7 +57,7 @@ def _gemms(options: argparse.Namespace) -> gemms.Results:
                 module = f"benchmarks.peers.{peer.name.lower()}_worker"
                 mappers[peer.name] = stack.enter_context(remote(python, module, *arguments))
         results, failures = gemms.run(mappers, [*problems, *(p.on_cube() for p in problems)], options.rounds)
-    print("\n".join([*gemms.lines(results), *failures]))
+    print("\n".join([*gemms.lines(results), *failures]), flush=True)
     return results
 
 

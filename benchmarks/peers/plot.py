@@ -28,7 +28,7 @@ def draw(path: Path, results: Results, records: Sequence[Record]) -> None:
     machines = by_machine(results)
     rows = len(machines) + bool(records)
     figure = Figure((11, 3.7 * rows), dpi=110, layout="constrained")
-    axes = figure.subplots(rows, 2, squeeze=False)
+    axes = figure.subplots(rows, 2, squeeze=False, gridspec_kw={"hspace": 0.07})
     for (title, own), (traffic, time) in zip(machines.items(), axes, strict=False):
         _dots(traffic, own, lambda problem, answer: answer.ddr_bytes / problem.compulsory)
         _dots(time, own, lambda _, answer: answer.cpu_s)
@@ -68,8 +68,8 @@ def _against_akg(cycles: Any, time: Any, records: Sequence[Record]) -> None:
     cycles.set(xscale="log", xlabel="modelled cycles of AKG's tiles over autotile's", ylabel="share of kernels below")
     time.set(xscale="log", yscale="log", xlabel="AKG's tiling pass, ms", ylabel="autotile, ms")
     time.axline((10, 10), (100, 100), color="#777777", linewidth=1, label="equal time")
-    cycles.legend(frameon=False, loc="lower right")
-    time.legend(frameon=False, loc="upper left")
+    cycles.legend(loc="upper left")
+    time.legend(loc="upper left")
     for axis in (cycles.xaxis, time.xaxis, time.yaxis):
         _plain_ticks(axis)
 
