@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/autotile tile matmul_cast -t ascend910
 
 test: .venv/installed
-	$(BIN)/pytest -q
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/linters
 	$(BIN)/ruff check .

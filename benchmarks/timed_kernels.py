@@ -57,12 +57,9 @@ def _gemm(row: Row) -> Job:
     batch, dtype = [int(row["batch"])] * (row["batch"] != "1"), DTYPES[row["dtype"]]
     m, n, k = (int(row[size]) for size in "MNK")
     left, right = row["layout"][0], row["layout"][1]
-    blocked = "Z" in row["layout"]  # a description is read as matrices only if its result is in blocks too
-    if blocked:
-        m, n, k = (-(-size // 16) * 16 for size in (m, n, k))
     a = tensor("a", [*batch, *((k, m) if left == "C" else (m, k))], dtype, left == "Z")
     b = tensor("b", [*batch, *((n, k) if right == "C" else (k, n))], dtype, right == "Z")
-    c = tensor("c", [*batch, m, n], dtype, blocked)
+    c = tensor("c", [*batch, m, n], dtype, False)
     kernel = composite([a, b], [op("MatMul", [a, b], c, transpose_a=left == "C", transpose_b=right == "C")])
     if not row["l1_k"]:
         return Job(kernel, {}, {})

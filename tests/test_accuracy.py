@@ -19,14 +19,7 @@ def groups(shared):
 def test_every_sweep_is_ranked_well(groups):
     scores = {g.name: (spearman(g.modelled, g.measured), regret(g.modelled, g.measured)) for g in groups if g.sweep}
     assert len(scores) == 11
-    assert {name: own for name, own in scores.items() if own[1] > MAX_REGRET} == {}
-    assert {name: own for name, own in scores.items() if own[0] < MIN_SPEARMAN and not name.startswith("add")} == {}
-
-
-@pytest.mark.xfail(strict=True, reason="a single copy costs nothing while the bus binds")
-def test_the_vector_add_is_ranked_well(groups):
-    (add,) = (group for group in groups if group.sweep and group.name.startswith("add"))
-    assert spearman(add.modelled, add.measured) >= MIN_SPEARMAN
+    assert {name: own for name, own in scores.items() if own[0] < MIN_SPEARMAN or own[1] > MAX_REGRET} == {}
 
 
 def test_the_median_error_is_within_a_tenth(groups):

@@ -51,7 +51,8 @@ def _kernel(composite: Composite) -> Kernel:
         raise InputError(f"the kernel is over the limit of {MAX_STATEMENTS:,} statements")
     targets = {op.operands[0].tensor_name for op in ops if op.name in _ASSIGNS and op.operands}
     results = {tensor.tensor_name for tensor in composite.output_desc}
-    graph = Graph(logical=any(op.name.endswith("MatMul") and op.output_desc[0].fractal for op in ops))
+    products = (op for op in ops if op.name.endswith("MatMul"))
+    graph = Graph(logical=any(tensor.fractal for op in products for tensor in (*op.operands, *op.output_desc)))
     for tensor in (tensor for group in composite.input_desc or () for tensor in group):
         graph.placeholder(tensor)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 
 from msgspec import Struct
@@ -68,7 +68,6 @@ class Cost:
         self.lanes += [Lane(f"{bus} bus", Poly(), self._sum(steps, "on_bus")) for bus, steps in by_bus.items()]
         if DDR in target.bus_gbps:
             self.lanes.append(Lane(f"{DDR} bandwidth", Poly(), ONE * self.compulsory() / target.bus_rate(DDR)))
-        self.lanes += self._first_reads(busy)
         self.lanes += self._turns()
         meeting = self._combines * exact(target.barrier) * (cores > 1)
         self.common = Lane(
@@ -104,7 +103,10 @@ class Cost:
         rows = total([when * count for when, count, _ in ways])
         starts = self.terms.elements(dim for dim in step.dims if dim.span.gathered and step.region)  # one an index
         once = (rows * exact(path.row) + size / exact(path.rate)) * slow + starts * exact(path.start)
-        stalled = size * slow * trips * self._miss_share / exact(path.miss_rate) if path.miss_rate else Poly()
+        stalled = Poly()
+        if path.miss_rate:  # the reads that hoisting saves would have been hits
+            reads = self._trips(step.around.union(step.hoisted))
+            stalled = size * slow * reads * self._miss_share / exact(path.miss_rate)
         on_bus = Poly()
         if path.bus:
             grid, extra = path.grid * 8, exact(path.ragged_pitch) - 1
@@ -125,14 +127,6 @@ class Cost:
     def _sum(self, steps: Iterable[int], part: str) -> Poly:
         counts = Counter(self._kinds[number] for number in steps)
         return total([getattr(self._times[kind], part) * count for kind, count in counts.items()])
-
-    def _first_reads(self, busy: Mapping[str, Poly]) -> Iterator[Lane]:
-        """However few reads a mapping leaves, the first of each byte misses the cache."""
-        whole, stalls = [loop.extent for loop in self.loops], defaultdict[str, Fraction](Fraction)
-        for move, box, bits in self._transfers():
-            if move.path.miss_rate:
-                stalls[move.pipe] += _volume(box, whole) * bits / (8 * self.cores * exact(move.path.miss_rate))
-        return (Lane(f"{pipe} if only first reads miss", busy[pipe], ONE * cycles) for pipe, cycles in stalls.items())
 
     def _turns(self) -> Iterator[Lane]:
         """A buffer with one copy makes its transfers take turns with the pipe that works on it."""
@@ -156,20 +150,29 @@ class Cost:
                     pipes = tuple(sorted({program.steps[n].pipe for n in others}))
                     waits[worker, pipes] += [(single[name], n) for n in others]
         for (worker, pipes), own in waits.items():
-            classes: dict[int | None, tuple[Poly, list[int]]] = {}
-            for buffer, n in (
-                wait for (w, p), more in waits.items() if w == worker and set(p) <= set(pipes) for wait in more
-            ):
-                classes.setdefault(self.copies.variable.get(buffer.name), (self.copies.single(buffer), []))[1].append(n)
-            moving, bus = (
-                total([when * total([self._sum(steps, part) for part in parts]) for when, steps in classes.values()])
-                for parts in (("busy", "stalled"), ("on_bus",))
-            )
+            mine = [(set(p) <= set(pipes), wait) for (w, p), more in waits.items() if w == worker for wait in more]
+            turns = [wait for within, wait in mine if within]
             working = self.pipes[worker] + self._handoffs(own)
             name = f"{worker} in turns with {' and '.join(pipes)}"
-            yield Lane(name, working + moving, Poly(), tuple(when for when, _ in classes.values()))
+            moving, conditions = self._while_single(turns, ("busy", "stalled"))
+            yield Lane(name, working + moving, Poly(), conditions)
+            # Pipes run side by side, but their transfers share a bus, which is idle while the unit works.
+            buses = {self._bus(n) for _, n in turns}
+            bus, conditions = self._while_single([w for _, w in mine if self._bus(w[1]) in buses], ("on_bus",))
             if bus.parts:
-                yield Lane(f"{name}, at the rate of the bus", working, bus, tuple(when for when, _ in classes.values()))
+                yield Lane(f"{name}, at the rate of the bus", working, bus, conditions)
+
+    def _bus(self, number: int) -> str | None:
+        step = self.program.steps[number]
+        return step.path.bus if isinstance(step, Move) else None
+
+    def _while_single(self, waits: Sequence[tuple[Buffer, int]], parts: Sequence[str]) -> tuple[Poly, tuple[Poly, ...]]:
+        """The time of those transfers whose buffers have one copy, and the conditions under which they do."""
+        classes: dict[int | None, tuple[Poly, list[int]]] = {}
+        for buffer, n in waits:
+            classes.setdefault(self.copies.variable.get(buffer.name), (self.copies.single(buffer), []))[1].append(n)
+        times = [when * total([self._sum(steps, part) for part in parts]) for when, steps in classes.values()]
+        return total(times), tuple(when for when, _ in classes.values())
 
     def _handoffs(self, waits: Sequence[tuple[Buffer, int]]) -> Poly:
         """One a turn, as often as the innermost of these buffers that has a single copy is moved."""

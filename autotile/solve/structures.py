@@ -95,7 +95,7 @@ class Structures:
         found = list(self._hoisted(structure, parts, pins, cores, not reduction or self.goal == "traffic"))
 
         free = [k for k in self.band.stepped if k not in given and (structure.tiles[k][0] or 0) < loops[k].extent]
-        if not free or reduction or not pins.split_reductions:
+        if not free or reduction or not pins.split_reductions or (program.layout.bypass and pins.bypass is None):
             return found
         k = max(free, key=lambda k: loops[k].extent)
         if (cores == 1 if self.goal == "cycles" else program.matrix) or why_not_split(self.analysis, program, k):

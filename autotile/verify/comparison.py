@@ -10,7 +10,7 @@ import numpy as np
 
 from autotile.ir.affine import Affine, iterator
 from autotile.ir.dtypes import Kind
-from autotile.ir.expr import walk
+from autotile.ir.expr import iterators, walk
 from autotile.ir.isl import Isl, set_text
 from autotile.ir.kernel import Kernel, Tensor, relation_text
 from autotile.lower.tile_program import BandProgram, TileProgram, Transfer
@@ -125,6 +125,8 @@ class Comparison:
 
         domains, boxes, tensors = {}, [], self.program.kernel.tensors
         partial = set()  # tensors that only a tile outside the sample stores
+        stores = (i for i, _ in band.instructions() if isinstance(i, Transfer))
+        once = {(store.far, variable) for store in stores if store.condition for variable in iterators(store.condition)}
         for member in band.members:
             statement = member.statement
             inside = [f"i{k} = {point[k]}" for k in range(core)]
@@ -132,7 +134,9 @@ class Comparison:
                 row, start, tile = member.schedule[loop.loop], band.loops[loop.loop].start, band.tiles[loop.loop][0]
                 own = trips[loop.loop]
                 inside += [f"{start + own.start * tile} <= {row.text()} < {start + own.stop * tile}"] if row else []
-                partial |= {statement.write.tensor} if not row and own.start and loop in spatial else set()
+                partial |= (
+                    {statement.write.tensor} if own.start and (statement.write.tensor, loop.variable) in once else set()
+                )
             points = self.isl.set(statement.domain).intersect(self.isl.set(set_text(len(statement.loops), inside)))
             domains[statement.name] = str(points)
             for access in statement.accesses if not points.is_empty() else ():
