@@ -12,7 +12,7 @@ from autotile.solve.model import Model
 
 Ints = NDArray[np.int64]
 
-_FAN = 8  # a variable with many values is narrowed down to one in so many at a time
+_FAN = 4  # a variable with many values is narrowed down to one in so many at a time
 
 
 class Cut(NamedTuple):

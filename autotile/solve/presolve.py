@@ -35,7 +35,10 @@ class Presolve:
     def __init__(self, tableau: Tableau, pool: Pool) -> None:
         self.tableau, self.pool = tableau, pool
         own = ((place, cut) for place, group in enumerate(tableau.groups) for cut in group.cuts)
-        self.cuts = sorted(own, key=lambda item: item[1].turn)
+        # A group that only takes up space is left to the end: until then it is at its least.
+        priced = tableau.rows[: 3 * tableau.lanes].any(axis=0)
+        idle = [not factor.index[priced].any() for factor in tableau.factors]
+        self.cuts = sorted(own, key=lambda item: (idle[item[0]], item[1].turn))
         self.factors = [[factor.least() for factor in tableau.factors]]  # after each cut
         self.stack = [_Boxes(0, np.zeros((len(tableau.factors), 1), np.int64), np.zeros(1))]
         self.boxes = 0  # bounded so far

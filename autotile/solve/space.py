@@ -74,7 +74,7 @@ def cases(model: Model) -> list[Pinned]:
     reduced = [k for k, loop in enumerate(model.loops) if loop.kind == "reduced"]
     if any(k in program.shared or (pinned[k][0] or math.inf) < model.loops[k].extent for k in reduced):
         return [equal]
-    # An operand that skips L1 is fetched for each inner tile, so a larger outer one gains nothing that a hoist does not.
+    # An operand that skips L1 is fetched for each inner tile, so a larger outer one gains no more than a hoist.
     sides = [k for k in program.matrix[:2] if program.whole_tile(k) > program.granules[k]]
     if program.layout.bypass and not any(pinned[k][0] for k in sides):
         return [equal]
