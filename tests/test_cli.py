@@ -186,3 +186,10 @@ def test_calls_from_threads():
 def test_the_nearest_tiles_allow_for_a_cut(cli):
     (rows,) = re.findall(r"--fix r=(\d+)", cli("tile", "softmax", "--fix", "r=4096").err)
     assert [cli("tile", "softmax", "--fix", f"r={int(rows) + more}").status for more in (0, 1)] == [0, 1]
+
+
+@pytest.mark.parametrize(("kernel", "plan"), [("matmul_bias_gelu", "plan-1.json"), ("strided.nest", "strided.json")])
+def test_stored_plans_still_verify(kernel, plan, cli, monkeypatch):
+    """The second keeps a product on the vector unit that a fresh plan gives to the cube."""
+    monkeypatch.chdir(Path(__file__).parent / "stored")
+    assert cli("verify", kernel, "--plan", plan).status == 0
