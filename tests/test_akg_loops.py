@@ -43,6 +43,12 @@ def test_loops_are_akgs(name, akg):
     assert all(tile_bytes(nest, tiles, 32) <= UB for nest in bands(description))
 
 
+@pytest.mark.parametrize("target", ["ascend310", "ascend910b", "scratchpad"])
+@pytest.mark.parametrize("description", [scaled_rows(), layer_norm(), product(256, 256, 256)])
+def test_any_target(akg, description, target):
+    assert akg(description, "-t", target, "--format", "akg-attrs").status == 0
+
+
 def test_a_shifted_loop_stays_whole(akg):
     description = CASES["ops after a reduction are shifted"][0]
     assert akg(description).tiles[0][1] == 255

@@ -64,7 +64,7 @@ def tile_bytes(nest: Nest, tiles: Sequence[int], block: int) -> int:
         own, domain = nest.tile_of(op, tiles), graph.domain(op)
         loops = None if tensor is None else graph.subscripts(op, tensor)
         *rows, length = [own[k] for k in loops or range(len(own)) if k is not None and domain[k] > 1] or [1]
-        unit = block * 8 // min(bits, *map(graph.bits, (*op.inputs, op.result)))
+        unit = max(block * 8 // min(bits, *map(graph.bits, (*op.inputs, op.result))), 1)
         return math.prod(rows) * -(-length // unit) * unit * bits // 8
 
     return peak_bytes(graph, size)
