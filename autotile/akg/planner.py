@@ -78,7 +78,7 @@ def _vector(graph: Graph, cuts: set[str], kernel: Kernel, request: Request, coun
     overflows = staging and sum(size for size in handed_over(parts) if size <= staging) > staging
     outcome = "runs out of memory between its pieces" if overflows else "runs it on one core"
     warning = (
-        f"this kernel is stitched: with a dim string alone AKG {outcome}, or takes tiles that it has stored; "
+        f"this kernel is stitched: with a dim string alone AKG {outcome}, unless it has a peeling stored; "
         "--format akg-attrs gives all that it needs"
     )
     return [structs.replace(tiling, warnings=(*tiling.warnings, warning)) for tiling in found]

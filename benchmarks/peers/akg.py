@@ -58,6 +58,7 @@ class Record(Struct, frozen=True):
     inexpressible: str
     dim: Trial | None  # of `--format akg`
     attributes: Trial | None  # of `--format akg-attrs`, for a stitched kernel
+    over_stored: Trial | None = None  # of `--format akg` on that, where AKG may take a peeling that it has stored
 
     @property
     def trial(self) -> Trial | None:
@@ -129,9 +130,9 @@ def _record(akg: Akg, request: Request, name: str, kind: Kind, description: Desc
     except Inexpressible as error:
         cause = str(error)
 
-    def tried(peel: bool) -> Trial:
+    def tried(peel: bool, stored: bool = False) -> Trial:
         (tiling,) = tilings(description, {}, request, peel=peel)
-        lowered = akg.lower(description, tiling.attributes)
+        lowered = akg.lower(description, tiling.attributes, stored)
         return Trial(tiling.attributes, lowered.cause(), as_meant(tiling, lowered), tiling.cycles)
 
     return Record(
@@ -146,6 +147,7 @@ def _record(akg: Akg, request: Request, name: str, kind: Kind, description: Desc
         cause,
         tried(peel=False) if kind == "file" else None,
         tried(peel=True) if "buffer_stitch" in description else None,
+        tried(peel=False, stored=True) if "buffer_stitch" in description else None,
     )
 
 
@@ -211,6 +213,9 @@ def _acceptance(records: Sequence[Record]) -> Iterator[str]:
         for name, trial in trials:
             if not trial.as_meant:
                 yield f"    {name}: {trial.rejected or 'other loops or tiles'}"
+    if stored := [record.over_stored for record in records if record.over_stored]:
+        accepted = sum(not trial.rejected for trial in stored)
+        yield f"  the same, on the other loops of AKG's stored peelings: it allocates {accepted} of {len(stored)}"
 
 
 def misses(records: Sequence[Record]) -> Iterator[str]:
