@@ -230,3 +230,46 @@ def test_the_checker_knows_these_decisions(kernel, options, corrupt, rules):
 def test_an_operation_is_in_place_only_at_the_same_address():
     options = {"sizes": {"R": 8, "C": 64}, "fix": {"r": 4}}
     assert "lifetimes" in failures("softmax", options, buffer("e_local_UB", offset=65536))
+
+
+@pytest.mark.parametrize("split", [{"k": 4}, {"m": 3}])
+def test_greedy_leaves_a_tile_for_each_part(split):
+    (band,) = check(autotile.tile("matmul", sizes=dict.fromkeys("MNK", 64), split=split, solver="greedy")).bands
+    assert all(band.split[loop] == parts <= 64 // band.tiles[loop][0] for loop, parts in split.items())
+
+
+@pytest.mark.parametrize("name", ["B_local_L1", "B_local_L0B"])
+def test_a_pinned_buffer_exists(name):
+    assert buffers(autotile.tile("matmul", sizes={"M": 768, "N": 16, "K": 64}, copies={name: 1}))[name].copies == 1
+
+
+def test_with_several_levels_the_reduction_is_still_the_solvers():
+    options = {"fix": {"m": (64, 8)}, "goal": "traffic", "sizes": dict.fromkeys("MNK", 512)}
+    best = verified("matmul", "scratchpad", budget=0, **options)[1]
+    assert (
+        best.ddr_bytes <= autotile.tile("matmul", "scratchpad", **options | {"fix": {"m": (64, 8), "k": 8}}).ddr_bytes
+    )
+
+
+def test_either_of_two_reduced_loops_may_be_split(write):
+    nest = write("def f(X: f32[1000, 1024], S: f32):\n for m in range(1000):\n  for k in range(1024):\n   S += X[m, k]")
+    assert verified(nest)[1].cycles <= min(autotile.tile(nest, split={loop: 24}).cycles for loop in "mk")
+
+
+def test_three_levels_can_be_pinned_as_they_are_printed():
+    plan = autotile.tile("matmul_bias_gelu", "ascend910", fix={"m": (256, 256), "n": (256, 256)})
+    assert autotile.tile("matmul_bias_gelu", "ascend910", fix=plan.bands[0].tiles).bands == plan.bands
+
+
+def test_a_split_for_one_band_makes_the_cut_that_has_it():
+    assert autotile.tile("softmax", split={"1.c": 4}).bands[1].split["c"] == 4
+
+
+def test_one_of_two_loads_is_hoisted_by_its_buffers_name(write):
+    nest = write(
+        "def f(A: f32[9, 4], C: f32[9, 9]):\n for m in range(9):\n  for n in range(9):\n   for k in range(4):\n"
+        "    C[m, n] += A[m, k] * A[n, k]"
+    )
+    hoist = {"A_local_SRAM": 1, "A_local_SRAM_1": 0}
+    found = buffers(verified(nest, "scratchpad", fix={"m": 3, "n": 3, "k": 2}, hoist=hoist)[1])
+    assert {name: found[name].hoist for name in hoist} == hoist

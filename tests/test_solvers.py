@@ -116,8 +116,7 @@ def test_no_point_outside_the_candidates_is_better(target_file, problem):
     assume(math.prod(map(len, [*tiles, *parts, *copies])) < 12_000)
     cost = model.ddr_bytes if options["goal"] == "traffic" else model.cycles
     for point in itertools.product(*tiles, *parts, *copies):
-        possible = all(point[len(tiles) + k][0] <= program.tiles(k).value(point) for k in program.shared)
-        assert not (possible and cost(point) < best.figure and model.place(point) is not None), point
+        assert not (cost(point) < best.figure and model.place(point) is not None), point
 
 
 @settings(max_examples=60)

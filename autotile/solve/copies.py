@@ -81,7 +81,9 @@ class Copies:
                 peaks = [peak for peak in peaks if not peak <= live] + [+live]
             rising = bits > 0
             live[claim] += bits
-        for peak in peaks or [live] * bool(lasting):
+        if lasting and not peaks:
+            peaks.append(Counter())
+        for peak in peaks:
             yield total([self._claimed(claim, peak[claim], lasting[claim]) for claim in {**peak, **lasting}])
 
     def _claimed(self, claim: _Claim, single: int, several: int) -> Poly:

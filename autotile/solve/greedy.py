@@ -62,6 +62,11 @@ class _Traversal:
     def run(self) -> Point:
         """AKG has no more levels than the cube's two, so any further tile is as that above it."""
         self._search()
+        for k, parts in self.model.structure.parts.items():
+            if parts[0] > 1 and not self.pinned[k][0]:  # each part needs a tile
+                granule = self.program.granules[k]
+                most = max(ceil_div(self.loops[k].extent, granule) // parts[0], 1) * granule
+                self.tiles[k] = [min(tile, most) for tile in self.tiles[k]]
         for tiles, pins in zip(self.tiles, self.pinned, strict=True):
             for level in range(1 + bool(self.program.matrix), len(tiles)):
                 tiles[level] = pins[level] or tiles[level - 1]

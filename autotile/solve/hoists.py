@@ -32,7 +32,8 @@ class Hoists:
         for number, move in self.loads.items():
             assert move.region
             name = move.region.tensor.name
-            count = pins.hoist.get(name, pins.hoist.get(EVERY_BUFFER))
+            key = next((key for key in (move.buffers[0], name) if key in pins.hoist), EVERY_BUFFER)
+            count = pins.hoist.get(key)
             gains = any(k not in indexing(move) and self._open((k, level)) for k, level in move.around)
             if self.program.matrix and goal == "cycles":  # only into L1: the other memories are too small to pay
                 gains &= not any(level for _, level in move.around)
@@ -40,7 +41,7 @@ class Hoists:
                 if not (reason := unhoistable(self.program, name)):
                     self.pinned |= {number: count} if count else {}
                     self.free += [] if count else [number]
-                elif name in pins.hoist:
+                elif key != EVERY_BUFFER:
                     raise Infeasible(f"{name} cannot be hoisted: {reason}")
 
     def structures(self) -> Iterator[Structure]:

@@ -101,6 +101,8 @@ class Model:
 
     def place(self, point: Point) -> list[int] | None:
         """The offsets of the buffers, if the point fits."""
+        if any(point[len(self.loops) + k][0] > self.program.tiles(k).value(point) for k in self.program.shared):
+            return None
         return (
             None if any(self.broken(point)) else place_buffers(self.program, point, self.copies.at(point), self.target)
         )

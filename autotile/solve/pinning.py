@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from autotile.errors import Infeasible, InputError, unknown
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import EVERY_BUFFER, Pins, TilePin
-from autotile.memory.hoisting import loads, unhoistable
+from autotile.memory.hoisting import indexing, loads, unhoistable
 from autotile.memory.program import Program
 from autotile.polyhedral.band import Band
 from autotile.solve.model import SAME, Pinned
@@ -74,8 +74,6 @@ def _checked(program: Program, k: int, level: int, pin: TilePin, size: int) -> i
         raise InputError(f"the tile {size} of {loop.name} is not a multiple of {granule}, the cube's granule here")
     if program.matrix and level and k not in program.multiplied and tile != 1:
         raise InputError(f"the {program.levels[level]} tile of {loop.name} must be 1: it is not a side of the product")
-    if program.matrix and level > 1 and loop.kind == "reduced":
-        raise InputError(f"{loop.name} has no {program.levels[level]} tile: the epilogue runs after that loop")
     if size < loop.extent and loop.whole and not (program.matrix and level):
         raise BadTiles(f"{pin.key} cannot be tiled by {size}: it stays whole ({loop.extent}) because {loop.whole}")
     if size < loop.extent and k in program.layout.dense[1:]:
@@ -85,6 +83,8 @@ def _checked(program: Program, k: int, level: int, pin: TilePin, size: int) -> i
 
 def _check_nested(program: Program, k: int, tiles: Sequence[int | None], divides: bool) -> None:
     name, above = program.band.loops[k].name, program.whole_tile(k)
+    if program.matrix and program.band.loops[k].kind == "reduced" and tiles[-1] not in (None, tiles[1]):
+        raise InputError(f"{name} has no {program.levels[-1]} tile of its own: the epilogue runs after that loop")
     for tile in filter(None, tiles):
         if tile > above:
             sizes = " and ".join(f"{own} in {level}" for own, level in zip(tiles, program.levels, strict=True) if own)
@@ -118,6 +118,7 @@ def _with_defaults(program: Program, k: int, given: Sequence[int | None]) -> tup
 def pins_met(pins: Pins, program: Program, index: int) -> frozenset[object]:
     """Those that find something to pin in this band. A cut must not lose any."""
     names = {loop.name for loop in program.band.loops} | {buffer.name for buffer in program.buffers}
+    names |= {f"{index}.{loop.name}" for loop in program.band.loops}
     names |= {move.region.tensor.name for move in loads(program).values() if move.region}
     named = (*pins.order, *pins.split, *pins.divide, *pins.copies, *pins.hoist, *pins.transpose)
     return frozenset([*(pin for pin in pins.fix if applies(pin, program, index)), *names.intersection(named)])
@@ -149,7 +150,8 @@ def check_pins_known(pins: Pins, programs: Sequence[Program], kernel: Kernel, ta
             raise Infeasible(f"{key} cannot be split: it carries a dependence, and runs around the bands")
     buffers = [buffer.name for program in programs for buffer in program.buffers]
     _known("memory or buffer", pins.copies.keys() - {EVERY_BUFFER}, [*target.memory, *buffers])
-    _known("tensor", [*pins.hoist.keys() - {EVERY_BUFFER}, *(pins.bypass or ()), *pins.transpose], kernel.tensors)
+    _known("tensor or buffer", pins.hoist.keys() - {EVERY_BUFFER}, [*kernel.tensors, *buffers])
+    _known("tensor", [*(pins.bypass or ()), *pins.transpose], kernel.tensors)
     for cause in _unmet(pins, programs):
         raise Infeasible(cause)
 
@@ -162,16 +164,18 @@ def _known(what: str, names: Iterable[str], known: Iterable[str]) -> None:
 def _unmet(pins: Pins, programs: Sequence[Program]) -> Iterator[str]:
     moves = [move for program in programs for move in loads(program).values()]
     for name in (name for name, count in pins.hoist.items() if count and name != EVERY_BUFFER):
-        own = [move for move in moves if move.region and move.region.tensor.name == name]
+        own = [move for move in moves if move.region and name in (move.region.tensor.name, move.buffers[0])]
         if not any(move.hoisted for move in own):
             reasons = (reason for program in programs if (reason := unhoistable(program, name)))
             otherwise = "no tile loop lies around its transfer" if own else "it is never loaded"
             yield f"{name} cannot be hoisted: {next(reasons, otherwise)}"
+    on_cube = [move for p in programs if p.matrix for move in loads(p).values() if p.matrix[2] in indexing(move)]
     for name in pins.bypass or ():
         if not any(name in program.layout.bypass for program in programs):
-            yield f"{name} has no memory to skip: it is not an operand of the cube"
+            operands = dict.fromkeys(move.region.tensor.name for move in on_cube if move.region)
+            yield f"{name} has no memory to skip: the cube's operands are {', '.join(operands) or 'none'}"
     for name in pins.transpose:
         if not any(buffer.transposed and buffer.tensor == name for program in programs for buffer in program.buffers):
             yield f"{name} cannot be transposed: only a tile that is loaded and never written can be"
     if pins.dense and not any(program.layout.dense for program in programs):
-        yield "no rows can be dense: that takes short rows, which are whole and contiguous in every operand"
+        yield "no rows can be dense: that takes short rows, whole and contiguous in every operand, and none broadcast"

@@ -68,7 +68,7 @@ def plan_kernel(
     planner = _Planner(parts, solver, top)
     try:
         attempt = planner.sequence(parts.bands, 0, math.inf)
-        if unused := {pin for pin in pins.fix if pin.band is not None} - attempt.pins:
+        if unused := set(filter(_numbered, (*pins.fix, *pins.split, *pins.divide))) - attempt.pins:
             planner.wanted = set(unused)  # they may name bands that only a costlier cut has
             attempt = planner.sequence(parts.bands, 0, math.inf)
     except BadTiles as error:
@@ -76,6 +76,11 @@ def plan_kernel(
     programs = [band.model.program for band in attempt.bands]
     check_pins_known(pins, programs, analysis.kernel, target)
     return Planning(kernel, analysis, target, goal, attempt.bands, int(attempt.lower_bound))
+
+
+def _numbered(pin: object) -> bool:
+    """Whether it names its band."""
+    return "." in str(pin.key if isinstance(pin, TilePin) else pin)
 
 
 class _Planner:
@@ -121,7 +126,7 @@ class _Planner:
         except Infeasible as error:
             failure = error
         # A pinned loop must not become an outer one, nor a pinned buffer vanish.
-        needed = {pin for pin in met if not isinstance(pin, TilePin) or pin.band is None or part.band.recurrence}
+        needed = {pin for pin in met if not _numbered(pin) or part.band.recurrence}
         attempts = [best]
         for cut in part.cuts(bool(best.bands), seams) if self.pins.cut != () else ():
             limit = best.figure - 1 if best.bands and self.wanted | met <= best.pins else cutoff

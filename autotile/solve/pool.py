@@ -16,6 +16,9 @@ from autotile.solve.model import Goal, Model
 from autotile.solve.space import Floats, point_of
 from autotile.solve.tableau import MARGIN, Tableau
 
+Rank = tuple[float, ...]
+_LAST: Rank = (math.inf,)
+
 
 class Solution(NamedTuple):
     model: Model
@@ -35,6 +38,8 @@ class Pool:
         """Keeps the best mapping of each of `size` tilings, and none whose figure is above `cutoff`."""
         self.goal, self.size, self.cutoff = goal, size, cutoff
         self.solutions: list[Solution] = []
+        self._ranks: list[Rank] = []
+        self._by_tiling: dict[Point, Rank] = {}
         self._numbers = {model: number for number, model in enumerate(models)}  # of two that tie, the first wins
 
     @property
@@ -50,8 +55,8 @@ class Pool:
         if not (worst := self.worst):
             return min(self.cutoff * MARGIN if goal == self.goal else math.inf, sys.float_info.max)
         if goal == "traffic" and self.tier(model) < self.tier(worst.model):
-            return worst.figure * MARGIN
-        if goal == "traffic":
+            return worst.figure * MARGIN  # a tie would win
+        if goal == "traffic":  # ties are countless, and are left to the search of cycles
             return min((worst.figure - 1) * MARGIN, worst.figure / MARGIN)
         return (worst.cycles - (self._numbers[model] > self._numbers[worst.model])) * MARGIN
 
@@ -59,7 +64,7 @@ class Pool:
         """Among equal traffic, cycles count only within a tier. Each extreme structure is one, after the rest."""
         return (1 + self._numbers[model]) * model.structure.extreme
 
-    def _rank(self, model: Model, point: Point, cycles: int, figure: int) -> tuple[int, ...]:
+    def _rank(self, model: Model, point: Point, cycles: int, figure: int) -> Rank:
         return (
             figure,
             self.tier(model),
@@ -68,26 +73,24 @@ class Pool:
             *_preferences(point, len(model.loops), len(point)),
         )
 
-    def _rank_of(self, solution: Solution) -> tuple[int, ...]:
-        return self._rank(solution.model, solution.point, solution.cycles, solution.figure)
+    def _beaten(self, rank: Rank, tiling: Point) -> bool:
+        """By the same tiling's other mapping, or by enough others."""
+        return rank >= self._by_tiling.get(tiling, _LAST) or (self.worst is not None and rank >= self._ranks[-1])
 
     def offer(self, model: Model, point: Point) -> None:
-        cycles = model.cycles(point)
+        cycles, tiling = model.cycles(point), _tiling(model, point)
         figure = model.ddr_bytes(point) if self.goal == "traffic" else cycles
-        place = bisect.bisect(self.solutions, self._rank(model, point, cycles, figure), key=self._rank_of)
-        twin = next(
-            (n for n, own in enumerate(self.solutions) if _tiling(own.model, own.point) == _tiling(model, point)),
-            self.size,
-        )
-        if (
-            place <= twin
-            and place < self.size
-            and figure <= self.cutoff
-            and (offsets := model.place(point)) is not None
-        ):
-            del self.solutions[twin : twin + 1]
-            self.solutions.insert(place, Solution(model, point, offsets, cycles, figure))
-            del self.solutions[self.size :]
+        rank = self._rank(model, point, cycles, figure)
+        if figure > self.cutoff or self._beaten(rank, tiling) or (offsets := model.place(point)) is None:
+            return
+        if tiling in self._by_tiling or self.worst:
+            gone = bisect.bisect_left(self._ranks, self._by_tiling.get(tiling, self._ranks[-1]))
+            loser = self.solutions.pop(gone)
+            del self._ranks[gone], self._by_tiling[_tiling(loser.model, loser.point)]
+        place = bisect.bisect(self._ranks, rank)
+        self._ranks.insert(place, rank)
+        self.solutions.insert(place, Solution(model, point, offsets, cycles, figure))
+        self._by_tiling[tiling] = rank
 
     def offer_all(self, tableau: Tableau, figures: Floats, choices: Sequence[Ints]) -> None:
         """Offer points best first, for as long as they may matter. `choices` has each open group's candidates."""
@@ -101,10 +104,13 @@ class Pool:
             point, worst = point_of(groups, chosen[:, at].tolist()), self.worst
             if least[at] > self.limit(model, tableau.goal):
                 break
-            if worst and tableau.goal == "cycles":
-                figure = worst.figure if self.goal == "traffic" else int(least[at])
-                if self._rank(model, point, int(least[at]), figure) >= self._rank_of(worst):
+            if tableau.goal == "cycles":  # its rank is then known, and few need the exact model
+                figure = worst.figure if worst and self.goal == "traffic" else int(least[at])
+                rank = self._rank(model, point, int(least[at]), figure)
+                if worst and rank >= self._ranks[-1]:
                     break
+                if self._beaten(rank, _tiling(model, point)):
+                    continue
             self.offer(model, point)
 
 

@@ -70,9 +70,8 @@ class Presolve:
         for place, size in enumerate(tableau.sizes):
             kept = np.zeros(size, bool)
             for boxes in left:
-                starts = [np.zeros(1, np.int64), *(cut.starts for own, cut in self.cuts[: boxes.cuts] if own == place)][
-                    -1
-                ]
+                made = (cut.starts for own, cut in reversed(self.cuts[: boxes.cuts]) if own == place)
+                starts = next(made, np.zeros(1, np.int64))
                 kept |= np.isin(np.searchsorted(starts, np.arange(size), "right") - 1, boxes.runs[place])
             tableau = tableau.keeping(place, kept)
         return tableau

@@ -48,8 +48,8 @@ def search(
     if goal == "traffic" and solver != "greedy" and pool.worst:
         tied = [model for model in models if pool.tier(model) == pool.tier(pool.worst.model)]
         run.through(tied, "cycles", pool.worst.figure)
-    for model in models if bound < math.inf else ():
-        for point in least_points(model) if not pool.solutions else ():
+    if bound < math.inf and not pool.solutions:  # the search gave up, and something may fit all the same
+        for model, point in [(own, point) for own in models for point in least_points(own)]:
             pool.offer(model, point)
     best = pool.solutions[0].figure if pool.solutions else cutoff + 1
     bound = best if bound >= best else math.ceil(bound / MARGIN)

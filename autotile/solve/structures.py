@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec import structs
 
@@ -19,39 +19,51 @@ from autotile.solve.model import SAME, Goal, Structure
 from autotile.solve.pinning import pinned_levels, pinned_tiles
 from autotile.targets.schema import DDR
 
+_MAX_SPLIT, _FEW_PARTS = 3, 4  # reduced loops whose split is tried, and the parts that all but the longest must allow
+
 
 class Structures:
     def __init__(self, programs: Programs, goal: Goal) -> None:
         self.programs, self.goal = programs, goal
         self.analysis, self.target, self.band = programs.analysis, programs.target, programs.band
 
-    def plain(self, pins: Pins, index: int) -> Program:
-        levels, held = pinned_levels(self.band, index, pins.fix, self.target)
-        return self.programs[Layout(levels=levels, held=held, transposed=frozenset(pins.transpose))]
-
     def under(self, pins: Pins, index: int) -> list[Structure]:
-        """`index` is the band's number. If the pins allow none, the error is that of the plainest."""
+        """`index` is the band's number. If the pins allow none, the error is that of the layout which allows most."""
+        levels, held = pinned_levels(self.band, index, pins.fix, self.target)
+        plain = self.programs[Layout(levels=levels, held=held, transposed=frozenset(pins.transpose))]
+        divided = frozenset(k for k, loop in enumerate(self.band.loops) if pins.divides(index, loop.name))
         found: list[Structure] = []
-        errors: list[Error] = []
-        for layout in self._layouts(self.plain(pins, index), pins):
+        errors: dict[int, Error] = {}
+        for layout in self._cube_layouts(plain, pins) if plain.matrix else self._vector_layouts(plain, pins):
             try:
                 program = self.programs[layout]
-                divided = frozenset(k for k, loop in enumerate(self.band.loops) if pins.divides(index, loop.name))
-                found += self._dealt(Structure(program, pinned_tiles(program, index, pins), {}, divided), pins, index)
+                tiles = pinned_tiles(program, index, pins)
+                # A plan shows where results are held only by the level at which it splits a reduction.
+                opened = [k for k in self.band.stepped if layout.held < held and tiles[k][layout.held] is None]
+                if opened or layout.held == held:
+                    forbidden = tuple(Several(program.tiles(k, layout.held), False) for k in opened[:1])
+                    found += self._dealt(Structure(program, tiles, {}, divided, forbidden), pins, index)
             except Error as error:
-                errors.append(error)
+                errors.setdefault(sum(layout.merged), error)
         if not found:
-            raise errors[0] if errors else Infeasible("the pinned hoists contradict each other")
+            raise errors[max(errors)] if errors else Infeasible("the pinned hoists contradict each other")
         if self.goal == "traffic" and not (self.target.cube or pins.fix or pins.hoist or pins.split or pins.divide):
             found += self._streaming(found[0].program, pins)
-        return found
+        # A bypass must not do away with a buffer that a pin names.
+        named = [sum(b.name in pins.copies or b.name in pins.hoist for b in own.program.buffers) for own in found]
+        return [own for own, count in zip(found, named, strict=True) if count == max(named)]
 
-    def _layouts(self, plain: Program, pins: Pins) -> Iterator[Layout]:
-        cube, layout = self.target.cube, plain.layout
-        if not plain.matrix or not cube:
-            dense = list(dense_rows(plain, self.target)) if pins.dense is not False and layout.levels == 1 else []
-            yield from (structs.replace(layout, dense=run) for run in [*[()] * (not pins.dense or not dense), *dense])
-            return
+    def _vector_layouts(self, plain: Program, pins: Pins) -> Iterator[Layout]:
+        layout = plain.layout
+        dense = list(dense_rows(plain, self.target)) if pins.dense is not False and layout.levels == 1 else []
+        if not (dense and pins.dense):
+            yield layout
+        yield from (structs.replace(layout, dense=run) for run in dense)
+        yield from (structs.replace(layout, held=level) for level in range(layout.held if self.band.stepped else 0))
+
+    def _cube_layouts(self, plain: Program, pins: Pins) -> Iterator[Layout]:
+        cube = self.target.cube
+        assert cube and plain.matrix
         operands = {b.tensor: b.memory for b in plain.buffers if b.memory in (cube.left, cube.right)}
         able = [name for name, memory in operands.items() if self.target.between(DDR, memory) and self._in_blocks(name)]
         bypasses = [frozenset(own) for n in range(min(len(able), 2) + 1) for own in itertools.combinations(able, n)]
@@ -59,7 +71,7 @@ class Structures:
             bypasses = [frozenset(pins.bypass) & frozenset(operands)]
         merges = (self._merges(loop, side, pins) for loop, side in zip(plain.matrix, plain.sides, strict=False))
         for rows, columns, bypass in itertools.product(*merges, bypasses):
-            yield structs.replace(layout, merged=(rows, columns), bypass=bypass)
+            yield structs.replace(plain.layout, merged=(rows, columns), bypass=bypass)
 
     def _in_blocks(self, name: str) -> bool:
         """Any other operand would skip the staging memory in pieces of one block's row, which does not pay."""
@@ -76,13 +88,13 @@ class Structures:
         return [False, True] if (short or pinned) and any(k != loop and loops[k].extent > 1 for k in side) else [False]
 
     def _dealt(self, structure: Structure, pins: Pins, index: int) -> list[Structure]:
-        """With the pinned splits; then with the longest reduction split too; and each with its hoists."""
+        """With the pinned splits; then with a reduction split too; and each with its hoists."""
         program, loops = structure.program, self.band.loops
         cores = min(program.cores, pins.cores or program.cores)
         given = {k: count for k, loop in enumerate(loops) if (count := pins.parts(index, loop.name))}
         parts = {}
         for k, count in given.items():
-            most = ceil_div(loops[k].extent, structure.tiles[k][0] or program.granules[k])
+            most = _most_tiles(structure, k)
             if count > 1 and (reason := why_not_split(self.analysis, program, k)):
                 raise Infeasible(f"{loops[k].name} cannot be split: {reason}")
             if count > most:
@@ -94,20 +106,26 @@ class Structures:
         reduction = any(loops[k].kind == "reduced" for k in parts)
         found = list(self._hoisted(structure, parts, pins, cores, not reduction or self.goal == "traffic"))
 
-        free = [k for k in self.band.stepped if k not in given and (structure.tiles[k][0] or 0) < loops[k].extent]
-        if not free or reduction or not pins.split_reductions or (program.layout.bypass and pins.bypass is None):
+        pays = cores > 1 if self.goal == "cycles" else not program.matrix
+        if reduction or not pays or not pins.split_reductions or (program.layout.bypass and pins.bypass is None):
             return found
-        k = max(free, key=lambda k: loops[k].extent)
-        if (cores == 1 if self.goal == "cycles" else program.matrix) or why_not_split(self.analysis, program, k):
-            return found
+        most_parts = {k: _most_tiles(structure, k) for k in self.band.stepped if k not in given}
+        for rank, k in enumerate(sorted(most_parts, key=lambda k: -most_parts[k])[:_MAX_SPLIT]):
+            if most_parts[k] >= (_FEW_PARTS if rank else 2) and not why_not_split(self.analysis, program, k):
+                found += self._split_reduction(structure, parts, k, pins, cores)
+        return found
+
+    def _split_reduction(
+        self, structure: Structure, parts: dict[int, range], loop: int, pins: Pins, cores: int
+    ) -> Iterable[Structure]:
         if self.goal == "cycles":
-            return found + list(self._hoisted(structure, parts | {k: range(2, cores + 1)}, pins, cores, False))
+            return self._hoisted(structure, parts | {loop: range(2, cores + 1)}, pins, cores, False)
         # Spilling partial results pays only if it lets an operand stay resident, a part at a time.
         tiles = list(structure.tiles)
-        tiles[k] = tuple(tile or program.granules[k] for tile in tiles[k])
-        parts[k] = range(2, loops[k].extent + 1)
+        tiles[loop] = tuple(tile or structure.program.granules[loop] for tile in tiles[loop])
+        parts = parts | {loop: range(2, self.band.loops[loop].extent + 1)}
         spilling = self._hoisted(structs.replace(structure, tiles=tiles, extreme=True), parts, pins, cores, True)
-        return found + [own for own in spilling if any((k, 0) in buffer.packed for buffer in own.program.buffers)]
+        return (own for own in spilling if any((loop, 0) in buffer.packed for buffer in own.program.buffers))
 
     def _hoisted(
         self, structure: Structure, parts: dict[int, range], pins: Pins, cores: int, searched: bool
@@ -134,3 +152,8 @@ class Structures:
             ]
             structure = Structure(program, tiles, forbidden=(Several(program.tiles(streamed, 1), False),), extreme=True)
             yield from itertools.islice(Hoists(structure, pins, self.goal, 1, True).structures(), 1, 2)
+
+
+def _most_tiles(structure: Structure, loop: int) -> int:
+    program = structure.program
+    return int(ceil_div(program.band.loops[loop].extent, structure.tiles[loop][0] or program.granules[loop]))
