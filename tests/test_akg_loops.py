@@ -111,9 +111,8 @@ def test_a_pin_follows_its_loop(akg):
     ("options", "message"),
     [
         ("--fix d7=4", "unknown loop 'd7'"),
-        ("--fix 1.d0=4", "names a band"),
+        ("--fix 1.d0=4", "names band 1"),
         ("--copies nowhere=1", "unknown memory or buffer"),
-        ("--order d1,d0", "cannot say --order"),
         ("--hoist 1", "cannot say --hoist"),
     ],
 )
@@ -169,3 +168,8 @@ def test_a_graph_on_which_isl_once_never_ended(akg):
     ops += [op("Mul", [column, const(2)], scaled), op("BroadcastTo", [scaled], d), op("Add", [c, d], e)]
     result = akg(composite([x, row, column], ops))
     assert result.status == 0 and "unlikely to build" in result.err
+
+
+def test_a_pinned_order_gives_the_string_of_our_own_loops(akg):
+    result = akg(scaled_rows(), "--order", "d1,d0")
+    assert result.status == 0 and result.out.startswith("0 0 ") and "autotile's loops" in result.err

@@ -273,3 +273,14 @@ def test_one_of_two_loads_is_hoisted_by_its_buffers_name(write):
     hoist = {"A_local_SRAM": 1, "A_local_SRAM_1": 0}
     found = buffers(verified(nest, "scratchpad", fix={"m": 3, "n": 3, "k": 2}, hoist=hoist)[1])
     assert {name: found[name].hoist for name in hoist} == hoist
+
+
+def test_short_rows_are_folded_before_they_are_reduced(write, cli):
+    nest = write(
+        "def f(X: f32[64, 32, 16, 16], S: f32[64, 16]):\n for b in range(64):\n  for j in range(32):\n"
+        "   for r in range(16):\n    for c in range(16):\n     S[b, r] = max(S[b, r], X[b, j, r, c])"
+    )
+    plan = verified(nest, "ascend910", np.inf, cores=1)[1]
+    assert buffers(plan)["S_tmp0_local_UB"].shape[-1] == 16
+    assert plan.cycles < 64 * 32 * 16 * 7 / 4  # a repeat for each row would take four times this
+    assert cli("verify", nest, "--plan", write(plan.to_json())).status == 0

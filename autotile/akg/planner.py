@@ -37,6 +37,9 @@ def tilings(
     composite = None if description is None else msgspec.convert(description, Composite)
     graph = composite and read_graph(composite)
     found = None
+    if graph and (request.pins.order or any(pin.band for pin in request.pins.fix)) and not product_of(graph):
+        warning = "AKG chooses its own order and bands, so with these pins the string is for autotile's loops"
+        return [structs.replace(tiling, warnings=(warning,)) for tiling in _on_own_loops(kernel, request, count)]
     if composite and graph and not any(op.name.endswith(("MatMul", "Conv2D")) for op in graph.ops):
         found = _vector(graph, stitches(composite), kernel, request, count, peel)
     elif graph and (product := product_of(graph)):
@@ -86,12 +89,10 @@ def _vector(graph: Graph, cuts: set[str], kernel: Kernel, request: Request, coun
 
 def _check_pins(kernel: Kernel, request: Request) -> None:
     pins = request.pins
-    unsaid = {"order": pins.order, "hoist": any(pins.hoist.values()), "split": pins.split, "cut": pins.cut}
+    unsaid = {"hoist": any(pins.hoist.values()), "split": pins.split, "cut": pins.cut}
     for option, given in (unsaid | {"dense": pins.dense, "transpose": pins.transpose}).items():
         if given:
             raise InputError(f"a dim string cannot say --{option}: AKG chooses that for a vector kernel")
-    if numbered := [pin.key for pin in pins.fix if pin.band]:
-        raise InputError(f"the pin {numbered[0]} names a band, and AKG's bands all take the same tiles")
     if pins != Pins():
         with suppress(Infeasible):  # only the names matter here: AKG's band is not this one
             request.planning(kernel)

@@ -50,6 +50,7 @@ class Assembly:
         self.accumulators: set[str] = set()
         self.resident: set[str] = set()  # buffers that hold data across the inner tile level
         self.carried: set[str] = set()
+        self.foldable = False
         self.zeroed: dict[str, Member] = {}
         self._subscripts: dict[object, tuple[Expr, ...]] = {}
         self._shapes: dict[object, Shape] = {}
@@ -176,6 +177,7 @@ class Assembly:
             tuple(steps),
             in_place_operations(self.band, steps, buffers) if pins.in_place else (),
             self.zeroed,
+            self.foldable,
         )
 
     def _copies(self, buffer: Buffer, moved: bool, pins: Mapping[str, int]) -> tuple[int, bool]:

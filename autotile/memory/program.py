@@ -153,6 +153,7 @@ class Layout(Struct, frozen=True):
     levels: int = 1  # of a vector band
     held: int = 0  # of those, the one at which reductions keep their results
     dense: tuple[int, ...] = ()  # loops that form one row together. All but the first stay whole
+    folded: bool = False  # a reduction along short rows and other loops takes those first, into a row of scratch
     merged: tuple[bool, bool] = (False, False)  # whether all the M loops form one side of the matrix; the N loops
     bypass: frozenset[str] = frozenset()
     transposed: frozenset[str] = frozenset()
@@ -180,6 +181,7 @@ class Program(Struct, frozen=True):
     steps: tuple[Step, ...]
     in_place: tuple[InPlace, ...]
     zeroed: dict[str, Member]  # the cube's accumulators, each with the statement that clears it
+    foldable: bool  # whether `Layout.folded` changes anything
     cleared: dict[str, float] = {}  # accumulators that start each part at this value, and not from DDR
     shared: frozenset[int] = frozenset()  # loops dealt in parts. Others go tile by tile if parallel, else not at all
 

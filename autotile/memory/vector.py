@@ -146,8 +146,25 @@ class StatementLowering:
             operands += (write,)
             if loops - self._loops(element):
                 self.assembly.accumulators.add(write.tensor)
+        if statement.reduction and op != statement.reduction:
+            loops, operands = self._folded(statement.reduction, operands, self._loops(element), element.dtype)
         self._emit(op, operands, loops, element.dtype, Action(self.member, write, result, statement.reduction, guard))
         return route
+
+    def _folded(
+        self, op: str, operands: tuple[Expr, ...], kept: set[int], dtype: DType
+    ) -> tuple[set[int], tuple[Expr, ...]]:
+        """The loops and operands of a reduction along rows. Each takes a repeat, so short rows are folded first."""
+        assembly, own = self.assembly, [k for k in self.layout if k in kept or k == self.layout[-1]]
+        short = assembly.band.loops[own[-1]].extent * dtype.bits < 8 * (self.unit.repeat_bytes or 0)
+        foldable = short and len(own) < len(self.layout) and not assembly.band.recurrence
+        assembly.foldable |= foldable
+        if not (foldable and assembly.layout.folded):
+            return set(self.layout), operands
+        name = self.lowering.temporary(self.statement.write.tensor, dtype, assembly.loop_box(own), self.slot)
+        row = Load(name, (), dtype)
+        self._emit(op, (operands[0], row), set(self.layout), dtype, None)
+        return set(own), (*operands, row)
 
     def _crosswise(self, value: Load) -> bool:
         """Whether an operand is laid out across the direction in which the unit runs."""

@@ -23,13 +23,10 @@ class Floors:
         runs, pending = math.prod(loop.extent for loop in program.band.outer), 0.0
         for step in (step for step in program.steps if isinstance(step, Operation) and not program.band.recurrence):
             on_cube = target.cube and step.pipe == target.cube.pipe
-            loops = (
-                {k for pair in step.around for k in pair[:1]}
-                if on_cube
-                else {k for d in step.dims for k in d.span.loops}
-            )
+            loops = {k for k, _ in step.around} if on_cube else {k for dim in step.dims for k in dim.span.loops}
             points = runs * math.prod(program.band.loops[k].extent for k in loops)
-            pending += points * float(step.per_element) / (program.cores if on_cube else target.vector.cores)
+            if not (program.foldable and step.action and step.action.reduction):  # which another layout speeds up
+                pending += points * float(step.per_element) / (program.cores if on_cube else target.vector.cores)
             if step.performs:
                 self.work[step.performs.index], pending = (step.pipe, pending), 0
         rates: Counter[str] = Counter()

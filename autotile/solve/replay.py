@@ -116,7 +116,7 @@ def _program(analysis: Analysis, footprints: Footprints, target: Target, band: B
     dense = tuple(map(names.index, stored.dense))
     if dense and dense not in dense_rows(plain, target):
         raise InputError(f"{', '.join(stored.dense)} cannot form a dense row")
-    layout = structs.replace(layout, dense=dense)
+    layout = structs.replace(layout, dense=dense, folded=plain.foldable and len(stored.buffers) > len(plain.buffers))
     if cube and plain.matrix:
 
         def merged(loop: int, side: tuple[int, ...]) -> bool:

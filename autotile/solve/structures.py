@@ -58,6 +58,7 @@ class Structures:
         dense = list(dense_rows(plain, self.target)) if pins.dense is not False and layout.levels == 1 else []
         if not (dense and pins.dense):
             yield layout
+            yield from [structs.replace(layout, folded=True)] if plain.foldable else []
         yield from (structs.replace(layout, dense=run) for run in dense)
         yield from (structs.replace(layout, held=level) for level in range(layout.held if self.band.stepped else 0))
 
