@@ -47,6 +47,7 @@ class Band(Struct, frozen=True, omit_defaults=True):
     peak: dict[str, int]
     cycles: int
     dense: list[str] = []
+    merged: list[str] = []
     max_cores: int | None = None  # if a pin allowed fewer than the target has
 
     @property

@@ -158,7 +158,7 @@ class Cost:
             yield Lane(name, working + moving, Poly(), conditions)
             # Pipes run side by side, but their transfers share a bus, which is idle while the unit works.
             buses = {self._bus(n) for _, n in turns}
-            bus, conditions = self._while_single([w for _, w in mine if self._bus(w[1]) in buses], ("on_bus",))
+            bus, _ = self._while_single([w for _, w in mine if self._bus(w[1]) in buses], ("on_bus",))
             if bus.parts:
                 yield Lane(f"{name}, at the rate of the bus", working, bus, conditions)
 

@@ -99,6 +99,9 @@ def _band(solution: Solution) -> plan.Band:
         buffers=buffers,
         peak={name: peak[name] for name in model.target.memory if name in peak},
         cycles=solution.cycles,
+        merged=[
+            loops[k].name for side, on in zip(program.sides, program.layout.merged, strict=True) if on for k in side
+        ],
         dense=[loops[k].name for k in program.layout.dense],
         max_cores=model.cores if model.cores < program.cores else None,
     )

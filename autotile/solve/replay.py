@@ -101,7 +101,7 @@ def _program(analysis: Analysis, footprints: Footprints, target: Target, band: B
     """With the layout that the plan's levels, tiles and buffers show."""
     names = [loop.name for loop in band.loops]
     _same("loop", names, list(stored.tiles))
-    _same("loop", names, [*stored.order, *stored.split, *stored.dense])
+    _same("loop", names, [*stored.order, *stored.split, *stored.dense, *stored.merged])
     pins = Pins(copies={b.name: _positive(b.copies, f"the copies of {b.name}") for b in stored.buffers})
     cube, memories = target.cube, {(buffer.tensor, buffer.memory) for buffer in stored.buffers}
     levels = 1 if cube else max(min(map(len, stored.tiles.values()), default=1), 1)
@@ -120,6 +120,9 @@ def _program(analysis: Analysis, footprints: Footprints, target: Target, band: B
     if cube and plain.matrix:
 
         def merged(loop: int, side: tuple[int, ...]) -> bool:
+            """A plan may say so, or have tiles that allow nothing else."""
+            if names[loop] in stored.merged:
+                return True
             tiles = {k: stored.tiles[names[k]] for k in side}
             unaligned = len(side) > 1 and any(tile % plain.granules[loop] for tile in tiles[loop])
             return unaligned or any(
