@@ -93,9 +93,7 @@ class Cost:
         assert isinstance(step, Move)
         path, program = step.path, self.program
         size = self.terms.elements(step.dims) * step.dtype.bits / 8
-        # Partial results are read and written again.
-        twice = self._combines + 1 if step.combines else ONE
-        slow = twice
+        slow = self._combines + 1 if step.combines else ONE  # partial results are read and written again
         if step.bursts != "blocks" and (factor := exact(path.ragged_row)) > 1:
             ragged = Ragged(step.dims[-1], step.dtype.bits, path.grid * 8, factor.numerator, factor.denominator)
             slow *= self.terms(ragged) / factor.denominator

@@ -18,6 +18,7 @@ from autotile.solve.algebra import Several
 from autotile.solve.model import SAME, Goal, Structure
 
 _MAX_CLASSES = 4  # of loads that lack the same loops
+_MAX_CASES = 32  # of one order under pinned hoists; those that cross the innermost loops come first
 
 
 class Hoists:
@@ -52,7 +53,7 @@ class Hoists:
         for order in self._orders():
             program = structs.replace(self.program, band=structs.replace(self.program.band, order=order))
             paths = {n: way_out(program, self.loads[n]) for n in (*self.pinned, *self.free)}
-            for given, several in self._given(paths, list(self.pinned), {}):
+            for given, several in itertools.islice(self._given(paths, list(self.pinned), {}), _MAX_CASES):
                 for chosen in self._chosen(paths, order):
                     depths = {n: depth for n, depth in (given | chosen).items() if depth}
                     crossed = frozenset((n, frozenset(filter(self._open, paths[n][:d]))) for n, d in depths.items())
@@ -73,7 +74,7 @@ class Hoists:
         pairs = [(a, b) for a, b in itertools.permutations(classes, 2) if not a & b and self.goal == "traffic"]
         orders = [band.order]
         for outer, inner in (*((frozenset[int](), own) for own in classes), *pairs):
-            moved = iter(sorted(self.parallel, key=lambda k, a=outer, b=inner: (k in b, k in a)))  # type: ignore[misc]
+            moved = (k for *_, k in sorted((k in inner, k in outer, n, k) for n, k in enumerate(self.parallel)))
             orders.append(tuple(next(moved) if k in self.parallel else k for k in band.order))
 
         def pinned(order: tuple[int, ...]) -> list[int]:
@@ -104,6 +105,7 @@ class Hoists:
         loops = self.program.band.loops
         parallel = [k for k in order if k in self.parallel]
         ordered = all(loops[k].name in self.pins.order for k in parallel)
+        packs_parallel = ordered or (self.goal == "traffic" and not self.program.matrix)
         for start, packing in itertools.product(range(len(parallel), -1, -1), (False, True)):
             depths = {}
             for number in self.free:
@@ -116,7 +118,7 @@ class Hoists:
                         break
                     if k not in own:
                         depths[number] = depth
-                    elif not packing or (dealt and not ordered and (self.goal != "traffic" or self.program.matrix)):
+                    elif not packing or (dealt and not packs_parallel):
                         break
             yield depths
 
