@@ -3,7 +3,7 @@
 import random
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from autotile import Infeasible, InputError
@@ -74,6 +74,8 @@ def f(A: i8[3, 191, 191], B: i8[3, 91, 91], V: i32[70], C: i32[3, 70, 72]):
 
 
 @settings(max_examples=CASES // 2)
+@example(1304, "ascend910")
+@example(1158, "ascend910")
 @given(st.integers(0, 10**6), st.sampled_from(["ascend910", "ascend910b", "scratchpad"]))
 def test_random_product_under_random_pins(target_file, seed, base):
     rng = random.Random(seed)

@@ -111,9 +111,9 @@ class Transfers:
         keep = np.broadcast_to(True if route.guard is None else self.read(route.guard, points), count)
         near = self._near([self.read(index, points) for index in route.near], origin)
         far = [self.read(index, points) - o for index, o in zip(route.far, far_origin, strict=True)]
-        far = [
-            np.clip(i, 0, span.size - 1) if span.gathered else i for i, span in zip(far, self.near.box, strict=False)
-        ] + far[len(self.near.box) :]
+        for dim, index in enumerate(route.far):
+            if not isinstance(index, Affine):  # read from data, so it may be anything
+                far[dim] = np.clip(far[dim], 0, self.near.box[dim].size - 1)
         return np.stack(
             [np.broadcast_to(near, count)[keep], np.broadcast_to(self.far.address(far), count)[keep]]
         ).astype(np.int64)
