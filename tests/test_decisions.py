@@ -284,3 +284,10 @@ def test_short_rows_are_folded_before_they_are_reduced(write, cli):
     assert buffers(plan)["S_tmp0_local_UB"].shape[-1] == 16
     assert plan.cycles < 64 * 32 * 16 * 7 / 4  # a repeat for each row would take four times this
     assert cli("verify", nest, "--plan", write(plan.to_json())).status == 0
+
+
+def test_a_split_product_with_a_merged_side():
+    """Several of its tiles begin at the same place in the accumulator's numbering."""
+    sizes = {"N": 2, "H": 4, "W": 6, "C": 40, "O": 16}
+    fix = {"n": (1, 1), "h": (2, 2), "w": (2, 2)}
+    assert verified("conv2d", budget=np.inf, sizes=sizes, fix=fix, split={"c": 2})[1].bands[0].merged == ["n", "h", "w"]

@@ -196,9 +196,11 @@ class _Core:
         far_origin = [0] * len(tensor.shape) if tensor else self.arrays[transfer.far].origin
         if transfer.pad is not None:
             near[:] = transfer.pad
-        combines = transfer.combines and (not transfer.first_stores or (transfer.step, origin) in self.stored)
+        combines = False
         if transfer.combines:
-            self.stored.add((transfer.step, origin))
+            result = (transfer.step, *(place[k].start for span in storage.box for k in span.loops))
+            combines = not transfer.first_stores or result in self.stored
+            self.stored.add(result)
         moved = 0
         for descriptor in self._transfers[transfer.step].descriptors(place, origin, far_origin):
             ends = _elements(near, descriptor, 0, storage.name), _elements(far, descriptor, 1, transfer.far)
