@@ -286,6 +286,23 @@ def test_short_rows_are_folded_before_they_are_reduced(write, cli):
     assert cli("verify", nest, "--plan", write(plan.to_json())).status == 0
 
 
+def test_a_split_product_with_a_loop_on_neither_side(write):
+    nest = write(
+        """
+        def f(A: f16[2, 19, 30], B: f16[2, 30, 13], C: f32[2, 19, 2, 13]):
+            for a in range(2):
+                for m in range(19):
+                    for b in range(2):
+                        for n in range(13):
+                            C[a, m, b, n] = 0
+                            for k in range(30):
+                                C[a, m, b, n] += A[a, m, k] * B[b, k, n]
+        """
+    )
+    fix = {"a": (2, 2), "m": (19, 19), "b": (1, 1), "n": (16, 16)}
+    assert verified(nest, fix=fix, split={"k": 2})[1].bands[0].merged[:2] == ["a", "m"]
+
+
 def test_a_split_product_with_a_merged_side():
     """Several of its tiles begin at the same place in the accumulator's numbering."""
     sizes = {"N": 2, "H": 4, "W": 6, "C": 40, "O": 16}

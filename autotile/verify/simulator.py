@@ -17,7 +17,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from autotile.ir.affine import constant
-from autotile.ir.expr import Expr
+from autotile.ir.expr import Expr, iterators
 from autotile.lower.descriptors import Descriptor, Layout
 from autotile.lower.instances import Coordinates, Instances, Place
 from autotile.lower.tile_program import (
@@ -198,7 +198,7 @@ class _Core:
             near[:] = transfer.pad
         combines = False
         if transfer.combines:
-            result = (transfer.step, *(place[k].start for span in storage.box for k in span.loops))
+            result = (transfer.step, *(place[k].start for index in transfer.routes[0].far for k in iterators(index)))
             combines = not transfer.first_stores or result in self.stored
             self.stored.add(result)
         moved = 0
