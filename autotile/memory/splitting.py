@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from fractions import Fraction
 
 from msgspec import structs
 
@@ -66,7 +65,6 @@ def split(program: Program, loops: Collection[int], target: Target) -> Program:
 def _fill(load: Move, target: Target) -> Operation:
     """What stands in for the load of an accumulator."""
     unit = target.vector
-    cycles = exact(unit.cycles.get("fill", unit.cycles["unary"])[load.dtype.bits > 16])
     return Operation(
         label=f"{load.buffers[0]} = fill()",
         pipe=unit.pipe,
@@ -75,5 +73,5 @@ def _fill(load: Move, target: Target) -> Operation:
         around=load.around,
         dims=load.dims,
         start=exact(unit.start),
-        per_element=cycles * Fraction(load.dtype.bits, 8 * unit.repeat_bytes) if unit.repeat_bytes else cycles,
+        per_element=unit.per_element("fill", load.dtype.bits),
     )

@@ -233,8 +233,6 @@ class StatementLowering:
         assembly, unit, level = self.assembly, self.unit, self.lowering.level(self.slot)
         tensors = [operand for operand in operands if isinstance(operand, Load | Op)]
         widest = max([dtype, *(operand.dtype.settled() for operand in operands)], key=lambda dtype: dtype.bits)
-        default = unit.cycles["binary" if len(tensors) > 1 or op.startswith("row_") else "unary"]
-        cycles = exact(unit.cycles.get(op, default)[widest.bits > 16])
         touched = buffers_in([action.write, *tensors, *([action.guard] if action.guard else [])] if action else tensors)
         if op in unit.scratch:
             scratch = Span(unit.scratch[op], (ZERO,), (), ())
@@ -255,7 +253,7 @@ class StatementLowering:
                 performs=self.member if final else None,
                 dims=assembly.shape(box, level, unit.memory, widest, row_bytes),
                 start=exact(unit.start),
-                per_element=cycles * widest.bits / (8 * unit.repeat_bytes) if unit.repeat_bytes else cycles,
+                per_element=unit.per_element(op, widest.bits, binary=len(tensors) > 1 or op.startswith("row_")),
                 serial=assembly.shape(assembly.loop_box(serial), level, unit.memory, u8, 1) if serial else (),
                 action=action,
             )

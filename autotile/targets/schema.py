@@ -90,6 +90,11 @@ class Vector(Section, frozen=True):
     start: Cycles = 0
     scratch: dict[str, Count] = {}
 
+    def per_element(self, op: str, bits: int, binary: bool = False) -> Fraction:
+        """The cycles of an operator for one element of so many bits."""
+        cycles = exact(self.cycles.get(op, self.cycles["binary" if binary else "unary"])[bits > 16])
+        return cycles * bits / (8 * self.repeat_bytes) if self.repeat_bytes else cycles
+
 
 class Target(Section, frozen=True):
     name: str
