@@ -1,0 +1,59 @@
+"""The command line. Exit status: 0 done, 1 nothing fits or a check failed, 2 bad input or usage."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from autotile import __version__
+from autotile.cli import analysis, planning
+from autotile.cli.common import write_result
+from autotile.errors import Error, InputError
+
+_EXAMPLES = """\
+examples:
+  autotile tile matmul_cast -t ascend910 -D M=512
+  autotile tile Fused_Softmax.info --format akg
+  autotile explain softmax --fix r=4 --isl
+  autotile verify layer_norm --plan edited.json
+
+exit status: 0 done, 1 nothing fits or a check failed, 2 bad input or usage"""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="autotile",
+        description="Tiles for a loop nest that fit an NPU's memories, proved best in a cycle model.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # or a new option could break an old command line
+    )
+    parser.add_argument("--version", action="version", version=f"autotile {__version__}")
+    parser.set_defaults(output=None)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False)
+
+    for group in (planning, analysis):
+        group.add_commands(command)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if not arguments:
+        parser.print_help(sys.stderr)
+        return 2
+    options = parser.parse_args(arguments)
+    try:
+        if (text := options.run(options)) is not None:
+            write_result(text, options.output)
+    except Error as error:
+        print(f"autotile: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

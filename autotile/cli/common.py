@@ -1,0 +1,70 @@
+"""What the commands share: options, their values, and the way out."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from autotile.errors import InputError
+from autotile.files import write_bytes
+
+Command = Callable[[str, str], argparse.ArgumentParser]  # adds a command, from its name and its line of help
+
+
+def kernel_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "kernel",
+        metavar="KERNEL",
+        help="a loop nest (FILE or FILE:function), an AKG composite file, - for standard input, or a shipped kernel",
+    )
+    add("-D", dest="sizes", action="append", metavar="NAME=N", help="set one of the kernel's sizes; may be repeated")
+    add("-o", "--output", metavar="FILE", help="write here, not to standard output")
+
+
+def given_sizes(options: argparse.Namespace) -> dict[str, int]:
+    return {name: n for name, (n,) in settings("-D", options.sizes, "NAME=N").items()}
+
+
+def counts(flag: str, entries: list[str] | None, form: str, bare: str = "") -> dict[str, int]:
+    return {name: n for name, (n,) in settings(flag, entries, form, bare).items()}
+
+
+def names(entries: list[str] | None) -> str | None:
+    return (entries and ",".join(entries)) or None
+
+
+def settings(flag: str, entries: list[str] | None, form: str, bare: str = "") -> dict[str, tuple[int, ...]]:
+    """Entries such as `NAME=1,2`. One without a name gets the name `bare`, if there is one."""
+    settings: dict[str, tuple[int, ...]] = {}
+    given: dict[str, str] = {}
+    for entry in entries or ():
+        name, _, text = entry.rpartition("=")
+        name = name.strip() or bare
+        try:
+            values = tuple(map(int, text.split(",")))
+        except ValueError:
+            values = ()
+        if not name or not values or (len(values) > 1 and "," not in form):
+            raise InputError(f"write it as {form}, in whole numbers", f"{flag} {entry}")
+        if settings.setdefault(name, values) != values:
+            raise InputError(f"it contradicts {flag} {given[name]}", f"{flag} {entry}")
+        given[name] = entry
+    return settings
+
+
+def write_result(text: str, output: str | None) -> None:
+    data = f"{text}\n".encode(errors="backslashreplace")
+    if output not in (None, "-"):
+        write_bytes(Path(output or ""), data)
+        return
+    try:
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python flushes again as it exits
+        if not isinstance(error, BrokenPipeError):
+            raise InputError(f"cannot write it: {error.strerror}", "standard output") from None

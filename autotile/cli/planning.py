@@ -1,0 +1,183 @@
+"""The commands that plan a kernel: tile, explain, verify and run."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import sys
+import textwrap
+from pathlib import Path
+from typing import get_args
+
+from autotile import api
+from autotile.cli.common import Command, counts, given_sizes, kernel_options, names, settings, write_result
+from autotile.emit.explain import explanation, table
+from autotile.errors import CheckFailed, InputError
+from autotile.files import write_bytes
+from autotile.ir.pins import EVERY_BUFFER, NONE, Pins, positive
+from autotile.ir.plan import Plan
+from autotile.solve.model import Goal
+from autotile.solve.planner import Planning
+from autotile.solve.plans import best_plans
+from autotile.solve.search import Solver
+from autotile.targets.reader import default_target, load_target
+
+_SWITCH = {"on": True, "off": False}
+
+
+def add_commands(command: Command) -> None:
+    tile = command("tile", "print the best plan for a kernel")
+    tile.set_defaults(run=_tile)
+    planning_options(tile)
+    tile.add_argument(
+        "--format",
+        choices=["json", "akg", "akg-attrs"],
+        default="json",
+        help="the plan, AKG's dim string, or all its attributes as JSON",
+    )
+    tile.add_argument("--top", type=int, metavar="K", help="a list of the K best plans")
+
+    explain = command("explain", "show the best plan to a person: tiles, flows, the timetable, what binds")
+    explain.set_defaults(run=_explain)
+    planning_options(explain)
+    explain.add_argument("--isl", action="store_true", help="add domains, accesses, dependences and the schedule")
+    explain.add_argument("--program", action="store_true", help="add the tile program, as pseudo-code")
+
+    verify = command("verify", "check the plan by rule, and run it against the untiled kernel")
+    verify.set_defaults(run=_verify)
+    planning_options(verify)
+    verify.add_argument("--full", action="store_true", help="run every tile, however large the kernel")
+
+    run = command("run", "execute the plan in the simulator")
+    run.set_defaults(run=_run)
+    planning_options(run)
+    run.add_argument("--inputs", type=Path, metavar="I.npz", help="arrays by tensor name")
+    run.add_argument("--outputs", type=Path, metavar="O.npz", help="where the outputs go; -o does the same")
+    for own in (explain, verify, run):
+        own.add_argument(
+            "--plan", type=Path, metavar="FILE", help="take this stored or edited plan, and search for none"
+        )
+
+
+def planning_options(parser: argparse.ArgumentParser) -> None:
+    kernel_options(parser)
+    add = parser.add_argument
+    add("-t", "--target", help=f"a shipped target or a TOML file (default: {default_target()})")
+    add("--goal", choices=get_args(Goal), default="cycles", help="minimise modelled cycles, or bytes to and from DDR")
+    add("--solver", choices=get_args(Solver), default="scip", help="exhaustive is the oracle, greedy is AKG's search")
+
+    pin = parser.add_argument_group("pins", "Whatever is pinned stays, and the rest is optimised.").add_argument
+    pin(
+        "--fix",
+        action="append",
+        metavar="LOOP=TILE",
+        help="m=128; k=256,64 from the outermost level in; k@L0=64 for one level; 1.m=32 for band 1 alone",
+    )
+    pin("--order", metavar="LOOPS", help="the tile loops, outermost first, as in n,m,k")
+    pin(
+        "--copies",
+        action="append",
+        metavar="N",
+        help="1 for every transferred buffer but accumulators; L0B=4 for a memory's; A_local_L1=1 for one",
+    )
+    pin("--cores", type=int, metavar="N", help="use at most this many cores")
+    pin(
+        "--hoist", action="append", metavar="TENSOR=N", help="load above N tile loops, into a packed buffer; 0 for none"
+    )
+    pin("--split", action="append", metavar="LOOP=N", help="deal a loop to cores in N parts; none splits no reduction")
+    pin("--bypass", action="append", metavar="TENSOR", help="the operands that skip L1, or none")
+    pin("--in-place", choices=_SWITCH, help="whether a result may take the place of an operand")
+    pin("--dense", choices=_SWITCH, help="whether short contiguous rows are stored without padding")
+    pin("--cut", action="append", metavar="STATEMENT", help="begin a band here, as in S2; none cuts only where it must")
+    pin("--divide", action="append", metavar="LOOP", help="only tiles that divide the extent")
+    pin("--transpose", action="append", metavar="TENSOR", help="store its tiles with their dimensions reversed")
+
+
+def _tile(options: argparse.Namespace) -> str:
+    count = 1 if options.top is None else positive(options.top, "--top")
+    if options.format != "json":
+        return _for_akg(options, count)
+    plans = best_plans(_plan(options, count), count)
+    text = ",\n".join(plan.to_json() for plan in plans)
+    return text if options.top is None else f"[\n{textwrap.indent(text, '  ')}\n]"
+
+
+def _for_akg(options: argparse.Namespace, count: int) -> str:
+    from autotile.akg.planner import tilings
+    from autotile.akg.request import Request
+
+    request = Request(load_target(options.target), _pins(options), options.solver, options.goal)
+    found = tilings(options.kernel, given_sizes(options), request, count, peel=options.format == "akg-attrs")
+    for warning in dict.fromkeys(warning for tiling in found for warning in tiling.warnings):
+        print(f"autotile: {warning}", file=sys.stderr)
+    return "\n".join(t.attributes["dim"] if options.format == "akg" else json.dumps(t.attributes) for t in found)
+
+
+def _explain(options: argparse.Namespace) -> str:
+    planning, plan = one_plan(options)
+    lines = [explanation(planning, plan, options.isl)]
+    if options.program:
+        from autotile.emit.pseudocode import pseudocode
+
+        lines += ["", "Tile program", *(f"  {line}" for line in pseudocode(api.tile_program(planning, plan)))]
+    return "\n".join(lines)
+
+
+def _verify(options: argparse.Namespace) -> str:
+    from autotile.verify.verification import BUDGET, verify
+
+    planning, plan = one_plan(options)
+    checks = verify(planning.source, api.tile_program(planning, plan), plan, math.inf if options.full else BUDGET)
+    rows = ([check.name, "FAILED" if check.faults else "ok" * check.ran, check.note] for check in checks)
+    report = "\n".join([f"{plan.kernel} on {plan.target}", *table(["check", "", ""], rows)])
+    if faults := [f"{check.name}: {fault}" for check in checks for fault in check.faults]:
+        write_result(report + "\n\n" + "\n".join(faults), options.output)
+        raise CheckFailed(f"the plan fails: {faults[0]}")
+    return report
+
+
+def _run(options: argparse.Namespace) -> None:
+    from autotile.verify.execution import archive_bytes, execute, read_arrays
+    from autotile.verify.verification import check_rules
+
+    if not (outputs := options.outputs or options.output):
+        raise InputError("run needs --outputs FILE")
+    arrays = read_arrays(options.inputs) if options.inputs else {}
+    program = api.tile_program(*one_plan(options))
+    for check in check_rules(program) if options.plan else ():
+        if check.faults:
+            raise CheckFailed(f"the plan fails: {check.name}: {check.faults[0]}")
+    write_bytes(Path(outputs), archive_bytes(execute(program, arrays)))
+
+
+def one_plan(options: argparse.Namespace) -> tuple[Planning, Plan]:
+    if options.plan is None:
+        planning = _plan(options, 1)
+        return planning, best_plans(planning, 1)[0]
+    if _pins(options) != Pins():
+        raise InputError("--plan has made every decision, so it takes no pins")
+    return api.stored_plan(options.kernel, options.target, given_sizes(options), options.plan)
+
+
+def _plan(options: argparse.Namespace, top: int) -> Planning:
+    pins = _pins(options)
+    return api.planning(options.kernel, options.target, given_sizes(options), pins, options.goal, options.solver, top)
+
+
+def _pins(options: argparse.Namespace) -> Pins:
+    splits = [f"{NONE}=1" if entry == NONE else entry for entry in options.split or ()]
+    return Pins.parse(
+        settings("--fix", options.fix, "LOOP=TILE or LOOP=TILE,TILE"),
+        options.order,
+        counts("--copies", options.copies, "N or NAME=N", EVERY_BUFFER),
+        options.cores,
+        hoist=counts("--hoist", options.hoist, "N or TENSOR=N", EVERY_BUFFER),
+        split=counts("--split", splits, f"LOOP=N or {NONE}"),
+        bypass=names(options.bypass),
+        in_place=_SWITCH.get(options.in_place),
+        dense=_SWITCH.get(options.dense),
+        cut=names(options.cut),
+        divide=names(options.divide),
+        transpose=names(options.transpose),
+    )
