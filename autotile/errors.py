@@ -21,6 +21,8 @@ class Position(Struct, frozen=True):
 class Error(Exception):
     """The base of every error that autotile raises."""
 
+    reason: str | None = None  # why a tile graph is refused, in one word
+
 
 class InputError(Error):
     """A kernel, target or option is wrong. The message gives the place and the cause."""
@@ -37,6 +39,15 @@ class Infeasible(Error):
 
 class CheckFailed(Error):
     """A plan breaks a rule, or computes something else than its kernel."""
+
+
+def refusal(reason: str, cause: str, place: Position | str | None = None) -> Error:
+    """The error for a tile graph: it is `Infeasible` if only a larger memory is missing."""
+    text = f"{reason}: {cause}"
+    sound = reason in ("tensor_too_large", "operands_too_large", "unspillable")
+    error = Infeasible(f"{place}: {text}" if place else text) if sound else InputError(text, place)
+    error.reason = reason
+    return error
 
 
 def unknown(what: str, name: object, known: Iterable[str], place: Position | str | None = None) -> InputError:

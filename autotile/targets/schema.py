@@ -79,6 +79,7 @@ class Cube(Section, frozen=True):
     max_tile: Count
     reference_tile: tuple[Count, Count]
     types: dict[str, CubeType]
+    bias: str | None = None  # the bias table, which holds one buffer at a time. Only tile graphs use it
 
 
 class Vector(Section, frozen=True):
