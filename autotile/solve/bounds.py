@@ -34,7 +34,7 @@ def bounds(planning: Planning) -> Bounds:
     kernel, target = planning.source, planning.target
     read, written = _compulsory(kernel)
     compulsory = math.ceil(read + written)
-    capacity = sum(len(room) for memory in target.memory.values() for room in memory.free)
+    capacity = sum(len(room) for memory in target.tiled_memory.values() for room in memory.free)
     products = (_product_bytes(kernel, statement, capacity) + written for statement in kernel.statements)
     floors = [Floors(planning.analysis, target, band.model.program, "cycles") for band in planning.bands]
     work: dict[str, float] = defaultdict(float)

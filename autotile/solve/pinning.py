@@ -149,7 +149,7 @@ def check_pins_known(pins: Pins, programs: Sequence[Program], kernel: Kernel, ta
         if not any(key in (o.name, f"{i}.{o.name}") for i, p in enumerate(programs) for o in p.band.loops):
             raise Infeasible(f"{key} cannot be split: it carries a dependence, and runs around the bands")
     buffers = [buffer.name for program in programs for buffer in program.buffers]
-    _known("memory or buffer", pins.copies.keys() - {EVERY_BUFFER}, [*target.memory, *buffers])
+    _known("memory or buffer", pins.copies.keys() - {EVERY_BUFFER}, [*target.tiled_memory, *buffers])
     _known("tensor", pins.hoist.keys() - {EVERY_BUFFER}, [*kernel.tensors, *buffers])
     _known("tensor", [*(pins.bypass or ()), *pins.transpose], kernel.tensors)
     for cause in _unmet(pins, programs):

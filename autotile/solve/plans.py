@@ -52,7 +52,7 @@ def _plan(planning: Planning, solutions: list[Solution]) -> plan.Plan:
         ddr_bytes=sum(solution.model.ddr_bytes(solution.point) for solution in solutions),
         ddr_exact=exact,
         workspace_bytes=sum(workspace.values()),
-        capacity={name: memory.bytes for name, memory in planning.target.memory.items()},
+        capacity={name: memory.bytes for name, memory in planning.target.tiled_memory.items()},
         bands=list(map(_band, solutions)),
     )
 

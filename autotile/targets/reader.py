@@ -123,11 +123,13 @@ def _check(target: Target) -> None:
     used = [vector.memory]
     routes: list[tuple[str, ...]] = [(DDR, vector.memory, DDR)]
     if cube:
-        used += [cube.staging, cube.left, cube.right, cube.accumulator]
+        used += [cube.staging, cube.left, cube.right, cube.accumulator, *([cube.bias] if cube.bias else [])]
         routes += [(DDR, cube.staging, cube.left), (cube.staging, cube.right), target.drain()]
         for name in (n for key, rule in cube.types.items() for n in (key, rule.accumulator)):
             if name not in DTYPES or DTYPES[name].name != name:
                 raise unknown("type", name, (t.name for t in DTYPES.values()))
+        if cube.bias in (vector.memory, cube.staging, cube.left, cube.right, cube.accumulator):
+            raise InputError(f"cube.bias is {cube.bias}, which has another use")
     for name in used:
         if name not in target.memory:
             raise unknown("memory", name, target.memory)

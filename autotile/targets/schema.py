@@ -109,6 +109,11 @@ class Target(Section, frozen=True):
     overlap_loss: Cycles = 0
     barrier: Cycles = 0
 
+    @property
+    def tiled_memory(self) -> dict[str, Memory]:
+        """Those that plans put tiles in: all but the bias table."""
+        return {name: own for name, own in self.memory.items() if not self.cube or name != self.cube.bias}
+
     def between(self, source: str, destination: str) -> Path | None:
         return self.path.get(f"{source}->{destination}")
 
