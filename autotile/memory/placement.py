@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
+from autotile.memory.blocks import Block, Budget, Group, groups, round_up
+from autotile.memory.first_fit import first_fit, misplaced_pin
 from autotile.memory.lifetimes import with_copies
+from autotile.memory.placement_search import search
 from autotile.memory.program import Point, Program
 from autotile.targets.schema import Target
 
-_MAX_TRIES = 3000  # of the exact search, counted so that its answer is the same on every machine
-_MAX_BLOCKS = 64
+__all__ = ["Block", "Budget", "crowded_memory", "place", "place_buffers"]
 
-
-class Block(NamedTuple):
-    """`size` bytes during the steps [alloc, erase). Sizes are multiples of the memory's alignment."""
-
-    size: int
-    alloc: int
-    erase: int
+PLAN_STEPS = 200
 
 
 def place_buffers(program: Program, point: Point, copies: Sequence[int], target: Target) -> list[int] | None:
@@ -53,89 +48,36 @@ def _by_memory(
             yield name, {k: offsets[head] for k, head in enumerate(heads) if head in offsets}
 
 
-def place(blocks: Sequence[Block], free: Sequence[range]) -> list[int] | None:
-    """Offsets within the free ranges: first fit in a few orders, then a bounded search over all orders."""
+def place(blocks: Sequence[Block], free: Sequence[range], steps: int | Budget = PLAN_STEPS) -> list[int] | None:
+    """Offsets within the free ranges, which ascend: first fit in a few orders, then a search of so many steps.
+
+    A `Budget` in place of the number tells afterwards how many were taken, and whether a None is proved.
+    """
+    budget = steps if isinstance(steps, Budget) else Budget(steps)
     if not blocks:
         return []
-    first, last = min(b.alloc for b in blocks), max(b.erase for b in blocks)
-    lasting = [k for k, b in enumerate(blocks) if (b.alloc, b.erase) == (first, last)]
-    if len(free) == 1 and lasting:
-        # Those that live throughout lose nothing by being stacked at the bottom.
-        offsets, top = [0] * len(blocks), free[0].start
-        for k in lasting:
-            offsets[k], top = top, top + blocks[k].size
-        others = sorted(set(range(len(blocks))) - set(lasting))
-        rest = _place([blocks[k] for k in others], [range(top, free[0].stop)]) if top <= free[0].stop else None
-        if rest is None:
-            return None
-        for k, offset in zip(others, rest, strict=True):
-            offsets[k] = offset
-        return offsets
-    return _place(blocks, free)
-
-
-def _place(blocks: Sequence[Block], free: Sequence[range]) -> list[int] | None:
-    rivals: list[list[int]] = [[] for _ in blocks]
-    live: list[int] = []
-    for k in sorted(range(len(blocks)), key=lambda k: blocks[k].alloc):
-        live = [other for other in live if blocks[other].erase > blocks[k].alloc]
-        for other in live:
-            rivals[k].append(other)
-            rivals[other].append(k)
-        live.append(k)
     offsets: dict[int, int] = {}
-
-    def lowest(k: int) -> int | None:
-        taken = sorted((offsets[other], offsets[other] + blocks[other].size) for other in rivals[k] if other in offsets)
-        for room in free:
-            offset = room.start
-            for start, end in taken:
-                if start >= offset + blocks[k].size:
-                    break
-                offset = max(offset, end)
-            if offset + blocks[k].size <= room.stop:
-                return offset
+    if len(free) == 1 and all(b == Block(b.size, b.alloc, b.erase) for b in blocks):
+        # Those that live throughout lose nothing by being stacked at the bottom.
+        first, last, top = min(b.alloc for b in blocks), max(b.erase for b in blocks), free[0].start
+        for k, block in enumerate(blocks):
+            if block.alloc == first < last == block.erase:
+                offsets[k], top = top, top + block.size
+        free = [range(top, free[0].stop)] if top <= free[0].stop else []
+    others = [k for k in range(len(blocks)) if k not in offsets]
+    parts = groups([blocks[k] for k in others])
+    if not free or any(_hopeless(group, free) for group in parts):
+        budget.refuted = True
         return None
 
-    orders: list[Callable[[Block], tuple[int, int]]] = [
-        lambda b: (-b.size, b.alloc),
-        lambda b: (b.alloc, -b.size),
-        lambda b: (b.alloc - b.erase, -b.size),
-        lambda b: (-b.erase, -b.size),
-    ]
-    for order in orders:
-        offsets.clear()
-        for k in sorted(range(len(blocks)), key=lambda k: order(blocks[k])):
-            if (offset := lowest(k)) is None:
-                break
-            offsets[k] = offset
-        else:
-            return [offsets[k] for k in range(len(blocks))]
-
-    offsets.clear()
-    found = len(blocks) <= _MAX_BLOCKS and _search(blocks, offsets, lowest, (-1, -1), [_MAX_TRIES])
-    return [offsets[k] for k in range(len(blocks))] if found else None
+    found = [(group, first_fit(group, free, budget)) for group in parts]
+    for group, placed in sorted(found, key=lambda pair: len(pair[0].members)):  # a small one is the quickest to refute
+        if placed is None and (placed := search(group, free, budget)) is None:
+            return None
+        offsets.update((others[k], offset) for k, offset in zip(group.members, placed, strict=True))
+    return [offsets[k] for k in range(len(blocks))]
 
 
-def _search(
-    blocks: Sequence[Block],
-    offsets: dict[int, int],
-    lowest: Callable[[int], int | None],
-    floor: tuple[int, int],
-    tries: list[int],
-) -> bool:
-    """Any packing can be pushed down until first fit, in the order of its offsets, gives it back."""
-    options: dict[Block, tuple[int, int]] = {}  # equal blocks are interchangeable
-    for k, block in enumerate(blocks):
-        if k not in offsets and block not in options:
-            tries[0] -= 1
-            if (offset := lowest(k)) is None or tries[0] < 0:
-                return False
-            options[block] = (offset, k)
-    for offset, k in sorted(options.values()):
-        if (offset, k) > floor:
-            offsets[k] = offset
-            if _search(blocks, offsets, lowest, (offset, k), tries):
-                return True
-            del offsets[k]
-    return not options
+def _hopeless(group: Group, free: Sequence[range]) -> bool:
+    room = sum(round_up(r.stop, group.grain) - round_up(r.start, group.grain) for r in free)
+    return max(group.loads, default=0) > room or misplaced_pin(group, free) is not None
