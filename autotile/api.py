@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast, get_args, overload
 
@@ -17,10 +18,11 @@ from autotile.solve.model import Goal
 from autotile.solve.planner import Planning, plan_kernel
 from autotile.solve.plans import best_plans
 from autotile.solve.search import Solver
-from autotile.targets.reader import load_target, shipped_targets
+from autotile.targets.reader import load_target, parse_bytes, shipped_targets
 
 if TYPE_CHECKING:
     from autotile.lower.tile_program import TileProgram
+    from autotile.memory.buffer_csv import Buffers
 
 TargetName = str | os.PathLike[str] | None
 Fix = Mapping[str, int | Sequence[int]] | None
@@ -162,6 +164,44 @@ def packing(
 
     pins = Pins.parse(fix, order, hoist=hoist, transpose=transpose)
     return packed_loads(kernel, load_target(target or PLAIN_TARGET), _sizes(sizes), names_in(unknown, "unknown"), pins)
+
+
+def pack(
+    buffers: str | os.PathLike[str] | Iterable[Mapping[str, object]], capacity: int | str, *, effort: float = 1
+) -> list[int]:
+    """An offset for each buffer, in their order, such that none that are live together overlap.
+
+    Args:
+        buffers: the path of a CSV, or its rows, as in `{"lower": 0, "upper": 3, "size": 64}`.
+            docs/placement.md describes the columns.
+        capacity: bytes, or a size such as "192 KiB".
+        effort: scales the steps that the search may take. 0 leaves first fit alone.
+
+    Raises:
+        InputError: a buffer or an option is wrong.
+        Infeasible: no placement was found. It has `proved`, and the `height` and `offsets` of the lowest one reached.
+    """
+    from autotile.memory.buffer_csv import read_csv, read_mappings
+
+    run = packer(capacity, effort)
+    if isinstance(buffers, str | os.PathLike):
+        return run(read_csv(read_text(Path(buffers)), str(buffers)).buffers)
+    if not isinstance(buffers, Iterable):
+        raise InputError(f"buffers is {buffers!r}, not a path or a list of rows")
+    return run(read_mappings(buffers))
+
+
+def packer(capacity: int | str, effort: float) -> Callable[[Buffers], list[int]]:
+    """Checks the options of `pack`, before any input is waited for."""
+    from autotile.memory.blocks import Budget
+    from autotile.memory.static import STEPS, fit
+
+    room = integer(parse_bytes(capacity, "the capacity") if isinstance(capacity, str) else capacity, "the capacity")
+    if room < 0:
+        raise InputError(f"the capacity must be at least 0, not {room}")
+    if not isinstance(effort, numbers.Real) or not 0 <= effort <= 1_000_000:
+        raise InputError(f"the effort must be a number from 0 to 1000000, not {effort!r}")
+    return lambda buffers: fit(buffers, room, Budget(round(float(effort) * STEPS)))
 
 
 def stored_plan(

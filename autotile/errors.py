@@ -37,6 +37,18 @@ class Infeasible(Error):
     """No tiling fits the target under the given pins."""
 
 
+class NoRoom(Infeasible):
+    """`pack` found no placement within the capacity. `offsets` is its lowest above it, unless pins overlap."""
+
+    def __init__(
+        self, message: str, proved: bool = False, height: int | None = None, offsets: list[int] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.proved = proved
+        self.height = height
+        self.offsets = offsets
+
+
 class CheckFailed(Error):
     """A plan breaks a rule, or computes something else than its kernel."""
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from autotile import __version__
-from autotile.cli import analysis, planning
+from autotile.cli import analysis, pack, planning
 from autotile.cli.common import write_result
 from autotile.errors import Error, InputError
 
@@ -17,6 +17,7 @@ examples:
   autotile tile Fused_Softmax.info --format akg
   autotile explain softmax --fix r=4 --isl
   autotile verify layer_norm --plan edited.json
+  autotile pack buffers.csv --capacity "192 KiB"
 
 exit status: 0 done, 1 nothing fits or a check failed, 2 bad input or usage"""
 
@@ -36,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, text: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False)
 
-    for group in (planning, analysis):
+    for group in (planning, pack, analysis):
         group.add_commands(command)
     return parser
 

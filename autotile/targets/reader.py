@@ -81,7 +81,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     memories = table.get("memory")
     for name, memory in memories.items() if isinstance(memories, dict) else ():
         if isinstance(memory, dict) and isinstance(memory.get("bytes"), str):
-            memory["bytes"] = _bytes(memory["bytes"], f"{place}: memory.{name}.bytes")
+            memory["bytes"] = parse_bytes(memory["bytes"], f"{place}: memory.{name}.bytes")
     if "base" not in table:
         return table
     base = _read(_locate(str(table.pop("base")), path.parent, place), (*children, path.resolve()))
@@ -97,7 +97,7 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _bytes(text: str, place: str) -> int:
+def parse_bytes(text: str, place: str) -> int:
     match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d{1,9})?)\s*([a-z]*)\s*", text.lower())
     if not match or match[2] not in _UNITS:
         raise InputError(f'{text!r} is not a size; write bytes, or "184 KiB" with B, KiB, MiB or GiB', place)

@@ -1,0 +1,37 @@
+"""The command that places a file's buffers in one memory: pack."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from autotile import api
+from autotile.cli.common import Command
+from autotile.errors import InputError
+from autotile.files import read_stream, read_text
+
+
+def add_commands(command: Command) -> None:
+    pack = command("pack", "give each buffer of a CSV an offset, so that none that are live together overlap")
+    pack.set_defaults(run=_pack)
+    add = pack.add_argument
+    add("buffers", metavar="BUFFERS.csv", help="id,lower,upper,size as MiniMalloc writes them, or - for standard input")
+    add("--capacity", required=True, metavar="N", help='of the memory: bytes, or a size such as "192 KiB"')
+    add("--effort", type=float, default=1, metavar="X", help="search X times as long; 0 for first fit alone")
+    add("-o", "--output", metavar="FILE", help="write here, not to standard output")
+
+
+def _pack(options: argparse.Namespace) -> str:
+    from autotile.memory.buffer_csv import read_csv
+
+    run = api.packer(options.capacity, options.effort)
+    if options.buffers != "-":
+        table = read_csv(read_text(Path(options.buffers)), options.buffers)
+    elif sys.stdin is None:
+        raise InputError("it is closed", "standard input")
+    else:
+        table = read_csv(read_stream(sys.stdin.buffer, "<stdin>"), "<stdin>")
+    for warning in table.warnings:
+        print(f"autotile: {warning}", file=sys.stderr)
+    return table.with_offsets(run(table.buffers))
