@@ -155,6 +155,8 @@ def _sort_out(
             if not op or not node.pipe or node.cycles is None:
                 missing = "Op" if not op else "Pipe" if not node.pipe else "Cycles"
                 raise refuse("malformed", node, f"node {node.id} ({op or 'unnamed'}) has no {missing}")
+            if not (node.pipe.isascii() and node.pipe.isidentifier()):  # or a stray mark would add a pipe
+                raise refuse("malformed", node, f"node {node.id} has the Pipe {node.pipe[:40]!r}, which is no name")
             continue
         named = {*(node.bufs or ()), node.buf_id} - {None} if node.bufs else ()
         if len(named) > 1:

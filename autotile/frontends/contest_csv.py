@@ -15,7 +15,8 @@ from autotile.ir.graph import ContestGraph
 
 _NEEDED = {"nodes": ("id", "op"), "edges": ("startnodeid", "endnodeid")}
 _TITLE_LINES = 50  # that may stand above the header
-_WHOLE = re.compile(r"\+?([0-9]{1,20})(\.0{1,2})?")  # 256.0 is how pandas writes a column with gaps; 1.000 is ambiguous
+# pandas writes 256.0 in a column with gaps, and a spreadsheet 2.56E+02. 1.000 is ambiguous.
+_WHOLE = re.compile(r"\+?[0-9]{1,20}(\.0{1,2}|(\.[0-9]{1,20})?[eE]\+?[0-9]{1,2})?")
 _ITEMS = re.compile(r"[^\s,;\[\]()]+")
 
 
@@ -78,11 +79,10 @@ class _Table:
     def number(self, cell: str, column: str) -> int:
         if cell.isdecimal() and len(cell) < 13:
             return int(cell)
-        whole = _WHOLE.fullmatch(cell)
-        if not whole or int(whole[1]) > MOST:
+        if not _WHOLE.fullmatch(cell) or not float(cell).is_integer() or float(cell) > MOST:
             cause = f"{column} is {cell[:40]!r}; it must be a whole number from 0 to 2^40, without separators"
             raise refusal("bad_number", cause, self.place(-1))
-        return int(whole[1])
+        return int(float(cell))
 
 
 def read_tables(nodes_text: str, nodes_file: str, edges_text: str, edges_file: str, name: str) -> ContestGraph:

@@ -122,12 +122,15 @@ def _read_pair(stem: str, files: dict[str, Path]) -> Graph:
 
 
 def _parse(text: str, place: str) -> Any:
+    def constant(word: str) -> None:
+        raise refusal("bad_number", f"{word} is no number ({cause})", place)
+
     try:
         return msgspec.json.decode(text)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
     try:
-        json.loads(text)  # slower, but it knows the line and column
+        json.loads(text, parse_constant=constant)  # slower, but it knows the line and column
     except json.JSONDecodeError as error:
         raise refusal("malformed", f"bad JSON: {error.msg}", Position(place, error.lineno, error.colno)) from None
     except (ValueError, RecursionError):

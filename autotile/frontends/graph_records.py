@@ -21,7 +21,7 @@ _IGNORED = ("format", "about", "expect")
 
 def read_records(data: dict[str, Any], name: str, place: str | None) -> Graph:
     version = data.get("format", FORMAT)
-    if version != FORMAT:
+    if version not in (FORMAT, str(FORMAT)):
         raise refusal("unsupported_format", f"this release reads format {FORMAT}, not {version!r:.40}", place)
     head = {"name": name} | {key: value for key, value in data.items() if key not in _IGNORED}
     lists = {key: head[key] for key in ("tensors", "ops") if isinstance(head.get(key), list | tuple)}
