@@ -19,8 +19,9 @@ from autotile.memory.splitting import reduces
 from autotile.verify.arrays import Array, Fault
 from autotile.verify.order_rules import coordinates, loop_constraints
 from autotile.verify.reference import Reference
-from autotile.verify.simulator import JUNK, Simulator
+from autotile.verify.simulator import Simulator
 from autotile.verify.tensors import MAX_INDEX, RandomContents, allocate, window
+from autotile.verify.unit import JUNK
 
 # By the narrowest floating type that the kernel computes in. Integers must be equal.
 TOLERANCE = {"bf16": 4e-2, "f16": 5e-3, "f32": 1e-4, "complex64": 1e-4, "f64": 1e-10}

@@ -1,0 +1,97 @@
+"""Walks a tile program: which bands run, and which instructions a core then meets, on which tiles."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from autotile.ir.affine import Affine, constant
+from autotile.ir.expr import Const, Expr, Op
+from autotile.lower.instances import Place
+from autotile.lower.tile_program import BandProgram, For, Instruction, Outer, Select, TileProgram, Transfer
+
+Window = Mapping[int, range]  # by loop, the outermost tiles to run; all, for one that is left out
+Body = Sequence[For | Instruction]
+
+
+def band_runs(program: TileProgram) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """In order, each band's number with the values of its outer loops."""
+
+    def visit(body: Sequence[Outer | int], outer: tuple[int, ...]) -> Iterator[tuple[int, tuple[int, ...]]]:
+        for node in body:
+            if isinstance(node, Outer):
+                for value in node.values:
+                    yield from visit(node.body, (*outer, value))
+            elif runs_at(program.bands[node], outer):
+                yield node, outer
+
+    return visit(program.body, ())
+
+
+def runs_at(band: BandProgram, outer: Sequence[int]) -> bool:
+    return all(0 <= value - loop.start < loop.extent for value, loop in zip(outer, band.outer, strict=True))
+
+
+def trace(band: BandProgram, values: list[int], window: Window) -> Iterator[tuple[Instruction, Place]]:
+    """`values` are those of the outer loops, then the core."""
+    outer = [range(value, value + 1) for value in values[: len(band.outer)]]
+
+    def visit(body: Body, values: list[int]) -> Iterator[tuple[Instruction, Place]]:
+        places: dict[int, Place] = {}
+        for node in _reached(body, values):
+            if isinstance(node, Instruction):
+                if id(node.tile) not in places:
+                    places[id(node.tile)] = [_between(*ends, values) for ends in node.tile] + outer
+                if all(place := places[id(node.tile)]):
+                    select = isinstance(node, Select) and replace(node, slot=constant(int(node.slot.evaluate(values))))
+                    yield select or node, place
+            else:
+                own = _between(node.start, node.stop, values)
+                wanted = window.get(-1 if node.level else node.loop, own)
+                for value in range(max(own.start, wanted.start), min(own.stop, wanted.stop)):
+                    yield from visit(node.body, [*values, value])
+
+    return visit(band.body, values)
+
+
+def estimate(body: Body, values: list[int], count: Callable[[list[Instruction]], int], limit: int) -> int:
+    """The sum of `count` over the loop bodies of a trace, without walking it. It gives up above `limit`."""
+    nodes = list(_reached(body, values))
+    total = count([node for node in nodes if isinstance(node, Instruction)])
+    for node in (node for node in nodes if isinstance(node, For)):
+        for value, times in representatives(_between(node.start, node.stop, values)):
+            if total <= limit:
+                total += times * estimate(node.body, [*values, value], count, limit // times)
+    return total
+
+
+def representatives(values: range) -> list[tuple[int, int]]:
+    """Iterations, and how many each stands for. That is exact but for a loop whose work varies in its interior."""
+    if len(values) <= 3:
+        return [(value, 1) for value in values]
+    middle, inner = values[len(values) // 2], len(values) - 2
+    return [(middle, inner), (values[0], 1), (values[-1], 1)]
+
+
+def _between(start: Affine, stop: Affine, values: list[int]) -> range:
+    return range(int(start.evaluate(values)), int(stop.evaluate(values)))
+
+
+def _reached(body: Body, values: list[int]) -> Iterator[For | Instruction]:
+    for node in body:
+        if not isinstance(node, For | Transfer) or node.condition is None or _value(node.condition, values):
+            yield node
+
+
+def _value(condition: Expr, values: list[int]) -> object:
+    if isinstance(condition, Affine):
+        return condition.evaluate(values)
+    if isinstance(condition, Const):
+        return condition.value
+    assert isinstance(condition, Op)
+    args = [_value(arg, values) for arg in condition.args]
+    if condition.op in ("and", "or", "cast"):
+        return (any if condition.op == "or" else all)(args)
+    return getattr(operator, condition.op)(*args)
