@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast, get_args, overload
 
-from autotile.errors import InputError, unknown
+from autotile.errors import CheckFailed, InputError, unknown
 from autotile.files import read_text
 from autotile.frontends.open_nest import OpenBuilder
 from autotile.frontends.source import load_kernel
@@ -21,7 +21,9 @@ from autotile.solve.search import Solver
 from autotile.targets.reader import load_target, parse_bytes, shipped_targets
 
 if TYPE_CHECKING:
+    from autotile.ir.graph import Graph
     from autotile.lower.tile_program import TileProgram
+    from autotile.lower.unrolling import Unrolling
     from autotile.memory.buffer_csv import Buffers
 
 TargetName = str | os.PathLike[str] | None
@@ -204,13 +206,71 @@ def packer(capacity: int | str, effort: float) -> Callable[[Buffers], list[int]]
     return lambda buffers: fit(buffers, room, Budget(round(float(effort) * STEPS)))
 
 
+def unroll(
+    kernel: object,
+    target: TargetName = None,
+    *,
+    plan: Plan | str | os.PathLike[str] | None = None,
+    core: int = 0,
+    capacities: Mapping[str, int] | None = None,
+    fixed_order: bool = False,
+    **options: Unpack[Options],
+) -> Graph:
+    """Plan a kernel, and unroll one core's share of it into a tile graph. docs/unrolling.md says what is in it.
+
+    Args:
+        kernel, target, options: as for `tile`.
+        plan: a plan, or the path of a stored one, in place of the search and its pins.
+        core: the core group: a cube core with its vector cores, or one coupled core.
+        capacities: bytes by memory, for the graph to state in place of the target's. The plan stays as it is.
+        fixed_order: have the scheduler keep the tile program's order.
+    """
+    for name in options.keys() - Options.__annotations__.keys():
+        raise unknown("option", name, Options.__annotations__)
+    given: dict[str, Any] = dict(options)
+    sizes, goal, solver = given.pop("sizes", None), given.pop("goal", "cycles"), given.pop("solver", "scip")
+    pins = Pins.parse(**given)
+    if plan is None:
+        planned = planning(kernel, target, sizes, pins, goal, solver, 1)
+        plan = best_plans(planned, 1)[0]
+    elif not isinstance(plan, Plan | str | os.PathLike):
+        raise InputError(f"plan is a {type(plan).__name__}, not a Plan or a path")
+    elif pins != Pins():
+        raise InputError("a plan has made every decision, so it takes no pins")
+    else:
+        planned, plan = stored_plan(kernel, target, sizes, plan if isinstance(plan, Plan) else Path(plan))
+        check_stored(tile_program(planned, plan))
+    return unrolling(planned, plan, capacities, fixed_order).graph(core)
+
+
+def unrolling(
+    planned: Planning, plan: Plan, capacities: Mapping[str, int] | None = None, fixed_order: bool = False
+) -> Unrolling:
+    from autotile.lower.lowering import point_of
+    from autotile.lower.unrolling import Unrolling
+    from autotile.solve.step_cycles import StepCycles
+
+    bands = zip((band.model for band in planned.bands), plan.bands, strict=True)
+    prices = [StepCycles(model, point_of(model.program, band), band.cores) for model, band in bands]
+    return Unrolling(tile_program(planned, plan), prices, capacities, bool(fixed_order))
+
+
+def check_stored(program: TileProgram) -> None:
+    """A plan that someone may have edited is held to the rules before it is used."""
+    from autotile.verify.verification import check_rules
+
+    for check in check_rules(program):
+        if check.faults:
+            raise CheckFailed(f"the plan fails: {check.name}: {check.faults[0]}")
+
+
 def stored_plan(
-    kernel: object, target: TargetName, sizes: Mapping[str, int] | None, path: Path
+    kernel: object, target: TargetName, sizes: Mapping[str, int] | None, source: Path | Plan
 ) -> tuple[Planning, Plan]:
-    """The plan in a file, with the target and sizes that it names unless others are given."""
+    """A plan or its file, with the target and sizes that it names unless others are given."""
     from autotile.solve.replay import replay
 
-    text = read_text(path)
+    path, text = ("the plan", source.to_json()) if isinstance(source, Plan) else (source, read_text(source))
     try:
         stored = Plan.from_json(text)
     except InputError as error:

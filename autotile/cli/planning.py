@@ -55,9 +55,29 @@ def add_commands(command: Command) -> None:
     run.add_argument("--inputs", type=Path, metavar="I.npz", help="arrays by tensor name")
     run.add_argument("--outputs", type=Path, metavar="O.npz", help="where the outputs go; -o does the same")
     for own in (explain, verify, run):
-        own.add_argument(
-            "--plan", type=Path, metavar="FILE", help="take this stored or edited plan, and search for none"
-        )
+        plan_option(own)
+
+
+def plan_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--plan", type=Path, metavar="FILE", help="take this stored or edited plan, and search for none"
+    )
+
+
+def graph_options(parser: argparse.ArgumentParser, when: str) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("the tile graph", when)
+    group.add_argument(
+        "--capacity",
+        action="append",
+        metavar="MEMORY=BYTES",
+        help="schedule for a memory of this size, as in UB=65536; the plan stays as it is",
+    )
+    group.add_argument("--fixed-order", action="store_true", help="keep the tile program's order of operations")
+    return group
+
+
+def given_capacities(options: argparse.Namespace) -> dict[str, int]:
+    return counts("--capacity", options.capacity, "MEMORY=BYTES")
 
 
 def planning_options(parser: argparse.ArgumentParser) -> None:
@@ -139,15 +159,13 @@ def _verify(options: argparse.Namespace) -> str:
 
 def _run(options: argparse.Namespace) -> None:
     from autotile.verify.execution import archive_bytes, execute, read_arrays
-    from autotile.verify.verification import check_rules
 
     if not (outputs := options.outputs or options.output):
         raise InputError("run needs --outputs FILE")
     arrays = read_arrays(options.inputs) if options.inputs else {}
     program = api.tile_program(*one_plan(options))
-    for check in check_rules(program) if options.plan else ():
-        if check.faults:
-            raise CheckFailed(f"the plan fails: {check.name}: {check.faults[0]}")
+    if options.plan:
+        api.check_stored(program)
     write_bytes(Path(outputs), archive_bytes(execute(program, arrays)))
 
 

@@ -43,6 +43,13 @@ def lower(kernel: Kernel, target: Target, programs: Sequence[Program], plan: pla
     return TileProgram(kernel, target, bands, _outer(bands, range(len(bands)), 0))
 
 
+def point_of(program: Program, band: plans.Band) -> Point:
+    """The plan's tiles and parts."""
+    names = [loop.name for loop in program.band.loops]
+    tiles = ((*band.tiles[name], band.tiles[name][-1])[: len(program.levels)] for name in names)
+    return (*tiles, *((band.split.get(name, 1),) for name in names))
+
+
 def _outer(bands: Sequence[BandProgram], numbers: Sequence[int], depth: int) -> tuple[Outer | int, ...]:
     def source_loop(number: int) -> int | None:
         return bands[number].members[0].statement.nest[depth] if len(bands[number].outer) > depth else None
@@ -62,9 +69,8 @@ def _outer(bands: Sequence[BandProgram], numbers: Sequence[int], depth: int) -> 
 class _BandLowering:
     def __init__(self, context: Isl, program: Program, band: plans.Band) -> None:
         self.program, self.band = program, program.band
-        names = [loop.name for loop in self.band.loops]
-        self.tiling = tuple((*band.tiles[name], band.tiles[name][-1])[: len(program.levels)] for name in names)
-        self.point: Point = (*self.tiling, *((band.split.get(name, 1),) for name in names))
+        self.point = point_of(program, band)
+        self.tiling = self.point[: len(self.band.loops)]
         self.loops = TileLoops(context, program, self.point, band.cores)
         placed = {buffer.name: buffer for buffer in band.buffers}
         self.buffers = {buffer.name: self._storage(buffer, placed[buffer.name]) for buffer in program.buffers}
@@ -219,9 +225,8 @@ class _BandLowering:
         near = self.buffers[move.buffers[0]]
         far = move.region.tensor.name if move.region else move.buffers[1]
         ends = (near.memory, DDR if move.region else self.buffers[far].memory)
-        box = None
-        if move.region and not (move.stores and all(route.far for route in move.routes)):
-            box = move.region.store if move.stores else move.region.load
+        footprint = (move.region.store if move.stores else move.region.load) if move.region else None
+        box = None if move.stores and all(route.far for route in move.routes) else footprint
         routes = tuple(
             Route(
                 r.member,
@@ -256,6 +261,7 @@ class _BandLowering:
             strides=near.strides,
             box=box,
             routes=routes,
+            footprint=footprint or (),
             condition=apply("eq", sum(lacking, ZERO), ZERO) if lacking else None,
             pad=self.pads.get(near.name, 0 if zeroed else None),
             prefetch=near.copies > 1 and not move.stores and near.packed == 1 and not (move.region and any(near.slots)),

@@ -69,6 +69,7 @@ class Transfer(Instruction, frozen=True, kw_only=True):
     strides: tuple[int, ...]  # in the near buffer
     box: Box | None
     routes: tuple[Route, ...]
+    footprint: Box = ()  # in DDR, a box around all that it moves
     condition: Expr | None = None  # what every tile computes anew, only the first stores
     pad: float | None = None  # the value for the rest of the destination
     prefetch: bool = False  # it runs an iteration ahead, into the next copy

@@ -26,7 +26,7 @@ class Lane(Struct, frozen=True):
     conditions: tuple[Poly, ...] = (ONE,)  # unless one of these holds, it only repeats another lane
 
 
-class _Time(Struct, frozen=True):
+class Time(Struct, frozen=True):
     """Of one step, in one job."""
 
     busy: Poly
@@ -76,7 +76,10 @@ class Cost:
             self._sum(range(len(program.steps)), "latency") + meeting,
         )
 
-    def _trips(self, loops: Iterable[TileLoop]) -> Poly:
+    def time(self, number: int) -> Time:
+        return self._times[self._kinds[number]]
+
+    def trips(self, loops: Iterable[TileLoop]) -> Poly:
         """In one job."""
         return product([self.terms(self.program.trips(pair)) for pair in loops if pair not in self._dealt])
 
@@ -85,11 +88,11 @@ class Cost:
         held = 1 if self.program.matrix else self.program.layout.held
         return [(k, level) for k, level in loops if level > (held if self.loops[k].kind == "parallel" else 0)]
 
-    def _time(self, step: Step) -> _Time:
-        trips = self._trips(step.around)
+    def _time(self, step: Step) -> Time:
+        trips = self.trips(step.around)
         if isinstance(step, Operation):
             once = (self.terms.elements(step.dims) * step.per_element + step.start) * self.terms.elements(step.serial)
-            return _Time(once * trips, once * self._trips(self._first_pass(step.around)))
+            return Time(once * trips, once * self.trips(self._first_pass(step.around)))
         assert isinstance(step, Move)
         path, program = step.path, self.program
         size = self.terms.elements(step.dims) * step.dtype.bits / 8
@@ -103,7 +106,7 @@ class Cost:
         once = (rows * exact(path.row) + size / exact(path.rate)) * slow + starts * exact(path.start)
         stalled = Poly()
         if path.miss_rate:  # the reads that hoisting saves would have been hits
-            reads = self._trips(step.around.union(step.hoisted))
+            reads = self.trips(step.around.union(step.hoisted))
             stalled = size * slow * reads * self._miss_share / exact(path.miss_rate)
         on_bus = Poly()
         if path.bus:
@@ -117,10 +120,10 @@ class Cost:
             on_bus *= product(map(self.terms, runs)) / self.target.bus_rate(path.bus)
         latency = Poly()
         if not _feeds_unit(step):
-            latency = once * self._trips({*self._first_pass(step.around), *step.around.intersection(step.hoisted)})
+            latency = once * self.trips({*self._first_pass(step.around), *step.around.intersection(step.hoisted)})
         if step.combines and self.cores > 1:  # the parts of one result take turns
             latency *= product(map(self.terms, self._parts))
-        return _Time(once * trips, latency, stalled, on_bus)
+        return Time(once * trips, latency, stalled, on_bus)
 
     def _sum(self, steps: Iterable[int], part: str) -> Poly:
         counts = Counter(self._kinds[number] for number in steps)
@@ -184,23 +187,14 @@ class Cost:
             if (variable := self.copies.variable.get(buffer.name)) not in seen:
                 seen.add(variable)
                 handoff = exact(self.target.memory[buffer.memory].handoff)
-                cycles += none_yet * self.copies.single(buffer) * self._trips(loops) * handoff
+                cycles += none_yet * self.copies.single(buffer) * self.trips(loops) * handoff
                 none_yet *= self.copies.single(buffer, False)
         return cycles
 
-    def _transfers(self) -> Iterator[tuple[Move, Box, int]]:
-        for step in self.program.steps:
-            if isinstance(step, Move) and step.region:
-                yield (
-                    step,
-                    (step.region.store if step.stores else step.region.load) or (),
-                    step.region.tensor.dtype.bits,
-                )
-
-    def compulsory(self) -> Fraction:
-        """The bytes of moving everything once."""
-        whole = [loop.extent for loop in self.loops]
-        return Fraction(sum(_volume(box, whole) * bits for _, box, bits in self._transfers()), 8)
+    def compulsory(self, step: Step | None = None) -> Fraction:
+        """The bytes of moving everything once, or all that one step moves."""
+        whole, steps = [loop.extent for loop in self.loops], [step] if step else self.program.steps
+        return Fraction(sum(_volume(box, whole) * bits for _, box, bits in _transfers(steps)), 8)
 
     def _missing(self) -> Fraction:
         """The share of reads that find their data outside the cache. It depends on the problem, not the tile."""
@@ -211,7 +205,7 @@ class Cost:
         for k, size in zip(self.program.matrix, self.target.cube.reference_tile, strict=False):
             tile[k] = min(size, whole[k])
         tiles = math.prod(map(ceil_div, whole, tile))
-        boxes = [box for move, box, _ in self._transfers() if move.path.miss_rate]
+        boxes = [box for move, box, _ in _transfers(self.program.steps) if move.path.miss_rate]
         first, every = (sum(_volume(box, sizes) for box in boxes) for sizes in (whole, tile))
         return min(Fraction(1), max(Fraction(self.cores, tiles), Fraction(first, tiles * every or 1)))
 
@@ -236,6 +230,12 @@ def bursts(move: Move, terms: Terms, target: Target) -> list[tuple[Poly, Poly, i
         ways.append((dense * terms(Dense(dims[place], False)), terms.elements(dims[:place]), bits))
         dense *= terms(Dense(dims[place], True))
     return [*ways, (dense, ONE, 0)]
+
+
+def _transfers(steps: Iterable[Step]) -> Iterator[tuple[Move, Box, int]]:
+    for step in steps:
+        if isinstance(step, Move) and step.region:
+            yield step, (step.region.store if step.stores else step.region.load) or (), step.region.tensor.dtype.bits
 
 
 def _any(conditions: Sequence[tuple[Poly, Poly]]) -> Poly:

@@ -42,6 +42,11 @@ def load_target(name: str | os.PathLike[str] | None) -> Target:
     return _load(_locate(str(name), Path(), None))
 
 
+def is_shipped(target: Target) -> bool:
+    """A user's file may take the name of a shipped target, so the name alone does not tell."""
+    return target.name in shipped_targets() and target == _shipped(target.name)
+
+
 @cache
 def _shipped(name: str) -> Target:
     """Reading one takes a tenth of the time of a small plan."""

@@ -80,6 +80,7 @@ class Cube(Section, frozen=True):
     reference_tile: tuple[Count, Count]
     types: dict[str, CubeType]
     bias: str | None = None  # the bias table, which holds one buffer at a time. Only tile graphs use it
+    vector_cores: Annotated[int, Meta(ge=0, le=2)] = 0  # beside each cube core. 0: the two units share one core
 
 
 class Vector(Section, frozen=True):

@@ -19,6 +19,7 @@ from autotile.memory.splitting import reduces
 from autotile.verify.arrays import Array, Fault
 from autotile.verify.order_rules import coordinates, loop_constraints
 from autotile.verify.reference import Reference
+from autotile.verify.scheduled import Scheduled, ScheduleSimulator
 from autotile.verify.simulator import Simulator
 from autotile.verify.tensors import MAX_INDEX, RandomContents, allocate, window
 from autotile.verify.unit import JUNK
@@ -42,6 +43,7 @@ class Comparison:
                 self.batches[member.statement.name] = [
                     (member.iterators.index(iterator(f.loop)), band.loops[f.loop].start, band.tiles[f.loop][f.level])
                     for f in loops
+                    if iterator(f.loop) in member.iterators  # not so where the loop is reversed or strided
                 ]
         self.contents = RandomContents(source)
         types = {n.dtype.name for s in source.statements for n in walk(s.value) if not hasattr(n, "tensor")}
@@ -66,7 +68,8 @@ class Comparison:
                 total += _STEP_WORK * trips * math.prod(loop.extent for loop in band.outer)
         return total
 
-    def whole(self) -> Iterator[str]:
+    def whole(self, scheduled: Scheduled | None = None) -> Iterator[str]:
+        """The tile program runs, or else the schedules of its graphs."""
         tensors = self.program.kernel.tensors
         ddr, plain = self._memories(tensors)
         for tensor in tensors.values():
@@ -74,7 +77,9 @@ class Comparison:
                 ddr[tensor.name].view(np.uint8)[:] = JUNK
             else:
                 self._fill(tensor, [range(size) for size in tensor.shape], ddr, plain)
-        simulator = Simulator(self.program, ddr)
+        simulator = (
+            Simulator(self.program, ddr) if scheduled is None else ScheduleSimulator(self.program, ddr, scheduled)
+        )
         try:
             simulator.run()
         except Fault as fault:

@@ -1,0 +1,158 @@
+"""Unrolls a tile program into the tile graph of one core group. docs/unrolling.md says what is in it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from autotile.errors import InputError, refusal, unknown
+from autotile.ir.graph import MAX_OPS, Graph, Link, Op, pipe_name
+from autotile.ir.pins import integer, positive
+from autotile.lower.core_graph import BandFacts, CoreGraph, Names, Prices, Work, is_fill
+from autotile.lower.tile_program import BandProgram, Compute, Instruction, Outer, TileProgram, Transfer
+from autotile.lower.trace import band_runs, estimate, representatives, runs_at
+from autotile.targets.reader import is_shipped
+from autotile.targets.schema import DDR, Target
+
+BARRIER = "barrier"
+_BARRIER_PIPE = "SCALAR"
+_MAX_BYTES = 1 << 40
+
+
+class Unrolled(Struct, frozen=True):
+    graph: Graph
+    work: dict[str, Work]  # by operation. Barriers have none
+
+
+class Unrolling:
+    """`prices` are by band. The graphs state `capacities` in place of the target's."""
+
+    def __init__(
+        self,
+        program: TileProgram,
+        prices: Sequence[Prices],
+        capacities: Mapping[str, int] | None = None,
+        fixed_order: bool = False,
+    ) -> None:
+        self.program, self.target = program, program.target
+        self.facts = [BandFacts(program, number, own) for number, own in enumerate(prices)]
+        self.empty = replace(_machine(self.target, capacities or {}), name=program.kernel.name, fixed_order=fixed_order)
+        self.groups = max((-(-band.cores // self._width(band)) for band in program.bands), default=1)
+
+    def _width(self, band: BandProgram) -> int:
+        """How many of the band's cores are in one group."""
+        return 1 if band.sides else self.empty.vector_cores
+
+    def _cores(self, band: BandProgram, group: int) -> range:
+        width = self._width(band)
+        return range(group * width, min(group * width + width, band.cores))
+
+    def graph(self, group: int) -> Graph:
+        names = Names()
+        ops = tuple(op for op, _ in self._operations(group, names))
+        return replace(self.empty, tensors=tuple(names.tensors.values()), ops=ops)
+
+    def unrolled(self, group: int) -> Unrolled:
+        names = Names()
+        found = list(self._operations(group, names))
+        graph = replace(self.empty, tensors=tuple(names.tensors.values()), ops=tuple(op for op, _ in found))
+        return Unrolled(graph, {op.name: work for op, work in found if work})
+
+    def _operations(self, group: int, names: Names) -> Iterator[tuple[Op, Work | None]]:
+        if not 0 <= integer(group, "the core") < self.groups:
+            used = f"cores 0 to {self.groups - 1}" if self.groups > 1 else "only core 0"
+            raise InputError(f"the core is {group}, and the plan uses {used}")
+        if (expected := self._estimate(self.program.body, (), group) - 1) > MAX_OPS:
+            raise self._too_many(expected)
+        for count, operation in enumerate(self._runs(group, names), 1):
+            if count > MAX_OPS:
+                raise self._too_many(count)
+            yield operation
+
+    def _too_many(self, count: int) -> Exception:
+        cause = f"its graph has {count:,} operations or more, and the limit is {MAX_OPS:,}; take smaller sizes"
+        return refusal("too_many_ops", cause, self.program.kernel.name)
+
+    def _estimate(self, body: Sequence[Outer | int], outer: tuple[int, ...], group: int) -> int:
+        """With a barrier for each run."""
+        total = 0
+        for node in body:
+            if isinstance(node, Outer):
+                for value, times in representatives(node.values):
+                    total += times * self._estimate(node.body, (*outer, value), group) if total <= MAX_OPS else 0
+            elif runs_at(band := self.program.bands[node], outer):
+                count = _count_in_recurrence if band.recurrence else _count
+                total += 1 + sum(estimate(band.body, [*outer, k], count, MAX_OPS) for k in self._cores(band, group))
+        return total
+
+    def _runs(self, group: int, names: Names) -> Iterator[tuple[Op, Work | None]]:
+        """A barrier follows the operations that nothing else does, and precedes those that follow nothing."""
+        last: dict[str, None] = {}
+        barrier: tuple[str, ...] = ()
+        for run, (number, outer) in enumerate(band_runs(self.program)):
+            if run:
+                barrier, cycles = (names.fresh(BARRIER),), math.ceil(self.target.barrier)
+                yield Op(barrier[0], BARRIER, _BARRIER_PIPE, (), (), cycles, after=tuple(last)), None
+                last = dict.fromkeys(barrier)
+            producers: dict[str, str] = {}
+            for op, work in self._run(number, outer, group, run, names):
+                earlier = [*op.after, *(producers[name] for name in op.inputs if name in producers)]
+                for name in earlier or barrier:
+                    last.pop(name, None)
+                last[op.name] = None
+                producers.update(dict.fromkeys(op.outputs, op.name))
+                yield op if earlier or not barrier else replace(op, after=barrier), work
+
+    def _run(
+        self, number: int, outer: tuple[int, ...], group: int, run: int, names: Names
+    ) -> Iterator[tuple[Op, Work]]:
+        """The vector cores' operations alternate, so that the listed order keeps both at work."""
+        cores = [
+            CoreGraph(self.facts[number], names, run, None if self.empty.coupled else f"vector{k}").operations(
+                [*outer, core]
+            )
+            for k, core in enumerate(self._cores(self.program.bands[number], group))
+        ]
+        return (operation for turn in itertools.zip_longest(*cores) for operation in turn if operation)
+
+
+def _count(body: list[Instruction]) -> int:
+    return sum(isinstance(own, Transfer | Compute) or is_fill(own) for own in body)
+
+
+def _count_in_recurrence(body: list[Instruction]) -> int:
+    return sum(isinstance(own, Transfer) for own in body) + any(isinstance(own, Compute) for own in body)
+
+
+def _machine(target: Target, capacities: Mapping[str, int]) -> Graph:
+    """A graph of no operations that states all that it can of the target."""
+    if not isinstance(capacities, Mapping):
+        raise InputError(f"capacities is {capacities!r}, not a mapping such as {{'UB': 65536}}")
+    sizes = {name: memory.bytes for name, memory in target.memory.items()}
+    for name, size in capacities.items():
+        if name not in sizes:
+            raise unknown("memory", name, sizes)
+        sizes[name] = positive(size, f"the capacity of {name}")
+        if sizes[name] > _MAX_BYTES:
+            raise InputError(f"the capacity of {name} is over 2^40 bytes")
+    reserved = {
+        name: tuple((low, min(high, sizes[name])) for low, high in memory.reserved if low < sizes[name])
+        for name, memory in target.memory.items()
+        if memory.reserved
+    }
+    paths = {}
+    for name, path in target.path.items():
+        if DDR in (ends := name.split("->")):
+            cores = target.cube.cores if target.cube and target.vector.memory not in ends else target.vector.cores
+            share = float(target.bus_rate(path.bus) / cores) if path.bus else math.inf
+            paths[name] = Link(pipe_name(path.pipe), min(path.rate, max(float(f"{share:.4g}"), 1e-6)), path.start)
+    beside = target.cube.vector_cores if target.cube else 0
+    return Graph(
+        (), (), target=target.name if is_shipped(target) else None, capacities=sizes,
+        alignment={name: memory.align for name, memory in target.memory.items()}, reserved=reserved, paths=paths,
+        vector_cores=max(beside, 1), coupled=not beside,
+    )  # fmt: skip

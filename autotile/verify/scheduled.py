@@ -1,0 +1,142 @@
+"""Runs the schedules of a kernel's graphs: in their order, at their addresses, with their spills.
+
+Memories and workspaces start full of junk, and a range turns to junk again when its buffer leaves it. Core groups
+take turns band by band, since they meet at every barrier.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from autotile.ir.dtypes import DType
+from autotile.ir.graph import TYPES
+from autotile.ir.schedule import Issued, Schedule, Stay
+from autotile.lower.instances import Instances
+from autotile.lower.tile_program import Compute, TileProgram, Transfer
+from autotile.lower.trace import band_runs
+from autotile.lower.unrolling import BARRIER, Unrolled
+from autotile.targets.schema import DDR
+from autotile.verify.arrays import Fault, numpy_type
+from autotile.verify.unit import JUNK, Traffic, Unit
+
+Scheduled = Sequence[tuple[Unrolled, Schedule]]  # by core group
+
+
+class ScheduleSimulator:
+    def __init__(self, program: TileProgram, ddr: Mapping[str, Any], groups: Scheduled) -> None:
+        self.program = program
+        self.bytes: Traffic = Counter()
+        instances = Instances()
+        self.units = [Unit(program.kernel, band, ddr, instances, self.bytes) for band in program.bands]
+        self.groups = [_Group(program, number, *own, self.bytes) for number, own in enumerate(groups)]
+
+    def run(self) -> None:
+        for number, _ in band_runs(self.program):
+            self.units[number].stored.clear()
+            for group in reversed(self.groups):
+                group.run_band(self.units[number])
+
+
+class _Group:
+    def __init__(
+        self, program: TileProgram, number: int, unrolled: Unrolled, schedule: Schedule, traffic: Traffic
+    ) -> None:
+        self.number, self.work, self.schedule, self.traffic = number, unrolled.work, schedule, traffic
+        self.bands, self.capacities = program.bands, unrolled.graph.capacities
+        self.tensors = {tensor.name: tensor for tensor in unrolled.graph.tensors}
+        self.barriers = {op.name for op in unrolled.graph.ops if op.kind == BARRIER}
+        self.memories: dict[tuple[str, str], Any] = {}
+        self.workspace = np.full(schedule.workspace_bytes, JUNK, np.uint8)
+        self.resident: dict[str, Stay] = {}
+        self.remaining = self._issue()
+
+    def _issue(self) -> Iterator[Issued]:
+        """Each operation, while the buffers of its moment are resident."""
+        coming, going = defaultdict(list), defaultdict(list)
+        for stay in self.schedule.buffers:
+            coming[stay.first].append(stay)
+            going[stay.last].append(stay)
+        for index, op in enumerate(self.schedule.ops):
+            self.resident |= {stay.name: stay for stay in coming[index]}
+            yield op
+            for stay in going[index]:
+                self._range(stay)[:] = JUNK
+                if self.resident.get(stay.name) is stay:
+                    del self.resident[stay.name]
+
+    def run_band(self, unit: Unit) -> None:
+        for op in self.remaining:
+            if op.name in self.barriers:
+                return
+            try:
+                self._run(op, unit)
+            except Fault as fault:
+                raise Fault(f"core {self.number}, operation {op.name}: {fault}") from None
+
+    def _run(self, op: Issued, unit: Unit) -> None:
+        if op.role is None:
+            self._execute(op.name, unit)
+        elif op.role == "reload" and op.workspace is None:
+            self._execute(op.of, unit)
+        elif op.role == "reload" and op.name in self.work:  # a move whose accumulator has left
+            self._execute(op.name, unit, op)
+        elif op.role == "deleted" or op.buffer not in self.tensors or (op.role == "save" and op.of):
+            raise Fault("a kernel's graph has no buffer that is spilled in this way")
+        else:
+            tensor = self.tensors[op.buffer]
+            own = self._elements(op.buffer, tensor.type)
+            image = self._image(op, len(own), TYPES[op.dtype] if op.dtype else tensor.type)
+            source, destination = (own, image) if op.role == "save" else (image, own)
+            destination[:] = source
+            self.traffic[(tensor.memory, DDR) if op.role == "save" else (DDR, tensor.memory)] += image.nbytes
+
+    def _execute(self, name: str | None, unit: Unit, reload: Issued | None = None) -> None:
+        work = self.work.get(name or "")
+        if not work or self.bands[work.band] is not unit.band:
+            raise Fault("it is not among the operations of the band that is running")
+        unit.arrays.clear()  # so that nothing is found where an earlier operation left it
+        unit.flat.clear()
+        first = work.instructions[0]
+        for own, buffer, place in work.held:
+            storage = unit.band.buffers[own]
+            size = storage.bytes // storage.packed
+            if buffer is None:  # nothing has written it
+                flat = np.full(size, JUNK, np.uint8).view(numpy_type(storage.dtype))
+            elif reload and buffer == reload.buffer:
+                destination = unit.band.buffers[first.buffers[-1]]
+                flat = self._image(reload, size * 8 // storage.dtype.bits, destination.dtype)
+            else:
+                flat = self._elements(buffer, storage.dtype)
+            unit.bind(own, flat, place)
+        if work.clear is not None:
+            unit.arrays[first.buffers[0]].data[...] = work.clear
+        if isinstance(first, Transfer):
+            unit.transfer(first, work.place)
+        elif isinstance(first, Compute) and unit.band.recurrence:
+            unit.interleave([own for own in work.instructions if isinstance(own, Compute)], work.place)
+        elif isinstance(first, Compute):
+            unit.compute(first, work.place)
+
+    def _range(self, stay: Stay) -> Any:
+        capacity, end = self.capacities.get(stay.memory, 0), stay.offset + stay.bytes
+        if not 0 <= stay.offset <= end <= capacity:
+            raise Fault(f"{stay.name} at bytes [{stay.offset}, {end}) lies outside {stay.memory}")
+        if (stay.core, stay.memory) not in self.memories:
+            self.memories[stay.core, stay.memory] = np.full(capacity, JUNK, np.uint8)
+        return self.memories[stay.core, stay.memory][stay.offset : end]
+
+    def _elements(self, buffer: str, dtype: DType) -> Any:
+        tensor, stay = self.tensors[buffer], self.resident.get(buffer)
+        if not stay or stay.memory != tensor.memory or stay.bytes < tensor.bytes:
+            raise Fault(f"{buffer} is not in {tensor.memory}")
+        return self._range(stay)[: tensor.bytes].view(numpy_type(dtype))
+
+    def _image(self, op: Issued, elements: int, dtype: DType) -> Any:
+        size = elements * dtype.bits // 8
+        if op.workspace is None or not 0 <= op.workspace <= len(self.workspace) - size:
+            raise Fault(f"the image of {op.buffer} lies outside the workspace of {len(self.workspace):,} B")
+        return self.workspace[op.workspace :][:size].view(numpy_type(dtype))
