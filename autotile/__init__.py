@@ -14,11 +14,12 @@ from autotile.ir.dtypes import bf16, bool_, complex64, f16, f32, f64, i4, i8, i1
 from autotile.ir.kernel import Kernel
 from autotile.ir.plan import Plan
 from autotile.ir.timetable import BufferUsageTimetable
+from autotile.scheduling import schedule
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BufferUsageTimetable", "Error", "Infeasible", "InputError", "Kernel", "Plan",
     "bf16", "bool_", "complex64", "f16", "f32", "f64", "i4", "i8", "i16", "i32", "i64",
-    "kernel", "pack", "packing", "regions", "te", "tile", "u8", "u32", "unroll",
+    "kernel", "pack", "packing", "regions", "schedule", "te", "tile", "u8", "u32", "unroll",
 ]  # fmt: skip

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from autotile import __version__
-from autotile.cli import analysis, emitting, pack, planning
+from autotile.cli import analysis, emitting, pack, planning, schedule
 from autotile.cli.common import write_result
 from autotile.errors import Error, InputError
 
@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, text: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False)
 
-    for group in (planning, emitting, pack, analysis):
+    for group in (planning, emitting, schedule, pack, analysis):
         group.add_commands(command)
     return parser
 

@@ -1,0 +1,112 @@
+"""The command that schedules a graph of tile operations."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from autotile import scheduling
+from autotile.cli.common import Command
+from autotile.errors import Error, InputError
+from autotile.files import write_bytes
+
+if TYPE_CHECKING:
+    from autotile.ir.schedule import Schedule
+
+
+def add_commands(command: Command) -> None:
+    schedule = command("schedule", "choose the order, cores, addresses and spills of a graph of tile operations")
+    schedule.set_defaults(run=_schedule)
+    add = schedule.add_argument
+    add("graph", metavar="GRAPH", help="JSON, gzipped or not; one of a pair of CSV files; or - for standard input")
+    add("-t", "--target", help="a shipped target or a TOML file, for what the graph does not say of its machine")
+    add("--goal", choices=["cycles", "traffic", "memory"], default="cycles", help="what to minimise (default: cycles)")
+    add(
+        "--effort",
+        type=int,
+        default=scheduling.EFFORT,
+        metavar="N",
+        help=f"how long to search, counted in steps: 1 is quickest (default: {scheduling.EFFORT})",
+    )
+    add("--no-fuse", action="store_true", help="do not fuse moves to the two vector cores")
+    add("--format", choices=["json", "contest"], default="json", help="contest: its three files, into the folder -o")
+    add("--trace", metavar="FILE", help="also write a Chrome trace, for Perfetto")
+    add("-o", "--output", metavar="FILE", help="write here, not to standard output")
+
+
+def _schedule(options: argparse.Namespace) -> str | None:
+    from autotile.emit.contest import contest_files, require_contest
+    from autotile.emit.trace import chrome_trace
+    from autotile.frontends.graph import load_graph
+
+    contest = options.format == "contest"
+    if contest and options.output in (None, "-"):
+        raise InputError("--format contest writes three files; name their folder with -o")
+    # Better to learn of a wrong path before the search than after it.
+    for path in (options.trace, None if contest or options.output == "-" else options.output):
+        if path is not None and (os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or ".") or not path):
+            raise InputError(
+                "cannot write it: " + ("it is a folder" if os.path.isdir(path) else "no such folder"), path
+            )
+    graph = load_graph(options.graph)
+    if contest:
+        require_contest(graph)
+        folder = _folder(options.output)
+    with _progress_bar() as progress:
+        try:
+            result = scheduling.schedule(
+                graph,
+                options.target,
+                goal=options.goal,
+                effort=options.effort,
+                fuse=not options.no_fuse,
+                progress=progress,
+            )
+        except Error as error:
+            raise scheduling.located(error, options.graph) from None
+    if options.trace:
+        write_bytes(Path(options.trace), chrome_trace(result).encode())
+    if contest or sys.stderr.isatty():
+        print(_summary(result), file=sys.stderr)
+    if not contest:
+        return result.to_json().rstrip("\n")
+    for name, text in contest_files(graph, result).items():
+        write_bytes(folder / name, text.encode())
+    return None
+
+
+def _folder(name: str) -> Path:
+    try:
+        Path(name).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make this folder: {error.strerror}", name) from None
+    return Path(name)
+
+
+def _summary(result: Schedule) -> str:
+    figures = {
+        "cycles": f"{result.cycles} modelled cycles",
+        "traffic": f"{result.spill_bytes} bytes of spill traffic",
+        "memory": f"a peak of {result.peak_bytes} bytes",
+    }
+    figures[result.goal] += " (optimal)" if result.status == "optimal" else f" (lower bound {result.lower_bound})"
+    return f"{result.graph}: {', '.join(figures.values())}"
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[float], None] | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress, TimeElapsedColumn
+
+    columns = *Progress.get_default_columns()[:-1], TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("preparing (the first run compiles)", total=None)
+        yield lambda share: bar.update(task, description="searching", total=1, completed=share)

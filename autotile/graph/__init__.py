@@ -1,0 +1,1 @@
+"""Tile graphs: dependences, orders, addresses, spills, issue over pipes, and cores."""

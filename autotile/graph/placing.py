@@ -1,0 +1,72 @@
+"""Addresses chosen with hindsight, by the allocator of plans, once every lifetime is known."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from autotile.graph.problem import Event, Happening, Problem
+from autotile.memory.placement import Block, place
+
+Moment = tuple[int, int]  # a time, and a place among the events
+
+
+def _placed(problem: Problem, stays: Sequence[tuple[int, Moment, Moment]]) -> list[int | None]:
+    """An address for each (buffer, start, end); None for all of a space that has no room."""
+    rank = {moment: at for at, moment in enumerate(sorted({moment for _, *span in stays for moment in span}))}
+    addresses: list[int | None] = [None] * len(stays)
+    for s, space in enumerate(problem.spaces):
+        own = [
+            (k, problem.buffers[b].size, span) for k, (b, *span) in enumerate(stays) if problem.buffers[b].space == s
+        ]
+        blocks = [Block(size, rank[start], rank[end] + 1) for _, size, (start, end) in own if size]
+        if (offsets := place(blocks, space.free)) is not None:
+            remaining = iter(offsets)
+            for k, size, _ in own:
+                addresses[k] = next(remaining) if size else 0
+    return addresses
+
+
+def homes(problem: Problem, order: Sequence[int]) -> list[int]:
+    """Addresses for the buffers of each memory that can hold an order without a spill; -1 for the others."""
+    at = {k: (place, 0) for place, k in enumerate(order)}
+    spans = [
+        (b, min(map(at.__getitem__, users)), max(map(at.__getitem__, users))) for b, users in enumerate(problem.users)
+    ]
+    return [-1 if address is None else address for address in _placed(problem, spans)]
+
+
+def addressed(problem: Problem, events: Sequence[Event], timed: bool) -> list[Event] | None:
+    """The events of an exact search with their addresses. Unless they are `timed`, they happen one by one."""
+    if not timed:
+        gap = 1 + max((max(b.save.cycles, b.reload.cycles) for b in problem.buffers), default=0)
+        gap += max((max(step.cycles, step.instead.cycles if step.instead else 0) for step in problem.steps), default=0)
+        events = [(kind, subject, value, at * gap) for at, (kind, subject, value, _) in enumerate(events)]
+    stays: list[tuple[int, Moment, Moment]] = []
+    current: dict[int, int] = {}
+    for at, (kind, subject, _, start) in enumerate(events):
+        if kind == Happening.ALLOCATE:
+            end = start + (problem.buffers[subject].reload.cycles if any(stay[0] == subject for stay in stays) else 0)
+            current[subject] = len(stays)
+            stays.append((subject, (start, at), (end, at)))
+            continue
+        if kind == Happening.EVICT:
+            cycles, buffers = problem.buffers[subject].save.cycles if start else 0, [subject]
+        else:
+            step = problem.steps[subject]
+            buffers = [b for b in step.uses if b in current]
+            cycles = step.instead.cycles if step.instead and len(buffers) < len(step.uses) else step.cycles
+        for b in buffers:
+            _, first, last = stays[current[b]]
+            stays[current[b]] = b, first, max(last, (start + cycles, at))
+        if kind == Happening.EVICT:
+            del current[subject]
+    addresses = _placed(problem, stays)
+    first_address = {b: address for (b, _, _), address in reversed(list(zip(stays, addresses, strict=True)))}
+    twins = (step.writes for step in problem.steps if len(step.ops) > 1)
+    if None in addresses or any(first_address[a] != first_address[b] for a, b in twins):
+        return None
+    remaining = iter(addresses)
+    return [
+        (kind, subject, next(remaining) or 0 if kind == Happening.ALLOCATE else value, start)
+        for kind, subject, value, start in events
+    ]
