@@ -27,12 +27,25 @@ def small_sizes(name):
 class Planned:
     def __init__(self, kernel, target=None, sizes=None, goal="cycles", **pins):
         self.planning = api.planning(kernel, target, sizes, Pins.parse(**pins), goal, "scip", 1)
-        self.plan = best_plans(self.planning, 1)[0]
+        self.target, self.plan = target, best_plans(self.planning, 1)[0]
         self.program = api.tile_program(self.planning, self.plan)
 
     def groups(self, capacities=None, fixed_order=False):
         unrolling = api.unrolling(self.planning, self.plan, capacities, fixed_order)
         return [unrolling.unrolled(group) for group in range(unrolling.groups)]
+
+    def least_capacities(self):
+        """For the memories that can spill, what the largest operation needs above the reserved ranges."""
+        target, least = self.program.target, defaultdict(int)
+        for graph in (own.graph for own in self.groups()):
+            tensors = {tensor.name: tensor for tensor in graph.tensors}
+            for op in graph.ops:
+                needs = defaultdict(int)
+                for name in {tensors[name].buffer for name in op.inputs + op.outputs}:
+                    needs[tensors[name].memory] += tensors[name].bytes
+                least.update({memory: max(least[memory], need) for memory, need in needs.items()})
+        spillable = least.keys() & {target.vector.memory, "L1"}
+        return {name: least[name] + target.memory[name].free[-1].start for name in spillable}
 
     def faults(self, groups):
         """Of the simulator alone."""

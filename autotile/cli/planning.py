@@ -8,7 +8,7 @@ import math
 import sys
 import textwrap
 from pathlib import Path
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from autotile import api
 from autotile.cli.common import Command, counts, given_sizes, kernel_options, names, settings, write_result
@@ -17,11 +17,15 @@ from autotile.errors import CheckFailed, InputError
 from autotile.files import write_bytes
 from autotile.ir.pins import EVERY_BUFFER, NONE, Pins, positive
 from autotile.ir.plan import Plan
+from autotile.scheduling import schedule
 from autotile.solve.model import Goal
 from autotile.solve.planner import Planning
 from autotile.solve.plans import best_plans
 from autotile.solve.search import Solver
 from autotile.targets.reader import default_target, load_target
+
+if TYPE_CHECKING:
+    from autotile.verify.verification import Check
 
 _SWITCH = {"on": True, "off": False}
 
@@ -48,6 +52,12 @@ def add_commands(command: Command) -> None:
     verify.set_defaults(run=_verify)
     planning_options(verify)
     verify.add_argument("--full", action="store_true", help="run every tile, however large the kernel")
+    verify.add_argument(
+        "--scheduled", action="store_true", help="also schedule each core's tile graph, check it, and run all of them"
+    )
+    graph_options(verify, "With --scheduled.").add_argument(
+        "--effort", type=int, metavar="N", help="of the scheduler (default: 1, the lowest)"
+    )
 
     run = command("run", "execute the plan in the simulator")
     run.set_defaults(run=_run)
@@ -147,14 +157,28 @@ def _explain(options: argparse.Namespace) -> str:
 def _verify(options: argparse.Namespace) -> str:
     from autotile.verify.verification import BUDGET, verify
 
+    if not options.scheduled and (options.capacity or options.fixed_order or options.effort is not None):
+        raise InputError("--capacity, --fixed-order and --effort go with --scheduled")
     planning, plan = one_plan(options)
     checks = verify(planning.source, api.tile_program(planning, plan), plan, math.inf if options.full else BUDGET)
+    if options.scheduled and not any(check.faults for check in checks):
+        checks += _scheduled_checks(options, planning, plan)
     rows = ([check.name, "FAILED" if check.faults else "ok" * check.ran, check.note] for check in checks)
     report = "\n".join([f"{plan.kernel} on {plan.target}", *table(["check", "", ""], rows)])
     if faults := [f"{check.name}: {fault}" for check in checks for fault in check.faults]:
         write_result(report + "\n\n" + "\n".join(faults), options.output)
         raise CheckFailed(f"the plan fails: {faults[0]}")
     return report
+
+
+def _scheduled_checks(options: argparse.Namespace, planning: Planning, plan: Plan) -> list[Check]:
+    from autotile.verify.verification import verify_schedules
+
+    unrolling = api.unrolling(planning, plan, given_capacities(options), options.fixed_order)
+    effort = 1 if options.effort is None else options.effort
+    graphs = map(unrolling.unrolled, range(unrolling.groups))
+    groups = [(own, schedule(own.graph, options.target, goal=options.goal, effort=effort)) for own in graphs]
+    return verify_schedules(planning.source, unrolling.program, groups)
 
 
 def _run(options: argparse.Namespace) -> None:
