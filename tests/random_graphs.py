@@ -1,4 +1,4 @@
-"""Seeded tile graphs. The listed order is always a valid one, and keeps within the memories that cannot spill."""
+"""Seeded tile graphs. The listed order is a valid one, and keeps within the memories that cannot spill."""
 
 import itertools
 import random
@@ -135,9 +135,60 @@ class RandomGraph(Builder):
             self.stored.append(self.work("copy_out", "MTE3", [tile], self.tensor("DDR", self.rows(tile))))
 
 
-def random_graph(seed, steps=12, target=None):
-    """A graph in our format, as a dict: views, assembles, work in place and cube chains in memories of a few tiles."""
-    own = RandomGraph(seed, target or ("ascend910b", "ascend950")[seed % 2])
+class OddGraph(RandomGraph):
+    """Legal but rare: no cycles, no bytes, reshapes, shared sources, and accumulators that are read late."""
+
+    def __init__(self, seed, target):
+        super().__init__(seed, target)
+        self.results = []
+
+    def work(self, kind, pipe, inputs, output, **more):
+        super().work(kind, pipe, inputs, output, **more)
+        if self.rng.random() < 0.1:
+            self.ops[-1]["cycles"] = 0
+        if self.rng.random() < 0.05 and len(self.ops) > 1:
+            self.ops[-1]["after"] = [self.rng.choice(self.ops[:-1])["name"]]
+        if kind == "matmul":
+            self.results = [name for name in self.results if self.buffer(name) != self.buffer(output)] + [output]
+        return output
+
+    def stage(self, output):
+        draw = self.rng.random()
+        if draw < 0.3:
+            return self.work("move", "MTE3", [self.tile()], output)
+        if draw < 0.5:
+            converted = self.work("convert", "VECTOR", [self.tile()], self.tensor("UB", self.rows(output)))
+            return self.work("move", "MTE3", [converted], output)
+        if draw < 0.7 and self.results:
+            return self.work("move", "FIXP", [self.results[-1]], output)
+        return super().stage(output)
+
+    def compute(self):
+        draw = self.rng.random()
+        if draw < 0.1:
+            self.work("sum", "VECTOR", [self.tile()], self.tensor("UB", 0))
+        elif draw < 0.2:
+            self.tiles.append(self.work("sum", "VECTOR", [self.tile()], self.tensor("UB", 3, dtype="i8")))
+            self.ops[-1]["outputs"].append(self.tensor("UB", 1))
+        elif draw < 0.3:
+            whole = self.tile()
+            flat = self.op("reshape", None, [whole], self.tensor("UB", self.rows(whole), whole))
+            self.tensors[flat]["shape"] = [16 * self.rows(whole)]
+            self.tiles.append(self.work("exp", "VECTOR", [flat], self.fresh("UB")))
+        elif draw < 0.6 and self.results:
+            late = self.rng.choice(self.results[-3:])
+            output = self.tensor("UB", 8, dtype=self.rng.choice(["fp16", "f16", "fp32"]))
+            self.tiles.append(self.work("move", "FIXP", [late], output))
+        else:
+            super().compute()
+
+
+def random_graph(seed, steps=12, target=None, odd=False):
+    """A graph in our format, as a dict: views, assembles, work in place and cube chains in memories of a few tiles.
+
+    An `odd` one may have no schedule.
+    """
+    own = (OddGraph if odd else RandomGraph)(seed, target or ("ascend910b", "ascend950")[seed % 2])
     moves = [own.compute, own.compute, own.view, own.in_place, own.assemble, own.store]
     moves += [own.product] * own.rng.choice([0, 1, 3])
     for _ in range(steps):
@@ -145,7 +196,7 @@ def random_graph(seed, steps=12, target=None):
     for tile in own.tiles[:: own.rng.randint(1, 3)]:
         own.work("copy_out", "MTE3", [tile], own.tensor("DDR", own.rows(tile)))
     rows = {"UB": [24, 28, 40], "L1": [16, 24, 40], "L0A": [8, 16], "L0B": [8, 16], "L0C": [8, 16], "BT": [2]}
-    return {
+    graph = {
         "name": f"random{seed}",
         "target": own.target,
         "capacities": {memory: ROW * own.rng.choice(choices) for memory, choices in rows.items()},
@@ -154,6 +205,12 @@ def random_graph(seed, steps=12, target=None):
         "tensors": list(own.tensors.values()),
         "ops": own.ops,
     }
+    if odd:
+        if not graph["fixed_order"]:
+            own.rng.shuffle(own.ops)
+        graph |= own.rng.choice([{}, {"slots": {"UB": 4}}, {"reserved": {"UB": [[0, 40]], "L1": [[512, 544]]}}])
+        graph["coupled"] = own.cores == 1 and own.rng.random() < 0.3
+    return graph
 
 
 def random_contest_graph(seed, count=12, odd_edges=0):

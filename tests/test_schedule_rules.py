@@ -1,14 +1,18 @@
 """The checker accepts schedules made by hand, and each of its rules can fail."""
 
+import random
+
 import pytest
 from msgspec.structs import replace
 
+import autotile
 from autotile.emit.contest import contest_files
 from autotile.errors import InputError
 from autotile.frontends.graph import load_graph
 from autotile.ir.schedule import Fused
 from autotile.verify.schedule_rules import check_schedule
 from tests.hand_schedules import graph_of, machine_of, schedule_of
+from tests.random_graphs import random_graph
 
 
 def save(buffer, workspace=0, bytes=128, **more):
@@ -262,6 +266,7 @@ BREACHES = [
     (DRAINED, "never comes back", {"order": DRAINED.order + " rc", "issued": {"rc": reload("c")}}),
     (DRAINED, "unspillable: ra", {"order": DRAINED.order + " ra", "issued": {"ra": reload("a0")}}),
     (STAGED, "without what m1 wrote", {"order": STAGED.order.replace("s1 rw", "rw s1")}),
+    (STAGED, "before its last piece is saved", {"issued": {"rw": {"start": 63}}}),
     (STAGED, "needs a path from L1 to DDR", {"issued": {"s0": {"of": None}}}),
     (STAGED, "which is no source of w", {"issued": {"s0": {"of": "lx"}}}),
     (STAGED, "residency: s1 needs y", {"stays": STAGED.stays.replace("ly-s1", "ly-nz")}),
@@ -276,6 +281,28 @@ BREACHES = [
 def test_each_rule_can_fail(case, words, changes):
     breaches = case.check(**changes)
     assert any(words in breach for breach in breaches), breaches
+
+
+def test_a_reload_does_not_wait_for_a_piece_that_is_yet_to_be_moved():
+    issued = {"s0": save("w", 0, 64, of="m0", core="vector0"), "rw": {"start": 27}}
+    assert UNREAD.check(order="lx ly nz m1 s0 rw m0 j0 j1 use neg", issued=issued) == []
+
+
+REPEATED = pytest.mark.xfail(reason="the scheduler times a repeated load by its path if the tile is updated later")
+
+
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=REPEATED), *range(2, 12)])
+def test_the_schedulers_results_pass_until_they_are_changed(seed):
+    graph = load_graph(random_graph(seed, steps=10))
+    machine, schedule = machine_of(graph), autotile.schedule(graph, goal="traffic", effort=1)
+    assert check_schedule(graph, machine, schedule) == []
+    rng = random.Random(seed)
+    working = [k for k, issued in enumerate(schedule.ops) if issued.pipe]
+    k, stay = rng.choice(working), rng.randrange(len(schedule.buffers))
+    changes = [row("ops", k, pipe="SCALAR"), row("ops", k, end=schedule.cycles + 1), row("buffers", stay, offset=2**20)]
+    changes += [row("buffers", stay, erase=schedule.buffers[stay].alloc)]
+    changes += [row("ops", k, workspace=2**20) for k in working if schedule.ops[k].role]
+    assert all(check_schedule(graph, machine, change["edit"](schedule)) for change in changes)
 
 
 def test_positions_decide_between_stays_of_no_length():

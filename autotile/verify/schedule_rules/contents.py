@@ -118,7 +118,7 @@ class DataReplay(Replay):
         source = self.contents[index.buffer[name]]
         self.transfer(issued, index.buffer[name], index.tensor[piece].bytes)
         version = self.read(at, issued, name)
-        self.store(issued, buffer, index.size[buffer]).pieces.add(move.name)
+        self.store(issued, buffer, index.size[buffer], piece=move.name)
         if issued.name != of.name:
             source.copies.append((issued, name))
             self.sources.append((issued, of, version))
@@ -135,7 +135,10 @@ class DataReplay(Replay):
         image, writes = self.fetch(issued, buffer, dtype), self.contents[buffer].writes
         if image is not None:
             while image.version < len(writes) and writes[image.version][0] in image.pieces:
+                image.saved = max(image.saved, image.pieces[writes[image.version][0]])
                 image.version += 1
+            if image.saved > issued.start:
+                self.fail("data", issued, f"starts at {issued.start}, before its last piece is saved at {image.saved}")
             if image.version < len(writes):
                 self.fail("data", issued, f"reloads {buffer} without what {writes[image.version][0]} wrote")
 

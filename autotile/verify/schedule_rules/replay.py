@@ -13,8 +13,8 @@ class Image:
 
     def __init__(self) -> None:
         self.version = 0
-        self.pieces: set[str] = set()
-        self.saved = self.busy = 0  # when its saves end, and its reloads too
+        self.pieces: dict[str, int] = {}  # and when the save of each ends
+        self.saved = self.busy = 0  # when that version has been saved, and when all copies end
         self.lost_to: str | None = None
 
 
@@ -68,8 +68,10 @@ class Replay:
         if self.index.tensor[buffer].memory in self.machine.unspillable:
             self.fail("unspillable", issued, f"spills {buffer} from {self.index.tensor[buffer].memory}")
 
-    def store(self, issued: Issued, buffer: str, size: int, dtype: str | None = None) -> Image:
-        """The image that a save writes to."""
+    def store(
+        self, issued: Issued, buffer: str, size: int, dtype: str | None = None, piece: str | None = None
+    ) -> Image:
+        """The image that a save writes to: all of it, or the `piece` that an operation moves."""
         image = self.images.get((buffer, issued.workspace, dtype))
         if image is None or image.lost_to is not None:
             image = self.images[buffer, issued.workspace, dtype] = Image()
@@ -82,7 +84,10 @@ class Replay:
                     image.saved = max(image.saved, other.busy)
                 if image.saved > issued.start:
                     self.fail("workspace", issued, "overwrites an image that is still being copied")
-        image.saved = max(image.saved, issued.end)
+        if piece is None:
+            image.saved = max(image.saved, issued.end)
+        else:
+            image.pieces[piece] = issued.end  # only reloads that need the piece wait for it
         image.busy = max(image.busy, issued.end)
         return image
 
