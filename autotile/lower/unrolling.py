@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -111,13 +111,29 @@ class Unrolling:
         self, number: int, outer: tuple[int, ...], group: int, run: int, names: Names
     ) -> Iterator[tuple[Op, Work]]:
         """The vector cores' operations alternate, so that the listed order keeps both at work."""
-        cores = [
-            CoreGraph(self.facts[number], names, run, None if self.empty.coupled else f"vector{k}").operations(
-                [*outer, core]
-            )
-            for k, core in enumerate(self._cores(self.program.bands[number], group))
-        ]
+        cores = []
+        for k, core in enumerate(self._cores(self.program.bands[number], group)):
+            graph = CoreGraph(self.facts[number], names, run, None if self.empty.coupled else f"vector{k}")
+            cores.append(_prefetched(itertools.islice(graph.operations([*outer, core]), MAX_OPS + 1)))
         return (operation for turn in itertools.zip_longest(*cores) for operation in turn if operation)
+
+
+def _prefetched(operations: Iterable[tuple[Op, Work]]) -> list[tuple[Op, Work]]:
+    """Each prefetch is listed an iteration ahead, as the tile program issues it, if all that it follows is by then."""
+    slots: list[list[tuple[Op, Work]]] = []  # each is a run of operations on one pipe, then those that moved up
+    made: dict[str, int] = {}  # the slot of each operation and tensor
+    previous: dict[int, int] = {}  # and of each step's last run
+    pipe = None
+    for op, work in operations:
+        slots += [[]] if op.pipe != pipe else []
+        pipe, slot, own = op.pipe, len(slots) - 1, work.instructions[0]
+        ahead = slot
+        if isinstance(own, Transfer) and own.prefetch:
+            ahead, previous[own.step] = previous.get(own.step, slot), slot
+        ready = all(made.get(name, -1) < ahead for name in (*op.inputs, *op.after))
+        slots[ahead if ready else slot].append((op, work))
+        made.update(dict.fromkeys((op.name, *op.outputs), slot))
+    return [operation for own in slots for operation in own]
 
 
 def _count(body: list[Instruction]) -> int:

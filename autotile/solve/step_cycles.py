@@ -45,8 +45,8 @@ class StepCycles:
     def _bus_loads(self) -> dict[int, list[Poly]]:
         """For each transfer, how long each bus carries all its runs on all cores.
 
-        Pipes run side by side, so each would get the core's whole share of a bus. To keep the core within that
-        share, the pipe that loads the bus most is slowed by what the others put on it.
+        Pipes run side by side, so each would get the core's whole share of a bus. Unless some pipe is busy for
+        longer anyway, the one that loads the bus most is slowed by what the others put on it.
         """
         buses: dict[str, dict[int, Poly]] = defaultdict(dict)
         for number, step in enumerate(self.program.steps):
@@ -57,12 +57,13 @@ class StepCycles:
                 cycles = self.cost.compulsory(step) / self.target.bus_rate(DDR)
                 buses[DDR][number] = size * cycles / size.exact(self.whole)
         loads: dict[int, list[Poly]] = defaultdict(list)
+        longest = self.waves * max((busy.exact(self.whole) for busy in self.cost.pipes.values()), default=0)
         for steps in buses.values():
             pipes: dict[str, Fraction] = defaultdict(Fraction)
             for number, load in steps.items():
                 pipes[self.program.steps[number].pipe] += load.exact(self.whole)
-            busiest = max(pipes, key=pipes.__getitem__)
-            slowed = sum(pipes.values()) / (pipes[busiest] or Fraction(1))
+            busiest, total = max(pipes, key=pipes.__getitem__), sum(pipes.values())
+            slowed = total / pipes[busiest] if total > longest else 1
             for number, load in steps.items():
                 loads[number].append(load * slowed if self.program.steps[number].pipe == busiest else load)
         return loads
