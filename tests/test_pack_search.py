@@ -1,14 +1,31 @@
 """The allocator against brute force, on blocks with alignments, pins, gaps and windows."""
 
+import itertools
 import random
 
 import pytest
 
-from autotile.memory.blocks import Block, Budget, Piece, groups
+from autotile.memory import first_fit, placement
+from autotile.memory.blocks import Block, Budget, Piece, groups, peak_live
 from autotile.memory.placement import place
 from autotile.memory.placement_search import search
 
-FEATURES = ["", "align", "grain", "pin", "gap", "window", "hook", "hole", "align pin gap window hook hole hint"]
+# Size, alloc and erase. Eight bytes are live at every time, and they need nine.
+FRAGMENTED = [
+    (5, 0, 2), (3, 0, 3), (2, 2, 3), (2, 2, 4), (4, 3, 4), (1, 2, 5), (1, 3, 5), (3, 4, 5), (3, 4, 6), (5, 5, 6),
+]  # fmt: skip
+FEATURES = [
+    "",
+    "align",
+    "grain",
+    "pin",
+    "gap",
+    "window",
+    "hook",
+    "hole",
+    "empty",
+    "align pin gap window hook hole hint",
+]
 
 
 def cells(block, offset):
@@ -48,7 +65,7 @@ def tight_case(rng, features, top, times):
     free = [range(bottom, hole), range(hole + 1, top)] if hole else [range(top)]
     for _ in range(4 * times):
         size, alloc = rng.randint(1, top // 2 + 1), rng.randrange(times)
-        erase = min(times, alloc + rng.randint(1, 4))
+        erase = min(times, alloc + rng.randint("empty" not in features, 4))
         align = rng.choice([1, 1, 2, 3]) if "align" in features else 2 if "grain" in features else 1
         pin = rng.randrange(0, top - size + 1, align) if "pin" in features and rng.random() < 0.1 else None
         hint = rng.randrange(top) if "hint" in features and rng.random() < 0.3 else None
@@ -85,4 +102,93 @@ def compare(blocks, free):
 def test_against_brute_force(features):
     rng = random.Random(features)
     answers = {compare(*tight_case(rng, features, rng.randint(5, 8), rng.randint(3, 6))) for _ in range(120)}
-    assert True in answers and (False in answers or features in ("", "grain", "gap", "window"))
+    assert True in answers and (False in answers or features in ("", "empty", "grain", "gap", "window"))
+
+
+def planted(rng, top, times, features=""):
+    """Blocks that fill every byte at every time, with a placement that shows it."""
+    floors, blocks, offsets = [0] * times, [], []
+    while (level := min(floors)) < top:
+        alloc = erase = floors.index(level)
+        while erase < times and floors[erase] == level and (erase == alloc or rng.random() < 0.7):
+            erase += 1
+        walls = [floors[t] - level for t in (alloc - 1, erase) if 0 <= t < times and floors[t] > level]
+        size = rng.choice(walls) if walls and rng.random() < 0.3 else rng.randint(1, max(1, top // 3))
+        size = min(size, top - level)
+        align = rng.choice([a for a in (1, 2, 3, 4) if level % a == 0]) if "align" in features else 1
+        pin = level if "pin" in features and rng.random() < 0.1 else None
+        floors[alloc:erase] = [level + size] * (erase - alloc)
+        blocks.append(Block(size, alloc, erase, align, pin))
+        offsets.append(level)
+    assert valid(blocks, [range(top)], offsets)
+    return rng.sample(blocks, len(blocks))
+
+
+@pytest.mark.parametrize("features", ["", "align", "pin"])
+def test_a_perfect_fit_is_never_refuted(features):
+    """Too large for brute force, and hard enough for restarts and what they remember."""
+    rng, steps = random.Random(features), []
+    for _ in range(30):
+        blocks, budget = planted(rng, 24, 12, features), Budget(600)
+        offsets = place(blocks, [range(24)], budget)
+        assert not budget.refuted and (offsets is None or valid(blocks, [range(24)], offsets))
+        steps += [budget.spent] * (offsets is not None)
+    assert len(steps) >= (15 if features == "align" else 27) and max(steps) > 200
+
+
+def test_full_memories_against_brute_force():
+    rng = random.Random(0)
+    for _ in range(300):
+        top, times, blocks, live = rng.randint(5, 8), rng.randint(5, 8), [], []
+        for time in range(times):
+            while room := top - sum(size for size, _ in live):
+                live.append((rng.randint(1, min(room, top // 2 + 1)), time))
+            stays = [time < times - 1 and rng.random() < 0.55 for _ in live]
+            blocks += [Block(*entry, time + 1) for entry, stay in zip(live, stays, strict=True) if not stay]
+            live = list(itertools.compress(live, stays))
+        compare(blocks, [range(top)])
+
+
+def test_the_peak_is_not_always_possible():
+    blocks = [Block(*spec) for spec in FRAGMENTED]
+    assert peak_live(blocks)[0] == 8 and not compare(blocks, [range(8)]) and compare(blocks, [range(9)])
+    budget = Budget(5)
+    assert place(blocks, [range(8)], budget) is None and not budget.refuted
+
+
+def test_windows_that_hook_together():
+    """Each block is below the other at one time and above it at another."""
+    clamp = Block(3, 0, 2, gaps=(Piece(0, 1, 0, 1), Piece(1, 2, 2, 3)))
+    assert compare([clamp, Block(1, 0, 2), Block(1, 0, 1), Block(1, 1, 2)], [range(3)])
+
+
+def test_a_long_group_is_placed_in_slices(monkeypatch):
+    monkeypatch.setattr(placement, "_SLICE", 20)
+    rng = random.Random(0)
+    blocks = [Block(rng.randint(1, 16), time, time + rng.randint(4, 12)) for time in range(400)]
+    blocks += [Block(2, time, time + 30, pin=7) for time in range(0, 400, 50)]
+    free = [range(peak_live(blocks)[0])]
+    assert place(blocks, free, 0) is None
+    (group,) = groups(blocks)
+    assert valid(group.blocks, free, placement._in_slices(group, free, Budget(10_000)))
+
+
+def test_first_fit_is_patient_if_haste_does_not_fit(monkeypatch):
+    rng = random.Random(0)
+    blocks = [Block(rng.randint(1, 9), start, start + rng.randint(1, 30)) for start in range(100)]
+    offsets = place(blocks, [range(1000)])
+    free = [range(max(offset + block.size for block, offset in zip(blocks, offsets, strict=True)))]
+    monkeypatch.setattr(first_fit, "_HASTY_HOPS", 1)
+    monkeypatch.setattr(first_fit, "_SPARE_HOPS", 0)
+    assert valid(blocks, [range(1000)], place(blocks, [range(1000)], 0))
+    assert place(blocks, free, 0) is None and place(blocks, free, 100) == offsets
+
+
+@pytest.mark.parametrize("life", [lambda k, n: (k, k + 1 + k % 23), lambda k, n: (k, 2 * n - k)])
+def test_steps_grow_as_the_blocks_do(life):
+    def steps(n):
+        budget = Budget(0)
+        assert place([Block(1 + k * 37 % 64, *life(k, n)) for k in range(n)], [range(64 * n)], budget)
+        return budget.spent
+
+    assert steps(2000) < 10 * steps(250)

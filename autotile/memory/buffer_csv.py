@@ -64,6 +64,8 @@ def read_csv(text: str, name: str) -> BufferFile:
             raise InputError(f"the header has {len(header)} cells, and this row has {len(row)}", place)
         rows.append(row[: len(header)])
         columns.read(row, place, buffers)
+    if rows and buffers.ids[-1].lower() in ("total", "sum"):
+        warnings.append(f"{place}: the row {buffers.ids[-1]!r} is placed as a buffer; delete it if it adds up the rest")
     return BufferFile(header, rows, buffers, warnings)
 
 

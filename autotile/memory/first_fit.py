@@ -16,6 +16,7 @@ ORDERS: list[Callable[[Block], tuple[int, int]]] = [
     lambda b: (-b.erase, -b.size),
 ]
 _HASTY_HOPS = 100  # over occupied ranges, for one block; without a limit, many blocks live at once take quadratic time
+_SPARE_HOPS = 3_000_000  # which a smaller group shares out
 _HOPS_PER_STEP = 200
 _HOPS_PER_PIECE = 50  # what finding and updating its nodes costs
 
@@ -106,7 +107,7 @@ def first_fit(group: Group, free: Sequence[range], budget: Budget) -> list[int] 
     hurried = []
     for order in _orders(group.blocks):
         taken = _Occupancy(group, free)
-        offsets = _fill(taken, order, _HASTY_HOPS, None)
+        offsets = _fill(taken, order, max(_HASTY_HOPS, _SPARE_HOPS // len(group.blocks)), None)
         budget.spent += taken.hops // _HOPS_PER_STEP
         if offsets is not None:
             return offsets

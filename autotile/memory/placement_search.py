@@ -19,7 +19,8 @@ from autotile.memory.skyline import FAR, Ints, Skyline
 _MAX_TENANCIES = 4_000_000  # pairs of a block and a section, each of which the skyline stores
 _MAX_REMEMBERED = 2_000_000  # offsets of solved parts
 _DEAD_ENDS = 30  # in the shortest run
-_FIT, _BLAME, _NOISE = 0.3, 0.3, 0.2  # what each adds to a block's priority, whose rank in the order is in [0, 1)
+# What each adds to a block's priority, beside its rank in the order, which is in [0, 1).
+_FIT, _BLAME, _RARE, _NOISE = 0.3, 0.3, 1.0, 0.2
 
 _Part = tuple[int, int]  # the blocks still to come among a run of numbers
 _Proof = Generator[_Part, bool | None, bool]  # it yields each part that must be solved, and is told whether it was
@@ -29,9 +30,16 @@ def search(group: Group, free: Sequence[range], budget: Budget) -> list[int] | N
     if not group.loads:  # a block that occupies nothing, and first fit has tried every offset
         budget.refuted = True
         return None
-    if len(group.blocks) > budget.left or sum(p.end - p.start for s in group.shapes for p in s) > _MAX_TENANCIES:
+    blocks, tenancies = len(group.blocks), sum(p.end - p.start for shape in group.shapes for p in shape)
+    # Placing every block once must be affordable. Parts shrink as they go, so an eighth is a hopeful guess.
+    if tenancies > _MAX_TENANCIES or blocks * (1 + _extra_steps(tenancies, blocks) // 8) > budget.left:
         return None
     return _Search(Skyline(group, free), budget).run()
+
+
+def _extra_steps(tenancies: int, blocks: int) -> int:
+    """A choice in a large part counts for more, so that a step takes much the same time at any size."""
+    return (tenancies + 40 * blocks) // 60_000
 
 
 def _luby(run: int) -> int:
@@ -58,12 +66,16 @@ class _Search:
         load = np.array([sky.load[start:end].max() for start, end in zip(sky.start, sky.end, strict=True)])
         orders = [(size * span, load), (size, span), (span, size)]  # the last key leads
         ranks = [np.argsort(np.lexsort(keys)) / blocks for keys in orders]
+        aligns, classes = np.unique(sky.align, return_inverse=True)
+        rarity = classes / max(len(aligns) - 1, 1)  # the coarser its alignment, the fewer chances a block gets
         history = np.zeros_like(self.blame)
         for lap in count(1):
             for rank in ranks:
                 sums = np.concatenate([[0], history.cumsum()])
                 blame = sums[sky.end] - sums[sky.start]
                 self.priority = rank + _BLAME * blame / max(blame.max(), 1)
+                if lap % 2 == 0:  # it helps about as often as it hurts
+                    self.priority += _RARE * rarity
                 if lap > 1:
                     self.priority += _NOISE * np.array([draws.random() for _ in range(blocks)])
                 before = self.blame.copy()
@@ -123,17 +135,14 @@ class _Search:
         """Parts that share no section are solved one by one, and a failure never reopens an earlier one."""
         sky = self.sky
         for part in parts:
-            key = self._key(self._members(part))
-            if key in self.solved:
-                sky.fix(self._members(part), self.solved[key])
+            if (key := self._key(self._members(part))) in self.solved:
+                sky.fix(self._members(part), self.solved[key][self._members(part) - part[0]])
                 continue
-            members = self._members(part) if part != parts[-1] and self.remembered < _MAX_REMEMBERED else None
-            self.remembered += 0 if members is None else len(members)
             if not (yield part):
-                self.remembered -= 0 if members is None else len(members)
                 return False
-            if members is not None and not sky.has_hooks:
-                self.solved[key] = sky.offset[members]
+            if not sky.has_hooks and self.remembered < _MAX_REMEMBERED:
+                self.solved[key] = sky.offset[part[0] : part[1]].copy()
+                self.remembered += part[1] - part[0]
         return True
 
     def _survey(self, part: _Part) -> tuple[list[_Part], bytes | None]:
@@ -159,8 +168,8 @@ class _Search:
         sky, members = self.sky, self._members(part)
         start, end = int(sky.start[members[0]]), int(sky.end[members].max())
         chores, sky.chores = divmod(sky.chores, 12)
-        work = int(sky.first_tenant[end] - sky.first_tenant[start]) + 40 * (part[1] - part[0])
-        self.budget.spent += 1 + chores + work // 60_000
+        tenancies = int(sky.first_tenant[end] - sky.first_tenant[start])
+        self.budget.spent += 1 + chores + _extra_steps(tenancies, part[1] - part[0])
         if (lowest := sky.lowest(members)) is None:
             self.dead_ends += 1
             return None

@@ -38,7 +38,7 @@ class Skyline:
         self.end = _ints(shape[-1].end for shape in shapes)
         self.size = _ints(round_up(b.size, grain) for b in blocks)
         self._blocks, self._shapes = blocks, shapes
-        self._align = _ints(b.align for b in blocks)
+        self.align = _ints(b.align for b in blocks)
         self._limit = _ints(free[-1].stop - b.size if b.pin is None else b.pin for b in blocks)
         self._holes = [(below.stop, above.start) for below, above in pairwise(free)]
         self._grain = grain
@@ -108,7 +108,7 @@ class Skyline:
         barred = [*zip((offsets - over[fixed]).tolist(), (offsets + under[fixed]).tolist(), strict=True)]
         barred += [(start - size, stop) for start, stop in self._holes]
         self.chores += 1 + len(barred) // 32
-        align, clear = int(self._align[k]), FAR
+        align, clear = int(self.align[k]), FAR
         base = round_up(int(self.base[k]), align)
         for after, before in sorted(barred):
             if base <= after:
@@ -147,7 +147,7 @@ class Skyline:
             over = np.where(hooks, -FAR, over)
         np.maximum.at(base, who, offset + over)
         if self._uneven:
-            base[who] += -base[who] % self._align[who]
+            base[who] += -base[who] % self.align[who]
         if self._fenced:
             for other in who[base[who] > self._clear[who]].tolist():
                 self._settle(other)

@@ -60,20 +60,20 @@ def _rank(b: Block) -> tuple[object, ...]:
 
 
 def _lowered(blocks: list[Block], low: int, steps: int) -> list[int]:
-    """The lowest placement found by trying the height `low`, then by bisection above it."""
-    blocks = [block._replace(hint=None) for block in blocks]
-    best = place(blocks, _ENDLESS, 0)
+    """The lowest placement found by bisection, from the height `low` up."""
+    blocks, budget = [block._replace(hint=None) for block in blocks], Budget(0)
+    best = place(blocks, _ENDLESS, budget)
     assert best is not None  # only pins can clash there
+    bold = 4 * _TRIALS * budget.spent < steps  # `low` itself is often possible, but a large file has few trials
     for trial in range(_TRIALS):
-        high = height(blocks, best)
-        if low >= high or (steps <= 0 and trial > 1):
+        high, steps = height(blocks, best), steps - budget.spent
+        if low >= high or steps <= 0:
             break
-        goal, budget = (low + high) // 2 if trial else low, Budget(steps // (_TRIALS - trial))
+        goal, budget = low if bold and not trial else (low + high) // 2, Budget(steps // (_TRIALS - trial))
         if (offsets := place(blocks, [range(goal)], budget)) is None:
             low = goal + 1
         else:
             best = offsets
-        steps -= budget.spent
     return best
 
 
