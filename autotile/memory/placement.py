@@ -9,7 +9,6 @@ import numpy as np
 from autotile.memory.blocks import Block, Budget, Group, groups, round_up
 from autotile.memory.first_fit import first_fit, misplaced_pin
 from autotile.memory.lifetimes import with_copies
-from autotile.memory.placement_search import search
 from autotile.memory.program import Point, Program
 from autotile.targets.schema import Target
 
@@ -84,6 +83,8 @@ def place(blocks: Sequence[Block], free: Sequence[range], steps: int | Budget = 
 
 def _searched(group: Group, free: Sequence[range], budget: Budget) -> list[int] | None:
     """Narrower problems come first. Their answers will do, but their failures prove nothing."""
+    from autotile.memory.placement_search import search  # few plans get this far
+
     offsets = None
     if len(group.blocks) > _SLICE * _MOST_SLICES:
         offsets = _in_slices(group, free, budget)
