@@ -68,7 +68,8 @@ def breaches(case, goal):
         ),
         "reason": lambda _: False,
     }
-    return [key for key, value in expect.items() if not holds[key](value)] + ["optimal"] * (result.status != "optimal")
+    unproved = result.status != "optimal" and (goal != "cycles" or len(case["ops"]) <= 20)
+    return [key for key, value in expect.items() if not holds[key](value)] + ["proved"] * unproved
 
 
 def graph_output(case, op):

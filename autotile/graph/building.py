@@ -118,24 +118,24 @@ class Builder:
         for b, (core, tensor) in enumerate(zip(owners, self.buffers, strict=True)):
             memory, load = tensor.memory, self.load_of(b)
             save, reload = copy(core, memory, DDR, tensor.bytes), copy(core, DDR, memory, tensor.bytes)
-            way = Exit.COPY
+            way, refill = Exit.COPY, None
+            if load is not None and not self.contest:
+                refill = Copy(pipes[cores[load], graph.ops[load].pipe or ""], self.cycles[load], tensor.bytes)
             if memory == machine.accumulator and not self.contest:
                 way, loads = Exit.DRAIN, list(filter(None, map(instead, self.readers[b])))
                 reload = Copy(0, sum(c.cycles for c in loads), sum(c.bytes for c in loads)) if loads else None
             elif load is not None and self.contest:
                 save = save and Copy(save.pipe)
-            elif load is not None and self.writers[b] == [load]:
-                save, reload = (
-                    Copy(),
-                    Copy(pipes[cores[load], graph.ops[load].pipe or ""], self.cycles[load], tensor.bytes),
-                )
+            elif refill and self.writers[b] == [load]:
+                save, reload = Copy(), refill
             elif not save and self.writers[b] and all(map(self._source_link, self.writers[b])):
                 way, k = Exit.SOURCES, self.writers[b][0]
                 save = copy(cores[k], self.buffers[self.reads[k][0]].memory, DDR, tensor.bytes)
             if memory in machine.unspillable or not save or not reload:
                 way = Exit.NEVER
             space = places.index((core, memory))
-            buffers.append(Buffer(tensor, space, _aligned(tensor, machine), way, save or Copy(), reload or Copy()))
+            save, reload = save or Copy(), reload or Copy()
+            buffers.append(Buffer(tensor, space, _aligned(tensor, machine), way, save, reload, refill or reload))
 
         steps: list[Step] = []
         number: dict[int, int] = {}

@@ -6,11 +6,13 @@ They count bytes, so their figures are lower bounds. Addresses are found afterwa
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from heapq import heappop, heappush
 from itertools import combinations, product
+from operator import or_
 from typing import NamedTuple, TypeVar
 
-from autotile.graph.problem import Effect, Event, Exit, Happening, Problem
+from autotile.graph.problem import Copy, Effect, Event, Exit, Happening, Problem
 
 State = TypeVar("State")
 
@@ -35,10 +37,15 @@ def mask_of(numbers: Sequence[int] | dict[int, Effect]) -> int:
 class Sets:
     """A problem's steps and buffers as bit masks."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, lazy: bool = True) -> None:
+        """Where time does not count, a `lazy` load loses nothing by running as a part of its first reader."""
         self.problem, steps = problem, problem.steps
         self.everything = (1 << len(steps)) - 1
         self.before = [(1 << k) - 1 if problem.graph.fixed_order else mask_of(s.after) for k, s in enumerate(steps)]
+        loads = [k for k in range(len(steps)) if lazy and not problem.graph.fixed_order and self._only_loads(k)]
+        self.loads = [before & mask_of(loads) for before in self.before]
+        self.everything &= ~mask_of(loads)
+        self.before = [before & self.everything for before in self.before]
         self.uses = [mask_of(step.uses) for step in steps]
         self.spoils = [mask_of([b for b, effect in s.uses.items() if effect is Effect.SPOILS]) for s in steps]
         self.users = [mask_of(users) for users in problem.users]
@@ -48,6 +55,20 @@ class Sets:
             mask_of([b for b, buffer in enumerate(problem.buffers) if buffer.space == s and buffer.size])
             for s in range(len(problem.spaces))
         ]
+
+    def _only_loads(self, k: int) -> bool:
+        steps, later = self.problem.steps, self.problem.successors[k]
+        if steps[k].after or steps[k].reads or len(steps[k].writes) != 1 or not later:
+            return False
+        (b,) = steps[k].writes
+        return all(b in steps[other].reads for other in {*later, *self.problem.users[b]} - {k})
+
+    def with_loads(self, k: int, done: int) -> list[int]:
+        return [*members(self.loads[k] & ~done), k]
+
+    def reload(self, b: int, done: int) -> Copy:
+        changed = any(self.spoils[k] >> b & 1 for k in members(self.users[b] & done))
+        return self.problem.buffers[b].reload if changed else self.problem.buffers[b].refill
 
     def ready(self, done: int) -> list[int]:
         return [k for k in members(self.everything & ~done) if not self.before[k] & ~done]
@@ -119,9 +140,11 @@ def least_peak_order(problem: Problem, below: float, budget: int, drain: bool) -
         # A step that allocates nothing loses nothing by running now.
         for k in [k for k in ready if not sets.uses[k] & ~live][:1] or ready:
             if all(sets.fits(s, (live | sets.uses[k]) & ~gone) for s in tight):
-                yield sum(sizes[b] for b in members(live | sets.uses[k])), done | 1 << k, [(Happening.RUN, k, 0, 0)]
+                run = sets.with_loads(k, done)
+                peak = sum(sizes[b] for b in members(live | sets.uses[k]))
+                yield peak, done | mask_of(run), [(Happening.RUN, step, 0, 0) for step in run]
 
-    return _best_first(0, moves, max, len(problem.steps), below, budget)
+    return _best_first(0, moves, max, sets.everything.bit_count(), below, budget)
 
 
 def least_traffic_events(problem: Problem, below: float, budget: int) -> Outcome:
@@ -142,7 +165,9 @@ def least_traffic_events(problem: Problem, below: float, budget: int) -> Outcome
         resident, ready = sets.live(done) & ~away, sets.ready(done)
         harmless = [k for k in ready if not sets.uses[k] & ~resident and not sets.spoils[k] & ~dirty]
         for k in harmless[:1] or ready:
-            needed, live = sets.uses[k] & ~(away & sets.drains), sets.live(done | 1 << k)
+            run = sets.with_loads(k, done)
+            needed, live = sets.uses[k] & ~(away & sets.drains), sets.live(done | mask_of(run))
+            spoiled = reduce(or_, (sets.spoils[step] for step in run))
             options = [
                 victims(s, resident | needed, [b for b in members(resident & ~needed & own) if sets.can_leave(b, done)])
                 for s, own in enumerate(sets.in_space)
@@ -152,8 +177,8 @@ def least_traffic_events(problem: Problem, below: float, budget: int) -> Outcome
             for gone in map(sum, product(*options)):
                 events: list[Event] = [(Happening.EVICT, b, request, 0) for b in members(gone)]
                 events += ((Happening.ALLOCATE, b, 0, 0) for b in members(needed & ~resident))
-                events.append((Happening.RUN, k, 0, 0))
-                following = done | 1 << k, (away & ~needed | gone) & live, (dirty & ~gone | sets.spoils[k]) & live
+                events += ((Happening.RUN, step, 0, 0) for step in run)
+                following = done | mask_of(run), (away & ~needed | gone) & live, (dirty & ~gone | spoiled) & live
                 yield sum(sets.spill_bytes(b, done, dirty) for b in members(gone)), following, events
 
-    return _best_first((0, 0, 0), moves, int.__add__, len(problem.steps), below, budget)
+    return _best_first((0, 0, 0), moves, int.__add__, sets.everything.bit_count(), below, budget)

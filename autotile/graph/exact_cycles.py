@@ -39,7 +39,7 @@ def _with(values: tuple[int, ...], places: int, value: int) -> tuple[int, ...]:
 
 class _Search:
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.sets = problem, Sets(problem)
+        self.problem, self.sets = problem, Sets(problem, lazy=False)
         self.contested = [s for s, contested in enumerate(problem.contested) if contested]
         self.spillable = sum(self.sets.in_space[s] for s in self.contested)
         self.free_saves = mask_of([b for b, buffer in enumerate(problem.buffers) if not buffer.save.cycles])
@@ -60,7 +60,7 @@ class _Search:
         pending: dict[int, list[tuple[int, int, int]]] = {}
         back = {}
         for b in members(node.away & ~self.sets.drains):
-            reload = self.problem.buffers[b].reload
+            reload = self.sets.reload(b, node.done)
             back[b] = max(now, node.idle[reload.pipe]) + reload.cycles
             pending.setdefault(reload.pipe, []).append((back[b] - reload.cycles, reload.cycles, 0))
         for k in members(self.sets.everything & ~node.done):
@@ -111,7 +111,8 @@ class _Search:
             start = max(ready, room)
             if all(start < other for fewer, other in starts.items() if fewer & gone == fewer):
                 starts[gone] = start
-                events = [(Happening.EVICT, b, request, node.saved[b]) for b in members(gone)]
+                saved = {b: (node.touched if self.free_saves >> b & 1 else node.saved)[b] for b in members(gone)}
+                events = [(Happening.EVICT, b, request, time) for b, time in saved.items()]
                 yield (
                     start,
                     node._replace(
@@ -158,7 +159,7 @@ class _Search:
                         events=(*child.events, (Happening.RUN, k, 0, start)),
                     )
         for b in members(node.away & ~drained):
-            work = problem.buffers[b].reload
+            work = sets.reload(b, node.done)
             for start, admitted in self._admissions(node, resident, 1 << b, max(node.idle[work.pipe], node.touched[b])):
                 if child := self._booked(admitted, len(problem.steps) + b, start, work):
                     ready_at = _with(node.ready, 1 << b, start + work.cycles)

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from heapq import nlargest
 from itertools import accumulate, islice
 
 from autotile.graph.dependences import Partition
 from autotile.graph.orders import Skeleton
 
-_LOOK = 48  # how many users of a panel, or panels of a gang, a choice looks at
+_LOOK = 32  # how many users of a panel, or panels of a gang, a choice looks at
 
 
 class Strands:
@@ -45,6 +46,7 @@ class Strands:
         for b in sorted(self.shared):
             panels[frozenset(readers[b])] += problem.buffers[b].size
         self.sizes = list(panels.values())
+        self.fans = [count for count, _ in Counter(map(len, panels)).most_common(2)]  # how many strands read a panel
         self.panels: dict[int, list[int]] = {strand: [] for strand in self.phase}
         for panel, strands in enumerate(panels):
             for strand in strands:
@@ -84,7 +86,8 @@ class Strands:
                 taken |= {panel: taken.get(panel, 0) + 1 for panel in self.panels[strand]}
                 if len(gang) == size:
                     break
-                near = {s: 0 for panel in islice(taken, _LOOK) for s in islice(users[panel], _LOOK) if s not in gang}
+                sought = {*nlargest(4, taken, key=taken.__getitem__), *self.panels[strand][:_LOOK]}
+                near = {s: 0 for p in sorted(sought) for s in islice(users[p], _LOOK + len(gang)) if s not in gang}
                 others = near or [s for s in islice(reversed(left), size) if s not in gang]
                 strand = min(others, key=lambda s: rank(s, taken), default=None)
             return sum(self.sizes[panel] for panel in taken if panel not in held) / len(gang), gang, taken

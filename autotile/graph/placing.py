@@ -38,16 +38,15 @@ def homes(problem: Problem, order: Sequence[int]) -> list[int]:
 def addressed(problem: Problem, events: Sequence[Event], timed: bool) -> list[Event] | None:
     """The events of an exact search with their addresses. Unless they are `timed`, they happen one by one."""
     if not timed:
-        gap = 1 + max((max(b.save.cycles, b.reload.cycles) for b in problem.buffers), default=0)
+        gap = 1 + max((max(b.save.cycles, b.reload.cycles, b.refill.cycles) for b in problem.buffers), default=0)
         gap += max((max(step.cycles, step.instead.cycles if step.instead else 0) for step in problem.steps), default=0)
         events = [(kind, subject, value, at * gap) for at, (kind, subject, value, _) in enumerate(events)]
     stays: list[tuple[int, Moment, Moment]] = []
     current: dict[int, int] = {}
     for at, (kind, subject, _, start) in enumerate(events):
         if kind == Happening.ALLOCATE:
-            end = start + (problem.buffers[subject].reload.cycles if any(stay[0] == subject for stay in stays) else 0)
             current[subject] = len(stays)
-            stays.append((subject, (start, at), (end, at)))
+            stays.append((subject, (start, at), (start, at)))
             continue
         if kind == Happening.EVICT:
             cycles, buffers = problem.buffers[subject].save.cycles if start else 0, [subject]

@@ -72,6 +72,7 @@ class Buffer(Struct, frozen=True):
     exit: Exit
     save: Copy
     reload: Copy
+    refill: Copy  # the reload while it is as its load left it
 
 
 class Step(Struct, frozen=True):

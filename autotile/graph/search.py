@@ -29,10 +29,11 @@ EXACT = 40  # the most steps that are searched exactly
 _ORDER_COST = 30  # making an order takes about as long as walking it so many times
 _EXACT_COST = 60  # and a node of an exact search as long as walking so many steps
 _SWEEPS = 12
+_WIDEST = 128
 _DRAINED = 1 << 60  # a lower peak is no reason to spill an accumulator
 # How many strands a gang has, how many of them take turns, and at what share of their reads of shared data.
 _WEAVES = [(2, 2, 0.3), (3, 1, 1), (2, 2, 1), (3, 3, 1), (2, 1, 1), (1, 1, 1), (3, 3, 0.3), (4, 1, 1), (4, 2, 1)]
-_WEAVES += [(4, 4, 0.3), (4, 4, 1), (6, 1, 1), (6, 2, 1), (8, 1, 1), (8, 2, 1), (8, 8, 1), (12, 1, 1), (16, 1, 1)]
+_WEAVES += [(4, 4, 0.3), (4, 4, 1), (6, 1, 1), (6, 2, 1), (8, 1, 1), (8, 2, 1), (8, 8, 1)]
 
 Key = tuple[float, ...]
 
@@ -128,7 +129,9 @@ class Search:
             gangs[size] = gangs.get(size) or strands.gangs(size)
             return ordered(skeleton, strands.woven(base, gangs[size], width, share))
 
-        weaves = [weave for weave in _WEAVES if weave[0] <= len(strands.phase) > 1]
+        whole = [(fan, 1, 1) for fan in strands.fans if fan <= _WIDEST]  # each panel is done with before the next
+        weaves = [*whole, *_WEAVES] if self.goal == "memory" else [*_WEAVES, *whole]
+        weaves = [weave for weave in weaves if weave[0] <= len(strands.phase) > 1]
         yield from ((woven(bases[0], *weave), True) for weave in weaves[:2])
         for descent in Descent:
             for eager in Eager:

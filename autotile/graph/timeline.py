@@ -106,6 +106,7 @@ class Timeline:
             eviction = self._evicted.pop(b)
             job = self._copy(buffer.reload, "reload", b, [*after, self._closed[b], *eviction.saves], start)
             if b in self._filled:
+                job.pipe, job.cycles, job.bytes = buffer.refill
                 job.image, job.of = None, self._filled[b]
             if self.problem.forgetful:
                 self._dirty.add(b)
