@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from autotile.ir.graph import Graph
     from autotile.ir.schedule import Schedule
 
-EFFORT = 50
+EFFORT = 100
 MAX_EFFORT = 1_000_000
 
 

@@ -37,22 +37,27 @@ def eviction_price(buffer: Table, resident: Table, now: int, policy: Policy) -> 
 
 @inlined
 def _appraise(
-    buffers: Table, residents: Table, row: Table, at: int, high: int, now: int, due: int, policy: Policy
+    tables: Tables, state: State, row: Table, at: int, high: int, now: int, due: int, policy: Policy, limit: float
 ) -> tuple[float, int]:
-    """The price of the addresses from segment `at` up to `high`, and the segment after them."""
-    price, ready = 0.0, 0
-    while row[at].start < high:
+    """The price of the addresses from segment `at` up to `high`, and the segment after them.
+
+    It gives up at a price of `limit`.
+    """
+    victims, price, ready = 0.0, 0.0, 0
+    while row[at].start < high and price < limit:
+        state.tally[0].looked += 1
         owner = row[at].owner
         if owner == BARRED:
             return math.inf, at
         if owner == FREE:
             ready = max(ready, row[at].vacated)
         else:
-            resident = residents[owner]
-            price += eviction_price(buffers[owner], resident, now, policy)
-            ready = max(ready, resident.touched, resident.dirty * (resident.written + buffers[owner].save_cycles))
+            buffer, resident = tables.buffers[owner], state.residents[owner]
+            victims += eviction_price(buffer, resident, now, policy)
+            ready = max(ready, resident.touched, resident.dirty * (resident.written + buffer.save_cycles))
+        price = victims + policy.wait * max(0, ready - due) + policy.age * ready / (due + 1)
         at += 1
-    return price + policy.wait * max(0, ready - due) + policy.age * ready / (due + 1), at
+    return (price if price < limit else math.inf), at
 
 
 @inlined
@@ -63,7 +68,7 @@ def choose_address(
 
     A buffer starts where a segment starts, or ends where one ends. `aim` is a share of the way to the top.
     """
-    buffers, residents, size = tables.buffers, state.residents, tables.buffers[b].size
+    buffers, size = tables.buffers, tables.buffers[b].size
     if buffers[b].home >= 0 and twin < 0:
         row, home = state.segments[buffers[b].space], buffers[b].home
         at = segment_at(row, state.rooms[buffers[b].space].segments, home)
@@ -90,27 +95,24 @@ def choose_address(
                 left, right = k - 1, k
                 while row[right].owner == FREE:
                     right += 1
-            owner = row[k].owner
-            if owner >= 0 and eviction_price(buffers[owner], residents[owner], now, policy) >= least:
-                continue
             for from_top in range(1 + (row[k + 1].start - row[k].start != size)):
-                low, at = row[k + 1].start - size if from_top else row[k].start, k
-                while at > 0 and row[at].start > low:
-                    at -= 1
-                if low < row[0].start:
+                low = row[k + 1].start - size if from_top else row[k].start
+                price = pull * abs(low - aim * (top - size)) / top
+                if k < right:
+                    price += policy.fit * max(0, row[right].start - row[left + 1].start - size) / top
+                if price >= least or low < row[0].start or low + size > top:
                     continue
-                price, stop = _appraise(buffers, residents, row, at, low + size, now, due, policy)
-                if price >= least:
+                at = segment_at(row, k + 1, low) if from_top else k
+                more, stop = _appraise(tables, state, row, at, low + size, now, due, policy, least - price)
+                if more == math.inf:
                     continue
                 below = row[at].start < low or (at > 0 and row[at - 1].owner == FREE)
-                above = row[stop].start > low + size or row[stop].owner == FREE
-                price += policy.flush * (below and above) + pull * abs(low - aim * (top - size)) / top
-                if k < right:
-                    price += policy.fit * (row[right].start - row[left + 1].start - size) / top
+                above = row[stop].start > low + size or (stop < count and row[stop].owner == FREE)
+                price += more + policy.flush * (below and above)
                 if other >= 0:
                     beside = state.segments[buffers[other].space]
                     at = segment_at(beside, state.rooms[buffers[other].space].segments, low)
-                    price += _appraise(buffers, residents, beside, at, low + size, now, due, policy)[0]
+                    price += _appraise(tables, state, beside, at, low + size, now, due, policy, least)[0]
                 if price < least:
                     best, least = low, price
     return best

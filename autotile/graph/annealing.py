@@ -8,13 +8,16 @@ from typing import NamedTuple
 from autotile.graph.tables import NEVER, ZERO, Policy, State, Table, Tables, compiled, inlined
 from autotile.graph.walk import count, link, walk
 
+_FAR = 160  # a narrower window does not show whether a victim was well chosen
+
 
 class Objective(NamedTuple):
     """What a search minimises. With a `scale` it counts live bytes, and chooses no addresses."""
 
     cycle: float
     byte: float
-    scale: float
+    debt: float = 0.0  # the price of a byte before the end, where what it will cost in time does not show yet
+    scale: float = 0.0
 
 
 class Scratch(NamedTuple):
@@ -115,12 +118,12 @@ def _run(
         return float(1e6 * tally.overflow + goal.byte * tally.area)
     if not walk(tables, state, order, start, stop, policy, log):
         return math.inf
-    progress = 0.5 * tally.debt
+    progress = 0.0
     for pipe in state.pipes:
         progress += pipe.weight * pipe.end
     if stop == len(order):
-        progress = 0.9 * tally.makespan + 0.1 * progress
-    return float(goal.cycle * progress + goal.byte * tally.traffic)
+        return float(goal.cycle * (0.9 * tally.makespan + 0.1 * progress) + goal.byte * tally.traffic)
+    return float(goal.cycle * progress + goal.debt * (tally.traffic + tally.regret))
 
 
 @compiled
@@ -191,7 +194,7 @@ def sweep(
             elif trial and step.uses < step.last_use:
                 u = step.uses + _below(seed, step.last_use - step.uses)
                 aim, worth = uses[u].aim, uses[u].worth
-                if _below(seed, 2):
+                if width < min(total, _FAR) or _below(seed, 2):
                     uses[u].aim = -1.0 if _below(seed, 5) == 0 else _below(seed, 9) / 8
                 else:
                     uses[u].worth = (1 << _below(seed, 7)) / 8

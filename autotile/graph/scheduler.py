@@ -21,7 +21,7 @@ _DEAL_COST = 300  # judging a deal takes about as long as walking an order so ma
 
 def steps_per_effort(ops: int) -> int:
     """300 walks of the graph, more for a small one and fewer for a large one, but at least 30."""
-    return max(60_000, 30 * ops, min(300 * ops, 1_000_000))
+    return max(60_000, 30 * ops, min(300 * ops, 2_000_000))
 
 
 def schedule_graph(

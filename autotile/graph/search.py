@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
-from itertools import cycle, islice
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -23,17 +23,22 @@ from autotile.graph.report import peak_bytes
 from autotile.graph.tables import Policy
 from autotile.graph.timeline import Timeline
 from autotile.graph.walker import Candidate, Walker
+from autotile.ir.graph import MAX_OPS
 from autotile.ir.schedule import Goal
 
 EXACT = 40  # the most steps that are searched exactly
 _ORDER_COST = 30  # making an order takes about as long as walking it so many times
 _EXACT_COST = 60  # and a node of an exact search as long as walking so many steps
-_SWEEPS = 12
+_CALL_COST = 300
+_SWEEPS = 20
 _WIDEST = 128
 _DRAINED = 1 << 60  # a lower peak is no reason to spill an accumulator
 # How many strands a gang has, how many of them take turns, and at what share of their reads of shared data.
 _WEAVES = [(2, 2, 0.3), (3, 1, 1), (2, 2, 1), (3, 3, 1), (2, 1, 1), (1, 1, 1), (3, 3, 0.3), (4, 1, 1), (4, 2, 1)]
 _WEAVES += [(4, 4, 0.3), (4, 4, 1), (6, 1, 1), (6, 2, 1), (8, 1, 1), (8, 2, 1), (8, 8, 1)]
+
+# A sweep's window in steps, its heat, and how much of a reload's time it expects to cost.
+_KINDS = [(64, 0.1, 1.0), (MAX_OPS, 0.5, 0.0), (192, 0.2, 1.0), (32, 0.1, 0.3), (512, 0.3, 0.3), (96, 0.1, 3.0)]
 
 Key = tuple[float, ...]
 
@@ -68,6 +73,8 @@ class Search:
         self.tick = max(1.0, sum(step.cycles for step in problem.steps) / max(1, self.size))
         self.tile = max(1.0, sum(buffer.size for buffer in problem.buffers) / max(1, len(problem.buffers)))
         self.scale = self.tile
+        reloads = [buffer.reload for buffer in problem.buffers]
+        self.spill_rate = sum(copy.cycles for copy in reloads) / max(1, sum(copy.bytes for copy in reloads))
         tidy = [self.tick * weight for weight in (0.1, 0.1, 1.0, 0.1)]
         self.policy = Policy(1e-3, 1e-3 * self.tick, 0.0, 1e4 * self.tick / self.tile, 100.0, *tidy)
         if goal == "cycles":
@@ -163,31 +170,39 @@ class Search:
 
     def _tuned(self, key: Key, best: Candidate, budget: Budget) -> tuple[Key, Candidate]:
         """Scale the policy's weights up and down at random."""
-        while budget.left >= (cost := self.size + 100):
+        while budget.left > 0:
             factors = (2 ** int(self.random.random() * 7) / 8 if self.random.random() < 0.4 else 1 for _ in best.policy)
             policy = Policy(*(weight * factor for weight, factor in zip(best.policy, factors, strict=True)))
             if (tried := self.key(candidate := best._replace(policy=policy))) < key:
                 key, best = tried, candidate
-            budget.spend(cost)
+            budget.spend(self.walker.work + _CALL_COST)
         return key, best
 
     def _annealed(self, key: Key, best: Candidate, bound: int, budget: Budget) -> tuple[Key, Candidate]:
-        allowance = budget.left // _SWEEPS
-        for width, heat in islice(cycle([(self.size, 0.5), (48, 0.1), (384, 0.3), (128, 0.1)]), _SWEEPS):
+        """Sweeps of several kinds take turns, and one that gains goes again."""
+        allowance, kinds = budget.left // _SWEEPS, cycle(_KINDS)
+        width, heat, debt = next(kinds)
+        for _ in range(_SWEEPS):
             done = key[0] <= bound
-            trials = allowance // max(1, self.size * (1 if width >= self.size else 3))
-            if trials < 2 or (done and self.goal != "traffic"):
-                continue
+            if done and self.goal != "traffic":
+                break
             if self.goal == "memory":
-                self.scale = max(1, key[0] % _DRAINED)
-                key, goal, heat = self.key(best), Objective(0.0, 1.0, float(self.scale)), heat / 4
+                self.scale = max(1.0, key[0] % _DRAINED)
+                goal, unit = Objective(0.0, 1.0, scale=float(self.scale)), 0.25
             elif self.goal == "cycles":
-                goal, heat = Objective(1.0, 1e-3 * self.tick / self.tile, 0.0), heat * self.tick
+                goal, unit = Objective(1.0, 1e-3 * self.tick / self.tile, debt * self.spill_rate), self.tick
             else:
-                goal = Objective(1e-3 * self.tile / self.tick, 1.0, 0.0)
-                heat *= self.tile * (1e-3 if done else 1)
-            candidate = self.walker.swept(best, goal, width, trials, heat)
-            if (tried := self.key(candidate)) <= key:
+                goal, unit = Objective(1e-3 * self.tile / self.tick, 1.0, 1.0), self.tile * (1e-3 if done else 1)
+            key = self.key(best)
+            work = self.size // 2 if self.goal == "memory" else self.walker.work
+            # A step lies in two windows, and in the stretch after a third.
+            trials = allowance // (1 + work * (1 if width >= self.size else 3))
+            candidate = (
+                self.walker.swept(best, goal, min(width, self.size), trials, heat * unit) if trials > 1 else best
+            )
+            if (tried := self.key(candidate))[0] >= key[0]:
+                width, heat, debt = next(kinds)
+            if tried <= key:
                 key, best = tried, candidate
             budget.spend(allowance)
         return key, best
@@ -211,7 +226,7 @@ class Search:
             careful = ordered(self.skeleton, self.skeleton.ends, None, Descent.CAREFUL)
             yield self.walker.candidate(careful, self.policy)
             for width in (32, 128, 32, 512):
-                best = self.walker.swept(best, Objective(0.0, 0.0, self.scale), width, 200, 0.0)
+                best = self.walker.swept(best, Objective(0.0, 0.0, scale=self.scale), width, 200, 0.0)
                 budget.spend(600 * self.size)
                 yield best
             listed = sorted(range(self.size), key=lambda k: self.problem.steps[k].ops)

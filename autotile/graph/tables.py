@@ -58,7 +58,8 @@ SEGMENT = _record("start owner vacated")
 ROOM = _record("segments used count gate_time")  # a gate's time is in the row of its number
 PIPE = _record("count floor end", "weight")
 BUSY = _record("start end")
-TALLY = _record("traffic debt makespan issued overflow peak live events work failed", "area")
+# `regret` is traffic that counts for more the sooner its buffer is needed again. `looked` counts segments.
+TALLY = _record("traffic makespan issued overflow peak live events looked failed", "area regret")
 
 
 class Policy(NamedTuple):

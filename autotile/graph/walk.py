@@ -29,6 +29,7 @@ from autotile.graph.tables import (
 )
 
 _COPY, _SOURCES, _DRAIN = int(Exit.COPY), int(Exit.SOURCES), int(Exit.DRAIN)
+_SOON = 256  # steps
 _LOWEST = Policy(0.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 1.0, 1.0)
 _KEEPS, _SPOILS = int(Effect.KEEPS), int(Effect.SPOILS)
 
@@ -82,7 +83,7 @@ def _release(tables: Tables, state: State, b: int, time: int, where: int) -> Non
 
 
 @compiled
-def _evict(tables: Tables, state: State, b: int, request: int, log: Table) -> None:
+def _evict(tables: Tables, state: State, b: int, request: int, now: int, log: Table) -> None:
     buffer, resident, tally = tables.buffers[b], state.residents[b], state.tally[0]
     start = resident.written
     if resident.dirty:
@@ -90,7 +91,7 @@ def _evict(tables: Tables, state: State, b: int, request: int, log: Table) -> No
         resident.touched = max(resident.touched, start + buffer.save_cycles)
         tally.traffic += buffer.save_bytes
     tally.traffic += buffer.load_bytes
-    tally.debt += buffer.load_cycles
+    tally.regret += buffer.load_bytes * _SOON / (_SOON + resident.next - now)
     resident.dirty = 0
     _release(tables, state, b, resident.touched, DRAINED if buffer.exit == _DRAIN else AWAY)
     _note(log, tally, EVICT, b, request, start)
@@ -106,7 +107,7 @@ def _admit(tables: Tables, state: State, b: int, low: int, now: int, policy: Pol
         at = segment_at(row, room.segments, low)
         while row[at].start < low + buffer.size:
             if row[at].owner >= 0:
-                _evict(tables, state, row[at].owner, buffer.size, log)
+                _evict(tables, state, row[at].owner, buffer.size, now, log)
             at += 1
         if room.count >= space.slots:
             victim, least = -1, math.inf
@@ -118,7 +119,7 @@ def _admit(tables: Tables, state: State, b: int, low: int, now: int, policy: Pol
                         victim, least = owner, price
             if victim < 0:
                 return False
-            _evict(tables, state, victim, buffer.size, log)
+            _evict(tables, state, victim, buffer.size, now, log)
         room.count += 1
         ready = occupy(row, room, low, low + buffer.size, b)
     if space.gate >= 0:
@@ -128,7 +129,6 @@ def _admit(tables: Tables, state: State, b: int, low: int, now: int, policy: Pol
         pipe = buffer.load_pipe
         start = _book(state.pipes[pipe], state.busy[pipe], max(ready, resident.touched), buffer.load_cycles)
         ready = start + buffer.load_cycles
-        state.tally[0].debt -= buffer.load_cycles
         resident.dirty = tables.forgetful
     _note(log, state.tally[0], ALLOCATE, b, low, start)
     resident.address, resident.ready, resident.written, resident.touched = low, ready, ready, ready
@@ -175,7 +175,7 @@ def _gather(tables: Tables, state: State, step: Table, now: int, due: int, polic
             if not residents[o].worth:  # nothing has used it yet
                 _release(tables, state, o, residents[o].ready, UNBORN)
             elif (buffers[o].exit == _COPY or buffers[o].exit == _SOURCES) and not residents[o].blockers:
-                _evict(tables, state, o, buffer.size, log)
+                _evict(tables, state, o, buffer.size, now, log)
         u = step.uses
     return -1
 

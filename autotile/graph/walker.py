@@ -13,6 +13,7 @@ from autotile.graph.annealing import Objective, Scratch
 from autotile.graph.problem import Problem
 from autotile.graph.tables import EVENT, NEVER, Policy, State, Table, copy_of, initial_state, tables_of
 
+_LOOKS = 25  # segments that can be looked at in the time of a step
 _NO_LOG = np.zeros(0, EVENT)
 
 
@@ -47,6 +48,7 @@ class Walker:
             copy_of(self._start), np.zeros(len(problem.buffers), np.int64), np.zeros(steps, np.int64),
             np.zeros(steps, np.int64), self.tables.uses.copy(), _NO_LOG, np.ones(1, np.int64),
         )  # fmt: skip
+        self.work = steps  # of the last walk, in steps
         self.stuck = (0, 0)  # the step and the buffer at which the last failed walk found no room
 
     def candidate(self, order: Sequence[int], policy: Policy) -> Candidate:
@@ -61,7 +63,9 @@ class Walker:
 
     def _walk(self, candidate: Candidate, log: Table) -> Table | None:
         state = self._begin(candidate)
-        if walk.walk(self.tables, state, candidate.order, 0, len(candidate.order), candidate.policy, log):
+        fits = walk.walk(self.tables, state, candidate.order, 0, len(candidate.order), candidate.policy, log)
+        self.work = len(candidate.order) + int(state.tally[0]["looked"]) // _LOOKS
+        if fits:
             return state.tally[0]
         self.stuck = int(state.tally[0]["issued"]), int(state.tally[0]["failed"])
         return None
