@@ -52,7 +52,7 @@ class Sets:
         self.blockers = [mask_of([k for k in users if not steps[k].instead]) for users in problem.users]
         self.drains = mask_of([b for b, buffer in enumerate(problem.buffers) if buffer.exit is Exit.DRAIN])
         self.in_space = [
-            mask_of([b for b, buffer in enumerate(problem.buffers) if buffer.space == s and buffer.size])
+            mask_of([b for b, buffer in enumerate(problem.buffers) if buffer.space == s])
             for s in range(len(problem.spaces))
         ]
 

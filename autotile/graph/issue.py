@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from heapq import heappop, heappush
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -22,7 +23,18 @@ class Task(Struct, gc=False):
     behind: int | None = None  # a task that it may not start before
 
 
-def in_order(tasks: Sequence[Task]) -> list[int]:
+class Timing(NamedTuple):
+    starts: list[int]
+    order: list[int]  # by start, and where starts are equal, by dependence
+    cycles: int
+
+
+def _timing(tasks: Sequence[Task], starts: list[int], order: list[int]) -> Timing:
+    cycles = max((start + task.cycles for task, start in zip(tasks, starts, strict=True)), default=0)
+    return Timing(starts, sorted(order, key=starts.__getitem__), cycles)
+
+
+def in_order(tasks: Sequence[Task]) -> Timing:
     """Each pipe takes its tasks by rank, each as early as it can."""
     before = [task.after if task.behind is None else [*task.after, task.behind] for task in tasks]
     previous: dict[int, int] = {}
@@ -47,13 +59,14 @@ def in_order(tasks: Sequence[Task]) -> list[int]:
             if not waiting[other]:
                 ready.append(other)
     assert len(ready) == len(tasks), "the ranks contradict the dependences"
-    return starts
+    return _timing(tasks, starts, ready)
 
 
-def out_of_order(tasks: Sequence[Task]) -> list[int]:
+def out_of_order(tasks: Sequence[Task]) -> Timing:
     """An event simulation: whenever a pipe is idle, it starts the ready task of lowest rank."""
     after, waiting = successors([task.after for task in tasks]), [len(task.after) for task in tasks]
     starts = [0] * len(tasks)
+    order: list[int] = []
     queues: dict[int, list[tuple[tuple[int, ...], int]]] = defaultdict(list)
     busy: set[int | None] = set()
     running: list[tuple[int, int]] = []
@@ -70,6 +83,7 @@ def out_of_order(tasks: Sequence[Task]) -> list[int]:
         while woken:
             if (pipe := tasks[k := woken.pop()].pipe) is None:
                 starts[k] = now
+                order.append(k)
                 retire(k)
             else:
                 heappush(queues[pipe], (tasks[k].rank, k))
@@ -77,17 +91,14 @@ def out_of_order(tasks: Sequence[Task]) -> list[int]:
             if queue and pipe not in busy:
                 k = heappop(queue)[1]
                 starts[k] = now
+                order.append(k)
                 busy.add(pipe)
                 heappush(running, (now + tasks[k].cycles, k))
         if not running:
-            return starts
+            return _timing(tasks, starts, order)
         now = running[0][0]
         while running and running[0][0] == now:
             retire(heappop(running)[1])
-
-
-def length(tasks: Sequence[Task], starts: Sequence[int]) -> int:
-    return max((start + task.cycles for task, start in zip(tasks, starts, strict=True)), default=0)
 
 
 def latency(problem: Problem, steps: Collection[int]) -> int:
@@ -97,4 +108,4 @@ def latency(problem: Problem, steps: Collection[int]) -> int:
     for k in place:
         step = problem.steps[k]
         tasks.append(Task(step.pipe, step.cycles, [place[p] for p in step.after if p in place], (-problem.tails[k],)))
-    return length(tasks, out_of_order(tasks))
+    return out_of_order(tasks).cycles

@@ -18,20 +18,11 @@ from autotile.targets.schema import DDR
 _IMAGE_ALIGN = 32
 
 
-def issue_order(timeline: Timeline) -> list[int]:
-    """The jobs that are listed, by start. Those that take no time keep the order of their dependences."""
-    jobs, starts = timeline.jobs, timeline.starts
-    listed = [j for j, job in enumerate(jobs) if job.pipe is not None or job.role]
-    if timeline.problem.graph.fixed_order:
-        return sorted(listed, key=lambda j: (starts[j], j if jobs[j].of is None else jobs[j].rank[2]))
-    return sorted(listed, key=lambda j: (starts[j], jobs[j].cycles > 0, jobs[j].rank[2:]))
-
-
 def peak_bytes(timeline: Timeline) -> int:
     problem, live, peak = timeline.problem, 0, 0
     left = [len(users) for users in problem.users]
     sizes = [0 if problem.spaces[buffer.space].tight else buffer.tensor.bytes for buffer in problem.buffers]
-    for j in issue_order(timeline):
+    for j in timeline.order:
         if (k := timeline.jobs[j].step) is not None:
             uses = problem.steps[k].uses
             live += sum(sizes[b] for b in uses if left[b] == len(problem.users[b]))
@@ -135,7 +126,7 @@ def _listing(
             if (name := f"{stem}#{made[stem]}") not in names:
                 return name
 
-    for j in issue_order(timeline):
+    for j in timeline.order:
         job, start = timeline.jobs[j], timeline.starts[j]
         own = () if job.step is None else problem.steps[job.step].ops
         for k in own if views else ():

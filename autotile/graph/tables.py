@@ -56,7 +56,8 @@ EVENT = _record("kind subject value start")
 RESIDENT = _record("address dirty ready written touched next blockers", "worth")
 SEGMENT = _record("start owner vacated")
 ROOM = _record("segments used count gate_time")  # a gate's time is in the row of its number
-PIPE = _record("count floor end", "weight")
+# In a fixed order `least` is 1, so that what takes no time cannot slip in before what starts with it.
+PIPE = _record("count floor end least", "weight")
 BUSY = _record("start end")
 # `regret` is traffic that counts for more the sooner its buffer is needed again. `looked` counts segments.
 TALLY = _record("traffic makespan issued overflow peak live events looked failed", "area regret")
@@ -160,6 +161,7 @@ def initial_state(problem: Problem, tables: Tables) -> State:
         rooms[s]["segments"] = len(rows)
     pipes = np.zeros(len(problem.pipes), PIPE)
     load = np.bincount(tables.steps["pipe"], tables.steps["cycles"], len(pipes)) + 1.0
+    pipes["least"] = tables.fixed_order
     pipes["weight"] = load * load / sum((load * load).tolist())
     return State(residents, segments, rooms, pipes, np.zeros((len(pipes), 2 * RECENT), BUSY), np.zeros(1, TALLY))
 

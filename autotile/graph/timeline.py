@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from autotile.graph.issue import Task, in_order, length, out_of_order
+from autotile.graph.issue import Task, in_order, out_of_order
 from autotile.graph.problem import Copy, Effect, Event, Exit, Happening, Problem
 from autotile.ir.schedule import Role
 from autotile.targets.schema import DDR
@@ -72,10 +72,9 @@ class Timeline:
             else:
                 self._open(subject, value, start)
 
-        self.starts = in_order(self.jobs)
-        self.cycles = length(self.jobs, self.starts)
-        if not problem.graph.fixed_order and length(self.jobs, starts := out_of_order(self.jobs)) < self.cycles:
-            self.starts, self.cycles = starts, length(self.jobs, starts)
+        timings = [in_order(self.jobs)] + ([] if problem.graph.fixed_order else [out_of_order(self.jobs)])
+        self.starts, order, self.cycles = min(timings, key=lambda timing: timing.cycles)
+        self.order = [j for j in order if self.jobs[j].pipe is not None or self.jobs[j].role]
         self.traffic = sum(job.bytes for job in self.jobs)
         self.drains = any(problem.buffers[eviction.buffer].exit is Exit.DRAIN for eviction in self.evictions)
 
@@ -83,8 +82,11 @@ class Timeline:
         self.jobs.append(job)
         return len(self.jobs) - 1
 
+    def _rank(self, start: int, cycles: int, number: int) -> tuple[int, ...]:
+        return start, 0 if self.problem.graph.fixed_order else cycles, number
+
     def _copy(self, copy: Copy, role: Role, b: int, after: list[int], start: int) -> Job:
-        rank = (start, start + copy.cycles, len(self.jobs))
+        rank = self._rank(start, copy.cycles, len(self.jobs))
         return Job(copy.pipe, copy.cycles, after, rank, role=role, buffer=b, bytes=copy.bytes, image=(b, ""))
 
     def _open(self, b: int, address: int, start: int) -> None:
@@ -156,7 +158,7 @@ class Timeline:
             self._left[b] -= 1
             if not self._left[b]:
                 self._close(b)
-        job.rank = (start, start + job.cycles, number)
+        job.rank = self._rank(start, job.cycles, number)
 
     def _evict(self, b: int, request: int, start: int) -> None:
         buffer, residence = self.problem.buffers[b], self._resident[b]
@@ -172,7 +174,7 @@ class Timeline:
             for dtype, save in saves.items():
                 job = self._copy(save, "save", b, [residence.opened, *residence.writers], start)
                 # Ranked as the search timed it: as one copy.
-                job.image, job.rank = (b, dtype), (start, start + buffer.save.cycles, len(self.jobs))
+                job.image, job.rank = (b, dtype), self._rank(start, buffer.save.cycles, len(self.jobs))
                 eviction.saves.append(self._add(job))
             self.jobs[residence.closed].after += eviction.saves
         self._dirty.discard(b)
@@ -198,8 +200,10 @@ class Timeline:
         job = self.jobs[origin]
         if not instead:
             job = Job(None, 0, list(job.after), (*job.rank, 1), of=k)
+            overwrites = [writer for writer in source.writers if origin in self.jobs[writer].after]
             origin = self._add(job)
-            self.jobs[source.closed].after.append(origin)
+            for later in (*overwrites, source.closed):
+                self.jobs[later].after.append(origin)
         elif origin != writer:
             move.pipe, move.cycles, move.role, move.buffer, staged.void = None, 0, "deleted", b, True
         job.pipe, job.cycles = problem.pipes.index((space.core, link.pipe)), link.cycles(size)

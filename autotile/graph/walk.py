@@ -40,7 +40,7 @@ def _gap(pipe: Table, busy: Table, ready: int, cycles: int) -> tuple[int, int]:
     start, at = max(ready, pipe.floor), pipe.count
     while at > 0 and busy[at - 1].end > start:
         at -= 1
-    while at < pipe.count and busy[at].start < start + cycles:
+    while at < pipe.count and busy[at].start < start + max(cycles, pipe.least):
         start = max(start, busy[at].end)
         at += 1
     return start, at
@@ -76,7 +76,7 @@ def _release(tables: Tables, state: State, b: int, time: int, where: int) -> Non
         row = state.segments[buffer.space]
         segment = row[segment_at(row, room.segments, state.residents[b].address)]
         segment.owner, segment.vacated = FREE, time
-        room.count -= 1
+    room.count -= 1
     if gate >= 0:
         state.rooms[gate].gate_time = max(state.rooms[gate].gate_time, time)
     state.residents[b].address = where
@@ -102,26 +102,25 @@ def _admit(tables: Tables, state: State, b: int, low: int, now: int, policy: Pol
     """Put a buffer at an address, evicting whatever lies there, and reload it if it was away."""
     buffer, resident = tables.buffers[b], state.residents[b]
     space, room, row = tables.spaces[buffer.space], state.rooms[buffer.space], state.segments[buffer.space]
-    ready = 0
     if buffer.size:
         at = segment_at(row, room.segments, low)
         while row[at].start < low + buffer.size:
             if row[at].owner >= 0:
                 _evict(tables, state, row[at].owner, buffer.size, now, log)
             at += 1
-        if room.count >= space.slots:
-            victim, least = -1, math.inf
-            for k in range(room.segments):
-                owner = row[k].owner
-                if owner >= 0:
-                    price = eviction_price(tables.buffers[owner], state.residents[owner], now, policy)
-                    if price < least:
-                        victim, least = owner, price
-            if victim < 0:
-                return False
-            _evict(tables, state, victim, buffer.size, now, log)
-        room.count += 1
-        ready = occupy(row, room, low, low + buffer.size, b)
+    if room.count >= space.slots:
+        victim, least = ZERO - 1, math.inf
+        for k in range(room.segments):
+            owner = row[k].owner
+            if owner >= 0:
+                price = eviction_price(tables.buffers[owner], state.residents[owner], now, policy)
+                if price < least:
+                    victim, least = owner, price
+        if victim < 0:
+            return False
+        _evict(tables, state, victim, buffer.size, now, log)
+    room.count += 1
+    ready = occupy(row, room, low, low + buffer.size, b) if buffer.size else 0
     if space.gate >= 0:
         ready = max(ready, state.rooms[space.gate].gate_time)
     start = ready
@@ -253,7 +252,7 @@ def count(tables: Tables, state: State, order: Table, start: int, stop: int, sca
             if resident.address == UNBORN:
                 resident.address = 0
                 space, room = tables.spaces[buffer.space], state.rooms[buffer.space]
-                room.used, room.count = room.used + buffer.size, room.count + (buffer.size > 0)
+                room.used, room.count = room.used + buffer.size, room.count + 1
                 if space.tight:
                     excess = -((space.capacity - room.used) // max(1, buffer.size))
                     tally.overflow += max(0, excess, room.count - space.slots)
@@ -267,5 +266,5 @@ def count(tables: Tables, state: State, order: Table, start: int, stop: int, sca
             if tables.uses[u].following == NEVER:
                 buffer = tables.buffers[tables.uses[u].buffer]
                 room = state.rooms[buffer.space]
-                room.used, room.count = room.used - buffer.size, room.count - (buffer.size > 0)
+                room.used, room.count = room.used - buffer.size, room.count - 1
                 tally.live -= 0 if tables.spaces[buffer.space].tight else buffer.size

@@ -9,7 +9,6 @@ from autotile.ir.graph import ContestGraph, Graph, Link, pipe_name
 from autotile.targets.schema import DDR, Memory, Target
 
 CUBE, COUPLED = "cube", "core"
-UNBOUNDED = 1 << 56
 
 
 class Machine(Struct, frozen=True):
@@ -40,7 +39,8 @@ class Machine(Struct, frozen=True):
         if isinstance(graph, ContestGraph) and goal == "memory":
             # The contest's first question: no capacities, and one buffer at a time in each memory of the cube.
             slots |= {name: 1 for name in memory if name in operands or name == accumulator}
-            memory = {name: own if name in slots else Memory(UNBOUNDED) for name, own in memory.items()}
+            for name in memory.keys() - slots:
+                memory[name] = Memory(max(1, sum(tensor.bytes for tensor in graph.tensors if tensor.memory == name)))
             unspillable = set(slots)
         vector_cores = (COUPLED,) if graph.coupled else tuple(f"vector{k}" for k in range(graph.vector_cores))
         return cls(
