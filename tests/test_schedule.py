@@ -1,29 +1,22 @@
 """What the scheduler of tile graphs must do. Every result here has also passed the independent checker."""
 
+import contextlib
 import json
 import os
 import random
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 import autotile
 from autotile.frontends.graph import load_graph
 from autotile.graph import orders
-from autotile.graph.building import Builder
 from autotile.graph.dependences import dependences
 from autotile.graph.issue import latency
 from autotile.graph.orders import Descent, Eager, Skeleton, ordered
-from autotile.graph.search import Search
-from autotile.graph.timeline import Timeline
-from autotile.targets.machine import Machine
-from autotile.targets.reader import load_target
 from tests.random_graphs import random_contest_graph, random_graph
-from tests.tile_graphs import TILE, graph, product
-
-from tests.tile_graphs import by_name, problem_of, refused, run
+from tests.tile_graphs import TILE, by_name, graph, problem_of, product, refused, run
 
 GOALS = ("cycles", "traffic", "memory")
 
@@ -282,4 +275,7 @@ def test_random_graphs_pass_the_checker(goal):
         autotile.schedule(random_graph(seed, 4 + seed % 30), goal=goal, effort=1 + seed % 2) for seed in range(count)
     ]
     results += [autotile.schedule(random_contest_graph(seed, 60, seed % 3), goal=goal, effort=2) for seed in range(5)]
+    for seed in range(count):  # with what is rare: no cycles, no bytes, slots and reserved ranges
+        with contextlib.suppress(autotile.Infeasible):
+            results.append(autotile.schedule(random_graph(seed, 3 + seed % 8, odd=True), goal=goal, effort=1))
     assert {op.role for result in results for op in result.ops} >= {"save", "reload"}

@@ -288,10 +288,7 @@ def test_a_reload_does_not_wait_for_a_piece_that_is_yet_to_be_moved():
     assert UNREAD.check(order="lx ly nz m1 s0 rw m0 j0 j1 use neg", issued=issued) == []
 
 
-REPEATED = pytest.mark.xfail(reason="the scheduler times a repeated load by its path if the tile is updated later")
-
-
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=REPEATED), *range(2, 12)])
+@pytest.mark.parametrize("seed", range(12))
 def test_the_schedulers_results_pass_until_they_are_changed(seed):
     graph = load_graph(random_graph(seed, steps=10))
     machine, schedule = machine_of(graph), autotile.schedule(graph, goal="traffic", effort=1)

@@ -1,28 +1,14 @@
 """Spills and fragmentation. Every result here has also passed the independent checker."""
 
-import json
-import os
 import random
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 import autotile
-from autotile.frontends.graph import load_graph
-from autotile.graph import orders
-from autotile.graph.building import Builder
-from autotile.graph.dependences import dependences
-from autotile.graph.issue import latency
-from autotile.graph.orders import Descent, Eager, Skeleton, ordered
 from autotile.graph.search import Search
 from autotile.graph.timeline import Timeline
-from autotile.targets.machine import Machine
-from autotile.targets.reader import load_target
-from tests.random_graphs import random_contest_graph, random_graph
-from tests.tile_graphs import TILE, graph, product
-from tests.tile_graphs import by_name, problem_of, refused, run
+from tests.tile_graphs import TILE, by_name, problem_of, refused, run
 
 # Enough independent work to put a graph beyond the exact searches.
 PADDING = "".join(f"; z{k}:L1[1,1] = load @1" for k in range(41))
@@ -172,5 +158,3 @@ class TestCubeSpills:
         text = """x:L1 = load; p:L0A = move x; c:L0C = matmul p; y:L1 = move c
             q:L0A = move y; d:L0C = matmul q; e:L0C = matmul p d"""
         assert "no order fits" in str(refused(text))
-
-

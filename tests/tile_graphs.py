@@ -1,22 +1,15 @@
 """Small tile graphs, written a line to an operation."""
 
 import re
-import numpy as np
+
 import pytest
 
 import autotile
 from autotile.frontends.graph import load_graph
-from autotile.graph import orders
 from autotile.graph.building import Builder
 from autotile.graph.dependences import dependences
-from autotile.graph.issue import latency
-from autotile.graph.orders import Descent, Eager, Skeleton, ordered
-from autotile.graph.search import Search
-from autotile.graph.timeline import Timeline
 from autotile.targets.machine import Machine
 from autotile.targets.reader import load_target
-from tests.random_graphs import random_contest_graph, random_graph
-
 
 TILE = 65536
 CAPACITIES = {"UB": 3 * TILE, "L1": 8 * TILE, "L0A": TILE, "L0B": TILE, "L0C": 2 * TILE, "BT": 1024}
@@ -107,5 +100,3 @@ def problem_of(text, capacities=()):
     loaded = load_graph(graph(text, capacities))
     machine = Machine.of(loaded, load_target(None), "cycles")
     return Builder(loaded, machine, dependences(loaded), False).build({}, {})
-
-

@@ -109,6 +109,7 @@ class Timeline:
             job = self._copy(buffer.reload, "reload", b, [*after, self._closed[b], *eviction.saves], start)
             if b in self._filled:
                 job.pipe, job.cycles, job.bytes = buffer.refill
+                job.rank = self._rank(start, min(job.cycles, buffer.reload.cycles), len(self.jobs))
                 job.image, job.of = None, self._filled[b]
             if self.problem.forgetful:
                 self._dirty.add(b)
