@@ -143,3 +143,4 @@ def test_emit_pipes_into_schedule(target, cli, write):
     graph = cli("emit", "softmax", "-D", "R=9", "-D", "C=50", "--format", "graph", *(mine or ["-t", target])).out
     result = cli("schedule", "-", "--effort", 1, *mine, stdin=graph)
     assert result.status == 0 and '"cycles"' in result.out
+    assert not mine or "pass its file with -t" in cli("schedule", "-", stdin=graph).err

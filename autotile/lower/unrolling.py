@@ -15,7 +15,7 @@ from autotile.ir.pins import integer, positive
 from autotile.lower.core_graph import BandFacts, CoreGraph, Names, Prices, Work, is_fill
 from autotile.lower.tile_program import BandProgram, Compute, Instruction, Outer, TileProgram, Transfer
 from autotile.lower.trace import band_runs, estimate, representatives, runs_at
-from autotile.targets.reader import is_shipped
+from autotile.targets.reader import is_shipped, load_target, shipped_targets
 from autotile.targets.schema import DDR, Target
 
 BARRIER = "barrier"
@@ -168,7 +168,21 @@ def _machine(target: Target, capacities: Mapping[str, int]) -> Graph:
             paths[name] = Link(pipe_name(path.pipe), min(path.rate, max(float(f"{share:.4g}"), 1e-6)), path.start)
     beside = target.cube.vector_cores if target.cube else 0
     return Graph(
-        (), (), target=target.name if is_shipped(target) else None, capacities=sizes,
+        (), (), target=_target_name(target), capacities=sizes,
         alignment={name: memory.align for name, memory in target.memory.items()}, reserved=reserved, paths=paths,
         vector_cores=max(beside, 1), coupled=not beside,
     )  # fmt: skip
+
+
+def _target_name(target: Target) -> str | None:
+    """A user's target is named only if the default cannot stand in for it, so that `schedule` asks for its file."""
+
+    def roles(own: Target) -> set[tuple[str, str | None]]:
+        cube = ("left", "right", "accumulator") if own.cube else ()
+        return {("vector", own.vector.memory), *((role, getattr(own.cube, role)) for role in cube)}
+
+    if is_shipped(target):
+        return target.name
+    if roles(target) <= roles(load_target(None)):
+        return None
+    return f"{target.name}.toml" if target.name in shipped_targets() else target.name
