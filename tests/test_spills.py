@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import autotile
-from autotile.graph.search import Search
+from autotile.graph.local_search import LocalSearch
 from autotile.graph.timeline import Timeline
 from tests.tile_graphs import TILE, by_name, problem_of, refused, run
 
@@ -66,7 +66,7 @@ class TestSpills:
 
 def test_an_operand_in_the_way_of_another_is_moved_by_a_copy():
     problem = problem_of("a[1,1] = fill; b[1,2] = exp a", {"UB": 12})
-    search = Search(problem, "traffic")
+    search = LocalSearch(problem, "traffic")
     in_the_middle = search.walker.candidate([0, 1], search.policy)._replace(homes=np.array([4, -1]))
     timeline = Timeline(problem, search.walker.events(in_the_middle))
     assert [(stay.buffer, stay.address) for stay in timeline.residences] == [(0, 4), (1, 0), (0, 8)]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from autotile.graph.problem import Event, Happening, Problem
 from autotile.memory.placement import Block, place
+
+_STEPS = 1000  # of the allocator's search, beyond first fit
 
 Moment = tuple[int, int]  # a time, and a place among the events
 
@@ -19,20 +21,22 @@ def _placed(problem: Problem, stays: Sequence[tuple[int, Moment, Moment]]) -> li
             (k, problem.buffers[b].size, span) for k, (b, *span) in enumerate(stays) if problem.buffers[b].space == s
         ]
         blocks = [Block(size, rank[start], rank[end] + 1) for _, size, (start, end) in own if size]
-        if (offsets := place(blocks, space.free)) is not None:
+        if (offsets := place(blocks, space.free, _STEPS)) is not None:
             remaining = iter(offsets)
             for k, size, _ in own:
                 addresses[k] = next(remaining) if size else 0
     return addresses
 
 
-def homes(problem: Problem, order: Sequence[int]) -> list[int]:
-    """Addresses for the buffers of each memory that can hold an order without a spill; -1 for the others."""
-    at = {k: (place, 0) for place, k in enumerate(order)}
-    spans = [
-        (b, min(map(at.__getitem__, users)), max(map(at.__getitem__, users))) for b, users in enumerate(problem.users)
-    ]
-    return [-1 if address is None else address for address in _placed(problem, spans)]
+def homes(problem: Problem, order: Sequence[int], spaces: Collection[int]) -> list[int]:
+    """Addresses for the buffers of those of the spaces that can hold an order without a spill; -1 for the others."""
+    place = {k: at for at, k in enumerate(order)}
+    spans = {
+        b: [place[k] for k in users] for b, users in enumerate(problem.users) if problem.buffers[b].space in spaces
+    }
+    stays = [(b, (0, min(span)), (0, max(span))) for b, span in spans.items()]
+    placed = {b: address for b, address in zip(spans, _placed(problem, stays), strict=True) if address is not None}
+    return [placed.get(b, -1) for b in range(len(problem.buffers))]
 
 
 def addressed(problem: Problem, events: Sequence[Event], timed: bool) -> list[Event] | None:

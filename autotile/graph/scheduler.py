@@ -5,23 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from autotile.errors import Infeasible
+from autotile.graph import budget as costs
 from autotile.graph.bounds import least_cycles, least_peak
+from autotile.graph.budget import Budget
 from autotile.graph.building import Builder, check_sizes
 from autotile.graph.cores import Deal, Tasks, neighbours
 from autotile.graph.dependences import dependences
+from autotile.graph.local_search import Key, LocalSearch
 from autotile.graph.report import report
-from autotile.graph.search import EXACT, Budget, Key, Result, Search
+from autotile.graph.search import EXACT, Result, Search
 from autotile.ir.graph import Graph
 from autotile.ir.schedule import Goal, Schedule
 from autotile.targets.machine import Machine
 
 _EVERY_DEAL = 4  # with at most so many tasks, a small graph is searched on each choice of cores
-_DEAL_COST = 300  # judging a deal takes about as long as walking an order so many times
-
-
-def steps_per_effort(ops: int) -> int:
-    """300 walks of the graph, more for a small one and fewer for a large one, but at least 30."""
-    return max(60_000, 30 * ops, min(300 * ops, 2_000_000))
 
 
 def schedule_graph(
@@ -31,7 +28,7 @@ def schedule_graph(
     order = dependences(graph)
     check_sizes(graph, machine)
     builder = Builder(graph, machine, order, gated=goal == "memory")
-    total = (effort - 1) * steps_per_effort(len(order.real))
+    total = costs.steps_for(effort, len(order.real))
     budget = Budget(total, lambda _: progress(min(1.0, 1 - budget.left / max(1, total))))
     tasks = Tasks(builder, fuse)
     try:
@@ -58,6 +55,8 @@ def _over_cores(tasks: Tasks, goal: Goal, budget: Budget) -> Result:
         return best._replace(bound=min(result.bound for result in results))
 
     result = Search(tasks.problem(_good_deal(tasks, goal, budget.part(0.25))), goal).run(budget)
+    if goal == "memory" and not result.timeline.problem.fused:
+        return result  # the peak is summed over the cores
     # The search's own bound holds only for this deal.
     plain = tasks.builder.build({}, {})
     if goal != "cycles":
@@ -73,15 +72,14 @@ def _good_deal(tasks: Tasks, goal: Goal, budget: Budget) -> Deal:
     def judge(deal: Deal) -> Key:
         if deal not in judged:
             problem = tasks.problem(deal)
-            judged[deal] = (*Search(problem, goal).first_key(), -len(problem.fused))
-            budget.spend(_DEAL_COST * len(tasks.builder.order))
+            judged[deal] = (*LocalSearch(problem, goal).start(Budget(0)).key, -len(problem.fused))
+            budget.spend(costs.DEAL * len(tasks.builder.order))
         return judged[deal]
 
     deals = tasks.first_deals()
     best = deals[0] if len(deals) == 1 and budget.left <= 0 else min(deals, key=judge)
-    while budget.left > 0:
-        better = (deal for deal in neighbours(best) if budget.left <= 0 or judge(deal) < judge(best))
-        if (deal := next(better, None)) is None or deal not in judged or judge(deal) >= judge(best):
-            break
-        best = deal
+    others = neighbours(best)
+    while budget.left > 0 and (deal := next(others, None)):
+        if judge(deal) < judge(best):
+            best, others = deal, neighbours(deal)
     return best

@@ -55,12 +55,12 @@ EVENT = _record("kind subject value start")
 # The state of a walk. A buffer stays while it has `blockers`: uses to come that its image could not serve.
 RESIDENT = _record("address dirty ready written touched next blockers", "worth")
 SEGMENT = _record("start owner vacated")
-ROOM = _record("segments used count gate_time")  # a gate's time is in the row of its number
+ROOM = _record("segments used count evictions gate_time")  # a gate's time is in the row of its number
 # In a fixed order `least` is 1, so that what takes no time cannot slip in before what starts with it.
 PIPE = _record("count floor end least", "weight")
 BUSY = _record("start end")
 # `regret` is traffic that counts for more the sooner its buffer is needed again. `looked` counts segments.
-TALLY = _record("traffic makespan issued overflow peak live events looked failed", "area regret")
+TALLY = _record("traffic makespan issued overflow peak live events looked stuck homeless", "area regret")
 
 
 class Policy(NamedTuple):

@@ -92,6 +92,7 @@ def _evict(tables: Tables, state: State, b: int, request: int, now: int, log: Ta
         tally.traffic += buffer.save_bytes
     tally.traffic += buffer.load_bytes
     tally.regret += buffer.load_bytes * _SOON / (_SOON + resident.next - now)
+    state.rooms[buffer.space].evictions += 1
     resident.dirty = 0
     _release(tables, state, b, resident.touched, DRAINED if buffer.exit == _DRAIN else AWAY)
     _note(log, tally, EVICT, b, request, start)
@@ -206,7 +207,7 @@ def walk(tables: Tables, state: State, order: Table, start: int, stop: int, poli
         due = _gap(state.pipes[step.pipe], state.busy[step.pipe], due, step.cycles)[0]
         homeless = _gather(tables, state, step, now, due, policy, log)
         if homeless >= 0:
-            tally.failed, tally.issued = homeless, order[now]
+            tally.homeless, tally.stuck = homeless, order[now]
             return False
 
         replaced = False

@@ -10,7 +10,7 @@ import numpy as np
 
 from autotile.graph import annealing, walk
 from autotile.graph.annealing import Objective, Scratch
-from autotile.graph.problem import Problem
+from autotile.graph.problem import Event, Problem
 from autotile.graph.tables import EVENT, NEVER, Policy, State, Table, copy_of, initial_state, tables_of
 
 _LOOKS = 25  # segments that can be looked at in the time of a step
@@ -49,7 +49,6 @@ class Walker:
             np.zeros(steps, np.int64), self.tables.uses.copy(), _NO_LOG, np.ones(1, np.int64),
         )  # fmt: skip
         self.work = steps  # of the last walk, in steps
-        self.stuck = (0, 0)  # the step and the buffer at which the last failed walk found no room
 
     def candidate(self, order: Sequence[int], policy: Policy) -> Candidate:
         return Candidate(np.array(order, np.int64), policy, *self._plain)
@@ -61,26 +60,31 @@ class Walker:
         walk.link(self.tables, state, candidate.order, 0, len(candidate.order))
         return state
 
-    def _walk(self, candidate: Candidate, log: Table) -> Table | None:
+    def _walk(self, candidate: Candidate, log: Table = _NO_LOG) -> tuple[bool, State]:
         state = self._begin(candidate)
         fits = walk.walk(self.tables, state, candidate.order, 0, len(candidate.order), candidate.policy, log)
         self.work = len(candidate.order) + int(state.tally[0]["looked"]) // _LOOKS
-        if fits:
-            return state.tally[0]
-        self.stuck = int(state.tally[0]["issued"]), int(state.tally[0]["failed"])
-        return None
+        return fits, state
 
     def figures(self, candidate: Candidate) -> Figures:
         """Infinite if a buffer finds no room."""
-        tally = self._walk(candidate, _NO_LOG)
-        return Figures(math.inf, math.inf) if tally is None else Figures(int(tally["makespan"]), int(tally["traffic"]))
+        fits, state = self._walk(candidate)
+        return Figures(*state.tally[["makespan", "traffic"]].item()) if fits else Figures(math.inf, math.inf)
 
-    def events(self, candidate: Candidate) -> list[tuple[int, int, int, int]]:
-        tally = self._walk(candidate, _NO_LOG)
-        assert tally is not None
-        log = np.zeros(tally["events"], EVENT)
+    def events(self, candidate: Candidate) -> list[Event]:
+        log = np.zeros(self._walk(candidate)[1].tally[0]["events"], EVENT)
         self._walk(candidate, log)
         return list(log.tolist())
+
+    def crowded(self, candidate: Candidate) -> list[int]:
+        """The spaces that spill; all, if a buffer finds no room."""
+        fits, state = self._walk(candidate)
+        return [s for s in range(len(self.problem.spaces)) if not fits or state.rooms[s]["evictions"]]
+
+    def stuck(self, candidate: Candidate) -> tuple[int, int]:
+        """The step at which a candidate fails, and the buffer that finds no room."""
+        tally = self._walk(candidate)[1].tally[0]
+        return int(tally["stuck"]), int(tally["homeless"])
 
     def residency(self, candidate: Candidate, scale: float) -> Residency:
         state = self._begin(candidate)

@@ -1,0 +1,61 @@
+"""The orders that a search starts from, the most promising first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+
+from autotile.graph import budget as costs
+from autotile.graph.budget import Budget
+from autotile.graph.gangs import Strands
+from autotile.graph.orders import Descent, Eager, Skeleton, ordered
+
+# How many strands a gang has, how many of them take turns, and at what share of their reads of shared data.
+_WEAVES = [(2, 2, 0.3), (3, 1, 1), (2, 2, 1), (3, 3, 1), (2, 1, 1), (1, 1, 1), (3, 3, 0.3), (4, 1, 1), (4, 2, 1)]
+_WEAVES += [(4, 4, 0.3), (4, 4, 1), (6, 1, 1), (6, 2, 1), (8, 1, 1), (8, 2, 1), (8, 8, 1)]
+_WIDEST = 128
+
+
+def first_orders(skeleton: Skeleton, hold_least: bool, budget: Budget) -> Iterator[list[int]]:
+    """Four cost nothing. To `hold_least`, gangs that are done with each panel before the next come first."""
+    size = len(skeleton.problem.steps)
+    if skeleton.problem.graph.fixed_order:
+        yield list(range(size))
+        return
+    free = [(Eager.ALL, Descent.DEEPEST), (Eager.STORES, Descent.LIGHTEST)]
+    bases = [ordered(skeleton, skeleton.ends, *way) for way in free]
+    yield from bases
+    strands = Strands(skeleton)
+    gangs = cache(strands.gangs)
+    whole = [(fan, 1, 1.0) for fan in strands.fans if fan <= _WIDEST]
+    weaves = [*whole, *_WEAVES] if hold_least else [*_WEAVES, *whole]
+    weaves = [weave for weave in dict.fromkeys(weaves) if weave[0] <= len(strands.phase) > 1]
+
+    def woven(base: list[int], members: int, width: int, share: float) -> list[int]:
+        return ordered(skeleton, strands.woven(base, gangs(members), width, share))
+
+    def affordable() -> bool:
+        if enough := budget.left > 0:
+            budget.spend(costs.ORDER * size)
+        return enough
+
+    yield from (woven(bases[0], *weave) for weave in weaves[:2])
+    for way in ((eager, descent) for descent in Descent for eager in Eager):
+        if way not in free and affordable():
+            bases.append(ordered(skeleton, skeleton.ends, *way))
+            yield bases[-1]
+    distinct: dict[object, list[int]] = {}
+    for base in bases if budget.left > 0 else ():
+        distinct.setdefault(frozenset(map(tuple, strands.sequences(base).values())), base)
+    for base in distinct.values():
+        yield from (woven(base, *weave) for weave in weaves[2 * (base is bases[0]) :] if affordable())
+
+
+def listed_orders(skeleton: Skeleton) -> Iterator[list[int]]:
+    """The file's own order, for when the structure gives none that the tight memories can hold."""
+    steps = skeleton.problem.steps
+    listed = sorted(range(len(steps)), key=lambda k: steps[k].ops)
+    yield ordered(skeleton, (k for k in listed if not skeleton.is_feeder[k]))
+    place = {k: at for at, k in enumerate(listed)}
+    if all(place[p] < place[k] for k, step in enumerate(steps) for p in step.after):
+        yield listed
