@@ -214,6 +214,14 @@ class TestTime:
         assert latency(problem, kinds["copy_out"] + kinds["exp"]) == 100
         assert latency(problem, []) == 0
 
+    def test_the_bound_adds_up_what_a_barrier_keeps_apart(self):
+        first, second = ([f"{stem}{k}" for k in range(25)] for stem in "ab")
+        lines = [f"{name}[1,1] = load @10" for name in first]
+        lines.append("gate[1,1] = barrier @7 after=" + repr([f"do_{name}" for name in first]).replace(" ", ""))
+        lines += [f"{name}[1,1] = fill @4 after=['do_gate']" for name in second]
+        result = run("\n".join(lines), goal="cycles", effort=1)
+        assert result.lower_bound == result.cycles == 250 + 7 + 100
+
     def test_statistics(self):
         result = run(self.CHAINS, {"UB": 2560}, goal="cycles")
         assert (result.cycles, result.lower_bound, result.status) == (120, 120, "optimal")

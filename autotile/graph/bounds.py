@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from heapq import nlargest
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -15,7 +15,7 @@ _PROBES = 62  # steps at which to see what must be live: a bit of an integer for
 
 
 def least_cycles(problem: Problem, pooled: bool = False, fusable: Collection[int] = ()) -> int:
-    """The longest path, or a pipe's load with the least that must come before and after it.
+    """Between barriers: the longest path, or a pipe's load with the least that must come before and after it.
 
     If `pooled`, it holds however the vector work is dealt to the cores, and whichever `fusable` operations are fused.
     """
@@ -30,25 +30,42 @@ def least_cycles(problem: Problem, pooled: bool = False, fusable: Collection[int
     }
     replaceable |= {p for k in replaceable for p in steps[k].after if problem.op(p).kind == "convert"}
     cycles = [0 if k in replaceable else step.cycles for k, step in enumerate(steps)]
+    pipes = [
+        None if k in replaceable or step.ops[0] in fusable else (None if pooled and core in cores else core, pipe)
+        for k, step in enumerate(steps)
+        for core, pipe in [problem.pipes[step.pipe]]
+    ]
     heads, tails = [0] * len(steps), [0] * len(steps)
-    for k, step in enumerate(steps):
-        heads[k] = max([heads[p] + cycles[p] for p in step.after], default=0)
-    for k in reversed(range(len(steps))):
-        tails[k] = max([tails[s] + cycles[s] for s in problem.successors[k]], default=0)
-    bound = max(map(sum, zip(heads, cycles, tails, strict=True)), default=0)
-    by_pipe = defaultdict(list)
-    for k, step in enumerate(steps):
-        core, pipe = problem.pipes[step.pipe]
-        if k not in replaceable and step.ops[0] not in fusable:
-            by_pipe[None if pooled and core in cores else core, pipe].append(k)
-    for (owner, _), own in by_pipe.items():
-        shares = len(cores) if owner is None else 1
-        for first, last in ((heads, tails), (tails, heads)):
-            load, least = 0, bound
-            for k in sorted(own, key=first.__getitem__, reverse=True):
-                load, least = load + cycles[k], min(least, last[k])
-                bound = max(bound, first[k] - -load // shares + least)
-    return bound
+    total = 0
+    for phase in _phases(problem):
+        for k in phase:
+            heads[k] = max([heads[p] + cycles[p] for p in steps[k].after if p >= phase.start], default=0)
+        for k in reversed(phase):
+            tails[k] = max([tails[s] + cycles[s] for s in problem.successors[k] if s < phase.stop], default=0)
+        bound = max(heads[k] + cycles[k] + tails[k] for k in phase)
+        by_pipe = defaultdict(list)
+        for k in phase:
+            if on := pipes[k]:
+                by_pipe[on].append(k)
+        for (owner, _), own in by_pipe.items():
+            shares = len(cores) if owner is None else 1
+            for first, last in ((heads, tails), (tails, heads)):
+                load, least = 0, bound
+                for k in sorted(own, key=first.__getitem__, reverse=True):
+                    load, least = load + cycles[k], min(least, last[k])
+                    bound = max(bound, first[k] - -load // shares + least)
+        total += bound
+    return total
+
+
+def _phases(problem: Problem) -> Iterator[range]:
+    """Runs of steps that cannot overlap: each ends at a barrier, which follows all before it and precedes the rest."""
+    count = len(problem.steps)
+    reach = list(accumulate((min(later, default=count) for later in problem.successors), max, initial=0))
+    latest = (max(step.after, default=-1) for step in reversed(problem.steps))
+    roots = list(accumulate(latest, min, initial=count))[::-1]
+    ends = [k + 1 for k in range(count) if k == count - 1 or reach[k] <= k <= roots[k + 1]]
+    return (range(start, stop) for start, stop in pairwise([0, *ends]))
 
 
 def _must_be_live(problem: Problem, order: Sequence[int]) -> list[list[int]]:

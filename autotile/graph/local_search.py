@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Iterator, Sequence
-from itertools import cycle
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from autotile.graph.budget import Budget
 from autotile.graph.orders import Descent, Skeleton, ordered
 from autotile.graph.placing import homes
 from autotile.graph.problem import Problem
-from autotile.graph.seeds import first_orders, listed_orders
+from autotile.graph.seeds import FREE_ORDERS, first_orders, listed_orders
 from autotile.graph.tables import Policy
 from autotile.graph.walker import Candidate, Walker
 from autotile.ir.graph import MAX_OPS
@@ -57,12 +57,10 @@ class LocalSearch:
         self._reload_rate = sum(copy.cycles for copy in reloads) / max(1, sum(copy.bytes for copy in reloads))
         self._scale = 100 * tile  # of live bytes
         tidy = {"horizon": 100.0, "flush": tick / 10, "fit": tick / 10, "small": tick, "large": tick / 10}
-        if goal == "cycles":
-            self.policy = Policy(wait=1.0, age=tick, spill_cycle=2.0, spill_byte=_SLIGHT * tick / tile, **tidy)
-        else:
-            self.policy = Policy(
-                wait=_SLIGHT, age=_SLIGHT * tick, spill_cycle=0.0, spill_byte=1e4 * tick / tile, **tidy
-            )
+        thrifty = Policy(wait=1.0, age=tick, spill_cycle=0.0, spill_byte=1e4 * tick / tile, **tidy)
+        hasty = thrifty._replace(spill_cycle=2.0, spill_byte=_SLIGHT * tick / tile)
+        compact = thrifty._replace(wait=_SLIGHT, age=_SLIGHT * tick)
+        self.policy, self._other_policy = hasty if goal == "cycles" else compact, thrifty
 
     def judged(self, candidate: Candidate) -> Judged:
         cycles, traffic = self.walker.figures(candidate)
@@ -74,16 +72,23 @@ class LocalSearch:
     def of_order(self, order: Sequence[int]) -> Judged:
         return self.judged(self.walker.candidate(order, self.policy))
 
-    def start(self, budget: Budget) -> Judged:
-        """It may not fit."""
+    def start(self, budget: Budget) -> tuple[Judged, Judged]:
+        """What the lowest effort gives, and the best start that the budget finds. They may not fit."""
         orders = first_orders(self.skeleton, self.goal == "memory", budget.part(0.3))
-        ranked = sorted(map(self.of_order, dict.fromkeys(map(tuple, orders))), key=_key)
+        free = [self._either_policy(order) for order in islice(orders, FREE_ORDERS)]
+        quick = self.defragmented(min(free, key=_key))
+        ranked = sorted({seed.key: seed for seed in (*map(self._either_policy, orders), *free)}.values(), key=_key)
         if not ranked[0].fits:
-            attempts = map(self.defragmented, self._repairs([seed.candidate for seed in ranked], budget))
-            return next((attempt for attempt in attempts if attempt.fits), ranked[0])
+            attempts = map(self.defragmented, self._repairs([seed.candidate for seed in free], budget))
+            return quick, next((attempt for attempt in attempts if attempt.fits), quick)
         if self.goal != "memory":
             ranked = [self._tuned(seed, budget.part(0.04)) for seed in ranked[:3] if seed.fits]
-        return self.defragmented(min(ranked, key=_key))
+        best = min(ranked, key=_key)
+        return quick, quick if quick.key <= best.key else self.defragmented(best)
+
+    def _either_policy(self, order: Sequence[int]) -> Judged:
+        first = self.of_order(order)
+        return min(first, self.judged(first.candidate._replace(policy=self._other_policy)), key=_key)
 
     def _repairs(self, seeds: list[Candidate], budget: Budget) -> Iterator[Judged]:
         """Further tries at an order that the tight memories can hold."""

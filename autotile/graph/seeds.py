@@ -14,10 +14,11 @@ from autotile.graph.orders import Descent, Eager, Skeleton, ordered
 _WEAVES = [(2, 2, 0.3), (3, 1, 1), (2, 2, 1), (3, 3, 1), (2, 1, 1), (1, 1, 1), (3, 3, 0.3), (4, 1, 1), (4, 2, 1)]
 _WEAVES += [(4, 4, 0.3), (4, 4, 1), (6, 1, 1), (6, 2, 1), (8, 1, 1), (8, 2, 1), (8, 8, 1)]
 _WIDEST = 128
+FREE_ORDERS = 4  # those that the lowest effort tries
 
 
 def first_orders(skeleton: Skeleton, hold_least: bool, budget: Budget) -> Iterator[list[int]]:
-    """Four cost nothing. To `hold_least`, gangs that are done with each panel before the next come first."""
+    """To `hold_least`, gangs that are done with each panel before the next come first."""
     size = len(skeleton.problem.steps)
     if skeleton.problem.graph.fixed_order:
         yield list(range(size))
@@ -39,7 +40,8 @@ def first_orders(skeleton: Skeleton, hold_least: bool, budget: Budget) -> Iterat
             budget.spend(costs.ORDER * size)
         return enough
 
-    yield from (woven(bases[0], *weave) for weave in weaves[:2])
+    unpaid = FREE_ORDERS - len(free)
+    yield from (woven(bases[0], *weave) for weave in weaves[:unpaid])
     for way in ((eager, descent) for descent in Descent for eager in Eager):
         if way not in free and affordable():
             bases.append(ordered(skeleton, skeleton.ends, *way))
@@ -48,7 +50,7 @@ def first_orders(skeleton: Skeleton, hold_least: bool, budget: Budget) -> Iterat
     for base in bases if budget.left > 0 else ():
         distinct.setdefault(frozenset(map(tuple, strands.sequences(base).values())), base)
     for base in distinct.values():
-        yield from (woven(base, *weave) for weave in weaves[2 * (base is bases[0]) :] if affordable())
+        yield from (woven(base, *weave) for weave in weaves[unpaid * (base is bases[0]) :] if affordable())
 
 
 def listed_orders(skeleton: Skeleton) -> Iterator[list[int]]:
