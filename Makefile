@@ -19,6 +19,8 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.simulation
+	$(BIN)/python -m benchmarks.graph_scaling
+	$(BIN)/python -m benchmarks.agreement
 
 peers: .venv/plotter
 	$(BIN)/python -m benchmarks.peers $(ARGS)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numba
@@ -24,8 +26,16 @@ NEVER = 1 << 62
 RECENT = 32  # how many of a pipe's operations are remembered, so that a later one can start between them
 
 
+@cache
+def _edition() -> str:
+    sources = (Path(__file__).with_name(f"{name}.py") for name in ("problem", "tables", "addresses", "walk"))
+    return f"{zlib.crc32(b''.join(source.read_bytes() for source in sources)):08x}"
+
+
 def compiled(function: Function, inline: bool = False) -> Function:
     """Nothing compiled allocates, so reference counts are left out."""
+    # Numba's cache watches only a function's own file, and would keep the old code of what it calls.
+    function.__qualname__ += f"_{_edition()}"
     jit = partial(numba.njit, function, _nrt=False, forceinline=inline, error_model="numpy")
     try:
         return cast(Function, jit(cache=True))
