@@ -26,5 +26,5 @@ class Budget:
 
 
 def steps_for(effort: int, ops: int) -> int:
-    """Each effort after the first buys 300 walks: more of a small graph, and fewer of a large one, but at least 30."""
-    return (effort - 1) * max(60_000, 30 * ops, min(300 * ops, 2_000_000))
+    """Each effort after the first buys 150 walks: more of a small graph, and fewer of a large one, but at least 30."""
+    return (effort - 1) * max(60_000, 30 * ops, min(150 * ops, 2_000_000))

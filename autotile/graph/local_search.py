@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import cycle, islice
 from typing import NamedTuple
 
@@ -23,7 +23,9 @@ from autotile.ir.graph import MAX_OPS
 from autotile.ir.schedule import Goal
 
 DRAINED = 1 << 48  # added to a peak that takes the spill of an accumulator, which is not worth it
+_LEADERS = 3
 _SWEEPS = 20
+_GOOD = 0.004  # the share of the figure that a good sweep gains
 # A sweep's window in steps, its heat, and how much of a reload's time it expects to cost.
 _KINDS = [(64, 0.1, 1.0), (MAX_OPS, 0.5, 0.0), (192, 0.2, 1.0), (32, 0.1, 0.3), (512, 0.3, 0.3), (96, 0.1, 3.0)]
 _SLIGHT = 1e-3  # the weight of what only breaks ties
@@ -42,6 +44,11 @@ class Judged(NamedTuple):
 
 def _key(judged: Judged) -> Key:
     return judged.key
+
+
+def _distinct(found: Iterable[Judged]) -> list[Judged]:
+    """Best first, and the last of those that tie."""
+    return sorted({judged.key: judged for judged in found}.values(), key=_key)
 
 
 class LocalSearch:
@@ -72,19 +79,18 @@ class LocalSearch:
     def of_order(self, order: Sequence[int]) -> Judged:
         return self.judged(self.walker.candidate(order, self.policy))
 
-    def start(self, budget: Budget) -> tuple[Judged, Judged]:
-        """What the lowest effort gives, and the best start that the budget finds. They may not fit."""
+    def start(self, budget: Budget) -> tuple[Judged, list[Judged]]:
+        """What the lowest effort gives, and the best starts that the budget finds, best first. They may not fit."""
         orders = first_orders(self.skeleton, self.goal == "memory", budget.part(0.3))
         free = [self._either_policy(order) for order in islice(orders, FREE_ORDERS)]
         quick = self.defragmented(min(free, key=_key))
-        ranked = sorted({seed.key: seed for seed in (*map(self._either_policy, orders), *free)}.values(), key=_key)
+        ranked = _distinct([*map(self._either_policy, orders), *free])[:_LEADERS]
         if not ranked[0].fits:
             attempts = map(self.defragmented, self._repairs([seed.candidate for seed in free], budget))
-            return quick, next((attempt for attempt in attempts if attempt.fits), quick)
-        if self.goal != "memory":
-            ranked = [self._tuned(seed, budget.part(0.04)) for seed in ranked[:3] if seed.fits]
-        best = min(ranked, key=_key)
-        return quick, quick if quick.key <= best.key else self.defragmented(best)
+            return quick, [next((attempt for attempt in attempts if attempt.fits), quick)]
+        ranked = [seed for seed in ranked if seed.fits]
+        tuned = [self._tuned(seed, budget.part(0.04)) for seed in ranked if self.goal != "memory"]
+        return quick, _distinct([*tuned, ranked[0], quick])[: _LEADERS + 1]
 
     def _either_policy(self, order: Sequence[int]) -> Judged:
         first = self.of_order(order)
@@ -112,38 +118,40 @@ class LocalSearch:
             budget.spend(self.walker.work + costs.CALL)
         return best
 
-    def improved(self, best: Judged, bound: int, budget: Budget) -> Judged:
-        """Sweeps of several kinds take turns, and one that gains goes again."""
-        allowance, kinds, first = budget.left // _SWEEPS, cycle(_KINDS), best.candidate
-        width, heat, debt = next(kinds)
-        for _ in range(_SWEEPS if allowance > self.size else 0):
-            reached = best.key[0] <= bound
-            if self.goal == "traffic":  # once the bound is reached, only cycles are left to gain
-                objective = Objective(_SLIGHT * self._tile / self._tick, 1.0, 1.0)
-                unit = self._tile * (_SLIGHT if reached else 1)
-            elif reached:
+    def improved(self, leaders: list[Judged], bound: int, budget: Budget) -> Judged:
+        """Each leader has a sweep, and the best goes on. Sweeps of several kinds take turns, and a good one stays."""
+        allowance, kinds, first = budget.left // _SWEEPS, cycle(_KINDS), leaders[0]
+        if allowance <= self.size or (first.key[0] <= bound and self.goal != "traffic"):
+            return first
+        kind = next(kinds)
+        best = min((self._swept(leader, kind, bound, allowance, budget) for leader in leaders if leader.fits), key=_key)
+        before = first.key[0]
+        for _ in range(_SWEEPS - len(leaders)):
+            if best.key[0] <= bound and self.goal != "traffic":
                 break
-            elif self.goal == "cycles":
-                objective, unit = (
-                    Objective(1.0, _SLIGHT * self._tick / self._tile, debt * self._reload_rate),
-                    self._tick,
-                )
-            else:
-                self._scale = max(1.0, float(best.key[0] % DRAINED))
-                objective, unit = Objective(0.0, 1.0, scale=self._scale), 0.25
-            best = self.judged(best.candidate)
-            work = self.size // 2 if self.goal == "memory" else self.walker.work
-            trials = allowance // (1 + work * (1 if width >= self.size else 3))  # windows overlap: each step is in 3
-            tried = best
-            if trials > 1:
-                tried = self.judged(
-                    self.walker.swept(best.candidate, objective, min(width, self.size), trials, heat * unit)
-                )
-            if tried.key[0] >= best.key[0]:
-                width, heat, debt = next(kinds)
-            best = min(tried, best, key=_key)
-            budget.spend(allowance)
-        return best if best.candidate is first else self.defragmented(best)
+            if best.key[0] > (1 - _GOOD) * before:
+                kind = next(kinds)
+            before, best = best.key[0], self._swept(best, kind, bound, allowance, budget)
+        return self.defragmented(best)
+
+    def _swept(self, best: Judged, kind: tuple[int, float, float], bound: int, steps: int, budget: Budget) -> Judged:
+        width, heat, debt = kind
+        tick, tile = self._tick, self._tile
+        if self.goal == "cycles":
+            objective, unit = Objective(1.0, _SLIGHT * tick / tile, debt * self._reload_rate), tick
+        elif self.goal == "traffic":  # once the bound is reached, only cycles are left to gain
+            objective, unit = Objective(_SLIGHT * tile / tick, 1.0, 1.0), tile * (1 if best.key[0] > bound else _SLIGHT)
+        else:
+            self._scale = max(1.0, float(best.key[0] % DRAINED))
+            objective, unit = Objective(0.0, 1.0, scale=self._scale), 0.25
+        best = self.judged(best.candidate)
+        work = self.size // 2 if self.goal == "memory" else self.walker.work
+        trials = steps // (1 + work * (1 if width >= self.size else 3))  # windows overlap: each step is in three
+        if trials > 1:
+            swept = self.walker.swept(best.candidate, objective, min(width, self.size), trials, heat * unit)
+            best = min(self.judged(swept), best, key=_key)
+        budget.spend(steps)
+        return best
 
     def defragmented(self, best: Judged) -> Judged:
         """Where the bytes suffice and the walk still spilled or failed, place with hindsight."""

@@ -72,7 +72,7 @@ def _good_deal(tasks: Tasks, goal: Goal, budget: Budget) -> Deal:
     def judge(deal: Deal) -> Key:
         if deal not in judged:
             problem = tasks.problem(deal)
-            judged[deal] = (*LocalSearch(problem, goal).start(Budget(0))[1].key, -len(problem.fused))
+            judged[deal] = (*LocalSearch(problem, goal).start(Budget(0))[1][0].key, -len(problem.fused))
             budget.spend(costs.DEAL * len(tasks.builder.order))
         return judged[deal]
 

@@ -39,10 +39,11 @@ class Search:
         """Raises `Infeasible` if no order is found that the unspillable memories can hold."""
         small = len(self.problem.steps) <= EXACT
         allowance = budget.part(0.05 if small else 1)
-        quick, first = self.local.start(allowance)
+        quick, leaders = self.local.start(allowance)
+        first = leaders[0]
         bound, proved = self._bound(first.candidate.order.tolist()), False
         if first.fits:
-            self._offer(best := self.local.improved(first, bound, allowance))
+            self._offer(best := self.local.improved(leaders, bound, allowance))
             if best is not quick:
                 self._offer(quick)  # issued out of order, it is now and then the faster
         if small and not any(result.key[0] == bound and not result.timeline.traffic for result in self.found):
