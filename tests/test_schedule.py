@@ -238,6 +238,17 @@ class TestTime:
         assert (spill.memory, spill.bytes, spill.request, spill.fill, spill.written) == ("UB", TILE, TILE, 3 * TILE, 0)
 
 
+def test_a_deep_stencil_runs_layer_by_layer():
+    """Depth first, it would hold a part of every layer and of their weights."""
+    width, lines = 6, [f"x0_{x}[8,8] = load" for x in range(6)]
+    for layer in range(12):
+        lines.append(f"w{layer}[32,8] = load")
+        for x in range(width):
+            near = " ".join(f"x{layer}_{(x + d) % width}" for d in (-1, 0, 1))
+            lines.append(f"x{layer + 1}_{x}[8,8] = conv w{layer} {near}")
+    assert run("\n".join(lines), {"UB": 1024 + 2 * width * 256}, effort=1).spill_bytes == 0
+
+
 class TestCommand:
     @pytest.fixture
     def path(self, write):

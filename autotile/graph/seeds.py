@@ -14,7 +14,7 @@ from autotile.graph.orders import Descent, Eager, Skeleton, ordered
 _WEAVES = [(2, 2, 0.3), (3, 1, 1), (2, 2, 1), (3, 3, 1), (2, 1, 1), (1, 1, 1), (3, 3, 0.3), (4, 1, 1), (4, 2, 1)]
 _WEAVES += [(4, 4, 0.3), (4, 4, 1), (6, 1, 1), (6, 2, 1), (8, 1, 1), (8, 2, 1), (8, 8, 1)]
 _WIDEST = 128
-FREE_ORDERS = 4  # those that the lowest effort tries
+FREE_ORDERS = 5  # the most that the lowest effort tries
 
 
 def first_orders(skeleton: Skeleton, hold_least: bool, budget: Budget) -> Iterator[list[int]]:
@@ -26,6 +26,16 @@ def first_orders(skeleton: Skeleton, hold_least: bool, budget: Budget) -> Iterat
     free = [(Eager.ALL, Descent.DEEPEST), (Eager.STORES, Descent.LIGHTEST)]
     bases = [ordered(skeleton, skeleton.ends, *way) for way in free]
     yield from bases
+    layers = _layers(skeleton)
+    deepest = max(layers.values(), default=0)
+
+    def layered(depth: int) -> list[int]:
+        """`depth` layers at a time, where going depth first would hold a part of every layer."""
+        lasts = (k for k in bases[0] if k in layers and all(layers[o] > layers[k] for o in skeleton.after[k]))
+        return ordered(skeleton, sorted(lasts, key=lambda k: layers[k] // depth), Eager.STORES)
+
+    if deepest:
+        yield layered(1)
     strands = Strands(skeleton)
     gangs = cache(strands.gangs)
     whole = [(fan, 1, 1.0) for fan in strands.fans if fan <= _WIDEST]
@@ -40,8 +50,9 @@ def first_orders(skeleton: Skeleton, hold_least: bool, budget: Budget) -> Iterat
             budget.spend(costs.ORDER * size)
         return enough
 
-    unpaid = FREE_ORDERS - len(free)
+    unpaid = 2
     yield from (woven(bases[0], *weave) for weave in weaves[:unpaid])
+    yield from (layered(depth) for depth in (2, 3, 4) if depth <= deepest and affordable())
     for way in ((eager, descent) for descent in Descent for eager in Eager):
         if way not in free and affordable():
             bases.append(ordered(skeleton, skeleton.ends, *way))
@@ -51,6 +62,15 @@ def first_orders(skeleton: Skeleton, hold_least: bool, budget: Budget) -> Iterat
         distinct.setdefault(frozenset(map(tuple, strands.sequences(base).values())), base)
     for base in distinct.values():
         yield from (woven(base, *weave) for weave in weaves[unpaid * (base is bases[0]) :] if affordable())
+
+
+def _layers(skeleton: Skeleton) -> dict[int, int]:
+    """For each anchor, the most results with several readers that lie on a path to it."""
+    layers: dict[int, int] = {}
+    fans_out = {k for k, readers in skeleton.after.items() if len(readers) > 1 and not skeleton.holds(k)}
+    for k in skeleton.anchors:
+        layers[k] = max([layers[p] + (p in fans_out) for p in skeleton.before[k]], default=0)
+    return layers
 
 
 def listed_orders(skeleton: Skeleton) -> Iterator[list[int]]:
