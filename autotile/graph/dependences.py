@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from autotile.errors import refusal
@@ -49,7 +50,8 @@ def _extent(tensor: Tensor, buffer: Tensor, reshaped: bool) -> Extent:
     box = tuple(range(low, low + count) for low, count in zip(offset, tensor.shape, strict=False))
     boxed = len(box) == len(buffer.shape) and all(r.stop <= n for r, n in zip(box, buffer.shape, strict=True))
     if boxed and not reshaped and tensor.type.bits == buffer.type.bits:
-        return Extent(range(start, math.prod(buffer.shape)), box)
+        last = sum((r.stop - 1) * math.prod(buffer.shape[axis + 1 :]) for axis, r in enumerate(box))
+        return Extent(range(start, last + 1), box)
     return Extent(range(start, start - -tensor.bytes * 8 // buffer.type.bits), None)
 
 
@@ -99,23 +101,38 @@ def _add_overwrites(graph: Graph, tensors: dict[str, Tensor], direct: list[list[
     # What each tensor shows: parts of the tensors that were really written.
     viewed = {name for op in graph.ops if op.kind in VIEWS for name in op.outputs}
     viewed -= {name for op in graph.ops if op.kind not in VIEWS for name in op.outputs}
-    shows = {name: [] if name in viewed else [(name, extent)] for name, extent in extents.items()}
-    readers = defaultdict(list)
+    shows = {name: {} if name in viewed else {(name, extent): None} for name, extent in extents.items()}
+    parts_read: dict[str, list[tuple[int, Extent]]] = defaultdict(list)  # by value
+    readers = defaultdict(list)  # by name
     for k in _topological(graph, direct) if updates else ():
         op = graph.ops[k]
         for name in filter(extents.__contains__, op.inputs):
             if op.kind not in VIEWS:
+                readers[name].append(k)
                 for value, part in shows[name]:
-                    readers[value].append((k, name, part))
+                    parts_read[value].append((k, part))
                 continue
             for result in op.outputs:
                 parts = [(value, part & extents[result]) for value, part in shows[name]]
-                shows[result] = list(dict.fromkeys(shows[result] + [(value, part) for value, part in parts if part]))
+                shows[result].update({(value, part): None for value, part in parts if part})
+    reads = {value: _Reads(parts) for value, parts in parts_read.items()}
     for k, source, result in updates:
-        for value in dict(shows[source]):
-            direct[k] += (
-                r for r, name, part in readers[value] if r != k and (name == source or part & extents[result])
-            )
+        values = (value for value in dict(shows[source].keys()) if value in reads)
+        others = [r for value in values for r in reads[value].touching(extents[result])]
+        direct[k] += (r for r in (*readers[source], *others) if r != k)
+
+
+class _Reads:
+    """The parts of one value that operations read, sorted so that a tile's neighbours are found at once."""
+
+    def __init__(self, parts: Iterable[tuple[int, Extent]]) -> None:
+        self._parts = sorted(parts, key=lambda read: read[1].span.start)
+        self._starts = [part.span.start for _, part in self._parts]
+        self._longest = max(len(part.span) for _, part in self._parts)
+
+    def touching(self, extent: Extent) -> list[int]:
+        low, high = (bisect_left(self._starts, at) for at in (extent.span.start - self._longest, extent.span.stop))
+        return [k for k, part in self._parts[low:high] if part & extent]
 
 
 def _topological(graph: Graph, direct: Sequence[Collection[int]]) -> list[int]:
