@@ -108,6 +108,12 @@ class LocalSearch:
             budget.spend(300 * self.size)
             yield self.judged(best)
         yield from map(self.of_order, listed_orders(self.skeleton))
+        for width in cycle((64, 256, 1024)):
+            if budget.left <= 0:
+                return
+            best = self.walker.swept(best, Objective(0.0, 0.0, scale=self._scale), width, 1000, self._tile)
+            budget.spend(1500 * self.size)
+            yield self.judged(best)
 
     def _tuned(self, best: Judged, budget: Budget) -> Judged:
         """Scale some of the policy's weights up or down at random, and keep what helps."""
