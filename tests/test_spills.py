@@ -85,6 +85,13 @@ def test_an_unspillable_memory_is_placed_with_hindsight():
     assert run("\n".join(lines), {"L0A": 64}, effort=1, fixed_order=True).spill_bytes == 0
 
 
+def test_an_empty_tile_is_spilled_for_its_slot():
+    text = "x[0,1] = fill; y[0,1] = fill; z[0,1] = fill; p:L1 = add x y; q:L1 = add y z; r:L1 = add x z"
+    result = run(text, slots={"UB": 2}, fixed_order=True)
+    assert "save" in {op.role for op in result.ops}
+    assert result.spill_bytes == 0
+
+
 class TestCubeSpills:
     WRITERS = "buffer w:L1[256,128]; u = load; t<w>[128,128] = move u; v = load; b<w+128,0>[128,128] = move v"
     OTHER = "o:L1[256,128] = load; r:L0B = move o"
@@ -127,6 +134,19 @@ class TestCubeSpills:
             ("do_w", "deleted"),
             ("reload w#1", "reload"),
         ]
+
+    def test_a_source_that_is_saved_early_is_seen_through_its_view(self):
+        late = "u = load; s<u>[64,128] = view u; slow[1,1] = exp u @5000; n[64,128] = convert s"
+        result, _ = self.spill(
+            f"{late}; w:L1[256,128] = move n; l:L0A = move w; {self.OTHER}; again:L0A = move w", "ascend950"
+        )
+        names = [op.name for op in result.ops]
+        assert names.index("do_s") < names.index("save w#1")
+
+    def test_only_ub_and_the_accumulator_are_saved_as_sources(self):
+        text = "x:L1 = load; l:L0A = move x; m:L0A = move x; c:L0C = matmul m; d:L0C = matmul l"
+        paths = {name: {"pipe": "MTE2", "rate": 64} for name in ("DDR->L0A", "L1->DDR")}
+        assert refused(text, fixed_order=True, target="scratchpad", paths=paths).reason == "unspillable"
 
     def test_any_other_source_keeps_a_buffer_in_l1(self):
         text = f"buffer w:L1[256,128]; t<w>[128,128] = load; b<w+128,0>[128,128] = load; {self.OTHER}; {self.READ}"

@@ -189,7 +189,8 @@ class Builder:
         """Whether an operation moves one buffer's data that could go to DDR just as well."""
         if self.graph.ops[k].kind != "move" or len(self.reads[k]) != 1 or len(self.graph.ops[k].outputs) != 1:
             return False
-        return self.machine.link(self.buffers[self.reads[k][0]].memory, DDR) is not None
+        machine, memory = self.machine, self.buffers[self.reads[k][0]].memory
+        return memory in (machine.vector_memory, machine.accumulator) and machine.link(memory, DDR) is not None
 
     def _cycles(self, op: Op) -> int:
         """As given, or else a rough figure from the target."""

@@ -90,7 +90,8 @@ def _workspace(timeline: Timeline) -> tuple[dict[tuple[int, str], int], int]:
     offsets: dict[tuple[int, str], int] = {}
     top = 0
     for job in timeline.jobs:
-        if job.role == "save" and job.bytes and job.image and job.image not in offsets:
+        free = timeline.problem.forgetful and not job.bytes
+        if job.role == "save" and not free and job.image and job.image not in offsets:
             tensor = timeline.problem.buffers[job.image[0]].tensor
             offsets[job.image] = top + -top % _IMAGE_ALIGN
             top = offsets[job.image] + replace(tensor, dtype=job.image[1] or tensor.dtype).bytes
@@ -129,7 +130,8 @@ def _listing(
     for j in timeline.order:
         job, start = timeline.jobs[j], timeline.starts[j]
         own = () if job.step is None else problem.steps[job.step].ops
-        for k in own if views else ():
+        reads_as = own if job.of is None else problem.steps[job.of].ops
+        for k in reads_as if views else ():
             list_views(dependences.direct[k], start)
         core, pipe = problem.pipes[problem.steps[job.step or 0].pipe if job.pipe is None else job.pipe]
         places[j] = range(len(ops), len(ops) + (len(own) or 1))
