@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from autotile.ir.formula import ceil_div
 from autotile.ir.kernel import BLOCK
 from autotile.ir.plan import Band, Plan
-from autotile.memory.program import Program, ceil_div
+from autotile.memory.program import Program
 from autotile.solve.planner import Planning
 
 Group = tuple[int, int, int]  # a loop's extent, and its outer and inner tile

@@ -16,9 +16,10 @@ from autotile.emit.regions import expression
 from autotile.errors import InputError
 from autotile.frontends.open_nest import FIRST_SYMBOL, OpenBuilder
 from autotile.ir.affine import Affine, constant, extremum, iterator
+from autotile.ir.formula import ceil_div
 from autotile.ir.isl import PARAM, SET, affine_of, set_text
 from autotile.ir.kernel import Kernel, relation_text
-from autotile.memory.program import Dim, Point, Program, TileLoop, ceil_div
+from autotile.memory.program import Dim, Point, Program, TileLoop
 
 _LARGE = 1 << 20
 _SMALL = 16  # a formula has no cases for sizes below this

@@ -11,9 +11,10 @@ import islpy as isl
 
 from autotile.ir.affine import ZERO, Affine, constant, extremum, iterator
 from autotile.ir.expr import Expr, apply
+from autotile.ir.formula import ceil_div
 from autotile.ir.isl import IN, PARAM, SET, Isl, inequalities, set_text, space
 from autotile.lower.tile_program import For, Tile
-from autotile.memory.program import PART, Point, Program, TileLoop, ceil_div
+from autotile.memory.program import PART, Point, Program, TileLoop
 
 _SUFFIXES = {PART: "_part", 0: "_tile", 1: "_inner"}
 _OPERATORS = {"add": "add", "sub": "sub", "mul": "mul", "minus": "neg", "min": "min", "max": "max"}

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from autotile.ir.affine import Affine
 from autotile.ir.expr import walk
+from autotile.ir.formula import gcd
 from autotile.ir.kernel import BLOCK
 from autotile.memory.assembly import Assembly
 from autotile.memory.program import Program
+from autotile.polyhedral.band import Band
 from autotile.polyhedral.footprint import Span
-from autotile.polyhedral.regions import Box
+from autotile.polyhedral.regions import Box, Region
 from autotile.targets.schema import Target
 
 
@@ -49,17 +52,25 @@ def set_granules(assembly: Assembly) -> None:
         if loop in aligned:
             assembly.granules[loop] = math.lcm(assembly.granules[loop], granule)
     if dense := assembly.layout.dense:
-        values = (own for m in assembly.band.members for own in (m.statement.value, m.statement.guard) if own)
-        types = [*(node.dtype for value in values for node in walk(value)), *(r.tensor.dtype for r in assembly.regions)]
-        row = math.prod(assembly.band.loops[k].extent for k in dense[1:]) * min(t.settled().bits for t in types)
         for loop in dense:
-            assembly.granules[loop] = align // math.gcd(align, row) if loop == dense[0] else 1
+            assembly.granules[loop] = 1
+        assembly.granules[dense[0]] = dense_granule(assembly.band, assembly.regions, dense, target)
 
 
-def dense_rows(program: Program, target: Target) -> Iterator[tuple[int, ...]]:
+def dense_granule(band: Band, regions: Sequence[Region], dense: Sequence[int], target: Target) -> Any:
+    """The fewest steps of a dense row's first loop that fill whole blocks of the narrowest type."""
+    align = target.memory[target.vector.memory].align * 8
+    values = (own for m in band.members for own in (m.statement.value, m.statement.guard) if own)
+    types = [*(node.dtype for value in values for node in walk(value)), *(r.tensor.dtype for r in regions)]
+    row = math.prod(band.loops[k].extent for k in dense[1:]) * min(t.settled().bits for t in types)
+    return align // gcd(row, align)
+
+
+def dense_rows(program: Program, target: Target, gainful: bool = True) -> Iterator[tuple[int, ...]]:
     """Runs of loops that end every buffer which has any of them, where all but the first span whole dimensions.
 
-    The unit can run through such a tile as through one row, so only that row needs padding.
+    The unit can run through such a tile as through one row, so only that row needs padding. That is `gainful`
+    if the rows would be padded otherwise, and a granule of them fits the memory.
     """
     band, memory = program.band, target.memory[target.vector.memory]
     if program.matrix or band.recurrence or any(region.tensor.fractal for region in program.regions):
@@ -74,7 +85,8 @@ def dense_rows(program: Program, target: Target) -> Iterator[tuple[int, ...]]:
             return
         run = tuple(k for k in loops if k is not None)
         row *= band.loops[run[1]].extent
-        if row * bits % (8 * memory.align) == 0 or math.lcm(row * bits, 8 * memory.align) > 8 * memory.bytes:
+        padded = row * bits % (8 * memory.align) != 0
+        if gainful and not (padded and math.lcm(row * bits, 8 * memory.align) <= 8 * memory.bytes):
             return
         for dims in (dims for dims in shapes if any(k in run for dim in dims for k in dim.span.loops)):
             spans = [dim.span for dim in dims]

@@ -12,6 +12,7 @@ from msgspec import Struct
 from autotile.ir.affine import constant, iterator
 from autotile.ir.dtypes import DType, i32
 from autotile.ir.expr import Expr, Load, Op
+from autotile.ir.formula import ceil_div, round_up
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.regions import Box, Region
@@ -25,14 +26,6 @@ TileLoop = tuple[int, int]  # a loop of the band, and a level
 PART = -1  # the level above all tiles: the parts in which a loop is dealt to the cores
 
 SLOT = "slot"  # the operator that numbers the points of some loops within a tile. Its last operand is the level
-
-
-def ceil_div(a: Any, b: Any) -> Any:
-    return -(-a // b)
-
-
-def round_up(a: Any, multiple: int) -> Any:
-    return ceil_div(a, multiple) * multiple
 
 
 def slot_of(loops: Iterable[int], level: int) -> Op:
@@ -70,7 +63,8 @@ class Dim(Struct, frozen=True, cache_hash=True):
     def width(self, tiles: Any) -> Any:
         """For `tiles[loop][level]`, integers or arrays."""
         sizes = {k: round_up(tiles[k][self.level], g) for k, g in zip(self.span.loops, self.granules, strict=True)}
-        return round_up(self.span.width(sizes, round_up(self.span.size, math.lcm(*self.granules))), self.pad)
+        granule = self.granules[0] if len(self.granules) == 1 else math.lcm(*self.granules)
+        return round_up(self.span.width(sizes, round_up(self.span.size, granule)), self.pad)
 
 
 Shape = tuple[Dim, ...]

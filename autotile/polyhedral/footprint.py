@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import islpy as isl
-import numpy as np
 from msgspec import Struct
 
 from autotile.ir.affine import Affine, iterator
 from autotile.ir.expr import Expr, iterators
+from autotile.ir.formula import smaller, where
 from autotile.ir.isl import PARAM, Isl, affine_of, inequalities, space
 from autotile.polyhedral.band import Band
 
@@ -47,9 +47,8 @@ class Span(Struct, frozen=True, cache_hash=True):
             holds: Any = True
             for condition in piece.conditions:
                 holds = holds & (condition.evaluate(sizes) >= 0)
-            width = np.where(holds, piece.value.evaluate(sizes), width)
-        limit = limit or self.size
-        return min(width, limit) if isinstance(width, int) else np.minimum(width, limit)
+            width = where(holds, piece.value.evaluate(sizes), width)
+        return smaller(width, self.size if limit is None else limit)
 
 
 class Footprints:
@@ -101,8 +100,8 @@ class Footprints:
         footprint = self.isl.map(f"{space(tiled, 't')} -> {{ {space(count, 'o')} -> [x] : {quantified} }}")
         widest = reach(footprint)
         pieces: list[Piece] = []
-        for where, value in widest.get_pieces() if widest else ():
-            pieces += [Piece(part, affine_of(value, PARAM)) for part in inequalities(where, PARAM)]
+        for sizes, value in widest.get_pieces() if widest else ():
+            pieces += [Piece(part, affine_of(value, PARAM)) for part in inequalities(sizes, PARAM)]
         return tuple(pieces)
 
 

@@ -2,7 +2,7 @@
 
 A term is a whole number that depends on a few variables: the tiles of a loop or of loops that share a subscript,
 a number of parts, a number of copies. That one form is evaluated exactly here, over NumPy arrays in `tableau`,
-and as cuts in `scip`.
+as cuts in `scip`, and as formulas of run-time sizes in `dynamic`.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
+from autotile.ir.formula import Formula, Number, equal
 from autotile.memory.program import Dim, Point, Trips
 
 
@@ -22,7 +23,23 @@ class Term(Protocol):
     def variables(self) -> tuple[int, ...]: ...
 
     def value(self, point: Any) -> Any:
-        """For `point[variable][level]`, integers or arrays."""
+        """For `point[variable][level]`, integers, arrays or formulas."""
+
+
+def _indicator(holds: Any, wanted: bool) -> Any:
+    return holds * 1 if wanted else 1 - holds
+
+
+class Given(Struct, frozen=True):
+    """A ratio that depends on no variable, yet is known only at launch."""
+
+    top: Number
+    bottom: Number = 1
+    variables: tuple[int, ...] = ()
+
+    def value(self, point: Any) -> Any:
+        """Times `bottom`."""
+        return self.top
 
 
 class OfDim(Struct, frozen=True, cache_hash=True):
@@ -44,7 +61,7 @@ class Dense(OfDim, frozen=True):
     wanted: bool
 
     def value(self, point: Any) -> Any:
-        return ((self.dim.width(point) == self.dim.span.size) == self.wanted) * 1
+        return _indicator(equal(self.dim.width(point), self.dim.span.size), self.wanted)
 
 
 class Ragged(OfDim, frozen=True):
@@ -56,8 +73,11 @@ class Ragged(OfDim, frozen=True):
     fast: int
 
     def value(self, point: Any) -> Any:
-        row = self.dim.width(point) * self.bits
-        return self.fast + (self.slow - self.fast) * ((row % self.grid_bits != 0) & (self.grid_bits % row != 0))
+        return self.fast + (self.slow - self.fast) * off_grid(self.dim.width(point) * self.bits, self.grid_bits)
+
+
+def off_grid(bits: Any, grid: int) -> Any:
+    return (bits % grid > 0) & (grid % bits > 0)
 
 
 class Several(Struct, frozen=True, cache_hash=True):
@@ -71,7 +91,7 @@ class Several(Struct, frozen=True, cache_hash=True):
         return self.trips.variables
 
     def value(self, point: Any) -> Any:
-        return ((self.trips.value(point) > 1) == self.wanted) * 1
+        return _indicator(self.trips.value(point) > 1, self.wanted)
 
 
 class Single(Struct, frozen=True, cache_hash=True):
@@ -85,7 +105,7 @@ class Single(Struct, frozen=True, cache_hash=True):
         return (self.variable,)
 
     def value(self, point: Any) -> Any:
-        return ((point[self.variable][0] == 1) == self.wanted) * 1
+        return _indicator(equal(point[self.variable][0], 1), self.wanted)
 
 
 Monomial = tuple[int, ...]  # numbers of terms, ascending
@@ -162,13 +182,24 @@ class Terms:
 
     def __call__(self, term: Term) -> Poly:
         if (poly := self._polys.get(term)) is None:
-            if all(variable in self.settled for variable in term.variables):
-                poly = ONE * int(term.value(self.settled))
+            settled = all(variable in self.settled for variable in term.variables)
+            if settled and not isinstance(value := term.value(self.settled), Formula):
+                poly = self._polys[term] = ONE * int(value)
             else:
-                poly = Poly({(len(self.terms),): 1})
-                self.terms.append(term)
-            self._polys[term] = poly
+                poly = self._numbered(term)
         return poly
+
+    def _numbered(self, term: Term) -> Poly:
+        if term not in self._polys:
+            self._polys[term] = Poly({(len(self.terms),): 1})
+            self.terms.append(term)
+        return self._polys[term]
+
+    def given(self, top: Number, bottom: Number = 1) -> Poly:
+        """Of the kernel's sizes and the number of cores. Where those are known, it is a constant."""
+        if isinstance(bottom, Formula):
+            return self._numbered(Given(top, bottom))
+        return (self._numbered(Given(top)) if isinstance(top, Formula) else ONE * top) / bottom
 
     def elements(self, dims: Iterable[Dim]) -> Poly:
         return product([self(Width(dim)) for dim in dims])

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from fractions import Fraction
+from typing import Any
 
 from msgspec import Struct
 
-from autotile.memory.program import PART, Buffer, Move, Operation, Program, Step, TileLoop, ceil_div
+from autotile.ir.formula import Formula, Number, ceil_div, larger, smaller
+from autotile.memory.program import PART, Buffer, Move, Operation, Program, Step, TileLoop
 from autotile.memory.splitting import combined_loops
 from autotile.polyhedral.regions import Box
-from autotile.solve.algebra import ONE, Dense, Poly, Ragged, Several, Terms, product, total
+from autotile.solve.algebra import ONE, Dense, Poly, Ragged, Several, Terms, off_grid, product, total
 from autotile.solve.copies import Copies
 from autotile.targets.schema import DDR, Target, exact
 
@@ -38,7 +39,7 @@ class Time(Struct, frozen=True):
 class Cost:
     """`cycles = max over lanes, plus common`. Waves are `ceil(jobs / cores)`."""
 
-    def __init__(self, program: Program, target: Target, cores: int, terms: Terms, copies: Copies) -> None:
+    def __init__(self, program: Program, target: Target, cores: Number, terms: Terms, copies: Copies) -> None:
         self.program, self.target, self.cores, self.terms, self.copies = program, target, cores, terms, copies
         self.loops = program.band.loops
         self.parallel = [k for k, loop in enumerate(self.loops) if loop.kind == "parallel"]
@@ -67,9 +68,9 @@ class Cost:
         self.lanes = [Lane(pipe, load, Poly()) for pipe, load in self.pipes.items()]
         self.lanes += [Lane(f"{bus} bus", Poly(), self._sum(steps, "on_bus")) for bus, steps in by_bus.items()]
         if DDR in target.bus_gbps:
-            self.lanes.append(Lane(f"{DDR} bandwidth", Poly(), ONE * self.compulsory() / target.bus_rate(DDR)))
+            self.lanes.append(Lane(f"{DDR} bandwidth", Poly(), self.compulsory() / target.bus_rate(DDR)))
         self.lanes += self._turns()
-        meeting = self._combines * exact(target.barrier) * (cores > 1)
+        meeting = self._combines * exact(target.barrier) * terms.given(cores > 1)
         self.common = Lane(
             "fill and imperfect overlap" + ", and joining the parts" * bool(meeting.parts),
             total(busy.values()) * exact(target.overlap_loss),
@@ -111,18 +112,21 @@ class Cost:
         on_bus = Poly()
         if path.bus:
             grid, extra = path.grid * 8, exact(path.ragged_pitch) - 1
-            off_grid = [
-                when * (size + n * exact(path.bus_row)) for when, n, pitch in ways if pitch % grid and grid % pitch
+            askew = [
+                self.terms.given(off_grid(pitch, grid)) * when * (size + n * exact(path.bus_row))
+                for when, n, pitch in ways
+                if pitch != 0
             ]
             runs = [program.tiles(*pair) for pair in step.around]
             runs += [program.trips((k, PART)) for k in program.shared if (k, 0) not in step.around]
-            on_bus = (size + rows * exact(path.bus_row) + total(off_grid) * extra) * slow
+            on_bus = (size + rows * exact(path.bus_row) + total(askew) * extra) * slow
             on_bus *= product(map(self.terms, runs)) / self.target.bus_rate(path.bus)
         latency = Poly()
         if not _feeds_unit(step):
             latency = once * self.trips({*self._first_pass(step.around), *step.around.intersection(step.hoisted)})
-        if step.combines and self.cores > 1:  # the parts of one result take turns
-            latency *= product(map(self.terms, self._parts))
+        if step.combines:  # on several cores, the parts of one result take turns
+            turns = product(map(self.terms, self._parts))
+            latency *= turns * self.terms.given(self.cores > 1) + self.terms.given(self.cores <= 1)
         return Time(once * trips, latency, stalled, on_bus)
 
     def _sum(self, steps: Iterable[int], part: str) -> Poly:
@@ -191,23 +195,25 @@ class Cost:
                 none_yet *= self.copies.single(buffer, False)
         return cycles
 
-    def compulsory(self, step: Step | None = None) -> Fraction:
+    def compulsory(self, step: Step | None = None) -> Poly:
         """The bytes of moving everything once, or all that one step moves."""
         whole, steps = [loop.extent for loop in self.loops], [step] if step else self.program.steps
-        return Fraction(sum(_volume(box, whole) * bits for _, box, bits in _transfers(steps)), 8)
+        return self.terms.given(sum(_volume(box, whole) * bits for _, box, bits in _transfers(steps)), 8)
 
-    def _missing(self) -> Fraction:
+    def _missing(self) -> Poly:
         """The share of reads that find their data outside the cache. It depends on the problem, not the tile."""
         if not self.program.matrix or not self.target.cube:
-            return Fraction(1)
+            return ONE
         whole = [loop.extent for loop in self.loops]
         tile = [1 if k in self.parallel else extent for k, extent in enumerate(whole)]
         for k, size in zip(self.program.matrix, self.target.cube.reference_tile, strict=False):
-            tile[k] = min(size, whole[k])
+            tile[k] = smaller(size, whole[k])
         tiles = math.prod(map(ceil_div, whole, tile))
         boxes = [box for move, box, _ in _transfers(self.program.steps) if move.path.miss_rate]
         first, every = (sum(_volume(box, sizes) for box in boxes) for sizes in (whole, tile))
-        return min(Fraction(1), max(Fraction(self.cores, tiles), Fraction(first, tiles * every or 1)))
+        return (
+            self.terms.given(smaller(larger(self.cores * every, first), tiles * every), tiles * every) if boxes else ONE
+        )
 
 
 def bursts(move: Move, terms: Terms, target: Target) -> list[tuple[Poly, Poly, int]]:
@@ -243,11 +249,12 @@ def _any(conditions: Sequence[tuple[Poly, Poly]]) -> Poly:
     return total([product([no for _, no in conditions[:place]]) * yes for place, (yes, _) in enumerate(conditions)])
 
 
-def _volume(box: Box, tiles: list[int]) -> int:
+def _volume(box: Box, tiles: list[int]) -> Any:
     loops = [k for span in box for k in span.loops]
     if len(set(loops)) < len(loops):  # a diagonal
         return math.prod(tiles[k] for k in set(loops))
-    return math.prod(int(span.width(tiles)) for span in box)
+    widths = (span.width(tiles) for span in box)
+    return math.prod(width if isinstance(width, Formula) else int(width) for width in widths)
 
 
 def _feeds_unit(step: Step) -> bool:

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from autotile.memory.program import Move, Point, Shape, ceil_div
+from autotile.ir.formula import ceil_div
+from autotile.memory.program import Move, Point, Shape
 from autotile.solve.model import Model
 from autotile.solve.space import completed
 

@@ -7,8 +7,9 @@ from fractions import Fraction
 
 from msgspec import Struct, structs
 
+from autotile.ir.formula import ceil_div
 from autotile.ir.plan import Band
-from autotile.memory.program import InPlace, Point, Program, ceil_div
+from autotile.memory.program import InPlace, Point, Program
 from autotile.solve.model import Limit, Model, Structure
 from autotile.solve.pool import Solution
 

@@ -10,8 +10,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from autotile.ir.formula import ceil_div
 from autotile.memory.placement import place_buffers
-from autotile.memory.program import Move, Operation, Point, Program, ceil_div
+from autotile.memory.program import Move, Operation, Point, Program
 from autotile.solve.algebra import Poly, Several, Terms, Values, Width, total
 from autotile.solve.copies import Copies
 from autotile.solve.cost import Cost, bursts
@@ -55,7 +56,11 @@ class Model:
         self.terms = Terms(settled)
         self.copies = Copies(self.program, self.terms)
         self.runs = math.prod(loop.extent for loop in self.program.band.outer)
-        self.barrier = exact(target.barrier) * (self.runs - first)
+        self.waits = self.runs - first
+
+    @cached_property
+    def barrier(self) -> Fraction:
+        return exact(self.target.barrier) * self.waits
 
     @cached_property
     def cost(self) -> Cost:

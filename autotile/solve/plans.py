@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 
 from autotile.ir import plan
+from autotile.ir.formula import ceil_div
 from autotile.ir.timetable import BufferUsageTimetable
 from autotile.memory.lifetimes import with_copies
-from autotile.memory.program import Move, ceil_div
+from autotile.memory.program import Move
 from autotile.polyhedral.notation import schedule_text
 from autotile.polyhedral.traffic import counted_exactly
 from autotile.solve.planner import Planning

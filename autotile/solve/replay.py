@@ -9,13 +9,14 @@ from msgspec import structs
 
 from autotile.errors import CheckFailed, Infeasible, InputError, unknown
 from autotile.ir import plan as plans
+from autotile.ir.formula import ceil_div
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Pins
 from autotile.memory.cube_match import Units
 from autotile.memory.granules import dense_rows
 from autotile.memory.hoisting import hoisted, loads, unhoistable, way_out
 from autotile.memory.lowering import Programs
-from autotile.memory.program import Layout, Point, Program, ceil_div
+from autotile.memory.program import Layout, Point, Program
 from autotile.memory.splitting import split, why_not_split
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis, common_depth
@@ -44,16 +45,16 @@ def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning
             kernel, target, on_cube | {name.removesuffix("_zero") for name in listed if name.endswith("_zero")}
         )
         analysis = plainer if listed.keys() == {statement.name for statement in plainer.statements} else analysis
-    numbers = {statement.name: number for number, statement in enumerate(analysis.statements)}
-    for name in (*listed, *numbers):
-        if name not in numbers:
-            raise unknown("statement", name, numbers)
+    known = dict.fromkeys(statement.name for statement in analysis.statements)
+    for name in (*listed, *known):
+        if name not in known:
+            raise unknown("statement", name, known)
         if listed[name] != 1:
             raise InputError(f"it lists the statement {name} {listed[name]} times")
     footprints, solved = Footprints(analysis.isl), []
     for index, band in enumerate(stored.bands):
         try:
-            program = _program(analysis, footprints, target, _band(analysis, target, band, numbers), band)
+            program = _program(analysis, footprints, target, band_of(analysis, target, band), band)
             solved.append(Outcome([_solution(analysis, program, target, band, index == 0)], 0))
         except InputError as error:
             raise InputError(error.cause, f"bands[{index}]") from None
@@ -74,7 +75,9 @@ def _as_given(band: plans.Band, stored: plans.Band) -> plans.Band:
     return structs.replace(band, peak={name: band.timetable.peak[name] for name in band.peak})
 
 
-def _band(analysis: Analysis, target: Target, band: plans.Band, numbers: dict[str, int]) -> Band:
+def band_of(analysis: Analysis, target: Target, band: plans.Band) -> Band:
+    """With the statements, outer loops and order of a plan's band."""
+    numbers = {statement.name: number for number, statement in enumerate(analysis.statements)}
     indices, depth = [numbers[name] for name in band.statements], len(band.outer)
     statements = [analysis.statements[index] for index in indices]
     if not statements or any(common_depth(statements[0], statement) < depth for statement in statements):
@@ -114,7 +117,7 @@ def _program(analysis: Analysis, footprints: Footprints, target: Target, band: B
     programs = Programs(analysis, footprints, target, band, pins)
     plain = programs[layout]
     dense = tuple(map(names.index, stored.dense))
-    if dense and dense not in dense_rows(plain, target):
+    if dense and dense not in dense_rows(plain, target, gainful=False):
         raise InputError(f"{', '.join(stored.dense)} cannot form a dense row")
     layout = structs.replace(layout, dense=dense, folded=plain.foldable and len(stored.buffers) > len(plain.buffers))
     if cube and plain.matrix:

@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotile.ir.affine import Affine
-from autotile.memory.program import Move, Point, Program, Shape, ceil_div, round_up
+from autotile.ir.formula import ceil_div, round_up
+from autotile.memory.program import Move, Point, Program, Shape
 from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.graphs import Partition
 from autotile.solve.algebra import Term

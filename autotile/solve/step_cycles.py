@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from fractions import Fraction
 
-from autotile.memory.program import Move, Operation, Point, ceil_div
+from autotile.ir.formula import ceil_div
+from autotile.memory.program import Move, Operation, Point
 from autotile.solve.algebra import OfDim, Poly, Terms, Values
 from autotile.solve.copies import Copies
 from autotile.solve.cost import Cost
@@ -54,7 +55,7 @@ class StepCycles:
                 buses[f"{step.path.bus} bus"][number] = self.cost.time(number).on_bus
             if isinstance(step, Move) and step.region and DDR in self.target.bus_gbps:
                 size = self.terms.elements(step.dims)
-                cycles = self.cost.compulsory(step) / self.target.bus_rate(DDR)
+                cycles = self.cost.compulsory(step).exact(self.whole) / self.target.bus_rate(DDR)
                 buses[DDR][number] = size * cycles / size.exact(self.whole)
         loads: dict[int, list[Poly]] = defaultdict(list)
         longest = self.waves * max((busy.exact(self.whole) for busy in self.cost.pipes.values()), default=0)

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator
 from msgspec import structs
 
 from autotile.errors import Error, Infeasible
+from autotile.ir.formula import ceil_div
 from autotile.ir.pins import Pins
 from autotile.memory.granules import dense_rows
 from autotile.memory.lowering import Programs
-from autotile.memory.program import Layout, Program, ceil_div
+from autotile.memory.program import Layout, Program
 from autotile.memory.splitting import split, why_not_split
 from autotile.solve.algebra import Several
 from autotile.solve.hoists import Hoists
