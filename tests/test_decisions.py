@@ -63,6 +63,11 @@ def test_a_result_takes_the_place_of_its_operand(write):
     assert autotile.tile(nest, fix={"i": 1024}, copies=1, in_place=False).bands[0].peak == {"UB": 8192}
 
 
+def test_a_loop_of_one_iteration_does_not_keep_a_result_from_its_operand():
+    one, two = (verified("softmax", sizes={"R": rows, "C": 19115}, fix={"r": 1}, copies=1)[1] for rows in (1, 2))
+    assert one.bands[0].peak == two.bands[0].peak
+
+
 @pytest.mark.parametrize("value", ["X[i, j] + X[i + 1, j]", "X[j, i]", "X[i, 0]"])
 def test_nothing_is_in_place_that_reads_elsewhere(value, write):
     nest = write(f"def f(X: f32[9, 9], Y: f32[8, 8]):\n for i in range(8):\n  for j in range(8):\n   Y[i, j] = {value}")

@@ -47,7 +47,7 @@ def in_place_operations(band: Band, steps: Sequence[Step], buffers: Sequence[Buf
         if not result.alloc == first[result.name] == number:
             continue
         loads = [node for node in walk(action.value) if isinstance(node, Load)]
-        crossing = {load.tensor for load in loads if _moving(load) != _moving(action.write)}
+        crossing = {load.tensor for load in loads if _moving(load, band) != _moving(action.write, band)}
         dying = [
             operand
             for operand in (buffers[single[n]] for n in dict.fromkeys(own.tensor for own in loads) if n in single)
@@ -63,8 +63,9 @@ def in_place_operations(band: Band, steps: Sequence[Step], buffers: Sequence[Buf
     return tuple(found)
 
 
-def _moving(load: Load) -> list[object]:
-    return [index for index in load.subscripts if not isinstance(index, Affine) or index.terms]
+def _moving(load: Load, band: Band) -> list[object]:
+    still = {k for k, loop in enumerate(band.loops) if loop.extent == 1}
+    return [index for index in load.subscripts if not isinstance(index, Affine) or index.iterators - still]
 
 
 def with_copies(program: Program, copies: Sequence[int]) -> tuple[list[Buffer], list[InPlace]]:
