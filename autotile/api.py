@@ -21,6 +21,7 @@ from autotile.solve.search import Solver
 from autotile.targets.reader import load_target, parse_bytes, shipped_targets
 
 if TYPE_CHECKING:
+    from autotile.dynamic.function import TilingFunction
     from autotile.ir.graph import Graph
     from autotile.lower.tile_program import TileProgram
     from autotile.lower.unrolling import Unrolling
@@ -128,6 +129,56 @@ def planning(
     return plan_kernel(loaded, load_target(target), pins, cast(Solver, solver), top, cast(Goal, goal))
 
 
+def tiling_function(kernel: object, target: TargetName = None, **options: Any) -> TilingFunction:
+    """A function that tiles the kernel at any sizes within ranges, with no solver. Making it takes some seconds.
+
+    Args:
+        kernel: a loop nest: a shipped kernel's name, a path, or a function under `@autotile.kernel`.
+        target: as for `tile`.
+        options: the pins and `solver` of `tile`, and `sizes`, where at least one is a range: `(0, 65536)` with both
+            ends included, or a `range`.
+
+    Raises:
+        InputError: the kernel, the target or an option is wrong, or no one schedule serves the ranges.
+        Infeasible: at some size nothing fits.
+    """
+    sizes, goal, solver, pins = _options(options)
+    return function_over_ranges(kernel, target, sizes, pins, goal, solver)
+
+
+def function_over_ranges(
+    kernel: object, target: TargetName, sizes: Mapping[str, Any] | None, pins: Pins, goal: str, solver: str
+) -> TilingFunction:
+    from autotile.dynamic.band import Launch
+    from autotile.dynamic.function import TilingFunction
+    from autotile.dynamic.python import RESERVED
+    from autotile.dynamic.ranges import Ranges, size_range
+    from autotile.dynamic.training import train
+
+    if solver not in get_args(Solver):
+        raise unknown("solver", solver, get_args(Solver))
+    if goal != "cycles" or pins.divide:
+        raise InputError(
+            "a tiling function minimises cycles, and its tiles need not divide: it takes no goal or divide"
+        )
+    given = sizes.items() if isinstance(sizes, Mapping) else _sizes(sizes).items()
+    ranges = {str(name): size_range(name, own) for name, own in given if isinstance(own, range | tuple | list)}
+    for name in (name for name in RESERVED if name in ranges):
+        raise InputError(f"a size cannot be called {name}, which the tiling function uses itself")
+    fixed = _sizes({name: size for name, size in given if name not in ranges})
+    return TilingFunction(
+        train(Launch.of(Ranges(kernel, fixed, ranges), load_target(target), pins), cast(Solver, solver))
+    )
+
+
+def _options(options: Mapping[str, Any]) -> tuple[Any, str, str, Pins]:
+    """The sizes, goal, solver and pins among the keywords of `tile`."""
+    for name in sorted(options.keys() - Options.__annotations__.keys()):
+        raise unknown("option", name, Options.__annotations__)
+    given = dict(options)
+    return given.pop("sizes", None), given.pop("goal", "cycles"), given.pop("solver", "scip"), Pins.parse(**given)
+
+
 def regions(kernel: object, depth: int = 0, *, sizes: Mapping[str, int] | None = None) -> list[dict[str, Any]]:
     """For each nest, each tensor's reads and its writes inside the `depth` outermost loops.
 
@@ -225,11 +276,7 @@ def unroll(
         capacities: bytes by memory, for the graph to state in place of the target's. The plan stays as it is.
         fixed_order: have the scheduler keep the tile program's order.
     """
-    for name in options.keys() - Options.__annotations__.keys():
-        raise unknown("option", name, Options.__annotations__)
-    given: dict[str, Any] = dict(options)
-    sizes, goal, solver = given.pop("sizes", None), given.pop("goal", "cycles"), given.pop("solver", "scip")
-    pins = Pins.parse(**given)
+    sizes, goal, solver, pins = _options(options)
     if plan is None:
         planned = planning(kernel, target, sizes, pins, goal, solver, 1)
         plan = best_plans(planned, 1)[0]

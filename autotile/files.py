@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -43,16 +45,24 @@ def read_stream(stream: BinaryIO, name: str) -> str:
 
 def write_bytes(path: Path, data: bytes) -> None:
     """Write the whole file or leave it as it was."""
+    write_together({path: data})
+
+
+def write_together(files: Mapping[Path, bytes]) -> None:
+    """None is replaced until all are written."""
+    drafts: dict[Path, Path] = {}
     try:
-        if path.exists() and not path.is_file():
-            path.write_bytes(data)  # a pipe or a device must not be replaced
-            return
-        final = path.resolve()
-        draft = final.with_name(f".{final.name}.{os.getpid()}")
-        try:
-            draft.write_bytes(data)
-            draft.replace(final)
-        finally:
-            draft.unlink(missing_ok=True)
+        for path, data in files.items():
+            if path.exists() and not path.is_file():
+                path.write_bytes(data)  # a pipe or a device must not be replaced
+            else:
+                drafts[path] = path.resolve().with_name(f".{path.resolve().name}.{os.getpid()}")
+                drafts[path].write_bytes(data)
+        for path, draft in drafts.items():
+            draft.replace(path.resolve())
     except OSError as error:
         raise InputError(f"cannot write it: {error.strerror}", str(path)) from None
+    finally:
+        for draft in drafts.values():
+            with contextlib.suppress(OSError):
+                draft.unlink()

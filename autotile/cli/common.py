@@ -21,12 +21,30 @@ def kernel_options(parser: argparse.ArgumentParser) -> None:
         metavar="KERNEL",
         help="a loop nest (FILE or FILE:function), an AKG composite file, - for standard input, or a shipped kernel",
     )
-    add("-D", dest="sizes", action="append", metavar="NAME=N", help="set one of the kernel's sizes; may be repeated")
+    add(
+        "-D",
+        dest="sizes",
+        action="append",
+        metavar="NAME=N",
+        help="set one of the kernel's sizes; may be repeated. T=0..65536 is a size that is known only at launch",
+    )
     add("-o", "--output", metavar="FILE", help="write here, not to standard output")
 
 
 def given_sizes(options: argparse.Namespace) -> dict[str, int]:
-    return {name: n for name, (n,) in settings("-D", options.sizes, "NAME=N").items()}
+    for entry in (entry for entry in options.sizes or () if ".." in entry):
+        cause = "a range is for tile, explain, verify, and emit as tiling-c or tiling-py; give one size here"
+        raise InputError(cause, f"-D {entry}")
+    return counts("-D", options.sizes, "NAME=N")
+
+
+def has_range(options: argparse.Namespace) -> bool:
+    return any(".." in entry for entry in options.sizes or ())
+
+
+def sizes_and_ranges(options: argparse.Namespace) -> dict[str, int | tuple[int, ...]]:
+    found = settings("-D", options.sizes, "NAME=N or NAME=LEAST..MOST", separator="..")
+    return {name: values if len(values) > 1 else values[0] for name, values in found.items()}
 
 
 def counts(flag: str, entries: list[str] | None, form: str, bare: str = "") -> dict[str, int]:
@@ -37,7 +55,9 @@ def names(entries: list[str] | None) -> str | None:
     return (entries and ",".join(entries)) or None
 
 
-def settings(flag: str, entries: list[str] | None, form: str, bare: str = "") -> dict[str, tuple[int, ...]]:
+def settings(
+    flag: str, entries: list[str] | None, form: str, bare: str = "", separator: str = ","
+) -> dict[str, tuple[int, ...]]:
     """Entries such as `NAME=1,2`. One without a name gets the name `bare`, if there is one."""
     settings: dict[str, tuple[int, ...]] = {}
     given: dict[str, str] = {}
@@ -45,10 +65,10 @@ def settings(flag: str, entries: list[str] | None, form: str, bare: str = "") ->
         name, _, text = entry.rpartition("=")
         name = name.strip() or bare
         try:
-            values = tuple(map(int, text.split(",")))
+            values = tuple(map(int, text.split(separator)))
         except ValueError:
             values = ()
-        if not name or not values or (len(values) > 1 and "," not in form):
+        if not name or not values or (len(values) > 1 and separator not in form):
             raise InputError(f"write it as {form}, in whole numbers", f"{flag} {entry}")
         if settings.setdefault(name, values) != values:
             raise InputError(f"it contradicts {flag} {given[name]}", f"{flag} {entry}")

@@ -11,7 +11,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from autotile import api
-from autotile.cli.common import Command, counts, given_sizes, kernel_options, names, settings, write_result
+from autotile.cli.common import (
+    Command,
+    counts,
+    given_sizes,
+    has_range,
+    kernel_options,
+    names,
+    settings,
+    sizes_and_ranges,
+    write_result,
+)
 from autotile.emit.explain import explanation, table
 from autotile.errors import CheckFailed, InputError
 from autotile.files import write_bytes
@@ -25,6 +35,7 @@ from autotile.solve.search import Solver
 from autotile.targets.reader import default_target, load_target
 
 if TYPE_CHECKING:
+    from autotile.dynamic.function import TilingFunction
     from autotile.verify.verification import Check
 
 _SWITCH = {"on": True, "off": False}
@@ -125,6 +136,10 @@ def planning_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _tile(options: argparse.Namespace) -> str:
+    if has_range(options):
+        return tiling_function(
+            options, {"--top": options.top is not None, f"--format {options.format}": options.format != "json"}
+        ).to_json()
     count = 1 if options.top is None else positive(options.top, "--top")
     if options.format != "json":
         return _for_akg(options, count)
@@ -145,6 +160,8 @@ def _for_akg(options: argparse.Namespace, count: int) -> str:
 
 
 def _explain(options: argparse.Namespace) -> str:
+    if has_range(options):
+        return tiling_function(options, {"--isl": options.isl, "--program": options.program}).explain()
     planning, plan = one_plan(options)
     lines = [explanation(planning, plan, options.isl)]
     if options.program:
@@ -159,13 +176,34 @@ def _verify(options: argparse.Namespace) -> str:
 
     if not options.scheduled and (options.capacity or options.fixed_order or options.effort is not None):
         raise InputError("--capacity, --fixed-order and --effort go with --scheduled")
+    budget = math.inf if options.full else BUDGET
+    if has_range(options):
+        return _verify_ranges(options, budget)
     planning, plan = one_plan(options)
-    checks = verify(planning.source, api.tile_program(planning, plan), plan, math.inf if options.full else BUDGET)
+    checks = verify(planning.source, api.tile_program(planning, plan), plan, budget)
     if options.scheduled and not any(check.faults for check in checks):
         checks += _scheduled_checks(options, planning, plan)
     rows = ([check.name, "FAILED" if check.faults else "ok" * check.ran, check.note] for check in checks)
     report = "\n".join([f"{plan.kernel} on {plan.target}", *table(["check", "", ""], rows)])
-    if faults := [f"{check.name}: {fault}" for check in checks for fault in check.faults]:
+    return _passed(report, [f"{check.name}: {fault}" for check in checks for fault in check.faults], options)
+
+
+def _verify_ranges(options: argparse.Namespace, budget: float) -> str:
+    from autotile.dynamic.trials import trials
+
+    function = tiling_function(options, {"--scheduled": options.scheduled})
+    rows, faults = [], []
+    for sizes, key, checks in trials(function, budget):
+        where = " ".join(f"{name}={size}" for name, size in sizes.items())
+        failed = [f"at {where}, {check.name}: {fault}" for check in checks for fault in check.faults]
+        results = next(check for check in checks if check.name in ("results", "plan"))
+        rows.append([where, key, "FAILED" if failed else "ok" * results.ran, results.note])
+        faults += failed
+    return _passed("\n".join([function.title, *table(["sizes", ">key", "", ""], rows)]), faults, options)
+
+
+def _passed(report: str, faults: list[str], options: argparse.Namespace) -> str:
+    if faults:
         write_result(report + "\n\n" + "\n".join(faults), options.output)
         raise CheckFailed(f"the plan fails: {faults[0]}")
     return report
@@ -200,6 +238,14 @@ def one_plan(options: argparse.Namespace) -> tuple[Planning, Plan]:
     if _pins(options) != Pins():
         raise InputError("--plan has made every decision, so it takes no pins")
     return api.stored_plan(options.kernel, options.target, given_sizes(options), options.plan)
+
+
+def tiling_function(options: argparse.Namespace, unsuited: dict[str, object]) -> TilingFunction:
+    """`unsuited` has the command's options that need fixed sizes, each with whether it was given."""
+    for flag in (flag for flag, given in {**unsuited, "--plan": getattr(options, "plan", None)}.items() if given):
+        raise InputError(f"{flag} is for a plan at fixed sizes, and not for a tiling function over a range")
+    sizes, pins = sizes_and_ranges(options), _pins(options)
+    return api.function_over_ranges(options.kernel, options.target, sizes, pins, options.goal, options.solver)
 
 
 def _plan(options: argparse.Namespace, top: int) -> Planning:

@@ -36,7 +36,7 @@ def read_nest(
     scope = Scope(file, text, sizes, constants or {})
     if builder:
         scope.symbol, scope.unknown = builder.symbol, builder.unknown
-        builder.read_again = lambda more: read_nest(text, file, {**sizes, **more}, function, constants)
+        builder.read_again = lambda more, own=None: read_nest(text, file, {**sizes, **more}, function, constants, own)
     functions = {}
     for node in _parse(text, file):
         with scope.at(node):

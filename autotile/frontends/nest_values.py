@@ -178,10 +178,7 @@ class Scope:
             if name in self.unknown or (name not in self.overrides and name not in self.outside):
                 if self.symbol:
                     return self.symbol(name)
-                raise InputError(
-                    f"{name} is not defined; if it is a size, give it a default or pass -D {name}=... "
-                    "(only `regions` and `packing` take unknown sizes)"
-                )
+                raise InputError(f"{name} is not defined; if it is a size, give it a default or pass -D {name}=...")
             self.constants[name] = self.overrides[name] if name in self.overrides else self.outside[name]
         return literal(self.constants[name])
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from autotile.errors import Position
 from autotile.ir.affine import Affine, constant, iterator
@@ -20,7 +20,7 @@ class OpenBuilder(KernelBuilder):
         """The `unknown` sizes lose their defaults. A loop with a step keeps its values, unless it is `counting`."""
         super().__init__()
         self.unknown, self.counting = unknown, counting
-        self.read_again: Callable[[Mapping[str, int]], Kernel] | None = None  # with values for the unknown sizes
+        self.read_again: Callable[..., Kernel] | None = None  # takes values for the unknown sizes, and a builder
         self.symbols: list[str] = []
         self.dimensions: dict[str, Sequence[Affine | None]] = {}
 

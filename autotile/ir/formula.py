@@ -151,6 +151,8 @@ def _at_most(a: Number, b: Number) -> bool:
         return True
     if not isinstance(a, Formula) or not isinstance(b, Formula):
         return False
+    if (a.op == "min" and b in a.args) or (b.op == "max" and a in b.args):
+        return True
     if a.within is not None and _at_most(a.within, b):
         return True
     rising = a.op in ("add", "div", "ceil") or (a.op == "mul" and low(a.args[1]) >= 0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 from msgspec import structs
 
@@ -54,7 +55,8 @@ def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning
     footprints, solved = Footprints(analysis.isl), []
     for index, band in enumerate(stored.bands):
         try:
-            program = _program(analysis, footprints, target, band_of(analysis, target, band), band)
+            fused = band_of(analysis, target, band.statements, len(band.outer), band.order, band.schedule)
+            program = _program(analysis, footprints, target, fused, band)
             solved.append(Outcome([_solution(analysis, program, target, band, index == 0)], 0))
         except InputError as error:
             raise InputError(error.cause, f"bands[{index}]") from None
@@ -75,14 +77,16 @@ def _as_given(band: plans.Band, stored: plans.Band) -> plans.Band:
     return structs.replace(band, peak={name: band.timetable.peak[name] for name in band.peak})
 
 
-def band_of(analysis: Analysis, target: Target, band: plans.Band) -> Band:
-    """With the statements, outer loops and order of a plan's band."""
+def band_of(
+    analysis: Analysis, target: Target, names: Sequence[str], depth: int, order: Sequence[str], schedule: str = ""
+) -> Band:
+    """Of the named statements, inside `depth` outer loops."""
     numbers = {statement.name: number for number, statement in enumerate(analysis.statements)}
-    indices, depth = [numbers[name] for name in band.statements], len(band.outer)
+    indices = [numbers[name] for name in names]
     statements = [analysis.statements[index] for index in indices]
     if not statements or any(common_depth(statements[0], statement) < depth for statement in statements):
-        raise InputError(f"it needs statements, all inside its outer loops {band.outer}")
-    if len(set(band.order)) < len(band.order):
+        raise InputError(f"it needs statements, all inside its {depth} outer loops")
+    if len(set(order)) < len(order):
         raise InputError("its order names a loop twice")
     dependences = analysis.dependences(indices, depth)
     place = {index: k for k, index in enumerate(indices)}
@@ -92,12 +96,12 @@ def band_of(analysis: Analysis, target: Target, band: plans.Band) -> Band:
             broken := [d for d in dependences if place[d.source.statement] > place[d.sink.statement]]
         ):
             raise CheckFailed(f"the plan fails: the order of its statements breaks {analysis.describe(broken[0])}")
-        return recurrent_band(analysis, sorted(indices), depth, band.order)
+        return recurrent_band(analysis, sorted(indices), depth, order)
     forward = [d for d in dependences if place[d.source.statement] <= place[d.sink.statement]]
     spills = Units(analysis, target).spills(statements, depth)
     # Some stored plans have their loops matched in the order in which they list their statements.
-    usual, listed = (acyclic_band(analysis, indices, depth, forward, band.order, spills, own) for own in ((), indices))
-    return listed if schedule_text(usual) != band.schedule == schedule_text(listed) else usual
+    usual, listed = (acyclic_band(analysis, indices, depth, forward, order, spills, own) for own in ((), indices))
+    return listed if schedule_text(usual) != schedule == schedule_text(listed) else usual
 
 
 def _program(analysis: Analysis, footprints: Footprints, target: Target, band: Band, stored: plans.Band) -> Program:

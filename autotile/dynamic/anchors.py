@@ -1,0 +1,139 @@
+"""Asks the ILP at some sizes. Each answer nominates a key, and seeds for its bands."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec import structs
+
+from autotile.dynamic.band import Launch, SymbolicBand
+from autotile.dynamic.forms import Form, Key, Reading
+from autotile.dynamic.sampling import Sizes, sample
+from autotile.dynamic.seeds import Recipe, Seed
+from autotile.errors import Error, Infeasible
+from autotile.ir.pins import EVERY_BUFFER, Pins
+from autotile.solve.planner import plan_kernel
+from autotile.solve.pool import Solution
+from autotile.solve.search import Solver
+
+_ANCHORS = (48, 200, 400)  # for one range, for two, and for more
+
+
+class Candidate(NamedTuple):
+    """A seed for each band of a key."""
+
+    key: Key
+    seeds: tuple[Seed, ...]
+
+
+class Safe(NamedTuple):
+    """A key's last resorts, of which one for each band is proved to fit at every size."""
+
+    candidates: tuple[Candidate, Candidate]
+    least_ub_bytes: int
+
+
+class Anchors:
+    def __init__(self, launch: Launch, solver: Solver) -> None:
+        self.launch, self.solver = launch, solver
+        self.box = [launch.ranges.running[name] for name in launch.ranges.names]
+        self.solved: list[tuple[Sizes, Key, list[Solution]]] = []
+        self.failures: list[Error] = []
+        self._readings: dict[tuple[str, ...], Reading] = {}
+        self._recipes: dict[Form, Recipe | None] = {}
+
+    def solve_largest(self) -> None:
+        """Raises unless some key fits at every size. The plainest structure at the largest sizes is the likeliest."""
+        pins = self.launch.pins
+        plain = structs.replace(
+            pins,
+            hoist={EVERY_BUFFER: 0} | pins.hoist,
+            split_reductions=False,
+            dense=bool(pins.dense),
+            bypass=pins.bypass or (),
+        )
+        largest = tuple(own[-1] for own in self.box)
+        for sizes in (largest, tuple(own[-2:][0] for own in self.box)):  # rows that are round cannot be dense
+            if (key := self._solve(sizes, plain)) and self.safe(key):
+                self._recipes.clear()  # they stack better with more examples
+                return
+        raise next(iter(self.failures), None) or Infeasible(
+            f"no tiles can be proved to fit at every size up to {self._text(largest)}; narrow the ranges, or pin less"
+        )
+
+    def solve_samples(self) -> None:
+        corners = itertools.product(
+            *({own[0], own[1:2].start if len(own) > 1 else own[0], own[-1]} for own in self.box)
+        )
+        count = _ANCHORS[min(len(self.box), len(_ANCHORS)) - 1]
+        for sizes in dict.fromkeys([*sample(self.box, count), *sorted(corners)[:: 1 + 3 ** len(self.box) // 50]]):
+            self._solve(sizes, self.launch.pins)
+
+    def _text(self, sizes: Sizes) -> str:
+        return " ".join(f"{name}={size}" for name, size in zip(self.launch.ranges.names, sizes, strict=True))
+
+    def _solve(self, sizes: Sizes, pins: Pins) -> Key | None:
+        ranges = self.launch.ranges
+        named = dict(zip(ranges.names, sizes, strict=True))
+        try:
+            planning = plan_kernel(ranges.read(named), self.launch.target, pins, self.solver)
+        except Infeasible as error:
+            self.failures.append(Infeasible(f"at {self._text(sizes)}, {error}"))
+            return None
+        except Error as error:
+            if not self.solved:
+                raise
+            self.failures.append(error)  # a pin may name what the kernel lacks at this size
+            return None
+        solutions = [band.solutions[0] for band in planning.bands]
+        ones = tuple(name for name, size in named.items() if size == 1)
+        # A loop of one iteration leaves the buffers, so a key for just that case may do far better.
+        subsets = [own for n in range(len(ones) + 1) for own in itertools.combinations(ones, n)]
+        keys = [tuple(Form.of(s.model.program, n, own) for n, s in enumerate(solutions)) for own in subsets]
+        self.solved += [(sizes, key, solutions) for key in keys]
+        return keys[0]
+
+    def reading(self, ones: tuple[str, ...]) -> Reading:
+        if ones not in self._readings:
+            self._readings[ones] = Reading(self.launch.ranges, ones, self.launch.target)
+        return self._readings[ones]
+
+    def recipes(self, key: Key) -> list[Recipe] | None:
+        """None unless the key is a schedule of the kernel at every size."""
+        try:
+            statements = self.reading(key[0].ones).analysis.statements
+            if sorted(name for form in key for name in form.statements) != sorted(own.name for own in statements):
+                return None
+            for form in (form for form in key if form not in self._recipes):
+                self._recipes[form] = None
+                examples = [own[form.index] for _, k, own in self.solved if k[form.index : form.index + 1] == (form,)]
+                band = SymbolicBand(self.launch, self.reading(form.ones), form, examples)
+                if band.program.levels == examples[0].model.program.levels:
+                    self._recipes[form] = Recipe(band)
+        except Error as error:
+            self.failures.append(type(error)(self.launch.ranges.reworded(str(error))))
+            return None
+        found = [self._recipes[form] for form in key]
+        return [own for own in found if own] if all(found) else None
+
+    def safe(self, key: Key) -> Safe | None:
+        found = []
+        for recipe in self.recipes(key) or ():
+            proofs = ((*pair, room) for pair in recipe.last_resorts() if (room := recipe.least_room(pair[1])))
+            found.append(next(proofs, None))
+        proved = [own for own in found if own]
+        if len(proved) < len(key):
+            return None
+        most, least, rooms = zip(*proved, strict=True)
+        return Safe((Candidate(key, most), Candidate(key, least)), max(rooms))
+
+    def candidates(self) -> Iterator[tuple[Sizes, Candidate]]:
+        """Each with the sizes that it came from."""
+        for sizes, key, solutions in self.solved:
+            recipes: Sequence[Recipe] = self.recipes(key) or ()
+            for seeds in zip(
+                *(recipe.seeds(own) for recipe, own in zip(recipes, solutions, strict=False)), strict=True
+            ):
+                yield sizes, Candidate(key, seeds)

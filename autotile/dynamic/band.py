@@ -1,0 +1,198 @@
+"""One band's model for every size at once: its tiles as variables, and its buffers, limits and cycles as formulas."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+from autotile.dynamic.forms import Form, Reading
+from autotile.dynamic.ranges import Ranges
+from autotile.dynamic.stacking import best_order, stack
+from autotile.ir.formula import Formula, Number, ceil_div, equal, larger, round_up, smaller
+from autotile.ir.pins import Pins
+from autotile.memory.program import Move
+from autotile.solve.algebra import Given, Poly
+from autotile.solve.model import SAME, Model, Structure
+from autotile.solve.pinning import pinned_tiles
+from autotile.solve.pool import Solution
+from autotile.targets.schema import Target, exact
+
+CYCLE = 1 << 24  # costs are whole numbers of this part of a cycle, so that C and Python rank alike
+_RATIO = 1 << 10
+
+
+class Launch(NamedTuple):
+    """What a tiling function is given."""
+
+    ranges: Ranges
+    target: Target
+    pins: Pins
+    cores: Formula
+    ub_bytes: Formula
+
+    @staticmethod
+    def of(ranges: Ranges, target: Target, pins: Pins) -> Launch:
+        most = max(target.vector.cores, target.cube.cores if target.cube else 1)
+        cores = ranges.formulas.variable("cores", 1, min(most, pins.cores or most))
+        room = ranges.formulas.variable("ub_bytes", 1, target.memory[target.vector.memory].bytes)
+        return Launch(ranges, target, pins, cores, room)
+
+    @property
+    def inputs(self) -> list[Formula]:
+        return [*self.ranges.sizes.values(), self.cores, self.ub_bytes]
+
+    @property
+    def title(self) -> str:
+        sizes = " ".join(f"{name}={own[0]}..{own[-1]}" for name, own in self.ranges.ranges.items())
+        return f"{self.ranges.open.name} on {self.target.name}, {sizes}"
+
+
+class Need(NamedTuple):
+    """`amount <= room`."""
+
+    name: str
+    amount: Number
+    room: Number
+
+
+class SymbolicBand:
+    def __init__(self, launch: Launch, reading: Reading, form: Form, examples: Sequence[Solution]) -> None:
+        """`examples` are solutions of this form."""
+        self.launch, self.reading, self.form = launch, reading, form
+        self.stand_in = reading.program(form, launch.pins)
+        self.program = program = reading.symbolic(self.stand_in)
+        self.loops = program.band.loops
+        self.pinned = pinned_tiles(self.stand_in, form.index, launch.pins)
+        self.cores = smaller(launch.cores, program.cores)
+        self.model = Model(Structure(program, [(None,)] * len(self.loops)), launch.target, None, form.index == 0)
+        self.model.cores = self.cores
+        self.variables: list[Formula] = []
+        self.point = (*map(self._tiles, range(len(self.loops))), *map(self._parts, range(len(self.loops))))
+        self.point += tuple((self._variable(f"copies{v}", 1, most),) for v, most in self.model.copies.most.items())
+        self.copies = self.model.copies.at(self.point)
+        self._order = best_order(self.stand_in, examples)
+
+    def _variable(self, name: str, least: int, most: Number, multiple: int = 1) -> Formula:
+        self.variables.append(self.launch.ranges.formulas.variable(name, least, most, multiple))
+        return self.variables[-1]
+
+    def whole(self, k: int) -> Any:
+        extent = self.loops[k].extent
+        return round_up(extent, self.program.granules[k]) if self.program.matrix else extent
+
+    def _tiles(self, k: int) -> tuple[Any, ...]:
+        tiles, above = [], self.whole(k)
+        granule = self.program.granules[k] if self.program.matrix else 1
+        for level, pin in enumerate(self.pinned[k]):
+            if pin is None:
+                name = self.loops[k].name + (f"_{self.program.levels[level]}" if len(self.pinned[k]) > 1 else "")
+                above = self._variable(f"t_{name}", granule, above, granule)
+            elif pin not in (SAME, self.stand_in.whole_tile(k)):
+                above = smaller(above, pin)
+            tiles.append(above)
+        return tuple(tiles)
+
+    def _parts(self, k: int) -> tuple[Any]:
+        name = self.loops[k].name
+        most = self.launch.pins.parts(self.form.index, name) or self.program.cores
+        return (self._variable(f"p_{name}", 1, most) if k in self.program.shared else 1,)
+
+    @cached_property
+    def shapes(self) -> list[list[Any]]:
+        """Of each buffer: the trips of the loops that it packs, then its tile."""
+        program = self.program
+        return [
+            [*(program.trips(pair).value(self.point) for pair in b.packed), *(dim.width(self.point) for dim in b.dims)]
+            for b in program.buffers
+        ]
+
+    @cached_property
+    def sizes(self) -> list[Any]:
+        """The bytes of one copy of each buffer."""
+        return [
+            math.prod(shape) * b.dtype.bits // 8 for shape, b in zip(self.shapes, self.program.buffers, strict=True)
+        ]
+
+    def room(self, memory: str) -> range:
+        """A stack cannot step over a reserved range, so it takes the largest free one."""
+        return max(self.launch.target.memory[memory].free, key=len, default=range(0))
+
+    @cached_property
+    def placement(self) -> tuple[list[Any], dict[str, Any]]:
+        """Each buffer's offset, and where the buffers of each memory end."""
+        offsets, heights = stack(self.program, self._order, self.sizes, self.copies)
+        starts = {name: self.room(name).start for name in heights}
+        placed = [offset + starts[b.memory] for offset, b in zip(offsets, self.program.buffers, strict=True)]
+        return placed, {name: height + starts[name] for name, height in heights.items()}
+
+    @cached_property
+    def needs(self) -> list[Need]:
+        given = {self.launch.target.vector.memory: self.launch.ub_bytes}
+        found = [
+            Need(name, top, smaller(given.get(name, self.room(name).stop), self.room(name).stop))
+            for name, top in self.placement[1].items()
+        ]
+        for limit in (limit for limit in self.model.limits if limit.kind != "capacity"):
+            amount = ceil_div(self._sum(limit.poly, limit.poly.denominator), limit.poly.denominator)
+            found.append(Need(limit.name or limit.kind, amount, limit.bound))
+        return found
+
+    @cached_property
+    def serves(self) -> Any:
+        return math.prod(equal(self.launch.ranges.sizes[name], 1) for name in self.form.ones)
+
+    @cached_property
+    def fits(self) -> Any:
+        return math.prod((need.amount <= need.room for need in self.needs), start=self.serves)
+
+    @cached_property
+    def jobs(self) -> Any:
+        return math.prod(self.program.trips(pair).value(self.point) for pair in self.program.jobs())
+
+    @cached_property
+    def waves(self) -> Any:
+        return ceil_div(self.jobs, self.cores)
+
+    @cached_property
+    def cost(self) -> Any:
+        """In parts of a CYCLE."""
+        model = self.model
+        *lanes, common = (
+            self.waves * self._sum(lane.per_wave, CYCLE) + self._sum(lane.fixed, CYCLE)
+            for lane in (*model.cost.lanes, model.cost.common)
+        )
+        return (reduce(larger, lanes) + common) * model.runs + model.waits * round(exact(model.target.barrier) * CYCLE)
+
+    @cached_property
+    def workspace(self) -> dict[str, Any]:
+        """The bytes of each temporary that passes through DDR."""
+        moved = (step.region.tensor for step in self.program.steps if isinstance(step, Move) and step.region)
+        return {
+            tensor.name: ceil_div(math.prod(map(self.reading.length, tensor.shape)) * tensor.dtype.bits, 8)
+            for tensor in moved
+            if tensor.role == "temporary"
+        }
+
+    def _sum(self, poly: Poly, scale: int) -> Any:
+        """Times `scale`, with each coefficient rounded."""
+        return sum(product * round(coefficient * scale) for product, coefficient in self.terms(poly).items())
+
+    def terms(self, poly: Poly) -> dict[Number, Fraction]:
+        """Products, each with its coefficient."""
+        coefficients: dict[Number, Fraction] = {}
+        for monomial, numerator in poly.parts.items():
+            coefficient = Fraction(numerator, poly.denominator)
+            product: Number = 1
+            for term in (self.model.terms.terms[number] for number in monomial):
+                value = term.value(self.point)
+                if isinstance(term, Given) and term.bottom != 1:  # a share of a whole
+                    value, coefficient = smaller(value * _RATIO // term.bottom, _RATIO), coefficient / _RATIO
+                if isinstance(value, Formula):
+                    product *= value
+                else:
+                    coefficient *= int(value)
+            coefficients[product] = coefficients.get(product, 0) + coefficient
+        return coefficients

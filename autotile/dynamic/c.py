@@ -1,0 +1,235 @@
+"""A tiling function in C99, with its header. It needs no heap and no library."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib import resources
+
+from autotile.dynamic.description import description
+from autotile.dynamic.launch import ROUNDS
+from autotile.dynamic.statements import code, places_of, routines
+from autotile.dynamic.training import Tables
+from autotile.ir.builder import unique
+from autotile.ir.formula import CAP, Formula, Number, high, low
+
+MARK = "/* Written by autotile"
+
+# Each has the operands a and b, but for pick. Only those that are used are written, or compilers would warn.
+_HELPERS = {
+    "add_capped": "return a + b < CAP ? a + b : CAP;",
+    "mul_capped": "/* The doubles only rule out overflow: the result is exact. */\n"
+    "    return (double)a * (double)b > 2.0 * (double)CAP || a * b > CAP ? CAP : a * b;",
+    "floor_div": "return a / b - (a % b < 0);",
+    "ceil_div": "return a / b + (a % b > 0);",
+    "modulo": "return a % b;",
+    "floor_div32": "return (uint32_t)a / (uint32_t)b;",
+    "ceil_div32": "return (int64_t)((uint32_t)a / (uint32_t)b) + ((uint32_t)a % (uint32_t)b > 0);",
+    "modulo32": "return (uint32_t)a % (uint32_t)b;",
+    "smaller": "return a < b ? a : b;",
+    "larger": "return a > b ? a : b;",
+    "at_most": "return a <= b;",
+    "equal": "return a == b;",
+    "gcd": "while (b) { const int64_t rest = a % b; a = b; b = rest; }\n    return a;",
+    "pick": "return condition ? a : b;",
+}
+_CALLS = {"div": "floor_div", "ceil": "ceil_div", "mod": "modulo", "min": "smaller", "max": "larger", "where": "pick"}
+
+
+def _spell(node: Formula) -> str:
+    if node.op in ("add", "mul"):
+        return f"{node.op}_capped({{}}, {{}})" if node.capped else "{} + {}" if node.op == "add" else "{} * {}"
+    narrow = node.op in ("div", "ceil", "mod") and all(low(arg) >= 0 and high(arg) < 1 << 32 for arg in node.args)
+    return f"{_CALLS.get(node.op, node.op)}{'32' * narrow}({', '.join(['{}'] * len(node.args))})"
+
+
+def _identifier(name: str) -> str:
+    return "".join(c if c.isascii() and (c.isalnum() or c == "_") else f"u{ord(c):04x}" for c in name)
+
+
+def _identifiers(prefix: str, names: Iterable[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for name in dict.fromkeys(names):
+        found[name] = unique(prefix + _identifier(name), set(found.values()))
+    return found
+
+
+def _comment(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_ ,.:;()=+-]", "_", text)
+
+
+def _table(declaration: str, rows: Iterable[int | Sequence[int]]) -> str:
+    items = (str(row) if isinstance(row, int) else f"{{{','.join(map(str, row))}}}" for row in rows)
+    body = textwrap.fill(", ".join(items), 120, initial_indent="    ", subsequent_indent="    ", break_long_words=False)
+    return f"static const {declaration} = {{\n{body}\n}};"
+
+
+class CSource:
+    def __init__(self, tables: Tables) -> None:
+        self.tables, self.launch = tables, tables.launch
+        self.bands = [description(recipe.band) for recipe in tables.recipes]
+        self.name = f"{_identifier(self.launch.ranges.open.name)}_tiling"
+        self.macro = self.name.upper()
+        self.sizes = _identifiers("size_", self.launch.ranges.names)
+        self.sizes |= {"t": "size_t_"} if "t" in self.sizes else {}
+        self.loops = _identifiers(f"{self.macro}_LOOP_", (name for band in self.bands for name in band["tiles"]))
+        self.buffers = _identifiers(f"{self.macro}_BUFFER_", (b["name"] for own in self.bands for b in own["buffers"]))
+        self.title = f"{MARK}: the tiling function of {_comment(self.launch.title)}. */"
+        sizes = "".join(f"int64_t {own}, " for own in self.sizes.values())
+        self.prototype = f"int {self.name}({sizes}int64_t cores, int64_t ub_bytes, {self.name}_t *out)"
+
+    def _keys(self) -> Iterator[str]:
+        for key, numbers in enumerate(self.tables.keys):
+            for place, form in enumerate(self.tables.recipes[number].band.form for number in numbers):
+                yield f"   {f'key {key}' if not place else '':7}{_comment(form.summary())}"
+
+    def header(self) -> str:
+        macro, launch, nl = self.macro, self.launch, "\n"
+        ranges = ", ".join(f"{self.sizes[name]} {own[0]} to {own[-1]}" for name, own in launch.ranges.ranges.items())
+        return f"""{self.title}
+#ifndef {macro}_H
+#define {macro}_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {{
+#endif
+
+/* The variants of the kernel, with a line for each band:
+{nl.join(self._keys())} */
+#define {macro}_KEYS {len(self.tables.keys)}
+#define {macro}_LEAST_UB_BYTES {self.tables.least_ub_bytes} /* with so many, every size has a tiling */
+
+enum {{ {macro}_OK, {macro}_OUT_OF_RANGE, {macro}_NO_FIT }};
+enum {{{"".join(f"{nl}    {own}," for own in self.loops.values())}
+    {macro}_LOOPS
+}};
+enum {{{"".join(f"{nl}    {own}," for own in self.buffers.values())}
+    {macro}_BUFFERS
+}};
+
+/* The entries of a loop or buffer that the band does not have are 0. */
+typedef struct {{
+    int64_t cores, tiles_per_core, tiles_on_last_core;
+    struct {{
+        int64_t tiles[{max(len(band["levels"]) for band in self.bands)}]; /* from the outermost level in */
+        int64_t tail;     /* the length of the last outermost tile */
+        int64_t split;    /* in how many parts it is dealt to the cores */
+    }} loops[{max(len(self.loops), 1)}];
+    struct {{
+        int64_t offset, bytes, copies; /* bytes are of one copy */
+    }} buffers[{len(self.buffers)}];
+}} {self.name}_band_t;
+
+typedef struct {{
+    int64_t key, block_dim, workspace_bytes, band_count;
+    {self.name}_band_t bands[{max(map(len, self.tables.keys))}];
+}} {self.name}_t;
+
+/* Takes {ranges}. A size of 0 gives one core and no band.
+   Pass 0 for cores or ub_bytes to use all: {launch.cores.high} and {launch.ub_bytes.high}.
+   On an error, *out is all 0. */
+{self.prototype};
+
+#ifdef __cplusplus
+}}
+#endif
+#endif
+"""
+
+    def source(self, header: str | None = None) -> str:
+        """It includes the `header` file, or else holds its text."""
+        tables, inputs = self.tables, {variable: place for place, variable in enumerate(self.launch.inputs)}
+        fields = [len(recipe.fields) for recipe in tables.recipes]
+        constants = {
+            "INPUTS": len(inputs),
+            "STATE": max(len(places_of(recipe)) for recipe in tables.recipes),
+            "BANDS": len(tables.recipes),
+            "KEYS": len(tables.keys),
+            "LAST_RESORTS": tables.last_resorts,
+            "ROUNDS": ROUNDS,
+        }
+        functions = [function for number in range(len(tables.recipes)) for function in self._band(number)]
+        workspaces = {f"out[{key}]": tables.workspace(key) for key in range(len(tables.keys))}
+        functions.append(_function("void workspace(const int64_t *x, int64_t *out)", workspaces, inputs))
+        called = set(re.findall(r"(\w+)\(", "".join(functions)))
+        bands = "".join(
+            f"\n    {{{count}, propose{n}, squeeze{n}, price{n}, describe{n}}}," for n, count in enumerate(fields)
+        )
+        parts = [
+            f'{self.title}\n#include "{header}"' if header else self.header().rstrip(),
+            f"#define CAP INT64_C({CAP}) /* sums and products stop here */\n"
+            f"enum {{ {', '.join(f'{name} = {value}' for name, value in constants.items())} }};\n"
+            f"typedef {self.name}_t result_t;\ntypedef {self.name}_band_t described_t;",
+            *(
+                f"static inline int64_t {name}({'int64_t condition, ' * (name == 'pick')}int64_t a, int64_t b)\n"
+                f"{{\n    {body}\n}}"
+                for name, body in _HELPERS.items()
+                if name in called
+            ),
+            *functions,
+            "typedef struct {\n    int fields;\n"
+            "    int64_t (*propose)(int64_t *), (*squeeze)(int64_t *), (*price)(int64_t *);\n"
+            "    void (*describe)(const int64_t *, described_t *);\n} band_t;\n"
+            f"static const band_t bands[] = {{{bands}\n}};",
+            "/* How many bands, then those. */\n"
+            + _table(f"int keys[][{1 + max(map(len, tables.keys))}]", ([len(own), *own] for own in tables.keys)),
+            "/* Two halves along an axis; or with an axis of -1, a run of picks. */\n"
+            "typedef struct {\n    int axis;\n    uint32_t threshold;\n    int first, last;\n} cell_t;\n"
+            + _table("cell_t cells[]", tables.cells),
+            _table("uint32_t picks[]", tables.picks),
+            "/* A band, then its fields. */\n" + _table(f"uint32_t seeds[][{1 + max(fields)}]", tables.seeds),
+            resources.files(__package__).joinpath("launch.c").read_text("utf-8").rstrip(),
+            self._entry(),
+        ]
+        return "\n\n".join(parts) + "\n"
+
+    def _band(self, number: int) -> Iterator[str]:
+        recipe, band = self.tables.recipes[number], self.bands[number]
+        places = places_of(recipe)
+        for name, (result, stores) in routines(recipe).items():
+            stored = {f"x[{places[variable]}]": value for variable, value in stores.items()}
+            yield _function(f"int64_t {name}{number}(int64_t *x)", stored, places, result)
+        out = {f"out->{name}": band[name] for name in ("cores", "tiles_per_core", "tiles_on_last_core")}
+        for loop, tiles in band["tiles"].items():
+            own = {f"tiles[{level}]": tile for level, tile in enumerate(tiles)}
+            own |= {"tail": band["tails"][loop], "split": band["split"].get(loop, 1)}
+            out |= {f"out->loops[{self.loops[loop]}].{field}": value for field, value in own.items()}
+        for buffer in band["buffers"]:
+            out |= {
+                f"out->buffers[{self.buffers[buffer['name']]}].{n}": buffer[n] for n in ("offset", "bytes", "copies")
+            }
+        yield _function(f"void describe{number}(const int64_t *x, described_t *out)", out, places)
+
+    def _entry(self) -> str:
+        launch, macro = self.launch, self.macro
+        lines = ["static result_t none; /* never written */", "int64_t x[STATE] = {0};", "*out = none;"]
+        for name, own in launch.ranges.ranges.items():
+            lines.append(
+                f"if ({self.sizes[name]} < {own[0]} || {self.sizes[name]} > {own[-1]}) return {macro}_OUT_OF_RANGE;"
+            )
+        lines.append(f"if (cores < 0 || ub_bytes < 0) return {macro}_OUT_OF_RANGE;")
+        lines += [
+            f"if (!{' || !'.join(self.sizes.values())}) {{",
+            "    out->block_dim = 1;",
+            f"    return {macro}_OK;",
+            "}",
+        ]
+        values = [*self.sizes.values()]
+        values += [f"{own.name} && {own.name} < {own.high} ? {own.name} : {own.high}" for own in launch.inputs[-2:]]
+        lines += [f"x[{place}] = {value};" for place, value in enumerate(values)]
+        lines.append(f"return search(x, out) ? {macro}_OK : {macro}_NO_FIT;")
+        return "\n    ".join([f"{self.prototype}\n{{", *lines]) + "\n}"
+
+
+def _function(
+    head: str, stores: Mapping[str, Number], places: Mapping[Formula, int], result: Number | None = None
+) -> str:
+    definitions, texts = code([*stores.values(), *([] if result is None else [result])], places, _spell)
+    lines = [f"const int64_t {name} = {text};" for name, text in definitions]
+    lines += [f"{place} = {texts[value]};" for place, value in stores.items()]
+    lines += [] if result is None else [f"return {texts[result]};"]
+    lines = ["(void)x;"] * (not any("x[" in line for line in lines)) + lines
+    return "\n    ".join([f"static {head}\n{{", *lines]) + "\n}"

@@ -1,0 +1,109 @@
+"""A tiling function as its caller sees it."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+from autotile.dynamic.band import CYCLE
+from autotile.dynamic.c import CSource
+from autotile.dynamic.python import python_source
+from autotile.dynamic.training import Tables
+from autotile.errors import Infeasible, InputError, unknown
+from autotile.ir import plan as plans
+from autotile.solve.planner import Planning
+from autotile.solve.replay import replay
+
+
+class TilingFunction:
+    """Call it with the sizes, and optionally `cores` and `ub_bytes`. It runs the very text that `tiling-py` emits.
+
+    Attributes:
+        ranges: the values that each size may take.
+        least_ub_bytes: with so many bytes of UB, every size is proved to have a tiling.
+    """
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables, self.title = tables, tables.launch.title
+        self.ranges, self.least_ub_bytes = dict(tables.launch.ranges.ranges), tables.least_ub_bytes
+        self.python_source = python_source(tables)
+        self._module: dict[str, Any] = {"__name__": __name__}
+        exec(compile(self.python_source, "<tiling function>", "exec"), self._module)
+
+    def __repr__(self) -> str:
+        return f"<tiling function of {self.title}>"
+
+    def __call__(self, /, *, cores: int | None = None, ub_bytes: int | None = None, **sizes: int) -> Any:
+        return self._run("_tiling", cores, ub_bytes, sizes)
+
+    def _run(self, name: str, cores: int | None, ub_bytes: int | None, sizes: dict[str, int]) -> Any:
+        for size in sorted(sizes.keys() ^ self.ranges.keys()):
+            raise unknown("size", size, self.ranges) if size in sizes else InputError(f"the size {size} is missing")
+        module, tables = self._module, self._module["_TABLES"]
+        try:
+            return module[name](tables, module["_inputs"](tables, [sizes[n] for n in self.ranges], cores, ub_bytes))
+        except ValueError as error:
+            raise (Infeasible if isinstance(error, module["NoTiling"]) else InputError)(str(error)) from None
+
+    def cycles(self, /, *, cores: int | None = None, ub_bytes: int | None = None, **sizes: int) -> int:
+        """The modelled cycles of the answer, as the search reckons them."""
+        if not self(cores=cores, ub_bytes=ub_bytes, **sizes).bands:
+            return 0
+        key, states = self._run("_search", cores, ub_bytes, sizes)
+        prices = (self._module[f"_price{number}"] for number in self._tables.keys[key])
+        return sum(-(-price(x) // CYCLE) for price, x in zip(prices, states, strict=True))
+
+    def plan(self, /, *, cores: int | None = None, ub_bytes: int | None = None, **sizes: int) -> plans.Plan:
+        """The answer as a plan, for `verify --plan`, `run` and `explain`."""
+        return self.planned(cores=cores, ub_bytes=ub_bytes, **sizes)[1]
+
+    def planned(
+        self, /, *, cores: int | None = None, ub_bytes: int | None = None, **sizes: int
+    ) -> tuple[Planning, plans.Plan]:
+        launch, answer = self._tables.launch, self(cores=cores, ub_bytes=ub_bytes, **sizes)
+        if not answer.bands:
+            raise InputError("at a size of 0 nothing runs, so there is no plan")
+        kernel = launch.ranges.read({name: int(size) for name, size in sizes.items()})
+        most = min(cores or launch.cores.high, launch.cores.high)
+        bands = []
+        for band, number in zip(answer.bands, self._tables.keys[answer.key], strict=True):
+            program = self._tables.recipes[number].band.stand_in
+            fields = {name: value for name, value in band.items() if name in plans.Band.__struct_fields__}
+            pairs = zip(band.buffers, program.buffers, strict=True)
+            fields["buffers"] = [plans.Buffer(**given, transposed=own.transposed) for given, own in pairs]
+            # At a fixed size, a loop of one iteration is no dimension of any buffer.
+            dense = [name for name in band.dense if band.extents[name] > 1]
+            fields["dense"] = dense if len(dense) > 1 else []
+            sides = zip(program.sides, program.layout.merged, strict=True)
+            fields["merged"] = [program.band.loops[k].name for side, on in sides if on for k in side]
+            bands.append(plans.Band(**fields, schedule="", flows={}, peak={}, cycles=0, max_cores=most))
+        names = plans.FORMAT, kernel.name, launch.target.name
+        stored = plans.Plan(*names, kernel.sizes, "feasible", "cycles", 0, 0, 0, True, 0, {}, bands)
+        return replay(kernel, launch.target, stored)
+
+    @cached_property
+    def keys(self) -> list[dict[str, Any]]:
+        """The symbolic plan of each key, with SymPy expressions. docs/run-time-shapes.md describes the fields."""
+        from autotile.dynamic.symbolic_plan import symbolic_keys
+
+        return symbolic_keys(self._tables)
+
+    def to_json(self) -> str:
+        """`keys`, with each expression as text."""
+        from autotile.dynamic.report import plans_json
+
+        return plans_json(self._tables)
+
+    def explain(self) -> str:
+        """`keys`, for a person."""
+        from autotile.dynamic.report import explanation
+
+        return explanation(self._tables)
+
+    @cached_property
+    def c_header(self) -> str:
+        return CSource(self._tables).header()
+
+    def c_source(self, header: str | None = None) -> str:
+        """It includes the `header` file, or else holds the text of `c_header`."""
+        return CSource(self._tables).source(header)

@@ -1,0 +1,84 @@
+"""The search that runs at launch. Emitted modules carry this text, and launch.c is the same search in C.
+
+It works on one list of integers: the sizes, the cores and the bytes of UB, then a seed, then its tiles.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+ROUNDS = 6  # how often a seed's tiles are proposed, smaller each time, before it is given up
+
+
+class NoTiling(ValueError):
+    """Nothing fits in so few bytes of UB."""
+
+
+class Tiling(dict[str, Any]):
+    """Its entries are attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+def _whole(name: str, value: Any, least: int, most: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ValueError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if number < least or (most is not None and number > most):
+        raise ValueError(
+            f"{name} is {number}, and must be " + (f"from {least} to {most}" if most else f"{least} or more")
+        )
+    return number
+
+
+def _search(tables: Any, inputs: list[int]) -> tuple[int, list[list[int]]]:
+    """The cheapest key whose bands all fit, with the state of each."""
+    axis, threshold, first, last = tables["cells"][0]
+    while axis >= 0:
+        axis, threshold, first, last = tables["cells"][first if inputs[axis] <= threshold else last]
+    best: dict[int, tuple[int, list[int]]] = {}
+    for picks in (tables["picks"][first:last], range(tables["last_resorts"])):
+        for pick in picks:
+            number, *seed = tables["seeds"][pick]
+            propose, squeeze, price, _ = tables["bands"][number]
+            x = inputs + seed + [0] * tables["variables"]
+            for _ in range(ROUNDS):
+                if propose(x):
+                    cost = price(x)
+                    if number not in best or cost < best[number][0]:
+                        best[number] = cost, x
+                    break
+                if not squeeze(x):
+                    break
+        keys = [(key, bands) for key, bands in enumerate(tables["keys"]) if all(number in best for number in bands)]
+        if keys:
+            key, bands = min(keys, key=lambda entry: min(sum(best[number][0] for number in entry[1]), 1 << 61))
+            return key, [best[number][1] for number in bands]
+    raise NoTiling(f"nothing fits in {inputs[-1]} B of UB; {tables['least_ub_bytes']} B suffice at every size")
+
+
+def _inputs(tables: Any, sizes: list[Any], cores: Any, ub_bytes: Any) -> list[int]:
+    inputs = [_whole(name, size, *ends) for (name, ends), size in zip(tables["ranges"].items(), sizes)]  # noqa: B905
+    for name, value in (("cores", cores), ("ub_bytes", ub_bytes)):
+        inputs.append(tables[name] if value is None else min(_whole(name, value, 1), tables[name]))
+    return inputs
+
+
+def _tiling(tables: Any, inputs: list[int]) -> Tiling:
+    if 0 in inputs:
+        return Tiling(key=0, block_dim=1, workspace_bytes=0, tiles={}, tails={}, split={}, buffers=[], bands=[])
+    key, states = _search(tables, inputs)
+    bands = [Tiling(tables["bands"][number][3](x)) for number, x in zip(tables["keys"][key], states)]  # noqa: B905
+    for band in bands:
+        band["split"] = {loop: parts for loop, parts in band["split"].items() if parts > 1}
+        band["buffers"] = [Tiling(buffer) for buffer in band["buffers"]]
+    found = Tiling(key=key, block_dim=max(band["cores"] for band in bands))
+    found["workspace_bytes"] = tables["workspace"](inputs)[key]
+    if len(bands) == 1:
+        found.update(bands[0])
+    found["bands"] = bands
+    return found

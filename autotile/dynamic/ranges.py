@@ -1,0 +1,205 @@
+"""A nest whose sizes are ranges. It is analysed once, at large stand-in sizes, and isl proves that this serves all."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+
+import islpy as isl
+
+from autotile.errors import InputError, Position, unknown
+from autotile.frontends.open_nest import FIRST_SYMBOL, OpenBuilder
+from autotile.frontends.source import load_kernel
+from autotile.ir.affine import Affine
+from autotile.ir.expr import show
+from autotile.ir.formula import Formulas, Number
+from autotile.ir.isl import PARAM, SET, Isl, affine_of, set_text
+from autotile.ir.kernel import Access, Kernel, Statement, relation_text
+from autotile.ir.pins import integer
+
+MAX_SIZE = (1 << 32) - 1
+MAX_RANGES = 6
+_STAND_IN = 1 << 26
+
+
+class _Unchecked(OpenBuilder):
+    """A stand-in may exceed a dimension that holds every size of its range."""
+
+    def check_bounds(self, access: Access, loops: Sequence[str], place: Position | None) -> None:
+        pass
+
+
+class Ranges:
+    def __init__(self, source: object, sizes: Mapping[str, int], ranges: Mapping[str, range]) -> None:
+        _check_limits(ranges)
+        self.builder = OpenBuilder(list(ranges), counting=True)
+        self.open = load_kernel(source, sizes, self.builder)
+        if not (read_again := self.builder.read_again):
+            raise InputError("only a loop nest can have a range for a size")
+        self.read = read_again
+        for name in sorted(set(ranges).difference(self.builder.symbols)):
+            raise unknown("size", name, [*self.builder.symbols, *self.open.sizes])
+        for name in (name for name in self.builder.symbols if name not in ranges):
+            raise InputError(f"{name} is not defined; if it is a size, give it a value or a range with -D {name}=...")
+        self.isl = Isl()
+        self.isl.parameters = self.builder.isl.parameters
+        self.running = {name: range(max(own.start, 1), own.stop) for name, own in ranges.items()}  # size 0 runs nothing
+        self.allowed = self._where({name: (own[0], own[-1]) for name, own in self.running.items()})
+        self._check_bounds()
+        self.lengths = list(dict.fromkeys(self._lengths()))
+
+        base = max(_STAND_IN, 2 * max(own.stop for own in ranges.values()))
+        self.stand_ins = {name: base + 1 + 2018 * n**3 for n, name in enumerate(self.builder.symbols)}
+        self.names = [name for name in self.at_stand_ins(()).sizes if name in ranges]  # as the file defines them
+        self.ranges = {name: ranges[name] for name in self.names}
+        self.formulas = Formulas()
+        self.sizes = {
+            name: self.formulas.variable(name, self.running[name][0], ranges[name][-1]) for name in self.names
+        }
+
+    def at_stand_ins(self, ones: Sequence[str]) -> Kernel:
+        """The sizes named in `ones` are 1."""
+        values = self.stand_ins | dict.fromkeys(ones, 1)
+        self._check_dependences(values, ones)
+        return self.read(values, _Unchecked(counting=True))
+
+    def meanings(self, ones: Sequence[str]) -> dict[int, Number]:
+        """The formula that each extent or dimension stands in for."""
+        symbols = self.builder.symbols
+        values = [1 if name in ones else self.stand_ins[name] for name in symbols]
+        sizes = [1 if name in ones else self.sizes[name] for name in symbols]
+        found: dict[int, Number] = {}
+        for length in self.lengths:
+            formula = length.evaluate(sizes)
+            if found.setdefault(length.evaluate(values), formula) != formula:
+                raise InputError(
+                    f"the extent {length.text(symbols)} cannot be told from another; rename or simplify it"
+                )
+        return found
+
+    def reworded(self, message: str) -> str:
+        """With no stand-in in it."""
+        symbols = self.builder.symbols
+        texts = {str(own.evaluate([self.stand_ins[n] for n in symbols])): own.text(symbols) for own in self.lengths}
+        return re.sub(r"\b\d{7,}\b", lambda found: texts.get(found[0], found[0]), message)
+
+    def _where(self, bounds: Mapping[str, tuple[int, int | None]]) -> isl.Set:
+        pairs = ((own, bounds[name]) for own, name in zip(self.isl.parameters, self.builder.symbols, strict=True))
+        limits = (f"{low} <= {own}" + f" <= {high}" * (high is not None) for own, (low, high) in pairs)
+        return self.isl.set(f"{{ : {' and '.join(limits)} }}")
+
+    def _example(self, sizes: isl.Set) -> str:
+        sizes = sizes.intersect(self.allowed).align_params(self.allowed.get_space())
+        point = sizes.from_params().move_dims(SET, 0, PARAM, 0, sizes.dim(PARAM)).lexmin().sample_point()
+        return ", ".join(f"{name}={point.get_coordinate_val(SET, k)}" for k, name in enumerate(self.builder.symbols))
+
+    def _show(self, statement: Statement, access: Access) -> str:
+        names = [*statement.loops, *[""] * (FIRST_SYMBOL - len(statement.loops)), *self.builder.symbols]
+        return show(access.element, names)
+
+    def _check_bounds(self) -> None:
+        for statement in self.open.statements:
+            for access in statement.accesses:
+                pairs = zip(access.subscripts, self.builder.shape(access.tensor), strict=True)
+                limits = [f"0 <= {i.text()} < {size.text()}" for i, size in pairs if size and isinstance(i, Affine)]
+                inside = self.isl.set(set_text(len(statement.loops), limits))
+                outside = self.isl.set(access.domain).subtract(inside).params()
+                if not outside.is_disjoint(self.allowed):
+                    cause = f"{self._show(statement, access)} is out of bounds at {self._example(outside)}"
+                    raise InputError(cause, statement.position)
+
+    def _lengths(self) -> Iterator[Affine]:
+        """Of every loop and dimension, in the symbols."""
+        for statement in {own.domain: own for own in reversed(self.open.statements)}.values():
+            points = self.isl.set(statement.domain).align_params(self.allowed.get_space())
+            if not (idle := self.allowed.subtract(points.params())).is_empty():
+                cause = f"this statement does not run at {self._example(idle)}; start the range above that"
+                raise InputError(cause, statement.position)
+            for k, loop in enumerate(statement.loops):
+                extent = points.dim_max(k).sub(points.dim_min(k)).add_constant_val(isl.Val.one(self.isl.context))
+                yield self._rising(extent, f"the extent of {loop}", statement.position)
+        for name in self.open.tensors:
+            for size in filter(None, self.builder.shape(name)):
+                yield self._rising(self._function(size), f"a dimension of {name}", None) if size.terms else size
+
+    def _function(self, value: Affine) -> isl.PwAff:
+        return isl.PwAff.read_from_str(
+            self.isl.context, f"[{', '.join(self.isl.parameters)}] -> {{ [({value.text()})] }}"
+        )
+
+    def _rising(self, length: isl.PwAff, what: str, place: Position | None) -> Affine:
+        """One expression from the start of the ranges on, which never falls and is at least 1."""
+        onwards = self._where({name: (own[0], None) for name, own in self.running.items()})
+        length = length.align_params(onwards.get_space()).intersect_params(onwards)
+        for _, piece in length.coalesce().get_pieces():
+            value = affine_of(piece, PARAM)
+            if onwards.is_subset(isl.PwAff.from_aff(piece).eq_set(length)) and _grows(value):
+                if value.evaluate([self.running[name][0] for name in self.builder.symbols]) >= 1:
+                    return value
+                raise InputError(
+                    f"{what} is below 1 at {self._example(self.allowed)}; start the range above that", place
+                )
+        raise InputError(f"{what} must be one expression that grows with the sizes, with no min or max", place)
+
+    def _check_dependences(self, values: Mapping[str, int], ones: Sequence[str]) -> None:
+        """What conflicts at any size does so at the stand-ins, and a read that a write covers there always is."""
+        far = self._where({name: (value, value) for name, value in values.items()})
+        near = self.allowed.intersect(self._where({name: (1, 1 if name in ones else None) for name in values}))
+        uses: dict[str, dict[object, tuple[int, Statement, Access]]] = {}
+        for number, statement in enumerate(self.open.statements):
+            for access in statement.accesses:
+                key = (access.domain, access.subscripts, access.writes)
+                uses.setdefault(access.tensor, {}).setdefault(key, (number, statement, access))
+        for own in uses.values():
+            for (first, writer, write), (second, user, use) in itertools.product(own.values(), repeat=2):
+                if not write.writes:
+                    continue
+                meeting = self._relation(user, use).apply_range(self._relation(writer, write).reverse())
+                there = _at(meeting, far)
+                lost = there.domain().intersect(self.isl.set(use.domain)).subtract(meeting.domain()).params()
+                new = meeting.subtract(there).params()
+                changes = reduce(isl.Set.union, [lost] * (use.reads and first < second), new).intersect(near)
+                if not changes.is_empty():
+                    raise InputError(
+                        f"{self._show(user, use)} depends on the write {self._show(writer, write)} in another way at "
+                        f"{self._example(changes)} than at large sizes, so no one schedule serves the range",
+                        user.position,
+                    )
+
+    def _relation(self, statement: Statement, access: Access) -> isl.Map:
+        relation = self.isl.map(relation_text(len(statement.loops), access.subscripts))
+        return relation.intersect_domain(self.isl.set(access.domain))
+
+
+def _at(relation: isl.Map, sizes: isl.Set) -> isl.Map:
+    fixed = relation.intersect_params(sizes)
+    return fixed.project_out(PARAM, 0, fixed.dim(PARAM))
+
+
+def _grows(value: Affine) -> bool:
+    """Judged far out, where a quotient's steps no longer show."""
+    count = max(value.iterators, default=0) + 1
+    origin = value.evaluate([0] * count)
+    return all(value.evaluate([_STAND_IN * (k == own) for k in range(count)]) >= origin for own in range(count))
+
+
+def size_range(name: str, given: range | Sequence[int]) -> range:
+    """A pair includes both its ends."""
+    if isinstance(given, range) and given.step == 1:
+        return given
+    if isinstance(given, range) or len(given) != 2:
+        raise InputError(f"the range of {name} is {given!r}, not (least, most) or a range of step 1")
+    return range(integer(given[0], f"the least {name}"), integer(given[1], f"the greatest {name}") + 1)
+
+
+def _check_limits(ranges: Mapping[str, range]) -> None:
+    if not ranges:
+        raise InputError("a tiling function needs a size that is a range, as in -D T=0..65536")
+    if len(ranges) > MAX_RANGES:
+        raise InputError(f"{len(ranges)} sizes are ranges, and the limit is {MAX_RANGES}")
+    for name, own in ranges.items():
+        if not 0 <= own.start < own.stop or not 1 < own.stop <= MAX_SIZE + 1:
+            cause = "must ascend from 0 or more, and end between 1 and 2^32 - 1"
+            raise InputError(f"the range {own.start}..{own.stop - 1} of {name} {cause}")

@@ -1,0 +1,106 @@
+"""A tiling function for a person, and its symbolic plans as JSON."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from autotile.dynamic.expressions import definitions, text
+from autotile.dynamic.symbolic_plan import BandPlan, symbolic_keys
+from autotile.dynamic.training import Tables
+from autotile.emit.explain import table
+
+
+def plans_json(tables: Tables) -> str:
+    launch = tables.launch
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {str(name): plain(own) for name, own in value.items()}
+        if isinstance(value, list):
+            return list(map(plain, value))
+        return value if isinstance(value, int | str) else int(value) if value.is_Integer else str(value)
+
+    def written(value: Any, depth: int) -> str:
+        """Whatever fits on a line stays on one."""
+        if len(line := json.dumps(value)) < 110 or not isinstance(value, dict | list):
+            return line
+        pairs = value.items() if isinstance(value, dict) else ((None, own) for own in value)
+        items = (f"{json.dumps(name)}: " * (name is not None) + written(own, depth + 1) for name, own in pairs)
+        return line[0] + ",".join(f"\n{'  ' * (depth + 1)}{own}" for own in items) + f"\n{'  ' * depth}{line[-1]}"
+
+    ranges = {name: [own[0], own[-1]] for name, own in launch.ranges.ranges.items()}
+    head = {"kernel": launch.ranges.open.name, "target": launch.target.name, "ranges": ranges}
+    return written(head | {"least_ub_bytes": tables.least_ub_bytes, "keys": plain(symbolic_keys(tables))}, 0)
+
+
+def explanation(tables: Tables) -> str:
+    launch, count = tables.launch, len(tables.keys)
+    room = f", with {tables.least_ub_bytes:,} B of {launch.target.vector.memory} or more"
+    lines = [
+        f"{launch.title}: {count} tiling key{'s' * (count > 1)}",
+        f"Key 0 is proved to fit at every size{room * (tables.least_ub_bytes > 1)}.",
+        "At launch the function chooses the key, the tiles t_*, the parts p_* and the copies c_*.",
+        "A loop z is split into zT (which tile) and zt (the place in it). [a <= b] is 1 or 0.",
+    ]
+    first: dict[int, int] = {}
+    for key, numbers in enumerate(tables.keys):
+        for index, number in enumerate(numbers):
+            band = tables.recipes[number].band
+            lines += ["", f"Key {key}{f', band {index}' * (len(numbers) > 1)}: {band.form.summary()}"]
+            own = _band(BandPlan(band)) if first.setdefault(number, key) == key else [f"As in key {first[number]}."]
+            lines += [f"  {line}".rstrip() for line in own]
+    return "\n".join(lines)
+
+
+def _band(plan: BandPlan) -> Iterator[str]:
+    band = plan.schedule()
+    yield from table(
+        ["loop", "kind", "extent", *(f"{level} tile" for level in band["levels"]), "core parts"],
+        (
+            [name, own["kind"], *map(text, (own["extent"], *own["tiles"], own["split"]))]
+            for name, own in band["loops"].items()
+        ),
+    )
+    merged = ", ".join(f"{name}T" for name in band["merged"]) or "none"
+    yield from ("", f"Merged outer axes: {merged}. Block split: {text(band['tiles_per_core'])} jobs a core.")
+    yield f"block_dim = {text(band['block_dim'])}"
+    yield from table(
+        ["buffer", "role", "vectorised axes", "shape", "strides", "bytes", "buffers", "depth"],
+        map(_buffer, band["buffers"]),
+    )
+    yield from table([">step", "unit", "does"], ([n, own["unit"], own["does"]] for n, own in enumerate(band["steps"])))
+
+    shown = [band["block_dim"], *(own["split"] for own in band["loops"].values())]
+    shown += [width for own in band["buffers"] for width in own["shape"]]
+    cases = {"with all the copies": plan.copies(True), "with one copy of each": plan.copies(False)}
+    for case, given in cases.items() if plan.copies(True) else [("", {})]:
+        found = plan.limits(given)
+        shown += [*found["limits"].values(), *found["largest"].values()]
+        yield from ("", f"Limits {case}".rstrip() + ":")
+        yield from _wrapped(f"{name}: {text(limit)}" for name, limit in found["limits"].items())
+        yield from _wrapped(f"so {tile} <= {text(bound)}" for tile, bound in found["largest"].items())
+
+    found = plan.cycles(plan.copies(True))
+    lanes: Mapping[str, Any] = found["lanes"] | {"plus": found["common"]}
+    each = f", for each {', '.join(band['outer'])}" * bool(band["outer"])
+    yield from ("", f"Modelled cycles{' with all the copies' * bool(plan.copies(True))}{each}: the greatest of")
+    yield from _wrapped(f"{name}: {text(own, decimal=True)}" for name, own in lanes.items())
+    if where := definitions(plan.of.where, [*shown, *lanes.values()]):
+        yield from ("", "where", *_wrapped(f"{name} = {text(own)}" for name, own in where.items()))
+
+
+def _buffer(own: Mapping[str, Any]) -> list[str]:
+    layout = ", ".join(own["axes"]), f"{own['dtype']}[{_list(own['shape'])}]", _list(own["strides"])
+    return [own["name"], own["role"], *layout, *(text(own[name]) for name in ("bytes", "copies", "depth"))]
+
+
+def _list(expressions: Iterable[Any]) -> str:
+    return ", ".join(map(text, expressions))
+
+
+def _wrapped(lines: Iterable[str]) -> Iterator[str]:
+    for line in lines:
+        yield from textwrap.wrap(line, 116, initial_indent="  ", subsequent_indent="      ", break_long_words=False)

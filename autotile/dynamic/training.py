@@ -1,0 +1,150 @@
+"""All that is decided before launch: the keys, and the seeds that each cell of the ranges tries."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from autotile.dynamic.anchors import Anchors, Candidate, Safe
+from autotile.dynamic.arrays import Pricer
+from autotile.dynamic.band import Launch
+from autotile.dynamic.cells import HOPELESS, Cell, Ints, divide, loss
+from autotile.dynamic.forms import Form, Key
+from autotile.dynamic.refining import refined
+from autotile.dynamic.sampling import Sizes, sample
+from autotile.dynamic.seeds import Recipe, Seed
+from autotile.errors import InputError
+from autotile.ir.formula import CAP, Number, high
+from autotile.solve.search import Solver
+from autotile.solve.space import Floats
+
+MAX_KEYS = 8
+_SEEDS = 6  # of a cell, for each band
+_SAMPLES, _REFINED = 600, 300
+_GAIN = 25  # thousandths at some size, for which a further key is worth compiling
+
+
+class Tables(NamedTuple):
+    launch: Launch
+    recipes: list[Recipe]  # one for each band; keys may share them
+    keys: list[list[int]]  # their bands. Key 0 fits at every size
+    cells: list[tuple[int, int, int, int]]  # an axis, a threshold and two halves; or -1, 0 and a run of picks
+    picks: list[int]
+    seeds: list[tuple[int, ...]]  # a band and its fields
+    last_resorts: int  # the first so many seeds
+    least_ub_bytes: int
+
+    def workspace(self, key: int) -> Number:
+        sizes = {name: size for band in self.keys[key] for name, size in self.recipes[band].band.workspace.items()}
+        return sum(sizes.values())
+
+
+def train(launch: Launch, solver: Solver) -> Tables:
+    anchors = Anchors(launch, solver)
+    anchors.solve_largest()
+    anchors.solve_samples()
+    pool = _Pool(anchors)
+    keys, safe = pool.best_keys()
+    pool.homes = [(sizes, number) for sizes, number in pool.homes if pool.candidates[number].key in keys]
+    pool.refine(keys)
+    tables = _flattened(pool, keys, safe, divide(anchors.box, pool.homes, pool.excess, _SEEDS))
+    counts = [*map(tables.workspace, range(len(keys))), *(recipe.band.jobs for recipe in tables.recipes)]
+    if max(map(high, counts)) >= CAP:
+        raise InputError("the ranges allow over 2^61 tiles or bytes of workspace; narrow them")
+    return tables
+
+
+class _Pool:
+    def __init__(self, anchors: Anchors) -> None:
+        self.anchors = anchors
+        numbers: dict[Candidate, int] = {}
+        self.homes = [(sizes, numbers.setdefault(own, len(numbers))) for sizes, own in anchors.candidates()]
+        self.candidates = list(numbers)
+        self.keys = list(dict.fromkeys(own.key for own in self.candidates))
+        self.recipes = {recipe.band.form: recipe for key in self.keys for recipe in anchors.recipes(key) or ()}
+        self.pricers = {form: Pricer(recipe) for form, recipe in self.recipes.items()}
+
+    def costs(self, numbers: Ints, sizes: Sequence[Sizes]) -> Floats:
+        rows: dict[Form, dict[Seed, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for row, number in enumerate(numbers.tolist()):
+            for form, seed in zip(*self.candidates[number], strict=True):
+                rows[form][seed].append(row)
+        costs, columns = np.zeros((len(numbers), len(sizes))), np.array(sizes, float)
+        for form, own in rows.items():
+            for users, cost in zip(own.values(), self.pricers[form](list(own), columns), strict=True):
+                costs[users] += cost
+        return costs
+
+    def excess(self, numbers: Ints, sizes: Sequence[Sizes]) -> Ints:
+        costs = self.costs(numbers, sizes)
+        best = np.minimum(costs.min(axis=0), np.finfo(float).max)
+        return np.asarray(np.minimum((costs / best - 1) * 1000, HOPELESS), np.int64)
+
+    def refine(self, keys: Sequence[Key]) -> None:
+        """At many sizes, improves each key's best candidate, and keeps the result if it beats all that there are."""
+        sizes = sample(self.anchors.box, _REFINED * len(self.anchors.box) ** 2)
+        columns, numbers = np.array(sizes, float), np.unique([number for _, number in self.homes])
+        costs = self.costs(numbers, sizes)
+        best, found = costs.min(axis=0), {}
+        for key in keys:
+            rows = np.flatnonzero([self.candidates[number].key == key for number in numbers])
+            starts = numbers[rows[costs[rows].argmin(axis=0)]]
+            seeds, total, each = [], np.zeros(len(sizes)), np.arange(len(sizes))
+            for form in key:
+                own = np.array([self.candidates[n].seeds[form.index] for n in starts], float).reshape(len(sizes), -1)
+                seeds.append(refined(self.pricers[form], own, columns))
+                total += self.pricers[form].paired(seeds[-1], each, columns, each)
+            for place in np.flatnonzero(total * 1.01 < best).tolist():
+                found[sizes[place]] = Candidate(key, tuple(tuple(map(int, own[place])) for own in seeds))
+                best[place] = total[place]
+        known = {candidate: number for number, candidate in enumerate(self.candidates)}
+        self.homes += [(home, known.setdefault(candidate, len(known))) for home, candidate in found.items()]
+        self.candidates = list(known)
+
+    def best_keys(self) -> tuple[list[Key], Safe]:
+        """First the best that is sure to fit; then whichever mends most."""
+        sizes = list(dict.fromkeys([*sample(self.anchors.box, _SAMPLES), *(sizes for sizes, _ in self.homes)]))
+        excess = self.excess(np.arange(len(self.candidates)), sizes)
+        owners = np.array([self.keys.index(own.key) for own in self.candidates])
+        by_key = np.array([excess[owners == number].min(axis=0) for number in range(len(self.keys))])
+        ranked = np.argsort(loss(by_key), kind="stable").tolist()
+        first, safe = next((number, safe) for number in ranked if (safe := self.anchors.safe(self.keys[number])))
+        chosen = [first]
+        while len(chosen) < MAX_KEYS:
+            reached = by_key[chosen].min(axis=0)
+            gains = (reached - by_key).max(axis=1) >= _GAIN
+            if not gains.any():
+                break
+            chosen.append(int(np.where(gains, loss(np.minimum(by_key, reached)), np.iinfo(np.int64).max).argmin()))
+        return [self.keys[number] for number in chosen], safe
+
+
+def _flattened(pool: _Pool, keys: list[Key], safe: Safe, root: Cell) -> Tables:
+    tree = [root]
+    for cell in tree:
+        tree += cell.halves
+    used = {keys[0], *(pool.candidates[number].key for cell in tree if not cell.halves for number in cell.picks)}
+    keys = [key for key in keys if key in used]
+    forms = list(dict.fromkeys(form for key in keys for form in key))
+    seeds: dict[tuple[int, ...], int] = {}
+
+    def numbered(candidates: Sequence[Candidate]) -> list[int]:
+        rows = ((forms.index(form), *seed) for own in candidates for form, seed in zip(*own, strict=True))
+        return list(dict.fromkeys(seeds.setdefault(row, len(seeds)) for row in rows))
+
+    last_resorts = len(numbered(safe.candidates))
+    cells: list[tuple[int, int, int, int]] = []
+    picks: list[int] = []
+    for cell in tree:
+        if cell.halves:
+            cells.append((cell.axis, cell.threshold, tree.index(cell.halves[0]), tree.index(cell.halves[1])))
+        else:
+            own = numbered([pool.candidates[number] for number in cell.picks])
+            cells.append((-1, 0, len(picks), len(picks) + len(own)))
+            picks += own
+    bands = [list(map(forms.index, key)) for key in keys]
+    recipes = [pool.recipes[form] for form in forms]
+    return Tables(pool.anchors.launch, recipes, bands, cells, picks, list(seeds), last_resorts, safe.least_ub_bytes)

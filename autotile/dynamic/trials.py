@@ -1,0 +1,32 @@
+"""Holds a tiling function's answers to `verify`, at the ends of the ranges and at sizes that reach each key."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from autotile.dynamic.function import TilingFunction
+from autotile.dynamic.sampling import sample
+from autotile.errors import InputError
+from autotile.lower.lowering import lower
+from autotile.verify.verification import Check, verify
+
+_SAMPLES, _FOR_A_KEY = 400, 2
+
+
+def trials(function: TilingFunction, budget: float) -> Iterator[tuple[dict[str, int], int, list[Check]]]:
+    """Sizes, the key that they get, and the checks."""
+    box = [range(max(own.start, 1), own.stop) for own in function.ranges.values()]
+    by_key: dict[int, list[tuple[int, ...]]] = {}
+    for sizes in sample(box, _SAMPLES):
+        by_key.setdefault(function(**dict(zip(function.ranges, sizes, strict=True))).key, []).append(sizes)
+    chosen = {sizes for own in by_key.values() for sizes in own[:_FOR_A_KEY]}
+    for sizes in sorted(chosen | {tuple(own[end] for own in box) for end in (0, -1)}):
+        named = dict(zip(function.ranges, sizes, strict=True))
+        try:
+            planning, plan = function.planned(**named)
+        except InputError as error:
+            yield named, function(**named).key, [Check("plan", (), str(error), ran=False)]
+            continue
+        programs = [band.model.program for band in planning.bands]
+        program = lower(planning.analysis.kernel, planning.target, programs, plan)
+        yield named, function(**named).key, verify(planning.source, program, plan, budget)
