@@ -21,6 +21,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.simulation
 	$(BIN)/python -m benchmarks.graph_scaling
 	$(BIN)/python -m benchmarks.agreement
+	$(BIN)/python -m benchmarks.tiling_functions
 
 peers: .venv/plotter
 	$(BIN)/python -m benchmarks.peers $(ARGS)

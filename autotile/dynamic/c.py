@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 
 from autotile.dynamic.description import description
-from autotile.dynamic.launch import ROUNDS
+from autotile.dynamic.launch import CLOSE, KEEP, ROUNDS
 from autotile.dynamic.statements import code, places_of, routines
 from autotile.dynamic.training import Tables
 from autotile.ir.builder import unique
@@ -146,6 +146,9 @@ typedef struct {{
         constants = {
             "INPUTS": len(inputs),
             "STATE": max(len(places_of(recipe)) for recipe in tables.recipes),
+            "FIELDS": max(*fields, 1),
+            "KEEP": KEEP,
+            "CLOSE": CLOSE,
             "BANDS": len(tables.recipes),
             "KEYS": len(tables.keys),
             "LAST_RESORTS": tables.last_resorts,
@@ -153,24 +156,19 @@ typedef struct {{
         }
         functions = [function for number in range(len(tables.recipes)) for function in self._band(number)]
         workspaces = {f"out[{key}]": tables.workspace(key) for key in range(len(tables.keys))}
-        functions.append(_function("void workspace(const int64_t *x, int64_t *out)", workspaces, inputs))
-        called = set(re.findall(r"(\w+)\(", "".join(functions)))
+        functions.append(c_function("void workspace(const int64_t *x, int64_t *out)", workspaces, inputs))
         bands = "".join(
-            f"\n    {{{count}, propose{n}, squeeze{n}, price{n}, describe{n}}}," for n, count in enumerate(fields)
+            f"\n    {{{fields[n]}, {{{first}, {last}}}, propose{n}, squeeze{n}, price{n}, describe{n}}},"
+            for n, (first, last) in enumerate(tables.moves)
         )
         parts = [
             f'{self.title}\n#include "{header}"' if header else self.header().rstrip(),
             f"#define CAP INT64_C({CAP}) /* sums and products stop here */\n"
             f"enum {{ {', '.join(f'{name} = {value}' for name, value in constants.items())} }};\n"
             f"typedef {self.name}_t result_t;\ntypedef {self.name}_band_t described_t;",
-            *(
-                f"static inline int64_t {name}({'int64_t condition, ' * (name == 'pick')}int64_t a, int64_t b)\n"
-                f"{{\n    {body}\n}}"
-                for name, body in _HELPERS.items()
-                if name in called
-            ),
+            *helpers(functions),
             *functions,
-            "typedef struct {\n    int fields;\n"
+            "typedef struct {\n    int fields, moves[2];\n"
             "    int64_t (*propose)(int64_t *), (*squeeze)(int64_t *), (*price)(int64_t *);\n"
             "    void (*describe)(const int64_t *, described_t *);\n} band_t;\n"
             f"static const band_t bands[] = {{{bands}\n}};",
@@ -180,7 +178,7 @@ typedef struct {{
             "typedef struct {\n    int axis;\n    uint32_t threshold;\n    int first, last;\n} cell_t;\n"
             + _table("cell_t cells[]", tables.cells),
             _table("uint32_t picks[]", tables.picks),
-            "/* A band, then its fields. */\n" + _table(f"uint32_t seeds[][{1 + max(fields)}]", tables.seeds),
+            "/* A band, then its fields. */\n" + _table("int32_t seeds[][1 + FIELDS]", tables.seeds),
             resources.files(__package__).joinpath("launch.c").read_text("utf-8").rstrip(),
             self._entry(),
         ]
@@ -191,7 +189,7 @@ typedef struct {{
         places = places_of(recipe)
         for name, (result, stores) in routines(recipe).items():
             stored = {f"x[{places[variable]}]": value for variable, value in stores.items()}
-            yield _function(f"int64_t {name}{number}(int64_t *x)", stored, places, result)
+            yield c_function(f"int64_t {name}{number}(int64_t *x)", stored, places, result)
         out = {f"out->{name}": band[name] for name in ("cores", "tiles_per_core", "tiles_on_last_core")}
         for loop, tiles in band["tiles"].items():
             own = {f"tiles[{level}]": tile for level, tile in enumerate(tiles)}
@@ -201,7 +199,7 @@ typedef struct {{
             out |= {
                 f"out->buffers[{self.buffers[buffer['name']]}].{n}": buffer[n] for n in ("offset", "bytes", "copies")
             }
-        yield _function(f"void describe{number}(const int64_t *x, described_t *out)", out, places)
+        yield c_function(f"void describe{number}(const int64_t *x, described_t *out)", out, places)
 
     def _entry(self) -> str:
         launch, macro = self.launch, self.macro
@@ -224,7 +222,7 @@ typedef struct {{
         return "\n    ".join([f"{self.prototype}\n{{", *lines]) + "\n}"
 
 
-def _function(
+def c_function(
     head: str, stores: Mapping[str, Number], places: Mapping[Formula, int], result: Number | None = None
 ) -> str:
     definitions, texts = code([*stores.values(), *([] if result is None else [result])], places, _spell)
@@ -233,3 +231,13 @@ def _function(
     lines += [] if result is None else [f"return {texts[result]};"]
     lines = ["(void)x;"] * (not any("x[" in line for line in lines)) + lines
     return "\n    ".join([f"static {head}\n{{", *lines]) + "\n}"
+
+
+def helpers(functions: Iterable[str]) -> list[str]:
+    called = set(re.findall(r"(\w+)\(", "".join(functions)))
+    return [
+        f"static inline int64_t {name}({'int64_t condition, ' * (name == 'pick')}int64_t a, int64_t b)\n"
+        f"{{\n    {body}\n}}"
+        for name, body in _HELPERS.items()
+        if name in called
+    ]

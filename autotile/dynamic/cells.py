@@ -17,7 +17,7 @@ Excess = Callable[[Ints, Sequence[Sizes]], Ints]  # by candidate and size: thous
 
 HOPELESS = 4000  # the excess of what does not fit
 _SAMPLES = 240  # in a cell
-_MOST_CELLS = 160
+_MOST_CELLS = 64
 _TOLERANCE = 15
 
 

@@ -20,12 +20,14 @@ class TilingFunction:
 
     Attributes:
         ranges: the values that each size may take.
+        key_count: how many variants of the kernel it chooses among.
         least_ub_bytes: with so many bytes of UB, every size is proved to have a tiling.
     """
 
     def __init__(self, tables: Tables) -> None:
         self._tables, self.title = tables, tables.launch.title
         self.ranges, self.least_ub_bytes = dict(tables.launch.ranges.ranges), tables.least_ub_bytes
+        self.key_count = len(tables.keys)
         self.python_source = python_source(tables)
         self._module: dict[str, Any] = {"__name__": __name__}
         exec(compile(self.python_source, "<tiling function>", "exec"), self._module)

@@ -3,20 +3,24 @@
 
 typedef struct {
     int64_t cost[BANDS]; /* -1 until a seed fits */
+    int32_t seed[BANDS][FIELDS];
     int64_t state[BANDS][STATE];
 } best_t;
 
-static void follow(const uint32_t *seed, int64_t *x, best_t *best)
+static void follow(const int32_t *row, int64_t *x, best_t *best)
 {
-    const uint32_t number = seed[0];
+    const int32_t number = row[0];
     const band_t *band = &bands[number];
+    int32_t seed[FIELDS];
     int i, round;
-    for (i = 0; i < band->fields; i++) x[INPUTS + i] = seed[1 + i];
+    for (i = 0; i < band->fields; i++)
+        x[INPUTS + i] = seed[i] = row[1 + i] == KEEP ? best->seed[number][i] : row[1 + i];
     for (round = 0; round < ROUNDS; round++) {
         if (band->propose(x)) {
             const int64_t cost = band->price(x);
             if (best->cost[number] < 0 || cost < best->cost[number]) {
                 best->cost[number] = cost;
+                for (i = 0; i < band->fields; i++) best->seed[number][i] = seed[i];
                 for (i = 0; i < STATE; i++) best->state[number][i] = x[i];
             }
             return;
@@ -25,46 +29,62 @@ static void follow(const uint32_t *seed, int64_t *x, best_t *best)
     }
 }
 
-/* Of the keys whose bands all fit, or -1. */
-static int cheapest(const best_t *best)
+/* Returns the cheapest key. A total is -1 unless all the key's bands fit, and the result is -1 if none do. */
+static int cheapest(const best_t *best, int64_t *totals)
 {
     int key, place, found = -1;
-    int64_t least = 0;
     for (key = 0; key < KEYS; key++) {
         int64_t total = 0;
         for (place = 1; place <= keys[key][0] && total >= 0; place++) {
             const int64_t cost = best->cost[keys[key][place]];
             total = cost < 0 ? -1 : total + cost < CAP ? total + cost : CAP;
         }
-        if (total >= 0 && (found < 0 || total < least)) {
-            found = key;
-            least = total;
-        }
+        totals[key] = total;
+        if (total >= 0 && (found < 0 || total < totals[found])) found = key;
     }
     return found;
 }
 
-static int search(int64_t *x, result_t *out)
+static void polish(const int64_t *totals, int64_t least, int64_t *x, best_t *best)
 {
-    const cell_t *cell = cells;
+    char close[BANDS] = {0};
+    int key, i, move;
+    for (key = 0; key < KEYS; key++)
+        if (totals[key] >= 0 && totals[key] - totals[key] / CLOSE <= least)
+            for (i = 1; i <= keys[key][0]; i++) close[keys[key][i]] = 1;
+    for (i = 0; i < BANDS; i++)
+        for (move = bands[i].moves[0]; close[i] && move < bands[i].moves[1]; move++) follow(seeds[move], x, best);
+}
+
+static void answer(int key, const int64_t *x, const best_t *best, result_t *out)
+{
     int64_t workspaces[KEYS];
-    best_t best;
-    int i, key;
-    while (cell->axis >= 0) cell = &cells[x[cell->axis] <= cell->threshold ? cell->first : cell->last];
-    for (i = 0; i < BANDS; i++) best.cost[i] = -1;
-    for (i = cell->first; i < cell->last; i++) follow(seeds[picks[i]], x, &best);
-    if ((key = cheapest(&best)) < 0) {
-        for (i = 0; i < LAST_RESORTS; i++) follow(seeds[i], x, &best);
-        if ((key = cheapest(&best)) < 0) return 0;
-    }
+    int i;
     workspace(x, workspaces);
     out->key = key;
     out->workspace_bytes = workspaces[key];
     out->band_count = keys[key][0];
     for (i = 0; i < keys[key][0]; i++) {
         const int number = keys[key][1 + i];
-        bands[number].describe(best.state[number], &out->bands[i]);
+        bands[number].describe(best->state[number], &out->bands[i]);
         if (out->bands[i].cores > out->block_dim) out->block_dim = out->bands[i].cores;
     }
+}
+
+static int search(int64_t *x, result_t *out)
+{
+    const cell_t *cell = cells;
+    int64_t totals[KEYS];
+    best_t best;
+    int i, key;
+    while (cell->axis >= 0) cell = &cells[x[cell->axis] <= cell->threshold ? cell->first : cell->last];
+    for (i = 0; i < BANDS; i++) best.cost[i] = -1;
+    for (i = cell->first; i < cell->last; i++) follow(seeds[picks[i]], x, &best);
+    if ((key = cheapest(&best, totals)) < 0) {
+        for (i = 0; i < LAST_RESORTS; i++) follow(seeds[i], x, &best);
+        if ((key = cheapest(&best, totals)) < 0) return 0;
+    }
+    polish(totals, totals[key], x, &best);
+    answer(cheapest(&best, totals), x, &best, out);
     return 1;
 }

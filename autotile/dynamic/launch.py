@@ -8,7 +8,9 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-ROUNDS = 6  # how often a seed's tiles are proposed, smaller each time, before it is given up
+ROUNDS = 8  # how often a seed's tiles are proposed, smaller each time, before it is given up
+CLOSE = 5  # a key's moves are tried if saving this part of its cost would make it the cheapest
+KEEP = -1  # in a seed: the field stays as in the band's best seed so far
 
 
 class NoTiling(ValueError):
@@ -35,30 +37,51 @@ def _whole(name: str, value: Any, least: int, most: int | None = None) -> int:
     return number
 
 
-def _search(tables: Any, inputs: list[int]) -> tuple[int, list[list[int]]]:
-    """The cheapest key whose bands all fit, with the state of each."""
+def picks_at(tables: Any, sizes: Any) -> Any:
+    """The seeds of the cell that holds these sizes."""
     axis, threshold, first, last = tables["cells"][0]
     while axis >= 0:
-        axis, threshold, first, last = tables["cells"][first if inputs[axis] <= threshold else last]
-    best: dict[int, tuple[int, list[int]]] = {}
-    for picks in (tables["picks"][first:last], range(tables["last_resorts"])):
-        for pick in picks:
-            number, *seed = tables["seeds"][pick]
-            propose, squeeze, price, _ = tables["bands"][number]
-            x = inputs + seed + [0] * tables["variables"]
-            for _ in range(ROUNDS):
-                if propose(x):
-                    cost = price(x)
-                    if number not in best or cost < best[number][0]:
-                        best[number] = cost, x
-                    break
-                if not squeeze(x):
-                    break
-        keys = [(key, bands) for key, bands in enumerate(tables["keys"]) if all(number in best for number in bands)]
-        if keys:
-            key, bands = min(keys, key=lambda entry: min(sum(best[number][0] for number in entry[1]), 1 << 61))
-            return key, [best[number][1] for number in bands]
-    raise NoTiling(f"nothing fits in {inputs[-1]} B of UB; {tables['least_ub_bytes']} B suffice at every size")
+        axis, threshold, first, last = tables["cells"][first if sizes[axis] <= threshold else last]
+    return tables["picks"][first:last]
+
+
+def _follow(tables: Any, picks: Any, inputs: list[int], best: dict[int, tuple[int, list[int], list[int]]]) -> None:
+    """`best` has each band's least cost so far, with its seed and state."""
+    for pick in picks:
+        number, *seed = tables["seeds"][pick]
+        seed = [best[number][1][place] if value == KEEP else value for place, value in enumerate(seed)]
+        propose, squeeze, price, _ = tables["bands"][number]
+        x = inputs + seed + [0] * tables["variables"]
+        for _ in range(ROUNDS):
+            if propose(x):
+                cost = price(x)
+                if number not in best or cost < best[number][0]:
+                    best[number] = cost, seed, x
+                break
+            if not squeeze(x):
+                break
+
+
+def _totals(tables: Any, best: dict[int, tuple[int, list[int], list[int]]]) -> dict[int, int]:
+    """The cost of each key whose bands all fit."""
+    keys = ((key, bands) for key, bands in enumerate(tables["keys"]) if all(number in best for number in bands))
+    return {key: min(sum(best[number][0] for number in bands), 1 << 61) for key, bands in keys}
+
+
+def _search(tables: Any, inputs: list[int]) -> tuple[int, list[list[int]]]:
+    """The cheapest key, with the state of each of its bands."""
+    best: dict[int, tuple[int, list[int], list[int]]] = {}
+    _follow(tables, picks_at(tables, inputs), inputs, best)
+    if not _totals(tables, best):
+        _follow(tables, range(tables["last_resorts"]), inputs, best)
+    if not (totals := _totals(tables, best)):
+        raise NoTiling(f"nothing fits in {inputs[-1]} B of UB; {tables['least_ub_bytes']} B suffice at every size")
+    close = (key for key, total in totals.items() if total - total // CLOSE <= min(totals.values()))
+    for number in {number for key in close for number in tables["keys"][key]}:
+        _follow(tables, range(*tables["moves"][number]), inputs, best)
+    totals = _totals(tables, best)
+    key = min(totals, key=totals.__getitem__)
+    return key, [best[number][2] for number in tables["keys"][key]]
 
 
 def _inputs(tables: Any, sizes: list[Any], cores: Any, ub_bytes: Any) -> list[int]:

@@ -50,6 +50,7 @@ def python_source(tables: Tables) -> str:
         "variables": max(len(recipe.band.variables) for recipe in tables.recipes),
         "last_resorts": tables.last_resorts,
         "keys": tables.keys,
+        "moves": tables.moves,
         "cells": tables.cells,
         "picks": tables.picks,
         "seeds": tables.seeds,

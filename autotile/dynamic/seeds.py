@@ -62,6 +62,11 @@ class Recipe:
         variable = band.launch.ranges.formulas.variable
         self.fields = {field: variable(field[0], int(field[0] != "fill"), limit) for field, limit in most.items()}
 
+    @property
+    def tries(self) -> int:
+        """How many seeds a launch may follow. It grows with the unknown tiles, as a greedy search's time does."""
+        return 2 * min(max(sum(field[0] == "cap" for field in self.fields), 2), 6)
+
     def _get(self, *field: Any) -> Any:
         return self.fields.get(field, 1)
 
@@ -111,8 +116,9 @@ class Recipe:
     def squeeze(self) -> tuple[Any, dict[Formula, Number]]:
         """After tiles that do not fit: whether one can shrink, and the fields that then ask for a smaller one."""
         band, cube = self.band, bool(self.program.matrix)
-        done: Any = 0
+        resident = (buffer.name for buffer in self.program.buffers if buffer.packed and buffer.flexible and cube)
         fields: dict[Formula, Number] = {}
+        done = self._drop_copies({band.model.copies.variable[name] for name in resident}, 0, fields)
         for k, level, needs, when in self._shrinkable():
             tile, granule = band.point[k][level], self.program.granules[k]
             share = reduce(smaller, (need.room * _WHOLE // larger(need.amount, 1) for need in needs), _WHOLE)
@@ -131,7 +137,18 @@ class Recipe:
             for field, chosen, value in changes:
                 if (own := self.fields.get(field)) is not None:
                     fields[own] = where(now * chosen, smaller(value, own.high), fields.get(own, own))
+        done = self._drop_copies(band.model.copies.most, done, fields)
         return done * band.serves, {own: value for own, value in fields.items() if value is not own}
+
+    def _drop_copies(self, variables: Iterable[int], done: Any, fields: dict[Formula, Number]) -> Any:
+        """Those in a memory that overflows, unless something has given way already. Returns whether anything has."""
+        band, stuck = self.band, 1 - done
+        full = {need.name: need.amount > need.room for need in band.needs[: len(band.placement[1])]}
+        for variable in sorted(variables):
+            own = self.fields["copies", variable]
+            now = stuck * full[band.model.copies.memory[variable]] * (own > 1)
+            fields[own], done = where(now, 1, fields.get(own, own)), smaller(done + now, 1)
+        return done
 
     def _shrinkable(self) -> Iterator[tuple[int, int, list[Need], Any]]:
         """In the order in which they give way: a loop and level, the needs that it answers to, and when."""
@@ -144,6 +161,9 @@ class Recipe:
             deep = [pair for pair in free if band.loops[pair[0]].kind == "reduced"]
             flat = [need for need in uses if not any(band.point[k][level] in uses[need] for k, level in deep)]
             steps += [(pair, flat, equal(self._get("fill"), pair[0] + 1)) for pair in free if pair[0] in self.fillers]
+            for buffer in (buffer for buffer in self.program.buffers if buffer.packed):  # depth cannot shrink these
+                sides = {(k, dim.level) for dim in buffer.dims for k in dim.span.loops}.difference(deep)
+                steps += [(p, [need for need in uses if need.name == buffer.memory], 1) for p in free if p in sides]
             steps += [(pair, flat, 1) for pair in free] + [(pair, uses, 1) for pair in deep]
         for (k, level), needs, when in [*steps, *((pair, uses, 1) for pair in free)]:
             if own := [need for need in needs if band.point[k][level] in uses[need]]:

@@ -13,6 +13,8 @@ from autotile.dynamic.arrays import Pricer
 from autotile.dynamic.band import Launch
 from autotile.dynamic.cells import HOPELESS, Cell, Ints, divide, loss
 from autotile.dynamic.forms import Form, Key
+from autotile.dynamic.launch import CLOSE, picks_at
+from autotile.dynamic.moves import best_moves
 from autotile.dynamic.refining import refined
 from autotile.dynamic.sampling import Sizes, sample
 from autotile.dynamic.seeds import Recipe, Seed
@@ -22,8 +24,8 @@ from autotile.solve.search import Solver
 from autotile.solve.space import Floats
 
 MAX_KEYS = 8
-_SEEDS = 6  # of a cell, for each band
-_SAMPLES, _REFINED = 600, 300
+_SAMPLES = 600
+_REFINED, _POLISHED = 150, 400  # samples, times the square of the number of ranges
 _GAIN = 25  # thousandths at some size, for which a further key is worth compiling
 
 
@@ -35,6 +37,7 @@ class Tables(NamedTuple):
     picks: list[int]
     seeds: list[tuple[int, ...]]  # a band and its fields
     last_resorts: int  # the first so many seeds
+    moves: list[tuple[int, int]]  # for each band, a run of seeds that keep some fields
     least_ub_bytes: int
 
     def workspace(self, key: int) -> Number:
@@ -50,7 +53,8 @@ def train(launch: Launch, solver: Solver) -> Tables:
     keys, safe = pool.best_keys()
     pool.homes = [(sizes, number) for sizes, number in pool.homes if pool.candidates[number].key in keys]
     pool.refine(keys)
-    tables = _flattened(pool, keys, safe, divide(anchors.box, pool.homes, pool.excess, _SEEDS))
+    seeds = max(pool.recipes[form].tries for key in keys for form in key)
+    tables = _flattened(pool, keys, safe, divide(anchors.box, pool.homes, pool.excess, seeds))
     counts = [*map(tables.workspace, range(len(keys))), *(recipe.band.jobs for recipe in tables.recipes)]
     if max(map(high, counts)) >= CAP:
         raise InputError("the ranges allow over 2^61 tiles or bytes of workspace; narrow them")
@@ -147,4 +151,35 @@ def _flattened(pool: _Pool, keys: list[Key], safe: Safe, root: Cell) -> Tables:
             picks += own
     bands = [list(map(forms.index, key)) for key in keys]
     recipes = [pool.recipes[form] for form in forms]
-    return Tables(pool.anchors.launch, recipes, bands, cells, picks, list(seeds), last_resorts, safe.least_ub_bytes)
+    rows = list(seeds)
+    tables = Tables(pool.anchors.launch, recipes, bands, cells, picks, rows, last_resorts, [], safe.least_ub_bytes)
+    for number, (form, close) in enumerate(zip(forms, _contenders(tables, pool), strict=True)):
+        known = (c.seeds[form.index] for _, n in pool.homes if form in (c := pool.candidates[n]).key)
+        moves = best_moves(pool.pricers[form], known, *close)
+        tables.moves.append((len(rows), len(rows) + len(moves)))
+        rows += [(number, *move) for move in moves]
+    return tables
+
+
+def _contenders(tables: Tables, pool: _Pool) -> list[tuple[Floats, Floats, Floats]]:
+    """For each band, where its key comes close in the cells: its seeds, the sizes, and the cost that would win."""
+    samples = sample(pool.anchors.box, _POLISHED * len(pool.anchors.box) ** 2)
+    sizes = np.array(samples, float)
+    pairs = np.array([(pick, place) for place, own in enumerate(samples) for pick in picks_at(tables._asdict(), own)])
+    owners = np.array([row[0] for row in tables.seeds])[pairs[:, 0]]
+    costs, seeds = [], []
+    for number, recipe in enumerate(tables.recipes):
+        count = len(recipe.fields)
+        table = np.array([row[1:] if row[0] == number else (1,) * count for row in tables.seeds], float)
+        which, where = pairs[owners == number].T
+        prices = np.full((len(table), len(sizes)), np.inf)
+        prices[which, where] = pool.pricers[recipe.band.form].paired(table, which, sizes, where)
+        costs.append(prices.min(axis=0))
+        seeds.append(table[prices.argmin(axis=0)])
+    totals = np.array([sum(costs[number] for number in key) for key in tables.keys])
+    least, found = totals.min(axis=0), []
+    for band, (cost, seed) in enumerate(zip(costs, seeds, strict=True)):
+        total = totals[[band in key for key in tables.keys]].min(axis=0)
+        near = np.isfinite(total) & (total * (1 - 1 / CLOSE) <= least)
+        found.append((seed[near], sizes[near], cost[near] - (total[near] - least[near])))
+    return found
