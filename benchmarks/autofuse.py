@@ -78,7 +78,7 @@ class Race:
             Path(__file__).with_suffix(".c").read_text(),
         ]
         (folder / "race.c").write_text("\n\n".join(parts))
-        library = folder / f"{layout.name}.so"
+        library = folder.resolve() / f"{layout.name}.so"
         subprocess.run(["cc", "-std=c99", "-O2", "-shared", "-fPIC", "race.c", "-o", library], cwd=folder, check=True)
         self.library = ctypes.CDLL(str(library))
         self.library.greedy_cost.restype = ctypes.c_int64

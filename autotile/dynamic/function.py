@@ -81,7 +81,12 @@ class TilingFunction:
             bands.append(plans.Band(**fields, schedule="", flows={}, peak={}, cycles=0, max_cores=most))
         names = plans.FORMAT, kernel.name, launch.target.name
         stored = plans.Plan(*names, kernel.sizes, "feasible", "cycles", 0, 0, 0, True, 0, {}, bands)
-        return replay(kernel, launch.target, stored)
+        planning, plan = replay(kernel, launch.target, stored)
+        for given, band in zip(answer.bands, plan.bands, strict=True):
+            sizes = {own.name: own.bytes for own in given.buffers}
+            for name in (own.name for own in band.buffers if own.bytes > sizes[own.name]):
+                raise InputError(f"a plan at these sizes lays {name} out in another way, so none expresses this answer")
+        return planning, plan
 
     @cached_property
     def keys(self) -> list[dict[str, Any]]:

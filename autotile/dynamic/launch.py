@@ -9,7 +9,7 @@ import operator
 from typing import Any
 
 ROUNDS = 8  # how often a seed's tiles are proposed, smaller each time, before it is given up
-CLOSE = 5  # a key's moves are tried if saving this part of its cost would make it the cheapest
+CLOSE = 8  # a key's moves are tried if saving this part of its cost would make it the cheapest
 KEEP = -1  # in a seed: the field stays as in the band's best seed so far
 
 

@@ -27,7 +27,7 @@ def best_moves(pricer: Pricer, known: Iterable[Seed], seeds: Floats, sizes: Floa
     table, places = np.array(moves, float).reshape(len(moves), seeds.shape[1]), np.arange(len(sizes))
     seeds, costs = seeds.copy(), pricer.paired(seeds, places, sizes, places)
     tried, changed, chosen = np.zeros((len(moves), len(sizes))), places, list[Seed]()
-    while moves and len(changed) and len(chosen) < pricer.recipe.tries**2 // 5:
+    while moves and len(changed) and len(chosen) < pricer.recipe.tries * 5 // 4:
         trials = np.where(table[:, None] == KEEP, seeds[changed], table[:, None]).reshape(-1, table.shape[1])
         prices = pricer.paired(trials, np.arange(len(trials)), sizes, np.tile(changed, len(moves)))
         tried[:, changed] = prices.reshape(len(moves), -1)
