@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
@@ -12,6 +13,7 @@ from typing import BinaryIO
 from autotile.errors import InputError, Position
 
 MAX_BYTES = 64 << 20
+_PLAIN_NUMBER = re.compile(r"[+-]([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
 def shipped(folder: str, suffix: str) -> dict[str, Path]:
@@ -41,6 +43,12 @@ def read_stream(stream: BinaryIO, name: str) -> str:
         place = Position(name, before.count(b"\n") + 1, error.start - before.rfind(b"\n"))
         raise InputError("this is not UTF-8 text; save the file as UTF-8", place) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def csv_text(cell: str) -> str:
+    """A cell that a spreadsheet will not run as a formula. Applying this twice changes nothing more."""
+    risky = cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not _PLAIN_NUMBER.fullmatch(cell)
+    return f"'{cell}" if risky else cell
 
 
 def write_bytes(path: Path, data: bytes) -> None:
