@@ -23,7 +23,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.agreement
 	$(BIN)/python -m benchmarks.tiling_functions
 
-peers: .venv/plotter
+peers: .venv/installed
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 .venv/installed: pyproject.toml
@@ -34,8 +34,4 @@ peers: .venv/plotter
 
 .venv/linters: .venv/installed
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[lint]'
-	touch $@
-
-.venv/plotter: .venv/installed
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[plot]'
 	touch $@
