@@ -8,14 +8,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
 from autotile.errors import InputError, unknown
-from autotile.files import read_stream, read_text, shipped
+from autotile.files import is_json, parse_json, read_stream, read_text, shipped
 from autotile.frontends import tensor_expr as te
 from autotile.frontends.decorated import KernelFunction
 from autotile.frontends.nest import read_nest
 from autotile.frontends.open_nest import OpenBuilder
 from autotile.frontends.stages import read_tensors
 from autotile.ir.kernel import Kernel
+
+
+class KernelText(Struct, frozen=True):
+    """A kernel's file, read but not parsed."""
+
+    file: str
+    text: str
+    function: str | None
+    shipped: bool
 
 
 def shipped_kernels() -> dict[str, Path]:
@@ -46,33 +57,40 @@ def load_source(source: object, sizes: Mapping[str, int], builder: OpenBuilder |
 
             return read_composite(source, "<composite>", sizes), source
         case str() | os.PathLike():
-            return _read_file(os.fspath(source), sizes, builder)
+            return _read(kernel_text(os.fspath(source)), sizes, builder)
+        case KernelText():
+            return _read(source, sizes, builder)
     hint = "; put @autotile.kernel above it" if callable(source) else ""
     raise InputError(f"a {type(source).__name__} is not a kernel{hint}")
 
 
-def _read_file(name: str, sizes: Mapping[str, int], builder: OpenBuilder | None) -> tuple[Kernel, Any]:
-    function = None
+def kernel_text(name: str) -> KernelText:
+    function, is_shipped = None, False
     before, _, after = name.rpartition(":")
     if before and after.isidentifier() and not os.path.exists(name):
         name, function = before, after
     known = shipped_kernels()
     if name == "-":
         name, text = "<stdin>", read_stream(sys.stdin.buffer, "<stdin>")
-    elif name in known and not os.path.isfile(name):
-        name, text = known[name].name, read_text(known[name])
+    elif (path := known.get(name.lower())) and not os.path.isfile(name):
+        name, text, is_shipped = path.name, read_text(path), True
     elif "\n" in name or "\0" in name:
         raise InputError("a kernel is a name or a path, not source text; save it to a file")
     elif name.isidentifier() and not os.path.exists(name):
         raise unknown("kernel or file", name, known)
     else:
         text = read_text(Path(name))
-    if not text.lstrip().startswith(("{", "[")):
+    return KernelText(name, text, function, is_shipped)
+
+
+def _read(source: KernelText, sizes: Mapping[str, int], builder: OpenBuilder | None) -> tuple[Kernel, Any]:
+    name, text, function = source.file, source.text, source.function
+    if not is_json(text):
         return read_nest(text, name, sizes, function, builder=builder), None
 
-    from autotile.frontends.composite import parse_composite, read_composite
+    from autotile.frontends.composite import read_composite
 
     if function:
         raise InputError(f"a composite description has no function {function}", name)
-    description = parse_composite(text, name)
+    description = parse_json(text, name)
     return read_composite(description, name, sizes), description
