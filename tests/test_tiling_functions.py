@@ -133,6 +133,20 @@ def test_every_size_of_a_small_machine_fits(write):
             checked(function, simulate=True, C=columns)
 
 
+def test_fewer_cores_get_larger_tiles(write):
+    nest = write("def f(X: f32[37, N], Y: f32[37]):\n for r in range(37):\n  for c in range(N):\n   Y[r] += X[r, c]")
+    function = autotile.tiling_function(nest, sizes={"N": (2, 200)})
+    for cores in (1, 7, 20):
+        assert (
+            function.plan(N=40, cores=cores).cycles <= 1.15 * autotile.tile(nest, sizes={"N": 40}, cores=cores).cycles
+        )
+
+
+def test_a_pinned_split_holds_wherever_the_loop_is_long_enough():
+    function = autotile.tiling_function("scale_tokens", sizes={"T": (1, 40), "D": 40}, split={"t": 4})
+    assert [function(T=rows).split.get("t", 1) for rows in range(1, 41)] == [1, 2, 3] + [4] * 37
+
+
 def valued(band, expression, values):
     values = {sympy.Symbol(name): sympy.Integer(value) for name, value in values.items()}
     for name, definition in band["where"].items():

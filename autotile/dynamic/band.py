@@ -75,6 +75,29 @@ class SymbolicBand:
         self.copies = self.model.copies.at(self.point)
         self._order = best_order(self.stand_in, examples)
 
+    def summary(self) -> str:
+        """What a device kernel must do to be this band."""
+        form, program, layout = self.form, self.program, self.form.layout
+        stores = (step for step in program.steps if isinstance(step, Move) and step.combines)
+        sides = (side for side, merged in zip(program.sides, layout.merged, strict=True) if merged)
+        said = {
+            "statements": form.statements,
+            "for each": [loop.name for loop in program.band.outer],
+            "order": form.order,
+            "levels": program.levels,
+            "one side of the matrix": [" x ".join(self.loops[k].name for k in side) for side in sides],
+            "dense row": form.dense,
+            "dealt in parts": form.shared,
+            "parts combined in DDR": [f"{s.region.tensor.name} by {s.combines}" for s in stores if s.region],
+            "hoisted": [f"{buffer} above {loop}" for buffer, loop, _ in form.hoists],
+            "bypass": sorted(layout.bypass),
+            "transposed": sorted(layout.transposed),
+            "folded": ["short rows are reduced last"] * layout.folded,
+            "workspace": list(self.workspace),
+            "only for": [f"{name}=1" for name in form.ones],
+        }
+        return "; ".join(f"{what} {', '.join(names)}" for what, names in said.items() if names)
+
     def _variable(self, name: str, least: int, most: Number, multiple: int = 1) -> Formula:
         self.variables.append(self.launch.ranges.formulas.variable(name, least, most, multiple))
         return self.variables[-1]

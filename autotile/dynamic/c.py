@@ -1,4 +1,4 @@
-"""A tiling function in C99, with its header. It needs no heap and no library."""
+"""A tiling function in C99, with its header. It needs no heap."""
 
 from __future__ import annotations
 
@@ -81,8 +81,8 @@ class CSource:
 
     def _keys(self) -> Iterator[str]:
         for key, numbers in enumerate(self.tables.keys):
-            for place, form in enumerate(self.tables.recipes[number].band.form for number in numbers):
-                yield f"   {f'key {key}' if not place else '':7}{_comment(form.summary())}"
+            for place, band in enumerate(self.tables.recipes[number].band for number in numbers):
+                yield f"   {f'key {key}' if not place else '':7}{_comment(band.summary())}"
 
     def header(self) -> str:
         macro, launch, nl = self.macro, self.launch, "\n"
@@ -148,6 +148,7 @@ typedef struct {{
             "STATE": max(len(places_of(recipe)) for recipe in tables.recipes),
             "FIELDS": max(*fields, 1),
             "KEEP": KEEP,
+            "CORES": self.launch.cores.high,
             "CLOSE": CLOSE,
             "BANDS": len(tables.recipes),
             "KEYS": len(tables.keys),
@@ -158,8 +159,8 @@ typedef struct {{
         workspaces = {f"out[{key}]": tables.workspace(key) for key in range(len(tables.keys))}
         functions.append(c_function("void workspace(const int64_t *x, int64_t *out)", workspaces, inputs))
         bands = "".join(
-            f"\n    {{{fields[n]}, {{{first}, {last}}}, propose{n}, squeeze{n}, price{n}, describe{n}}},"
-            for n, (first, last) in enumerate(tables.moves)
+            f"\n    {{{fields[n]}, {{{', '.join(map(str, ends))}}}, propose{n}, squeeze{n}, price{n}, describe{n}}},"
+            for n, ends in enumerate(tables.moves)
         )
         parts = [
             f'{self.title}\n#include "{header}"' if header else self.header().rstrip(),
@@ -168,7 +169,7 @@ typedef struct {{
             f"typedef {self.name}_t result_t;\ntypedef {self.name}_band_t described_t;",
             *helpers(functions),
             *functions,
-            "typedef struct {\n    int fields, moves[2];\n"
+            "typedef struct {\n    int fields, moves[3];\n"
             "    int64_t (*propose)(int64_t *), (*squeeze)(int64_t *), (*price)(int64_t *);\n"
             "    void (*describe)(const int64_t *, described_t *);\n} band_t;\n"
             f"static const band_t bands[] = {{{bands}\n}};",

@@ -54,18 +54,6 @@ class Form(Struct, frozen=True):
             tuple((buffer, names[k], level) for buffer, k, level in crossed),
         )
 
-    def summary(self) -> str:
-        said = {
-            "statements": self.statements,
-            "order": self.order,
-            "dense row": self.dense,
-            "dealt in parts": self.shared,
-            "hoisted": [f"{buffer} above {loop}" for buffer, loop, _ in self.hoists],
-            "bypass": sorted(self.layout.bypass),
-            "only for": [f"{name}=1" for name in self.ones],
-        }
-        return "; ".join(f"{what} {', '.join(names)}" for what, names in said.items() if names)
-
 
 Key = tuple[Form, ...]  # one variant of the kernel
 

@@ -14,6 +14,8 @@ from autotile.ir import plan as plans
 from autotile.solve.planner import Planning
 from autotile.solve.replay import replay
 
+_READ_OTHERWISE = "at these sizes the planner reads the kernel in another way, so no plan expresses the answer"
+
 
 class TilingFunction:
     """Call it with the sizes, and optionally `cores` and `ub_bytes`. It runs the very text that `tiling-py` emits.
@@ -81,11 +83,14 @@ class TilingFunction:
             bands.append(plans.Band(**fields, schedule="", flows={}, peak={}, cycles=0, max_cores=most))
         names = plans.FORMAT, kernel.name, launch.target.name
         stored = plans.Plan(*names, kernel.sizes, "feasible", "cycles", 0, 0, 0, True, 0, {}, bands)
-        planning, plan = replay(kernel, launch.target, stored)
+        try:
+            planning, plan = replay(kernel, launch.target, stored)
+        except InputError:
+            raise InputError(_READ_OTHERWISE) from None
         for given, band in zip(answer.bands, plan.bands, strict=True):
-            sizes = {own.name: own.bytes for own in given.buffers}
-            for name in (own.name for own in band.buffers if own.bytes > sizes[own.name]):
-                raise InputError(f"a plan at these sizes lays {name} out in another way, so none expresses this answer")
+            room = {own.name: own.bytes for own in given.buffers}
+            if band.extents != given.extents or any(own.bytes > room[own.name] for own in band.buffers):
+                raise InputError(_READ_OTHERWISE)
         return planning, plan
 
     @cached_property

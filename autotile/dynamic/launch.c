@@ -47,13 +47,15 @@ static int cheapest(const best_t *best, int64_t *totals)
 
 static void polish(const int64_t *totals, int64_t least, int64_t *x, best_t *best)
 {
+    const int fewer = x[INPUTS - 2] < CORES;
     char close[BANDS] = {0};
     int key, i, move;
     for (key = 0; key < KEYS; key++)
-        if (totals[key] >= 0 && totals[key] - totals[key] / CLOSE <= least)
+        if (totals[key] >= 0 && (fewer || totals[key] - totals[key] / CLOSE <= least))
             for (i = 1; i <= keys[key][0]; i++) close[keys[key][i]] = 1;
     for (i = 0; i < BANDS; i++)
-        for (move = bands[i].moves[0]; close[i] && move < bands[i].moves[1]; move++) follow(seeds[move], x, best);
+        for (move = bands[i].moves[0]; close[i] && move < bands[i].moves[1 + fewer]; move++)
+            follow(seeds[move], x, best);
 }
 
 static void answer(int key, const int64_t *x, const best_t *best, result_t *out)

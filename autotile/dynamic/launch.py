@@ -22,7 +22,7 @@ class Tiling(dict[str, Any]):
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
-            raise AttributeError(name)
+            raise AttributeError(name + ": with several bands, each has its own under .bands" * ("bands" in self))
         return self[name]
 
 
@@ -76,9 +76,10 @@ def _search(tables: Any, inputs: list[int]) -> tuple[int, list[list[int]]]:
         _follow(tables, range(tables["last_resorts"]), inputs, best)
     if not (totals := _totals(tables, best)):
         raise NoTiling(f"nothing fits in {inputs[-1]} B of UB; {tables['least_ub_bytes']} B suffice at every size")
-    close = (key for key, total in totals.items() if total - total // CLOSE <= min(totals.values()))
+    fewer = inputs[-2] < tables["cores"]
+    close = (key for key, total in totals.items() if fewer or total - total // CLOSE <= min(totals.values()))
     for number in {number for key in close for number in tables["keys"][key]}:
-        _follow(tables, range(*tables["moves"][number]), inputs, best)
+        _follow(tables, range(tables["moves"][number][0], tables["moves"][number][1 + fewer]), inputs, best)
     totals = _totals(tables, best)
     key = min(totals, key=totals.__getitem__)
     return key, [best[number][2] for number in tables["keys"][key]]

@@ -41,6 +41,18 @@ def best_moves(pricer: Pricer, known: Iterable[Seed], seeds: Floats, sizes: Floa
     return chosen
 
 
+def widening_moves(recipe: Recipe) -> list[Seed]:
+    """For fewer cores than the seeds were learnt with: a loop, and then each, takes tiles as large as may be."""
+
+    def grown(loops: Iterable[int], filler: int) -> Seed:
+        own: dict[Field, int] = {("fill",): filler + 1}
+        for k in loops:
+            own |= {("cap", k, 0): UNCAPPED, ("trips", k): 1, ("parts", k): 1}
+        return tuple(own.get(field, KEEP) for field in recipe.fields)
+
+    return list(dict.fromkeys(grown(loops, k) for k in recipe.fillers for loops in ([k], recipe.dealt)))
+
+
 def _loop(field: Field) -> int | None:
     return None if field[0] in ("fill", "copies") else int(field[1])
 

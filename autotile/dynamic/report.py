@@ -49,7 +49,7 @@ def explanation(tables: Tables) -> str:
     for key, numbers in enumerate(tables.keys):
         for index, number in enumerate(numbers):
             band = tables.recipes[number].band
-            lines += ["", f"Key {key}{f', band {index}' * (len(numbers) > 1)}: {band.form.summary()}"]
+            lines += ["", f"Key {key}{f', band {index}' * (len(numbers) > 1)}: {band.summary()}"]
             own = _band(BandPlan(band)) if first.setdefault(number, key) == key else [f"As in key {first[number]}."]
             lines += [f"  {line}".rstrip() for line in own]
     return "\n".join(lines)

@@ -79,6 +79,9 @@ class Recipe:
             trips = larger(ceil_div(extent, cap), self._get("trips", k) if shared else count)
             even = smaller(ceil_div(extent, round_up(trips, count) if shared else trips), cap)
             tile = round_up(round_up(even, self._get("multiple", k)), self.program.granules[k])
+            if self.pinned_parts.get(k):  # even tiles may be too few: 5 rows in 4 parts need tiles of 1
+                most = larger(extent // count // self.program.granules[k], 1) * self.program.granules[k]
+                tile = where(ceil_div(extent, tile) < count, smaller(most, tile), tile)
             tile = smaller(larger(tile, max(pin or 1 for pin in band.pinned[k])), band.whole(k))
         trips = ceil_div(extent, tile)
         return tile, smaller(trips, count) if k in self.program.shared else trips

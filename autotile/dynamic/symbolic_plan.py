@@ -68,6 +68,7 @@ class BandPlan:
             "block_dim": of(ceil_div(band.jobs, band.waves)),
             "steps": [{"does": step.label, "unit": step.pipe} for step in self.program.steps],
             "buffers": list(self._buffers()),
+            "workspace": {name: of(size) for name, size in band.workspace.items()},
         }
 
     def _loop(self, k: int) -> dict[str, Any]:

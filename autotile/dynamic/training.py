@@ -14,7 +14,7 @@ from autotile.dynamic.band import Launch
 from autotile.dynamic.cells import HOPELESS, Cell, Ints, divide, loss
 from autotile.dynamic.forms import Form, Key
 from autotile.dynamic.launch import CLOSE, picks_at
-from autotile.dynamic.moves import best_moves
+from autotile.dynamic.moves import best_moves, widening_moves
 from autotile.dynamic.refining import refined
 from autotile.dynamic.sampling import Sizes, sample
 from autotile.dynamic.seeds import Recipe, Seed
@@ -37,7 +37,7 @@ class Tables(NamedTuple):
     picks: list[int]
     seeds: list[tuple[int, ...]]  # a band and its fields
     last_resorts: int  # the first so many seeds
-    moves: list[tuple[int, int]]  # for each band, a run of seeds that keep some fields
+    moves: list[tuple[int, int, int]]  # each band's run of them: its start, its end, and its end for fewer cores
     least_ub_bytes: int
 
     def workspace(self, key: int) -> Number:
@@ -156,8 +156,9 @@ def _flattened(pool: _Pool, keys: list[Key], safe: Safe, root: Cell) -> Tables:
     for number, (form, close) in enumerate(zip(forms, _contenders(tables, pool), strict=True)):
         known = (c.seeds[form.index] for _, n in pool.homes if form in (c := pool.candidates[n]).key)
         moves = best_moves(pool.pricers[form], known, *close)
-        tables.moves.append((len(rows), len(rows) + len(moves)))
-        rows += [(number, *move) for move in moves]
+        widening = widening_moves(recipes[number])
+        tables.moves.append((len(rows), len(rows) + len(moves), len(rows) + len(moves) + len(widening)))
+        rows += [(number, *move) for move in (*moves, *widening)]
     return tables
 
 

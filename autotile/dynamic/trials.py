@@ -25,7 +25,7 @@ def trials(function: TilingFunction, budget: float) -> Iterator[tuple[dict[str, 
         try:
             planning, plan = function.planned(**named)
         except InputError as error:
-            yield named, function(**named).key, [Check("plan", (), str(error), ran=False)]
+            yield named, function(**named).key, [Check("plan", (), f"not checked: {error}", ran=False)]
             continue
         programs = [band.model.program for band in planning.bands]
         program = lower(planning.analysis.kernel, planning.target, programs, plan)
