@@ -17,8 +17,11 @@ from autotile.errors import InputError, unknown
 from autotile.files import read_text, shipped
 from autotile.ir.dtypes import DTYPES
 from autotile.ir.expr import COMPARISONS, LOGIC, MATH
+from autotile.targets import platform
 from autotile.targets.schema import DDR, Target
+from autotile.targets.spelling import respelled
 
+_MAX_BASES = 200
 _UNITS = {"": 1, "b": 1, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30}
 _OPERATORS = [
     *("unary", "binary", "copy", "fill", "transpose", "cast", "select", "neg", "abs", "round", "isnan", "isinf"),
@@ -70,27 +73,36 @@ def _locate(name: str, folder: Path, place: str | None) -> Path:
     known = shipped_targets()
     if name.lower() in known:
         return known[name.lower()]
-    if os.path.exists(folder / name) or name.endswith(".toml"):
+    if os.path.exists(folder / name):
         return folder / name
+    if name.lower().endswith((".toml", ".ini")):
+        return platform.installed(name) or folder / name
     raise unknown("target", name, known, place)
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     place = str(path)
+    if "\0" in place or len(children) > _MAX_BASES:
+        raise InputError(f"this is no file's name, or is over the limit of {_MAX_BASES} bases", repr(place))
     if path.resolve() in children:
         raise InputError("the target is its own base", place)
+    if platform.is_platform(path, text := read_text(path)):
+        return platform.read_platform(text, place, lambda name: _read(shipped_targets()[name], ()))
     try:
-        table = tomllib.loads(read_text(path))
+        table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"not valid TOML: {error}", place) from None
-    memories = table.get("memory")
+    base = {}
+    if key := next((key for key in table if key.lower() == "base"), None):
+        base = _read(_locate(str(table.pop(key)), path.parent, place), (*children, path.resolve()))
+        base.pop("name", None)
+    table = respelled(table, base, place)
+    memories, inherited = table.get("memory"), base["memory"] if isinstance(base.get("memory"), dict) else {}
     for name, memory in memories.items() if isinstance(memories, dict) else ():
         if isinstance(memory, dict) and isinstance(memory.get("bytes"), str):
             memory["bytes"] = parse_bytes(memory["bytes"], f"{place}: memory.{name}.bytes")
-    if "base" not in table:
-        return table
-    base = _read(_locate(str(table.pop("base")), path.parent, place), (*children, path.resolve()))
-    base.pop("name", None)
+        if isinstance(memory, dict) and "bytes" not in memory and inherited and name not in inherited:
+            raise unknown("memory", name, inherited, place)
     return _merge(base, table)
 
 
