@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, cast, get_args
 
 from autotile.errors import CheckFailed, Error, InputError, unknown
@@ -50,12 +48,11 @@ def schedule(
         raise unknown("goal", goal, get_args(Goal))
     if positive(effort, "the effort") > MAX_EFFORT:
         raise InputError(f"the effort must be at most {MAX_EFFORT}, not {effort}")
-    with _no_collection():
-        loaded = load_graph(graph)
-        try:
-            return _checked(loaded, target, goal, int(effort), bool(fuse), progress or (lambda _: None))
-        except Error as error:
-            raise located(error, graph) from None
+    loaded = load_graph(graph)
+    try:
+        return _checked(loaded, target, goal, int(effort), bool(fuse), progress or (lambda _: None))
+    except Error as error:
+        raise located(error, graph) from None
 
 
 def located(error: Error, source: object) -> Error:
@@ -85,15 +82,3 @@ def _checked(
     if breaches := check_schedule(graph, machine, result):
         raise CheckFailed(f"the schedule fails its check, which is a fault in autotile: {breaches[0]}")
     return result
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """A large graph is millions of objects with no cycles, which the collector would go over again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

@@ -8,11 +8,14 @@ is then cut off, with new tangents there. The search ends when no point is left 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from pyscipopt.scip import PY_SCIP_PARAMSETTING, PY_SCIP_RESULT, Conshdlr, Model, quicksum
+from pyscipopt.scip import PY_SCIP_EVENTTYPE, PY_SCIP_PARAMSETTING, PY_SCIP_RESULT, Conshdlr, Eventhdlr, Model, quicksum
 
 from autotile.solve.exhaustive import enumerate_all
 from autotile.solve.pool import Pool
@@ -36,7 +39,8 @@ def solve_ilp(tableau: Tableau, pool: Pool, nodes: int) -> tuple[float, int]:
     search.budget = nodes
     try:
         try:
-            scip.optimize()
+            with _interruptible(search):
+                scip.optimize()
         except Exception:  # PySCIPOpt raises no narrower type when the LP fails
             return _without_lp(tableau, pool), search.visits
         if search.failure:
@@ -44,11 +48,44 @@ def solve_ilp(tableau: Tableau, pool: Pool, nodes: int) -> tuple[float, int]:
         used = scip.getNNodes() + search.visits
         if scip.getStatus() == "infeasible":
             return math.inf, used
-        if scip.getStatus() == "userinterrupt" and search.visits < nodes:
-            raise KeyboardInterrupt
         return max(scip.getDualbound() - 10 * _SLACK, 0) * search.scale, used
     finally:
         scip.free()
+
+
+@contextmanager
+def _interruptible(search: _Search) -> Iterator[None]:
+    """SCIP's own handler of Ctrl-C prints, and is shared by all threads. Python's would raise into SCIP's C frames."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+
+    def caught(*arguments: Any) -> None:
+        try:
+            handler(*arguments)
+        except BaseException as error:
+            search.failure = error
+
+    signal.signal(signal.SIGINT, caught)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+class _Watch(Eventhdlr):
+    """Python handles signals only while its own code runs."""
+
+    def __init__(self, search: _Search) -> None:
+        self.search = search
+
+    def eventinit(self) -> None:
+        self.search.scip.catchEvent(PY_SCIP_EVENTTYPE.NODEFOCUSED, self)
+
+    def eventexec(self, _: Any) -> None:
+        if self.search.failure:
+            self.search.scip.interruptSolve()
 
 
 def _without_lp(tableau: Tableau, pool: Pool) -> float:
@@ -75,6 +112,7 @@ class _Search(Conshdlr):
             {
                 "branching/pscost/priority": 100_000,
                 "conflict/enable": False,
+                "misc/catchctrlc": False,
                 "misc/usesymmetry": 0,
                 "misc/allowstrongdualreds": False,
                 "misc/allowweakdualreds": False,
@@ -90,6 +128,7 @@ class _Search(Conshdlr):
         self._tighten()
         self._tangents([size // 2 for size in tableau.sizes], everything=True)
         scip.includeConshdlr(self, "exact", "the exact model", enfopriority=-1, chckpriority=-1, needscons=False)
+        scip.includeEventhdlr(_Watch(self), "watch", "stops at an interrupt")
 
     def _allowed(self) -> float:
         return self.pool.limit(self.tableau.model, self.tableau.goal)
