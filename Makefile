@@ -22,6 +22,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.graph_scaling
 	$(BIN)/python -m benchmarks.agreement
 	$(BIN)/python -m benchmarks.tiling_functions
+	$(BIN)/python -m benchmarks.sweeping
 
 peers: .venv/installed
 	$(BIN)/python -m benchmarks.peers $(ARGS)

@@ -19,6 +19,7 @@ from autotile.solve.planner import Planning, plan_kernel
 from autotile.solve.plans import best_plans
 from autotile.solve.search import Solver
 from autotile.targets.reader import load_target, parse_bytes, shipped_targets
+from autotile.targets.schema import Target
 
 if TYPE_CHECKING:
     from autotile.dynamic.function import TilingFunction
@@ -81,7 +82,7 @@ def tile(
     Args:
         kernel: a shipped kernel's name, a path, a composite description as a dict, a function under
             `@autotile.kernel`, a `Kernel`, or one or more output tensors of `autotile.te`.
-        target: a shipped target's name, or the path of a TOML file.
+        target: a shipped target's name, or the path of a TOML file or of a CANN platform file.
         top: return a list of up to this many plans, best first.
         sizes: values for the kernel's sizes, as in `{"M": 512}`.
         goal: what to minimise: modelled "cycles", or "traffic" to and from DDR.
@@ -114,7 +115,7 @@ def tile(
 
 def planning(
     kernel: object,
-    target: TargetName,
+    target: TargetName | Target,
     sizes: Mapping[str, int] | None,
     pins: Pins,
     goal: str,
@@ -126,7 +127,8 @@ def planning(
     if solver not in get_args(Solver):
         raise unknown("solver", solver, get_args(Solver))
     loaded = load_kernel(kernel, _sizes(sizes))
-    return plan_kernel(loaded, load_target(target), pins, cast(Solver, solver), top, cast(Goal, goal))
+    chip = target if isinstance(target, Target) else load_target(target)
+    return plan_kernel(loaded, chip, pins, cast(Solver, solver), top, cast(Goal, goal))
 
 
 def tiling_function(kernel: object, target: TargetName = None, **options: Any) -> TilingFunction:

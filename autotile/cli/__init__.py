@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from autotile import __version__
-from autotile.cli import analysis, emitting, pack, planning, schedule
+from autotile.cli import analysis, emitting, pack, planning, schedule, sweep
 from autotile.cli.common import write_result
 from autotile.errors import Error, InputError
 
@@ -17,6 +17,7 @@ examples:
   autotile tile Fused_Softmax.info --format akg
   autotile explain softmax --fix r=4 --isl
   autotile verify layer_norm --plan edited.json
+  autotile sweep matmul -D M=48,777 -D 'N=128..8192*2' -o rows.csv
   autotile pack buffers.csv --capacity "192 KiB"
 
 exit status: 0 done, 1 nothing fits or a check failed, 2 bad input or usage"""
@@ -37,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, text: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False)
 
-    for group in (planning, emitting, schedule, pack, analysis):
+    for group in (planning, sweep, emitting, schedule, pack, analysis):
         group.add_commands(command)
     return parser
 
@@ -57,4 +58,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # the reader has seen enough
+        pass
     return 0

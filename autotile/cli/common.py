@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from autotile.errors import InputError
@@ -80,11 +81,32 @@ def write_result(text: str, output: str | None) -> None:
     data = f"{text}\n".encode(errors="backslashreplace")
     if output not in (None, "-"):
         write_bytes(Path(output or ""), data)
-        return
+    else:
+        with suppress(BrokenPipeError):
+            write_standard_output(data)
+
+
+def write_standard_output(data: bytes) -> None:
     try:
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python flushes again as it exits
-        if not isinstance(error, BrokenPipeError):
-            raise InputError(f"cannot write it: {error.strerror}", "standard output") from None
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise InputError(f"cannot write it: {error.strerror}", "standard output") from None
+
+
+@contextmanager
+def progress_bar(doing: str, before: str = "starting", shown: bool = True) -> Iterator[Callable[[float], None]]:
+    """On a terminal. It gives a function that takes the share that is done."""
+    if not shown or not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress, TimeElapsedColumn
+
+    columns = *Progress.get_default_columns(), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(before, total=None)
+        yield lambda share: bar.update(task, description=doing, total=1, completed=share)

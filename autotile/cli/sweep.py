@@ -1,0 +1,116 @@
+"""The command that plans many points: sweep."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args
+
+from autotile.cli.common import Command, progress_bar, write_standard_output
+from autotile.cli.planning import given_pins, goal_option, pin_options
+from autotile.ir.pins import positive
+from autotile.solve.search import Solver
+
+if TYPE_CHECKING:
+    from autotile.sweep.grid import Grid
+    from autotile.sweep.workers import Rows
+
+
+def add_commands(command: Command) -> None:
+    sweep = command("sweep", "plan kernels x sizes x targets x solvers, a row for each")
+    sweep.set_defaults(run=_sweep)
+    sweep.epilog = (
+        "example: autotile sweep matmul -D M=48,777 -D 'N=128..8192*2' -t ascend910b3 -o rows.csv --plot n.png"
+    )
+    add = sweep.add_argument
+    add("kernels", nargs="+", metavar="KERNEL", help="a shipped kernel, a file, or a folder of them")
+    add(
+        "-D",
+        dest="sizes",
+        action="append",
+        metavar="NAME=SIZES",
+        help="a list, M=48,777, whose items may be ranges: 1..64, 128..1024+128 or 128..8192*2",
+    )
+    add("--shapes", type=Path, metavar="FILE", help="a CSV with a column for each size and a row for each shape")
+    add("-t", "--target", action="append", help="a shipped target, a TOML file or a CANN .ini file; may be repeated")
+    add("--solver", action="append", choices=get_args(Solver), help="may be repeated (default: scip)")
+    goal_option(sweep)
+    add(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="CSV, or JSON Lines for .jsonl; the same command resumes an unfinished one",
+    )
+    add("--format", choices=["csv", "jsonl"], help="whatever the name of the file")
+    add("--overwrite", action="store_true", help="start anew, whatever the file holds")
+    add("--plot", type=Path, metavar="FILE", help="draw the modelled cycles, as .png, .svg or .pdf")
+    where = sweep.add_mutually_exclusive_group().add_argument
+    where("-j", "--jobs", "--workers", type=int, metavar="N", help="worker processes (default: one for each core)")
+    where("--dask", metavar="ADDRESS", help="run on the Dask cluster of this scheduler")
+    pin_options(sweep)
+
+
+def _sweep(options: argparse.Namespace) -> None:
+    from autotile.sweep.grid import Grid
+    from autotile.sweep.plot import Plot
+    from autotile.sweep.points import Point, Row
+    from autotile.sweep.results import Csv, JsonLines, ResultFile
+    from autotile.sweep.sizes import size_lists
+
+    targets, solvers = list(dict.fromkeys(options.target or [None])), list(dict.fromkeys(options.solver or ["scip"]))
+    sizes = size_lists(options.sizes or ())
+    grid = Grid(options.kernels, sizes, options.shapes, targets, solvers, options.goal, given_pins(options))
+    for warning in grid.warnings:
+        print(f"autotile: {warning}", file=sys.stderr)
+    path = None if options.output in (None, "-") else Path(options.output)
+    lines = (
+        options.format == "jsonl" if options.format else path and path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+    )
+    form = JsonLines() if lines else Csv(grid.size_names)
+    plot, statuses = options.plot and Plot(options.plot), Counter[str]()
+    options.jobs = _cores() if options.jobs is None else positive(options.jobs, "--jobs")
+
+    def note(point: Point, row: Row) -> None:
+        statuses[row["status"]] += 1
+        if plot:
+            plot.add(point, row["cycles"])
+
+    with ExitStack() as stack:
+        write: Callable[[bytes], None] = write_standard_output
+        if path:
+            file = stack.enter_context(closing(ResultFile(path, form, options.overwrite)))
+            write = file.write
+            for point, row in file.kept(grid.points()):
+                note(point, row)
+        kept = statuses.total()
+        rows = stack.enter_context(closing(_rows(grid, kept, options, stack)))
+        advance = stack.enter_context(progress_bar("planning", shown=bool(path) or not sys.stdout.isatty()))
+        write(b"" if path else form.header)
+        for point, row in rows:
+            write(form.line(row))
+            note(point, row)
+            advance(statuses.total() / grid.count)
+    if plot:
+        with warnings.catch_warnings(action="ignore"):  # of glyphs that the font lacks
+            plot.save()
+    counts = ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())
+    print(f"autotile: {counts}" + f"; {kept:,} were in {path} already" * bool(kept), file=sys.stderr)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _rows(grid: Grid, start: int, options: argparse.Namespace, stack: ExitStack) -> Rows:
+    from autotile.sweep.workers import dask_client, in_processes, on_dask
+
+    if options.dask is not None and start < grid.count:
+        return on_dask(grid.points(start), stack.enter_context(dask_client(options.dask)))
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the workers fill the cores already
+    return in_processes(grid.points(start), max(min(options.jobs, grid.count - start), 1))

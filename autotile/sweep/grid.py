@@ -1,0 +1,144 @@
+"""The points of a sweep in their fixed order: by kernel, shape, size, target and solver."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from autotile.errors import Error, InputError, unknown
+from autotile.frontends.open_nest import OpenBuilder
+from autotile.frontends.source import KernelText, kernel_text, load_kernel
+from autotile.ir.pins import Pins
+from autotile.sweep.points import Point
+from autotile.sweep.sizes import Shape, Values, read_shapes
+from autotile.targets.reader import is_shipped, load_target
+
+_SUFFIXES = (".nest", ".py", ".info", ".json")
+
+
+class _Kernel(NamedTuple):
+    name: str
+    sizes: list[str] | None  # None if it cannot be read without them
+
+
+class Grid:
+    def __init__(
+        self,
+        kernels: Sequence[str],
+        sizes: Mapping[str, Values],
+        shapes: Path | None,
+        targets: Sequence[str | None],
+        solvers: Sequence[str],
+        goal: str,
+        pins: Pins,
+    ) -> None:
+        self.lists, self.solvers, self.goal, self.pins = sizes, solvers, goal, pins
+        self.targets = list(map(load_target, targets))
+        names = [own.name for own in self.targets]
+        self.target_names = [n if names.count(n) == 1 else str(given) for n, given in zip(names, targets, strict=True)]
+        self._stdin = kernel_text("-") if "-" in kernels else None
+        self.kernels = [_Kernel(name, self._size_names(name) if sizes or shapes else []) for name in _expanded(kernels)]
+
+        known = list(dict.fromkeys(name for kernel in self.kernels for name in kernel.sizes or ()))
+        readable = [kernel.sizes is not None for kernel in self.kernels]
+        for name in (name for name in sizes if name not in known and all(readable)):
+            raise unknown("size", name, known)
+        if shapes and not any(readable):
+            load_kernel(self._text(self.kernels[0].name), {}, OpenBuilder())  # raises its fault
+        self.columns, self.shapes, self.warnings = read_shapes(shapes, known) if shapes else ([], [Shape({})], [])
+        for name in (name for name in self.columns if name in sizes):
+            raise InputError(f"{name} is given both here and by -D", str(shapes))
+        self.size_names = [*self.columns, *sizes]
+        self.count = sum(math.prod(self._radices(kernel)) for kernel in self.kernels)
+
+    def _text(self, name: str) -> KernelText:
+        return self._stdin if self._stdin and name == "-" else kernel_text(name)
+
+    def _size_names(self, name: str) -> list[str] | None:
+        builder = OpenBuilder()
+        try:
+            return [*load_kernel(self._text(name), {}, builder).sizes, *builder.symbols]
+        except Error:
+            return None
+
+    def _radices(self, kernel: _Kernel) -> list[int]:
+        """A kernel is swept only over the sizes that it has."""
+        own = self.size_names if kernel.sizes is None else kernel.sizes
+        shapes = len(self.shapes) if any(name in own for name in self.columns) else 1
+        lists = (values.length if name in own else 1 for name, values in self.lists.items())
+        return [shapes, *lists, len(self.targets), len(self.solvers)]
+
+    def points(self, start: int = 0) -> Iterator[Point]:
+        for kernel in self.kernels:
+            count = math.prod(self._radices(kernel))
+            yield from self._points_of(kernel, range(start, count)) if start < count else ()
+            start = max(start - count, 0)
+
+    def _points_of(self, kernel: _Kernel, places: range) -> Iterator[Point]:
+        try:
+            source, fault = self._text(kernel.name), None
+        except Error as error:
+            source, fault = None, str(error)
+        # Only what the user chose goes into a point's id, so that a later release knows the rows too.
+        pins, free = map(msgspec.to_builtins, (self.pins, Pins()))
+        pinned = {name: value for name, value in pins.items() if value != free[name]}
+        common = _digest(kernel.name, source and not source.shipped and source.text, self.goal, pinned)
+        targets = [_digest(own.name if is_shipped(own) else _stated(own)) for own in self.targets]
+        own, radices = self.size_names if kernel.sizes is None else kernel.sizes, self._radices(kernel)
+        for place in places:
+            digits = []
+            for radix in reversed(radices):
+                place, digit = divmod(place, radix)
+                digits.append(digit)
+            solver, target, *listed, row = digits
+            shape = self.shapes[row] if any(name in own for name in self.columns) else Shape({})
+            given = shape.sizes | {n: self.lists[n].at(k) for n, k in zip(self.lists, reversed(listed), strict=True)}
+            sizes = {name: size for name, size in given.items() if name in own}
+            yield Point(
+                _digest(common, sizes, targets[target], self.solvers[solver]),
+                kernel.name,
+                source,
+                sizes,
+                self.target_names[target],
+                self.targets[target],
+                self.solvers[solver],
+                self.goal,
+                self.pins,
+                fault or shape.fault,
+            )
+
+
+def _stated(value: object) -> object:
+    """Without the fields that have their defaults."""
+    if isinstance(value, msgspec.Struct):
+        pairs = ((field, getattr(value, field.name)) for field in msgspec.structs.fields(value))
+        return {field.name: _stated(own) for field, own in pairs if own != field.default and own != {}}
+    return {key: _stated(own) for key, own in value.items()} if isinstance(value, dict) else value
+
+
+def _digest(*parts: object) -> str:
+    """It starts with a letter, or a spreadsheet might read a number."""
+    return "p" + hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:11]
+
+
+def _expanded(kernels: Sequence[str]) -> list[str]:
+    """A folder stands for the kernel files under it."""
+
+    def files(name: str) -> list[str]:
+        if not os.path.isdir(name):
+            return [name]
+        paths = (path for path in Path(name).rglob("*") if path.suffix.lower() in _SUFFIXES and path.is_file())
+        seen = sorted(str(path) for path in paths if not any(p.startswith(".") for p in path.relative_to(name).parts))
+        if not seen:
+            raise InputError(f"this folder has no file that ends in {', '.join(_SUFFIXES)}", name)
+        return seen
+
+    return list(dict.fromkeys(itertools.chain.from_iterable(map(files, kernels))))

@@ -1,0 +1,62 @@
+"""One point of a sweep, and its row. A point holds all that it needs, since a worker may see none of our files."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, NamedTuple
+
+from autotile import api
+from autotile.errors import Error, Infeasible
+from autotile.frontends.source import KernelText
+from autotile.ir.pins import Pins
+from autotile.solve.plans import best_plans
+from autotile.targets.schema import Target
+
+Row = dict[str, Any]
+
+FIELDS = (
+    *("kernel", "target", "solver", "sizes", "status", "tiles", "cycles", "lower_bound", "ddr_bytes", "peaks"),
+    *("seconds", "cause", "point"),
+)
+
+
+class Point(NamedTuple):
+    id: str  # a digest of the rest, by which a sweep knows its rows again
+    kernel: str
+    source: KernelText | None
+    sizes: dict[str, int]
+    target_name: str
+    target: Target
+    solver: str
+    goal: str
+    pins: Pins
+    fault: str | None  # known before any planning
+
+
+def failed(point: Point, cause: str, status: str = "error") -> Row:
+    return _row(point, status=status, cause=cause)
+
+
+def _row(point: Point, **fields: Any) -> Row:
+    given = {"kernel": point.kernel, "target": point.target_name, "solver": point.solver, "sizes": point.sizes}
+    return dict.fromkeys(FIELDS) | given | {"point": point.id, "seconds": 0.0} | fields
+
+
+def solved(point: Point) -> Row:
+    start = time.perf_counter()
+    try:
+        row = failed(point, point.fault) if point.fault else _planned(point)
+    except Error as error:
+        row = failed(point, str(error), "infeasible" if isinstance(error, Infeasible) else "error")
+    except Exception as error:  # thousands of other points should not wait for its repair
+        row = failed(point, f"a fault in autotile: {error!r}")
+    return row | {"seconds": round(time.perf_counter() - start, 4)}
+
+
+def _planned(point: Point) -> Row:
+    planning = api.planning(point.source, point.target, point.sizes, point.pins, point.goal, point.solver, 1)
+    plan, peaks = best_plans(planning, 1)[0], dict[str, int]()
+    for band in plan.bands:
+        peaks |= {name: max(peak, peaks.get(name, 0)) for name, peak in band.peak.items()}
+    figures = {name: getattr(plan, name) for name in ("sizes", "status", "cycles", "lower_bound", "ddr_bytes")}
+    return _row(point, **figures, tiles=[band.tiles for band in plan.bands], peaks=peaks)
