@@ -21,15 +21,18 @@ from autotile.solve.planner import Planning
 from autotile.solve.pool import Solution
 from autotile.targets.schema import DDR
 
+Grid = tuple[Sequence[str], Iterable[Sequence[object]]]  # headings and rows, for `table` or for a page
+
 
 def explanation(planning: Planning, plan: Plan, with_isl: bool) -> str:
-    lines = [*_header(planning, plan), *_distances(planning, plan)]
+    lines = [*_header(planning, plan), *table(*distances(planning, plan))]
     for index, (solved, band) in enumerate(zip(planning.bands, plan.bands, strict=True)):
         inside = f", for each {', '.join(band.outer)}" if band.outer else ""
         lines += ["", f"Band {index}: {' '.join(band.statements)}{inside}"]
         solution = solved.solutions[0]
         parts = (_loops(solution, band), _memories(solution, band, plan), _lanes(solution, band))
-        lines += [f"  {line}".rstrip() for part in (*parts, _margins(solution, band, index == 0)) for line in part]
+        steps = table(*margins(solution, band, index == 0))
+        lines += [f"  {line}".rstrip() for part in (*parts, steps) for line in part]
     if with_isl:
         lines += _isl(planning, plan)
     return "\n".join(lines)
@@ -53,7 +56,7 @@ def _header(planning: Planning, plan: Plan) -> list[str]:
     ]
 
 
-def _distances(planning: Planning, plan: Plan) -> list[str]:
+def distances(planning: Planning, plan: Plan) -> Grid:
     least = bounds(planning)
     (top, roofline), *lower = sorted(least.roofs.items(), key=lambda roof: (-roof[1], roof[0]))
     roof = "the compulsory bytes at the rate of DDR" if top == DDR else f"{top} at its peak on all cores"
@@ -62,7 +65,7 @@ def _distances(planning: Planning, plan: Plan) -> list[str]:
     if least.traffic > least.compulsory:
         moved = f"a matrix product with {least.capacity:,} B a core; {least.compulsory:,} B are compulsory"
     rows = [("roofline", roofline, "cycles", plan.cycles, roof), ("I/O", least.traffic, "B", plan.ddr_bytes, moved)]
-    return table(
+    return (
         ["lower bound", ">at least", ">this plan", "set by"],
         (
             [name, f"{bound:,} {unit}", f"{own / bound:,.2f}x" if bound else "", why]
@@ -72,6 +75,12 @@ def _distances(planning: Planning, plan: Plan) -> list[str]:
 
 
 def _loops(solution: Solution, band: Band) -> Iterator[str]:
+    yield from band_notes(solution, band)
+    yield from table(*loops(solution, band))
+    yield from loop_notes(solution, band)
+
+
+def band_notes(solution: Solution, band: Band) -> Iterator[str]:
     model, program = solution.model, solution.model.program
     unit = "cube" if program.matrix else "vector"
     yield f"Cores: {band.cores} of {program.cores} ({unit}). Jobs a core: up to {band.tiles_per_core:,}."
@@ -84,13 +93,21 @@ def _loops(solution: Solution, band: Band) -> Iterator[str]:
             )
     if band.outer:
         yield f"A dependence cycle runs through {', '.join(band.outer)}. A scratch array belongs inside its loop."
-    yield from table(
+
+
+def loops(solution: Solution, band: Band) -> Grid:
+    model, program = solution.model, solution.model.program
+    return (
         ["loop", "kind", ">extent", *(f">{level} tile" for level in band.levels), ">core parts"],
         (
             [o.name, "reduced" if o.spilled else o.kind, o.extent, *band.tiles[o.name], band.split.get(o.name, 1)]
             for o in (model.loops[k] for k in program.band.order)
         ),
     )
+
+
+def loop_notes(solution: Solution, band: Band) -> Iterator[str]:
+    model, program = solution.model, solution.model.program
     yield from (f"{loop.name} stays whole because {loop.whole}." for loop in model.loops if loop.whole)
     joined = ", ".join(s.region.tensor.name for s in program.steps if isinstance(s, Move) and s.region and s.combines)
     for loop in (model.loops[k] for k in combined_loops(program)):
@@ -106,22 +123,30 @@ def _memories(solution: Solution, band: Band, plan: Plan) -> Iterator[str]:
     program, cube = solution.model.program, solution.model.target.cube
     skips = dict.fromkeys(program.layout.bypass, f" (bypasses {cube.staging})") if cube else {}
     yield from table(["tensor", "flow"], ([n, " -> ".join(flow) + skips.get(n, "")] for n, flow in band.flows.items()))
-    notes = _buffer_notes(solution, band)
-    yield from table(
-        ["buffer", "shape", ">bytes", ">copies", ">offset", ""],
-        ([b.name, f"{b.dtype}{b.shape}", b.bytes, b.copies, b.offset, "; ".join(notes[b.name])] for b in band.buffers),
-    )
-    events: dict[int, list[str]] = defaultdict(list)
-    for step, kind, name in band.timetable.events:
-        events[step].append(f"{kind} {name}")
-    steps = [(step.pipe, step.label) for step in program.steps] + [("", "")]
-    yield from table(
-        [">step", "timetable", "pipe", "does"],
-        ([number, "\n".join(events[number]), pipe, label] for number, (pipe, label) in enumerate(steps)),
-    )
+    yield from table(*buffers(solution, band))
+    yield from table(*timetable(solution, band))
     yield from table(
         ["memory", ">peak", ">capacity", ">full"],
         ([name, peak, plan.capacity[name], f"{peak / plan.capacity[name]:.0%}"] for name, peak in band.peak.items()),
+    )
+
+
+def buffers(solution: Solution, band: Band) -> Grid:
+    notes = _buffer_notes(solution, band)
+    return (
+        ["buffer", "shape", ">bytes", ">copies", ">offset", ""],
+        ([b.name, f"{b.dtype}{b.shape}", b.bytes, b.copies, b.offset, "; ".join(notes[b.name])] for b in band.buffers),
+    )
+
+
+def timetable(solution: Solution, band: Band) -> Grid:
+    events: dict[int, list[str]] = defaultdict(list)
+    for step, kind, name in band.timetable.events:
+        events[step].append(f"{kind} {name}")
+    steps = [(step.pipe, step.label) for step in solution.model.program.steps] + [("", "")]
+    return (
+        [">step", "timetable", "pipe", "does"],
+        ([number, "\n".join(events[number]), pipe, label] for number, (pipe, label) in enumerate(steps)),
     )
 
 
@@ -142,19 +167,26 @@ def _buffer_notes(solution: Solution, band: Band) -> dict[str, list[str]]:
     return notes
 
 
-def _lanes(solution: Solution, band: Band) -> Iterator[str]:
+def _lanes(solution: Solution, band: Band) -> list[str]:
+    busy, added = resources(solution)
+    rows = [[name, cycles, "binds" * binds] for name, cycles, binds in busy]
+    rows += [[f"+ {name}", cycles, ""] for name, cycles in added]
+    return table(["resource", ">cycles", ""], [*rows, ["= band", band.cycles, ""]])
+
+
+def resources(solution: Solution) -> tuple[list[tuple[str, int, bool]], list[tuple[str, int]]]:
+    """The cycles of each and whether it binds, busiest first; then what is added to the busiest."""
     model = solution.model
     *lanes, common = model.lane_cycles(solution.point)
     values = Values(model.terms, solution.point)
     ranked = sorted(zip(model.cost.lanes, lanes, strict=True), key=lambda item: (-item[1], item[0].name))
     ranked = [(lane, cycles) for lane, cycles in ranked if any(when.scaled(values) for when in lane.conditions)]
-    rows = [[lane.name, round(cycles * model.runs), "binds" * (cycles == max(lanes))] for lane, cycles in ranked]
-    rows.append([f"+ {model.cost.common.name}", round(common * model.runs), ""])
-    rows += [["+ waiting for all cores", round(model.barrier), ""]] if model.barrier else []
-    yield from table(["resource", ">cycles", ""], [*rows, ["= band", band.cycles, ""]])
+    added = [(model.cost.common.name, round(common * model.runs))]
+    added += [("waiting for all cores", round(model.barrier))] if model.barrier else []
+    return [(lane.name, round(cycles * model.runs), cycles == max(lanes)) for lane, cycles in ranked], added
 
 
-def _margins(solution: Solution, band: Band, first: bool) -> list[str]:
+def margins(solution: Solution, band: Band, first: bool) -> Grid:
     model = solution.model
     moved = model.ddr_bytes(solution.point)
 
@@ -173,7 +205,7 @@ def _margins(solution: Solution, band: Band, first: bool) -> list[str]:
         name = model.loops[step.loop].name
         return [name, " -> ".join(",".join(map(str, tiles)) for tiles in (band.tiles[name], step.tiles)), outcome(step)]
 
-    return table(["loop", "one step up", "with all else the same"], map(row, steps_up(solution, band, first)))
+    return ["loop", "one step up", "with all else the same"], map(row, steps_up(solution, band, first))
 
 
 def _change(new: int, old: int) -> str:
