@@ -22,6 +22,7 @@ from autotile.cli.common import (
     sizes_and_ranges,
     write_result,
 )
+from autotile.cli.schedule import require_writable
 from autotile.emit.explain import explanation, table
 from autotile.errors import CheckFailed, InputError
 from autotile.files import write_bytes
@@ -58,6 +59,7 @@ def add_commands(command: Command) -> None:
     planning_options(explain)
     explain.add_argument("--isl", action="store_true", help="add domains, accesses, dependences and the schedule")
     explain.add_argument("--program", action="store_true", help="add the tile program, as pseudo-code")
+    explain.add_argument("--html", metavar="FILE", help="also write a page with charts, which needs no other file")
 
     verify = command("verify", "check the plan by rule, and run it against the untiled kernel")
     verify.set_defaults(run=_verify)
@@ -104,10 +106,18 @@ def given_capacities(options: argparse.Namespace) -> dict[str, int]:
 def planning_options(parser: argparse.ArgumentParser) -> None:
     kernel_options(parser)
     add = parser.add_argument
-    add("-t", "--target", help=f"a shipped target or a TOML file (default: {default_target()})")
-    add("--goal", choices=get_args(Goal), default="cycles", help="minimise modelled cycles, or bytes to and from DDR")
+    add("-t", "--target", help=f"a shipped target, a TOML file or a CANN .ini file (default: {default_target()})")
+    goal_option(parser)
     add("--solver", choices=get_args(Solver), default="scip", help="exhaustive is the oracle, greedy is AKG's search")
+    pin_options(parser)
 
+
+def goal_option(parser: argparse.ArgumentParser) -> None:
+    text = "minimise modelled cycles (the default), or bytes to and from DDR"
+    parser.add_argument("--goal", choices=get_args(Goal), default="cycles", help=text)
+
+
+def pin_options(parser: argparse.ArgumentParser) -> None:
     pin = parser.add_argument_group("pins", "Whatever is pinned stays, and the rest is optimised.").add_argument
     pin(
         "--fix",
@@ -152,7 +162,7 @@ def _for_akg(options: argparse.Namespace, count: int) -> str:
     from autotile.akg.planner import tilings
     from autotile.akg.request import Request
 
-    request = Request(load_target(options.target), _pins(options), options.solver, options.goal)
+    request = Request(load_target(options.target), given_pins(options), options.solver, options.goal)
     found = tilings(options.kernel, given_sizes(options), request, count, peel=options.format == "akg-attrs")
     for warning in dict.fromkeys(warning for tiling in found for warning in tiling.warnings):
         print(f"autotile: {warning}", file=sys.stderr)
@@ -161,13 +171,19 @@ def _for_akg(options: argparse.Namespace, count: int) -> str:
 
 def _explain(options: argparse.Namespace) -> str:
     if has_range(options):
-        return tiling_function(options, {"--isl": options.isl, "--program": options.program}).explain()
+        unsuited = {"--isl": options.isl, "--program": options.program, "--html": options.html is not None}
+        return tiling_function(options, unsuited).explain()
+    require_writable({"--html": options.html, "-o": options.output})
     planning, plan = one_plan(options)
     lines = [explanation(planning, plan, options.isl)]
     if options.program:
         from autotile.emit.pseudocode import pseudocode
 
         lines += ["", "Tile program", *(f"  {line}" for line in pseudocode(api.tile_program(planning, plan)))]
+    if options.html:
+        from autotile.emit.report.plan_page import plan_page
+
+        write_bytes(Path(options.html), plan_page(planning, plan).encode())
     return "\n".join(lines)
 
 
@@ -235,7 +251,7 @@ def one_plan(options: argparse.Namespace) -> tuple[Planning, Plan]:
     if options.plan is None:
         planning = _plan(options, 1)
         return planning, best_plans(planning, 1)[0]
-    if _pins(options) != Pins():
+    if given_pins(options) != Pins():
         raise InputError("--plan has made every decision, so it takes no pins")
     return api.stored_plan(options.kernel, options.target, given_sizes(options), options.plan)
 
@@ -244,16 +260,16 @@ def tiling_function(options: argparse.Namespace, unsuited: dict[str, object]) ->
     """`unsuited` has the command's options that need fixed sizes, each with whether it was given."""
     for flag in (flag for flag, given in {**unsuited, "--plan": getattr(options, "plan", None)}.items() if given):
         raise InputError(f"{flag} is for a plan at fixed sizes, and not for a tiling function over a range")
-    sizes, pins = sizes_and_ranges(options), _pins(options)
+    sizes, pins = sizes_and_ranges(options), given_pins(options)
     return api.function_over_ranges(options.kernel, options.target, sizes, pins, options.goal, options.solver)
 
 
 def _plan(options: argparse.Namespace, top: int) -> Planning:
-    pins = _pins(options)
+    pins = given_pins(options)
     return api.planning(options.kernel, options.target, given_sizes(options), pins, options.goal, options.solver, top)
 
 
-def _pins(options: argparse.Namespace) -> Pins:
+def given_pins(options: argparse.Namespace) -> Pins:
     splits = [f"{NONE}=1" if entry == NONE else entry for entry in options.split or ()]
     return Pins.parse(
         settings("--fix", options.fix, "LOOP=TILE or LOOP=TILE,TILE"),

@@ -36,6 +36,7 @@ def add_commands(command: Command) -> None:
     add("--no-fuse", action="store_true", help="do not fuse moves to the two vector cores")
     add("--format", choices=["json", "contest"], default="json", help="contest: its three files, into the folder -o")
     add("--trace", metavar="FILE", help="also write a Chrome trace, for Perfetto")
+    add("--html", metavar="FILE", help="also write a page with the timeline and addresses, which needs no other file")
     add("-o", "--output", metavar="FILE", help="write here, not to standard output")
 
 
@@ -47,12 +48,7 @@ def _schedule(options: argparse.Namespace) -> str | None:
     contest = options.format == "contest"
     if contest and options.output in (None, "-"):
         raise InputError("--format contest writes three files; name their folder with -o")
-    # Better to learn of a wrong path before the search than after it.
-    for path in (options.trace, None if contest or options.output == "-" else options.output):
-        if path is not None and (os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or ".") or not path):
-            raise InputError(
-                "cannot write it: " + ("it is a folder" if os.path.isdir(path) else "no such folder"), path
-            )
+    require_writable({"--trace": options.trace, "--html": options.html, "-o": None if contest else options.output})
     graph = load_graph(options.graph)
     if contest:
         require_contest(graph)
@@ -71,6 +67,10 @@ def _schedule(options: argparse.Namespace) -> str | None:
             raise scheduling.located(error, options.graph) from None
     if options.trace:
         write_bytes(Path(options.trace), chrome_trace(result).encode())
+    if options.html:
+        from autotile.emit.report.schedule_page import schedule_page
+
+        write_bytes(Path(options.html), schedule_page(result).encode())
     if contest or sys.stderr.isatty():
         print(_summary(result), file=sys.stderr)
     if not contest:
@@ -78,6 +78,22 @@ def _schedule(options: argparse.Namespace) -> str | None:
     for name, text in contest_files(graph, result).items():
         write_bytes(folder / name, text.encode())
     return None
+
+
+def require_writable(paths: dict[str, str | None]) -> None:
+    """Of files by option. Better to learn of a wrong path before the search than after it."""
+    taken: dict[str, str] = {}
+    for flag, path in paths.items():
+        if path is None or (flag, path) == ("-o", "-"):
+            continue
+        if path in ("", "-"):
+            raise InputError(f"{flag} takes the name of a file")
+        if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
+            cause = "it is a folder" if os.path.isdir(path) else "no such folder"
+            raise InputError(f"cannot write it: {cause}", path)
+        device = os.path.exists(path) and not os.path.isfile(path)
+        if not device and (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
+            raise InputError(f"{other} and {flag} name the same file", path)
 
 
 def _folder(name: str) -> Path:

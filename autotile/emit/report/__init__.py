@@ -1,0 +1,1 @@
+"""Plans and schedules as HTML. Only the pages load matplotlib; a plan in a notebook does not."""

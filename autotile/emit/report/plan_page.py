@@ -1,0 +1,94 @@
+"""The page of a plan: what `explain` says, with charts."""
+
+from __future__ import annotations
+
+from autotile.emit import explain
+from autotile.emit.report.addresses import band_addresses
+from autotile.emit.report.costs import MOST_CURVES, cost_chart
+from autotile.emit.report.landscape import Landscape
+from autotile.emit.report.markup import Html, bar, card, figure, folded, legend, page, row, table, tag
+from autotile.emit.report.style import BLUE, BLUSH, FILLS, GREY, INK, RED, RULE
+from autotile.emit.report.summary import band_heading, flows, headline, overview, tensor_colours
+from autotile.ir.plan import Band, Plan
+from autotile.solve.planner import Planning
+from autotile.solve.pool import Solution
+
+_MOST_OTHERS = 3  # bars, besides those of the pipes and of what binds
+MOST_CHARTED = 8  # bands. Charts are slow to draw, so cheaper bands than these have only their tables
+
+
+def plan_page(planning: Planning, plan: Plan) -> str:
+    headings, found = explain.distances(planning, plan)
+    bounds = list(found)
+    _, roof, ratio, _ = bounds[0]
+    roofline = [figure("Against the roofline", ratio, f"at least {roof}")] if ratio else []
+    colours = tensor_colours(plan)
+    charted = sorted(range(len(plan.bands)), key=lambda n: -plan.bands[n].cycles)[:MOST_CHARTED]
+    return page(
+        f"{plan.kernel} on {plan.target}",
+        headline(plan, *roofline, clock_mhz=planning.target.clock_mhz),
+        overview(plan, linked=True),
+        *(_band(planning, plan, index, colours, index in charted) for index in range(len(plan.bands))),
+        tag("h2", "What no plan can beat"),
+        row(card("Lower bounds", table(headings, bounds))),
+        tag("p", "Made by autotile. Cycles are modelled, not measured."),
+    )
+
+
+def _band(planning: Planning, plan: Plan, index: int, colours: dict[str, str], charted: bool) -> Html:
+    band, solution = plan.bands[index], planning.bands[index].solutions[0]
+    notes = (tag("p", note) for say in (explain.band_notes, explain.loop_notes) for note in say(solution, band))
+    tiles = card("Tiles", table(*explain.loops(solution, band)), *notes, about="loops outermost first")
+    parts = [band_heading(index, band, f"band{index}"), row(tiles, flows(band, colours), _loads(solution, band))]
+    if charted:
+        parts.append(_costs(f"cost{index}", Landscape(solution, band, planning.goal, index == 0)))
+    else:
+        parts.append(tag("p", f"Only the {MOST_CHARTED} bands that take longest have charts."))
+    if charted and band.buffers:
+        chart = band_addresses(f"addresses{index}", band, planning.target, colours)
+        tensors = {buffer.tensor: colours[buffer.tensor] for buffer in band.buffers}
+        keys = legend(tensors) if len(tensors) <= len(FILLS) else ""  # beyond that, colours repeat
+        parts.append(
+            row(card("Addresses over time", chart, keys, about="of one core; point at a buffer for its range"))
+        )
+    tables: dict[str, explain.Grid] = {
+        "Buffers": explain.buffers(solution, band),
+        "Timetable": explain.timetable(solution, band),
+        "Every resource": (["resource", ">cycles"], (own[:2] for own in explain.resources(solution)[0])),
+        "One step up in each tile": explain.margins(solution, band, index == 0),
+    }
+    parts += [folded(title, row(card(title, own))) for title, grid in tables.items() if (own := table(*grid))]
+    return tag("section", *parts)
+
+
+def _loads(solution: Solution, band: Band) -> Html:
+    """What is added starts where the busiest ends, so the bars show how the band's cycles come about."""
+    busy, added = explain.resources(solution)
+    whole, pipes = max(band.cycles, 1), solution.model.cost.pipes
+    slack = [name for name, _, binds in busy if not binds and name not in pipes][_MOST_OTHERS:]
+    rows: list[list[object]] = [
+        [tag("span", name, " (binds)", kind="at-binds"), bar((cycles / whole, RED)), cycles]
+        if binds
+        else [name, bar((cycles / whole, BLUE if name in pipes else FILLS[0])), cycles]
+        for name, cycles, binds in busy
+        if name not in slack
+    ]
+    reached = max((cycles for _, cycles, _ in busy), default=0)
+    for name, cycles in added:
+        rows.append([f"+ {name}", bar((reached / whole, "none"), (cycles / whole, GREY)), cycles])
+        reached += cycles
+    loads = table(["resource", "share of the band's time", ">cycles"], rows, "at-loads")
+    return card("Load per pipe", loads, about="with buses and turns in pale blue", broad=True)
+
+
+def _costs(name: str, land: Landscape) -> Html:
+    title = "Cost over tile sizes"
+    if not land.loops:
+        return row(card(title, tag("p", "No loop of this band has a choice of tiles.")))
+    chart, keys = cost_chart(name, land), {"this plan": INK}
+    if any(sample.full for sample in land.tried):
+        keys |= {"the capacity wall": RED, "overflows a memory": BLUSH}
+    if any(sample.refused and not sample.full for sample in land.tried):
+        keys["breaks another rule of the target"] = RULE
+    more = f"Only {MOST_CURVES} of its {len(land.loops)} loops are drawn." * (len(land.loops) > MOST_CURVES)
+    return row(card(title, chart, legend(keys, more), about="with every other decision as in the plan"))
