@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import re
+import threading
 from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from autotile.errors import InputError, Position
 
 MAX_BYTES = 64 << 20
+_JSON_START = re.compile(r"\s*(?:[{\[]|//|/\*)")
+_FENCE = re.compile(r"\s*+(```[\w+-]*)[ \t]*\n")
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _PLAIN_NUMBER = re.compile(r"[+-]([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
@@ -32,17 +35,52 @@ def read_text(path: Path) -> str:
 
 
 def read_stream(stream: BinaryIO, name: str) -> str:
-    """Text with plain newlines, from UTF-8, UTF-16 or UTF-32."""
+    """Text with plain newlines, from UTF-8, UTF-16 or UTF-32. A Markdown fence around it becomes blank lines."""
     data = stream.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise InputError(f"the file is over the limit of {MAX_BYTES >> 20} MiB", name)
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        before = data[: error.start]
-        place = Position(name, before.count(b"\n") + 1, error.start - before.rfind(b"\n"))
+        before = error.object[: error.start].decode(error.encoding, "replace").removeprefix("\ufeff")
+        place = Position(name, before.count("\n") + 1, len(before) - before.rfind("\n"))
         raise InputError("this is not UTF-8 text; save the file as UTF-8", place) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if fence := _FENCE.match(text):
+        inside, _, last = text[fence.end(1) :].rstrip().rpartition("\n")
+        if last.strip() == "```":
+            return f"{text[: fence.start(1)]}{inside}\n"
+    return text
+
+
+def bare(word: str) -> str:
+    """A keyword or a number, without spaces around it and with full-width characters as ASCII."""
+    return (word if word.isascii() else word.translate(_FULL_WIDTH)).strip()
+
+
+def is_json(text: str) -> bool:
+    """Whether it is meant as JSON, valid or not."""
+    return bool(_JSON_START.match(text))
+
+
+def parse_json(text: str, name: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"not valid JSON: {json_fault(error)}", Position(name, error.lineno, error.colno)) from None
+    except ValueError:
+        raise InputError("a number is over the limit of 4,300 digits", name) from None
+    except RecursionError:
+        raise InputError("the JSON is nested too deeply", name) from None
+
+
+def json_fault(error: json.JSONDecodeError) -> str:
+    """In plain words where it is one of the slips of editing by hand."""
+    if error.doc.startswith(("//", "/*", "#"), error.pos):
+        return "JSON has no comments; delete this one"
+    if error.doc.startswith(("]", "}"), error.pos) and error.doc[: error.pos].rstrip().endswith(","):
+        return "delete the comma before this bracket"
+    return error.msg
 
 
 def csv_text(cell: str) -> str:
@@ -64,7 +102,7 @@ def write_together(files: Mapping[Path, bytes]) -> None:
             if path.exists() and not path.is_file():
                 path.write_bytes(data)  # a pipe or a device must not be replaced
             else:
-                drafts[path] = path.resolve().with_name(f".{path.resolve().name}.{os.getpid()}")
+                drafts[path] = path.resolve().with_name(f".{path.resolve().name}.{threading.get_native_id()}")
                 drafts[path].write_bytes(data)
         for path, draft in drafts.items():
             draft.replace(path.resolve())

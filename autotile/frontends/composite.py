@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 from msgspec import structs
 
-from autotile.errors import InputError, Position, unknown
+from autotile.errors import InputError, unknown
 from autotile.frontends import tensor_expr as te
 from autotile.frontends.axis_splitting import split_axes
 from autotile.frontends.composite_graph import Application, Composite, Graph, OpDesc
@@ -17,32 +16,25 @@ from autotile.frontends.composite_ops import OPERATORS
 from autotile.frontends.stages import Lowering, Stage, assemble, needed
 from autotile.ir.affine import iterator
 from autotile.ir.builder import MAX_STATEMENTS
-from autotile.ir.expr import substitute
+from autotile.ir.expr import MAX_DEPTH, substitute
 from autotile.ir.kernel import Kernel
 
 _ASSIGNS = ("Assign", "InplaceAssign")
-
-
-def parse_composite(text: str, file: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InputError(f"not valid JSON: {error.msg}", Position(file, error.lineno, error.colno)) from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"not valid JSON: {error}", file) from None
 
 
 def read_composite(description: Any, file: str, sizes: Mapping[str, int]) -> Kernel:
     for name in sorted(sizes):
         raise unknown("size", name, (), file)
     try:
-        composite = msgspec.convert(description, Composite)
-    except msgspec.ValidationError as error:
+        composite = msgspec.convert(description, Composite, strict=False)
+    except (msgspec.ValidationError, ValueError) as error:
         raise InputError(f"not an AKG composite description: {error}", file) from None
     try:
         return _kernel(composite)
     except InputError as error:
         raise InputError(str(error), file) from None
+    except RecursionError:
+        raise InputError(f"an expression is nested over the limit of {MAX_DEPTH}", file) from None
 
 
 def _kernel(composite: Composite) -> Kernel:
@@ -96,7 +88,7 @@ def _run(op: OpDesc, graph: Graph, results: set[str], targets: set[str]) -> list
     else:
         raise unknown("op", op.name, [*OPERATORS, *_ASSIGNS])
 
-    wanted = name in results and not application.attribute("fake_output", False)
+    wanted = name in results and not application.flag("fake_output")
     # A view of a tensor that is overwritten later must keep the old contents.
     stale = any(tensor.tensor_name in targets for tensor in op.operands[len(stored) :])
     if value.tensor is None and (wanted or stale):

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import UNSET, Meta, Struct, structs
 
 from autotile.errors import InputError
 from autotile.frontends import tensor_expr as te
+from autotile.ir.builder import MAX_EXTENT
 from autotile.ir.dtypes import DType, dtype_named
 from autotile.ir.kernel import BLOCK
 
@@ -32,6 +35,8 @@ class TensorDesc(Struct, frozen=True):
     def extents(self) -> tuple[int, ...]:
         if any(size < 1 for size in self.shape):
             raise InputError(f"{self.tensor_name} has shape {self.shape}; every extent must be positive")
+        if any(size > MAX_EXTENT for size in self.shape):
+            raise InputError(f"{self.tensor_name} has an extent over the limit of 2^40")
         return tuple(self.shape) or (1,)
 
 
@@ -202,10 +207,16 @@ class Application:
 
     def integers(self, name: str, default: Any = UNSET, operand: int | None = None, count: int = 0) -> list[int]:
         value = self.attribute(name, default, operand)
-        values = value if isinstance(value, list) else [value]
-        if not all(type(v) is int for v in values) or (count and len(values) != count):
-            raise InputError(f"{name} is {value!r}, not {count or 'a list of'} integers")
-        return values
+        with contextlib.suppress(msgspec.ValidationError, ValueError):
+            values = msgspec.convert(value if isinstance(value, list) else [value], list[int], strict=False)
+            if count in (0, len(values)):
+                return values
+        raise InputError(f"{name} is {value!r}, not {count or 'a list of'} integers")
+
+    def flag(self, name: str) -> bool:
+        """False unless it is given. Some writers quote it, and "false" must not count as true."""
+        value = self.attribute(name, False)
+        return bool(value) and not (isinstance(value, str) and value.strip().lower() in ("false", "0"))
 
     def axes(self, name: str, rank: int, default: Any = UNSET, operand: int | None = None) -> list[int]:
         axes = self.integers(name, default, operand)

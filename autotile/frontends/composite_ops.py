@@ -86,7 +86,7 @@ def _any(op: Application) -> Value:
     return op.compute(lambda _: te.max(x.at(axes).astype(op.dtype), axis=axes), [None])
 
 
-def _matrix(x: Value, transposed: object) -> Value:
+def _matrix(x: Value, transposed: bool) -> Value:
     if len(x.shape) < 2:
         raise InputError(f"an operand of shape {list(x.shape)} is not a matrix")
     plain = Value(logical_shape(x.shape), lambda index: x.at(fractal_index(index))) if x.fractal else x
@@ -97,10 +97,7 @@ def _matrix(x: Value, transposed: object) -> Value:
 
 def _matmul(op: Application) -> Value:
     left, right, *bias = op.take(3 if len(op.operands) > 2 else 2)
-    a, b = (
-        _matrix(left, op.attribute("transpose_a", False)),
-        _matrix(right, op.attribute("transpose_b", False)),
-    )
+    a, b = _matrix(left, op.flag("transpose_a")), _matrix(right, op.flag("transpose_b"))
     blocked = op.result.fractal
     shape = logical_shape(op.shape) if blocked else op.shape
     if (a.shape[-2], b.shape[-1], a.shape[-1]) != (*shape[-2:], b.shape[-2]):

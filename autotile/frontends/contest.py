@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from autotile.errors import Error, Position, refusal, unknown
+from autotile.files import bare
 from autotile.frontends.graph_checks import MOST, check_count
 from autotile.ir.graph import VIEWS, ContestGraph, Link, Op, Tensor, pipe_name
 
@@ -77,7 +78,7 @@ def build_graph(
         return refusal(reason, cause, node_place(next(k for k, own in enumerate(nodes) if own is node)))
 
     by_id, allocs, frees = _sort_out(nodes, refuse)
-    check_count(len(nodes) - 2 * len(allocs), None)
+    check_count(len(nodes) - 2 * len(allocs), node_place(len(nodes) - 1) if nodes else None)
     before: dict[int, set[int]] = {number: set() for number in by_id}
     for k, (source, target) in enumerate(edges):
         if source not in before or target not in before:
@@ -150,7 +151,8 @@ def _sort_out(
     for node in nodes:
         if by_id.setdefault(node.id, node) is not node:
             raise refuse("duplicate", node, f"two nodes have the id {node.id}")
-        node.op = op = node.op.upper()
+        node.op = op = bare(node.op).upper()
+        node.pipe = node.pipe and bare(node.pipe)
         if op not in ("ALLOC", "FREE"):
             if not op or not node.pipe or node.cycles is None:
                 missing = "Op" if not op else "Pipe" if not node.pipe else "Cycles"
@@ -166,7 +168,7 @@ def _sort_out(
             raise refuse("malformed", node, f"node {node.id} ({op}) has no {missing}")
         if node.cycles:
             raise refuse("malformed", node, f"node {node.id} ({op}) cannot take cycles")
-        node.type = node.type and node.type.upper()
+        node.type = node.type and bare(node.type).upper()
         if node.type and node.type not in CAPACITIES:
             raise refuse("malformed", node, f"node {node.id}: {unknown('Type', node.type, CAPACITIES).cause}")
         other = (allocs if op == "ALLOC" else frees).setdefault(node.buf_id, node)

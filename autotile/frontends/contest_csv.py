@@ -10,14 +10,15 @@ from itertools import islice
 
 from autotile.errors import Position, refusal
 from autotile.frontends.contest import COLUMNS, Node, build_graph
-from autotile.frontends.graph_checks import MOST
-from autotile.ir.graph import ContestGraph
+from autotile.frontends.graph_checks import MOST, check_count
+from autotile.ir.graph import MAX_OPS, ContestGraph
 
 _NEEDED = {"nodes": ("id", "op"), "edges": ("startnodeid", "endnodeid")}
 _TITLE_LINES = 50  # that may stand above the header
 # pandas writes 256.0 in a column with gaps, and a spreadsheet 2.56E+02. 1.000 is ambiguous.
 _WHOLE = re.compile(r"\+?[0-9]{1,20}(\.0{1,2}|(\.[0-9]{1,20})?[eE]\+?[0-9]{1,2})?")
 _ITEMS = re.compile(r"[^\s,;\[\]()]+")
+_ROW = re.compile(r"^(?!#)[^0-9\n]*+[0-9]", re.M)
 
 
 def table_kind(text: str) -> str | None:
@@ -89,6 +90,9 @@ def read_tables(nodes_text: str, nodes_file: str, edges_text: str, edges_file: s
     table = _Table(nodes_text, nodes_file, "nodes", list(COLUMNS))
     if table.picks[-1] < 0:
         raise refusal("malformed", "the column Bufs is missing", Position(nodes_file, table.line, 1))
+    if nodes_text.count("\n") > MAX_OPS:  # counting rows is far quicker than reading them
+        rows = nodes_text.split("\n", table.line)[-1].upper()
+        check_count(sum(1 for _ in _ROW.finditer(rows)) - rows.count("ALLOC") - rows.count("FREE"), nodes_file)
     number, nodes = table.number, []
     for own, op, buffer, size, memory, pipe, cycles, used in table.rows():
         if not buffer.isdecimal() and len(_ITEMS.findall(buffer)) > 1:

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from autotile.errors import InputError, Position, refusal, unknown
-from autotile.files import MAX_BYTES, read_stream
+from autotile.files import MAX_BYTES, is_json, json_fault, read_stream
 from autotile.frontends.contest import read_contest
 from autotile.frontends.contest_csv import read_tables, table_kind
 from autotile.frontends.graph_checks import check_graph
@@ -51,9 +51,10 @@ def _read_file(name: str) -> Graph:
         return _read_pair(*pair)
     place, stem = ("<stdin>", "graph") if name == "-" else (name, _SUFFIXES.sub("", path.name) or "graph")
     text = _text(name)
-    if text.lstrip().startswith(("{", "[")):
+    # A table may have a comment for its title.
+    kind = None if text.lstrip().startswith(("{", "[")) else table_kind(text)
+    if kind is None and is_json(text):
         return _read_json(_pick(_parse(text, place), case, place), stem, place)
-    kind = table_kind(text)
     if kind is None:
         found = "this is neither JSON nor a table with the columns Id, Op or StartNodeId, EndNodeId"
         raise refusal("malformed", found if text.strip() else "the file is empty", place)
@@ -132,7 +133,8 @@ def _parse(text: str, place: str) -> Any:
     try:
         json.loads(text, parse_constant=constant)  # slower, but it knows the line and column
     except json.JSONDecodeError as error:
-        raise refusal("malformed", f"bad JSON: {error.msg}", Position(place, error.lineno, error.colno)) from None
+        where = Position(place, error.lineno, error.colno)
+        raise refusal("malformed", f"bad JSON: {json_fault(error)}", where) from None
     except (ValueError, RecursionError):
         pass
     raise refusal("malformed", cause, place)

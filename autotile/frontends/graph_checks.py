@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import TypeVar
 
-from autotile.errors import refusal, unknown
+from autotile.errors import Position, refusal, unknown
 from autotile.ir.graph import MAX_OPS, TYPES, VIEWS, ContestGraph, Graph, Known, Op, Tensor
 from autotile.targets.machine import COUPLED, CUBE
 
@@ -16,7 +16,7 @@ MAX_RANK = 32
 Named = TypeVar("Named", Tensor, Op)
 
 
-def check_count(count: int, place: str | None) -> None:
+def check_count(count: int, place: Position | str | None) -> None:
     if count > MAX_OPS:
         raise refusal("too_many_ops", f"{count:,} operations are over the limit of {MAX_OPS:,}", place)
 

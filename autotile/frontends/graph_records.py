@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from autotile.errors import refusal, unknown
+from autotile.files import bare
 from autotile.frontends.graph_checks import check_count, check_graph
 from autotile.ir.graph import FORMAT, ContestGraph, Graph, Op, Part, Tensor, pipe_name
 
@@ -16,14 +17,14 @@ P = TypeVar("P", bound=Part)
 V = TypeVar("V")
 
 _MEMORIES = ("DDR", "UB", "L1", "L0A", "L0B", "L0C", "BT")
-_IGNORED = ("format", "about", "expect")
+IGNORED = ("format", "about", "expect", "$schema")
 
 
 def read_records(data: dict[str, Any], name: str, place: str | None) -> Graph:
     version = data.get("format", FORMAT)
     if version not in (FORMAT, str(FORMAT)):
         raise refusal("unsupported_format", f"this release reads format {FORMAT}, not {version!r:.40}", place)
-    head = {"name": name} | {key: value for key, value in data.items() if key not in _IGNORED}
+    head = {"name": name} | {key: value for key, value in data.items() if key not in IGNORED}
     lists = {key: head[key] for key in ("tensors", "ops") if isinstance(head.get(key), list | tuple)}
     kind = ContestGraph if "nodes" in head else Graph
     graph = _convert(head | dict.fromkeys(lists, ()), kind, "the graph", None, place)
@@ -32,7 +33,7 @@ def read_records(data: dict[str, Any], name: str, place: str | None) -> Graph:
     spellings = {own.upper(): own for own in (*graph.capacities, *_MEMORIES)}
 
     def memory(text: str) -> str:
-        usual = text.upper()
+        usual = bare(text).upper()
         return text if text in graph.capacities and usual not in _MEMORIES else spellings.get(usual, text)
 
     def path(text: str) -> str:
@@ -83,7 +84,7 @@ def _tensor(row: Any, index: int, memory: Callable[[str], str], place: str | Non
     own = memory(tensor.memory)
     if requested is not None and memory(str(requested)) != own:
         raise refusal("undecided_memory", f"tensor {tensor.name!r} is in {own} but requested in {requested}", place)
-    return replace(tensor, memory=own, dtype=tensor.dtype.lower())
+    return replace(tensor, memory=own, dtype=bare(tensor.dtype).lower())
 
 
 def _is_symbolic(extent: object) -> bool:
@@ -92,7 +93,8 @@ def _is_symbolic(extent: object) -> bool:
 
 def _op(row: Any, index: int, place: str | None) -> Op:
     op = _convert(row, Op, "operation", index, place)
-    return replace(op, kind=op.kind.lower(), pipe=op.pipe and pipe_name(op.pipe), core=op.core and op.core.lower())
+    core = op.core and bare(op.core).lower()
+    return replace(op, kind=bare(op.kind).lower(), pipe=op.pipe and pipe_name(op.pipe), core=core)
 
 
 def _rekeyed(table: dict[str, V], spell: Callable[[str], str], place: str | None) -> dict[str, V]:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import ast
 import itertools
-import warnings
 from collections.abc import Mapping
 
 from msgspec import Struct, structs
 
-from autotile.errors import InputError, Position, unknown
+from autotile.errors import InputError, unknown
+from autotile.frontends.nest_syntax import parse_nest, plain_spaces
 from autotile.frontends.nest_values import OPERATORS, Scope, Variable
 from autotile.frontends.open_nest import OpenBuilder
 from autotile.frontends.privatisation import privatised
 from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.builder import MAX_LOOPS, KernelBuilder, reads_data, unique
 from autotile.ir.dtypes import bool_
-from autotile.ir.expr import MAX_DEPTH, Expr, Load, Op, apply, cast, constraint, number, walk
+from autotile.ir.expr import Expr, Load, Op, apply, cast, constraint, number, walk
 from autotile.ir.isl import set_text
 from autotile.ir.kernel import Kernel, Role, Tensor
 
@@ -33,12 +33,13 @@ def read_nest(
 
     With a `builder`, sizes may be unknown.
     """
+    text = plain_spaces(text)
     scope = Scope(file, text, sizes, constants or {})
     if builder:
         scope.symbol, scope.unknown = builder.symbol, builder.unknown
         builder.read_again = lambda more, own=None: read_nest(text, file, {**sizes, **more}, function, constants, own)
     functions = {}
-    for node in _parse(text, file):
+    for node in parse_nest(text, file, function):
         with scope.at(node):
             if isinstance(node, ast.FunctionDef):
                 functions[node.name] = node
@@ -53,25 +54,6 @@ def read_nest(
     if function is None and len(functions) > 1:
         raise InputError(f"name one of its functions, as FILE:function: {', '.join(functions)}", file)
     return _Reader(scope, builder or KernelBuilder()).read(functions[function or next(iter(functions))])
-
-
-def _parse(text: str, file: str) -> list[ast.stmt]:
-    code = (line for line in text.split("\n") if line.strip() and not line.lstrip().startswith("#"))
-    indented = next(code, "").startswith((" ", "\t"))
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            # Under an `if`, indented text parses with its columns unchanged.
-            body = ast.parse("if 1:\n" + text if indented else text).body
-    except SyntaxError as error:
-        place = Position(file, max((error.lineno or 1) - indented, 1), error.offset or 1)
-        raise InputError(error.msg, place) from None
-    except ValueError as error:
-        raise InputError(str(error), file) from None
-    except (RecursionError, MemoryError):
-        raise InputError(f"an expression is nested over the limit of {MAX_DEPTH}", file) from None
-    if indented and isinstance(body[0], ast.If):
-        body = [ast.increment_lineno(node, -1) for node in body[0].body + body[1:]]
-    return body
 
 
 def _says_nothing(node: ast.stmt) -> bool:
@@ -148,7 +130,7 @@ class _Reader:
     def block(self, body: list[ast.stmt], context: _Context) -> None:
         defined = len(self.scope.names)
         for node in body:
-            with self.scope.at(node):
+            with self.scope.at(node), self.builder.isl.limited():
                 self.statement(node, context)
         while len(self.scope.names) > defined:
             self.scope.names.popitem()

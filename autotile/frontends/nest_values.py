@@ -12,11 +12,12 @@ from itertools import pairwise
 from msgspec import Struct
 
 from autotile.errors import InputError, Position, unknown
+from autotile.frontends.nest_syntax import parse_type
 from autotile.frontends.open_nest import FIRST_SYMBOL
 from autotile.ir.affine import Affine
 from autotile.ir.builder import check_subscript
 from autotile.ir.dtypes import DTYPES, DType, dtype_named
-from autotile.ir.expr import MATH, MAX_DEPTH, Expr, Load, apply, cast, literal, number
+from autotile.ir.expr import MATH, MAX_CONSTANT_BITS, MAX_DEPTH, Expr, Load, apply, cast, literal, number
 from autotile.ir.kernel import Tensor
 
 OPERATORS: dict[type[ast.AST], str] = {
@@ -113,10 +114,7 @@ class Scope:
     def annotation(self, node: ast.expr) -> tuple[DType, tuple[Affine, ...]]:
         with self.at(node):
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
-                try:
-                    quoted = ast.parse(node.value.strip(), mode="eval").body
-                except (SyntaxError, ValueError):
-                    raise InputError(f"{node.value!r} is not a type") from None
+                quoted = parse_type(node.value)
                 for part in ast.walk(quoted):
                     ast.copy_location(part, node)
                 node = quoted
@@ -151,6 +149,8 @@ class Scope:
                 raise InputError("write an element as X[i, j], not X[i][j]")
             case ast.BinOp(left, op, right) if type(op) in OPERATORS:
                 return apply(OPERATORS[type(op)], self.value(left, depth), self.value(right, depth))
+            case ast.BinOp(left, ast.LShift() | ast.RShift() as op, right):
+                return _shift(op, number(self.value(left, depth)), number(self.value(right, depth)))
             case ast.UnaryOp(ast.UAdd(), operand):
                 return self.value(operand, depth)
             case ast.UnaryOp(op, operand) if type(op) in OPERATORS:
@@ -207,6 +207,14 @@ def _indices(node: ast.Subscript) -> list[ast.expr]:
 def _called(node: ast.expr) -> str:
     """`exp` for both `exp` and `math.exp`, since a decorated function may qualify its names."""
     return node.attr if isinstance(node, ast.Attribute) else ast.unparse(node)
+
+
+def _shift(op: ast.operator, value: float | None, count: float | None) -> Expr:
+    """For sizes such as `1 << 20`."""
+    if not isinstance(value, int) or not isinstance(count, int) or count < 0:
+        raise InputError("a shift takes two constant integers, the second at least 0")
+    count = min(count, MAX_CONSTANT_BITS)  # any further gives the same result, or the same refusal
+    return literal(value << count if isinstance(op, ast.LShift) else value >> count)
 
 
 def _chain(op: str, operands: list[Expr]) -> Expr:

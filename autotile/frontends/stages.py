@@ -65,7 +65,8 @@ def assemble(name: str, tensors: Iterable[Tensor], stages: Sequence[Stage], size
         domain = set_text(len(stage.loops), box_constraints(map(range, stage.extents)))
         nest = [next(loop_ids) for _ in stage.loops]
         try:
-            builder.add(stage.loops, nest, domain, stage.write, stage.value, reduction=stage.reduction)
+            with builder.isl.limited():
+                builder.add(stage.loops, nest, domain, stage.write, stage.value, reduction=stage.reduction)
         except InputError as error:
             raise InputError(error.cause, f"computing {stage.write.tensor}") from None
     return builder.kernel(name, sizes)

@@ -81,6 +81,16 @@ class Affine(Struct, frozen=True, cache_hash=True, dict=True):
     def linear(self) -> bool:
         return all(isinstance(atom, int) for atom, _ in self.terms)
 
+    @cached_property
+    def weight(self) -> tuple[int, int]:
+        """How many terms its text has, and the bits of its largest number."""
+        count, bits = len(self.terms), self.const.bit_length()
+        for atom, coefficient in self.terms:
+            bits = max(bits, coefficient.bit_length(), atom.divisor.bit_length() if isinstance(atom, Floor) else 0)
+            for part in () if isinstance(atom, int) else (atom.dividend,) if isinstance(atom, Floor) else atom.args:
+                count, bits = count + part.weight[0], max(bits, part.weight[1])
+        return count, bits
+
     @property
     def plain(self) -> int | None:
         """The iterator `i`, if this is `i + const`."""

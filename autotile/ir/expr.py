@@ -16,6 +16,7 @@ from autotile.ir.dtypes import REAL, DType, Kind, bool_, complex64, f32, promote
 
 MAX_DEPTH = 200
 MAX_CONSTANT_BITS = 128
+MAX_TERMS = 10_000  # each % of a % doubles them
 
 
 class Const(Struct, frozen=True, cache_hash=True):
@@ -117,6 +118,11 @@ def apply(op: str, *args: Expr) -> Expr:
         if op in COMPARISONS:
             return Op(op, args, bool_)
         if (affine := _affine(op, indices)) is not None:
+            terms, bits = affine.weight
+            if terms > MAX_TERMS:
+                raise InputError(f"an index expands to over the limit of {MAX_TERMS:,} terms")
+            if bits > 2 * MAX_CONSTANT_BITS:  # room for a product of two constants
+                raise InputError(f"a constant is over the limit of {MAX_CONSTANT_BITS} bits")
             return affine
     common, result = signature(op, [arg.dtype for arg in args])
     operands = [cast(arg, common.settled()) for arg in (args[1:] if op == "select" else args)]

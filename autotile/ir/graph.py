@@ -6,6 +6,7 @@ import math
 
 from msgspec import Struct
 
+from autotile.files import bare
 from autotile.ir.dtypes import DTYPES, DType, f16, f32
 
 FORMAT = 1
@@ -102,4 +103,4 @@ class ContestGraph(Graph, frozen=True):
 
 def pipe_name(name: str) -> str:
     """A pipe as graphs spell it, which is not as targets do."""
-    return name.upper().replace("FIXPIPE", "FIXP")
+    return bare(name).upper().replace("FIXPIPE", "FIXP")

@@ -6,12 +6,15 @@ Each call into autotile makes its own `Isl`: options live in the context.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import islpy as isl
 
+from autotile.errors import InputError
 from autotile.ir.affine import Affine, constant, iterator
 
+MAX_STEPS = 1_000_000  # for one statement; those of real kernels take under 30,000
 SET, IN, OUT, PARAM, DIV = (getattr(isl.dim_type, n) for n in ("set", "in_", "out", "param", "div"))
 
 
@@ -56,6 +59,19 @@ class Isl:
         self._sets: dict[str, isl.Set] = {}
         self._maps: dict[str, isl.Map] = {}
         self._boxes: dict[str, tuple[tuple[range, ...], bool] | None] = {}
+
+    @contextmanager
+    def limited(self) -> Iterator[None]:
+        """A few divisions or != can take isl for ever. Steps are counted, so that every machine refuses the same."""
+        self.context.reset_operations()
+        self.context.set_max_operations(MAX_STEPS)
+        try:
+            yield
+        except isl.Error:  # its parser reports running out as a syntax error
+            cause = f"its bounds, conditions and subscripts take over the limit of {MAX_STEPS:,} steps to analyse"
+            raise InputError(f"{cause}; use fewer of %, // and !=") from None
+        finally:
+            self.context.set_max_operations(0)
 
     def _complete(self, text: str) -> str:
         return f"[{', '.join(self.parameters)}] -> {text}" if self.parameters and text.startswith("{") else text

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import io
 import json
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
-from autotile.errors import InputError
+from autotile.errors import InputError, Position
+from autotile.files import parse_json, read_stream
 from autotile.ir.timetable import BufferUsageTimetable
 
 FORMAT = 1
@@ -76,14 +78,24 @@ class Plan(Struct, frozen=True):
         """Laid out for reading: a field to a line, and a buffer to a line."""
         return _layout(msgspec.to_builtins(self), "")
 
+    def _repr_html_(self) -> str:
+        from autotile.emit.report.notebook import plan_html
+
+        return plan_html(self)
+
     @staticmethod
     def from_json(text: str | bytes) -> Plan:
         try:
-            fields = json.loads(text)
-            if isinstance(fields, dict) and fields.get("format", FORMAT) != FORMAT:
-                raise InputError(f"the plan has format {fields['format']!r}; this release reads format {FORMAT}")
-            return msgspec.convert(fields, Plan)
-        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+            text = text.removeprefix("\ufeff") if isinstance(text, str) else read_stream(io.BytesIO(text), "")
+            fields = parse_json(text, "")
+        except InputError as error:
+            at = f"line {error.place.line}, column {error.place.column}: " if isinstance(error.place, Position) else ""
+            raise InputError(f"not a plan: {at}{error.cause}") from None
+        if isinstance(fields, dict) and fields.get("format", FORMAT) not in (FORMAT, str(FORMAT)):
+            raise InputError(f"the plan has format {fields['format']!r:.40}; this release reads format {FORMAT}")
+        try:
+            return msgspec.convert(fields, Plan, strict=False)  # other tools write 64 as 64.0 or "64"
+        except (ValueError, msgspec.ValidationError) as error:
             raise InputError(f"not a plan: {error}") from None
 
 

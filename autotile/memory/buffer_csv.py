@@ -11,6 +11,7 @@ from itertools import islice, pairwise
 from typing import NamedTuple
 
 from autotile.errors import InputError
+from autotile.files import bare, csv_text
 from autotile.memory.blocks import Block, Piece
 
 _REQUIRED = ("lower", "upper", "size")
@@ -18,7 +19,7 @@ _OPTIONAL = ("alignment", "offset", "hint", "gaps")
 _OLDER = {"buffer": "id", "buffer_id": "id", "start": "lower", "begin": "lower", "end": "upper"}
 _MEANINGS = {name: name for name in ("id", *_REQUIRED, *_OPTIONAL)} | _OLDER
 _DELIMITERS = ",;\t|"
-_MAX_TITLE_LINES = 100
+_MAX_TITLE_LINES, _MAX_COLUMNS = 100, 20_000
 _MAX_BYTES, _MAX_TIME = 1 << 40, 1 << 63
 # pandas writes 64.0 in a column that has empty cells. 64.000 may mean thousands.
 _NUMBER = re.compile(r"([+-]?[0-9]{1,30})(?:\.00?)?|0[xX]([0-9a-fA-F]{1,30})")
@@ -40,7 +41,10 @@ class BufferFile(NamedTuple):
     def with_offsets(self, offsets: Sequence[int]) -> str:
         at = [*self.header, "offset"].index("offset")
         text = io.StringIO()
-        cells = zip([self.header, *self.rows], ["offset", *offsets], strict=True)
+        # The other columns were checked, and MiniMalloc must still read a gap such as -4--2.
+        free = [_MEANINGS.get(title, "id") == "id" for title in self.header]
+        rows = ([csv_text(c) if own else c for c, own in zip(row, free, strict=True)] for row in self.rows)
+        cells = zip([[*map(csv_text, self.header)], *rows], ["offset", *offsets], strict=True)
         csv.writer(text, lineterminator="\n").writerows([*row[:at], offset, *row[at + 1 :]] for row, offset in cells)
         return text.getvalue().removesuffix("\n")
 
@@ -105,7 +109,8 @@ def _find_header(lines: Iterable[str], name: str) -> tuple[int, str]:
     filled = ((number, line) for number, line in enumerate(lines) if line.strip())
     first = None
     for number, line in islice(filled, _MAX_TITLE_LINES):
-        splits = {d: [cell.strip().strip('"').strip().lower() for cell in line.split(d)] for d in _DELIMITERS}
+        split = {d: line.split(d, _MAX_COLUMNS) for d in _DELIMITERS}
+        splits = {d: [cell.strip().strip('"').strip().lower() for cell in cells] for d, cells in split.items()}
         known = {d: sum(cell in _MEANINGS for cell in cells) for d, cells in splits.items()}
         if max(known.values()) > 1:
             return number, max(known, key=known.__getitem__)
@@ -151,7 +156,7 @@ class _Columns:
 
     def _number(self, row: Sequence[str], column: str, least: int, most: int) -> int:
         title, text = self.header[self.at[column]], row[self.at[column]]
-        if not (match := _NUMBER.fullmatch(text)):
+        if not (match := _NUMBER.fullmatch(bare(text))):
             raise InputError(f"{title} is {_quoted(text) if text else 'empty'}; write a whole number, in plain digits")
         number = int(match[1]) if match[1] else int(match[2], 16)
         if number < least:

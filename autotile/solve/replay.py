@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from autotile.errors import CheckFailed, Infeasible, InputError, unknown
+from autotile.files import bare
 from autotile.ir import plan as plans
 from autotile.ir.formula import ceil_div
 from autotile.ir.kernel import Kernel
@@ -64,7 +65,8 @@ def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning
             raise CheckFailed(f"the plan fails: band {index}: {error}") from None
 
     # Whatever was proved of the plan held for the pins, sizes and target that it was made with.
-    planning = Planning(kernel, analysis, target, "traffic" if stored.goal == "traffic" else "cycles", tuple(solved), 0)
+    traffic = bare(stored.goal).lower() == "traffic"
+    planning = Planning(kernel, analysis, target, "traffic" if traffic else "cycles", tuple(solved), 0)
     plan = best_plans(planning, 1)[0]
     return planning, structs.replace(plan, bands=list(map(_as_given, plan.bands, stored.bands)))
 
@@ -110,7 +112,9 @@ def _program(analysis: Analysis, footprints: Footprints, target: Target, band: B
     _same("loop", names, list(stored.tiles))
     _same("loop", names, [*stored.order, *stored.split, *stored.dense, *stored.merged])
     pins = Pins(copies={b.name: _positive(b.copies, f"the copies of {b.name}") for b in stored.buffers})
-    cube, memories = target.cube, {(buffer.tensor, buffer.memory) for buffer in stored.buffers}
+    spelled = {name.upper(): name for name in target.memory} | {name: name for name in target.memory}
+    cube = target.cube
+    memories = {(b.tensor, spelled.get(b.memory) or spelled.get(bare(b.memory).upper())) for b in stored.buffers}
     levels = 1 if cube else max(min(map(len, stored.tiles.values()), default=1), 1)
     layout = Layout(
         cube=any(memory != target.vector.memory for _, memory in memories),
