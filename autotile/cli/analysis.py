@@ -1,4 +1,4 @@
-"""The commands that search for nothing: regions, packing and list."""
+"""The commands that search for nothing: regions, packing, schema and list."""
 
 from __future__ import annotations
 
@@ -33,6 +33,11 @@ def add_commands(command: Command) -> None:
     add("--hoist", action="append", metavar="TENSOR=N", help="load above N tile loops; N alone for every tensor")
     add("--transpose", action="append", metavar="TENSOR", help="store its tiles with their dimensions reversed")
 
+    schema = command("schema", "print the JSON Schema of plans or of tile graphs")
+    schema.set_defaults(run=_schema)
+    schema.add_argument("kind", choices=["plan", "graph"], help="which of the two formats")
+    schema.add_argument("-o", "--output", metavar="FILE", help="write here, not to standard output")
+
     command("list", "list the shipped kernels and targets").set_defaults(run=_list)
 
 
@@ -56,6 +61,12 @@ def _packing(options: argparse.Namespace) -> str:
 
 def _json_lines(entries: Sequence[object]) -> str:
     return "[" + ",".join(f"\n  {json.dumps(entry)}" for entry in entries) + "\n]"
+
+
+def _schema(options: argparse.Namespace) -> str:
+    from autotile.emit.schemas import schema_json
+
+    return schema_json(options.kind)
 
 
 def _list(_: argparse.Namespace) -> str:
