@@ -150,10 +150,10 @@ def test_a_target_extends_its_base(write):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("[memory.UB]\nbyte = 3", r"unknown field `byte` - at `memory.UB`"),
+        ("[memory.UB]\nbyte = 3", r"did you mean 'memory.UB.bytes'"),
         ('memory.UB.bytes = "184 KB"', "memory.UB.bytes: '184 KB' is not a size"),
         ("memory.UB.bytes = -1", "memory.UB.bytes"),
-        ("memory.ub.bytes = 1024", "no unit uses the memory ub; they use UB"),
+        ("memory.SRAM.bytes = 1024", "no unit uses the memory SRAM; they use UB"),
         ("memory.UB.reserved = [[9, 3]]", "start < end"),
         ('path."DDR->UB".rate = nan', "path.DDR->UB.rate"),
         ('vector.memory = "L1"', "no unit uses the memory UB"),

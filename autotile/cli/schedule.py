@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autotile import scheduling
-from autotile.cli.common import Command
+from autotile.cli.common import Command, progress_bar
 from autotile.errors import Error, InputError
 from autotile.files import write_bytes
 
@@ -53,7 +54,7 @@ def _schedule(options: argparse.Namespace) -> str | None:
     if contest:
         require_contest(graph)
         folder = _folder(options.output)
-    with _progress_bar() as progress:
+    with progress_bar("searching", "preparing (the first run compiles)") as progress, _no_collection():
         try:
             result = scheduling.schedule(
                 graph,
@@ -115,14 +116,12 @@ def _summary(result: Schedule) -> str:
 
 
 @contextmanager
-def _progress_bar() -> Iterator[Callable[[float], None] | None]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich.console import Console
-    from rich.progress import Progress, TimeElapsedColumn
-
-    columns = *Progress.get_default_columns()[:-1], TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("preparing (the first run compiles)", total=None)
-        yield lambda share: bar.update(task, description="searching", total=1, completed=share)
+def _no_collection() -> Iterator[None]:
+    """A large graph is millions of objects with no cycles, which the collector would go over again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

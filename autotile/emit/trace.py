@@ -9,7 +9,7 @@ from typing import Any
 
 from autotile.ir.schedule import Schedule
 
-_FLOW = ("MTE2", "MTE1", "CUBE", "FIXP", "VECTOR", "MTE3")  # rows in the order that data passes them
+FLOW = ("MTE2", "MTE1", "CUBE", "FIXP", "VECTOR", "MTE3")  # rows in the order that data passes them
 _COLOURS = {"save": "terrible", "reload": "bad"}  # Chrome's names for red and amber
 
 Event = dict[str, Any]
@@ -20,7 +20,7 @@ def chrome_trace(schedule: Schedule) -> str:
     rows = {(issued.core, issued.pipe) for issued in schedule.ops if issued.pipe is not None}
     cores = sorted({core for core, _ in rows} | {stay.core for stay in schedule.buffers})
     pids = {core: number for number, core in enumerate(cores, 1)}
-    ordered = sorted(rows, key=lambda row: (row[0], _FLOW.index(row[1]) if row[1] in _FLOW else len(_FLOW), row[1]))
+    ordered = sorted(rows, key=lambda row: (row[0], FLOW.index(row[1]) if row[1] in FLOW else len(FLOW), row[1]))
     # A thread with the id of a process would be taken for its main thread.
     tids = {row: number for number, row in enumerate(ordered, len(pids) + 1)}
     events: list[Event] = []

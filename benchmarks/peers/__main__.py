@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import tempfile
 from contextlib import ExitStack
 from functools import partial
@@ -12,6 +11,7 @@ from pathlib import Path
 from benchmarks.peers import akg, brute_force, gemms, ours
 from benchmarks.peers.akg_process import AkgMissing
 from benchmarks.peers.environments import ACCELFORGE, AKG, ZIGZAG, Peer, installed
+from benchmarks.peers.plot import draw
 from benchmarks.peers.problems import shapes
 from benchmarks.peers.worker import Mapper, PeerError, remote, timed
 
@@ -79,15 +79,10 @@ def main() -> int:
     misses = [*gemms.misses(results), *akg.misses(records)]
     print("\n".join(f"missed: {miss}" for miss in misses) or "autotile meets its targets against the mappers above")
 
-    if importlib.util.find_spec("matplotlib"):
-        from benchmarks.peers.plot import draw
-
-        path = options.plot or options.envs / "peers.png"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draw(path, results, records)
-        print(f"the plot is in {path}")
-    else:
-        print("no plot: matplotlib is missing; pip install '.[plot]'")
+    path = options.plot or options.envs / "peers.png"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draw(path, results, records)
+    print(f"the plot is in {path}")
     return 1 if misses else 0
 
 

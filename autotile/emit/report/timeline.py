@@ -13,7 +13,7 @@ from autotile.emit.report.boxes import MOST_SHAPES, Box, draw_boxes
 from autotile.emit.report.markup import Html, size
 from autotile.emit.report.style import AMBER, BLUE, FILLS, INK, MUTED, PAPER, RED
 from autotile.emit.report.svg import WIDTH, Chart, round_ticks, shortened, text_width, ticks
-from autotile.emit.trace import _FLOW
+from autotile.emit.trace import FLOW
 from autotile.ir.schedule import Issued, PipeUse, Schedule, Stay
 
 SPILLS = {"save": RED, "reload": AMBER}
@@ -33,9 +33,7 @@ def shown(schedule: Schedule) -> list[Issued]:
 def busiest(schedule: Schedule) -> list[PipeUse]:
     """The pipes that get a row: by core, then in the order that data passes them."""
     kept = sorted(schedule.pipes, key=lambda use: -use.busy)[:MOST_ROWS]
-    return sorted(
-        kept, key=lambda use: (use.core, _FLOW.index(use.pipe) if use.pipe in _FLOW else len(_FLOW), use.pipe)
-    )
+    return sorted(kept, key=lambda use: (use.core, FLOW.index(use.pipe) if use.pipe in FLOW else len(FLOW), use.pipe))
 
 
 def pipe_chart(name: str, schedule: Schedule, window: Window) -> Html:
