@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autotile.errors import InputError
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import DType, Kind
 from autotile.ir.expr import Const, Expr, Load, Op, iterators
@@ -45,18 +44,19 @@ OPERATORS |= {"pow": np.float_power, "complex": lambda a, b: a + 1j * b}
 
 
 def numpy_type(dtype: DType) -> np.dtype[Any]:
-    if dtype.name == "bf16":
-        import ml_dtypes
+    """An i4 takes a whole byte here."""
+    if dtype.name in _NUMPY:
+        return np.dtype(_NUMPY[dtype.name])
+    import ml_dtypes
 
-        half: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return half
-    if dtype.name not in _NUMPY:
-        raise InputError(f"{dtype} kernels can be planned and checked by rule, but not run")
-    return np.dtype(_NUMPY[dtype.name])
+    other: np.dtype[Any] = np.dtype({"bf16": ml_dtypes.bfloat16, "i4": ml_dtypes.int4}[dtype.name])
+    return other
 
 
 def _widened(values: Any, dtype: DType) -> Any:
     """Half floats are computed in f32 and rounded, as vector units do; NumPy's own are slow."""
+    if dtype.name == "i4":
+        return values.astype(np.int8)
     return values.astype(np.float32) if dtype.kind is Kind.FLOAT and dtype.bits == 16 else values
 
 

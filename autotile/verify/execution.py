@@ -48,7 +48,7 @@ def archive_bytes(arrays: Mapping[str, Any]) -> bytes:
 
 
 def execute(program: TileProgram, arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """The outputs. One that is not in `arrays` starts as zeros; bf16 comes back as float32."""
+    """The outputs. One that is not in `arrays` starts as zeros; bf16 comes back as float32, and i4 as int8."""
     tensors = program.kernel.tensors
     parameters = {name: tensor for name, tensor in tensors.items() if tensor.role != "temporary"}
     for name in arrays:
@@ -70,9 +70,9 @@ def execute(program: TileProgram, arrays: Mapping[str, Any]) -> dict[str, Any]:
     except Fault as fault:
         raise InputError(str(fault)) from None
     outputs = {name: ddr[name].reshape(t.declared or t.shape) for name, t in tensors.items() if t.role == "output"}
+    wider = {"bf16": np.float32, "i4": np.int8}
     return {
-        name: array.astype(np.float32) if tensors[name].dtype.name == "bf16" else array
-        for name, array in outputs.items()
+        name: own.astype(wider.get(tensors[name].dtype.name, own.dtype), copy=False) for name, own in outputs.items()
     }
 
 

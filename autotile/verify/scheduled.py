@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from autotile.errors import InputError
 from autotile.ir.dtypes import DType
 from autotile.ir.graph import TYPES
 from autotile.ir.schedule import Issued, Schedule, Stay
@@ -98,6 +99,8 @@ class _Group:
         work = self.work.get(name or "")
         if not work or self.bands[work.band] is not unit.band:
             raise Fault("it is not among the operations of the band that is running")
+        if any(own.dtype.bits < 8 for own in unit.band.buffers.values()):
+            raise InputError("a schedule with i4 buffers is checked by rule, but not run")
         unit.arrays.clear()  # so that nothing is found where an earlier operation left it
         unit.flat.clear()
         first = work.instructions[0]

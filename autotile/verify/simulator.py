@@ -50,6 +50,9 @@ class _Core(Unit):
         self.turn: dict[str, int] = {}
         self._copies: dict[tuple[str, int, int], Any] = {}
         self._used = {storage.memory for storage in self.band.buffers.values()}
+        # NumPy cannot view half a byte, so i4 buffers lie in a memory of their own, at twice their addresses.
+        narrow = {storage.memory for storage in self.band.buffers.values() if storage.dtype.bits == 4}
+        self.nibbles = {name: np.empty(2 * len(self.memories[name]), np.uint8) for name in narrow}
 
     def run(self, values: list[int], window: Window) -> None:
         steps = list(trace(self.band, values, window))
@@ -57,6 +60,8 @@ class _Core(Unit):
             return
         for memory in self._used:
             self.memories[memory][:] = JUNK
+        for nibbles in self.nibbles.values():
+            nibbles[:] = JUNK >> 4
         self.turn = dict.fromkeys(self.band.buffers, -1)
         # For each prefetch, the tile of its next run, unless its source is replaced before then.
         ahead: dict[int, Place] = {}
@@ -111,6 +116,8 @@ class _Core(Unit):
             if not 0 <= slot < storage.packed:
                 raise Fault(f"it packs {storage.packed} tiles, and tile {slot} is asked for")
             size = storage.bytes // storage.packed
+            if storage.dtype.bits == 4:
+                start, size, memory = 2 * start, 2 * size, self.nibbles[storage.memory]
             self._copies[key] = memory[start + slot * size :][:size].view(numpy_type(storage.dtype))
         return self._copies[key]
 

@@ -33,6 +33,7 @@ class Unit:
         self.flat: dict[str, Any] = {}
         self.stored: set[object] = set()  # results that a part of their reduction has reached
         self._transfers: dict[int, Transfers] = {}
+        self._bits = 7  # not yet counted as a byte. It starts so that the total is rounded up
 
     def bind(self, name: str, flat: Any, place: Place) -> None:
         """From now on these elements are the buffer, and stand for this tile's part of its tensor."""
@@ -69,7 +70,9 @@ class Unit:
             source, destination = ends if transfer.outward else ends[::-1]
             destination[...] = OPERATORS[transfer.combines or ""](destination, source) if combines else source
             moved += descriptor.elements * (2 if combines else 1)
-        self.traffic[transfer.memories] += moved * (far if tensor or transfer.outward else near).itemsize
+        counted = tensor or (self.band.buffers[transfer.far] if transfer.outward else storage)
+        count, self._bits = divmod(moved * counted.dtype.bits + self._bits, 8)
+        self.traffic[transfer.memories] += count
 
     def compute(self, compute: Compute, place: Place) -> None:
         action = compute.action
