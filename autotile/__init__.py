@@ -7,7 +7,7 @@
 """
 
 from autotile import te
-from autotile.api import pack, packing, regions, tile, tiling_function, unroll
+from autotile.api import common_tiles, pack, packing, regions, tile, tiling_function, unroll
 from autotile.errors import Error, Infeasible, InputError
 from autotile.frontends.decorated import kernel
 from autotile.ir.dtypes import bf16, bool_, complex64, f16, f32, f64, i4, i8, i16, i32, i64, u8, u32
@@ -19,7 +19,33 @@ from autotile.scheduling import schedule
 __version__ = "0.1.0"
 
 __all__ = [
-    "BufferUsageTimetable", "Error", "Infeasible", "InputError", "Kernel", "Plan",
-    "bf16", "bool_", "complex64", "f16", "f32", "f64", "i4", "i8", "i16", "i32", "i64",
-    "kernel", "pack", "packing", "regions", "schedule", "te", "tile", "tiling_function", "u8", "u32", "unroll",
+    "BufferUsageTimetable",
+    "Error",
+    "Infeasible",
+    "InputError",
+    "Kernel",
+    "Plan",
+    "bf16",
+    "bool_",
+    "common_tiles",
+    "complex64",
+    "f16",
+    "f32",
+    "f64",
+    "i4",
+    "i8",
+    "i16",
+    "i32",
+    "i64",
+    "kernel",
+    "pack",
+    "packing",
+    "regions",
+    "schedule",
+    "te",
+    "tile",
+    "tiling_function",
+    "u8",
+    "u32",
+    "unroll",
 ]  # fmt: skip

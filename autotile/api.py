@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast, get_args, overlo
 from autotile.errors import CheckFailed, InputError, unknown
 from autotile.files import read_text
 from autotile.frontends.open_nest import OpenBuilder
-from autotile.frontends.source import load_kernel
+from autotile.frontends.source import kernel_text, load_kernel
 from autotile.ir.pins import Counts, Names, Pins, integer, names_in, positive
 from autotile.ir.plan import Plan
 from autotile.solve.model import Goal
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from autotile.lower.tile_program import TileProgram
     from autotile.lower.unrolling import Unrolling
     from autotile.memory.buffer_csv import Buffers
+
+_MAX_SIZES = 64
 
 TargetName = str | os.PathLike[str] | None
 Fix = Mapping[str, int | Sequence[int]] | None
@@ -50,6 +54,8 @@ class Options(TypedDict, total=False):
     cut: Names
     divide: Names
     transpose: Names
+    scratch: Mapping[str, int | str] | None
+    reuse: bool | None
 
 
 @overload
@@ -76,6 +82,8 @@ def tile(
     cut: Names = None,
     divide: Names = None,
     transpose: Names = None,
+    scratch: Mapping[str, int | str] | None = None,
+    reuse: bool | None = None,
 ) -> Plan | list[Plan]:
     """Choose the mapping that fits the target and is best for the goal. Whatever is pinned stays.
 
@@ -99,6 +107,8 @@ def tile(
         cut: statements that begin a band, or "none" for no cut that fusion does not need.
         divide: loops whose tiles must divide their extents.
         transpose: tensors whose tiles are stored with their dimensions reversed.
+        scratch: private bytes by memory, which may grow with tiles, as in `{"UB": "10240*s + 512"}`.
+        reuse: False gives every buffer bytes of its own.
 
     Raises:
         InputError: the kernel, the target or an option is wrong.
@@ -107,7 +117,7 @@ def tile(
     count = 1 if top is None else positive(top, "the number of plans")
     pins = Pins.parse(
         fix, order, copies, cores, hoist=hoist, split=split, bypass=bypass,
-        in_place=in_place, dense=dense, cut=cut, divide=divide, transpose=transpose,
+        in_place=in_place, dense=dense, cut=cut, divide=divide, transpose=transpose, scratch=scratch, reuse=reuse,
     )  # fmt: skip
     plans = best_plans(planning(kernel, target, sizes, pins, goal, solver, count), count)
     return plans[0] if top is None else plans
@@ -122,13 +132,45 @@ def planning(
     solver: str,
     top: int,
 ) -> Planning:
+    _check_search(goal, solver)
+    loaded = load_kernel(kernel, _sizes(sizes))
+    chip = target if isinstance(target, Target) else load_target(target)
+    return plan_kernel(loaded, chip, pins, cast(Solver, solver), top, cast(Goal, goal))
+
+
+def _check_search(goal: str, solver: str) -> None:
     if goal not in get_args(Goal):
         raise unknown("goal", goal, get_args(Goal))
     if solver not in get_args(Solver):
         raise unknown("solver", solver, get_args(Solver))
-    loaded = load_kernel(kernel, _sizes(sizes))
-    chip = target if isinstance(target, Target) else load_target(target)
-    return plan_kernel(loaded, chip, pins, cast(Solver, solver), top, cast(Goal, goal))
+
+
+def common_tiles(kernel: object, target: TargetName = None, **options: Any) -> dict[str, Any]:
+    """The constant tiles that fit several sizes and have the least summed relative cost, with each size's regret.
+
+    Args:
+        kernel, target, options: as for `tile`, but a size may be a list, as in `sizes={"T": [1, 16, 2048]}`.
+    """
+    sizes, goal, solver, pins = _options(options)
+    return tiles_for_sizes(kernel, target, sizes, pins, goal, solver)
+
+
+def tiles_for_sizes(
+    kernel: object, target: TargetName, sizes: Mapping[str, Any] | None, pins: Pins, goal: str, solver: str
+) -> dict[str, Any]:
+    from autotile.emit.common_tiles import common_fields
+    from autotile.solve.common_tiles import common_tiles
+
+    _check_search(goal, solver)
+    given = sizes if isinstance(sizes, Mapping) else _sizes(sizes)
+    lists = [own if isinstance(own, list | tuple | range) else [own] for own in given.values()]
+    if not 1 <= (count := math.prod(map(len, lists))) <= _MAX_SIZES or solver == "greedy":
+        raise InputError(
+            f"one tiling takes the solver scip or exhaustive, and 1 to {_MAX_SIZES} sizes; these are {count}"
+        )
+    source = kernel_text(kernel) if isinstance(kernel, str) else kernel
+    kernels = [load_kernel(source, _sizes(dict(zip(given, own, strict=True)))) for own in itertools.product(*lists)]
+    return common_fields(common_tiles(kernels, load_target(target), pins, cast(Solver, solver), cast(Goal, goal)))
 
 
 def tiling_function(kernel: object, target: TargetName = None, **options: Any) -> TilingFunction:
@@ -157,8 +199,7 @@ def function_over_ranges(
     from autotile.dynamic.ranges import Ranges, size_range
     from autotile.dynamic.training import train
 
-    if solver not in get_args(Solver):
-        raise unknown("solver", solver, get_args(Solver))
+    _check_search(goal, solver)
     if goal != "cycles" or pins.divide:
         raise InputError(
             "a tiling function minimises cycles, and its tiles need not divide: it takes no goal or divide"

@@ -126,6 +126,7 @@ def test_ranges():
         ("-D R=0..8*2", "does not ascend"),
         ("-D R=1..8*1", "does not ascend"),
         ("-D R=a", "write it as M=48,777"),
+        ("-D R=4,096", "write thousands without one"),
         ("-D r=1", "did you mean 'R'?"),
         ("-t ascend91b3", "did you mean 'ascend910b3'?"),
         ("--plot a.gif", "ends in .png"),

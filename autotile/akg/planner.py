@@ -90,6 +90,7 @@ def _vector(graph: Graph, cuts: set[str], kernel: Kernel, request: Request, coun
 def _check_pins(kernel: Kernel, request: Request) -> None:
     pins = request.pins
     unsaid = {"hoist": any(pins.hoist.values()), "split": pins.split, "cut": pins.cut}
+    unsaid |= {"scratch": bool(pins.scratch), "no-reuse": not pins.reuse}
     for option, given in (unsaid | {"dense": pins.dense, "transpose": pins.transpose}).items():
         if given:
             raise InputError(f"a dim string cannot say --{option}: AKG chooses that for a vector kernel")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -27,7 +28,8 @@ def kernel_options(parser: argparse.ArgumentParser) -> None:
         dest="sizes",
         action="append",
         metavar="NAME=N",
-        help="set one of the kernel's sizes; may be repeated. T=0..65536 is a size that is known only at launch",
+        help="set one of the kernel's sizes; may be repeated. T=0..65536 is known only at launch; "
+        "`tile` takes T=1,16,2048 for one tiling of all",
     )
     add("-o", "--output", metavar="FILE", help="write here, not to standard output")
 
@@ -37,6 +39,12 @@ def given_sizes(options: argparse.Namespace) -> dict[str, int]:
         cause = "a range is for tile, explain, verify, and emit as tiling-c or tiling-py; give one size here"
         raise InputError(cause, f"-D {entry}")
     return counts("-D", options.sizes, "NAME=N")
+
+
+def refuse_thousands(options: argparse.Namespace) -> None:
+    """Where a comma makes a list, 4,096 must not be read as 4 and 96."""
+    for entry in (entry for entry in options.sizes or () if re.search(r"\d,0\d\d", entry)):
+        raise InputError("a comma makes a list of sizes; write thousands without one", f"-D {entry}")
 
 
 def has_range(options: argparse.Namespace) -> bool:

@@ -10,14 +10,8 @@ from typing import TYPE_CHECKING
 
 from autotile import api
 from autotile.cli.common import Command
-from autotile.cli.planning import (
-    given_capacities,
-    graph_options,
-    one_plan,
-    plan_option,
-    planning_options,
-    tiling_function,
-)
+from autotile.cli.options import given_capacities, graph_options, plan_option, planning_options
+from autotile.cli.planning import one_plan, tiling_function
 from autotile.errors import InputError
 from autotile.files import read_text, write_together
 

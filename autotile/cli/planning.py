@@ -8,38 +8,36 @@ import math
 import sys
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 from autotile import api
 from autotile.cli.common import (
     Command,
-    counts,
     given_sizes,
     has_range,
-    kernel_options,
-    names,
+    refuse_thousands,
     settings,
     sizes_and_ranges,
     write_result,
 )
+from autotile.cli.options import given_capacities, given_pins, graph_options, plan_option, planning_options
 from autotile.cli.schedule import require_writable
 from autotile.emit.explain import explanation, table
+from autotile.emit.json_text import json_text
+from autotile.emit.second_opinion import verdict
 from autotile.errors import CheckFailed, InputError
 from autotile.files import write_bytes
-from autotile.ir.pins import EVERY_BUFFER, NONE, Pins, positive
+from autotile.ir.pins import Pins, positive
 from autotile.ir.plan import Plan
 from autotile.scheduling import schedule
-from autotile.solve.model import Goal
 from autotile.solve.planner import Planning
 from autotile.solve.plans import best_plans
-from autotile.solve.search import Solver
-from autotile.targets.reader import default_target, load_target
+from autotile.solve.second_opinion import second_opinion
+from autotile.targets.reader import load_target
 
 if TYPE_CHECKING:
     from autotile.dynamic.function import TilingFunction
     from autotile.verify.verification import Check
-
-_SWITCH = {"on": True, "off": False}
 
 
 def add_commands(command: Command) -> None:
@@ -81,81 +79,29 @@ def add_commands(command: Command) -> None:
         plan_option(own)
 
 
-def plan_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--plan", type=Path, metavar="FILE", help="take this stored or edited plan, and search for none"
-    )
-
-
-def graph_options(parser: argparse.ArgumentParser, when: str) -> argparse._ArgumentGroup:
-    group = parser.add_argument_group("the tile graph", when)
-    group.add_argument(
-        "--capacity",
-        action="append",
-        metavar="MEMORY=BYTES",
-        help="schedule for a memory of this size, as in UB=65536; the plan stays as it is",
-    )
-    group.add_argument("--fixed-order", action="store_true", help="keep the tile program's order of operations")
-    return group
-
-
-def given_capacities(options: argparse.Namespace) -> dict[str, int]:
-    return counts("--capacity", options.capacity, "MEMORY=BYTES")
-
-
-def planning_options(parser: argparse.ArgumentParser) -> None:
-    kernel_options(parser)
-    add = parser.add_argument
-    add("-t", "--target", help=f"a shipped target, a TOML file or a CANN .ini file (default: {default_target()})")
-    goal_option(parser)
-    add("--solver", choices=get_args(Solver), default="scip", help="exhaustive is the oracle, greedy is AKG's search")
-    pin_options(parser)
-
-
-def goal_option(parser: argparse.ArgumentParser) -> None:
-    text = "minimise modelled cycles (the default), or bytes to and from DDR"
-    parser.add_argument("--goal", choices=get_args(Goal), default="cycles", help=text)
-
-
-def pin_options(parser: argparse.ArgumentParser) -> None:
-    pin = parser.add_argument_group("pins", "Whatever is pinned stays, and the rest is optimised.").add_argument
-    pin(
-        "--fix",
-        action="append",
-        metavar="LOOP=TILE",
-        help="m=128; k=256,64 from the outermost level in; k@L0=64 for one level; 1.m=32 for band 1 alone",
-    )
-    pin("--order", metavar="LOOPS", help="the tile loops, outermost first, as in n,m,k")
-    pin(
-        "--copies",
-        action="append",
-        metavar="N",
-        help="1 for every transferred buffer but accumulators; L0B=4 for a memory's; A_local_L1=1 for one",
-    )
-    pin("--cores", type=int, metavar="N", help="use at most this many cores")
-    pin(
-        "--hoist", action="append", metavar="TENSOR=N", help="load above N tile loops, into a packed buffer; 0 for none"
-    )
-    pin("--split", action="append", metavar="LOOP=N", help="deal a loop to cores in N parts; none splits no reduction")
-    pin("--bypass", action="append", metavar="TENSOR", help="the operands that skip L1, or none")
-    pin("--in-place", choices=_SWITCH, help="whether a result may take the place of an operand")
-    pin("--dense", choices=_SWITCH, help="whether short contiguous rows are stored without padding")
-    pin("--cut", action="append", metavar="STATEMENT", help="begin a band here, as in S2; none cuts only where it must")
-    pin("--divide", action="append", metavar="LOOP", help="only tiles that divide the extent")
-    pin("--transpose", action="append", metavar="TENSOR", help="store its tiles with their dimensions reversed")
-
-
 def _tile(options: argparse.Namespace) -> str:
     if has_range(options):
         return tiling_function(
             options, {"--top": options.top is not None, f"--format {options.format}": options.format != "json"}
         ).to_json()
+    if any("," in entry for entry in options.sizes or ()):
+        return _common_tiles(options)
     count = 1 if options.top is None else positive(options.top, "--top")
     if options.format != "json":
         return _for_akg(options, count)
     plans = best_plans(_plan(options, count), count)
     text = ",\n".join(plan.to_json() for plan in plans)
     return text if options.top is None else f"[\n{textwrap.indent(text, '  ')}\n]"
+
+
+def _common_tiles(options: argparse.Namespace) -> str:
+    if options.top is not None or options.format != "json":
+        raise InputError("one tiling for a list of sizes is given as JSON, with no --top")
+    refuse_thousands(options)
+    sizes = settings("-D", options.sizes, "NAME=N or NAME=N,N")
+    return json_text(
+        api.tiles_for_sizes(options.kernel, options.target, sizes, given_pins(options), options.goal, options.solver)
+    )
 
 
 def _for_akg(options: argparse.Namespace, count: int) -> str:
@@ -176,6 +122,8 @@ def _explain(options: argparse.Namespace) -> str:
     require_writable({"--html": options.html, "-o": options.output})
     planning, plan = one_plan(options)
     lines = [explanation(planning, plan, options.isl)]
+    if options.solver != "greedy" and (opinion := second_opinion(planning, given_pins(options), options.solver)):
+        lines += verdict(plan, opinion)
     if options.program:
         from autotile.emit.pseudocode import pseudocode
 
@@ -267,21 +215,3 @@ def tiling_function(options: argparse.Namespace, unsuited: dict[str, object]) ->
 def _plan(options: argparse.Namespace, top: int) -> Planning:
     pins = given_pins(options)
     return api.planning(options.kernel, options.target, given_sizes(options), pins, options.goal, options.solver, top)
-
-
-def given_pins(options: argparse.Namespace) -> Pins:
-    splits = [f"{NONE}=1" if entry == NONE else entry for entry in options.split or ()]
-    return Pins.parse(
-        settings("--fix", options.fix, "LOOP=TILE or LOOP=TILE,TILE"),
-        options.order,
-        counts("--copies", options.copies, "N or NAME=N", EVERY_BUFFER),
-        options.cores,
-        hoist=counts("--hoist", options.hoist, "N or TENSOR=N", EVERY_BUFFER),
-        split=counts("--split", splits, f"LOOP=N or {NONE}"),
-        bypass=names(options.bypass),
-        in_place=_SWITCH.get(options.in_place),
-        dense=_SWITCH.get(options.dense),
-        cut=names(options.cut),
-        divide=names(options.divide),
-        transpose=names(options.transpose),
-    )

@@ -12,8 +12,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from autotile.cli.common import Command, progress_bar, write_standard_output
-from autotile.cli.planning import given_pins, goal_option, pin_options
+from autotile.cli.common import Command, progress_bar, refuse_thousands, write_standard_output
+from autotile.cli.options import given_pins, goal_option, pin_options
 from autotile.ir.pins import positive
 from autotile.solve.search import Solver
 
@@ -64,6 +64,7 @@ def _sweep(options: argparse.Namespace) -> None:
     from autotile.sweep.sizes import size_lists
 
     targets, solvers = list(dict.fromkeys(options.target or [None])), list(dict.fromkeys(options.solver or ["scip"]))
+    refuse_thousands(options)
     sizes = size_lists(options.sizes or ())
     grid = Grid(options.kernels, sizes, options.shapes, targets, solvers, options.goal, given_pins(options))
     for warning in grid.warnings:

@@ -15,6 +15,7 @@ from autotile.memory.granules import dense_granule, dense_rows
 from autotile.memory.hoisting import hoisted, loads, unhoistable, way_out
 from autotile.memory.lowering import Programs
 from autotile.memory.program import Dim, Layout, Move, Operation, Program, Shape, Step
+from autotile.memory.scratch import UNBOUNDED
 from autotile.memory.splitting import split, why_not_split
 from autotile.polyhedral.footprint import Footprints, Span
 from autotile.polyhedral.regions import Box
@@ -129,6 +130,8 @@ class _Substitution:
 
     def _span(self, span: Span) -> Span:
         size: Number
+        if span.size == UNBOUNDED:
+            return span
         if len(span.loops) > 1 and span.size == math.prod(self.original.band.loops[k].extent for k in span.loops):
             size = math.prod(self.band.loops[k].extent for k in span.loops)  # a side that several loops form
         else:
@@ -143,6 +146,8 @@ class _Substitution:
     def _shape(self, dims: Shape) -> Shape:
         return tuple(
             Dim(self._span(dim.span), dim.level, tuple(self.granules[k] for k in dim.span.loops), dim.pad)
+            if dim.span.size != UNBOUNDED
+            else dim
             for dim in dims
         )
 

@@ -11,6 +11,7 @@ from autotile.dynamic.python import python_source
 from autotile.dynamic.training import Tables
 from autotile.errors import Infeasible, InputError, unknown
 from autotile.ir import plan as plans
+from autotile.ir.pins import scratch_text
 from autotile.solve.planner import Planning
 from autotile.solve.replay import replay
 
@@ -80,6 +81,7 @@ class TilingFunction:
             fields["dense"] = dense if len(dense) > 1 else []
             sides = zip(program.sides, program.layout.merged, strict=True)
             fields["merged"] = [program.band.loops[k].name for side, on in sides if on for k in side]
+            fields["scratch"] = scratch_text(program.scratch)
             bands.append(plans.Band(**fields, schedule="", flows={}, peak={}, cycles=0, max_cores=most))
         names = plans.FORMAT, kernel.name, launch.target.name
         stored = plans.Plan(*names, kernel.sizes, "feasible", "cycles", 0, 0, 0, True, 0, {}, bands)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from autotile.dynamic.expressions import definitions, text
 from autotile.dynamic.symbolic_plan import BandPlan, symbolic_keys
 from autotile.dynamic.training import Tables
 from autotile.emit.explain import table
+from autotile.emit.json_text import json_text
 
 
 def plans_json(tables: Tables) -> str:
@@ -23,17 +23,9 @@ def plans_json(tables: Tables) -> str:
             return list(map(plain, value))
         return value if isinstance(value, int | str) else int(value) if value.is_Integer else str(value)
 
-    def written(value: Any, depth: int) -> str:
-        """Whatever fits on a line stays on one."""
-        if len(line := json.dumps(value)) < 110 or not isinstance(value, dict | list):
-            return line
-        pairs = value.items() if isinstance(value, dict) else ((None, own) for own in value)
-        items = (f"{json.dumps(name)}: " * (name is not None) + written(own, depth + 1) for name, own in pairs)
-        return line[0] + ",".join(f"\n{'  ' * (depth + 1)}{own}" for own in items) + f"\n{'  ' * depth}{line[-1]}"
-
     ranges = {name: [own[0], own[-1]] for name, own in launch.ranges.ranges.items()}
     head = {"kernel": launch.ranges.open.name, "target": launch.target.name, "ranges": ranges}
-    return written(head | {"least_ub_bytes": tables.least_ub_bytes, "keys": plain(symbolic_keys(tables))}, 0)
+    return json_text(head | {"least_ub_bytes": tables.least_ub_bytes, "keys": plain(symbolic_keys(tables))})
 
 
 def explanation(tables: Tables) -> str:

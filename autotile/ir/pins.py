@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -28,6 +29,26 @@ class TilePin(Struct, frozen=True):
     sizes: tuple[int, ...]
 
 
+class Allowed(Struct, frozen=True):
+    """The values, in rising order, that some tiles may take. One beyond the extent means the whole loop."""
+
+    band: int | None  # None for any, as with the loop and the level
+    loop: str | None
+    level: int | None
+    values: Sequence[int]
+
+
+class Scratch(Struct, frozen=True):
+    """So many bytes of a memory, times the tiles of these loops."""
+
+    memory: str
+    bytes: int
+    loops: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return "*".join([str(self.bytes), *self.loops])
+
+
 class Pins(Struct, frozen=True):
     """What is None or left out is the solver's to choose."""
 
@@ -44,6 +65,10 @@ class Pins(Struct, frozen=True):
     cut: tuple[str, ...] | None = None  # the statements that start a band
     divide: tuple[str, ...] = ()
     transpose: tuple[str, ...] = ()
+    scratch: tuple[Scratch, ...] = ()
+    reuse: bool = True  # whether a buffer may take the bytes of a dead one
+    allowed: tuple[Allowed, ...] = ()
+    equal_levels: bool = False  # a product's m and n have the same tiles at both levels
 
     @staticmethod
     def parse(
@@ -60,12 +85,14 @@ class Pins(Struct, frozen=True):
         cut: Names = None,
         divide: Names = None,
         transpose: Names = None,
+        scratch: Mapping[str, int | str] | None = None,
+        reuse: bool | None = None,
     ) -> Pins:
         if not isinstance(fix, Mapping | None):
             raise InputError(f"fix is {fix!r}, not a mapping such as {{'m': 128}}")
         if not isinstance(split, Mapping | None) and split != NONE:
             raise InputError(f"split is {split!r}, not {NONE!r} or a mapping such as {{'k': 4}}")
-        for name, switch in (("in_place", in_place), ("dense", dense)):
+        for name, switch in (("in_place", in_place), ("dense", dense), ("reuse", reuse)):
             if not isinstance(switch, bool | None):
                 raise InputError(f"{name} is {switch!r}, not True or False")
         loops = names_in(order, "order")
@@ -90,6 +117,8 @@ class Pins(Struct, frozen=True):
             _names_or_none(cut, "cut"),
             names_in(divide, "divide"),
             names_in(transpose, "transpose"),
+            scratch_terms(scratch),
+            reuse is not False,
         )
 
     def parts(self, band: int, loop: str) -> int | None:
@@ -97,6 +126,28 @@ class Pins(Struct, frozen=True):
 
     def divides(self, band: int, loop: str) -> bool:
         return loop in self.divide or f"{band}.{loop}" in self.divide
+
+
+def scratch_terms(given: Mapping[str, int | str] | None) -> tuple[Scratch, ...]:
+    """By memory, a sum of products such as `10240*s + 4*m*n + 512`."""
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"scratch is {given!r}, not a mapping such as {{'UB': '10240*s'}}")
+    terms = []
+    for memory, value in sorted((given or {}).items(), key=str):
+        text = value if isinstance(value, str) else str(integer(value, f"the scratch of {memory}"))
+        for term in text.split("+"):
+            factors = [factor.strip() for factor in term.split("*")]
+            loops = tuple(factor for factor in factors if factor.isidentifier())
+            counts = [int(factor) for factor in factors if re.fullmatch(r"[0-9]{1,12}", factor)]
+            if len(loops) + len(counts) < len(factors) or len(factors) > 16 or math.prod(counts) > 1 << 32:
+                cause = "write bytes, up to 2^32, times loops, as in 10240*s or 4*m*n + 512"
+                raise InputError(f"the scratch of {memory} is {text!r}; {cause}")
+            terms += [Scratch(str(memory).strip(), math.prod(counts), loops)] * (0 not in counts)
+    return tuple(terms)
+
+
+def scratch_text(terms: Sequence[Scratch]) -> dict[str, str]:
+    return {term.memory: " + ".join(str(own) for own in terms if own.memory == term.memory) for term in terms}
 
 
 def names_in(given: object, what: str) -> tuple[str, ...]:

@@ -51,6 +51,7 @@ class Band(Struct, frozen=True, omit_defaults=True):
     dense: list[str] = []
     merged: list[str] = []
     max_cores: int | None = None  # if a pin allowed fewer than the target has
+    scratch: dict[str, str] = {}  # by memory, as the pin gave it
 
     @property
     def timetable(self) -> BufferUsageTimetable:

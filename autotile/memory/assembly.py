@@ -15,6 +15,7 @@ from autotile.ir.expr import Expr, Load, substitute, walk
 from autotile.ir.pins import EVERY_BUFFER, Pins
 from autotile.memory.lifetimes import in_place_operations, single_copy_lifetimes
 from autotile.memory.program import Buffer, Bursts, Dim, Layout, Move, Program, Route, Shape, Step, TileLoop
+from autotile.memory.scratch import in_band, scratch_buffers
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.dependences import Analysis, Reference
 from autotile.polyhedral.footprint import Footprints, Span
@@ -161,8 +162,10 @@ class Assembly:
         buffers = []
         for name, buffer in self.buffers.items():
             count, flexible = self._copies(buffer, name in moved, pins.copies)
-            alloc, erase = lives[name]
+            alloc, erase = lives[name] if pins.reuse else (0, len(steps))
             buffers.append(structs.replace(buffer, copies=count, flexible=flexible, alloc=alloc, erase=erase))
+        scratch = in_band(pins.scratch, self.band, self.buffers)
+        buffers += scratch_buffers(scratch, self.band, self.buffers, self.target, len(steps))
         return Program(
             self.band,
             self.layout,
@@ -175,9 +178,10 @@ class Assembly:
             self.flows,
             tuple(buffers),
             tuple(steps),
-            in_place_operations(self.band, steps, buffers) if pins.in_place else (),
+            in_place_operations(self.band, steps, buffers) if pins.in_place and pins.reuse else (),
             self.zeroed,
             self.foldable,
+            scratch=scratch,
         )
 
     def _copies(self, buffer: Buffer, moved: bool, pins: Mapping[str, int]) -> tuple[int, bool]:

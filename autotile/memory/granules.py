@@ -75,9 +75,10 @@ def dense_rows(program: Program, target: Target, gainful: bool = True) -> Iterat
     band, memory = program.band, target.memory[target.vector.memory]
     if program.matrix or band.recurrence or any(region.tensor.fractal for region in program.regions):
         return
-    shapes = {buffer.dims for buffer in program.buffers}
-    widest = max(program.buffers, key=lambda buffer: len(buffer.dims))
-    bits = min(buffer.dtype.bits for buffer in program.buffers)
+    buffers = [buffer for buffer in program.buffers if buffer.tensor]
+    shapes = {buffer.dims for buffer in buffers}
+    widest = max(buffers, key=lambda buffer: len(buffer.dims))
+    bits = min(buffer.dtype.bits for buffer in buffers)
     row = 1
     for count in range(2, len(widest.dims) + 1):
         loops = [_lone_loop(dim.span) for dim in widest.dims[-count:]]

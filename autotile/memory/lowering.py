@@ -19,7 +19,7 @@ from autotile.targets.schema import Target
 
 
 class Programs:
-    """Those of one band, by layout. Of the pins they take the copies, and whether operations may be in place."""
+    """Those of one band, by layout. Of the pins they take the copies, the scratch, and what may share bytes."""
 
     def __init__(self, analysis: Analysis, footprints: Footprints, target: Target, band: Band, pins: Pins) -> None:
         self.analysis, self.footprints, self.target, self.band, self.pins = analysis, footprints, target, band, pins

@@ -13,6 +13,7 @@ from autotile.ir.affine import constant, iterator
 from autotile.ir.dtypes import DType, i32
 from autotile.ir.expr import Expr, Load, Op
 from autotile.ir.formula import ceil_div, round_up
+from autotile.ir.pins import Scratch
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.regions import Box, Region
@@ -178,6 +179,7 @@ class Program(Struct, frozen=True):
     foldable: bool  # whether `Layout.folded` changes anything
     cleared: dict[str, float] = {}  # accumulators that start each part at this value, and not from DDR
     shared: frozenset[int] = frozenset()  # loops dealt in parts. Others go tile by tile if parallel, else not at all
+    scratch: tuple[Scratch, ...] = ()  # the last of the buffers hold these
 
     @property
     def multiplied(self) -> tuple[int, ...]:

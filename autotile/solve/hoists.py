@@ -141,4 +141,6 @@ class Hoists:
             for pair, counts in several.items()
         )
         extreme = structure.extreme or tiles != list(structure.tiles)
-        return Structure(program, tiles, parts, structure.divided, (*structure.forbidden, *forbidden), extreme)
+        return Structure(
+            program, tiles, parts, structure.divided, (*structure.forbidden, *forbidden), extreme, structure.allowed
+        )

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from autotile.ir.formula import ceil_div
 from autotile.memory.placement import place_buffers
-from autotile.memory.program import Move, Operation, Point, Program
+from autotile.memory.program import Move, Operation, Point, Program, TileLoop
 from autotile.solve.algebra import Poly, Several, Terms, Values, Width, total
 from autotile.solve.copies import Copies
 from autotile.solve.cost import Cost, bursts
@@ -34,6 +34,7 @@ class Structure(Struct, frozen=True):
     divided: frozenset[int] = frozenset()  # loops whose tiles must divide
     forbidden: tuple[Several, ...] = ()
     extreme: bool = False  # it moves data in the least pieces to save space, so only fewer bytes can justify it
+    allowed: tuple[tuple[TileLoop, Sequence[int]], ...] = ()  # see `Allowed`
 
 
 class Limit(Struct, frozen=True):
@@ -108,6 +109,9 @@ class Model:
         """The offsets of the buffers, if the point fits."""
         if any(point[len(self.loops) + k][0] > self.program.tiles(k).value(point) for k in self.program.shared):
             return None
+        for (k, level), values in self.structure.allowed:
+            if point[k][level] not in values and not point[k][level] == self.program.whole_tile(k) <= values[-1]:
+                return None
         return (
             None if any(self.broken(point)) else place_buffers(self.program, point, self.copies.at(point), self.target)
         )

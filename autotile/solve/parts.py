@@ -37,7 +37,9 @@ class Parts:
         self.bands = self.fusion.bands()
         self.barrier = target.barrier * (goal == "cycles")  # what a further band adds to the goal's figure
         # Every program is built with these pins, whatever else is tried.
-        self.loosest = Pins(order=pins.order, copies=pins.copies, in_place=pins.in_place)
+        self.loosest = Pins(
+            order=pins.order, copies=pins.copies, in_place=pins.in_place, scratch=pins.scratch, reuse=pins.reuse
+        )
         self._parts: dict[int, Part] = {}
 
     def __getitem__(self, band: Band) -> Part:

@@ -8,7 +8,7 @@ from autotile.errors import Infeasible, InputError, unknown
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import EVERY_BUFFER, Pins, TilePin
 from autotile.memory.hoisting import indexing, loads, unhoistable
-from autotile.memory.program import Program
+from autotile.memory.program import Program, TileLoop
 from autotile.polyhedral.band import Band
 from autotile.solve.model import SAME, Pinned
 from autotile.targets.schema import Target
@@ -64,7 +64,25 @@ def pinned_tiles(program: Program, index: int, pins: Pins) -> Pinned:
         own[k][level] = _checked(program, k, level, pin, size)
     for k, tiles in enumerate(own):
         _check_nested(program, k, tiles, pins.divides(index, names[k]))
-    return [_with_defaults(program, k, tiles) for k, tiles in enumerate(own)]
+    found = [_with_defaults(program, k, tiles) for k, tiles in enumerate(own)]
+    for k in (k for k in program.multiplied if pins.equal_levels and program.band.loops[k].kind == "parallel"):
+        outer, inner, *rest = found[k]
+        if outer and inner and outer != inner:
+            raise InputError(f"{names[k]} needs equal tiles in {' and '.join(program.levels[:2])}")
+        found[k] = (outer or inner or None, outer or inner or SAME, *rest)
+    return found
+
+
+def allowed_tiles(program: Program, index: int, pins: Pins) -> tuple[tuple[TileLoop, Sequence[int]], ...]:
+    places = [(k, level) for k in range(len(program.band.loops)) for level in range(len(program.levels))]
+    return tuple(
+        ((k, level), rule.values)
+        for rule in pins.allowed
+        for k, level in places
+        if rule.band in (None, index)
+        and rule.loop in (None, program.band.loops[k].name)
+        and rule.level in (None, level)
+    )
 
 
 def _checked(program: Program, k: int, level: int, pin: TilePin, size: int) -> int:
@@ -152,6 +170,11 @@ def check_pins_known(pins: Pins, programs: Sequence[Program], kernel: Kernel, ta
     _known("memory or buffer", pins.copies.keys() - {EVERY_BUFFER}, [*target.tiled_memory, *buffers])
     _known("tensor", pins.hoist.keys() - {EVERY_BUFFER}, [*kernel.tensors, *buffers])
     _known("tensor", [*(pins.bypass or ()), *pins.transpose], kernel.tensors)
+    for term in pins.scratch:
+        _known("memory", [term.memory], target.tiled_memory)
+        _known("loop", term.loops, everywhere)
+        if not any(term in program.scratch for program in programs):
+            raise InputError(f"no band both uses {term.memory} and has the loops of the scratch {term}")
     for cause in _unmet(pins, programs):
         raise Infeasible(cause)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec import Struct
 
@@ -58,13 +58,21 @@ def analyse(kernel: Kernel, target: Target, only: Collection[str] | None = None)
 
 
 def plan_kernel(
-    kernel: Kernel, target: Target, pins: Pins, solver: Solver, top: int = 1, goal: Goal = "cycles"
+    kernel: Kernel,
+    target: Target,
+    pins: Pins,
+    solver: Solver,
+    top: int = 1,
+    goal: Goal = "cycles",
+    bands: Callable[[Analysis], list[Band]] | None = None,
 ) -> Planning:
+    """`bands` gives those to start from, in place of fusion's."""
     analysis = analyse(kernel, target)
     names = [statement.name for statement in analysis.statements]
     for name in sorted(set(pins.cut or ()).difference(names)):
         raise unknown("statement", name, names)
     parts = Parts(analysis, target, pins, goal)
+    parts.bands = bands(analysis) if bands else parts.bands
     planner = _Planner(parts, solver, top)
     try:
         attempt = planner.sequence(parts.bands, 0, math.inf)

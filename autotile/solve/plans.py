@@ -6,6 +6,7 @@ import math
 
 from autotile.ir import plan
 from autotile.ir.formula import ceil_div
+from autotile.ir.pins import scratch_text
 from autotile.ir.timetable import BufferUsageTimetable
 from autotile.memory.lifetimes import with_copies
 from autotile.memory.program import Move
@@ -105,4 +106,5 @@ def _band(solution: Solution) -> plan.Band:
         ],
         dense=[loops[k].name for k in program.layout.dense],
         max_cores=model.cores if model.cores < program.cores else None,
+        scratch=scratch_text(program.scratch),
     )

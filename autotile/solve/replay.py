@@ -13,7 +13,7 @@ from autotile.files import bare
 from autotile.ir import plan as plans
 from autotile.ir.formula import ceil_div
 from autotile.ir.kernel import Kernel
-from autotile.ir.pins import Pins
+from autotile.ir.pins import Pins, scratch_terms
 from autotile.memory.cube_match import Units
 from autotile.memory.granules import dense_rows
 from autotile.memory.hoisting import hoisted, loads, unhoistable, way_out
@@ -111,7 +111,8 @@ def _program(analysis: Analysis, footprints: Footprints, target: Target, band: B
     names = [loop.name for loop in band.loops]
     _same("loop", names, list(stored.tiles))
     _same("loop", names, [*stored.order, *stored.split, *stored.dense, *stored.merged])
-    pins = Pins(copies={b.name: _positive(b.copies, f"the copies of {b.name}") for b in stored.buffers})
+    copies = {b.name: _positive(b.copies, f"the copies of {b.name}") for b in stored.buffers}
+    pins = Pins(copies=copies, scratch=scratch_terms(stored.scratch))
     spelled = {name.upper(): name for name in target.memory} | {name: name for name in target.memory}
     cube = target.cube
     memories = {(b.tensor, spelled.get(b.memory) or spelled.get(bare(b.memory).upper())) for b in stored.buffers}

@@ -7,6 +7,7 @@ Likewise, only the fewest parts for each length of part can be.
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -141,6 +142,7 @@ class Space:
                     k in structure.divided,
                     structure.parts.get(k),
                     tuple(_rows(model, ragged, k, least)),
+                    tuple((level, values) for (loop, level), values in structure.allowed if loop == k),
                 )
                 for k in loops
             )
@@ -198,6 +200,7 @@ class _Loop(NamedTuple):
     divides: bool
     parts: range | None
     rows: tuple[tuple[int, int], ...]  # of transfers along it: the grid in elements, and the widest halo
+    allowed: tuple[tuple[int, Sequence[int]], ...]  # levels, and the values that they may take
 
     def candidates(self, count: int) -> Group:
         """`count` is the number of the band's loops."""
@@ -212,6 +215,7 @@ class _Loop(NamedTuple):
                 own = self._outermost(least)
                 above = np.zeros_like(own)
             tiles = np.concatenate([tiles[:, above], own[None]])
+            tiles = self._allowed(tiles, level) if self.allowed else tiles
         if self.parts is None:
             return Group({self.loop: tiles[1:], count + self.loop: np.ones_like(tiles[:1])})
         trips = ceil_div(self.extent, tiles[1])[:, None]
@@ -221,6 +225,21 @@ class _Loop(NamedTuple):
         fewest = (parts == ceil_div(trips, ceil_div(trips, parts))) | (parts == self.parts[0])
         rows, columns = np.nonzero(fewest & (parts <= trips))
         return Group({self.loop: tiles[1:, rows], count + self.loop: parts[None, columns]})
+
+    def _allowed(self, tiles: Ints, level: int) -> Ints:
+        """A free tile rises to the next that is allowed, here and at the levels within. `tiles[0]` is the whole."""
+        if self.pins[level] is None and not self.divides:
+            options = [tiles]
+            for values in (values for own, values in self.allowed if own >= level):
+                raised = [values[min(bisect.bisect_left(values, tile), len(values) - 1)] for tile in tiles[-1].tolist()]
+                options.append(
+                    np.vstack([tiles[:-1], np.minimum(round_up(np.array(raised, np.int64), self.granule), tiles[-2])])
+                )
+            tiles = np.unique(np.concatenate(options, axis=1), axis=1)
+        kept = tiles[-1] >= (next((own for own in self.pins[level:] if own), 1) if self.pins[level] is None else 1)
+        for values in (values for own, values in self.allowed if own == level):
+            kept &= np.array([n in values or n == self.whole <= values[-1] for n in tiles[-1].tolist()], bool)
+        return tiles[:, kept]
 
     def _outermost(self, least: int) -> Ints:
         blocks, most = ceil_div(self.extent, self.granule), ceil_div(self.most[0], self.granule)
