@@ -6,19 +6,25 @@ import csv
 import io
 import re
 from collections.abc import Container, Iterable, Iterator
+from fractions import Fraction
 from itertools import islice
 
 from autotile.errors import InputError
+from autotile.files import bare
 
 _DELIMITERS = ",;\t|"
-_MAX_TITLE_LINES = 100
-# pandas writes 64.0 in a column that has empty cells. 64.000 may mean thousands.
-_NUMBER = re.compile(r"([+-]?[0-9]{1,30})(?:\.00?)?|0[xX]([0-9a-fA-F]{1,30})")
+_MAX_TITLE_LINES, _MAX_COLUMNS = 100, 20_000
+# pandas writes 64.0 in a column that has empty cells, and a spreadsheet 6.4E+01. 64.000 may mean thousands.
+_NUMBER = re.compile(r"([+-]?[0-9]{1,30}(?:\.00?|(?:\.[0-9]{1,30})?[eE]\+?[0-9]{1,2})?)|0[xX]([0-9a-fA-F]{1,30})")
 
 
 def whole_number(text: str) -> int | None:
-    match = _NUMBER.fullmatch(text)
-    return None if not match else int(match[1]) if match[1] else int(match[2], 16)
+    if not (match := _NUMBER.fullmatch(bare(text))):
+        return None
+    if not match[1] or match[1].isdecimal():
+        return int(match[1]) if match[1] else int(match[2], 16)
+    number = Fraction(match[1])
+    return int(number) if number.denominator == 1 else None
 
 
 def records(text: str, name: str, titles: Container[str], least: int, example: str) -> Iterator[tuple[str, list[str]]]:
@@ -42,7 +48,9 @@ def _find_header(lines: Iterable[str], name: str, titles: Container[str], least:
     filled = ((number, line) for number, line in enumerate(lines) if line.strip())
     first = None
     for number, line in islice(filled, _MAX_TITLE_LINES):
-        splits = {d: [cell.strip().strip('"').strip().lower() for cell in line.split(d)] for d in _DELIMITERS}
+        splits = {
+            d: [cell.strip().strip('"').strip().lower() for cell in line.split(d, _MAX_COLUMNS)] for d in _DELIMITERS
+        }
         known = {d: sum(cell in titles for cell in cells) for d, cells in splits.items()}
         if max(known.values()) >= least:
             return number, max(known, key=known.__getitem__)

@@ -87,6 +87,7 @@ def test_a_bad_point_is_a_row_and_names_stay_text(cli, write, tmp_path, monkeypa
     "text",
     [
         "M,N\n48,128\n777,256\n",
+        "M,N\n4.8E+01,128\n777,2.56e2\n",
         'Shapes of a model\n\nlayer;m;n;\n"q;k";48;128;\n;;;\nv; 777 ;256.0;\n',
         "N\tM\r\n128\t48\r\n256\t777".encode("utf-16"),
     ],

@@ -115,6 +115,7 @@ def test_keys_and_names_match_in_any_case(write):
         ("a.ini", SPLIT.replace("16,32,16", "16,32"), "DT_INT8 in [DtypeMKN] is '16,32', not M,K,N"),
         ("a.ini", SPLIT.replace("cube_freq=", "cube_freq "), "a.ini:15:1: expected [section] or key=value"),
         ("a.ini", SPLIT + "[AICoreSpec]\nub_size=5", "a.ini:33:1"),
+        ("a.ini", SPLIT.replace("=split", "=split."), "cube_vector_combine in [SoCInfo] is 'split.'"),
         ("a.ini", "", "there is no [SoCInfo]"),
         ("a.toml", 'base = "ascend910b"\nmemory.UB.byte = 5', "did you mean 'memory.UB.bytes'?"),
         ("a.toml", 'base = "ascend910b"\nmemory.L0.align = 64', "unknown memory 'L0'; did you mean"),

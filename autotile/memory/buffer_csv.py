@@ -5,24 +5,21 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from autotile.errors import InputError
-from autotile.files import bare, csv_text
+from autotile.files import csv_text
 from autotile.memory.blocks import Block, Piece
+from autotile.records import records, whole_number
 
 _REQUIRED = ("lower", "upper", "size")
 _OPTIONAL = ("alignment", "offset", "hint", "gaps")
 _OLDER = {"buffer": "id", "buffer_id": "id", "start": "lower", "begin": "lower", "end": "upper"}
 _MEANINGS = {name: name for name in ("id", *_REQUIRED, *_OPTIONAL)} | _OLDER
-_DELIMITERS = ",;\t|"
-_MAX_TITLE_LINES, _MAX_COLUMNS = 100, 20_000
 _MAX_BYTES, _MAX_TIME = 1 << 40, 1 << 63
-# pandas writes 64.0 in a column that has empty cells. 64.000 may mean thousands.
-_NUMBER = re.compile(r"([+-]?[0-9]{1,30})(?:\.00?)?|0[xX]([0-9a-fA-F]{1,30})")
 _GAP = re.compile(r"(-?[0-9]{1,30})-(-?[0-9]{1,30})(?:@([0-9]{1,30}):([0-9]{1,30}))?")
 
 
@@ -50,8 +47,8 @@ class BufferFile(NamedTuple):
 
 
 def read_csv(text: str, name: str) -> BufferFile:
-    records = _records(text, name)
-    place, header = next(records)
+    lines = records(text, name, _MEANINGS, 2, "id,lower,upper,size")
+    place, header = next(lines)
     while not header[-1]:
         header.pop()
     header = [title.lower() if title.lower() in _MEANINGS else title for title in header]
@@ -63,7 +60,7 @@ def read_csv(text: str, name: str) -> BufferFile:
         and (close := get_close_matches(title.lower(), [n for n in _OPTIONAL if n not in header], 1, 0.7))
     ]
     rows, buffers = [], Buffers([], [], [])
-    for place, row in records:
+    for place, row in lines:
         if len(row) < len(header) or any(row[len(header) :]):
             raise InputError(f"the header has {len(header)} cells, and this row has {len(row)}", place)
         rows.append(row[: len(header)])
@@ -86,39 +83,6 @@ def read_mappings(entries: Iterable[object]) -> Buffers:
             raise InputError("a number is far too large", place) from None
         _Columns([str(key).strip().lower() for key in entry], place).read(row, place, buffers)
     return buffers
-
-
-def _records(text: str, name: str) -> Iterator[tuple[str, list[str]]]:
-    """The place and cells of each row that is not blank, from the header on."""
-    lines = io.StringIO(text)
-    skipped, delimiter = _find_header(lines, name)
-    lines.seek(0)
-    reader = csv.reader(islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = skipped + 1
-    try:
-        for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
-                yield f"{name}:{line}", cells
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"this is not valid CSV: {error}", f"{name}:{line}") from None
-
-
-def _find_header(lines: Iterable[str], name: str) -> tuple[int, str]:
-    """How many lines come before it, and its delimiter. A title may come before it, but nothing like a buffer."""
-    filled = ((number, line) for number, line in enumerate(lines) if line.strip())
-    first = None
-    for number, line in islice(filled, _MAX_TITLE_LINES):
-        split = {d: line.split(d, _MAX_COLUMNS) for d in _DELIMITERS}
-        splits = {d: [cell.strip().strip('"').strip().lower() for cell in cells] for d, cells in split.items()}
-        known = {d: sum(cell in _MEANINGS for cell in cells) for d, cells in splits.items()}
-        if max(known.values()) > 1:
-            return number, max(known, key=known.__getitem__)
-        first = first or f"{name}:{number + 1}"
-        if any(sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) > 1 for cells in splits.values()):
-            break
-    cause = "expected a header such as id,lower,upper,size, with commas, semicolons or tabs between the names"
-    raise InputError(cause if first else f"it is empty; {cause}", first or name)
 
 
 class _Columns:
@@ -156,9 +120,8 @@ class _Columns:
 
     def _number(self, row: Sequence[str], column: str, least: int, most: int) -> int:
         title, text = self.header[self.at[column]], row[self.at[column]]
-        if not (match := _NUMBER.fullmatch(bare(text))):
+        if (number := whole_number(text)) is None:
             raise InputError(f"{title} is {_quoted(text) if text else 'empty'}; write a whole number, in plain digits")
-        number = int(match[1]) if match[1] else int(match[2], 16)
         if number < least:
             raise InputError(f"{title} is {number}, and must be at least {least}")
         if number > most:

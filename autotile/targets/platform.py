@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from autotile.errors import InputError, Position
-from autotile.files import read_text, shipped
+from autotile.files import bare, read_text, shipped
 from autotile.targets.schema import DDR
 
 Table = dict[str, Any]
@@ -46,7 +46,7 @@ class _Platform:
         self.place, self.sections = place, {name.strip().lower(): dict(parser[name]) for name in parser.sections()}
 
     def text(self, section: str, key: str) -> str:
-        return self.sections.get(section.lower(), {}).get(key.lower(), "").strip("\"'")
+        return bare(self.sections.get(section.lower(), {}).get(key.lower(), "")).strip("\"'")
 
     def number(self, section: str, key: str, default: int | None = None) -> int:
         """The files write what a chip lacks as nothing or as 0."""
@@ -80,7 +80,10 @@ class _Platform:
 
     @property
     def split(self) -> bool:
-        return self.text("SoCInfo", "cube_vector_combine").lower() == "split"
+        text = self.text("SoCInfo", "cube_vector_combine")
+        if not (modes := set(text.lower().replace(",", " ").split())) <= {"fuse", "split"}:
+            raise InputError(f"cube_vector_combine in [SoCInfo] is {text[:40]!r}, not split or fuse", self.place)
+        return modes == {"split"}
 
 
 def read_platform(text: str, place: str, table_of: Callable[[str], Table]) -> Table:
