@@ -6,7 +6,6 @@ import csv
 import io
 import re
 from collections.abc import Container, Iterable, Iterator
-from fractions import Fraction
 from itertools import islice
 
 from autotile.errors import InputError
@@ -15,16 +14,19 @@ from autotile.files import bare
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES, _MAX_COLUMNS = 100, 20_000
 # pandas writes 64.0 in a column that has empty cells, and a spreadsheet 6.4E+01. 64.000 may mean thousands.
-_NUMBER = re.compile(r"([+-]?[0-9]{1,30}(?:\.00?|(?:\.[0-9]{1,30})?[eE]\+?[0-9]{1,2})?)|0[xX]([0-9a-fA-F]{1,30})")
+_NUMBER = re.compile(
+    r"([+-]?[0-9]{1,30})(?:\.00?)?|0[xX]([0-9a-fA-F]{1,30})|([0-9])\.([0-9]{1,30})[eE]\+?([0-9]{1,2})"
+)
 
 
 def whole_number(text: str) -> int | None:
     if not (match := _NUMBER.fullmatch(bare(text))):
         return None
-    if not match[1] or match[1].isdecimal():
+    if not match[3]:
         return int(match[1]) if match[1] else int(match[2], 16)
-    number = Fraction(match[1])
-    return int(number) if number.denominator == 1 else None
+    digits, places = match[4], int(match[5])
+    exact = len(digits) >= places and not digits[places:].strip("0")  # 1.04858E+06 may have been 1048576
+    return int(match[3] + digits[:places]) if exact else None
 
 
 def records(text: str, name: str, titles: Container[str], least: int, example: str) -> Iterator[tuple[str, list[str]]]:
