@@ -69,6 +69,8 @@ class Pins(Struct, frozen=True):
     reuse: bool = True  # whether a buffer may take the bytes of a dead one
     allowed: tuple[Allowed, ...] = ()
     equal_levels: bool = False  # a product's m and n have the same tiles at both levels
+    static: bool = False  # tiles are constants in a source, so one beyond its extent still takes all its space
+    nested: bool = False  # with `static`: on the cube, an inner tile divides the outer one
 
     @staticmethod
     def parse(

@@ -63,18 +63,38 @@ def _bands(planning: Planning) -> list[set[str]]:
     return [{member.statement.name for member in band.model.program.band.members} for band in planning.bands]
 
 
-def common_tiles(kernels: Sequence[Kernel], target: Target, pins: Pins, solver: Solver, goal: Goal) -> Common:
-    """`kernels` is one kernel at each size. All take the same bands: those that are best for one of them."""
+def plan_like(model: Planning, kernel: Kernel, pins: Pins, solver: Solver, top: int = 1) -> Planning:
+    """In the bands of another plan."""
+
+    def bands(analysis: Analysis) -> list[Band]:
+        if {statement.name for statement in analysis.statements} != set().union(*_bands(model)):
+            raise _staged_apart(model.source, kernel)
+        given = (band.model.program.band for band in model.bands)
+        named = (([member.statement.name for member in own.members], len(own.outer)) for own in given)
+        return [band_of(analysis, model.target, names, depth, pins.order) for names, depth in named]
+
+    return plan_kernel(kernel, model.target, structs.replace(pins, cut=()), solver, top, model.goal, bands)
+
+
+def common_tiles(
+    kernels: Sequence[Kernel], target: Target, pins: Pins, solver: Solver, goal: Goal, like: Planning | None = None
+) -> Common:
+    """`kernels` is one kernel at each size. All take the same bands: those of `like`, or the best for one of them."""
     optima = []
     for kernel in kernels:
         try:
-            optima.append(plan_kernel(kernel, target, pins, solver, 1, goal))
+            own = plan_like(like, kernel, pins, solver) if like else plan_kernel(kernel, target, pins, solver, 1, goal)
+            optima.append(own)
         except Infeasible as error:
             raise Infeasible(f"at {_sizes(kernel)}, {error}") from None
         if set().union(*_bands(optima[-1])) != set().union(*_bands(optima[0])):
-            sizes = f"{_sizes(kernels[0])} and at {_sizes(kernel)}"
-            raise InputError(f"operands are staged for the cube in different ways at {sizes}; tile those apart")
+            raise _staged_apart(kernels[0], kernel)
     return _Search(kernels, optima, pins, solver).run()
+
+
+def _staged_apart(one: Kernel, other: Kernel) -> InputError:
+    sizes = f"{_sizes(one)} and at {_sizes(other)}"
+    return InputError(f"operands are staged for the cube in different ways at {sizes}; tile those apart")
 
 
 def _sizes(kernel: Kernel) -> str:
@@ -149,18 +169,11 @@ class _Search:
         return plans
 
     def _plan(self, number: int, leader: int, box: Box) -> Planning | None:
-        model = self.optima[leader]
-
-        def bands(analysis: Analysis) -> list[Band]:
-            given = (band.model.program.band for band in model.bands)
-            named = (([member.statement.name for member in own.members], len(own.outer)) for own in given)
-            return [band_of(analysis, model.target, names, depth, self.pins.order) for names, depth in named]
-
         allowed = (*self.pins.allowed, *(Allowed(*place, values) for place, values in box.items()))
-        pins = structs.replace(self.pins, allowed=allowed, cut=())
+        pins = structs.replace(self.pins, allowed=allowed)
         self.left -= 1
         try:
-            return plan_kernel(self.kernels[number], model.target, pins, self.solver, 1, model.goal, bands)
+            return plan_like(self.optima[leader], self.kernels[number], pins, self.solver)
         except Infeasible:
             return None
 

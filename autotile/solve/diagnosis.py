@@ -67,7 +67,7 @@ def _cause(model: Model, point: Point) -> Iterator[str]:
         return
     name = limit.name if limit else crowded_memory(program, point, copies, model.target)
     if name is None:
-        yield "the search found no tiling that it could place"
+        yield model.unwritable(point) or "the search found no tiling that it could place"
         return
     memory = model.target.memory[name]
     sized = zip(with_copies(program, copies)[0], program.sizes(point), strict=True)

@@ -141,6 +141,7 @@ class Hoists:
             for pair, counts in several.items()
         )
         extreme = structure.extreme or tiles != list(structure.tiles)
-        return Structure(
-            program, tiles, parts, structure.divided, (*structure.forbidden, *forbidden), extreme, structure.allowed
+        unwanted = (*structure.forbidden, *forbidden)
+        return structs.replace(
+            structure, program=program, tiles=tiles, parts=parts, forbidden=unwanted, extreme=extreme
         )

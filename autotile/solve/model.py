@@ -17,6 +17,7 @@ from autotile.solve.algebra import Poly, Several, Terms, Values, Width, total
 from autotile.solve.copies import Copies
 from autotile.solve.cost import Cost, bursts
 from autotile.solve.traffic import traffic
+from autotile.solve.written import Written
 from autotile.targets.schema import Target, exact
 
 Goal = Literal["cycles", "traffic"]
@@ -35,6 +36,7 @@ class Structure(Struct, frozen=True):
     forbidden: tuple[Several, ...] = ()
     extreme: bool = False  # it moves data in the least pieces to save space, so only fewer bytes can justify it
     allowed: tuple[tuple[TileLoop, Sequence[int]], ...] = ()  # see `Allowed`
+    written: Written | None = None  # if the tiles must also hold as constants
 
 
 class Limit(Struct, frozen=True):
@@ -112,9 +114,14 @@ class Model:
         for (k, level), values in self.structure.allowed:
             if point[k][level] not in values and not point[k][level] == self.program.whole_tile(k) <= values[-1]:
                 return None
-        return (
-            None if any(self.broken(point)) else place_buffers(self.program, point, self.copies.at(point), self.target)
-        )
+        if any(self.broken(point)) or self.unwritable(point):
+            return None
+        return place_buffers(self.program, point, self.copies.at(point), self.target)
+
+    def unwritable(self, point: Point) -> str | None:
+        """Why its tiles cannot be constants, if they must be."""
+        written = self.structure.written
+        return written.fault(self.program, point, self.copies.at(point), self.target) if written else None
 
     def _gemm_rule(self) -> Iterator[Limit]:
         """While a reduction is split at the outer level, its partial sums stay in the accumulator."""

@@ -11,6 +11,7 @@ from autotile.memory.hoisting import indexing, loads, unhoistable
 from autotile.memory.program import Program, TileLoop
 from autotile.polyhedral.band import Band
 from autotile.solve.model import SAME, Pinned
+from autotile.solve.written import Written
 from autotile.targets.schema import Target
 
 _MAX_LEVELS = 8
@@ -45,10 +46,10 @@ def applies(pin: TilePin, program: Program, index: int) -> bool:
     return deep_enough and any(loop.name == pin.loop for loop in program.band.loops)
 
 
-def pinned_tiles(program: Program, index: int, pins: Pins) -> Pinned:
+def given_tiles(program: Program, index: int, pins: Pins) -> dict[TileLoop, tuple[TilePin, int]]:
     """A pin for this band alone overrides one for every band."""
     names = [loop.name for loop in program.band.loops]
-    given: dict[tuple[int, int], tuple[TilePin, int]] = {}
+    given: dict[TileLoop, tuple[TilePin, int]] = {}
     for pin in pins.fix:
         if pin.band not in (None, index) or pin.loop not in names or pin.level not in (None, *program.levels):
             continue
@@ -59,6 +60,11 @@ def pinned_tiles(program: Program, index: int, pins: Pins) -> Pinned:
             if other.band == pin.band and earlier != size:
                 raise InputError(f"the pins {other.key} and {pin.key} give {pin.loop} both {earlier} and {size}")
             given[k, level] = pin, size
+    return given
+
+
+def pinned_tiles(program: Program, index: int, pins: Pins) -> Pinned:
+    names, given = [loop.name for loop in program.band.loops], given_tiles(program, index, pins)
     own: list[list[int | None]] = [[None] * len(program.levels) for _ in names]
     for (k, level), (pin, size) in given.items():
         own[k][level] = _checked(program, k, level, pin, size)
@@ -83,6 +89,23 @@ def allowed_tiles(program: Program, index: int, pins: Pins) -> tuple[tuple[TileL
         and rule.loop in (None, program.band.loops[k].name)
         and rule.level in (None, level)
     )
+
+
+def written_tiles(program: Program, index: int, pins: Pins) -> Written | None:
+    if not pins.static:
+        return None
+    loops, nested = program.band.loops, pins.nested and bool(program.matrix)
+    given = {place: size for place, (_, size) in given_tiles(program, index, pins).items()}
+    for k in program.matrix or ():
+        outer, inner = given.get((k, 0)), given.get((k, 1))
+        equal = pins.equal_levels and loops[k].kind == "parallel"
+        if outer and inner and (inner > outer or (equal and inner != outer) or (nested and outer % inner)):
+            rule = "equal" if equal else "divide" if nested else "not exceed"
+            raise InputError(f"the tiles of {loops[k].name} are {outer} and {inner}; the inner must {rule} the outer")
+        if equal and (size := outer or inner):
+            given[k, 0] = given[k, 1] = size
+    divided = frozenset(k for k, loop in enumerate(loops) if pins.divides(index, loop.name))
+    return Written(given, allowed_tiles(program, index, pins), divided, nested)
 
 
 def _checked(program: Program, k: int, level: int, pin: TilePin, size: int) -> int:

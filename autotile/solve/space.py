@@ -143,6 +143,7 @@ class Space:
                     structure.parts.get(k),
                     tuple(_rows(model, ragged, k, least)),
                     tuple((level, values) for (loop, level), values in structure.allowed if loop == k),
+                    bool(structure.written and structure.written.nested) and pinned[k][1] != SAME,
                 )
                 for k in loops
             )
@@ -159,6 +160,8 @@ class Space:
         """By loop and level, a tile beyond which one buffer alone would overflow."""
         program = model.program
         most = [[program.whole_tile(k)] * len(pins) for k, pins in enumerate(pinned)]
+        if written := model.structure.written:
+            most = written.most(program, point := completed(model, least, True), model.copies.at(point), model.target)
         for memory, bits, dims in {(b.memory, b.dtype.bits, b.dims) for b in program.buffers}:
             if (widths := self._widths.get((dims, least))) is None:
                 widths = self._widths[dims, least] = [int(dim.width(least)) for dim in dims]
@@ -201,6 +204,7 @@ class _Loop(NamedTuple):
     parts: range | None
     rows: tuple[tuple[int, int], ...]  # of transfers along it: the grid in elements, and the widest halo
     allowed: tuple[tuple[int, Sequence[int]], ...]  # levels, and the values that they may take
+    nested: bool  # the second tile divides the first, so the smallest for a trip count may not do
 
     def candidates(self, count: int) -> Group:
         """`count` is the number of the band's loops."""
@@ -209,6 +213,10 @@ class _Loop(NamedTuple):
             least = next((own for own in self.pins[level:] if own), 1)
             if pin is not None:
                 above, own = np.arange(tiles.shape[1]), tiles[-1] if pin == SAME else np.full_like(tiles[-1], pin)
+            elif self.nested and level < 2 and not self.divides:
+                sizes = np.arange(round_up(least, self.granule), self.most[level] + 1, self.granule)
+                above, columns = np.nonzero(sizes <= tiles[-1][:, None])
+                own = sizes[columns]
             elif level or self.divides:
                 above, own = self._within(tiles[-1], self.most[level], least, halving=level > 1)
             else:
@@ -216,6 +224,8 @@ class _Loop(NamedTuple):
                 above = np.zeros_like(own)
             tiles = np.concatenate([tiles[:, above], own[None]])
             tiles = self._allowed(tiles, level) if self.allowed else tiles
+            if self.nested and level == 1:
+                tiles = tiles[:, (tiles[1] % tiles[2] == 0) | (tiles[1] == self.whole)]
         if self.parts is None:
             return Group({self.loop: tiles[1:], count + self.loop: np.ones_like(tiles[:1])})
         trips = ceil_div(self.extent, tiles[1])[:, None]

@@ -17,7 +17,7 @@ from autotile.memory.splitting import split, why_not_split
 from autotile.solve.algebra import Several
 from autotile.solve.hoists import Hoists
 from autotile.solve.model import SAME, Goal, Structure
-from autotile.solve.pinning import allowed_tiles, pinned_levels, pinned_tiles
+from autotile.solve.pinning import allowed_tiles, pinned_levels, pinned_tiles, written_tiles
 from autotile.targets.schema import DDR
 
 _MAX_SPLIT, _FEW_PARTS = 3, 4  # reduced loops whose split is tried, and the parts that all but the longest must allow
@@ -43,14 +43,15 @@ class Structures:
                 opened = [k for k in self.band.stepped if layout.held < held and tiles[k][layout.held] is None]
                 if opened or layout.held == held:
                     forbidden = tuple(Several(program.tiles(k, layout.held), False) for k in opened[:1])
-                    allowed = allowed_tiles(program, index, pins)
-                    found += self._dealt(Structure(program, tiles, {}, divided, forbidden, False, allowed), pins, index)
+                    allowed, written = allowed_tiles(program, index, pins), written_tiles(program, index, pins)
+                    structure = Structure(program, tiles, {}, divided, forbidden, False, allowed, written)
+                    found += self._dealt(structure, pins, index)
             except Error as error:
                 errors.setdefault(sum(layout.merged), error)
         if not found:
             raise errors[max(errors)] if errors else Infeasible("the pinned hoists contradict each other")
         if self.goal == "traffic" and not (
-            self.target.cube or pins.fix or pins.hoist or pins.split or pins.divide or pins.allowed
+            self.target.cube or pins.fix or pins.hoist or pins.split or pins.divide or pins.allowed or pins.static
         ):
             found += self._streaming(found[0].program, pins)
         # A bypass must not do away with a buffer that a pin names.
