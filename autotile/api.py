@@ -26,6 +26,7 @@ from autotile.targets.schema import Target
 if TYPE_CHECKING:
     from autotile.dynamic.function import TilingFunction
     from autotile.ir.graph import Graph
+    from autotile.ir.kernel import Kernel
     from autotile.lower.tile_program import TileProgram
     from autotile.lower.unrolling import Unrolling
     from autotile.memory.buffer_csv import Buffers
@@ -161,6 +162,12 @@ def tiles_for_sizes(
     from autotile.emit.common_tiles import common_fields
     from autotile.solve.common_tiles import common_tiles
 
+    kernels = kernel_at_sizes(kernel, sizes, goal, solver)
+    return common_fields(common_tiles(kernels, load_target(target), pins, cast(Solver, solver), cast(Goal, goal)))
+
+
+def kernel_at_sizes(kernel: object, sizes: Mapping[str, Any] | None, goal: str, solver: str) -> list[Kernel]:
+    """At each point of the crossed lists."""
     _check_search(goal, solver)
     given = sizes if isinstance(sizes, Mapping) else _sizes(sizes)
     lists = [own if isinstance(own, list | tuple | range) else [own] for own in given.values()]
@@ -169,8 +176,7 @@ def tiles_for_sizes(
             f"one tiling takes the solver scip or exhaustive, and 1 to {_MAX_SIZES} sizes; these are {count}"
         )
     source = kernel_text(kernel) if isinstance(kernel, str) else kernel
-    kernels = [load_kernel(source, _sizes(dict(zip(given, own, strict=True)))) for own in itertools.product(*lists)]
-    return common_fields(common_tiles(kernels, load_target(target), pins, cast(Solver, solver), cast(Goal, goal)))
+    return [load_kernel(source, _sizes(dict(zip(given, own, strict=True)))) for own in itertools.product(*lists)]
 
 
 def tiling_function(kernel: object, target: TargetName = None, **options: Any) -> TilingFunction:

@@ -21,6 +21,7 @@ from autotile.cli.common import (
     write_result,
 )
 from autotile.cli.options import given_capacities, given_pins, graph_options, plan_option, planning_options
+from autotile.cli.pasting import FORMATS, constants_to_paste, pasting_options, refuse_stray_options
 from autotile.cli.schedule import require_writable
 from autotile.emit.explain import explanation, table
 from autotile.emit.json_text import json_text
@@ -46,11 +47,12 @@ def add_commands(command: Command) -> None:
     planning_options(tile)
     tile.add_argument(
         "--format",
-        choices=["json", "akg", "akg-attrs"],
+        choices=["json", "akg", "akg-attrs", *FORMATS],
         default="json",
-        help="the plan, AKG's dim string, or all its attributes as JSON",
+        help="the plan; AKG's dim string, or all its attributes as JSON; or constants to paste into a kernel",
     )
-    tile.add_argument("--top", type=int, metavar="K", help="a list of the K best plans")
+    tile.add_argument("--top", type=int, metavar="K", help="a list of the K best plans (for triton, 5 by default)")
+    pasting_options(tile)
 
     explain = command("explain", "show the best plan to a person: tiles, flows, the timetable, what binds")
     explain.set_defaults(run=_explain)
@@ -80,10 +82,13 @@ def add_commands(command: Command) -> None:
 
 
 def _tile(options: argparse.Namespace) -> str:
+    refuse_stray_options(options)
     if has_range(options):
         return tiling_function(
             options, {"--top": options.top is not None, f"--format {options.format}": options.format != "json"}
         ).to_json()
+    if options.format in FORMATS:
+        return constants_to_paste(options)
     if any("," in entry for entry in options.sizes or ()):
         return _common_tiles(options)
     count = 1 if options.top is None else positive(options.top, "--top")
@@ -96,7 +101,7 @@ def _tile(options: argparse.Namespace) -> str:
 
 def _common_tiles(options: argparse.Namespace) -> str:
     if options.top is not None or options.format != "json":
-        raise InputError("one tiling for a list of sizes is given as JSON, with no --top")
+        raise InputError("one tiling for a list of sizes is given as JSON or as constants to paste, with no --top")
     refuse_thousands(options)
     sizes = settings("-D", options.sizes, "NAME=N or NAME=N,N")
     return json_text(

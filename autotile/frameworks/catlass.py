@@ -1,0 +1,63 @@
+"""CATLASS: the two shapes of a BlockMmad."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import structs
+
+from autotile.errors import InputError
+from autotile.frameworks.framework import Choice, Framework, cycles, safe, statements
+from autotile.ir.pins import EVERY_BUFFER, Pins
+from autotile.memory.program import Program
+from autotile.targets.schema import Target
+
+_STAGES = 2  # of the plain ping-pong policy, whose accumulator has one
+
+
+class Catlass(Framework):
+    name = "CATLASS"
+    comment = "//"
+
+    def variants(self, pins: Pins, target: Target) -> list[Pins]:
+        if not target.cube:
+            raise InputError(f"CATLASS's shapes are for a cube, and {target.name} has none")
+        for key in sorted(pins.copies.keys() - {EVERY_BUFFER, *target.memory}):
+            raise InputError(f"CATLASS has stages for each memory, and {key} is not one", f"--copies {key}")
+        return [structs.replace(self.plain(pins), copies={EVERY_BUFFER: _STAGES} | pins.copies, equal_levels=True)]
+
+    def check(self, programs: Sequence[Program], target: Target, pins: Pins) -> None:
+        if not any(program.matrix for program in programs):
+            raise InputError("CATLASS's shapes are for a matrix product, and this kernel has none on the cube")
+        super().check(programs, target, pins)
+        for program in (program for program in programs if len(program.zeroed) > 1):
+            cause = "a BlockMmad holds one product; part them with --cut"
+            raise InputError(f"CATLASS cannot express the band of {statements(program)}: {cause}")
+
+    def shown(self, choice: Choice) -> object:
+        return tuple(own[:2] for own in choice.constants)
+
+    def band_text(self, choices: Sequence[Choice], target: Target, suffix: str) -> Iterator[str]:
+        program = choices[0].program
+        if not program.matrix or not target.cube:
+            yield f"// {cycles(choices[0])} on the vector unit, with {_vector_tiles(choices[0])}"
+            return
+        memories = (target.cube.staging, target.cube.left, target.cube.right, target.cube.accumulator)
+        stages = [max(b.copies for b in program.buffers if b.memory == name) for name in memories]
+        if stages != [_STAGES] * 3 + [1]:
+            listed = ", ".join(f"{safe(name)} {count}" for name, count in zip(memories, stages, strict=True))
+            yield f"// For a dispatch policy with the stages {listed}"
+        blocks = []
+        for choice in choices:
+            epilogue = f", with an epilogue of {_vector_tiles(choice)}" * (len(program.levels) > 2)
+            blocks.append([f"// {cycles(choice)}{epilogue}"])
+            for level, name in enumerate(("L1TileShape", "L0TileShape")):
+                shape = ", ".join(str(choice.constants[k][level]) for k in program.matrix)
+                blocks[-1].append(f"using {name}{suffix} = GemmShape<{shape}>;")
+        yield from self.ranked(blocks)
+
+
+def _vector_tiles(choice: Choice) -> str:
+    program = choice.program
+    loops = program.matrix[:2] if program.matrix else range(len(program.band.loops))
+    return ", ".join(f"{safe(program.band.loops[k].name)} = {choice.constants[k][-1]}" for k in loops) or "no loop"
