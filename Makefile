@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench peers
+.PHONY: demo test test-all lint bench peers
 
 demo: .venv/installed
 	$(BIN)/autotile tile matmul_cast -t ascend910
 
 test: .venv/installed
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+test-all:
+	AUTOTILE_ALL=1 $(MAKE) test
 
 lint: .venv/linters
 	$(BIN)/ruff check .

@@ -14,9 +14,7 @@ from autotile.files import bare
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES, _MAX_COLUMNS = 100, 20_000
 # pandas writes 64.0 in a column that has empty cells, and a spreadsheet 6.4E+01. 64.000 may mean thousands.
-_NUMBER = re.compile(
-    r"([+-]?[0-9]{1,30})(?:\.00?)?|0[xX]([0-9a-fA-F]{1,30})|([0-9])\.([0-9]{1,30})[eE]\+?([0-9]{1,2})"
-)
+_NUMBER = re.compile(r"([+-]?[0-9]{1,30})(?:\.00?)?|0[xX]([0-9a-fA-F]{1,30})|([0-9])\.([0-9]{1,30})[eE]\+?([0-9]{1,2})")
 
 
 def whole_number(text: str) -> int | None:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 
 from autotile.api import planning, tile_program
 from autotile.ir.dtypes import DTYPES
@@ -60,3 +61,8 @@ def check(plan, reserved=None):
             live = ([b for b in own if b["alloc"] <= step["alloc"] < b["erase"]] for step in own)
             assert peak == max(sum(b["bytes"] * b["copies"] for b in together) for together in live)
     return plan
+
+
+def without_verdict(lines):
+    """The lines of `explain` but for what the pins cost, which a stored plan cannot say."""
+    return re.sub(r"\n\nThe pins cost.*(\n+  .*)*", "", "\n".join(lines)).splitlines()

@@ -1,7 +1,9 @@
 import io
 import itertools
+import os
 import sys
 import textwrap
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +16,19 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, phases=[Phase.explicit, Phase.generate]
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a test marked `sampled`, a third of the cases run, unless AUTOTILE_ALL is set."""
+    seen, kept, dropped = Counter(), [], []
+    for item in items:
+        test = item.nodeid.partition("[")[0]
+        place, seen[test] = seen[test], seen[test] + 1
+        # The phase moves, so that a grid of three targets does not keep only one.
+        thinned = item.get_closest_marker("sampled") and (place + place // 3) % 3 and not os.environ.get("AUTOTILE_ALL")
+        (dropped if thinned else kept).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
 
 
 @pytest.fixture

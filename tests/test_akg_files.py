@@ -18,11 +18,13 @@ def rows(shared, name):
 
 
 @pytest.mark.parametrize("target", ["ascend910", "ascend910b"])
-def test_every_file_gets_an_optimal_plan_that_verifies(shared, target):
+@pytest.mark.parametrize("share", range(6))
+@pytest.mark.sampled
+def test_every_file_gets_an_optimal_plan_that_verifies(shared, target, share):
     faults = runpy.run_path(str(shared / "tools" / "check_plan.py"))["faults"]
     manifest = rows(shared, "MANIFEST.tsv")
     assert sum(row["process"] == "aicore" for row in manifest) == 106
-    for kernel in [*(shared / "data" / "akg" / row["file"] for row in manifest), *shipped_kernels()]:
+    for kernel in [*(shared / "data" / "akg" / row["file"] for row in manifest), *shipped_kernels()][share::6]:
         plan = verified(kernel, target, budget=5e6)[1]
         assert (plan.status, list(faults(json.loads(plan.to_json())))) == ("optimal", []), kernel
 

@@ -35,6 +35,7 @@ EINSUMS = [
 
 @pytest.mark.parametrize("target", CHIPS)
 @pytest.mark.parametrize("spec", EINSUMS)
+@pytest.mark.sampled
 def test_einsums(spec, target, write):
     a, b, kept = re.split(",|->", spec)
     tensors = f"A: f16{[EXTENTS[loop] for loop in a]}, B: f16{[EXTENTS[loop] for loop in b]}"
@@ -84,6 +85,7 @@ DIRECT = {
 
 @pytest.mark.parametrize("target", CHIPS)
 @pytest.mark.parametrize("name", DIRECT)
+@pytest.mark.sampled
 def test_plain_operands(name, target, write):
     assert on_cube(agrees(DIRECT[name], target, write)) == 1
 
@@ -108,6 +110,7 @@ PADDED = {
 
 
 @pytest.mark.parametrize("name", PADDED)
+@pytest.mark.sampled
 def test_padding_makes_an_image_and_not_its_windows(name, chip, write):
     assert on_cube(agrees(PADDED[name], chip, write)) == 1
     if name != "by the edge":
@@ -160,6 +163,7 @@ STAGED = {
 
 
 @pytest.mark.parametrize("name", STAGED)
+@pytest.mark.sampled
 def test_staged_operands(name, chip, write):
     assert on_cube(agrees(STAGED[name], chip, write)) == 1
 
@@ -250,6 +254,7 @@ def test_a_product_too_small_to_pay_for_a_band_is_left_alone(target, write):
 
 
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+@pytest.mark.sampled
 def test_attention(causal, chip, write):
     text = shipped_kernels()["grouped_query_attention"].read_text()
     path = write(text.replace("range(T)", "range(i + 1)") if causal else text)
@@ -264,6 +269,7 @@ def test_attention(causal, chip, write):
 
 
 @pytest.mark.parametrize("height", [9, 10])
+@pytest.mark.sampled
 def test_resnet_layer(height, chip):
     sizes = {"N": 2, "H": height, "W": 7, "C": 11, "O": 19}
     arrays = inputs(load_kernel("resnet_conv", sizes))
@@ -290,5 +296,6 @@ def test_a_stored_plan_that_stages_nothing_still_opens(cli):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("AUTOTILE_FUZZ", 24))))
+@pytest.mark.sampled
 def test_random_products(seed, write):
     agrees(random_product(seed), write(f'base = "{CHIPS[seed % 2]}"\nbarrier = 0\n', "chip.toml"), write)

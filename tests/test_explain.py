@@ -15,6 +15,7 @@ from autotile.ir.pins import Pins
 from autotile.solve.bounds import bounds
 from autotile.solve.plans import best_plans
 from autotile.solve.replay import replay
+from tests.checks import without_verdict
 from tests.random_nests import random_nest
 from tests.test_mappings import random_pins
 
@@ -37,7 +38,7 @@ def explain(cli, write):
         kernel, *options = arguments.split()
         path = write(cli("tile", kernel, *target, *options).out)
         fresh, stored = (cli("explain", kernel, *target, *how).out.splitlines() for how in (options, ["--plan", path]))
-        assert (fresh[0], fresh[2:]) == (stored[0], stored[2:])
+        assert (fresh[0], without_verdict(fresh)[2:]) == (stored[0], stored[2:])
         return "\n".join(" ".join(line.split()) for line in fresh)
 
     return run
@@ -98,6 +99,7 @@ def test_the_roofline(explain):
 
 @pytest.mark.parametrize("target", ["ascend910", "ascend910b", "scratchpad"])
 @pytest.mark.parametrize("name", shipped_kernels())
+@pytest.mark.sampled
 def test_no_plan_beats_the_bounds(name, target):
     for goal in ("cycles", "traffic"):
         found, plan = planned(name, target, goal=goal)
@@ -155,6 +157,7 @@ def test_a_step_that_fits_costs_what_its_own_plan_does(explain):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.sampled
 def test_random_nests_keep_their_bounds_and_read_the_same_when_stored(target_file, seed):
     rng, (text, _) = random.Random(seed), random_nest(seed)
     base, levels = rng.choice([("scratchpad", 2), ("ascend910b", 1)])

@@ -17,7 +17,7 @@ from tests.checks import simulate
 from tests.interpreter import run_kernel, run_python
 from tests.random_nests import random_nest
 
-CASES = int(os.environ.get("AUTOTILE_FUZZ", 200))
+CASES = int(os.environ.get("AUTOTILE_FUZZ", 200 if os.environ.get("AUTOTILE_ALL") else 50))
 
 # Cuts may be free here and the memory tiny, so that every way of running a band gets chosen.
 TARGET = """
@@ -247,6 +247,7 @@ def inputs(text):
 @pytest.mark.parametrize("name", NESTS)
 @pytest.mark.parametrize("size", [96, 400, 65536])
 @pytest.mark.parametrize("barrier", [0, 10**6])
+@pytest.mark.sampled
 def test_classic_nest(name, size, barrier, write):
     agrees(NESTS[name], inputs(NESTS[name]), write(TARGET.format(barrier=barrier, size=size)))
 

@@ -20,6 +20,7 @@ def buffers(plan, band=0):
 
 @pytest.mark.parametrize("target", [name for name in shipped_targets() if name[:-1] != "ascend910b"])
 @pytest.mark.parametrize("name", shipped_kernels())
+@pytest.mark.sampled
 def test_every_shipped_kernel_is_optimal_on_every_target(name, target):
     assert check(autotile.tile(name, target)).status == "optimal"
 
@@ -208,6 +209,7 @@ def f(A: f16[4, 256, 256], B: f16[4, 256, 256], C: f32[4, 256, 256], D: f32[256,
         "C[b, m, n] += A[b, m, k] * B[b // 2, n, k]",
     ],
 )
+@pytest.mark.sampled
 def test_scaled_and_grouped_products_reach_the_cube(update, write):
     plan = verified(write(PRODUCT.format("C[b, m, n] = 0", update)))[1]
     assert [band.flows["A"] for band in plan.bands if "A" in band.flows] == [["DDR", "L1", "L0A"]]

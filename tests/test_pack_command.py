@@ -182,6 +182,7 @@ def test_no_compiler_is_loaded():
 
 
 @pytest.mark.parametrize("name", "ABCDEFHJ")  # the three slowest are left to the benchmark
+@pytest.mark.sampled
 def test_minimalloc_instances_fit_their_capacity(name, shared, cli):
     if not (path := shared / "data" / "minimalloc" / f"{name}.1048576.csv").exists():
         pytest.skip("MiniMalloc's instances are not beside this checkout")

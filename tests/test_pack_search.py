@@ -99,6 +99,7 @@ def compare(blocks, free):
 
 
 @pytest.mark.parametrize("features", FEATURES)
+@pytest.mark.sampled
 def test_against_brute_force(features):
     rng = random.Random(features)
     answers = {compare(*tight_case(rng, features, rng.randint(5, 8), rng.randint(3, 6))) for _ in range(120)}
@@ -125,6 +126,7 @@ def planted(rng, top, times, features=""):
 
 
 @pytest.mark.parametrize("features", ["", "align", "pin"])
+@pytest.mark.sampled
 def test_a_perfect_fit_is_never_refuted(features):
     """Too large for brute force, and hard enough for restarts and what they remember."""
     rng, steps = random.Random(features), []

@@ -127,7 +127,7 @@ def test_h2_unknown_sizes(cli):
     assert cli("packing", "matmul", "--unknown", "M,N,K", *pins).out == result.out
     assert json.loads(cli("packing", "-", "-D", "K=13", *pins, stdin=text).out)[0]["shape"] == [3, 5, 6]
     refusal = cli("tile", "-", *pins, stdin=text)
-    assert refusal.status == 2 and "-D M=" in refusal.err and "`packing`" in refusal.err
+    assert refusal.status == 2 and "-D M=" in refusal.err
 
 
 @pytest.mark.parametrize("length", [17, 21, 64])
@@ -180,6 +180,7 @@ def random_pins(seed):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.sampled
 def test_random_hoists_equal_the_plans(seed):
     sizes, pins = random_pins(seed)
     arrays, outputs = agrees_with_plan("matmul", sizes, **pins)

@@ -288,6 +288,7 @@ class TestCommand:
 
 
 @pytest.mark.parametrize("goal", GOALS)
+@pytest.mark.sampled
 def test_random_graphs_pass_the_checker(goal):
     count = int(os.environ.get("AUTOTILE_FUZZ", 25))
     results = [

@@ -52,6 +52,7 @@ def passes(planned, groups):
 
 @pytest.mark.parametrize("target", ["ascend910", "ascend910b", "ascend950", "scratchpad"])
 @pytest.mark.parametrize("name", shipped_kernels())
+@pytest.mark.sampled
 def test_shipped_kernels(name, target):
     planned = Planned(name, target, small_sizes(name), cores=3)
     passes(planned, scheduled(planned))
@@ -59,6 +60,7 @@ def test_shipped_kernels(name, target):
 
 @pytest.mark.parametrize("seed", range(100, 100 + CASES))
 @pytest.mark.parametrize("draw", [planned_nest, planned_product])
+@pytest.mark.sampled
 def test_random_kernels_in_the_least_memory(draw, seed, target_file):
     if planned := draw(seed, target_file):
         passes(planned, scheduled(planned, planned.least_capacities(), fixed_order=seed % 2))

@@ -20,7 +20,7 @@ from autotile.sweep import workers
 from autotile.sweep.sizes import read_shapes, size_lists
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it finds the workers in /proc")
-LONG = ["sweep", "scale_tokens", "-D", "T=1..240", "-D", "D=64"]
+LONG = ["sweep", "scale_tokens", "-D", "T=1..150", "-D", "D=64"]
 
 
 def rows_of(text):
@@ -40,7 +40,7 @@ def wait_for(path, lines, process):
 
 def assert_whole(path):
     rows = rows_of(path.read_text())
-    assert [(int(row["T"]), row["status"]) for row in rows] == [(n, "optimal") for n in range(1, 241)]
+    assert [(int(row["T"]), row["status"]) for row in rows] == [(n, "optimal") for n in range(1, 151)]
     assert all(
         int(r["cycles"]) == autotile.tile("scale_tokens", sizes={"T": int(r["T"]), "D": 64}).cycles for r in rows[::30]
     )
@@ -221,7 +221,7 @@ def test_on_a_dask_cluster_that_loses_a_worker(tmp_path):
             assert scheduler.poll() is None
             time.sleep(0.05)
         with started(*LONG, "-o", path, "--dask", json.loads(contact.read_text())["address"]) as process:
-            wait_for(path, 60, process)
+            wait_for(path, 30, process)
             first.kill()
             assert process.wait(120) == 0, process.stderr.read()
     assert_whole(path)

@@ -16,6 +16,7 @@ def ratings(shared, plans):
     return rated(plans, read_rows(shared / "data" / "akg" / "auto-matmul.csv"))
 
 
+@pytest.mark.sampled
 def test_every_row_is_planned_as_given_and_keeps_the_rules(plans):
     assert len(plans) == 131
     for row, plan in plans:
@@ -33,6 +34,7 @@ def test_a_row_of_each_kind_computes_the_product(plans):
         assert faults(row, plan, simulate=True) == [], row
 
 
+@pytest.mark.sampled
 def test_they_are_rated_above_akgs_automatic_choice(ratings):
     assert wins(ratings) >= MIN_WINS
 

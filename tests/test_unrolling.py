@@ -37,6 +37,7 @@ def kinds(graph):
 
 @pytest.mark.parametrize("seed", range(CASES))
 @pytest.mark.parametrize("draw", [planned_nest, planned_product])
+@pytest.mark.sampled
 def test_any_order_that_the_graph_allows_is_right(draw, seed, target_file):
     planned = draw(seed, target_file)
     assert not planned or not planned.faults_in_any_order(seed)

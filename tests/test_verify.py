@@ -12,7 +12,7 @@ from autotile.ir.affine import iterator
 from autotile.lower.tile_program import Compute, For, Instruction, Transfer
 from autotile.polyhedral import legality
 from autotile.verify.verification import verify
-from tests.checks import lowered, simulate, verified
+from tests.checks import lowered, simulate, verified, without_verdict
 from tests.composites import composite, op, tensor, to_nz
 
 SOFTMAX = {"sizes": {"R": 24, "C": 100}, "fix": {"r": 4}, "cores": 2, "in_place": False}
@@ -45,12 +45,14 @@ def nodes(kind, change):
 
 @pytest.mark.parametrize("target", ["ascend910", "ascend910b", "scratchpad"])
 @pytest.mark.parametrize("name", shipped_kernels())
+@pytest.mark.sampled
 def test_shipped_kernels_verify_at_full_size(name, target):
     verified(name, target, budget=0)
 
 
 @pytest.mark.parametrize("target", ["ascend910", "ascend910b", "scratchpad"])
 @pytest.mark.parametrize("name", shipped_kernels())
+@pytest.mark.sampled
 def test_shipped_kernels_move_the_bytes_that_their_plans_say(name, target):
     sizes = lowered(name)[0].sizes
     small = {size: 5 + 2 * k if len(sizes) > 3 else 37 + 18 * k for k, size in enumerate(sizes)}
@@ -144,13 +146,14 @@ def edited(cli, write):
 
 
 @pytest.mark.parametrize("name", shipped_kernels())
+@pytest.mark.sampled
 def test_a_stored_plan_is_rebuilt_as_it_was(name, cli, write):
     path = write(cli("tile", name, "-t", "ascend910", "--cores", 7).out)
     stored, fresh = (
         cli("explain", name, "--program", *how).out.splitlines()
         for how in (["--plan", path], ["-t", "ascend910", "--cores", 7])
     )
-    assert stored[2:] == fresh[2:] and "as given" in stored[1]
+    assert stored[2:] == without_verdict(fresh)[2:] and "as given" in stored[1]
 
 
 @pytest.mark.parametrize("cores", [[], ["--cores", 20]])
@@ -158,7 +161,7 @@ def test_a_stored_plan_that_leaves_cores_idle_keeps_its_cycles(cli, write, cores
     pins = ["-D", "M=1408", "-D", "N=256", "--fix", "m=128", "--fix", "n=256", "--split", "m=11", "--split", "none"]
     path = write(cli("tile", "matmul", *pins, *cores).out)
     stored, fresh = (cli("explain", "matmul", *how).out.splitlines() for how in (["--plan", path], [*pins, *cores]))
-    assert stored[1].split()[0] == fresh[1].split()[0] and stored[2:] == fresh[2:]
+    assert stored[1].split()[0] == fresh[1].split()[0] and stored[2:] == without_verdict(fresh)[2:]
 
 
 def test_smaller_tiles_chosen_by_hand_pass(edited):
