@@ -16,7 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import autotile
+from autotile.ir.pins import Pins
 from autotile.sweep import workers
+from autotile.sweep.grid import Grid
 from autotile.sweep.sizes import read_shapes, size_lists
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it finds the workers in /proc")
@@ -193,14 +195,12 @@ class Deadly(str):
         return os._exit, (1,)
 
 
-def test_only_the_point_that_kills_its_worker_is_blamed():
-    from autotile.ir.pins import Pins
-    from autotile.sweep.grid import Grid
-
-    points = list(Grid(["softmax"], size_lists(["R=1..3"]), None, [None], ["scip"], "cycles", Pins()).points())
+def test_only_the_point_that_kills_its_worker_is_blamed(monkeypatch):
+    monkeypatch.setattr(workers, "_SHIFT", 1)
+    points = list(Grid(["softmax"], size_lists(["R=1..4"]), None, [None], ["scip"], "cycles", Pins()).points())
     points[0] = points[0]._replace(goal=Deadly())
     rows = [row for _, row in workers.in_processes(iter(points), 1)]
-    assert [row["status"] for row in rows] == ["error", "optimal", "optimal"] and "died" in rows[0]["cause"]
+    assert [row["status"] for row in rows] == ["error", *["optimal"] * 3] and "died" in rows[0]["cause"]
 
 
 def test_on_a_dask_cluster_that_loses_a_worker(tmp_path):

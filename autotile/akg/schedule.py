@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from autotile.akg.graph import Axes, Graph, Op
 from autotile.errors import InputError
-from autotile.ir.isl import IN
+from autotile.ir.isl import IN, Isl
 
 _LONGEST_SUNK = 17  # a last loop of up to this many iterations is taken out of the band
 _TINY = 3
@@ -50,7 +50,8 @@ class _Statement(Struct):
 def nests(graph: Graph) -> list[Nest]:
     """The bands that have loops, in order."""
     statements, dependences = _statements(graph)
-    context = isl.Context()
+    context = Isl().context
+    context.set_schedule_maximize_band_depth(0)
     context.set_schedule_whole_component(0)
     context.set_schedule_treat_coalescing(0)
     context.set_schedule_max_coefficient(1)
@@ -58,12 +59,14 @@ def nests(graph: Graph) -> list[Nest]:
     domains = (f"S{k}[{_names(s, 'i')}] : {_bounds(s, 'i')}" for k, s in enumerate(statements))
     order = isl.UnionMap(f"{{ {'; '.join(dependences)} }}", context)
     constraints = isl.ScheduleConstraints.on_domain(isl.UnionSet(f"{{ {'; '.join(domains)} }}", context))
+    context.reset_operations()
     context.set_max_operations(_ISL_OPERATIONS)
     try:
         schedule = constraints.set_validity(order).set_proximity(order).set_coincidence(order).compute_schedule()
     except isl.Error:
         raise InputError("the kernel has too many loop nests to tell how AKG would schedule them") from None
-    context.set_max_operations(0)
+    finally:
+        context.set_max_operations(0)
     bands = list(outer_bands(schedule.get_root()))
     found = [_nest(graph, statements, band) for band in bands]
     starts = [bool(band.band_member_get_coincident(0)) for band in bands]

@@ -1,11 +1,12 @@
 """One isl context with its parsed sets and maps.
 
 Kernels hold isl's text rather than its objects, so they compare, hash and cross threads freely.
-Each call into autotile makes its own `Isl`: options live in the context.
+Each call into autotile makes its own `Isl`, in the context of its thread.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -52,9 +53,19 @@ def inequalities(points: isl.Set, kind: isl.dim_type) -> list[tuple[Affine, ...]
     return parts
 
 
-class Isl:
+class _Thread(threading.local):
+    """islpy never frees a context that has been used, so a thread keeps one. Whoever needs an option sets it first."""
+
     def __init__(self) -> None:
         self.context = isl.Context()
+
+
+_THREAD = _Thread()
+
+
+class Isl:
+    def __init__(self) -> None:
+        self.context = _THREAD.context
         self.parameters: list[str] = []  # that any text may use without declaring them
         self._sets: dict[str, isl.Set] = {}
         self._maps: dict[str, isl.Map] = {}

@@ -68,6 +68,7 @@ def _isl_rows(
     context.set_schedule_whole_component(1)
     context.set_schedule_treat_coalescing(1)
     context.set_schedule_max_coefficient(8)
+    context.set_schedule_max_constant_term(-1)
     context.reset_operations()
     context.set_max_operations(_MAX_OPERATIONS)
     try:

@@ -22,6 +22,7 @@ from autotile.sweep.points import Point, Row, failed, solved
 Rows = Generator[tuple[Point, Row], None, None]
 
 _WINDOW = 64  # points for each worker, so that one slow point does not leave the others idle
+_SHIFT = 1500  # points for each worker before all are replaced: islpy loses a few kB a plan
 _DIED = "the worker died on this point, again and again; it may have run out of memory"
 
 
@@ -42,9 +43,12 @@ def in_processes(points: Iterator[Point], workers: int) -> Rows:
     waiting: deque[Point] = deque()
     while True:
         begun: deque[list[Any]] = deque()
+        rest = chain(_drained(waiting), points)
         try:
-            with _pool(workers) as submit:
-                yield from _in_order(submit, chain(_drained(waiting), points), begun, _WINDOW * workers)
+            for first in rest:
+                with _pool(workers) as submit:
+                    shift = chain([first], islice(rest, _SHIFT * workers))
+                    yield from _in_order(submit, shift, begun, _WINDOW * workers)
             return
         except BrokenProcessPool:
             waiting.extendleft(point for point, _ in reversed(begun))
