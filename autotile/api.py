@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast, get_args, overlo
 from autotile.errors import CheckFailed, InputError, unknown
 from autotile.files import read_text
 from autotile.frontends.open_nest import OpenBuilder
-from autotile.frontends.source import kernel_text, load_kernel
+from autotile.frontends.source import load_kernel
 from autotile.ir.pins import Counts, Names, Pins, integer, names_in, positive
 from autotile.ir.plan import Plan
 from autotile.solve.model import Goal
@@ -24,14 +22,10 @@ from autotile.targets.reader import load_target, parse_bytes, shipped_targets
 from autotile.targets.schema import Target
 
 if TYPE_CHECKING:
-    from autotile.dynamic.function import TilingFunction
     from autotile.ir.graph import Graph
-    from autotile.ir.kernel import Kernel
     from autotile.lower.tile_program import TileProgram
     from autotile.lower.unrolling import Unrolling
     from autotile.memory.buffer_csv import Buffers
-
-_MAX_SIZES = 64
 
 TargetName = str | os.PathLike[str] | None
 Fix = Mapping[str, int | Sequence[int]] | None
@@ -133,94 +127,20 @@ def planning(
     solver: str,
     top: int,
 ) -> Planning:
-    _check_search(goal, solver)
-    loaded = load_kernel(kernel, _sizes(sizes))
+    check_search(goal, solver)
+    loaded = load_kernel(kernel, checked_sizes(sizes))
     chip = target if isinstance(target, Target) else load_target(target)
     return plan_kernel(loaded, chip, pins, cast(Solver, solver), top, cast(Goal, goal))
 
 
-def _check_search(goal: str, solver: str) -> None:
+def check_search(goal: str, solver: str) -> None:
     if goal not in get_args(Goal):
         raise unknown("goal", goal, get_args(Goal))
     if solver not in get_args(Solver):
         raise unknown("solver", solver, get_args(Solver))
 
 
-def common_tiles(kernel: object, target: TargetName = None, **options: Any) -> dict[str, Any]:
-    """The constant tiles that fit several sizes and have the least summed relative cost, with each size's regret.
-
-    Args:
-        kernel, target, options: as for `tile`, but a size may be a list, as in `sizes={"T": [1, 16, 2048]}`.
-    """
-    sizes, goal, solver, pins = _options(options)
-    return tiles_for_sizes(kernel, target, sizes, pins, goal, solver)
-
-
-def tiles_for_sizes(
-    kernel: object, target: TargetName, sizes: Mapping[str, Any] | None, pins: Pins, goal: str, solver: str
-) -> dict[str, Any]:
-    from autotile.emit.common_tiles import common_fields
-    from autotile.solve.common_tiles import common_tiles
-
-    kernels = kernel_at_sizes(kernel, sizes, goal, solver)
-    return common_fields(common_tiles(kernels, load_target(target), pins, cast(Solver, solver), cast(Goal, goal)))
-
-
-def kernel_at_sizes(kernel: object, sizes: Mapping[str, Any] | None, goal: str, solver: str) -> list[Kernel]:
-    """At each point of the crossed lists."""
-    _check_search(goal, solver)
-    given = sizes if isinstance(sizes, Mapping) else _sizes(sizes)
-    lists = [own if isinstance(own, list | tuple | range) else [own] for own in given.values()]
-    if not 1 <= (count := math.prod(map(len, lists))) <= _MAX_SIZES or solver == "greedy":
-        raise InputError(
-            f"one tiling takes the solver scip or exhaustive, and 1 to {_MAX_SIZES} sizes; these are {count}"
-        )
-    source = kernel_text(kernel) if isinstance(kernel, str) else kernel
-    return [load_kernel(source, _sizes(dict(zip(given, own, strict=True)))) for own in itertools.product(*lists)]
-
-
-def tiling_function(kernel: object, target: TargetName = None, **options: Any) -> TilingFunction:
-    """A function that tiles the kernel at any sizes within ranges, with no solver. Making it takes some seconds.
-
-    Args:
-        kernel: a loop nest: a shipped kernel's name, a path, or a function under `@autotile.kernel`.
-        target: as for `tile`.
-        options: the pins and `solver` of `tile`, and `sizes`, where at least one is a range: `(0, 65536)` with both
-            ends included, or a `range`.
-
-    Raises:
-        InputError: the kernel, the target or an option is wrong, or no one schedule serves the ranges.
-        Infeasible: at some size nothing fits.
-    """
-    sizes, goal, solver, pins = _options(options)
-    return function_over_ranges(kernel, target, sizes, pins, goal, solver)
-
-
-def function_over_ranges(
-    kernel: object, target: TargetName, sizes: Mapping[str, Any] | None, pins: Pins, goal: str, solver: str
-) -> TilingFunction:
-    from autotile.dynamic.band import Launch
-    from autotile.dynamic.function import TilingFunction
-    from autotile.dynamic.python import RESERVED
-    from autotile.dynamic.ranges import Ranges, size_range
-    from autotile.dynamic.training import train
-
-    _check_search(goal, solver)
-    if goal != "cycles" or pins.divide:
-        raise InputError(
-            "a tiling function minimises cycles, and its tiles need not divide: it takes no goal or divide"
-        )
-    given = sizes.items() if isinstance(sizes, Mapping) else _sizes(sizes).items()
-    ranges = {str(name): size_range(name, own) for name, own in given if isinstance(own, range | tuple | list)}
-    for name in (name for name in RESERVED if name in ranges):
-        raise InputError(f"a size cannot be called {name}, which the tiling function uses itself")
-    fixed = _sizes({name: size for name, size in given if name not in ranges})
-    return TilingFunction(
-        train(Launch.of(Ranges(kernel, fixed, ranges), load_target(target), pins), cast(Solver, solver))
-    )
-
-
-def _options(options: Mapping[str, Any]) -> tuple[Any, str, str, Pins]:
+def split_options(options: Mapping[str, Any]) -> tuple[Any, str, str, Pins]:
     """The sizes, goal, solver and pins among the keywords of `tile`."""
     for name in sorted(options.keys() - Options.__annotations__.keys()):
         raise unknown("option", name, Options.__annotations__)
@@ -238,7 +158,7 @@ def regions(kernel: object, depth: int = 0, *, sizes: Mapping[str, int] | None =
     if integer(depth, "the depth") < 0:
         raise InputError(f"the depth must be at least 0, not {depth}")
     builder = OpenBuilder()
-    loaded = load_kernel(kernel, _sizes(sizes), builder)
+    loaded = load_kernel(kernel, checked_sizes(sizes), builder)
     if depth > (deepest := max(len(statement.loops) for statement in loaded.statements)):
         raise InputError(f"the depth is {depth}, and loops are nested only {deepest} deep")
     builder.tensors = loaded.tensors
@@ -265,7 +185,9 @@ def packing(
     from autotile.emit.packing import PLAIN_TARGET, packed_loads
 
     pins = Pins.parse(fix, order, hoist=hoist, transpose=transpose)
-    return packed_loads(kernel, load_target(target or PLAIN_TARGET), _sizes(sizes), names_in(unknown, "unknown"), pins)
+    return packed_loads(
+        kernel, load_target(target or PLAIN_TARGET), checked_sizes(sizes), names_in(unknown, "unknown"), pins
+    )
 
 
 def pack(
@@ -325,7 +247,7 @@ def unroll(
         capacities: bytes by memory, for the graph to state in place of the target's. The plan stays as it is.
         fixed_order: have the scheduler keep the tile program's order.
     """
-    sizes, goal, solver, pins = _options(options)
+    sizes, goal, solver, pins = split_options(options)
     if plan is None:
         planned = planning(kernel, target, sizes, pins, goal, solver, 1)
         plan = best_plans(planned, 1)[0]
@@ -373,7 +295,7 @@ def stored_plan(
         raise InputError(error.cause, str(path)) from None
     if target is None and stored.target not in shipped_targets():
         raise InputError(f"it is for the target {stored.target}; pass that file with -t", str(path))
-    loaded, chip = load_kernel(kernel, stored.sizes | _sizes(sizes)), load_target(target or stored.target)
+    loaded, chip = load_kernel(kernel, stored.sizes | checked_sizes(sizes)), load_target(target or stored.target)
     try:
         return replay(loaded, chip, stored)
     except InputError as error:
@@ -389,7 +311,7 @@ def tile_program(planned: Planning, plan: Plan) -> TileProgram:
     return lower(planned.analysis.kernel, planned.target, [band.model.program for band in planned.bands], plan)
 
 
-def _sizes(sizes: Mapping[str, int] | None) -> dict[str, int]:
+def checked_sizes(sizes: Mapping[str, int] | None) -> dict[str, int]:
     if not isinstance(sizes, Mapping | None):
         raise InputError(f"sizes is {sizes!r}, not a mapping such as {{'M': 512}}")
     return {str(name): integer(size, f"the size {name}") for name, size in (sizes or {}).items()}

@@ -10,7 +10,7 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autotile import api
+from autotile import api, many_sizes
 from autotile.cli.common import (
     Command,
     given_sizes,
@@ -105,7 +105,9 @@ def _common_tiles(options: argparse.Namespace) -> str:
     refuse_thousands(options)
     sizes = settings("-D", options.sizes, "NAME=N or NAME=N,N")
     return json_text(
-        api.tiles_for_sizes(options.kernel, options.target, sizes, given_pins(options), options.goal, options.solver)
+        many_sizes.tiles_for_sizes(
+            options.kernel, options.target, sizes, given_pins(options), options.goal, options.solver
+        )
     )
 
 
@@ -214,7 +216,7 @@ def tiling_function(options: argparse.Namespace, unsuited: dict[str, object]) ->
     for flag in (flag for flag, given in {**unsuited, "--plan": getattr(options, "plan", None)}.items() if given):
         raise InputError(f"{flag} is for a plan at fixed sizes, and not for a tiling function over a range")
     sizes, pins = sizes_and_ranges(options), given_pins(options)
-    return api.function_over_ranges(options.kernel, options.target, sizes, pins, options.goal, options.solver)
+    return many_sizes.function_over_ranges(options.kernel, options.target, sizes, pins, options.goal, options.solver)
 
 
 def _plan(options: argparse.Namespace, top: int) -> Planning:

@@ -1,0 +1,96 @@
+"""The pipelines for more than one size: constant tiles for a list, and a tiling function for ranges."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, cast
+
+from autotile.api import TargetName, check_search, checked_sizes, split_options
+from autotile.errors import InputError
+from autotile.frontends.source import kernel_text, load_kernel
+from autotile.ir.kernel import Kernel
+from autotile.ir.pins import Pins
+from autotile.solve.model import Goal
+from autotile.solve.search import Solver
+from autotile.targets.reader import load_target
+
+if TYPE_CHECKING:
+    from autotile.dynamic.function import TilingFunction
+
+_MAX_SIZES = 64
+
+
+def common_tiles(kernel: object, target: TargetName = None, **options: Any) -> dict[str, Any]:
+    """The constant tiles that fit several sizes and have the least summed relative cost, with each size's regret.
+
+    Args:
+        kernel, target, options: as for `tile`, but a size may be a list, as in `sizes={"T": [1, 16, 2048]}`.
+    """
+    sizes, goal, solver, pins = split_options(options)
+    return tiles_for_sizes(kernel, target, sizes, pins, goal, solver)
+
+
+def tiles_for_sizes(
+    kernel: object, target: TargetName, sizes: Mapping[str, Any] | None, pins: Pins, goal: str, solver: str
+) -> dict[str, Any]:
+    from autotile.emit.common_tiles import common_fields
+    from autotile.solve.common_tiles import common_tiles
+
+    kernels = kernel_at_sizes(kernel, sizes, goal, solver)
+    return common_fields(common_tiles(kernels, load_target(target), pins, cast(Solver, solver), cast(Goal, goal)))
+
+
+def kernel_at_sizes(kernel: object, sizes: Mapping[str, Any] | None, goal: str, solver: str) -> list[Kernel]:
+    """At each point of the crossed lists."""
+    check_search(goal, solver)
+    given = sizes if isinstance(sizes, Mapping) else checked_sizes(sizes)
+    lists = [own if isinstance(own, list | tuple | range) else [own] for own in given.values()]
+    if not 1 <= (count := math.prod(map(len, lists))) <= _MAX_SIZES or solver == "greedy":
+        raise InputError(
+            f"one tiling takes the solver scip or exhaustive, and 1 to {_MAX_SIZES} sizes; these are {count}"
+        )
+    source = kernel_text(kernel) if isinstance(kernel, str) else kernel
+    return [load_kernel(source, checked_sizes(dict(zip(given, own, strict=True)))) for own in itertools.product(*lists)]
+
+
+def tiling_function(kernel: object, target: TargetName = None, **options: Any) -> TilingFunction:
+    """A function that tiles the kernel at any sizes within ranges, with no solver. Making it takes some seconds.
+
+    Args:
+        kernel: a loop nest: a shipped kernel's name, a path, or a function under `@autotile.kernel`.
+        target: as for `tile`.
+        options: the pins and `solver` of `tile`, and `sizes`, where at least one is a range: `(0, 65536)` with both
+            ends included, or a `range`.
+
+    Raises:
+        InputError: the kernel, the target or an option is wrong, or no one schedule serves the ranges.
+        Infeasible: at some size nothing fits.
+    """
+    sizes, goal, solver, pins = split_options(options)
+    return function_over_ranges(kernel, target, sizes, pins, goal, solver)
+
+
+def function_over_ranges(
+    kernel: object, target: TargetName, sizes: Mapping[str, Any] | None, pins: Pins, goal: str, solver: str
+) -> TilingFunction:
+    from autotile.dynamic.band import Launch
+    from autotile.dynamic.function import TilingFunction
+    from autotile.dynamic.python import RESERVED
+    from autotile.dynamic.ranges import Ranges, size_range
+    from autotile.dynamic.training import train
+
+    check_search(goal, solver)
+    if goal != "cycles" or pins.divide:
+        raise InputError(
+            "a tiling function minimises cycles, and its tiles need not divide: it takes no goal or divide"
+        )
+    given = sizes.items() if isinstance(sizes, Mapping) else checked_sizes(sizes).items()
+    ranges = {str(name): size_range(name, own) for name, own in given if isinstance(own, range | tuple | list)}
+    for name in (name for name in RESERVED if name in ranges):
+        raise InputError(f"a size cannot be called {name}, which the tiling function uses itself")
+    fixed = checked_sizes({name: size for name, size in given if name not in ranges})
+    return TilingFunction(
+        train(Launch.of(Ranges(kernel, fixed, ranges), load_target(target), pins), cast(Solver, solver))
+    )
