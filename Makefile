@@ -32,10 +32,10 @@ peers: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[test]'
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --editable '.[test]'
 	$(BIN)/python -m compileall -q autotile
 	touch $@
 
 .venv/linters: .venv/installed
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[lint]'
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --editable '.[lint]'
 	touch $@

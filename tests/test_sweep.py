@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -69,7 +70,7 @@ def test_rows_come_in_order_and_equal_the_plans(cli, tmp_path):
             plan.bands[0].peak,
         )
         assert all(row[name] == getattr(plan, name) for name in ("target", "sizes", "status", "cycles", "ddr_bytes"))
-    assert "modelled cycles" in (tmp_path / "plot.svg").read_text()
+    assert "modelled µs" in (tmp_path / "plot.svg").read_text("utf-8")
 
 
 def test_a_bad_point_is_a_row_and_names_stay_text(cli, write, tmp_path, monkeypatch):
@@ -175,7 +176,9 @@ def test_it_survives_ctrl_c_a_kill_and_a_dead_worker(cli, tmp_path):
     with started(*command) as process:
         wait_for(path, 10, process)
         os.killpg(process.pid, signal.SIGINT)
-        assert process.wait() == 130 and "Traceback" not in process.stderr.read()
+        assert process.wait() == 130 and re.fullmatch(
+            r"autotile: stopped after \d+ of 150 rows.*\n", process.stderr.read()
+        )
     with started(*command) as process:
         wait_for(path, path.read_bytes().count(b"\n") + 5, process)
         process.send_signal(signal.SIGSTOP)

@@ -29,7 +29,7 @@ def kernel_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="NAME=N",
         help="set one of the kernel's sizes; may be repeated. T=0..65536 is known only at launch; "
-        "`tile` takes T=1,16,2048 for one tiling of all",
+        "T=1,16,2048 asks the command tile for one tiling of all",
     )
     add("-o", "--output", metavar="FILE", help="write here, not to standard output")
 
@@ -37,6 +37,9 @@ def kernel_options(parser: argparse.ArgumentParser) -> None:
 def given_sizes(options: argparse.Namespace) -> dict[str, int]:
     for entry in (entry for entry in options.sizes or () if ".." in entry):
         cause = "a range is for tile, explain, verify, and emit as tiling-c or tiling-py; give one size here"
+        raise InputError(cause, f"-D {entry}")
+    for entry in (entry for entry in options.sizes or () if re.search(r"=\s*\d+(,\d+)+\s*$", entry)):
+        cause = "write it as NAME=N, in whole numbers; a list is for sweep, and for tile, whose `pins` serve here"
         raise InputError(cause, f"-D {entry}")
     return counts("-D", options.sizes, "NAME=N")
 

@@ -43,7 +43,12 @@ def planning_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-t", "--target", help=f"a shipped target, a TOML file or a CANN .ini file (default: {default_target()})")
     goal_option(parser)
-    add("--solver", choices=get_args(Solver), default="scip", help="exhaustive is the oracle, greedy is AKG's search")
+    add(
+        "--solver",
+        choices=get_args(Solver),
+        default="scip",
+        help="scip (the default); exhaustive is the oracle, greedy is AKG's search",
+    )
     pin_options(parser)
 
 

@@ -129,8 +129,9 @@ def _explain(options: argparse.Namespace) -> str:
     require_writable({"--html": options.html, "-o": options.output})
     planning, plan = one_plan(options)
     lines = [explanation(planning, plan, options.isl)]
-    if options.solver != "greedy" and (opinion := second_opinion(planning, given_pins(options), options.solver)):
-        lines += verdict(plan, opinion)
+    opinion = options.solver != "greedy" and second_opinion(planning, given_pins(options), options.solver)
+    judged = verdict(plan, opinion) if opinion else []
+    lines += judged
     if options.program:
         from autotile.emit.pseudocode import pseudocode
 
@@ -138,7 +139,7 @@ def _explain(options: argparse.Namespace) -> str:
     if options.html:
         from autotile.emit.report.plan_page import plan_page
 
-        write_bytes(Path(options.html), plan_page(planning, plan).encode())
+        write_bytes(Path(options.html), plan_page(planning, plan, judged).encode())
     return "\n".join(lines)
 
 
@@ -194,7 +195,7 @@ def _run(options: argparse.Namespace) -> None:
     from autotile.verify.execution import archive_bytes, execute, read_arrays
 
     if not (outputs := options.outputs or options.output):
-        raise InputError("run needs --outputs FILE")
+        raise InputError("run needs --outputs FILE, and --inputs FILE for the arrays that the kernel reads")
     arrays = read_arrays(options.inputs) if options.inputs else {}
     program = api.tile_program(*one_plan(options))
     if options.plan:

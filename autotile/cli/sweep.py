@@ -49,7 +49,7 @@ def add_commands(command: Command) -> None:
     )
     add("--format", choices=["csv", "jsonl"], help="whatever the name of the file")
     add("--overwrite", action="store_true", help="start anew, whatever the file holds")
-    add("--plot", type=Path, metavar="FILE", help="draw the modelled cycles, as .png, .svg or .pdf")
+    add("--plot", type=Path, metavar="FILE", help="draw the goal's figure, as .png, .svg or .pdf")
     where = sweep.add_mutually_exclusive_group().add_argument
     where("-j", "--jobs", "--workers", type=int, metavar="N", help="worker processes (default: one for each core)")
     where("--dask", metavar="ADDRESS", help="run on the Dask cluster of this scheduler")
@@ -74,13 +74,16 @@ def _sweep(options: argparse.Namespace) -> None:
         options.format == "jsonl" if options.format else path and path.suffix.lower() in (".jsonl", ".ndjson", ".json")
     )
     form = JsonLines() if lines else Csv(grid.size_names)
-    plot, statuses = options.plot and Plot(options.plot), Counter[str]()
+    plot, statuses = (
+        options.plot and Plot(options.plot, options.goal, {own.clock_mhz for own in grid.targets}),
+        Counter[str](),
+    )
     options.jobs = _cores() if options.jobs is None else positive(options.jobs, "--jobs")
 
     def note(point: Point, row: Row) -> None:
         statuses[row["status"]] += 1
         if plot:
-            plot.add(point, row["cycles"])
+            plot.add(point, row)
 
     with ExitStack() as stack:
         write: Callable[[bytes], None] = write_standard_output
@@ -93,10 +96,15 @@ def _sweep(options: argparse.Namespace) -> None:
         rows = stack.enter_context(closing(_rows(grid, kept, options, stack)))
         advance = stack.enter_context(progress_bar("planning", shown=bool(path) or not sys.stdout.isatty()))
         write(b"" if path else form.header)
-        for point, row in rows:
-            write(form.line(row))
-            note(point, row)
-            advance(statuses.total() / grid.count)
+        try:
+            for point, row in rows:
+                write(form.line(row))
+                note(point, row)
+                advance(statuses.total() / grid.count)
+        except KeyboardInterrupt:
+            then = "; the same command goes on" * bool(path)
+            print(f"autotile: stopped after {statuses.total():,} of {grid.count:,} rows{then}", file=sys.stderr)
+            raise
     if plot:
         with warnings.catch_warnings(action="ignore"):  # of glyphs that the font lacks
             plot.save()

@@ -21,12 +21,13 @@ from autotile.solve.space import least_points
 _MAX_LISTED = 12
 
 
-def diagnose(model: Model, has_pins: bool, several: bool) -> str:
-    """`several` is whether the kernel has other bands."""
+def diagnose(model: Model, has_pins: bool, index: int | None) -> str:
+    """`index` is the band's number, if the kernel has others."""
+    several = index is not None
     options = least_points(model)
     point = next((p for p in options if all(limit.kind != "partial sums" for limit, _ in model.broken(p))), options[0])
     names = [member.statement.name for member in model.program.band.members]
-    band = f" in the band of {' '.join(names) if len(names) < 5 else f'{names[0]} to {names[-1]}'}" * several
+    band = f" in band {index} ({' '.join(names) if len(names) < 5 else f'{names[0]} to {names[-1]}'})" * several
     levels = model.program.levels_used(point)
     tiles = " ".join(
         f"{loop.name}={','.join(map(str, t[:levels]))}" for loop, t in zip(model.loops, point, strict=False)
@@ -39,7 +40,7 @@ def diagnose(model: Model, has_pins: bool, several: bool) -> str:
     if point != options[0]:
         lines.append("  the reduction stays whole because another loop's two tiles differ")
     if several and has_pins:
-        lines.append("  a pin holds in every band that has its loop; BAND.LOOP pins one band")
+        lines.append("  a pin holds in every band that has its loop; BAND.LOOP pins one band, as in --fix 0.m=128")
     return "\n".join(lines)
 
 
@@ -97,7 +98,16 @@ def advice(parts: Parts) -> str:
     def fits(tried: Sequence[TilePin]) -> bool:
         return parts.fit(structs.replace(parts.pins, fix=tuple(tried)))
 
+    def allowed(pin: TilePin, tile: int) -> bool:
+        rules = (rule for rule in parts.pins.allowed if rule.loop in (None, pin.loop) and rule.level is None)
+        return all(tile in rule.values for rule in rules if None in (rule.band, pin.band) or rule.band == pin.band)
+
     if pins and (nearest := nearest_pins(pins, granules, fits)):
+        lowered = [
+            tuple(next((n for n in range(size, 0, -1) if allowed(pin, n)), size) for size in pin.sizes)
+            for pin in nearest
+        ]
+        nearest = [structs.replace(pin, sizes=sizes) for pin, sizes in zip(nearest, lowered, strict=True)]
         options = (f"--fix {pin.key}={','.join(map(str, pin.sizes))}" for pin in nearest)
         return f"the nearest tiles that fit: {' '.join(options)}"
     if pins and fits(()):

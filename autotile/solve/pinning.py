@@ -197,7 +197,8 @@ def check_pins_known(pins: Pins, programs: Sequence[Program], kernel: Kernel, ta
         _known("memory", [term.memory], target.tiled_memory)
         _known("loop", term.loops, everywhere)
         if not any(term in program.scratch for program in programs):
-            raise InputError(f"no band both uses {term.memory} and has the loops of the scratch {term}")
+            loops_too = f" and has the loops of the scratch {term}" * bool(term.loops)
+            raise InputError(f"no band uses {term.memory}{loops_too}")
     for cause in _unmet(pins, programs):
         raise Infeasible(cause)
 

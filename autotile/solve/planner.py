@@ -160,4 +160,4 @@ class _Planner:
         if cutoff < math.inf:
             return _Attempt(lower_bound=min(attempt.lower_bound for attempt in attempts))
         several = len(part.band.members) < len(self.parts.analysis.statements)
-        raise failure or BadTiles(diagnose(models[0], bool(self.pins.fix), several))
+        raise failure or BadTiles(diagnose(models[0], bool(self.pins.fix), index if several else None))

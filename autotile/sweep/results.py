@@ -43,13 +43,16 @@ class Csv:
 
     def _line(self, cells: Iterable[object]) -> bytes:
         text = io.StringIO()
-        plain = (csv_text("; ".join(map(str.strip, c.splitlines()))) if isinstance(c, str) else c for c in cells)
+        plain = (
+            csv_text("; ".join(map(str.strip, c.splitlines())).replace(":; ", ": ")) if isinstance(c, str) else c
+            for c in cells
+        )
         csv.writer(text, lineterminator="\n").writerow(plain)
         return text.getvalue().encode(errors="backslashreplace")
 
     def row(self, line: bytes) -> Row:
         row: Row = dict(zip(self.columns, next(csv.reader([line.decode()])), strict=True))
-        return row | {"cycles": int(row["cycles"]) if row["cycles"] else None}
+        return row | {name: int(row[name]) if row[name] else None for name in ("cycles", "ddr_bytes")}
 
     def could_begin(self, line: bytes) -> bool:
         return self.header.startswith(line)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from autotile.emit import explain
 from autotile.emit.report.addresses import band_addresses
 from autotile.emit.report.costs import MOST_CURVES, cost_chart
@@ -17,7 +19,8 @@ _MOST_OTHERS = 3  # bars, besides those of the pipes and of what binds
 MOST_CHARTED = 8  # bands. Charts are slow to draw, so cheaper bands than these have only their tables
 
 
-def plan_page(planning: Planning, plan: Plan) -> str:
+def plan_page(planning: Planning, plan: Plan, verdict: Sequence[str] = ()) -> str:
+    """`verdict` has the lines that say what the pins cost."""
     headings, found = explain.distances(planning, plan)
     bounds = list(found)
     _, roof, ratio, _ = bounds[0]
@@ -27,6 +30,8 @@ def plan_page(planning: Planning, plan: Plan) -> str:
     return page(
         f"{plan.kernel} on {plan.target}",
         headline(plan, *roofline, clock_mhz=planning.target.clock_mhz),
+        *[row(card("Under your pins", tag("pre", "\n".join(verdict).strip()), about="the figures above hold for them"))]
+        * bool(verdict),
         overview(plan, linked=True),
         *(_band(planning, plan, index, colours, index in charted) for index in range(len(plan.bands))),
         tag("h2", "What no plan can beat"),
@@ -46,7 +51,7 @@ def _band(planning: Planning, plan: Plan, index: int, colours: dict[str, str], c
         parts.append(tag("p", f"Only the {MOST_CHARTED} bands that take longest have charts."))
     if charted and band.buffers:
         chart = band_addresses(f"addresses{index}", band, planning.target, colours)
-        tensors = {buffer.tensor: colours[buffer.tensor] for buffer in band.buffers}
+        tensors = {buffer.tensor or "scratch": colours[buffer.tensor] for buffer in band.buffers}
         keys = legend(tensors) if len(tensors) <= len(FILLS) else ""  # beyond that, colours repeat
         parts.append(
             row(card("Addresses over time", chart, keys, about="of one core; point at a buffer for its range"))
