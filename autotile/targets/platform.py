@@ -21,10 +21,6 @@ Table = dict[str, Any]
 _GRANULES = {"f16": "Default", "bf16": "Default", "i8": "DT_INT8", "i4": "DT_INT4", "f32": "DT_FLOAT"}
 
 
-def is_platform(path: Path, text: str) -> bool:
-    return path.suffix.lower() == ".ini" or bool(re.search(r"(?im)^[ \t]*\[(SoCInfo|AICoreSpec)\]", text))
-
-
 def installed(name: str) -> Path | None:
     """In the installation that CANN's set_env.sh has announced."""
     homes = filter(None, map(os.environ.get, ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")))

@@ -17,7 +17,6 @@ from autotile.errors import InputError, unknown
 from autotile.files import read_text, shipped
 from autotile.ir.dtypes import DTYPES
 from autotile.ir.expr import COMPARISONS, LOGIC, MATH
-from autotile.targets import platform
 from autotile.targets.schema import DDR, Target
 from autotile.targets.spelling import respelled
 
@@ -76,7 +75,9 @@ def _locate(name: str, folder: Path, place: str | None) -> Path:
     if os.path.exists(folder / name):
         return folder / name
     if name.lower().endswith((".toml", ".ini")):
-        return platform.installed(name) or folder / name
+        from autotile.targets.platform import installed
+
+        return installed(name) or folder / name
     raise unknown("target", name, known, place)
 
 
@@ -86,8 +87,11 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         raise InputError(f"this is no file's name, or is over the limit of {_MAX_BASES} bases", repr(place))
     if path.resolve() in children:
         raise InputError("the target is its own base", place)
-    if platform.is_platform(path, text := read_text(path)):
-        return platform.read_platform(text, place, lambda name: _read(shipped_targets()[name], ()))
+    text = read_text(path)
+    if path.suffix.lower() == ".ini" or re.search(r"(?im)^[ \t]*\[(SoCInfo|AICoreSpec)\]", text):
+        from autotile.targets.platform import read_platform
+
+        return read_platform(text, place, lambda name: _read(shipped_targets()[name], ()))
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
