@@ -105,6 +105,7 @@ def scored(shared, cli, graph, folder, goal, effort):
         ("Matmul_Case0", "memory", 9216),
     ],
 )
+@pytest.mark.sampled
 def test_the_scorer_agrees_and_shuffled_ids_still_take_the_record(shared, cli, tmp_path, name, goal, record):
     data = json.loads(gzip.decompress((shared / f"data/npu-graphs/{name}.json.gz").read_bytes()))
     ids = list(range(len(data["Nodes"])))

@@ -17,7 +17,7 @@ from tests.checks import simulate
 from tests.interpreter import run_kernel, run_python
 from tests.random_nests import random_nest
 
-CASES = int(os.environ.get("AUTOTILE_FUZZ", 200 if os.environ.get("AUTOTILE_ALL") else 50))
+CASES = int(os.environ.get("AUTOTILE_FUZZ", 200 if os.environ.get("AUTOTILE_ALL") else 30))
 
 # Cuts may be free here and the memory tiny, so that every way of running a band gets chosen.
 TARGET = """

@@ -240,6 +240,7 @@ def f(X: f32[L], Y: f32[R]):
 @pytest.mark.parametrize("sizes", [{"R": 23, "L": 75}, {"R": 50, "L": 48}], ids=str)
 @pytest.mark.parametrize("fix", [{"r": 4}, {"i": 16}, {"r": 3, "i": 16}], ids=str)
 @pytest.mark.parametrize("text", [SHIFTED, STEPPED], ids=["shifted", "stepped"])
+@pytest.mark.sampled
 def test_formulas_of_halos_strides_and_padded_rows(write, text, fix, sizes, target):
     agrees_with_plan(write(text), sizes, target, fix=fix, hoist={"X": 2})
 

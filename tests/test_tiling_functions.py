@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import os
 import random
 import shutil
 import statistics
@@ -64,7 +65,7 @@ def checked(function, simulate=False, **arguments):
 def test_answers_pass_the_checker_come_near_the_ilp_and_are_the_same_in_c(kernel, tmp_path):
     function, ratios = function_of(kernel), []
     ((name, own),) = function.ranges.items()
-    for sizes in [*log_uniform(function, 24), {name: 1}, {name: own[-1]}]:
+    for sizes in [*log_uniform(function, 24 if os.environ.get("AUTOTILE_ALL") else 10), {name: 1}, {name: own[-1]}]:
         plan, _ = checked(function, simulate=100 < sizes[name] < 500, **sizes)
         assert function.cycles(**sizes) == pytest.approx(plan.cycles, rel=0.02)
         ratios.append(plan.cycles / autotile.tile(kernel, sizes=CASES[kernel] | sizes).cycles)
