@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import random
 import tracemalloc
 from collections.abc import Callable
@@ -105,6 +106,7 @@ def scoring_cost() -> float:
 
 
 def main() -> int:
+    gc.disable()  # as the command does
     autotile.schedule(chain(1), effort=1)  # compiles
     rows, worst = [], 0.0
     for family in (product, chain, star, branches, tangle):
