@@ -101,7 +101,8 @@ def _tile(options: argparse.Namespace) -> str:
 
 def _common_tiles(options: argparse.Namespace) -> str:
     if options.top is not None or options.format != "json":
-        raise InputError("one tiling for a list of sizes is given as JSON or as constants to paste, with no --top")
+        option = "--top" if options.format == "json" else f"--format {options.format}"
+        raise InputError(f"one tiling for a list of sizes is given as JSON or as constants to paste, with no {option}")
     refuse_thousands(options)
     sizes = settings("-D", options.sizes, "NAME=N or NAME=N,N")
     return json_text(
