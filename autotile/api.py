@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast, get_args, overlo
 from autotile.errors import CheckFailed, InputError, unknown
 from autotile.files import read_text
 from autotile.frontends.open_nest import OpenBuilder
+from autotile.frontends.sample import Inputs, read_arrays, stored_sample, with_sample
 from autotile.frontends.source import load_kernel
 from autotile.ir.pins import Counts, Names, Pins, integer, names_in, positive
 from autotile.ir.plan import Plan
@@ -51,17 +52,23 @@ class Options(TypedDict, total=False):
     transpose: Names
     scratch: Mapping[str, int | str] | None
     reuse: bool | None
+    mixed: bool | None
 
 
 @overload
-def tile(kernel: object, target: TargetName = None, *, top: None = None, **options: Unpack[Options]) -> Plan: ...
+def tile(
+    kernel: object, target: TargetName = None, *, top: None = None, inputs: Inputs = None, **options: Unpack[Options]
+) -> Plan: ...
 @overload
-def tile(kernel: object, target: TargetName = None, *, top: int, **options: Unpack[Options]) -> list[Plan]: ...
+def tile(
+    kernel: object, target: TargetName = None, *, top: int, inputs: Inputs = None, **options: Unpack[Options]
+) -> list[Plan]: ...
 def tile(
     kernel: object,
     target: TargetName = None,
     *,
     top: int | None = None,
+    inputs: Inputs = None,
     sizes: Mapping[str, int] | None = None,
     goal: str = "cycles",
     solver: str = "scip",
@@ -79,6 +86,7 @@ def tile(
     transpose: Names = None,
     scratch: Mapping[str, int | str] | None = None,
     reuse: bool | None = None,
+    mixed: bool | None = None,
 ) -> Plan | list[Plan]:
     """Choose the mapping that fits the target and is best for the goal. Whatever is pinned stays.
 
@@ -87,6 +95,7 @@ def tile(
             `@autotile.kernel`, a `Kernel`, or one or more output tensors of `autotile.te`.
         target: a shipped target's name, or the path of a TOML file or of a CANN platform file.
         top: return a list of up to this many plans, best first.
+        inputs: arrays by name, or the path of an .npz file. Ragged loops are costed for their contents.
         sizes: values for the kernel's sizes, as in `{"M": 512}`.
         goal: what to minimise: modelled "cycles", or "traffic" to and from DDR.
         solver: "scip", "exhaustive" (the oracle) or "greedy" (AKG's search).
@@ -104,6 +113,7 @@ def tile(
         transpose: tensors whose tiles are stored with their dimensions reversed.
         scratch: private bytes by memory, which may grow with tiles, as in `{"UB": "10240*s + 512"}`.
         reuse: False gives every buffer bytes of its own.
+        mixed: whether cube and vector cores work at once, in one band, wherever they can.
 
     Raises:
         InputError: the kernel, the target or an option is wrong.
@@ -113,8 +123,9 @@ def tile(
     pins = Pins.parse(
         fix, order, copies, cores, hoist=hoist, split=split, bypass=bypass,
         in_place=in_place, dense=dense, cut=cut, divide=divide, transpose=transpose, scratch=scratch, reuse=reuse,
+        mixed=mixed,
     )  # fmt: skip
-    plans = best_plans(planning(kernel, target, sizes, pins, goal, solver, count), count)
+    plans = best_plans(planning(kernel, target, sizes, pins, goal, solver, count, inputs), count)
     return plans[0] if top is None else plans
 
 
@@ -126,9 +137,10 @@ def planning(
     goal: str,
     solver: str,
     top: int,
+    inputs: Inputs = None,
 ) -> Planning:
     check_search(goal, solver)
-    loaded = load_kernel(kernel, checked_sizes(sizes))
+    loaded = with_sample(load_kernel(kernel, checked_sizes(sizes)), read_arrays(inputs))
     chip = target if isinstance(target, Target) else load_target(target)
     return plan_kernel(loaded, chip, pins, cast(Solver, solver), top, cast(Goal, goal))
 
@@ -283,7 +295,7 @@ def check_stored(program: TileProgram) -> None:
 
 
 def stored_plan(
-    kernel: object, target: TargetName, sizes: Mapping[str, int] | None, source: Path | Plan
+    kernel: object, target: TargetName, sizes: Mapping[str, int] | None, source: Path | Plan, inputs: Inputs = None
 ) -> tuple[Planning, Plan]:
     """A plan or its file, with the target and sizes that it names unless others are given."""
     from autotile.solve.replay import replay
@@ -296,8 +308,9 @@ def stored_plan(
     if target is None and stored.target not in shipped_targets():
         raise InputError(f"it is for the target {stored.target}; pass that file with -t", str(path))
     loaded, chip = load_kernel(kernel, stored.sizes | checked_sizes(sizes)), load_target(target or stored.target)
+    given = with_sample(loaded, read_arrays(inputs))
     try:
-        return replay(loaded, chip, stored)
+        return replay(given if inputs else with_sample(loaded, stored_sample(loaded, stored.sample)), chip, stored)
     except InputError as error:
         made = f"it was made for {stored.kernel} on {stored.target}, and " * (
             (stored.kernel, stored.target) != (loaded.name, chip.name)
@@ -308,7 +321,9 @@ def stored_plan(
 def tile_program(planned: Planning, plan: Plan) -> TileProgram:
     from autotile.lower.lowering import lower
 
-    return lower(planned.analysis.kernel, planned.target, [band.model.program for band in planned.bands], plan)
+    return lower(
+        planned.source, planned.analysis.kernel, planned.target, [band.model.program for band in planned.bands], plan
+    )
 
 
 def checked_sizes(sizes: Mapping[str, int] | None) -> dict[str, int]:

@@ -42,6 +42,9 @@ def planning_options(parser: argparse.ArgumentParser) -> None:
     kernel_options(parser)
     add = parser.add_argument
     add("-t", "--target", help=f"a shipped target, a TOML file or a CANN .ini file (default: {default_target()})")
+    add(
+        "--inputs", type=Path, metavar="I.npz", help="arrays by tensor name; ragged loops are costed for their contents"
+    )
     goal_option(parser)
     add(
         "--solver",
@@ -89,6 +92,7 @@ def pin_options(parser: argparse.ArgumentParser) -> None:
         metavar="MEMORY=BYTES",
         help="private space, which may grow with tiles: 'UB=10240*s'",
     )
+    pin("--mixed", choices=_SWITCH, help="whether cube and vector cores work at once, in one band, wherever they can")
     pin("--no-reuse", action="store_true", help="give every buffer bytes of its own")
 
 
@@ -109,6 +113,7 @@ def given_pins(options: argparse.Namespace) -> Pins:
         transpose=names(options.transpose),
         scratch=_scratch(options.scratch or []),
         reuse=not options.no_reuse,
+        mixed=_SWITCH.get(options.mixed),
     )
 
 

@@ -28,6 +28,7 @@ from autotile.emit.json_text import json_text
 from autotile.emit.second_opinion import verdict
 from autotile.errors import CheckFailed, InputError
 from autotile.files import write_bytes
+from autotile.frontends.sample import read_arrays
 from autotile.ir.pins import Pins, positive
 from autotile.ir.plan import Plan
 from autotile.scheduling import schedule
@@ -75,7 +76,6 @@ def add_commands(command: Command) -> None:
     run = command("run", "execute the plan in the simulator")
     run.set_defaults(run=_run)
     planning_options(run)
-    run.add_argument("--inputs", type=Path, metavar="I.npz", help="arrays by tensor name")
     run.add_argument("--outputs", type=Path, metavar="O.npz", help="where the outputs go; -o does the same")
     for own in (explain, verify, run):
         plan_option(own)
@@ -193,11 +193,11 @@ def _scheduled_checks(options: argparse.Namespace, planning: Planning, plan: Pla
 
 
 def _run(options: argparse.Namespace) -> None:
-    from autotile.verify.execution import archive_bytes, execute, read_arrays
+    from autotile.verify.execution import archive_bytes, execute
 
     if not (outputs := options.outputs or options.output):
         raise InputError("run needs --outputs FILE, and --inputs FILE for the arrays that the kernel reads")
-    arrays = read_arrays(options.inputs) if options.inputs else {}
+    arrays = options.inputs = read_arrays(options.inputs)
     program = api.tile_program(*one_plan(options))
     if options.plan:
         api.check_stored(program)
@@ -210,7 +210,7 @@ def one_plan(options: argparse.Namespace) -> tuple[Planning, Plan]:
         return planning, best_plans(planning, 1)[0]
     if given_pins(options) != Pins():
         raise InputError("--plan has made every decision, so it takes no pins")
-    return api.stored_plan(options.kernel, options.target, given_sizes(options), options.plan)
+    return api.stored_plan(options.kernel, options.target, given_sizes(options), options.plan, options.inputs)
 
 
 def tiling_function(options: argparse.Namespace, unsuited: dict[str, object]) -> TilingFunction:
@@ -222,5 +222,5 @@ def tiling_function(options: argparse.Namespace, unsuited: dict[str, object]) ->
 
 
 def _plan(options: argparse.Namespace, top: int) -> Planning:
-    pins = given_pins(options)
-    return api.planning(options.kernel, options.target, given_sizes(options), pins, options.goal, options.solver, top)
+    pins, sizes = given_pins(options), given_sizes(options)
+    return api.planning(options.kernel, options.target, sizes, pins, options.goal, options.solver, top, options.inputs)

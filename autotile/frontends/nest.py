@@ -8,9 +8,10 @@ from collections.abc import Mapping
 
 from msgspec import Struct, structs
 
-from autotile.errors import InputError, unknown
+from autotile.errors import InputError, Position, unknown
+from autotile.frontends.nest_ragged import bound, hull
 from autotile.frontends.nest_syntax import parse_nest, plain_spaces
-from autotile.frontends.nest_values import OPERATORS, Scope, Variable
+from autotile.frontends.nest_values import OPERATORS, Scope, Variable, called
 from autotile.frontends.open_nest import OpenBuilder
 from autotile.frontends.privatisation import privatised
 from autotile.ir.affine import Affine, constant, iterator
@@ -18,7 +19,8 @@ from autotile.ir.builder import MAX_LOOPS, KernelBuilder, reads_data, unique
 from autotile.ir.dtypes import bool_
 from autotile.ir.expr import Expr, Load, Op, apply, cast, constraint, number, walk
 from autotile.ir.isl import set_text
-from autotile.ir.kernel import Kernel, Role, Tensor
+from autotile.ir.kernel import Access, Kernel, Role, Tensor
+from autotile.ir.ragged import Ragged
 
 
 def read_nest(
@@ -67,6 +69,7 @@ class _Context(Struct, frozen=True):
     nest: tuple[int, ...] = ()
     constraints: tuple[str, ...] = ()
     guard: Expr | None = None
+    ragged: tuple[Ragged, ...] = ()
 
     @property
     def domain(self) -> str:
@@ -88,6 +91,7 @@ class _Reader:
         self.scope, self.builder = scope, builder
         self.loop_ids = itertools.count()
         self.written: set[str] = set()
+        self.bounding: dict[str, Position] = {}  # the tensors in ragged bounds
 
     def read(self, function: ast.FunctionDef) -> Kernel:
         arguments = function.args
@@ -104,6 +108,10 @@ class _Reader:
             for name in self.written:
                 if tensors[name].role == "input":
                     tensors[name] = structs.replace(tensors[name], role="output")
+            for name in (name for name in self.bounding if tensors[name].role != "input"):
+                raise InputError(
+                    f"{name} is in a ragged bound, so it must be an input, never written", self.bounding[name]
+                )
             kernel = self.builder.kernel(function.name, self.scope.sizes)
             if not any(tensor.role == "output" for tensor in tensors.values()):
                 raise InputError(f"{function.name} writes none of its parameters, so it has no result")
@@ -117,8 +125,9 @@ class _Reader:
         dtype, shape = self.scope.annotation(annotation)
         box = self.builder.box(context.domain)
         ranges = box[0] if box else [range(1)] * len(context.loops)
-        private = tuple(iterator(k) - r.start for k, r in enumerate(ranges))
-        extents = tuple(r.stop - r.start for r in ranges)
+        implied = {own.consecutive for own in context.ragged}  # a row belongs to one group
+        private = tuple(iterator(k) - r.start for k, r in enumerate(ranges) if k not in implied)
+        extents = tuple(r.stop - r.start for k, r in enumerate(ranges) if k not in implied)
         known = tuple(0 if size.terms else size.const for size in shape)
         tensor = Tensor(unique(name, self.builder.tensors), dtype, extents + known, role)
         if isinstance(self.builder, OpenBuilder) and (any(size.terms for size in shape) or 0 in extents):
@@ -180,35 +189,52 @@ class _Reader:
             raise InputError(f"{name} is already defined")
         if len(context.loops) == MAX_LOOPS:
             raise InputError(f"loops are nested over the limit of {MAX_LOOPS}")
-        bounds = [self.bound(arg) for arg in args]
+        bounds = [bound(self.scope, arg) for arg in args]
         start, stop = bounds[:2] if len(bounds) > 1 else (constant(0), bounds[0])
         step = number(bounds[2]) if len(bounds) > 2 else 1
         if not isinstance(step, int) or step == 0:
             raise InputError("the step of a loop is a constant other than 0")
+        counter, ragged = iterator(len(context.loops)), context.ragged
+        if isinstance(start, Affine) and isinstance(stop, Affine):
+            self.scope.names[name], limits = self.affine_range(counter, start, stop, step)
+        elif step != 1:
+            raise InputError("the step of a ragged loop is 1")
+        else:
+            self.scope.names[name] = counter
+            ends = [f"{counter.text()} >= {start.text()}"] if isinstance(start, Affine) else []
+            ends += [f"{counter.text()} < {stop.text()}"] if isinstance(stop, Affine) else []
+            limits = " and ".join([*ends, *hull(self.scope, node.body, name, counter)])
+            ragged += (self.ragged(node, context, start, stop, limits),)
+        inner = _Context(
+            (*context.loops, name),
+            (*context.nest, next(self.loop_ids)),
+            (*context.constraints, limits),
+            context.guard,
+            ragged,
+        )
+        self.block(node.body, inner)
+        del self.scope.names[name]
+
+    def affine_range(self, counter: Affine, start: Affine, stop: Affine, step: int) -> tuple[Affine, str]:
+        """The loop's value, and its constraints."""
         # With any other step the iterator counts iterations, so that every loop ascends by 1.
-        counter = iterator(len(context.loops))
         first, index = (start, counter) if step == 1 else (constant(0), start + counter * step)
         limits = f"{counter.text()} >= {first.text()} and {index.text()} {'<' if step > 0 else '>'} {stop.text()}"
         if isinstance(self.builder, OpenBuilder) and not self.builder.counting and step != 1:
             index, side = counter, 1 if step > 0 else -1
             limits = f"{((index - start) * side).text()} >= 0 > {((index - stop) * side).text()}"
             limits += f" and ({(index - start).text()}) mod {abs(step)} = 0"
-        self.scope.names[name] = index
-        inner = _Context(
-            (*context.loops, name),
-            (*context.nest, next(self.loop_ids)),
-            (*context.constraints, limits),
-            context.guard,
-        )
-        self.block(node.body, inner)
-        del self.scope.names[name]
+        return index, limits
 
-    def bound(self, node: ast.expr) -> Affine:
-        with self.scope.at(node):
-            value = self.scope.value(node)
-            if not isinstance(value, Affine):
-                raise InputError(f"the bound {ast.unparse(node)} is not an integer, affine in loops and sizes")
-            return value
+    def ragged(self, node: ast.For, context: _Context, start: Expr, stop: Expr, limits: str) -> Ragged:
+        depth = len(context.loops)
+        box = self.builder.box(set_text(depth + 1, (*context.constraints, limits)))
+        ends = [None if isinstance(own, Affine) else own for own in (start, stop)]
+        found = Ragged(depth, ends[0], ends[1], box[0][depth] if box else range(0))
+        for load in found.reads:
+            place = self.bounding.setdefault(load.tensor, self.scope.position(node.iter))
+            self.builder.check_bounds(Access(load, context.domain, True, False, True), context.loops, place)
+        return found
 
     def assign(self, target: ast.expr, op: str | None, source: ast.expr, context: _Context) -> None:
         scope = self.scope
@@ -222,6 +248,8 @@ class _Reader:
         position = scope.position(target)
         if op is None:
             op, source = _as_update(target, source)
+        running = op == "running_max"
+        op = "max" if running else op
         value = scope.value(source)
         if op == "sub":
             op, value = "add", apply("neg", value)
@@ -238,6 +266,8 @@ class _Reader:
             reduction=op,
             guard=context.guard,
             positions=scope.references | {write: position},
+            ragged=context.ragged,
+            running=running and commutes,
         )
         for statement in self.builder.statements[count:]:
             for access in statement.accesses:
@@ -256,6 +286,8 @@ def _as_update(target: ast.expr, source: ast.expr) -> tuple[str | None, ast.expr
             op = OPERATORS[type(operator)]
         case ast.Call(ast.Name("max" | "min" as op), [left, right], []):
             pass
+        case ast.Call(function, [left, right], []) if called(function) == "running_max":
+            op = "running_max"
         case _:
             return None, source
     for same, other in ((left, right), (right, left)):

@@ -15,8 +15,8 @@ from autotile.errors import InputError, Position, unknown
 from autotile.frontends.nest_syntax import parse_type
 from autotile.frontends.open_nest import FIRST_SYMBOL
 from autotile.ir.affine import Affine
-from autotile.ir.builder import check_subscript
-from autotile.ir.dtypes import DTYPES, DType, dtype_named
+from autotile.ir.builder import check_subscript, reads_data
+from autotile.ir.dtypes import DTYPES, DType, Kind, dtype_named, i64
 from autotile.ir.expr import MATH, MAX_CONSTANT_BITS, MAX_DEPTH, Expr, Load, apply, cast, literal, number
 from autotile.ir.kernel import Tensor
 
@@ -118,8 +118,8 @@ class Scope:
                 for part in ast.walk(quoted):
                     ast.copy_location(part, node)
                 node = quoted
-            base, dimensions = (node.value, _indices(node)) if isinstance(node, ast.Subscript) else (node, [])
-            return dtype_named(_called(base)), tuple(self._dimension(d) for d in dimensions)
+            base, dimensions = (node.value, indices(node)) if isinstance(node, ast.Subscript) else (node, [])
+            return dtype_named(called(base)), tuple(self._dimension(d) for d in dimensions)
 
     def _dimension(self, node: ast.expr) -> Affine:
         size = self.value(node)
@@ -144,7 +144,7 @@ class Scope:
             case ast.Attribute(ast.Name(), "inf"):
                 return literal(math.inf)
             case ast.Subscript(ast.Name(name)):
-                return self._element(name, _indices(node), node, depth)
+                return self._element(name, indices(node), node, depth)
             case ast.Subscript(ast.Subscript()):
                 raise InputError("write an element as X[i, j], not X[i][j]")
             case ast.BinOp(left, op, right) if type(op) in OPERATORS:
@@ -163,7 +163,7 @@ class Scope:
             case ast.IfExp(test, body, orelse):
                 return apply("select", *(self.value(part, depth) for part in (test, body, orelse)))
             case ast.Call(function, args, []):
-                return _call(_called(function), [self.value(arg, depth) for arg in args])
+                return _call(called(function), [self.value(arg, depth) for arg in args])
         raise InputError(f"`{ast.unparse(node)[:60]}` is not part of the kernel language")
 
     def _name(self, name: str, node: ast.expr) -> Expr:
@@ -182,16 +182,16 @@ class Scope:
             self.constants[name] = self.overrides[name] if name in self.overrides else self.outside[name]
         return literal(self.constants[name])
 
-    def _element(self, name: str, indices: list[ast.expr], node: ast.expr, depth: int) -> Load:
+    def _element(self, name: str, written: list[ast.expr], node: ast.expr, depth: int) -> Load:
         variable = self.names.get(name)
         if not isinstance(variable, Variable):
             raise unknown("tensor", name, (n for n, v in self.names.items() if isinstance(v, Variable)))
         tensor = variable.tensor
         rank = len(tensor.shape) - len(variable.private)
-        if len(indices) != rank:
-            raise InputError(f"{name} takes {rank} subscript{'s' * (rank != 1)}, not {len(indices)}")
-        subscripts = [self.value(index, depth) for index in indices]
-        for index, subscript in zip(indices, subscripts, strict=True):
+        if len(written) != rank:
+            raise InputError(f"{name} takes {rank} subscript{'s' * (rank != 1)}, not {len(written)}")
+        subscripts = [self.value(index, depth) for index in written]
+        for index, subscript in zip(written, subscripts, strict=True):
             if not isinstance(subscript, Affine):
                 with self.at(index):
                     check_subscript(subscript, (), ast.unparse(index))
@@ -200,11 +200,11 @@ class Scope:
         return load
 
 
-def _indices(node: ast.Subscript) -> list[ast.expr]:
+def indices(node: ast.Subscript) -> list[ast.expr]:
     return node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
 
 
-def _called(node: ast.expr) -> str:
+def called(node: ast.expr) -> str:
     """`exp` for both `exp` and `math.exp`, since a decorated function may qualify its names."""
     return node.attr if isinstance(node, ast.Attribute) else ast.unparse(node)
 
@@ -228,8 +228,14 @@ def _call(name: str, args: list[Expr]) -> Expr:
         if len(args) < 2:
             raise InputError(f"{name} takes two or more arguments")
         return _chain(name, args)
-    if name not in DTYPES and name not in _UNARY:
-        raise unknown("function", name, ["max", "min", *_UNARY, *DTYPES])
+    if name == "running_max":
+        raise InputError("running_max is written as `x = running_max(x, v)`")
+    if name not in (*DTYPES, *_UNARY, "ragged"):
+        raise unknown("function", name, ["max", "min", "running_max", "ragged", *_UNARY, *DTYPES])
     if len(args) != 1:
         raise InputError(f"{name} takes one argument, not {len(args)}")
+    if name == "ragged":
+        if not reads_data(args[0]) or args[0].dtype.kind is not Kind.INT:
+            raise InputError("ragged takes an element of an integer input, as in ragged(Off[g])")
+        return cast(args[0], i64)
     return cast(args[0], DTYPES[name]) if name in DTYPES else apply(name, args[0])

@@ -10,6 +10,7 @@ from autotile.ir.dtypes import Kind
 from autotile.ir.expr import Expr, Load, Op, apply, cast, constraint, show, walk
 from autotile.ir.isl import SET, Isl, set_text
 from autotile.ir.kernel import Access, Kernel, Statement, Tensor, relation_text
+from autotile.ir.ragged import Ragged
 
 MAX_STATEMENTS = 10_000
 MAX_LOOPS = 16
@@ -51,6 +52,8 @@ class KernelBuilder:
         guard: Expr | None = None,
         name: str | None = None,
         positions: Mapping[Load, Position] | None = None,
+        ragged: Sequence[Ragged] = (),
+        running: bool = False,
     ) -> None:
         """Add a statement, unless its domain is empty. `positions` places its references in a file."""
         if len(self.statements) >= MAX_STATEMENTS:
@@ -86,6 +89,8 @@ class KernelBuilder:
                 guard,
                 tuple(accesses),
                 positions.get(write),
+                tuple(ragged),
+                running,
             )
         )
 

@@ -10,8 +10,9 @@ from msgspec import Struct
 from autotile.errors import Position
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import DType
-from autotile.ir.expr import Expr, Load, show
+from autotile.ir.expr import Expr, Load, iterators, show
 from autotile.ir.isl import space
+from autotile.ir.ragged import Ragged, with_groups
 
 Role = Literal["input", "output", "temporary"]
 
@@ -61,10 +62,18 @@ class Statement(Struct, frozen=True):
     guard: Expr | None  # a condition read from data
     accesses: tuple[Access, ...]  # the write comes last
     position: Position | None
+    ragged: tuple[Ragged, ...] = ()
+    running: bool = False  # a maximum that sums weighted by it need not wait for
+    distinct: Load | None = None  # an index in its write, whose elements are promised to differ
 
     @property
     def write(self) -> Access:
         return self.accesses[-1]
+
+    @property
+    def indexing(self) -> frozenset[int]:
+        """The loops that decide which element it writes. Offsets give each group elements of its own."""
+        return with_groups(iterators(self.write.element), (own for own in self.ragged if own.consecutive is not None))
 
     def describe(self, access: Access) -> str:
         text = show(access.element, self.loops)
@@ -78,6 +87,8 @@ class Kernel(Struct, frozen=True):
     sizes: dict[str, int]
     tensors: dict[str, Tensor]
     statements: tuple[Statement, ...]
+    sample: dict[str, list[int]] = {}  # flat contents of the tensors in ragged bounds, for which it is costed
+    distinct: bool = True  # whether the indices of its scatters are promised not to repeat
 
     @staticmethod
     def from_isl(

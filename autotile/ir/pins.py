@@ -67,6 +67,7 @@ class Pins(Struct, frozen=True):
     transpose: tuple[str, ...] = ()
     scratch: tuple[Scratch, ...] = ()
     reuse: bool = True  # whether a buffer may take the bytes of a dead one
+    mixed: bool | None = None
     allowed: tuple[Allowed, ...] = ()
     equal_levels: bool = False  # a product's m and n have the same tiles at both levels
     static: bool = False  # tiles are constants in a source, so one beyond its extent still takes all its space
@@ -89,12 +90,13 @@ class Pins(Struct, frozen=True):
         transpose: Names = None,
         scratch: Mapping[str, int | str] | None = None,
         reuse: bool | None = None,
+        mixed: bool | None = None,
     ) -> Pins:
         if not isinstance(fix, Mapping | None):
             raise InputError(f"fix is {fix!r}, not a mapping such as {{'m': 128}}")
         if not isinstance(split, Mapping | None) and split != NONE:
             raise InputError(f"split is {split!r}, not {NONE!r} or a mapping such as {{'k': 4}}")
-        for name, switch in (("in_place", in_place), ("dense", dense), ("reuse", reuse)):
+        for name, switch in (("in_place", in_place), ("dense", dense), ("reuse", reuse), ("mixed", mixed)):
             if not isinstance(switch, bool | None):
                 raise InputError(f"{name} is {switch!r}, not True or False")
         loops = names_in(order, "order")
@@ -121,6 +123,7 @@ class Pins(Struct, frozen=True):
             names_in(transpose, "transpose"),
             scratch_terms(scratch),
             reuse is not False,
+            mixed,
         )
 
     def parts(self, band: int, loop: str) -> int | None:

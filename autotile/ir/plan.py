@@ -58,7 +58,7 @@ class Band(Struct, frozen=True, omit_defaults=True):
         return BufferUsageTimetable((b.name, b.memory, b.bytes * b.copies, b.alloc, b.erase) for b in self.buffers)
 
 
-class Plan(Struct, frozen=True):
+class Plan(Struct, frozen=True, omit_defaults=True):
     """Tiles, buffers and addresses for one kernel on one target. Cycles are modelled, not measured."""
 
     format: int
@@ -74,6 +74,8 @@ class Plan(Struct, frozen=True):
     workspace_bytes: int
     capacity: dict[str, int]
     bands: list[Band]
+    sample: dict[str, list[int]] = {}  # flat contents of the tensors in ragged bounds, if it was costed for some
+    distinct: list[str] = []  # the tensors whose indices it needs to be distinct
 
     def to_json(self) -> str:
         """Laid out for reading: a field to a line, and a buffer to a line."""

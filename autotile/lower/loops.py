@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 from functools import reduce
 
 import islpy as isl
+from msgspec import structs
 
 from autotile.ir.affine import ZERO, Affine, constant, extremum, iterator
 from autotile.ir.expr import Expr, apply
@@ -24,7 +25,10 @@ _OPERATORS |= {name: name for name in ("eq", "le", "lt", "ge", "gt")}
 
 
 class TileLoops:
-    """A nest of tile loops. Only a loop with several iterations is one. Jobs are dealt to the cores in runs."""
+    """A nest of tile loops. Only a loop with several iterations is one. Jobs are dealt to the cores in runs.
+
+    Only the data tells which tiles of a ragged loop have work, so there jobs and parts take turns instead.
+    """
 
     def __init__(self, context: Isl, program: Program, point: Point, cores: int) -> None:
         self.isl, self.band, self.tiling = context, program.band, point
@@ -42,7 +46,7 @@ class TileLoops:
             self.levels.sort(key=lambda pair: (pair[1] > 0, band.order.index(pair[0])))
         total = math.prod(self.jobs.values())
         self.run = ceil_div(total, cores)
-        self.cores: int = ceil_div(total, self.run)
+        self.cores: int = min(cores, total) if band.ragged else ceil_div(total, self.run)
         self.first = len(band.outer) + 1  # the variable of the outermost tile loop
 
     def branch(self, depth: int, loops: Iterable[TileLoop]) -> TileLoops:
@@ -61,12 +65,12 @@ class TileLoops:
         for k, loop in enumerate(self.band.loops):
             start, stop = constant(loop.start), constant(loop.start + loop.extent)
             exact = loop.extent
-            if (k, PART) in self.levels[:depth] and (k, 0) not in self.levels[:depth]:
+            if (k, PART) in self.levels[:depth] and (k, 0) not in self.levels[:depth] and not loop.ragged:
                 start, end = (start + self._first_tile(k, ahead) * self.tiling[k][0] for ahead in (0, 1))
                 stop = extremum("min", [end, stop])
             for level, size in enumerate(self.tiling[k]):
                 if (k, level) in self.levels[:depth]:
-                    start += self._variable(k, level) * size
+                    start += self._number(k, level) * size
                     stop = start + size if exact and exact % size == 0 else extremum("min", [start + size, stop])
                     exact = size if exact and exact % size == 0 else 0
             bounds.append((start, stop))
@@ -85,6 +89,12 @@ class TileLoops:
     def _variable(self, loop: int, level: int) -> Affine:
         return iterator(self.first + self.levels.index((loop, level)))
 
+    def _number(self, loop: int, level: int) -> Affine:
+        """Of the current tile, within that of the level above."""
+        if level or not self.band.loops[loop].ragged or (loop, PART) not in self.jobs:
+            return self._variable(loop, level)
+        return self._variable(loop, 0) * self.jobs[loop, PART] + self._variable(loop, PART)
+
     def headers(self, start: int = 0) -> list[For]:
         """The loops from that depth in, with empty bodies."""
         band, count = self.band, self.first + len(self.levels)
@@ -98,18 +108,16 @@ class TileLoops:
                 continue
             for above in range(PART, level):
                 inner = (
-                    self._variable(k, n) * self.tiling[k][n]
-                    for n in range(above + 1, level + 1)
-                    if (k, n) in self.levels
+                    self._number(k, n) * self.tiling[k][n] for n in range(above + 1, level + 1) if (k, n) in self.levels
                 )
                 bounds.append(
                     f"{sum(inner, ZERO).text()} < {band.loops[k].extent if above == PART else self.tiling[k][above]}"
                 )
-            if not level and (k, PART) in self.jobs:
+            if not level and (k, PART) in self.jobs and not band.loops[k].ragged:
                 ahead = own * self.jobs[k, PART] - self._variable(k, PART) * self.trips[k]
                 bounds.append(f"0 <= {ahead.text()} < {self.trips[k]}")
         flat = reduce(lambda sum_, pair: sum_ * self.jobs[pair] + self._variable(*pair), self.jobs, ZERO)
-        bounds.append(f"0 <= {(flat - iterator(self.first - 1) * self.run).text()} < {self.run}")
+        bounds += [] if band.ragged else [f"0 <= {(flat - iterator(self.first - 1) * self.run).text()} < {self.run}"]
         everything = self.isl.set(set_text(count, known + bounds))
         working = everything.intersect(self._occupied(count))
 
@@ -122,7 +130,10 @@ class TileLoops:
             domain = everything.project_out(SET, variable + 1, count - variable - 1).remove_divs().intersect(hull)
             if place >= start:
                 name = band.loops[loop].name + _SUFFIXES.get(level, f"_inner{level}")
-                headers.append(For(variable, name, loop, level, *self._bounds(domain, context, variable), ()))
+                header = For(variable, name, loop, level, *self._bounds(domain, context, variable), ())
+                if band.ragged and level <= 0:
+                    header = structs.replace(header, tile=self.tile(place + 1), deals=place + 1 == len(self.jobs))
+                headers.append(header)
             context = domain
         return headers
 
@@ -135,7 +146,7 @@ class TileLoops:
             inside = [f"p{k} = i{k}" for k in range(len(band.outer))]
             for k, row in enumerate(member.schedule):
                 if row and (k, 0) in self.levels:
-                    start = self._variable(k, 0) * self.tiling[k][0] + band.loops[k].start
+                    start = self._number(k, 0) * self.tiling[k][0] + band.loops[k].start
                     inside.append(f"{start.text()} <= {row.text(names)} < {(start + self.tiling[k][0]).text()}")
             relation = f"{{ {space(len(names), 'p')} -> {space(count)} : {' and '.join(inside) or 'true'} }}"
             occupied = occupied.union(self.isl.set(member.statement.domain).apply(self.isl.map(relation)))

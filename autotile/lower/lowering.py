@@ -36,11 +36,11 @@ from autotile.targets.schema import DDR, Target
 Body = tuple[For | Instruction, ...]
 
 
-def lower(kernel: Kernel, target: Target, programs: Sequence[Program], plan: plans.Plan) -> TileProgram:
+def lower(source: Kernel, kernel: Kernel, target: Target, programs: Sequence[Program], plan: plans.Plan) -> TileProgram:
     """Tiles, cores, offsets and lifetimes are the plan's, right or wrong: judging them is for the checker."""
     context = Isl()
     bands = tuple(_BandLowering(context, p, band).lower() for p, band in zip(programs, plan.bands, strict=True))
-    return TileProgram(kernel, target, bands, _outer(bands, range(len(bands)), 0))
+    return TileProgram(source, kernel, target, bands, _outer(bands, range(len(bands)), 0))
 
 
 def point_of(program: Program, band: plans.Band) -> Point:

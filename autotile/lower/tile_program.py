@@ -97,6 +97,8 @@ class For(Struct, frozen=True):
     condition: Expr | None
     body: tuple[For | Instruction, ...]
     branch: bool = False  # it packs a buffer, or runs an epilogue, beside the band's own nest
+    tile: Tile = ()  # within it, in a band with ragged loops
+    deals: bool = False  # those of its iterations that have work go to the cores in turn
 
 
 class BandProgram(Struct, frozen=True):
@@ -111,6 +113,10 @@ class BandProgram(Struct, frozen=True):
     cores: int
     buffers: dict[str, Storage]
     body: tuple[For | Instruction, ...]
+
+    @property
+    def ragged(self) -> bool:
+        return any(loop.ragged for loop in self.loops)
 
     def nest(self) -> list[For]:
         """The tile loops, outermost first."""
@@ -141,7 +147,8 @@ class Outer(Struct, frozen=True):
 
 
 class TileProgram(Struct, frozen=True):
-    kernel: Kernel
+    source: Kernel
+    kernel: Kernel  # as it was planned
     target: Target
     bands: tuple[BandProgram, ...]
     body: tuple[Outer | int, ...]

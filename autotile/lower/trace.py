@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -10,7 +11,8 @@ from msgspec.structs import replace
 from autotile.ir.affine import Affine, constant
 from autotile.ir.expr import Const, Expr, Op
 from autotile.lower.instances import Place
-from autotile.lower.tile_program import BandProgram, For, Instruction, Outer, Select, TileProgram, Transfer
+from autotile.lower.ragged import Bounds, has_work, past_the_end, shifted
+from autotile.lower.tile_program import BandProgram, For, Instruction, Outer, Select, Tile, TileProgram, Transfer
 
 Window = Mapping[int, range]  # by loop, the outermost tiles to run; all, for one that is left out
 Body = Sequence[For | Instruction]
@@ -34,26 +36,46 @@ def runs_at(band: BandProgram, outer: Sequence[int]) -> bool:
     return all(0 <= value - loop.start < loop.extent for value, loop in zip(outer, band.outer, strict=True))
 
 
-def trace(band: BandProgram, values: list[int], window: Window) -> Iterator[tuple[Instruction, Place]]:
+def trace(
+    band: BandProgram, values: list[int], window: Window, data: Bounds | None = None
+) -> Iterator[tuple[Instruction, Place]]:
     """`values` are those of the outer loops, then the core."""
     outer = [range(value, value + 1) for value in values[: len(band.outer)]]
+    core, turns = values[-1], itertools.cycle(range(band.cores))
+    bounds, ragged = data or {}, band.ragged
+
+    def place_of(tile: Tile, values: list[int]) -> list[range]:
+        return [_between(*ends, values) for ends in tile] + outer
 
     def visit(body: Body, values: list[int]) -> Iterator[tuple[Instruction, Place]]:
         places: dict[int, Place] = {}
         for node in _reached(body, values):
             if isinstance(node, Instruction):
                 if id(node.tile) not in places:
-                    places[id(node.tile)] = [_between(*ends, values) for ends in node.tile] + outer
-                if all(place := places[id(node.tile)]):
-                    select = isinstance(node, Select) and replace(node, slot=constant(int(node.slot.evaluate(values))))
-                    yield select or node, place
+                    place = place_of(node.tile, values)
+                    places[id(node.tile)] = shifted(band, place, bounds) if ragged else place
+                if all(own := places[id(node.tile)]) or has_work(band, node, own):
+                    yield _evaluated(node, values), own
             else:
-                own = _between(node.start, node.stop, values)
-                wanted = window.get(-1 if node.level else node.loop, own)
-                for value in range(max(own.start, wanted.start), min(own.stop, wanted.stop)):
-                    yield from visit(node.body, [*values, value])
+                yield from iterate(node, values)
+
+    def iterate(loop: For, values: list[int]) -> Iterator[tuple[Instruction, Place]]:
+        own = _between(loop.start, loop.stop, values)
+        wanted = window.get(-1 if loop.level else loop.loop, own)
+        for value in range(max(own.start, wanted.start), min(own.stop, wanted.stop)):
+            ended = past_the_end(band, place_of(loop.tile, [*values, value]), bounds) if loop.tile else []
+            if loop.loop in ended:
+                break
+            if not ended and (not loop.deals or next(turns) == core):
+                yield from visit(loop.body, [*values, value])
 
     return visit(band.body, values)
+
+
+def _evaluated(instruction: Instruction, values: list[int]) -> Instruction:
+    if isinstance(instruction, Select):
+        return replace(instruction, slot=constant(int(instruction.slot.evaluate(values))))
+    return instruction
 
 
 def estimate(body: Body, values: list[int], count: Callable[[list[Instruction]], int], limit: int) -> int:

@@ -49,7 +49,7 @@ def set_granules(assembly: Assembly) -> None:
                 rows.append((loop, len(box) if fractal else count, math.lcm(max(align // bits, 1), BLOCK**fractal)))
     aligned = {loop for loop, count, _ in rows if count >= rank[loop]}
     for loop, _, granule in rows:
-        if loop in aligned:
+        if loop in aligned - assembly.band.groups:
             assembly.granules[loop] = math.lcm(assembly.granules[loop], granule)
     if dense := assembly.layout.dense:
         for loop in dense:
@@ -73,7 +73,7 @@ def dense_rows(program: Program, target: Target, gainful: bool = True) -> Iterat
     if the rows would be padded otherwise, and a granule of them fits the memory.
     """
     band, memory = program.band, target.memory[target.vector.memory]
-    if program.matrix or band.recurrence or any(region.tensor.fractal for region in program.regions):
+    if program.matrix or band.recurrence or band.ragged or any(region.tensor.fractal for region in program.regions):
         return
     buffers = [buffer for buffer in program.buffers if buffer.tensor]
     shapes = {buffer.dims for buffer in buffers}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 
 from msgspec import structs
@@ -24,8 +25,10 @@ def indexing(move: Move) -> set[int]:
 
 
 def way_out(program: Program, move: Move) -> list[TileLoop]:
-    """The tile loops around a load, from the innermost outwards."""
-    return program.nested(move.around)[::-1]
+    """The tile loops around a load, from the innermost outwards. It ends at a ragged loop or its groups."""
+    band = program.band
+    fixed = {(k, 0) for k in (*band.groups, *(ragged.loop for ragged in band.ragged))}
+    return list(itertools.takewhile(lambda pair: pair not in fixed, program.nested(move.around)[::-1]))
 
 
 def unhoistable(program: Program, tensor: str) -> str | None:

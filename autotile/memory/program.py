@@ -211,10 +211,12 @@ class Program(Struct, frozen=True):
         """Whatever the parts."""
         return Trips(loop, level, self.band.loops[loop].extent)
 
-    def trips(self, pair: TileLoop) -> Trips:
+    def trips(self, pair: TileLoop, sampled: bool = False) -> Trips:
+        """If `sampled`, a ragged loop is as long as the longest in its sample, and not as long as it can be."""
         loop, level = pair
+        own = self.band.loops[loop]
         parts = len(self.band.loops) + loop if loop in self.shared and level <= 0 else None
-        return Trips(loop, level, self.band.loops[loop].extent, parts)
+        return Trips(loop, level, max(own.lengths.longest, 1) if sampled and own.lengths else own.extent, parts)
 
     def counts(self, loops: Iterable[TileLoop], point: Point) -> dict[TileLoop, int]:
         """The trips of those that have several."""

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from autotile.ir.affine import Affine
 from autotile.ir.builder import unique
+from autotile.ir.expr import iterators
 from autotile.ir.kernel import Statement
 
 
@@ -61,6 +62,8 @@ def _clues(statement: Statement, depth: int, written: set[str]) -> Iterator[tupl
 
     own = range(depth, len(statement.loops))
     yield from dimensions(True)
+    for load in (load for bound in statement.ragged for load in bound.reads):
+        yield from ((load.tensor, k) for k in sorted(iterators(load)) if k >= depth)
     yield from ((statement.nest[k], k) for k in own)
     yield from dimensions(False)
     yield from ((statement.loops[k], k) for k in own)
@@ -74,7 +77,9 @@ def _place(
     band: Alignment,
     loops: dict[int, int],
 ) -> None:
-    clues = [((clue, statement.ranges[k]), k) for clue, k in _clues(statement, depth, written)]
+    # A ragged loop matches only one that is bounded by the same tensors.
+    bounds = {own.loop: tuple(load.tensor for load in own.reads) for own in statement.ragged}
+    clues = [((clue, statement.ranges[k], bounds.get(k)), k) for clue, k in _clues(statement, depth, written)]
     for clue, k in clues:
         if k not in loops and clue in marks and marks[clue] not in loops.values():
             loops[k] = marks[clue]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from fractions import Fraction
 from functools import cached_property
 from typing import Literal
 
@@ -10,7 +11,26 @@ from msgspec import Struct
 
 from autotile.ir.affine import Affine
 from autotile.ir.kernel import Statement
+from autotile.ir.ragged import Ragged
 from autotile.polyhedral.dependences import Dependence
+
+
+class Lengths(Struct, frozen=True, cache_hash=True):
+    """Of a ragged loop, for its cost: each length in rising order, with the number of groups that have it."""
+
+    counts: tuple[tuple[int, int], ...]
+
+    @property
+    def groups(self) -> int:
+        return sum(count for _, count in self.counts)
+
+    @property
+    def total(self) -> int:
+        return sum(length * count for length, count in self.counts)
+
+    @property
+    def longest(self) -> int:
+        return self.counts[-1][0]
 
 
 class Loop(Struct, frozen=True, cache_hash=True):
@@ -22,6 +42,12 @@ class Loop(Struct, frozen=True, cache_hash=True):
     kind: Literal["parallel", "reduced", "sequential"]
     whole: str | None = None  # why the loop cannot be tiled
     spilled: bool = False  # a reduction outside a parallel loop. Its tiles are parallel too, and combine in DDR
+    ragged: Ragged | None = None  # in the band's iterators. The extent is then the most that it can have
+    lengths: Lengths | None = None
+
+    @property
+    def mean_extent(self) -> int | Fraction:
+        return Fraction(self.lengths.total, self.lengths.groups) if self.lengths else self.extent
 
 
 class Member(Struct, frozen=True):
@@ -57,6 +83,15 @@ class Band(Struct, frozen=True, dict=True):
     def member(self) -> dict[int, Member]:
         """By the statement's index in the kernel."""
         return {member.index: member for member in self.members}
+
+    @cached_property
+    def ragged(self) -> tuple[Ragged, ...]:
+        return tuple(loop.ragged for loop in self.loops if loop.ragged)
+
+    @cached_property
+    def groups(self) -> frozenset[int]:
+        """The loops that ragged bounds depend on. Their tiles are 1."""
+        return frozenset(k for own in self.ragged for k in own.groups)
 
     def depth(self, slot: int) -> int:
         """How many stepped loops enclose a slot."""

@@ -46,7 +46,8 @@ def contraction(statement: Statement, depth: int = 0) -> Contraction | None:
         return None
     if not _one_to_one(statement):
         return None
-    in_a, in_b, in_result = ({k for k in iterators(load) if k >= depth} for load in (a, b, result))
+    apart = set(range(depth)).union(*(own.groups for own in statement.ragged))
+    in_a, in_b, in_result = (iterators(load) - apart for load in (a, b, result))
     rows, columns = (tuple(sorted(own & in_result - other)) for own, other in ((in_a, in_b), (in_b, in_a)))
 
     def merit(loops: tuple[int, ...]) -> tuple[bool, int, tuple[int, ...]]:
@@ -122,7 +123,8 @@ def written_box(statement: Statement) -> object:
     for index in (index for index in statement.write.subscripts if isinstance(index, Affine)):
         steps = sorted((dict(index.terms)[k], len(ranges[k])) for k in index.iterators if len(ranges[k]) != 1)
         lattice.append((index.evaluate([r.start for r in ranges]), steps))
-    return statement.write.tensor, lattice
+    bounds = [own for own in statement.ragged if own.loop in statement.indexing]
+    return statement.write.tensor, lattice, bounds
 
 
 def factors_of(value: Expr) -> list[Expr]:

@@ -18,9 +18,9 @@ import islpy as isl
 from msgspec import Struct
 
 from autotile.ir.affine import Affine
-from autotile.ir.expr import iterators
 from autotile.ir.isl import IN, OUT, Isl, space
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
+from autotile.ir.promises import promised
 
 
 class Reference(NamedTuple):
@@ -63,7 +63,7 @@ def common_depth(a: Statement, b: Statement) -> int:
 def reduced_iterators(statement: Statement) -> frozenset[int]:
     if statement.reduction is None:
         return frozenset()
-    return frozenset(range(len(statement.loops))) - iterators(statement.write.element)
+    return frozenset(range(len(statement.loops))) - statement.indexing
 
 
 _Roles = dict[str, list[Reference]]  # references in order, by role: read, write, or a reduction's operator
@@ -177,7 +177,7 @@ class Analysis:
         role = "write" if access.writes else "read"
         if relax and access.writes and statement.reduction and self._accumulates(new, depth):
             role = statement.reduction
-        own = history.open.setdefault(((access.domain, access.subscripts), statement.nest), _Form())
+        own = history.open.setdefault(((access.domain, access.subscripts, statement.ragged), statement.nest), _Form())
 
         earlier = [(roles, False) for roles in history.closed.values()]
         for roles, same_form in earlier + [(form.visible, form is own) for form in history.open.values()]:
@@ -225,11 +225,13 @@ class Analysis:
         first, second = self.statements[source.statement], self.statements[sink.statement]
         a, b = self.access(source), self.access(sink)
         shared, ahead = common_depth(first, second), source.statement < sink.statement
-        key = (a.domain, a.subscripts, b.domain, b.subscripts, shared, ahead, depth)
+        holds = promised(first, a, second, b)
+        key = (a.domain, a.subscripts, b.domain, b.subscripts, shared, ahead, depth, holds)
         if key not in self._conflicts:
             levels = [[*_equal(k), f"i{k} < o{k}"] for k in range(depth, shared)] + [_equal(shared)] * ahead
             order = " or ".join(f"({' and '.join(level) or 'true'})" for level in levels) or "false"
-            before = self.isl.map(f"{{ {space(len(first.loops))} -> {space(len(second.loops), 'o')} : {order} }}")
+            ends = f"{space(len(first.loops))} -> {space(len(second.loops), 'o')}"
+            before = self.isl.map(f"{{ {ends} : ({order}) and {holds} }}")
             pairs = self.relation(source).apply_range(self.relation(sink).reverse()).intersect(before)
             self._conflicts[key] = None if pairs.is_empty() else Conflict(pairs, self.isl.set(b.domain))
         return self._conflicts[key]

@@ -77,7 +77,8 @@ class Footprints:
         ends = [pick(own, key=lambda form: form.const) for own in _by_terms(affine) for pick in (min, max)]
         shapes = tuple(dict.fromkeys(form.substitute(renumbered) - ends[0].const for form in ends))
         uniform = all(form.linear and form.terms == affine[0].terms for form in affine)
-        origins = tuple(band.loops[k].start if band.loops[k].whole and not uniform else None for k in loops)
+        fixed = [k for k in loops if band.loops[k].whole and not band.loops[k].ragged and not uniform]
+        origins = tuple(band.loops[k].start if k in fixed else None for k in loops)
         key = (shapes, origins, len(used))
         if key not in self._pieces:
             self._pieces[key] = self._widest(shapes, origins, len(used))

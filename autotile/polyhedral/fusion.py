@@ -16,6 +16,7 @@ from autotile.polyhedral.contraction import is_zero_fill, looks_like_product, wr
 from autotile.polyhedral.dependences import Analysis, Dependence, common_depth
 from autotile.polyhedral.graphs import Partition, strong_components
 from autotile.polyhedral.legality import acyclic_band
+from autotile.polyhedral.ragged import follows_data
 from autotile.polyhedral.recurrence import recurrent_band
 
 _Piece = list[int]  # statements that are never parted
@@ -147,7 +148,7 @@ class Fusion:
 
         def attempt(start: int, count: int) -> Band | None:
             band = self._band(list(chain(*pieces[start : start + count])), depth, ())
-            return band if count == 1 or (acceptable(band) and self.unit.runs(band)) else None
+            return band if count == 1 or (acceptable(band) and self._runs(band)) else None
 
         bands: list[Band] = []
         start = 0
@@ -159,6 +160,9 @@ class Fusion:
             bands.append(self._band(members, depth, self.order) if self.order else band)
             start += count
         return bands
+
+    def _runs(self, band: Band) -> bool:
+        return follows_data(self.analysis, band) and self.unit.runs(band)
 
     def _band(self, indices: list[int], depth: int, order: Sequence[str]) -> Band:
         inside = set(indices)
@@ -228,3 +232,19 @@ def _unconstrained(band: Band) -> bool:
     long = [k for k, loop in enumerate(band.loops) if loop.extent > 1]
     repeated = any(m.statement.reduction and m.schedule[k] is None for m in band.members for k in long)
     return not repeated and not any(loop.whole for loop in band.loops)
+
+
+def keeps_ragged_loops(analysis: Analysis) -> bool:
+    """Whether each statement in a ragged loop lies on no cycle, and can follow the data in a band of its own."""
+    ragged = {index for index, statement in enumerate(analysis.statements) if statement.ragged}
+    indices = range(len(analysis.statements))
+    dependences = analysis.dependences(indices) if ragged else []
+    edges = [(d.source.statement, d.sink.statement) for d in dependences]
+    cyclic = {index for own in strong_components(indices, edges) if len(own) > 1 for index in own}
+    for index in sorted(ragged):
+        own = [d for d in dependences if d.source.statement == d.sink.statement == index]
+        if index in cyclic or any(d.kind != "reduction" for d in own):
+            return False
+        if not follows_data(analysis, acyclic_band(analysis, [index], 0, own)):
+            return False
+    return True

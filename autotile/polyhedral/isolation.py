@@ -47,7 +47,7 @@ def sum_depth(rewrite: Rewrite, index: int) -> int | None:
     """The outermost reduced loop in which no other statement touches the sum."""
     statements = rewrite.kernel.statements
     result = statements[index].write.element
-    for depth in sorted(set(range(len(statements[index].loops))) - iterators(result)):
+    for depth in sorted(set(range(len(statements[index].loops))) - statements[index].indexing):
         others = (statements[i] for i in rewrite.inside(index, depth) if i != index)
         if not any(access.tensor == result.tensor for other in others for access in other.accesses):
             return depth
@@ -61,7 +61,7 @@ def sum_apart(
     result = product.write.element
     name = rewrite.temporary(f"{result.tensor}_product", result.dtype, rewrite.kernel.tensors[result.tensor].shape)
     partial = structs.replace(result, tensor=name)
-    own = sorted(iterators(result).union(range(depth)))
+    own = sorted(product.indexing.union(range(depth)))
     places = [iterator(own.index(k)) if k in own else ZERO for k in range(len(product.loops))]
     box = reached = set_text(len(own), box_constraints(product.ranges[k] for k in own))
     if counted != product.domain:
@@ -70,8 +70,9 @@ def sum_apart(
 
     def around(suffix: str, domain: str, write: Load, value: Expr, reduction: str | None) -> Statement:
         loops, write, value = [product.loops[k] for k in own], substitute(write, places), substitute(value, places)
+        ragged = [bound.renumbered(places) for bound in product.ragged if bound.loop in own]
         return rewrite.statement(
-            f"{product.name}_{suffix}", product.nest[:depth], loops, domain, write, value, reduction
+            f"{product.name}_{suffix}", product.nest[:depth], loops, domain, write, value, reduction, ragged
         )
 
     scaled = reduce(lambda a, b: apply("mul", a, b), scales, cast(partial, result.dtype))
@@ -84,7 +85,7 @@ def sum_apart(
 
 def unscaled(statement: Statement, written: set[str]) -> tuple[Statement, list[Expr]]:
     """`C += alpha A B` as `C += A B`, and the factors that can wait until the sum is done."""
-    reduced = set(range(len(statement.loops))) - iterators(statement.write.element)
+    reduced = set(range(len(statement.loops))) - statement.indexing
     factors = factors_of(statement.value) if statement.reduction == "add" else []
     varying = [factor for factor in factors if iterators(factor) & reduced]
     scales = [factor for factor in factors if factor not in varying]

@@ -9,11 +9,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
+from msgspec import structs
+
 from autotile.ir.affine import constant, iterator
 from autotile.ir.expr import iterators
+from autotile.ir.ragged import with_groups
 from autotile.polyhedral.alignment import align
 from autotile.polyhedral.band import Band, Loop, Member, outer_loops, reordered
 from autotile.polyhedral.dependences import Analysis, Dependence, reduced_iterators
+from autotile.polyhedral.ragged import lengths
 from autotile.polyhedral.repetition import unrepeatable, unsplittable
 
 
@@ -35,7 +39,7 @@ def acyclic_band(
     stepped, slots = nest.find_slots(order)
 
     count = len(nest.names)
-    loops = tuple(
+    loops = list(
         Loop(
             name, r.start, len(r), "reduced" if k in nest.reduced else "parallel", nest.whole.get(k), k in nest.spilled
         )
@@ -51,8 +55,12 @@ def acyclic_band(
         ]
         rows = {loop: iterator(k) for k, loop in own.items()}
         members.append(Member(index, statement, tuple(places), tuple(map(rows.get, range(count))), slots[index]))
+        for bound in (bound for bound in statement.ragged if bound.loop in own):
+            if not loops[k := own[bound.loop]].ragged:
+                sampled = lengths(analysis.kernel, statement, bound)
+                loops[k] = structs.replace(loops[k], ragged=bound.renumbered(places), lengths=sampled)
     outer = outer_loops([member.statement for member in members], depth)
-    return Band(loops, order, stepped, outer, tuple(members), tuple(dependences))
+    return Band(tuple(loops), order, stepped, outer, tuple(members), tuple(dependences))
 
 
 class _Nest:
@@ -97,7 +105,10 @@ class _Nest:
         """A dependence must stay within one tile, or pass through a value that the loop does not index."""
         for dependence in self.dependences:
             source, sink = self.uses[dependence.source.statement], self.uses[dependence.sink.statement]
-            indexed = [iterators(self.analysis.access(r).element) for r in (dependence.source, dependence.sink)]
+            indexed = [
+                with_groups(iterators(self.analysis.access(r).element), self.analysis.statements[r.statement].ragged)
+                for r in (dependence.source, dependence.sink)
+            ]
             for loop in (source.keys() | sink.keys()) - self.whole.keys():
                 p, q = source.get(loop), sink.get(loop)
                 invariant = p not in indexed[0] and q not in indexed[1]

@@ -106,10 +106,13 @@ class _Stager:
         if depth is None or box is None:
             return
         ranges, full = box
-        kept = iterators(source.write.element)
+        kept = source.indexing
         scales = [f for f in parts if iterators(f) <= kept and not self._changes(f, index, depth)]
         operands = [
-            _Operand(value, next(d for d in itertools.count() if not self._changes(value, index, d)))
+            _Operand(
+                value,
+                next(d for d in itertools.count(_inside_groups(source, value)) if not self._changes(value, index, d)),
+            )
             for value in _two_sides([factor for factor in parts if factor not in scales], ranges)
         ]
         share = 1 if full else density(self.isl.set(counted), ranges)
@@ -190,6 +193,11 @@ class _Stager:
                 yield value, operand, None
             value = substitute(value, places)
             axes = axes_of(value, ranges, operand.depth)
+            for bound in (own for own in product.ragged if own.loop in iterators(value)):
+                if not any(axis.weights == {bound.loop: 1} and not axis.values.start for axis in axes):
+                    return  # the temporary needs that loop as it is
+                lacking = bound.groups - iterators(value) - {bound.consecutive}
+                axes = [*(Axis({k: 1}, ranges[k], k) for k in sorted(lacking)), *axes]
             if math.prod(len(axis.values) for axis in axes) <= room:
                 element = Load(unique(name, self.kernel.tensors), tuple(axis.subscript for axis in axes), dtype)
                 yield element, _Operand(value, operand.depth), axes
@@ -208,16 +216,24 @@ class _Stager:
         inner, places = nest_over(axes, ranges, depth)
         value, write = substitute(operand.value, places), substitute(element, places)
         box = [*ranges[:depth], *(range(len(axis.values)) for axis in inner)]
-        key = (self.rewrite.inside(index, depth)[0], depth, value, write.subscripts, *box)
+        key = (self.rewrite.inside(index, depth)[0], depth, value, write.subscripts, product.ragged, *box)
         if key not in self._staged:
             read = max(loads(value), key=lambda load: len(iterators(load)), default=product.write.element)
             name = self.rewrite.temporary(f"{read.tensor}_operand", element.dtype, [len(axis.values) for axis in axes])
             loops = [*product.loops[:depth], *(product.loops[axis.longest] for axis in inner)]
             domain, write = set_text(len(box), box_constraints(box)), structs.replace(write, tensor=name)
-            fill = self.rewrite.statement(f"{product.name}_operand", product.nest[:depth], loops, domain, write, value)
+            ragged = [own.renumbered(places) for own in product.ragged if places[own.loop].terms]
+            fill = self.rewrite.statement(
+                f"{product.name}_operand", product.nest[:depth], loops, domain, write, value, ragged=ragged
+            )
             self.rewrite.put_before(index, depth, fill)
             self._staged[key] = name
         return structs.replace(element, tensor=self._staged[key])
+
+
+def _inside_groups(product: Statement, value: Expr) -> int:
+    """How many loops must stay around an operand, to bound its ragged ones."""
+    return max((k + 1 for own in product.ragged if own.loop in iterators(value) for k in own.groups), default=0)
 
 
 def _two_sides(parts: Sequence[Expr], ranges: Sequence[range]) -> list[Expr]:

@@ -19,6 +19,7 @@ def covered_reads(analysis: Analysis, dependences: Sequence[Dependence]) -> set[
         d.sink
         for d in dependences
         if d.kind == "flow" and analysis.access(d.source).exact and analysis.access(d.sink).exact and d.conflict.covers
+        if set(analysis.statements[d.source.statement].ragged) <= set(analysis.statements[d.sink.statement].ragged)
     }
 
 

@@ -12,6 +12,7 @@ from autotile.ir.builder import KernelBuilder, unique
 from autotile.ir.dtypes import DType
 from autotile.ir.expr import Expr, Load
 from autotile.ir.kernel import Kernel, Statement, Tensor
+from autotile.ir.ragged import Ragged
 
 
 class Rewrite:
@@ -54,12 +55,13 @@ class Rewrite:
         write: Load,
         value: Expr,
         reduction: str | None = None,
+        ragged: Sequence[Ragged] = (),
     ) -> Statement:
         """A statement that has no place yet. Its outermost loops are those with the ids in `shared`."""
         name = unique(name, self._names)
         self._names.add(name)
         nest = [*shared, *itertools.islice(self._loop_ids, len(loops) - len(shared))]
-        self.builder.add(loops, nest, domain, write, value, reduction=reduction, name=name)
+        self.builder.add(loops, nest, domain, write, value, reduction=reduction, name=name, ragged=ragged)
         return self.builder.statements.pop()
 
     def put_before(self, index: int, depth: int, statement: Statement) -> None:

@@ -51,7 +51,8 @@ class Scalars:
             return None
         reader, nest = statements[index], statements[writers[0]].nest
         own = [subscript.plain if isinstance(subscript, Affine) else None for subscript in load.subscripts]
-        if reader.nest[: len(nest)] != nest or own != list(range(len(nest))):
+        implied = {bound.consecutive for bound in statements[writers[0]].ragged}
+        if reader.nest[: len(nest)] != nest or own != [k for k in range(len(nest)) if k not in implied]:
             return None
         if self.kernel.tensors[load.tensor].role != "temporary":
             return None

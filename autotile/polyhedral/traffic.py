@@ -23,6 +23,8 @@ _MAX_POINTS = 1 << 22  # that are visited to count through a division exactly
 
 def counted_exactly(analysis: Analysis, band: Band, region: Region, stores: bool) -> bool:
     """Otherwise the count is an upper bound."""
+    if band.ragged:
+        return False
     for reference in region.references:
         member, access = band.member[reference.statement], analysis.access(reference)
         statement = member.statement
@@ -48,7 +50,7 @@ def counted_exactly(analysis: Analysis, band: Band, region: Region, stores: bool
 
 def elements_written(band: Band, region: Region) -> int | None:
     """On no cycle, a write reaches a new element for each value of the loops in its subscripts."""
-    if band.recurrence or any(span.gathered or not span.pieces for span in region.store or ()):
+    if band.recurrence or band.ragged or any(span.gathered or not span.pieces for span in region.store or ()):
         return None
     return sum(
         math.prod(band.loops[k].extent for k in {k for s in form for k in iterators(s)} if k < len(band.loops))

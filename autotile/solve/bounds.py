@@ -66,7 +66,7 @@ def _compulsory(kernel: Kernel) -> tuple[Fraction, Fraction]:
 
 def _elements(context: Isl, uses: Iterable[_Use]) -> int:
     """At least so many. Counting points is slow in isl, so the count is exact only for a box."""
-    exact = {(a.domain, a.subscripts): (s, a) for s, a in uses if a.exact}.values()
+    exact = {(a.domain, a.subscripts): (s, a) for s, a in uses if a.exact and not s.ragged}.values()
     parts = [context.set(a.domain).apply(context.map(relation_text(len(s.loops), a.subscripts))) for s, a in exact]
     counts = [touched(*use) for use in exact]
     for points in [reduce(isl.Set.union, parts), *parts[: 2 * (len(parts) > 1)]] if parts else ():
@@ -87,7 +87,7 @@ def _product_bytes(kernel: Kernel, statement: Statement, capacity: int) -> Fract
     """
     result, factors = statement.write.element, factors_of(statement.value)
     operands = [own for own in factors if isinstance(own, Load) and kernel.tensors[own.tensor].role == "input"]
-    if statement.reduction != "add" or not statement.rectangular or statement.guard:
+    if statement.reduction != "add" or not statement.rectangular or statement.guard or statement.ragged:
         return Fraction()
     if len(factors) != 2 or len({own.tensor for own in operands}) != 2:
         return Fraction()

@@ -15,6 +15,7 @@ from autotile.memory.splitting import combined_loops
 from autotile.polyhedral.regions import Box
 from autotile.solve.algebra import ONE, Dense, Poly, Ragged, Several, Terms, off_grid, product, total
 from autotile.solve.copies import Copies
+from autotile.solve.trips import expected_extents, in_all, in_job
 from autotile.targets.schema import DDR, Target, exact
 
 
@@ -43,8 +44,7 @@ class Cost:
         self.program, self.target, self.cores, self.terms, self.copies = program, target, cores, terms, copies
         self.loops = program.band.loops
         self.parallel = [k for k, loop in enumerate(self.loops) if loop.kind == "parallel"]
-        self._dealt = set(program.jobs())
-        self.jobs = product([terms(program.trips(pair)) for pair in program.jobs()])
+        self.jobs = in_all(program, terms, program.jobs())
         self._miss_share = self._missing()
         self._parts = [
             program.tiles(k) if self.loops[k].spilled else program.trips((k, PART)) for k in combined_loops(program)
@@ -82,7 +82,7 @@ class Cost:
 
     def trips(self, loops: Iterable[TileLoop]) -> Poly:
         """In one job."""
-        return product([self.terms(self.program.trips(pair)) for pair in loops if pair not in self._dealt])
+        return in_job(self.program, self.terms, loops)
 
     def _first_pass(self, loops: Iterable[TileLoop]) -> list[TileLoop]:
         """The pipeline is full after one tile of the accumulator, and one outermost tile of its reduction."""
@@ -117,10 +117,9 @@ class Cost:
                 for when, n, pitch in ways
                 if pitch != 0
             ]
-            runs = [program.tiles(*pair) for pair in step.around]
-            runs += [program.trips((k, PART)) for k in program.shared if (k, 0) not in step.around]
+            runs = [*step.around, *((k, PART) for k in program.shared if (k, 0) not in step.around)]
             on_bus = (size + rows * exact(path.bus_row) + total(askew) * extra) * slow
-            on_bus *= product(map(self.terms, runs)) / self.target.bus_rate(path.bus)
+            on_bus *= in_all(program, self.terms, runs) / self.target.bus_rate(path.bus)
         latency = Poly()
         if not _feeds_unit(step):
             latency = once * self.trips({*self._first_pass(step.around), *step.around.intersection(step.hoisted)})
@@ -197,20 +196,23 @@ class Cost:
 
     def compulsory(self, step: Step | None = None) -> Poly:
         """The bytes of moving everything once, or all that one step moves."""
-        whole, steps = [loop.extent for loop in self.loops], [step] if step else self.program.steps
-        return self.terms.given(sum(_volume(box, whole) * bits for _, box, bits in _transfers(steps)), 8)
+        steps = [step] if step else self.program.steps
+        return self.terms.given(sum(self._whole(box) * bits for _, box, bits in _transfers(steps)), 8)
+
+    def _whole(self, box: Box) -> Any:
+        return _volume(box, expected_extents(self.program, (k for span in box for k in span.loops)))
 
     def _missing(self) -> Poly:
         """The share of reads that find their data outside the cache. It depends on the problem, not the tile."""
         if not self.program.matrix or not self.target.cube:
             return ONE
-        whole = [loop.extent for loop in self.loops]
+        whole = expected_extents(self.program, range(len(self.loops)))
         tile = [1 if k in self.parallel else extent for k, extent in enumerate(whole)]
         for k, size in zip(self.program.matrix, self.target.cube.reference_tile, strict=False):
             tile[k] = smaller(size, whole[k])
         tiles = math.prod(map(ceil_div, whole, tile))
         boxes = [box for move, box, _ in _transfers(self.program.steps) if move.path.miss_rate]
-        first, every = (sum(_volume(box, sizes) for box in boxes) for sizes in (whole, tile))
+        first, every = sum(map(self._whole, boxes)), sum(_volume(box, tile) for box in boxes)
         return (
             self.terms.given(smaller(larger(self.cores * every, first), tiles * every), tiles * every) if boxes else ONE
         )

@@ -24,7 +24,7 @@ class Floors:
         for step in (step for step in program.steps if isinstance(step, Operation) and not program.band.recurrence):
             on_cube = target.cube and step.pipe == target.cube.pipe
             loops = {k for k, _ in step.around} if on_cube else {k for dim in step.dims for k in dim.span.loops}
-            points = runs * math.prod(program.band.loops[k].extent for k in loops)
+            points = runs * math.prod(program.band.loops[k].mean_extent for k in loops)
             if not (program.foldable and step.action and step.action.reduction):  # which another layout speeds up
                 pending += points * float(step.per_element) / (program.cores if on_cube else target.vector.cores)
             if step.performs:
@@ -61,7 +61,7 @@ class Floors:
 
 def touched(statement: Statement, access: Access) -> int:
     """At least so many different elements."""
-    if not statement.rectangular or not access.exact or access.domain != statement.domain:
+    if not statement.rectangular or statement.ragged or not access.exact or access.domain != statement.domain:
         return 0
     linear = (index for index in access.subscripts if isinstance(index, Affine) and index.linear and index.terms)
     longest = {max(index.iterators, key=lambda k: (len(statement.ranges[k]), k)) for index in linear}

@@ -17,6 +17,7 @@ from autotile.solve.algebra import Poly, Several, Terms, Values, Width, total
 from autotile.solve.copies import Copies
 from autotile.solve.cost import Cost, bursts
 from autotile.solve.traffic import traffic
+from autotile.solve.trips import job_count
 from autotile.solve.written import Written
 from autotile.targets.schema import Target, exact
 
@@ -79,7 +80,7 @@ class Model:
         return [*self._gemm_rule(), *unwanted, *self._capacities(), *self._instructions()]
 
     def jobs(self, point: Point) -> int:
-        return math.prod(self.program.counts(self.program.jobs(), point).values())
+        return job_count(self.program, point)
 
     def lane_cycles(self, point: Point) -> list[Fraction]:
         """Of each lane for one run of the band, and last of what is common to all."""

@@ -10,11 +10,14 @@ from msgspec import Struct
 from autotile.errors import Error, Infeasible, unknown
 from autotile.ir.kernel import Kernel, Statement
 from autotile.ir.pins import Pins, TilePin
+from autotile.ir.promises import with_distinct_indices
 from autotile.memory.cube_match import cube_product
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
+from autotile.polyhedral.fusion import keeps_ragged_loops
 from autotile.polyhedral.isolation import start_products_at_zero
 from autotile.polyhedral.operands import break_even, stage_operands
+from autotile.polyhedral.ragged import as_guards
 from autotile.solve.diagnosis import advice, diagnose
 from autotile.solve.model import Goal, Model
 from autotile.solve.parts import Part, Parts
@@ -52,9 +55,17 @@ def analyse(kernel: Kernel, target: Target, only: Collection[str] | None = None)
     def wanted(statement: Statement) -> bool:
         return (only is None or statement.name in only) and cube_product(statement, target) is not None
 
-    if only is None:
-        kernel = stage_operands(kernel, wanted, break_even(target))
-    return Analysis(start_products_at_zero(kernel, wanted))
+    def rewritten(kernel: Kernel) -> Analysis:
+        if only is None:
+            kernel = stage_operands(kernel, wanted, break_even(target))
+        return Analysis(start_products_at_zero(kernel, wanted))
+
+    kernel = with_distinct_indices(kernel)
+    if not any(statement.ragged for statement in kernel.statements):
+        return rewritten(kernel)
+    if keeps_ragged_loops(Analysis(kernel)) and keeps_ragged_loops(analysis := rewritten(kernel)):
+        return analysis
+    return rewritten(as_guards(kernel))
 
 
 def plan_kernel(

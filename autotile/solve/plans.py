@@ -56,6 +56,8 @@ def _plan(planning: Planning, solutions: list[Solution]) -> plan.Plan:
         workspace_bytes=sum(workspace.values()),
         capacity={name: memory.bytes for name, memory in planning.target.tiled_memory.items()},
         bands=list(map(_band, solutions)),
+        sample=dict(kernel.sample),
+        distinct=sorted({statement.distinct.tensor for statement in kernel.statements if statement.distinct}),
     )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -26,6 +25,7 @@ from autotile.polyhedral.footprint import Footprints
 from autotile.polyhedral.fusion import components
 from autotile.polyhedral.legality import acyclic_band
 from autotile.polyhedral.notation import schedule_text
+from autotile.polyhedral.ragged import follows_data
 from autotile.polyhedral.recurrence import recurrent_band
 from autotile.solve.model import Model, Structure
 from autotile.solve.pinning import held_level
@@ -33,12 +33,14 @@ from autotile.solve.planner import Planning, analyse
 from autotile.solve.plans import best_plans
 from autotile.solve.pool import Solution
 from autotile.solve.search import Outcome
+from autotile.solve.trips import job_count
 from autotile.targets.schema import Target
 
 
 def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning, plans.Plan]:
     """A plan that breaks a rule is rebuilt all the same, for the checker to judge."""
     listed = Counter(name for band in stored.bands for name in band.statements)
+    kernel = structs.replace(kernel, distinct=bool(stored.distinct))
     analysis = analyse(kernel, target)
     if listed.keys() != {statement.name for statement in analysis.statements}:
         # A plan may keep products on the vector unit, as the source has them.
@@ -57,6 +59,8 @@ def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning
     for index, band in enumerate(stored.bands):
         try:
             fused = band_of(analysis, target, band.statements, len(band.outer), band.order, band.schedule)
+            if not follows_data(analysis, fused):
+                raise InputError("its statements do not agree on the bounds of a ragged loop")
             program = _program(analysis, footprints, target, fused, band)
             solved.append(Outcome([_solution(analysis, program, target, band, index == 0)], 0))
         except InputError as error:
@@ -159,6 +163,8 @@ def _solution(analysis: Analysis, program: Program, target: Target, band: plans.
             raise InputError(f"{loop.name} needs a tile for each of {', '.join(program.levels)}, the largest first")
         if k in program.layout.dense[1:] and tiles[0] < loop.extent:
             raise InputError(f"{loop.name} lies within a dense row, so it must stay whole")
+        if k in program.band.groups and tiles[0] > 1:
+            raise InputError(f"the tile of {loop.name} must be 1: a ragged bound depends on it")
         trips = ceil_div(loop.extent, tiles[0])
         count = min(_positive(band.split.get(loop.name, 1), f"the split of {loop.name}"), trips)
         if count > 1 and loop.kind != "parallel" and (reason := why_not_split(analysis, program, k)):
@@ -171,7 +177,7 @@ def _solution(analysis: Analysis, program: Program, target: Target, band: plans.
     if band.cores > program.cores:
         raise CheckFailed(f"the plan fails: a band uses {band.cores} cores, and there are {program.cores}")
     # Cache misses are priced by the cores that were allowed, which may be more than the waves leave in use.
-    jobs, used = math.prod(program.counts(program.jobs(), point).values()), _positive(band.cores, "cores")
+    jobs, used = job_count(program, point), _positive(band.cores, "cores")
     allowed = min(_positive(band.max_cores or program.cores, "max_cores"), program.cores)
     cores = allowed if ceil_div(jobs, allowed) == ceil_div(jobs, used) else used
     model = Model(Structure(program, tiling), target, cores, first)

@@ -47,6 +47,7 @@ def _each_freed(pins: Pins) -> Iterator[tuple[str, Pins]]:
         "split_reductions": f"--split {NONE}",
         "in_place": "--in-place off",
         "dense": f"--dense {'on' if pins.dense else 'off'}",
+        "mixed": f"--mixed {'on' if pins.mixed else 'off'}",
         "reuse": "--no-reuse",
     }
     for name in ("order", "bypass", "cut", "divide", "transpose"):

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from autotile.ir.affine import Affine
 from autotile.ir.formula import ceil_div, round_up
 from autotile.memory.program import Move, Point, Program, Shape
+from autotile.polyhedral.band import Lengths
 from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.graphs import Partition
 from autotile.solve.algebra import Term
@@ -144,6 +145,7 @@ class Space:
                     tuple(_rows(model, ragged, k, least)),
                     tuple((level, values) for (loop, level), values in structure.allowed if loop == k),
                     bool(structure.written and structure.written.nested) and pinned[k][1] != SAME,
+                    model.loops[k].lengths,
                 )
                 for k in loops
             )
@@ -205,6 +207,7 @@ class _Loop(NamedTuple):
     rows: tuple[tuple[int, int], ...]  # of transfers along it: the grid in elements, and the widest halo
     allowed: tuple[tuple[int, Sequence[int]], ...]  # levels, and the values that they may take
     nested: bool  # the second tile divides the first, so the smallest for a trip count may not do
+    lengths: Lengths | None  # of a ragged loop, whose trip counts are not those of its extent
 
     def candidates(self, count: int) -> Group:
         """`count` is the number of the band's loops."""
@@ -252,6 +255,9 @@ class _Loop(NamedTuple):
         return tiles[:, kept]
 
     def _outermost(self, least: int) -> Ints:
+        if self.lengths:
+            own = (self._replace(extent=max(length, 1), lengths=None) for length, _ in self.lengths.counts)
+            return np.unique(np.concatenate([loop._outermost(least) for loop in own] + [[self.whole]]))
         blocks, most = ceil_div(self.extent, self.granule), ceil_div(self.most[0], self.granule)
         root = math.isqrt(blocks) + 1
         trips = np.concatenate(

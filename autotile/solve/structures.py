@@ -90,6 +90,8 @@ class Structures:
         assert self.target.cube
         loops = self.band.loops
         pinned = any(pin.loop == loops[k].name for pin in pins.fix for k in side)
+        if any(loops[k].ragged for k in side):
+            return [False]
         short = loops[loop].extent < max(self.target.cube.reference_tile)
         return [False, True] if (short or pinned) and any(k != loop and loops[k].extent > 1 for k in side) else [False]
 

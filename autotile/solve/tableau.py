@@ -127,7 +127,7 @@ def _rows(model: Model, goal: Goal, most_bytes: int | None) -> tuple[Floats, int
     rows = np.zeros((len(scaled), len(columns)))
     rows[at_row, at_column] = values
     rows[2 * lanes : 3 * lanes, spread] = rows[lanes : 2 * lanes, [column for _, column in waved]] * (
-        count / model.cores
+        count / scaled[3 * lanes][0].denominator / model.cores
     )
 
     blocks = rows[: 3 * lanes].reshape(3, lanes, -1)

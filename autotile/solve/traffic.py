@@ -7,12 +7,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from autotile.memory.program import PART, Move, Program
+from autotile.memory.program import PART, Dim, Move, Program
 from autotile.memory.splitting import combined_loops
 from autotile.polyhedral.band import Loop
 from autotile.polyhedral.regions import Box
 from autotile.polyhedral.traffic import elements_written, linked_spans, steps_by_one, swept
-from autotile.solve.algebra import ONE, Poly, Term, Terms, product, total
+from autotile.solve.algebra import ONE, Poly, Term, Terms, Width, product, total
+from autotile.solve.trips import in_all
 
 
 class Swept(Struct, frozen=True, cache_hash=True):
@@ -70,12 +71,18 @@ def _elements(program: Program, terms: Terms, move: Move) -> Poly:
         own = tuple(sorted({k for span in spans for k in span.loops}))
         plain = len(spans) == len(own) == len(spans[0].forms) == 1 and steps_by_one(spans[0])
         if plain and loops[own[0]].extent <= spans[0].size:
-            factors.append(ONE * loops[own[0]].extent)
+            factors.append(ONE * loops[own[0]].mean_extent)
+        elif any(loops[k].ragged for k in own):  # every tile in full
+            level = max(min(depths[k] for k in own) - 1, 0)
+            factors.append(product([terms(Width(Dim(span, level, (1,) * len(span.loops)))) for span in spans]))
+            factors.append(in_all(program, terms, ((k, level) for k, level in move.around if k in own)))
         else:
             factors.append(terms(Swept(loops, spans, own, tuple(depths[k] for k in own))))
     for k in set(range(len(loops))) - {k for span in box for k in span.loops}:
-        if depths[k]:
+        if depths[k] and loops[k].ragged:
+            factors.append(in_all(program, terms, ((k, level) for level in range(depths[k]))))
+        elif depths[k]:
             factors.append(terms(Swept(loops, (), (k,), (depths[k],))))
         elif k in program.shared:
             factors.append(terms(program.trips((k, PART))))
-    return product(factors)
+    return product(factors) * (2 if move.combines and program.band.ragged else 1)

@@ -13,6 +13,7 @@ from autotile.ir.dtypes import Kind
 from autotile.ir.expr import iterators, walk
 from autotile.ir.isl import Isl, set_text
 from autotile.ir.kernel import Kernel, Tensor, relation_text
+from autotile.lower.ragged import shifted
 from autotile.lower.tile_program import BandProgram, TileProgram, Transfer
 from autotile.memory.program import PART
 from autotile.memory.splitting import reduces
@@ -21,7 +22,7 @@ from autotile.verify.order_rules import coordinates, loop_constraints
 from autotile.verify.reference import Reference
 from autotile.verify.scheduled import Scheduled, ScheduleSimulator
 from autotile.verify.simulator import Simulator
-from autotile.verify.tensors import MAX_INDEX, RandomContents, allocate, window
+from autotile.verify.tensors import RandomContents, allocate, window
 from autotile.verify.unit import JUNK
 
 # By the narrowest floating type that the kernel computes in. Integers must be equal.
@@ -61,7 +62,9 @@ class Comparison:
             points = math.prod(loop.extent for loop in (*band.loops, *band.outer))
             total += _LISTED_WORK * points * len(band.members) * band.recurrence
             for _, around in band.instructions():
-                above = [[loop.extent, *tiles] for loop, tiles in zip(band.loops, band.tiles, strict=True)]
+                above = [
+                    [math.ceil(loop.mean_extent), *tiles] for loop, tiles in zip(band.loops, band.tiles, strict=True)
+                ]
                 trips = math.prod(
                     -(-above[f.loop][f.level] // above[f.loop][f.level + 1]) for f in around if f.level != PART
                 )
@@ -123,13 +126,25 @@ class Comparison:
     ) -> Iterator[str]:
         core, outermost = len(band.outer), [loop for loop in band.nest() if loop.level == 0]
         spatial = [loop for loop in outermost if band.loops[loop.loop].kind != "reduced"]
+        tensors = self.program.kernel.tensors
+        read = {load.tensor for member in band.members for own in member.statement.ragged for load in own.reads}
+        bounds = {name: self.contents(tensors[name], list(map(range, tensors[name].shape))) for name in read}
+        groups = {k for loop in band.loops if loop.ragged for k in loop.ragged.groups}
+        place = [range(loop.start, loop.start + loop.extent) for loop in band.loops]
+        for loop in (loop for loop in outermost if loop.loop in groups):
+            place[loop.loop] = place[loop.loop][point[loop.variable] :][:1]
+        place = shifted(band, place, bounds)
+        parts = {f.loop: f.stop.const for f in band.nest() if f.level == PART and band.loops[f.loop].ragged}
         trips = {}
         for loop in outermost:  # two tiles in a row, so that copies rotate
             length = _SAMPLED_TRIPS if loop not in spatial else 2 if loop is spatial[-1] else 1
-            first = max(point[loop.variable] + 1 - length, 0)
+            length, last = 1 if loop.loop in groups else length, point[loop.variable]
+            if band.loops[loop.loop].ragged:
+                last = min(last, (len(place[loop.loop]) - 1) // (band.tiles[loop.loop][0] * parts.get(loop.loop, 1)))
+            first = max(last + 1 - length, 0)
             trips[loop.loop] = range(first, first + length)
 
-        domains, boxes, tensors = {}, [], self.program.kernel.tensors
+        domains, boxes = {}, [(name, tuple(map(range, tensors[name].shape)), False) for name in read]
         partial = set()  # tensors that only a tile outside the sample stores
         stores = (i for i, _ in band.instructions() if isinstance(i, Transfer))
         once = {(store.far, variable) for store in stores if store.condition for variable in iterators(store.condition)}
@@ -138,7 +153,9 @@ class Comparison:
             inside = [f"i{k} = {point[k]}" for k in range(core)]
             for loop in outermost:
                 row, start, tile = member.schedule[loop.loop], band.loops[loop.loop].start, band.tiles[loop.loop][0]
-                own = trips[loop.loop]
+                own, start = trips[loop.loop], place[loop.loop].start if band.loops[loop.loop].ragged else start
+                if band.loops[loop.loop].ragged:  # its parts take turns, so a trip covers a tile for each
+                    tile *= parts.get(loop.loop, 1)
                 inside += [f"{start + own.start * tile} <= {row.text()} < {start + own.stop * tile}"] if row else []
                 partial |= (
                     {statement.write.tensor} if own.start and (statement.write.tensor, loop.variable) in once else set()
@@ -150,14 +167,15 @@ class Comparison:
                 reached = self.isl.ranges(points.apply(self.isl.map(relation_text(len(statement.loops), forms))))
                 box = tuple(
                     range(
-                        max(r.start - _MARGIN, 0), min(r.stop + (_MARGIN if isinstance(i, Affine) else MAX_INDEX), size)
+                        max(r.start - _MARGIN, 0),
+                        min(r.stop + (_MARGIN if isinstance(i, Affine) else self.contents.reach), size),
                     )
                     for r, i, size in zip(reached, access.subscripts, tensors[access.tensor].shape, strict=True)
                 )
                 boxes.append((access.tensor, box, access.writes))
 
         used = {a.tensor: tensors[a.tensor] for member in band.members for a in member.statement.accesses}
-        ddr, plain = self._memories(used)
+        ddr, plain = self._memories(used | {name: tensors[name] for name in read})
         for name, box in dict.fromkeys((name, box) for name, box, _ in boxes):
             self._fill(tensors[name], box, ddr, plain)
         try:
@@ -178,7 +196,7 @@ class Comparison:
 
     def _fill(self, tensor: Tensor, box: Sequence[range], ddr: Mapping[str, Any], plain: Mapping[str, Array]) -> None:
         array, index = window(ddr[tensor.name], tensor, box)
-        array[index] = plain[tensor.name].data[_slices(box)] = self.contents(tensor, [len(r) for r in box])
+        array[index] = plain[tensor.name].data[_slices(box)] = self.contents(tensor, box)
 
     def _compare(
         self, tensor: Tensor, box: Sequence[range], ddr: Mapping[str, Any], plain: Mapping[str, Array], band: int | None

@@ -11,6 +11,7 @@ import islpy as isl
 from autotile.ir.expr import iterators
 from autotile.ir.isl import IN, OUT, Isl, space
 from autotile.ir.kernel import Access, Statement, relation_text
+from autotile.ir.promises import promised
 
 
 class Conflict(NamedTuple):
@@ -49,14 +50,16 @@ class Conflicts:
 
     def _between(self, first: Statement, a: Access, second: Statement, b: Access, ahead: bool) -> isl.Map | None:
         shared = sum(x == y for x, y in zip(first.nest, second.nest, strict=False))
-        key = (a.domain, a.subscripts, b.domain, b.subscripts, shared, ahead)
+        holds = promised(first, a, second, b)
+        key = (a.domain, a.subscripts, b.domain, b.subscripts, shared, ahead, holds)
         if key not in self._pairs:
             touched = [
                 self.isl.map(relation_text(len(s.loops), own.subscripts)).intersect_domain(self.isl.set(own.domain))
                 for s, own in ((first, a), (second, b))
             ]
             before = earlier([f"i{k}" for k in range(shared)], [f"o{k}" for k in range(shared)], ahead)
-            order = self.isl.map(f"{{ {space(len(first.loops))} -> {space(len(second.loops), 'o')} : {before} }}")
+            ends = f"{space(len(first.loops))} -> {space(len(second.loops), 'o')}"
+            order = self.isl.map(f"{{ {ends} : ({before}) and {holds} }}")
             pairs = touched[0].apply_range(touched[1].reverse()).intersect(order)
             self._pairs[key] = None if pairs.is_empty() else pairs
         return self._pairs[key]

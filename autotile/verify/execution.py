@@ -5,12 +5,12 @@ from __future__ import annotations
 import io
 import zipfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from autotile.errors import InputError, unknown
+from autotile.frontends.sample import checked_bounds, repeated_index
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import Kind
 from autotile.ir.isl import Isl
@@ -22,19 +22,6 @@ from autotile.verify.simulator import Simulator
 from autotile.verify.tensors import allocate, window
 
 _KINDS = {"b": Kind.BOOL, "i": Kind.INT, "u": Kind.INT, "f": Kind.FLOAT, "c": Kind.COMPLEX}
-
-
-def read_arrays(path: Path) -> dict[str, Any]:
-    try:
-        archive = np.load(path, allow_pickle=False)
-        if not isinstance(archive, np.lib.npyio.NpzFile):
-            raise InputError("it holds one bare array; save named ones with numpy.savez", str(path))
-        with archive:
-            return dict(archive)
-    except OSError as error:
-        raise InputError(f"cannot read it: {error.strerror or error}", str(path)) from None
-    except (ValueError, EOFError, zipfile.BadZipFile):
-        raise InputError("not an .npz file of numeric arrays", str(path)) from None
 
 
 def archive_bytes(arrays: Mapping[str, Any]) -> bytes:
@@ -59,11 +46,14 @@ def execute(program: TileProgram, arrays: Mapping[str, Any]) -> dict[str, Any]:
         if access.reads and access.tensor in parameters and access.tensor not in written:
             raise InputError(f"the array {access.tensor} is missing")
         written |= {access.tensor} if access.writes else set()
+    checked_bounds(program.source, arrays)
+    if any(s.distinct for s in program.kernel.statements) and (cause := repeated_index(program.kernel, arrays)):
+        raise InputError(f"{cause}; this plan needs them distinct, so make one with these --inputs")
 
     try:
         ddr = {name: _flat(t, arrays[name]) if name in arrays else allocate(t) for name, t in tensors.items()}
         with np.errstate(all="ignore"):
-            _check_indices(program.kernel, ddr)
+            _check_indices(program.source, ddr)
             Simulator(program, ddr).run()
     except MemoryError:
         raise InputError("the tensors do not fit in this machine's memory") from None

@@ -33,7 +33,7 @@ def _between(start: Affine, value: str, stop: Affine) -> list[str]:
 def loop_constraints(band: BandProgram, around: Sequence[For]) -> list[str]:
     """On the program's variables, inside these loops."""
     found = [f"{loop.start} <= i{k} < {loop.start + loop.extent}" for k, loop in enumerate(band.outer)]
-    found.append(f"0 <= i{len(band.outer)} < {band.cores}")
+    found.append(f"0 <= i{len(band.outer)} < {1 if band.ragged else band.cores}")  # there the loops hold every job
     for loop in around:
         found += _between(loop.start, f"i{loop.variable}", loop.stop)
         found += [f"({constraint(loop.condition)})"] if loop.condition else []
@@ -186,7 +186,9 @@ class OrderRules:
         # A value that is computed anew in every tile is used in its own tile. Nothing else may depend on which.
         local = [v for v in common if v in a.repeated and (v in b.repeated or flows or conflict.commutes)]
         left, right = [f"i{v}" for v in common], [f"o{v}" for v in common]
-        bad = f"i{outer} != o{outer}" if races else earlier(right, left, not in_order)
+        jobs = next((common[: n + 1] for n, loop in enumerate(a.around) if loop.deals), [])
+        apart = " or ".join(f"i{v} != o{v}" for v in (outer, *jobs))
+        bad = apart if races else earlier(right, left, not in_order)
         ends = f"{space(outer + 1 + len(a.around))} -> {space(outer + 1 + len(b.around), 'o')}"
         times = self.isl.map(f"{{ {ends} : {' and '.join([f'({bad})', *(f'i{v} = o{v}' for v in local)])} }}")
         return a.when.apply_range(times).apply_range(b.when.reverse()).intersect(pairs)

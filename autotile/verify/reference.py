@@ -26,6 +26,7 @@ class Reference:
             str, list[tuple[int, int, int]]
         ] = {}  # per statement (loop, start, size): sum so many at a time
         self.sequential: set[int] = set()  # ids of loops
+        self.sequential |= {s.nest[k] for s in statements for ragged in s.ragged for k in ragged.groups}
         for conflict in Conflicts(context).among(statements):
             for depth, (loop, other) in enumerate(zip(conflict.first.nest, conflict.second.nest, strict=False)):
                 if loop == other and loop not in self.sequential and carried_at(conflict, depth):
@@ -36,6 +37,8 @@ class Reference:
         total = 0.0
         for statement in self.statements:
             sizes = [len(values) for values in statement.ranges]
+            for own in (own for own in statement.ragged if own.consecutive is not None):
+                sizes[own.loop] = math.ceil(sizes[own.loop] / sizes[own.consecutive or 0])
             calls = math.prod(n for n, loop in zip(sizes, statement.nest, strict=True) if loop in self.sequential)
             total += calls * 20_000 + math.prod(sizes) / (
                 200 if _is_product(statement) else 1 if statement.rectangular else 0.1
@@ -60,15 +63,24 @@ class Reference:
             if loop is None:
                 for statement in inside:
                     ranges = zip(self.boxes[statement.name][0], fixed, strict=True)
-                    self._execute(
-                        statement, [r if v is None else range(max(v, r.start), min(v + 1, r.stop)) for r, v in ranges]
-                    )
+                    place = [r if v is None else range(max(v, r.start), min(v + 1, r.stop)) for r, v in ranges]
+                    self._execute(statement, self._within_bounds(statement, place))
             elif loop not in self.sequential:
                 self._block(inside, (*fixed, None))
             else:
                 spans = [self.boxes[statement.name][0][depth] for statement in inside]
                 for value in range(min(r.start for r in spans), max(r.stop for r in spans)):
                     self._block(inside, (*fixed, value))
+
+    def _within_bounds(self, statement: Statement, place: list[range]) -> list[range]:
+        for ragged in statement.ragged:
+            if all(place):
+                read, values = Evaluation(self.arrays, place).value, place[ragged.loop]
+                start = max(int(read(ragged.start)), values.start) if ragged.start else values.start
+                place[ragged.loop] = range(
+                    start, min(int(read(ragged.stop)), values.stop) if ragged.stop else values.stop
+                )
+        return place
 
     def _execute(self, statement: Statement, place: list[range]) -> None:
         sizes = [len(values) for values in place]

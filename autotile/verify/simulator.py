@@ -47,6 +47,8 @@ class _Core(Unit):
         program = simulator.program
         super().__init__(program.kernel, program.bands[number], simulator.ddr, simulator.instances, simulator.bytes)
         self.memories, self.number = simulator.memories, number
+        read = {load.tensor for loop in self.band.loops if loop.ragged for load in loop.ragged.reads}
+        self.bounds = {name: self.ddr[name].reshape(self.kernel.tensors[name].shape) for name in read & self.ddr.keys()}
         self.turn: dict[str, int] = {}
         self._copies: dict[tuple[str, int, int], Any] = {}
         self._used = {storage.memory for storage in self.band.buffers.values()}
@@ -55,8 +57,8 @@ class _Core(Unit):
         self.nibbles = {name: np.empty(2 * len(self.memories[name]), np.uint8) for name in narrow}
 
     def run(self, values: list[int], window: Window) -> None:
-        steps = list(trace(self.band, values, window))
-        if window and not any(instruction.performs for instruction, _ in steps):
+        steps = list(trace(self.band, values, window, self.bounds))
+        if not steps or (window and not any(instruction.performs for instruction, _ in steps)):
             return
         for memory in self._used:
             self.memories[memory][:] = JUNK

@@ -14,6 +14,7 @@ from autotile.ir.affine import Affine
 from autotile.ir.dtypes import Kind
 from autotile.ir.expr import Load, Op, walk
 from autotile.ir.kernel import Kernel, Tensor
+from autotile.ir.promises import scatter
 from autotile.lower.descriptors import Layout
 from autotile.verify.arrays import numpy_type
 
@@ -49,6 +50,11 @@ class RandomContents:
         self.signed = True
         self.limits: dict[str, int] = {}  # of the tensors that hold indices
         guards = (node for statement in kernel.statements if statement.guard for node in walk(statement.guard))
+        self.bounding = {load.tensor: own for s in kernel.statements for own in s.ragged for load in own.reads}
+        scatters = (own for s in kernel.statements if kernel.distinct and (own := scatter(s, kernel)))
+        self.distinct = {own.index.tensor: own.axes for own in scatters}
+        counts = (math.prod(kernel.tensors[name].shape[dim] for dim in axes) for name, axes in self.distinct.items())
+        self.reach = max([MAX_INDEX, *counts])  # no index is as large
         self.tested = {node.tensor for node in guards if isinstance(node, Load)}
         for statement in kernel.statements:
             for node in (n for root in (statement.value, statement.write.element) for n in walk(root)):
@@ -69,8 +75,11 @@ class RandomContents:
                             if isinstance(source, Load):
                                 self.limits[source.tensor] = min(self.limits.get(source.tensor, MAX_INDEX), size)
 
-    def __call__(self, tensor: Tensor, shape: Sequence[int]) -> Any:
-        dtype, kind = numpy_type(tensor.dtype), tensor.dtype.kind
+    def __call__(self, tensor: Tensor, box: Sequence[range]) -> Any:
+        dtype, kind, shape = numpy_type(tensor.dtype), tensor.dtype.kind, [len(values) for values in box]
+        if tensor.name in self.bounding or tensor.name in self.distinct:
+            whole = self._bounds(tensor) if tensor.name in self.bounding else self._permutation(tensor)
+            return whole[tuple(slice(values.start, values.stop) for values in box)].astype(dtype)
         if tensor.name in self.limits or kind is Kind.BOOL:
             low = -(tensor.name in self.tested and dtype.kind == "i")  # -1 is how callers mark a slot as empty
             return self.generator.integers(low, self.limits.get(tensor.name, 2), shape, np.int8).astype(dtype)
@@ -78,3 +87,23 @@ class RandomContents:
         table = np.arange(low, 17) if kind is Kind.INT else np.arange(low, 17) / 16
         table = (table + 1j * table[::-1] if kind is Kind.COMPLEX else table).astype(dtype)
         return table[self.generator.integers(0, len(table), shape, np.uint8)]
+
+    def _bounds(self, tensor: Tensor) -> Any:
+        """Uneven ranges, the second of them empty. Offsets rise along every axis."""
+        ragged, generator = self.bounding[tensor.name], np.random.default_rng(list(tensor.name.encode()))
+        most = min(ragged.hull.stop, (1 << tensor.dtype.bits - 1) - 1)
+        values = generator.integers(max(ragged.hull.start, 0), max(most, 0) + 1, math.prod(tensor.shape))
+        values[-1] = most
+        if ragged.consecutive is not None:
+            values.sort()
+            values[0] = max(ragged.hull.start, 0)
+        if len(values) > 3:
+            values[2] = values[1] * (ragged.consecutive is not None)
+        return values.reshape(tensor.shape)
+
+    def _permutation(self, tensor: Tensor) -> Any:
+        """With some empty slots, if a condition looks for them."""
+        shape = [size if dim in self.distinct[tensor.name] else 1 for dim, size in enumerate(tensor.shape)]
+        values = np.random.default_rng(0).permutation(math.prod(shape)).reshape(shape)
+        empty = tensor.name in self.tested and tensor.dtype.name.startswith("i")
+        return np.broadcast_to(np.where(empty & (values % 5 == 1), -1, values), tensor.shape)

@@ -62,7 +62,7 @@ def verify(source: Kernel, program: TileProgram, plan: Plan, budget: float = BUD
         extent = "too large to run whole, so the first, interior and tail tiles of each band"
         results, traffic = _results("results", comparison, Comparison.sampled, extent)
     checks.append(results)
-    if traffic:
+    if traffic and not any(band.ragged for band in program.bands):  # whose figure is for other contents
         moved = sum(count for path, count in traffic.items() if DDR in path)
         agrees = moved == plan.ddr_bytes if plan.ddr_exact else moved <= plan.ddr_bytes
         paths = ", ".join(f"{a}->{b} {count:,} B" for (a, b), count in traffic.items())

@@ -1,0 +1,105 @@
+"""Takes from a user's arrays what planning needs: the contents of ragged bounds, and whether scattered indices repeat."""
+
+from __future__ import annotations
+
+import math
+import os
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from msgspec import structs
+
+from autotile.errors import InputError, unknown
+from autotile.ir.expr import show
+from autotile.ir.kernel import Kernel, Statement, Tensor
+from autotile.ir.promises import scatter
+from autotile.ir.ragged import Ragged
+
+Inputs = Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+def read_arrays(inputs: Inputs) -> dict[str, Any]:
+    if isinstance(inputs, Mapping | None):
+        return dict(inputs or {})
+    if not isinstance(inputs, str | os.PathLike):
+        raise InputError(f"inputs is a {type(inputs).__name__}, not a path or a mapping of arrays")
+    try:
+        archive = np.load(inputs, allow_pickle=False)
+        if not isinstance(archive, np.lib.npyio.NpzFile):
+            raise InputError("it holds one bare array; save named ones with numpy.savez", str(inputs))
+        with archive:
+            return dict(archive)
+    except OSError as error:
+        raise InputError(f"cannot read it: {error.strerror or error}", str(inputs)) from None
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise InputError("not an .npz file of numeric arrays", str(inputs)) from None
+
+
+def with_sample(kernel: Kernel, arrays: Mapping[str, Any]) -> Kernel:
+    """Arrays that it does not need may be left out."""
+    parameters = [name for name, tensor in kernel.tensors.items() if tensor.role != "temporary"]
+    for name in (name for name in arrays if name not in parameters):
+        raise unknown("tensor", name, parameters)
+    sample = {name: own.ravel().tolist() for name, own in checked_bounds(kernel, arrays).items()} if arrays else {}
+    return structs.replace(kernel, sample=sample, distinct=kernel.distinct and not repeated_index(kernel, arrays))
+
+
+def stored_sample(kernel: Kernel, sample: Mapping[str, list[int]]) -> dict[str, Any]:
+    """A plan's flat lists as arrays. At other sizes than it was made for, it has none."""
+    shapes = {name: kernel.tensors[name].shape for name in sample if name in kernel.tensors}
+    if any(name not in shapes or len(values) != math.prod(shapes[name]) for name, values in sample.items()):
+        return {}
+    return {name: np.reshape(values, shapes[name]) for name, values in sample.items()}
+
+
+def checked_bounds(kernel: Kernel, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The arrays that ragged bounds read. A range must keep its subscripts in bounds, and offsets must not fall."""
+    loops = {(own, s.domain): (s, own) for s in kernel.statements for own in s.ragged}.values()
+    names = dict.fromkeys(load.tensor for _, own in loops for load in own.reads)
+    for name in (name for name in names if name not in arrays):
+        raise InputError(f"the array {name} is missing")
+    data = {name: _integers(kernel.tensors[name], arrays[name]) for name in names}
+    for statement, ragged in loops:
+        _check_range(statement, ragged, data)
+    return data
+
+
+def _check_range(statement: Statement, ragged: Ragged, data: Mapping[str, Any]) -> None:
+    groups, hull = sorted(ragged.groups), ragged.hull
+    grid = np.ix_(*(statement.ranges[k] for k in groups))
+    start, stop, *point = np.broadcast_arrays(*ragged.bounds(data, dict(zip(groups, grid, strict=True))), *grid)
+    outside = (stop > start) & ((start < hull.start) | (stop > hull.stop))
+    falling = (stop < start) & (ragged.consecutive is not None)
+    for wrong, cause in ((falling, "offsets must not fall"), (outside, f"it must stay in [{hull.start}, {hull.stop})")):
+        if wrong.any():
+            at = np.unravel_index(wrong.argmax(), wrong.shape)
+            where = "".join(f"at {statement.loops[k]} = {own[at]}, " for k, own in zip(groups, point, strict=True))
+            reads = " and ".join(show(load, statement.loops) for load in ragged.reads)
+            name = statement.loops[ragged.loop]
+            raise InputError(f"{where}{name} runs from {start[at]} to {stop[at]} by {reads}; {cause}")
+
+
+def repeated_index(kernel: Kernel, arrays: Mapping[str, Any]) -> str | None:
+    """Which scatter's indices repeat, if any do. A negative one marks an empty slot."""
+    for statement in kernel.statements:
+        if (found := scatter(statement, kernel)) and (name := found.index.tensor) in arrays:
+            values = _integers(kernel.tensors[name], arrays[name])
+            values = np.moveaxis(values, found.axes, range(len(found.axes)))
+            values = np.sort(values.reshape(-1, *values.shape[len(found.axes) :]), axis=0)
+            if (twice := values[1:][(values[1:] == values[:-1]) & (values[1:] >= 0)]).size:
+                return f"{name} holds the index {twice[0]} twice, so two writes to {statement.write.tensor} would meet"
+    return None
+
+
+def _integers(tensor: Tensor, given: Any) -> Any:
+    try:
+        array = np.asarray(given)
+    except ValueError:
+        raise InputError(f"the array {tensor.name} is not rectangular") from None
+    if array.dtype.kind not in "iub":
+        raise InputError(f"the array {tensor.name} holds {array.dtype}, not {tensor.dtype}")
+    if array.shape != (shape := tensor.declared or tensor.shape) and not array.size == 1 == np.prod(shape):
+        raise InputError(f"the array {tensor.name} has shape {list(array.shape)}, not {list(shape)}")
+    return array.astype(np.int64).reshape(tensor.shape)

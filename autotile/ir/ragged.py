@@ -1,0 +1,72 @@
+"""Loops whose bounds are read from integer inputs. A statement's domain holds every value that such a loop may take."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from autotile.ir.affine import Affine, iterator
+from autotile.ir.expr import Const, Expr, Load, iterators, substitute, walk
+
+OPERATORS: dict[str, Any] = {name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "mod")}
+OPERATORS |= {"min": np.minimum, "max": np.maximum, "cast": lambda values: values}
+
+
+class Ragged(Struct, frozen=True, cache_hash=True, dict=True):
+    """`start <= loop < stop`. A bound that is None is affine, and so part of the domain."""
+
+    loop: int
+    start: Expr | None
+    stop: Expr | None
+    hull: range  # the values that keep its subscripts in bounds
+
+    @cached_property
+    def reads(self) -> tuple[Load, ...]:
+        nodes = (node for bound in (self.start, self.stop) if bound for node in walk(bound))
+        return tuple(dict.fromkeys(node for node in nodes if isinstance(node, Load)))
+
+    @cached_property
+    def groups(self) -> frozenset[int]:
+        """The loops on which its bounds depend."""
+        return frozenset(k for bound in (self.start, self.stop) if bound for k in iterators(bound))
+
+    @cached_property
+    def consecutive(self) -> int | None:
+        """The loop `g`, if each range starts where that of `g - 1` stopped. Offsets are promised not to fall."""
+        for g in sorted(self.groups) if self.start else ():
+            following = [iterator(k) + int(k == g) for k in range(max(self.groups) + 1)]
+            if self.start and substitute(self.start, following) == self.stop:
+                return g
+        return None
+
+    def renumbered(self, places: Sequence[Affine]) -> Ragged:
+        start, stop = (bound and substitute(bound, places) for bound in (self.start, self.stop))
+        (loop,) = places[self.loop].iterators
+        return Ragged(loop, start, stop, self.hull)
+
+    def bounds(self, arrays: Mapping[str, Any], point: Any) -> tuple[Any, Any]:
+        """As the data has them, at integers or arrays of them."""
+        ends = ((self.start, self.hull.start), (self.stop, self.hull.stop))
+        start, stop = (_value(bound, arrays, point) if bound else end for bound, end in ends)
+        return start, stop
+
+
+def with_groups(loops: Iterable[int], ragged: Iterable[Ragged]) -> frozenset[int]:
+    """The loops, and those that decide where the ragged ones among them run."""
+    own = frozenset(loops)
+    return own.union(*(bound.groups for bound in ragged if bound.loop in own))
+
+
+def _value(node: Expr, arrays: Mapping[str, Any], point: Any) -> Any:
+    if isinstance(node, Affine):
+        return node.evaluate(point)
+    if isinstance(node, Const):
+        return int(node.value)
+    if isinstance(node, Load):
+        return np.int64(arrays[node.tensor][tuple(_value(index, arrays, point) for index in node.subscripts)])
+    return OPERATORS[node.op](*(_value(arg, arrays, point) for arg in node.args))

@@ -1,0 +1,75 @@
+"""Ragged loops in a band: when their tiles can follow the data, and how long they are taken to be."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from functools import partial, reduce
+
+import numpy as np
+from msgspec import structs
+
+from autotile.ir.affine import iterator
+from autotile.ir.builder import KernelBuilder
+from autotile.ir.expr import apply, iterators
+from autotile.ir.kernel import Kernel, Statement
+from autotile.ir.ragged import Ragged
+from autotile.polyhedral.band import Band, Lengths
+from autotile.polyhedral.dependences import Analysis
+
+
+def lengths(kernel: Kernel, statement: Statement, ragged: Ragged) -> Lengths:
+    """Those of the kernel's sample. With none, ranges that start from data share the hull evenly, and others fill it."""
+    hull, groups = statement.ranges[ragged.loop], sorted(ragged.groups)
+    count = math.prod(len(statement.ranges[k]) for k in groups)
+    if all(load.tensor in kernel.sample for load in ragged.reads):
+        arrays = {name: np.reshape(values, kernel.tensors[name].shape) for name, values in kernel.sample.items()}
+        point = dict(zip(groups, np.ix_(*(statement.ranges[k] for k in groups)), strict=True))
+        start, stop = ragged.bounds(arrays, point)
+        found = np.maximum(np.minimum(stop, hull.stop) - np.maximum(start, hull.start), 0)
+        return Lengths(tuple(sorted(Counter(np.ravel(found).tolist()).items())))
+    shares = count if ragged.consecutive is None else len(statement.ranges[ragged.consecutive])
+    length, longer = divmod(len(hull), shares if ragged.start else 1)
+    longer *= count // shares
+    return Lengths(tuple((own, n) for own, n in ((length, count - longer), (length + 1, longer)) if n))
+
+
+def follows_data(analysis: Analysis, band: Band) -> bool:
+    """Whether each ragged loop has one range in each tile of the other loops, for every statement that it concerns."""
+    for member in band.members:
+        statement = member.statement
+        own = {
+            bound.renumbered(member.iterators) for bound in statement.ragged if len(statement.ranges[bound.loop]) > 1
+        }
+        if len(own) < len(statement.ragged) or any(band.loops[bound.loop].ragged != bound for bound in own):
+            return False
+        if any(bound.start for bound in own) and not statement.rectangular:
+            return False  # its tiles are shifted, which the bounds of a triangle would not be
+    for ragged in band.ragged:
+        groups = [band.loops[k] for k in ragged.groups]
+        if any(loop.extent > 1 and (loop.kind != "parallel" or loop.whole or loop.ragged) for loop in groups):
+            return False
+        for dependence in band.dependences:
+            ends = (dependence.source, dependence.sink)
+            rows = [band.member[end.statement].schedule[ragged.loop] for end in ends]
+            p, q = (row and row.plain for row in rows)
+            indexed = any(k in iterators(analysis.access(end).element) for k, end in zip((p, q), ends, strict=True))
+            if indexed and (p is None or q is None or not dependence.conflict.aligned(p, q)):
+                return False
+    return True
+
+
+def as_guards(kernel: Kernel) -> Kernel:
+    """Each ragged loop runs over its whole hull, under a condition. That is always right, and seldom fast."""
+    builder = KernelBuilder()
+    builder.tensors = kernel.tensors
+    statements = []
+    for own in kernel.statements:
+        tests = [apply("le", bound.start, iterator(bound.loop)) for bound in own.ragged if bound.start]
+        tests += [apply("lt", iterator(bound.loop), bound.stop) for bound in own.ragged if bound.stop]
+        if tests:
+            guard = reduce(partial(apply, "and"), [*tests, *([own.guard] if own.guard else [])])
+            where = (own.loops, own.nest, own.domain)
+            builder.add(*where, own.write.element, own.value, reduction=own.reduction, guard=guard, name=own.name)
+        statements.append(structs.replace(builder.statements.pop(), position=own.position) if tests else own)
+    return structs.replace(kernel, statements=tuple(statements))
