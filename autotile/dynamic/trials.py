@@ -28,5 +28,5 @@ def trials(function: TilingFunction, budget: float) -> Iterator[tuple[dict[str, 
             yield named, function(**named).key, [Check("plan", (), f"not checked: {error}", ran=False)]
             continue
         programs = [band.model.program for band in planning.bands]
-        program = lower(planning.analysis.kernel, planning.target, programs, plan)
+        program = lower(planning.source, planning.analysis.kernel, planning.target, programs, plan)
         yield named, function(**named).key, verify(planning.source, program, plan, budget)

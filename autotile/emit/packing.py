@@ -14,10 +14,10 @@ from autotile.frontends.open_nest import OpenBuilder
 from autotile.frontends.source import load_kernel
 from autotile.ir.pins import EVERY_BUFFER, Pins
 from autotile.lower.padding import padding
-from autotile.memory.cube_match import Units
 from autotile.memory.hoisting import hoisted, loads, unhoistable, way_out
 from autotile.memory.lowering import Programs
 from autotile.memory.program import Layout, Point, Program, TileLoop
+from autotile.memory.units import Units
 from autotile.polyhedral.footprint import Footprints
 from autotile.polyhedral.fusion import Fusion
 from autotile.solve.pinning import check_pins_known, pinned_levels, pinned_tiles

@@ -1,4 +1,4 @@
-"""Takes from a user's arrays what planning needs: the contents of ragged bounds, and whether scattered indices repeat."""
+"""What planning takes from a user's arrays: the contents of ragged bounds, and whether scattered indices repeat."""
 
 from __future__ import annotations
 

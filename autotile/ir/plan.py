@@ -52,6 +52,8 @@ class Band(Struct, frozen=True, omit_defaults=True):
     merged: list[str] = []
     max_cores: int | None = None  # if a pin allowed fewer than the target has
     scratch: dict[str, str] = {}  # by memory, as the pin gave it
+    stages: list[str] = []  # of a mixed band, in their order
+    rings: list[Buffer] = []  # each core's, in the workspace
 
     @property
     def timetable(self) -> BufferUsageTimetable:
@@ -74,6 +76,7 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     workspace_bytes: int
     capacity: dict[str, int]
     bands: list[Band]
+    ring_bytes: int = 0  # those of `ddr_bytes` that pass through rings
     sample: dict[str, list[int]] = {}  # flat contents of the tensors in ragged bounds, if it was costed for some
     distinct: list[str] = []  # the tensors whose indices it needs to be distinct
 

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from autotile.ir.affine import Affine
 from autotile.ir.expr import Const, Expr, Load, Op, iterators
 from autotile.ir.kernel import Access, Kernel, Statement
 
 
-class Scatter(NamedTuple):
+class Scatter(Struct, frozen=True):
     index: Load
     axes: tuple[int, ...]  # of the index tensor: two of its elements could meet if they differ only along these
 

@@ -15,7 +15,7 @@ from autotile.ir.expr import Expr, apply
 from autotile.ir.formula import ceil_div
 from autotile.ir.isl import IN, PARAM, SET, Isl, inequalities, set_text, space
 from autotile.lower.tile_program import For, Tile
-from autotile.memory.program import PART, Point, Program, TileLoop
+from autotile.memory.program import PART, PIECE, Point, Program, TileLoop
 
 _SUFFIXES = {PART: "_part", 0: "_tile", 1: "_inner"}
 _OPERATORS = {"add": "add", "sub": "sub", "mul": "mul", "minus": "neg", "min": "min", "max": "max"}
@@ -39,7 +39,9 @@ class TileLoops:
         self.jobs = {(k, 0 if count == self.trips[k] else level): count for (k, level), count in counts.items()}
         used = {pair for step in program.steps for pair in step.around} - self.jobs.keys()
         self.counts = program.counts(program.nested(used), point) | self.jobs
-        self.levels = [pair for pair in self.counts if pair not in self.jobs and not (program.matrix and pair[1] > 1)]
+        # Below these levels an epilogue, or each stage of a mixed band, has loops of its own.
+        shared = 0 if program.stages else 1 if program.matrix else len(program.levels)
+        self.levels = [pair for pair in self.counts if pair not in self.jobs and pair[1] <= shared]
         self.levels = [*self.jobs, *self.levels]
         # An edited plan may tile a loop that must stay whole. It keeps its place, for the checker to see.
         if band.recurrence or any(band.loops[k].whole and not level for k, level in self.levels):
@@ -106,7 +108,7 @@ class TileLoops:
             if level == PART:
                 bounds.append(f"{own.text()} < {self.jobs[k, PART]}")
                 continue
-            for above in range(PART, level):
+            for above in range(PART, 1 if band.mixed and level == PIECE else level):
                 inner = (
                     self._number(k, n) * self.tiling[k][n] for n in range(above + 1, level + 1) if (k, n) in self.levels
                 )

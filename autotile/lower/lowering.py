@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec import structs
@@ -16,12 +15,12 @@ from autotile.ir.isl import Isl
 from autotile.ir.kernel import Kernel
 from autotile.lower.descriptors import Layout
 from autotile.lower.loops import TileLoops
+from autotile.lower.nests import Body, Nests, nested
 from autotile.lower.padding import padding
 from autotile.lower.tile_program import (
     BandProgram,
     Compute,
     For,
-    Instruction,
     Outer,
     Rotate,
     Select,
@@ -30,16 +29,14 @@ from autotile.lower.tile_program import (
     TileProgram,
     Transfer,
 )
-from autotile.memory.program import SLOT, Action, Buffer, Move, Operation, Point, Program, Route, TileLoop
+from autotile.memory.program import PIECE, SLOT, Action, Buffer, Move, Operation, Point, Program, Route, Step, TileLoop
 from autotile.targets.schema import DDR, Target
-
-Body = tuple[For | Instruction, ...]
 
 
 def lower(source: Kernel, kernel: Kernel, target: Target, programs: Sequence[Program], plan: plans.Plan) -> TileProgram:
     """Tiles, cores, offsets and lifetimes are the plan's, right or wrong: judging them is for the checker."""
     context = Isl()
-    bands = tuple(_BandLowering(context, p, band).lower() for p, band in zip(programs, plan.bands, strict=True))
+    bands = tuple(_BandLowering(context, target, p, band).lower() for p, band in zip(programs, plan.bands, strict=True))
     return TileProgram(source, kernel, target, bands, _outer(bands, range(len(bands)), 0))
 
 
@@ -67,13 +64,14 @@ def _outer(bands: Sequence[BandProgram], numbers: Sequence[int], depth: int) -> 
 
 
 class _BandLowering:
-    def __init__(self, context: Isl, program: Program, band: plans.Band) -> None:
+    def __init__(self, context: Isl, target: Target, program: Program, band: plans.Band) -> None:
         self.program, self.band = program, program.band
+        self.vector_cores = target.cube.vector_cores if target.cube else 0
         self.point = point_of(program, band)
         self.tiling = self.point[: len(self.band.loops)]
         self.loops = TileLoops(context, program, self.point, band.cores)
-        placed = {buffer.name: buffer for buffer in band.buffers}
-        self.buffers = {buffer.name: self._storage(buffer, placed[buffer.name]) for buffer in program.buffers}
+        placed = {buffer.name: buffer for buffer in (*band.buffers, *band.rings)}
+        self.buffers = {own.name: self._storage(own, placed[own.name]) for own in (*program.buffers, *program.rings)}
         self.pads, self.static = padding(program, self.point)
         products = (step for step in program.steps if isinstance(step, Operation) and step.buffers)
         self.multiplied = {name for step in products if step.buffers[0] in program.zeroed for name in step.buffers[1:]}
@@ -89,7 +87,7 @@ class _BandLowering:
             kept = bool(spans) and span == spans[0]
             shape.append(next(widths) if kept else 1)
             spans = spans[kept:]
-        dense = self.program.layout.dense
+        dense, levels = self.program.layout.dense, {dim.span: dim.level for dim in buffer.dims}
         packed = math.prod(self.program.counts(buffer.packed, self.point).values())
         return Storage(
             buffer.name,
@@ -100,7 +98,7 @@ class _BandLowering:
             tuple(shape[::direction]),
             Layout.of(shape).strides[::direction],
             math.prod(stored[-len(dense) :]) if set(dense) & set(buffer.dims[-1].span.loops) else stored[-1],
-            tuple(self._slot(span.loops, buffer.dims[0].level) if span.gathered else None for span in buffer.box),
+            tuple(self._slot(span.loops, levels.get(span, 0)) if span.gathered else None for span in buffer.box),
             placed.offset,
             packed * math.prod(stored) * buffer.dtype.bits // 8,
             placed.copies,
@@ -133,87 +131,74 @@ class _BandLowering:
         return self._tiles[key]
 
     def lower(self) -> BandProgram:
-        band, program = self.band, self.program
+        band = self.band
         body = self._body()
-        merged = zip(program.matrix or (), (*program.sides, ()), (*program.layout.merged, False), strict=False)
         return BandProgram(
             band.loops,
             band.outer,
             band.members,
             self.tiling,
-            tuple(side if on else (loop,) for loop, side, on in merged),
+            self._sides(None),
             band.recurrence,
             self.loops.cores,
             self.buffers,
             _grouped(body) if band.recurrence else body,
+            band.online,
+            band.mixed,
         )
 
-    def _body(self) -> Body:
-        """Each step goes before or after the loop that lies next inside its own."""
-        steps, loops = self.program.steps, self.loops
-        depths = [
-            loops.depth(step.around.union(step.hoisted) if isinstance(step, Move) else step.around) for step in steps
-        ]
-        homes = self._homes(depths)
-        last_inside = [
-            max((n for n, d in enumerate(depths) if d > depth), default=len(steps))
-            for depth in range(len(loops.levels) + 1)
-        ]
-        finer = [pair for pair in loops.counts if pair not in loops.levels]
-        epilogue = loops.branch(depths[-1], finer)
+    def _sides(self, stage: int | None) -> tuple[tuple[int, ...], ...]:
+        program = self.program
+        matrix = program.matrix if stage is None else program.stages[stage].matrix
+        merged = zip(matrix or (), (*program.sides, ()), (*program.layout.merged, False), strict=False)
+        return tuple(side if on else (loop,) for loop, side, on in merged)
 
-        parts: dict[tuple[int, bool], list[For | Instruction]] = defaultdict(list)
-        tail: list[For | Instruction] = []
-        for number, (step, depth) in enumerate(zip(steps, depths, strict=True)):
-            in_tail = bool(finer) and finer[0] in step.around
+    def _body(self) -> Body:
+        steps, nests = self.program.steps, Nests(self.program, self.loops)
+        homes = nests.homes({n: crossed[0] for n, step in enumerate(steps) if (crossed := self._crossed(step))})
+        for number, step in enumerate(steps):
             for name in (name for name in step.buffers if name in homes):
-                home = homes.pop(name)
-                if in_tail:
-                    tail.append(self._rotate(number, name, self._tile(epilogue, len(epilogue.levels))))
-                else:
-                    parts[home, number > last_inside[home]].append(self._rotate(number, name, self._tile(loops, home)))
-            here = tail if in_tail else parts[depth, number > last_inside[depth]]
-            around = epilogue if in_tail else loops.branch(depth, ())
+                nest, home = homes.pop(name)
+                nest.add(number, home, self._rotate(number, name, nest.loops.branch(home, ())))
+            nest, depth = nests.places[number]
+            around = nest.loops.branch(depth, ())
             if isinstance(step, Move) and (crossed := self._crossed(step)):
-                packing = loops.branch(home, [pair for pair in crossed if pair in step.around])
+                home = self.loops.levels.index(crossed[0])
+                packing = self.loops.branch(home, [pair for pair in crossed if pair in step.around])
                 selects = [
                     [self._select(number, step, own)] * (len(packing.levels) > home) for own in (packing, around)
                 ]
-                parts[home, False] += _nested(
-                    packing.headers(home), (*selects[0], self._transfer(number, step, packing))
-                )
-                here += selects[1]
+                fill = (*selects[0], self._transfer(number, step, packing))
+                nest.add(-1, home, *nested(packing.headers(home), fill))
+                nest.add(number, depth, *selects[1])
             elif isinstance(step, Move):
-                here.append(self._transfer(number, step, around))
+                nest.add(number, depth, self._transfer(number, step, around))
             elif isinstance(step, Operation) and step.action:
-                here.append(self._compute(number, step, step.action, around))
-        if tail:
-            parts[depths[-1], depths[-1] < len(loops.levels)] += _nested(epilogue.headers(depths[-1]), tuple(tail))
+                nest.add(number, depth, self._compute(number, step, step.action, around))
+            nests.close(number)
+        return nests.main.body()
 
-        headers = loops.headers()
-        body = tuple(parts[len(headers), False])
-        for depth, header in reversed(list(enumerate(headers))):
-            body = (*parts[depth, False], structs.replace(header, body=body), *parts[depth, True])
-        return body
+    def _crossed(self, step: Step) -> list[TileLoop]:
+        hoisted = step.hoisted if isinstance(step, Move) else ()
+        return [pair for pair in self.loops.levels if pair in hoisted and pair not in self.loops.jobs]
 
-    def _crossed(self, move: Move) -> list[TileLoop]:
-        return [pair for pair in self.loops.levels if pair in move.hoisted and pair not in self.loops.jobs]
+    def _vector_core(self, number: int, loops: TileLoops) -> Affine | None:
+        turns = self.program.steps[number].turns
+        if turns is None or (turns, PIECE) not in loops.levels:
+            return None
+        return loops.iteration((turns, PIECE)) % self.vector_cores
 
-    def _homes(self, depths: Sequence[int]) -> dict[str, int]:
-        """A buffer rotates in the outermost loop that uses it."""
-        loops = self.loops
-        outside = loops.depth([pair for pair in loops.levels if self.band.loops[pair[0]].kind != "reduced"])
-        homes = dict.fromkeys(self.program.zeroed, outside)
-        for step, depth in zip(self.program.steps, depths, strict=True):
-            crossed = self._crossed(step) if isinstance(step, Move) else []
-            own = loops.levels.index(crossed[0]) if crossed else depth
-            homes |= {name: min(own, homes.get(name, own)) for name in step.buffers}
-        return homes
-
-    def _rotate(self, number: int, name: str, tile: Tile) -> Rotate:
+    def _rotate(self, number: int, name: str, loops: TileLoops) -> Rotate:
         fill = self.program.zeroed.get(name)
-        clear = 0 if fill else self.program.cleared.get(name)
-        return Rotate(step=number, tile=tile, buffers=(name,), performs=fill, clear=clear)
+        partial = fill and any(fill.index == own for online in self.band.online for _, own in online.sums)
+        return Rotate(
+            step=number,
+            tile=self._tile(loops, len(loops.levels)),
+            buffers=(name,),
+            performs=None if partial else fill,
+            vector_core=self._vector_core(number, loops),
+            clear=0 if fill else self.program.cleared.get(name),
+        )
 
     def _select(self, number: int, move: Move, loops: TileLoops) -> Select:
         slot = ZERO
@@ -240,6 +225,7 @@ class _BandLowering:
             iterator(loops.first + place)
             for place, (k, _) in enumerate(loops.levels)
             if move.stores
+            and not move.crosses
             and (
                 self.band.loops[k].kind == "parallel"
                 or (k in self.program.shared and move.region and not move.combines)
@@ -253,6 +239,7 @@ class _BandLowering:
             tile=self._tile(loops, len(loops.levels)),
             buffers=move.buffers,
             performs=move.performs,
+            vector_core=self._vector_core(number, loops),
             far=far,
             in_ddr=move.region is not None,
             outward=move.stores,
@@ -267,6 +254,7 @@ class _BandLowering:
             prefetch=near.copies > 1 and not move.stores and near.packed == 1 and not (move.region and any(near.slots)),
             combines=move.combines,
             first_stores=bool(move.combines) and near.name not in self.program.cleared,
+            merge=move.merge if move.combines else None,
         )
 
     def _compute(self, number: int, step: Operation, action: Action, loops: TileLoops) -> Compute:
@@ -279,16 +267,11 @@ class _BandLowering:
             tile=self._tile(loops, len(loops.levels)),
             buffers=step.buffers,
             performs=step.performs,
+            vector_core=self._vector_core(number, loops),
             action=structs.replace(action, write=write, value=self._numbered(action.value), guard=guard),
             granules=self.program.granules if on_cube else self.static.get(number),
-            on_cube=on_cube,
+            sides=self._sides(step.stage) if on_cube else (),
         )
-
-
-def _nested(headers: Sequence[For], body: Body) -> Body:
-    for header in reversed(headers):
-        body = (structs.replace(header, body=body, branch=True),)
-    return body
 
 
 def _grouped(body: Body) -> Body:

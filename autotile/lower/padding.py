@@ -19,7 +19,7 @@ def padding(program: Program, point: Point) -> tuple[dict[str, float], dict[int,
     buffers = {buffer.name: buffer for buffer in program.buffers if buffer.name in inputs}
     values: dict[str, float] = {}
     static = {}
-    for number, step in enumerate(program.steps if not band.recurrence else ()):
+    for number, step in enumerate(program.steps if not band.recurrence and not band.mixed else ()):
         action = step.action if isinstance(step, Operation) else None
         if not action or not action.reduction or action.guard or not action.member.statement.rectangular:
             continue

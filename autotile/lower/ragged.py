@@ -1,4 +1,4 @@
-"""Moves the tiles of ragged loops to where the data puts them. In a tile program they count from the loop's least value."""
+"""Moves the tiles of ragged loops to where the data puts them. A tile program counts them from the hull's start."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from autotile.ir.dtypes import DType
 from autotile.ir.expr import Expr
 from autotile.ir.kernel import Kernel
 from autotile.memory.program import Action, Route
-from autotile.polyhedral.band import Loop, Member
+from autotile.polyhedral.band import Loop, Member, Online
 from autotile.polyhedral.regions import Box
 from autotile.targets.schema import Path, Target
 
@@ -44,6 +44,7 @@ class Instruction(Struct, frozen=True, kw_only=True):
     tile: Tile
     buffers: tuple[str, ...]
     performs: Member | None = None  # the statement that takes effect here
+    vector_core: Affine | None = None  # where several take turns beside the cube, which of them runs it
 
 
 class Rotate(Instruction, frozen=True, kw_only=True):
@@ -75,6 +76,7 @@ class Transfer(Instruction, frozen=True, kw_only=True):
     prefetch: bool = False  # it runs an iteration ahead, into the next copy
     combines: str | None = None  # the reduction that joins it to what is in DDR. One transfer at a time does so
     first_stores: bool = False  # but the first to arrive replaces what is there
+    merge: Action | None = None  # how an online sum is joined, from what both ends hold of it and of its maximum
 
 
 class Compute(Instruction, frozen=True, kw_only=True):
@@ -82,7 +84,11 @@ class Compute(Instruction, frozen=True, kw_only=True):
 
     action: Action
     granules: tuple[int, ...] | None = None
-    on_cube: bool = False
+    sides: tuple[tuple[int, ...], ...] = ()  # on the cube, the loops that form m, n and k
+
+    @property
+    def on_cube(self) -> bool:
+        return bool(self.sides)
 
 
 class For(Struct, frozen=True):
@@ -113,6 +119,8 @@ class BandProgram(Struct, frozen=True):
     cores: int
     buffers: dict[str, Storage]
     body: tuple[For | Instruction, ...]
+    online: tuple[Online, ...] = ()
+    mixed: bool = False
 
     @property
     def ragged(self) -> bool:

@@ -73,6 +73,8 @@ def trace(
 
 
 def _evaluated(instruction: Instruction, values: list[int]) -> Instruction:
+    if instruction.vector_core:
+        instruction = replace(instruction, vector_core=constant(int(instruction.vector_core.evaluate(values))))
     if isinstance(instruction, Select):
         return replace(instruction, slot=constant(int(instruction.slot.evaluate(values))))
     return instruction

@@ -14,13 +14,15 @@ from autotile.ir.dtypes import DType
 from autotile.ir.expr import Expr, Load, substitute, walk
 from autotile.ir.pins import EVERY_BUFFER, Pins
 from autotile.memory.lifetimes import in_place_operations, single_copy_lifetimes
-from autotile.memory.program import Buffer, Bursts, Dim, Layout, Move, Program, Route, Shape, Step, TileLoop
+from autotile.memory.program import Action, Buffer, Bursts, Dim, Layout, Move, Program, Route, Shape, Step, TileLoop
 from autotile.memory.scratch import in_band, scratch_buffers
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.dependences import Analysis, Reference
 from autotile.polyhedral.footprint import Footprints, Span
 from autotile.polyhedral.regions import Box, Region
 from autotile.targets.schema import DDR, Target
+
+SLOTS = 2
 
 
 def buffers_in(values: Iterable[Expr]) -> list[str]:
@@ -51,6 +53,8 @@ class Assembly:
         self.accumulators: set[str] = set()
         self.resident: set[str] = set()  # buffers that hold data across the inner tile level
         self.carried: set[str] = set()
+        self.slotted: set[str] = set()  # one unit fills a copy while the other reads the last
+        self.pieces: frozenset[int] | None = None  # the loops that a mixed band's current vector stage tiles
         self.foldable = False
         self.zeroed: dict[str, Member] = {}
         self._subscripts: dict[object, tuple[Expr, ...]] = {}
@@ -66,10 +70,11 @@ class Assembly:
 
     def shape(self, box: Box, level: int, memory: str, dtype: DType, row_bytes: int | None = None) -> Shape:
         """Without the dimensions of size 1, and with rows padded to the memory's alignment."""
-        pad = max((row_bytes or self.target.memory[memory].align) * 8 // dtype.bits, 1)
+        align = self.target.memory[self.target.vector.memory if memory == DDR else memory].align
+        pad = max((row_bytes or align) * 8 // dtype.bits, 1)
         # Of the cube's own buffers, each holds one matrix, whatever else indexes its tensor.
         sides = self.matrix if level and memory != self.target.vector.memory else None
-        key = (box, level, pad, sides)
+        key = (box, level, pad, sides, self.pieces)
         if key not in self._shapes:
             spans = [s for s in box if s.size > 1 or any(self.granules[k] > 1 for k in s.loops)]
             spans = [s for s in spans if not sides or set(sides) & set(s.loops)] or [Span(1, (ZERO,), (), ())]
@@ -77,7 +82,7 @@ class Assembly:
             self._shapes[key] = tuple(
                 Dim(
                     span,
-                    level,
+                    self.level_of(span, level),
                     tuple(self.granules[k] for k in span.loops),
                     math.lcm(self.merged.get(span, 1), pad if place == len(spans) else 1),
                 )
@@ -85,10 +90,14 @@ class Assembly:
             )
         return self._shapes[key]
 
+    def level_of(self, span: Span, level: int) -> int:
+        long = (k for k in span.loops if self.band.loops[k].extent > 1)
+        return level if self.pieces is None or self.pieces.issuperset(long) else 0
+
     def buffer(
         self, stem: str, tensor: str, memory: str, dtype: DType, box: Box, level: int, transposed: bool = False
     ) -> str:
-        name = unique(f"{stem}_local_{memory}", self.buffers)
+        name = unique(f"{stem}_ring" if memory == DDR else f"{stem}_local_{memory}", self.buffers)
         dims = self.shape(box[::-1] if transposed else box, level, memory, dtype)
         self.buffers[name] = Buffer(name, tensor, memory, dtype, box, dims, transposed)
         return name
@@ -118,6 +127,7 @@ class Assembly:
         bursts: Bursts = "rows",
         routes: Sequence[Route] = (),
         performs: Member | None = None,
+        merge: Action | None = None,
     ) -> None:
         """A transfer between the buffer `near` and either another buffer or a region of DDR."""
         buffer, region = self.buffers[near], far if isinstance(far, Region) else None
@@ -135,11 +145,12 @@ class Assembly:
         path = self.target.between(source, destination)
         assert path
         indices = [index for route in routes for index in (*route.far, route.guard) if index]
+        weights = [name for name in buffers_in([merge.value] if merge else []) if name in self.buffers and name != near]
         self.steps.append(
             Move(
                 label=f"{goal} = {origin}",
                 pipe=path.pipe,
-                buffers=(near, *(buffers_in(indices) if isinstance(far, Region) else [far])),
+                buffers=(near, *(buffers_in(indices) if isinstance(far, Region) else [far]), *weights),
                 slot=slot,
                 around=around,
                 path=path,
@@ -150,6 +161,9 @@ class Assembly:
                 stores=outward,
                 routes=tuple(routes),
                 performs=performs,
+                merge=merge,
+                ring=not region and DDR in (source, destination),
+                crosses=not region and (self.pieces is not None or DDR in (source, destination)),
             )
         )
 
@@ -159,8 +173,11 @@ class Assembly:
             steps.sort(key=lambda step: 2 * step.stores if isinstance(step, Move) else 1)
         moved = {step.buffers[0] for step in steps if isinstance(step, Move)}
         lives = single_copy_lifetimes(self.band, steps, self.resident)
-        buffers = []
+        buffers, rings = [], []
         for name, buffer in self.buffers.items():
+            if buffer.memory == DDR:
+                rings.append(structs.replace(buffer, copies=SLOTS, erase=len(steps)))
+                continue
             count, flexible = self._copies(buffer, name in moved, pins.copies)
             alloc, erase = lives[name] if pins.reuse else (0, len(steps))
             buffers.append(structs.replace(buffer, copies=count, flexible=flexible, alloc=alloc, erase=erase))
@@ -182,6 +199,7 @@ class Assembly:
             self.zeroed,
             self.foldable,
             scratch=scratch,
+            rings=tuple(rings),
         )
 
     def _copies(self, buffer: Buffer, moved: bool, pins: Mapping[str, int]) -> tuple[int, bool]:
@@ -191,6 +209,8 @@ class Assembly:
         accumulator = self.target.cube and buffer.memory == self.target.cube.accumulator
         if buffer.name in pins:
             return pins[buffer.name], False
+        if buffer.name in self.slotted:
+            return pins.get(buffer.memory, SLOTS if accumulator else pins.get(EVERY_BUFFER, SLOTS)), False
         if not accumulator and (not moved or buffer.name in self.carried or buffer.name in self.accumulators):
             return 1, False
         if buffer.memory in pins or EVERY_BUFFER in pins:

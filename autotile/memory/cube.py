@@ -38,12 +38,22 @@ class CubeLowering:
 
     def program(self, pins: Pins) -> Program:
         assembly, match = self.assembly, self.match
+        m, n, k = match.matrix
+        assembly.granules[m], assembly.granules[k], assembly.granules[n] = match.rule.granule
+        self.multiply(assembly.around(self.innermost, 1, self.band.order))
+        levels = (*self.cube.levels, *[assembly.target.vector.memory] * bool(match.epilogue))
+        vector = VectorLowering(assembly, len(levels) - 1, len(levels) - 1, self.outputs)
+        for name in self.accumulators:
+            self.drain(name, vector.around(self.last), vector if len(self.route) > 2 else None)
+        vector.lower(match.epilogue, self.last)
+        return assembly.program(levels, self.cube.cores, pins)
+
+    def multiply(self, inside: frozenset[TileLoop]) -> None:
+        assembly, match = self.assembly, self.match
         m, n, k = assembly.matrix = match.matrix
         assembly.sides = match.sides
-        assembly.granules[m], assembly.granules[k], assembly.granules[n] = match.rule.granule
         rows, columns = map(self._side, (m, n), match.sides, assembly.layout.merged)
         depth = self._side(k, (), False)
-        inside = assembly.around(self.innermost, 1, self.band.order)
         for index, product in match.products.items():
             member = self.band.member[index]
             left = self._operand(member, product.left, self.cube.left, (rows, depth), inside)
@@ -64,12 +74,6 @@ class CubeLowering:
                     per_element=Fraction(1) / exact(match.rule.macs),
                 )
             )
-        levels = (*self.cube.levels, *[assembly.target.vector.memory] * bool(match.epilogue))
-        vector = VectorLowering(assembly, len(levels) - 1, len(levels) - 1, self.outputs)
-        for name in self.accumulators:
-            self._drain(name, vector)
-        vector.lower(match.epilogue, self.last)
-        return assembly.program(levels, self.cube.cores, pins)
 
     def _side(self, loop: int, loops: tuple[int, ...], merged: bool) -> Span:
         """One side of the product. Where several loops form it, only their product is padded to the granule."""
@@ -141,15 +145,16 @@ class CubeLowering:
             self.accumulators[tensor] = (region, Load(name, subscripts, dtype))
         return Load(self.accumulators[tensor][1].tensor, subscripts, dtype)
 
-    def _drain(self, tensor: str, vector: VectorLowering) -> None:
+    def drain(self, tensor: str, around: frozenset[TileLoop], vector: VectorLowering | None = None) -> None:
+        """Straight to DDR, or through the `vector` unit's memory."""
         assembly, (region, source) = self.assembly, self.accumulators[tensor]
         member, rider = assembly.zeroed[source.tensor], self.match.riders.get(tensor)
         if rider:
             region = assembly.written(rider)
         far = assembly.in_band(rider or member, (rider or member).statement.write.subscripts)
-        routes, around = [Route(member, source.subscripts, far)], vector.around(self.last)
+        routes = [Route(member, source.subscripts, far)]
         flow = assembly.flows[region.tensor.name] = list(self.route[:-1])
-        if len(self.route) == 2:
+        if vector is None:
             if region.store is not None:
                 assembly.move(source.tensor, region, True, self.last, around, routes=routes, performs=rider)
                 flow.append(DDR)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
@@ -32,26 +32,10 @@ def cube_product(statement: Statement, target: Target, depth: int = 0) -> Contra
     return product if rule and _drains_to(statement.write.element, rule, target) else None
 
 
-class Units(Struct, frozen=True):
-    """What fusion must know of a target."""
-
-    analysis: Analysis
-    target: Target
-
-    def runs(self, band: Band) -> bool:
-        """Fusion must not drag a product off the cube."""
-        on_vector = self.spills([member.statement for member in band.members], len(band.outer))
-        return on_vector or match_cube(self.analysis, self.target, band) is not None
-
-    def spills(self, statements: Sequence[Statement], depth: int) -> bool:
-        """The cube keeps its sums until they are finished."""
-        return not any(cube_product(statement, self.target, depth) for statement in statements)
-
-
 def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | None:
     found = {m.index: cube_product(m.statement, target, len(band.outer)) for m in band.members}
     products = {index: product for index, product in found.items() if product}
-    if not target.cube or not products or band.recurrence:
+    if not target.cube or not products or band.recurrence or band.mixed:
         return None
     roles = set()
     rows = columns = set(range(len(band.loops)))
@@ -69,37 +53,21 @@ def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | Non
     if any(loop.whole and loop.kind != "reduced" for loop in band.loops):
         return None
 
-    users: dict[str, list[Member]] = defaultdict(list)
-    forms: dict[str, set[tuple[Expr, ...]]] = defaultdict(set)
-    for member in band.members:
-        for tensor in dict.fromkeys(access.tensor for access in member.statement.accesses):
-            users[tensor].append(member)
-        for access in member.statement.accesses:
-            forms[access.tensor].add(_in_band(access.element, member, band))
+    users, forms = forms_in_band(band)
     written = {member.statement.write.tensor for member in band.members}
     if any(load.tensor in written for product in products.values() for load in (product.left, product.right)):
         return None
 
-    depth = len(band.outer)
     reduced = [place for place, loop in enumerate(band.loops) if loop.kind == "reduced" and loop.extent > 1]
     rule, on_cube, riders = target.cube.types[dtype.name], set(products), {}
     for name in dict.fromkeys(band.member[index].statement.write.tensor for index in products):
-        fill, *later = users[name]
-        rest = [member for member in later if member.index not in products]
-        own = later[: len(later) - len(rest)]
-        products_first = all(member.index in products for member in own)
-        every_run = all(m.statement.ranges[:depth] == fill.statement.ranges[:depth] for m in later)
-        if not (is_zero_fill(fill.statement) and every_run and products_first) or len(forms[name]) > 1:
+        if not (parted := accumulator_users(band, users[name], products.keys())) or len(forms[name]) > 1:
             return None
         if any(k in reduced for index in next(iter(forms[name])) for k in iterators(index)):
             return None  # it is drained once, after all the reduced loops
-        on_cube.add(fill.index)
-        private = analysis.kernel.tensors[name].role == "temporary" and analysis.readers[name] <= band.member.keys()
-        if private and len(rest) == 1:
-            result = rest[0].statement.write.tensor
-            alone = users[result][0] is rest[0] and len(forms[result]) == 1
-            if alone and _rides(rest[0], band, rule, target):
-                riders[name] = rest[0]
+        on_cube.add(parted[0].index)
+        if rider := rider_of(analysis, target, band, rule, name, parted[2]):
+            riders[name] = rider
     on_cube.update(member.index for member in riders.values())
 
     epilogue = tuple(member for member in band.members if member.index not in on_cube)
@@ -108,6 +76,42 @@ def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | Non
     if epilogue and not target.between(target.cube.accumulator, target.vector.memory):
         return None
     return CubeBand((m, n, k), (tuple(sorted(rows)), tuple(sorted(columns))), rule, products, riders, epilogue)
+
+
+def forms_in_band(band: Band) -> tuple[dict[str, list[Member]], dict[str, set[tuple[Expr, ...]]]]:
+    """By tensor, the members that use it, and their subscripts."""
+    users: dict[str, list[Member]] = defaultdict(list)
+    forms: dict[str, set[tuple[Expr, ...]]] = defaultdict(set)
+    for member in band.members:
+        for tensor in dict.fromkeys(access.tensor for access in member.statement.accesses):
+            users[tensor].append(member)
+        for access in member.statement.accesses:
+            forms[access.tensor].add(_in_band(access.element, member, band))
+    return users, forms
+
+
+def accumulator_users(
+    band: Band, users: Sequence[Member], products: Collection[int]
+) -> tuple[Member, list[Member], list[Member]] | None:
+    """The fill with zeros, the products and the other users, if they come in that order."""
+    fill, *later = users
+    rest = [member for member in later if member.index not in products]
+    own, depth = later[: len(later) - len(rest)], len(band.outer)
+    every_run = all(m.statement.ranges[:depth] == fill.statement.ranges[:depth] for m in later)
+    in_order = is_zero_fill(fill.statement) and all(member.index in products for member in own)
+    return (fill, own, rest) if in_order and every_run else None
+
+
+def rider_of(
+    analysis: Analysis, target: Target, band: Band, rule: CubeType, name: str, rest: Sequence[Member]
+) -> Member | None:
+    """The accumulator's one other user, if the move out of it can do that statement's work."""
+    private = analysis.kernel.tensors[name].role == "temporary" and analysis.readers[name] <= band.member.keys()
+    if not private or len(rest) != 1:
+        return None
+    (users, forms), result = forms_in_band(band), rest[0].statement.write.tensor
+    alone = users[result][0] is rest[0] and len(forms[result]) == 1
+    return rest[0] if alone and _rides(rest[0], band, rule, target) else None
 
 
 def _in_band(load: Load, member: Member, band: Band) -> tuple[Expr, ...]:

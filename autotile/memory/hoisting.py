@@ -38,6 +38,9 @@ def unhoistable(program: Program, tensor: str) -> str | None:
             return f"{member.statement.describe(member.statement.write)} writes it inside the tile loops"
     if program.band.recurrence:
         return "its band is a recurrence, whose tiles are loaded one by one"
+    stages = {move.stage for move in loads(program).values() if move.region and move.region.tensor.name == tensor}
+    if any(stage is not None and not program.stages[stage].matrix for stage in stages):
+        return "in a mixed band the vector unit loads it piece by piece"
     for span in (span for region in program.regions if region.tensor.name == tensor for span in region.box):
         if span.gathered and not isinstance(span.forms[0], Affine):
             return "where its tile lies is read from data"

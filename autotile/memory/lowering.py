@@ -8,6 +8,8 @@ from autotile.memory.assembly import Assembly
 from autotile.memory.cube import CubeLowering
 from autotile.memory.cube_match import match_cube
 from autotile.memory.granules import set_granules
+from autotile.memory.mixed import MixedLowering
+from autotile.memory.mixed_match import match_mixed
 from autotile.memory.program import Layout, Program
 from autotile.memory.splitting import split
 from autotile.memory.vector import VectorLowering
@@ -25,6 +27,9 @@ class Programs:
         self.analysis, self.footprints, self.target, self.band, self.pins = analysis, footprints, target, band, pins
         self._regions = regions(analysis, footprints, band)
         self._match = match_cube(analysis, target, band)
+        self._mixed = match_mixed(analysis, target, band, self._regions) if band.mixed else None
+        if band.mixed and not self._mixed:
+            raise Infeasible("the cube and the vector unit cannot share these statements in this order")
         self._programs: dict[Layout, Program] = {}
 
     def __getitem__(self, layout: Layout) -> Program:
@@ -35,6 +40,8 @@ class Programs:
     def _lower(self, layout: Layout) -> Program:
         vector = self.target.vector
         assembly = Assembly(self.analysis, self.footprints, self.target, self.band, self._regions, layout)
+        if self._mixed:
+            return MixedLowering(assembly, self._mixed).program(self.pins)
         if layout.cube and self._match:
             return CubeLowering(assembly, self._match).program(self.pins)
         if layout.levels > 1:

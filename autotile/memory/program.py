@@ -26,11 +26,18 @@ Point = tuple[tuple[int, ...], ...]
 TileLoop = tuple[int, int]  # a loop of the band, and a level
 PART = -1  # the level above all tiles: the parts in which a loop is dealt to the cores
 
+PIECE = 2  # in a mixed band, the level of the vector unit. Its tiles lie directly within those of level 0
+
 SLOT = "slot"  # the operator that numbers the points of some loops within a tile. Its last operand is the level
 
 
 def slot_of(loops: Iterable[int], level: int) -> Op:
     return Op(SLOT, (*map(iterator, loops), constant(level)), i32)
+
+
+def in_ddr(buffer: str) -> str:
+    """Stands for what DDR holds of a buffer's elements, while a store joins the two."""
+    return f"{buffer} in DDR"
 
 
 class Trips(Struct, frozen=True, cache_hash=True):
@@ -40,6 +47,7 @@ class Trips(Struct, frozen=True, cache_hash=True):
     level: int
     extent: int
     parts: int | None = None
+    sharing: int = 0  # for pieces: among how many cores those of an outermost tile are shared
 
     @property
     def variables(self) -> tuple[int, ...]:
@@ -48,6 +56,8 @@ class Trips(Struct, frozen=True, cache_hash=True):
     def value(self, point: Any) -> Any:
         """For `point[variable][level]`, integers or arrays."""
         own, parts = point[self.loop], 1 if self.parts is None else point[self.parts][0]
+        if self.sharing:
+            return ceil_div(ceil_div(own[0], own[self.level]), self.sharing)
         if self.level > 0:
             return ceil_div(own[self.level - 1], own[self.level])
         return parts if self.level == PART else ceil_div(ceil_div(self.extent, own[0]), parts)
@@ -113,6 +123,8 @@ class Step(Struct, frozen=True, kw_only=True):
     slot: int
     around: frozenset[TileLoop]  # it runs for each iteration of these
     performs: Member | None = None  # the statement that takes effect here
+    stage: int | None = None  # of a mixed band
+    turns: int | None = None  # the loop at whose pieces the vector cores take turns
 
 
 class Move(Step, frozen=True, kw_only=True):
@@ -129,6 +141,9 @@ class Move(Step, frozen=True, kw_only=True):
     routes: tuple[Route, ...] = ()  # a load from DDR has one only to gather by; it moves the region's box
     hoisted: tuple[TileLoop, ...] = ()  # the loops that it is moved above, outermost first
     combines: str | None = None  # a store of partial results: the reduction that joins them to those in DDR
+    merge: Action | None = None  # how that is done for an online sum
+    ring: bool = False  # its far end is one
+    crosses: bool = False  # between the cube and the vector unit, by a ring or not
 
 
 class Operation(Step, frozen=True, kw_only=True):
@@ -139,6 +154,7 @@ class Operation(Step, frozen=True, kw_only=True):
     per_element: Fraction
     serial: Shape = ()
     action: Action | None = None  # none if its result stays in a register
+    rescales: bool = False  # no statement asks for it
 
 
 class Layout(Struct, frozen=True):
@@ -162,6 +178,14 @@ class InPlace(Struct, frozen=True):
     result: int
 
 
+class Stage(Struct, frozen=True):
+    """What one unit does in its turn, in a tile of a mixed band."""
+
+    members: tuple[Member, ...]
+    matrix: tuple[int, int, int] | None  # on the cube
+    loops: tuple[int, ...]  # that it tiles further, outermost first
+
+
 class Program(Struct, frozen=True):
     band: Band
     layout: Layout
@@ -180,12 +204,16 @@ class Program(Struct, frozen=True):
     cleared: dict[str, float] = {}  # accumulators that start each part at this value, and not from DDR
     shared: frozenset[int] = frozenset()  # loops dealt in parts. Others go tile by tile if parallel, else not at all
     scratch: tuple[Scratch, ...] = ()  # the last of the buffers hold these
+    stages: tuple[Stage, ...] = ()  # of a mixed band. `matrix` is then its first product's
+    rings: tuple[Buffer, ...] = ()  # in DDR, for each core
+    equal: frozenset[int] = frozenset()  # loops of a mixed band that have one tile at both of the cube's levels
 
     @property
     def multiplied(self) -> tuple[int, ...]:
         """The loops that one product instruction covers."""
         merged = (k for side, on in zip(self.sides, self.layout.merged, strict=True) if on for k in side)
-        return tuple(dict.fromkeys([*(self.matrix or ()), *merged]))
+        later = (k for stage in self.stages for k in stage.matrix or ())
+        return tuple(dict.fromkeys([*(self.matrix or ()), *merged, *later]))
 
     def whole_tile(self, loop: int) -> int:
         """The largest tile. The cube computes on padding too, so there it is the padded extent."""
@@ -194,7 +222,9 @@ class Program(Struct, frozen=True):
 
     def levels_used(self, point: Point) -> int:
         """An epilogue's level counts only if it is finer."""
-        coarse = self.matrix and all(tiles[-1] == tiles[1] for tiles in point[: len(self.band.loops)])
+        coarse = (
+            self.matrix and not self.stages and all(tiles[-1] == tiles[1] for tiles in point[: len(self.band.loops)])
+        )
         return 2 if coarse else len(self.levels)
 
     def jobs(self) -> list[TileLoop]:
@@ -209,13 +239,15 @@ class Program(Struct, frozen=True):
 
     def tiles(self, loop: int, level: int = 0) -> Trips:
         """Whatever the parts."""
-        return Trips(loop, level, self.band.loops[loop].extent)
+        return Trips(loop, level, self.band.loops[loop].extent, None, int(level == PIECE and self.band.mixed))
 
     def trips(self, pair: TileLoop, sampled: bool = False) -> Trips:
         """If `sampled`, a ragged loop is as long as the longest in its sample, and not as long as it can be."""
         loop, level = pair
+        if level > 0:
+            return self.tiles(loop, level)
         own = self.band.loops[loop]
-        parts = len(self.band.loops) + loop if loop in self.shared and level <= 0 else None
+        parts = len(self.band.loops) + loop if loop in self.shared else None
         return Trips(loop, level, max(own.lengths.longest, 1) if sampled and own.lengths else own.extent, parts)
 
     def counts(self, loops: Iterable[TileLoop], point: Point) -> dict[TileLoop, int]:

@@ -28,7 +28,7 @@ def scratch_buffers(
     """A loop stands for its tile in that memory. The bytes run along the last one, and are padded as a row is."""
     numbers, taken = {loop.name: k for k, loop in enumerate(band.loops)}, set(buffers)
     for term in terms:
-        level = max(own.dims[0].level for own in buffers.values() if own.memory == term.memory)
+        level = max(dim.level for own in buffers.values() if own.memory == term.memory for dim in own.dims)
         loops: list[tuple[int, ...]] = [(numbers[name],) for name in term.loops] or [()]
         dims = []
         for place, own in enumerate(loops, 1):

@@ -23,7 +23,7 @@ def why_not_split(analysis: Analysis, program: Program, loop: int) -> str | None
         return None
     if band.recurrence:
         return "it is a reduction inside a recurrence"
-    for name, fill in program.zeroed.items():
+    for name, fill in program.zeroed.items() if not band.online else ():
         wide = next(buffer.dtype for buffer in program.buffers if buffer.name == name)
         if (narrow := fill.statement.write.element.dtype) != wide:
             return f"each part's {wide} sums would be rounded to {narrow}"
@@ -31,7 +31,11 @@ def why_not_split(analysis: Analysis, program: Program, loop: int) -> str | None
         member.index: {k: row.plain or 0 for k, row in enumerate(member.schedule) if row and band.loops[k].extent > 1}
         for member in band.members
     }
-    return unsplittable(analysis, uses, band.dependences, loop)
+    for online in band.online:
+        wider = {k for index, _ in online.sums for k in uses[index]} - uses[online.maximum].keys()
+        for k in (k for k in sorted(wider) if not band.loops[k].whole and band.loops[k].kind == "parallel"):
+            return f"the tiles of {band.loops[k].name} would each merge their sums by one maximum"
+    return unsplittable(analysis, uses, band.dependences, loop, band.online)
 
 
 def combined_loops(program: Program) -> list[int]:

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
 
+from msgspec import structs
+
 from autotile.ir.affine import ZERO, Affine
 from autotile.ir.builder import unique
 from autotile.ir.dtypes import DType, u8
@@ -13,6 +15,7 @@ from autotile.ir.expr import Const, Expr, Load, Op, iterators
 from autotile.memory.assembly import Assembly, buffers_in
 from autotile.memory.granules import stored_spans
 from autotile.memory.program import Action, Operation, Route, TileLoop, slot_of
+from autotile.memory.rescaling import Rescaling
 from autotile.polyhedral.band import Member
 from autotile.polyhedral.dependences import Reference
 from autotile.polyhedral.footprint import Span
@@ -29,7 +32,8 @@ class VectorLowering:
         self.unit = assembly.target.vector
         self.homes: dict[int, str] = {}  # buffers, by the id of their region
         self.written: dict[int, list[Route]] = defaultdict(list)
-        self._temporaries: dict[str, int] = {}
+        self.temporaries: dict[str, int] = {}  # the number of each tensor's last
+        self.rescalings = [Rescaling(online) for online in assembly.band.online]
 
     def level(self, slot: int) -> int:
         return self.innermost if slot == len(self.assembly.band.stepped) else self.held
@@ -40,11 +44,18 @@ class VectorLowering:
     def transposed(self, region: Region) -> bool:
         return region.tensor.name in self.assembly.layout.transposed and not region.writes
 
+    def transfer_slot(self, region: Region, slot: int, outward: bool) -> int:
+        """Outside the reductions that do not index the region."""
+        band = self.assembly.band
+        if band.depth(slot) == region.depth:
+            return slot
+        return 2 * len(band.stepped) - region.depth if outward else region.depth
+
     def home(self, region: Region, slot: int, gather: Sequence[Route] = ()) -> str:
         """The region's buffer, loaded before its first use if it must be."""
         if id(region) not in self.homes:
             assembly, tensor = self.assembly, region.tensor
-            slot = slot if assembly.band.depth(slot) == region.depth else region.depth
+            slot = self.transfer_slot(region, slot, False)
             place = (self.unit.memory, tensor.dtype, region.box, self.level(slot), self.transposed(region))
             name = assembly.buffer(tensor.name, tensor.name, *place)
             self.homes[id(region)] = name
@@ -60,10 +71,11 @@ class VectorLowering:
     def store(self, region: Region, slot: int) -> None:
         if region.store is None:
             return
-        band, routes = self.assembly.band, self.written[id(region)]
-        slot = slot if band.depth(slot) == region.depth else 2 * len(band.stepped) - region.depth
-        bursts = _store_bursts(region.store)
-        self.assembly.move(self.homes[id(region)], region, True, slot, self.around(slot), bursts, routes)
+        routes, slot = self.written[id(region)], self.transfer_slot(region, slot, True)
+        bursts, first = _store_bursts(region.store), region.references[0].statement
+        merges = (own.merge(self, first, slot) for own in self.rescalings if first in dict(own.online.sums).values())
+        merge = next(merges, None)
+        self.assembly.move(self.homes[id(region)], region, True, slot, self.around(slot), bursts, routes, merge=merge)
         flow = self.assembly.flows[region.tensor.name]
         if flow[-1] == self.unit.memory:
             flow.append(DDR)
@@ -74,14 +86,33 @@ class VectorLowering:
         last = {id(region): member for region, member in zip(results, members, strict=True)}
         for member, region in zip(members, results, strict=True):
             own = member.slot if slot is None else slot
-            self.written[id(region)].append(StatementLowering(self, member, own).lower())
+            rescaling = next((one for one in self.rescalings if one.online.maximum == member.index), None)
+            if rescaling:
+                rescaling.before_maximum(self, own)
+            self.written[id(region)].append(self.statement(member.index, own).lower())
+            if rescaling:
+                rescaling.after_maximum(self, own)
+                for fill in (fill for index, fill in rescaling.online.sums if self.rescaled_here(index)):
+                    rescaling.rescale(self, fill, own)
             if last[id(region)] is member:
                 self.store(region, own)
 
-    def temporary(self, tensor: str, dtype: DType, box: Box, slot: int) -> str:
-        count = self._temporaries[tensor] = self._temporaries.get(tensor, -1) + 1
+    def statement(self, index: int, slot: int) -> StatementLowering:
+        return StatementLowering(self, self.assembly.band.member[index], slot)
+
+    def rescaled_here(self, index: int) -> bool:
+        """Whether this unit adds up that online sum."""
+        return True
+
+    def temporary(self, tensor: str, dtype: DType, box: Box, slot: int, lasting: bool = False) -> str:
+        count = self.temporaries[tensor] = self.temporaries.get(tensor, -1) + 1
         name = unique(f"{tensor}_tmp{count}", self.assembly.analysis.kernel.tensors)
-        return self.assembly.buffer(name, name, self.unit.memory, dtype, box, self.level(slot))
+        name = self.assembly.buffer(
+            name, name, self.unit.memory, dtype, box, self.held if lasting else self.level(slot)
+        )
+        if lasting and self.assembly.band.mixed:
+            self.assembly.resident.add(name)
+        return name
 
 
 def _store_bursts(box: Box) -> Literal["merged", "elements"]:
@@ -151,6 +182,20 @@ class StatementLowering:
         self._emit(op, operands, loops, element.dtype, Action(self.member, write, result, statement.reduction, guard))
         return route
 
+    def result_buffer(self) -> Load:
+        route = self._route(self.result, self.statement.write.element)
+        return Load(self._home(self.result, route), route.near, self.statement.write.element.dtype)
+
+    def extra(self, value: Op, write: Load | None = None, lasting: bool = False) -> Load:
+        """One more operation on each instance of the statement, by default into a new buffer."""
+        if write is None:
+            box = self.assembly.loop_box(self.layout)
+            name = self.lowering.temporary(self.statement.write.tensor, value.dtype, box, self.slot, lasting)
+            write = Load(name, tuple(span.forms[0] for span in box), value.dtype)
+        self._emit(value.op, value.args, set(self.layout), value.dtype, Action(self.member, write, value))
+        self.assembly.steps.append(structs.replace(self.assembly.steps.pop(), performs=None, rescales=True))
+        return write
+
     def _folded(
         self, op: str, operands: tuple[Expr, ...], kept: set[int], dtype: DType
     ) -> tuple[set[int], tuple[Expr, ...]]:
@@ -181,7 +226,9 @@ class StatementLowering:
             return Route(self.member, far, far)
         far = tuple(map(self._value, load.subscripts))
         near = tuple(
-            slot_of(span.loops, self.lowering.level(self.slot)) if span.gathered else index
+            slot_of(span.loops, self.assembly.level_of(span, self.lowering.level(self.slot)))
+            if span.gathered
+            else index
             for span, index in zip(region.box, far, strict=True)
         )
         if near == far:  # the buffer holds the whole dimension, and moves as a box
@@ -193,6 +240,9 @@ class StatementLowering:
         return self.lowering.home(region, self.slot, gather)
 
     def _fetch(self, load: Load) -> Load:
+        for own in (own for own in self.lowering.rescalings if self.member.index in own.online.readers):
+            if load.tensor == self.assembly.band.member[own.online.maximum].statement.write.tensor:
+                return own.shift
         route = self._route(self.operands[load], load)
         return Load(self._home(self.operands[load], route), route.near, load.dtype)
 

@@ -62,6 +62,17 @@ class Member(Struct, frozen=True):
     carrying: frozenset[int] = frozenset()  # the same, as the statement's own iterators
 
 
+class Online(Struct, frozen=True):
+    """A running maximum, and the sums that are rescaled after each tile of `loop`. Statements are given by index."""
+
+    loop: int
+    maximum: int
+    start: int  # the fill of the maximum
+    scale: float  # the weights are exp(scale (v - maximum))
+    sums: tuple[tuple[int, int], ...]  # each with its fill
+    readers: frozenset[int]  # of the maximum so far
+
+
 class Band(Struct, frozen=True, dict=True):
     """A nest of tile loops. Each tile runs its members one after another, or in a recurrence, as in the source.
 
@@ -78,6 +89,8 @@ class Band(Struct, frozen=True, dict=True):
     dependences: tuple[Dependence, ...]
     carried: tuple[Dependence, ...] = ()  # those that cross from one tile to another
     recurrence: bool = False
+    online: tuple[Online, ...] = ()
+    mixed: bool = False  # the cube and the vector unit both work in it, stage by stage
 
     @cached_property
     def member(self) -> dict[int, Member]:

@@ -30,12 +30,20 @@ class Unit(Protocol):
 
     def runs(self, band: Band) -> bool: ...
 
-    def spills(self, statements: Sequence[Statement], depth: int) -> bool: ...
+    def products(self, indices: Sequence[int], depth: int) -> list[int]: ...
 
 
 class Fusion:
-    def __init__(self, analysis: Analysis, unit: Unit, order: Sequence[str] = (), starts: Collection[str] = ()) -> None:
-        """Each statement named in `starts` begins a band."""
+    def __init__(
+        self,
+        analysis: Analysis,
+        unit: Unit,
+        order: Sequence[str] = (),
+        starts: Collection[str] = (),
+        mixes: bool = False,
+    ) -> None:
+        """Each statement named in `starts` begins a band. With `mixes`, a band may be mixed if it cannot be plain."""
+        self.mixes = mixes
         self.analysis, self.unit, self.order, self.starts = analysis, unit, order, starts
         self._incoming: dict[tuple[int, int], list[Dependence]] = defaultdict(list)  # by depth and sink
         self._distributed: dict[tuple[int, ...], list[Band]] = {}
@@ -48,20 +56,28 @@ class Fusion:
         """The other way to run a band's statements, if there is one.
 
         A recurrence gives up its outermost loop, which then runs sequentially around the new bands.
+        A mixed band falls into plain ones.
         Any other band is cut wherever staying fused keeps a loop whole or repeats a reduction.
         """
         indices, depth = [member.index for member in band.members], len(band.outer)
         if band.recurrence:
             return self._distribute(indices, depth + 1)
+        if band.mixed:
+            return self._fuse(self._pieces(indices, depth), depth, _tileable, False)
         if _unconstrained(band):
             return None
-        bands = self._fuse(self._pieces(indices, depth), depth, _unconstrained)
+        bands = self._fuse(self._pieces(indices, depth), depth, _unconstrained, False)
         return bands if len(bands) > 1 else None
 
     def seams(self, band: Band) -> list[Parting]:
         """Ways to part a band's statements: at any one place where their loops change, and around every reduction."""
         pieces = [] if band.recurrence else self._pieces([member.index for member in band.members], len(band.outer))
         last = [band.member[piece[-1]] for piece in pieces]
+        if band.mixed:  # without its prologue, or without its epilogue
+            products = self.unit.products([member.index for member in last], len(band.outer))
+            first = next(n for n, member in enumerate(last) if member.index in products)
+            after = max(n for n, member in enumerate(last, 1) if member.slot == len(band.stepped))
+            return [_parted(pieces, [n]) for n in (first, after) if 0 < n < len(pieces)]
         loops = [[row is None for row in member.schedule] for member in last]
         places = [n for n in range(1, len(last)) if loops[n] != loops[n - 1]]
         around, written = [], set()
@@ -80,7 +96,7 @@ class Fusion:
         return None if band.recurrence or not half else self.fuse(_parted(pieces, [half]), len(band.outer))
 
     def fuse(self, parting: Parting, depth: int) -> list[Band]:
-        return [band for pieces in parting for band in self._fuse(pieces, depth, _tileable)]
+        return [band for pieces in parting for band in self._fuse(pieces, depth, _tileable, self.mixes)]
 
     def _distribute(self, indices: Sequence[int], depth: int) -> list[Band]:
         key = (depth, *indices)
@@ -143,12 +159,16 @@ class Fusion:
                 unread.add(index)
         return list(pieces.values())
 
-    def _fuse(self, pieces: list[_Piece], depth: int, acceptable: Callable[[Band], bool]) -> list[Band]:
+    def _fuse(self, pieces: list[_Piece], depth: int, acceptable: Callable[[Band], bool], mixes: bool) -> list[Band]:
         """Take the longest acceptable run of pieces, again and again."""
 
         def attempt(start: int, count: int) -> Band | None:
-            band = self._band(list(chain(*pieces[start : start + count])), depth, ())
-            return band if count == 1 or (acceptable(band) and self._runs(band)) else None
+            members = list(chain(*pieces[start : start + count]))
+            mixable = mixes and self.unit.products(members, depth)
+            for band in (self._band(members, depth, (), mixed) for mixed in (False, True)[: 1 + bool(mixable)]):
+                if count == 1 or (acceptable(band) and self._runs(band)):
+                    return band
+            return None
 
         bands: list[Band] = []
         start = 0
@@ -157,18 +177,19 @@ class Fusion:
             if band is None:
                 count, band = _longest(len(pieces) - start, partial(attempt, start))
             members = list(chain(*pieces[start : start + count]))
-            bands.append(self._band(members, depth, self.order) if self.order else band)
+            bands.append(self._band(members, depth, self.order, band.mixed) if self.order else band)
             start += count
         return bands
 
     def _runs(self, band: Band) -> bool:
         return follows_data(self.analysis, band) and self.unit.runs(band)
 
-    def _band(self, indices: list[int], depth: int, order: Sequence[str]) -> Band:
+    def _band(self, indices: list[int], depth: int, order: Sequence[str], mixed: bool) -> Band:
         inside = set(indices)
         dependences = [d for index in indices for d in self._incoming[depth, index] if d.source.statement in inside]
-        spills = bool(order) and self.unit.spills([self.analysis.statements[index] for index in indices], depth)
-        return acyclic_band(self.analysis, indices, depth, dependences, order, spills)
+        products = self.unit.products(indices, depth) if order or mixed else []
+        spills = bool(order) and not products  # the cube keeps its sums until they are finished
+        return acyclic_band(self.analysis, indices, depth, dependences, order, spills, (), products * mixed)
 
 
 def components(

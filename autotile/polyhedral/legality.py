@@ -17,6 +17,7 @@ from autotile.ir.ragged import with_groups
 from autotile.polyhedral.alignment import align
 from autotile.polyhedral.band import Band, Loop, Member, outer_loops, reordered
 from autotile.polyhedral.dependences import Analysis, Dependence, reduced_iterators
+from autotile.polyhedral.online import online_maxima
 from autotile.polyhedral.ragged import lengths
 from autotile.polyhedral.repetition import unrepeatable, unsplittable
 
@@ -29,9 +30,13 @@ def acyclic_band(
     pinned_order: Sequence[str] = (),
     may_spill: bool = False,
     matching: Sequence[int] = (),
+    products: Sequence[int] = (),
 ) -> Band:
-    """`indices` are in a topological order of `dependences`. Loops are matched in source order, or as given."""
-    nest = _Nest(analysis, indices, matching or sorted(indices), depth, dependences)
+    """`indices` are in a topological order of `dependences`. Loops are matched in source order, or as given.
+
+    With `products` the band is mixed, and tiles only the loops that all of those statements have.
+    """
+    nest = _Nest(analysis, indices, matching or sorted(indices), depth, dependences, products)
     order = reordered(nest.default_order(), nest.names, pinned_order)
     nest.check_dependences()
     nest.check_repeats()
@@ -39,12 +44,12 @@ def acyclic_band(
     stepped, slots = nest.find_slots(order)
 
     count = len(nest.names)
-    loops = list(
+    loops = [
         Loop(
             name, r.start, len(r), "reduced" if k in nest.reduced else "parallel", nest.whole.get(k), k in nest.spilled
         )
         for k, (name, r) in enumerate(zip(nest.names, nest.ranges, strict=True))
-    )
+    ]
     members = []
     for index in sorted(indices, key=slots.__getitem__):
         statement, own = analysis.statements[index], nest.loops[index]
@@ -60,7 +65,10 @@ def acyclic_band(
                 sampled = lengths(analysis.kernel, statement, bound)
                 loops[k] = structs.replace(loops[k], ragged=bound.renumbered(places), lengths=sampled)
     outer = outer_loops([member.statement for member in members], depth)
-    return Band(tuple(loops), order, stepped, outer, tuple(members), tuple(dependences))
+    online = tuple(own for own in nest.online if own.loop in stepped)
+    return Band(
+        tuple(loops), order, stepped, outer, tuple(members), tuple(dependences), (), False, online, bool(products)
+    )
 
 
 class _Nest:
@@ -71,6 +79,7 @@ class _Nest:
         matching: Sequence[int],
         depth: int,
         dependences: Sequence[Dependence],
+        products: Sequence[int],
     ) -> None:
         self.analysis, self.indices, self.dependences = analysis, indices, dependences
         alignment = align([analysis.statements[index] for index in matching], depth)
@@ -87,10 +96,11 @@ class _Nest:
         self.reduced = set().union(*self.reduces.values())
         self.spilled: set[int] = set()
         self.whole: dict[int, str] = {}
-        widest = matching[alignment.widest]
-        for loop, values in enumerate(self.ranges):
-            if len(values) > 1 and loop not in self.uses[widest]:
-                self.whole[loop] = f"{analysis.statements[widest].name} is not inside it"
+        for widest in products or [matching[alignment.widest]]:
+            for loop, values in enumerate(self.ranges):
+                if len(values) > 1 and loop not in self.uses[widest]:
+                    self.whole.setdefault(loop, f"{analysis.statements[widest].name} is not inside it")
+        self.online = list(online_maxima(analysis, indices, self.loops))
 
     def default_order(self) -> list[int]:
         """Reduced loops go last, and of those, the ones that more statements are inside go first."""
@@ -103,6 +113,7 @@ class _Nest:
 
     def check_dependences(self) -> None:
         """A dependence must stay within one tile, or pass through a value that the loop does not index."""
+        early = {(own.maximum, reader, own.loop) for own in self.online for reader in own.readers}
         for dependence in self.dependences:
             source, sink = self.uses[dependence.source.statement], self.uses[dependence.sink.statement]
             indexed = [
@@ -113,7 +124,10 @@ class _Nest:
                 p, q = source.get(loop), sink.get(loop)
                 invariant = p not in indexed[0] and q not in indexed[1]
                 if p is not None and q is not None:
-                    legal = (invariant and dependence.kind == "reduction") or dependence.conflict.aligned(p, q)
+                    rescaled = (dependence.source.statement, dependence.sink.statement, loop) in early
+                    legal = (
+                        rescaled or (invariant and dependence.kind == "reduction") or dependence.conflict.aligned(p, q)
+                    )
                 else:
                     legal = invariant and (loop in self.reduced or (p is None and dependence.kind == "flow"))
                 if not legal:

@@ -19,7 +19,7 @@ from autotile.polyhedral.dependences import Analysis
 
 
 def lengths(kernel: Kernel, statement: Statement, ragged: Ragged) -> Lengths:
-    """Those of the kernel's sample. With none, ranges that start from data share the hull evenly, and others fill it."""
+    """Those of the kernel's sample. With none, ranges that start from data share the hull, and others fill it."""
     hull, groups = statement.ranges[ragged.loop], sorted(ragged.groups)
     count = math.prod(len(statement.ranges[k]) for k in groups)
     if all(load.tensor in kernel.sample for load in ragged.reads):
@@ -52,7 +52,7 @@ def follows_data(analysis: Analysis, band: Band) -> bool:
         for dependence in band.dependences:
             ends = (dependence.source, dependence.sink)
             rows = [band.member[end.statement].schedule[ragged.loop] for end in ends]
-            p, q = (row and row.plain for row in rows)
+            p, q = (row.plain if row else None for row in rows)
             indexed = any(k in iterators(analysis.access(end).element) for k, end in zip((p, q), ends, strict=True))
             if indexed and (p is None or q is None or not dependence.conflict.aligned(p, q)):
                 return False

@@ -74,14 +74,20 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band) -> list[Regi
             )
         return boxes[key]
 
+    def leaves(name: str) -> bool:
+        """Online sums take their maximum along, to be merged by."""
+        maxima = (own for own in band.online if band.member[own.maximum].statement.write.tensor == name)
+        if any(leaves(band.member[index].statement.write.tensor) for own in maxima for index, _ in own.sums):
+            return True
+        read_later = name in loaded or not analysis.readers[name] <= band.member.keys()
+        return read_later or analysis.kernel.tensors[name].role == "output"
+
     found = []
     for (name, _), references in groups.items():
         tensor = analysis.kernel.tensors[name]
         reads = [r for r in references if r in loads]
         writes = [r for r in references if analysis.access(r).writes]
-        escapes = writes and (
-            tensor.role == "output" or name in loaded or not analysis.readers[name] <= band.member.keys()
-        )
+        escapes = writes and leaves(name)
         may_gather = _may_gather(band, {forms[r] for r in references}, references, fed, written)
         may_gather &= not multiplies or not all(analysis.access(r).exact for r in references)
         whole = box(tensor, references, may_gather)

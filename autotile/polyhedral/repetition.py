@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from autotile.ir.expr import Const, identity
 from autotile.ir.kernel import Statement
+from autotile.polyhedral.band import Online
 from autotile.polyhedral.contraction import written_box
 from autotile.polyhedral.dependences import Analysis, Dependence, Reference, reduced_iterators
 
@@ -47,7 +48,9 @@ def unrepeatable(
                 yield loop, f"{statement.name} cannot run again for each of its tiles"
 
 
-def unsplittable(analysis: Analysis, uses: Uses, dependences: Sequence[Dependence], loop: int) -> str | None:
+def unsplittable(
+    analysis: Analysis, uses: Uses, dependences: Sequence[Dependence], loop: int, online: Sequence[Online] = ()
+) -> str | None:
     """Why parts of a reduced loop cannot each start afresh and combine their results in DDR, if they cannot."""
     statements, fills = analysis.statements, set()
     for index, own in uses.items():
@@ -57,9 +60,12 @@ def unsplittable(analysis: Analysis, uses: Uses, dependences: Sequence[Dependenc
         tensor = reduction.write.tensor
         if not reduction.rectangular or not reduction.write.exact:
             return f"{reduction.name} does not update the same elements in every part"
-        if analysis.kernel.tensors[tensor].role != "output" and analysis.readers[tensor] <= uses.keys():
+        early = {reader for own in online if own.maximum == index for reader in own.readers}
+        if not early and analysis.kernel.tensors[tensor].role != "output" and analysis.readers[tensor] <= uses.keys():
             return f"the band itself needs the finished {tensor}"
-        others = [i for i in uses if i != index and any(a.tensor == tensor for a in statements[i].accesses)]
+        others = [
+            i for i in uses if i != index and i not in early and any(a.tensor == tensor for a in statements[i].accesses)
+        ]
         if others and others[0] < index and loop not in uses[others[0]] and _restarts(statements[others[0]], reduction):
             fills.add(others.pop(0))
         if others or any(access.tensor == tensor for access in reduction.accesses[:-1]):

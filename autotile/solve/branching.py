@@ -38,6 +38,8 @@ def urgency(model: Model, variable: int, level: int) -> int:
         return {cube.accumulator: 2, cube.left: 5, cube.right: 5, cube.staging: 7}.get(model.copies.memory[variable], 8)
     if variable >= count:
         return 3
+    if any(stage.matrix and variable in stage.matrix[:2] for stage in model.program.stages):
+        return (0, 1, 4)[level]
     return (*((1, 0) if model.loops[variable].kind == "parallel" else (6, 4)), 9)[level]
 
 

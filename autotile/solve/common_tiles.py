@@ -70,8 +70,10 @@ def plan_like(model: Planning, kernel: Kernel, pins: Pins, solver: Solver, top: 
         if {statement.name for statement in analysis.statements} != set().union(*_bands(model)):
             raise _staged_apart(model.source, kernel)
         given = (band.model.program.band for band in model.bands)
-        named = (([member.statement.name for member in own.members], len(own.outer)) for own in given)
-        return [band_of(analysis, model.target, names, depth, pins.order) for names, depth in named]
+        named = (([member.statement.name for member in own.members], own) for own in given)
+        return [
+            band_of(analysis, model.target, names, len(own.outer), pins.order, "", own.mixed) for names, own in named
+        ]
 
     return plan_kernel(kernel, model.target, structs.replace(pins, cut=()), solver, top, model.goal, bands)
 

@@ -15,11 +15,15 @@ _Claim = tuple[Shape, tuple[TileLoop, ...], int | None, int | None]
 
 
 class Copies:
-    """Each flexible buffer has a variable. Where a memory has many, those of one shape and direction share one."""
+    """Each flexible buffer has a variable. Where a memory has many, those of one shape and direction share one.
+
+    In a mixed band a memory has two: for the buffers inside the reduction, and for the rest.
+    """
 
     def __init__(self, program: Program, terms: Terms) -> None:
         self.program, self.terms = program, terms
         stored = {step.buffers[0] for step in program.steps if isinstance(step, Move) and step.stores}
+        stepping = {name for step in program.steps if step.slot == len(program.band.stepped) for name in step.buffers}
         flexible: dict[str, list[Buffer]] = defaultdict(list)
         for buffer in (buffer for buffer in program.buffers if buffer.flexible):
             flexible[buffer.memory].append(buffer)
@@ -30,7 +34,9 @@ class Copies:
             first = 2 * len(program.band.loops) + len(self.most)
             kinds: dict[object, int] = {}
             for buffer in sorted(own, key=lambda buffer: -len(buffer.dims)):
-                kind = (buffer.dims, buffer.name in stored) if len(own) > _MAX_VARIABLES else buffer.name
+                kind: object = (buffer.dims, buffer.name in stored) if len(own) > _MAX_VARIABLES else buffer.name
+                if program.stages:
+                    kind = buffer.name in stepping
                 self.variable[buffer.name] = first + kinds.setdefault(kind, min(len(kinds), _MAX_VARIABLES - 1))
                 self.most[self.variable[buffer.name]] = buffer.copies
                 self.memory[self.variable[buffer.name]] = buffer.memory

@@ -70,6 +70,10 @@ class Cost:
         if DDR in target.bus_gbps:
             self.lanes.append(Lane(f"{DDR} bandwidth", Poly(), self.compulsory() / target.bus_rate(DDR)))
         self.lanes += self._turns()
+        far_ends = {step.buffers[1] for step in program.steps if isinstance(step, Move) and step.crosses}
+        if target.cube and any(buffer.name in far_ends and buffer.copies == 1 for buffer in program.buffers):
+            units = (target.cube.pipe, target.vector.pipe)
+            self.lanes.append(Lane(" in turns with ".join(units), total(self.pipes[pipe] for pipe in units), Poly()))
         meeting = self._combines * exact(target.barrier) * terms.given(cores > 1)
         self.common = Lane(
             "fill and imperfect overlap" + ", and joining the parts" * bool(meeting.parts),
@@ -80,9 +84,9 @@ class Cost:
     def time(self, number: int) -> Time:
         return self._times[self._kinds[number]]
 
-    def trips(self, loops: Iterable[TileLoop]) -> Poly:
-        """In one job."""
-        return in_job(self.program, self.terms, loops)
+    def trips(self, loops: Iterable[TileLoop], turns: int | None = None) -> Poly:
+        """In one job, on one core."""
+        return in_job(self.program, self.terms, loops, turns, self.target.cube.vector_cores if self.target.cube else 1)
 
     def _first_pass(self, loops: Iterable[TileLoop]) -> list[TileLoop]:
         """The pipeline is full after one tile of the accumulator, and one outermost tile of its reduction."""
@@ -90,10 +94,10 @@ class Cost:
         return [(k, level) for k, level in loops if level > (held if self.loops[k].kind == "parallel" else 0)]
 
     def _time(self, step: Step) -> Time:
-        trips = self.trips(step.around)
+        trips = self.trips(step.around, step.turns)
         if isinstance(step, Operation):
             once = (self.terms.elements(step.dims) * step.per_element + step.start) * self.terms.elements(step.serial)
-            return Time(once * trips, once * self.trips(self._first_pass(step.around)))
+            return Time(once * trips, once * self.trips(self._first_pass(step.around), step.turns))
         assert isinstance(step, Move)
         path, program = step.path, self.program
         size = self.terms.elements(step.dims) * step.dtype.bits / 8
@@ -106,7 +110,7 @@ class Cost:
         starts = self.terms.elements(dim for dim in step.dims if dim.span.gathered and step.region)  # one an index
         once = (rows * exact(path.row) + size / exact(path.rate)) * slow + starts * exact(path.start)
         stalled = Poly()
-        if path.miss_rate:  # the reads that hoisting saves would have been hits
+        if path.miss_rate and not step.ring:  # the reads that hoisting saves would have been hits
             reads = self.trips(step.around.union(step.hoisted))
             stalled = size * slow * reads * self._miss_share / exact(path.miss_rate)
         on_bus = Poly()
@@ -122,7 +126,9 @@ class Cost:
             on_bus *= in_all(program, self.terms, runs) / self.target.bus_rate(path.bus)
         latency = Poly()
         if not _feeds_unit(step):
-            latency = once * self.trips({*self._first_pass(step.around), *step.around.intersection(step.hoisted)})
+            latency = once * self.trips(
+                {*self._first_pass(step.around), *step.around.intersection(step.hoisted)}, step.turns
+            )
         if step.combines:  # on several cores, the parts of one result take turns
             turns = product(map(self.terms, self._parts))
             latency *= turns * self.terms.given(self.cores > 1) + self.terms.given(self.cores <= 1)
@@ -180,17 +186,17 @@ class Cost:
 
     def _handoffs(self, waits: Sequence[tuple[Buffer, int]]) -> Poly:
         """One a turn, as often as the innermost of these buffers that has a single copy is moved."""
-        turns: dict[object, tuple[Buffer, list[TileLoop]]] = {}
+        turns: dict[object, tuple[Buffer, list[TileLoop], int | None]] = {}
         for buffer, number in waits:
             if self.target.memory[buffer.memory].handoff:
                 loops = sorted(self.program.steps[number].around - set(buffer.packed))
-                turns[self.copies.variable.get(buffer.name), *loops] = buffer, loops
+                turns[self.copies.variable.get(buffer.name), *loops] = buffer, loops, self.program.steps[number].turns
         cycles, none_yet, seen = Poly(), ONE, set()
-        for buffer, loops in sorted(turns.values(), key=lambda turn: (-len(turn[1]), turn[0].flexible)):
+        for buffer, loops, shared in sorted(turns.values(), key=lambda turn: (-len(turn[1]), turn[0].flexible)):
             if (variable := self.copies.variable.get(buffer.name)) not in seen:
                 seen.add(variable)
                 handoff = exact(self.target.memory[buffer.memory].handoff)
-                cycles += none_yet * self.copies.single(buffer) * self.trips(loops) * handoff
+                cycles += none_yet * self.copies.single(buffer) * self.trips(loops, shared) * handoff
                 none_yet *= self.copies.single(buffer, False)
         return cycles
 
@@ -221,7 +227,7 @@ class Cost:
 def bursts(move: Move, terms: Terms, target: Target) -> list[tuple[Poly, Poly, int]]:
     """The ways in which a transfer can fall into bursts: when, into how many, and how many bits apart in DDR."""
     dims, bits = move.dims, move.dtype.bits
-    pitch = dims[-1].span.size * bits * (len(dims) > 1)
+    pitch = dims[-1].span.size * bits * (len(dims) > 1 and not move.ring)
     if move.bursts == "blocks":
         return []
     if move.bursts == "pieces":
@@ -261,11 +267,21 @@ def _volume(box: Box, tiles: list[int]) -> Any:
 
 def _feeds_unit(step: Step) -> bool:
     """A move between two levels on chip. It runs beside the operations that it feeds."""
-    return isinstance(step, Move) and step.region is None and not step.stores
+    return isinstance(step, Move) and step.region is None and not step.stores and not step.crosses
 
 
 def _kind(step: Step) -> object:
     if isinstance(step, Move):
-        return id(step.path), step.dims, step.dtype, step.bursts, step.around, step.hoisted, step.combines
+        return (
+            id(step.path),
+            step.dims,
+            step.dtype,
+            step.bursts,
+            step.around,
+            step.hoisted,
+            step.combines,
+            step.ring,
+            step.turns,
+        )
     assert isinstance(step, Operation)
-    return step.pipe, step.dims, step.serial, step.around, step.per_element.as_integer_ratio()
+    return step.pipe, step.dims, step.serial, step.around, step.turns, step.per_element.as_integer_ratio()

@@ -22,6 +22,8 @@ class Floors:
         self.work: dict[int, tuple[str, float]] = {}
         runs, pending = math.prod(loop.extent for loop in program.band.outer), 0.0
         for step in (step for step in program.steps if isinstance(step, Operation) and not program.band.recurrence):
+            if step.rescales:
+                continue
             on_cube = target.cube and step.pipe == target.cube.pipe
             loops = {k for k, _ in step.around} if on_cube else {k for dim in step.dims for k in dim.span.loops}
             points = runs * math.prod(program.band.loops[k].mean_extent for k in loops)

@@ -36,7 +36,9 @@ class Hoists:
             key = next((key for key in (move.buffers[0], name) if key in pins.hoist), EVERY_BUFFER)
             count = pins.hoist.get(key)
             gains = any(k not in indexing(move) and self._open((k, level)) for k, level in move.around)
-            if self.program.matrix and goal == "cycles":  # only into L1: the other memories are too small to pay
+            if self.program.matrix and (
+                goal == "cycles" or self.program.stages
+            ):  # only into L1: the other memories are too small to pay
                 gains &= not any(level for _, level in move.around)
             if count or (count is None and searched and gains):
                 if not (reason := unhoistable(self.program, name)):

@@ -101,6 +101,9 @@ class Model:
     def ddr_bytes(self, point: Point) -> int:
         return math.ceil(self.traffic.exact(Values(self.terms, point)))
 
+    def ring_bytes(self, point: Point) -> int:
+        return math.ceil(traffic(self.program, self.terms, only_rings=True).exact(Values(self.terms, point)))
+
     def broken(self, point: Point) -> Iterator[tuple[Limit, Fraction]]:
         """The limits that a point breaks, each with the value that it has there."""
         values = Values(self.terms, point)
@@ -126,7 +129,7 @@ class Model:
 
     def _gemm_rule(self) -> Iterator[Limit]:
         """While a reduction is split at the outer level, its partial sums stay in the accumulator."""
-        if self.program.matrix:
+        if self.program.matrix and not self.program.stages:  # whose tiles are equal wherever that matters
             splits = {"reduced": Poly(), "parallel": Poly()}
             for k, loop in enumerate(self.loops):
                 splits[loop.kind] += self.terms(Several(self.program.tiles(k, int(loop.kind == "parallel"))))

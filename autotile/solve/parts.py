@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from autotile.errors import Error
 from autotile.ir.pins import Pins
-from autotile.memory.cube_match import Units
 from autotile.memory.lowering import Programs
 from autotile.memory.program import Layout
+from autotile.memory.units import Units
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints
@@ -30,10 +30,10 @@ class Cut(NamedTuple):
 
 
 class Parts:
-    def __init__(self, analysis: Analysis, target: Target, pins: Pins, goal: Goal) -> None:
+    def __init__(self, analysis: Analysis, target: Target, pins: Pins, goal: Goal, mixes: bool = False) -> None:
         self.analysis, self.target, self.pins, self.goal = analysis, target, pins, goal
         self.footprints = Footprints(analysis.isl)
-        self.fusion = Fusion(analysis, Units(analysis, target), pins.order, pins.cut or ())
+        self.fusion = Fusion(analysis, Units(analysis, target), pins.order, pins.cut or (), mixes)
         self.bands = self.fusion.bands()
         self.barrier = target.barrier * (goal == "cycles")  # what a further band adds to the goal's figure
         # Every program is built with these pins, whatever else is tried.
@@ -80,12 +80,16 @@ class Part:
 
     @cached_property
     def cut(self) -> list[Band] | None:
-        return self.fusion.cut(self.band)
+        """A kernel that is one mixed band has been tried in plain ones already."""
+        tried = self.band.mixed and len(self.band.members) == len(self.parts.analysis.statements)
+        return None if tried else self.fusion.cut(self.band)
 
     @cached_property
     def fallback(self) -> list[Band] | None:
         """What to try if the band does not fit. It is halved only if no tiles would, whatever the pins."""
-        return self.cut or (None if self.fits(0, self.parts.loosest) else self.fusion.halve(self.band))
+        return self.cut or (
+            None if self.band.mixed or self.fits(0, self.parts.loosest) else self.fusion.halve(self.band)
+        )
 
     def cuts(self, fits: bool, seams: bool) -> Iterator[Cut]:
         if bands := self.cut if fits else self.fallback:

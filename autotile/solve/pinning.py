@@ -15,6 +15,7 @@ from autotile.solve.written import Written
 from autotile.targets.schema import Target
 
 _MAX_LEVELS = 8
+_MIXED = "--mixed"
 
 
 class BadTiles(Infeasible):
@@ -71,7 +72,8 @@ def pinned_tiles(program: Program, index: int, pins: Pins) -> Pinned:
     for k, tiles in enumerate(own):
         _check_nested(program, k, tiles, pins.divides(index, names[k]))
     found = [_with_defaults(program, k, tiles) for k, tiles in enumerate(own)]
-    for k in (k for k in program.multiplied if pins.equal_levels and program.band.loops[k].kind == "parallel"):
+    parallel = (k for k in program.multiplied if pins.equal_levels and program.band.loops[k].kind == "parallel")
+    for k in sorted(program.equal.union(parallel)):
         outer, inner, *rest = found[k]
         if outer and inner and outer != inner:
             raise InputError(f"{names[k]} needs equal tiles in {' and '.join(program.levels[:2])}")
@@ -126,7 +128,15 @@ def _checked(program: Program, k: int, level: int, pin: TilePin, size: int) -> i
 
 def _check_nested(program: Program, k: int, tiles: Sequence[int | None], divides: bool) -> None:
     name, above = program.band.loops[k].name, program.whole_tile(k)
-    if program.matrix and program.band.loops[k].kind == "reduced" and tiles[-1] not in (None, tiles[1]):
+    pieces = {j for stage in program.stages if not stage.matrix for j in stage.loops}
+    if program.stages and k not in pieces and tiles[-1] not in (None, tiles[1]):
+        raise InputError(f"{name} has no {program.levels[-1]} tile of its own: no vector stage can take it in pieces")
+    if (
+        program.matrix
+        and k not in pieces
+        and program.band.loops[k].kind == "reduced"
+        and tiles[-1] not in (None, tiles[1])
+    ):
         raise InputError(f"{name} has no {program.levels[-1]} tile of its own: the epilogue runs after that loop")
     for tile in filter(None, tiles):
         if tile > above:
@@ -147,7 +157,10 @@ def _with_defaults(program: Program, k: int, given: Sequence[int | None]) -> tup
         # One product instruction covers its three sides, and one value of any other loop.
         defaults.append(1 if k not in program.multiplied else SAME if single or (merged and not given[0]) else None)
         rows = max((j for j in program.sides[0] if j in program.multiplied), key=lambda j: program.band.loops[j].extent)
-        defaults += [None if k == rows and not single else SAME] * (last - 1)
+        dealt = (
+            [j for stage in program.stages if not stage.matrix for j in stage.loops[:1]] if program.stages else [rows]
+        )
+        defaults += [None if k in dealt and not single else SAME] * (last - 1)
     elif last:
         stays = defaults[0] or [tile for tile in given if tile][-1:] == [whole]
         defaults = [None if level in (program.layout.held, last) and not stays else SAME for level in range(last + 1)]
@@ -163,7 +176,16 @@ def pins_met(pins: Pins, program: Program, index: int) -> frozenset[object]:
     names = {loop.name for loop in program.band.loops} | {buffer.name for buffer in program.buffers}
     names |= {f"{index}.{loop.name}" for loop in program.band.loops}
     names |= {move.region.tensor.name for move in loads(program).values() if move.region}
-    named = (*pins.order, *pins.split, *pins.divide, *pins.copies, *pins.hoist, *pins.transpose)
+    names |= {_MIXED} if program.stages else set()
+    named = (
+        *[_MIXED] * bool(pins.mixed),
+        *pins.order,
+        *pins.split,
+        *pins.divide,
+        *pins.copies,
+        *pins.hoist,
+        *pins.transpose,
+    )
     return frozenset([*(pin for pin in pins.fix if applies(pin, program, index)), *names.intersection(named)])
 
 

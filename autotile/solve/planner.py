@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from autotile.errors import Error, Infeasible, unknown
 from autotile.ir.kernel import Kernel, Statement
@@ -36,6 +36,11 @@ class Planning(Struct, frozen=True):
     bands: tuple[Outcome, ...]
     lower_bound: int
 
+    @property
+    def figure(self) -> int:
+        """That of the goal."""
+        return sum(band.solutions[0].figure for band in self.bands)
+
 
 class _Attempt(Struct, frozen=True):
     """One way to run some statements. It has no bands if it does not fit, or costs more than it was allowed."""
@@ -57,7 +62,8 @@ def analyse(kernel: Kernel, target: Target, only: Collection[str] | None = None)
 
     def rewritten(kernel: Kernel) -> Analysis:
         if only is None:
-            kernel = stage_operands(kernel, wanted, break_even(target))
+            online = any(statement.running for statement in kernel.statements)  # its stages add no band
+            kernel = stage_operands(kernel, wanted, 0 if online and target.cube else break_even(target))
         return Analysis(start_products_at_zero(kernel, wanted))
 
     kernel = with_distinct_indices(kernel)
@@ -82,19 +88,57 @@ def plan_kernel(
     names = [statement.name for statement in analysis.statements]
     for name in sorted(set(pins.cut or ()).difference(names)):
         raise unknown("statement", name, names)
-    parts = Parts(analysis, target, pins, goal)
-    parts.bands = bands(analysis) if bands else parts.bands
-    planner = _Planner(parts, solver, top)
+    found: list[Planning] = []
+    failures: list[Error] = []
+    bound = math.inf
+    for parts in _groupings(analysis, target, pins, solver, goal, bands):
+        try:
+            attempt = _attempt(parts, solver, top, found[-1].figure - 1 if found else math.inf)
+        except Error as error:
+            failures.append(error)
+            continue
+        bound = min(bound, attempt.lower_bound)
+        found += [Planning(kernel, analysis, target, goal, attempt.bands, 0)] * bool(attempt.bands)
+    if not found:
+        raise failures[0]
+    return structs.replace(found[-1], lower_bound=int(bound))
+
+
+def _groupings(
+    analysis: Analysis,
+    target: Target,
+    pins: Pins,
+    solver: Solver,
+    goal: Goal,
+    bands: Callable[[Analysis], list[Band]] | None,
+) -> Iterator[Parts]:
+    """The statements in plain bands; then with mixed ones, if there can be any. AKG's search knows none."""
+    if bands or not pins.mixed:
+        parts = Parts(analysis, target, pins, goal)
+        parts.bands = bands(analysis) if bands else parts.bands
+        yield parts
+    products = any(cube_product(statement, target) for statement in analysis.statements)
+    wanted = pins.mixed or (pins.mixed is None and solver != "greedy" and products and len(parts.bands) > 1)
+    if wanted and not bands:
+        parts = Parts(analysis, target, pins, goal, mixes=True)
+        if any(band.mixed for band in parts.bands):
+            yield parts
+        elif pins.mixed:
+            raise Infeasible("no band can be mixed: that takes a product on the cube, and vector work on its tiles")
+
+
+def _attempt(parts: Parts, solver: Solver, top: int, cutoff: float) -> _Attempt:
+    pins, planner = parts.pins, _Planner(parts, solver, top)
     try:
-        attempt = planner.sequence(parts.bands, 0, math.inf)
-        if unused := set(filter(_numbered, (*pins.fix, *pins.split, *pins.divide))) - attempt.pins:
+        attempt = planner.sequence(parts.bands, 0, cutoff)
+        if attempt.bands and (unused := set(filter(_numbered, (*pins.fix, *pins.split, *pins.divide))) - attempt.pins):
             planner.wanted = set(unused)  # they may name bands that only a costlier cut has
-            attempt = planner.sequence(parts.bands, 0, math.inf)
+            attempt = planner.sequence(parts.bands, 0, cutoff)
     except BadTiles as error:
         raise Infeasible(f"{error}\n  {advice(parts)}") from None
-    programs = [band.model.program for band in attempt.bands]
-    check_pins_known(pins, programs, analysis.kernel, target)
-    return Planning(kernel, analysis, target, goal, attempt.bands, int(attempt.lower_bound))
+    if attempt.bands:
+        check_pins_known(pins, [band.model.program for band in attempt.bands], parts.analysis.kernel, parts.target)
+    return attempt
 
 
 def _numbered(pin: object) -> bool:

@@ -9,7 +9,7 @@ from autotile.ir.formula import ceil_div
 from autotile.ir.pins import scratch_text
 from autotile.ir.timetable import BufferUsageTimetable
 from autotile.memory.lifetimes import with_copies
-from autotile.memory.program import Move
+from autotile.memory.program import Buffer, Move, Operation, Point, Program
 from autotile.polyhedral.notation import schedule_text
 from autotile.polyhedral.traffic import counted_exactly
 from autotile.solve.planner import Planning
@@ -42,6 +42,10 @@ def _plan(planning: Planning, solutions: list[Solution]) -> plan.Plan:
                 exact = exact and counted_exactly(planning.analysis, program.band, move.region, move.stores)
                 if (tensor := move.region.tensor).role == "temporary":
                     workspace[tensor.name] = ceil_div(math.prod(tensor.shape) * tensor.dtype.bits, 8)
+        exact = exact and not (
+            program.rings and (program.band.ragged or not all(m.statement.rectangular for m in program.band.members))
+        )
+    bands = list(map(_band, solutions))
     return plan.Plan(
         format=plan.FORMAT,
         kernel=kernel.name,
@@ -53,9 +57,11 @@ def _plan(planning: Planning, solutions: list[Solution]) -> plan.Plan:
         lower_bound=planning.lower_bound,
         ddr_bytes=sum(solution.model.ddr_bytes(solution.point) for solution in solutions),
         ddr_exact=exact,
-        workspace_bytes=sum(workspace.values()),
+        workspace_bytes=sum(workspace.values())
+        + max(b.cores * sum(r.bytes * r.copies for r in b.rings) for b in bands),
         capacity={name: memory.bytes for name, memory in planning.target.tiled_memory.items()},
-        bands=list(map(_band, solutions)),
+        bands=bands,
+        ring_bytes=sum(solution.model.ring_bytes(solution.point) for solution in solutions),
         sample=dict(kernel.sample),
         distinct=sorted({statement.distinct.tensor for statement in kernel.statements if statement.distinct}),
     )
@@ -68,23 +74,11 @@ def _band(solution: Solution) -> plan.Band:
         s.buffers[0]: len(program.counts(s.hoisted, point)) for s in program.steps if isinstance(s, Move) and s.hoisted
     }
     placed = zip(with_copies(program, model.copies.at(point))[0], program.sizes(point), solution.offsets, strict=True)
-    buffers = [
-        plan.Buffer(
-            name=b.name,
-            tensor=b.tensor,
-            memory=b.memory,
-            dtype=b.dtype.name,
-            shape=program.shape(b, point),
-            bytes=size,
-            copies=b.copies,
-            hoist=hoists.get(b.name, 0),
-            alloc=b.alloc,
-            erase=b.erase,
-            offset=offset,
-            transposed=b.transposed,
-        )
-        for b, size, offset in placed
-    ]
+    buffers = [_buffer(program, point, b, size, offset, hoists.get(b.name, 0)) for b, size, offset in placed]
+    rings: list[plan.Buffer] = []
+    for ring in program.rings:
+        size, end = math.prod(program.shape(ring, point)) * ring.dtype.bits // 8, sum(r.bytes * r.copies for r in rings)
+        rings.append(_buffer(program, point, ring, size, end, 0))
     peak = BufferUsageTimetable((b.name, b.memory, b.bytes * b.copies, b.alloc, b.erase) for b in buffers).peak
     levels, jobs = program.levels_used(point), model.jobs(point)
     waves = ceil_div(jobs, model.cores)
@@ -109,4 +103,29 @@ def _band(solution: Solution) -> plan.Band:
         dense=[loops[k].name for k in program.layout.dense],
         max_cores=model.cores if model.cores < program.cores else None,
         scratch=scratch_text(program.scratch),
+        stages=[stage_text(program, number) for number in range(len(program.stages))],
+        rings=rings,
     )
+
+
+def _buffer(program: Program, point: Point, buffer: Buffer, size: int, offset: int, hoist: int) -> plan.Buffer:
+    return plan.Buffer(
+        name=buffer.name,
+        tensor=buffer.tensor,
+        memory=buffer.memory,
+        dtype=buffer.dtype.name,
+        shape=program.shape(buffer, point),
+        bytes=size,
+        copies=buffer.copies,
+        hoist=hoist,
+        alloc=buffer.alloc,
+        erase=buffer.erase,
+        offset=offset,
+        transposed=buffer.transposed,
+    )
+
+
+def stage_text(program: Program, number: int) -> str:
+    stage, steps = program.stages[number], [step for step in program.steps if step.stage == number]
+    work = "rescale and add" if any(isinstance(step, Operation) for step in steps) else "store"
+    return f"{'cube' if stage.matrix else 'vector'}: {' '.join(m.statement.name for m in stage.members) or work}"

@@ -13,12 +13,12 @@ from autotile.ir import plan as plans
 from autotile.ir.formula import ceil_div
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Pins, scratch_terms
-from autotile.memory.cube_match import Units
 from autotile.memory.granules import dense_rows
 from autotile.memory.hoisting import hoisted, loads, unhoistable, way_out
 from autotile.memory.lowering import Programs
 from autotile.memory.program import Layout, Point, Program
 from autotile.memory.splitting import split, why_not_split
+from autotile.memory.units import Units
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis, common_depth
 from autotile.polyhedral.footprint import Footprints
@@ -58,7 +58,9 @@ def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning
     footprints, solved = Footprints(analysis.isl), []
     for index, band in enumerate(stored.bands):
         try:
-            fused = band_of(analysis, target, band.statements, len(band.outer), band.order, band.schedule)
+            fused = band_of(
+                analysis, target, band.statements, len(band.outer), band.order, band.schedule, bool(band.stages)
+            )
             if not follows_data(analysis, fused):
                 raise InputError("its statements do not agree on the bounds of a ragged loop")
             program = _program(analysis, footprints, target, fused, band)
@@ -84,7 +86,13 @@ def _as_given(band: plans.Band, stored: plans.Band) -> plans.Band:
 
 
 def band_of(
-    analysis: Analysis, target: Target, names: Sequence[str], depth: int, order: Sequence[str], schedule: str = ""
+    analysis: Analysis,
+    target: Target,
+    names: Sequence[str],
+    depth: int,
+    order: Sequence[str],
+    schedule: str = "",
+    mixed: bool = False,
 ) -> Band:
     """Of the named statements, inside `depth` outer loops."""
     numbers = {statement.name: number for number, statement in enumerate(analysis.statements)}
@@ -104,9 +112,12 @@ def band_of(
             raise CheckFailed(f"the plan fails: the order of its statements breaks {analysis.describe(broken[0])}")
         return recurrent_band(analysis, sorted(indices), depth, order)
     forward = [d for d in dependences if place[d.source.statement] <= place[d.sink.statement]]
-    spills = Units(analysis, target).spills(statements, depth)
+    products = Units(analysis, target).products(indices, depth)
     # Some stored plans have their loops matched in the order in which they list their statements.
-    usual, listed = (acyclic_band(analysis, indices, depth, forward, order, spills, own) for own in ((), indices))
+    usual, listed = (
+        acyclic_band(analysis, indices, depth, forward, order, not products, own, products * mixed)
+        for own in ((), indices)
+    )
     return listed if schedule_text(usual) != schedule == schedule_text(listed) else usual
 
 
@@ -133,7 +144,7 @@ def _program(analysis: Analysis, footprints: Footprints, target: Target, band: B
     if dense and dense not in dense_rows(plain, target, gainful=False):
         raise InputError(f"{', '.join(stored.dense)} cannot form a dense row")
     layout = structs.replace(layout, dense=dense, folded=plain.foldable and len(stored.buffers) > len(plain.buffers))
-    if cube and plain.matrix:
+    if cube and plain.matrix and not band.mixed:
 
         def merged(loop: int, side: tuple[int, ...]) -> bool:
             """A plan may say so, or have tiles that allow nothing else."""
@@ -163,6 +174,8 @@ def _solution(analysis: Analysis, program: Program, target: Target, band: plans.
             raise InputError(f"{loop.name} needs a tile for each of {', '.join(program.levels)}, the largest first")
         if k in program.layout.dense[1:] and tiles[0] < loop.extent:
             raise InputError(f"{loop.name} lies within a dense row, so it must stay whole")
+        if k in program.equal and tiles[0] != tiles[1]:
+            raise InputError(f"in this mixed band {loop.name} needs equal tiles in {' and '.join(program.levels[:2])}")
         if k in program.band.groups and tiles[0] > 1:
             raise InputError(f"the tile of {loop.name} must be 1: a ragged bound depends on it")
         trips = ceil_div(loop.extent, tiles[0])

@@ -66,7 +66,7 @@ def point_of(groups: Sequence[Group], choice: Sequence[int]) -> Point:
 def cases(model: Model) -> list[Pinned]:
     """The pins of each side of the GEMM rule: every parallel loop has equal tiles, or every reduction is whole."""
     program, pinned = model.program, model.structure.tiles
-    if not program.matrix:
+    if not program.matrix or program.stages:
         return [pinned]
     equal, unsplit = list(pinned), list(pinned)
     for loop, (outer, inner, *rest) in enumerate(pinned):

@@ -70,6 +70,9 @@ class Structures:
     def _cube_layouts(self, plain: Program, pins: Pins) -> Iterator[Layout]:
         cube = self.target.cube
         assert cube and plain.matrix
+        if plain.stages:
+            yield plain.layout
+            return
         operands = {b.tensor: b.memory for b in plain.buffers if b.memory in (cube.left, cube.right)}
         able = [name for name, memory in operands.items() if self.target.between(DDR, memory) and self._in_blocks(name)]
         bypasses = [frozenset(own) for n in range(min(len(able), 2) + 1) for own in itertools.combinations(able, n)]

@@ -22,12 +22,11 @@ class Swept(Struct, frozen=True, cache_hash=True):
     loops: tuple[Loop, ...]
     spans: Box
     variables: tuple[int, ...]
-    depths: tuple[int, ...]  # for each of those loops, how many levels lie around the transfer
+    levels: tuple[tuple[int, ...], ...]  # for each of those loops, the levels that lie around the transfer
 
     def value(self, point: Any) -> Any:
-        return swept(
-            self.loops, self.spans, {k: point[k][:n] for k, n in zip(self.variables, self.depths, strict=True)}
-        )
+        tiles = {k: [point[k][n] for n in own] for k, own in zip(self.variables, self.levels, strict=True)}
+        return swept(self.loops, self.spans, tiles)
 
 
 class Visits(Struct, frozen=True, cache_hash=True):
@@ -43,29 +42,34 @@ class Visits(Struct, frozen=True, cache_hash=True):
         return 2 * math.prod(trips.value(point) for trips in self.parts) - 1
 
 
-def traffic(program: Program, terms: Terms) -> Poly:
-    moves = [step for step in program.steps if isinstance(step, Move)]
-    moved = [_elements(program, terms, move) * move.region.tensor.dtype.bits for move in moves if move.region]
+def traffic(program: Program, terms: Terms, only_rings: bool = False) -> Poly:
+    rings, moved = {ring.name: ring for ring in program.rings}, []
+    for move in (step for step in program.steps if isinstance(step, Move)):
+        if move.ring:
+            moved.append(
+                _elements(program, terms, move, rings[move.buffers[1]].box) * rings[move.buffers[1]].dtype.bits
+            )
+        elif move.region and not only_rings:
+            box = move.region.store if move.stores else move.region.load
+            moved.append(_elements(program, terms, move, box or ()) * move.region.tensor.dtype.bits)
     return total(moved) * math.prod(loop.extent for loop in program.band.outer) / 8
 
 
-def _elements(program: Program, terms: Terms, move: Move) -> Poly:
-    assert move.region
+def _elements(program: Program, terms: Terms, move: Move, box: Box) -> Poly:
     loops = program.band.loops
-    depths = [0] * len(loops)
-    for k, level in move.around:
-        depths[k] = max(depths[k], level + 1)
-    if move.stores and (count := elements_written(program.band, move.region)) is not None:
+    levels = [tuple(sorted(level for own, level in move.around if own == k)) for k in range(len(loops))]
+    if not program.stages:  # a hoist may leave a gap, and the tiles within it still nest
+        levels = [tuple(range(max(own, default=-1) + 1)) for own in levels]
+    if move.region and move.stores and (count := elements_written(program.band, move.region)) is not None:
         if not move.combines:
             return ONE * count
         indexing = {k for span in move.region.box for k in span.loops}
         combined = (k for k in combined_loops(program) if k not in indexing)
         parts = tuple(
-            Swept(loops, (), (k,), (depths[k],)) if loops[k].spilled else program.trips((k, PART)) for k in combined
+            Swept(loops, (), (k,), (levels[k],)) if loops[k].spilled else program.trips((k, PART)) for k in combined
         )
         return (terms(Visits(parts)) + int(move.buffers[0] in program.cleared)) * count
 
-    box = (move.region.store if move.stores else move.region.load) or ()
     factors = []
     for spans in linked_spans(box):
         own = tuple(sorted({k for span in spans for k in span.loops}))
@@ -73,16 +77,16 @@ def _elements(program: Program, terms: Terms, move: Move) -> Poly:
         if plain and loops[own[0]].extent <= spans[0].size:
             factors.append(ONE * loops[own[0]].mean_extent)
         elif any(loops[k].ragged for k in own):  # every tile in full
-            level = max(min(depths[k] for k in own) - 1, 0)
+            level = min(max(levels[k], default=0) for k in own)
             factors.append(product([terms(Width(Dim(span, level, (1,) * len(span.loops)))) for span in spans]))
             factors.append(in_all(program, terms, ((k, level) for k, level in move.around if k in own)))
         else:
-            factors.append(terms(Swept(loops, spans, own, tuple(depths[k] for k in own))))
+            factors.append(terms(Swept(loops, spans, own, tuple(levels[k] for k in own))))
     for k in set(range(len(loops))) - {k for span in box for k in span.loops}:
-        if depths[k] and loops[k].ragged:
-            factors.append(in_all(program, terms, ((k, level) for level in range(depths[k]))))
-        elif depths[k]:
-            factors.append(terms(Swept(loops, (), (k,), (depths[k],))))
+        if levels[k] and loops[k].ragged:
+            factors.append(in_all(program, terms, ((k, level) for level in levels[k])))
+        elif levels[k]:
+            factors.append(terms(Swept(loops, (), (k,), (levels[k],))))
         elif k in program.shared:
             factors.append(terms(program.trips((k, PART))))
     return product(factors) * (2 if move.combines and program.band.ragged else 1)

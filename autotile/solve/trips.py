@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from autotile.ir.formula import ceil_div, larger
 from autotile.memory.program import PART, Point, Program, TileLoop
@@ -42,10 +43,11 @@ def job_count(program: Program, point: Point) -> int:
     return math.ceil(in_all(program, Terms(dict(enumerate(point))), program.jobs()).exact({}))
 
 
-def in_job(program: Program, terms: Terms, loops: Iterable[TileLoop]) -> Poly:
-    """Their iterations in the longest job."""
+def in_job(program: Program, terms: Terms, loops: Iterable[TileLoop], turns: int | None, cores: int) -> Poly:
+    """Their iterations in the longest job, on the busier of the `cores` that take `turns` at one loop's pieces."""
     dealt = program.jobs()
-    return product([terms(program.trips(pair, sampled=True)) for pair in loops if pair not in dealt])
+    found = (program.trips(pair, sampled=True) for pair in loops if pair not in dealt)
+    return product([terms(replace(own, sharing=cores) if own.sharing and own.loop == turns else own) for own in found])
 
 
 def expected_extents(program: Program, loops: Iterable[int]) -> list[Any]:

@@ -10,7 +10,7 @@ from autotile.ir.expr import Const, Load, identity, walk
 from autotile.lower.descriptors import Layout
 from autotile.lower.tile_program import BandProgram, Compute, Instruction, Rotate, Storage, Transfer
 from autotile.memory.splitting import reduces
-from autotile.targets.schema import Target
+from autotile.targets.schema import DDR, Target
 
 
 def _end(buffer: Storage) -> int:
@@ -22,8 +22,12 @@ def _element_at(buffer: Storage, address: int) -> str:
     return f"element {byte * 8 // buffer.dtype.bits} of {f'copy {copy} of ' * (buffer.copies > 1)}{buffer.name}"
 
 
+def _on_chip(band: BandProgram) -> list[Storage]:
+    return [buffer for buffer in band.buffers.values() if buffer.memory != DDR]
+
+
 def capacity(band: BandProgram, target: Target) -> Iterator[str]:
-    for buffer in band.buffers.values():
+    for buffer in _on_chip(band):
         memory = target.memory[buffer.memory]
         where = f"from step {buffer.alloc}, {buffer.name} takes bytes [{buffer.offset}, {_end(buffer)})"
         if buffer.offset < 0 or _end(buffer) > memory.bytes:
@@ -35,7 +39,7 @@ def capacity(band: BandProgram, target: Target) -> Iterator[str]:
 
 
 def alignment(band: BandProgram, target: Target) -> Iterator[str]:
-    for buffer in band.buffers.values():
+    for buffer in _on_chip(band):
         align = target.memory[buffer.memory].align
         if buffer.offset % align or buffer.bytes % align:
             yield f"at step {buffer.alloc}, element 0 of a copy of {buffer.name} is not aligned to {align} B"
@@ -117,7 +121,8 @@ def reductions(band: BandProgram, _: Target) -> Iterator[str]:
         open_loops = [loop.loop for member in writers for loop in around if reduces(member, loop.loop)]
         if not open_loops and not store.combines:
             continue
-        *fills, last = (member.statement for member in users)
+        early = {reader for online in band.online for reader in online.readers}
+        *fills, last = (m.statement for m in users if m.index not in early or m.statement.write.tensor == store.far)
         if not last.reduction or store.combines != last.reduction:
             name = band.loops[open_loops[0]].name if open_loops else "no loop"
             yield f"step {store.step} stores {store.far} inside the reduction along {name}, and does not combine it"
@@ -144,7 +149,7 @@ def gemm_rules(band: BandProgram, target: Target) -> Iterator[str]:
             result, left, right = (band.buffers[name] for name in instruction.buffers)
             if (result.memory, left.memory, right.memory) != (cube.accumulator, cube.left, cube.right):
                 yield f"step {instruction.step} multiplies buffers that the cube cannot reach"
-            m, n, k = band.sides
+            m, n, k = instruction.sides
             for side, granule in zip((m, k, n), cube.types[left.dtype.name].granule, strict=True):
                 name, tiles = " x ".join(band.loops[loop].name for loop in side), band.tiles[side[0]][:2]
                 if len(side) > 1:  # only the matrix is padded
@@ -153,10 +158,10 @@ def gemm_rules(band: BandProgram, target: Target) -> Iterator[str]:
                     yield f"the tiles {list(tiles)} of {name} are not whole granules of {granule}"
                 if tiles[-1] > cube.max_tile:
                     yield f"the tile {tiles[-1]} of {name} is over the limit of {cube.max_tile}"
-    pairs = list(zip(band.loops, band.tiles, strict=True))
-    for place, (loop, tiles) in enumerate(pairs):
-        if not any(place in side for side in band.sides) and tiles[1] != 1:
-            yield f"the inner tile of {loop.name} is {tiles[1]}, and one product covers one value of it"
+            for place, (loop, tiles) in enumerate(zip(band.loops, band.tiles, strict=True)):
+                if instruction.action.member.schedule[place] and place not in (*m, *n, *k) and tiles[1] != 1:
+                    yield f"the inner tile of {loop.name} is {tiles[1]}, and one product covers one value of it"
+    pairs = [pair for pair in zip(band.loops, band.tiles, strict=True) if not (band.mixed and pair[0].whole)]
     split = [loop.name for loop, tiles in pairs if loop.kind == "reduced" and tiles[0] < loop.extent]
     unequal = [loop.name for loop, tiles in pairs if loop.kind != "reduced" and tiles[0] != tiles[1]]
     for reduced, other in itertools.islice(itertools.product(split, unequal), 1):

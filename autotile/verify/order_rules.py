@@ -142,6 +142,8 @@ class OrderRules:
             combined = a.band == b.band and (a.band, conflict.first_access.tensor) in self.combined
             if combined and conflict.commutes:
                 continue
+            if a.band == b.band and (combined or not races) and self._rescaled(conflict, a, b):
+                continue
             flows = conflict.first_access.writes and (combined or not conflict.second_access.writes)
             in_order = a.position < b.position or self.program.bands[a.band].recurrence
             key = (
@@ -164,6 +166,15 @@ class OrderRules:
                 where = f"band {b.band}, step {b.instruction.step}, buffer {b.instruction.buffers[0]}"
                 fault = f"{one} and {other} run on different cores" if races else f"{other} runs before {one}"
                 yield f"{where}: {fault}, and {conflict.describe()} touch the same element there"
+
+    def _rescaled(self, conflict: Conflict, a: _Execution, b: _Execution) -> bool:
+        """Whether a running maximum is read early, in a band that then rescales. The simulator shows that it does."""
+        first, second = a.instruction.performs, b.instruction.performs
+        assert first and second
+        early = any(
+            own.maximum == first.index and second.index in own.readers for own in self.program.bands[a.band].online
+        )
+        return early and conflict.first.running and a.position < b.position
 
     def _wrong(
         self, conflict: Conflict, a: _Execution, b: _Execution, races: bool, in_order: bool, flows: bool

@@ -16,6 +16,7 @@ from autotile.lower.descriptors import Descriptor, Layout
 from autotile.lower.instances import Coordinates, Instances, Place
 from autotile.lower.tile_program import BandProgram, Compute, Storage, Transfer
 from autotile.lower.transfers import Transfers, origin_of
+from autotile.memory.program import in_ddr
 from autotile.polyhedral.band import Member
 from autotile.verify.arrays import OPERATORS, Array, Evaluation, Fault, strided
 
@@ -64,12 +65,21 @@ class Unit:
             result = (transfer.step, *(place[k].start for index in transfer.routes[0].far for k in iterators(index)))
             combines = not transfer.first_stores or result in self.stored
             self.stored.add(result)
-        moved = 0
-        for descriptor in self._transfers[transfer.step].descriptors(place, origin, far_origin):
+        descriptors = list(self._transfers[transfer.step].descriptors(place, origin, far_origin))
+        moved = sum(descriptor.elements for descriptor in descriptors) * (2 if combines else 1)
+        if combines and self.band.online:
+            theirs = near.copy()
+            for descriptor in descriptors:
+                _elements(theirs, descriptor, 0, storage.name)[...] = _elements(far, descriptor, 1, transfer.far)
+            self.arrays[in_ddr(storage.name)] = Array(_shaped(theirs, storage), origin)
+            if merge := transfer.merge:
+                axes = [k for k, row in enumerate(merge.member.schedule) if row]
+                Evaluation(self.arrays, place, axes).assign(merge.write, merge.value, None, None)
+                near, combines = theirs, False
+        for descriptor in descriptors:
             ends = _elements(near, descriptor, 0, storage.name), _elements(far, descriptor, 1, transfer.far)
             source, destination = ends if transfer.outward else ends[::-1]
             destination[...] = OPERATORS[transfer.combines or ""](destination, source) if combines else source
-            moved += descriptor.elements * (2 if combines else 1)
         counted = tensor or (self.band.buffers[transfer.far] if transfer.outward else storage)
         count, self._bits = divmod(moved * counted.dtype.bits + self._bits, 8)
         self.traffic[transfer.memories] += count

@@ -1,0 +1,195 @@
+"""Lowers a mixed band: each stage as its unit does, and between them a path on the chip or a ring in DDR."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from autotile.ir.expr import Load
+from autotile.ir.pins import Pins
+from autotile.memory.assembly import Assembly
+from autotile.memory.cube import CubeLowering
+from autotile.memory.mixed_match import CubeStage, MixedBand, VectorStage
+from autotile.memory.program import PIECE, Program, Route, Stage, TileLoop
+from autotile.memory.vector import VectorLowering
+from autotile.polyhedral.regions import Region
+from autotile.targets.schema import DDR
+
+
+class MixedLowering:
+    def __init__(self, assembly: Assembly, match: MixedBand) -> None:
+        assert assembly.target.cube
+        self.assembly, self.match, self.cube = assembly, match, assembly.target.cube
+        self.shared = VectorLowering(assembly, 0, 0)  # what all vector stages know
+        # By the id of a region. Where the other unit finds it, and how a result is subscripted there.
+        self.operands: dict[int, str] = {}
+        self.results: dict[int, Load] = {}
+        self.staged: dict[int, str] = {}
+        self.equal = {k for k, loop in enumerate(assembly.band.loops) if loop.kind == "parallel" and not loop.whole}
+
+    def program(self, pins: Pins) -> Program:
+        assembly, unit = self.assembly, self.assembly.target.vector
+        products = [stage for stage in self.match.stages if isinstance(stage, CubeStage)]
+        for stage in products:
+            m, n, k = stage.match.matrix
+            for loop, granule in zip((m, k, n), stage.match.rule.granule, strict=True):
+                assembly.granules[loop] = math.lcm(assembly.granules[loop], granule)
+        stages = []
+        for number, own in enumerate(self.match.stages):
+            first = len(assembly.steps)
+            stages.append(_CubeStage(self, own).run() if isinstance(own, CubeStage) else _VectorStage(self, own).run())
+            turns = (
+                own.pieces[0] if isinstance(own, VectorStage) and own.pieces and self.cube.vector_cores > 1 else None
+            )
+            assembly.steps[first:] = [structs.replace(s, stage=number, turns=turns) for s in assembly.steps[first:]]
+        assembly.matrix, assembly.sides, assembly.pieces = products[0].match.matrix, products[0].match.sides, None
+        assembly.resident |= {name for name, buffer in assembly.buffers.items() if buffer.memory != unit.memory}
+        program = assembly.program((*self.cube.levels, unit.memory), self.cube.cores, pins)
+        return structs.replace(program, stages=tuple(stages), equal=frozenset(self.equal))
+
+    def ring(self, region: Region) -> str:
+        tensor = region.tensor
+        name = self.assembly.buffer(tensor.name, tensor.name, DDR, tensor.dtype, region.box, 0)
+        self.assembly.slotted.add(name)
+        return name
+
+    def in_staging(self, region: Region) -> str:
+        tensor = region.tensor
+        self.staged[id(region)] = self.assembly.buffer(
+            tensor.name, tensor.name, self.cube.staging, tensor.dtype, region.box, 0
+        )
+        return self.staged[id(region)]
+
+
+class _CubeStage(CubeLowering):
+    def __init__(self, mixed: MixedLowering, stage: CubeStage) -> None:
+        super().__init__(mixed.assembly, stage.match)
+        self.mixed, self.stage, self.staged = mixed, stage, mixed.staged
+        self.route, self.last, self.outputs = (self.cube.accumulator, DDR), stage.drained, list(stage.outputs)
+
+    def run(self) -> Stage:
+        assembly, stage, mixed = self.assembly, self.stage, self.mixed
+        assembly.pieces, loops = None, (*stage.outputs, *stage.reduced)
+        self.multiply(assembly.around(self.innermost, 1, loops))
+        direct = assembly.target.between(self.cube.accumulator, assembly.target.vector.memory)
+        around = assembly.around(self.last, 1, stage.outputs)
+        for tensor, (region, source) in self.accumulators.items():
+            readers = {r.statement for r in region.references[1:]} - stage.match.products.keys()
+            online = id(region) in mixed.match.held
+            if tensor in stage.match.riders or not (readers or online):
+                self.drain(tensor, around)
+            elif direct:
+                mixed.results[id(region)] = source
+                assembly.slotted.add(source.tensor)
+            else:
+                fill = assembly.zeroed[source.tensor]
+                forms = assembly.in_band(fill, fill.statement.write.subscripts)
+                mixed.results[id(region)] = Load(ring := mixed.ring(region), forms, region.tensor.dtype)
+                assembly.move(
+                    source.tensor, ring, True, self.last, around, routes=[Route(fill, source.subscripts, forms)]
+                )
+                assembly.flows[tensor].append(DDR)
+            if self.last > self.innermost or source in mixed.results.values():  # it holds the whole of an outer tile
+                mixed.equal.update(stage.outputs)
+        return Stage(stage.members, stage.match.matrix, loops)
+
+    def _staged(self, region: Region, memory: str) -> str:
+        assembly, source = self.assembly, self.mixed.operands.get(id(region))
+        if source is None:
+            return super()._staged(region, memory)
+        if id(region) not in self.staged:
+            member = assembly.band.member[region.references[0].statement]
+            forms = assembly.in_band(member, member.statement.write.subscripts)
+            around, routes = assembly.around(member.slot, 0), [Route(member, forms, forms)]
+            assembly.move(self.mixed.in_staging(region), source, False, member.slot, around, routes=routes)
+        if (flow := assembly.flows[region.tensor.name])[-1] in (DDR, assembly.target.vector.memory):
+            flow += [self.cube.staging, memory]
+        return self.staged[id(region)]
+
+
+class _VectorStage(VectorLowering):
+    def __init__(self, mixed: MixedLowering, stage: VectorStage) -> None:
+        super().__init__(mixed.assembly, 0, PIECE)
+        self.mixed, self.stage, shared = mixed, stage, mixed.shared
+        self.written, self.temporaries, self.rescalings = shared.written, shared.temporaries, shared.rescalings
+        self.homes = dict(shared.homes)
+        self.later = {m.index for own in mixed.match.stages if isinstance(own, CubeStage) for m in own.members}
+
+    def run(self) -> Stage:
+        assembly, stage, first = self.assembly, self.stage, len(self.assembly.steps)
+        assembly.pieces = frozenset(stage.pieces)
+        if stage.adds:
+            for member in stage.members:
+                own = next(own for own in self.rescalings if member.index in dict(own.online.sums).values())
+                region, forms = assembly.written(member), assembly.in_band(member, member.statement.write.subscripts)
+                addend = Load(self._from_cube(region, f"{region.tensor.name}_tile"), forms, region.tensor.dtype)
+                own.rescale(self, member.index, stage.slot, addend)
+                assembly.slotted.add(own.factor.tensor)  # the next tile's is made meanwhile
+        elif stage.stores:
+            maxima = {own.online.start for own in self.rescalings}
+            for member in sorted(stage.members, key=lambda member: member.index not in maxima):
+                super().store(assembly.written(member), stage.slot)
+        else:
+            self.lower(stage.members)
+        if self.mixed.cube.vector_cores:  # these cores have pipes of their own, but for the cube's way out
+            own_pipes = {
+                path.pipe for name, path in assembly.target.path.items() if name.startswith(self.mixed.cube.accumulator)
+            }
+            assembly.steps[first:] = [
+                step
+                if step.pipe in (*own_pipes, self.unit.pipe)
+                else structs.replace(step, pipe=f"{self.unit.pipe} {step.pipe}")
+                for step in assembly.steps[first:]
+            ]
+        return Stage(() if stage.adds or stage.stores else stage.members, None, stage.pieces)
+
+    def level(self, slot: int) -> int:
+        return PIECE
+
+    def around(self, slot: int) -> frozenset[TileLoop]:
+        return self.assembly.around(slot, 0).union((k, PIECE) for k in self.stage.pieces)
+
+    def transfer_slot(self, region: Region, slot: int, outward: bool) -> int:
+        return slot
+
+    def home(self, region: Region, slot: int, gather: Sequence[Route] = ()) -> str:
+        assembly, tensor, key = self.assembly, region.tensor, id(region)
+        if key not in self.homes and key in self.mixed.match.held:
+            name = assembly.buffer(tensor.name, tensor.name, self.unit.memory, tensor.dtype, region.box, 0)
+            self.homes[key] = self.mixed.shared.homes[key] = name
+            assembly.flows[tensor.name] = [self.unit.memory]
+            assembly.resident.add(name)
+            assembly.accumulators.add(name)
+        elif key not in self.homes and key in self.mixed.results:
+            self.homes[key] = self._from_cube(region, tensor.name)
+            if region.store is not None:
+                fill = assembly.band.member[region.references[0].statement]
+                forms = assembly.in_band(fill, fill.statement.write.subscripts)
+                self.written[key].append(Route(fill, forms, forms))
+        return super().home(region, slot, gather)
+
+    def _from_cube(self, region: Region, stem: str) -> str:
+        assembly, tensor, slot = self.assembly, region.tensor, self.stage.slot
+        source, fill = self.mixed.results[id(region)], assembly.band.member[region.references[0].statement]
+        name = assembly.buffer(stem, tensor.name, self.unit.memory, tensor.dtype, region.box, PIECE)
+        route = Route(fill, assembly.in_band(fill, fill.statement.write.subscripts), source.subscripts)
+        assembly.move(name, source.tensor, False, slot, self.around(slot), routes=[route])
+        if (flow := assembly.flows[tensor.name])[-1] != self.unit.memory:
+            flow.append(self.unit.memory)
+        return name
+
+    def rescaled_here(self, index: int) -> bool:
+        return index not in self.later
+
+    def store(self, region: Region, slot: int) -> None:
+        assembly, mixed, key = self.assembly, self.mixed, id(region)
+        if key in mixed.match.operands:
+            if direct := assembly.target.between(self.unit.memory, mixed.cube.staging):
+                assembly.slotted.add(mixed.in_staging(region))
+            mixed.operands[key] = mixed.staged[key] if direct else mixed.ring(region)
+            assembly.move(self.homes[key], mixed.operands[key], True, slot, self.around(slot), routes=self.written[key])
+            assembly.flows[region.tensor.name] += [] if direct else [DDR]
+        if key not in mixed.match.held:
+            super().store(region, slot)

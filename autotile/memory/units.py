@@ -1,0 +1,33 @@
+"""What fusion must know of a target."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from autotile.memory.cube_match import cube_product, match_cube
+from autotile.memory.mixed_match import match_mixed
+from autotile.polyhedral.band import Band
+from autotile.polyhedral.dependences import Analysis
+from autotile.polyhedral.footprint import Footprints
+from autotile.polyhedral.regions import regions
+from autotile.targets.schema import Target
+
+
+class Units(Struct, frozen=True):
+    analysis: Analysis
+    target: Target
+
+    def runs(self, band: Band) -> bool:
+        """Fusion must not drag a product off the cube."""
+        if band.mixed:
+            own = regions(self.analysis, Footprints(self.analysis.isl), band)
+            return match_mixed(self.analysis, self.target, band, own) is not None
+        return not self.products(list(band.member), len(band.outer)) or bool(
+            match_cube(self.analysis, self.target, band)
+        )
+
+    def products(self, indices: Sequence[int], depth: int) -> list[int]:
+        """Those of the statements that the cube takes."""
+        return [index for index in indices if cube_product(self.analysis.statements[index], self.target, depth)]

@@ -1,0 +1,143 @@
+"""Finds the sums that need not wait for a running maximum (online softmax).
+
+A value is *weighted* if raising the maximum `x` by `d` multiplies it by `exp(-c d)`, as it does `exp(c (v - x))`.
+A sum of weighted values can start with the maximum so far, and be rescaled whenever that rises.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from autotile.ir.affine import constant, iterator
+from autotile.ir.dtypes import Kind
+from autotile.ir.expr import Const, Expr, Load, Op, iterators, substitute, walk
+from autotile.ir.kernel import Statement
+from autotile.polyhedral.band import Online
+from autotile.polyhedral.contraction import is_zero_fill, written_box
+from autotile.polyhedral.dependences import Analysis, reduced_iterators
+
+Loops = Mapping[int, Mapping[int, int]]  # per statement of a band, from its iterators to the band's loops
+
+
+class _Unsuited(Exception):
+    """Something depends on the maximum in a way that no rescaling can follow."""
+
+
+def online_maxima(analysis: Analysis, indices: Sequence[int], loops: Loops) -> Iterator[Online]:
+    for index in (index for index in indices if analysis.statements[index].running):
+        try:
+            yield _Finder(analysis, indices, loops, index).online()
+        except _Unsuited:
+            continue
+
+
+class _Finder:
+    def __init__(self, analysis: Analysis, indices: Sequence[int], loops: Loops, maximum: int) -> None:
+        self.analysis, self.statements, self.indices = analysis, analysis.statements, indices
+        self.loops, self.maximum = loops, maximum
+        self.writers: dict[str, list[int]] = defaultdict(list)
+        for index in indices:
+            self.writers[self.statements[index].write.tensor].append(index)
+        self.top = self.in_band(maximum, self.statements[maximum].write.element)
+        self.weighted: dict[str, Load] = {}
+        self.scales: set[float] = set()
+
+    def in_band(self, index: int, load: Load) -> Load:
+        statement, own = self.statements[index], self.loops[index]
+        places = [
+            constant(values.start) if len(values) == 1 else iterator(own.get(k, -1 - k))
+            for k, values in enumerate(statement.ranges)
+        ]
+        return substitute(load, places)
+
+    def reduced(self, index: int) -> set[int]:
+        statement, own = self.statements[index], self.loops[index]
+        return {own[k] for k in reduced_iterators(statement) if k in own and len(statement.ranges[k]) > 1}
+
+    def fill(self, index: int, suits: Callable[[Statement], bool]) -> int:
+        """The one other writer of a reduction's result, which starts it."""
+        statement = self.statements[index]
+        first, *rest = self.writers[statement.write.tensor]
+        fill = self.statements[first]
+        alike = written_box(fill) == written_box(statement) and statement.write.exact | bool(statement.guard)
+        if rest != [index] or not alike or not suits(fill) or statement.write.element.dtype.kind is not Kind.FLOAT:
+            raise _Unsuited
+        return first
+
+    def online(self) -> Online:
+        start = self.fill(self.maximum, lambda s: isinstance(s.value, Const) and s.rectangular and not s.guard)
+        if len(along := self.reduced(self.maximum)) != 1:
+            raise _Unsuited
+        (loop,) = along
+        inside = [index for index in self.indices if loop in self.loops[index].values()]
+        sums, readers = {}, set()
+        for index in inside:
+            statement = self.statements[index]
+            if statement.guard and self.degree(index, statement.guard):
+                raise _Unsuited
+            if any(access.tensor == self.top.tensor for access in statement.accesses[:-1]):
+                readers.add(index)
+            if not self.degree(index, statement.value):
+                continue
+            write = self.in_band(index, statement.write.element)
+            if not iterators(self.top) <= iterators(write) or index == self.maximum:
+                raise _Unsuited
+            if statement.reduction == "add" and loop in self.reduced(index):
+                sums[index] = self.fill(index, is_zero_fill)
+            elif statement.reduction or self.writers[write.tensor] != [index] or not self.private(write.tensor, inside):
+                raise _Unsuited
+            else:
+                self.weighted[write.tensor] = write
+        totals = {self.statements[index].write.tensor for index in sums}
+        early = any(access.tensor in totals for index in inside for access in self.statements[index].accesses[:-1])
+        if early or not sums or len(self.scales) != 1:
+            raise _Unsuited
+        return Online(loop, self.maximum, start, self.scales.pop(), tuple(sums.items()), frozenset(readers))
+
+    def private(self, tensor: str, inside: Sequence[int]) -> bool:
+        temporary = self.analysis.kernel.tensors[tensor].role == "temporary"
+        return temporary and self.analysis.readers[tensor] <= set(inside)
+
+    def degree(self, index: int, value: Expr) -> bool:
+        """Whether it is weighted. Otherwise it does not depend on the maximum at all."""
+        tainted = {self.top.tensor, *self.weighted}
+        if not any(isinstance(node, Load) and node.tensor in tainted for node in walk(value)):
+            return False
+        match value:
+            case Load(tensor) if self.weighted.get(tensor) == self.in_band(index, value):
+                return True
+            case Op("exp", (exponent,)):
+                self.scales.add(self.slope(index, exponent))
+                return True
+            case Op(op, args) if value.dtype.kind is Kind.FLOAT:
+                found = [self.degree(index, arg) for arg in args]
+                terms = [
+                    own or (isinstance(arg, Const) and not arg.value) for own, arg in zip(found, args, strict=True)
+                ]
+                if (
+                    (op in ("cast", "neg", "mul") and sum(found) == 1)
+                    or (op == "div" and not found[1])
+                    or (op in ("add", "sub") and all(terms))
+                    or (op == "select" and not found[0] and all(terms[1:]))
+                ):
+                    return True
+        raise _Unsuited
+
+    def slope(self, index: int, exponent: Expr) -> float:
+        """`scale`, of `scale * (v - x)`."""
+        match _uncast(exponent):
+            case Op("sub", (value, top)) if not self.degree(index, value):
+                if isinstance(own := _uncast(top), Load) and self.in_band(index, own) == self.top:
+                    return 1.0
+            case Op("mul", (Const(factor), rest) | (rest, Const(factor))) if factor > 0:
+                return factor * self.slope(index, rest)
+            case Op("div", (rest, Const(divisor))) if divisor > 0:
+                return self.slope(index, rest) / divisor
+        raise _Unsuited
+
+
+def _uncast(value: Expr) -> Expr:
+    while isinstance(value, Op) and value.op == "cast" and value.dtype.kind is Kind.FLOAT:
+        value = value.args[0]
+    return value
