@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from msgspec import Struct, structs
@@ -47,8 +48,13 @@ def with_distinct_indices(kernel: Kernel) -> Kernel:
 def promised(first: Statement, a: Access, second: Statement, b: Access) -> str:
     """What holds of any instances `i` and `o` that touch one element through these accesses, in isl's syntax."""
     found = []
-    for own in (own for own in first.ragged if own in second.ragged and own.consecutive is not None):
-        differing = [f"i{k} != o{k}" for k in (own.loop, *sorted(own.groups - {own.consecutive}))]
+    for own, other in itertools.product(first.ragged, second.ragged):
+        if own.limits != other.limits or own.consecutive is None:
+            continue
+        differing = [
+            f"i{own.loop} != o{other.loop}",
+            *(f"i{k} != o{k}" for k in sorted(own.groups - {own.consecutive})),
+        ]
         found.append(f"({' or '.join(differing)} or i{own.consecutive} = o{own.consecutive})")
     if first.distinct and first is second and a.writes and b.writes:
         found += [f"i{k} = o{k}" for k in sorted(iterators(first.distinct))]

@@ -25,6 +25,11 @@ class Ragged(Struct, frozen=True, cache_hash=True, dict=True):
     stop: Expr | None
     hull: range  # the values that keep its subscripts in bounds
 
+    @property
+    def limits(self) -> tuple[object, ...]:
+        """Equal for loops that run alike, at whatever depth."""
+        return self.start, self.stop, self.hull
+
     @cached_property
     def reads(self) -> tuple[Load, ...]:
         nodes = (node for bound in (self.start, self.stop) if bound for node in walk(bound))

@@ -123,7 +123,7 @@ def written_box(statement: Statement) -> object:
     for index in (index for index in statement.write.subscripts if isinstance(index, Affine)):
         steps = sorted((dict(index.terms)[k], len(ranges[k])) for k in index.iterators if len(ranges[k]) != 1)
         lattice.append((index.evaluate([r.start for r in ranges]), steps))
-    bounds = [own for own in statement.ragged if own.loop in statement.indexing]
+    bounds = [own.limits for own in statement.ragged if own.loop in statement.indexing]
     return statement.write.tensor, lattice, bounds
 
 

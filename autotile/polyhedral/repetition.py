@@ -16,11 +16,15 @@ Uses = Mapping[int, Mapping[int, int]]  # per statement, from each band loop of 
 
 def covered_reads(analysis: Analysis, dependences: Sequence[Dependence]) -> set[Reference]:
     """The reads all of whose elements are written first, through one of these dependences."""
+
+    def ragged(reference: Reference) -> set[object]:
+        return {own.limits for own in analysis.statements[reference.statement].ragged}
+
     return {
         d.sink
         for d in dependences
         if d.kind == "flow" and analysis.access(d.source).exact and analysis.access(d.sink).exact and d.conflict.covers
-        if set(analysis.statements[d.source.statement].ragged) <= set(analysis.statements[d.sink.statement].ragged)
+        if ragged(d.source) <= ragged(d.sink)
     }
 
 

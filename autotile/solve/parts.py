@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from itertools import chain
 from typing import NamedTuple
 
-from autotile.errors import Error
+from autotile.errors import Error, Infeasible
 from autotile.ir.pins import Pins
 from autotile.memory.lowering import Programs
 from autotile.memory.program import Layout
@@ -15,7 +15,7 @@ from autotile.memory.units import Units
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints
-from autotile.polyhedral.fusion import Fusion
+from autotile.polyhedral.fusion import Fusion, Parting
 from autotile.solve.floors import Floors
 from autotile.solve.model import Goal, Model
 from autotile.solve.space import least_points
@@ -69,6 +69,8 @@ class Part:
         self.band, self.parts, self.fusion = band, parts, parts.fusion
         programs = Programs(parts.analysis, parts.footprints, parts.target, band, parts.pins)
         self.program = programs[Layout()]
+        # The kernel is tried in plain bands anyway, so its only mixed band need not be cut into those.
+        self.alone = band.mixed and sum(own.mixed for own in parts.bands) == 1
         self._structures = Structures(programs, parts.goal)
 
     def models(self, pins: Pins, index: int) -> list[Model]:
@@ -80,9 +82,7 @@ class Part:
 
     @cached_property
     def cut(self) -> list[Band] | None:
-        """A kernel that is one mixed band has been tried in plain ones already."""
-        tried = self.band.mixed and len(self.band.members) == len(self.parts.analysis.statements)
-        return None if tried else self.fusion.cut(self.band)
+        return None if self.alone else self.fusion.cut(self.band)
 
     @cached_property
     def fallback(self) -> list[Band] | None:
@@ -98,7 +98,13 @@ class Part:
             floor = sum(self.floors(list(chain(*pieces))) for pieces in parting) + self.parts.barrier * (
                 len(parting) - 1
             )
-            yield Cut(partial(self.fusion.fuse, parting, len(self.band.outer)), floor, seam=True)
+            yield Cut(partial(self._parted, parting), floor, seam=True)
+
+    def _parted(self, parting: Parting) -> list[Band]:
+        bands = self.fusion.fuse(parting, len(self.band.outer))
+        if self.alone and not any(band.mixed for band in bands):
+            raise Infeasible("no band is left mixed")
+        return bands
 
     def fits(self, index: int, pins: Pins) -> bool:
         names = [loop.name for loop in self.band.outer]

@@ -93,14 +93,14 @@ def plan_kernel(
     bound = math.inf
     for parts in _groupings(analysis, target, pins, solver, goal, bands):
         try:
-            attempt = _attempt(parts, solver, top, found[-1].figure - 1 if found else math.inf)
+            attempt = _attempt(parts, solver, top, found[-1].figure if found else math.inf)
         except Error as error:
             failures.append(error)
             continue
         bound = min(bound, attempt.lower_bound)
         found += [Planning(kernel, analysis, target, goal, attempt.bands, 0)] * bool(attempt.bands)
     if not found:
-        raise failures[0]
+        raise failures[-1]
     return structs.replace(found[-1], lower_bound=int(bound))
 
 
@@ -112,19 +112,18 @@ def _groupings(
     goal: Goal,
     bands: Callable[[Analysis], list[Band]] | None,
 ) -> Iterator[Parts]:
-    """The statements in plain bands; then with mixed ones, if there can be any. AKG's search knows none."""
-    if bands or not pins.mixed:
-        parts = Parts(analysis, target, pins, goal)
-        parts.bands = bands(analysis) if bands else parts.bands
-        yield parts
-    products = any(cube_product(statement, target) for statement in analysis.statements)
-    wanted = pins.mixed or (pins.mixed is None and solver != "greedy" and products and len(parts.bands) > 1)
-    if wanted and not bands:
-        parts = Parts(analysis, target, pins, goal, mixes=True)
-        if any(band.mixed for band in parts.bands):
-            yield parts
+    """With mixed bands, if there can be any, since they bound the rest; then in plain bands, which win a tie."""
+    plain = Parts(analysis, target, pins, goal)
+    plain.bands = bands(analysis) if bands else plain.bands
+    if not bands and (pins.mixed or (pins.mixed is None and solver != "greedy")):
+        may_mix = len(plain.bands) > 1 and any(cube_product(statement, target) for statement in analysis.statements)
+        mixed = Parts(analysis, target, pins, goal, mixes=True) if may_mix else plain
+        if any(band.mixed for band in mixed.bands):
+            yield mixed
         elif pins.mixed:
             raise Infeasible("no band can be mixed: that takes a product on the cube, and vector work on its tiles")
+    if bands or not pins.mixed:
+        yield plain
 
 
 def _attempt(parts: Parts, solver: Solver, top: int, cutoff: float) -> _Attempt:
