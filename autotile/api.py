@@ -53,6 +53,7 @@ class Options(TypedDict, total=False):
     scratch: Mapping[str, int | str] | None
     reuse: bool | None
     mixed: bool | None
+    queues: Names
 
 
 @overload
@@ -87,6 +88,7 @@ def tile(
     scratch: Mapping[str, int | str] | None = None,
     reuse: bool | None = None,
     mixed: bool | None = None,
+    queues: Names = None,
 ) -> Plan | list[Plan]:
     """Choose the mapping that fits the target and is best for the goal. Whatever is pinned stays.
 
@@ -114,6 +116,7 @@ def tile(
         scratch: private bytes by memory, which may grow with tiles, as in `{"UB": "10240*s + 512"}`.
         reuse: False gives every buffer bytes of its own.
         mixed: whether cube and vector cores work at once, in one band, wherever they can.
+        queues: the tensors that have buffers of their own. All other buffers then lie within the scratch.
 
     Raises:
         InputError: the kernel, the target or an option is wrong.
@@ -123,7 +126,7 @@ def tile(
     pins = Pins.parse(
         fix, order, copies, cores, hoist=hoist, split=split, bypass=bypass,
         in_place=in_place, dense=dense, cut=cut, divide=divide, transpose=transpose, scratch=scratch, reuse=reuse,
-        mixed=mixed,
+        mixed=mixed, queues=queues,
     )  # fmt: skip
     plans = best_plans(planning(kernel, target, sizes, pins, goal, solver, count, inputs), count)
     return plans[0] if top is None else plans

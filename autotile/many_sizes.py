@@ -7,8 +7,11 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 
+from msgspec import structs
+
 from autotile.api import TargetName, check_search, checked_sizes, split_options
 from autotile.errors import InputError
+from autotile.frontends.sample import Inputs, read_arrays, with_sample
 from autotile.frontends.source import kernel_text, load_kernel
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Pins
@@ -33,16 +36,24 @@ def common_tiles(kernel: object, target: TargetName = None, **options: Any) -> d
 
 
 def tiles_for_sizes(
-    kernel: object, target: TargetName, sizes: Mapping[str, Any] | None, pins: Pins, goal: str, solver: str
+    kernel: object,
+    target: TargetName,
+    sizes: Mapping[str, Any] | None,
+    pins: Pins,
+    goal: str,
+    solver: str,
+    inputs: Inputs = None,
 ) -> dict[str, Any]:
     from autotile.emit.common_tiles import common_fields
     from autotile.solve.common_tiles import common_tiles
 
-    kernels = kernel_at_sizes(kernel, sizes, goal, solver)
+    kernels = kernel_at_sizes(kernel, sizes, goal, solver, inputs)
     return common_fields(common_tiles(kernels, load_target(target), pins, cast(Solver, solver), cast(Goal, goal)))
 
 
-def kernel_at_sizes(kernel: object, sizes: Mapping[str, Any] | None, goal: str, solver: str) -> list[Kernel]:
+def kernel_at_sizes(
+    kernel: object, sizes: Mapping[str, Any] | None, goal: str, solver: str, inputs: Inputs = None
+) -> list[Kernel]:
     """At each point of the crossed lists."""
     check_search(goal, solver)
     given = sizes if isinstance(sizes, Mapping) else checked_sizes(sizes)
@@ -52,7 +63,8 @@ def kernel_at_sizes(kernel: object, sizes: Mapping[str, Any] | None, goal: str, 
             f"one tiling takes the solver scip or exhaustive, and 1 to {_MAX_SIZES} sizes; these are {count}"
         )
     source = kernel_text(kernel) if isinstance(kernel, str) else kernel
-    return [load_kernel(source, checked_sizes(dict(zip(given, own, strict=True)))) for own in itertools.product(*lists)]
+    points, arrays = (dict(zip(given, own, strict=True)) for own in itertools.product(*lists)), read_arrays(inputs)
+    return [with_sample(load_kernel(source, checked_sizes(point)), arrays) for point in points]
 
 
 def tiling_function(kernel: object, target: TargetName = None, **options: Any) -> TilingFunction:
@@ -86,6 +98,9 @@ def function_over_ranges(
         raise InputError(
             "a tiling function minimises cycles, and its tiles need not divide: it takes no goal or divide"
         )
+    if pins.mixed or pins.queues:
+        raise InputError("a tiling function has no mixed bands, and no queues")
+    pins = structs.replace(pins, mixed=False)
     given = sizes.items() if isinstance(sizes, Mapping) else checked_sizes(sizes).items()
     ranges = {str(name): size_range(name, own) for name, own in given if isinstance(own, range | tuple | list)}
     for name in (name for name in RESERVED if name in ranges):

@@ -33,7 +33,15 @@ class Request(Struct, frozen=True):
         return sum(map(len, self.memory.free))
 
     def planning(self, kernel: Kernel, count: int = 1) -> Planning:
-        return plan_kernel(kernel, self.target, self.pins, self.solver, count, self.goal)
+        """AKG has no mixed bands, and keeps a scatter in order."""
+        return plan_kernel(
+            structs.replace(kernel, distinct=False),
+            self.target,
+            structs.replace(self.pins, mixed=False),
+            self.solver,
+            count,
+            self.goal,
+        )
 
     def plans(self, kernel: Kernel, count: int = 1) -> list[Plan]:
         return best_plans(self.planning(kernel, count), count)

@@ -92,6 +92,7 @@ def pin_options(parser: argparse.ArgumentParser) -> None:
         metavar="MEMORY=BYTES",
         help="private space, which may grow with tiles: 'UB=10240*s'",
     )
+    pin("--queues", action="append", metavar="TENSORS", help="only these have buffers outside the scratch, as in X,Y")
     pin("--mixed", choices=_SWITCH, help="whether cube and vector cores work at once, in one band, wherever they can")
     pin("--no-reuse", action="store_true", help="give every buffer bytes of its own")
 
@@ -114,6 +115,7 @@ def given_pins(options: argparse.Namespace) -> Pins:
         scratch=_scratch(options.scratch or []),
         reuse=not options.no_reuse,
         mixed=_SWITCH.get(options.mixed),
+        queues=names(options.queues),
     )
 
 

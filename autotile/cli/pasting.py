@@ -43,7 +43,7 @@ def constants_to_paste(options: argparse.Namespace) -> str:
         raise InputError(f"--format {options.format} takes the solver scip or exhaustive")
     refuse_thousands(options)
     sizes = settings("-D", options.sizes, "NAME=N or NAME=N,N")
-    kernels = many_sizes.kernel_at_sizes(options.kernel, sizes, options.goal, options.solver)
+    kernels = many_sizes.kernel_at_sizes(options.kernel, sizes, options.goal, options.solver, options.inputs)
     if len(kernels) > 1 and options.top is not None:
         raise InputError("a list of sizes has one tiling, and takes no --top")
     top = framework.top if options.top is None else positive(options.top, "--top")

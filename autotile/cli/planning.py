@@ -107,7 +107,7 @@ def _common_tiles(options: argparse.Namespace) -> str:
     sizes = settings("-D", options.sizes, "NAME=N or NAME=N,N")
     return json_text(
         many_sizes.tiles_for_sizes(
-            options.kernel, options.target, sizes, given_pins(options), options.goal, options.solver
+            options.kernel, options.target, sizes, given_pins(options), options.goal, options.solver, options.inputs
         )
     )
 
@@ -116,6 +116,8 @@ def _for_akg(options: argparse.Namespace, count: int) -> str:
     from autotile.akg.planner import tilings
     from autotile.akg.request import Request
 
+    if options.mixed == "on" or options.inputs:
+        raise InputError(f"--format {options.format} takes no {'--inputs' if options.inputs else '--mixed on'}")
     request = Request(load_target(options.target), given_pins(options), options.solver, options.goal)
     found = tilings(options.kernel, given_sizes(options), request, count, peel=options.format == "akg-attrs")
     for warning in dict.fromkeys(warning for tiling in found for warning in tiling.warnings):
@@ -215,7 +217,11 @@ def one_plan(options: argparse.Namespace) -> tuple[Planning, Plan]:
 
 def tiling_function(options: argparse.Namespace, unsuited: dict[str, object]) -> TilingFunction:
     """`unsuited` has the command's options that need fixed sizes, each with whether it was given."""
-    for flag in (flag for flag, given in {**unsuited, "--plan": getattr(options, "plan", None)}.items() if given):
+    for flag in (
+        flag
+        for flag, given in {**unsuited, "--inputs": options.inputs, "--plan": getattr(options, "plan", None)}.items()
+        if given
+    ):
         raise InputError(f"{flag} is for a plan at fixed sizes, and not for a tiling function over a range")
     sizes, pins = sizes_and_ranges(options), given_pins(options)
     return many_sizes.function_over_ranges(options.kernel, options.target, sizes, pins, options.goal, options.solver)

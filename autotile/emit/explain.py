@@ -25,7 +25,7 @@ Grid = tuple[Sequence[str], Iterable[Sequence[object]]]  # headings and rows, fo
 
 
 def explanation(planning: Planning, plan: Plan, with_isl: bool) -> str:
-    lines = [*_header(planning, plan), *table(*distances(planning, plan))]
+    lines = [*_header(planning, plan), *_data_notes(planning, plan), *table(*distances(planning, plan))]
     for index, (solved, band) in enumerate(zip(planning.bands, plan.bands, strict=True)):
         inside = f", for each {', '.join(band.outer)}" if band.outer else ""
         lines += ["", f"Band {index}: {' '.join(band.statements)}{inside}"]
@@ -43,6 +43,7 @@ def _header(planning: Planning, plan: Plan) -> list[str]:
     sizes = " ".join(f"{name}={size}" for name, size in plan.sizes.items())
     cycles = f"{plan.cycles:,} modelled cycles ({plan.cycles / planning.target.clock_mhz:,.1f} us without the launch)"
     traffic = f"{'' if plan.ddr_exact else 'At most '}{plan.ddr_bytes:,} B to and from DDR"
+    traffic += f" ({plan.ring_bytes:,} B through rings)" * bool(plan.ring_bytes)
     traffic += f", {plan.workspace_bytes:,} B of workspace" * bool(plan.workspace_bytes)
     goal, other, least = cycles, traffic, f"none takes fewer than {plan.lower_bound:,}"
     if plan.goal == "traffic":
@@ -54,6 +55,17 @@ def _header(planning: Planning, plan: Plan) -> list[str]:
         f"{goal}: {proof}",
         other,
     ]
+
+
+def _data_notes(planning: Planning, plan: Plan) -> Iterator[str]:
+    if plan.distinct:
+        yield f"It needs the indices in {', '.join(plan.distinct)} to be distinct."
+    if any(s.ragged for s in planning.source.statements) and not any(s.ragged for s in planning.analysis.statements):
+        yield "Tiles cannot follow its ragged bounds, so those loops run in full, under a condition."
+    running = {s.name for s in planning.analysis.statements if s.running}
+    bands = (solved.model.program.band for solved in planning.bands)
+    for name in sorted(running - {band.member[own.maximum].statement.name for band in bands for own in band.online}):
+        yield f"The running_max of {name} is a plain max here: no sum starts before it is finished."
 
 
 def distances(planning: Planning, plan: Plan) -> Grid:
@@ -83,7 +95,11 @@ def _loops(solution: Solution, band: Band) -> Iterator[str]:
 def band_notes(solution: Solution, band: Band) -> Iterator[str]:
     model, program = solution.model, solution.model.program
     unit = "cube" if program.matrix else "vector"
+    if program.stages and model.target.cube and (beside := model.target.cube.vector_cores):
+        unit += f", each with {beside} vector core{'s' * (beside > 1)}"
     yield f"Cores: {band.cores} of {program.cores} ({unit}). Jobs a core: up to {band.tiles_per_core:,}."
+    if band.stages:
+        yield f"Stages: {' | '.join(band.stages)}."
     if model.target.cube and not program.matrix:
         for name in (m.statement.name for m in program.band.members if looks_like_product(m.statement)):
             yield (
@@ -109,6 +125,14 @@ def loops(solution: Solution, band: Band) -> Grid:
 def loop_notes(solution: Solution, band: Band) -> Iterator[str]:
     model, program = solution.model, solution.model.program
     yield from (f"{loop.name} stays whole because {loop.whole}." for loop in model.loops if loop.whole)
+    for loop in (loop for loop in model.loops if loop.ragged):
+        assert loop.lengths
+        shortest, longest = loop.lengths.counts[0][0], loop.lengths.longest
+        taken = f"{shortest:,} to {longest:,}" if shortest < longest else f"{longest:,}"
+        yield f"{loop.name} is ragged: it fits any length up to {loop.extent:,}, and is costed for {taken}."
+    for online in program.band.online:
+        top, *sums = (program.band.member[i].statement.write.tensor for i in (online.maximum, *dict(online.sums)))
+        yield f"After each tile of {model.loops[online.loop].name}, the new {top} rescales {', '.join(sums)}."
     joined = ", ".join(s.region.tensor.name for s in program.steps if isinstance(s, Move) and s.region and s.combines)
     for loop in (model.loops[k] for k in combined_loops(program)):
         if loop.spilled and band.tiles[loop.name][0] < loop.extent:
@@ -135,7 +159,10 @@ def buffers(solution: Solution, band: Band) -> Grid:
     notes = _buffer_notes(solution, band)
     return (
         ["buffer", "shape", ">bytes", ">copies", ">offset", ""],
-        ([b.name, f"{b.dtype}{b.shape}", b.bytes, b.copies, b.offset, "; ".join(notes[b.name])] for b in band.buffers),
+        (
+            [b.name, f"{b.dtype}{b.shape}", b.bytes, b.copies, b.offset, "; ".join(notes[b.name])]
+            for b in (*band.on_chip, *band.rings)
+        ),
     )
 
 
@@ -157,13 +184,13 @@ def _buffer_notes(solution: Solution, band: Band) -> dict[str, list[str]]:
         return ", ".join(tile_loop(program, pair) for pair in program.counts(loops, solution.point))
 
     crossed = {move.buffers[0]: move.hoisted for move in loads(program).values()}
-    notes = {}
+    notes = {ring.name: ["in DDR, for each core"] for ring in program.rings}
     for buffer in program.buffers:
         said = {"hoisted above": named(crossed.get(buffer.name, ())), "packs a tile for each": named(buffer.packed)}
         notes[buffer.name] = [f"{what} {loops}" for what, loops in said.items() if loops]
-        notes[buffer.name] += ["transposed"] * buffer.transposed
+        notes[buffer.name] += ["transposed"] * buffer.transposed + ["within the scratch"] * buffer.in_scratch
     for own in done_in_place(program, band):
-        notes[band.buffers[own.result].name].append(f"in place of {band.buffers[own.operand].name}")
+        notes[band.on_chip[own.result].name].append(f"in place of {band.on_chip[own.operand].name}")
     return notes
 
 

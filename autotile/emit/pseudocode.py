@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from autotile.ir.expr import Expr, Load, constraint, iterators, show
+from autotile.ir.expr import Expr, Load, Op, constraint, iterators, rewrite, show
 from autotile.lower.tile_program import (
     BandProgram,
     Compute,
@@ -33,6 +33,10 @@ def _outer(program: TileProgram, body: Sequence[Outer | int], indent: str) -> It
             yield from _Printer(band).block(band.body, indent + "  ")
 
 
+def _bare(bound: Expr) -> Expr:
+    return rewrite(bound, lambda node: node.args[0] if isinstance(node, Op) and node.op == "cast" else node)
+
+
 class _Printer:
     def __init__(self, band: BandProgram) -> None:
         self.band, self.variables = band, [*(loop.name for loop in band.outer), "core"]
@@ -48,11 +52,15 @@ class _Printer:
                 yield from self.block(node.body, indent)
             elif isinstance(node, For):
                 limits = f"range({node.start.text(self.variables)}, {node.stop.text(self.variables)})"
-                yield f"{indent}for {node.name} in {limits}{self._only_if(node.condition)}:"
+                dealt = "  # the cores take turns at those with work" * node.deals
+                yield f"{indent}for {node.name} in {limits}{self._only_if(node.condition)}:{dealt}"
                 yield from self.block(node.body, indent + "  ")
                 self.shown.clear()
             elif text := self._instruction(node):
                 yield from (indent + line for line in self._ranges(node))
+                if node.vector_core and self.shown.get(-1) != (core := node.vector_core.text(self.variables)):
+                    self.shown[-1] = core
+                    yield f"{indent}# on vector core {core}"
                 yield indent + text
 
     def _only_if(self, condition: Expr | None) -> str:
@@ -62,6 +70,9 @@ class _Printer:
         """Each loop's values in the tile, whenever they change."""
         for k, (start, stop) in enumerate(instruction.tile):
             text = f"{self.iterators[k]} = {start.text(self.variables)} : {stop.text(self.variables)}"
+            if ragged := self.band.loops[k].ragged:
+                ends = (("counted from", ragged.start), ("below", ragged.stop))
+                text += "".join(f", {word} {show(_bare(end), self.iterators)}" for word, end in ends if end)
             if self.shown.get(k) != text and k in self._loops(instruction):
                 self.shown[k] = text
                 yield text
@@ -98,6 +109,7 @@ class _Printer:
             *["an iteration ahead"] * node.prefetch,
             *[f"padded with {node.pad}"] * (node.pad is not None),
             *[f"combined by {node.combines}{', but for the first' * node.first_stores}"] * bool(node.combines),
+            *["each side rescaled to the greater maximum"] * bool(node.merge),
         ]
         move = f"{far} <- {buffer.name}" if node.outward else f"{buffer.name} <- {far}"
         return f"{move}{self._only_if(node.condition)}  # {', '.join(notes)}"

@@ -197,6 +197,8 @@ class _Reader:
         counter, ragged = iterator(len(context.loops)), context.ragged
         if isinstance(start, Affine) and isinstance(stop, Affine):
             self.scope.names[name], limits = self.affine_range(counter, start, stop, step)
+        elif isinstance(self.builder, OpenBuilder) and self.builder.unknown:
+            raise InputError("a kernel with a ragged loop takes fixed sizes, and its plan then fits any contents")
         elif step != 1:
             raise InputError("the step of a ragged loop is 1")
         else:

@@ -68,6 +68,7 @@ class Pins(Struct, frozen=True):
     scratch: tuple[Scratch, ...] = ()
     reuse: bool = True  # whether a buffer may take the bytes of a dead one
     mixed: bool | None = None
+    queues: tuple[str, ...] = ()  # if given, the buffers of all other tensors lie within the scratch
     allowed: tuple[Allowed, ...] = ()
     equal_levels: bool = False  # a product's m and n have the same tiles at both levels
     static: bool = False  # tiles are constants in a source, so one beyond its extent still takes all its space
@@ -91,6 +92,7 @@ class Pins(Struct, frozen=True):
         scratch: Mapping[str, int | str] | None = None,
         reuse: bool | None = None,
         mixed: bool | None = None,
+        queues: Names = None,
     ) -> Pins:
         if not isinstance(fix, Mapping | None):
             raise InputError(f"fix is {fix!r}, not a mapping such as {{'m': 128}}")
@@ -102,6 +104,8 @@ class Pins(Struct, frozen=True):
         loops = names_in(order, "order")
         if len(set(loops)) < len(loops):
             raise InputError(f"the order {','.join(loops)} names a loop twice")
+        if queues and not scratch:
+            raise InputError("queues need a scratch, in which all other buffers lie")
         pins = [_tile_pin(str(key), value) for key, value in (fix or {}).items()]
         hoists = _counts(hoist, lambda count: integer(count, "a hoist"))
         if negative := [count for count in hoists.values() if count < 0]:
@@ -118,12 +122,13 @@ class Pins(Struct, frozen=True):
             _names_or_none(bypass, "bypass"),
             in_place is not False,
             dense,
-            _names_or_none(cut, "cut"),
+            _names_or_none(NONE if queues and cut is None else cut, "cut"),  # queues describe one kernel
             names_in(divide, "divide"),
             names_in(transpose, "transpose"),
             scratch_terms(scratch),
             reuse is not False,
             mixed,
+            tuple(sorted(names_in(queues, "queues"))),
         )
 
     def parts(self, band: int, loop: str) -> int | None:

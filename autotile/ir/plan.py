@@ -54,6 +54,11 @@ class Band(Struct, frozen=True, omit_defaults=True):
     scratch: dict[str, str] = {}  # by memory, as the pin gave it
     stages: list[str] = []  # of a mixed band, in their order
     rings: list[Buffer] = []  # each core's, in the workspace
+    in_scratch: list[Buffer] = []  # buffers that lie within the scratch, and so are not in `buffers`
+
+    @property
+    def on_chip(self) -> list[Buffer]:
+        return [*self.buffers, *self.in_scratch]
 
     @property
     def timetable(self) -> BufferUsageTimetable:

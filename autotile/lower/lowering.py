@@ -70,7 +70,7 @@ class _BandLowering:
         self.point = point_of(program, band)
         self.tiling = self.point[: len(self.band.loops)]
         self.loops = TileLoops(context, program, self.point, band.cores)
-        placed = {buffer.name: buffer for buffer in (*band.buffers, *band.rings)}
+        placed = {buffer.name: buffer for buffer in (*band.on_chip, *band.rings)}
         self.buffers = {own.name: self._storage(own, placed[own.name]) for own in (*program.buffers, *program.rings)}
         self.pads, self.static = padding(program, self.point)
         products = (step for step in program.steps if isinstance(step, Operation) and step.buffers)
@@ -106,6 +106,7 @@ class _BandLowering:
             placed.erase,
             buffer.transposed,
             packed,
+            buffer.in_scratch,
         )
 
     def _slot(self, loops: Sequence[int], level: int) -> Affine:

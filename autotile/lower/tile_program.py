@@ -37,6 +37,7 @@ class Storage(Struct, frozen=True):
     erase: int
     transposed: bool = False
     packed: int = 1  # tiles in one copy
+    in_scratch: bool = False
 
 
 class Instruction(Struct, frozen=True, kw_only=True):

@@ -173,16 +173,20 @@ class Assembly:
             steps.sort(key=lambda step: 2 * step.stores if isinstance(step, Move) else 1)
         moved = {step.buffers[0] for step in steps if isinstance(step, Move)}
         lives = single_copy_lifetimes(self.band, steps, self.resident)
-        buffers, rings = [], []
+        scratch = in_band(pins.scratch, self.band, self.buffers)
+        hosts = {term.memory for term in scratch if pins.queues}
+        buffers, rings, hosted = [], [], []
         for name, buffer in self.buffers.items():
             if buffer.memory == DDR:
                 rings.append(structs.replace(buffer, copies=SLOTS, erase=len(steps)))
-                continue
-            count, flexible = self._copies(buffer, name in moved, pins.copies)
-            alloc, erase = lives[name] if pins.reuse else (0, len(steps))
-            buffers.append(structs.replace(buffer, copies=count, flexible=flexible, alloc=alloc, erase=erase))
-        scratch = in_band(pins.scratch, self.band, self.buffers)
-        buffers += scratch_buffers(scratch, self.band, self.buffers, self.target, len(steps))
+            elif buffer.memory in hosts and buffer.tensor not in pins.queues:
+                count, (alloc, erase) = self._copies(buffer, False, pins.copies)[0], lives[name]
+                hosted.append(structs.replace(buffer, copies=count, alloc=alloc, erase=erase, in_scratch=True))
+            else:
+                count, flexible = self._copies(buffer, name in moved, pins.copies)
+                alloc, erase = lives[name] if pins.reuse else (0, len(steps))
+                buffers.append(structs.replace(buffer, copies=count, flexible=flexible, alloc=alloc, erase=erase))
+        buffers += [*scratch_buffers(scratch, self.band, self.buffers, self.target, len(steps)), *hosted]
         return Program(
             self.band,
             self.layout,

@@ -53,6 +53,7 @@ def in_place_operations(band: Band, steps: Sequence[Step], buffers: Sequence[Buf
             for operand in (buffers[single[n]] for n in dict.fromkeys(own.tensor for own in loads) if n in single)
             if operand.erase == number + 1
             and operand.name not in crossing
+            and operand.in_scratch == result.in_scratch
             and steps[first[operand.name]].around == step.around
             and (operand.memory, operand.dtype.bits, operand.dims) == (result.memory, result.dtype.bits, result.dims)
             and all(len(span.forms) == 1 and isinstance(span.forms[0], Affine) for span in operand.box)

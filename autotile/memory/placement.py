@@ -43,11 +43,20 @@ def _by_memory(
         head = heads[operation.result] = heads[operation.operand]
         blocks[head] = blocks[head]._replace(erase=blocks.pop(operation.result).erase)
     for name, memory in target.memory.items():
-        own = [k for k in blocks if buffers[k].memory == name]
-        if (placed := place([blocks[k] for k in own], memory.free)) is None:
-            yield name, None
+        offsets: dict[int, int] = {}
+        free = memory.free
+        for in_scratch in (False, True):
+            own = [k for k in blocks if buffers[k].memory == name and buffers[k].in_scratch == in_scratch]
+            if (placed := place([blocks[k] for k in own], free)) is None:
+                yield name, None
+                break
+            offsets |= zip(own, placed, strict=True)
+            free = [
+                range(offsets[k], offsets[k] + sizes[k])
+                for k in sorted(own, key=lambda k: offsets[k])
+                if not buffers[k].tensor
+            ]
         else:
-            offsets = dict(zip(own, placed, strict=True))
             yield name, {k: offsets[head] for k, head in enumerate(heads) if head in offsets}
 
 

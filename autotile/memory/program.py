@@ -95,6 +95,7 @@ class Buffer(Struct, frozen=True):
     flexible: bool = False  # the solver may make do with one copy
     alloc: int = 0  # with one copy; with more it lives throughout
     erase: int = 0
+    in_scratch: bool = False  # it takes its bytes from the scratch of its memory
 
 
 class Action(Struct, frozen=True):
@@ -203,7 +204,7 @@ class Program(Struct, frozen=True):
     foldable: bool  # whether `Layout.folded` changes anything
     cleared: dict[str, float] = {}  # accumulators that start each part at this value, and not from DDR
     shared: frozenset[int] = frozenset()  # loops dealt in parts. Others go tile by tile if parallel, else not at all
-    scratch: tuple[Scratch, ...] = ()  # the last of the buffers hold these
+    scratch: tuple[Scratch, ...] = ()  # each has a buffer, of no tensor
     stages: tuple[Stage, ...] = ()  # of a mixed band. `matrix` is then its first product's
     rings: tuple[Buffer, ...] = ()  # in DDR, for each core
     equal: frozenset[int] = frozenset()  # loops of a mixed band that have one tile at both of the cube's levels

@@ -219,6 +219,14 @@ class StatementLowering:
         spans = stored_spans(region.box[::-1] if self.lowering.transposed(region) else region.box)
         return self.layout[-1] in self._loops(value) and bool(spans) and self.layout[-1] not in spans[-1].loops
 
+    def _strided(self, value: Expr) -> bool:
+        """Whether it skips elements of a row, which must then be gathered or scattered within the unit's memory."""
+        if not isinstance(value, Load) or not self.layout or not self.unit.repeat_bytes:
+            return False
+        box = self.assembly.buffers[value.tensor].box
+        rows = [index for index, span in zip(value.subscripts, box, strict=False) if span.size > 1][-1:]
+        return any(isinstance(index, Affine) and abs(dict(index.terms).get(self.layout[-1], 0)) > 1 for index in rows)
+
     def _route(self, region: Region, load: Load, guard: Expr | None = None) -> Route:
         """In a gathered dimension, the place in the buffer follows the loops and not the index."""
         far = self.assembly.in_band(self.member, load.subscripts)
@@ -293,6 +301,7 @@ class StatementLowering:
         row_bytes = unit.repeat_bytes if op.startswith("row_") else None
         names = ", ".join(operand.tensor if isinstance(operand, Load) else "a register" for operand in tensors)
         final = action is not None and action.write.tensor == self.lowering.homes.get(id(self.result))
+        strided = {own for own in (*tensors, *([action.write] if action else [])) if self._strided(own)}
         assembly.steps.append(
             Operation(
                 label=f"{action.write.tensor if action else 'a register'} = {op}({names})",
@@ -303,7 +312,8 @@ class StatementLowering:
                 performs=self.member if final else None,
                 dims=assembly.shape(box, level, unit.memory, widest, row_bytes),
                 start=exact(unit.start),
-                per_element=unit.per_element(op, widest.bits, binary=len(tensors) > 1 or op.startswith("row_")),
+                per_element=unit.per_element(op, widest.bits, binary=len(tensors) > 1 or op.startswith("row_"))
+                + sum(unit.per_element("strided", own.dtype.bits) for own in strided),
                 serial=assembly.shape(assembly.loop_box(serial), level, unit.memory, u8, 1) if serial else (),
                 action=action,
             )

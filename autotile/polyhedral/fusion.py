@@ -73,11 +73,12 @@ class Fusion:
         """Ways to part a band's statements: at any one place where their loops change, and around every reduction."""
         pieces = [] if band.recurrence else self._pieces([member.index for member in band.members], len(band.outer))
         last = [band.member[piece[-1]] for piece in pieces]
-        if band.mixed:  # without its prologue, or without its epilogue
+        if band.mixed:  # without its prologue, without its epilogue, or between two products
             products = self.unit.products([member.index for member in last], len(band.outer))
-            first = next(n for n, member in enumerate(last) if member.index in products)
+            first, *later = (n for n, member in enumerate(last) if member.index in products)
             after = max(n for n, member in enumerate(last, 1) if member.slot == len(band.stepped))
-            return [_parted(pieces, [n]) for n in (first, after) if 0 < n < len(pieces)]
+            between = [first + 1] * any(n > first + 1 for n in later)
+            return [_parted(pieces, [n]) for n in (first, after, *between) if 0 < n < len(pieces)]
         loops = [[row is None for row in member.schedule] for member in last]
         places = [n for n in range(1, len(last)) if loops[n] != loops[n - 1]]
         around, written = [], set()

@@ -94,6 +94,19 @@ class Several(Struct, frozen=True, cache_hash=True):
         return _indicator(self.trips.value(point) > 1, self.wanted)
 
 
+class Inverse(Struct, frozen=True, cache_hash=True):
+    """ONE_OVER divided by a tile, rounded down."""
+
+    variables: tuple[int]
+    level: int
+
+    def value(self, point: Any) -> Any:
+        return ONE_OVER // point[self.variables[0]][self.level]
+
+
+ONE_OVER = 1 << 16
+
+
 class Single(Struct, frozen=True, cache_hash=True):
     """1 if whether the variable says one copy equals `wanted`, else 0."""
 

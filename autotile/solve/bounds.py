@@ -59,16 +59,20 @@ def _compulsory(kernel: Kernel) -> tuple[Fraction, Fraction]:
         updated = all(
             any(a.reads and (a.element, a.domain) == (w.element, w.domain) for a in s.accesses) for s, w in own
         )
-        bits[False] += _elements(context, reads[name] * updated) * kernel.tensors[name].dtype.bits
-        bits[True] += _elements(context, own) * kernel.tensors[name].dtype.bits
+        bits[False] += _elements(kernel, context, reads[name] * updated) * kernel.tensors[name].dtype.bits
+        bits[True] += _elements(kernel, context, own) * kernel.tensors[name].dtype.bits
     return Fraction(bits[False], 8), Fraction(bits[True], 8)
 
 
-def _elements(context: Isl, uses: Iterable[_Use]) -> int:
+def _elements(kernel: Kernel, context: Isl, uses: Iterable[_Use]) -> int:
     """At least so many. Counting points is slow in isl, so the count is exact only for a box."""
-    exact = {(a.domain, a.subscripts): (s, a) for s, a in uses if a.exact and not s.ragged}.values()
-    parts = [context.set(a.domain).apply(context.map(relation_text(len(s.loops), a.subscripts))) for s, a in exact]
-    counts = [touched(*use) for use in exact]
+    exact = {(a.domain, a.subscripts, s.ragged): (s, a) for s, a in uses if a.exact}.values()
+    parts = [
+        context.set(a.domain).apply(context.map(relation_text(len(s.loops), a.subscripts)))
+        for s, a in exact
+        if not s.ragged
+    ]
+    counts = [touched(kernel, *use) for use in exact]
     for points in [reduce(isl.Set.union, parts), *parts[: 2 * (len(parts) > 1)]] if parts else ():
         ranges = context.ranges(points)
         if context.set(set_text(len(ranges), box_constraints(ranges))).is_subset(points):

@@ -34,6 +34,8 @@ def urgency(model: Model, variable: int, level: int) -> int:
         if count <= variable < 2 * count:  # where the tile is settled, its parts stand in for it
             return 0 if variable - count in model.terms.settled else 2
         return 0 if variable < count else 1
+    if variable >= 2 * count and model.program.stages and model.copies.memory[variable] == model.target.vector.memory:
+        return 2
     if variable >= 2 * count:
         return {cube.accumulator: 2, cube.left: 5, cube.right: 5, cube.staging: 7}.get(model.copies.memory[variable], 8)
     if variable >= count:

@@ -58,14 +58,14 @@ class Copies:
     def _elements(self, dims: Shape, packed: tuple[TileLoop, ...]) -> Poly:
         return self.terms.elements(dims) * product([self.terms(self.program.trips(pair)) for pair in packed])
 
-    def peaks(self, memory: str) -> Iterator[Poly]:
+    def peaks(self, memory: str, in_scratch: bool = False) -> Iterator[Poly]:
         """In bits, for each set of buffers that are live together and that no other set contains."""
         buffers = self.program.buffers
         in_place = {own.operand: own for own in self.program.in_place}
         lasting: Counter[_Claim] = Counter()  # bits an element, if each buffer has as many copies as it may
         events: list[tuple[int, int, _Claim]] = []
         for number, buffer in enumerate(buffers):
-            if buffer.memory != memory:
+            if buffer.memory != memory or buffer.in_scratch != in_scratch:
                 continue
             claim: _Claim = (buffer.dims, buffer.packed, self.variable.get(buffer.name), None)
             bits, erase = buffer.dtype.bits, buffer.erase

@@ -54,6 +54,8 @@ def breach(model: Model, limit: Limit, value: Fraction) -> str:
         )
     if limit.kind == "instruction":
         return f"{math.ceil(value)} {limit.name}, and an instruction takes {limit.bound}"
+    if limit.kind == "scratch":
+        return f"the scratch of {limit.name} is too small for the buffers within it"
     if limit.kind == "structure":
         return "a pinned hoist needs several tiles of a loop within each part, and the other pins leave one"
     return f"{limit.name} needs {math.ceil(value)} B and has {limit.bound} B"
@@ -63,7 +65,7 @@ def _cause(model: Model, point: Point) -> Iterator[str]:
     """A headline, then details."""
     program, copies = model.program, model.copies.at(point)
     limit, value = min(model.broken(point), key=lambda own: own[0].kind == "structure", default=(None, Fraction()))
-    if limit and limit.kind != "capacity":
+    if limit and limit.kind not in ("capacity", "scratch"):
         yield breach(model, limit, value)
         return
     name = limit.name if limit else crowded_memory(program, point, copies, model.target)
@@ -71,13 +73,17 @@ def _cause(model: Model, point: Point) -> Iterator[str]:
         yield model.unwritable(point) or "the search found no tiling that it could place"
         return
     memory = model.target.memory[name]
-    sized = zip(with_copies(program, copies)[0], program.sizes(point), strict=True)
-    own = {buffer.name: (buffer, size) for buffer, size in sized if buffer.memory == name}
+    sized = [
+        own for own in zip(with_copies(program, copies)[0], program.sizes(point), strict=True) if own[0].memory == name
+    ]
+    hosted = not (limit and limit.kind == "capacity") and any(buffer.in_scratch for buffer, _ in sized)
+    own = {buffer.name: (buffer, size) for buffer, size in sized if buffer.in_scratch == hosted}
     table = BufferUsageTimetable((b.name, name, size * b.copies, b.alloc, b.erase) for b, size in own.values())
     need, room = table.peak[name], sum(map(len, memory.free))
-    reserved = f" ({memory.bytes} B less {memory.bytes - room} B reserved)" if memory.reserved else ""
+    room = sum(size for buffer, size in sized if not buffer.tensor) if hosted else room
+    reserved = f" ({memory.bytes} B less {memory.bytes - room} B reserved)" if memory.reserved and not hosted else ""
     unplaced = "" if need > room else ", but not in ranges that hold each buffer whole"
-    yield f"{name} needs {need} B and has {room} B{reserved}{unplaced}"
+    yield f"{'the scratch of ' * hosted}{name} needs {need} B and has {room} B{reserved}{unplaced}"
     live = sorted((own[n] for n in table.live(name, table.peak_step[name])), key=lambda item: -item[0].copies * item[1])
     yield f"  live in {name} at the peak:"
     for buffer, size in live[:_MAX_LISTED]:

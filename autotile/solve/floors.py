@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Collection
 
 from autotile.ir.affine import Affine
-from autotile.ir.kernel import Access, Statement
+from autotile.ir.kernel import Access, Kernel, Statement
 from autotile.memory.program import Operation, Program
 from autotile.polyhedral.dependences import Analysis
+from autotile.polyhedral.ragged import lengths
 from autotile.solve.model import Goal
 from autotile.targets.schema import DDR, Target
 
@@ -25,7 +26,9 @@ class Floors:
             if step.rescales:
                 continue
             on_cube = target.cube and step.pipe == target.cube.pipe
-            loops = {k for k, _ in step.around} if on_cube else {k for dim in step.dims for k in dim.span.loops}
+            loops = {k for dim in step.dims for k in dim.span.loops}
+            if on_cube and step.performs:
+                loops = {k for k, row in enumerate(step.performs.schedule) if row}
             points = runs * math.prod(program.band.loops[k].mean_extent for k in loops)
             if not (program.foldable and step.action and step.action.reduction):  # which another layout speeds up
                 pending += points * float(step.per_element) / (program.cores if on_cube else target.vector.cores)
@@ -50,7 +53,7 @@ class Floors:
                 name = access.tensor
                 leaves = access.writes and (tensors[name].role == "output" or not self.analysis.readers[name] <= inside)
                 if leaves or name not in written:
-                    elements[name] = max(elements[name], touched(statement, access))
+                    elements[name] = max(elements[name], touched(self.analysis.kernel, statement, access))
         moved = sum(count * tensors[name].dtype.bits for name, count in elements.items()) // 8
         if self.goal == "traffic":
             return moved
@@ -61,10 +64,18 @@ class Floors:
         return math.floor(least * (1 - 1e-9))
 
 
-def touched(statement: Statement, access: Access) -> int:
+def touched(kernel: Kernel, statement: Statement, access: Access) -> int:
     """At least so many different elements."""
-    if not statement.rectangular or statement.ragged or not access.exact or access.domain != statement.domain:
+    if not statement.rectangular or len(statement.ragged) > 1 or not access.exact or access.domain != statement.domain:
         return 0
     linear = (index for index in access.subscripts if isinstance(index, Affine) and index.linear and index.terms)
     longest = {max(index.iterators, key=lambda k: (len(statement.ranges[k]), k)) for index in linear}
-    return math.prod(len(statement.ranges[k]) for k in longest)
+    count = math.prod(len(statement.ranges[k]) for k in longest)
+    for ragged in statement.ragged:
+        sample = lengths(kernel, statement, ragged)
+        if ragged.loop not in longest:
+            return count * sum(n for length, n in sample.counts if length) // sample.groups
+        apart = ragged.consecutive is not None and ragged.consecutive not in longest  # each group has rows of its own
+        rows = sample.total * (len(statement.ranges[ragged.consecutive or 0]) if apart else 1)
+        return count * rows // (sample.groups * len(statement.ranges[ragged.loop]))
+    return count

@@ -23,7 +23,7 @@ class StepUp(Struct, frozen=True):
 
 
 def done_in_place(program: Program, band: Band) -> tuple[InPlace, ...]:
-    return tuple(own for own in program.in_place if band.buffers[own.operand].erase == own.step)
+    return tuple(own for own in program.in_place if band.on_chip[own.operand].erase == own.step)
 
 
 def steps_up(solution: Solution, band: Band, first: bool) -> Iterator[StepUp]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from typing import Literal
 
 from msgspec import Struct
@@ -13,7 +15,7 @@ from msgspec import Struct
 from autotile.ir.formula import ceil_div
 from autotile.memory.placement import place_buffers
 from autotile.memory.program import Move, Operation, Point, Program, TileLoop
-from autotile.solve.algebra import Poly, Several, Terms, Values, Width, total
+from autotile.solve.algebra import ONE_OVER, Inverse, Poly, Several, Terms, Values, Width, product, total
 from autotile.solve.copies import Copies
 from autotile.solve.cost import Cost, bursts
 from autotile.solve.traffic import traffic
@@ -43,7 +45,7 @@ class Structure(Struct, frozen=True):
 class Limit(Struct, frozen=True):
     """`poly <= bound`."""
 
-    kind: Literal["capacity", "instruction", "partial sums", "structure"]
+    kind: Literal["capacity", "scratch", "instruction", "partial sums", "structure"]
     name: str
     poly: Poly
     bound: int
@@ -77,7 +79,7 @@ class Model:
     @cached_property
     def limits(self) -> list[Limit]:
         unwanted = [Limit("structure", "", self.terms(term), 0) for term in self.structure.forbidden]
-        return [*self._gemm_rule(), *unwanted, *self._capacities(), *self._instructions()]
+        return [*self._gemm_rule(), *unwanted, *self._capacities(), *self._scratch(), *self._instructions()]
 
     def jobs(self, point: Point) -> int:
         return job_count(self.program, point)
@@ -143,6 +145,17 @@ class Model:
                 own = (buffer for buffer in self.program.buffers if buffer.memory == name)
                 kinds = {(b.dims, b.packed, b.dtype, b.copies, self.copies.variable.get(b.name)): b for b in own}
                 yield from (Limit("capacity", name, self.copies.bits(b) / 8, max(rooms)) for b in kinds.values())
+
+    def _scratch(self) -> Iterator[Limit]:
+        """What lies within it, over every tile that it grows with, is at most its summed bytes. Placement is exact."""
+        for name in dict.fromkeys(buffer.memory for buffer in self.program.buffers if buffer.in_scratch):
+            hosts = [buffer for buffer in self.program.buffers if buffer.memory == name and not buffer.tensor]
+            tiles = reduce(or_, (Counter((dim.span.loops, dim.level) for dim in host.dims) for host in hosts))
+            over = [self.terms(Inverse((k,), level)) / ONE_OVER for loops, level in tiles.elements() for k in loops]
+            room = sum(term.bytes for term in self.program.scratch if term.memory == name)
+            yield from (
+                Limit("scratch", name, bits * product(over) / 8, room) for bits in self.copies.peaks(name, True)
+            )
 
     def _instructions(self) -> Iterator[Limit]:
         cube, seen = self.target.cube, set[object]()

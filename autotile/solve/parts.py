@@ -38,7 +38,12 @@ class Parts:
         self.barrier = target.barrier * (goal == "cycles")  # what a further band adds to the goal's figure
         # Every program is built with these pins, whatever else is tried.
         self.loosest = Pins(
-            order=pins.order, copies=pins.copies, in_place=pins.in_place, scratch=pins.scratch, reuse=pins.reuse
+            order=pins.order,
+            copies=pins.copies,
+            in_place=pins.in_place,
+            scratch=pins.scratch,
+            reuse=pins.reuse,
+            queues=pins.queues,
         )
         self._parts: dict[int, Part] = {}
 

@@ -216,7 +216,7 @@ def check_pins_known(pins: Pins, programs: Sequence[Program], kernel: Kernel, ta
     buffers = [buffer.name for program in programs for buffer in program.buffers]
     _known("memory or buffer", pins.copies.keys() - {EVERY_BUFFER}, [*target.tiled_memory, *buffers])
     _known("tensor", pins.hoist.keys() - {EVERY_BUFFER}, [*kernel.tensors, *buffers])
-    _known("tensor", [*(pins.bypass or ()), *pins.transpose], kernel.tensors)
+    _known("tensor", [*(pins.bypass or ()), *pins.transpose, *pins.queues], kernel.tensors)
     for term in pins.scratch:
         _known("memory", [term.memory], target.tiled_memory)
         _known("loop", term.loops, everywhere)

@@ -75,6 +75,8 @@ def _band(solution: Solution) -> plan.Band:
     }
     placed = zip(with_copies(program, model.copies.at(point))[0], program.sizes(point), solution.offsets, strict=True)
     buffers = [_buffer(program, point, b, size, offset, hoists.get(b.name, 0)) for b, size, offset in placed]
+    outside = sum(not buffer.in_scratch for buffer in program.buffers)
+    buffers, in_scratch = buffers[:outside], buffers[outside:]
     rings: list[plan.Buffer] = []
     for ring in program.rings:
         size, end = math.prod(program.shape(ring, point)) * ring.dtype.bits // 8, sum(r.bytes * r.copies for r in rings)
@@ -105,6 +107,7 @@ def _band(solution: Solution) -> plan.Band:
         scratch=scratch_text(program.scratch),
         stages=[stage_text(program, number) for number in range(len(program.stages))],
         rings=rings,
+        in_scratch=in_scratch,
     )
 
 

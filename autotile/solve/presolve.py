@@ -99,8 +99,9 @@ class Presolve:
             if factor.table.shape[1] == 1:
                 common = common * factor.table.take(factor.index)
             else:
-                varying.append(factor.at(own))
-        self.stack.append(_Boxes(made, runs, tableau.combined((tableau.rows * common) @ reduce(imul, varying))))
+                varying.append((factor, own))
+        monomials = reduce(imul, (factor.at(own) for factor, own in varying))  # one at a time, to stay in the cache
+        self.stack.append(_Boxes(made, runs, tableau.combined((tableau.rows * common) @ monomials)))
         self.boxes += runs.shape[1]
         return True
 

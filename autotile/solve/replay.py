@@ -79,9 +79,12 @@ def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning
 
 def _as_given(band: plans.Band, stored: plans.Band) -> plans.Band:
     """A lifetime can be longer than it need be. One that is too short is left so, for the checker to find."""
-    given = {buffer.name: buffer for buffer in stored.buffers}
-    buffers = [structs.replace(b, alloc=given[b.name].alloc, erase=given[b.name].erase) for b in band.buffers]
-    band = structs.replace(band, buffers=buffers)
+    given = {buffer.name: buffer for buffer in stored.on_chip}
+    buffers, in_scratch = (
+        [structs.replace(b, alloc=given[b.name].alloc, erase=given[b.name].erase) for b in own]
+        for own in (band.buffers, band.in_scratch)
+    )
+    band = structs.replace(band, buffers=buffers, in_scratch=in_scratch)
     return structs.replace(band, peak={name: band.timetable.peak[name] for name in band.peak})
 
 
@@ -126,24 +129,25 @@ def _program(analysis: Analysis, footprints: Footprints, target: Target, band: B
     names = [loop.name for loop in band.loops]
     _same("loop", names, list(stored.tiles))
     _same("loop", names, [*stored.order, *stored.split, *stored.dense, *stored.merged])
-    copies = {b.name: _positive(b.copies, f"the copies of {b.name}") for b in stored.buffers}
-    pins = Pins(copies=copies, scratch=scratch_terms(stored.scratch))
+    copies = {b.name: _positive(b.copies, f"the copies of {b.name}") for b in stored.on_chip}
+    queues = tuple(buffer.tensor for buffer in stored.buffers if stored.in_scratch)
+    pins = Pins(copies=copies, scratch=scratch_terms(stored.scratch), queues=queues)
     spelled = {name.upper(): name for name in target.memory} | {name: name for name in target.memory}
     cube = target.cube
-    memories = {(b.tensor, spelled.get(b.memory) or spelled.get(bare(b.memory).upper())) for b in stored.buffers}
+    memories = {(b.tensor, spelled.get(b.memory) or spelled.get(bare(b.memory).upper())) for b in stored.on_chip}
     levels = 1 if cube else max(min(map(len, stored.tiles.values()), default=1), 1)
     layout = Layout(
         cube=any(memory != target.vector.memory for _, memory in memories),
         levels=levels,
         held=min(held_level(band, dict(stored.tiles), levels), levels - 1),
-        transposed=frozenset(buffer.tensor for buffer in stored.buffers if buffer.transposed),
+        transposed=frozenset(buffer.tensor for buffer in stored.on_chip if buffer.transposed),
     )
     programs = Programs(analysis, footprints, target, band, pins)
     plain = programs[layout]
     dense = tuple(map(names.index, stored.dense))
     if dense and dense not in dense_rows(plain, target, gainful=False):
         raise InputError(f"{', '.join(stored.dense)} cannot form a dense row")
-    layout = structs.replace(layout, dense=dense, folded=plain.foldable and len(stored.buffers) > len(plain.buffers))
+    layout = structs.replace(layout, dense=dense, folded=plain.foldable and len(stored.on_chip) > len(plain.buffers))
     if cube and plain.matrix and not band.mixed:
 
         def merged(loop: int, side: tuple[int, ...]) -> bool:
@@ -165,7 +169,7 @@ def _program(analysis: Analysis, footprints: Footprints, target: Target, band: B
 
 def _solution(analysis: Analysis, program: Program, target: Target, band: plans.Band, first: bool) -> Solution:
     loops = program.band.loops
-    _same("buffer", [buffer.name for buffer in program.buffers], [buffer.name for buffer in band.buffers])
+    _same("buffer", [buffer.name for buffer in program.buffers], [buffer.name for buffer in band.on_chip])
     tiling, parts, shared = [], [], []
     for k, loop in enumerate(loops):
         tiles = [min(_positive(t, f"a tile of {loop.name}"), program.whole_tile(k)) for t in band.tiles[loop.name]]
@@ -194,12 +198,12 @@ def _solution(analysis: Analysis, program: Program, target: Target, band: plans.
     allowed = min(_positive(band.max_cores or program.cores, "max_cores"), program.cores)
     cores = allowed if ceil_div(jobs, allowed) == ceil_div(jobs, used) else used
     model = Model(Structure(program, tiling), target, cores, first)
-    offsets, cycles = {buffer.name: buffer.offset for buffer in band.buffers}, model.cycles(point)
+    offsets, cycles = {buffer.name: buffer.offset for buffer in band.on_chip}, model.cycles(point)
     return Solution(model, point, [offsets[buffer.name] for buffer in program.buffers], cycles, cycles)
 
 
 def _hoisted(program: Program, band: plans.Band, point: Point) -> Program:
-    counts = {buffer.name: buffer.hoist for buffer in band.buffers if buffer.hoist}
+    counts = {buffer.name: buffer.hoist for buffer in band.on_chip if buffer.hoist}
     depths = {}
     for number, move in loads(program).items():
         if move.region and (count := counts.pop(move.buffers[0], 0)):

@@ -19,7 +19,7 @@ class Opinion(NamedTuple):
 
 
 def second_opinion(planned: Planning, pins: Pins, solver: Solver) -> Opinion | None:
-    """Scratch is what the kernel needs, and no choice, so it stays."""
+    """Scratch and queues are what the kernel needs, and no choice, so they stay."""
 
     def without(looser: Pins) -> Planning | None:
         try:
@@ -27,14 +27,14 @@ def second_opinion(planned: Planning, pins: Pins, solver: Solver) -> Opinion | N
         except Error:  # the other pins may name a band or a buffer that only this one brings about
             return None
 
-    free = Pins(scratch=pins.scratch)
+    free = Pins(scratch=pins.scratch, queues=pins.queues, cut=pins.cut if pins.queues else None)
     if pins == free or not (optimum := without(free)):
         return None
-    changes = ((text, optimum if looser == free else without(looser)) for text, looser in _each_freed(pins))
+    changes = ((text, optimum if looser == free else without(looser)) for text, looser in _each_freed(pins, free))
     return Opinion(optimum, [(text, found) for text, found in changes if found])
 
 
-def _each_freed(pins: Pins) -> Iterator[tuple[str, Pins]]:
+def _each_freed(pins: Pins, free: Pins) -> Iterator[tuple[str, Pins]]:
     for pin in pins.fix:
         others = tuple(own for own in pins.fix if own is not pin)
         yield f"--fix {pin.key}={','.join(map(str, pin.sizes))}", structs.replace(pins, fix=others)
@@ -53,5 +53,5 @@ def _each_freed(pins: Pins) -> Iterator[tuple[str, Pins]]:
     for name in ("order", "bypass", "cut", "divide", "transpose"):
         texts[name] = f"--{name} {','.join(getattr(pins, name) or [NONE])}"
     for name, text in texts.items():
-        if getattr(pins, name) != (default := getattr(Pins(), name)):
+        if getattr(pins, name) != (default := getattr(free, name)):
             yield text, structs.replace(pins, **{name: default})

@@ -77,7 +77,7 @@ class Written(Struct, frozen=True):
 def overflow(program: Program, point: Point, constants: Point, copies: Sequence[int], target: Target) -> str | None:
     """Which memory is too small, if no buffer is clipped to its tensor."""
     lives = []
-    for buffer in with_copies(program, copies)[0]:
+    for buffer in (own for own in with_copies(program, copies)[0] if not own.in_scratch):
         bits = buffer.dtype.bits
         for dim in buffer.dims:
             grows = dim.span.loops and dim.span.pieces

@@ -23,7 +23,21 @@ from autotile.targets.spelling import respelled
 _MAX_BASES = 200
 _UNITS = {"": 1, "b": 1, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30}
 _OPERATORS = [
-    *("unary", "binary", "copy", "fill", "transpose", "cast", "select", "neg", "abs", "round", "isnan", "isinf"),
+    *(
+        "unary",
+        "binary",
+        "copy",
+        "fill",
+        "transpose",
+        "strided",
+        "cast",
+        "select",
+        "neg",
+        "abs",
+        "round",
+        "isnan",
+        "isinf",
+    ),
     *("add", "sub", "mul", "div", "floordiv", "mod", "fmod", "pow", "max", "min", "complex", "real", "imag"),
     *("row_add", "row_mul", "row_max", "row_min", *MATH, *COMPARISONS, *LOGIC),
 ]

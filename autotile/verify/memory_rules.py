@@ -33,6 +33,9 @@ def capacity(band: BandProgram, target: Target) -> Iterator[str]:
         if buffer.offset < 0 or _end(buffer) > memory.bytes:
             first = _element_at(buffer, buffer.offset if buffer.offset < 0 else max(memory.bytes, buffer.offset))
             yield f"{where} of the {memory.bytes} in {buffer.memory}: {first} lies outside"
+        hosts = (own for own in band.buffers.values() if not own.tensor and own.memory == buffer.memory)
+        if buffer.in_scratch and not any(own.offset <= buffer.offset and _end(buffer) <= _end(own) for own in hosts):
+            yield f"{where}, which are not within the scratch"
         for low, high in memory.reserved:
             if low < _end(buffer) and buffer.offset < high:
                 yield f"{where}: {_element_at(buffer, max(low, buffer.offset))} is in the reserved [{low}, {high})"
@@ -58,6 +61,8 @@ def overlap(band: BandProgram, _: Target) -> Iterator[str]:
     for b in sorted(band.buffers.values(), key=lambda buffer: buffer.alloc):
         live[b.memory] = [a for a in live[b.memory] if a.erase > b.alloc]
         for a in live[b.memory]:
+            if not (a.tensor and b.tensor) and (a.in_scratch or b.in_scratch):
+                continue
             if (address := max(a.offset, b.offset)) < min(_end(a), _end(b)):
                 both = f"{_element_at(a, address)} and {_element_at(b, address)}"
                 yield f"at step {b.alloc}, byte {address} of {b.memory} is both {both}"
