@@ -13,8 +13,8 @@ from autotile.verify.execution import execute
 from autotile.verify.verification import BUDGET, verify
 
 
-def lowered(kernel, target=None, sizes=None, goal="cycles", **pins):
-    found = planning(kernel, target, sizes, Pins.parse(**pins), goal, "scip", 1)
+def lowered(kernel, target=None, sizes=None, goal="cycles", inputs=None, **pins):
+    found = planning(kernel, target, sizes, Pins.parse(**pins), goal, "scip", 1, inputs)
     plan = check(best_plans(found, 1)[0])
     return found.source, tile_program(found, plan), plan
 
@@ -41,7 +41,8 @@ def check(plan, reserved=None):
     for band in fields["bands"]:
         assert sorted(band["tiles"]) == sorted(band["extents"]) == sorted(band["order"])
         assert all(t == sorted(t, reverse=True) and len(t) == len(band["levels"]) for t in band["tiles"].values())
-        assert band["cores"] * band["tiles_per_core"] >= math.prod(band["split"].values())
+        # Of a ragged loop, `split` has the most tiles that there can be, and only those with work are dealt.
+        assert band["cores"] * band["tiles_per_core"] >= math.prod(band["split"].values()) or "ragged" in band
         buffers = band["buffers"]
         assert len({b["name"] for b in buffers}) == len(buffers)
         for tensor, flow in band["flows"].items():

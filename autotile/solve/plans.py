@@ -105,6 +105,7 @@ def _band(solution: Solution) -> plan.Band:
         dense=[loops[k].name for k in program.layout.dense],
         max_cores=model.cores if model.cores < program.cores else None,
         scratch=scratch_text(program.scratch),
+        ragged=[loop.name for loop in loops if loop.ragged],
         stages=[stage_text(program, number) for number in range(len(program.stages))],
         rings=rings,
         in_scratch=in_scratch,
