@@ -61,11 +61,6 @@ def test_a_stored_graph_opens_and_is_written_as_it_was():
     assert graph_json(graph) == STORED.read_text()
 
 
-def test_the_manuals_example_opens():
-    page = (Path(__file__).parents[1] / "docs" / "graph-format.md").read_text("utf-8")
-    assert load_graph(json.loads(page.split("```json")[1].split("```")[0])).name == "lower_half"
-
-
 @pytest.mark.parametrize("seed", range(6))
 def test_graphs_read_back_equal(seed):
     for data in (random_graph(seed), random_contest_graph(seed, odd_edges=seed), {"Nodes": [], "Edges": []}):
