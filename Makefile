@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+VENV := $(PYTHON) -m venv
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 
 # Packages are installed without bytecode. If none could be written, each process would compile them anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -34,11 +36,11 @@ peers: .venv/installed
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 .venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --editable '.[test]'
+	$(VENV) .venv
+	$(INSTALL) --editable '.[test]'
 	$(BIN)/python -m compileall -q autotile
 	touch $@
 
 .venv/linters: .venv/installed
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --editable '.[lint]'
+	$(INSTALL) --editable '.[lint]'
 	touch $@
