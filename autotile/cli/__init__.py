@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from functools import cache
 
 from autotile import __version__
 from autotile.cli import analysis, emitting, pack, planning, schedule, sweep
@@ -23,6 +24,7 @@ examples:
 exit status: 0 done, 1 nothing fits or a check failed, 2 bad input or usage"""
 
 
+@cache
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="autotile",
