@@ -1,3 +1,4 @@
+import gc
 import io
 import itertools
 import os
@@ -16,6 +17,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, phases=[Phase.explicit, Phase.generate]
 )
 settings.load_profile("seeded")
+# With SymPy, Numba and thousands of tests in memory, the default spends a thirtieth of the run on collections.
+gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(config, items):
