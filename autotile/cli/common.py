@@ -88,6 +88,22 @@ def settings(
     return settings
 
 
+def require_writable(paths: dict[str, str | None]) -> None:
+    """Of files by option. Better to learn of a wrong path before the search than after it."""
+    taken: dict[str, str] = {}
+    for flag, path in paths.items():
+        if path is None or (flag, path) == ("-o", "-"):
+            continue
+        if path in ("", "-"):
+            raise InputError(f"{flag} takes the name of a file")
+        if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
+            cause = "it is a folder" if os.path.isdir(path) else "no such folder"
+            raise InputError(f"cannot write it: {cause}", path)
+        device = os.path.exists(path) and not os.path.isfile(path)
+        if not device and (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
+            raise InputError(f"{other} and {flag} name the same file", path)
+
+
 def write_result(text: str, output: str | None) -> None:
     data = f"{text}\n".encode(errors="backslashreplace")
     if output not in (None, "-"):

@@ -16,13 +16,13 @@ from autotile.cli.common import (
     given_sizes,
     has_range,
     refuse_thousands,
+    require_writable,
     settings,
     sizes_and_ranges,
     write_result,
 )
 from autotile.cli.options import given_capacities, given_pins, graph_options, plan_option, planning_options
 from autotile.cli.pasting import FORMATS, constants_to_paste, pasting_options, refuse_stray_options
-from autotile.cli.schedule import require_writable
 from autotile.emit.explain import explanation, table
 from autotile.emit.json_text import json_text
 from autotile.emit.second_opinion import verdict

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import gc
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autotile import scheduling
-from autotile.cli.common import Command, progress_bar
+from autotile.cli.common import Command, progress_bar, require_writable
 from autotile.errors import Error, InputError
 from autotile.files import write_bytes
 
@@ -79,22 +78,6 @@ def _schedule(options: argparse.Namespace) -> str | None:
     for name, text in contest_files(graph, result).items():
         write_bytes(folder / name, text.encode())
     return None
-
-
-def require_writable(paths: dict[str, str | None]) -> None:
-    """Of files by option. Better to learn of a wrong path before the search than after it."""
-    taken: dict[str, str] = {}
-    for flag, path in paths.items():
-        if path is None or (flag, path) == ("-o", "-"):
-            continue
-        if path in ("", "-"):
-            raise InputError(f"{flag} takes the name of a file")
-        if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
-            cause = "it is a folder" if os.path.isdir(path) else "no such folder"
-            raise InputError(f"cannot write it: {cause}", path)
-        device = os.path.exists(path) and not os.path.isfile(path)
-        if not device and (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
-            raise InputError(f"{other} and {flag} name the same file", path)
 
 
 def _folder(name: str) -> Path:
