@@ -8,7 +8,7 @@ import json
 from collections.abc import Sequence
 
 from autotile import api
-from autotile.cli.common import Command, counts, given_sizes, kernel_options, names, settings
+from autotile.cli.common import Command, counts, given_sizes, kernel_options, names, output_option, settings
 from autotile.emit.explain import table
 from autotile.files import read_text
 from autotile.frontends.source import shipped_kernels
@@ -36,7 +36,7 @@ def add_commands(command: Command) -> None:
     schema = command("schema", "print the JSON Schema of plans or of tile graphs")
     schema.set_defaults(run=_schema)
     schema.add_argument("kind", choices=["plan", "graph"], help="which of the two formats")
-    schema.add_argument("-o", "--output", metavar="FILE", help="write here, not to standard output")
+    output_option(schema)
 
     command("list", "list the shipped kernels and targets").set_defaults(run=_list)
 

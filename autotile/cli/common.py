@@ -31,7 +31,11 @@ def kernel_options(parser: argparse.ArgumentParser) -> None:
         help="set one of the kernel's sizes; may be repeated. T=0..65536 is known only at launch; "
         "T=1,16,2048 asks the command tile for one tiling of all",
     )
-    add("-o", "--output", metavar="FILE", help="write here, not to standard output")
+    output_option(parser)
+
+
+def output_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", metavar="FILE", help="write here, not to standard output")
 
 
 def given_sizes(options: argparse.Namespace) -> dict[str, int]:
@@ -42,6 +46,11 @@ def given_sizes(options: argparse.Namespace) -> dict[str, int]:
         cause = "write it as NAME=N, in whole numbers; a list is for sweep, and for tile, whose `pins` serve here"
         raise InputError(cause, f"-D {entry}")
     return counts("-D", options.sizes, "NAME=N")
+
+
+def listed_sizes(options: argparse.Namespace) -> dict[str, tuple[int, ...]]:
+    refuse_thousands(options)
+    return settings("-D", options.sizes, "NAME=N or NAME=N,N")
 
 
 def refuse_thousands(options: argparse.Namespace) -> None:

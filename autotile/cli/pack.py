@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from autotile import api
-from autotile.cli.common import Command
+from autotile.cli.common import Command, output_option
 from autotile.errors import InputError
 from autotile.files import read_stream, read_text
 
@@ -19,7 +19,7 @@ def add_commands(command: Command) -> None:
     add("buffers", metavar="BUFFERS.csv", help="id,lower,upper,size as MiniMalloc writes them, or - for standard input")
     add("--capacity", required=True, metavar="N", help='of the memory: bytes, or a size such as "192 KiB"')
     add("--effort", type=float, default=1, metavar="X", help="search X times as long; 0 for first fit alone")
-    add("-o", "--output", metavar="FILE", help="write here, not to standard output")
+    output_option(pack)
 
 
 def _pack(options: argparse.Namespace) -> str:

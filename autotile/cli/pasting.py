@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from autotile import many_sizes
-from autotile.cli.common import refuse_thousands, settings
+from autotile.cli.common import listed_sizes
 from autotile.cli.options import given_pins
 from autotile.errors import InputError
 from autotile.ir.pins import positive
@@ -41,9 +41,9 @@ def constants_to_paste(options: argparse.Namespace) -> str:
     framework = {"catlass": Catlass(), "pypto": PyPto(), "triton": Triton(_blocks(options.block or []))}[options.format]
     if options.solver == "greedy":
         raise InputError(f"--format {options.format} takes the solver scip or exhaustive")
-    refuse_thousands(options)
-    sizes = settings("-D", options.sizes, "NAME=N or NAME=N,N")
-    kernels = many_sizes.kernel_at_sizes(options.kernel, sizes, options.goal, options.solver, options.inputs)
+    kernels = many_sizes.kernel_at_sizes(
+        options.kernel, listed_sizes(options), options.goal, options.solver, options.inputs
+    )
     if len(kernels) > 1 and options.top is not None:
         raise InputError("a list of sizes has one tiling, and takes no --top")
     top = framework.top if options.top is None else positive(options.top, "--top")

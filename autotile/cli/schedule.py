@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autotile import scheduling
-from autotile.cli.common import Command, progress_bar, require_writable
+from autotile.cli.common import Command, output_option, progress_bar, require_writable
 from autotile.errors import Error, InputError
 from autotile.files import write_bytes
 
@@ -37,7 +37,7 @@ def add_commands(command: Command) -> None:
     add("--format", choices=["json", "contest"], default="json", help="contest: its three files, into the folder -o")
     add("--trace", metavar="FILE", help="also write a Chrome trace, for Perfetto")
     add("--html", metavar="FILE", help="also write a page with the timeline and addresses, which needs no other file")
-    add("-o", "--output", metavar="FILE", help="write here, not to standard output")
+    output_option(schedule)
 
 
 def _schedule(options: argparse.Namespace) -> str | None:
