@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+import sys
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -32,6 +33,12 @@ def read_text(path: Path) -> str:
             return read_stream(stream, str(path))
     except OSError as error:
         raise InputError(f"cannot read it: {error.strerror}", str(path)) from None
+
+
+def standard_input() -> BinaryIO:
+    if sys.stdin is None:
+        raise InputError("it is closed", "standard input")
+    return sys.stdin.buffer
 
 
 def read_stream(stream: BinaryIO, name: str) -> str:

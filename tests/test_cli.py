@@ -11,6 +11,7 @@ import pytest
 
 import autotile
 from autotile import InputError, Plan
+from autotile.cli import main
 from autotile.frontends.source import shipped_kernels
 from autotile.targets.reader import load_target, shipped_targets
 
@@ -27,6 +28,12 @@ def test_standard_input_and_output_file(cli, tmp_path):
     text = shipped_kernels()["softmax"].read_text()
     assert cli("tile", "-", "-o", tmp_path / "plan.json", stdin=text).out == ""
     assert Plan.from_json((tmp_path / "plan.json").read_text()) == autotile.tile("softmax")
+
+
+@pytest.mark.parametrize("command", ["tile -", "sweep -", "schedule -", "pack - --capacity 4"])
+def test_closed_standard_input_is_refused(command, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    assert main(command.split()) == 2 and capsys.readouterr().err == "autotile: standard input: it is closed\n"
 
 
 def test_a_failure_leaves_the_output_file_alone(cli, write):

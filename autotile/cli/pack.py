@@ -8,8 +8,7 @@ from pathlib import Path
 
 from autotile import api
 from autotile.cli.common import Command, output_option
-from autotile.errors import InputError
-from autotile.files import read_stream, read_text
+from autotile.files import read_stream, read_text, standard_input
 
 
 def add_commands(command: Command) -> None:
@@ -28,10 +27,8 @@ def _pack(options: argparse.Namespace) -> str:
     run = api.packer(options.capacity, options.effort)
     if options.buffers != "-":
         table = read_csv(read_text(Path(options.buffers)), options.buffers)
-    elif sys.stdin is None:
-        raise InputError("it is closed", "standard input")
     else:
-        table = read_csv(read_stream(sys.stdin.buffer, "<stdin>"), "<stdin>")
+        table = read_csv(read_stream(standard_input(), "<stdin>"), "<stdin>")
     for warning in table.warnings:
         print(f"autotile: {warning}", file=sys.stderr)
     return table.with_offsets(run(table.buffers))

@@ -7,7 +7,6 @@ import io
 import json
 import os
 import re
-import sys
 import zlib
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import msgspec
 
 from autotile.errors import InputError, Position, refusal, unknown
-from autotile.files import MAX_BYTES, is_json, json_fault, read_stream
+from autotile.files import MAX_BYTES, is_json, json_fault, read_stream, standard_input
 from autotile.frontends.contest import read_contest
 from autotile.frontends.contest_csv import read_tables, table_kind
 from autotile.frontends.graph_checks import check_graph
@@ -74,7 +73,7 @@ def _text(name: str) -> str:
     place = "<stdin>" if name == "-" else name
     try:
         if name == "-":
-            data = sys.stdin.buffer.read(MAX_BYTES + 1)
+            data = standard_input().read(MAX_BYTES + 1)
         else:
             with open(name, "rb") as stream:
                 data = stream.read(MAX_BYTES + 1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from autotile.errors import InputError, unknown
-from autotile.files import is_json, parse_json, read_stream, read_text, shipped
+from autotile.files import is_json, parse_json, read_stream, read_text, shipped, standard_input
 from autotile.frontends import tensor_expr as te
 from autotile.frontends.decorated import KernelFunction
 from autotile.frontends.nest import read_nest
@@ -71,7 +70,7 @@ def kernel_text(name: str) -> KernelText:
         name, function = before, after
     known = shipped_kernels()
     if name == "-":
-        name, text = "<stdin>", read_stream(sys.stdin.buffer, "<stdin>")
+        name, text = "<stdin>", read_stream(standard_input(), "<stdin>")
     elif (path := known.get(name.lower())) and not os.path.isfile(name):
         name, text, is_shipped = path.name, read_text(path), True
     elif "\n" in name or "\0" in name:
