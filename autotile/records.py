@@ -5,34 +5,46 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from itertools import islice
 
 from autotile.errors import InputError
 from autotile.files import bare
 
 _DELIMITERS = ",;\t|"
-_MAX_TITLE_LINES, _MAX_COLUMNS = 100, 20_000
+_MAX_TITLE_LINES, _MAX_COLUMNS, _MAX_HEADER = 100, 20_000, 1 << 20
 # pandas writes 64.0 in a column that has empty cells, and a spreadsheet 6.4E+01. 64.000 may mean thousands.
-_NUMBER = re.compile(r"([+-]?[0-9]{1,30})(?:\.00?)?|0[xX]([0-9a-fA-F]{1,30})|([0-9])\.([0-9]{1,30})[eE]\+?([0-9]{1,2})")
+_NUMBER = re.compile(
+    r"(?P<plain>[+-]?[0-9]{1,30})(?:\.00?)?|0[xX](?P<hex>[0-9a-fA-F]{1,30})"
+    r"|\+?(?P<whole>[0-9]{1,30})(?:\.(?P<digits>[0-9]{1,30}))?[eE]\+?(?P<places>[0-9]{1,2})"
+)
 
 
-def whole_number(text: str) -> int | None:
+def whole_number(text: str, rounded: bool = False) -> int | None:
+    """1.04858E+06 may have been 1048576, so it is a number only if it may be `rounded`."""
     if not (match := _NUMBER.fullmatch(bare(text))):
         return None
-    if not match[3]:
-        return int(match[1]) if match[1] else int(match[2], 16)
-    digits, places = match[4], int(match[5])
-    exact = len(digits) >= places and not digits[places:].strip("0")  # 1.04858E+06 may have been 1048576
-    return int(match[3] + digits[:places]) if exact else None
+    if not match["places"]:
+        return int(match["plain"]) if match["plain"] else int(match["hex"], 16)
+    digits, places = match["digits"] or "", int(match["places"])
+    if digits[places:].strip("0") or (len(digits) < places and not rounded):
+        return None
+    return int(match["whole"] + digits[:places].ljust(places, "0"))
+
+
+def first_lines(text: str) -> Iterator[tuple[int, dict[str, list[str]]]]:
+    """Where a header may be: each line's number from 0, and by delimiter its cells, unquoted and in lower case."""
+    filled = ((number, line) for number, line in enumerate(io.StringIO(text)) if line.strip())
+    for number, line in islice(filled, _MAX_TITLE_LINES):
+        splits = {delimiter: line[:_MAX_HEADER].split(delimiter, _MAX_COLUMNS) for delimiter in _DELIMITERS}
+        yield number, {d: [cell.strip().strip('"').strip().lower() for cell in cells] for d, cells in splits.items()}
 
 
 def records(text: str, name: str, titles: Container[str], least: int, example: str) -> Iterator[tuple[str, list[str]]]:
     """The place and cells of each row that is not blank, from the header on. That has `least` of the `titles`."""
-    lines = io.StringIO(text)
-    skipped, delimiter = _find_header(lines, name, titles, least, example)
-    lines.seek(0)
-    reader = csv.reader(islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=True, strict=True)
+    skipped, delimiter = _find_header(text, name, titles, least, example)
+    lines = islice(io.StringIO(text), skipped, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = skipped + 1
     try:
         for row in reader:
@@ -43,14 +55,10 @@ def records(text: str, name: str, titles: Container[str], least: int, example: s
         raise InputError(f"this is not valid CSV: {error}", f"{name}:{line}") from None
 
 
-def _find_header(lines: Iterable[str], name: str, titles: Container[str], least: int, example: str) -> tuple[int, str]:
+def _find_header(text: str, name: str, titles: Container[str], least: int, example: str) -> tuple[int, str]:
     """How many lines come before it, and its delimiter. A title may come before it, but nothing like a row."""
-    filled = ((number, line) for number, line in enumerate(lines) if line.strip())
     first = None
-    for number, line in islice(filled, _MAX_TITLE_LINES):
-        splits = {
-            d: [cell.strip().strip('"').strip().lower() for cell in line.split(d, _MAX_COLUMNS)] for d in _DELIMITERS
-        }
+    for number, splits in first_lines(text):
         known = {d: sum(cell in titles for cell in cells) for d, cells in splits.items()}
         if max(known.values()) >= least:
             return number, max(known, key=known.__getitem__)

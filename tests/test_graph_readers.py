@@ -252,6 +252,7 @@ def semicolons(text):
         lambda text: ("Exported graph\n\n" + text.lower().replace("\n", "\n\n") + ",,\n").encode(),
         lambda text: text.replace(",", ", ").replace('"', "").encode(),
         lambda text: text.replace("64", "64.0").replace("32", "3.2E+01").replace('"1,0"', '"[1, 0]"').encode(),
+        lambda text: text.replace(",90,", ",9e1,").replace("Id,Op", "ID,'Op'").replace("NodeId", " node_id").encode(),
         lambda text: gzip.compress(text.encode()),
     ],
 )
@@ -266,13 +267,15 @@ def test_tables_as_people_save_them(resave, write, tmp_path):
     ("nodes", "edges", "words"),
     [
         (NODES.replace(",90,", ",1.000,"), EDGES, "Nodes.csv:3:1: bad_number: Cycles is '1.000'"),
+        (NODES.replace(",90,", ",-90,"), EDGES, "Nodes.csv:3:1: bad_number: Cycles is '-90'"),
+        (NODES.replace(",90,", ",1.25e1,"), EDGES, "Nodes.csv:3:1: bad_number: Cycles is '1.25e1'"),
         (NODES.replace('"1,0"', "10"), EDGES, "Nodes.csv:5:1: never_allocated: node 3 uses buffer 10"),
         (NODES.replace(",Bufs", ",Buffers"), EDGES, "the column Bufs is missing"),
         (NODES, EDGES + "\n3,9\n", "Edges.csv:8:1: dangling"),
         (NODES, EDGES + "3,4,5\n", "Edges.csv:7:1: malformed"),
         (NODES, "0,1\n", "starts with the header StartNodeId,EndNodeId"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_bad_tables_are_refused_with_their_line(nodes, edges, words, write):
     write(edges, "g_Edges.csv")

@@ -12,11 +12,10 @@ from autotile.errors import Position, refusal
 from autotile.frontends.contest import COLUMNS, Node, build_graph
 from autotile.frontends.graph_checks import MOST, check_count
 from autotile.ir.graph import MAX_OPS, ContestGraph
+from autotile.records import first_lines, whole_number
 
 _NEEDED = {"nodes": ("id", "op"), "edges": ("startnodeid", "endnodeid")}
-_TITLE_LINES = 50  # that may stand above the header
-# pandas writes 256.0 in a column with gaps, and a spreadsheet 2.56E+02. 1.000 is ambiguous.
-_WHOLE = re.compile(r"\+?[0-9]{1,20}(\.0{1,2}|(\.[0-9]{1,20})?[eE]\+?[0-9]{1,2})?")
+_DECORATION = re.compile(r"[\s_\"']")
 _ITEMS = re.compile(r"[^\s,;\[\]()]+")
 _ROW = re.compile(r"^(?!#)[^0-9\n]*+[0-9]", re.M)
 
@@ -27,11 +26,11 @@ def table_kind(text: str) -> str | None:
 
 def _header(text: str, kind: str) -> tuple[int, str, list[str]] | None:
     """The header's line number, its delimiter and its columns."""
-    for number, line in enumerate(islice(io.StringIO(text), _TITLE_LINES), 1):
-        for delimiter in ",;\t|":
-            columns = [re.sub(r"[\s_\"']", "", cell).lower() for cell in line[:4096].split(delimiter)]
+    for number, splits in first_lines(text):
+        for delimiter, cells in splits.items():
+            columns = [_DECORATION.sub("", cell) for cell in cells]
             if all(name in columns for name in _NEEDED[kind]):
-                return number, delimiter, columns
+                return number + 1, delimiter, columns
     return None
 
 
@@ -80,10 +79,10 @@ class _Table:
     def number(self, cell: str, column: str) -> int:
         if cell.isdecimal() and len(cell) < 13:
             return int(cell)
-        if not _WHOLE.fullmatch(cell) or not float(cell).is_integer() or float(cell) > MOST:
+        if (number := whole_number(cell, rounded=True)) is None or not 0 <= number <= MOST:
             cause = f"{column} is {cell[:40]!r}; it must be a whole number from 0 to 2^40, without separators"
             raise refusal("bad_number", cause, self.place(-1))
-        return int(float(cell))
+        return number
 
 
 def read_tables(nodes_text: str, nodes_file: str, edges_text: str, edges_file: str, name: str) -> ContestGraph:
