@@ -1,11 +1,20 @@
-"""Writes AKG's composite descriptions."""
+"""Finds and writes AKG's composite descriptions."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]
+
+
+def aicore_files(folder: Path) -> Iterator[tuple[Path, Json]]:
+    for path in sorted(path for path in folder.rglob("*") if path.suffix in (".info", ".json")):
+        description = json.loads(path.read_text())
+        if isinstance(description, dict) and description.get("process") == "aicore":
+            yield path, description
 
 
 def tensor(name: str, shape: Sequence[int], dtype: str = "float32", nz: bool = False) -> Json:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import statistics
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from autotile.api import planning
 from autotile.emit.explain import table
 from autotile.frontends.source import shipped_kernels
 from autotile.ir.pins import Pins
+from benchmarks.composites import aicore_files
 from benchmarks.timing import fastest
 
 SOLVERS = ("scip", "exhaustive", "greedy")
@@ -29,8 +29,7 @@ def main() -> None:
     jobs += [(f"matmul {n}^3", "matmul", dict.fromkeys("MNK", n)) for n in (4096, 8192)]
     jobs.append(("matmul 8192x28672x8192", "matmul", {"M": 8192, "N": 28672, "K": 8192}))
     if options.akg:
-        files = sorted(path for path in options.akg.rglob("*") if path.suffix in (".info", ".json"))
-        jobs = [(p.stem[-36:], p, {}) for p in files if json.loads(p.read_text()).get("process") == "aicore"]
+        jobs = [(path.stem[-36:], path, {}) for path, _ in aicore_files(options.akg)]
 
     rows, times, losses, searched = [], [], [], 0
     for name, kernel, sizes in jobs:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import csv
-import json
 import statistics
 import sys
 import time
@@ -21,8 +19,10 @@ from autotile.akg.planner import tilings
 from autotile.akg.request import Request, Tiling
 from autotile.ir.kernel import BLOCK
 from autotile.targets.reader import load_target
+from benchmarks.composites import aicore_files
 from benchmarks.peers.akg_prices import Inexpressible, cycles
 from benchmarks.peers.akg_process import Akg, AkgMissing, Lowered, running
+from benchmarks.scores import read_rows
 
 # mindspore-ascend declares much that AKG does not import, so it goes in without its dependencies.
 PYTHON = "3.9"
@@ -77,12 +77,10 @@ def compare(python: Path, files: Path, only: str = "") -> list[Record]:
 
 
 def _kernels(files: Path) -> Iterator[tuple[str, Kind, Description]]:
-    for path in sorted(path for path in files.rglob("*") if path.suffix in (".info", ".json")):
-        description = json.loads(path.read_text())
-        if isinstance(description, dict) and description.get("process") == "aicore":
-            yield str(path.relative_to(files)), "file", description
+    for path, description in aicore_files(files):
+        yield str(path.relative_to(files)), "file", description
     for table in files.glob("auto-matmul.csv"):
-        for row in csv.DictReader(table.read_text().splitlines()):
+        for row in read_rows(table):
             keys = ("batch", "M", "N", "K", "out_dtype", "transpose_a", "transpose_b", "bias")
             yield " ".join(f"{key}={row[key]}" for key in keys), "matmul", matmul_description(row)
 
