@@ -29,8 +29,10 @@ def test_every_file_gets_an_optimal_plan_that_verifies(shared, target, share):
         assert (plan.status, list(faults(json.loads(plan.to_json())))) == ("optimal", []), kernel
 
 
-def test_dim_strings_equal_those_that_akg_ships(shared, cli, write):
-    for row in rows(shared, "tuned-matmul.csv"):
+@pytest.mark.parametrize("share", range(3))
+@pytest.mark.sampled
+def test_dim_strings_equal_those_that_akg_ships(shared, cli, write, share):
+    for row in rows(shared, "tuned-matmul.csv")[share::3]:
         pins = [f"--fix={loop}={row[f'l1_{loop}']},{row[f'l0_{loop}']}" for loop in "mnk"]
         pins += ["--fix=d0=1", "--fix=d1=1"] * (row["batch"] != "1")
         kernel = write(json.dumps(matmul(row | {"bias": "0", "out_dtype": "float16"})))

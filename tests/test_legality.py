@@ -254,6 +254,7 @@ def test_classic_nest(name, size, barrier, write):
 
 @pytest.mark.parametrize("name", NESTS)
 @pytest.mark.parametrize("target", ["ascend910", "ascend910b"])
+@pytest.mark.sampled
 def test_classic_nest_on_a_chip(name, target):
     agrees(NESTS[name], inputs(NESTS[name]), target)
 

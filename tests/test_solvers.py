@@ -141,11 +141,13 @@ def test_no_pin_gains_much_on_the_optimum(target_file, problem, rng):
         assert figure(autotile.tile(name, target_file(target), **options | rng.choice(pins))) >= figure(best) * 0.99
 
 
-def test_rows_that_suit_the_grid_are_candidates():
+@pytest.mark.parametrize("first", [16, 32, 48])  # the first sample has 256
+@pytest.mark.sampled
+def test_rows_that_suit_the_grid_are_candidates(first):
     """For K = 900, four trips need only 240, but rows of 256 move twice as fast."""
     sizes = {"M": 2048, "N": 2048, "K": 900}
     best = autotile.tile("matmul", sizes=sizes)
-    assert all(best.cycles <= autotile.tile("matmul", sizes=sizes, fix={"k": k}).cycles for k in range(16, 913, 16))
+    assert all(best.cycles <= autotile.tile("matmul", sizes=sizes, fix={"k": k}).cycles for k in range(first, 913, 48))
 
 
 def test_plans_are_the_same_bytes_under_any_hash_seed():

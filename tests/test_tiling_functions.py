@@ -99,6 +99,8 @@ def test_a_new_token_count_needs_no_solver(cli, tmp_path):
     for count in counts:
         plan, program = checked(function, T=count)
         assert 1 <= plan.bands[0].cores <= 48
+        if count > 1000 and not os.environ.get("AUTOTILE_ALL"):
+            continue  # its 70 million elements take ten seconds
         x = np.resize(np.random.default_rng(count).normal(size=100_003).astype(np.float16), (count, 1024))
         g = np.linspace(-2, 2, 1024).astype(np.float16)
         np.testing.assert_array_equal(execute(program, {"X": x, "G": g})["Y"].view(np.uint16), (x * g).view(np.uint16))

@@ -16,8 +16,9 @@ def ratings(shared, plans):
     return rated(plans, read_rows(shared / "data" / "akg" / "auto-matmul.csv"))
 
 
+@pytest.mark.parametrize("share", range(3))
 @pytest.mark.sampled
-def test_every_row_is_planned_as_given_and_keeps_the_rules(plans):
+def test_every_row_is_planned_as_given_and_keeps_the_rules(plans, share):
     assert len(plans) == 131
     for row, plan in plans:
         (band,) = plan.bands
@@ -25,6 +26,7 @@ def test_every_row_is_planned_as_given_and_keeps_the_rules(plans):
         assert [name for name in "ab" if "L1" not in band.flows[name]] == {"1": ["b"], "2": ["a"]}.get(
             row["bypass"], []
         )
+    for row, plan in plans[share::3]:
         assert faults(row, plan, simulate=False) == [], row
 
 
@@ -34,7 +36,6 @@ def test_a_row_of_each_kind_computes_the_product(plans):
         assert faults(row, plan, simulate=True) == [], row
 
 
-@pytest.mark.sampled
 def test_they_are_rated_above_akgs_automatic_choice(ratings):
     assert wins(ratings) >= MIN_WINS
 
