@@ -41,7 +41,7 @@ def check(plan, reserved=None):
     for band in fields["bands"]:
         assert sorted(band["tiles"]) == sorted(band["extents"]) == sorted(band["order"])
         assert all(t == sorted(t, reverse=True) and len(t) == len(band["levels"]) for t in band["tiles"].values())
-        # Of a ragged loop, `split` has the most tiles that there can be, and only those with work are dealt.
+        # An empty group is no job.
         assert band["cores"] * band["tiles_per_core"] >= math.prod(band["split"].values()) or "ragged" in band
         buffers = band["buffers"]
         assert len({b["name"] for b in buffers}) == len(buffers)

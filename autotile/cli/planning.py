@@ -15,9 +15,8 @@ from autotile.cli.common import (
     Command,
     given_sizes,
     has_range,
-    refuse_thousands,
+    listed_sizes,
     require_writable,
-    settings,
     sizes_and_ranges,
     write_result,
 )
@@ -103,8 +102,7 @@ def _common_tiles(options: argparse.Namespace) -> str:
     if options.top is not None or options.format != "json":
         option = "--top" if options.format == "json" else f"--format {options.format}"
         raise InputError(f"one tiling for a list of sizes is given as JSON or as constants to paste, with no {option}")
-    refuse_thousands(options)
-    sizes = settings("-D", options.sizes, "NAME=N or NAME=N,N")
+    sizes = listed_sizes(options)
     return json_text(
         many_sizes.tiles_for_sizes(
             options.kernel, options.target, sizes, given_pins(options), options.goal, options.solver, options.inputs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from autotile.solve.common_tiles import Common, figure
+from autotile.solve.common_tiles import Common
 
 
 def common_fields(common: Common) -> dict[str, Any]:
@@ -35,9 +35,9 @@ def common_fields(common: Common) -> dict[str, Any]:
         "regrets": [
             {
                 "sizes": dict(own.source.sizes),
-                name: figure(own),
-                "optimum": figure(best),
-                "regret": round(figure(own) / (figure(best) or 1) - 1, 6),
+                name: own.figure,
+                "optimum": best.figure,
+                "regret": round(own.figure / (best.figure or 1) - 1, 6),
             }
             for own, best in zip(common.plans, common.optima, strict=True)
         ],

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import io
+import itertools
 import math
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -116,7 +117,13 @@ def loops(solution: Solution, band: Band) -> Grid:
     return (
         ["loop", "kind", ">extent", *(f">{level} tile" for level in band.levels), ">core parts"],
         (
-            [o.name, "reduced" if o.spilled else o.kind, o.extent, *band.tiles[o.name], band.split.get(o.name, 1)]
+            [
+                o.name,
+                "reduced" if o.spilled else o.kind,
+                o.extent,
+                *band.tiles[o.name],
+                band.split.get(o.name, "by data" if o.ragged and o.kind == "parallel" else 1),
+            ]
             for o in (model.loops[k] for k in program.band.order)
         ),
     )
@@ -260,14 +267,18 @@ def _isl(planning: Planning, plan: Plan) -> Iterator[str]:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     """A blank line, then aligned columns. A heading that starts with > is set flush right."""
-    from rich.console import Console
-    from rich.table import Table
+    cells = [[(f"{cell:,}" if isinstance(cell, int) else str(cell)).split("\n") for cell in row] for row in rows]
+    lines = [line for row in cells for line in itertools.zip_longest(*row, fillvalue="")]
+    lines.insert(0, tuple(heading.lstrip(">") for heading in headings))
+    widths = [max(map(_width, column)) for column in itertools.zip_longest(*lines, fillvalue="")]
 
-    grid = Table(box=None, pad_edge=False)
-    for heading in headings:
-        grid.add_column(heading.lstrip(">"), justify="right" if heading.startswith(">") else "left")
-    for row in rows:
-        grid.add_row(*(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row))
-    text = io.StringIO()
-    Console(file=text, width=10_000, color_system=None, markup=False, emoji=False, force_jupyter=False).print(grid)
-    return ["", *(line.rstrip() for line in text.getvalue().splitlines())] if grid.rows else []
+    def padded(text: str, heading: str, width: int) -> str:
+        gap = " " * (width - _width(text))
+        return gap + text if heading.startswith(">") else text + gap
+
+    return ["", *("  ".join(map(padded, line, headings, widths)).rstrip() for line in lines)] if cells else []
+
+
+def _width(text: str) -> int:
+    """On a terminal, where an East Asian character takes two columns."""
+    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import structs
 
@@ -40,7 +40,8 @@ class Catlass(Framework):
     def band_text(self, choices: Sequence[Choice], target: Target, suffix: str) -> Iterator[str]:
         program = choices[0].program
         if not program.matrix or not target.cube:
-            yield f"// {cycles(choices[0])} on the vector unit, with {_vector_tiles(choices[0])}"
+            tiles = _vector_tiles(choices[0], range(len(program.band.loops)))
+            yield f"// {cycles(choices[0])} on the vector unit, with {tiles}"
             return
         memories = (target.cube.staging, target.cube.left, target.cube.right, target.cube.accumulator)
         stages = [max(b.copies for b in program.buffers if b.memory == name) for name in memories]
@@ -49,15 +50,24 @@ class Catlass(Framework):
             yield f"// For a dispatch policy with the stages {listed}"
         blocks = []
         for choice in choices:
-            epilogue = f", with an epilogue of {_vector_tiles(choice)}" * (len(program.levels) > 2)
-            blocks.append([f"// {cycles(choice)}{epilogue}"])
+            blocks.append([", with ".join([f"// {cycles(choice)}", *_vector_stages(choice)])])
             for level, name in enumerate(("L1TileShape", "L0TileShape")):
                 shape = ", ".join(str(choice.constants[k][level]) for k in program.matrix)
                 blocks[-1].append(f"using {name}{suffix} = GemmShape<{shape}>;")
         yield from self.ranked(blocks)
 
 
-def _vector_tiles(choice: Choice) -> str:
+def _vector_stages(choice: Choice) -> Iterator[str]:
     program = choice.program
-    loops = program.matrix[:2] if program.matrix else range(len(program.band.loops))
+    assert program.matrix
+    m, n, k = program.matrix
+    stages = [stage for stage in program.stages if stage.members]
+    if stages and not stages[0].matrix:
+        yield f"a prologue of {_vector_tiles(choice, [own for own in (m, k, n) if own in stages[0].loops])}"
+    if len(program.levels) > 2 and not (stages and stages[-1].matrix):
+        yield f"an epilogue of {_vector_tiles(choice, (m, n))}"
+
+
+def _vector_tiles(choice: Choice, loops: Iterable[int]) -> str:
+    program = choice.program
     return ", ".join(f"{safe(program.band.loops[k].name)} = {choice.constants[k][-1]}" for k in loops) or "no loop"

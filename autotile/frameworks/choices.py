@@ -12,7 +12,7 @@ from autotile.frameworks.framework import Answer, Choice, Framework
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Allowed, Pins
 from autotile.memory.program import Point
-from autotile.solve.common_tiles import Common, common_tiles, figure, plan_like
+from autotile.solve.common_tiles import Common, common_tiles, plan_like
 from autotile.solve.model import Goal
 from autotile.solve.pinning import given_tiles
 from autotile.solve.planner import Planning, plan_kernel
@@ -39,7 +39,12 @@ def best_constants(
     # The rules depend on each band's unit and types, so the bands are settled first.
     largest = max(kernels, key=lambda kernel: sum(kernel.sizes.values()))
     like = _bands(largest, target, variants, solver, goal)
-    framework.check([band.model.program for band in like.bands], target, pins)
+    try:
+        framework.check([band.model.program for band in like.bands], target, pins)
+    except InputError:
+        if pins.mixed is not None or not any(band.model.program.stages for band in like.bands):
+            raise
+        return best_constants(framework, kernels, target, structs.replace(pins, mixed=False), solver, goal, top, powers)
     allowed = tuple(_allowed(framework, like, pins, powers))
     ranked: list[list[tuple[Solution, Choice]]] = [[] for _ in like.bands]
     commons: list[tuple[Common, list[list[Choice]]]] = []
@@ -57,20 +62,24 @@ def best_constants(
     if failure and not commons and not any(ranked):
         raise Infeasible(f"with the constants that {framework.name} takes, {failure}")
     if commons:
-        optima = [min(map(figure, own)) or 1 for own in zip(*(common.optima for common, _ in commons), strict=True)]
+        optima = [
+            min(planning.figure for planning in own) or 1
+            for own in zip(*(common.optima for common, _ in commons), strict=True)
+        ]
         return Answer(kernels, target, min(commons, key=lambda own: _relative(own[0], optima))[1])
     best = (sorted(own, key=lambda pair: (pair[0].figure, pair[0].cycles))[:top] for own in ranked)
     return Answer(kernels, target, [[choice for _, choice in own] for own in best])
 
 
 def _relative(common: Common, optima: Sequence[int]) -> Fraction:
-    return sum(map(Fraction, map(figure, common.plans), optima), Fraction())
+    return sum(map(Fraction, (planning.figure for planning in common.plans), optima), Fraction())
 
 
 def _bands(kernel: Kernel, target: Target, variants: Sequence[Pins], solver: Solver, goal: Goal) -> Planning:
     """A cut would mean rewriting the user's kernel, so there is none unless it is pinned or nothing else fits."""
     *attempts, last = [*(structs.replace(pins, cut=()) for pins in variants if pins.cut is None), *variants]
-    for pins in attempts:
+    fused = [structs.replace(pins, mixed=True) for pins in attempts if pins.mixed is None]
+    for pins in (*fused, *attempts):
         try:
             return plan_kernel(kernel, target, pins, solver, 1, goal)
         except Infeasible:
@@ -87,7 +96,7 @@ def _allowed(framework: Framework, like: Planning, pins: Pins, powers: bool) -> 
             step = multiples.get(k, 1)
             values: Sequence[int] = range(step, 1 << _MOST_BITS, step)
             rule = f"a multiple of {step}"
-            if program.matrix and k not in program.matrix:
+            if program.matrix and k not in (program.multiplied if program.stages else program.matrix):
                 values, rule = (1,), "1, as it is not a side of the product"
             elif powers:
                 values = [1 << bits for bits in range(_MOST_BITS) if (1 << bits) % step == 0]

@@ -14,6 +14,7 @@ from autotile.errors import InputError
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import EVERY_BUFFER, Pins
 from autotile.memory.program import Point, Program
+from autotile.memory.splitting import reduces
 from autotile.targets.schema import Target
 
 BLOCK_BITS = 256  # all three align to 32 B
@@ -56,9 +57,10 @@ class Framework(ABC):
                 raise InputError(f"{where}: its loops are skewed")
             if not program.matrix and len(program.levels) > 1:
                 raise InputError(f"{where}: it has several levels of tiles off the cube")
-            sums = [loop.name for loop in band.loops if loop.kind == "reduced" and loop.extent > 1]
-            if program.matrix and len(sums) > 1:
-                raise InputError(f"{where}: it sums over {', '.join(sums)}, and a matrix product over one loop")
+            for member in (step.performs for step in program.steps if step.performs and program.matrix):
+                sums = [loop.name for k, loop in enumerate(band.loops) if loop.extent > 1 and reduces(member, k)]
+                if len(sums) > 1:
+                    raise InputError(f"{where}: it sums over {', '.join(sums)}, and a matrix product over one loop")
 
     def multiples(self, program: Program, target: Target) -> dict[int, int]:
         """By loop, what its constants must be multiples of."""
@@ -66,8 +68,9 @@ class Framework(ABC):
             return {}
         dtype = next(buffer.dtype for buffer in program.buffers if buffer.memory == target.cube.left)
         m, k, n = target.cube.types[dtype.name].granule
-        sides = zip(program.matrix, (m, n, k), strict=True)
-        return {loop: math.lcm(granule, self.side_multiple(dtype.bits)) for loop, granule in sides}
+        sides = {loop: program.granules[loop] for loop in program.multiplied if program.stages}
+        sides = sides or dict(zip(program.matrix, (m, n, k), strict=True))
+        return {loop: math.lcm(granule, self.side_multiple(dtype.bits)) for loop, granule in sides.items()}
 
     def side_multiple(self, bits: int) -> int:
         """Of each side of a product, besides the cube's granule."""

@@ -26,6 +26,9 @@ class PyPto(Framework):
     def check(self, programs: Sequence[Program], target: Target, pins: Pins) -> None:
         super().check(programs, target, pins)
         for program in programs:
+            if [bool(stage.matrix) for stage in program.stages] not in ([], [True, False]):
+                cause = "its shapes describe one product and what follows it"
+                raise InputError(f"PyPTO cannot express the mixed band of {statements(program)}: {cause}")
             _shaped(program, target)
 
     def side_multiple(self, bits: int) -> int:

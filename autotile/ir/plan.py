@@ -52,7 +52,7 @@ class Band(Struct, frozen=True, omit_defaults=True):
     merged: list[str] = []
     max_cores: int | None = None  # if a pin allowed fewer than the target has
     scratch: dict[str, str] = {}  # by memory, as the pin gave it
-    ragged: list[str] = []  # loops whose `extents` and `split` are the most that they can have
+    ragged: list[str] = []  # loops whose `extents` are the most that they can have
     stages: list[str] = []  # of a mixed band, in their order
     rings: list[Buffer] = []  # each core's, in the workspace
     in_scratch: list[Buffer] = []  # buffers that lie within the scratch, and so are not in `buffers`

@@ -81,7 +81,10 @@ class _Finder:
             if not self.degree(index, statement.value):
                 continue
             write = self.in_band(index, statement.write.element)
-            if not iterators(self.top) <= iterators(write) or index == self.maximum:
+            if (
+                not iterators(self.top) <= {self.loops[index].get(k) for k in statement.indexing}
+                or index == self.maximum
+            ):
                 raise _Unsuited
             if statement.reduction == "add" and loop in self.reduced(index):
                 sums[index] = self.fill(index, is_zero_fill)

@@ -10,6 +10,7 @@ import heapq
 import itertools
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import structs
@@ -38,10 +39,6 @@ class Common(NamedTuple):
     optima: list[Planning]
     cost: Fraction  # the sum over the sizes of their figure over their optimum's
     lower_bound: Fraction
-
-
-def figure(planning: Planning) -> int:
-    return sum(band.solutions[0].figure for band in planning.bands)
 
 
 def _constants(planning: Planning) -> dict[Place, range]:
@@ -128,7 +125,7 @@ class _Search:
                 break
             node = heapq.heappop(self.open)
             if taken % 4 == 0:  # an incumbent from one size's tiles, the largest size's first
-                self._dive(node, sorted(node.plans, key=figure, reverse=True)[taken // 4 % len(node.plans)])
+                self._dive(node, sorted(node.plans, key=attrgetter("figure"), reverse=True)[taken // 4 % len(node.plans)])
             for half in self._halves(node):
                 self._visit(node.leader, {**node.box, **half}, node.plans, keep=True)
         if not self.best:
@@ -139,7 +136,7 @@ class _Search:
         """A loop that is whole for that size stays open, and follows the larger ones."""
         box, plans = node.box, node.plans
         for place in range(len(plans) + 1):
-            own = sorted(plans, key=figure, reverse=True)[place - 1] if place else model
+            own = sorted(plans, key=attrgetter("figure"), reverse=True)[place - 1] if place else model
             box = {**box, **{at: _both(values, box.get(at, _ANY)) for at, values in _constants(own).items()}}
             if not (found := self._visit(node.leader, box, plans, keep=False)):
                 return
@@ -154,14 +151,14 @@ class _Search:
                 if not (found := self._plan(number, leader, box)):
                     return None
                 plans[number] = found
-            bound += Fraction(plans[number].lower_bound, figure(self.optima[number]) or 1)
+            bound += Fraction(plans[number].lower_bound, self.optima[number].figure or 1)
         if self.best and bound >= self.best.cost:
             return None
         agreed = dict(box)
         for place, values in (pair for own in plans for pair in _constants(own).items()):
             agreed[place] = _both(values, agreed.get(place, _ANY))
         if all(agreed.values()):
-            cost = sum(Fraction(figure(a), figure(b) or 1) for a, b in zip(plans, self.optima, strict=True))
+            cost = sum(Fraction(a.figure, b.figure or 1) for a, b in zip(plans, self.optima, strict=True))
             if not self.best or cost < self.best.cost:
                 tiles = {place: max(_constants(own).get(place, _ANY).start for own in plans) for place in agreed}
                 self.best = Common(tiles, plans, self.optima, Fraction(cost), bound)

@@ -26,13 +26,20 @@ def done_in_place(program: Program, band: Band) -> tuple[InPlace, ...]:
     return tuple(own for own in program.in_place if band.on_chip[own.operand].erase == own.step)
 
 
+def free_model(solution: Solution, band: Band, first: bool) -> Model:
+    """The solver's own holds pinned tiles as constants, and limits that only tell its structures apart.
+
+    `first` is whether the band starts the kernel.
+    """
+    own = solution.model
+    program = structs.replace(own.program, in_place=done_in_place(own.program, band))
+    return Model(Structure(program, [(None,) * len(program.levels)] * len(own.loops)), own.target, own.cores, first)
+
+
 def steps_up(solution: Solution, band: Band, first: bool) -> Iterator[StepUp]:
-    """Every other decision stays as it is. `first` is whether the band starts the kernel."""
-    program, count = solution.model.program, len(solution.model.loops)
-    # The solver's model holds pinned tiles as constants, and limits that only tell its structures apart.
-    program = structs.replace(program, in_place=done_in_place(program, band))
-    free = Structure(program, [(None,) * len(program.levels)] * count)
-    model = Model(free, solution.model.target, solution.model.cores, first)
+    """Every other decision stays as it is."""
+    model = free_model(solution, band, first)
+    program = model.program
     for k in program.band.order:
         points = (_raised(model, solution.point, k, level, len(band.levels)) for level in range(len(band.levels)))
         for point in dict.fromkeys(filter(None, points)):
@@ -47,7 +54,12 @@ def _raised(model: Model, point: Point, k: int, level: int, levels: int) -> Poin
     """With the next granule at this level, and at those that must follow it. None if there is no larger tile."""
     program, old = model.program, point[k]
     tile = min((old[level] // program.granules[k] + 1) * program.granules[k], program.whole_tile(k))
-    reduced = model.loops[k].kind == "reduced"
+    pieces = {j for stage in program.stages if not stage.matrix for j in stage.loops}
+    reduced = (
+        k not in pieces if program.stages else model.loops[k].kind == "reduced"
+    )  # it has no level of the vector unit
+    if k in program.band.groups or (level == 1 and k in program.equal):
+        return None
     if tile <= old[level] or (program.matrix and level and (k not in program.multiplied or (level > 1 and reduced))):
         return None
 
@@ -56,6 +68,8 @@ def _raised(model: Model, point: Point, k: int, level: int, levels: int) -> Poin
         tiles = [
             max(own, tile) if n <= level or (n <= last and own == old[level]) else own for n, own in enumerate(old)
         ]
+        if k in program.equal:
+            tiles[1] = tiles[0]
         tiles[levels:] = [tiles[levels - 1]] * (len(old) - levels)
         if program.matrix and reduced:
             tiles[2:] = [tiles[1]] * (len(old) - 2)

@@ -9,7 +9,7 @@ from autotile.ir.formula import ceil_div
 from autotile.ir.pins import scratch_text
 from autotile.ir.timetable import BufferUsageTimetable
 from autotile.memory.lifetimes import with_copies
-from autotile.memory.program import Buffer, Move, Operation, Point, Program
+from autotile.memory.program import PART, Buffer, Move, Operation, Point, Program
 from autotile.polyhedral.notation import schedule_text
 from autotile.polyhedral.traffic import counted_exactly
 from autotile.solve.planner import Planning
@@ -84,13 +84,16 @@ def _band(solution: Solution) -> plan.Band:
     peak = BufferUsageTimetable((b.name, b.memory, b.bytes * b.copies, b.alloc, b.erase) for b in buffers).peak
     levels, jobs = program.levels_used(point), model.jobs(point)
     waves = ceil_div(jobs, model.cores)
+    counts = program.counts(sorted(program.jobs()), point)
+    split = {loops[k].name: count for (k, level), count in counts.items() if level == PART or not loops[k].ragged}
+    split |= {loops[k].name: point[len(loops) + k][0] for k in sorted(program.shared) if loops[k].ragged}
     return plan.Band(
         tiles={loop.name: list(tiles[:levels]) for loop, tiles in zip(loops, point, strict=False)},
         levels=list(program.levels[:levels]),
         extents={loop.name: loop.extent for loop in loops},
         order=[loops[k].name for k in program.band.order],
-        cores=ceil_div(jobs, waves),
-        split={loops[k].name: count for (k, _), count in program.counts(sorted(program.jobs()), point).items()},
+        cores=min(model.cores, math.prod(counts.values())) if program.band.ragged else ceil_div(jobs, waves),
+        split=split,
         tiles_per_core=waves,
         statements=[member.statement.name for member in program.band.members],
         schedule=schedule_text(program.band),

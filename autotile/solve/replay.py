@@ -186,7 +186,10 @@ def _solution(analysis: Analysis, program: Program, target: Target, band: plans.
         count = min(_positive(band.split.get(loop.name, 1), f"the split of {loop.name}"), trips)
         if count > 1 and loop.kind != "parallel" and (reason := why_not_split(analysis, program, k)):
             raise InputError(f"{loop.name} is a {loop.kind} loop, and cannot be split over cores: {reason}")
-        shared += [k] * (count != (trips if loop.kind == "parallel" else 1))
+        if loop.ragged:  # its tiles are dealt one by one, unless it is given parts
+            shared += [k] * (loop.name in band.split and (loop.kind == "parallel" or count > 1))
+        else:
+            shared += [k] * (count != (trips if loop.kind == "parallel" else 1))
         tiling.append(tuple(tiles))
         parts.append((count,))
     point = (*tiling, *parts)

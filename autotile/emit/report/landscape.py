@@ -6,13 +6,11 @@ from collections.abc import Collection, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
-from msgspec import structs
-
 from autotile.ir.formula import ceil_div
 from autotile.ir.plan import Band
 from autotile.memory.program import Point
-from autotile.solve.margins import done_in_place
-from autotile.solve.model import Goal, Model, Structure
+from autotile.solve.margins import free_model
+from autotile.solve.model import Goal
 from autotile.solve.pool import Solution
 
 _BELOW, _ABOVE = 32, 16  # how many times smaller and larger than the plan's a tile is tried
@@ -33,10 +31,8 @@ class Landscape:
 
     def __init__(self, solution: Solution, band: Band, goal: Goal, first: bool) -> None:
         """`first` is whether the band starts the kernel."""
-        own = solution.model
-        self.program = structs.replace(own.program, in_place=done_in_place(own.program, band))
-        free = Structure(self.program, [(None,) * len(self.program.levels)] * len(own.loops))
-        self.model = Model(free, own.target, own.cores, first)
+        self.model = free_model(solution, band, first)
+        self.program = self.model.program
         self.point, self.goal = solution.point, goal
         self._samples: dict[Point, Sample] = {}
 
@@ -45,7 +41,9 @@ class Landscape:
         """Those that have a choice of tiles: the sides of a product first, then those with most choice."""
         program = self.program
         open_ = (k for k in program.band.order if not self.model.loops[k].whole and k not in program.layout.dense[1:])
-        choices = {k: ceil_div(program.whole_tile(k), program.granules[k]) for k in open_}
+        choices = {
+            k: ceil_div(program.whole_tile(k), program.granules[k]) for k in open_ if k not in program.band.groups
+        }
         sides = (program.matrix or ())[:2]
         return sorted((k for k in choices if choices[k] > 1), key=lambda k: (k not in sides, -choices[k]))
 
