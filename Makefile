@@ -25,6 +25,7 @@ lint: .venv/linters
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.planning
+	$(BIN)/python -m benchmarks.production
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.simulation
 	$(BIN)/python -m benchmarks.graph_scaling

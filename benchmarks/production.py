@@ -8,11 +8,12 @@ Cycles are modelled. docs/production.md names the sources of the tilings.
 from __future__ import annotations
 
 import sys
-import time
+from functools import partial
 from typing import Any, NamedTuple
 
 import autotile
 from autotile.emit.explain import table
+from benchmarks.timing import fastest
 
 MOST_TIME = 20  # times that of a plain matmul
 _ROUNDS = 5
@@ -64,18 +65,12 @@ CASES = {
 }
 
 
-def seconds(kernel: str, **options: Any) -> float:
-    start = time.process_time()
-    autotile.tile(kernel, **options)
-    return time.process_time() - start
-
-
 def main() -> int:
     rows, slowest = [], 0.0
     for name, (kernel, pins, given) in CASES.items():
         theirs, ours = autotile.tile(kernel, **given, **pins), autotile.tile(kernel, **given)
-        times = [(seconds(kernel, **given), seconds("matmul")) for _ in range(_ROUNDS)]
-        ratio = min(own for own, _ in times) / min(plain for _, plain in times)
+        own, plain = fastest([partial(autotile.tile, kernel, **given), partial(autotile.tile, "matmul")], _ROUNDS)
+        ratio = own / plain
         slowest = max(slowest, ratio)
         rows.append([name, theirs.cycles, ours.cycles, f"{theirs.cycles / ours.cycles:.2f}", f"{ratio:.1f}"])
     print("\n".join(table(["kernel", ">author's", ">optimum", ">ratio", ">time over matmul's"], rows)))

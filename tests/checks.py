@@ -46,7 +46,9 @@ def check(plan, reserved=None):
         buffers = band["buffers"]
         assert len({b["name"] for b in buffers}) == len(buffers)
         for tensor, flow in band["flows"].items():
-            assert set(flow[1:]) - {"DDR"} <= {b["memory"] for b in buffers if b["tensor"] == tensor}
+            assert set(flow[1:]) - {"DDR"} <= {
+                b["memory"] for b in buffers + band.get("in_scratch", []) if b["tensor"] == tensor
+            }
         for b in buffers:
             b["end"] = b["offset"] + b["bytes"] * b["copies"]
             assert b["bytes"] * 8 == math.prod(b["shape"]) * DTYPES[b["dtype"]].bits

@@ -125,7 +125,9 @@ class _Search:
                 break
             node = heapq.heappop(self.open)
             if taken % 4 == 0:  # an incumbent from one size's tiles, the largest size's first
-                self._dive(node, sorted(node.plans, key=attrgetter("figure"), reverse=True)[taken // 4 % len(node.plans)])
+                self._dive(
+                    node, sorted(node.plans, key=attrgetter("figure"), reverse=True)[taken // 4 % len(node.plans)]
+                )
             for half in self._halves(node):
                 self._visit(node.leader, {**node.box, **half}, node.plans, keep=True)
         if not self.best:

@@ -1,0 +1,130 @@
+"""Ragged bounds and scatters: their language, their samples, their cost, and the promises that `run` checks."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import autotile
+from autotile.verify.execution import execute
+from autotile.verify.simulator import Simulator
+from autotile.verify.tensors import allocate
+from tests.checks import lowered
+
+SIZES = {"G": 4, "M": 600, "N": 96, "K": 64}
+GROUPED = ["grouped", *(f"-D{name}={size}" for name, size in SIZES.items())]
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.mark.parametrize(
+    ("loop", "body", "cause"),
+    [
+        ("range(Off[g])", "Y[m] = 1", "write ragged(Off[g])"),
+        ("range(ragged(Off[g]), Off[g + 1])", "Y[m] = 1", "write ragged(Off[g + 1])"),
+        ("range(ragged(Y[g]))", "Y[m] = 1", "an element of an integer input"),
+        ("range(ragged(g))", "Y[m] = 1", "an element of an integer input"),
+        ("range(ragged(Off[g]) / 2)", "Y[m] = 1", "is not an integer"),
+        ("range(ragged(Off[Off[g]]))", "Y[m] = 1", "itself read from data"),
+        ("range(ragged(Off[g + 2]))", "Y[m] = 1", "Off[g + 2] is out of bounds"),
+        ("range(0, ragged(Off[g]), 2)", "Y[m] = 1", "the step of a ragged loop is 1"),
+        ("range(ragged(Off[g]))", "Y[g] += 1", "nothing limits the ragged loop m"),
+        ("range(ragged(Off[g]))", "Off[m] = 1", "must be an input"),
+        ("range(8)", "Y[m] = 1 + running_max(Y[g], 2)", "x = running_max(x, v)"),
+    ],
+)
+def test_refusals(loop, body, cause, cli, write):
+    nest = f"def f(Off: i32[5], Y: f32[64]):\n    for g in range(4):\n        for m in {loop}:\n            {body}\n"
+    result = cli("tile", write(nest, "f.nest"))
+    assert result.status == 2 and cause in result.err and "f.nest:" in result.err
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"Off": [0, 9, 5, 600, 600]}, "at g = 1, m runs from 9 to 5 by Off[g] and Off[g + 1]; offsets must not fall"),
+        (
+            {"Off": [0, 9, 9, 9, 601]},
+            "at g = 3, m runs from 9 to 601 by Off[g] and Off[g + 1]; it must stay in [0, 600)",
+        ),
+        ({"Off": [-1, 9, 9, 9, 9]}, "at g = 0, m runs from -1 to 9"),
+        ({"Off": [9, 9, 9, 9]}, "the array Off has shape [4], not [5]"),
+        ({"Off": [0.0] * 5}, "the array Off holds float64"),
+        ({"As": [1]}, "the array Off is missing"),
+        ({"off": [0] * 5}, "unknown tensor 'off'"),
+    ],
+)
+def test_bad_offsets_are_refused_by_name(arrays, cause, cli, tmp_path):
+    np.savez(tmp_path / "in.npz", **arrays)
+    for command in ("tile", "run"):
+        result = cli(command, *GROUPED, "--inputs", tmp_path / "in.npz", "-o", tmp_path / "out")
+        assert result.status == 2 and cause in result.err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("offsets", [None, [0, 0, 1, 400, 599], [10, 20, 30, 40, 50]])
+@pytest.mark.parametrize("mixed", [True, False])
+def test_the_figures_are_those_of_the_sample(offsets, mixed):
+    pins = {"fix": {"m": 64, "n": 48}, "cores": 3, "hoist": 0, "mixed": mixed}
+    _, program, plan = lowered("grouped", sizes=SIZES, inputs=offsets and {"Off": np.array(offsets)}, **pins)
+    offsets = offsets or [0, 150, 300, 450, 600]
+    jobs = 2 * sum(-(-length // 64) for length in np.diff(offsets))
+    assert plan.bands[0].tiles_per_core == -(-jobs // 3)
+    ddr = {name: allocate(tensor) for name, tensor in program.kernel.tensors.items()}
+    ddr["Off"][:] = offsets
+    simulator = Simulator(program, ddr)
+    simulator.run()
+    moved = sum(count for path, count in simulator.bytes.items() if "DDR" in path)
+    assert moved <= plan.ddr_bytes <= 1.35 * moved  # an empty group is charged for its scales
+
+
+def test_short_groups_get_short_tiles_and_a_stored_plan_keeps_its_sample(cli, tmp_path):
+    np.savez(tmp_path / "in.npz", Off=np.arange(9) * 12)
+    assert cli("tile", "grouped", "--inputs", tmp_path / "in.npz", "-o", tmp_path / "plan.json").status == 0
+    plan = json.loads((tmp_path / "plan.json").read_text())
+    assert plan["bands"][0]["tiles"]["m"][0] == 16 and plan["sample"] == {"Off": list(range(0, 97, 12))}
+    text = cli("explain", "grouped", "--plan", tmp_path / "plan.json").out
+    assert f"{plan['cycles']:,} modelled cycles" in text and "is costed for 12." in text
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("grouped", {"G": 3, "M": 100, "N": 40, "K": 70}), ("decode", {"B": 2, "H": 16, "P": 70, "DK": 32, "DV": 32})],
+)
+def test_the_solver_agrees_with_exhaustive_search(name, sizes):
+    inputs = {"Off": np.array([0, 50, 50, 100] if name == "grouped" else [0, 9, 70])}
+    best, oracle = (autotile.tile(name, sizes=sizes, inputs=inputs, solver=own) for own in ("scip", "exhaustive"))
+    assert best == oracle and best.status == "optimal"
+
+
+def test_a_group_is_one_tile(cli):
+    result = cli("tile", *GROUPED, "--fix", "g=2")
+    assert result.status == 1 and "a ragged bound depends on it" in result.err
+
+
+def test_a_range_of_sizes_is_refused(cli):
+    assert "takes fixed sizes" in cli("tile", "grouped", "-D", "M=1..4096").err
+
+
+def test_repeated_slots_keep_their_order_or_are_refused(cli, tmp_path):
+    nest, rows = STORED / "scatter.nest", np.arange(40 * 64).reshape(40, 64) % 1000
+    np.savez(tmp_path / "in.npz", X=rows, Slot=np.arange(40) % 7)
+    files = ["--inputs", tmp_path / "in.npz", "--outputs", tmp_path / "out.npz"]
+    for stored in ([], ["--plan", STORED / "scatter.json"]):  # which lists no tensor as `distinct`
+        assert cli("run", nest, *files, *stored).status == 0
+        np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["Cache"][:7], rows[[35, 36, 37, 38, 39, 33, 34]])
+    cli("tile", nest, "-o", tmp_path / "plan.json")
+    result = cli("run", nest, *files, "--plan", tmp_path / "plan.json")
+    assert result.status == 2 and "Slot holds the index 0 twice" in result.err
+
+
+def test_a_paged_scatter_runs_on_many_cores(write):
+    nest = """
+        def page(X: f16[100, 64], Slot: i32[100], Cache: f16[8, 16, 64]):
+            for t in range(100):
+                for d in range(64):
+                    Cache[Slot[t] // 16, Slot[t] % 16, d] = X[t, d]
+    """
+    _, program, plan = lowered(write(nest))
+    slots, rows = np.random.default_rng(0).permutation(128)[:100], np.arange(6400).reshape(100, 64) % 1000
+    assert plan.bands[0].split["t"] > 1
+    np.testing.assert_array_equal(execute(program, {"X": rows, "Slot": slots})["Cache"].reshape(128, 64)[slots], rows)
