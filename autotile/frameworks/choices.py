@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from fractions import Fraction
 
 from msgspec import structs
 
-from autotile.errors import Infeasible, InputError
+from autotile.errors import Error, Infeasible, InputError
 from autotile.frameworks.framework import Answer, Choice, Framework
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Allowed, Pins
@@ -78,8 +79,10 @@ def _relative(common: Common, optima: Sequence[int]) -> Fraction:
 def _bands(kernel: Kernel, target: Target, variants: Sequence[Pins], solver: Solver, goal: Goal) -> Planning:
     """A cut would mean rewriting the user's kernel, so there is none unless it is pinned or nothing else fits."""
     *attempts, last = [*(structs.replace(pins, cut=()) for pins in variants if pins.cut is None), *variants]
-    fused = [structs.replace(pins, mixed=True) for pins in attempts if pins.mixed is None]
-    for pins in (*fused, *attempts):
+    for pins in (pins for pins in attempts if pins.mixed is None):
+        with suppress(Error):  # the user's pins may name separate bands
+            return plan_kernel(kernel, target, structs.replace(pins, mixed=True), solver, 1, goal)
+    for pins in attempts:
         try:
             return plan_kernel(kernel, target, pins, solver, 1, goal)
         except Infeasible:
