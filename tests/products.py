@@ -84,7 +84,7 @@ def in_python(text, arrays):
 
 
 def on_cube(plan):
-    return sum("L0C" in band.peak for band in plan.bands)
+    return sum(sum(own.startswith("cube") for own in band.stages) or "L0C" in band.peak for band in plan.bands)
 
 
 def agrees(text, target, write):

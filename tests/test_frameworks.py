@@ -90,10 +90,19 @@ def test_catlass_shapes_are_the_best_that_compile(pasted):
 
 
 def test_catlass_names_other_stages_and_comments_out_the_rest(pasted):
-    text = pasted("matmul_bias_gelu", "catlass", "--copies L0B=4 --top 3")
+    text = pasted("matmul_bias_gelu", "catlass", "--copies L0B=4 --top 3 --mixed off")
     (_, n, _), (_, _, k0) = shapes(text)
     assert "L0B 4" in text and 4 * n * k0 * 2 <= 64 * KIB and text.count("L1TileShape0") == 3
     assert "on the vector unit" in text.splitlines()[-1]
+
+
+def test_a_product_keeps_its_prologue_and_epilogue_where_the_framework_can_say_so(pasted):
+    sizes = "-D N=512 -D K=1024"
+    assert (
+        "Band" not in (text := pasted("w4a8", "catlass", sizes)) and "a prologue of k" in text and "an epilogue" in text
+    )
+    assert pasted("w4a8", "pypto", sizes).count("# Band") == 3
+    assert "L1TileShape0" in pasted("matmul_bias_gelu", "catlass", "--fix 1.m=2")
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_flows_on_coupled_cores():
 
 def test_flows_on_split_cores():
     assert autotile.tile("matmul_cast", "ascend910b").bands[0].flows["C"] == ["L0C", "DDR"]
-    plan = autotile.tile("matmul_bias_gelu", "ascend910b")
+    plan = autotile.tile("matmul_bias_gelu", "ascend910b", mixed=False)
     assert [band.flows["acc"] for band in plan.bands] == [["L0C", "DDR"], ["DDR", "UB"]]
     assert plan.workspace_bytes == 2048 * 4096 * 4
 

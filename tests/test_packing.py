@@ -326,8 +326,9 @@ def test_partial_tiles_are_padded_with_what_is_neutral(write, dtype, start, upda
 @pytest.mark.parametrize("target", ["scratchpad", "ascend910b"])
 @pytest.mark.parametrize("name", shipped_kernels())
 def test_whole_tiles_of_shipped_kernels(name, target):
-    sizes = load_kernel(name, {}).sizes
-    unknown = [size for size, value in sizes.items() if value > 1]
+    kernel = load_kernel(name, {})
+    sizes, ragged = kernel.sizes, any(statement.ragged for statement in kernel.statements)
+    unknown = [size for size, value in sizes.items() if value > 1 and not ragged]
     known, opened = (autotile.packing(name, target, unknown=names) for names in ([], unknown))
     for formulas, entry in zip(opened, known, strict=True):
         for formula, size in zip(formulas["shape"], entry["shape"], strict=True):

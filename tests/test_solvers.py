@@ -247,8 +247,9 @@ def test_pinning_the_best_plans_own_tiles_changes_nothing(write):
                         O[i, d] += p[i, j] * V[j, d]
         """
     )
-    best = autotile.tile(nest)
-    assert autotile.tile(nest, fix={"1.i": best.bands[1].tiles["i"]}) == best
+    for mixed, band in ((False, 1), (None, 0)):
+        best = autotile.tile(nest, mixed=mixed)
+        assert autotile.tile(nest, mixed=mixed, fix={f"{band}.i": best.bands[band].tiles["i"]}) == best
 
 
 def test_a_failure_of_the_lp_falls_back_on_enumeration(monkeypatch):

@@ -56,8 +56,10 @@ def test_shipped_kernels_verify_at_full_size(name, target):
 def test_shipped_kernels_move_the_bytes_that_their_plans_say(name, target):
     sizes = lowered(name)[0].sizes
     small = {size: 5 + 2 * k if len(sizes) > 3 else 37 + 18 * k for k, size in enumerate(sizes)}
-    padded = name == "resnet_conv"  # under a condition, the count is an upper bound
-    assert verified(name, target, np.inf, sizes=small)[1].ddr_exact != padded
+    small |= {"rope_slice": {"W": 100, "R": 64}}.get(name, {})
+    # Under a condition, or where data decides, the count is an upper bound.
+    bounded = name in ("resnet_conv", "kv_cache", "grouped", "swiglu_quant", "decode")
+    assert verified(name, target, np.inf, sizes=small)[1].ddr_exact != bounded
 
 
 @pytest.mark.parametrize("budget", [0, np.inf], ids=["sampled", "whole"])

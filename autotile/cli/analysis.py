@@ -70,7 +70,8 @@ def _schema(options: argparse.Namespace) -> str:
 
 
 def _list(_: argparse.Namespace) -> str:
-    kernels = [(name, ast.get_docstring(ast.parse(read_text(path))) or "") for name, path in shipped_kernels().items()]
+    texts = {name: ast.get_docstring(ast.parse(read_text(path))) or "" for name, path in shipped_kernels().items()}
+    kernels = [(name, text.partition("\n")[0]) for name, text in texts.items()]
     default = {default_target(): " (the default)"}
     targets = [(name, load_target(name).description + default.get(name, "")) for name in shipped_targets()]
     return "\n".join([*table(["Kernels", ""], kernels)[1:], *table(["Targets", ""], targets)])

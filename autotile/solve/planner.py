@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from autotile.errors import Error, Infeasible, unknown
+from autotile.errors import Error, Infeasible, InputError, unknown
 from autotile.ir.kernel import Kernel, Statement
 from autotile.ir.pins import Pins, TilePin
 from autotile.ir.promises import with_distinct_indices
@@ -88,42 +88,39 @@ def plan_kernel(
     names = [statement.name for statement in analysis.statements]
     for name in sorted(set(pins.cut or ()).difference(names)):
         raise unknown("statement", name, names)
-    found: list[Planning] = []
-    failures: list[Error] = []
-    bound = math.inf
-    for parts in _groupings(analysis, target, pins, solver, goal, bands):
-        try:
-            attempt = _attempt(parts, solver, top, found[-1].figure if found else math.inf)
-        except Error as error:
-            failures.append(error)
-            continue
-        bound = min(bound, attempt.lower_bound)
-        found += [Planning(kernel, analysis, target, goal, attempt.bands, 0)] * bool(attempt.bands)
-    if not found:
-        raise failures[-1]
-    return structs.replace(found[-1], lower_bound=int(bound))
-
-
-def _groupings(
-    analysis: Analysis,
-    target: Target,
-    pins: Pins,
-    solver: Solver,
-    goal: Goal,
-    bands: Callable[[Analysis], list[Band]] | None,
-) -> Iterator[Parts]:
-    """With mixed bands, if there can be any, since they bound the rest; then in plain bands, which win a tie."""
     plain = Parts(analysis, target, pins, goal)
     plain.bands = bands(analysis) if bands else plain.bands
-    if not bands and (pins.mixed or (pins.mixed is None and solver != "greedy")):
-        may_mix = len(plain.bands) > 1 and any(cube_product(statement, target) for statement in analysis.statements)
-        mixed = Parts(analysis, target, pins, goal, mixes=True) if may_mix else plain
+    mixed = [] if bands else _with_mixed_bands(plain, solver)
+    # Mixed bands come first, since they bound the rest, and plain ones win a tie. AKG's search knows only those.
+    options = mixed if mixed and pins.mixed else [plain, *mixed] if solver == "greedy" else [*mixed, plain]
+    best, failure, bound = _Attempt(), None, math.inf
+    for parts in options:
+        try:
+            attempt = _attempt(parts, solver, top, best.figure if best.bands else math.inf)
+        except Error as error:
+            failure = error if parts is plain or not failure else failure
+            continue
+        bound = min(bound, attempt.lower_bound)
+        best = attempt if attempt.bands and (parts is plain or solver != "greedy") else best
+    if not best.bands:
+        assert failure
+        raise failure
+    return Planning(kernel, analysis, target, goal, best.bands, int(bound))
+
+
+def _with_mixed_bands(plain: Parts, solver: Solver) -> list[Parts]:
+    """The same statements so grouped, if they can be."""
+    analysis, target, pins = plain.analysis, plain.target, plain.pins
+    if pins.mixed and solver == "greedy":
+        raise InputError("the greedy solver has no mixed bands")
+    products = any(cube_product(statement, target) for statement in analysis.statements)
+    if pins.mixed is not False and len(plain.bands) > 1 and products:
+        mixed = Parts(analysis, target, pins, plain.goal, mixes=True)
         if any(band.mixed for band in mixed.bands):
-            yield mixed
-        elif pins.mixed:
-            raise Infeasible("no band can be mixed: that takes a product on the cube, and vector work on its tiles")
-    if bands or not pins.mixed:
-        yield plain
+            return [mixed]
+    if pins.mixed:
+        raise Infeasible("no band can be mixed: that takes a product on the cube, and vector work on its tiles")
+    return []
 
 
 def _attempt(parts: Parts, solver: Solver, top: int, cutoff: float) -> _Attempt:

@@ -42,7 +42,7 @@ def search(
 ) -> Outcome:
     run = _Search(Pool(models, goal, top, cutoff), solver)
     pool = run.pool
-    if solver == "greedy" and (point := greedy_point(models[0])):
+    if solver == "greedy" and not models[0].program.stages and (point := greedy_point(models[0])):
         pool.offer(models[0], point)
     bound = run.through(models, goal, None)
     if goal == "traffic" and solver != "greedy" and pool.worst:

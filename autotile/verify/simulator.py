@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,10 +25,15 @@ class Simulator:
     def __init__(self, program: TileProgram, ddr: Mapping[str, Any]) -> None:
         """`ddr` has each tensor as a flat array. An index from data that is out of range is clamped."""
         self.program, self.ddr = program, ddr
-        self.memory = cache(lambda key, size: np.empty(size, np.uint8))  # the bands take turns at each
+        self.memories: dict[str, Any] = {}  # the bands take turns at each
         self.instances = Instances()
         self.bytes: Traffic = Counter()
         self._cores = [_Core(self, number) for number in range(len(program.bands))]
+
+    def memory(self, name: str, size: int) -> Any:
+        if name not in self.memories or len(self.memories[name]) < size:
+            self.memories[name] = np.empty(size, np.uint8)
+        return self.memories[name][:size]
 
     def run(self) -> None:
         for number, outer in band_runs(self.program):
@@ -66,7 +70,8 @@ class _Core(Unit):
         for own in buffers:
             size, narrow = rings if own.memory == DDR else target.memory[own.memory].bytes, own.dtype.bits == 4
             for side in self.sides if own.name in self.private else [0]:
-                self.memories[own.memory, side, narrow] = simulator.memory((own.memory, side, narrow), size << narrow)
+                name = own.memory + f" of vector core {side}" * bool(side) + " in nibbles" * narrow
+                self.memories[own.memory, side, narrow] = simulator.memory(name, size << narrow)
 
     def run(self, values: list[int], window: Window) -> None:
         steps = list(trace(self.band, values, window, self.bounds))
