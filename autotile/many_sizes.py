@@ -98,8 +98,8 @@ def function_over_ranges(
         raise InputError(
             "a tiling function minimises cycles, and its tiles need not divide: it takes no goal or divide"
         )
-    if pins.mixed or pins.queues:
-        raise InputError("a tiling function has no mixed bands, and no queues")
+    for pin in ["--mixed on"] * bool(pins.mixed) + ["--queues"] * bool(pins.queues) + pins.band_keys:
+        raise InputError(f"a tiling function cannot take the pin {pin}")
     pins = structs.replace(pins, mixed=False)
     given = sizes.items() if isinstance(sizes, Mapping) else checked_sizes(sizes).items()
     ranges = {str(name): size_range(name, own) for name, own in given if isinstance(own, range | tuple | list)}

@@ -299,3 +299,17 @@ def test_a_stored_plan_that_stages_nothing_still_opens(cli):
 @pytest.mark.sampled
 def test_random_products(seed, write):
     agrees(random_product(seed), write(f'base = "{CHIPS[seed % 2]}"\nbarrier = 0\n', "chip.toml"), write)
+
+
+def test_a_long_batch_of_short_matrices_forms_one_side(write):
+    nest = """
+        def f(A: f16[256, 7, 96], W: f16[96, 300], C: f32[256, 7, 300]):
+            for b in range(256):
+                for m in range(7):
+                    for n in range(300):
+                        C[b, m, n] = 0
+                        for k in range(96):
+                            C[b, m, n] += A[b, m, k] * W[k, n]
+    """
+    best = autotile.tile(path := write(nest))
+    assert best.bands[0].merged == ["b", "m"] and best.cycles <= autotile.tile(path, fix={"b": 11}).cycles

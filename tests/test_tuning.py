@@ -119,3 +119,49 @@ def test_weights_of_four_bits_match_numpy(shape, write):
     np.testing.assert_array_equal(outputs["V"], np.maximum(arrays["W"], -3), strict=True)
     with pytest.raises(autotile.InputError, match="W has values that i4 cannot hold"):
         simulate(write(nest), arrays | {"W": arrays["W"] + 1}, sizes={"M": m, "N": n, "K": k})
+
+
+TWO_PRODUCTS = """
+    def two(A: f16[96, 256], B: f16[256, 128], C: f16[96, 128], D: f16[128, 96]):
+        for m in range(96):
+            for n in range(128):
+                first: f32 = 0
+                for k in range(256):
+                    first += A[m, k] * B[k, n]
+                C[m, n] = f16(first)
+        for m in range(128):
+            for n in range(96):
+                second: f32 = 0
+                for k in range(256):
+                    second += B[k, m] * A[n, k]
+                D[m, n] = f16(second)
+"""
+
+
+@pytest.mark.parametrize("band", [0, 1])
+@pytest.mark.parametrize(
+    ("pin", "holds"),
+    [
+        (lambda n: {"order": f"{n}.n,{n}.m"}, lambda band: band.order == ["n", "m", "k"]),
+        (lambda n: {"copies": {"*": 2, f"{n}.*": 3}}, lambda band: band.buffers[0].copies == 3),
+        (lambda n: {"copies": {f"{n}.L0B": 4}}, lambda band: any(own.copies == 4 for own in band.buffers)),
+        (lambda n: {"hoist": {"*": 0, f"{n}.A": 1}}, lambda band: any(own.hoist for own in band.buffers)),
+        (lambda n: {"bypass": f"{n}.B"}, lambda band: "L1" not in band.flows["B"]),
+        (lambda n: {"transpose": f"{n}.A"}, lambda band: any(own.transposed for own in band.buffers)),
+    ],
+    ids=["order", "copies", "copies of a memory", "hoist", "bypass", "transpose"],
+)
+def test_a_pin_for_one_band_leaves_the_other(pin, holds, band, write):
+    _, plan = verified(
+        write(TWO_PRODUCTS), cut="S3", split="none", fix={"m": 32, "n": 32, "k": 64}, **{"hoist": 0} | pin(band)
+    )
+    assert [holds(own) for own in plan.bands] == [band == 0, band == 1]
+
+
+@pytest.mark.parametrize(
+    ("pin", "cause"),
+    [("--copies=2.L1=1", "names band 2, and the last is 0"), ("--hoist=0.Z=1", "in band 0, unknown tensor 'Z'")],
+)
+def test_a_pin_for_one_band_must_find_its_place(pin, cause, cli):
+    result = cli("tile", "matmul", pin)
+    assert result.status == 2 and cause in result.err

@@ -34,6 +34,8 @@ def packed_loads(
 ) -> list[dict[str, Any]]:
     for name in (name for name in open_sizes if name in sizes):
         raise InputError(f"{name} is given a value, so it cannot be unknown")
+    for key in pins.band_keys:
+        raise InputError(f"packing takes the pin {key} only for every band")
     builder = OpenBuilder(open_sizes, counting=True)
     kernel = load_kernel(source, sizes, builder)
     for name in (name for name in open_sizes if name not in builder.symbols):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import numbers
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from autotile.errors import InputError
 
@@ -131,11 +131,52 @@ class Pins(Struct, frozen=True):
             tuple(sorted(names_in(queues, "queues"))),
         )
 
+    @property
+    def band_keys(self) -> list[str]:
+        """The names in `order`, `copies`, `hoist`, `bypass` and `transpose` that are for one band, as `1.A` is."""
+        names = (*self.order, *self.copies, *self.hoist, *(self.bypass or ()), *self.transpose)
+        return [name for name in names if band_number(name) is not None]
+
+    def only(self, band: int | None) -> Pins:
+        """Of those five, the ones that name this band, or no band. They lose their numbers."""
+
+        def own(names: Iterable[str]) -> dict[str, str]:
+            return {key if band is None else key.partition(".")[2]: key for key in names if band_number(key) == band}
+
+        skipping = own(self.bypass or ())
+        given = skipping or (band is None and self.bypass == ())
+        return Pins(
+            order=tuple(own(self.order)),
+            copies={name: self.copies[key] for name, key in own(self.copies).items()},
+            hoist={name: self.hoist[key] for name, key in own(self.hoist).items()},
+            bypass=tuple(name for name in skipping if name != NONE) if given else None,
+            transpose=tuple(own(self.transpose)),
+        )
+
+    def in_band(self, band: int | None) -> Pins:
+        """Those that hold there. One for that band alone overrides one for every band."""
+        if not self.band_keys:
+            return self
+        every, own = self.only(None), self.only(band)
+        return structs.replace(
+            self,
+            order=own.order or every.order,
+            copies=own.copies if EVERY_BUFFER in own.copies else every.copies | own.copies,
+            hoist=own.hoist if EVERY_BUFFER in own.hoist else every.hoist | own.hoist,
+            bypass=every.bypass if own.bypass is None else own.bypass,
+            transpose=tuple(dict.fromkeys(every.transpose + own.transpose)),
+        )
+
     def parts(self, band: int, loop: str) -> int | None:
         return self.split.get(f"{band}.{loop}", self.split.get(loop))
 
     def divides(self, band: int, loop: str) -> bool:
         return loop in self.divide or f"{band}.{loop}" in self.divide
+
+
+def band_number(key: str) -> int | None:
+    found = re.match(r"([0-9]{1,9})\.", key)
+    return int(found[1]) if found else None
 
 
 def scratch_terms(given: Mapping[str, int | str] | None) -> tuple[Scratch, ...]:

@@ -182,6 +182,13 @@ class Fusion:
             start += count
         return bands
 
+    def reordered(self, band: Band, order: Sequence[str]) -> Band:
+        """The same statements, under another pin of the order."""
+        indices, depth = [member.index for member in band.members], len(band.outer)
+        if band.recurrence:
+            return recurrent_band(self.analysis, sorted(indices), depth, order)
+        return self._band(indices, depth, order, band.mixed)
+
     def _runs(self, band: Band) -> bool:
         return follows_data(self.analysis, band) and self.unit.runs(band)
 

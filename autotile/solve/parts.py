@@ -33,6 +33,7 @@ class Parts:
     def __init__(self, analysis: Analysis, target: Target, pins: Pins, goal: Goal, mixes: bool = False) -> None:
         self.analysis, self.target, self.pins, self.goal = analysis, target, pins, goal
         self.footprints = Footprints(analysis.isl)
+        pins = pins.in_band(None)
         self.fusion = Fusion(analysis, Units(analysis, target), pins.order, pins.cut or (), mixes)
         self.bands = self.fusion.bands()
         self.barrier = target.barrier * (goal == "cycles")  # what a further band adds to the goal's figure
@@ -70,16 +71,25 @@ class Parts:
 class Part:
     """A band, with what is only worked out if it is asked for."""
 
-    def __init__(self, parts: Parts, band: Band) -> None:
+    def __init__(self, parts: Parts, band: Band, index: int | None = None) -> None:
+        """With an `index`, it is built under the pins for that band too."""
         self.band, self.parts, self.fusion = band, parts, parts.fusion
-        programs = Programs(parts.analysis, parts.footprints, parts.target, band, parts.pins)
+        programs = Programs(parts.analysis, parts.footprints, parts.target, band, parts.pins.in_band(index))
         self.program = programs[Layout()]
         # The kernel is tried in plain bands anyway, so its only mixed band need not be cut into those.
         self.alone = band.mixed and sum(own.mixed for own in parts.bands) == 1
         self._structures = Structures(programs, parts.goal)
+        self._numbered: dict[int, Part] = {}
 
     def models(self, pins: Pins, index: int) -> list[Model]:
-        return [Model(own, self.parts.target, pins.cores, index == 0) for own in self._structures.under(pins, index)]
+        part, own = self, pins.only(index)
+        if own.order or own.copies:
+            if index not in self._numbered:
+                band = self.fusion.reordered(self.band, own.order) if own.order else self.band
+                self._numbered[index] = Part(self.parts, band, index)
+            part = self._numbered[index]
+        structures = part._structures.under(pins.in_band(index), index)
+        return [Model(structure, self.parts.target, pins.cores, index == 0) for structure in structures]
 
     @cached_property
     def floors(self) -> Floors:

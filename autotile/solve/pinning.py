@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from autotile.errors import Infeasible, InputError, unknown
+from autotile.errors import Error, Infeasible, InputError, unknown
 from autotile.ir.kernel import Kernel
-from autotile.ir.pins import EVERY_BUFFER, Pins, TilePin
+from autotile.ir.pins import EVERY_BUFFER, NONE, Pins, TilePin, band_number
 from autotile.memory.hoisting import indexing, loads, unhoistable
 from autotile.memory.program import Program, TileLoop
 from autotile.polyhedral.band import Band
@@ -174,8 +174,8 @@ def _with_defaults(program: Program, k: int, given: Sequence[int | None]) -> tup
 def pins_met(pins: Pins, program: Program, index: int) -> frozenset[object]:
     """Those that find something to pin in this band. A cut must not lose any."""
     names = {loop.name for loop in program.band.loops} | {buffer.name for buffer in program.buffers}
-    names |= {f"{index}.{loop.name}" for loop in program.band.loops}
     names |= {move.region.tensor.name for move in loads(program).values() if move.region}
+    names |= {f"{index}.{name}" for name in (*names, *(own.memory for own in program.buffers), EVERY_BUFFER, NONE)}
     names |= {_MIXED} if program.stages else set()
     named = (
         *[_MIXED] * bool(pins.mixed),
@@ -184,12 +184,21 @@ def pins_met(pins: Pins, program: Program, index: int) -> frozenset[object]:
         *pins.divide,
         *pins.copies,
         *pins.hoist,
+        *pins.band_keys,
         *pins.transpose,
     )
     return frozenset([*(pin for pin in pins.fix if applies(pin, program, index)), *names.intersection(named)])
 
 
 def check_pins_known(pins: Pins, programs: Sequence[Program], kernel: Kernel, target: Target) -> None:
+    for key in pins.band_keys:
+        if (index := band_number(key) or 0) >= len(programs):
+            raise InputError(f"the pin {key} names band {index}, and the last is {len(programs) - 1}")
+        try:
+            check_pins_known(pins.only(index), programs[index : index + 1], kernel, target)
+        except Error as error:
+            raise type(error)(f"in band {index}, {error}") from None
+    pins = pins.in_band(None)
     loops = [[loop.name for loop in (*p.band.outer, *p.band.loops)] for p in programs]
     everywhere = [name for names in loops for name in names]
     for pin in pins.fix:

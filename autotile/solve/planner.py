@@ -127,7 +127,9 @@ def _attempt(parts: Parts, solver: Solver, top: int, cutoff: float) -> _Attempt:
     pins, planner = parts.pins, _Planner(parts, solver, top)
     try:
         attempt = planner.sequence(parts.bands, 0, cutoff)
-        if attempt.bands and (unused := set(filter(_numbered, (*pins.fix, *pins.split, *pins.divide))) - attempt.pins):
+        if attempt.bands and (
+            unused := set(filter(_numbered, (*pins.fix, *pins.split, *pins.divide, *pins.band_keys))) - attempt.pins
+        ):
             planner.wanted = set(unused)  # they may name bands that only a costlier cut has
             attempt = planner.sequence(parts.bands, 0, cutoff)
     except BadTiles as error:
