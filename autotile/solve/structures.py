@@ -89,17 +89,14 @@ class Structures:
         return tensor.fractal or tensor.shape[-1] * tensor.dtype.bits <= 8 * piece
 
     def _merges(self, loop: int, side: tuple[int, ...], pins: Pins) -> list[bool]:
-        """Several loops can form one side of the product. That is tried where its own loop, or one inside it, is short."""
+        """Several loops can form one side of the product. That is tried where its own, or one inside it, is short."""
         assert self.target.cube
         loops = self.band.loops
         pinned = any(pin.loop == loops[k].name for pin in pins.fix for k in side)
         if any(loops[k].ragged for k in side):
             return [False]
-        short = any(
-            k >= loop and loops[k].extent < max(self.target.cube.reference_tile)
-            for k in side
-            if k == loop or loops[k].extent > 1
-        )
+        inner = (loops[k].extent for k in side if k == loop or (k > loop and loops[k].extent > 1))
+        short = min(inner) < max(self.target.cube.reference_tile)
         return [False, True] if (short or pinned) and any(k != loop and loops[k].extent > 1 for k in side) else [False]
 
     def _dealt(self, structure: Structure, pins: Pins, index: int) -> list[Structure]:
