@@ -25,14 +25,14 @@ if TYPE_CHECKING:
 _MAX_SIZES = 64
 
 
-def common_tiles(kernel: object, target: TargetName = None, **options: Any) -> dict[str, Any]:
+def common_tiles(kernel: object, target: TargetName = None, *, inputs: Inputs = None, **options: Any) -> dict[str, Any]:
     """The constant tiles that fit several sizes and have the least summed relative cost, with each size's regret.
 
     Args:
-        kernel, target, options: as for `tile`, but a size may be a list, as in `sizes={"T": [1, 16, 2048]}`.
+        kernel, target, inputs, options: as for `tile`, but a size may be a list, as in `sizes={"T": [1, 16, 2048]}`.
     """
     sizes, goal, solver, pins = split_options(options)
-    return tiles_for_sizes(kernel, target, sizes, pins, goal, solver)
+    return tiles_for_sizes(kernel, target, sizes, pins, goal, solver, inputs)
 
 
 def tiles_for_sizes(

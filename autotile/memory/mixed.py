@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from autotile.ir.expr import Load
+from autotile.ir.expr import Expr, Load
 from autotile.ir.pins import Pins
 from autotile.memory.assembly import Assembly
 from autotile.memory.cube import CubeLowering
 from autotile.memory.mixed_match import CubeStage, MixedBand, VectorStage
-from autotile.memory.program import PIECE, Program, Route, Stage, TileLoop
+from autotile.memory.program import PIECE, Move, Program, Route, Stage, Step, TileLoop
 from autotile.memory.vector import VectorLowering
+from autotile.polyhedral.band import Member
 from autotile.polyhedral.regions import Region
 from autotile.targets.schema import DDR
 
@@ -51,9 +52,12 @@ class MixedLowering:
 
     def ring(self, region: Region) -> str:
         tensor = region.tensor
-        name = self.assembly.buffer(tensor.name, tensor.name, DDR, tensor.dtype, region.box, 0)
-        self.assembly.slotted.add(name)
-        return name
+        return self.assembly.buffer(tensor.name, tensor.name, DDR, tensor.dtype, region.box, 0)
+
+    def forms(self, region: Region) -> tuple[Member, tuple[Expr, ...]]:
+        """The statement that first writes a region, and its subscripts in the band's loops."""
+        member = self.assembly.band.member[region.references[0].statement]
+        return member, self.assembly.in_band(member, member.statement.write.subscripts)
 
     def in_staging(self, region: Region) -> str:
         tensor = region.tensor
@@ -84,8 +88,7 @@ class _CubeStage(CubeLowering):
                 mixed.results[id(region)] = source
                 assembly.slotted.add(source.tensor)
             else:
-                fill = assembly.zeroed[source.tensor]
-                forms = assembly.in_band(fill, fill.statement.write.subscripts)
+                fill, forms = mixed.forms(region)
                 mixed.results[id(region)] = Load(ring := mixed.ring(region), forms, region.tensor.dtype)
                 assembly.move(
                     source.tensor, ring, True, self.last, around, routes=[Route(fill, source.subscripts, forms)]
@@ -100,8 +103,7 @@ class _CubeStage(CubeLowering):
         if source is None:
             return super()._staged(region, memory)
         if id(region) not in self.staged:
-            member = assembly.band.member[region.references[0].statement]
-            forms = assembly.in_band(member, member.statement.write.subscripts)
+            member, forms = self.mixed.forms(region)
             around, routes = assembly.around(member.slot, 0), [Route(member, forms, forms)]
             assembly.move(self.mixed.in_staging(region), source, False, member.slot, around, routes=routes)
         if (flow := assembly.flows[region.tensor.name])[-1] in (DDR, assembly.target.vector.memory):
@@ -115,7 +117,7 @@ class _VectorStage(VectorLowering):
         self.mixed, self.stage, shared = mixed, stage, mixed.shared
         self.written, self.temporaries, self.rescalings = shared.written, shared.temporaries, shared.rescalings
         self.homes = dict(shared.homes)
-        self.later = {m.index for own in mixed.match.stages if isinstance(own, CubeStage) for m in own.members}
+        self.products = {m.index for own in mixed.match.stages if isinstance(own, CubeStage) for m in own.members}
 
     def run(self) -> Stage:
         assembly, stage, first = self.assembly, self.stage, len(self.assembly.steps)
@@ -133,17 +135,15 @@ class _VectorStage(VectorLowering):
                 super().store(assembly.written(member), stage.slot)
         else:
             self.lower(stage.members)
-        if self.mixed.cube.vector_cores:  # these cores have pipes of their own, but for the cube's way out
-            own_pipes = {
-                path.pipe for name, path in assembly.target.path.items() if name.startswith(self.mixed.cube.accumulator)
-            }
-            assembly.steps[first:] = [
-                step
-                if step.pipe in (*own_pipes, self.unit.pipe)
-                else structs.replace(step, pipe=f"{self.unit.pipe} {step.pipe}")
-                for step in assembly.steps[first:]
-            ]
+        if self.mixed.cube.vector_cores:
+            assembly.steps[first:] = map(self._on_own_pipe, assembly.steps[first:])
         return Stage(() if stage.adds or stage.stores else stage.members, None, stage.pieces)
+
+    def _on_own_pipe(self, step: Step) -> Step:
+        """Vector cores have transfer pipes of their own. Only the cube's accumulator is emptied by the cube's core."""
+        drain = self.assembly.target.between(self.mixed.cube.accumulator, self.unit.memory)
+        own = isinstance(step, Move) and step.path is not drain
+        return structs.replace(step, pipe=f"{self.unit.pipe} {step.pipe}") if own else step
 
     def level(self, slot: int) -> int:
         return PIECE
@@ -165,23 +165,22 @@ class _VectorStage(VectorLowering):
         elif key not in self.homes and key in self.mixed.results:
             self.homes[key] = self._from_cube(region, tensor.name)
             if region.store is not None:
-                fill = assembly.band.member[region.references[0].statement]
-                forms = assembly.in_band(fill, fill.statement.write.subscripts)
+                fill, forms = self.mixed.forms(region)
                 self.written[key].append(Route(fill, forms, forms))
         return super().home(region, slot, gather)
 
     def _from_cube(self, region: Region, stem: str) -> str:
         assembly, tensor, slot = self.assembly, region.tensor, self.stage.slot
-        source, fill = self.mixed.results[id(region)], assembly.band.member[region.references[0].statement]
+        source = self.mixed.results[id(region)]
         name = assembly.buffer(stem, tensor.name, self.unit.memory, tensor.dtype, region.box, PIECE)
-        route = Route(fill, assembly.in_band(fill, fill.statement.write.subscripts), source.subscripts)
+        route = Route(*self.mixed.forms(region), source.subscripts)
         assembly.move(name, source.tensor, False, slot, self.around(slot), routes=[route])
         if (flow := assembly.flows[tensor.name])[-1] != self.unit.memory:
             flow.append(self.unit.memory)
         return name
 
     def rescaled_here(self, index: int) -> bool:
-        return index not in self.later
+        return index not in self.products
 
     def store(self, region: Region, slot: int) -> None:
         assembly, mixed, key = self.assembly, self.mixed, id(region)

@@ -1,4 +1,4 @@
-"""Lowers statements to the vector unit: a buffer for each region, an operation and a buffer for each operator."""
+"""Lowers statements to the vector unit: a buffer for each region, with its load and its store."""
 
 from __future__ import annotations
 
@@ -6,21 +6,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
 
-from msgspec import structs
-
-from autotile.ir.affine import ZERO, Affine
+from autotile.ir.affine import Affine
 from autotile.ir.builder import unique
-from autotile.ir.dtypes import DType, u8
-from autotile.ir.expr import Const, Expr, Load, Op, iterators
-from autotile.memory.assembly import Assembly, buffers_in
+from autotile.ir.dtypes import DType
+from autotile.memory.assembly import Assembly
 from autotile.memory.granules import stored_spans
-from autotile.memory.program import Action, Operation, Route, TileLoop, slot_of
+from autotile.memory.operations import StatementLowering
+from autotile.memory.program import Route, TileLoop
 from autotile.memory.rescaling import Rescaling
 from autotile.polyhedral.band import Member
-from autotile.polyhedral.dependences import Reference
-from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.regions import Box, Region
-from autotile.targets.schema import DDR, exact
+from autotile.targets.schema import DDR
 
 
 class VectorLowering:
@@ -123,198 +119,3 @@ def _store_bursts(box: Box) -> Literal["merged", "elements"]:
         if span.gathered or min(strides, default=1) > len(span.forms):
             return "elements"
     return "merged"
-
-
-class StatementLowering:
-    """Turns each value into one that reads buffers. On a unit with temporaries, that is a single load."""
-
-    def __init__(self, lowering: VectorLowering, member: Member, slot: int) -> None:
-        self.lowering, self.assembly, self.unit = lowering, lowering.assembly, lowering.unit
-        self.member, self.statement, self.slot = member, member.statement, slot
-        accesses = self.statement.accesses
-        regions = [self.assembly.region_of[Reference(member.index, n)] for n in range(len(accesses))]
-        self.result = regions[-1]
-        self.operands = {access.element: region for access, region in zip(accesses[:-1], regions, strict=False)}
-        self.values: dict[Expr, Expr] = {}
-        self.layout = self._layout(regions[::-1])
-
-    def _loops(self, value: Expr) -> set[int]:
-        loops = self.assembly.band.loops
-        places = (k for i in iterators(value) for k in self.member.iterators[i].iterators)
-        return {k for k in places if k < len(loops) and loops[k].extent > 1}
-
-    def _layout(self, regions: Sequence[Region]) -> list[int]:
-        """The statement's loops in the order of its largest buffer. The vector unit runs along the last."""
-        loops = self.assembly.band.loops
-        own = [k for k, row in enumerate(self.member.schedule) if row is not None and loops[k].extent > 1]
-        boxes = (
-            [k for span in region.box for k in sorted(span.loops, key=lambda k: loops[k].extent) if k in own]
-            for region in regions
-        )
-        order = [*own, *max(boxes, key=lambda box: len(set(box)))]
-        return list(dict.fromkeys(reversed(order)))[::-1]
-
-    def lower(self) -> Route:
-        """Gives the elements that the statement writes."""
-        statement = self.statement
-        value, element = statement.value, statement.write.element
-        guard = statement.guard and self._value(statement.guard)
-        loops = self._loops(element) | self._loops(value)
-        if statement.reduction:
-            op, loops, result = statement.reduction, set(self.layout), self._value(value)
-            if self.unit.repeat_bytes and self.layout and self.layout[-1] not in self._loops(element):
-                op = f"row_{op}"
-        elif isinstance(value, Op):
-            op, result = value.op, self._apply(value)
-        elif isinstance(value, Load):
-            op, result = "transpose" if self._crosswise(value) else "copy", self._fetch(value)
-        else:
-            op, result = "fill", self._value(value)
-        route = self._route(self.result, element, guard)
-        write = Load(self._home(self.result, route), route.near, element.dtype)
-        operands = result.args if isinstance(result, Op) and not statement.reduction else (result,)
-        if statement.reduction:
-            operands += (write,)
-            if loops - self._loops(element):
-                self.assembly.accumulators.add(write.tensor)
-        if statement.reduction and op != statement.reduction:
-            loops, operands = self._folded(statement.reduction, operands, self._loops(element), element.dtype)
-        self._emit(op, operands, loops, element.dtype, Action(self.member, write, result, statement.reduction, guard))
-        return route
-
-    def result_buffer(self) -> Load:
-        route = self._route(self.result, self.statement.write.element)
-        return Load(self._home(self.result, route), route.near, self.statement.write.element.dtype)
-
-    def extra(self, value: Op, write: Load | None = None, lasting: bool = False) -> Load:
-        """One more operation on each instance of the statement, by default into a new buffer."""
-        if write is None:
-            box = self.assembly.loop_box(self.layout)
-            name = self.lowering.temporary(self.statement.write.tensor, value.dtype, box, self.slot, lasting)
-            write = Load(name, tuple(span.forms[0] for span in box), value.dtype)
-        self._emit(value.op, value.args, set(self.layout), value.dtype, Action(self.member, write, value))
-        self.assembly.steps.append(structs.replace(self.assembly.steps.pop(), performs=None, rescales=True))
-        return write
-
-    def _folded(
-        self, op: str, operands: tuple[Expr, ...], kept: set[int], dtype: DType
-    ) -> tuple[set[int], tuple[Expr, ...]]:
-        """The loops and operands of a reduction along rows. Each takes a repeat, so short rows are folded first."""
-        assembly, own = self.assembly, [k for k in self.layout if k in kept or k == self.layout[-1]]
-        short = assembly.band.loops[own[-1]].extent * dtype.bits < 8 * (self.unit.repeat_bytes or 0)
-        foldable = short and len(own) < len(self.layout) and not assembly.band.recurrence
-        assembly.foldable |= foldable
-        if not (foldable and assembly.layout.folded):
-            return set(self.layout), operands
-        name = self.lowering.temporary(self.statement.write.tensor, dtype, assembly.loop_box(own), self.slot)
-        row = Load(name, (), dtype)
-        self._emit(op, (operands[0], row), set(self.layout), dtype, None)
-        return set(own), (*operands, row)
-
-    def _crosswise(self, value: Load) -> bool:
-        """Whether an operand is laid out across the direction in which the unit runs."""
-        if not self.layout or not self.unit.repeat_bytes:
-            return False
-        region = self.operands[value]
-        spans = stored_spans(region.box[::-1] if self.lowering.transposed(region) else region.box)
-        return self.layout[-1] in self._loops(value) and bool(spans) and self.layout[-1] not in spans[-1].loops
-
-    def _strided(self, value: Expr) -> bool:
-        """Whether it skips elements of a row, which must then be gathered or scattered within the unit's memory."""
-        if not isinstance(value, Load) or not self.layout or not self.unit.repeat_bytes:
-            return False
-        box = self.assembly.buffers[value.tensor].box
-        rows = [index for index, span in zip(value.subscripts, box, strict=False) if span.size > 1][-1:]
-        return any(isinstance(index, Affine) and abs(dict(index.terms).get(self.layout[-1], 0)) > 1 for index in rows)
-
-    def _route(self, region: Region, load: Load, guard: Expr | None = None) -> Route:
-        """In a gathered dimension, the place in the buffer follows the loops and not the index."""
-        far = self.assembly.in_band(self.member, load.subscripts)
-        if not any(span.gathered or not isinstance(index, Affine) for span, index in zip(region.box, far, strict=True)):
-            return Route(self.member, far, far)
-        far = tuple(map(self._value, load.subscripts))
-        near = tuple(
-            slot_of(span.loops, self.assembly.level_of(span, self.lowering.level(self.slot)))
-            if span.gathered
-            else index
-            for span, index in zip(region.box, far, strict=True)
-        )
-        if near == far:  # the buffer holds the whole dimension, and moves as a box
-            return Route(self.member, near, ())
-        return Route(self.member, near, far, guard)
-
-    def _home(self, region: Region, route: Route) -> str:
-        gather = [route] if any(span.gathered for span in region.box) else []
-        return self.lowering.home(region, self.slot, gather)
-
-    def _fetch(self, load: Load) -> Load:
-        for own in (own for own in self.lowering.rescalings if self.member.index in own.online.readers):
-            if load.tensor == self.assembly.band.member[own.online.maximum].statement.write.tensor:
-                return own.shift
-        route = self._route(self.operands[load], load)
-        return Load(self._home(self.operands[load], route), route.near, load.dtype)
-
-    def _apply(self, value: Op) -> Op:
-        return Op(value.op, tuple(map(self._value, value.args)), value.dtype)
-
-    def _value(self, value: Expr) -> Expr:
-        if value not in self.values:
-            self.values[value] = self._compute(value)
-        return self.values[value]
-
-    def _compute(self, value: Expr) -> Expr:
-        result: Expr
-        if isinstance(value, Affine):
-            return value.substitute(self.member.iterators)
-        if isinstance(value, Const):
-            return value
-        if isinstance(value, Op):
-            op, result = value.op, self._apply(value)
-            operands = result.args
-        elif value not in self.operands:  # in an arm of a condition that never holds
-            return Const(0, value.dtype)
-        elif self._crosswise(value):
-            op, result = "transpose", self._fetch(value)
-            operands = (result,)
-        else:
-            return self._fetch(value)
-        loops, action = self._loops(value), None
-        if self.unit.repeat_bytes:
-            own = [k for k in self.layout if k in loops and k not in self.member.serial]
-            box = self.assembly.loop_box(own)
-            name = self.lowering.temporary(self.statement.write.tensor, value.dtype, box, self.slot)
-            action = Action(self.member, Load(name, tuple(span.forms[0] for span in box), value.dtype), result)
-        self._emit(op, operands, loops, value.dtype, action)
-        return action.write if action else result
-
-    def _emit(self, op: str, operands: Sequence[Expr], loops: set[int], dtype: DType, action: Action | None) -> None:
-        assembly, unit, level = self.assembly, self.unit, self.lowering.level(self.slot)
-        tensors = [operand for operand in operands if isinstance(operand, Load | Op)]
-        widest = max([dtype, *(operand.dtype.settled() for operand in operands)], key=lambda dtype: dtype.bits)
-        touched = buffers_in([action.write, *tensors, *([action.guard] if action.guard else [])] if action else tensors)
-        if op in unit.scratch:
-            scratch = Span(unit.scratch[op], (ZERO,), (), ())
-            touched.append(self.lowering.temporary(self.statement.write.tensor, u8, (scratch,), self.slot))
-        serial = [k for k in self.layout if k in self.member.serial]
-        box = assembly.loop_box([k for k in self.layout if k in loops and k not in serial])
-        # A reduction along rows takes at least one repeat for each.
-        row_bytes = unit.repeat_bytes if op.startswith("row_") else None
-        names = ", ".join(operand.tensor if isinstance(operand, Load) else "a register" for operand in tensors)
-        final = action is not None and action.write.tensor == self.lowering.homes.get(id(self.result))
-        strided = {own for own in (*tensors, *([action.write] if action else [])) if self._strided(own)}
-        assembly.steps.append(
-            Operation(
-                label=f"{action.write.tensor if action else 'a register'} = {op}({names})",
-                pipe=unit.pipe,
-                buffers=tuple(touched),
-                slot=self.slot,
-                around=self.lowering.around(self.slot),
-                performs=self.member if final else None,
-                dims=assembly.shape(box, level, unit.memory, widest, row_bytes),
-                start=exact(unit.start),
-                per_element=unit.per_element(op, widest.bits, binary=len(tensors) > 1 or op.startswith("row_"))
-                + sum(unit.per_element("strided", own.dtype.bits) for own in strided),
-                serial=assembly.shape(assembly.loop_box(serial), level, unit.memory, u8, 1) if serial else (),
-                action=action,
-            )
-        )
