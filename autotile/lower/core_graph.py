@@ -12,6 +12,8 @@ from msgspec import Struct
 
 from autotile.ir import expr
 from autotile.ir.graph import Op, Tensor, pipe_name
+from autotile.lower import ragged
+from autotile.lower.handovers import Merges, Ring
 from autotile.lower.instances import Place, span_of
 from autotile.lower.overlaps import Bounds, Overlaps
 from autotile.lower.tile_program import (
@@ -39,6 +41,7 @@ class Work(Struct, frozen=True, gc=False):
     place: Place
     held: tuple[tuple[str, str | None, Place], ...]  # each of the band's buffers: the graph's, and its tile
     clear: float | None = None  # what `buffers[0]` is set to first
+    maximum: str | None = None  # for the merge of an online sum, the store that found DDR's maximum
 
 
 class Names:
@@ -64,7 +67,9 @@ class _Tile:
     place: Place
     clear: float | None = None
     buffer: str | None = None
-    value: str | None = None
+    values: tuple[str, ...] = ()  # several, if it is written in pieces
+    rotation: Rotate | None = None
+    rows: object = None  # of an online maximum, where it was last stored
 
 
 class BandFacts:
@@ -79,12 +84,28 @@ class BandFacts:
         self.kinds = {own.step: _kind(own) for own in computes}
         self.operands = {own.step: _operands(own) for own in computes}
         self.overwritten = {own.step: name for own in computes if (name := self._overwritten(own))}
+        target, buffers = program.target, self.band.buffers.values()
+        self.vector_cores = max(target.cube.vector_cores, 1) if target.cube and self.band.mixed else 1
+        self.on_vector = {own.name for own in buffers if own.memory == target.vector.memory}
+        self.maxima = {own.buffers[1] for own in transfers if own.merge}
         self.stored = {own.far for own in transfers if own.outward}
         self.cells: dict[str, list[int]] = {}  # by stored tensor, the largest box that is moved
         tiles = [own[0] for own in self.band.tiles]
         for own in (own for own in transfers if own.far in self.stored):
             widths = [span.size if span.gathered else max(int(span.width(tiles)), 1) for span in own.footprint]
             self.cells[own.far] = list(map(max, widths, self.cells.get(own.far, widths)))
+
+    def sides(self, instruction: Instruction) -> Sequence[int]:
+        """The vector cores that run it. A buffer that is held across pieces rotates on all of them."""
+        if instruction.vector_core:
+            return [instruction.vector_core.const]
+        held = isinstance(instruction, Rotate) and instruction.buffers[0] in self.on_vector
+        return range(self.vector_cores if held else 1)
+
+    def is_fill(self, instruction: Instruction) -> bool:
+        """Whether a rotation is an operation. The cube's first product clears its accumulator for nothing."""
+        clears = isinstance(instruction, Rotate) and instruction.clear is not None
+        return clears and instruction.buffers[0] in self.on_vector
 
     def _overwritten(self, compute: Compute) -> str | None:
         """The operand whose place the plan gives to the result."""
@@ -97,45 +118,65 @@ class BandFacts:
 
 
 class CoreGraph:
-    def __init__(self, facts: BandFacts, names: Names, run: int, vector_core: str | None) -> None:
-        """`run` numbers the runs of all bands. Vector work is pinned to `vector_core`."""
-        self.facts, self.names, self.run, self.vector_core = facts, names, run, vector_core
+    def __init__(self, facts: BandFacts, names: Names, run: int, pins: Sequence[str | None], merges: Merges) -> None:
+        """`run` numbers the runs of all bands. `pins` name the vector cores that take turns; most bands have one."""
+        self.facts, self.names, self.run, self.pins, self.merges = facts, names, run, pins, merges
         self.band, self.target = facts.band, facts.program.target
-        self.tiles: dict[str, _Tile] = {}
+        self.sides: list[dict[str, _Tile]] = [{} for _ in pins]  # the cube's tiles are in each
+        self.tiles, self.vector_core = self.sides[0], pins[0]
+        self.rings = {name: Ring(own.copies) for name, own in self.band.buffers.items() if own.memory == DDR}
         self.packs: dict[str, dict[int, _Tile]] = {}
         self.overlaps = {name: Overlaps(cell) for name, cell in facts.cells.items()}
 
-    def operations(self, values: list[int]) -> Iterator[tuple[Op, Work]]:
-        for computing, steps in itertools.groupby(trace(self.band, values, {}), lambda s: isinstance(s[0], Compute)):
+    def operations(self, values: list[int], data: ragged.Bounds) -> Iterator[tuple[Op, Work]]:
+        traced = trace(self.band, values, {}, data)
+        for computing, steps in itertools.groupby(traced, lambda step: isinstance(step[0], Compute)):
             if computing and self.band.recurrence:
                 computes, places = zip(*steps, strict=True)
                 yield self._compute(computes, places[-1])
                 continue
             for instruction, place in steps:
-                name = instruction.buffers[0]
-                if isinstance(instruction, Compute):
-                    yield self._compute([instruction], place)
-                elif isinstance(instruction, Transfer):
-                    yield self._transfer(instruction, place)
-                elif isinstance(instruction, Select):
-                    # Nothing needs the tiles of a packed buffer side by side, and apart each can be loaded again.
-                    self.tiles[name] = self.packs[name].setdefault(instruction.slot.const, _Tile(place))
-                    self.tiles[name].place = place
-                elif isinstance(instruction, Rotate):
-                    self.tiles[name] = _Tile(place, instruction.clear)
-                    self.packs[name] = {0: self.tiles[name]}
-                    if is_fill(instruction):
-                        yield self._fill(instruction, place)
+                for side in self.facts.sides(instruction):
+                    self.tiles, self.vector_core = self.sides[side], self.pins[side]
+                    yield from self._follow(instruction, place)
+
+    def _follow(self, instruction: Instruction, place: Place) -> Iterator[tuple[Op, Work]]:
+        name = instruction.buffers[0]
+        if isinstance(instruction, Compute):
+            yield self._compute([instruction], place)
+        elif isinstance(instruction, Transfer):
+            source = self.tiles.get(name if instruction.outward else instruction.far)
+            if source and source.rotation and source.clear is not None and not source.values:
+                yield self._fill(source.rotation, source.place)  # a ragged reduction had no product to clear it
+            yield self._transfer(instruction, place)
+        elif isinstance(instruction, Select):
+            # Nothing needs the tiles of a packed buffer side by side, and apart each can be loaded again.
+            self._bind(name, self.packs[name].setdefault(instruction.slot.const, _Tile(place)))
+            self.tiles[name].place = place
+        elif isinstance(instruction, Rotate):
+            self._bind(name, _Tile(place, instruction.clear, rotation=instruction))
+            self.packs[name] = {0: self.tiles[name]}
+            if name in self.rings:
+                self.rings[name].rotate()
+            if self.facts.is_fill(instruction):
+                yield self._fill(instruction, place)
+
+    def _bind(self, name: str, tile: _Tile) -> None:
+        for tiles in [self.tiles] if name in self.facts.on_vector else self.sides:
+            tiles[name] = tile
 
     def _fill(self, rotate: Rotate, place: Place) -> tuple[Op, Work]:
-        pipe, outputs = pipe_name(self.target.vector.pipe), (self._write(rotate.buffers[0]),)
-        op = Op(self.names.fresh("fill"), "fill", pipe, (), outputs, self._cycles(rotate, place), self.vector_core)
+        cube = None if rotate.buffers[0] in self.facts.on_vector else self.target.cube
+        op = Op(
+            self.names.fresh("fill"), "fill", pipe_name((cube or self.target.vector).pipe), (),
+            (self._write(rotate.buffers[0]),), self._cycles(rotate, place), None if cube else self.vector_core,
+        )  # fmt: skip
         return op, self._work([rotate], place, rotate.clear)
 
     def _compute(self, computes: Sequence[Compute], place: Place) -> tuple[Op, Work]:
         first, facts = computes[0], self.facts
         result = self.tiles[first.action.write.tensor]
-        clear = None if result.value else result.clear
+        clear = None if result.values else result.clear
         touched = dict.fromkeys(name for own in computes for name in own.buffers)
         inputs = self._values(touched)
         if (operand := facts.overwritten.get(first.step)) and not result.buffer:
@@ -158,37 +199,59 @@ class CoreGraph:
 
     def _transfer(self, transfer: Transfer, place: Place) -> tuple[Op, Work]:
         near, far = transfer.buffers[0], transfer.far
-        inputs, after, offset = self._values(transfer.buffers), [], None
-        if not transfer.in_ddr:
-            source, destination = (near, far) if transfer.outward else (far, near)
-            kind, offset, output = "move", self._window(transfer, source, destination), self._write(destination)
-            name = self.names.fresh(kind)
-        else:
+        inputs, offset, maximum = self._values(transfer.buffers), None, None
+        after: Sequence[str] = ()
+        if transfer.in_ddr:
             # A load that needs more than DDR could not be repeated after a spill, so it is no copy_in.
             kind = "copy_out" if transfer.outward else "gather" if inputs else "copy_in"
             name = self.names.fresh(kind)
             bounds = tuple(span_of(span, place) for span in transfer.footprint)
-            if far in self.overlaps and not transfer.combines:  # the parts of a reduction may arrive in any order
+            if transfer.merge:
+                after = self.merges.sum(name, self.tiles[transfer.buffers[1]].rows)
+                maximum = after[0] if after else None
+            elif transfer.combines and near in self.facts.maxima:
+                self.tiles[near].rows = far, bounds
+                after = self.merges.maximum(name, (far, bounds))
+            elif far in self.overlaps and not transfer.combines:  # the parts of a reduction may arrive in any order
                 after = self.overlaps[far].add(name, bounds, transfer.outward)
             region = self._region(far, bounds)
             inputs, output = (inputs, region) if transfer.outward else ((region, *inputs), self._write(near))
-        on_vector = self.band.buffers[near].memory == self.target.vector.memory
+        else:
+            kind = "move" if far not in self.rings else "copy_out" if transfer.outward else "copy_in"
+            name = self.names.fresh(kind)
+            source, destination = (near, far) if transfer.outward else (far, near)
+            if transfer.outward and self.band.mixed and far not in self.facts.on_vector:
+                inputs, output = self._values([near]), self._write_piece(transfer)
+            else:
+                output = self._write(destination)
+            if kind == "move":
+                offset = self._window(transfer, source, destination)
+            elif transfer.outward:
+                after = self.rings[far].write(name)
+            else:
+                self.rings[far].read(name)
+        # An operation runs where its source is, so the cube sends what a vector core takes from its accumulator.
+        pinned = near in self.facts.on_vector and (transfer.outward or transfer.memories[0] == DDR)
         op = Op(
             name, kind, pipe_name(transfer.path.pipe), inputs, (output,), self._cycles(transfer, place),
-            self.vector_core if on_vector else None, offset, tuple(after),
+            self.vector_core if pinned else None, offset, tuple(after),
         )  # fmt: skip
-        return op, self._work([transfer], place)
+        return op, self._work([transfer], place, maximum=maximum)
 
-    def _window(self, move: Transfer, source: str, destination: str) -> tuple[int, ...] | None:
-        """Where a move reads, if it reads a plain window of its source."""
-        ends = [self.band.buffers[name] for name in (source, destination)]
+    def _offset(self, move: Transfer, whole: str, part: str) -> tuple[int, ...] | None:
+        """Where the tile of one end starts in that of the other, if both are stored as the tensor is."""
+        ends = [self.band.buffers[name] for name in (whole, part)]
         plain = all(route.near == route.far for route in move.routes)
         if not plain or any(own.transposed or own.shape != self.facts.shapes[own.name] for own in ends):
             return None
         start, corner = (origin_of(own, self.tiles[own.name].place) for own in ends)
-        offset = tuple(int(b - a) for a, b in zip(start, corner, strict=True))
-        inside = all(0 <= at <= n - own for at, n, own in zip(offset, ends[0].shape, ends[1].shape, strict=True))
-        return offset if inside else None
+        return tuple(int(b - a) for a, b in zip(start, corner, strict=True))
+
+    def _window(self, move: Transfer, source: str, destination: str) -> tuple[int, ...] | None:
+        """Where a move reads, if it reads a plain window of its source."""
+        offset, shapes = self._offset(move, source, destination), self.facts.shapes
+        ends = zip(offset or (), shapes[source], shapes[destination], strict=False)
+        return offset if all(0 <= at <= n - own for at, n, own in ends) else None
 
     def _region(self, name: str, bounds: Bounds) -> str:
         """A tensor that the kernel writes is named anew in each run of a band, so that a load from it is clean
@@ -208,31 +271,42 @@ class CoreGraph:
 
     def _values(self, names: Iterable[str]) -> tuple[str, ...]:
         """A buffer that has been written is an input of every later writer too, which is then in place."""
-        return tuple(value for name in names if (value := self.tiles[name].value))
+        return tuple(value for name in names for value in self.tiles[name].values)
 
     def _write(self, name: str) -> str:
         tile, storage = self.tiles[name], self.band.buffers[name]
         tensor = Tensor(
             self.names.fresh(name), storage.memory, self.facts.shapes[name], storage.dtype.name, tile.buffer
         )
-        tile.buffer, tile.value = tensor.buffer, self.names.add(tensor)
+        tile.buffer, tile.values = tensor.buffer, (self.names.add(tensor),)
         return tensor.name
 
+    def _write_piece(self, move: Transfer) -> str:
+        """Part of what the other unit reads. Pieces do not wait for each other, and a reader waits for them all."""
+        name, tile, shape = move.far, self.tiles[move.far], self.facts.shapes[move.far]
+        memory, dtype = self.band.buffers[name].memory, self.band.buffers[name].dtype.name
+        if not tile.buffer:
+            ring = self.rings.get(name)
+            buffer = f"{name}@{self.run}[{ring.slot}]" if ring else self.names.fresh(name)
+            tile.buffer = self.names.add(Tensor(buffer, memory, shape, dtype))
+        if offset := self._offset(move, name, move.buffers[0]) or ():
+            piece = self.facts.shapes[move.buffers[0]]
+            shape = tuple(min(own, n - at) for own, n, at in zip(piece, shape, offset, strict=True))
+        tile.values += (self.names.add(Tensor(self.names.fresh(name), memory, shape, dtype, tile.buffer, offset)),)
+        return tile.values[-1]
+
     def _cycles(self, instruction: Instruction, place: Place) -> int:
-        lengths = tuple(map(len, place[: len(self.band.loops)]))
+        lengths = tuple(max(len(values), 1) for values in place[: len(self.band.loops)])
         if isinstance(instruction, Compute) and instruction.granules:
             lengths = tuple(n + -n % granule for n, granule in zip(lengths, instruction.granules, strict=True))
         return self.facts.prices(instruction.step, lengths)
 
-    def _work(self, instructions: Sequence[Instruction], place: Place, clear: float | None = None) -> Work:
+    def _work(
+        self, instructions: Sequence[Instruction], place: Place, clear: float | None = None, maximum: str | None = None
+    ) -> Work:
         tiles = {name: self.tiles[name] for own in instructions for name in own.buffers}
         held = tuple((name, tile.buffer, tile.place) for name, tile in tiles.items())
-        return Work(self.facts.number, tuple(instructions), place, held, clear)
-
-
-def is_fill(instruction: Instruction) -> bool:
-    """Whether a rotation is an operation. The cube's first product clears its accumulator for nothing."""
-    return isinstance(instruction, Rotate) and instruction.clear is not None and not instruction.performs
+        return Work(self.facts.number, tuple(instructions), place, held, clear, maximum)
 
 
 def _shape(storage: Storage) -> tuple[int, ...]:

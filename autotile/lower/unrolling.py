@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
@@ -12,9 +13,12 @@ from msgspec.structs import replace
 from autotile.errors import InputError, refusal, unknown
 from autotile.ir.graph import MAX_OPS, Graph, Link, Op, pipe_name
 from autotile.ir.pins import integer, positive
-from autotile.lower.core_graph import BandFacts, CoreGraph, Names, Prices, Work, is_fill
+from autotile.lower.core_graph import BandFacts, CoreGraph, Names, Prices, Work
+from autotile.lower.handovers import Merges
+from autotile.lower.ragged import Bounds
+from autotile.lower.spread import costed_bounds
 from autotile.lower.tile_program import BandProgram, Compute, Instruction, Outer, TileProgram, Transfer
-from autotile.lower.trace import band_runs, estimate, representatives, runs_at
+from autotile.lower.trace import band_runs, estimate, representatives, runs_at, trace
 from autotile.targets.reader import is_shipped, load_target, shipped_targets
 from autotile.targets.schema import DDR, Target
 
@@ -26,6 +30,7 @@ _MAX_BYTES = 1 << 40
 class Unrolled(Struct, frozen=True):
     graph: Graph
     work: dict[str, Work]  # by operation. Barriers have none
+    bounds: Bounds = {}  # the contents that its ragged loops follow
 
 
 class Unrolling:
@@ -40,6 +45,7 @@ class Unrolling:
     ) -> None:
         self.program, self.target = program, program.target
         self.facts = [BandFacts(program, number, own) for number, own in enumerate(prices)]
+        self.bounds = costed_bounds(program.kernel)
         self.empty = replace(_machine(self.target, capacities or {}), name=program.kernel.name, fixed_order=fixed_order)
         self.groups = max((-(-band.cores // self._width(band)) for band in program.bands), default=1)
 
@@ -60,7 +66,7 @@ class Unrolling:
         names = Names()
         found = list(self._operations(group, names))
         graph = replace(self.empty, tensors=tuple(names.tensors.values()), ops=tuple(op for op, _ in found))
-        return Unrolled(graph, {op.name: work for op, work in found if work})
+        return Unrolled(graph, {op.name: work for op, work in found if work}, self.bounds)
 
     def _operations(self, group: int, names: Names) -> Iterator[tuple[Op, Work | None]]:
         if not 0 <= integer(group, "the core") < self.groups:
@@ -85,8 +91,23 @@ class Unrolling:
                 for value, times in representatives(node.values):
                     total += times * self._estimate(node.body, (*outer, value), group) if total <= MAX_OPS else 0
             elif runs_at(band := self.program.bands[node], outer):
-                count = _count_in_recurrence if band.recurrence else _count
-                total += 1 + sum(estimate(band.body, [*outer, k], count, MAX_OPS) for k in self._cores(band, group))
+                total += 1 + sum(self._share(self.facts[node], [*outer, k]) for k in self._cores(band, group))
+        return total
+
+    def _share(self, facts: BandFacts, values: list[int]) -> int:
+        """The operations of one core in one run."""
+        band = facts.band
+
+        def count(body: list[Instruction]) -> int:
+            transfers, computes = (sum(isinstance(own, kind) for own in body) for kind in (Transfer, Compute))
+            if band.recurrence:
+                return transfers + min(computes, 1)
+            return transfers + computes + sum(len(facts.sides(own)) for own in body if facts.is_fill(own))
+
+        total = estimate(band.body, values, count, MAX_OPS)
+        if band.ragged and total > MAX_OPS // 8:  # that is for whole hulls and all jobs, so it may be far too many
+            steps = (own for own, _ in trace(band, values, {}, self.bounds) if isinstance(own, Transfer | Compute))
+            return sum(1 for _ in itertools.islice(steps, MAX_OPS + 1))
         return total
 
     def _runs(self, group: int, names: Names) -> Iterator[tuple[Op, Work | None]]:
@@ -111,37 +132,52 @@ class Unrolling:
         self, number: int, outer: tuple[int, ...], group: int, run: int, names: Names
     ) -> Iterator[tuple[Op, Work]]:
         """The vector cores' operations alternate, so that the listed order keeps both at work."""
-        cores = []
-        for k, core in enumerate(self._cores(self.program.bands[number], group)):
-            graph = CoreGraph(self.facts[number], names, run, None if self.empty.coupled else f"vector{k}")
-            cores.append(_prefetched(itertools.islice(graph.operations([*outer, core]), MAX_OPS + 1)))
-        return (operation for turn in itertools.zip_longest(*cores) for operation in turn if operation)
+        facts, merges, cores = self.facts[number], Merges(), []
+        for k, core in enumerate(self._cores(facts.band, group)):
+            pins = [None if self.empty.coupled else f"vector{k + side}" for side in range(facts.vector_cores)]
+            found = CoreGraph(facts, names, run, pins, merges).operations([*outer, core], self.bounds)
+            found = itertools.islice(found, MAX_OPS + 1)
+            cores.append(_prefetched(_side_by_side(found) if len(pins) > 1 else found))
+        return _alternating(cores)
+
+
+def _alternating(cores: Sequence[Sequence[tuple[Op, Work]]]) -> Iterator[tuple[Op, Work]]:
+    """An operation of each core in turn. A core misses its turn while it waits for another."""
+    queues = [deque(own) for own in cores]
+    unlisted = {op.name for own in cores for op, _ in own} if len(cores) > 1 else set()
+    while any(queues):
+        for queue in queues:
+            if queue and unlisted.isdisjoint(queue[0][0].after):
+                unlisted.discard(queue[0][0].name)
+                yield queue.popleft()
+
+
+def _side_by_side(operations: Iterable[tuple[Op, Work]]) -> Iterator[tuple[Op, Work]]:
+    """In a mixed band, the pieces of a stage run at once on the vector cores."""
+    for _, stage in itertools.groupby(operations, lambda own: own[1].instructions[0].vector_core is None):
+        sides: dict[object, list[tuple[Op, Work]]] = {}
+        for op, work in stage:
+            sides.setdefault(work.instructions[0].vector_core, []).append((op, work))
+        yield from _alternating(list(sides.values()))
 
 
 def _prefetched(operations: Iterable[tuple[Op, Work]]) -> list[tuple[Op, Work]]:
     """Each prefetch is listed an iteration ahead, as the tile program issues it, if all that it follows is by then."""
     slots: list[list[tuple[Op, Work]]] = []  # each is a run of operations on one pipe, then those that moved up
     made: dict[str, int] = {}  # the slot of each operation and tensor
-    previous: dict[int, int] = {}  # and of each step's last run
+    previous: dict[object, int] = {}  # and of each step's last run on each vector core
     pipe = None
     for op, work in operations:
         slots += [[]] if op.pipe != pipe else []
         pipe, slot, own = op.pipe, len(slots) - 1, work.instructions[0]
         ahead = slot
         if isinstance(own, Transfer) and own.prefetch:
-            ahead, previous[own.step] = previous.get(own.step, slot), slot
+            step = own.step, own.vector_core
+            ahead, previous[step] = previous.get(step, slot), slot
         ready = all(made.get(name, -1) < ahead for name in (*op.inputs, *op.after))
         slots[ahead if ready else slot].append((op, work))
         made.update(dict.fromkeys((op.name, *op.outputs), slot))
     return [operation for own in slots for operation in own]
-
-
-def _count(body: list[Instruction]) -> int:
-    return sum(isinstance(own, Transfer | Compute) or is_fill(own) for own in body)
-
-
-def _count_in_recurrence(body: list[Instruction]) -> int:
-    return sum(isinstance(own, Transfer) for own in body) + any(isinstance(own, Compute) for own in body)
 
 
 def _machine(target: Target, capacities: Mapping[str, int]) -> Graph:

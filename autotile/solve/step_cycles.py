@@ -41,7 +41,7 @@ class StepCycles:
         time = self.cost.time(number)
         alone = (time.busy + time.stalled).exact(values)
         shared = [load.exact(values) / self.waves for load in self.on_buses[number]]
-        return max([alone, *shared]) / self.cost.trips(step.around).exact(values)
+        return max([alone, *shared]) / self.cost.trips(step.around, step.turns).exact(values)
 
     def _bus_loads(self) -> dict[int, list[Poly]]:
         """For each transfer, how long each bus carries all its runs on all cores.
