@@ -80,6 +80,9 @@ class Comparison:
                 ddr[tensor.name].view(np.uint8)[:] = JUNK
             else:
                 self._fill(tensor, [range(size) for size in tensor.shape], ddr, plain)
+        for name, values in scheduled[0][0].bounds.items() if scheduled else ():  # a graph holds for these alone
+            array, index = window(ddr[name], tensors[name], [range(size) for size in values.shape])
+            array[index] = plain[name].data[...] = values
         simulator = (
             Simulator(self.program, ddr) if scheduled is None else ScheduleSimulator(self.program, ddr, scheduled)
         )
