@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from autotile.errors import InputError
 from autotile.ir.dtypes import DType
 from autotile.ir.graph import TYPES
 from autotile.ir.schedule import Issued, Schedule, Stay
@@ -20,8 +19,9 @@ from autotile.lower.instances import Instances
 from autotile.lower.tile_program import Compute, TileProgram, Transfer
 from autotile.lower.trace import band_runs
 from autotile.lower.unrolling import BARRIER, Unrolled
+from autotile.memory.program import in_ddr
 from autotile.targets.schema import DDR
-from autotile.verify.arrays import Fault, numpy_type
+from autotile.verify.arrays import Array, Fault, numpy_type
 from autotile.verify.unit import JUNK, Traffic, Unit
 
 Scheduled = Sequence[tuple[Unrolled, Schedule]]  # by core group
@@ -50,8 +50,8 @@ class _Group:
         self.bands, self.capacities = program.bands, unrolled.graph.capacities
         self.tensors = {tensor.name: tensor for tensor in unrolled.graph.tensors}
         self.barriers = {op.name for op in unrolled.graph.ops if op.kind == BARRIER}
-        self.memories: dict[tuple[str, str], Any] = {}
-        self.workspace = np.full(schedule.workspace_bytes, JUNK, np.uint8)
+        self.memories: dict[tuple[str, str, bool], Any] = {}  # by core, name, and whether it is for i4
+        self.maxima: dict[str, Array] = {}  # what each store of an online maximum found in DDR
         self.resident: dict[str, Stay] = {}
         self.remaining = self._issue()
 
@@ -65,7 +65,8 @@ class _Group:
             self.resident |= {stay.name: stay for stay in coming[index]}
             yield op
             for stay in going[index]:
-                self._range(stay)[:] = JUNK
+                narrow = stay.name in self.tensors and self.tensors[stay.name].type.bits < 8
+                self._range(stay, narrow)[:] = JUNK >> 4 * narrow
                 if self.resident.get(stay.name) is stay:
                     del self.resident[stay.name]
 
@@ -85,7 +86,9 @@ class _Group:
             self._execute(op.of, unit)
         elif op.role == "reload" and op.name in self.work:  # a move whose accumulator has left
             self._execute(op.name, unit, op)
-        elif op.role == "deleted" or op.buffer not in self.tensors or (op.role == "save" and op.of):
+        elif op.role == "save" and (op.of or op.name in self.work):  # a move whose destination cannot be saved
+            self._execute(op.of or op.name, unit, op)
+        elif op.role == "deleted" or op.buffer not in self.tensors:
             raise Fault("a kernel's graph has no buffer that is spilled in this way")
         else:
             tensor = self.tensors[op.buffer]
@@ -93,14 +96,14 @@ class _Group:
             image = self._image(op, len(own), TYPES[op.dtype] if op.dtype else tensor.type)
             source, destination = (own, image) if op.role == "save" else (image, own)
             destination[:] = source
-            self.traffic[(tensor.memory, DDR) if op.role == "save" else (DDR, tensor.memory)] += image.nbytes
+            path = (tensor.memory, DDR) if op.role == "save" else (DDR, tensor.memory)
+            self.traffic[path] += image.nbytes >> (tensor.type.bits < 8)
 
-    def _execute(self, name: str | None, unit: Unit, reload: Issued | None = None) -> None:
+    def _execute(self, name: str | None, unit: Unit, spill: Issued | None = None) -> None:
+        """The image of the buffer of a `spill` stands for that buffer."""
         work = self.work.get(name or "")
         if not work or self.bands[work.band] is not unit.band:
             raise Fault("it is not among the operations of the band that is running")
-        if any(own.dtype.bits < 8 for own in unit.band.buffers.values()):
-            raise InputError("a schedule with i4 buffers is checked by rule, but not run")
         unit.arrays.clear()  # so that nothing is found where an earlier operation left it
         unit.flat.clear()
         first = work.instructions[0]
@@ -108,38 +111,54 @@ class _Group:
             storage = unit.band.buffers[own]
             size = storage.bytes // storage.packed
             if buffer is None:  # nothing has written it
-                flat = np.full(size, JUNK, np.uint8).view(numpy_type(storage.dtype))
-            elif reload and buffer == reload.buffer:
-                destination = unit.band.buffers[first.buffers[-1]]
-                flat = self._image(reload, size * 8 // storage.dtype.bits, destination.dtype)
+                flat = _junk(size, storage.dtype.bits < 8).view(numpy_type(storage.dtype))
+            elif spill and buffer == spill.buffer:
+                outward = isinstance(first, Transfer) and first.outward
+                destination = unit.band.buffers[first.buffers[outward]]
+                flat = self._image(spill, size * 8 // storage.dtype.bits, destination.dtype)
             else:
                 flat = self._elements(buffer, storage.dtype)
             unit.bind(own, flat, place)
         if work.clear is not None:
             unit.arrays[first.buffers[0]].data[...] = work.clear
         if isinstance(first, Transfer):
+            if work.maximum in self.maxima:
+                unit.arrays[in_ddr(first.buffers[1])] = self.maxima[work.maximum]
             unit.transfer(first, work.place)
+            if name and not first.merge and (found := unit.arrays.get(in_ddr(first.buffers[0]))):
+                self.maxima[name] = found
         elif isinstance(first, Compute) and unit.band.recurrence:
             unit.interleave([own for own in work.instructions if isinstance(own, Compute)], work.place)
         elif isinstance(first, Compute):
             unit.compute(first, work.place)
 
-    def _range(self, stay: Stay) -> Any:
+    def _bytes(self, core: str, memory: str, size: int, used: range, narrow: bool) -> Any:
+        """NumPy cannot view half a byte, so i4 buffers lie apart, at twice their addresses."""
+        if (key := (core, memory, narrow)) not in self.memories:
+            self.memories[key] = _junk(size, narrow)
+        return self.memories[key][used.start << narrow : used.stop << narrow]
+
+    def _range(self, stay: Stay, narrow: bool) -> Any:
         capacity, end = self.capacities.get(stay.memory, 0), stay.offset + stay.bytes
         if not 0 <= stay.offset <= end <= capacity:
             raise Fault(f"{stay.name} at bytes [{stay.offset}, {end}) lies outside {stay.memory}")
-        if (stay.core, stay.memory) not in self.memories:
-            self.memories[stay.core, stay.memory] = np.full(capacity, JUNK, np.uint8)
-        return self.memories[stay.core, stay.memory][stay.offset : end]
+        return self._bytes(stay.core, stay.memory, capacity, range(stay.offset, end), narrow)
 
     def _elements(self, buffer: str, dtype: DType) -> Any:
-        tensor, stay = self.tensors[buffer], self.resident.get(buffer)
+        tensor, stay, narrow = self.tensors[buffer], self.resident.get(buffer), dtype.bits < 8
+        if tensor.memory == DDR:  # the slot of a ring
+            return self._bytes(buffer, DDR, tensor.bytes, range(tensor.bytes), narrow).view(numpy_type(dtype))
         if not stay or stay.memory != tensor.memory or stay.bytes < tensor.bytes:
             raise Fault(f"{buffer} is not in {tensor.memory}")
-        return self._range(stay)[: tensor.bytes].view(numpy_type(dtype))
+        return self._range(stay, narrow)[: tensor.bytes << narrow].view(numpy_type(dtype))
 
     def _image(self, op: Issued, elements: int, dtype: DType) -> Any:
-        size = elements * dtype.bits // 8
-        if op.workspace is None or not 0 <= op.workspace <= len(self.workspace) - size:
-            raise Fault(f"the image of {op.buffer} lies outside the workspace of {len(self.workspace):,} B")
-        return self.workspace[op.workspace :][:size].view(numpy_type(dtype))
+        size, room = elements * dtype.bits // 8, self.schedule.workspace_bytes
+        if op.workspace is None or not 0 <= op.workspace <= room - size:
+            raise Fault(f"the image of {op.buffer} lies outside the workspace of {room:,} B")
+        used = range(op.workspace, op.workspace + size)
+        return self._bytes("", DDR, room, used, dtype.bits < 8).view(numpy_type(dtype))
+
+
+def _junk(size: int, narrow: bool) -> Any:
+    return np.full(size << narrow, JUNK >> 4 * narrow, np.uint8)
