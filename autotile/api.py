@@ -251,12 +251,13 @@ def unroll(
     core: int = 0,
     capacities: Mapping[str, int] | None = None,
     fixed_order: bool = False,
+    inputs: Inputs = None,
     **options: Unpack[Options],
 ) -> Graph:
     """Plan a kernel, and unroll one core's share of it into a tile graph. docs/unrolling.md says what is in it.
 
     Args:
-        kernel, target, options: as for `tile`.
+        kernel, target, inputs, options: as for `tile`.
         plan: a plan, or the path of a stored one, in place of the search and its pins.
         core: the core group: a cube core with its vector cores, or one coupled core.
         capacities: bytes by memory, for the graph to state in place of the target's. The plan stays as it is.
@@ -264,14 +265,14 @@ def unroll(
     """
     sizes, goal, solver, pins = split_options(options)
     if plan is None:
-        planned = planning(kernel, target, sizes, pins, goal, solver, 1)
+        planned = planning(kernel, target, sizes, pins, goal, solver, 1, inputs)
         plan = best_plans(planned, 1)[0]
     elif not isinstance(plan, Plan | str | os.PathLike):
         raise InputError(f"plan is a {type(plan).__name__}, not a Plan or a path")
     elif pins != Pins():
         raise InputError("a plan has made every decision, so it takes no pins")
     else:
-        planned, plan = stored_plan(kernel, target, sizes, plan if isinstance(plan, Plan) else Path(plan))
+        planned, plan = stored_plan(kernel, target, sizes, plan if isinstance(plan, Plan) else Path(plan), inputs)
         check_stored(tile_program(planned, plan))
     return unrolling(planned, plan, capacities, fixed_order).graph(core)
 
