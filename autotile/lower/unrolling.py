@@ -104,11 +104,12 @@ class Unrolling:
                 return transfers + min(computes, 1)
             return transfers + computes + sum(len(facts.sides(own)) for own in body if facts.is_fill(own))
 
-        total = estimate(band.body, values, count, MAX_OPS)
-        if band.ragged and total > MAX_OPS // 8:  # that is for whole hulls and all jobs, so it may be far too many
-            steps = (own for own, _ in trace(band, values, {}, self.bounds) if isinstance(own, Transfer | Compute))
-            return sum(1 for _ in itertools.islice(steps, MAX_OPS + 1))
-        return total
+        if not band.ragged:
+            return estimate(band.body, values, count, MAX_OPS)
+        # Its loops state whole hulls and every core's jobs, so only a walk tells.
+        counted = Transfer if band.recurrence else Transfer | Compute
+        steps = (own for own, _ in trace(band, values, {}, self.bounds) if isinstance(own, counted))
+        return sum(1 for _ in itertools.islice(steps, MAX_OPS + 1))
 
     def _runs(self, group: int, names: Names) -> Iterator[tuple[Op, Work | None]]:
         """A barrier follows the operations that nothing else does, and precedes those that follow nothing."""
