@@ -122,8 +122,10 @@ class _Group:
         if work.clear is not None:
             unit.arrays[first.buffers[0]].data[...] = work.clear
         if isinstance(first, Transfer):
-            if work.maximum in self.maxima:
-                unit.arrays[in_ddr(first.buffers[1])] = self.maxima[work.maximum]
+            if first.merge:
+                top = unit.arrays[first.buffers[1]]
+                unknown = Array(np.full_like(top.data, np.nan), top.origin)
+                unit.arrays[in_ddr(first.buffers[1])] = self.maxima.get(work.maximum or "", unknown)
             unit.transfer(first, work.place)
             if name and not first.merge and (found := unit.arrays.get(in_ddr(first.buffers[0]))):
                 self.maxima[name] = found
