@@ -83,7 +83,7 @@ def test_a_group_is_a_cube_core_and_two_vector_cores():
 
 
 def test_a_barrier_parts_the_bands_and_the_loads_after_it_are_clean():
-    graph = autotile.unroll("matmul_bias_gelu", sizes={"M": 64, "N": 64, "K": 64}, cores=2)
+    graph = autotile.unroll("matmul_bias_gelu", sizes={"M": 64, "N": 64, "K": 64}, cores=2, mixed=False)
     (barrier,) = (op for op in graph.ops if op.kind == "barrier")
     before = predecessors(graph)
     for op in graph.ops:  # listed in a valid order

@@ -17,9 +17,18 @@ from autotile.verify.comparison import Comparison
 from tests.random_nests import random_nest
 
 ROOMY = 1 << 21
+SMALL = {  # where sizes depend on each other, or the rule below would be slow or leave the cube idle
+    "decode": {"B": 2, "H": 20, "P": 70, "DK": 48, "DV": 32},
+    "flash_attention": {"B": 1, "H": 2, "S": 70, "D": 32},
+    "kv_cache": {"B": 2, "S": 5, "L": 7},
+    "rope_slice": {"T": 37, "W": 55, "R": 16},
+    "w4a8": {"M": 100, "N": 320, "K": 512},
+}
 
 
 def small_sizes(name):
+    if name in SMALL:
+        return SMALL[name]
     sizes = load_kernel(name, {}).sizes
     return {size: 3 + 2 * (k % 3) if len(sizes) > 3 else 37 + 18 * k for k, size in enumerate(sizes)}
 
