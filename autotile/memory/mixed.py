@@ -47,6 +47,9 @@ class MixedLowering:
             assembly.steps[first:] = [structs.replace(s, stage=number, turns=turns) for s in assembly.steps[first:]]
         assembly.matrix, assembly.sides, assembly.pieces = products[0].match.matrix, products[0].match.sides, None
         assembly.resident |= {name for name, buffer in assembly.buffers.items() if buffer.memory != unit.memory}
+        # Stages overlap, so a transfer into bytes that another stage uses would wait for that stage.
+        if sum(isinstance(own, VectorStage) for own in self.match.stages) > 1:
+            assembly.resident |= {step.buffers[0] for step in assembly.steps if isinstance(step, Move)}
         program = assembly.program((*self.cube.levels, unit.memory), self.cube.cores, pins)
         return structs.replace(program, stages=tuple(stages), equal=frozenset(self.equal))
 
