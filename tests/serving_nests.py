@@ -269,6 +269,9 @@ ONLINE = {
     "attention whose first tiles are all masked": attention("range(M)", weight=f"exp({MASKED} - top)", masked=MASKED),
     "causal attention": attention("range(m + 1)"),
     "paged attention": attention(ROWS, "Q[g, m, k] * Keys[Loc[j], k]", value="V[Loc[j], n]"),
+    "causal attention within each sequence": attention("range(ragged(Off[g]), m + 1)").replace(
+        "for m in range(M)", f"for m in {ROWS}"
+    ),
     "attention over a counted cache": attention("range(ragged(Len[g]))"),
 }
 NESTS = RAGGED | MIXED | ONLINE

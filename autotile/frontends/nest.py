@@ -231,7 +231,11 @@ class _Reader:
     def ragged(self, node: ast.For, context: _Context, start: Expr, stop: Expr, limits: str) -> Ragged:
         depth = len(context.loops)
         box = self.builder.box(set_text(depth + 1, (*context.constraints, limits)))
-        ends = [None if isinstance(own, Affine) else own for own in (start, stop)]
+        ends: list[Expr | None] = [None if isinstance(own, Affine) else own for own in (start, stop)]
+        for outer in context.ragged:  # a causal loop, which ends at a row of its group, ends within the group
+            beyond = number(stop - iterator(outer.loop)) if isinstance(stop, Affine) else None
+            if beyond is not None and beyond <= 1 and start == outer.start:
+                ends[1] = outer.stop
         found = Ragged(depth, ends[0], ends[1], box[0][depth] if box else range(0))
         for load in found.reads:
             place = self.bounding.setdefault(load.tensor, self.scope.position(node.iter))

@@ -121,7 +121,8 @@ class TileLoops:
         flat = reduce(lambda sum_, pair: sum_ * self.jobs[pair] + self._variable(*pair), self.jobs, ZERO)
         bounds += [] if band.ragged else [f"0 <= {(flat - iterator(self.first - 1) * self.run).text()} < {self.run}"]
         everything = self.isl.set(set_text(count, known + bounds))
-        working = everything.intersect(self._occupied(count))
+        # Where a shifted tile lies in a triangle is known only from the data.
+        working = everything if band.ragged else everything.intersect(self._occupied(count))
 
         headers = []
         context = self.isl.set(set_text(self.first, known))

@@ -43,8 +43,6 @@ def follows_data(analysis: Analysis, band: Band) -> bool:
         }
         if len(own) < len(statement.ragged) or any(band.loops[bound.loop].ragged != bound for bound in own):
             return False
-        if any(bound.start for bound in own) and not statement.rectangular:
-            return False  # its tiles are shifted, which the bounds of a triangle would not be
     for ragged in band.ragged:
         groups = [band.loops[k] for k in ragged.groups]
         if any(loop.extent > 1 and (loop.kind != "parallel" or loop.whole or loop.ragged) for loop in groups):
