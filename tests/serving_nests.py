@@ -105,6 +105,65 @@ RAGGED = {
             Y[m] = run
     """,
     ),
+    "a state for each sequence and channel": nest(
+        f"X: f32[M, N], Decay: f32[N], {DECLARATIONS}, State: f32[G, N], Y: f32[M, N]",
+        f"""
+    for g in range(G):
+        for m in {ROWS}:
+            for n in range(N):
+                State[g, n] = State[g, n] * Decay[n] + X[m, n]
+                Y[m, n] = State[g, n]
+    """,
+    ),
+    "a scan that reads the row before": nest(
+        f"X: f32[M, N], {DECLARATIONS}, Y: f32[M + 1, N]",
+        f"""
+    for g in range(G):
+        for m in {ROWS}:
+            for n in range(N):
+                Y[m + 1, n] = Y[m, n] * 0.5 + X[m, n] * f32(g)
+    """,
+    ),
+    "a scan along each ragged row": nest(
+        f"X: f32[M, N], {DECLARATIONS}, Y: f32[M, N]",
+        f"""
+    for g in range(G):
+        for m in {ROWS}:
+            for n in range(1, N):
+                Y[m, n] = Y[m, n - 1] * 0.5 + X[m, n] + f32(g)
+    """,
+    ),
+    "groups that overwrite each other in order": nest(
+        f"X: f32[G, M, N], {DECLARATIONS}, Y: f32[M, N]",
+        """
+    for g in range(G):
+        for m in range(ragged(Len[g]) // 2, ragged(Len[g])):
+            for n in range(N):
+                Y[m, n] = Y[m, n] * 0.5 + X[g, m, n]
+    """,
+    ),
+    "sweeps over each group": nest(
+        f"X: f32[M], {DECLARATIONS}, Y: f32[M], Z: f32[G]",
+        f"""
+    for k in range(3):
+        for g in range(G):
+            for m in {ROWS}:
+                Z[g] = Z[g] * 0.5 + Y[m]
+                Y[m] = Z[g] * 0.25 + X[m]
+    """,
+    ),
+    "experts' results added to their tokens": nest(
+        f"A: f16[M, K], W: f16[G, K, N], Gate: f32[M], {DECLARATIONS}, Y: f32[M, N]",
+        f"""
+    for g in range(G):
+        for m in {ROWS}:
+            for n in range(N):
+                acc: f32 = 0
+                for k in range(K):
+                    acc += A[m, k] * W[g, k, n]
+                Y[Loc[m], n] += Gate[m] * acc
+    """,
+    ),
     "overlapping ranges": nest(
         f"X: f32[G, M], {DECLARATIONS}, Y: f32[M]",
         """

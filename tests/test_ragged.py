@@ -11,6 +11,7 @@ from autotile.verify.execution import execute
 from autotile.verify.simulator import Simulator
 from autotile.verify.tensors import allocate
 from tests.checks import lowered
+from tests.serving_nests import RAGGED
 
 SIZES = {"G": 4, "M": 600, "N": 96, "K": 64}
 GROUPED = ["grouped", *(f"-D{name}={size}" for name, size in SIZES.items())]
@@ -94,6 +95,49 @@ def test_the_solver_agrees_with_exhaustive_search(name, sizes):
     inputs = {"Off": np.array([0, 50, 50, 100] if name == "grouped" else [0, 9, 70])}
     best, oracle = (autotile.tile(name, sizes=sizes, inputs=inputs, solver=own) for own in ("scip", "exhaustive"))
     assert best == oracle and best.status == "optimal"
+
+
+@pytest.mark.parametrize("name", [name for name in RAGGED if name != "overlapping ranges"])
+def test_tiles_follow_the_data(name, write):
+    plan = autotile.tile(write(RAGGED[name]), sizes={"G": 8, "M": 1024})
+    assert any(band.ragged for band in plan.bands)
+
+
+def test_groups_that_run_in_order_are_costed_for_their_own_lengths(write):
+    path, pins = write(RAGGED["a scan that reads the row before"]), {"fix": {"m": 16, "n": 32}, "sizes": {"M": 960}}
+    even, skewed = (
+        autotile.tile(path, inputs={"Off": np.array(offsets)}, **pins)
+        for offsets in ([0, 320, 640, 960], [0, 0, 16, 960])
+    )
+    assert skewed.cycles == even.cycles  # 60 tiles, one after another
+    with pytest.raises(autotile.Infeasible, match="g must be ordered outside m"):
+        autotile.tile(path, order="m,g,n")
+
+
+def test_a_ragged_recurrence_that_cannot_fit_runs_under_conditions(cli, write):
+    guarded = "if Loc[m] >= 0: Y[Loc[m], n] +="  # whose rows cannot move one at a time
+    path = write(RAGGED["experts' results added to their tokens"].replace("Y[Loc[m], n] +=", guarded))
+    assert "Tiles cannot follow its ragged bounds" not in cli("explain", path, "-D", "M=1024").out
+    assert "Tiles cannot follow its ragged bounds" in cli("explain", path, "-D", "M=65536").out
+
+
+@pytest.mark.parametrize("rows", [8, 5000])
+def test_a_scatter_that_adds_holds_its_tensor_or_moves_a_row_at_a_time(rows, cli, write, tmp_path):
+    path = write(f"""
+        def combine(X: f32[60, 20], Tok: i32[60], Y: f32[{rows}, 20]):
+            for m in range(60):
+                for n in range(20):
+                    Y[Tok[m], n] += X[m, n]
+    """)
+    (band,) = autotile.tile(path).bands
+    assert not band.outer and band.single == (["m"] if rows > 8 else [])
+    values, tokens = np.arange(1200.0).reshape(60, 20), np.arange(60) // 3 % 7
+    np.savez(tmp_path / "in.npz", X=values, Tok=tokens, Y=np.zeros((rows, 20)))
+    cli("tile", path, "-o", tmp_path / "plan.json")
+    files = ["--inputs", tmp_path / "in.npz", "--outputs", tmp_path / "out.npz", "--plan", tmp_path / "plan.json"]
+    assert cli("run", path, *files).status == 0
+    np.add.at(expected := np.zeros((rows, 20)), tokens, values)
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["Y"], expected)
 
 
 def test_a_group_is_one_tile(cli):

@@ -87,6 +87,7 @@ class SymbolicBand:
             "levels": program.levels,
             "one side of the matrix": [" x ".join(self.loops[k].name for k in side) for side in sides],
             "dense row": form.dense,
+            "a row at a time along": [self.loops[k].name for k in sorted(program.single)],
             "dealt in parts": form.shared,
             "parts combined in DDR": [f"{s.region.tensor.name} by {s.combines}" for s in stores if s.region],
             "hoisted": [f"{buffer} above {loop}" for buffer, loop, _ in form.hoists],

@@ -81,6 +81,7 @@ class TilingFunction:
             fields["dense"] = dense if len(dense) > 1 else []
             sides = zip(program.sides, program.layout.merged, strict=True)
             fields["merged"] = [program.band.loops[k].name for side, on in sides if on for k in side]
+            fields["single"] = [program.band.loops[k].name for k in sorted(program.single)]
             fields["scratch"] = scratch_text(program.scratch)
             bands.append(plans.Band(**fields, schedule="", flows={}, peak={}, cycles=0, max_cores=most))
         names = plans.FORMAT, kernel.name, launch.target.name

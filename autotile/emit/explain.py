@@ -61,7 +61,7 @@ def _header(planning: Planning, plan: Plan) -> list[str]:
 def _data_notes(planning: Planning, plan: Plan) -> Iterator[str]:
     if plan.distinct:
         yield f"It needs the indices in {', '.join(plan.distinct)} to be distinct."
-    if any(s.ragged for s in planning.source.statements) and not any(s.ragged for s in planning.analysis.statements):
+    if planning.analysis.kernel.guarded:
         yield "Tiles cannot follow its ragged bounds, so those loops run in full, under a condition."
     running = {s.name for s in planning.analysis.statements if s.running}
     bands = (solved.model.program.band for solved in planning.bands)

@@ -89,6 +89,7 @@ class Kernel(Struct, frozen=True):
     statements: tuple[Statement, ...]
     sample: dict[str, list[int]] = {}  # flat contents of the tensors in ragged bounds, for which it is costed
     distinct: bool = True  # whether the indices of its scatters are promised not to repeat
+    guarded: bool = False  # whether its ragged loops were turned into conditions
 
     @staticmethod
     def from_isl(

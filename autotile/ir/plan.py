@@ -50,6 +50,7 @@ class Band(Struct, frozen=True, omit_defaults=True):
     cycles: int
     dense: list[str] = []
     merged: list[str] = []
+    single: list[str] = []
     max_cores: int | None = None  # if a pin allowed fewer than the target has
     scratch: dict[str, str] = {}  # by memory, as the pin gave it
     ragged: list[str] = []  # loops whose `extents` are the most that they can have

@@ -46,6 +46,8 @@ class TileLoops:
         # An edited plan may tile a loop that must stay whole. It keeps its place, for the checker to see.
         if band.recurrence or any(band.loops[k].whole and not level for k, level in self.levels):
             self.levels.sort(key=lambda pair: (pair[1] > 0, band.order.index(pair[0])))
+        if band.ragged:  # a core's turn is settled before any of the job runs
+            self.levels.sort(key=lambda pair: pair not in self.jobs)
         total = math.prod(self.jobs.values())
         self.run = ceil_div(total, cores)
         self.cores: int = min(cores, total) if band.ragged else ceil_div(total, self.run)

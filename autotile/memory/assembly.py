@@ -39,9 +39,10 @@ class Assembly:
         band: Band,
         regions: Sequence[Region],
         layout: Layout,
+        single: frozenset[int],
     ) -> None:
         self.analysis, self.footprints, self.target, self.band = analysis, footprints, target, band
-        self.regions, self.layout = regions, layout
+        self.regions, self.layout, self.single = regions, layout, single
         self.region_of = {reference: region for region in self.regions for reference in region.references}
         self.granules = [1] * len(band.loops)
         self.matrix: tuple[int, int, int] | None = None
@@ -204,6 +205,7 @@ class Assembly:
             self.foldable,
             scratch=scratch,
             rings=tuple(rings),
+            single=self.single,
         )
 
     def _copies(self, buffer: Buffer, moved: bool, pins: Mapping[str, int]) -> tuple[int, bool]:

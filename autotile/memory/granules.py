@@ -49,7 +49,7 @@ def set_granules(assembly: Assembly) -> None:
                 rows.append((loop, len(box) if fractal else count, math.lcm(max(align // bits, 1), BLOCK**fractal)))
     aligned = {loop for loop, count, _ in rows if count >= rank[loop]}
     for loop, _, granule in rows:
-        if loop in aligned - assembly.band.groups:
+        if loop in aligned - assembly.band.groups - assembly.single:
             assembly.granules[loop] = math.lcm(assembly.granules[loop], granule)
     if dense := assembly.layout.dense:
         for loop in dense:

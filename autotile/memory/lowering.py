@@ -16,7 +16,7 @@ from autotile.memory.vector import VectorLowering
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints
-from autotile.polyhedral.regions import regions
+from autotile.polyhedral.regions import regions, scattering_loops
 from autotile.targets.schema import Target
 
 
@@ -39,7 +39,9 @@ class Programs:
 
     def _lower(self, layout: Layout) -> Program:
         vector = self.target.vector
-        assembly = Assembly(self.analysis, self.footprints, self.target, self.band, self._regions, layout)
+        single = scattering_loops(self.band, self._regions) if layout.rowwise else frozenset()
+        found = regions(self.analysis, self.footprints, self.band, single) if single else self._regions
+        assembly = Assembly(self.analysis, self.footprints, self.target, self.band, found, layout, single)
         if self._mixed:
             return MixedLowering(assembly, self._mixed).program(self.pins)
         if layout.cube and self._match:

@@ -167,6 +167,7 @@ class Layout(Struct, frozen=True):
     dense: tuple[int, ...] = ()  # loops that form one row together. All but the first stay whole
     folded: bool = False  # a reduction along short rows and other loops takes those first, into a row of scratch
     merged: tuple[bool, bool] = (False, False)  # whether all the M loops form one side of the matrix; the N loops
+    rowwise: bool = False  # a scatter that adds moves a row at a time, and does not hold the dimension that it indexes
     bypass: frozenset[str] = frozenset()
     transposed: frozenset[str] = frozenset()
 
@@ -208,6 +209,7 @@ class Program(Struct, frozen=True):
     stages: tuple[Stage, ...] = ()  # of a mixed band. `matrix` is then its first product's
     rings: tuple[Buffer, ...] = ()  # in DDR, for each core
     equal: frozenset[int] = frozenset()  # loops of a mixed band that have one tile at both of the cube's levels
+    single: frozenset[int] = frozenset()  # loops that have tiles of 1 for `Layout.rowwise`
 
     @property
     def multiplied(self) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import chain, groupby, pairwise
 from typing import Protocol
@@ -61,7 +61,8 @@ class Fusion:
         """
         indices, depth = [member.index for member in band.members], len(band.outer)
         if band.recurrence:
-            return self._distribute(indices, depth + 1)
+            bands = self._distribute(indices, depth + 1)
+            return bands if all(follows_data(self.analysis, own) for own in bands) else None
         if band.mixed:
             return self._fuse(self._pieces(indices, depth), depth, _tileable, False)
         if _unconstrained(band):
@@ -263,17 +264,13 @@ def _unconstrained(band: Band) -> bool:
     return not repeated and not any(loop.whole for loop in band.loops)
 
 
-def keeps_ragged_loops(analysis: Analysis) -> bool:
-    """Whether each statement in a ragged loop lies on no cycle, and can follow the data in a band of its own."""
-    ragged = {index for index, statement in enumerate(analysis.statements) if statement.ragged}
+def ragged_bands(analysis: Analysis) -> Iterator[Band]:
+    """Each statement in a ragged loop, alone or with its cycle. If these cannot follow the data, no band can."""
     indices = range(len(analysis.statements))
-    dependences = analysis.dependences(indices) if ragged else []
+    dependences = analysis.dependences(indices)
     edges = [(d.source.statement, d.sink.statement) for d in dependences]
-    cyclic = {index for own in strong_components(indices, edges) if len(own) > 1 for index in own}
-    for index in sorted(ragged):
-        own = [d for d in dependences if d.source.statement == d.sink.statement == index]
-        if index in cyclic or any(d.kind != "reduction" for d in own):
-            return False
-        if not follows_data(analysis, acyclic_band(analysis, [index], 0, own)):
-            return False
-    return True
+    for component in components(analysis.statements, indices, edges, 0):
+        if any(analysis.statements[index].ragged for index in component):
+            own = [d for d in dependences if d.source.statement == d.sink.statement == component[0]]
+            cyclic = len(component) > 1 or any(d.kind != "reduction" for d in own)
+            yield recurrent_band(analysis, component, 0, ()) if cyclic else acyclic_band(analysis, component, 0, own)

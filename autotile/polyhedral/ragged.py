@@ -9,6 +9,7 @@ from functools import partial, reduce
 import numpy as np
 from msgspec import structs
 
+from autotile.errors import Infeasible
 from autotile.ir.affine import iterator
 from autotile.ir.builder import KernelBuilder
 from autotile.ir.expr import apply, iterators
@@ -34,6 +35,25 @@ def lengths(kernel: Kernel, statement: Statement, ragged: Ragged) -> Lengths:
     return Lengths(tuple((own, n) for own, n in ((length, count - longer), (length + 1, longer)) if n))
 
 
+def following_data(analysis: Analysis, band: Band, shared: int) -> Band:
+    """A recurrence whose first loops are the `shared` ones of its source, with their ragged bounds."""
+    loops, member = list(band.loops), band.members[0]
+    for bound in member.statement.ragged:
+        own = bound.renumbered(member.iterators) if 0 <= bound.loop - len(band.outer) < shared else None
+        if not own or max(own.groups, default=0) >= shared:
+            continue
+        loop = loops[own.loop]
+        # Each group has tiles of its own, so where groups run in order, a core must take all those tiles.
+        ordered = [k for k in sorted(own.groups) if loops[k].kind == "sequential"]
+        for k in (k for k in ordered if band.order.index(k) > band.order.index(own.loop)):
+            raise Infeasible(f"{loops[k].name} must be ordered outside {loop.name}, whose bounds depend on it")
+        sampled = lengths(analysis.kernel, member.statement, bound)
+        loops[own.loop] = structs.replace(
+            loop, kind="sequential" if ordered else loop.kind, ragged=own, lengths=sampled
+        )
+    return structs.replace(band, loops=tuple(loops))
+
+
 def follows_data(analysis: Analysis, band: Band) -> bool:
     """Whether each ragged loop has one range in each tile of the other loops, for every statement that it concerns."""
     for member in band.members:
@@ -41,13 +61,15 @@ def follows_data(analysis: Analysis, band: Band) -> bool:
         own = {
             bound.renumbered(member.iterators) for bound in statement.ragged if len(statement.ranges[bound.loop]) > 1
         }
-        if len(own) < len(statement.ragged) or any(band.loops[bound.loop].ragged != bound for bound in own):
+        if len(own) < len(statement.ragged) or not own <= set(band.ragged):
             return False
     for ragged in band.ragged:
-        groups = [band.loops[k] for k in ragged.groups]
-        if any(loop.extent > 1 and (loop.kind != "parallel" or loop.whole or loop.ragged) for loop in groups):
+        if max(ragged.groups, default=0) >= len(band.loops):
             return False
-        for dependence in band.dependences:
+        groups = [loop for k in ragged.groups if (loop := band.loops[k]).extent > 1]
+        if any(loop.kind == "reduced" or loop.whole or loop.ragged for loop in groups):
+            return False
+        for dependence in band.dependences if not band.recurrence else ():
             ends = (dependence.source, dependence.sink)
             rows = [band.member[end.statement].schedule[ragged.loop] for end in ends]
             p, q = (row.plain if row else None for row in rows)
@@ -70,4 +92,4 @@ def as_guards(kernel: Kernel) -> Kernel:
             where = (own.loops, own.nest, own.domain)
             builder.add(*where, own.write.element, own.value, reduction=own.reduction, guard=guard, name=own.name)
         statements.append(structs.replace(builder.statements.pop(), position=own.position) if tests else own)
-    return structs.replace(kernel, statements=tuple(statements))
+    return structs.replace(kernel, statements=tuple(statements), guarded=True)

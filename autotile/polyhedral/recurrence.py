@@ -7,6 +7,7 @@ no dependence goes backwards along it. That is checked here for every loop, whoe
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 
 import islpy as isl
 
@@ -16,6 +17,7 @@ from autotile.ir.isl import IN, OUT, SET, affine_of
 from autotile.ir.kernel import Statement, relation_text
 from autotile.polyhedral.band import Band, Loop, Member, outer_loops, reordered
 from autotile.polyhedral.dependences import Analysis, Conflict, Dependence, common_depth
+from autotile.polyhedral.ragged import following_data
 
 # isl's scheduler is superlinear. Beyond these, the source's own loops are used.
 _MAX_STATEMENTS = 32
@@ -33,6 +35,8 @@ def recurrent_band(analysis: Analysis, indices: Sequence[int], depth: int, pinne
     source_rows = {index: [iterator(k) for k in range(depth, shared)] for index in indices}
     band = _band(analysis, source_rows, depth, dependences, pinned_order)
     assert band  # the source's loops can always be inverted
+    if any(statement.ragged for statement in statements):
+        return following_data(analysis, band, shared - depth)
     if any(loop.whole for loop in band.loops) and (rows := _isl_rows(analysis, indices, depth, dependences)):
         skewed = _band(analysis, rows, depth, dependences, pinned_order)
         if skewed and _tiled(skewed) > _tiled(band):
@@ -48,7 +52,8 @@ def _isl_rows(
     analysis: Analysis, indices: Sequence[int], depth: int, dependences: Sequence[Dependence]
 ) -> _Rows | None:
     """The outermost permutable band that isl finds."""
-    if len(indices) > _MAX_STATEMENTS:
+    # Conditions make every write uncertain. isl can take a minute over the dependences that follow.
+    if len(indices) > _MAX_STATEMENTS or analysis.kernel.guarded:
         return None
     context = analysis.isl.context
     spaces = {
@@ -128,13 +133,14 @@ def _band(
     maps = {i: analysis.isl.map(relation_text(len(s.loops), rows[i])) for i, s in statements.items()}
     distances: dict[object, tuple[range, ...]] = {}
 
-    def distance(d: Dependence) -> tuple[range, ...]:
+    def distance(d: Dependence, within: frozenset[int] = frozenset()) -> tuple[range, ...]:
+        """Along each row, between instances that agree in the loops `within`. Empty if there are none."""
         source, sink = d.source.statement, d.sink.statement
-        key = (d.conflict, *rows[source], *rows[sink])
+        key = (d.conflict, within, *rows[source], *rows[sink])
         if key not in distances:
-            distances[key] = analysis.isl.ranges(
-                d.conflict.pairs.apply_domain(maps[source]).apply_range(maps[sink]).deltas()
-            )
+            pairs = reduce(lambda own, k: own.equate(IN, k, OUT, k), within, d.conflict.pairs)
+            deltas = pairs.apply_domain(maps[source]).apply_range(maps[sink]).deltas()
+            distances[key] = () if within and deltas.is_empty() else analysis.isl.ranges(deltas)
         return distances[key]
 
     outer = outer_loops(list(statements.values()), depth)
@@ -146,7 +152,10 @@ def _band(
         name = unique(next(names, "t"), taken)
         taken.add(name)
         start = min(span.start for span in spans)
-        backward = next((d for d in dependences if distance(d)[row].start < 0), None)
+        # The groups of a ragged loop have tiles of 1 and lie outside it, so they settle what crosses between them.
+        ragged = (own for s in statements.values() for own in s.ragged if own.loop == depth + row)
+        groups = frozenset(k for own in ragged for k in own.groups)
+        backward = next((d for d in dependences if (own := distance(d, groups)) and own[row].start < 0), None)
         # Skewed tiles share the rows of their bounding boxes, so they stay on one core.
         unskewed = all(own[row].plain is not None for own in rows.values())
         parallel = unskewed and all(distance(d)[row] == range(1) for d in dependences)

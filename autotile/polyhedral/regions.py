@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
@@ -31,8 +32,8 @@ class Region(Struct, frozen=True):
     carried: bool  # a tile reads what an earlier one stored, so it cannot be fetched ahead
 
 
-def regions(analysis: Analysis, footprints: Footprints, band: Band) -> list[Region]:
-    """In the order of first use."""
+def regions(analysis: Analysis, footprints: Footprints, band: Band, single: Collection[int] = ()) -> list[Region]:
+    """In the order of first use. The loops in `single` have tiles of 1."""
     forms: dict[Reference, Form] = {}
     moved: dict[object, tuple[Expr, ...]] = {}
     for member in band.members:
@@ -88,7 +89,7 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band) -> list[Regi
         reads = [r for r in references if r in loads]
         writes = [r for r in references if analysis.access(r).writes]
         escapes = writes and leaves(name)
-        may_gather = _may_gather(band, {forms[r] for r in references}, references, fed, written)
+        may_gather = _may_gather(band, {forms[r] for r in references}, references, fed, written, single)
         may_gather &= not multiplies or not all(analysis.access(r).exact for r in references)
         whole = box(tensor, references, may_gather)
         indexing = {loop for span in whole for loop in span.loops}
@@ -113,8 +114,21 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band) -> list[Regi
     return found
 
 
+def scattering_loops(band: Band, found: Sequence[Region]) -> frozenset[int]:
+    """Those in the indices of a recurrence's scatters that hold a whole dimension, since indices may repeat."""
+    spans = (span for region in found if region.writes and band.recurrence for span in region.box if not span.gathered)
+    loops = {k for span in spans for form in span.forms if isinstance(form, Load) for k in iterators(form)}
+    own = frozenset(k for k in loops if k < len(band.loops))
+    return frozenset() if any(band.loops[k].whole for k in own) else own
+
+
 def _may_gather(
-    band: Band, forms: set[Form], references: list[Reference], fed: set[Reference], written: set[str]
+    band: Band,
+    forms: set[Form],
+    references: list[Reference],
+    fed: set[Reference],
+    written: set[str],
+    single: Collection[int],
 ) -> bool:
     """Whether each index can have a place of its own, and a transfer of its own."""
     (_, subscripts), *others = forms
@@ -123,7 +137,7 @@ def _may_gather(
     if others or len({member.slot for member in members}) > 1:
         return False
     if not fed.isdisjoint(references) and (
-        not indices or any(k < len(band.loops) for i in indices for k in iterators(i))
+        not indices or any(k < len(band.loops) and k not in single for i in indices for k in iterators(i))
     ):
         return False  # two equal indices must meet in one place
     changing = any(isinstance(node, Load) and node.tensor in written for index in indices for node in walk(index))

@@ -14,10 +14,10 @@ from autotile.ir.promises import with_distinct_indices
 from autotile.memory.cube_match import cube_product
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
-from autotile.polyhedral.fusion import keeps_ragged_loops
+from autotile.polyhedral.fusion import ragged_bands
 from autotile.polyhedral.isolation import start_products_at_zero
 from autotile.polyhedral.operands import break_even, stage_operands
-from autotile.polyhedral.ragged import as_guards
+from autotile.polyhedral.ragged import as_guards, follows_data
 from autotile.solve.diagnosis import advice, diagnose
 from autotile.solve.model import Goal, Model
 from autotile.solve.parts import Part, Parts
@@ -69,8 +69,15 @@ def analyse(kernel: Kernel, target: Target, only: Collection[str] | None = None)
     kernel = with_distinct_indices(kernel)
     if not any(statement.ragged for statement in kernel.statements):
         return rewritten(kernel)
-    if keeps_ragged_loops(Analysis(kernel)) and keeps_ragged_loops(analysis := rewritten(kernel)):
-        return analysis
+    source = Analysis(kernel)
+    if all(follows_data(source, band) for band in ragged_bands(source)):
+        analysis = rewritten(kernel)
+        bands = list(ragged_bands(analysis))
+        # A recurrence that does not fit gives up its outer loops, which it cannot do with ragged ones.
+        if all(follows_data(analysis, band) for band in bands) and (
+            not any(band.recurrence for band in bands) or Parts(analysis, target, Pins(), "cycles").fit(Pins())
+        ):
+            return analysis
     return rewritten(as_guards(kernel))
 
 

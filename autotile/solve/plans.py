@@ -102,6 +102,7 @@ def _band(solution: Solution) -> plan.Band:
         buffers=buffers,
         peak={name: peak[name] for name in model.target.memory if name in peak},
         cycles=solution.cycles,
+        single=[loops[k].name for k in sorted(program.single)],
         merged=[
             loops[k].name for side, on in zip(program.sides, program.layout.merged, strict=True) if on for k in side
         ],

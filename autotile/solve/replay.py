@@ -27,6 +27,7 @@ from autotile.polyhedral.legality import acyclic_band
 from autotile.polyhedral.notation import schedule_text
 from autotile.polyhedral.ragged import follows_data
 from autotile.polyhedral.recurrence import recurrent_band
+from autotile.polyhedral.regions import scattering_loops
 from autotile.solve.model import Model, Structure
 from autotile.solve.pinning import held_level
 from autotile.solve.planner import Planning, analyse
@@ -128,7 +129,7 @@ def _program(analysis: Analysis, footprints: Footprints, target: Target, band: B
     """With the layout that the plan's levels, tiles and buffers show."""
     names = [loop.name for loop in band.loops]
     _same("loop", names, list(stored.tiles))
-    _same("loop", names, [*stored.order, *stored.split, *stored.dense, *stored.merged])
+    _same("loop", names, [*stored.order, *stored.split, *stored.dense, *stored.merged, *stored.single])
     copies = {b.name: _positive(b.copies, f"the copies of {b.name}") for b in stored.on_chip}
     queues = tuple(buffer.tensor for buffer in stored.buffers if stored.in_scratch)
     pins = Pins(copies=copies, scratch=scratch_terms(stored.scratch), queues=queues)
@@ -148,6 +149,9 @@ def _program(analysis: Analysis, footprints: Footprints, target: Target, band: B
     if dense and dense not in dense_rows(plain, target, gainful=False):
         raise InputError(f"{', '.join(stored.dense)} cannot form a dense row")
     layout = structs.replace(layout, dense=dense, folded=plain.foldable and len(stored.on_chip) > len(plain.buffers))
+    if stored.single and set(map(names.index, stored.single)) != scattering_loops(band, plain.regions):
+        raise InputError(f"`single` lists {', '.join(stored.single)}, which are not the loops of a scatter that adds")
+    layout = structs.replace(layout, rowwise=bool(stored.single))
     if cube and plain.matrix and not band.mixed:
 
         def merged(loop: int, side: tuple[int, ...]) -> bool:
@@ -182,6 +186,8 @@ def _solution(analysis: Analysis, program: Program, target: Target, band: plans.
             raise InputError(f"in this mixed band {loop.name} needs equal tiles in {' and '.join(program.levels[:2])}")
         if k in program.band.groups and tiles[0] > 1:
             raise InputError(f"the tile of {loop.name} must be 1: a ragged bound depends on it")
+        if k in program.single and tiles[0] > 1:
+            raise InputError(f"the tile of {loop.name} must be 1 while `single` lists it")
         trips = ceil_div(loop.extent, tiles[0])
         count = min(_positive(band.split.get(loop.name, 1), f"the split of {loop.name}"), trips)
         if count > 1 and loop.kind != "parallel" and (reason := why_not_split(analysis, program, k)):

@@ -14,6 +14,7 @@ from autotile.memory.granules import dense_rows
 from autotile.memory.lowering import Programs
 from autotile.memory.program import Layout, Program
 from autotile.memory.splitting import split, why_not_split
+from autotile.polyhedral.regions import scattering_loops
 from autotile.solve.algebra import Several
 from autotile.solve.hoists import Hoists
 from autotile.solve.model import SAME, Goal, Structure
@@ -65,6 +66,8 @@ class Structures:
             yield layout
             yield from [structs.replace(layout, folded=True)] if plain.foldable else []
         yield from (structs.replace(layout, dense=run) for run in dense)
+        if scattering_loops(self.band, plain.regions):
+            yield structs.replace(layout, rowwise=True)
         yield from (structs.replace(layout, held=level) for level in range(layout.held if self.band.stepped else 0))
 
     def _cube_layouts(self, plain: Program, pins: Pins) -> Iterator[Layout]:

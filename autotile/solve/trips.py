@@ -46,8 +46,15 @@ def job_count(program: Program, point: Point) -> int:
 def in_job(program: Program, terms: Terms, loops: Iterable[TileLoop], turns: int | None, cores: int) -> Poly:
     """Their iterations in the longest job, on the busier of the `cores` that take `turns` at one loop's pieces."""
     dealt = program.jobs()
-    found = (program.trips(pair, sampled=True) for pair in loops if pair not in dealt)
-    return product([terms(replace(own, sharing=cores) if own.sharing and own.loop == turns else own) for own in found])
+
+    def count(pair: TileLoop) -> Poly:
+        ragged = program.band.loops[pair[0]].ragged
+        if ragged and pair[1] == 0 and not any(k in {pair[0], *ragged.groups} for k, _ in dealt):
+            return in_all(program, terms, [pair])  # one job runs every group
+        own = program.trips(pair, sampled=True)
+        return terms(replace(own, sharing=cores) if own.sharing and own.loop == turns else own)
+
+    return product([count(pair) for pair in loops if pair not in dealt])
 
 
 def expected_extents(program: Program, loops: Iterable[int]) -> list[Any]:
