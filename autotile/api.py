@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast, get_args, overlo
 from autotile.errors import CheckFailed, InputError, unknown
 from autotile.files import read_text
 from autotile.frontends.open_nest import OpenBuilder
-from autotile.frontends.sample import Inputs, read_arrays, stored_sample, with_sample
+from autotile.frontends.sample import Inputs, read_arrays, repeated_index, stored_sample, with_sample
 from autotile.frontends.source import load_kernel
 from autotile.ir.pins import Counts, Names, Pins, integer, names_in, positive
 from autotile.ir.plan import Plan
@@ -312,7 +312,9 @@ def stored_plan(
     if target is None and stored.target not in shipped_targets():
         raise InputError(f"it is for the target {stored.target}; pass that file with -t", str(path))
     loaded, chip = load_kernel(kernel, stored.sizes | checked_sizes(sizes)), load_target(target or stored.target)
-    given = with_sample(loaded, read_arrays(inputs))
+    given = with_sample(loaded, arrays := read_arrays(inputs))
+    if stored.distinct and (cause := repeated_index(loaded, arrays)):
+        raise InputError(f"it needs distinct indices, and {cause}", str(path))
     try:
         return replay(given if inputs else with_sample(loaded, stored_sample(loaded, stored.sample)), chip, stored)
     except InputError as error:

@@ -192,6 +192,45 @@ RAGGED = {
                 Y[m] += X[j]
     """,
     ),
+    "a strict triangle in each group": nest(
+        f"X: f32[M], {DECLARATIONS}, Y: f32[M]",
+        f"""
+    for g in range(G):
+        for m in {ROWS}:
+            Y[m] = 0
+            for j in range(ragged(Off[g]), m):
+                Y[m] += X[j]
+    """,
+    ),
+    "keys from a prefix, then from a second tensor": nest(
+        f"A: f32[G, 16], B: f32[G, M - 16], {DECLARATIONS}, Y: f32[G]",
+        """
+    for g in range(G):
+        Y[g] = 0
+        for j in range(ragged(Len[g])):
+            Y[g] += A[g, j] if j < 16 else B[g, j - 16]
+    """,
+    ),
+    "offsets that also give counts": nest(
+        f"X: f32[M], {DECLARATIONS}, Y: f32[M], Z: f32[G, M]",
+        f"""
+    for g in range(G):
+        for m in {ROWS}:
+            Y[m] = X[m] * g
+    for g in range(G):
+        for j in range(ragged(Off[g + 1]) - ragged(Off[g])):
+            Z[g, j] = 1
+    """,
+    ),
+    "groups in a triangle": nest(
+        f"X: f32[G, M], {DECLARATIONS}, Y: f32[G, G, M]",
+        """
+    for g in range(G):
+        for h in range(G - g):
+            for m in range(ragged(Len[g + h])):
+                Y[g, h, m] = X[g, m] * 2
+    """,
+    ),
     "grouped product onto a bias": nest(
         f"A: f16[M, K], W: f16[G, K, N], Bias: f32[G, N], {DECLARATIONS}, C: f32[M, N]",
         f"""

@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 import autotile
+from autotile.frontends.nest import read_nest
+from autotile.polyhedral.dependences import Analysis
+from autotile.polyhedral.ragged import lengths
 from autotile.verify.execution import execute
 from autotile.verify.simulator import Simulator
 from autotile.verify.tensors import allocate
@@ -16,6 +19,13 @@ from tests.serving_nests import RAGGED
 SIZES = {"G": 4, "M": 600, "N": 96, "K": 64}
 GROUPED = ["grouped", *(f"-D{name}={size}" for name, size in SIZES.items())]
 STORED = Path(__file__).parent / "stored"
+BOUNDS = """
+def f(X: f32[50], P: i32[6], Q: {type}[6], Y: f32[5]):
+    for g in range(5):
+        Y[g] = 0
+        for j in range({bounds}):
+            Y[g] += X[j]
+"""
 
 
 @pytest.mark.parametrize(
@@ -30,6 +40,8 @@ STORED = Path(__file__).parent / "stored"
         ("range(ragged(Off[g + 2]))", "Y[m] = 1", "Off[g + 2] is out of bounds"),
         ("range(0, ragged(Off[g]), 2)", "Y[m] = 1", "the step of a ragged loop is 1"),
         ("range(ragged(Off[g]))", "Y[g] += 1", "nothing limits the ragged loop m"),
+        ("range(ragged(Off[g]))", "Y[m] = Y[m - 64]", "no value of the ragged loop m"),
+        ("range(ragged(Off[g]))", "Y[min(m, 5)] += 1", "nothing limits the ragged loop m"),
         ("range(ragged(Off[g]))", "Off[m] = 1", "must be an input"),
         ("range(8)", "Y[m] = 1 + running_max(Y[g], 2)", "x = running_max(x, v)"),
     ],
@@ -76,6 +88,28 @@ def test_the_figures_are_those_of_the_sample(offsets, mixed):
     simulator.run()
     moved = sum(count for path, count in simulator.bytes.items() if "DDR" in path)
     assert moved <= plan.ddr_bytes <= 1.35 * moved  # an empty group is charged for its scales
+
+
+@pytest.mark.parametrize("type", ["i32", "u8"])
+@pytest.mark.parametrize(
+    ("bounds", "length"),
+    [
+        ("ragged(Q[g])", 50),
+        ("ragged(Q[g]), 50", 50),
+        ("ragged(Q[g]), ragged(Q[g + 1])", 10),
+        ("ragged(P[g]), ragged(P[g]) + ragged(Q[g])", 10),
+        ("ragged(Q[g]), ragged(Q[g]) + 4", 4),
+        ("2 * ragged(Q[g]), 2 * ragged(Q[g + 1])", 10),
+        ("(ragged(P[g]) + 3) // 4", 50),
+        ("50 - ragged(P[g]), 50 - ragged(P[g + 1])", 10),
+        ("min(ragged(Q[0]), 30)", 30),
+    ],
+)
+def test_the_even_spread(bounds, length, type):
+    kernel = read_nest(BOUNDS.format(bounds=bounds, type=type), "nest", {})
+    statement = kernel.statements[-1]
+    ((found, _),) = lengths(Analysis(kernel), statement, *statement.ragged).counts
+    assert found == length
 
 
 def test_short_groups_get_short_tiles_and_a_stored_plan_keeps_its_sample(cli, tmp_path):
@@ -159,6 +193,12 @@ def test_repeated_slots_keep_their_order_or_are_refused(cli, tmp_path):
     cli("tile", nest, "-o", tmp_path / "plan.json")
     result = cli("run", nest, *files, "--plan", tmp_path / "plan.json")
     assert result.status == 2 and "Slot holds the index 0 twice" in result.err
+    assert "the index 0 twice" in cli("verify", nest, *files[:2], "--plan", tmp_path / "plan.json").err
+
+
+def test_indices_of_a_narrow_type_cannot_all_be_distinct(write):
+    nest = "def f(I: u8[{0}], X: f32[{0}], Y: f32[512]):\n    for t in range({0}):\n        Y[I[t]] = X[t]\n"
+    assert [autotile.tile(write(nest.format(count))).distinct for count in (256, 257)] == [["I"], []]
 
 
 def test_a_paged_scatter_runs_on_many_cores(write):

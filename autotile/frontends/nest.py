@@ -18,7 +18,7 @@ from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.builder import MAX_LOOPS, KernelBuilder, reads_data, unique
 from autotile.ir.dtypes import bool_
 from autotile.ir.expr import Expr, Load, Op, apply, cast, constraint, number, walk
-from autotile.ir.isl import set_text
+from autotile.ir.isl import box_constraints, set_text
 from autotile.ir.kernel import Access, Kernel, Role, Tensor
 from autotile.ir.ragged import Ragged
 
@@ -205,7 +205,7 @@ class _Reader:
             self.scope.names[name] = counter
             ends = [f"{counter.text()} >= {start.text()}"] if isinstance(start, Affine) else []
             ends += [f"{counter.text()} < {stop.text()}"] if isinstance(stop, Affine) else []
-            limits = " and ".join([*ends, *hull(self.scope, node.body, name, counter)])
+            limits = " and ".join([*ends, self.ragged_hull(node.body, name, len(context.loops))])
             ragged += (self.ragged(node, context, start, stop, limits),)
         inner = _Context(
             (*context.loops, name),
@@ -228,14 +228,23 @@ class _Reader:
             limits += f" and ({(index - start).text()}) mod {abs(step)} = 0"
         return index, limits
 
+    def ragged_hull(self, body: list[ast.stmt], name: str, depth: int) -> str:
+        if not (limit := hull(self.scope, body, iterator(depth))):
+            raise InputError(
+                f"nothing limits the ragged loop {name}: some tensor of known size needs it as a subscript"
+            )
+        if not (box := self.builder.box(set_text(depth + 1, [*box_constraints([range(1)] * depth), limit]))):
+            raise InputError(f"no value of the ragged loop {name} keeps all its subscripts in bounds")
+        return f"{box[0][depth].start} <= i{depth} < {box[0][depth].stop}"
+
     def ragged(self, node: ast.For, context: _Context, start: Expr, stop: Expr, limits: str) -> Ragged:
         depth = len(context.loops)
         box = self.builder.box(set_text(depth + 1, (*context.constraints, limits)))
         ends: list[Expr | None] = [None if isinstance(own, Affine) else own for own in (start, stop)]
         for outer in context.ragged:  # a causal loop, which ends at a row of its group, ends within the group
             beyond = number(stop - iterator(outer.loop)) if isinstance(stop, Affine) else None
-            if beyond is not None and beyond <= 1 and start == outer.start:
-                ends[1] = outer.stop
+            if beyond is not None and beyond <= 1 and outer.stop and start == outer.start:
+                ends[1] = outer.stop if beyond == 1 else apply("add", outer.stop, constant(int(beyond) - 1))
         found = Ragged(depth, ends[0], ends[1], box[0][depth] if box else range(0))
         for load in found.reads:
             place = self.bounding.setdefault(load.tensor, self.scope.position(node.iter))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from autotile.errors import InputError
@@ -44,27 +44,31 @@ def _unmarked(scope: Scope, node: ast.AST) -> Iterator[str]:
                 yield from _unmarked(scope, child)
 
 
-def hull(scope: Scope, body: list[ast.stmt], name: str, counter: Affine) -> list[str]:
-    """The constraints that keep in bounds each subscript of this loop alone.
+def hull(scope: Scope, body: Sequence[ast.AST], counter: Affine) -> str | None:
+    """The constraint that keeps in bounds each subscript of this loop alone. None if it has none.
 
-    One under a condition counts only if there is no other: the condition may be there to keep it in bounds.
+    A condition may be there to keep its subscripts in bounds. So those count only if there are no others, and then
+    the loop can run as far as any one branch allows.
     """
-    found: dict[bool, dict[str, None]] = {False: {}, True: {}}
+    always: dict[str, None] = {}
+    branches: list[Sequence[ast.AST]] = []
 
-    def visit(node: ast.AST, conditional: bool) -> None:
+    def visit(node: ast.AST) -> None:
         match node:
+            case ast.If(test) | ast.IfExp(test):
+                branches.extend(arm if isinstance(arm, list) else [arm] for arm in (node.body, node.orelse))
+                return visit(test)
             case ast.Subscript(ast.Name(tensor)) if isinstance(own := scope.names.get(tensor), Variable):
                 for index, size in zip(indices(node), own.tensor.shape[len(own.private) :], strict=False):
                     if size and (form := _form(scope, index)) and form.iterators == counter.iterators:
-                        found[conditional][f"0 <= {form.text()} < {size}"] = None
+                        always[f"0 <= {form.text()} < {size}"] = None
         for child in ast.iter_child_nodes(node):
-            visit(child, conditional or (isinstance(node, ast.If | ast.IfExp) and child is not node.test))
+            visit(child)
 
     for node in body:
-        visit(node, False)
-    if not found[False] and not found[True]:
-        raise InputError(f"nothing limits the ragged loop {name}: some tensor of known size needs it as a subscript")
-    return list(found[False] or found[True])
+        visit(node)
+    limits = () if always else (hull(scope, branch, counter) for branch in branches)
+    return " and ".join(always) or " or ".join(f"({own})" for own in limits if own) or None
 
 
 def _form(scope: Scope, index: ast.expr) -> Affine | None:

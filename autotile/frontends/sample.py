@@ -16,6 +16,7 @@ from autotile.ir.expr import show
 from autotile.ir.kernel import Kernel, Statement, Tensor
 from autotile.ir.promises import scatter
 from autotile.ir.ragged import Ragged
+from autotile.ir.spread import bounding, group_points
 
 Inputs = Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -57,7 +58,7 @@ def stored_sample(kernel: Kernel, sample: Mapping[str, list[int]]) -> dict[str, 
 def checked_bounds(kernel: Kernel, arrays: Mapping[str, Any]) -> dict[str, Any]:
     """The arrays that ragged bounds read. A range must keep its subscripts in bounds, and offsets must not fall."""
     loops = {(own, s.domain): (s, own) for s in kernel.statements for own in s.ragged}.values()
-    names = dict.fromkeys(load.tensor for _, own in loops for load in own.reads)
+    names = bounding(kernel.statements)
     for name in (name for name in names if name not in arrays):
         raise InputError(f"the array {name} is missing")
     data = {name: _integers(kernel.tensors[name], arrays[name]) for name in names}
@@ -67,15 +68,14 @@ def checked_bounds(kernel: Kernel, arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_range(statement: Statement, ragged: Ragged, data: Mapping[str, Any]) -> None:
-    groups, hull = sorted(ragged.groups), ragged.hull
-    grid = np.ix_(*(statement.ranges[k] for k in groups))
-    start, stop, *point = np.broadcast_arrays(*ragged.bounds(data, dict(zip(groups, grid, strict=True))), *grid)
+    point, hull = group_points(statement, ragged), ragged.hull
+    start, stop = np.broadcast_arrays(*np.atleast_1d(*ragged.bounds(data, point)))
     outside = (stop > start) & ((start < hull.start) | (stop > hull.stop))
     falling = (stop < start) & (ragged.consecutive is not None)
     for wrong, cause in ((falling, "offsets must not fall"), (outside, f"it must stay in [{hull.start}, {hull.stop})")):
         if wrong.any():
-            at = np.unravel_index(wrong.argmax(), wrong.shape)
-            where = "".join(f"at {statement.loops[k]} = {own[at]}, " for k, own in zip(groups, point, strict=True))
+            at = wrong.argmax()
+            where = "".join(f"at {statement.loops[k]} = {own[at]}, " for k, own in point.items())
             reads = " and ".join(show(load, statement.loops) for load in ragged.reads)
             name = statement.loops[ragged.loop]
             raise InputError(f"{where}{name} runs from {start[at]} to {stop[at]} by {reads}; {cause}")

@@ -7,10 +7,13 @@ Each call into autotile makes its own `Isl`, in the context of its thread.
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
+from typing import Any
 
 import islpy as isl
+import numpy as np
 
 from autotile.errors import InputError
 from autotile.ir.affine import Affine, constant, iterator
@@ -51,6 +54,14 @@ def inequalities(points: isl.Set, kind: isl.dim_type) -> list[tuple[Affine, ...]
         sides = [(affine_of(c.get_aff(), kind), c.is_equality()) for c in part.get_constraints()]
         parts.append((*(side for side, _ in sides), *(side * -1 for side, equal in sides if equal)))
     return parts
+
+
+def contains(points: isl.Set, values: Sequence[Any]) -> Any:
+    """Which of some points lie in the set. `values` has an array for each dimension."""
+    inside = np.zeros(len(values[0]), bool)
+    for part in inequalities(points, IN):
+        inside |= reduce(np.logical_and, (side.evaluate(values) >= 0 for side in part), np.True_)
+    return inside
 
 
 class _Thread(threading.local):

@@ -35,7 +35,8 @@ def scatter(statement: Statement, kernel: Kernel) -> Scatter | None:
     apart = {own.plain for own in write.subscripts if isinstance(own, Affine)}
     axes = tuple(dim for dim, own in enumerate(index.subscripts) if iterators(own) - apart)
     count = math.prod(kernel.tensors[index.tensor].shape[dim] for dim in axes)
-    return Scatter(index, axes) if 1 < count <= room else None
+    values = 1 << index.dtype.bits - index.dtype.name.startswith("i")
+    return Scatter(index, axes) if 1 < count <= min(room, values) else None
 
 
 def with_distinct_indices(kernel: Kernel) -> Kernel:

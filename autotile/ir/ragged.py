@@ -16,6 +16,8 @@ from autotile.ir.expr import Const, Expr, Load, iterators, substitute, walk
 OPERATORS: dict[str, Any] = {name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "mod")}
 OPERATORS |= {"min": np.minimum, "max": np.maximum, "cast": lambda values: values}
 
+Contents = Mapping[str, Any]  # the tensors that ragged bounds read, as arrays
+
 
 class Ragged(Struct, frozen=True, cache_hash=True, dict=True):
     """`start <= loop < stop`. A bound that is None is affine, and so part of the domain."""
@@ -54,7 +56,7 @@ class Ragged(Struct, frozen=True, cache_hash=True, dict=True):
         (loop,) = places[self.loop].iterators
         return Ragged(loop, start, stop, self.hull)
 
-    def bounds(self, arrays: Mapping[str, Any], point: Any) -> tuple[Any, Any]:
+    def bounds(self, arrays: Contents, point: Any) -> tuple[Any, Any]:
         """As the data has them, at integers or arrays of them."""
         ends = ((self.start, self.hull.start), (self.stop, self.hull.stop))
         start, stop = (_value(bound, arrays, point) if bound else end for bound, end in ends)
@@ -67,11 +69,14 @@ def with_groups(loops: Iterable[int], ragged: Iterable[Ragged]) -> frozenset[int
     return own.union(*(bound.groups for bound in ragged if bound.loop in own))
 
 
-def _value(node: Expr, arrays: Mapping[str, Any], point: Any) -> Any:
+def _value(node: Expr, arrays: Contents, point: Any) -> Any:
     if isinstance(node, Affine):
         return node.evaluate(point)
     if isinstance(node, Const):
         return int(node.value)
     if isinstance(node, Load):
-        return np.int64(arrays[node.tensor][tuple(_value(index, arrays, point) for index in node.subscripts)])
+        # Tiles also cover the corner that a triangular domain lacks. Nothing runs there, so any element will do.
+        array = arrays[node.tensor]
+        index = zip(node.subscripts, array.shape, strict=True)
+        return np.int64(array[tuple(_value(own, arrays, point) % size for own, size in index)])
     return OPERATORS[node.op](*(_value(arg, arrays, point) for arg in node.args))

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from autotile.ir import expr
 from autotile.ir.graph import Op, Tensor, pipe_name
-from autotile.lower import ragged
+from autotile.ir.ragged import Contents
 from autotile.lower.handovers import Merges, Ring
 from autotile.lower.instances import Place, span_of
 from autotile.lower.overlaps import Bounds, Overlaps
@@ -128,7 +128,7 @@ class CoreGraph:
         self.packs: dict[str, dict[int, _Tile]] = {}
         self.overlaps = {name: Overlaps(cell) for name, cell in facts.cells.items()}
 
-    def operations(self, values: list[int], data: ragged.Bounds) -> Iterator[tuple[Op, Work]]:
+    def operations(self, values: list[int], data: Contents) -> Iterator[tuple[Op, Work]]:
         traced = trace(self.band, values, {}, data)
         for computing, steps in itertools.groupby(traced, lambda step: isinstance(step[0], Compute)):
             if computing and self.band.recurrence:

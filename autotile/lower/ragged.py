@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
+from autotile.ir.ragged import Contents
 from autotile.lower.instances import Place
 from autotile.lower.tile_program import BandProgram, Compute, Instruction
 
-Bounds = Mapping[str, Any]  # the tensors in ragged bounds, as arrays
 
-
-def shifted(band: BandProgram, place: Place, data: Bounds) -> list[range]:
+def shifted(band: BandProgram, place: Place, data: Contents) -> list[range]:
     """A loop stays as it is while the tile spans several of its groups."""
     moved = list(place)
     for k, loop in enumerate(band.loops):
@@ -23,7 +19,7 @@ def shifted(band: BandProgram, place: Place, data: Bounds) -> list[range]:
     return moved
 
 
-def past_the_end(band: BandProgram, place: Place, data: Bounds) -> list[int]:
+def past_the_end(band: BandProgram, place: Place, data: Contents) -> list[int]:
     """The loops along which a tile has no work. An empty group keeps its first, for statements outside the loop."""
     return [
         k

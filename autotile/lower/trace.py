@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from autotile.ir.affine import Affine, constant
 from autotile.ir.expr import Const, Expr, Op
+from autotile.ir.ragged import Contents
 from autotile.lower.instances import Place
-from autotile.lower.ragged import Bounds, has_work, past_the_end, shifted
+from autotile.lower.ragged import has_work, past_the_end, shifted
 from autotile.lower.tile_program import BandProgram, For, Instruction, Outer, Select, Tile, TileProgram, Transfer
 
 Window = Mapping[int, range]  # by loop, the outermost tiles to run; all, for one that is left out
@@ -37,7 +38,7 @@ def runs_at(band: BandProgram, outer: Sequence[int]) -> bool:
 
 
 def trace(
-    band: BandProgram, values: list[int], window: Window, data: Bounds | None = None
+    band: BandProgram, values: list[int], window: Window, data: Contents | None = None
 ) -> Iterator[tuple[Instruction, Place]]:
     """`values` are those of the outer loops, then the core."""
     outer = [range(value, value + 1) for value in values[: len(band.outer)]]

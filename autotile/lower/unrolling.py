@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from autotile.errors import InputError, refusal, unknown
 from autotile.ir.graph import MAX_OPS, Graph, Link, Op, pipe_name
 from autotile.ir.pins import integer, positive
+from autotile.ir.ragged import Contents
+from autotile.ir.spread import costed_bounds
 from autotile.lower.core_graph import BandFacts, CoreGraph, Names, Prices, Work
 from autotile.lower.handovers import Merges
-from autotile.lower.ragged import Bounds
-from autotile.lower.spread import costed_bounds
 from autotile.lower.tile_program import BandProgram, Compute, Instruction, Outer, TileProgram, Transfer
 from autotile.lower.trace import band_runs, estimate, representatives, runs_at, trace
 from autotile.targets.reader import is_shipped, load_target, shipped_targets
@@ -30,7 +30,7 @@ _MAX_BYTES = 1 << 40
 class Unrolled(Struct, frozen=True):
     graph: Graph
     work: dict[str, Work]  # by operation. Barriers have none
-    bounds: Bounds = {}  # the contents that its ragged loops follow
+    bounds: Contents = {}  # the contents that its ragged loops follow
 
 
 class Unrolling:

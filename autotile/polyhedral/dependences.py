@@ -21,6 +21,8 @@ from autotile.ir.affine import Affine
 from autotile.ir.isl import IN, OUT, Isl, space
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.ir.promises import promised
+from autotile.ir.ragged import Contents
+from autotile.ir.spread import costed_bounds
 
 
 class Reference(NamedTuple):
@@ -115,6 +117,10 @@ class Analysis:
                 if access.reads:
                     self.readers[access.tensor].add(index)
         self._conflicts: dict[object, Conflict | None] = {}
+
+    @cached_property
+    def sample(self) -> Contents:
+        return costed_bounds(self.kernel)
 
     def access(self, reference: Reference) -> Access:
         return self.statements[reference.statement].accesses[reference.access]

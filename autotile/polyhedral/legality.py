@@ -62,7 +62,7 @@ def acyclic_band(
         members.append(Member(index, statement, tuple(places), tuple(map(rows.get, range(count))), slots[index]))
         for bound in (bound for bound in statement.ragged if bound.loop in own):
             if not loops[k := own[bound.loop]].ragged:
-                sampled = lengths(analysis.kernel, statement, bound)
+                sampled = lengths(analysis, statement, bound)
                 loops[k] = structs.replace(loops[k], ragged=bound.renumbered(places), lengths=sampled)
     outer = outer_loops([member.statement for member in members], depth)
     online = tuple(own for own in nest.online if own.loop in stepped)

@@ -11,7 +11,7 @@ import numpy as np
 
 from autotile.ir.affine import ZERO
 from autotile.ir.expr import Expr, apply
-from autotile.ir.isl import IN, SET, inequalities
+from autotile.ir.isl import IN, SET, contains, inequalities
 
 _SAMPLES = 256
 
@@ -38,7 +38,4 @@ def density(domain: isl.Set, box: Sequence[range]) -> float:
     """Roughly what share of the box the domain fills, from a fixed sample: isl takes seconds to count points."""
     draw = random.Random(0).random
     points = [np.array([values[int(draw() * len(values))] for _ in range(_SAMPLES)]) for values in box]
-    inside = np.zeros(_SAMPLES, bool)
-    for part in inequalities(domain, IN):
-        inside |= reduce(np.logical_and, (side.evaluate(points) >= 0 for side in part), np.True_)
-    return float(inside.mean())
+    return float(contains(domain, points).mean())

@@ -15,24 +15,17 @@ from autotile.ir.builder import KernelBuilder
 from autotile.ir.expr import apply, iterators
 from autotile.ir.kernel import Kernel, Statement
 from autotile.ir.ragged import Ragged
+from autotile.ir.spread import group_points
 from autotile.polyhedral.band import Band, Lengths
 from autotile.polyhedral.dependences import Analysis
 
 
-def lengths(kernel: Kernel, statement: Statement, ragged: Ragged) -> Lengths:
-    """Those of the kernel's sample. With none, ranges that start from data share the hull, and others fill it."""
-    hull, groups = statement.ranges[ragged.loop], sorted(ragged.groups)
-    count = math.prod(len(statement.ranges[k]) for k in groups)
-    if all(load.tensor in kernel.sample for load in ragged.reads):
-        arrays = {name: np.reshape(values, kernel.tensors[name].shape) for name, values in kernel.sample.items()}
-        point = dict(zip(groups, np.ix_(*(statement.ranges[k] for k in groups)), strict=True))
-        start, stop = ragged.bounds(arrays, point)
-        found = np.maximum(np.minimum(stop, hull.stop) - np.maximum(start, hull.start), 0)
-        return Lengths(tuple(sorted(Counter(np.ravel(found).tolist()).items())))
-    shares = count if ragged.consecutive is None else len(statement.ranges[ragged.consecutive])
-    length, longer = divmod(len(hull), shares if ragged.start else 1)
-    longer *= count // shares
-    return Lengths(tuple((own, n) for own, n in ((length, count - longer), (length + 1, longer)) if n))
+def lengths(analysis: Analysis, statement: Statement, ragged: Ragged) -> Lengths:
+    """Those for which the kernel is costed. A group that the statement never meets is empty."""
+    start, stop = ragged.bounds(analysis.sample, group_points(statement, ragged))
+    found = np.ravel(np.maximum(np.minimum(stop, ragged.hull.stop) - np.maximum(start, ragged.hull.start), 0))
+    unmet = math.prod(len(statement.ranges[k]) for k in ragged.groups) - len(found)
+    return Lengths(tuple(sorted((Counter(found.tolist()) + Counter({0: unmet})).items())))
 
 
 def following_data(analysis: Analysis, band: Band, shared: int) -> Band:
@@ -47,7 +40,7 @@ def following_data(analysis: Analysis, band: Band, shared: int) -> Band:
         ordered = [k for k in sorted(own.groups) if loops[k].kind == "sequential"]
         for k in (k for k in ordered if band.order.index(k) > band.order.index(own.loop)):
             raise Infeasible(f"{loops[k].name} must be ordered outside {loop.name}, whose bounds depend on it")
-        sampled = lengths(analysis.kernel, member.statement, bound)
+        sampled = lengths(analysis, member.statement, bound)
         loops[own.loop] = structs.replace(
             loop, kind="sequential" if ordered else loop.kind, ragged=own, lengths=sampled
         )

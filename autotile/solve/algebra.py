@@ -64,7 +64,7 @@ class Dense(OfDim, frozen=True):
         return _indicator(equal(self.dim.width(point), self.dim.span.size), self.wanted)
 
 
-class Ragged(OfDim, frozen=True):
+class OffGrid(OfDim, frozen=True):
     """`slow` where a row's bytes neither divide the grid nor are a multiple of it, else `fast`."""
 
     bits: int

@@ -13,9 +13,10 @@ from msgspec import Struct
 
 from autotile.ir.affine import Affine
 from autotile.ir.expr import Load, iterators
-from autotile.ir.isl import Isl, box_constraints, set_text
+from autotile.ir.isl import box_constraints, set_text
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.polyhedral.contraction import factors_of
+from autotile.polyhedral.dependences import Analysis
 from autotile.solve.floors import Floors, touched
 from autotile.solve.planner import Planning
 from autotile.targets.schema import DDR
@@ -53,26 +54,27 @@ def _compulsory(kernel: Kernel) -> tuple[Fraction, Fraction]:
         for access in (own for own in statement.accesses if kernel.tensors[own.tensor].role != "temporary"):
             reads[access.tensor] += [(statement, access)] * access.reads
             writes[access.tensor] += [(statement, access)] * access.writes
-    context, bits = Isl(), Counter[bool]()
+    analysis, bits = Analysis(kernel), Counter[bool]()
     for name, own in writes.items():
         # What an output held before is surely needed if each write to it is an update.
         updated = all(
             any(a.reads and (a.element, a.domain) == (w.element, w.domain) for a in s.accesses) for s, w in own
         )
-        bits[False] += _elements(kernel, context, reads[name] * updated) * kernel.tensors[name].dtype.bits
-        bits[True] += _elements(kernel, context, own) * kernel.tensors[name].dtype.bits
+        bits[False] += _elements(analysis, reads[name] * updated) * kernel.tensors[name].dtype.bits
+        bits[True] += _elements(analysis, own) * kernel.tensors[name].dtype.bits
     return Fraction(bits[False], 8), Fraction(bits[True], 8)
 
 
-def _elements(kernel: Kernel, context: Isl, uses: Iterable[_Use]) -> int:
+def _elements(analysis: Analysis, uses: Iterable[_Use]) -> int:
     """At least so many. Counting points is slow in isl, so the count is exact only for a box."""
+    context = analysis.isl
     exact = {(a.domain, a.subscripts, s.ragged): (s, a) for s, a in uses if a.exact}.values()
     parts = [
         context.set(a.domain).apply(context.map(relation_text(len(s.loops), a.subscripts)))
         for s, a in exact
         if not s.ragged
     ]
-    counts = [touched(kernel, *use) for use in exact]
+    counts = [touched(analysis, *use) for use in exact]
     for points in [reduce(isl.Set.union, parts), *parts[: 2 * (len(parts) > 1)]] if parts else ():
         ranges = context.ranges(points)
         if context.set(set_text(len(ranges), box_constraints(ranges))).is_subset(points):

@@ -13,7 +13,7 @@ from autotile.ir.formula import Formula, Number, ceil_div, larger, smaller
 from autotile.memory.program import PART, Buffer, Move, Operation, Program, Step, TileLoop
 from autotile.memory.splitting import combined_loops
 from autotile.polyhedral.regions import Box
-from autotile.solve.algebra import ONE, Dense, Poly, Ragged, Several, Terms, off_grid, product, total
+from autotile.solve.algebra import ONE, Dense, OffGrid, Poly, Several, Terms, off_grid, product, total
 from autotile.solve.copies import Copies
 from autotile.solve.trips import expected_extents, in_all, in_job
 from autotile.targets.schema import DDR, Target, exact
@@ -103,7 +103,7 @@ class Cost:
         size = self.terms.elements(step.dims) * step.dtype.bits / 8
         slow = self._combines + 1 if step.combines else ONE  # partial results are read and written again
         if step.bursts != "blocks" and (factor := exact(path.ragged_row)) > 1:
-            ragged = Ragged(step.dims[-1], step.dtype.bits, path.grid * 8, factor.numerator, factor.denominator)
+            ragged = OffGrid(step.dims[-1], step.dtype.bits, path.grid * 8, factor.numerator, factor.denominator)
             slow *= self.terms(ragged) / factor.denominator
         ways = bursts(step, self.terms, self.target) if path.row or path.bus_row or path.ragged_pitch > 1 else []
         rows = total([when * count for when, count, _ in ways])

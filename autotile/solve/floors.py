@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from autotile.ir.affine import Affine
-from autotile.ir.kernel import Access, Kernel, Statement
+from autotile.ir.kernel import Access, Statement
 from autotile.memory.program import Operation, Program
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.ragged import lengths
@@ -53,7 +53,7 @@ class Floors:
                 name = access.tensor
                 leaves = access.writes and (tensors[name].role == "output" or not self.analysis.readers[name] <= inside)
                 if leaves or name not in written:
-                    elements[name] = max(elements[name], touched(self.analysis.kernel, statement, access))
+                    elements[name] = max(elements[name], touched(self.analysis, statement, access))
         moved = sum(count * tensors[name].dtype.bits for name, count in elements.items()) // 8
         if self.goal == "traffic":
             return moved
@@ -64,7 +64,7 @@ class Floors:
         return math.floor(least * (1 - 1e-9))
 
 
-def touched(kernel: Kernel, statement: Statement, access: Access) -> int:
+def touched(analysis: Analysis, statement: Statement, access: Access) -> int:
     """At least so many different elements."""
     if not statement.rectangular or len(statement.ragged) > 1 or not access.exact or access.domain != statement.domain:
         return 0
@@ -72,7 +72,7 @@ def touched(kernel: Kernel, statement: Statement, access: Access) -> int:
     longest = {max(index.iterators, key=lambda k: (len(statement.ranges[k]), k)) for index in linear}
     count = math.prod(len(statement.ranges[k]) for k in longest)
     for ragged in statement.ragged:
-        sample = lengths(kernel, statement, ragged)
+        sample = lengths(analysis, statement, ragged)
         if ragged.loop not in longest:
             return count * sum(n for length, n in sample.counts if length) // sample.groups
         apart = ragged.consecutive is not None and ragged.consecutive not in longest  # each group has rows of its own

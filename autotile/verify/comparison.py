@@ -13,6 +13,7 @@ from autotile.ir.dtypes import Kind
 from autotile.ir.expr import iterators, walk
 from autotile.ir.isl import Isl, set_text
 from autotile.ir.kernel import Kernel, Tensor, relation_text
+from autotile.ir.spread import bounding
 from autotile.lower.ragged import shifted
 from autotile.lower.tile_program import BandProgram, TileProgram, Transfer
 from autotile.memory.program import PART
@@ -130,7 +131,7 @@ class Comparison:
         core, outermost = len(band.outer), [loop for loop in band.nest() if loop.level == 0]
         spatial = [loop for loop in outermost if band.loops[loop.loop].kind != "reduced"]
         tensors = self.program.kernel.tensors
-        read = {load.tensor for member in band.members for own in member.statement.ragged for load in own.reads}
+        read = bounding(member.statement for member in band.members)
         bounds = {name: self.contents(tensors[name], list(map(range, tensors[name].shape))) for name in read}
         groups = {k for loop in band.loops if loop.ragged for k in loop.ragged.groups}
         place = [range(loop.start, loop.start + loop.extent) for loop in band.loops]

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from autotile.ir.spread import bounding
 from autotile.lower.instances import Instances, Place
 from autotile.lower.tile_program import Compute, Instruction, Rotate, Select, TileProgram, Transfer
 from autotile.lower.trace import Window, band_runs, runs_at, trace
@@ -55,7 +56,7 @@ class _Core(Unit):
         program = simulator.program
         super().__init__(program.kernel, program.bands[number], simulator.ddr, simulator.instances, simulator.bytes)
         self.number, target, buffers = number, program.target, self.band.buffers.values()
-        read = {load.tensor for loop in self.band.loops if loop.ragged for load in loop.ragged.reads}
+        read = bounding(member.statement for member in self.band.members).keys()
         self.bounds = {name: self.ddr[name].reshape(self.kernel.tensors[name].shape) for name in read & self.ddr.keys()}
         self.private = {own.name for own in buffers if own.memory == target.vector.memory and self.band.mixed}
         self.sides = range(max(target.cube.vector_cores, 1) if target.cube and self.band.mixed else 1)

@@ -15,6 +15,7 @@ from autotile.ir.dtypes import Kind
 from autotile.ir.expr import Load, Op, walk
 from autotile.ir.kernel import Kernel, Tensor
 from autotile.ir.promises import scatter
+from autotile.ir.spread import bounding
 from autotile.lower.descriptors import Layout
 from autotile.verify.arrays import numpy_type
 
@@ -50,7 +51,7 @@ class RandomContents:
         self.signed = True
         self.limits: dict[str, int] = {}  # of the tensors that hold indices
         guards = (node for statement in kernel.statements if statement.guard for node in walk(statement.guard))
-        self.bounding = {load.tensor: own for s in kernel.statements for own in s.ragged for load in own.reads}
+        self.bounding = bounding(kernel.statements)
         scatters = (own for s in kernel.statements if kernel.distinct and (own := scatter(s, kernel)))
         self.distinct = {own.index.tensor: own.axes for own in scatters}
         counts = (math.prod(kernel.tensors[name].shape[dim] for dim in axes) for name, axes in self.distinct.items())
@@ -90,15 +91,17 @@ class RandomContents:
 
     def _bounds(self, tensor: Tensor) -> Any:
         """Uneven ranges, the second of them empty. Offsets rise along every axis."""
-        ragged, generator = self.bounding[tensor.name], np.random.default_rng(list(tensor.name.encode()))
-        most = min(ragged.hull.stop, (1 << tensor.dtype.bits - 1) - 1)
-        values = generator.integers(max(ragged.hull.start, 0), max(most, 0) + 1, math.prod(tensor.shape))
+        loops, generator = self.bounding[tensor.name], np.random.default_rng(list(tensor.name.encode()))
+        offsets = [own for own in loops if own.consecutive is not None]
+        hull = min((own.hull for own in offsets or loops), key=len)
+        most = min(hull.stop, (1 << tensor.dtype.bits - 1) - 1)
+        values = generator.integers(max(hull.start, 0), max(most, 0) + 1, math.prod(tensor.shape))
         values[-1] = most
-        if ragged.consecutive is not None:
+        if offsets:
             values.sort()
-            values[0] = max(ragged.hull.start, 0)
+            values[0] = max(hull.start, 0)
         if len(values) > 3:
-            values[2] = values[1] * (ragged.consecutive is not None)
+            values[2] = values[1] * bool(offsets)
         return values.reshape(tensor.shape)
 
     def _permutation(self, tensor: Tensor) -> Any:

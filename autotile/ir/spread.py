@@ -1,21 +1,44 @@
-"""The contents of ragged bounds for which a kernel is unrolled: those for which its plan was costed."""
+"""The groups of ragged loops, and the contents of their bounds for which a kernel is costed and unrolled."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from autotile.ir.affine import Affine
+from autotile.ir.affine import Affine, iterator
 from autotile.ir.expr import Load, walk
-from autotile.ir.kernel import Kernel, Statement
-from autotile.ir.ragged import Ragged
+from autotile.ir.isl import Isl, contains
+from autotile.ir.kernel import Kernel, Statement, relation_text
+from autotile.ir.ragged import Contents, Ragged
 
 
-def costed_bounds(kernel: Kernel) -> dict[str, Any]:
-    """The sample. With none, ranges that start from data share their hull evenly, and others fill it."""
+def bounding(statements: Iterable[Statement]) -> dict[str, list[Ragged]]:
+    """The tensors that ragged bounds read, each with its loops."""
+    found: dict[str, list[Ragged]] = {}
+    for ragged in dict.fromkeys(own for statement in statements for own in statement.ragged):
+        for load in ragged.reads:
+            found.setdefault(load.tensor, []).append(ragged)
+    return found
+
+
+def group_points(statement: Statement, ragged: Ragged) -> dict[int, Any]:
+    """Where the statement meets the loop's bounds: for each loop that they depend on, an array of values."""
+    groups = sorted(ragged.groups)
+    grids = [grid.ravel() for grid in np.meshgrid(*(statement.ranges[k] for k in groups), indexing="ij")]
+    if groups and not statement.rectangular:
+        context, rows = Isl(), [iterator(k) for k in groups]
+        met = context.set(statement.domain).apply(context.map(relation_text(len(statement.loops), rows)))
+        inside = contains(met, grids)
+        grids = [grid[inside] for grid in grids]
+    return dict(zip(groups, grids, strict=True))
+
+
+def costed_bounds(kernel: Kernel) -> Contents:
+    """The sample. With none, ranges with both ends from data share their hull evenly, and others fill it."""
     loops = {own.limits: (s, own) for s in kernel.statements for own in s.ragged}.values()
-    shapes = {load.tensor: kernel.tensors[load.tensor].shape for _, own in loops for load in own.reads}
+    shapes = {name: kernel.tensors[name].shape for name in bounding(kernel.statements)}
     if shapes.keys() <= kernel.sample.keys():
         return {name: np.reshape(kernel.sample[name], shape) for name, shape in shapes.items()}
     arrays = {name: np.zeros(shape, np.int64) for name, shape in shapes.items()}
@@ -27,10 +50,8 @@ def costed_bounds(kernel: Kernel) -> dict[str, Any]:
 
 def _spread(statement: Statement, ragged: Ragged, arrays: dict[str, Any], chosen: dict[str, Any]) -> None:
     """A bound may be any expression, so the elements that it is the first to read are found by bisection."""
-    groups, hull = sorted(ragged.groups), ragged.hull
-    grids = np.meshgrid(*(statement.ranges[k] for k in groups), indexing="ij")
-    point = {k: grid.ravel() for k, grid in zip(groups, grids, strict=True)}
-    share = np.arange(grids[0].size if grids else 1)
+    point, hull = group_points(statement, ragged), ragged.hull
+    share = np.arange(max(map(len, point.values()), default=1))
     if (g := ragged.consecutive) is not None:
         share = point[g] - statement.ranges[g].start
     length, longer = divmod(len(hull), share.max() + 1)
@@ -46,7 +67,7 @@ def _spread(statement: Statement, ragged: Ragged, arrays: dict[str, Any], chosen
                 arrays[name].flat[own[new]] = values[new]
             return ragged.bounds(arrays, point)[end]
 
-        wanted = ends[end] if ragged.start else hull.stop
+        wanted = ends[end] if ragged.start and ragged.stop else (hull.start, hull.stop)[end]
         low = np.zeros_like(share)
         high = low + min([1 << 31, *(1 << load.dtype.bits - 1 for load in loads)]) - 1
         sign = np.where(at(high) < at(low), -1, 1)
