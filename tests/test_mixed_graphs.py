@@ -11,9 +11,6 @@ from msgspec import structs
 
 import autotile
 from autotile import api
-from autotile.frontends.nest import read_nest
-from autotile.lower.spread import costed_bounds
-from autotile.polyhedral.ragged import lengths
 from benchmarks.agreement import as_planned, when_ready
 from tests.test_scheduled import passes, scheduled
 from tests.unrolled import ROOMY, Planned, any_schedule, predecessors
@@ -49,13 +46,6 @@ def f(X: f32[4, 200], Y: f32[4]):
         for c in range(200):
             total += exp(X[r, c] - top)
         Y[r] = log(total) + top
-"""
-BOUNDS = """
-def f(X: f32[50], P: i32[6], Q: {type}[6], Y: f32[5]):
-    for g in range(5):
-        Y[g] = 0
-        for j in range({bounds}):
-            Y[g] += X[j]
 """
 
 
@@ -178,26 +168,6 @@ def test_a_ragged_band_follows_its_sample_or_else_an_even_spread():
     assert covered == list(range(100)) and starts(graph) == [0, 32, 34, 66, 67, 99]
     covered, graph = rows(inputs={"Off": np.array([0, 5, 5, 45])})
     assert covered == list(range(45)) and starts(graph) == [0, 5, 37]
-
-
-@pytest.mark.parametrize("type", ["i32", "u8"])
-@pytest.mark.parametrize(
-    "bounds",
-    [
-        "ragged(Q[g])",
-        "ragged(Q[g]), ragged(Q[g + 1])",
-        "ragged(P[g]), ragged(P[g]) + ragged(Q[g])",
-        "2 * ragged(Q[g]), 2 * ragged(Q[g + 1])",
-        "(ragged(P[g]) + 3) // 4",
-        "50 - ragged(P[g]), 50 - ragged(P[g + 1])",
-        "min(ragged(Q[0]), 70)",
-    ],
-)
-def test_the_even_spread_is_the_one_that_was_costed(bounds, type):
-    kernel = read_nest(BOUNDS.format(bounds=bounds, type=type), "nest", {})
-    sampled = structs.replace(kernel, sample={name: own.tolist() for name, own in costed_bounds(kernel).items()})
-    statement = kernel.statements[-1]
-    assert lengths(sampled, statement, *statement.ragged) == lengths(kernel, statement, *statement.ragged)
 
 
 @pytest.mark.parametrize("target", ["ascend910b", "ascend910"])

@@ -7,7 +7,7 @@ A sum of weighted values can start with the maximum so far, and be rescaled when
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from autotile.ir.affine import constant, iterator
 from autotile.ir.dtypes import Kind
@@ -16,8 +16,7 @@ from autotile.ir.kernel import Statement
 from autotile.polyhedral.band import Online
 from autotile.polyhedral.contraction import is_zero_fill, written_box
 from autotile.polyhedral.dependences import Analysis, reduced_iterators
-
-Loops = Mapping[int, Mapping[int, int]]  # per statement of a band, from its iterators to the band's loops
+from autotile.polyhedral.exponents import Exponents, Loops
 
 
 class _Unsuited(Exception):
@@ -95,6 +94,8 @@ class _Finder:
         totals = {self.statements[index].write.tensor for index in sums}
         early = any(access.tensor in totals for index in inside for access in self.statements[index].accesses[:-1])
         if early or not sums or len(self.scales) != 1:
+            raise _Unsuited
+        if not all(Exponents(self.analysis, self.loops, self.writers, self.maximum, own).covered() for own in sums):
             raise _Unsuited
         return Online(loop, self.maximum, start, self.scales.pop(), tuple(sums.items()), frozenset(readers))
 

@@ -1,0 +1,114 @@
+"""Whether a running maximum has taken in each value that a sum weights by it.
+
+Only then is `exp(v - maximum so far)` at most 1. Otherwise it can overflow early, where the source's never does.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from autotile.ir.affine import Affine, constant, iterator
+from autotile.ir.dtypes import Kind
+from autotile.ir.expr import Const, Expr, Load, Op, apply, constraint, rewrite, substitute, walk
+from autotile.ir.isl import set_text
+from autotile.ir.kernel import relation_text
+from autotile.polyhedral.dependences import Analysis
+
+Loops = Mapping[int, Mapping[int, int]]  # per statement of a band, from its iterators to the band's loops
+_Tests = frozenset[Expr]  # conditions that all hold
+
+
+class Exponents:
+    """Those of one sum. Values are compared in its iterators, with the band's temporaries written out."""
+
+    def __init__(
+        self, analysis: Analysis, loops: Loops, writers: Mapping[str, Sequence[int]], maximum: int, total: int
+    ) -> None:
+        self.isl, self.statements, self.loops, self.writers = analysis.isl, analysis.statements, loops, writers
+        self.maximum, self.total = maximum, total
+        self.top = self.statements[maximum].write.tensor
+        self._values: dict[int, Expr] = {}
+
+    def covered(self) -> bool:
+        return all(self._bounded(*own) for own in self._weighted(self._value(self.total), self._guard(self.total)))
+
+    def _places(self, index: int) -> list[Affine]:
+        known, own = {loop: k for k, loop in self.loops[self.total].items()}, self.loops[index]
+        return [
+            constant(values.start) if len(values) == 1 else iterator(known.get(own[k], -1) if k in own else k)
+            for k, values in enumerate(self.statements[index].ranges)
+        ]
+
+    def _value(self, index: int) -> Expr:
+        if index not in self._values:
+            self._values[index] = self._plain(index, self.statements[index].value)
+        return self._values[index]
+
+    def _plain(self, index: int, value: Expr) -> Expr:
+        """Without casts between floats, and with the operands of a sum or a product in one order."""
+
+        def rule(node: Expr) -> Expr:
+            match node:
+                case Load(tensor) if len(writers := self.writers.get(tensor, ())) == 1 and writers[0] < index:
+                    source = self.statements[writers[0]]
+                    same = substitute(source.write.element, self._places(writers[0])) == node
+                    return self._value(writers[0]) if same and not source.reduction else node
+                case Op("cast", (inner,), dtype) if dtype.kind is inner.dtype.kind is Kind.FLOAT:
+                    return inner
+                case Op("add" | "mul" as op, args, dtype):
+                    return Op(op, tuple(sorted(args, key=_rank)), dtype)
+            return node
+
+        return rewrite(substitute(value, self._places(index)), rule)
+
+    def _guard(self, index: int) -> _Tests:
+        guard = self.statements[index].guard
+        return _conjuncts(self._plain(index, guard)) if guard else frozenset()
+
+    def _weighted(self, value: Expr, tests: _Tests) -> Iterator[tuple[Expr, _Tests]]:
+        """The `v` of each `v - maximum`, with the conditions under which it counts."""
+        for arm, own in _arms(value, tests):
+            match arm:
+                case Op("sub", (left, Load(self.top))):
+                    yield left, own
+                case Op(_, args) if any(isinstance(node, Load) and node.tensor == self.top for node in walk(arm)):
+                    yield from (found for arg in args for found in self._weighted(arg, own))
+
+    def _bounded(self, value: Expr, tests: _Tests) -> bool:
+        taken = list(_arms(self._value(self.maximum), self._guard(self.maximum)))
+        return all(
+            (isinstance(arm, Const) and arm.value == -math.inf)
+            or any(arm == other and self._implies(own, needed) for other, needed in taken)
+            for arm, own in _arms(value, tests)
+        )
+
+    def _implies(self, tests: _Tests, needed: _Tests) -> bool:
+        """Whether the maximum runs, under the `needed` conditions, wherever the sum does under `tests`."""
+        if any(constraint(test) is None for test in needed - tests):
+            return False
+        depth = len(self.statements[self.total].loops)
+        given, wanted = (self.isl.set(set_text(depth, filter(None, map(constraint, own)))) for own in (tests, needed))
+        same = self.isl.map(relation_text(depth, self._places(self.maximum)))
+        runs = self.isl.set(self.statements[self.maximum].domain).apply(same.reverse())
+        return given.intersect(self.isl.set(self.statements[self.total].domain)).is_subset(runs.intersect(wanted))
+
+
+def _arms(value: Expr, tests: _Tests) -> Iterator[tuple[Expr, _Tests]]:
+    """What a conditional value can be, and when."""
+    if isinstance(value, Op) and value.op == "select":
+        test, chosen, other = value.args
+        yield from _arms(chosen, tests | _conjuncts(test))
+        yield from _arms(other, tests | {apply("not", test)})
+    else:
+        yield value, tests
+
+
+def _conjuncts(test: Expr) -> _Tests:
+    if isinstance(test, Op) and test.op == "and":
+        return frozenset().union(*map(_conjuncts, test.args))
+    return frozenset([test])
+
+
+def _rank(value: Expr) -> list[str]:
+    return [node.op if isinstance(node, Op) else repr(node) for node in walk(value)]
