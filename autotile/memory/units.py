@@ -28,6 +28,11 @@ class Units(Struct, frozen=True):
             match_cube(self.analysis, self.target, band)
         )
 
+    def idles(self, band: Band) -> bool:
+        """Whether it leaves a vector core unused: without stages, an epilogue runs on the first alone."""
+        several = self.target.cube is not None and self.target.cube.vector_cores > 1
+        return several and bool((match := match_cube(self.analysis, self.target, band)) and match.epilogue)
+
     def products(self, indices: Sequence[int], depth: int) -> list[int]:
         """Those of the statements that the cube takes."""
         return [index for index in indices if cube_product(self.analysis.statements[index], self.target, depth)]

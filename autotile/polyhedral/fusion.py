@@ -30,6 +30,8 @@ class Unit(Protocol):
 
     def runs(self, band: Band) -> bool: ...
 
+    def idles(self, band: Band) -> bool: ...
+
     def products(self, indices: Sequence[int], depth: int) -> list[int]: ...
 
 
@@ -42,7 +44,7 @@ class Fusion:
         starts: Collection[str] = (),
         mixes: bool = False,
     ) -> None:
-        """Each statement named in `starts` begins a band. With `mixes`, a band may be mixed if it cannot be plain."""
+        """Each statement named in `starts` begins a band. With `mixes`, bands are mixed wherever that might gain."""
         self.mixes = mixes
         self.analysis, self.unit, self.order, self.starts = analysis, unit, order, starts
         self._incoming: dict[tuple[int, int], list[Dependence]] = defaultdict(list)  # by depth and sink
@@ -166,11 +168,13 @@ class Fusion:
 
         def attempt(start: int, count: int) -> Band | None:
             members = list(chain(*pieces[start : start + count]))
-            mixable = mixes and self.unit.products(members, depth)
-            for band in (self._band(members, depth, (), mixed) for mixed in (False, True)[: 1 + bool(mixable)]):
-                if count == 1 or (acceptable(band) and self._runs(band)):
-                    return band
-            return None
+            plain = self._band(members, depth, (), False)
+            runs = count == 1 or (acceptable(plain) and self._runs(plain))
+            if mixes and self.unit.products(members, depth) and (not runs or self.unit.idles(plain)):
+                mixed = self._band(members, depth, (), True)
+                if acceptable(mixed) and self._runs(mixed):
+                    return mixed
+            return plain if runs else None
 
         bands: list[Band] = []
         start = 0

@@ -121,7 +121,7 @@ def _with_mixed_bands(plain: Parts, solver: Solver) -> list[Parts]:
     if pins.mixed and solver == "greedy":
         raise InputError("the greedy solver has no mixed bands")
     products = any(cube_product(statement, target) for statement in analysis.statements)
-    if pins.mixed is not False and len(plain.bands) > 1 and products:
+    if pins.mixed is not False and products and (len(plain.bands) > 1 or plain.fusion.unit.idles(plain.bands[0])):
         mixed = Parts(analysis, target, pins, plain.goal, mixes=True)
         if any(band.mixed for band in mixed.bands):
             return [mixed]
