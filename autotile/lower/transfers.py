@@ -44,12 +44,10 @@ class Transfers:
     def _box(self, place: Place, origin: Sequence[int]) -> Iterator[Descriptor]:
         """A gathered dimension takes one transfer for each index."""
         box = self.transfer.box or ()
-        choices: list[
-            list[tuple[int, int, int]]
-        ] = []  # per dimension: where in the buffer, where in the tensor, how many
+        choices: list[list[tuple[int, int, int]]] = []  # by dimension: where in the buffer and the tensor, how many
         for dim, (span, slot) in enumerate(zip(box, self.near.slots, strict=True)):
             if slot:
-                points = self.instances.every(place, span.loops)
+                points = self.instances.every(place, (span if span.leader is None else box[span.leader]).loops)
                 count = max((np.size(values) for values in points.values()), default=1)
                 indices = np.clip(self.read(self.transfer.routes[0].far[dim], points), 0, span.size - 1)
                 pairs = zip(
@@ -60,7 +58,9 @@ class Transfers:
                 values = span_of(span, place)
                 choices.append([(values.start, values.start, len(values))] if values else [])
         units = np.eye(len(box), dtype=int).tolist()
-        for parts in itertools.product(*choices):
+        leaders = [dim if span.leader is None else span.leader for dim, span in enumerate(box)]
+        for picks in itertools.product(*(range(len(own) if leaders[d] == d else 1) for d, own in enumerate(choices))):
+            parts = [own[picks[leader]] for own, leader in zip(choices, leaders, strict=True)]
             axes = [
                 (part[2], stride, unit) for part, stride, unit in zip(parts, self.transfer.strides, units, strict=True)
             ]

@@ -34,6 +34,7 @@ class Span(Struct, frozen=True, cache_hash=True):
     loops: tuple[int, ...]
     pieces: tuple[Piece, ...]  # over the tile sizes of `loops`; none if nothing bounds the dimension
     gathered: bool = False  # each index gets a place of its own: it is read from data, or jumps far
+    leader: int | None = None  # a gathered dimension that has all its loops. Each place there has one index here
 
     def width(self, tiles: Any, limit: int | None = None) -> Any:
         """For `tiles[loop]`, integers or arrays. At most `limit`, which is by default the tensor's size."""

@@ -69,10 +69,9 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band, single: Coll
         subscripts = tuple(dict.fromkeys(s for r in references for s in spread.get(forms[r], [forms[r][1]])))
         key = (tensor.shape, subscripts, may_gather)
         if key not in boxes:
-            boxes[key] = tuple(
-                footprints.span(band, size, tuple(dict.fromkeys(s[dim] for s in subscripts)), may_gather)
-                for dim, size in enumerate(tensor.shape)
-            )
+            indices = (tuple(dict.fromkeys(own)) for own in zip(*subscripts, strict=True))
+            spans = [footprints.span(band, *own, may_gather) for own in zip(tensor.shape, indices, strict=True)]
+            boxes[key] = _with_followers(spans)
         return boxes[key]
 
     def leaves(name: str) -> bool:
@@ -112,6 +111,21 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band, single: Coll
             )
         )
     return found
+
+
+def _with_followers(spans: Sequence[Span]) -> Box:
+    """In `K[Table[j // 16], j % 16]` each j has a place already, so the second dimension needs only one."""
+    indexed = [span for span in spans if span.gathered and not isinstance(span.forms[0], Affine)]
+    if not indexed:
+        return tuple(spans)
+    leader = max(indexed, key=lambda span: len(span.loops))
+    place = spans.index(leader)
+    return tuple(
+        Span(span.size, span.forms, (), (), gathered=True, leader=place)
+        if dim != place and span.loops and set(span.loops) <= set(leader.loops)
+        else span
+        for dim, span in enumerate(spans)
+    )
 
 
 def scattering_loops(band: Band, found: Sequence[Region]) -> frozenset[int]:
