@@ -11,7 +11,7 @@ import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Literal, NamedTuple
 
 import islpy as isl
@@ -34,19 +34,28 @@ class Conflict:
     """The pairs (earlier instance, later instance) of two accesses that touch the same element."""
 
     def __init__(self, pairs: isl.Map, later: isl.Set) -> None:
-        self.pairs, self._later = pairs, later
+        self.pairs, self.later = pairs, later
         self._aligned: dict[tuple[int, int], bool] = {}
 
     @cached_property
     def covers(self) -> bool:
         """Whether every instance of the later access has an earlier one."""
-        return self._later.is_subset(self.pairs.range())
+        return self.later.is_subset(self.pairs.range())
 
     def aligned(self, source: int, sink: int) -> bool:
         """Whether the distance between these two iterators is always 0."""
         if (source, sink) not in self._aligned:
             self._aligned[source, sink] = self.pairs.is_subset(self.pairs.equate(IN, source, OUT, sink))
         return self._aligned[source, sink]
+
+
+def cover(conflicts: Sequence[Conflict]) -> bool:
+    """Whether every instance of the later access, which they share, has an earlier one in some of them."""
+    if any(own.covers for own in conflicts):
+        return True
+    return len(conflicts) > 1 and conflicts[0].later.is_subset(
+        reduce(isl.Set.union, (own.pairs.range() for own in conflicts))
+    )
 
 
 class Dependence(Struct, frozen=True):
@@ -117,6 +126,10 @@ class Analysis:
                 if access.reads:
                     self.readers[access.tensor].add(index)
         self._conflicts: dict[object, Conflict | None] = {}
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(statement.name for statement in self.statements)
 
     @cached_property
     def sample(self) -> Contents:

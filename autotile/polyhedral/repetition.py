@@ -5,27 +5,28 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from autotile.ir.affine import Affine
 from autotile.ir.expr import Const, identity
 from autotile.ir.kernel import Statement
 from autotile.polyhedral.band import Online
 from autotile.polyhedral.contraction import written_box
-from autotile.polyhedral.dependences import Analysis, Dependence, Reference, reduced_iterators
+from autotile.polyhedral.dependences import Analysis, Conflict, Dependence, Reference, cover, reduced_iterators
 
 Uses = Mapping[int, Mapping[int, int]]  # per statement, from each band loop of several iterations to its iterator
 
 
 def covered_reads(analysis: Analysis, dependences: Sequence[Dependence]) -> set[Reference]:
-    """The reads all of whose elements are written first, through one of these dependences."""
+    """The reads all of whose elements are written first, through these dependences. A guard only reads fewer."""
 
     def ragged(reference: Reference) -> set[object]:
         return {own.limits for own in analysis.statements[reference.statement].ragged}
 
-    return {
-        d.sink
-        for d in dependences
-        if d.kind == "flow" and analysis.access(d.source).exact and analysis.access(d.sink).exact and d.conflict.covers
-        if ragged(d.source) <= ragged(d.sink)
-    }
+    feeding: dict[Reference, list[Conflict]] = defaultdict(list)
+    for d in dependences:
+        known = all(isinstance(index, Affine) for index in analysis.access(d.sink).subscripts)
+        if d.kind == "flow" and known and analysis.access(d.source).exact and ragged(d.source) <= ragged(d.sink):
+            feeding[d.sink].append(d.conflict)
+    return {sink for sink, conflicts in feeding.items() if cover(conflicts)}
 
 
 def unrepeatable(
