@@ -25,6 +25,11 @@ class Lengths(Struct, frozen=True, cache_hash=True):
         return sum(count for _, count in self.counts)
 
     @property
+    def busy(self) -> int:
+        """The groups that are not empty."""
+        return sum(count for length, count in self.counts if length)
+
+    @property
     def total(self) -> int:
         return sum(length * count for length, count in self.counts)
 

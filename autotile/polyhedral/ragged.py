@@ -23,7 +23,8 @@ from autotile.polyhedral.dependences import Analysis
 def lengths(analysis: Analysis, statement: Statement, ragged: Ragged) -> Lengths:
     """Those for which the kernel is costed. A group that the statement never meets is empty."""
     start, stop = ragged.bounds(analysis.sample, group_points(statement, ragged))
-    found = np.ravel(np.maximum(np.minimum(stop, ragged.hull.stop) - np.maximum(start, ragged.hull.start), 0))
+    values = statement.ranges[ragged.loop]
+    found = np.ravel(np.maximum(np.minimum(stop, values.stop) - np.maximum(start, values.start), 0))
     unmet = math.prod(len(statement.ranges[k]) for k in ragged.groups) - len(found)
     return Lengths(tuple(sorted((Counter(found.tolist()) + Counter({0: unmet})).items())))
 
@@ -51,9 +52,7 @@ def follows_data(analysis: Analysis, band: Band) -> bool:
     """Whether each ragged loop has one range in each tile of the other loops, for every statement that it concerns."""
     for member in band.members:
         statement = member.statement
-        own = {
-            bound.renumbered(member.iterators) for bound in statement.ragged if len(statement.ranges[bound.loop]) > 1
-        }
+        own = {bound.renumbered(member.iterators) for bound in statement.ragged if member.iterators[bound.loop].terms}
         if len(own) < len(statement.ragged) or not own <= set(band.ragged):
             return False
     for ragged in band.ragged:

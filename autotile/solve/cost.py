@@ -203,22 +203,35 @@ class Cost:
     def compulsory(self, step: Step | None = None) -> Poly:
         """The bytes of moving everything once, or all that one step moves."""
         steps = [step] if step else self.program.steps
-        return self.terms.given(sum(self._whole(box) * bits for _, box, bits in _transfers(steps)), 8)
+        return self.terms.given(sum(self._whole(move, box) * bits for move, box, bits in _transfers(steps)), 8)
 
-    def _whole(self, box: Box) -> Any:
-        return _volume(box, expected_extents(self.program, (k for span in box for k in span.loops)))
+    def _whole(self, move: Move, box: Box) -> Any:
+        band, own = self.program.band, {k for span in box for k in span.loops}
+        volume = _volume(box, expected_extents(self.program, own))
+        users = [band.member[reference.statement] for reference in move.region.references] if move.region else []
+        for k, loop in enumerate(band.loops):
+            # An empty group never reads what is its own, such as an idle expert's weights.
+            apart = loop.ragged and k not in own and loop.ragged.groups <= own
+            if apart and loop.lengths and all(member.schedule[k] for member in users):
+                return volume * loop.lengths.busy // loop.lengths.groups
+        return volume
 
     def _missing(self) -> Poly:
         """The share of reads that find their data outside the cache. It depends on the problem, not the tile."""
         if not self.program.matrix or not self.target.cube:
             return ONE
         whole = expected_extents(self.program, range(len(self.loops)))
+        sparse = {k: own for k, loop in enumerate(self.loops) if (own := loop.lengths) and 0 < own.busy < own.groups}
+        for k, own in sparse.items():  # only the groups with rows have tiles
+            whole[k] = ceil_div(own.total, own.busy)
         tile = [1 if k in self.parallel else extent for k, extent in enumerate(whole)]
         for k, size in zip(self.program.matrix, self.target.cube.reference_tile, strict=False):
             tile[k] = smaller(size, whole[k])
         tiles = math.prod(map(ceil_div, whole, tile))
-        boxes = [box for move, box, _ in _transfers(self.program.steps) if move.path.miss_rate]
-        first, every = sum(map(self._whole, boxes)), sum(_volume(box, tile) for box in boxes)
+        for own in list(sparse.values())[:1]:
+            tiles = ceil_div(tiles * own.busy, own.groups)
+        boxes = [(move, box) for move, box, _ in _transfers(self.program.steps) if move.path.miss_rate]
+        first, every = sum(self._whole(*own) for own in boxes), sum(_volume(box, tile) for _, box in boxes)
         return (
             self.terms.given(smaller(larger(self.cores * every, first), tiles * every), tiles * every) if boxes else ONE
         )

@@ -74,7 +74,7 @@ def touched(analysis: Analysis, statement: Statement, access: Access) -> int:
     for ragged in statement.ragged:
         sample = lengths(analysis, statement, ragged)
         if ragged.loop not in longest:
-            return count * sum(n for length, n in sample.counts if length) // sample.groups
+            return count * sample.busy // sample.groups
         apart = ragged.consecutive is not None and ragged.consecutive not in longest  # each group has rows of its own
         rows = sample.total * (len(statement.ranges[ragged.consecutive or 0]) if apart else 1)
         return count * rows // (sample.groups * len(statement.ranges[ragged.loop]))

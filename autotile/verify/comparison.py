@@ -62,10 +62,8 @@ class Comparison:
         for band in self.program.bands:
             points = math.prod(loop.extent for loop in (*band.loops, *band.outer))
             total += _LISTED_WORK * points * len(band.members) * band.recurrence
+            above = [[_random_extent(band, k), *tiles] for k, tiles in enumerate(band.tiles)]
             for _, around in band.instructions():
-                above = [
-                    [math.ceil(loop.mean_extent), *tiles] for loop, tiles in zip(band.loops, band.tiles, strict=True)
-                ]
                 trips = math.prod(
                     -(-above[f.loop][f.level] // above[f.loop][f.level + 1]) for f in around if f.level != PART
                 )
@@ -239,6 +237,13 @@ class Comparison:
             if band in (None, number) and isinstance(i, Transfer) and i.outward and i.far == tensor.name
         ]
         return stores[-1] if stores else "no step stores it"
+
+
+def _random_extent(band: BandProgram, k: int) -> int:
+    """Whatever sample a plan was costed for, random offsets share out all the rows."""
+    loop = band.loops[k]
+    g = loop.ragged.consecutive if loop.ragged else None
+    return loop.extent if g is None else -(-loop.extent // (*band.loops, *band.outer)[g].extent)
 
 
 def _slices(box: Sequence[range]) -> tuple[Any, ...]:
