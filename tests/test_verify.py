@@ -233,7 +233,7 @@ def test_run(cli, tmp_path):
         ({"X": np.ones(5), "Idx": [0, 1]}, "shape [5], not [4]"),
         ({"X": np.ones(4), "Idx": [0.5, 1]}, "holds float64, not i32"),
         ({"X": np.ones(4), "Idx": [0, 2**40]}, "values that i32 cannot hold"),
-        ({"X": np.ones(4), "Idx": [0, 4]}, "an index into X is 4, outside [0, 4)"),
+        ({"X": np.ones(4), "Idx": [0, 4]}, "an index into X is 4, outside [0, 4); it comes from Idx[1]"),
         ({"X": np.array([None] * 4), "Idx": [0, 1]}, "not an .npz file of numeric arrays"),
     ],
 )

@@ -85,6 +85,8 @@ def settings(
     for entry in entries or ():
         name, _, text = entry.rpartition("=")
         name = name.strip() or bare
+        if "=" in name:
+            raise InputError(f"repeat {flag} for each name", f"{flag} {entry}")
         try:
             values = tuple(map(int, text.split(separator)))
         except ValueError:

@@ -11,14 +11,14 @@ from autotile.ir.pins import Scratch
 from autotile.memory.program import Buffer, Dim
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.footprint import Piece, Span
-from autotile.targets.schema import Target
+from autotile.targets.schema import DDR, Target
 
 UNBOUNDED = 1 << 50  # the size of a span that belongs to no tensor
 
 
 def in_band(terms: Iterable[Scratch], band: Band, buffers: Mapping[str, Buffer]) -> tuple[Scratch, ...]:
     """Those whose memory and loops the band has."""
-    memories, loops = {own.memory for own in buffers.values()}, {loop.name for loop in band.loops}
+    memories, loops = {own.memory for own in buffers.values()} - {DDR}, {loop.name for loop in band.loops}
     return tuple(term for term in terms if term.memory in memories and loops.issuperset(term.loops))
 
 

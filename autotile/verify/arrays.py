@@ -10,7 +10,7 @@ import numpy as np
 
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import DType, Kind
-from autotile.ir.expr import Const, Expr, Load, Op, iterators
+from autotile.ir.expr import Const, Expr, Load, Op, iterators, walk
 from autotile.lower.instances import Coordinates, Place, bounds, grid
 
 _NUMPY = {"f16": "float16", "f32": "float32", "f64": "float64", "bool": "bool", "complex64": "complex64"}
@@ -160,11 +160,21 @@ class Evaluation:
             if not reading if isinstance(form, Affine) else self.strict:
                 found, outside = np.broadcast_arrays(values + start, ((values < 0) | (values >= size)) & used)
                 if outside.any():
-                    raise Fault(
-                        f"an index into {load.tensor} is {found[outside][0]}, outside [{start}, {start + size})"
-                    )
+                    fault = f"an index into {load.tensor} is {found[outside][0]}, outside [{start}, {start + size})"
+                    raise Fault(fault + self._source(form, outside))
             index.append(np.clip(values, 0, size - 1))
         return tuple(index)
+
+    def _source(self, index: Expr, outside: Any) -> str:
+        """The elements that the first wrong index was read from."""
+
+        def first(form: Expr) -> str:
+            values, wrong = np.broadcast_arrays(self.value(form, False), outside)
+            return str(values[wrong][0])
+
+        loads = dict.fromkeys(node for node in walk(index) if isinstance(node, Load))
+        cells = [f"{load.tensor}[{', '.join(map(first, load.subscripts))}]".removesuffix("[]") for load in loads]
+        return f"; it comes from {' and '.join(cells)}" if cells else ""
 
     def assign(self, write: Load, value: Expr, reduction: str | None, guard: Expr | None) -> None:
         data = self.arrays[write.tensor].data
