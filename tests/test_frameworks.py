@@ -137,6 +137,11 @@ def test_pypto_has_calls_for_each_band_along_the_tensors_axes(pasted, write):
     assert calls(pasted(swapped, "pypto", "--fix t=8 --fix d=3")) == [("pypto.set_vec_tile_shapes", 3, 8)]
 
 
+def test_a_pypto_shape_counts_the_elements_of_a_tensor_that_the_user_has(pasted):
+    assert "set_vec_tile_shapes(8, 64)  # along the axes of X" in pasted("rope_slice", "pypto", "--fix t=8 --fix p=32")
+    assert re.search(r"set_vec_tile_shapes\(\d+, \d+\)  # along the axes of D\n", pasted("grouped", "pypto"))
+
+
 def test_triton_configs_are_the_best_whose_whole_blocks_fit(pasted, write):
     nest = write(DOUBLE)
     text = pasted(nest, "triton", "--powers-of-two --cores 2 --fix d=8192 --in-place off --top 9 --block t=ROWS")

@@ -9,8 +9,10 @@ from msgspec import structs
 
 from autotile.errors import InputError
 from autotile.frameworks.framework import BLOCK_BITS, Choice, Framework, cycles, safe, statements
+from autotile.ir.affine import Affine
 from autotile.ir.pins import Pins
 from autotile.memory.program import Buffer, Program
+from autotile.polyhedral.footprint import Span
 from autotile.targets.schema import Target
 
 _MAX_RANK = 4
@@ -55,10 +57,19 @@ def _calls(choice: Choice, target: Target) -> Iterator[str]:
         m, n, k = (f"[{constants[loop][1]}, {constants[loop][0]}]" for loop in program.matrix)
         yield f"pypto.set_cube_tile_shapes({m}, {k}, {n})"
     if shaped := _shaped(program, target):
-        shape = [constants[span.loops[0]][-1] if span.loops else 1 for span in shaped.box] or [1]
+        shape = [constants[span.loops[0]][-1] * _stride(span) if span.loops else 1 for span in shaped.box] or [1]
         if not shaped.box or not shaped.box[-1].loops:
             shape[-1] = BLOCK_BITS // shaped.dtype.bits
-        yield f"pypto.set_vec_tile_shapes({', '.join(map(str, shape))})  # along the axes of {safe(shaped.tensor)}"
+        axes = f"the axes of {safe(shaped.tensor)}"
+        if all(region.tensor.name != shaped.tensor for region in program.regions):  # an intermediate result
+            axes = ", ".join(safe(program.band.loops[k].name) for span in shaped.box for k in span.loops)
+        yield f"pypto.set_vec_tile_shapes({', '.join(map(str, shape))})  # along {axes}"
+
+
+def _stride(span: Span) -> int:
+    """A shape counts elements, where a loop may count pairs."""
+    form = span.forms[0]
+    return abs(dict(form.terms)[span.loops[0]]) if isinstance(form, Affine) and form.linear and not span.gathered else 1
 
 
 def _shaped(program: Program, target: Target) -> Buffer | None:
@@ -68,6 +79,7 @@ def _shaped(program: Program, target: Target) -> Buffer | None:
         return None
     loops = program.band.loops
     tiled = {k for k, loop in enumerate(loops) if loop.extent > 1 and not (program.matrix and loop.kind == "reduced")}
+    tiled -= program.band.groups
     plain = (b for b in buffers if all(len(span.loops) < 2 for span in b.box))
     covering = [b for b in plain if tiled <= {k for span in b.box for k in span.loops}]
     where = f"PyPTO cannot express the band of {statements(program)}"
