@@ -8,12 +8,16 @@ import pytest
 
 import autotile
 from autotile.frontends.nest import read_nest
+from autotile.ir.isl import Isl
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.ragged import lengths
+from autotile.verify.comparison import Comparison
 from autotile.verify.execution import execute
 from autotile.verify.simulator import Simulator
 from autotile.verify.tensors import allocate
+from autotile.verify.verification import BUDGET
 from tests.checks import lowered
+from tests.indexed_nests import INDEXED
 from tests.serving_nests import RAGGED
 
 SIZES = {"G": 4, "M": 600, "N": 96, "K": 64}
@@ -210,5 +214,40 @@ def test_a_paged_scatter_runs_on_many_cores(write):
     """
     _, program, plan = lowered(write(nest))
     slots, rows = np.random.default_rng(0).permutation(128)[:100], np.arange(6400).reshape(100, 64) % 1000
-    assert plan.bands[0].split["t"] > 1
+    (band,) = plan.bands
+    assert band.split["t"] > 1 and band.buffers[-1].shape == [*band.tiles["t"], 1, *band.tiles["d"]]
     np.testing.assert_array_equal(execute(program, {"X": rows, "Slot": slots})["Cache"].reshape(128, 64)[slots], rows)
+
+
+def test_a_block_table_moves_one_row_for_each_index(write):
+    plan = autotile.tile(write(INDEXED["rows through a block table"]), fix={"m": 16, "n": 32})
+    assert plan.ddr_bytes == 2 * 32 * 32 * 4 + 8 * 8
+
+
+def test_what_a_tile_has_written_is_not_loaded(write):
+    assert autotile.tile(write(INDEXED["a sum under a guard"]), cut="none").bands[0].flows["acc"] == ["UB"]
+    flows = autotile.tile("kv_cache").bands[0].flows
+    assert flows["V"] == flows["K"] == ["UB", "DDR"]
+
+
+def test_idle_experts_cost_nothing():
+    busy = autotile.tile("grouped", sizes={"G": 2, "M": 32}, inputs={"Off": np.array([0, 16, 32])})
+    sparse = autotile.tile("grouped", sizes={"G": 64, "M": 32}, inputs={"Off": np.array([0, 16, *[32] * 63])})
+    assert sparse.cycles == pytest.approx(busy.cycles, rel=0.01)
+
+
+def test_verify_samples_a_large_kernel_whatever_it_was_costed_for():
+    source, program, _ = lowered("grouped", inputs={"Off": np.zeros(9, int)})
+    assert Comparison(source, program, Isl()).work() > BUDGET
+
+
+@pytest.mark.parametrize(("kernel", "size"), [("grouped", "M"), ("swiglu_quant", "T"), ("w4a8", "M")])
+def test_one_row_costs_no_more_than_sixteen(kernel, size):
+    one, more = (autotile.tile(kernel, sizes={size: rows}) for rows in (1, 16))
+    assert one.cycles <= more.cycles and one.bands[0].levels[0] == "L1"
+
+
+def test_a_length_is_cut_to_what_its_statement_can_reach():
+    kernel = read_nest(RAGGED["a strict triangle in each group"], "k.nest", {"G": 1, "M": 2})
+    statement = kernel.statements[1]
+    assert [lengths(Analysis(kernel), statement, own).longest for own in statement.ragged] == [1, 1]

@@ -11,9 +11,11 @@ from autotile.api import stored_plan, tile_program
 from autotile.frontends.source import load_kernel
 from autotile.verify.execution import execute
 from tests.checks import verified
+from tests.indexed_nests import INDEXED
 from tests.interpreter import run_python
 from tests.serving_nests import NESTS, contents
 
+EVERY = NESTS | INDEXED
 ROUNDS = max(int(os.environ.get("AUTOTILE_FUZZ", "0")) // 100, 4 if os.environ.get("AUTOTILE_ALL") else 1)
 TARGETS = ["ascend910b", "ascend950", "ascend910b", "ascend910", "scratchpad"]
 
@@ -38,10 +40,11 @@ def random_pins(draw, loops):
 
 
 @pytest.mark.parametrize("seed", range(ROUNDS))
-@pytest.mark.parametrize("name", NESTS)
+@pytest.mark.parametrize("name", EVERY)
 def test_results_equal_pythons(name, seed, write):
-    draw, path = random.Random(f"{name} {seed}"), write(NESTS[name])
+    draw, path = random.Random(f"{name} {seed}"), write(EVERY[name])
     sizes = {"G": draw.randint(1, 3), "M": draw.randint(33, 70), "N": draw.randint(17, 36), "K": draw.randint(16, 36)}
+    sizes["M"] = 1 if seed % 4 == 3 and "M - 16" not in EVERY[name] else sizes["M"]
     kernel = load_kernel(path, sizes)
     arrays = contents(kernel, np.random.default_rng(draw.randrange(1000)))
     # With no barrier, even these small products are staged for the cube.
@@ -55,7 +58,7 @@ def test_results_equal_pythons(name, seed, write):
             assert pins
 
     expected = {name: array.astype(object) for name, array in arrays.items()}
-    run_python(NESTS[name].replace("3, 32, 32, 32", ", ".join(map(str, sizes.values()))), expected)
+    run_python(EVERY[name].replace("3, 32, 32, 32", ", ".join(map(str, sizes.values()))), expected)
     for name, found in execute(program, arrays).items():
         np.testing.assert_allclose(found, expected[name].astype(float), rtol=3e-3, atol=3e-3, err_msg=f"{name} {pins}")
 

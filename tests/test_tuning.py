@@ -45,6 +45,21 @@ def test_wrong_scratch_is_refused(scratch, cause, cli):
     assert result.status == 2 and cause in result.err
 
 
+def test_a_ring_takes_no_scratch(cli):
+    result = cli("tile", "grouped", "--scratch", "DDR=100")
+    assert result.status == 2 and "unknown memory 'DDR'" in result.err
+
+
+def test_a_numbered_pin_may_suit_only_a_cut_band():
+    first, second = autotile.tile("decode", fix={"0.j": 1, "1.j": 32}).bands[:2]
+    assert (first.tiles["j"], second.tiles["j"][0]) == ([1], 32)
+
+
+@pytest.mark.parametrize(("pin", "cause"), [("k@UB=64", "k has no UB tile"), ("m=128,n=256", "repeat --fix")])
+def test_a_wrong_pin_gets_its_own_cause(pin, cause, cli):
+    assert cause in cli("tile", "grouped", "--fix", pin).err
+
+
 def test_with_no_reuse_the_peak_is_the_sum():
     shared, apart = (verified("softmax", sizes={"R": 9}, fix={"r": 2}, reuse=own)[1].bands[0] for own in (True, False))
     assert shared.peak["UB"] < apart.peak["UB"] == sum(own.bytes * own.copies for own in apart.buffers)
@@ -78,13 +93,21 @@ def test_one_tiling_for_many_sizes_equals_brute_force(write, cli):
     ]
 
 
-def test_the_pins_of_a_common_tiling_give_its_cycles_at_each_size(cli):
-    found = autotile.common_tiles("matmul_bias_gelu", sizes={"M": [1, 300], "N": 128, "K": 128})
+@pytest.mark.parametrize(
+    ("kernel", "given"),
+    [
+        ("matmul_bias_gelu", {"M": [1, 300], "N": 128, "K": 128}),
+        ("w4a8", {"M": [1, 16, 2048]}),
+        ("grouped", {"M": [1, 16, 2048]}),
+        ("swiglu_quant", {"E": 4, "T": [1, 64], "K": 256, "N": 256}),
+    ],
+)
+def test_the_pins_of_a_common_tiling_give_its_cycles_at_each_size(kernel, given, cli):
+    found = autotile.common_tiles(kernel, sizes=given)
+    assert found["bands"][0]["levels"][0] == "L1"
     for own in found["regrets"]:
         sizes = [f"-D{name}={size}" for name, size in own["sizes"].items()]
-        assert (
-            json.loads(cli("tile", "matmul_bias_gelu", *sizes, *found["pins"].split()).out)["cycles"] == own["cycles"]
-        )
+        assert json.loads(cli("tile", kernel, *sizes, *found["pins"].split()).out)["cycles"] == own["cycles"]
     assert found["lower_bound"] <= found["cost"] and min(own["regret"] for own in found["regrets"]) >= 0
 
 

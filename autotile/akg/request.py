@@ -15,6 +15,7 @@ from autotile.solve.model import Goal
 from autotile.solve.planner import Planning, plan_kernel
 from autotile.solve.plans import best_plans
 from autotile.solve.search import Solver
+from autotile.solve.stagings import analyse
 from autotile.targets.schema import Memory, Target
 
 
@@ -34,14 +35,8 @@ class Request(Struct, frozen=True):
 
     def planning(self, kernel: Kernel, count: int = 1) -> Planning:
         """AKG has no mixed bands, and keeps a scatter in order."""
-        return plan_kernel(
-            structs.replace(kernel, distinct=False),
-            self.target,
-            structs.replace(self.pins, mixed=False),
-            self.solver,
-            count,
-            self.goal,
-        )
+        kernel, pins = structs.replace(kernel, distinct=False), structs.replace(self.pins, mixed=False)
+        return plan_kernel(kernel, self.target, pins, self.solver, count, self.goal, analyse(kernel, self.target))
 
     def plans(self, kernel: Kernel, count: int = 1) -> list[Plan]:
         return best_plans(self.planning(kernel, count), count)

@@ -17,6 +17,7 @@ from autotile.ir.pins import EVERY_BUFFER, Pins
 from autotile.solve.planner import plan_kernel
 from autotile.solve.pool import Solution
 from autotile.solve.search import Solver
+from autotile.solve.stagings import analyse
 
 _ANCHORS = (48, 200, 400)  # for one range, for two, and for more
 
@@ -78,7 +79,8 @@ class Anchors:
         ranges = self.launch.ranges
         named = dict(zip(ranges.names, sizes, strict=True))
         try:
-            planning = plan_kernel(ranges.read(named), self.launch.target, pins, self.solver)
+            kernel, target = ranges.read(named), self.launch.target
+            planning = plan_kernel(kernel, target, pins, self.solver, analysis=analyse(kernel, target))
         except Infeasible as error:
             self.failures.append(Infeasible(f"at {self._text(sizes)}, {error}"))
             return None

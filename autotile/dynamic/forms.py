@@ -19,8 +19,8 @@ from autotile.memory.scratch import UNBOUNDED
 from autotile.memory.splitting import split, why_not_split
 from autotile.polyhedral.footprint import Footprints, Span
 from autotile.polyhedral.regions import Box
-from autotile.solve.planner import analyse
 from autotile.solve.replay import band_of
+from autotile.solve.stagings import analyse
 from autotile.targets.schema import Target
 
 _SUSPECT = 1 << 18  # an extent this large that the source does not have was made from stand-ins

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
-from autotile.solve.common_tiles import Common
+from autotile.ir.pins import NONE
+from autotile.solve.common_tiles import Common, bands_of
 
 
 def common_fields(common: Common) -> dict[str, Any]:
@@ -21,6 +23,10 @@ def common_fields(common: Common) -> dict[str, Any]:
         bands.append({"tiles": tiles, "levels": list(band.model.program.levels[:count]), "statements": statements})
         prefix = f"{index}." * (len(first.bands) > 1)
         pins += [f"--fix {prefix}{loop}={','.join(map(str, own))}" for loop, own in tiles.items()]
+    if any(bands_of(own) != bands_of(first) for own in common.optima):  # alone, some size would be cut otherwise
+        programs = [band.model.program for band in first.bands]
+        starts = (min(own.band.members, key=attrgetter("index")).statement.name for own in programs[1:])
+        pins += [f"--cut {','.join(starts) or NONE}", f"--mixed {'on' if any(p.stages for p in programs) else 'off'}"]
     name = "cycles" if first.goal == "cycles" else "ddr_bytes"
     proved = common.cost == common.lower_bound
     return {

@@ -77,6 +77,8 @@ def distances(planning: Planning, plan: Plan) -> Grid:
     moved = "compulsory: each input read and each output written once"
     if least.traffic > least.compulsory:
         moved = f"a matrix product with {least.capacity:,} B a core; {least.compulsory:,} B are compulsory"
+    if not all(access.exact for statement in planning.source.statements for access in statement.accesses):
+        moved += "; without indexed or guarded accesses, which may repeat or not happen"
     rows = [("roofline", roofline, "cycles", plan.cycles, roof), ("I/O", least.traffic, "B", plan.ddr_bytes, moved)]
     return (
         ["lower bound", ">at least", ">this plan", "set by"],
@@ -106,7 +108,7 @@ def band_notes(solution: Solution, band: Band) -> Iterator[str]:
             yield (
                 f"{name} is a sum of products that the cube cannot take. It needs m, n and k loops, and two loads "
                 f"of one type ({', '.join(model.target.cube.types)}) with affine subscripts in rectangular bounds. "
-                "Other operands are staged through DDR first, but only for a product that is large enough to gain."
+                "Other operands are staged on the vector unit first, but only where that gains."
             )
     if band.outer:
         yield f"A dependence cycle runs through {', '.join(band.outer)}. A scratch array belongs inside its loop."

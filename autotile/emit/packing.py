@@ -23,7 +23,7 @@ from autotile.memory.units import Units
 from autotile.polyhedral.footprint import Footprints
 from autotile.polyhedral.fusion import Fusion
 from autotile.solve.pinning import check_pins_known, pinned_levels, pinned_tiles
-from autotile.solve.planner import analyse
+from autotile.solve.stagings import analyse
 from autotile.targets.schema import Target
 
 PLAIN_TARGET = "scratchpad"

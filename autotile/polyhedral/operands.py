@@ -50,14 +50,19 @@ def break_even(target: Target) -> float:
     return 2 * target.barrier * lanes / max(2 * vector.cycles["binary"][1], 1)
 
 
-def stage_operands(kernel: Kernel, wanted: Callable[[Statement], bool], least: float = 0) -> Kernel:
-    """Rewrite each sum of at least `least` products that is not `wanted` as it stands, and can be made so."""
-    sums = [index for index, statement in enumerate(kernel.statements) if _may_gain(statement, least)]
+def stage_operands(
+    kernel: Kernel, wanted: Callable[[Statement], bool], least: float = 0, eager: bool = False
+) -> Kernel:
+    """Rewrite each sum of at least `least` products that is not `wanted` as it stands, and can be made so.
+
+    With `eager`, even one that has few terms, or uses an operand only a few times.
+    """
+    sums = [index for index, statement in enumerate(kernel.statements) if may_gain(statement, least)]
     written = {statement.write.tensor for statement in kernel.statements} if sums else set()
     sums = [index for index in sums if not wanted(unscaled(kernel.statements[index], written)[0])]
     if not sums:
         return kernel
-    stager = _Stager(kernel, wanted, least)
+    stager = _Stager(kernel, wanted, least, eager)
     for index in sums:
         with suppress(InputError):  # over the whole box, some access would lie outside its tensor
             stager.stage(index)
@@ -65,7 +70,7 @@ def stage_operands(kernel: Kernel, wanted: Callable[[Statement], bool], least: f
     return kernel if staged is kernel else without_unread(staged, kernel)
 
 
-def _may_gain(statement: Statement, least: float) -> bool:
+def may_gain(statement: Statement, least: float = 0) -> bool:
     if statement.reduction != "add" or len(statement.loops) < 3 or math.prod(map(len, statement.ranges)) < least:
         return False
     result = statement.write
@@ -82,8 +87,8 @@ class _Operand(Struct, frozen=True):
 
 
 class _Stager:
-    def __init__(self, kernel: Kernel, wanted: Callable[[Statement], bool], least: float) -> None:
-        self.kernel, self.wanted, self.least = kernel, wanted, least
+    def __init__(self, kernel: Kernel, wanted: Callable[[Statement], bool], least: float, eager: bool) -> None:
+        self.kernel, self.wanted, self.least, self.eager = kernel, wanted, least, eager
         self.rewrite = Rewrite(kernel)
         self.isl = self.rewrite.isl
         self.scalars = Scalars(kernel, self.isl)
@@ -119,7 +124,8 @@ class _Stager:
         work = _size(ranges, range(len(ranges)))
         if not operands or share < MIN_DENSITY or work * share < self.least:
             return
-        if work < max(MIN_TERMS * _size(ranges, kept), *(MIN_REUSE * _size(ranges, own.loops) for own in operands)):
+        pays = max(MIN_TERMS * _size(ranges, kept), *(MIN_REUSE * _size(ranges, own.loops) for own in operands))
+        if work < pays and not self.eager:
             return
 
         domain = set_text(len(ranges), box_constraints(ranges))

@@ -18,12 +18,11 @@ from msgspec import structs
 from autotile.errors import Infeasible, InputError
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Allowed, Pins
-from autotile.polyhedral.band import Band
-from autotile.polyhedral.dependences import Analysis
 from autotile.solve.model import Goal
 from autotile.solve.planner import Planning, plan_kernel
 from autotile.solve.replay import band_of
 from autotile.solve.search import Solver
+from autotile.solve.stagings import staged_as
 from autotile.targets.schema import Target
 
 PLANS = 60  # for each size. Counted, not timed, so that the answer is the same on every machine
@@ -31,6 +30,10 @@ _ANY = range(1, 1 << 42)
 
 Place = tuple[int, str, int]  # a band, a loop and a level
 Box = Mapping[Place, range]
+
+
+class _StagedApart(InputError):
+    """One size lacks statements that another has."""
 
 
 class Common(NamedTuple):
@@ -56,23 +59,19 @@ def _both(a: range, b: range) -> range:
     return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
-def _bands(planning: Planning) -> list[set[str]]:
+def bands_of(planning: Planning) -> list[set[str]]:
     return [{member.statement.name for member in band.model.program.band.members} for band in planning.bands]
 
 
 def plan_like(model: Planning, kernel: Kernel, pins: Pins, solver: Solver, top: int = 1) -> Planning:
     """In the bands of another plan."""
-
-    def bands(analysis: Analysis) -> list[Band]:
-        if {statement.name for statement in analysis.statements} != set().union(*_bands(model)):
-            raise _staged_apart(model.source, kernel)
-        given = (band.model.program.band for band in model.bands)
-        named = (([member.statement.name for member in own.members], own) for own in given)
-        return [
-            band_of(analysis, model.target, names, len(own.outer), pins.order, "", own.mixed) for names, own in named
-        ]
-
-    return plan_kernel(kernel, model.target, structs.replace(pins, cut=()), solver, top, model.goal, bands)
+    if not (analysis := staged_as(model.analysis.names, kernel, model.target)):
+        sizes = f"{_sizes(model.source)} and at {_sizes(kernel)}"
+        raise _StagedApart(f"operands are staged for the cube in different ways at {sizes}; tile those apart")
+    given = (band.model.program.band for band in model.bands)
+    named = (([member.statement.name for member in own.members], own) for own in given)
+    bands = [band_of(analysis, model.target, names, len(own.outer), pins.order, "", own.mixed) for names, own in named]
+    return plan_kernel(kernel, model.target, structs.replace(pins, cut=()), solver, top, model.goal, analysis, bands)
 
 
 def common_tiles(
@@ -86,14 +85,7 @@ def common_tiles(
             optima.append(own)
         except Infeasible as error:
             raise Infeasible(f"at {_sizes(kernel)}, {error}") from None
-        if set().union(*_bands(optima[-1])) != set().union(*_bands(optima[0])):
-            raise _staged_apart(kernels[0], kernel)
     return _Search(kernels, optima, pins, solver).run()
-
-
-def _staged_apart(one: Kernel, other: Kernel) -> InputError:
-    sizes = f"{_sizes(one)} and at {_sizes(other)}"
-    return InputError(f"operands are staged for the cube in different ways at {sizes}; tile those apart")
 
 
 def _sizes(kernel: Kernel) -> str:
@@ -117,9 +109,15 @@ class _Search:
         self.best: Common | None = None
 
     def run(self) -> Common:
-        bands = list(map(_bands, self.optima))
-        for leader in (n for n, own in enumerate(bands) if bands.index(own) == n):
-            self._visit(leader, {}, self.optima, keep=True)
+        bands = list(map(bands_of, self.optima))
+        leaders, refusals = [n for n, own in enumerate(bands) if bands.index(own) == n], []
+        for leader in leaders:
+            try:
+                self._visit(leader, {}, self.optima, keep=True)
+            except _StagedApart as error:
+                refusals.append(error)
+        if len(refusals) == len(leaders):
+            raise refusals[0]
         for taken in itertools.count():
             if not self.open or self.left <= 0 or (self.best and self.open[0].bound >= self.best.cost):
                 break
@@ -149,7 +147,7 @@ class _Search:
         plans, bound = list(known), Fraction()
         for number, own in enumerate(known):
             suits = all(_both(values, box.get(place, _ANY)) for place, values in _constants(own).items())
-            if not suits or _bands(own) != _bands(self.optima[leader]):
+            if not suits or bands_of(own) != bands_of(self.optima[leader]):
                 if not (found := self._plan(number, leader, box)):
                     return None
                 plans[number] = found

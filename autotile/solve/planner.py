@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
+from itertools import islice
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from autotile.errors import Error, Infeasible, InputError, unknown
-from autotile.ir.kernel import Kernel, Statement
+from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Pins, TilePin
-from autotile.ir.promises import with_distinct_indices
 from autotile.memory.cube_match import cube_product
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
-from autotile.polyhedral.fusion import ragged_bands
-from autotile.polyhedral.isolation import start_products_at_zero
-from autotile.polyhedral.operands import break_even, stage_operands
-from autotile.polyhedral.ragged import as_guards, follows_data
 from autotile.solve.diagnosis import advice, diagnose
 from autotile.solve.model import Goal, Model
 from autotile.solve.parts import Part, Parts
 from autotile.solve.pinning import BadTiles, check_pins_known, pins_met
 from autotile.solve.search import Outcome, Solver, search
+from autotile.solve.stagings import stagings
 from autotile.targets.schema import Target
 
 
@@ -54,31 +51,8 @@ class _Attempt(Struct, frozen=True):
         return sum(band.solutions[0].figure for band in self.bands)
 
 
-def analyse(kernel: Kernel, target: Target, only: Collection[str] | None = None) -> Analysis:
-    """With its products in the form that the cube takes. With `only`, just those statements are, and none is staged."""
-
-    def wanted(statement: Statement) -> bool:
-        return (only is None or statement.name in only) and cube_product(statement, target) is not None
-
-    def rewritten(kernel: Kernel) -> Analysis:
-        if only is None:
-            online = any(statement.running for statement in kernel.statements)  # its stages add no band
-            kernel = stage_operands(kernel, wanted, 0 if online and target.cube else break_even(target))
-        return Analysis(start_products_at_zero(kernel, wanted))
-
-    kernel = with_distinct_indices(kernel)
-    if not any(statement.ragged for statement in kernel.statements):
-        return rewritten(kernel)
-    source = Analysis(kernel)
-    if all(follows_data(source, band) for band in ragged_bands(source)):
-        analysis = rewritten(kernel)
-        bands = list(ragged_bands(analysis))
-        # A recurrence that does not fit gives up its outer loops, which it cannot do with ragged ones.
-        if all(follows_data(analysis, band) for band in bands) and (
-            not any(band.recurrence for band in bands) or Parts(analysis, target, Pins(), "cycles").fit(Pins())
-        ):
-            return analysis
-    return rewritten(as_guards(kernel))
+class _NothingToMix(Infeasible):
+    pass
 
 
 def plan_kernel(
@@ -88,31 +62,55 @@ def plan_kernel(
     solver: Solver,
     top: int = 1,
     goal: Goal = "cycles",
-    bands: Callable[[Analysis], list[Band]] | None = None,
+    analysis: Analysis | None = None,
+    bands: list[Band] | None = None,
 ) -> Planning:
-    """`bands` gives those to start from, in place of fusion's."""
-    analysis = analyse(kernel, target)
-    names = [statement.name for statement in analysis.statements]
-    for name in sorted(set(pins.cut or ()).difference(names)):
-        raise unknown("statement", name, names)
-    plain = Parts(analysis, target, pins, goal)
-    plain.bands = bands(analysis) if bands else plain.bands
+    """An `analysis` is the only staging to try. Its `bands` are those to start from, in place of fusion's."""
+    plannings: list[Planning] = []
+    failures: list[Error] = []
+    bound = math.inf
+    for own in [analysis] if analysis else islice(stagings(kernel, target), 1 if solver == "greedy" else None):
+        try:
+            cutoff = plannings[-1].figure - 1 if plannings else math.inf
+            best = _best_grouping(Parts(own, target, _with_known_cuts(pins, own), goal), bands, solver, top, cutoff)
+        except Error as error:
+            failures.append(error)
+            continue
+        bound = min(bound, best.lower_bound)
+        plannings += [Planning(kernel, own, target, goal, best.bands, 0)] * bool(best.bands)
+    if not plannings:
+        # The first may have failed only for want of a product on the cube.
+        raise next((own for own in failures if not isinstance(own, _NothingToMix)), failures[0])
+    return structs.replace(plannings[-1], lower_bound=int(bound))
+
+
+def _with_known_cuts(pins: Pins, analysis: Analysis) -> Pins:
+    for name in sorted(set(pins.cut or ()) - analysis.names):
+        raise unknown("statement", name, [statement.name for statement in analysis.statements])
+    return pins
+
+
+def _best_grouping(plain: Parts, bands: list[Band] | None, solver: Solver, top: int, cutoff: float) -> _Attempt:
+    """In plain bands or with mixed ones. With no cutoff, a failure raises."""
+    plain.bands = bands or plain.bands
     mixed = [] if bands else _with_mixed_bands(plain, solver)
     # Mixed bands come first, since they bound the rest, and plain ones win a tie. AKG's search knows only those.
-    options = mixed if mixed and pins.mixed else [plain, *mixed] if solver == "greedy" else [*mixed, plain]
+    options = mixed if mixed and plain.pins.mixed else [plain, *mixed] if solver == "greedy" else [*mixed, plain]
     best, failure, bound = _Attempt(), None, math.inf
+    # Plain bands may lack a third level, and then that is all that their failure says.
+    deep = any(pin.level == plain.target.vector.memory or len(pin.sizes) > 2 for pin in plain.pins.fix)
     for parts in options:
         try:
-            attempt = _attempt(parts, solver, top, best.figure if best.bands else math.inf)
+            attempt = _attempt(parts, solver, top, best.figure if best.bands else cutoff)
         except Error as error:
-            failure = error if parts is plain or not failure else failure
+            failure = error if not failure or (parts is plain) != deep else failure
             continue
         bound = min(bound, attempt.lower_bound)
         best = attempt if attempt.bands and (parts is plain or solver != "greedy") else best
-    if not best.bands:
+    if not best.bands and cutoff == math.inf:
         assert failure
         raise failure
-    return Planning(kernel, analysis, target, goal, best.bands, int(bound))
+    return _Attempt(best.bands, bound)
 
 
 def _with_mixed_bands(plain: Parts, solver: Solver) -> list[Parts]:
@@ -126,7 +124,7 @@ def _with_mixed_bands(plain: Parts, solver: Solver) -> list[Parts]:
         if any(band.mixed for band in mixed.bands):
             return [mixed]
     if pins.mixed:
-        raise Infeasible("no band can be mixed: that takes a product on the cube, and vector work on its tiles")
+        raise _NothingToMix("no band can be mixed: that takes a product on the cube, and vector work on its tiles")
     return []
 
 
@@ -191,7 +189,9 @@ class _Planner:
             met |= pins_met(self.pins, models[0].program, index)
             outcome = search(models, self.solver, self.parts.goal, self.top, cutoff)
             best = _Attempt((outcome,) if outcome.solutions else (), outcome.lower_bound, met)
-        except Infeasible as error:
+        except Error as error:
+            if isinstance(error, InputError) and not any(map(_numbered, self.pins.fix)):
+                raise  # a pin with a band's number may suit the band that has it after a cut
             failure = error
         # A pinned loop must not become an outer one, nor a pinned buffer vanish.
         needed = {pin for pin in met if not _numbered(pin) or part.band.recurrence}

@@ -30,10 +30,11 @@ from autotile.polyhedral.recurrence import recurrent_band
 from autotile.polyhedral.regions import scattering_loops
 from autotile.solve.model import Model, Structure
 from autotile.solve.pinning import held_level
-from autotile.solve.planner import Planning, analyse
+from autotile.solve.planner import Planning
 from autotile.solve.plans import best_plans
 from autotile.solve.pool import Solution
 from autotile.solve.search import Outcome
+from autotile.solve.stagings import analyse, staged_as
 from autotile.solve.trips import job_count
 from autotile.targets.schema import Target
 
@@ -42,14 +43,13 @@ def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning
     """A plan that breaks a rule is rebuilt all the same, for the checker to judge."""
     listed = Counter(name for band in stored.bands for name in band.statements)
     kernel = structs.replace(kernel, distinct=bool(stored.distinct))
-    analysis = analyse(kernel, target)
-    if listed.keys() != {statement.name for statement in analysis.statements}:
-        # A plan may keep products on the vector unit, as the source has them.
+    analysis = staged_as(listed, kernel, target)
+    if not analysis:  # a plan may keep products on the vector unit, as the source has them
         on_cube = {name for band in stored.bands if len(band.levels) > 1 for name in band.statements}
         plainer = analyse(
             kernel, target, on_cube | {name.removesuffix("_zero") for name in listed if name.endswith("_zero")}
         )
-        analysis = plainer if listed.keys() == {statement.name for statement in plainer.statements} else analysis
+        analysis = plainer if listed.keys() == plainer.names else analyse(kernel, target)
     known = dict.fromkeys(statement.name for statement in analysis.statements)
     for name in (*listed, *known):
         if name not in known:
