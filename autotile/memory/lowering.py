@@ -40,7 +40,9 @@ class Programs:
     def _lower(self, layout: Layout) -> Program:
         vector = self.target.vector
         single = scattering_loops(self.band, self._regions) if layout.rowwise else frozenset()
-        found = regions(self.analysis, self.footprints, self.band, single) if single else self._regions
+        found = self._regions
+        if single or layout.fetched:
+            found = regions(self.analysis, self.footprints, self.band, single, layout.fetched)
         assembly = Assembly(self.analysis, self.footprints, self.target, self.band, found, layout, single)
         if self._mixed:
             return MixedLowering(assembly, self._mixed).program(self.pins)

@@ -168,6 +168,7 @@ class Layout(Struct, frozen=True):
     folded: bool = False  # a reduction along short rows and other loops takes those first, into a row of scratch
     merged: tuple[bool, bool] = (False, False)  # whether all the M loops form one side of the matrix; the N loops
     rowwise: bool = False  # a scatter that adds moves a row at a time, and does not hold the dimension that it indexes
+    fetched: frozenset[str] = frozenset()  # tensors that a stored plan loads, although a tile writes them first
     bypass: frozenset[str] = frozenset()
     transposed: frozenset[str] = frozenset()
 

@@ -36,7 +36,7 @@ from autotile.solve.pool import Solution
 from autotile.solve.search import Outcome
 from autotile.solve.stagings import analyse, staged_as
 from autotile.solve.trips import job_count
-from autotile.targets.schema import Target
+from autotile.targets.schema import DDR, Target
 
 
 def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning, plans.Plan]:
@@ -145,6 +145,10 @@ def _program(analysis: Analysis, footprints: Footprints, target: Target, band: B
     )
     programs = Programs(analysis, footprints, target, band, pins)
     plain = programs[layout]
+    loaded = (name for name, flow in stored.flows.items() if flow[:1] == [DDR] and not plain.matrix)
+    layout = structs.replace(
+        layout, fetched=frozenset(name for name in loaded if plain.flows.get(name, [DDR])[0] != DDR)
+    )
     dense = tuple(map(names.index, stored.dense))
     if dense and dense not in dense_rows(plain, target, gainful=False):
         raise InputError(f"{', '.join(stored.dense)} cannot form a dense row")
