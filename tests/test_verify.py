@@ -287,3 +287,13 @@ def test_an_update_in_place_cannot_be_repeated(write, monkeypatch):
     monkeypatch.setattr(legality._Nest, "check_repeats", lambda self: None)
     found = failures(nest, {"fix": {"i": 2}}, lambda band: band)
     assert "S0 updates S again in each tile" in found["every iteration once"]
+
+
+def test_a_sample_may_name_a_tensor_that_is_never_read(write):
+    nest = """
+        def f(A: f32[40], B: f32[40], Y: f32[40]):
+            for i in range(40):
+                Y[i] = A[i] if i < 0 else B[i]
+    """
+    _, plan = verified(write(nest), budget=0)
+    assert "A" not in plan.bands[0].flows

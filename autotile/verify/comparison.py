@@ -18,6 +18,7 @@ from autotile.lower.ragged import shifted
 from autotile.lower.tile_program import BandProgram, TileProgram, Transfer
 from autotile.memory.program import PART
 from autotile.memory.splitting import reduces
+from autotile.polyhedral.scalars import loads
 from autotile.verify.arrays import Array, Fault
 from autotile.verify.order_rules import coordinates, loop_constraints
 from autotile.verify.reference import Reference
@@ -177,6 +178,8 @@ class Comparison:
                 boxes.append((access.tensor, box, access.writes))
 
         used = {a.tensor: tensors[a.tensor] for member in band.members for a in member.statement.accesses}
+        # The reference evaluates both arms of a condition, even one that is never chosen and so is no access.
+        used |= {load.tensor: tensors[load.tensor] for own in band.members for load in loads(own.statement.value)}
         ddr, plain = self._memories(used | {name: tensors[name] for name in read})
         for name, box in dict.fromkeys((name, box) for name, box, _ in boxes):
             self._fill(tensors[name], box, ddr, plain)
