@@ -228,8 +228,8 @@ class Cost:
         for k, size in zip(self.program.matrix, self.target.cube.reference_tile, strict=False):
             tile[k] = smaller(size, whole[k])
         tiles = math.prod(map(ceil_div, whole, tile))
-        for own in list(sparse.values())[:1]:
-            tiles = ceil_div(tiles * own.busy, own.groups)
+        if sample := next(iter(sparse.values()), None):
+            tiles = ceil_div(tiles * sample.busy, sample.groups)
         boxes = [(move, box) for move, box, _ in _transfers(self.program.steps) if move.path.miss_rate]
         first, every = sum(self._whole(*own) for own in boxes), sum(_volume(box, tile) for _, box in boxes)
         return (

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from itertools import islice
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from autotile.errors import Error, Infeasible, InputError, unknown
 from autotile.ir.kernel import Kernel
@@ -66,28 +66,24 @@ def plan_kernel(
     bands: list[Band] | None = None,
 ) -> Planning:
     """An `analysis` is the only staging to try. Its `bands` are those to start from, in place of fusion's."""
-    plannings: list[Planning] = []
+    best, chosen, bound = _Attempt(), None, math.inf
     failures: list[Error] = []
-    bound = math.inf
     for own in [analysis] if analysis else islice(stagings(kernel, target), 1 if solver == "greedy" else None):
         try:
-            cutoff = plannings[-1].figure - 1 if plannings else math.inf
-            best = _best_grouping(Parts(own, target, _with_known_cuts(pins, own), goal), bands, solver, top, cutoff)
+            for name in sorted(set(pins.cut or ()) - own.names):
+                raise unknown("statement", name, [statement.name for statement in own.statements])
+            cutoff = best.figure - 1 if best.bands else math.inf
+            attempt = _best_grouping(Parts(own, target, pins, goal), bands, solver, top, cutoff)
         except Error as error:
             failures.append(error)
             continue
-        bound = min(bound, best.lower_bound)
-        plannings += [Planning(kernel, own, target, goal, best.bands, 0)] * bool(best.bands)
-    if not plannings:
+        bound = min(bound, attempt.lower_bound)
+        if attempt.bands:
+            best, chosen = attempt, own
+    if not chosen:
         # The first may have failed only for want of a product on the cube.
         raise next((own for own in failures if not isinstance(own, _NothingToMix)), failures[0])
-    return structs.replace(plannings[-1], lower_bound=int(bound))
-
-
-def _with_known_cuts(pins: Pins, analysis: Analysis) -> Pins:
-    for name in sorted(set(pins.cut or ()) - analysis.names):
-        raise unknown("statement", name, [statement.name for statement in analysis.statements])
-    return pins
+    return Planning(kernel, chosen, target, goal, best.bands, int(bound))
 
 
 def _best_grouping(plain: Parts, bands: list[Band] | None, solver: Solver, top: int, cutoff: float) -> _Attempt:
