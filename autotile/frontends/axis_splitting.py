@@ -16,7 +16,7 @@ from msgspec import structs
 from autotile.frontends.stages import Stage
 from autotile.ir.affine import Affine, Atom, Floor, iterator
 from autotile.ir.builder import MAX_LOOPS
-from autotile.ir.expr import Expr, Load, rewrite, walk
+from autotile.ir.expr import Expr, Load, loads, rewrite
 from autotile.ir.kernel import Tensor
 
 
@@ -46,7 +46,7 @@ def split_axes(stages: list[Stage], tensors: dict[str, Tensor], frozen: Callable
 
 
 def _loads(stage: Stage) -> list[Load]:
-    return [node for root in (stage.write, stage.value) for node in walk(root) if isinstance(node, Load)]
+    return [*loads(stage.write), *loads(stage.value)]
 
 
 def _rewritten(stage: Stage, rule: Callable[[Expr], Expr]) -> Stage:

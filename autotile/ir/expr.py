@@ -195,6 +195,10 @@ def walk(value: Expr) -> Iterator[Expr]:
     return visit(value)
 
 
+def loads(value: Expr) -> list[Load]:
+    return [node for node in walk(value) if isinstance(node, Load)]
+
+
 def iterators(value: Expr) -> frozenset[int]:
     if isinstance(value, Affine):
         return value.iterators

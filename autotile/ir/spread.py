@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from autotile.ir.affine import Affine, iterator
-from autotile.ir.expr import Load, walk
+from autotile.ir.expr import Load, loads
 from autotile.ir.isl import Isl, contains
 from autotile.ir.kernel import Kernel, Statement, relation_text
 from autotile.ir.ragged import Contents, Ragged
@@ -58,8 +58,8 @@ def _spread(statement: Statement, ragged: Ragged, arrays: dict[str, Any], chosen
     ends = [hull.start + n * length + np.minimum(n, longer) for n in (share, share + 1)]
 
     for end, bound in enumerate((ragged.start, ragged.stop)):
-        loads = [node for node in walk(bound) if isinstance(node, Load)] if bound else []
-        cells = [(load.tensor, _cells(load, point, arrays[load.tensor].shape, len(share))) for load in loads]
+        read = loads(bound) if bound else []
+        cells = [(load.tensor, _cells(load, point, arrays[load.tensor].shape, len(share))) for load in read]
         free = [(name, own, ~chosen[name].flat[own]) for name, own in cells]
 
         def at(values: Any, end: int = end, free: Any = free) -> Any:
@@ -69,7 +69,7 @@ def _spread(statement: Statement, ragged: Ragged, arrays: dict[str, Any], chosen
 
         wanted = ends[end] if ragged.start and ragged.stop else (hull.start, hull.stop)[end]
         low = np.zeros_like(share)
-        high = low + min([1 << 31, *(1 << load.dtype.bits - 1 for load in loads)]) - 1
+        high = low + min([1 << 31, *(1 << load.dtype.bits - 1 for load in read)]) - 1
         sign = np.where(at(high) < at(low), -1, 1)
         while (low < high).any():
             middle = (low + high) // 2

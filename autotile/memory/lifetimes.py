@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from msgspec import structs
 
 from autotile.ir.affine import Affine
-from autotile.ir.expr import Load, walk
+from autotile.ir.expr import Load, loads
 from autotile.memory.program import Buffer, InPlace, Operation, Program, Step
 from autotile.polyhedral.band import Band
 
@@ -46,11 +46,11 @@ def in_place_operations(band: Band, steps: Sequence[Step], buffers: Sequence[Buf
         result = buffers[single[action.write.tensor]]
         if not result.alloc == first[result.name] == number:
             continue
-        loads = [node for node in walk(action.value) if isinstance(node, Load)]
-        crossing = {load.tensor for load in loads if _moving(load, band) != _moving(action.write, band)}
+        read = loads(action.value)
+        crossing = {load.tensor for load in read if _moving(load, band) != _moving(action.write, band)}
         dying = [
             operand
-            for operand in (buffers[single[n]] for n in dict.fromkeys(own.tensor for own in loads) if n in single)
+            for operand in (buffers[single[n]] for n in dict.fromkeys(own.tensor for own in read) if n in single)
             if operand.erase == number + 1
             and operand.name not in crossing
             and operand.in_scratch == result.in_scratch

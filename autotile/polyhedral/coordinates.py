@@ -13,8 +13,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from autotile.ir.affine import Affine, Extremum, Floor, constant, iterator
-from autotile.ir.expr import Expr, iterators, walk
-from autotile.polyhedral.scalars import loads
+from autotile.ir.expr import Expr, iterators, loads, walk
 
 
 class Axis(Struct, frozen=True):

@@ -19,7 +19,7 @@ from autotile.errors import InputError
 from autotile.ir.affine import ZERO, Affine, constant, iterator
 from autotile.ir.builder import unique
 from autotile.ir.dtypes import DTYPES, DType
-from autotile.ir.expr import Expr, Load, Op, apply, cast, constraint, iterators, substitute
+from autotile.ir.expr import Expr, Load, Op, apply, cast, constraint, iterators, loads, substitute
 from autotile.ir.isl import IN, box_constraints, set_text
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.polyhedral.coordinates import Axis, axes_of, nest_over
@@ -27,7 +27,7 @@ from autotile.polyhedral.factors import conditional, exactly, factors, holds
 from autotile.polyhedral.isolation import sum_apart, sum_depth, unscaled
 from autotile.polyhedral.masks import condition, density, shadow
 from autotile.polyhedral.rewriting import Rewrite
-from autotile.polyhedral.scalars import Scalars, loads, without_unread
+from autotile.polyhedral.scalars import Scalars, without_unread
 from autotile.targets.schema import Target
 
 MIN_REUSE = 8  # products for each element of either operand

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from autotile.ir.affine import Affine, constant
 from autotile.ir.dtypes import i32, i64
-from autotile.ir.expr import COMPARISONS, Const, Expr, Load, Op, apply, cast, iterators, rewrite, walk
+from autotile.ir.expr import COMPARISONS, Const, Expr, Load, Op, apply, cast, iterators, rewrite
 from autotile.ir.isl import SET, Isl
 from autotile.ir.kernel import Kernel, Statement
 from autotile.polyhedral.masks import condition
@@ -86,10 +86,6 @@ def without_unread(kernel: Kernel, source: Kernel) -> Kernel:
         else:
             kept.append(statement)
     return structs.replace(kernel, statements=tuple(reversed(kept)))
-
-
-def loads(value: Expr) -> list[Load]:
-    return [node for node in walk(value) if isinstance(node, Load)]
 
 
 def _with_indices(node: Expr, ranges: Sequence[range]) -> Expr:

@@ -10,7 +10,7 @@ import numpy as np
 
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import DType, Kind
-from autotile.ir.expr import Const, Expr, Load, Op, iterators, walk
+from autotile.ir.expr import Const, Expr, Load, Op, iterators, loads
 from autotile.lower.instances import Coordinates, Place, bounds, grid
 
 _NUMPY = {"f16": "float16", "f32": "float32", "f64": "float64", "bool": "bool", "complex64": "complex64"}
@@ -172,8 +172,8 @@ class Evaluation:
             values, wrong = np.broadcast_arrays(self.value(form, False), outside)
             return str(values[wrong][0])
 
-        loads = dict.fromkeys(node for node in walk(index) if isinstance(node, Load))
-        cells = [f"{load.tensor}[{', '.join(map(first, load.subscripts))}]".removesuffix("[]") for load in loads]
+        read = dict.fromkeys(loads(index))
+        cells = [f"{load.tensor}[{', '.join(map(first, load.subscripts))}]".removesuffix("[]") for load in read]
         return f"; it comes from {' and '.join(cells)}" if cells else ""
 
     def assign(self, write: Load, value: Expr, reduction: str | None, guard: Expr | None) -> None:

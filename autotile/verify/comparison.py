@@ -10,7 +10,7 @@ import numpy as np
 
 from autotile.ir.affine import Affine, iterator
 from autotile.ir.dtypes import Kind
-from autotile.ir.expr import iterators, walk
+from autotile.ir.expr import iterators, loads, walk
 from autotile.ir.isl import Isl, set_text
 from autotile.ir.kernel import Kernel, Tensor, relation_text
 from autotile.ir.spread import bounding
@@ -18,7 +18,6 @@ from autotile.lower.ragged import shifted
 from autotile.lower.tile_program import BandProgram, TileProgram, Transfer
 from autotile.memory.program import PART
 from autotile.memory.splitting import reduces
-from autotile.polyhedral.scalars import loads
 from autotile.verify.arrays import Array, Fault
 from autotile.verify.order_rules import coordinates, loop_constraints
 from autotile.verify.reference import Reference
