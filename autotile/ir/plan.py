@@ -14,6 +14,7 @@ from autotile.files import parse_json, read_stream
 from autotile.ir.timetable import BufferUsageTimetable
 
 FORMAT = 1
+REVISION = 2  # of the model that lays out buffers. Those of a plan from an earlier one are worked out anew
 
 
 class Buffer(Struct, frozen=True, omit_defaults=True):
@@ -83,6 +84,7 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     workspace_bytes: int
     capacity: dict[str, int]
     bands: list[Band]
+    revision: int = 1
     ring_bytes: int = 0  # those of `ddr_bytes` that pass through rings
     sample: dict[str, list[int]] = {}  # flat contents of the tensors in ragged bounds, if it was costed for some
     distinct: list[str] = []  # the tensors whose indices it needs to be distinct

@@ -61,6 +61,7 @@ def _plan(planning: Planning, solutions: list[Solution]) -> plan.Plan:
         + max(b.cores * sum(r.bytes * r.copies for r in b.rings) for b in bands),
         capacity={name: memory.bytes for name, memory in planning.target.tiled_memory.items()},
         bands=bands,
+        revision=plan.REVISION,
         ring_bytes=sum(solution.model.ring_bytes(solution.point) for solution in solutions),
         sample=dict(kernel.sample),
         distinct=sorted({statement.distinct.tensor for statement in kernel.statements if statement.distinct}),

@@ -34,6 +34,7 @@ class Memory(Section, frozen=True):
     copies: Count = 1
     handoff: Cycles = 0
     reserved: tuple[tuple[Offset, Offset], ...] = ()
+    address_align: Count = 1  # of a buffer's start, where that is stricter than the `align` of its rows
 
     @property
     def free(self) -> list[range]:
@@ -59,6 +60,8 @@ class Path(Section, frozen=True):
     max_rows: Count | None = None
     max_row_bytes: Count | None = None
     casts: dict[str, tuple[str, ...]] = {}
+    transposes: tuple[str, ...] | None = None  # the types that it can transpose on the way to the cube. None: any
+    max_pitch: Count | None = None  # in elements. Rows that lie further apart in DDR take a transfer each
 
 
 class CubeType(Section, frozen=True):

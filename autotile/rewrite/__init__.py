@@ -1,0 +1,1 @@
+"""Transformations of a kernel, each a function from Kernel to Kernel."""
