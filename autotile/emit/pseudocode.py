@@ -94,7 +94,9 @@ class _Printer:
             action = node.action
             operator = {None: "=", "add": "+=", "mul": "*="}.get(action.reduction, f"{action.reduction}=")
             guard = f" where {show(action.guard, self.iterators)}" if action.guard else ""
-            return f"{show(action.write, self.iterators)} {operator} {show(action.value, self.iterators)}{guard}"
+            how = {"tree": "  # as a tree of elementwise operations", "scalar": "  # on the scalar unit"}
+            text = f"{show(action.write, self.iterators)} {operator} {show(action.value, self.iterators)}{guard}"
+            return text + how.get(node.method, "")
         assert isinstance(node, Transfer)
         if node.box is None or (node.routes and node.routes[0].far):
             parts = dict.fromkeys(

@@ -272,6 +272,7 @@ class _BandLowering:
             action=structs.replace(action, write=write, value=self._numbered(action.value), guard=guard),
             granules=self.program.granules if on_cube else self.static.get(number),
             sides=self._sides(step.stage) if on_cube else (),
+            method=step.method,
         )
 
 

@@ -10,7 +10,7 @@ from autotile.ir.affine import Affine
 from autotile.ir.dtypes import DType
 from autotile.ir.expr import Expr
 from autotile.ir.kernel import Kernel
-from autotile.memory.program import Action, Route
+from autotile.memory.program import Action, Method, Route
 from autotile.polyhedral.band import Loop, Member, Online
 from autotile.polyhedral.regions import Box
 from autotile.targets.schema import Path, Target
@@ -86,6 +86,7 @@ class Compute(Instruction, frozen=True, kw_only=True):
     action: Action
     granules: tuple[int, ...] | None = None
     sides: tuple[tuple[int, ...], ...] = ()  # on the cube, the loops that form m, n and k
+    method: Method = "vector"
 
     @property
     def on_cube(self) -> bool:

@@ -57,6 +57,7 @@ class Assembly:
         self.slotted: set[str] = set()  # one unit fills a copy while the other reads the last
         self.pieces: frozenset[int] | None = None  # the loops that a mixed band's current vector stage tiles
         self.foldable = False
+        self.operators: set[str] = set()
         self.zeroed: dict[str, Member] = {}
         self._subscripts: dict[object, tuple[Expr, ...]] = {}
         self._shapes: dict[object, Shape] = {}
@@ -206,6 +207,7 @@ class Assembly:
             scratch=scratch,
             rings=tuple(rings),
             single=self.single,
+            operators=frozenset(self.operators),
         )
 
     def _copies(self, buffer: Buffer, moved: bool, pins: Mapping[str, int]) -> tuple[int, bool]:

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
-from autotile.ir.affine import ZERO, Affine
+from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.dtypes import DType, u8
-from autotile.ir.expr import Const, Expr, Load, Op, iterators
+from autotile.ir.expr import Const, Expr, Load, Op, iterators, loads
 from autotile.memory.assembly import buffers_in
 from autotile.memory.granules import stored_spans
-from autotile.memory.program import Action, Operation, Route, slot_of
+from autotile.memory.program import Action, Method, Operation, Route, slot_of
+from autotile.memory.scratch import UNBOUNDED
 from autotile.polyhedral.band import Member
 from autotile.polyhedral.dependences import Reference
-from autotile.polyhedral.footprint import Span
+from autotile.polyhedral.footprint import Piece, Span
 from autotile.polyhedral.regions import Region
+from autotile.rewrite.vector_types import Composer, accumulating_type
+from autotile.targets.instructions import instruction, reserving_operator, vector_unit_takes
 from autotile.targets.schema import exact
 
 if TYPE_CHECKING:
     from autotile.memory.vector import VectorLowering
+
+_METHODS = {"vector": "", "tree": ", as a tree", "scalar": ", on the scalar unit"}
 
 
 class StatementLowering:
@@ -57,28 +62,56 @@ class StatementLowering:
         statement = self.statement
         value, element = statement.value, statement.write.element
         guard = statement.guard and self._value(statement.guard)
-        loops = self._loops(element) | self._loops(value)
         if statement.reduction:
-            op, loops, result = statement.reduction, set(self.layout), self._value(value)
-            if self.unit.repeat_bytes and self.layout and self.layout[-1] not in self._loops(element):
-                op = f"row_{op}"
+            op, result = statement.reduction, self._value(value)
         elif isinstance(value, Op):
             op, result = value.op, self._apply(value)
         elif isinstance(value, Load):
-            op, result = "transpose" if self._crosswise(value) else "copy", self._fetch(value)
+            op, result = "transpose" if self._rearranged(value) else "copy", self._fetch(value)
         else:
             op, result = "fill", self._value(value)
         route = self._route(self.result, element, guard)
         write = Load(self._home(self.result, route), route.near, element.dtype)
-        operands = result.args if isinstance(result, Op) and not statement.reduction else (result,)
         if statement.reduction:
-            operands += (write,)
-            if loops - self._loops(element):
-                self.assembly.accumulators.add(write.tensor)
-        if statement.reduction and op != statement.reduction:
-            loops, operands = self._folded(statement.reduction, operands, self._loops(element), element.dtype)
-        self._emit(op, operands, loops, element.dtype, Action(self.member, write, result, statement.reduction, guard))
+            self._reduce(Action(self.member, write, result, op, guard), op)
+        else:
+            operands = result.args if isinstance(result, Op) else (result,)
+            loops = self._loops(element) | self._loops(value)
+            self._emit(op, operands, loops, element.dtype, Action(self.member, write, result, None, guard))
         return route
+
+    def _reduce(self, action: Action, op: str) -> None:
+        """Where the unit lacks the result's type, the result is widened for each tile, and narrowed again."""
+        result, kept, every = action.write, self._loops(self.statement.write.element), set(self.layout)
+        if every - kept:
+            self.assembly.accumulators.add(result.tensor)
+        wide = accumulating_type(op, result.dtype, self.unit)
+        if wide != result.dtype:
+            value = self._into_temporary(Op("cast", (action.value,), wide), self._loops(self.statement.value))
+            total = self._into_temporary(Op("cast", (result,), wide), kept)
+            action = structs.replace(action, write=total, value=value)
+        operands = (action.value, action.write)
+        if self.unit.repeat_bytes and self.layout and self.layout[-1] not in kept:
+            loops, operands = self._folded(op, operands, kept, wide)
+            self._along_rows(op, operands, loops, action)
+        else:
+            self._emit(op, operands, every, wide, action)
+        if wide != result.dtype:
+            narrowed = Action(self.member, result, Op("cast", (action.write,), result.dtype), None, action.guard)
+            self._emit("cast", (action.write,), kept, result.dtype, narrowed)
+
+    def _along_rows(self, op: str, operands: Sequence[Expr], loops: set[int], action: Action) -> None:
+        """With no instruction for that, each row is halved by elementwise ones, again and again, in scratch."""
+        dtype, row = action.write.dtype, self.layout[-1]
+        if vector_unit_takes(self.unit, f"row_{op}", [dtype]) or not vector_unit_takes(self.unit, op, [dtype]):
+            self._emit(f"row_{op}", operands, loops, dtype, action)
+            return
+        rows = self.assembly.loop_box([k for k in self.layout[:-1] if k in loops and k not in self.member.serial])
+        half = Span(UNBOUNDED, (ZERO,), (row,), (Piece((), (iterator(0) + 1) // 2),))
+        scratch = self.lowering.temporary(self.statement.write.tensor, dtype, (*rows, half), self.slot)
+        operands = (*operands, Load(scratch, (), dtype))
+        self._emit(op, operands, loops, dtype, None)
+        self._emit(f"row_{op}", operands, loops - {row}, dtype, action, tree=True)
 
     def result_buffer(self) -> Load:
         route = self._route(self.result, self.statement.write.element)
@@ -86,11 +119,21 @@ class StatementLowering:
 
     def extra(self, value: Op, write: Load | None = None, lasting: bool = False) -> Load:
         """One more operation on each instance of the statement, by default into a new buffer."""
+
+        def computed(node: Expr) -> Expr:
+            return self._extra(node, tuple(map(computed, node.args))) if isinstance(node, Op) else node
+
+        composed = Composer(self.unit)(value)
+        assert isinstance(composed, Op)
+        return self._extra(composed, tuple(map(computed, composed.args)), write, lasting)
+
+    def _extra(self, node: Op, operands: tuple[Expr, ...], write: Load | None = None, lasting: bool = False) -> Load:
         if write is None:
             box = self.assembly.loop_box(self.layout)
-            name = self.lowering.temporary(self.statement.write.tensor, value.dtype, box, self.slot, lasting)
-            write = Load(name, tuple(span.forms[0] for span in box), value.dtype)
-        self._emit(value.op, value.args, set(self.layout), value.dtype, Action(self.member, write, value))
+            name = self.lowering.temporary(self.statement.write.tensor, node.dtype, box, self.slot, lasting)
+            write = Load(name, tuple(span.forms[0] for span in box), node.dtype)
+        action = Action(self.member, write, Op(node.op, operands, node.dtype))
+        self._emit(node.op, operands, set(self.layout), node.dtype, action)
         self.assembly.steps.append(structs.replace(self.assembly.steps.pop(), performs=None, rescales=True))
         return write
 
@@ -109,10 +152,12 @@ class StatementLowering:
         self._emit(op, (operands[0], row), set(self.layout), dtype, None)
         return set(own), (*operands, row)
 
-    def _crosswise(self, value: Load) -> bool:
-        """Whether an operand is laid out across the direction in which the unit runs."""
+    def _rearranged(self, value: Load) -> bool:
+        """Whether an operand is first transposed: it lies across the unit's direction, or has gaps and no gather."""
         if not self.layout or not self.unit.repeat_bytes:
             return False
+        if not vector_unit_takes(self.unit, "gather", [value.dtype]) and self._strided(self._fetch(value)):
+            return True
         region = self.operands[value]
         spans = stored_spans(region.box[::-1] if self.lowering.transposed(region) else region.box)
         return self.layout[-1] in self._loops(value) and bool(spans) and self.layout[-1] not in spans[-1].loops
@@ -161,31 +206,45 @@ class StatementLowering:
         return self.values[value]
 
     def _compute(self, value: Expr) -> Expr:
-        result: Expr
         if isinstance(value, Affine):
             return value.substitute(self.member.iterators)
         if isinstance(value, Const):
             return value
         if isinstance(value, Op):
-            op, result = value.op, self._apply(value)
-            operands = result.args
-        elif value not in self.operands:  # in an arm of a condition that never holds
+            return self._into_temporary(self._apply(value), self._loops(value))
+        if value not in self.operands:  # in an arm of a condition that never holds
             return Const(0, value.dtype)
-        elif self._crosswise(value):
-            op, result = "transpose", self._fetch(value)
-            operands = (result,)
-        else:
-            return self._fetch(value)
-        loops, action = self._loops(value), None
-        if self.unit.repeat_bytes:
-            own = [k for k in self.layout if k in loops and k not in self.member.serial]
-            box = self.assembly.loop_box(own)
-            name = self.lowering.temporary(self.statement.write.tensor, value.dtype, box, self.slot)
-            action = Action(self.member, Load(name, tuple(span.forms[0] for span in box), value.dtype), result)
-        self._emit(op, operands, loops, value.dtype, action)
-        return action.write if action else result
+        fetched = self._fetch(value)
+        return self._into_temporary(fetched, self._loops(value)) if self._rearranged(value) else fetched
 
-    def _emit(self, op: str, operands: Sequence[Expr], loops: set[int], dtype: DType, action: Action | None) -> None:
+    def _into_temporary(self, value: Op | Load, loops: set[int]) -> Any:
+        """An operator on buffers, or a transposition. A unit with no temporaries leaves it in a register."""
+        op, operands = (value.op, value.args) if isinstance(value, Op) else ("transpose", (value,))
+        action = None
+        if self.unit.repeat_bytes:
+            box = self.assembly.loop_box([k for k in self.layout if k in loops and k not in self.member.serial])
+            name = self.lowering.temporary(self.statement.write.tensor, value.dtype, box, self.slot)
+            action = Action(self.member, Load(name, tuple(span.forms[0] for span in box), value.dtype), value)
+        self._emit(op, operands, loops, value.dtype, action)
+        return action.write if action else value
+
+    def _needs_scalar_unit(self, op: str, dtypes: Sequence[DType], action: Action | None) -> bool:
+        """For want of the type, or of an instruction that follows indices from data along a row."""
+        if not vector_unit_takes(self.unit, op, dtypes):
+            return True
+        if not action or not self.layout or self.layout[-1] in self.member.serial:
+            return False
+        ends = [("scatter", action.write), *(("gather", load) for load in loads(action.value))]
+        return any(
+            loads(index) and self.layout[-1] in iterators(index) and not vector_unit_takes(self.unit, how, [load.dtype])
+            for how, load in ends
+            for index in load.subscripts
+        )
+
+    def _emit(
+        self, op: str, operands: Sequence[Expr], loops: set[int], dtype: DType, action: Action | None, tree: bool = False
+    ) -> None:
+        """With `tree`, it finishes a reduction whose rows have been halved down to one repeat."""
         assembly, unit, level = self.assembly, self.unit, self.lowering.level(self.slot)
         tensors = [operand for operand in operands if isinstance(operand, Load | Op)]
         widest = max([dtype, *(operand.dtype.settled() for operand in operands)], key=lambda dtype: dtype.bits)
@@ -195,14 +254,26 @@ class StatementLowering:
             touched.append(self.lowering.temporary(self.statement.write.tensor, u8, (scratch,), self.slot))
         serial = [k for k in self.layout if k in self.member.serial]
         box = assembly.loop_box([k for k in self.layout if k in loops and k not in serial])
-        # A reduction along rows takes at least one repeat for each.
-        row_bytes = unit.repeat_bytes if op.startswith("row_") else None
+        if tree:
+            box += (Span(2, (ZERO,), (), ()),)
+        dtypes = instruction(Op(op, tuple(operands), dtype))[1]
+        scalar = unit.scalar if not tree and self._needs_scalar_unit(op, dtypes, action) else None
+        method: Method
+        row_bytes: int | None
+        if scalar:
+            method, row_bytes, per_element = "scalar", 1, exact(scalar.cycles)
+        else:
+            assembly.operators.add(reserving_operator(op, dtypes))
+            method = "tree" if tree else "vector"
+            row_bytes = unit.repeat_bytes if op.startswith("row_") else None  # at least one repeat for each row
+            strided = {load for load in (*tensors, *([action.write] if action else [])) if self._strided(load)}
+            per_element = unit.per_element(op, widest.bits, binary=len(tensors) > 1 or op.startswith("row_"))
+            per_element += sum(unit.per_element("strided", load.dtype.bits) for load in strided)
         names = ", ".join(operand.tensor if isinstance(operand, Load) else "a register" for operand in tensors)
         final = action is not None and action.write.tensor == self.lowering.homes.get(id(self.result))
-        strided = {own for own in (*tensors, *([action.write] if action else [])) if self._strided(own)}
         assembly.steps.append(
             Operation(
-                label=f"{action.write.tensor if action else 'a register'} = {op}({names})",
+                label=f"{action.write.tensor if action else 'a register'} = {op}({names}){_METHODS[method]}",
                 pipe=unit.pipe,
                 buffers=tuple(touched),
                 slot=self.slot,
@@ -210,9 +281,9 @@ class StatementLowering:
                 performs=self.member if final else None,
                 dims=assembly.shape(box, level, unit.memory, widest, row_bytes),
                 start=exact(unit.start),
-                per_element=unit.per_element(op, widest.bits, binary=len(tensors) > 1 or op.startswith("row_"))
-                + sum(unit.per_element("strided", own.dtype.bits) for own in strided),
+                per_element=per_element,
                 serial=assembly.shape(assembly.loop_box(serial), level, unit.memory, u8, 1) if serial else (),
                 action=action,
+                method=method,
             )
         )

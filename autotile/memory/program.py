@@ -79,6 +79,8 @@ class Dim(Struct, frozen=True, cache_hash=True):
 
 
 Shape = tuple[Dim, ...]
+# How an operation is done: by the vector unit's own instruction, as a tree of elementwise ones, or by the scalar unit.
+Method = Literal["vector", "tree", "scalar"]
 Bursts = Literal["rows", "merged", "elements", "pieces", "blocks"]
 
 
@@ -156,6 +158,7 @@ class Operation(Step, frozen=True, kw_only=True):
     serial: Shape = ()
     action: Action | None = None  # none if its result stays in a register
     rescales: bool = False  # no statement asks for it
+    method: Method = "vector"
 
 
 class Layout(Struct, frozen=True):
@@ -211,6 +214,7 @@ class Program(Struct, frozen=True):
     rings: tuple[Buffer, ...] = ()  # in DDR, for each core
     equal: frozenset[int] = frozenset()  # loops of a mixed band that have one tile at both of the cube's levels
     single: frozenset[int] = frozenset()  # loops that have tiles of 1 for `Layout.rowwise`
+    operators: frozenset[str] = frozenset()  # those of its vector instructions, for what they reserve
 
     @property
     def multiplied(self) -> tuple[int, ...]:

@@ -54,7 +54,8 @@ class Limit(Struct, frozen=True):
 class Model:
     def __init__(self, structure: Structure, target: Target, cores: int | None, first: bool) -> None:
         """`first` is whether the band starts the kernel, and so waits for no other."""
-        self.structure, self.program, self.target = structure, structure.program, target
+        self.structure, self.program = structure, structure.program
+        self.target = target.reserving(self.program.operators)
         self.loops = self.program.band.loops
         self.cores = min(self.program.cores, cores or self.program.cores)
         settled = {k: tuple(t or 0 for t in tiles) for k, tiles in enumerate(structure.tiles) if all(tiles)}

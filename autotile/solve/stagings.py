@@ -13,6 +13,7 @@ from autotile.polyhedral.fusion import ragged_bands
 from autotile.polyhedral.isolation import start_products_at_zero
 from autotile.polyhedral.operands import break_even, may_gain, stage_operands
 from autotile.polyhedral.ragged import as_guards, follows_data
+from autotile.rewrite.vector_types import with_vector_types
 from autotile.solve.parts import Parts
 from autotile.targets.schema import Target
 
@@ -47,7 +48,8 @@ def analyse(kernel: Kernel, target: Target, only: Collection[str] | None = None,
         elif only is None:
             online = any(statement.running for statement in kernel.statements)  # its stages add no band
             kernel = stage_operands(kernel, wanted, 0 if online and target.cube else break_even(target))
-        return Analysis(start_products_at_zero(kernel, wanted))
+        kernel = start_products_at_zero(kernel, wanted)
+        return Analysis(with_vector_types(kernel, target, [s.name for s in kernel.statements if wanted(s)]))
 
     kernel = with_distinct_indices(kernel)
     if not any(statement.ragged for statement in kernel.statements):

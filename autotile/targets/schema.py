@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from fractions import Fraction
 from functools import lru_cache
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 DDR = "DDR"
 
@@ -61,6 +62,7 @@ class Path(Section, frozen=True):
     max_row_bytes: Count | None = None
     casts: dict[str, tuple[str, ...]] = {}
     transposes: tuple[str, ...] | None = None  # the types that it can transpose on the way to the cube. None: any
+    block: Count = 1  # in bytes. A store writes at least so many in a row
     max_pitch: Count | None = None  # in elements. Rows that lie further apart in DDR take a transfer each
 
 
@@ -86,6 +88,13 @@ class Cube(Section, frozen=True):
     vector_cores: Annotated[int, Meta(ge=0, le=2)] = 0  # beside each cube core. 0: the two units share one core
 
 
+class Scalar(Section, frozen=True):
+    """The unit that takes, element by element, what the vector unit cannot."""
+
+    cycles: Cycles  # for an element
+    types: tuple[str, ...]
+
+
 class Vector(Section, frozen=True):
     cores: Count
     pipe: str
@@ -94,6 +103,9 @@ class Vector(Section, frozen=True):
     repeat_bytes: Count | None = None  # None: the unit works element by element and needs no temporaries
     start: Cycles = 0
     scratch: dict[str, Count] = {}
+    types: dict[str, tuple[str, ...]] | None = None  # by operator. None: every operator takes every type
+    scalar: Scalar | None = None
+    reserved: dict[str, tuple[Offset, Offset]] = {}  # by operator, a range of the memory that it overwrites
 
     def per_element(self, op: str, bits: int, binary: bool = False) -> Fraction:
         """The cycles of an operator for one element of so many bits."""
@@ -112,11 +124,25 @@ class Target(Section, frozen=True):
     bus_gbps: dict[str, Rate] = {}
     overlap_loss: Cycles = 0
     barrier: Cycles = 0
+    atomics: dict[str, tuple[str, ...]] | None = None  # by reduction, the types that a store can combine. None: all
 
     @property
     def tiled_memory(self) -> dict[str, Memory]:
         """Those that plans put tiles in: all but the bias table."""
         return {name: own for name, own in self.memory.items() if not self.cube or name != self.cube.bias}
+
+    def reserving(self, operators: Collection[str]) -> Target:
+        """The target as a band with these operators finds it."""
+        memory = self.memory[self.vector.memory]
+        wanted = (bounds for op, bounds in self.vector.reserved.items() if op in operators)
+        ranges = {(low, min(high, memory.bytes)) for low, high in wanted if low < memory.bytes} - set(memory.reserved)
+        if not ranges:
+            return self
+        smaller = structs.replace(memory, reserved=(*memory.reserved, *sorted(ranges)))
+        return structs.replace(self, memory=self.memory | {self.vector.memory: smaller})
+
+    def has_atomic(self, reduction: str, dtype: str) -> bool:
+        return self.atomics is None or dtype in self.atomics.get(reduction, ())
 
     def between(self, source: str, destination: str) -> Path | None:
         return self.path.get(f"{source}->{destination}")

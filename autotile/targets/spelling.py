@@ -8,11 +8,11 @@ from typing import Any
 from msgspec import Struct
 
 from autotile.errors import InputError, unknown
-from autotile.targets.schema import Cube, CubeType, Memory, Path, Target, Vector
+from autotile.targets.schema import Cube, CubeType, Memory, Path, Scalar, Target, Vector
 
-_SECTIONS: dict[str, type[Struct]] = {"cube": Cube, "vector": Vector}
+_SECTIONS: dict[str, type[Struct]] = {"cube": Cube, "vector": Vector, "scalar": Scalar}
 _NAMED: dict[str, type[Struct] | None] = {"memory": Memory, "path": Path, "types": CubeType}
-_NAMED |= dict.fromkeys(("bus_gbps", "cycles", "scratch"))
+_NAMED |= dict.fromkeys(("bus_gbps", "cycles", "scratch", "atomics", "reserved"))
 
 
 def respelled(table: dict[str, Any], base: dict[str, Any], place: str) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def respelled(table: dict[str, Any], base: dict[str, Any], place: str) -> dict[s
             if key not in kind.__struct_fields__:
                 known = [within + name for name in (*kind.__struct_fields__, *["base"] * (kind is Target))]
                 raise unknown("key", within + key, known, place)
-            if key in _NAMED and isinstance(value, dict):
+            if key in _NAMED and isinstance(value, dict):  # the items of `vector.types` are lists, and stay so
                 named = matched(value, own if isinstance(own, dict) else (), f"{within}{key}.")
                 found[key] = {n: section(item, _NAMED[key], None, f"{within}{key}.{n}.") for n, item in named.items()}
             else:

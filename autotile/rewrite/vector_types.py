@@ -1,0 +1,177 @@
+"""Composes each operation that the vector unit lacks for a type from those that it has, with the same result.
+
+bf16 goes through f32, and is rounded after each operation as the source rounds it. Integers go through a type that
+holds all their values. What cannot be composed is left as it is, for the scalar unit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import structs
+
+from autotile.errors import Unsupported
+from autotile.ir.dtypes import DType, Kind, bf16, bool_, f16, f32, i32
+from autotile.ir.expr import COMPARISONS, Const, Expr, Op, walk
+from autotile.ir.kernel import Kernel, Statement
+from autotile.polyhedral.factors import holds, unwidened
+from autotile.rewrite.intervals import Interval, exact_integers, interval, unwrapped, within
+from autotile.targets.instructions import instruction, lacking, scalar_unit_takes, vector_unit_takes
+from autotile.targets.schema import Target, Vector
+
+_CHOOSING = ("max", "min", "select", "abs", "neg")  # their results need no rounding
+_ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "fmod", *_CHOOSING)
+
+
+def with_vector_types(kernel: Kernel, target: Target, on_cube: Sequence[str] = ()) -> Kernel:
+    """The statements named in `on_cube` stay as they are. Raises if neither unit of the chip has a type."""
+    if target.vector.types is None:
+        return kernel
+    statements = (s if s.name in on_cube else _composed_statement(s, target) for s in kernel.statements)
+    return structs.replace(kernel, statements=tuple(statements))
+
+
+def _composed_statement(statement: Statement, target: Target) -> Statement:
+    composer = Composer(target.vector, statement.ranges)
+    value, guard = composer(statement.value), statement.guard and composer(statement.guard)
+    needed = [instruction(node) for root in (value, guard) if root for node in walk(root) if isinstance(node, Op)]
+    if statement.reduction:
+        needed.append((statement.reduction, (accumulating_type(statement.reduction, value.dtype, target.vector),)))
+    for op, dtypes in needed:
+        if not vector_unit_takes(target.vector, op, dtypes) and not scalar_unit_takes(target.vector, dtypes):
+            cause = f"{target.name} cannot compute in {lacking(target.vector, op, dtypes)}, as this {op} does"
+            raise Unsupported(f"{cause}; use another type, such as f32, or another target", statement.position)
+    return structs.replace(statement, value=value, guard=guard)
+
+
+def accumulating_type(op: str, dtype: DType, unit: Vector) -> DType:
+    """The type in which a tile is folded into a reduction's result: its own, unless only a wider one will do."""
+    if vector_unit_takes(unit, op, (dtype,)):
+        return dtype
+    wraps = dtype.kind <= Kind.INT and op not in _CHOOSING
+    for wide in (i32,) if wraps else (f16, f32):
+        if holds(wide, dtype) and _converts(unit, dtype, wide) and vector_unit_takes(unit, op, (wide,)):
+            return wide
+    return dtype
+
+
+def _converts(unit: Vector, source: DType, result: DType) -> bool:
+    return source == result or vector_unit_takes(unit, "cast", (source, result))
+
+
+class Composer:
+    """Rewrites values whose loops run over `ranges`. Subscripts stay as they are."""
+
+    def __init__(self, unit: Vector, ranges: Sequence[range] | None = None) -> None:
+        self.unit, self.ranges = unit, ranges
+        self._done: dict[Expr, Expr] = {}
+        self._intervals: dict[Expr, Interval] = {}
+        self._before_narrowing: dict[Expr, Expr] = {}  # for the casts that are known to lose nothing
+
+    def __call__(self, value: Expr) -> Expr:
+        for node in walk(value):
+            if isinstance(node, Op) and node not in self._done:
+                rebuilt = Op(node.op, tuple(self._done.get(arg, arg) for arg in node.args), node.dtype)
+                self._done[node] = found = self._composed(rebuilt)
+                if node.dtype.kind <= Kind.INT:
+                    self._intervals[found] = self._interval(node)
+        return self._done.get(value, value)
+
+    def _interval(self, value: Expr) -> Interval:
+        return interval(value, self.ranges, self._intervals)
+
+    def _takes(self, op: str, *dtypes: DType) -> bool:
+        return vector_unit_takes(self.unit, op, dtypes)
+
+    def _composed(self, node: Op) -> Expr:
+        op, dtypes = instruction(node)
+        if op == "cast":
+            return self._converted(node.args[0], node.dtype) if not self._takes(op, *dtypes) else node
+        if self._takes(op, *dtypes):
+            return node
+        if dtypes[0] == bf16:
+            return self._through(f32, node, op in _CHOOSING) or node
+        if dtypes[0].kind <= Kind.INT and op in COMPARISONS:
+            return self._compared(node) or node
+        if dtypes[0].kind <= Kind.INT and op in _ARITHMETIC:
+            return self._in_range(node) or self._wrapping(node) or node
+        return node
+
+    def _converted(self, value: Expr, dtype: DType) -> Expr:
+        value = unwidened(self._before_narrowing.get(value, value))
+        if isinstance(value, Const) and value.dtype == bf16:
+            return Const(_rounded_to_bf16(value.value), dtype)
+        if isinstance(value, Const) and value.dtype.kind <= Kind.INT <= dtype.kind:
+            return Const(value.value if dtype.kind is Kind.INT else float(value.value), dtype)
+        return value if value.dtype == dtype else Op("cast", (value,), dtype)
+
+    def _operands(self, node: Op, dtype: DType) -> list[Expr] | None:
+        """In that type, if the unit can convert them. A condition is no operand."""
+        operands = [self._converted(arg, dtype) for arg in node.args[node.op == "select" :]]
+        casts = (instruction(own) for own in operands if isinstance(own, Op) and own.op == "cast")
+        return operands if all(self._takes(op, *dtypes) for op, dtypes in casts) else None
+
+    def _through(self, wide: DType, node: Op, exact: bool) -> Expr | None:
+        """The same operator in another type. `exact` is whether its own type holds the result."""
+        if not self._takes(node.op, wide) or (operands := self._operands(node, wide)) is None:
+            return None
+        args = (*node.args[: node.op == "select"], *operands)
+        if node.dtype == bool_ and node.op not in _ARITHMETIC:
+            return Op(node.op, args, bool_)
+        return self._narrowed(Op(node.op, args, wide), node.dtype, exact)
+
+    def _narrowed(self, value: Op, dtype: DType, exact: bool) -> Expr:
+        if value.dtype == dtype:
+            return value
+        narrowed = Op("cast", (value,), dtype)
+        if exact:
+            self._before_narrowing[narrowed] = value
+        return narrowed
+
+    def _in_range(self, node: Op) -> Expr | None:
+        """Integer arithmetic in the narrowest type that holds its operands and its result."""
+        operands = [self._interval(arg) for arg in node.args[node.op == "select" :]]
+        result = unwrapped(node.op, operands)
+        exact = within(result, exact_integers(node.dtype))
+        for wide in (f16, i32, f32):
+            fits = all(within(values, exact_integers(wide)) for values in (*operands, result))
+            # Only a cast between integers wraps round, as the operation would have.
+            if fits and (exact or wide == i32) and (found := self._through(wide, node, exact)):
+                return found
+        return None
+
+    def _wrapping(self, node: Op) -> Expr | None:
+        """What sums and products give exactly, whatever the range, since they wrap round."""
+        if node.op not in ("abs", "select") or not all(self._takes(op, i32) for op in ("add", "sub", "mul", "max")):
+            return None
+        if not holds(i32, node.dtype) or (operands := self._operands(node, i32)) is None:
+            return None
+        if node.op == "abs":
+            return self._narrowed(Op("max", (operands[0], Op("neg", (operands[0],), i32)), i32), node.dtype, False)
+        step = Op("mul", (Op("cast", node.args[:1], i32), Op("sub", tuple(operands), i32)), i32)
+        return self._narrowed(Op("add", (operands[1], step), i32), node.dtype, True)
+
+    def _compared(self, node: Op) -> Expr | None:
+        sides = [self._interval(arg) for arg in node.args]
+        if all(within(side, exact_integers(f16)) for side in sides) and (found := self._through(f16, node, True)):
+            return found
+        # Rounding keeps the order, so it cannot carry one side past another that f32 holds with room to spare.
+        low, high = exact_integers(f32)
+        if any(within(side, (low + 1, high - 1)) for side in sides):
+            return self._through(f32, node, True)
+        if not all(within(side, exact_integers(i32)) for side in sides) or not self._takes("eq", f32):
+            return None
+        if not self._takes("sub", i32) or not self._takes("max", i32) or not (operands := self._operands(node, i32)):
+            return None
+        # a < b just if max(a, b) differs from a, and a difference is 0 in f32 only if it is 0.
+        a, b = operands if node.op in ("eq", "ne", "lt", "ge") else operands[::-1]
+        other = b if node.op in ("eq", "ne") else Op("max", (a, b), i32)
+        difference = Op("cast", (Op("sub", (other, a), i32),), f32)
+        return Op("eq" if node.op in ("eq", "ge", "le") else "ne", (difference, Const(0.0, f32)), bool_)
+
+
+def _rounded_to_bf16(value: float) -> float:
+    import ml_dtypes
+
+    return float(np.asarray(value).astype(ml_dtypes.bfloat16))
