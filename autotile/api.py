@@ -284,7 +284,7 @@ def unrolling(
     from autotile.lower.unrolling import Unrolling
     from autotile.solve.step_cycles import StepCycles
 
-    bands = zip((band.model for band in planned.bands), plan.bands, strict=True)
+    bands = zip((solution.model for solution in planned.solutions), plan.bands, strict=True)
     prices = [StepCycles(model, point_of(model.program, band), band.cores) for model, band in bands]
     return Unrolling(tile_program(planned, plan), prices, capacities, bool(fixed_order))
 
@@ -325,11 +325,7 @@ def stored_plan(
 
 
 def tile_program(planned: Planning, plan: Plan) -> TileProgram:
-    from autotile.lower.lowering import lower
-
-    return lower(
-        planned.source, planned.analysis.kernel, planned.target, [band.model.program for band in planned.bands], plan
-    )
+    return planned.lowered(plan)
 
 
 def checked_sizes(sizes: Mapping[str, int] | None) -> dict[str, int]:

@@ -33,10 +33,6 @@ class InputError(Error):
         self.place = place
 
 
-class Unsupported(InputError):
-    """The kernel computes in a type that no unit of the target has."""
-
-
 class Infeasible(Error):
     """No tiling fits the target under the given pins."""
 

@@ -61,7 +61,11 @@ def _on_own_loops(kernel: Kernel, request: Request, count: int) -> list[Tiling]:
     return [
         Tiling(
             {"dim": dim_string(planning, plan)},
-            [[(band.extents[name], tiles[0]) for name, tiles in band.tiles.items()] for band in plan.bands],
+            [
+                [(band.extents[name], tiles[0]) for name, tiles in band.tiles.items()]
+                for band in plan.bands
+                if not band.role
+            ],
             [plan],
         )
         for plan in best_plans(planning, count)

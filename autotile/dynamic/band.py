@@ -142,7 +142,7 @@ class SymbolicBand:
 
     def room(self, memory: str) -> range:
         """A stack cannot step over a reserved range, so it takes the largest free one."""
-        return max(self.launch.target.memory[memory].free, key=len, default=range(0))
+        return max(self.model.target.memory[memory].free, key=len, default=range(0))
 
     @cached_property
     def placement(self) -> tuple[list[Any], dict[str, Any]]:

@@ -85,12 +85,12 @@ class TilingFunction:
             fields["scratch"] = scratch_text(program.scratch)
             bands.append(plans.Band(**fields, schedule="", flows={}, peak={}, cycles=0, max_cores=most))
         names = plans.FORMAT, kernel.name, launch.target.name
-        stored = plans.Plan(*names, kernel.sizes, "feasible", "cycles", 0, 0, 0, True, 0, {}, bands)
+        stored = plans.Plan(*names, kernel.sizes, "feasible", "cycles", 0, 0, 0, True, 0, {}, bands, plans.REVISION)
         try:
             planning, plan = replay(kernel, launch.target, stored)
         except InputError:
             raise InputError(_READ_OTHERWISE) from None
-        for given, band in zip(answer.bands, plan.bands, strict=True):
+        for given, band in zip(answer.bands, (band for band in plan.bands if not band.role), strict=True):
             room = {own.name: own.bytes for own in given.buffers}
             if band.extents != given.extents or any(own.bytes > room[own.name] for own in band.buffers):
                 raise InputError(_READ_OTHERWISE)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from autotile.dynamic.function import TilingFunction
 from autotile.dynamic.sampling import sample
 from autotile.errors import InputError
-from autotile.lower.lowering import lower
 from autotile.verify.verification import Check, verify
 
 _SAMPLES, _FOR_A_KEY = 400, 2
@@ -27,6 +26,5 @@ def trials(function: TilingFunction, budget: float) -> Iterator[tuple[dict[str, 
         except InputError as error:
             yield named, function(**named).key, [Check("plan", (), f"not checked: {error}", ran=False)]
             continue
-        programs = [band.model.program for band in planning.bands]
-        program = lower(planning.source, planning.analysis.kernel, planning.target, programs, plan)
+        program = planning.lowered(plan)
         yield named, function(**named).key, verify(planning.source, program, plan, budget)

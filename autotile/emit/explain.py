@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from autotile.ir.plan import Band, Plan
 from autotile.memory.hoisting import loads
-from autotile.memory.program import Move, Program, TileLoop
-from autotile.memory.splitting import combined_loops
+from autotile.memory.program import Program, TileLoop
+from autotile.memory.splitting import combined_loops, joining_of, split_reductions
 from autotile.polyhedral import notation
 from autotile.polyhedral.contraction import looks_like_product
 from autotile.solve.algebra import Values
@@ -27,12 +27,11 @@ Grid = tuple[Sequence[str], Iterable[Sequence[object]]]  # headings and rows, fo
 
 def explanation(planning: Planning, plan: Plan, with_isl: bool) -> str:
     lines = [*_header(planning, plan), *_data_notes(planning, plan), *table(*distances(planning, plan))]
-    for index, (solved, band) in enumerate(zip(planning.bands, plan.bands, strict=True)):
+    for title, solution, band in zip(plan.titles(), planning.solutions, plan.bands, strict=True):
         inside = f", for each {', '.join(band.outer)}" if band.outer else ""
-        lines += ["", f"Band {index}: {' '.join(band.statements)}{inside}"]
-        solution = solved.solutions[0]
+        lines += ["", f"{title}: {' '.join(band.statements)}{inside}"]
         parts = (_loops(solution, band), _memories(solution, band, plan), _lanes(solution, band))
-        steps = table(*margins(solution, band, index == 0))
+        steps = table(*margins(solution, band, solution.model.first))
         lines += [f"  {line}".rstrip() for part in (*parts, steps) for line in part]
     if with_isl:
         lines += _isl(planning, plan)
@@ -142,12 +141,19 @@ def loop_notes(solution: Solution, band: Band) -> Iterator[str]:
     for online in program.band.online:
         top, *sums = (program.band.member[i].statement.write.tensor for i in (online.maximum, *dict(online.sums)))
         yield f"After each tile of {model.loops[online.loop].name}, the new {top} rescales {', '.join(sums)}."
-    joined = ", ".join(s.region.tensor.name for s in program.steps if isinstance(s, Move) and s.region and s.combines)
+    results = ", ".join(split_reductions(program))
+    how = (
+        "go to the workspace, and the next band joins them"
+        if joining_of(program) == "join"
+        else "join by atomic stores"
+    )
     for loop in (model.loops[k] for k in combined_loops(program)):
         if loop.spilled and band.tiles[loop.name][0] < loop.extent:
-            yield f"{loop.name} runs outside a parallel loop, so each of its tiles updates {joined} in DDR."
+            yield f"{loop.name} runs outside a parallel loop, so its tiles' partial results for {results} {how}."
         elif not loop.spilled and (parts := band.split.get(loop.name, 1)) > 1:
-            yield f"{loop.name} is split in {parts} parts, whose partial results for {joined} are combined in DDR."
+            yield f"{loop.name} is split in {parts} parts, whose partial results for {results} {how}."
+    for k in sorted(model.structure.gathered):
+        yield f"Stores write whole blocks, so each core takes a run of the tiles of {model.loops[k].name}."
     if band.dense:
         yield f"Rows are dense: {', '.join(band.dense)} form one row, and only that is padded."
 

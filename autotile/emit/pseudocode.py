@@ -110,8 +110,13 @@ class _Printer:
             node.path.pipe,
             *["an iteration ahead"] * node.prefetch,
             *[f"padded with {node.pad}"] * (node.pad is not None),
-            *[f"combined by {node.combines}{', but for the first' * node.first_stores}"] * bool(node.combines),
-            *["each side rescaled to the greater maximum"] * bool(node.merge),
         ]
+        if node.workspace and node.part:
+            far = f"{node.workspace}[{node.part.text(self.variables)}]{far.removeprefix(node.far)}"
+            notes.append(f"for the next band to join by {node.combines}")
+        elif node.combines:
+            notes.append(f"combined by atomic {node.combines}" + (", but for the first" if node.first_stores else ""))
+        if node.outward and node.in_ddr and node.path.block > 1:
+            notes.append(f"in whole blocks of {node.path.block} B")
         move = f"{far} <- {buffer.name}" if node.outward else f"{buffer.name} <- {far}"
         return f"{move}{self._only_if(node.condition)}  # {', '.join(notes)}"

@@ -58,6 +58,7 @@ class Band(Struct, frozen=True, omit_defaults=True):
     stages: list[str] = []  # of a mixed band, in their order
     rings: list[Buffer] = []  # each core's, in the workspace
     in_scratch: list[Buffer] = []  # buffers that lie within the scratch, and so are not in `buffers`
+    role: Literal["clear", "join"] | None = None  # if it only serves a reduction that its neighbour splits
 
     @property
     def on_chip(self) -> list[Buffer]:
@@ -92,6 +93,15 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     def to_json(self) -> str:
         """Laid out for reading: a field to a line, and a buffer to a line."""
         return _layout(msgspec.to_builtins(self), "")
+
+    def titles(self) -> list[str]:
+        """Of its bands. They are numbered as pins number them, without those that only clear or join."""
+        titles, count = [], 0
+        for band in self.bands:
+            beside = {"clear": f"Clearing for band {count}", "join": f"Joining after band {count - 1}"}
+            titles.append(beside[band.role] if band.role else f"Band {count}")
+            count += not band.role
+        return titles
 
     def _repr_html_(self) -> str:
         from autotile.emit.report.notebook import plan_html

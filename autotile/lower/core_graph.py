@@ -13,7 +13,7 @@ from msgspec import Struct
 from autotile.ir import expr
 from autotile.ir.graph import Op, Tensor, pipe_name
 from autotile.ir.ragged import Contents
-from autotile.lower.handovers import Merges, Ring
+from autotile.lower.handovers import Ring
 from autotile.lower.instances import Place, span_of
 from autotile.lower.overlaps import Bounds, Overlaps
 from autotile.lower.tile_program import (
@@ -41,7 +41,6 @@ class Work(Struct, frozen=True, gc=False):
     place: Place
     held: tuple[tuple[str, str | None, Place], ...]  # each of the band's buffers: the graph's, and its tile
     clear: float | None = None  # what `buffers[0]` is set to first
-    maximum: str | None = None  # for the merge of an online sum, the store that found DDR's maximum
 
 
 class Names:
@@ -69,7 +68,6 @@ class _Tile:
     buffer: str | None = None
     values: tuple[str, ...] = ()  # several, if it is written in pieces
     rotation: Rotate | None = None
-    rows: object = None  # of an online maximum, where it was last stored
 
 
 class BandFacts:
@@ -87,8 +85,7 @@ class BandFacts:
         target, buffers = program.target, self.band.buffers.values()
         self.vector_cores = max(target.cube.vector_cores, 1) if target.cube and self.band.mixed else 1
         self.on_vector = {own.name for own in buffers if own.memory == target.vector.memory}
-        self.maxima = {own.buffers[1] for own in transfers if own.merge}
-        self.stored = {own.far for own in transfers if own.outward}
+        self.stored = {own.workspace or own.far for own in transfers if own.outward}
         self.cells: dict[str, list[int]] = {}  # by stored tensor, the largest box that is moved
         tiles = [own[0] for own in self.band.tiles]
         for own in (own for own in transfers if own.far in self.stored):
@@ -118,9 +115,9 @@ class BandFacts:
 
 
 class CoreGraph:
-    def __init__(self, facts: BandFacts, names: Names, run: int, pins: Sequence[str | None], merges: Merges) -> None:
+    def __init__(self, facts: BandFacts, names: Names, run: int, pins: Sequence[str | None]) -> None:
         """`run` numbers the runs of all bands. `pins` name the vector cores that take turns; most bands have one."""
-        self.facts, self.names, self.run, self.pins, self.merges = facts, names, run, pins, merges
+        self.facts, self.names, self.run, self.pins = facts, names, run, pins
         self.band, self.target = facts.band, facts.program.target
         self.sides: list[dict[str, _Tile]] = [{} for _ in pins]  # the cube's tiles are in each
         self.tiles, self.vector_core = self.sides[0], pins[0]
@@ -199,19 +196,16 @@ class CoreGraph:
 
     def _transfer(self, transfer: Transfer, place: Place) -> tuple[Op, Work]:
         near, far = transfer.buffers[0], transfer.far
-        inputs, offset, maximum = self._values(transfer.buffers), None, None
+        inputs, offset = self._values(transfer.buffers), None
         after: Sequence[str] = ()
         if transfer.in_ddr:
             # A load that needs more than DDR could not be repeated after a spill, so it is no copy_in.
             kind = "copy_out" if transfer.outward else "gather" if inputs else "copy_in"
             name = self.names.fresh(kind)
             bounds = tuple(span_of(span, place) for span in transfer.footprint)
-            if transfer.merge:
-                after = self.merges.sum(name, self.tiles[transfer.buffers[1]].rows)
-                maximum = after[0] if after else None
-            elif transfer.combines and near in self.facts.maxima:
-                self.tiles[near].rows = far, bounds
-                after = self.merges.maximum(name, (far, bounds))
+            if transfer.workspace and transfer.part:
+                part = transfer.part.const
+                far, bounds = transfer.workspace, (range(part, part + 1), *(bounds or (range(1),)))
             elif far in self.overlaps and not transfer.combines:  # the parts of a reduction may arrive in any order
                 after = self.overlaps[far].add(name, bounds, transfer.outward)
             region = self._region(far, bounds)
@@ -236,7 +230,7 @@ class CoreGraph:
             name, kind, pipe_name(transfer.path.pipe), inputs, (output,), self._cycles(transfer, place),
             self.vector_core if pinned else None, offset, tuple(after),
         )  # fmt: skip
-        return op, self._work([transfer], place, maximum=maximum)
+        return op, self._work([transfer], place)
 
     def _offset(self, move: Transfer, whole: str, part: str) -> tuple[int, ...] | None:
         """Where the tile of one end starts in that of the other, if both are stored as the tensor is."""
@@ -301,12 +295,10 @@ class CoreGraph:
             lengths = tuple(n + -n % granule for n, granule in zip(lengths, instruction.granules, strict=True))
         return self.facts.prices(instruction.step, lengths)
 
-    def _work(
-        self, instructions: Sequence[Instruction], place: Place, clear: float | None = None, maximum: str | None = None
-    ) -> Work:
+    def _work(self, instructions: Sequence[Instruction], place: Place, clear: float | None = None) -> Work:
         tiles = {name: self.tiles[name] for own in instructions for name in own.buffers}
         held = tuple((name, tile.buffer, tile.place) for name, tile in tiles.items())
-        return Work(self.facts.number, tuple(instructions), place, held, clear, maximum)
+        return Work(self.facts.number, tuple(instructions), place, held, clear)
 
 
 def _shape(storage: Storage) -> tuple[int, ...]:

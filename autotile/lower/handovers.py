@@ -1,9 +1,6 @@
-"""What orders the cores of one group within a band: the slots of rings, and turns at merging an online softmax."""
+"""What orders the cores of one group within a band: the slots of rings."""
 
 from __future__ import annotations
-
-from collections import defaultdict
-from collections.abc import Hashable
 
 
 class Ring:
@@ -32,24 +29,3 @@ class Ring:
             self._users[self.slot].clear()
         self._users[self.slot].append(op)
         self._read = True
-
-
-class Merges:
-    """A part stores its maximum, and then its sums, weighted by the maximum that it found in DDR.
-
-    No other part may come between, and a graph has no lock. So the parts of one group merge as they are unrolled.
-    """
-
-    def __init__(self) -> None:
-        self._stores: dict[Hashable, list[str]] = defaultdict(list)  # of the last part, by rows
-
-    def maximum(self, op: str, rows: Hashable) -> list[str]:
-        """The operations that this one follows."""
-        earlier, self._stores[rows] = self._stores[rows], [op]
-        return earlier
-
-    def sum(self, op: str, rows: Hashable) -> list[str]:
-        """The store of its maximum, if its part has made one."""
-        stores = self._stores[rows]
-        stores += [op] if stores else []
-        return stores[:1]

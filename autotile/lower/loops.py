@@ -34,9 +34,11 @@ class TileLoops:
         self.isl, self.band, self.tiling = context, program.band, point
         band = self.band
         self.trips = [int(program.tiles(k).value(point)) for k in range(len(band.loops))]
-        # Where each part is one tile, the loop over the tiles is dealt itself.
+        # Where each part is one tile, the loop over the tiles is dealt itself. But each part of a ragged reduction
+        # must run, and leave a result, even if it finds no tile.
         counts = program.counts(program.jobs(), point)
-        self.jobs = {(k, 0 if count == self.trips[k] else level): count for (k, level), count in counts.items()}
+        tiled = [k for k, loop in enumerate(band.loops) if not (loop.ragged and loop.kind == "reduced")]
+        self.jobs = {(k, 0 if k in tiled and n == self.trips[k] else level): n for (k, level), n in counts.items()}
         used = {pair for step in program.steps for pair in step.around} - self.jobs.keys()
         self.counts = program.counts(program.nested(used), point) | self.jobs
         # Below these levels an epilogue, or each stage of a mixed band, has loops of its own.
@@ -84,6 +86,10 @@ class TileLoops:
         """Counted from 0, also within a part."""
         loop, level = pair
         return self._variable(*pair) - (self._first_tile(loop) if not level and (loop, PART) in self.jobs else ZERO)
+
+    def job(self, loop: int) -> Affine:
+        """The number of the part, or the tile, of a loop that the current job has."""
+        return sum((self._variable(*pair) for pair in self.jobs if pair[0] == loop), ZERO)
 
     def _first_tile(self, loop: int, ahead: int = 0) -> Affine:
         """Of the current part, or the next. Parts differ in length by one tile at most."""

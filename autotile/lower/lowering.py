@@ -30,14 +30,29 @@ from autotile.lower.tile_program import (
     Transfer,
 )
 from autotile.memory.program import PIECE, SLOT, Action, Buffer, Move, Operation, Point, Program, Route, Step, TileLoop
+from autotile.memory.splitting import partial_results, split_reductions
+from autotile.rewrite.joins import workspace_name
 from autotile.targets.schema import DDR, Target
 
 
-def lower(source: Kernel, kernel: Kernel, target: Target, programs: Sequence[Program], plan: plans.Plan) -> TileProgram:
-    """Tiles, cores, offsets and lifetimes are the plan's, right or wrong: judging them is for the checker."""
-    context = Isl()
-    bands = tuple(_BandLowering(context, target, p, band).lower() for p, band in zip(programs, plan.bands, strict=True))
-    return TileProgram(source, kernel, target, bands, _outer(bands, range(len(bands)), 0))
+def lower(
+    source: Kernel, kernel: Kernel, target: Target, programs: Sequence[tuple[Program, Kernel | None]], plan: plans.Plan
+) -> TileProgram:
+    """Tiles, cores, offsets and lifetimes are the plan's, right or wrong: judging them is for the checker.
+
+    A band that clears or joins comes with the small kernel that it runs.
+    """
+    context, bands, tensors = Isl(), [], dict(kernel.tensors)
+    for number, ((program, small), band) in enumerate(zip(programs, plan.bands, strict=True)):
+        joined = [later.role for later in plan.bands[number + 1 :][:1]] == ["join"]
+        cleared = [earlier.role for earlier in plan.bands[:number][-1:]] == ["clear"]
+        lowered = _BandLowering(context, target, kernel, program, band, cleared, joined).lower()
+        bands.append(structs.replace(lowered, role=band.role, kernel=small))
+        for name, tensor in small.tensors.items() if small else ():
+            if name not in kernel.tensors and tensor.shape >= tensors.get(name, tensor).shape:
+                tensors[name] = structs.replace(tensor, role="temporary")
+    body = _outer(bands, range(len(bands)), 0)
+    return TileProgram(source, structs.replace(kernel, tensors=tensors), target, tuple(bands), body)
 
 
 def point_of(program: Program, band: plans.Band) -> Point:
@@ -64,8 +79,19 @@ def _outer(bands: Sequence[BandProgram], numbers: Sequence[int], depth: int) -> 
 
 
 class _BandLowering:
-    def __init__(self, context: Isl, target: Target, program: Program, band: plans.Band) -> None:
-        self.program, self.band = program, program.band
+    def __init__(
+        self,
+        context: Isl,
+        target: Target,
+        kernel: Kernel,
+        program: Program,
+        band: plans.Band,
+        cleared: bool,
+        joined: bool,
+    ) -> None:
+        """`cleared` and `joined` are whether it has such a band beside it."""
+        self.kernel, self.program, self.band = kernel, program, program.band
+        self.cleared, self.joined = cleared, joined
         self.vector_cores = target.cube.vector_cores if target.cube else 0
         self.point = point_of(program, band)
         self.tiling = self.point[: len(self.band.loops)]
@@ -146,6 +172,7 @@ class _BandLowering:
             _grouped(body) if band.recurrence else body,
             band.online,
             band.mixed,
+            {k: self.point[len(band.loops) + k][0] for k in sorted(self.program.shared)},
         )
 
     def _sides(self, stage: int | None) -> tuple[tuple[int, ...], ...]:
@@ -222,15 +249,13 @@ class _BandLowering:
             )
             for r in move.routes
         )
+        combines, partial = move.combines or move.partial, bool(move.partial) and self.joined
         lacking = [
             iterator(loops.first + place)
             for place, (k, _) in enumerate(loops.levels)
             if move.stores
             and not move.crosses
-            and (
-                self.band.loops[k].kind == "parallel"
-                or (k in self.program.shared and move.region and not move.combines)
-            )
+            and (self.band.loops[k].kind == "parallel" or (k in self.program.shared and move.region and not combines))
             and not any(r.member.schedule[k] for r in routes)
         ]
         # The cube multiplies whole granules, so what lies beyond a tail must add nothing.
@@ -253,10 +278,18 @@ class _BandLowering:
             condition=apply("eq", sum(lacking, ZERO), ZERO) if lacking else None,
             pad=self.pads.get(near.name, 0 if zeroed else None),
             prefetch=near.copies > 1 and not move.stores and near.packed == 1 and not (move.region and any(near.slots)),
-            combines=move.combines,
-            first_stores=bool(move.combines) and near.name not in self.program.cleared,
-            merge=move.merge if move.combines else None,
+            combines=combines,
+            first_stores=bool(combines) and not (partial or self.cleared or near.name in self.program.cleared),
+            workspace=workspace_name(self.kernel, far) if partial else None,
+            part=self._part(far, loops) if partial else None,
         )
+
+    def _part(self, tensor: str, loops: TileLoops) -> Affine:
+        """Numbers the parts of a tensor's reduction."""
+        part = ZERO
+        for trips in partial_results(self.program, split_reductions(self.program)[tensor]):
+            part = part * int(trips.value(self.point)) + loops.job(trips.loop)
+        return part
 
     def _compute(self, number: int, step: Operation, action: Action, loops: TileLoops) -> Compute:
         write = self._numbered(action.write)

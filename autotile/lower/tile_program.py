@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import DType
-from autotile.ir.expr import Expr
+from autotile.ir.expr import Expr, Op, walk
 from autotile.ir.kernel import Kernel
 from autotile.memory.program import Action, Method, Route
 from autotile.polyhedral.band import Loop, Member, Online
 from autotile.polyhedral.regions import Box
+from autotile.targets.instructions import instruction, reserving_operator
 from autotile.targets.schema import Path, Target
 
 Tile = tuple[tuple[Affine, Affine], ...]  # for each loop of the band, [start, stop), clamped at the tail
@@ -75,9 +77,10 @@ class Transfer(Instruction, frozen=True, kw_only=True):
     condition: Expr | None = None  # what every tile computes anew, only the first stores
     pad: float | None = None  # the value for the rest of the destination
     prefetch: bool = False  # it runs an iteration ahead, into the next copy
-    combines: str | None = None  # the reduction that joins it to what is in DDR. One transfer at a time does so
-    first_stores: bool = False  # but the first to arrive replaces what is there
-    merge: Action | None = None  # how an online sum is joined, from what both ends hold of it and of its maximum
+    combines: str | None = None  # for partial results, the reduction that joins them: by default, atomically
+    first_stores: bool = False  # the first to arrive replaces what is there
+    workspace: str | None = None  # or they go to this tensor in place of `far`, for a later band to join
+    part: Affine | None = None  # into this slice of it
 
 
 class Compute(Instruction, frozen=True, kw_only=True):
@@ -123,10 +126,21 @@ class BandProgram(Struct, frozen=True):
     body: tuple[For | Instruction, ...]
     online: tuple[Online, ...] = ()
     mixed: bool = False
+    parts: dict[int, int] = {}  # of the loops that are dealt in parts
+    role: Literal["clear", "join"] | None = None  # if it only serves a reduction that its neighbour splits
+    kernel: Kernel | None = None  # then the small kernel that its statements belong to
 
     @property
     def ragged(self) -> bool:
         return any(loop.ragged for loop in self.loops)
+
+    def operators(self) -> set[str]:
+        """Those of its vector instructions, as the keys of what they reserve."""
+        computes = (node for node, _ in self.instructions() if isinstance(node, Compute) and node.method != "scalar")
+        actions = [compute.action for compute in computes if not compute.on_cube]
+        values = (node for action in actions for node in walk(action.value) if isinstance(node, Op))
+        reductions = {action.reduction for action in actions if action.reduction}
+        return {reserving_operator(*instruction(node)) for node in values} | reductions
 
     def nest(self) -> list[For]:
         """The tile loops, outermost first."""
@@ -158,7 +172,14 @@ class Outer(Struct, frozen=True):
 
 class TileProgram(Struct, frozen=True):
     source: Kernel
-    kernel: Kernel  # as it was planned
+    kernel: Kernel  # as it was planned, with the tensors that hold partial results
     target: Target
     bands: tuple[BandProgram, ...]
     body: tuple[Outer | int, ...]
+
+    def by_kernel(self) -> Iterator[TileProgram]:
+        """The kernel's own bands; then those of each small kernel that clears or joins. The others stay, empty."""
+        kernels = {id(band.kernel): band.kernel for band in self.bands}
+        for kernel in kernels.values():
+            bands = tuple(band if band.kernel is kernel else structs.replace(band, body=()) for band in self.bands)
+            yield structs.replace(self, kernel=kernel or self.kernel, bands=bands)

@@ -16,7 +16,6 @@ from autotile.ir.pins import integer, positive
 from autotile.ir.ragged import Contents
 from autotile.ir.spread import costed_bounds
 from autotile.lower.core_graph import BandFacts, CoreGraph, Names, Prices, Work
-from autotile.lower.handovers import Merges
 from autotile.lower.tile_program import BandProgram, Compute, Instruction, Outer, TileProgram, Transfer
 from autotile.lower.trace import band_runs, estimate, representatives, runs_at, trace
 from autotile.targets.reader import is_shipped, load_target, shipped_targets
@@ -46,7 +45,10 @@ class Unrolling:
         self.program, self.target = program, program.target
         self.facts = [BandFacts(program, number, own) for number, own in enumerate(prices)]
         self.bounds = costed_bounds(program.kernel)
-        self.empty = replace(_machine(self.target, capacities or {}), name=program.kernel.name, fixed_order=fixed_order)
+        # A schedule places buffers anew across all bands, so what any band reserves is reserved throughout.
+        machine = self.target.reserving({op for band in program.bands for op in band.operators()})
+        self.empty = replace(_machine(machine, capacities or {}), target=_target_name(self.target))
+        self.empty = replace(self.empty, name=program.kernel.name, fixed_order=fixed_order)
         self.groups = max((-(-band.cores // self._width(band)) for band in program.bands), default=1)
 
     def _width(self, band: BandProgram) -> int:
@@ -133,10 +135,10 @@ class Unrolling:
         self, number: int, outer: tuple[int, ...], group: int, run: int, names: Names
     ) -> Iterator[tuple[Op, Work]]:
         """The vector cores' operations alternate, so that the listed order keeps both at work."""
-        facts, merges, cores = self.facts[number], Merges(), []
+        facts, cores = self.facts[number], []
         for k, core in enumerate(self._cores(facts.band, group)):
             pins = [None if self.empty.coupled else f"vector{k + side}" for side in range(facts.vector_cores)]
-            found = CoreGraph(facts, names, run, pins, merges).operations([*outer, core], self.bounds)
+            found = CoreGraph(facts, names, run, pins).operations([*outer, core], self.bounds)
             found = itertools.islice(found, MAX_OPS + 1)
             cores.append(_prefetched(_side_by_side(found) if len(pins) > 1 else found))
         return _alternating(cores)
@@ -205,7 +207,7 @@ def _machine(target: Target, capacities: Mapping[str, int]) -> Graph:
             paths[name] = Link(pipe_name(path.pipe), min(path.rate, max(float(f"{share:.4g}"), 1e-6)), path.start)
     beside = target.cube.vector_cores if target.cube else 0
     return Graph(
-        (), (), target=_target_name(target), capacities=sizes,
+        (), (), capacities=sizes,
         alignment={name: memory.align for name, memory in target.memory.items()}, reserved=reserved, paths=paths,
         vector_cores=max(beside, 1), coupled=not beside,
     )  # fmt: skip

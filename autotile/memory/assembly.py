@@ -14,7 +14,7 @@ from autotile.ir.dtypes import DType
 from autotile.ir.expr import Expr, Load, substitute, walk
 from autotile.ir.pins import EVERY_BUFFER, Pins
 from autotile.memory.lifetimes import in_place_operations, single_copy_lifetimes
-from autotile.memory.program import Action, Buffer, Bursts, Dim, Layout, Move, Program, Route, Shape, Step, TileLoop
+from autotile.memory.program import Buffer, Bursts, Dim, Layout, Move, Program, Route, Shape, Step, TileLoop
 from autotile.memory.scratch import in_band, scratch_buffers
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.dependences import Analysis, Reference
@@ -129,7 +129,6 @@ class Assembly:
         bursts: Bursts = "rows",
         routes: Sequence[Route] = (),
         performs: Member | None = None,
-        merge: Action | None = None,
     ) -> None:
         """A transfer between the buffer `near` and either another buffer or a region of DDR."""
         buffer, region = self.buffers[near], far if isinstance(far, Region) else None
@@ -147,12 +146,11 @@ class Assembly:
         path = self.target.between(source, destination)
         assert path
         indices = [index for route in routes for index in (*route.far, route.guard) if index]
-        weights = [name for name in buffers_in([merge.value] if merge else []) if name in self.buffers and name != near]
         self.steps.append(
             Move(
                 label=f"{goal} = {origin}",
                 pipe=path.pipe,
-                buffers=(near, *(buffers_in(indices) if isinstance(far, Region) else [far]), *weights),
+                buffers=(near, *(buffers_in(indices) if isinstance(far, Region) else [far])),
                 slot=slot,
                 around=around,
                 path=path,
@@ -163,7 +161,6 @@ class Assembly:
                 stores=outward,
                 routes=tuple(routes),
                 performs=performs,
-                merge=merge,
                 ring=not region and DDR in (source, destination),
                 crosses=not region and (self.pieces is not None or DDR in (source, destination)),
             )

@@ -133,8 +133,7 @@ class _VectorStage(VectorLowering):
                 own.rescale(self, member.index, stage.slot, addend)
                 assembly.slotted.add(own.factor.tensor)  # the next tile's is made meanwhile
         elif stage.stores:
-            maxima = {own.online.start for own in self.rescalings}
-            for member in sorted(stage.members, key=lambda member: member.index not in maxima):
+            for member in stage.members:
                 super().store(assembly.written(member), stage.slot)
         else:
             self.lower(stage.members)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -89,8 +89,9 @@ class StatementLowering:
         if wide != result.dtype:
             value = self._into_temporary(Op("cast", (action.value,), wide), self._loops(self.statement.value))
             total = self._into_temporary(Op("cast", (result,), wide), kept)
+            assert isinstance(total, Load)  # only a unit with temporaries widens
             action = structs.replace(action, write=total, value=value)
-        operands = (action.value, action.write)
+        operands: tuple[Expr, ...] = (action.value, action.write)
         if self.unit.repeat_bytes and self.layout and self.layout[-1] not in kept:
             loops, operands = self._folded(op, operands, kept, wide)
             self._along_rows(op, operands, loops, action)
@@ -217,7 +218,7 @@ class StatementLowering:
         fetched = self._fetch(value)
         return self._into_temporary(fetched, self._loops(value)) if self._rearranged(value) else fetched
 
-    def _into_temporary(self, value: Op | Load, loops: set[int]) -> Any:
+    def _into_temporary(self, value: Op | Load, loops: set[int]) -> Op | Load:
         """An operator on buffers, or a transposition. A unit with no temporaries leaves it in a register."""
         op, operands = (value.op, value.args) if isinstance(value, Op) else ("transpose", (value,))
         action = None
@@ -242,7 +243,13 @@ class StatementLowering:
         )
 
     def _emit(
-        self, op: str, operands: Sequence[Expr], loops: set[int], dtype: DType, action: Action | None, tree: bool = False
+        self,
+        op: str,
+        operands: Sequence[Expr],
+        loops: set[int],
+        dtype: DType,
+        action: Action | None,
+        tree: bool = False,
     ) -> None:
         """With `tree`, it finishes a reduction whose rows have been halved down to one repeat."""
         assembly, unit, level = self.assembly, self.unit, self.lowering.level(self.slot)

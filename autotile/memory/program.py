@@ -35,11 +35,6 @@ def slot_of(loops: Iterable[int], level: int) -> Op:
     return Op(SLOT, (*map(iterator, loops), constant(level)), i32)
 
 
-def in_ddr(buffer: str) -> str:
-    """Stands for what DDR holds of a buffer's elements, while a store joins the two."""
-    return f"{buffer} in DDR"
-
-
 class Trips(Struct, frozen=True, cache_hash=True):
     """The tiles of one level in one of the level above. With the variable `parts`, that above level 0 is a part."""
 
@@ -143,8 +138,8 @@ class Move(Step, frozen=True, kw_only=True):
     stores: bool = False
     routes: tuple[Route, ...] = ()  # a load from DDR has one only to gather by; it moves the region's box
     hoisted: tuple[TileLoop, ...] = ()  # the loops that it is moved above, outermost first
-    combines: str | None = None  # a store of partial results: the reduction that joins them to those in DDR
-    merge: Action | None = None  # how that is done for an online sum
+    combines: str | None = None  # an atomic store of partial results: the reduction that joins them to those in DDR
+    partial: str | None = None  # a store of partial results to the workspace: the reduction that is to join them
     ring: bool = False  # its far end is one
     crosses: bool = False  # between the cube and the vector unit, by a ring or not
 
@@ -215,6 +210,7 @@ class Program(Struct, frozen=True):
     equal: frozenset[int] = frozenset()  # loops of a mixed band that have one tile at both of the cube's levels
     single: frozenset[int] = frozenset()  # loops that have tiles of 1 for `Layout.rowwise`
     operators: frozenset[str] = frozenset()  # those of its vector instructions, for what they reserve
+    fills: tuple[Member, ...] = ()  # that a band before it must run too, so that atomic stores find them done
 
     @property
     def multiplied(self) -> tuple[int, ...]:

@@ -68,10 +68,8 @@ class VectorLowering:
         if region.store is None:
             return
         routes, slot = self.written[id(region)], self.transfer_slot(region, slot, True)
-        bursts, first = _store_bursts(region.store), region.references[0].statement
-        merges = (own.merge(self, first, slot) for own in self.rescalings if first in dict(own.online.sums).values())
-        merge = next(merges, None)
-        self.assembly.move(self.homes[id(region)], region, True, slot, self.around(slot), bursts, routes, merge=merge)
+        bursts = _store_bursts(region.store)
+        self.assembly.move(self.homes[id(region)], region, True, slot, self.around(slot), bursts, routes)
         flow = self.assembly.flows[region.tensor.name]
         if flow[-1] == self.unit.memory:
             flow.append(DDR)

@@ -50,9 +50,9 @@ class Fusion:
         self._incoming: dict[tuple[int, int], list[Dependence]] = defaultdict(list)  # by depth and sink
         self._distributed: dict[tuple[int, ...], list[Band]] = {}
 
-    def bands(self) -> list[Band]:
-        """As few as keep something to tile."""
-        return self._distribute(range(len(self.analysis.statements)), 0)
+    def bands(self, depth: int = 0) -> list[Band]:
+        """As few as keep something to tile, inside so many outer loops."""
+        return self._distribute(range(len(self.analysis.statements)), depth)
 
     def cut(self, band: Band) -> list[Band] | None:
         """The other way to run a band's statements, if there is one.

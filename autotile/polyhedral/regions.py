@@ -78,7 +78,7 @@ def regions(
         return boxes[key]
 
     def leaves(name: str) -> bool:
-        """Online sums take their maximum along, to be merged by."""
+        """Online sums take their maximum along, for the band that joins their parts."""
         maxima = (own for own in band.online if band.member[own.maximum].statement.write.tensor == name)
         if any(leaves(band.member[index].statement.write.tensor) for own in maxima for index, _ in own.sums):
             return True

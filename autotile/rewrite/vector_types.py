@@ -6,12 +6,12 @@ holds all their values. What cannot be composed is left as it is, for the scalar
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from msgspec import structs
 
-from autotile.errors import Unsupported
+from autotile.errors import InputError
 from autotile.ir.dtypes import DType, Kind, bf16, bool_, f16, f32, i32
 from autotile.ir.expr import COMPARISONS, Const, Expr, Op, walk
 from autotile.ir.kernel import Kernel, Statement
@@ -24,30 +24,37 @@ _CHOOSING = ("max", "min", "select", "abs", "neg")  # their results need no roun
 _ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "fmod", *_CHOOSING)
 
 
-def with_vector_types(kernel: Kernel, target: Target, on_cube: Sequence[str] = ()) -> Kernel:
-    """The statements named in `on_cube` stay as they are. Raises if neither unit of the chip has a type."""
+def with_vector_types(kernel: Kernel, target: Target, on_cube: Collection[str] = ()) -> Kernel:
+    """The statements named in `on_cube` stay as they are."""
+
+    def composed(statement: Statement) -> Statement:
+        composer = Composer(target.vector, statement.ranges)
+        return structs.replace(
+            statement, value=composer(statement.value), guard=statement.guard and composer(statement.guard)
+        )
+
     if target.vector.types is None:
         return kernel
-    statements = (s if s.name in on_cube else _composed_statement(s, target) for s in kernel.statements)
-    return structs.replace(kernel, statements=tuple(statements))
+    return structs.replace(kernel, statements=tuple(s if s.name in on_cube else composed(s) for s in kernel.statements))
 
 
-def _composed_statement(statement: Statement, target: Target) -> Statement:
-    composer = Composer(target.vector, statement.ranges)
-    value, guard = composer(statement.value), statement.guard and composer(statement.guard)
-    needed = [instruction(node) for root in (value, guard) if root for node in walk(root) if isinstance(node, Op)]
+def check_types(statement: Statement, target: Target) -> None:
+    """Refuses a composed statement that computes in a type which neither the vector nor the scalar unit has."""
+    unit, roots = target.vector, filter(None, (statement.value, statement.guard))
+    needed = [instruction(node) for root in roots for node in walk(root) if isinstance(node, Op)]
     if statement.reduction:
-        needed.append((statement.reduction, (accumulating_type(statement.reduction, value.dtype, target.vector),)))
+        needed.append((statement.reduction, (accumulating_type(statement.reduction, statement.value.dtype, unit),)))
     for op, dtypes in needed:
-        if not vector_unit_takes(target.vector, op, dtypes) and not scalar_unit_takes(target.vector, dtypes):
-            cause = f"{target.name} cannot compute in {lacking(target.vector, op, dtypes)}, as this {op} does"
-            raise Unsupported(f"{cause}; use another type, such as f32, or another target", statement.position)
-    return structs.replace(statement, value=value, guard=guard)
+        if not vector_unit_takes(unit, op, dtypes) and not scalar_unit_takes(unit, dtypes):
+            cause = (
+                f"{target.name} has no instruction for {lacking(unit, op, dtypes)}, which {statement.name} needs ({op})"
+            )
+            raise InputError(f"{cause}; use another type, such as f32, or another target", statement.position)
 
 
 def accumulating_type(op: str, dtype: DType, unit: Vector) -> DType:
     """The type in which a tile is folded into a reduction's result: its own, unless only a wider one will do."""
-    if vector_unit_takes(unit, op, (dtype,)):
+    if vector_unit_takes(unit, op, (dtype,)) or not unit.repeat_bytes:
         return dtype
     wraps = dtype.kind <= Kind.INT and op not in _CHOOSING
     for wide in (i32,) if wraps else (f16, f32):

@@ -14,6 +14,7 @@ from autotile.memory.program import PART, Buffer, Move, Operation, Program, Step
 from autotile.memory.splitting import combined_loops
 from autotile.polyhedral.regions import Box
 from autotile.solve.algebra import ONE, Dense, OffGrid, Poly, Several, Terms, off_grid, product, total
+from autotile.solve.block_stores import short_share, store_cuts
 from autotile.solve.copies import Copies
 from autotile.solve.trips import expected_extents, in_all, in_job
 from autotile.targets.schema import DDR, Target, exact
@@ -52,6 +53,8 @@ class Cost:
         self._combines = _any([(terms(Several(own)), terms(Several(own, False))) for own in self._parts])
         if any(own.level == PART for own in self._parts):
             self._combines = ONE
+
+        self._cuts = {move.label: cuts for move, cuts in store_cuts(program)}
 
         # Long kernels repeat a few kinds of step, so each kind is priced once.
         self._kinds = [_kind(step) for step in program.steps]
@@ -109,6 +112,9 @@ class Cost:
         rows = total([when * count for when, count, _ in ways])
         starts = self.terms.elements(dim for dim in step.dims if dim.span.gathered and step.region)  # one an index
         once = (rows * exact(path.row) + size / exact(path.rate)) * slow + starts * exact(path.start)
+        if cuts := self._cuts.get(step.label):  # the rest of a block is read first, and the store waits for it
+            memory = self.target.memory[self.target.vector.memory]
+            once += short_share(program, self.terms, cuts, of_tile=True) * exact(path.start + memory.handoff)
         stalled = Poly()
         if path.miss_rate and not step.ring:  # the reads that hoisting saves would have been hits
             reads = self.trips(step.around.union(step.hoisted))
@@ -293,6 +299,7 @@ def _kind(step: Step) -> object:
             step.around,
             step.hoisted,
             step.combines,
+            step.label if step.path.block > 1 else None,
             step.ring,
             step.turns,
         )

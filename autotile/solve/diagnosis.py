@@ -54,6 +54,8 @@ def breach(model: Model, limit: Limit, value: Fraction) -> str:
         )
     if limit.kind == "instruction":
         return f"{math.ceil(value)} {limit.name}, and an instruction takes {limit.bound}"
+    if limit.kind == "whole blocks":
+        return f"stores write whole blocks, and in {limit.name} a core would overwrite results of another"
     if limit.kind == "scratch":
         return f"the scratch of {limit.name} is too small for the buffers within it"
     if limit.kind == "structure":
@@ -64,7 +66,9 @@ def breach(model: Model, limit: Limit, value: Fraction) -> str:
 def _cause(model: Model, point: Point) -> Iterator[str]:
     """A headline, then details."""
     program, copies = model.program, model.copies.at(point)
-    limit, value = min(model.broken(point), key=lambda own: own[0].kind == "structure", default=(None, Fraction()))
+    limit, value = min(
+        model.broken(point), key=lambda own: own[0].kind in ("structure", "whole blocks"), default=(None, Fraction())
+    )
     if limit and limit.kind not in ("capacity", "scratch"):
         yield breach(model, limit, value)
         return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from autotile.ir.formula import ceil_div
 from autotile.memory.placement import place_buffers
 from autotile.memory.program import Move, Operation, Point, Program, TileLoop
 from autotile.solve.algebra import ONE_OVER, Inverse, Poly, Several, Terms, Values, Width, product, total
+from autotile.solve.block_stores import short_share, store_cuts
 from autotile.solve.copies import Copies
 from autotile.solve.cost import Cost, bursts
 from autotile.solve.traffic import traffic
@@ -40,12 +42,13 @@ class Structure(Struct, frozen=True):
     extreme: bool = False  # it moves data in the least pieces to save space, so only fewer bytes can justify it
     allowed: tuple[tuple[TileLoop, Sequence[int]], ...] = ()  # see `Allowed`
     written: Written | None = None  # if the tiles must also hold as constants
+    gathered: frozenset[int] = frozenset()  # loops dealt in parts so that each core stores whole blocks
 
 
 class Limit(Struct, frozen=True):
     """`poly <= bound`."""
 
-    kind: Literal["capacity", "scratch", "instruction", "partial sums", "structure"]
+    kind: Literal["capacity", "scratch", "instruction", "whole blocks", "partial sums", "structure"]
     name: str
     poly: Poly
     bound: int
@@ -63,7 +66,7 @@ class Model:
         self.terms = Terms(settled)
         self.copies = Copies(self.program, self.terms)
         self.runs = math.prod(loop.extent for loop in self.program.band.outer)
-        self.waits = self.runs - first
+        self.first, self.waits = first, self.runs - first
 
     @cached_property
     def barrier(self) -> Fraction:
@@ -80,7 +83,14 @@ class Model:
     @cached_property
     def limits(self) -> list[Limit]:
         unwanted = [Limit("structure", "", self.terms(term), 0) for term in self.structure.forbidden]
-        return [*self._gemm_rule(), *unwanted, *self._capacities(), *self._scratch(), *self._instructions()]
+        instructions = [*self._instructions(), *self._whole_blocks()]
+        return [*self._gemm_rule(), *unwanted, *self._capacities(), *self._scratch(), *instructions]
+
+    def narrowed(self, poly: Poly, bound: int) -> Model:
+        """The same problem with one more limit. The two share their terms."""
+        other = copy.copy(self)
+        other.limits = [*self.limits, Limit("structure", "", poly, bound)]
+        return other
 
     def jobs(self, point: Point) -> int:
         return job_count(self.program, point)
@@ -157,6 +167,11 @@ class Model:
             yield from (
                 Limit("scratch", name, bits * product(over) / 8, room) for bits in self.copies.peaks(name, True)
             )
+
+    def _whole_blocks(self) -> Iterator[Limit]:
+        for move, cuts in store_cuts(self.program) if self.cores != 1 else ():
+            if (short := short_share(self.program, self.terms, cuts)).parts:
+                yield Limit("whole blocks", move.label, short, 0)
 
     def _instructions(self) -> Iterator[Limit]:
         cube, seen = self.target.cube, set[object]()

@@ -30,12 +30,14 @@ class Cut(NamedTuple):
 
 
 class Parts:
-    def __init__(self, analysis: Analysis, target: Target, pins: Pins, goal: Goal, mixes: bool = False) -> None:
+    def __init__(
+        self, analysis: Analysis, target: Target, pins: Pins, goal: Goal, mixes: bool = False, depth: int = 0
+    ) -> None:
         self.analysis, self.target, self.pins, self.goal = analysis, target, pins, goal
         self.footprints = Footprints(analysis.isl)
         pins = pins.in_band(None)
         self.fusion = Fusion(analysis, Units(analysis, target), pins.order, pins.cut or (), mixes)
-        self.bands = self.fusion.bands()
+        self.bands = self.fusion.bands(depth)
         self.barrier = target.barrier * (goal == "cycles")  # what a further band adds to the goal's figure
         # Every program is built with these pins, whatever else is tried.
         self.loosest = Pins(

@@ -5,22 +5,30 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import islice
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from autotile.errors import Error, Infeasible, InputError, unknown
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Pins, TilePin
+from autotile.ir.plan import Plan
 from autotile.memory.cube_match import cube_product
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
+from autotile.rewrite.vector_types import check_types
 from autotile.solve.diagnosis import advice, diagnose
+from autotile.solve.joins import Joins
 from autotile.solve.model import Goal, Model
 from autotile.solve.parts import Part, Parts
 from autotile.solve.pinning import BadTiles, check_pins_known, pins_met
-from autotile.solve.search import Outcome, Solver, search
+from autotile.solve.pool import Solution
+from autotile.solve.search import Outcome, Solver
 from autotile.solve.stagings import stagings
 from autotile.targets.schema import Target
+
+if TYPE_CHECKING:
+    from autotile.lower.tile_program import TileProgram
 
 
 class Planning(Struct, frozen=True):
@@ -37,6 +45,25 @@ class Planning(Struct, frozen=True):
     def figure(self) -> int:
         """That of the goal."""
         return sum(band.solutions[0].figure for band in self.bands)
+
+    @property
+    def solutions(self) -> list[Solution]:
+        """One for each band of the best plan. `bands` lacks those that only clear or join."""
+        return [solution for band in self.bands for solution in band.solutions[0].in_order()]
+
+    def lowered(self, plan: Plan) -> TileProgram:
+        """The tile program of the best plan, at that plan's offsets."""
+        from autotile.lower.lowering import lower
+
+        programs = [
+            (
+                solution.model.program,
+                main.beside.analysis.kernel if main.beside and solution.model is not main.model else None,
+            )
+            for main in (band.solutions[0] for band in self.bands)
+            for solution in main.in_order()
+        ]
+        return lower(self.source, self.analysis.kernel, self.target, programs, plan)
 
 
 class _Attempt(Struct, frozen=True):
@@ -72,6 +99,9 @@ def plan_kernel(
         try:
             for name in sorted(set(pins.cut or ()) - own.names):
                 raise unknown("statement", name, [statement.name for statement in own.statements])
+            for statement in own.statements if target.vector.types is not None else ():
+                if not cube_product(statement, target):
+                    check_types(statement, target)
             cutoff = best.figure - 1 if best.bands else math.inf
             attempt = _best_grouping(Parts(own, target, pins, goal), bands, solver, top, cutoff)
         except Error as error:
@@ -149,6 +179,7 @@ class _Planner:
     def __init__(self, parts: Parts, solver: Solver, top: int) -> None:
         self.parts, self.pins, self.barrier = parts, parts.pins, parts.barrier
         self.solver, self.top = solver, top
+        self.joins = Joins(parts.analysis, parts.target, parts.goal, parts.pins.cores)
         self.wanted: set[object] = set()  # pins for whose sake a band is cut even at a cost
 
     def sequence(self, bands: Sequence[Band], index: int, cutoff: float, whole: Part | None = None) -> _Attempt:
@@ -183,7 +214,7 @@ class _Planner:
         try:
             models = part.models(self.pins, index)
             met |= pins_met(self.pins, models[0].program, index)
-            outcome = search(models, self.solver, self.parts.goal, self.top, cutoff)
+            outcome = self.joins.search(models, self.solver, self.top, cutoff)
             best = _Attempt((outcome,) if outcome.solutions else (), outcome.lower_bound, met)
         except Error as error:
             if isinstance(error, InputError) and not any(map(_numbered, self.pins.fix)):

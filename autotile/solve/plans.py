@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from msgspec import structs
+
 from autotile.ir import plan
 from autotile.ir.formula import ceil_div
 from autotile.ir.pins import scratch_text
@@ -33,19 +35,24 @@ def best_plans(planning: Planning, count: int) -> list[plan.Plan]:
     return [_plan(planning, solutions) for solutions in best_solutions(planning, count)]
 
 
-def _plan(planning: Planning, solutions: list[Solution]) -> plan.Plan:
+def _plan(planning: Planning, chosen: list[Solution]) -> plan.Plan:
     kernel = planning.analysis.kernel
-    exact, workspace = True, {}
-    for program in (solution.model.program for solution in solutions):
-        for move in program.steps:
-            if isinstance(move, Move) and move.region:
-                exact = exact and counted_exactly(planning.analysis, program.band, move.region, move.stores)
-                if (tensor := move.region.tensor).role == "temporary":
-                    workspace[tensor.name] = ceil_div(math.prod(tensor.shape) * tensor.dtype.bits, 8)
-        exact = exact and not (
-            program.rings and (program.band.ragged or not all(m.statement.rectangular for m in program.band.members))
-        )
-    bands = list(map(_band, solutions))
+    workspace: dict[str, int] = {}
+    exact, solutions, bands = True, [], []
+    for main in chosen:
+        for solution in main.in_order():
+            program, beside = solution.model.program, main.beside if solution.model is not main.model else None
+            for move in (step for step in program.steps if isinstance(step, Move)):
+                if move.region:
+                    analysis, tensor = beside.analysis if beside else planning.analysis, move.region.tensor
+                    exact = exact and counted_exactly(analysis, program.band, move.region, move.stores)
+                    if tensor.name not in kernel.tensors or kernel.tensors[tensor.name].role == "temporary":
+                        size = ceil_div(math.prod(tensor.shape) * tensor.dtype.bits, 8)
+                        workspace[tensor.name] = max(size, workspace.get(tensor.name, 0))
+            boxes = not program.band.ragged and all(m.statement.rectangular for m in program.band.members)
+            exact = exact and (boxes or not program.rings)
+            solutions.append(solution)
+            bands.append(structs.replace(_band(solution), role=beside.role if beside else None))
     return plan.Plan(
         format=plan.FORMAT,
         kernel=kernel.name,

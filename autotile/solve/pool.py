@@ -6,11 +6,12 @@ import bisect
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from autotile.memory.program import Point
+from autotile.polyhedral.dependences import Analysis
 from autotile.solve.branching import Ints
 from autotile.solve.model import Goal, Model
 from autotile.solve.space import Floats, point_of
@@ -26,6 +27,29 @@ class Solution(NamedTuple):
     offsets: list[int]
     cycles: int
     figure: int  # that of the goal
+    beside: Beside | None = None  # `cycles` and `figure` count it
+
+    def in_order(self) -> list[Solution]:
+        """One for each band that runs, with its own cycles."""
+        if not self.beside:
+            return [self]
+        others = self.beside.solutions
+        cycles, figure = sum(other.cycles for other in others), sum(other.figure for other in others)
+        alone = self._replace(cycles=self.cycles - cycles, figure=self.figure - figure)
+        return [*others, alone] if self.beside.role == "clear" else [alone, *others]
+
+    def with_bands(self, beside: Beside | None) -> Solution:
+        others = beside.solutions if beside else ()
+        cycles, figure = sum(other.cycles for other in others), sum(other.figure for other in others)
+        return self._replace(cycles=self.cycles + cycles, figure=self.figure + figure, beside=beside)
+
+
+class Beside(NamedTuple):
+    """The bands that clear the results of a split reduction before it, or join its parts after it."""
+
+    role: Literal["clear", "join"]
+    analysis: Analysis  # of the small kernel that they run
+    solutions: tuple[Solution, ...]
 
 
 def _preferences(point: Any, loops: int, variables: int) -> list[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import takewhile
 
 from msgspec import structs
 
@@ -17,7 +18,7 @@ from autotile.memory.granules import dense_rows
 from autotile.memory.hoisting import hoisted, loads, unhoistable, way_out
 from autotile.memory.lowering import Programs
 from autotile.memory.program import Layout, Point, Program
-from autotile.memory.splitting import split, why_not_split
+from autotile.memory.splitting import joining_of, split, why_not_split
 from autotile.memory.units import Units
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis, common_depth
@@ -28,11 +29,13 @@ from autotile.polyhedral.notation import schedule_text
 from autotile.polyhedral.ragged import follows_data
 from autotile.polyhedral.recurrence import recurrent_band
 from autotile.polyhedral.regions import scattering_loops
-from autotile.solve.model import Model, Structure
+from autotile.solve.joins import Joins
+from autotile.solve.migration import new_offsets, outdated, without_intermediates
+from autotile.solve.model import Goal, Model, Structure
 from autotile.solve.pinning import held_level
 from autotile.solve.planner import Planning
 from autotile.solve.plans import best_plans
-from autotile.solve.pool import Solution
+from autotile.solve.pool import Beside, Solution
 from autotile.solve.search import Outcome
 from autotile.solve.stagings import analyse, staged_as
 from autotile.solve.trips import job_count
@@ -41,11 +44,30 @@ from autotile.targets.schema import DDR, Target
 
 def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning, plans.Plan]:
     """A plan that breaks a rule is rebuilt all the same, for the checker to judge."""
-    listed = Counter(name for band in stored.bands for name in band.statements)
     kernel = structs.replace(kernel, distinct=bool(stored.distinct))
+    numbered = [(index, band) for index, band in enumerate(stored.bands) if not band.role]
+    analysis = _analysis(kernel, target, [band for _, band in numbered])
+    # Whatever was proved of the plan held for the pins, sizes and target that it was made with.
+    goal: Goal = "traffic" if bare(stored.goal).lower() == "traffic" else "cycles"
+    solved: list[Outcome] = []
+    older, given = stored.revision < plans.REVISION, []
+    for index, band in numbered:
+        solution, kept = _replayed(analysis, target, band, index, not solved, older)
+        joins = Joins(analysis, target, goal, band.max_cores)
+        beside, listed = _beside(joins, solution, stored.bands, index)
+        solved.append(Outcome([solution.with_bands(beside)], 0))
+        given += [*listed, kept] if beside and beside.role == "clear" else [kept, *listed]
+    planning = Planning(kernel, analysis, target, goal, tuple(solved), 0)
+    plan = best_plans(planning, 1)[0]
+    return planning, structs.replace(plan, bands=list(map(_as_given, plan.bands, given)))
+
+
+def _analysis(kernel: Kernel, target: Target, bands: Sequence[plans.Band]) -> Analysis:
+    """Of the kernel in the form that has the statements of these bands."""
+    listed = Counter(name for band in bands for name in band.statements)
     analysis = staged_as(listed, kernel, target)
     if not analysis:  # a plan may keep products on the vector unit, as the source has them
-        on_cube = {name for band in stored.bands if len(band.levels) > 1 for name in band.statements}
+        on_cube = {name for band in bands if len(band.levels) > 1 for name in band.statements}
         plainer = analyse(
             kernel, target, on_cube | {name.removesuffix("_zero") for name in listed if name.endswith("_zero")}
         )
@@ -56,30 +78,60 @@ def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning
             raise unknown("statement", name, known)
         if listed[name] != 1:
             raise InputError(f"it lists the statement {name} {listed[name]} times")
-    footprints, solved = Footprints(analysis.isl), []
-    for index, band in enumerate(stored.bands):
-        try:
-            fused = band_of(
-                analysis, target, band.statements, len(band.outer), band.order, band.schedule, bool(band.stages)
-            )
-            if not follows_data(analysis, fused):
-                raise InputError("its statements do not agree on the bounds of a ragged loop")
-            program = _program(analysis, footprints, target, fused, band)
-            solved.append(Outcome([_solution(analysis, program, target, band, index == 0)], 0))
-        except InputError as error:
-            raise InputError(error.cause, f"bands[{index}]") from None
-        except Infeasible as error:
-            raise CheckFailed(f"the plan fails: band {index}: {error}") from None
-
-    # Whatever was proved of the plan held for the pins, sizes and target that it was made with.
-    traffic = bare(stored.goal).lower() == "traffic"
-    planning = Planning(kernel, analysis, target, "traffic" if traffic else "cycles", tuple(solved), 0)
-    plan = best_plans(planning, 1)[0]
-    return planning, structs.replace(plan, bands=list(map(_as_given, plan.bands, stored.bands)))
+    return analysis
 
 
-def _as_given(band: plans.Band, stored: plans.Band) -> plans.Band:
+def _replayed(
+    analysis: Analysis, target: Target, band: plans.Band, index: int, first: bool, older: bool = False
+) -> tuple[Solution, plans.Band | None]:
+    """With the band itself, unless it is from an `older` model and its buffers had to be laid out anew."""
+    try:
+        fused = band_of(
+            analysis, target, band.statements, len(band.outer), band.order, band.schedule, bool(band.stages)
+        )
+        if not follows_data(analysis, fused):
+            raise InputError("its statements do not agree on the bounds of a ragged loop")
+        program = _program(analysis, target, fused, band)
+        anew = older and outdated(program, band, target)
+        if anew:
+            program = _program(analysis, target, fused, without_intermediates(band, analysis.kernel), program.foldable)
+        else:
+            _same("buffer", [buffer.name for buffer in program.buffers], [buffer.name for buffer in band.on_chip])
+        model, point = _model(analysis, program, target, band, first)
+    except InputError as error:
+        raise InputError(error.cause, f"bands[{index}]") from None
+    except Infeasible as error:
+        raise CheckFailed(f"the plan fails: band {index}: {error}") from None
+    stored = {buffer.name: buffer.offset for buffer in band.on_chip}
+    offsets = new_offsets(model, point) if anew else [stored[buffer.name] for buffer in program.buffers]
+    cycles = model.cycles(point)
+    return Solution(model, point, offsets, cycles, cycles), None if anew else band
+
+
+def _beside(
+    joins: Joins, solution: Solution, bands: Sequence[plans.Band], index: int
+) -> tuple[Beside | None, list[plans.Band | None]]:
+    """The bands that clear or join for it: as the plan lists them, or planned anew if it lists others or none."""
+    program = solution.model.program
+    if not (counts := joins.needed(program, solution.point)) or not (role := joining_of(program)):
+        return None, []
+    nearest = range(index + 1, len(bands)) if role == "join" else range(index - 1, -1, -1)
+    listed = sorted(takewhile(lambda place: bands[place].role == role, nearest))
+    analysis = joins.analysed(program, counts)
+    same = sorted(name for place in listed for name in bands[place].statements) == sorted(analysis.names)
+    extents = {len(values) for statement in analysis.statements for values in statement.ranges}
+    if same and all(extents.issuperset(bands[place].extents.values()) for place in listed):
+        found = (_replayed(analysis, joins.target, bands[place], place, place == listed[0])[0] for place in listed)
+        return Beside(role, analysis, tuple(found)), [bands[place] for place in listed]
+    beside = joins.completed(solution).beside
+    assert beside
+    return beside, [None] * len(beside.solutions)
+
+
+def _as_given(band: plans.Band, stored: plans.Band | None) -> plans.Band:
     """A lifetime can be longer than it need be. One that is too short is left so, for the checker to find."""
+    if not stored:
+        return band
     given = {buffer.name: buffer for buffer in stored.on_chip}
     buffers, in_scratch = (
         [structs.replace(b, alloc=given[b.name].alloc, erase=given[b.name].erase) for b in own]
@@ -125,7 +177,7 @@ def band_of(
     return listed if schedule_text(usual) != schedule == schedule_text(listed) else usual
 
 
-def _program(analysis: Analysis, footprints: Footprints, target: Target, band: Band, stored: plans.Band) -> Program:
+def _program(analysis: Analysis, target: Target, band: Band, stored: plans.Band, folded: bool = False) -> Program:
     """With the layout that the plan's levels, tiles and buffers show."""
     names = [loop.name for loop in band.loops]
     _same("loop", names, list(stored.tiles))
@@ -143,7 +195,7 @@ def _program(analysis: Analysis, footprints: Footprints, target: Target, band: B
         held=min(held_level(band, dict(stored.tiles), levels), levels - 1),
         transposed=frozenset(buffer.tensor for buffer in stored.on_chip if buffer.transposed),
     )
-    programs = Programs(analysis, footprints, target, band, pins)
+    programs = Programs(analysis, Footprints(analysis.isl), target, band, pins)
     plain = programs[layout]
     loaded = (name for name, flow in stored.flows.items() if flow[:1] == [DDR] and not plain.matrix)
     layout = structs.replace(
@@ -152,7 +204,8 @@ def _program(analysis: Analysis, footprints: Footprints, target: Target, band: B
     dense = tuple(map(names.index, stored.dense))
     if dense and dense not in dense_rows(plain, target, gainful=False):
         raise InputError(f"{', '.join(stored.dense)} cannot form a dense row")
-    layout = structs.replace(layout, dense=dense, folded=plain.foldable and len(stored.on_chip) > len(plain.buffers))
+    folded = plain.foldable and not dense and (folded or len(stored.on_chip) > len(plain.buffers))
+    layout = structs.replace(layout, dense=dense, folded=folded)
     if stored.single and set(map(names.index, stored.single)) != scattering_loops(band, plain.regions):
         raise InputError(f"`single` lists {', '.join(stored.single)}, which are not the loops of a scatter that adds")
     layout = structs.replace(layout, rowwise=bool(stored.single))
@@ -175,9 +228,8 @@ def _program(analysis: Analysis, footprints: Footprints, target: Target, band: B
     return programs[layout]
 
 
-def _solution(analysis: Analysis, program: Program, target: Target, band: plans.Band, first: bool) -> Solution:
+def _model(analysis: Analysis, program: Program, target: Target, band: plans.Band, first: bool) -> tuple[Model, Point]:
     loops = program.band.loops
-    _same("buffer", [buffer.name for buffer in program.buffers], [buffer.name for buffer in band.on_chip])
     tiling, parts, shared = [], [], []
     for k, loop in enumerate(loops):
         tiles = [min(_positive(t, f"a tile of {loop.name}"), program.whole_tile(k)) for t in band.tiles[loop.name]]
@@ -211,8 +263,7 @@ def _solution(analysis: Analysis, program: Program, target: Target, band: plans.
     allowed = min(_positive(band.max_cores or program.cores, "max_cores"), program.cores)
     cores = allowed if ceil_div(jobs, allowed) == ceil_div(jobs, used) else used
     model = Model(Structure(program, tiling), target, cores, first)
-    offsets, cycles = {buffer.name: buffer.offset for buffer in band.on_chip}, model.cycles(point)
-    return Solution(model, point, [offsets[buffer.name] for buffer in program.buffers], cycles, cycles)
+    return model, (*point, *[(1,)] * len(model.copies.most))  # a buffer that the plan does not list has one copy
 
 
 def _hoisted(program: Program, band: plans.Band, point: Point) -> Program:

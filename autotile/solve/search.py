@@ -38,9 +38,15 @@ class Outcome(Struct, frozen=True):
 
 
 def search(
-    models: Sequence[Model], solver: Solver, goal: Goal = "cycles", top: int = 1, cutoff: float = math.inf
+    models: Sequence[Model],
+    solver: Solver,
+    goal: Goal = "cycles",
+    top: int = 1,
+    cutoff: float = math.inf,
+    space: Space | None = None,
 ) -> Outcome:
-    run = _Search(Pool(models, goal, top, cutoff), solver)
+    """Searches of one band may share a `space`."""
+    run = _Search(Pool(models, goal, top, cutoff), solver, space or Space())
     pool = run.pool
     if solver == "greedy" and not models[0].program.stages and (point := greedy_point(models[0])):
         pool.offer(models[0], point)
@@ -57,9 +63,8 @@ def search(
 
 
 class _Search:
-    def __init__(self, pool: Pool, solver: Solver) -> None:
-        self.pool, self.solver = pool, solver
-        self.space = Space()
+    def __init__(self, pool: Pool, solver: Solver, space: Space) -> None:
+        self.pool, self.solver, self.space = pool, solver, space
         self.points = self.boxes = self.nodes = 0
         self.floors: dict[Model, float] = {}  # on the goal, of each model
 

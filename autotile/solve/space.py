@@ -101,7 +101,8 @@ def completed(model: Model, tiling: Point, thrifty: bool) -> Point:
     parts = []
     for k, loop in enumerate(model.loops):
         allowed, tiles = model.structure.parts.get(k, range(1, 2)), ceil_div(loop.extent, tiling[k][0])
-        parts.append((max(min(allowed[-1], tiles - 1), allowed[0]) if thrifty else allowed[0],))
+        many = thrifty and k not in model.structure.gathered
+        parts.append((max(min(allowed[-1], tiles - 1), allowed[0]) if many else allowed[0],))
     return (*tiling, *parts, *((1 if thrifty else most,) for most in model.copies.most.values()))
 
 

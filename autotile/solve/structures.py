@@ -16,6 +16,7 @@ from autotile.memory.program import Layout, Program
 from autotile.memory.splitting import split, why_not_split
 from autotile.polyhedral.regions import scattering_loops
 from autotile.solve.algebra import Several
+from autotile.solve.block_stores import store_cuts
 from autotile.solve.hoists import Hoists
 from autotile.solve.model import SAME, Goal, Structure
 from autotile.solve.pinning import allowed_tiles, pinned_levels, pinned_tiles, written_tiles
@@ -120,6 +121,10 @@ class Structures:
                 parts[k] = range(count, count + 1)
         reduction = any(loops[k].kind == "reduced" for k in parts)
         found = list(self._hoisted(structure, parts, pins, cores, not reduction or self.goal == "traffic"))
+        short = _short_stores(structure, cores)
+        if unpinned := {k: counts for k, counts in short.items() if k not in parts}:
+            in_parts = structs.replace(structure, gathered=frozenset(unpinned))
+            found += self._hoisted(in_parts, unpinned | parts, pins, cores, False)
 
         pays = cores > 1 if self.goal == "cycles" else not program.matrix
         if reduction or not pays or not pins.split_reductions or (program.layout.bypass and pins.bypass is None):
@@ -167,6 +172,17 @@ class Structures:
             ]
             structure = Structure(program, tiles, forbidden=(Several(program.tiles(streamed, 1), False),), extreme=True)
             yield from itertools.islice(Hoists(structure, pins, self.goal, 1, True).structures(), 1, 2)
+
+
+def _short_stores(structure: Structure, cores: int) -> dict[int, range]:
+    """The loops of which one tile may be less than a block of a result, each with its possible parts."""
+    program, found = structure.program, {}
+    for cut in (cut for _, cuts in store_cuts(program) for cut in cuts if cores > 1):
+        loop, tile = program.band.loops[cut.loop], structure.tiles[cut.loop][0]
+        granule = 1 if cut.loop in structure.divided and not program.matrix else program.granules[cut.loop]
+        if loop.kind == "parallel" and (tile or 0) < loop.extent and cut.may_be_short(tile or granule):
+            found[cut.loop] = range(1, 2) if not cut.step or loop.ragged else range(1, cores + 1)
+    return found
 
 
 def _most_tiles(structure: Structure, loop: int) -> int:

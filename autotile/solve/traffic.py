@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from autotile.ir.formula import equal
 from autotile.memory.program import PART, Dim, Move, Program
 from autotile.memory.splitting import combined_loops
 from autotile.polyhedral.band import Loop
@@ -33,13 +34,15 @@ class Visits(Struct, frozen=True, cache_hash=True):
     """How often a combined result crosses: there and back for each part, but the first finds nothing to read."""
 
     parts: tuple[Term, ...]
+    cleared: bool = False  # if there are several parts, the first reads too
 
     @property
     def variables(self) -> tuple[int, ...]:
         return tuple(variable for trips in self.parts for variable in trips.variables)
 
     def value(self, point: Any) -> Any:
-        return 2 * math.prod(trips.value(point) for trips in self.parts) - 1
+        parts = math.prod(trips.value(point) for trips in self.parts)
+        return 2 * parts - (equal(parts, 1) if self.cleared else 1)
 
 
 def traffic(program: Program, terms: Terms, only_rings: bool = False) -> Poly:
@@ -61,14 +64,17 @@ def _elements(program: Program, terms: Terms, move: Move, box: Box) -> Poly:
     if not program.stages:  # a hoist may leave a gap, and the tiles within it still nest
         levels = [tuple(range(max(own, default=-1) + 1)) for own in levels]
     if move.region and move.stores and (count := elements_written(program.band, move.region)) is not None:
-        if not move.combines:
+        if not move.combines and not move.partial:
             return ONE * count
         indexing = {k for span in move.region.box for k in span.loops}
         combined = (k for k in combined_loops(program) if k not in indexing)
         parts = tuple(
             Swept(loops, (), (k,), (levels[k],)) if loops[k].spilled else program.trips((k, PART)) for k in combined
         )
-        return (terms(Visits(parts)) + int(move.buffers[0] in program.cleared)) * count
+        if move.partial:
+            return product(map(terms, parts)) * count
+        continues = move.buffers[0] in program.cleared
+        return (terms(Visits(parts, bool(program.fills) and not continues)) + int(continues)) * count
 
     factors = []
     for spans in linked_spans(box):

@@ -133,7 +133,7 @@ def reductions(band: BandProgram, _: Target) -> Iterator[str]:
             yield f"step {store.step} stores {store.far} inside the reduction along {name}, and does not combine it"
             continue
         starts = [fill.value.value if isinstance(fill.value, Const) and not fill.reduction else None for fill in fills]
-        starts += [cleared[store.buffers[0]]] * (not store.first_stores)
+        starts = starts or [None if store.first_stores else cleared[store.buffers[0]]]
         neutral = identity(last.reduction, last.write.element.dtype)
         if len(starts) != 1 or starts[0] is None or (starts[0] != neutral and last.reduction not in ("max", "min")):
             yield f"step {store.step} combines parts of {store.far}, and they do not each start once, at {neutral}"

@@ -19,9 +19,8 @@ from autotile.lower.instances import Instances
 from autotile.lower.tile_program import Compute, TileProgram, Transfer
 from autotile.lower.trace import band_runs
 from autotile.lower.unrolling import BARRIER, Unrolled
-from autotile.memory.program import in_ddr
 from autotile.targets.schema import DDR
-from autotile.verify.arrays import Array, Fault, numpy_type
+from autotile.verify.arrays import Fault, numpy_type
 from autotile.verify.unit import JUNK, Traffic, Unit
 
 Scheduled = Sequence[tuple[Unrolled, Schedule]]  # by core group
@@ -37,9 +36,10 @@ class ScheduleSimulator:
 
     def run(self) -> None:
         for number, _ in band_runs(self.program):
-            self.units[number].stored.clear()
             for group in reversed(self.groups):
+                self.units[number].core = group.number
                 group.run_band(self.units[number])
+            self.units[number].finish()
 
 
 class _Group:
@@ -51,7 +51,6 @@ class _Group:
         self.tensors = {tensor.name: tensor for tensor in unrolled.graph.tensors}
         self.barriers = {op.name for op in unrolled.graph.ops if op.kind == BARRIER}
         self.memories: dict[tuple[str, str, bool], Any] = {}  # by core, name, and whether it is for i4
-        self.maxima: dict[str, Array] = {}  # what each store of an online maximum found in DDR
         self.resident: dict[str, Stay] = {}
         self.remaining = self._issue()
 
@@ -122,13 +121,7 @@ class _Group:
         if work.clear is not None:
             unit.arrays[first.buffers[0]].data[...] = work.clear
         if isinstance(first, Transfer):
-            if first.merge:
-                top = unit.arrays[first.buffers[1]]
-                unknown = Array(np.full_like(top.data, np.nan), top.origin)
-                unit.arrays[in_ddr(first.buffers[1])] = self.maxima.get(work.maximum or "", unknown)
             unit.transfer(first, work.place)
-            if name and not first.merge and (found := unit.arrays.get(in_ddr(first.buffers[0]))):
-                self.maxima[name] = found
         elif isinstance(first, Compute) and unit.band.recurrence:
             unit.interleave([own for own in work.instructions if isinstance(own, Compute)], work.place)
         elif isinstance(first, Compute):

@@ -43,10 +43,10 @@ class Simulator:
     def run_band(self, number: int, outer: Sequence[int], window: Window) -> None:
         """Cores run last to first: if the order mattered, it would show."""
         band = self.program.bands[number]
-        self._cores[number].stored.clear()
         if runs_at(band, outer):
             for core in reversed(range(band.cores)):
                 self._cores[number].run([*outer, core], window)
+            self._cores[number].finish()
 
 
 class _Core(Unit):
@@ -81,6 +81,7 @@ class _Core(Unit):
         for (_, _, narrow), memory in self.memories.items():
             memory[:] = JUNK >> 4 * narrow
         self.turn.clear()
+        self.core = values[-1]
         ahead = _prefetches(steps)
         fetched: set[tuple[int, int]] = set()
         pending: list[Compute] = []

@@ -16,9 +16,10 @@ from autotile.lower.descriptors import Descriptor, Layout
 from autotile.lower.instances import Coordinates, Instances, Place
 from autotile.lower.tile_program import BandProgram, Compute, Storage, Transfer
 from autotile.lower.transfers import Transfers, origin_of
-from autotile.memory.program import in_ddr
+from autotile.lower.workspace import in_slice, layout_in_ddr
 from autotile.polyhedral.band import Member
 from autotile.verify.arrays import OPERATORS, Array, Evaluation, Fault, strided
+from autotile.verify.blocks import StoredBlocks
 
 JUNK = 0xFF  # NaN in every floating type, so that it spreads
 
@@ -33,6 +34,7 @@ class Unit:
         self.arrays: dict[str, Array] = {}
         self.flat: dict[str, Any] = {}
         self.stored: set[object] = set()  # results that a part of their reduction has reached
+        self.core, self.blocks = 0, StoredBlocks()
         self._transfers: dict[int, Transfers] = {}
         self._bits = 7  # not yet counted as a byte. It starts so that the total is rounded up
 
@@ -42,40 +44,38 @@ class Unit:
         self.flat[name] = flat
         self.arrays[name] = Array(_shaped(flat, storage), origin_of(storage, place))
 
+    def finish(self) -> None:
+        """When all cores have run the band. One that stored less than a block has left junk in another's results."""
+        for overrun in self.blocks.overruns():
+            self.ddr[overrun.tensor][overrun.beyond.start : overrun.beyond.stop].view(np.uint8)[:] = JUNK
+        self.stored, self.blocks = set(), StoredBlocks()
+
     def _read(self, value: Expr, points: Coordinates) -> Any:
         return Evaluation(self.arrays, points=points).value(value)
 
     def transfer(self, transfer: Transfer, place: Place, ahead: Any = None) -> None:
         """A prefetch fills the elements `ahead`, which are not yet the buffer."""
         storage = self.band.buffers[transfer.buffers[0]]
-        tensor = self.kernel.tensors[transfer.far] if transfer.in_ddr else None
+        tensor = self.kernel.tensors[transfer.workspace or transfer.far] if transfer.in_ddr else None
         if transfer.step not in self._transfers:
-            layout = (
-                Layout.of(tensor.shape, tensor.fractal) if tensor else Layout(self.band.buffers[transfer.far].strides)
-            )
+            layout = layout_in_ddr(self.kernel, transfer) if tensor else Layout(self.band.buffers[transfer.far].strides)
             self._transfers[transfer.step] = Transfers(transfer, storage, layout, self.instances, self._read)
         near = self.flat[storage.name] if ahead is None else ahead
         origin = self.arrays[storage.name].origin if ahead is None else origin_of(storage, place)
-        far = self.ddr[transfer.far] if tensor else self.flat[transfer.far]
-        far_origin = [0] * len(tensor.shape) if tensor else self.arrays[transfer.far].origin
+        far = self.ddr[tensor.name] if tensor else self.flat[transfer.far]
+        far_origin = [0] * len(self.kernel.tensors[transfer.far].shape) if tensor else self.arrays[transfer.far].origin
         if transfer.pad is not None:
             near[:] = transfer.pad
         combines = False
-        if transfer.combines:
+        if transfer.combines and not transfer.workspace:
             result = (transfer.step, *(place[k].start for index in transfer.routes[0].far for k in iterators(index)))
             combines = not transfer.first_stores or result in self.stored
             self.stored.add(result)
         descriptors = list(self._transfers[transfer.step].descriptors(place, origin, far_origin))
+        descriptors = in_slice(self.kernel, transfer, descriptors)
         moved = sum(descriptor.elements for descriptor in descriptors) * (2 if combines else 1)
-        if combines and self.band.online:
-            theirs = near.copy()
-            for descriptor in descriptors:
-                _elements(theirs, descriptor, 0, storage.name)[...] = _elements(far, descriptor, 1, transfer.far)
-            self.arrays[in_ddr(storage.name)] = Array(_shaped(theirs, storage), origin)
-            if merge := transfer.merge:
-                axes = [k for k, row in enumerate(merge.member.schedule) if row]
-                Evaluation(self.arrays, place, axes).assign(merge.write, merge.value, None, None)
-                near, combines = theirs, False
+        if tensor and transfer.outward and transfer.path.block > 1 and not combines:
+            self.blocks.add(tensor, self.core, descriptors, transfer.path.block)
         for descriptor in descriptors:
             ends = _elements(near, descriptor, 0, storage.name), _elements(far, descriptor, 1, transfer.far)
             source, destination = ends if transfer.outward else ends[::-1]

@@ -15,7 +15,7 @@ from autotile.ir.plan import Plan
 from autotile.lower.tile_program import TileProgram
 from autotile.targets.machine import Machine
 from autotile.targets.schema import DDR
-from autotile.verify import memory_rules
+from autotile.verify import chip_rules, memory_rules
 from autotile.verify.comparison import Comparison
 from autotile.verify.order_rules import OrderRules
 from autotile.verify.scheduled import Scheduled
@@ -40,16 +40,20 @@ def check_rules(program: TileProgram) -> list[Check]:
         ("lifetimes", memory_rules.lifetimes),
         ("partial results", memory_rules.reductions),
         ("GEMM rules", memory_rules.gemm_rules),
+        ("types", chip_rules.types),
+        ("reserved bytes", chip_rules.reserved_bytes),
     ):
         faults = (f"band {k}: {fault}" for k, band in enumerate(program.bands) for fault in rule(band, program.target))
         checks.append(_check(name, faults))
-    order = OrderRules(program, Isl())
+    orders = [OrderRules(part, Isl()) for part in program.by_kernel()]
     return [
         *checks,
-        _check("bounds", order.bounds()),
-        _check("every iteration once", order.coverage()),
-        _check("dependences", order.dependences()),
-        _check("cores do not race", order.races()),
+        _check("whole blocks", chip_rules.whole_blocks(program)),
+        _check("joins", chip_rules.joins(program)),
+        _check("bounds", (fault for order in orders for fault in order.bounds())),
+        _check("every iteration once", (fault for order in orders for fault in order.coverage())),
+        _check("dependences", (fault for order in orders for fault in order.dependences())),
+        _check("cores do not race", (fault for order in orders for fault in order.races())),
     ]
 
 

@@ -41,12 +41,12 @@ def plan_page(planning: Planning, plan: Plan, verdict: Sequence[str] = ()) -> st
 
 
 def _band(planning: Planning, plan: Plan, index: int, colours: dict[str, str], charted: bool) -> Html:
-    band, solution = plan.bands[index], planning.bands[index].solutions[0]
+    band, solution = plan.bands[index], planning.solutions[index]
     notes = (tag("p", note) for say in (explain.band_notes, explain.loop_notes) for note in say(solution, band))
     tiles = card("Tiles", table(*explain.loops(solution, band)), *notes, about="loops outermost first")
     parts = [band_heading(index, band, f"band{index}"), row(tiles, flows(band, colours), _loads(solution, band))]
     if charted:
-        parts.append(_costs(f"cost{index}", Landscape(solution, band, planning.goal, index == 0)))
+        parts.append(_costs(f"cost{index}", Landscape(solution, band, planning.goal, solution.model.first)))
     else:
         parts.append(tag("p", f"Only the {MOST_CHARTED} bands that take longest have charts."))
     if charted and band.buffers:
@@ -60,7 +60,7 @@ def _band(planning: Planning, plan: Plan, index: int, colours: dict[str, str], c
         "Buffers": explain.buffers(solution, band),
         "Timetable": explain.timetable(solution, band),
         "Every resource": (["resource", ">cycles"], (own[:2] for own in explain.resources(solution)[0])),
-        "One step up in each tile": explain.margins(solution, band, index == 0),
+        "One step up in each tile": explain.margins(solution, band, solution.model.first),
     }
     parts += [folded(title, row(card(title, own))) for title, grid in tables.items() if (own := table(*grid))]
     return tag("section", *parts)
