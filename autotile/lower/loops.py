@@ -40,7 +40,8 @@ class TileLoops:
         tiled = [k for k, loop in enumerate(band.loops) if not (loop.ragged and loop.kind == "reduced")]
         self.jobs = {(k, 0 if k in tiled and n == self.trips[k] else level): n for (k, level), n in counts.items()}
         used = {pair for step in program.steps for pair in step.around} - self.jobs.keys()
-        self.counts = program.counts(program.nested(used), point) | self.jobs
+        several = {(k, 0): 1 for k, _ in self.jobs if k not in tiled} | program.counts(used, point)
+        self.counts = {pair: several[pair] for pair in program.nested(used) if pair in several} | self.jobs
         # Below these levels an epilogue, or each stage of a mixed band, has loops of its own.
         shared = 0 if program.stages else 1 if program.matrix else len(program.levels)
         self.levels = [pair for pair in self.counts if pair not in self.jobs and pair[1] <= shared]

@@ -14,7 +14,6 @@ from autotile.ir.ragged import Contents
 from autotile.lower.instances import Place
 from autotile.lower.ragged import has_work, past_the_end, shifted
 from autotile.lower.tile_program import BandProgram, For, Instruction, Outer, Select, Tile, TileProgram, Transfer
-from autotile.memory.program import PART
 
 Window = Mapping[int, range]  # by loop, the outermost tiles to run; all, for one that is left out
 Body = Sequence[For | Instruction]
@@ -45,7 +44,7 @@ def trace(
     outer = [range(value, value + 1) for value in values[: len(band.outer)]]
     core, turns = values[-1], itertools.cycle(range(band.cores))
     bounds, ragged = data or {}, band.ragged
-    partial = [k for k, loop in enumerate(band.loops) if loop.kind == "reduced"] if ragged else []
+    partial = ragged and any(isinstance(node, Transfer) and node.workspace for node, _ in band.instructions())
 
     def place_of(tile: Tile, values: list[int]) -> list[range]:
         return [_between(*ends, values) for ends in tile] + outer
@@ -67,10 +66,8 @@ def trace(
         wanted = window.get(-1 if loop.level else loop.loop, own)
         for value in range(max(own.start, wanted.start), min(own.stop, wanted.stop)):
             ended = past_the_end(band, place_of(loop.tile, [*values, value]), bounds) if loop.tile else []
-            if loop.level == PART or (
-                loop.deals and loop.loop not in partial
-            ):  # a part of an empty reduction still leaves its result
-                ended = [k for k in ended if k not in partial]
+            if partial:  # even a part of an empty reduction leaves its result
+                ended = [k for k in ended if band.loops[k].kind != "reduced" or (k, 0) == (loop.loop, loop.level)]
             if loop.loop in ended:
                 break
             if not ended and (not loop.deals or next(turns) == core):
