@@ -116,7 +116,8 @@ def test_inside_a_sequential_loop(target):
     arrays = {"A": rng.integers(-2, 3, (3, 64)), "Y": rng.integers(-2, 3, (4, 9))}
     plan, found = simulate(read_nest(STEPS, "nest", {}), arrays, target, split={"c": 2})
     run_python(STEPS, arrays)
-    assert any(roles(plan)) and all(band.outer == ["t"] for band in plan.bands)
+    assert all(band.outer == ["t"] for band in plan.bands if band.role or "c" in band.split)
+    assert ("join" in roles(plan)) == (target == "ascend910")
     assert np.array_equal(found["Y"], arrays["Y"])
 
 

@@ -126,7 +126,8 @@ class _Store:
         for indices in ({write[place] for write in self.all} for place in range(dim)):
             loops = self._loops(list(indices))
             plain = all(isinstance(index, Affine) and index.linear for index in indices) and len(loops) == 1
-            if loops & self.dealt and (len(indices) > 1 or not (plain or (boxes and not loops & inner - self.dealt))):
+            apart = plain or (boxes and (not loops & inner or loops <= inner))
+            if loops & self.dealt and (len(indices) > 1 or not apart):
                 return True
         return False
 
