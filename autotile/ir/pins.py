@@ -6,10 +6,12 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 from msgspec import Struct, structs
 
 from autotile.errors import InputError
+from autotile.ir.kernel import Kernel
 
 EVERY_BUFFER = "*"
 NONE = "none"
@@ -36,6 +38,28 @@ class Allowed(Struct, frozen=True):
     loop: str | None
     level: int | None
     values: Sequence[int]
+
+
+class Cap(Struct, frozen=True):
+    """So many bits, times the constants of these tiles, must fit in `bytes`."""
+
+    name: str  # what needs them, for a refusal
+    bits: int
+    tiles: tuple[tuple[int, int], ...]  # each a loop of the band, and a level
+    bytes: int
+    beside: str | None = None  # a memory whose buffers count too
+
+
+class Rules(Protocol):
+    """What a framework asks of any band that the planner tries. `program` is that band's Program."""
+
+    def expresses(self, program: Any) -> bool: ...
+
+    def allowed(self, program: Any) -> Sequence[Allowed]: ...
+
+    def caps(self, kernel: Kernel, program: Any) -> tuple[Cap, ...]: ...
+
+    def most_jobs(self, band: int) -> int | None: ...
 
 
 class Scratch(Struct, frozen=True):
@@ -71,8 +95,8 @@ class Pins(Struct, frozen=True):
     queues: tuple[str, ...] = ()  # if given, the buffers of all other tensors lie within the scratch
     allowed: tuple[Allowed, ...] = ()
     equal_levels: bool = False  # a product's m and n have the same tiles at both levels
-    static: bool = False  # tiles are constants in a source, so one beyond its extent still takes all its space
-    nested: bool = False  # with `static`: on the cube, an inner tile divides the outer one
+    rules: Rules | None = None  # tiles are then constants in a source, and one beyond its extent takes all its space
+    nested: bool = False  # with `rules`: on the cube, an inner tile divides the outer one
 
     @staticmethod
     def parse(

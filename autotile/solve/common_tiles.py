@@ -59,6 +59,21 @@ def _both(a: range, b: range) -> range:
     return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
+def _suits(planning: Planning, box: Box) -> bool:
+    """Whether some constants within the box give this plan, and still fit where they are written beyond an extent."""
+    if not all(_both(values, box.get(place, _ANY)) for place, values in _constants(planning).items()):
+        return False
+    for index, band in enumerate(planning.bands):
+        model, point = band.model, band.solutions[0].point
+        if written := model.structure.written:
+            tiles = itertools.product(enumerate(model.loops), range(len(model.program.levels)))
+            more = [((k, level), box.get((index, loop.name, level), _ANY)) for (k, loop), level in tiles]
+            constants = structs.replace(written, allowed=(*written.allowed, *more)).constants(point[: len(model.loops)])
+            if written.overflow(model.program, point, constants, model.copies.at(point), model.target):
+                return False
+    return True
+
+
 def bands_of(planning: Planning) -> list[set[str]]:
     return [{member.statement.name for member in band.model.program.band.members} for band in planning.bands]
 
@@ -146,8 +161,7 @@ class _Search:
         """The plans of a node that is still open."""
         plans, bound = list(known), Fraction()
         for number, own in enumerate(known):
-            suits = all(_both(values, box.get(place, _ANY)) for place, values in _constants(own).items())
-            if not suits or bands_of(own) != bands_of(self.optima[leader]):
+            if not _suits(own, box) or bands_of(own) != bands_of(self.optima[leader]):
                 if not (found := self._plan(number, leader, box)):
                     return None
                 plans[number] = found
@@ -157,7 +171,7 @@ class _Search:
         agreed = dict(box)
         for place, values in (pair for own in plans for pair in _constants(own).items()):
             agreed[place] = _both(values, agreed.get(place, _ANY))
-        if all(agreed.values()):
+        if all(agreed.values()) and all(_suits(planning, agreed) for planning in plans):
             cost = sum(Fraction(a.figure, b.figure or 1) for a, b in zip(plans, self.optima, strict=True))
             if not self.best or cost < self.best.cost:
                 tiles = {place: max(_constants(own).get(place, _ANY).start for own in plans) for place in agreed}
@@ -177,13 +191,22 @@ class _Search:
             return None
 
     def _halves(self, node: _Node) -> list[Box]:
-        """At the tile on which the sizes differ most."""
-        gaps: list[tuple[Fraction, int, Place, int]] = []
+        """At the tile on which the sizes differ most.
+
+        If they agree, then some size has no room for a constant beyond its extent, and the cut is just below that.
+        """
+        gaps: list[tuple[bool, Fraction, int, Place, int]] = []
         each = list(map(_constants, node.plans))
         for age, place in enumerate(dict.fromkeys(place for own in each for place in own)):
             values = [own[place] for own in each if place in own]
             low, high = min(own[-1] for own in values), max(own[0] for own in values)
-            gaps += [(Fraction(high, low), -age, place, (low + high - 1) // 2)] * (low < high)
+            least = max(min(own[0] for own in values), node.box.get(place, _ANY).start)
+            if low < high:
+                gaps.append((True, Fraction(high, low), -age, place, (low + high - 1) // 2))
+            elif least < high:
+                gaps.append((False, Fraction(high, least), -age, place, high - 1))
+        if not gaps:
+            return []
         *_, place, middle = max(gaps)
         whole = node.box.get(place, _ANY)
         return [{place: range(whole.start, middle + 1)}, {place: range(middle + 1, whole.stop)}]

@@ -7,15 +7,31 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from msgspec import Struct, structs
 
 from autotile.ir.formula import round_up
+from autotile.ir.pins import Cap
 from autotile.ir.timetable import BufferUsageTimetable
 from autotile.memory.lifetimes import with_copies
 from autotile.memory.program import Point, Program, TileLoop
 from autotile.memory.scratch import UNBOUNDED
+from autotile.solve.algebra import ONE, Poly, Terms, product
 from autotile.targets.schema import Target
+
+
+class _Constant(Struct, frozen=True, cache_hash=True):
+    """A tile as it is written: the `whole` loop takes the constant `covering`."""
+
+    variables: tuple[int]
+    level: int
+    whole: int
+    covering: int
+
+    def value(self, point: Any) -> Any:
+        tile = point[self.variables[0]][self.level]
+        return tile + (tile == self.whole) * (self.covering - self.whole)
 
 
 class Written(Struct, frozen=True):
@@ -25,6 +41,18 @@ class Written(Struct, frozen=True):
     allowed: tuple[tuple[TileLoop, Sequence[int]], ...]
     divided: frozenset[int]
     nested: bool  # on the cube, an inner constant divides the outer one
+    caps: tuple[Cap, ...]
+    most_jobs: int | None
+
+    def bits(self, cap: Cap, program: Program, terms: Terms) -> Poly:
+        """What a cap counts besides any buffers, for the search to prune by. `fault` has the last word."""
+        factors = [ONE * cap.bits]
+        for k, level in cap.tiles:
+            whole, given = program.whole_tile(k), self.given.get((k, level))
+            factors.append(
+                ONE * given if given else terms(_Constant((k,), level, whole, self._raised((k, level), whole)))
+            )
+        return product(factors)
 
     def constants(self, tiles: Point) -> Point:
         """The least that give these tiles."""
@@ -37,6 +65,11 @@ class Written(Struct, frozen=True):
                 own[1] = own[0]
             found.append(tuple(own))
         return tuple(found)
+
+    def least(self, program: Program, tiles: Point) -> Point:
+        """These tiles, each raised to the next that can be written."""
+        constants = enumerate(self.constants(tiles))
+        return tuple(tuple(min(size, program.whole_tile(k)) for size in levels) for k, levels in constants)
 
     def _raised(self, place: TileLoop, tile: int) -> int:
         lists = [values for own, values in self.allowed if own == place]
@@ -53,7 +86,8 @@ class Written(Struct, frozen=True):
 
         def overflows(k: int, level: int, tile: int) -> bool:
             own = tuple(max(size, tile) if place <= level else size for place, size in enumerate(tiles[k]))
-            return bool(overflow(program, least, loose.constants((*tiles[:k], own, *tiles[k + 1 :])), copies, target))
+            constants = loose.constants((*tiles[:k], own, *tiles[k + 1 :]))
+            return bool(self.overflow(program, least, constants, copies, target))
 
         most = [[program.whole_tile(k)] * len(own) for k, own in enumerate(tiles)]
         if any(own[0] > whole[0] for own, whole in zip(loose.constants(tiles), most, strict=True)):
@@ -71,11 +105,25 @@ class Written(Struct, frozen=True):
                 return f"the inner tile {own[1]} of {loop.name} does not divide the outer one"
             if k in self.divided and (k, 0) not in self.given and own[0] > program.whole_tile(k):
                 return f"the tile {own[0]} of {loop.name} does not divide {loop.extent}"
-        return overflow(program, point, constants, copies, target) if constants != tiles else None
+        return self.overflow(program, point, constants, copies, target) if constants != tiles else None
+
+    def overflow(
+        self, program: Program, point: Point, constants: Point, copies: Sequence[int], target: Target
+    ) -> str | None:
+        """Which memory or cap is too small for these constants."""
+        peaks = _peaks(program, point, constants, copies, target)
+        needs = [(name, need, sum(map(len, target.memory[name].free))) for name, need in peaks.items()]
+        for cap in self.caps:
+            bits = cap.bits * math.prod(constants[k][level] for k, level in cap.tiles)
+            needs.append((cap.name, int(round_up(bits, 8)) // 8 + (peaks[cap.beside] if cap.beside else 0), cap.bytes))
+        for name, need, room in needs:
+            if need > room:
+                return f"{name} needs {need} B and has {room} B, since a constant beyond an extent takes all its space"
+        return None
 
 
-def overflow(program: Program, point: Point, constants: Point, copies: Sequence[int], target: Target) -> str | None:
-    """Which memory is too small, if no buffer is clipped to its tensor."""
+def _peaks(program: Program, point: Point, constants: Point, copies: Sequence[int], target: Target) -> dict[str, int]:
+    """The bytes needed of each memory, if no buffer is clipped to its tensor."""
     lives = []
     for buffer in (own for own in with_copies(program, copies)[0] if not own.in_scratch):
         bits = buffer.dtype.bits
@@ -89,7 +137,4 @@ def overflow(program: Program, point: Point, constants: Point, copies: Sequence[
             bits *= math.prod(constants[k][buffer.dims[0].level] for k in dropped)
         bits *= math.prod(program.counts(buffer.packed, point).values())
         lives.append((buffer.name, buffer.memory, bits // 8 * buffer.copies, buffer.alloc, buffer.erase))
-    for name, need in BufferUsageTimetable(lives).peak.items():
-        if need > (room := sum(map(len, target.memory[name].free))):
-            return f"{name} needs {need} B and has {room} B, since a constant beyond an extent takes all its space"
-    return None
+    return BufferUsageTimetable(lives).peak
