@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import itertools
+import math
 import re
 from pathlib import Path
 
@@ -199,7 +200,10 @@ def test_names_stay_in_comments(form, cli, write):
         ("matmul_int8 --format catlass --fix n=48", 2, "multiple of 32"),
         ("batch_matmul_cast --format catlass --fix b=2", 2, "must be 1"),
         ("matmul --format pypto --fix k=256,96", 2, "must divide"),
-        ("matmul --format pypto --split k=2", 2, "--split"),
+        ("matmul --format catlass --split k=2", 2, "--split"),
+        ("matmul --format pypto --split m=2", 2, "--split m"),
+        ("matmul --format pypto --hoist B=1", 2, "--hoist"),
+        ("flash_attention -D S=256 --format pypto --mixed on", 2, "one product"),
         ("scale_tokens --format pypto --fix d=100", 2, "multiple of 16"),
         ("max_pool --format pypto", 2, "tensor's axes"),
         ("conv2d --format triton", 2, "sums over"),
@@ -221,3 +225,245 @@ def test_names_stay_in_comments(form, cli, write):
 def test_refusals_give_the_cause(command, status, cause, cli):
     result = cli("tile", *command.split())
     assert (result.status, result.out) == (status, "") and cause in result.err
+
+
+# The limits that each framework sets, its split reductions, and the bands that it cannot express.
+
+MOST_PROGRAMS = 65_535
+
+
+def product(start="0", result="f16(acc)", operands="f16", sums="f32", stored="f16"):
+    return f"""
+        M, N, K = 256, 1280, 4096
+        def f(A: {operands}[M, K], B: {operands}[K, N], Row: {sums}[N], Column: {sums}[M], C: {stored}[M, N]):
+            for m in range(M):
+                for n in range(N):
+                    acc: {sums} = {start}
+                    for k in range(K):
+                        acc += A[m, k] * B[k, n]
+                    C[m, n] = {result}
+    """
+
+
+BIASED = [product("Row[n]"), product(result="f16(acc + Row[n])"), product(result="f16(max(Row[n] + acc, 0) * 2)")]
+WIDE = {"M": 32, "N": 32768, "K": 512}
+ROW_SUMS = """
+    R, C = 512, 40000
+    def f(X: f32[R, C], Y: f32[R]):
+        for r in range(R):
+            Y[r] = 0
+            for c in range(C):
+                Y[r] += X[r, c]
+"""
+NORM_BACKWARD = """
+    T, D = 8192, 1024
+    def f(X: f32[T, D], dY: f32[T, D], dX: f32[T, D], dW: f32[D]):
+        for t in range(T):
+            c: f32 = 0
+            for d in range(D):
+                c += X[t, d] * dY[t, d]
+            for d in range(D):
+                dX[t, d] = dY[t, d] - X[t, d] * c
+                dW[d] += dY[t, d] * X[t, d] * c
+"""
+MEAN = """
+    N = 4194304
+    def f(X: f32[N], Y: f32[1]):
+        total: f32 = 0
+        for i in range(N):
+            total += X[i]
+        Y[0] = total / N
+"""
+
+
+def ropes(*heads):
+    arguments = "".join(f", Q{n}: f32[T, {h}, E], Y{n}: f32[T, {h}, E]" for n, h in enumerate(heads))
+    nest = " for t in range(T):\n  for h in range({h}):\n   for e in range(E):\n"
+    nest += "    Y{n}[t, h, e] = Q{n}[t, h, e] * Cos[t, e]\n"
+    body = "".join(nest.format(n=n, h=h) for n, h in enumerate(heads))
+    return f"T, E = 256, 64\ndef f(Cos: f32[T, E]{arguments}):\n{body}"
+
+
+def programs(config, **extents):
+    return math.prod(-(-extent // config[f"BLOCK_{name}"]) for name, extent in extents.items())
+
+
+@pytest.mark.parametrize("nest", BIASED)
+@pytest.mark.parametrize("options", ["", "--mixed off", "-D M=16,256"])
+def test_catlass_leaves_room_for_a_bias(nest, options, pasted, write):
+    text = pasted(write(nest), "catlass", options)
+    (m, n, k), _ = shapes(text)
+    assert 2 * (m + n) * k * 2 + 4 * n <= 512 * KIB and 4 * n <= KIB and "bias Row" in text
+
+
+def test_catlass_takes_the_best_shapes_that_leave_that_room(pasted, write):
+    nest = write(BIASED[1])
+    text = pasted(nest, "catlass", "--fix m=128 --fix n=128 --fix k@L0=128", K=1024)
+    depths = [k for k in range(128, 1025, 16) if 2 * 256 * k * 2 + 4 * 128 <= 512 * KIB]
+    fixes = [{"m": (128, 128), "n": (128, 128), "k": (k, 128)} for k in depths]
+    assert cycles(text) == pinned(nest, fixes, sizes={"K": 1024}, copies={"*": 2}, mixed=True)[:1]
+
+
+@pytest.mark.parametrize("nest", BIASED)
+def test_the_bias_table_bounds_n(nest, pasted, write):
+    (_, _, _, (n, _)), _ = calls(pasted(write(nest), "pypto", **WIDE))
+    assert n <= 256 and shapes(pasted(write(nest), "catlass", **WIDE))[1][1] <= 256
+    assert calls(pasted(write(nest), "pypto", "--fix n=512,512 -t ascend950", **WIDE))[0][3] == [512, 512]
+
+
+@pytest.mark.parametrize("result", ["f16(acc)", "f16(acc * Row[n])", "f16(acc + Column[m])"])
+def test_other_epilogues_are_no_bias(result, pasted, write):
+    assert shapes(pasted(write(product(result=result)), "catlass", "--fix n=512", **WIDE))[0][1] == 512
+
+
+@pytest.mark.parametrize(
+    ("nest", "options", "cause"),
+    [
+        (BIASED[0], "catlass --fix m=128 --fix n=128 --fix k=512", "with the bias Row, L1 needs 524800 B"),
+        (BIASED[1], "catlass --fix n=512", "with the bias Row, BT needs 2048 B"),
+        (BIASED[1], "pypto -D N=16 --fix n=512,512", "with the bias Row, BT needs 2048 B"),
+        (ROW_SUMS, "pypto --fix r=2 --fix c=8200", "64 KB, needs 65600 B"),
+        (ROW_SUMS, "pypto -D C=8 --fix c=16392", "64 KB, needs 65568 B"),
+        (ROW_SUMS, "triton -D R=65536 --fix r=1", "65,536 programs, and a grid has at most 65,535"),
+        (ROW_SUMS, "triton -D R=8,65536 --fix r=1", "at most 65,535"),
+        (ROW_SUMS, "triton -D R=4096 --fix r=1 --split c=16", "at most 65,535"),
+    ],
+)
+def test_a_pin_that_breaks_a_rule_is_refused_by_name(nest, options, cause, cli, write):
+    result = cli("tile", write(nest), "--format", *options.split())
+    assert (result.status, result.out) == (1, "") and cause in result.err
+
+
+def test_pypto_takes_the_best_reduction_tile_within_64_kb(pasted, write):
+    nest = write(ROW_SUMS)
+    text = pasted(nest, "pypto", "--fix r=512 --copies 1 --cores 1", R=4096, C=64)
+    options = {"sizes": {"R": 4096, "C": 64}, "copies": 1, "cores": 1}
+    within, beyond = (pinned(nest, [{"r": 512, "c": c} for c in cs], **options) for cs in ((8, 16, 24, 32), (64,)))
+    assert cycles(text) == within[:1] and beyond[0] < within[0]
+
+
+@pytest.mark.parametrize("options", ["-D D=20480", "-D D=16400 --powers-of-two", "-D T=64 -D D=64,20480"])
+def test_pypto_cuts_a_row_that_is_too_long_to_reduce_whole(options, pasted):
+    (_, *sums), _ = calls(pasted("rms_norm", "pypto", options))
+    assert 4 * math.prod(sums) <= 64 * KIB
+
+
+def test_a_size_that_is_short_along_one_loop_still_counts_the_whole_constant(pasted, write):
+    nest = ROW_SUMS.replace("R, C = 512, 40000", "R = 4\n    C = 65536 // R")
+    ((_, *shape),) = calls(pasted(write(nest), "pypto", "--cores 1 --copies 1 --powers-of-two", R="4,1024"))
+    assert 4 * math.prod(shape) <= 64 * KIB
+
+
+def test_pypto_has_no_i4_product(cli, pasted, write):
+    nest = write(product(result="acc", operands="i4", sums="i32", stored="i32"))
+    result = cli("tile", nest, "--format", "pypto")
+    assert (result.status, result.out) == (2, "") and "no i4 operands" in result.err
+    assert shapes(pasted(nest, "catlass"))
+
+
+@pytest.mark.parametrize("tokens", ["131072", "16,131072"])
+def test_triton_keeps_within_its_grid(tokens, pasted):
+    text = pasted("swiglu", "triton", T=tokens)
+    assert all(programs(config, T=131072, D=11008) <= MOST_PROGRAMS for config in configs(text)["configs"])
+    assert "--split t=48" in text
+
+
+def test_triton_takes_the_best_blocks_within_its_grid(pasted):
+    sizes = {"T": 131072, "D": 8192}
+    text = pasted("scale_tokens", "triton", "--powers-of-two --copies 1 --top 1", **sizes)
+    blocks = itertools.product([1 << bits for bits in range(12)], [1 << bits for bits in range(4, 14)])
+    fixes = [{"t": t, "d": d} for t, d in blocks if 131072 * 8192 // (t * d) <= MOST_PROGRAMS and t * d <= 1 << 16]
+    assert cycles(text) == pinned("scale_tokens", fixes, sizes=sizes, copies=1)[:1]
+
+
+def test_triton_programs_loop_where_no_blocks_keep_within_its_grid(pasted):
+    text = pasted("swiglu", "triton", "--top 1", T=1 << 21)
+    (config,) = configs(text)["configs"]
+    assert "Launch 48 programs" in text and f"{programs(config, T=1 << 21, D=11008):,} blocks" in text
+    assert "48 programs of up to 2,731 blocks" in pasted(
+        "swiglu", "triton", "--fix t=1 --fix d=11008 --split t=48", T=131072
+    )
+
+
+@pytest.mark.parametrize(
+    ("nest", "sizes", "loop", "extent", "joined"),
+    [
+        (NORM_BACKWARD, {}, "t", 8192, "dW"),
+        (ROW_SUMS, {"R": 1, "C": 1 << 22}, "c", 1 << 22, "Y"),
+        (MEAN, {}, "i", 1 << 22, "total"),
+        (product(), {"M": 32, "N": 64, "K": 16384}, "k", 16384, "acc"),
+    ],
+)
+@pytest.mark.parametrize("form", ["triton", "pypto"])
+def test_a_reduction_is_split_where_that_wins(form, nest, sizes, loop, extent, joined, pasted, write):
+    text = pasted(write(nest), form, **sizes)
+    (parts,) = map(int, re.findall(rf"Split {loop} in (\d+) parts", text))
+    assert parts > 1 and re.search(rf"partial sums of {joined}\b", text)
+    best = pasted(write(nest), form, "--top 1", **sizes)
+    unsplit = pasted(write(nest), form, "--top 1 --split none", **sizes)
+    assert "Split" not in unsplit and 2 * sum(cycles(best)) < sum(cycles(unsplit))
+    if form == "pypto":
+        assert parts * int(re.search(r"parts of up to ([\d,]+)", text)[1].replace(",", "")) >= extent
+        return
+    first = next(iter(configs(text).values()))
+    counts = re.findall(r"(\d+) programs of up to (\d+) blocks", text)
+    for config, (launched, blocks) in zip(first, counts, strict=True):
+        assert int(launched) % parts == 0 and int(blocks) == -(-programs(config, **{loop.upper(): extent}) // parts)
+
+
+def test_a_printed_split_reproduces_under_pins(pasted, write):
+    nest = write(NORM_BACKWARD)
+    text = pasted(nest, "triton", "--top 3")
+    options = PLAIN | {"split": {"t": int(re.search(r"Split t in (\d+)", text)[1])}}
+    for config, figure in zip(configs(text)["configs"], cycles(text), strict=True):
+        fix, copies = {"t": config["BLOCK_T"], "d": config["BLOCK_D"]}, 1 + config["multibuffer"]
+        assert autotile.tile(nest, fix=fix, copies=copies, **options).cycles == figure
+
+
+def test_each_size_of_a_list_has_its_own_parts(pasted, write):
+    text = pasted(write(NORM_BACKWARD), "triton", T="1,8192")
+    assert "At T = 8192: Split t in" in text and "At T = 1:" not in text
+
+
+def test_a_kernel_is_not_cut_for_a_split_that_its_options_rule_out(pasted):
+    assert list(configs(pasted("rms_norm", "triton", "--block d=none", T=1, D=16384))) == ["configs"]
+
+
+@pytest.mark.parametrize("heads", [(32, 8), (32, 8, 4, 2, 6)])
+def test_a_band_that_pypto_cannot_express_is_cut(heads, pasted, write):
+    found = calls(pasted(write(ropes(*heads)), "pypto"))
+    assert [len(call) for call in found] == [4] * len(heads)
+
+
+def test_catlass_parts_two_products(pasted):
+    assert len(shapes(pasted("swiglu_quant", "catlass", E=1, K=256, N=256))) == 4
+
+
+def test_a_band_that_no_cut_helps_is_left_out_with_its_cause(pasted, write):
+    nest = """
+        def f(X: f32[64, 64], Y: f32[64, 64], P: f32[2, 3, 4, 5, 8], Q: f32[2, 3, 4, 5, 8]):
+            for i in range(64):
+                for j in range(64):
+                    Y[i, j] = X[i, j] * 2
+            for a in range(2):
+                for b in range(3):
+                    for c in range(4):
+                        for d in range(5):
+                            for e in range(8):
+                                Q[a, b, c, d, e] = P[a, b, c, d, e] * 2
+    """
+    text = pasted(write(nest), "pypto")
+    assert len(calls(text)) == 1 and re.search(r"Band 1, of S1\n# Left out.* has 5 axes", text)
+
+
+def test_a_skewed_recurrence_gives_up_its_outer_loop(pasted, write):
+    nest = """
+        def f(A: f32[4096], B: f32[4096]):
+            for t in range(8):
+                for i in range(1, 4095):
+                    B[i] = A[i - 1] + A[i + 1]
+                for i in range(1, 4095):
+                    A[i] = B[i - 1] + B[i + 1]
+    """
+    text = pasted(write(nest), "triton", "--top 1")
+    assert len(configs(text)) == 2 == text.count("runs once for each t")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import structs
 
 from autotile.errors import InputError
-from autotile.frameworks.framework import Choice, Framework, cycles, safe, statements
-from autotile.ir.pins import EVERY_BUFFER, Pins
+from autotile.frameworks.bias import bias_of, in_bias_table
+from autotile.frameworks.framework import Answer, Choice, Framework, cycles, safe
+from autotile.ir.kernel import Kernel
+from autotile.ir.pins import EVERY_BUFFER, Cap, Pins
 from autotile.memory.program import Program
 from autotile.targets.schema import Target
 
@@ -26,19 +28,29 @@ class Catlass(Framework):
             raise InputError(f"CATLASS has stages for each memory, and {key} is not one", f"--copies {key}")
         return [structs.replace(self.plain(pins), copies={EVERY_BUFFER: _STAGES} | pins.copies, equal_levels=True)]
 
-    def check(self, programs: Sequence[Program], target: Target, pins: Pins) -> None:
-        if not any(program.matrix for program in programs):
+    def check(self, programs: Mapping[int, Program], pins: Pins) -> None:
+        if not any(map(self.has_constants, programs.values())):
             raise InputError("CATLASS's shapes are for a matrix product, and this kernel has none on the cube")
-        super().check(programs, target, pins)
-        for program in (program for program in programs if len(program.zeroed) > 1):
-            cause = "a BlockMmad holds one product; part them with --cut"
-            raise InputError(f"CATLASS cannot express the band of {statements(program)}: {cause}")
+
+    def has_constants(self, program: Program) -> bool:
+        return program.matrix is not None
+
+    def why_not(self, program: Program, target: Target) -> str | None:
+        return "a BlockMmad holds one product" if len(program.zeroed) > 1 else super().why_not(program, target)
+
+    def caps(self, kernel: Kernel, program: Program, target: Target) -> Iterator[Cap]:
+        if bias := bias_of(kernel, program, target):
+            assert target.cube and program.matrix
+            staging, row = target.cube.staging, ((program.matrix[1], 0),)
+            room = sum(map(len, target.memory[staging].free))
+            yield in_bias_table(bias, program, target)
+            yield Cap(f"with the bias {bias.tensor}, {staging}", bias.dtype.bits, row, room, beside=staging)
 
     def shown(self, choice: Choice) -> object:
         return tuple(own[:2] for own in choice.constants)
 
-    def band_text(self, choices: Sequence[Choice], target: Target, suffix: str) -> Iterator[str]:
-        program = choices[0].program
+    def band_text(self, choices: Sequence[Choice], answer: Answer, suffix: str) -> Iterator[str]:
+        program, target = choices[0].program, answer.target
         if not program.matrix or not target.cube:
             tiles = _vector_tiles(choices[0], range(len(program.band.loops)))
             yield f"// {cycles(choices[0])} on the vector unit, with {tiles}"
@@ -48,6 +60,9 @@ class Catlass(Framework):
         if stages != [_STAGES] * 3 + [1]:
             listed = ", ".join(f"{safe(name)} {count}" for name, count in zip(memories, stages, strict=True))
             yield f"// For a dispatch policy with the stages {listed}"
+        if bias := bias_of(answer.planned, program, target):
+            places = f"{safe(target.cube.staging)} and {safe(target.cube.bias or '')}"
+            yield f"// With room for the bias {safe(bias.tensor)} in {places}. The cycles add it on the vector unit"
         blocks = []
         for choice in choices:
             blocks.append([", with ".join([f"// {cycles(choice)}", *_vector_stages(choice)])])
