@@ -40,6 +40,7 @@ def best_constants(
     powers: bool,
 ) -> Answer:
     """`kernels` is one kernel at each size. With `powers`, constants are powers of two."""
+    target = framework.within_reach(target)
     rules = FrameworkRules(framework, target, powers)
     variants = framework.variants(structs.replace(pins, rules=rules), target)
     largest = max(kernels, key=lambda kernel: sum(kernel.sizes.values()))

@@ -157,12 +157,16 @@ class Framework(ABC):
                 where = ", ".join(f"{safe(name)} = {kernel.sizes[name]}" for name in varying)
                 sentences[where] = words(program, found)
             if any(split.joins for split in found):
-                joins.append(how_parts_join(program, answer.target))
+                joins.append(how_parts_join(program))
         if len(sentences) == len(kernels) and len(set(sentences.values())) == 1:
             sentences = {"": next(iter(sentences.values()))}
         for where, sentence in sentences.items():
             yield f"{self.comment} At {where}: {prose(sentence)}" if where else f"{self.comment} {prose(sentence)}"
         yield from (f"{self.comment} {prose(sentence)}" for sentence in dict.fromkeys(joins))
+
+    def within_reach(self, target: Target) -> Target:
+        """The target without what the framework has no call for."""
+        return target
 
     def ranked(self, blocks: Sequence[Sequence[str]]) -> Iterator[str]:
         """The best is code, and the others are commented out."""

@@ -10,7 +10,7 @@ from msgspec import structs
 from autotile.errors import InputError
 from autotile.frameworks.bias import bias_of, in_bias_table
 from autotile.frameworks.framework import BLOCK_BITS, Answer, Choice, Framework, cycles, safe
-from autotile.frameworks.splits import Split, splits
+from autotile.frameworks.splits import Split
 from autotile.ir.affine import Affine
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Cap, Pins
@@ -77,13 +77,15 @@ class PyPto(Framework):
                 found[k] = math.lcm(found.get(k, 1), BLOCK_BITS // bits)
         return found
 
+    def within_reach(self, target: Target) -> Target:
+        """Its only atomic is `atomic_add`."""
+        return structs.replace(target, atomics={"add": target.atomics.get("add", ())}) if target.atomics else target
+
     def band_text(self, choices: Sequence[Choice], answer: Answer, suffix: str) -> Iterator[str]:
         blocks: list[list[str]] = []
         said: list[str] = []
         for choice in choices:
             lines = list(self.split_text(choice, answer, _slices))
-            if any(split.joins for solution in choice.solutions for split in splits(solution)):
-                lines.append("# PyPTO's only atomic is atomic_add. Parts of any kind can be tensors, combined after.")
             blocks.append([*(lines if lines != said else ()), *_calls(choice, answer.target)])
             said = lines
         return self.ranked(blocks)

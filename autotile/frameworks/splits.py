@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from autotile.memory.program import Move, Program
-from autotile.memory.splitting import combined_loops
+from autotile.memory.program import Program
+from autotile.memory.splitting import combined_loops, joining_of, split_reductions
 from autotile.solve.pool import Solution
-from autotile.targets.schema import Target
 
 _RESULTS = {"add": "sums", "mul": "products", "max": "maxima", "min": "minima"}
 
@@ -39,9 +38,12 @@ def job_grid(solution: Solution) -> int:
     return math.prod(program.counts(program.jobs(), solution.point).values())
 
 
-def how_parts_join(program: Program, target: Target) -> str:
+def how_parts_join(program: Program) -> str:
     """A sentence, for a band that splits a reduction."""
-    stores = (step for step in program.steps if isinstance(step, Move))
-    results = {store.region.tensor.name: store.combines for store in stores if store.region and store.combines}
+    results = {name: member.statement.reduction or "" for name, member in split_reductions(program).items()}
     listed = " and ".join(f"{_RESULTS[reduction]} of {tensor}" for tensor, reduction in results.items())
-    return f"The partial {listed} join by atomic stores into a cleared output."
+    if joining_of(program) == "join":
+        rescaled = ", each sum rescaled to the greatest maximum" if program.band.online else ""
+        return f"The partial {listed} go to a workspace, a slice for each part. A second kernel joins them{rescaled}."
+    onto = "onto what the output holds" if program.cleared and not program.fills else "into a cleared output"
+    return f"The partial {listed} join by atomic stores {onto}."

@@ -108,8 +108,12 @@ def advice(parts: Parts) -> str:
     def fits(tried: Sequence[TilePin]) -> bool:
         return parts.fit(structs.replace(parts.pins, fix=tuple(tried)))
 
+    known = [*parts.pins.allowed]
+    if parts.pins.rules:
+        known += [rule for program in programs for rule in parts.pins.rules.allowed(program)]
+
     def allowed(pin: TilePin, tile: int) -> bool:
-        rules = (rule for rule in parts.pins.allowed if rule.loop in (None, pin.loop) and rule.level is None)
+        rules = (rule for rule in known if rule.loop in (None, pin.loop) and rule.level is None)
         return all(tile in rule.values for rule in rules if None in (rule.band, pin.band) or rule.band == pin.band)
 
     if pins and (nearest := nearest_pins(pins, granules, fits)):

@@ -19,8 +19,8 @@ class ExpressibleFusion(Fusion):
         self.rules, self.lowered = pins.rules, lowered
         self.strict = False  # whether statements fuse only into what the framework can express
 
-    def bands(self) -> list[Band]:
-        usual = super().bands()
+    def bands(self, depth: int = 0) -> list[Band]:
+        usual = super().bands(depth)
         self.strict = True
         return [piece for band in usual for piece in self._mended(band)]
 

@@ -48,7 +48,7 @@ class Structure(Struct, frozen=True):
 class Limit(Struct, frozen=True):
     """`poly <= bound`."""
 
-    kind: Literal["capacity", "scratch", "instruction", "whole blocks", "partial sums", "structure"]
+    kind: Literal["capacity", "scratch", "instruction", "whole blocks", "partial sums", "structure", "framework"]
     name: str
     poly: Poly
     bound: int
@@ -84,7 +84,8 @@ class Model:
     def limits(self) -> list[Limit]:
         unwanted = [Limit("structure", "", self.terms(term), 0) for term in self.structure.forbidden]
         instructions = [*self._instructions(), *self._whole_blocks()]
-        return [*self._gemm_rule(), *unwanted, *self._capacities(), *self._scratch(), *instructions]
+        rules = [*self._gemm_rule(), *self._framework()]
+        return [*rules, *unwanted, *self._capacities(), *self._scratch(), *instructions]
 
     def narrowed(self, poly: Poly, bound: int) -> Model:
         """The same problem with one more limit. The two share their terms."""
@@ -147,6 +148,17 @@ class Model:
             for k, loop in enumerate(self.loops):
                 splits[loop.kind] += self.terms(Several(self.program.tiles(k, int(loop.kind == "parallel"))))
             yield Limit("partial sums", "", splits["reduced"] * splits["parallel"], 0)
+
+    def _framework(self) -> Iterator[Limit]:
+        if not (written := self.structure.written):
+            return
+        for cap in written.caps:
+            bits = written.bits(cap, self.program, self.terms)
+            for buffers in self.copies.peaks(cap.beside) if cap.beside else [Poly()]:
+                yield Limit("framework", cap.name, (bits + buffers) / 8, cap.bytes)
+        if written.most_jobs:
+            jobs = product([self.terms(self.program.trips(pair)) for pair in self.program.jobs()])
+            yield Limit("instruction", "programs in one launch", jobs, written.most_jobs)
 
     def _capacities(self) -> Iterator[Limit]:
         for name in dict.fromkeys(buffer.memory for buffer in self.program.buffers):

@@ -16,6 +16,7 @@ from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints
 from autotile.polyhedral.fusion import Fusion, Parting
+from autotile.solve.expressible import ExpressibleFusion
 from autotile.solve.floors import Floors
 from autotile.solve.model import Goal, Model
 from autotile.solve.space import least_points
@@ -37,6 +38,9 @@ class Parts:
         self.footprints = Footprints(analysis.isl)
         pins = pins.in_band(None)
         self.fusion = Fusion(analysis, Units(analysis, target), pins.order, pins.cut or (), mixes)
+        if pins.rules:
+            programs = partial(Programs, analysis, self.footprints, target, pins=pins)
+            self.fusion = ExpressibleFusion(Units(analysis, target), pins, mixes, lambda band: programs(band)[Layout()])
         self.bands = self.fusion.bands(depth)
         self.barrier = target.barrier * (goal == "cycles")  # what a further band adds to the goal's figure
         # Every program is built with these pins, whatever else is tried.

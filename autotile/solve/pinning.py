@@ -83,9 +83,15 @@ def pinned_tiles(program: Program, index: int, pins: Pins) -> Pinned:
 
 def allowed_tiles(program: Program, index: int, pins: Pins) -> tuple[tuple[TileLoop, Sequence[int]], ...]:
     places = [(k, level) for k in range(len(program.band.loops)) for level in range(len(program.levels))]
+    rules = list(pins.allowed)
+    if pins.rules:  # a pin that breaks one is for the framework to refuse, by name
+        given = [(pin.loop, size) for pin, size in given_tiles(program, index, pins).values()]
+        for rule in pins.rules.allowed(program):
+            if rule.values and all(size in rule.values for loop, size in given if loop == rule.loop):
+                rules.append(rule)
     return tuple(
         ((k, level), rule.values)
-        for rule in pins.allowed
+        for rule in rules
         for k, level in places
         if rule.band in (None, index)
         and rule.loop in (None, program.band.loops[k].name)
@@ -93,8 +99,8 @@ def allowed_tiles(program: Program, index: int, pins: Pins) -> tuple[tuple[TileL
     )
 
 
-def written_tiles(program: Program, index: int, pins: Pins) -> Written | None:
-    if not pins.static:
+def written_tiles(kernel: Kernel, program: Program, index: int, pins: Pins) -> Written | None:
+    if not pins.rules:
         return None
     loops, nested = program.band.loops, pins.nested and bool(program.matrix)
     given = {place: size for place, (_, size) in given_tiles(program, index, pins).items()}
@@ -107,7 +113,8 @@ def written_tiles(program: Program, index: int, pins: Pins) -> Written | None:
         if equal and (size := outer or inner):
             given[k, 0] = given[k, 1] = size
     divided = frozenset(k for k, loop in enumerate(loops) if pins.divides(index, loop.name))
-    return Written(given, allowed_tiles(program, index, pins), divided, nested)
+    caps, most_jobs = pins.rules.caps(kernel, program), pins.rules.most_jobs(index)
+    return Written(given, allowed_tiles(program, index, pins), divided, nested, caps, most_jobs)
 
 
 def _checked(program: Program, k: int, level: int, pin: TilePin, size: int) -> int:

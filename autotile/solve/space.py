@@ -108,7 +108,10 @@ def completed(model: Model, tiling: Point, thrifty: bool) -> Point:
 
 def least_points(model: Model) -> list[Point]:
     """If anything fits, then as a rule one of these does."""
-    return [completed(model, least_tiles(model.program, pinned), True) for pinned in cases(model)]
+    tilings = [least_tiles(model.program, pinned) for pinned in cases(model)]
+    if written := model.structure.written:
+        tilings = [written.least(model.program, tiling) for tiling in tilings]
+    return [completed(model, tiling, True) for tiling in tilings]
 
 
 class Space:
@@ -245,14 +248,17 @@ class _Loop(NamedTuple):
         if self.pins[level] is None and not self.divides:
             options = [tiles]
             for values in (values for own, values in self.allowed if own >= level):
-                raised = [values[min(bisect.bisect_left(values, tile), len(values) - 1)] for tile in tiles[-1].tolist()]
-                options.append(
-                    np.vstack([tiles[:-1], np.minimum(round_up(np.array(raised, np.int64), self.granule), tiles[-2])])
-                )
-            tiles = np.unique(np.concatenate(options, axis=1), axis=1)
+                sizes, places = np.unique(tiles[-1], return_inverse=True)
+                raised = [values[min(bisect.bisect_left(values, tile), len(values) - 1)] for tile in sizes.tolist()]
+                last = np.minimum(round_up(np.array(raised, np.int64)[places], self.granule), tiles[-2])
+                options.append(np.vstack([tiles[:-1], last]))
+            tiles = np.concatenate(options, axis=1)
+            tiles = tiles[:, np.lexsort(tiles[::-1])]  # np.unique takes many times as long
+            tiles = tiles[:, np.diff(tiles, axis=1, prepend=0).any(axis=0)]
         kept = tiles[-1] >= (next((own for own in self.pins[level:] if own), 1) if self.pins[level] is None else 1)
         for values in (values for own, values in self.allowed if own == level):
-            kept &= np.array([n in values or n == self.whole <= values[-1] for n in tiles[-1].tolist()], bool)
+            sizes, places = np.unique(tiles[-1], return_inverse=True)
+            kept &= np.array([n in values or n == self.whole <= values[-1] for n in sizes.tolist()], bool)[places]
         return tiles[:, kept]
 
     def _outermost(self, least: int) -> Ints:

@@ -45,7 +45,8 @@ class Structures:
                 opened = [k for k in self.band.stepped if layout.held < held and tiles[k][layout.held] is None]
                 if opened or layout.held == held:
                     forbidden = tuple(Several(program.tiles(k, layout.held), False) for k in opened[:1])
-                    allowed, written = allowed_tiles(program, index, pins), written_tiles(program, index, pins)
+                    allowed = allowed_tiles(program, index, pins)
+                    written = written_tiles(self.analysis.kernel, program, index, pins)
                     structure = Structure(program, tiles, {}, divided, forbidden, False, allowed, written)
                     found += self._dealt(structure, pins, index)
             except Error as error:
@@ -53,7 +54,7 @@ class Structures:
         if not found:
             raise errors[max(errors)] if errors else Infeasible("the pinned hoists contradict each other")
         if self.goal == "traffic" and not (
-            self.target.cube or pins.fix or pins.hoist or pins.split or pins.divide or pins.allowed or pins.static
+            self.target.cube or pins.fix or pins.hoist or pins.split or pins.divide or pins.allowed or pins.rules
         ):
             found += self._streaming(found[0].program, pins)
         # A bypass must not do away with a buffer that a pin names.
