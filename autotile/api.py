@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast, get_args, overlo
 from autotile.errors import CheckFailed, InputError, unknown
 from autotile.files import read_text
 from autotile.frontends.open_nest import OpenBuilder
-from autotile.frontends.sample import Inputs, read_arrays, repeated_index, stored_sample, with_sample
-from autotile.frontends.source import load_kernel
+from autotile.frontends.sample import Inputs, integer_inputs, read_arrays, stored_sample, with_sample
+from autotile.frontends.source import given_promises, load_kernel, promised
 from autotile.ir.pins import Counts, Names, Pins, integer, names_in, positive
 from autotile.ir.plan import Plan
+from autotile.ir.promises import check_room
 from autotile.solve.model import Goal
+from autotile.solve.notes import with_notes
 from autotile.solve.planner import Planning, plan_kernel
 from autotile.solve.plans import best_plans
 from autotile.solve.search import Solver
@@ -54,6 +56,8 @@ class Options(TypedDict, total=False):
     reuse: bool | None
     mixed: bool | None
     queues: Names
+    distinct: Names
+    finite: Names
 
 
 @overload
@@ -89,6 +93,8 @@ def tile(
     reuse: bool | None = None,
     mixed: bool | None = None,
     queues: Names = None,
+    distinct: Names = None,
+    finite: Names = None,
 ) -> Plan | list[Plan]:
     """Choose the mapping that fits the target and is best for the goal. Whatever is pinned stays.
 
@@ -117,6 +123,8 @@ def tile(
         reuse: False gives every buffer bytes of its own.
         mixed: whether cube and vector cores work at once, in one band, wherever they can.
         queues: the tensors that have buffers of their own. All other buffers then lie within the scratch.
+        distinct: a promise that no two iterations reach one element through these index tensors.
+        finite: a promise that these tensors hold no inf or NaN.
 
     Raises:
         InputError: the kernel, the target or an option is wrong.
@@ -128,6 +136,7 @@ def tile(
         in_place=in_place, dense=dense, cut=cut, divide=divide, transpose=transpose, scratch=scratch, reuse=reuse,
         mixed=mixed, queues=queues,
     )  # fmt: skip
+    kernel = promised(kernel, given_promises(distinct, finite))
     plans = best_plans(planning(kernel, target, sizes, pins, goal, solver, count, inputs), count)
     return plans[0] if top is None else plans
 
@@ -145,7 +154,9 @@ def planning(
     check_search(goal, solver)
     loaded = with_sample(load_kernel(kernel, checked_sizes(sizes)), read_arrays(inputs))
     chip = target if isinstance(target, Target) else load_target(target)
-    return plan_kernel(loaded, chip, pins, cast(Solver, solver), top, cast(Goal, goal))
+    check_room(loaded)
+    planned = plan_kernel(loaded, chip, pins, cast(Solver, solver), top, cast(Goal, goal))
+    return with_notes(planned, pins, cast(Solver, solver))
 
 
 def check_search(goal: str, solver: str) -> None:
@@ -155,12 +166,14 @@ def check_search(goal: str, solver: str) -> None:
         raise unknown("solver", solver, get_args(Solver))
 
 
-def split_options(options: Mapping[str, Any]) -> tuple[Any, str, str, Pins]:
-    """The sizes, goal, solver and pins among the keywords of `tile`."""
+def split_options(kernel: object, options: Mapping[str, Any]) -> tuple[object, Any, str, str, Pins]:
+    """The kernel with the promises among the keywords of `tile`; and the sizes, goal, solver and pins."""
     for name in sorted(options.keys() - Options.__annotations__.keys()):
         raise unknown("option", name, Options.__annotations__)
     given = dict(options)
-    return given.pop("sizes", None), given.pop("goal", "cycles"), given.pop("solver", "scip"), Pins.parse(**given)
+    kernel = promised(kernel, given_promises(given.pop("distinct", None), given.pop("finite", None)))
+    sizes, goal, solver = given.pop("sizes", None), given.pop("goal", "cycles"), given.pop("solver", "scip")
+    return kernel, sizes, goal, solver, Pins.parse(**given)
 
 
 def regions(kernel: object, depth: int = 0, *, sizes: Mapping[str, int] | None = None) -> list[dict[str, Any]]:
@@ -191,6 +204,8 @@ def packing(
     order: Names = None,
     hoist: Counts = None,
     transpose: Names = None,
+    distinct: Names = None,
+    finite: Names = None,
 ) -> list[dict[str, Any]]:
     """For each load from DDR, its padded tile and the packed buffer that its hoist builds. Nothing is searched.
 
@@ -200,6 +215,7 @@ def packing(
     from autotile.emit.packing import PLAIN_TARGET, packed_loads
 
     pins = Pins.parse(fix, order, hoist=hoist, transpose=transpose)
+    kernel = promised(kernel, given_promises(distinct, finite))
     return packed_loads(
         kernel, load_target(target or PLAIN_TARGET), checked_sizes(sizes), names_in(unknown, "unknown"), pins
     )
@@ -263,7 +279,7 @@ def unroll(
         capacities: bytes by memory, for the graph to state in place of the target's. The plan stays as it is.
         fixed_order: have the scheduler keep the tile program's order.
     """
-    sizes, goal, solver, pins = split_options(options)
+    kernel, sizes, goal, solver, pins = split_options(kernel, options)
     if plan is None:
         planned = planning(kernel, target, sizes, pins, goal, solver, 1, inputs)
         plan = best_plans(planned, 1)[0]
@@ -313,15 +329,19 @@ def stored_plan(
         raise InputError(f"it is for the target {stored.target}; pass that file with -t", str(path))
     loaded, chip = load_kernel(kernel, stored.sizes | checked_sizes(sizes)), load_target(target or stored.target)
     given = with_sample(loaded, arrays := read_arrays(inputs))
-    if stored.distinct and (cause := repeated_index(loaded, arrays)):
-        raise InputError(f"it needs distinct indices, and {cause}", str(path))
     try:
-        return replay(given if inputs else with_sample(loaded, stored_sample(loaded, stored.sample)), chip, stored)
+        sampled = given if inputs else with_sample(loaded, stored_sample(loaded, stored.sample))
+        planned, plan = replay(sampled, chip, stored)
     except InputError as error:
         made = f"it was made for {stored.kernel} on {stored.target}, and " * (
             (stored.kernel, stored.target) != (loaded.name, chip.name)
         )
         raise InputError(f"{made}it does not suit {loaded.name} on {chip.name}: {error}", str(path)) from None
+    if plan.distinct and arrays:
+        from autotile.verify.promises import check_distinct
+
+        check_distinct(planned.analysis.kernel, integer_inputs(loaded, arrays))
+    return planned, plan
 
 
 def tile_program(planned: Planning, plan: Plan) -> TileProgram:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import TYPE_CHECKING, Any, cast
 
 from msgspec import structs
@@ -15,9 +17,12 @@ from autotile.frontends.sample import Inputs, read_arrays, with_sample
 from autotile.frontends.source import kernel_text, load_kernel
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Pins
+from autotile.ir.promises import check_room, relied_on
 from autotile.solve.model import Goal
+from autotile.solve.notes import notes_for
 from autotile.solve.search import Solver
 from autotile.targets.reader import load_target
+from autotile.targets.schema import Target
 
 if TYPE_CHECKING:
     from autotile.dynamic.function import TilingFunction
@@ -31,7 +36,7 @@ def common_tiles(kernel: object, target: TargetName = None, *, inputs: Inputs = 
     Args:
         kernel, target, inputs, options: as for `tile`, but a size may be a list, as in `sizes={"T": [1, 16, 2048]}`.
     """
-    sizes, goal, solver, pins = split_options(options)
+    kernel, sizes, goal, solver, pins = split_options(kernel, options)
     return tiles_for_sizes(kernel, target, sizes, pins, goal, solver, inputs)
 
 
@@ -48,7 +53,21 @@ def tiles_for_sizes(
     from autotile.solve.common_tiles import common_tiles
 
     kernels = kernel_at_sizes(kernel, sizes, goal, solver, inputs)
-    return common_fields(common_tiles(kernels, load_target(target), pins, cast(Solver, solver), cast(Goal, goal)))
+    chip = load_target(target)
+    common = common_tiles(kernels, chip, pins, cast(Solver, solver), cast(Goal, goal))
+    promises = reduce(operator.or_, (relied_on(planning.analysis.kernel) for planning in common.plans))
+    more = {"distinct": promises.distinct, "finite": promises.finite}
+    more["notes"] = notes_at_sizes(kernels, chip, pins, solver, goal)
+    return common_fields(common) | {name: list(entries) for name, entries in more.items() if entries}
+
+
+def notes_at_sizes(kernels: Sequence[Kernel], target: Target, pins: Pins, solver: str, goal: str) -> tuple[str, ...]:
+    """Those of the largest kernel that has any."""
+    for kernel in sorted(kernels, key=lambda kernel: -sum(kernel.sizes.values())):
+        if notes := notes_for(kernel, target, pins, cast(Solver, solver), cast(Goal, goal)):
+            sizes = " ".join(f"{name}={size}" for name, size in kernel.sizes.items())
+            return tuple(f"{note} That is at {sizes}." for note in notes) if sizes else notes
+    return ()
 
 
 def kernel_at_sizes(
@@ -64,7 +83,10 @@ def kernel_at_sizes(
         )
     source = kernel_text(kernel) if isinstance(kernel, str) else kernel
     points, arrays = (dict(zip(given, own, strict=True)) for own in itertools.product(*lists)), read_arrays(inputs)
-    return [with_sample(load_kernel(source, checked_sizes(point)), arrays) for point in points]
+    kernels = [with_sample(load_kernel(source, checked_sizes(point)), arrays) for point in points]
+    for loaded in kernels:
+        check_room(loaded)
+    return kernels
 
 
 def tiling_function(kernel: object, target: TargetName = None, **options: Any) -> TilingFunction:
@@ -73,14 +95,14 @@ def tiling_function(kernel: object, target: TargetName = None, **options: Any) -
     Args:
         kernel: a loop nest: a shipped kernel's name, a path, or a function under `@autotile.kernel`.
         target: as for `tile`.
-        options: the pins and `solver` of `tile`, and `sizes`, where at least one is a range: `(0, 65536)` with both
-            ends included, or a `range`.
+        options: the pins, promises and `solver` of `tile`, and `sizes`, where at least one is a range: `(0, 65536)`
+            with both ends included, or a `range`.
 
     Raises:
         InputError: the kernel, the target or an option is wrong, or no one schedule serves the ranges.
         Infeasible: at some size nothing fits.
     """
-    sizes, goal, solver, pins = split_options(options)
+    kernel, sizes, goal, solver, pins = split_options(kernel, options)
     return function_over_ranges(kernel, target, sizes, pins, goal, solver)
 
 
@@ -106,6 +128,10 @@ def function_over_ranges(
     for name in (name for name in RESERVED if name in ranges):
         raise InputError(f"a size cannot be called {name}, which the tiling function uses itself")
     fixed = checked_sizes({name: size for name, size in given if name not in ranges})
-    return TilingFunction(
-        train(Launch.of(Ranges(kernel, fixed, ranges), load_target(target), pins), cast(Solver, solver))
-    )
+    launch = Launch.of(Ranges(kernel, fixed, ranges), load_target(target), pins)
+    tables = train(launch, cast(Solver, solver))
+    # A promise may be of use only in the middle of a range: a scatter can outgrow its tensor.
+    largest = {name: values[-1] for name, values in ranges.items()}
+    middle = {name: max(math.isqrt(max(values[0], 1) * values[-1]), 1) for name, values in ranges.items()}
+    kernels = [launch.ranges.read(point) for point in (largest, middle)]
+    return TilingFunction(tables, notes_at_sizes(kernels, launch.target, pins, solver, goal))

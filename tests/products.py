@@ -87,10 +87,10 @@ def on_cube(plan):
     return sum(sum(own.startswith("cube") for own in band.stages) or "L0C" in band.peak for band in plan.bands)
 
 
-def agrees(text, target, write):
+def agrees(text, target, write, **options):
     path = write(text)
     arrays = inputs(load_kernel(path, {}))
-    plan, found = simulate(path, arrays, target)
+    plan, found = simulate(path, arrays, target, **options)
     expected = in_python(text, arrays)
     for name in found:
         np.testing.assert_allclose(found[name], expected[name], rtol=2e-3, atol=2e-3)

@@ -161,11 +161,17 @@ STAGED = {
     ),
 }
 
+# What the zeros of a skipped term multiply. The holes of a transposed convolution are no border.
+FINITE = {"lower triangle": ["B"], "strict upper triangle": ["B"], "two triangles": ["A", "B"]}
+FINITE |= {"transposed convolution": ["F"]}
+
 
 @pytest.mark.parametrize("name", STAGED)
 @pytest.mark.sampled
 def test_staged_operands(name, chip, write):
-    assert on_cube(agrees(STAGED[name], chip, write)) == 1
+    finite = FINITE.get(name, [])
+    plan = agrees(STAGED[name], chip, write, finite=finite)
+    assert on_cube(plan) == 1 and plan.finite == finite
 
 
 @pytest.mark.parametrize(
@@ -260,7 +266,7 @@ def test_attention(causal, chip, write):
     path = write(text.replace("range(T)", "range(i + 1)") if causal else text)
     sizes = {"B": 2, "H": 2, "G": 3, "S": 21, "T": 21, "D": 19}
     arrays = inputs(load_kernel(path, sizes))
-    plan, found = simulate(path, arrays, chip, sizes=sizes)
+    plan, found = simulate(path, arrays, chip, sizes=sizes, finite="V" if causal else None)
     q, k, v = (arrays[name].astype(float) for name in "QKV")
     weights = np.exp(np.einsum("bhgid,bhjd->bhgij", q, k) / math.sqrt(19)) * (np.tri(21) if causal else 1)
     expected = np.einsum("bhgij,bhjd->bhgid", weights / weights.sum(-1, keepdims=True), v)
@@ -298,7 +304,8 @@ def test_a_stored_plan_that_stages_nothing_still_opens(cli):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("AUTOTILE_FUZZ", 24))))
 @pytest.mark.sampled
 def test_random_products(seed, write):
-    agrees(random_product(seed), write(f'base = "{CHIPS[seed % 2]}"\nbarrier = 0\n', "chip.toml"), write)
+    chip = write(f'base = "{CHIPS[seed % 2]}"\nbarrier = 0\n', "chip.toml")
+    agrees(random_product(seed), chip, write, finite="A_operand,B_operand,U_operand,V_operand")
 
 
 def test_a_long_batch_of_short_matrices_forms_one_side(write):

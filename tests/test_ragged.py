@@ -194,7 +194,7 @@ def test_repeated_slots_keep_their_order_or_are_refused(cli, tmp_path):
     for stored in ([], ["--plan", STORED / "scatter.json"]):  # which lists no tensor as `distinct`
         assert cli("run", nest, *files, *stored).status == 0
         np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["Cache"][:7], rows[[35, 36, 37, 38, 39, 33, 34]])
-    cli("tile", nest, "-o", tmp_path / "plan.json")
+    cli("tile", nest, "--distinct", "Slot", "-o", tmp_path / "plan.json")
     result = cli("run", nest, *files, "--plan", tmp_path / "plan.json")
     assert result.status == 2 and "Slot holds the index 0 twice" in result.err
     assert "the index 0 twice" in cli("verify", nest, *files[:2], "--plan", tmp_path / "plan.json").err
@@ -202,12 +202,15 @@ def test_repeated_slots_keep_their_order_or_are_refused(cli, tmp_path):
 
 def test_indices_of_a_narrow_type_cannot_all_be_distinct(write):
     nest = "def f(I: u8[{0}], X: f32[{0}], Y: f32[512]):\n    for t in range({0}):\n        Y[I[t]] = X[t]\n"
-    assert [autotile.tile(write(nest.format(count))).distinct for count in (256, 257)] == [["I"], []]
+    assert autotile.tile(write(nest.format(256)), distinct="I").distinct == ["I"]
+    with pytest.raises(autotile.InputError, match="its 257 indices can reach only 256 places"):
+        autotile.tile(write(nest.format(257)), distinct="I")
 
 
 def test_a_paged_scatter_runs_on_many_cores(write):
     nest = """
         def page(X: f16[100, 64], Slot: i32[100], Cache: f16[8, 16, 64]):
+            assert distinct(Slot)
             for t in range(100):
                 for d in range(64):
                     Cache[Slot[t] // 16, Slot[t] % 16, d] = X[t, d]

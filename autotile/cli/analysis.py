@@ -8,7 +8,17 @@ import json
 from collections.abc import Sequence
 
 from autotile import api
-from autotile.cli.common import Command, counts, given_sizes, kernel_options, names, output_option, settings
+from autotile.cli.common import (
+    Command,
+    counts,
+    given_kernel,
+    given_sizes,
+    kernel_options,
+    names,
+    output_option,
+    promise_options,
+    settings,
+)
 from autotile.emit.explain import table
 from autotile.files import read_text
 from autotile.frontends.source import shipped_kernels
@@ -32,6 +42,7 @@ def add_commands(command: Command) -> None:
     add("--order", metavar="LOOPS", help="the tile loops, outermost first")
     add("--hoist", action="append", metavar="TENSOR=N", help="load above N tile loops; N alone for every tensor")
     add("--transpose", action="append", metavar="TENSOR", help="store its tiles with their dimensions reversed")
+    promise_options(packing)
 
     schema = command("schema", "print the JSON Schema of plans or of tile graphs")
     schema.set_defaults(run=_schema)
@@ -47,7 +58,7 @@ def _regions(options: argparse.Namespace) -> str:
 
 def _packing(options: argparse.Namespace) -> str:
     loads = api.packing(
-        options.kernel,
+        given_kernel(options),
         options.target,
         sizes=given_sizes(options),
         unknown=names(options.unknown),

@@ -6,12 +6,14 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from autotile.errors import InputError
 from autotile.files import write_bytes
+from autotile.frontends.source import given_promises, promised
+from autotile.ir.kernel import Promises
 
 Command = Callable[[str, str], argparse.ArgumentParser]  # adds a command, from its name and its line of help
 
@@ -32,6 +34,27 @@ def kernel_options(parser: argparse.ArgumentParser) -> None:
         "T=1,16,2048 asks the command tile for one tiling of all",
     )
     output_option(parser)
+
+
+def promise_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "promises", "Of the tensors' contents, as `assert` states them in a nest."
+    ).add_argument
+    add("--distinct", action="append", metavar="TENSOR", help="no two iterations reach one element through its indices")
+    add("--finite", action="append", metavar="TENSOR", help="it holds no inf or NaN")
+
+
+def stated_promises(options: argparse.Namespace) -> Promises:
+    return given_promises(names(options.distinct), names(options.finite))
+
+
+def given_kernel(options: argparse.Namespace) -> object:
+    return promised(options.kernel, stated_promises(options))
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        print(f"autotile: {note}", file=sys.stderr)
 
 
 def output_option(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 from typing import get_args
 
-from autotile.cli.common import counts, kernel_options, names, settings
+from autotile.cli.common import counts, kernel_options, names, promise_options, settings
 from autotile.errors import InputError
 from autotile.ir.pins import EVERY_BUFFER, NONE, Pins
 from autotile.solve.model import Goal
@@ -52,6 +52,7 @@ def planning_options(parser: argparse.ArgumentParser) -> None:
         default="scip",
         help="scip (the default); exhaustive is the oracle, greedy is AKG's search",
     )
+    promise_options(parser)
     pin_options(parser)
 
 

@@ -12,7 +12,15 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from autotile.cli.common import Command, progress_bar, refuse_thousands, write_standard_output
+from autotile.cli.common import (
+    Command,
+    print_notes,
+    progress_bar,
+    promise_options,
+    refuse_thousands,
+    stated_promises,
+    write_standard_output,
+)
 from autotile.cli.options import given_pins, goal_option, pin_options
 from autotile.ir.pins import positive
 from autotile.solve.search import Solver
@@ -53,6 +61,7 @@ def add_commands(command: Command) -> None:
     where = sweep.add_mutually_exclusive_group().add_argument
     where("-j", "--jobs", "--workers", type=int, metavar="N", help="worker processes (default: one for each core)")
     where("--dask", metavar="ADDRESS", help="run on the Dask cluster of this scheduler")
+    promise_options(sweep)
     pin_options(sweep)
 
 
@@ -66,7 +75,8 @@ def _sweep(options: argparse.Namespace) -> None:
     targets, solvers = list(dict.fromkeys(options.target or [None])), list(dict.fromkeys(options.solver or ["scip"]))
     refuse_thousands(options)
     sizes = size_lists(options.sizes or ())
-    grid = Grid(options.kernels, sizes, options.shapes, targets, solvers, options.goal, given_pins(options))
+    pins, promises = given_pins(options), stated_promises(options)
+    grid = Grid(options.kernels, sizes, options.shapes, targets, solvers, options.goal, pins, promises)
     for warning in grid.warnings:
         print(f"autotile: {warning}", file=sys.stderr)
     path = None if options.output in (None, "-") else Path(options.output)
@@ -79,6 +89,8 @@ def _sweep(options: argparse.Namespace) -> None:
         Counter[str](),
     )
     options.jobs = _cores() if options.jobs is None else positive(options.jobs, "--jobs")
+
+    first_notes: dict[str, list[str]] = {}  # by kernel: most of its points would say the same
 
     def note(point: Point, row: Row) -> None:
         statuses[row["status"]] += 1
@@ -98,6 +110,8 @@ def _sweep(options: argparse.Namespace) -> None:
         write(b"" if path else form.header)
         try:
             for point, row in rows:
+                if notes := row.pop("notes", None):
+                    first_notes.setdefault(point.kernel, notes)
                 write(form.line(row))
                 note(point, row)
                 advance(statuses.total() / grid.count)
@@ -108,6 +122,7 @@ def _sweep(options: argparse.Namespace) -> None:
     if plot:
         with warnings.catch_warnings(action="ignore"):  # of glyphs that the font lacks
             plot.save()
+    print_notes(f"{kernel}: {text}" for kernel, notes in first_notes.items() for text in notes)
     counts = ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())
     print(f"autotile: {counts}" + f"; {kept:,} were in {path} already" * bool(kept), file=sys.stderr)
 

@@ -19,8 +19,11 @@ from autotile.ir.builder import MAX_LOOPS, KernelBuilder, reads_data, unique
 from autotile.ir.dtypes import bool_
 from autotile.ir.expr import Expr, Load, Op, apply, cast, constraint, number, walk
 from autotile.ir.isl import box_constraints, set_text
-from autotile.ir.kernel import Access, Kernel, Role, Tensor
+from autotile.ir.kernel import Access, Kernel, Promises, Role, Tensor
+from autotile.ir.promises import with_promises
 from autotile.ir.ragged import Ragged
+
+_PROMISES = Promises.__struct_fields__
 
 
 def read_nest(
@@ -92,6 +95,8 @@ class _Reader:
         self.loop_ids = itertools.count()
         self.written: set[str] = set()
         self.bounding: dict[str, Position] = {}  # the tensors in ragged bounds
+        self.promises: list[tuple[Promises, ast.expr]] = []
+        self.conditions = 0  # how many `if`s are open
 
     def read(self, function: ast.FunctionDef) -> Kernel:
         arguments = function.args
@@ -115,6 +120,9 @@ class _Reader:
             kernel = self.builder.kernel(function.name, self.scope.sizes)
             if not any(tensor.role == "output" for tensor in tensors.values()):
                 raise InputError(f"{function.name} writes none of its parameters, so it has no result")
+        for promise, node in self.promises:
+            with self.scope.at(node):
+                kernel = with_promises(kernel, promise)
         self.scope.check_overrides()
         return kernel
 
@@ -153,8 +161,10 @@ class _Reader:
                     condition = cast(self.scope.value(test), bool_)
                     holds, fails = context.under(condition), context.under(apply("not", condition))
                 first = len(self.builder.statements)
+                self.conditions += 1
                 self.block(body, holds)
                 self.block(orelse, fails)
+                self.conditions -= 1
                 self.check_guard(condition, first, len(context.loops))
             case ast.AnnAssign(ast.Name(name) as target, annotation, value):
                 self.declare(name, annotation, "temporary", context)
@@ -164,8 +174,34 @@ class _Reader:
                 self.assign(target, None, value, context)
             case ast.AugAssign(target, op, value) if type(op) in OPERATORS:
                 self.assign(target, OPERATORS[type(op)], value, context)
+            case ast.Assert(test):
+                if self.conditions:
+                    raise InputError("a promise holds for a whole tensor, so it cannot stand under an `if`")
+                self.promise(test)
             case _ if not _says_nothing(node):
-                raise InputError("a kernel holds only `for ... in range`, `if`, declarations and assignments")
+                raise InputError(
+                    "a kernel holds only `for ... in range`, `if`, declarations and assignments, and promises"
+                )
+
+    def promise(self, test: ast.expr) -> None:
+        with self.scope.at(test):
+            match test:
+                case ast.BoolOp(ast.And(), parts):
+                    for part in parts:
+                        self.promise(part)
+                case ast.Call(function, [_, *_] as args, []) if (kind := called(function)) in _PROMISES:
+                    self.promises += [(Promises(**{kind: (self.promised(kind, arg),)}), arg) for arg in args]
+                case ast.Call(function) if called(function) not in _PROMISES:
+                    raise unknown("promise", called(function), _PROMISES)
+                case _:
+                    raise InputError("an assert states a promise: `assert distinct(TENSOR)` or `assert finite(TENSOR)`")
+
+    def promised(self, kind: str, node: ast.expr) -> str:
+        """The kernel's name for the tensor, which has a number if the source declares several of one name."""
+        if not isinstance(node, ast.Name):
+            raise InputError(f"{kind} takes the name of a whole tensor, not {ast.unparse(node):.80}")
+        variable = self.scope.names.get(node.id)
+        return variable.tensor.name if isinstance(variable, Variable) else node.id
 
     def check_guard(self, condition: Expr, first: int, depth: int) -> None:
         """Each guarded statement reads the condition anew, so none but the last may change it."""

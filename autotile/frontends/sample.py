@@ -1,4 +1,4 @@
-"""What planning takes from a user's arrays: the contents of ragged bounds, and whether scattered indices repeat."""
+"""What planning takes from a user's arrays: the contents of ragged bounds."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import numpy as np
 from msgspec import structs
 
 from autotile.errors import InputError, unknown
+from autotile.ir.dtypes import Kind
 from autotile.ir.expr import show
 from autotile.ir.kernel import Kernel, Statement, Tensor
-from autotile.ir.promises import scatter
 from autotile.ir.ragged import Ragged
 from autotile.ir.spread import bounding, group_points
 
@@ -44,7 +44,7 @@ def with_sample(kernel: Kernel, arrays: Mapping[str, Any]) -> Kernel:
     for name in (name for name in arrays if name not in parameters):
         raise unknown("tensor", name, parameters)
     sample = {name: own.ravel().tolist() for name, own in checked_bounds(kernel, arrays).items()} if arrays else {}
-    return structs.replace(kernel, sample=sample, distinct=kernel.distinct and not repeated_index(kernel, arrays))
+    return structs.replace(kernel, sample=sample)
 
 
 def stored_sample(kernel: Kernel, sample: Mapping[str, list[int]]) -> dict[str, Any]:
@@ -81,16 +81,10 @@ def _check_range(statement: Statement, ragged: Ragged, data: Mapping[str, Any]) 
             raise InputError(f"{where}{name} runs from {start[at]} to {stop[at]} by {reads}; {cause}")
 
 
-def repeated_index(kernel: Kernel, arrays: Mapping[str, Any]) -> str | None:
-    """Which scatter's indices repeat, if any do. A negative one marks an empty slot."""
-    for statement in kernel.statements:
-        if (found := scatter(statement, kernel)) and (name := found.index.tensor) in arrays:
-            values = _integers(kernel.tensors[name], arrays[name])
-            values = np.moveaxis(values, found.axes, range(len(found.axes)))
-            values = np.sort(values.reshape(-1, *values.shape[len(found.axes) :]), axis=0)
-            if (twice := values[1:][(values[1:] == values[:-1]) & (values[1:] >= 0)]).size:
-                return f"{name} holds the index {twice[0]} twice, so two writes to {statement.write.tensor} would meet"
-    return None
+def integer_inputs(kernel: Kernel, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the arrays that can hold indices, bounds or flags, in the shapes of their tensors."""
+    tensors = (kernel.tensors[name] for name in arrays)
+    return {t.name: _integers(t, arrays[t.name]) for t in tensors if t.role == "input" and t.dtype.kind < Kind.FLOAT}
 
 
 def _integers(tensor: Tensor, given: Any) -> Any:

@@ -16,7 +16,9 @@ from autotile.frontends.decorated import KernelFunction
 from autotile.frontends.nest import read_nest
 from autotile.frontends.open_nest import OpenBuilder
 from autotile.frontends.stages import read_tensors
-from autotile.ir.kernel import Kernel
+from autotile.ir.kernel import Kernel, Promises
+from autotile.ir.pins import Names, names_in
+from autotile.ir.promises import with_promises
 
 
 class KernelText(Struct, frozen=True):
@@ -26,6 +28,24 @@ class KernelText(Struct, frozen=True):
     text: str
     function: str | None
     shipped: bool
+
+
+class Promised(Struct, frozen=True):
+    """A kernel of any kind, with promises that are given beside it."""
+
+    source: object
+    promises: Promises
+
+
+def given_promises(distinct: Names, finite: Names) -> Promises:
+    return Promises.of(names_in(distinct, "distinct"), names_in(finite, "finite"))
+
+
+def promised(source: object, promises: Promises) -> object:
+    """A file is read now, since standard input cannot be read for each of several sizes."""
+    if not promises:
+        return source
+    return Promised(kernel_text(source) if isinstance(source, str) else source, promises)
 
 
 def shipped_kernels() -> dict[str, Path]:
@@ -40,6 +60,11 @@ def load_kernel(source: object, sizes: Mapping[str, int], builder: OpenBuilder |
 def load_source(source: object, sizes: Mapping[str, int], builder: OpenBuilder | None = None) -> tuple[Kernel, Any]:
     """The kernel, and the composite description that it was read from, if any."""
     match source:
+        case Promised(inner, promises):
+            kernel, description = load_source(inner, sizes, builder)
+            if builder and (read_again := builder.read_again):
+                builder.read_again = lambda *given: with_promises(read_again(*given), promises)
+            return with_promises(kernel, promises), description
         case Kernel():
             for name, size in sorted(sizes.items()):
                 if source.sizes.get(name) != size:

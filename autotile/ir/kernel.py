@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -75,9 +75,53 @@ class Statement(Struct, frozen=True):
         """The loops that decide which element it writes. Offsets give each group elements of its own."""
         return with_groups(iterators(self.write.element), (own for own in self.ragged if own.consecutive is not None))
 
+    @property
+    def may_be_empty(self) -> bool:
+        """Whether it reduces over a ragged loop, so that data may leave a result with no term."""
+        return any(bound.loop not in self.indexing for bound in self.ragged)
+
     def describe(self, access: Access) -> str:
         text = show(access.element, self.loops)
         return f"{text} (line {self.position.line})" if self.position else f"{text} in {self.name}"
+
+
+class Promises(Struct, frozen=True):
+    """What is stated of tensors' contents, by their names. `str` gives it as a nest's `assert` has it."""
+
+    distinct: tuple[str, ...] = ()  # no two iterations reach one element through these
+    finite: tuple[str, ...] = ()  # these hold no inf or NaN
+
+    @staticmethod
+    def of(distinct: Iterable[str] = (), finite: Iterable[str] = ()) -> Promises:
+        return Promises(tuple(sorted(set(distinct))), tuple(sorted(set(finite))))
+
+    def __bool__(self) -> bool:
+        return bool(self.distinct or self.finite)
+
+    def __or__(self, other: Promises) -> Promises:
+        return Promises.of(self.distinct + other.distinct, self.finite + other.finite)
+
+    def __sub__(self, other: Promises) -> Promises:
+        return Promises.of(set(self.distinct) - set(other.distinct), set(self.finite) - set(other.finite))
+
+    def __str__(self) -> str:
+        return " and ".join(f"{kind}({name})" for kind, name in self.pairs())
+
+    def pairs(self) -> list[tuple[str, str]]:
+        return [*(("distinct", name) for name in self.distinct), *(("finite", name) for name in self.finite)]
+
+    def each(self) -> list[Promises]:
+        return [Promises(**{kind: (name,)}) for kind, name in self.pairs()]
+
+    def meaning(self) -> str:
+        """As a clause of a sentence."""
+        clauses = [f"the indices in {name} do not repeat" for name in self.distinct]
+        return " and ".join(clauses + [f"{name} holds no inf or NaN" for name in self.finite])
+
+    def sentences(self, spell: Callable[[str], str] = str) -> list[str]:
+        """One for each promise, for emitted code. `spell` makes a name fit for a comment."""
+        spelled = Promises.of(map(spell, self.distinct), map(spell, self.finite))
+        return [f"The kernel promises {promise}: {promise.meaning()}." for promise in spelled.each()]
 
 
 class Kernel(Struct, frozen=True):
@@ -88,7 +132,8 @@ class Kernel(Struct, frozen=True):
     tensors: dict[str, Tensor]
     statements: tuple[Statement, ...]
     sample: dict[str, list[int]] = {}  # flat contents of the tensors in ragged bounds, for which it is costed
-    distinct: bool = True  # whether the indices of its scatters are promised not to repeat
+    promises: Promises = Promises()
+    assumed_finite: frozenset[str] = frozenset()  # those of the promises of finiteness that rewrites have used
     guarded: bool = False  # whether its ragged loops were turned into conditions
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""What integer inputs are promised to hold. Analysis relies on it, and `run` checks it."""
+"""What a kernel may promise of its tensors' contents, and what follows for its scatters. `run` checks it."""
 
 from __future__ import annotations
 
@@ -7,43 +7,110 @@ import math
 
 from msgspec import Struct, structs
 
+from autotile.errors import InputError, unknown
 from autotile.ir.affine import Affine
+from autotile.ir.dtypes import Kind
 from autotile.ir.expr import Const, Expr, Load, Op, iterators
-from autotile.ir.kernel import Access, Kernel, Statement
+from autotile.ir.kernel import Access, Kernel, Promises, Statement
+
+OPERAND = "_operand"  # after a tensor's name: the temporaries in which the cube's operands are computed from it
+
+
+def with_promises(kernel: Kernel, promises: Promises) -> Kernel:
+    """With these beside those that it has. One that it cannot make is refused."""
+    for name in promises.distinct:
+        _check_distinct(kernel, name)
+    for name in promises.finite:
+        _check_finite(kernel, name)
+    return structs.replace(kernel, promises=kernel.promises | promises)
+
+
+def _check_distinct(kernel: Kernel, name: str) -> None:
+    if not (tensor := kernel.tensors.get(name)):
+        raise InputError(f"distinct({name}): {unknown('tensor', name, kernel.tensors)}")
+    if tensor.dtype.kind is not Kind.INT:
+        raise InputError(f"distinct({name}): it holds {tensor.dtype}, and only integer indices can be distinct")
+    if tensor.role != "input":
+        role = "an output" if tensor.role == "output" else "a temporary"
+        raise InputError(f"distinct({name}): it is {role}, and only an input can be promised distinct")
+
+
+def _check_finite(kernel: Kernel, name: str) -> None:
+    if name not in kernel.tensors and name.removesuffix(OPERAND) not in kernel.tensors:
+        raise InputError(f"finite({name}): {unknown('tensor', name, kernel.tensors)}")
+    if name in kernel.tensors and kernel.tensors[name].role == "output":
+        others = (statement for statement in kernel.statements if statement.write.tensor != name)
+        if not any(access.tensor == name for statement in others for access in statement.accesses):
+            raise InputError(f"finite({name}): it is an output that nothing else is computed from; name an operand")
+
+
+def all_finite(kernel: Kernel) -> tuple[str, ...]:
+    """Every name that `finite` could take, to learn which of them a plan would rely on."""
+    return tuple(name + suffix for name in kernel.tensors for suffix in ("", OPERAND))
+
+
+def relied_on(kernel: Kernel) -> Promises:
+    """The promises without which a rewritten kernel would not give its source's results."""
+    distinct = {statement.distinct.tensor for statement in kernel.statements if statement.distinct}
+    return Promises.of(distinct, kernel.assumed_finite)
 
 
 class Scatter(Struct, frozen=True):
     index: Load
     axes: tuple[int, ...]  # of the index tensor: two of its elements could meet if they differ only along these
+    count: int  # of the indices along those axes that the statement may use
+    room: int  # how many indices, from 0 on, its type and the written tensor have
 
 
 def scatter(statement: Statement, kernel: Kernel) -> Scatter | None:
-    """For an assignment to `X[I[t]]` or `X[I[t] // c, I[t] % c]`, if X has room for distinct indices."""
+    """For an assignment to `X[I[t]]` or `X[I[t] // c, I[t] % c]`, if two of its indices could meet."""
     write, shape = statement.write, kernel.tensors[statement.write.tensor].shape
     index: Expr | None
     match [(own, size) for own, size in zip(write.subscripts, shape, strict=True) if not isinstance(own, Affine)]:
         case [(index, room)]:
             pass
-        case [(Op("floordiv", (index, Const(step)) as args), pages), (Op("mod", same), size)] if same == args:
-            room = pages * int(step) * (step <= size)
+        case [(Op("floordiv", (index, Const(step)) as args), pages), (Op("mod", same), size)] if (
+            same == args and 0 < step <= size
+        ):
+            room = pages * int(step)
         case _:
             return None
+    while isinstance(index, Op) and index.op == "cast" and Kind.INT is index.dtype.kind is index.args[0].dtype.kind:
+        if index.dtype.bits <= index.args[0].dtype.bits:
+            return None
+        index = index.args[0]
     if statement.reduction or not isinstance(index, Load) or kernel.tensors[index.tensor].role != "input":
         return None
     if not all(isinstance(own, Affine) and (own.plain is not None or not own.terms) for own in index.subscripts):
         return None
     apart = {own.plain for own in write.subscripts if isinstance(own, Affine)}
     axes = tuple(dim for dim, own in enumerate(index.subscripts) if iterators(own) - apart)
-    count = math.prod(kernel.tensors[index.tensor].shape[dim] for dim in axes)
+    count = math.prod(len(statement.ranges[k]) for k in iterators(index) - apart)
     values = 1 << index.dtype.bits - index.dtype.name.startswith("i")
-    return Scatter(index, axes) if 1 < count <= min(room, values) else None
+    return Scatter(index, axes, count, min(room, values)) if count > 1 else None
+
+
+def check_room(kernel: Kernel) -> None:
+    """Refuses a promise that no contents can keep: a scatter always writes through more indices than it has places."""
+    for statement in kernel.statements if kernel.promises.distinct else ():
+        found = scatter(statement, kernel)
+        always = statement.rectangular and not statement.guard and not statement.ragged
+        if found and always and found.count > found.room and found.index.tensor in kernel.promises.distinct:
+            cause = f"its {found.count} indices can reach only {found.room} places of {statement.write.tensor}"
+            raise InputError(f"distinct({found.index.tensor}) cannot hold: {cause}", statement.position)
 
 
 def with_distinct_indices(kernel: Kernel) -> Kernel:
-    """With each scatter marked, unless the kernel lets its indices repeat."""
-    found = {s.name: own.index for s in kernel.statements if kernel.distinct and (own := scatter(s, kernel))}
-    marked = (structs.replace(s, distinct=found[s.name]) if s.name in found else s for s in kernel.statements)
-    return structs.replace(kernel, statements=tuple(marked)) if found else kernel
+    """With each scatter marked whose indices are promised not to repeat."""
+    if not kernel.promises.distinct:
+        return kernel
+
+    def marked(statement: Statement) -> Statement:
+        found = scatter(statement, kernel)
+        kept = found and found.index.tensor in kernel.promises.distinct
+        return structs.replace(statement, distinct=found.index) if found and kept else statement
+
+    return structs.replace(kernel, statements=tuple(map(marked, kernel.statements)))
 
 
 def promised(first: Statement, a: Access, second: Statement, b: Access) -> str:

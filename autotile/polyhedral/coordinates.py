@@ -36,7 +36,7 @@ class Axis(Struct, frozen=True):
 
 def axes_of(value: Expr, ranges: Sequence[range], depth: int) -> list[Axis]:
     """In the order of the largest tensor read, so that a copy transposes nothing. Outer loops keep their own."""
-    sums = [terms for node in walk(value) if isinstance(node, Affine) for terms in _sums(node)]
+    sums = [terms for node in walk(value) if isinstance(node, Affine) for terms in weighted_sums(node)]
     alike: dict[object, dict[int, int]] = defaultdict(dict)
     for loop in sorted(iterators(value)):
         column = [terms.get(loop, 0) for terms in sums]
@@ -71,12 +71,12 @@ def _axis(weights: dict[int, int], ranges: Sequence[range]) -> Axis:
     return Axis(weights, range(low, high + 1), longest)
 
 
-def _sums(form: Affine) -> Iterator[dict[int, int]]:
+def weighted_sums(form: Affine) -> Iterator[dict[int, int]]:
     """Every weighted sum of loops in it."""
     yield {atom: c for atom, c in form.terms if isinstance(atom, int)}
     for atom, _ in form.terms:
         for inner in [atom.dividend] if isinstance(atom, Floor) else atom.args if isinstance(atom, Extremum) else ():
-            yield from _sums(inner)
+            yield from weighted_sums(inner)
 
 
 def _bezout(a: int, b: int) -> tuple[int, int, int]:

@@ -12,7 +12,9 @@ from autotile.ir.expr import Expr, Load, apply, cast, iterators, substitute, wal
 from autotile.ir.isl import box_constraints, set_text
 from autotile.ir.kernel import Kernel, Statement, relation_text
 from autotile.polyhedral.contraction import factors_of, is_zero_fill, written_box
+from autotile.polyhedral.finiteness import Finiteness
 from autotile.polyhedral.rewriting import Rewrite
+from autotile.polyhedral.scalars import Scalars
 
 
 def start_products_at_zero(kernel: Kernel, wanted: Callable[[Statement], bool]) -> Kernel:
@@ -36,11 +38,19 @@ def start_products_at_zero(kernel: Kernel, wanted: Callable[[Statement], bool]) 
         return kernel
 
     rewrite = Rewrite(kernel)
+    finiteness = Finiteness(Scalars(kernel, rewrite.isl))
     for index in late:
-        if (depth := sum_depth(rewrite, index)) is not None:
-            bare, scales = unscaled(kernel.statements[index], written)
+        bare, scales = unscaled(kernel.statements[index], written)
+        proof = scaling_proof(finiteness, index, scales)
+        if proof is not None and (depth := sum_depth(rewrite, index)) is not None:
+            rewrite.assumed_finite |= proof
             sum_apart(rewrite, index, depth, bare, scales, bare.domain)
     return rewrite.finished()
+
+
+def scaling_proof(finiteness: Finiteness, index: int, scales: Sequence[Expr]) -> frozenset[str] | None:
+    """The promises by which these factors can wait for the sum, or None: they would multiply an empty sum's 0."""
+    return finiteness.proof(scales, index) if finiteness.kernel.statements[index].may_be_empty else frozenset()
 
 
 def sum_depth(rewrite: Rewrite, index: int) -> int | None:

@@ -10,7 +10,7 @@ import islpy as isl
 import numpy as np
 
 from autotile.ir.affine import ZERO
-from autotile.ir.expr import Expr, apply
+from autotile.ir.expr import Expr, Op, apply, cast
 from autotile.ir.isl import IN, SET, contains, inequalities
 
 _SAMPLES = 256
@@ -32,6 +32,12 @@ def condition(points: isl.Set, context: isl.Set) -> Expr | None:
     parts = inequalities(points.compute_divs().coalesce().gist(context).coalesce(), IN)
     tests = [[apply("ge", side, ZERO) for side in part] for part in parts] or [[apply("lt", ZERO, ZERO)]]
     return reduce(partial(apply, "or"), (reduce(partial(apply, "and"), part) for part in tests))
+
+
+def zero_outside(value: Expr, points: isl.Set, context: isl.Set) -> Expr:
+    """The value at `points`, and 0 in the rest of `context`."""
+    test = condition(points, context)
+    return Op("select", (test, value, cast(ZERO, value.dtype)), value.dtype) if test else value
 
 
 def density(domain: isl.Set, box: Sequence[range]) -> float:

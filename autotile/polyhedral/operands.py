@@ -1,7 +1,8 @@
 """Brings sums of products into the cube's form, by first computing their operands into temporaries.
 
 A cube multiplies two plain loads of one type over a box. Whatever else a factor does, a vector band can do
-beforehand, once for each element of the operand and not once for each product. Conditions become zeros in it.
+beforehand, once for each element of the operand and not once for each product. Conditions become zeros in it,
+if what those zeros then multiply is promised finite, or they are the border of a convolution.
 """
 
 from __future__ import annotations
@@ -16,18 +17,22 @@ import islpy as isl
 from msgspec import Struct, structs
 
 from autotile.errors import InputError
-from autotile.ir.affine import ZERO, Affine, constant, iterator
+from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.builder import unique
 from autotile.ir.dtypes import DTYPES, DType
-from autotile.ir.expr import Expr, Load, Op, apply, cast, constraint, iterators, loads, substitute
+from autotile.ir.expr import Expr, Load, apply, cast, iterators, loads, substitute
 from autotile.ir.isl import IN, box_constraints, set_text
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
+from autotile.ir.promises import OPERAND
+from autotile.polyhedral.borders import border
 from autotile.polyhedral.coordinates import Axis, axes_of, nest_over
-from autotile.polyhedral.factors import conditional, exactly, factors, holds
-from autotile.polyhedral.isolation import sum_apart, sum_depth, unscaled
-from autotile.polyhedral.masks import condition, density, shadow
+from autotile.polyhedral.factors import exactly, holds
+from autotile.polyhedral.finiteness import Finiteness
+from autotile.polyhedral.isolation import scaling_proof, sum_apart, sum_depth, unscaled
+from autotile.polyhedral.masks import density, shadow, zero_outside
 from autotile.polyhedral.rewriting import Rewrite
 from autotile.polyhedral.scalars import Scalars, without_unread
+from autotile.polyhedral.terms import Terms, terms_of
 from autotile.targets.schema import Target
 
 MIN_REUSE = 8  # products for each element of either operand
@@ -59,11 +64,17 @@ def stage_operands(
     """
     sums = [index for index, statement in enumerate(kernel.statements) if may_gain(statement, least)]
     written = {statement.write.tensor for statement in kernel.statements} if sums else set()
-    sums = [index for index in sums if not wanted(unscaled(kernel.statements[index], written)[0])]
+    bare = {index: unscaled(kernel.statements[index], written) for index in sums}
+    sums = [
+        index for index, (product, scales) in bare.items() if not wanted(product) or (scales and product.may_be_empty)
+    ]
     if not sums:
         return kernel
     stager = _Stager(kernel, wanted, least, eager)
     for index in sums:
+        product, scales = bare[index]
+        if wanted(product) and scaling_proof(stager.finiteness, index, scales) is not None:
+            continue
         with suppress(InputError):  # over the whole box, some access would lie outside its tensor
             stager.stage(index)
     staged = stager.rewrite.finished()
@@ -80,6 +91,7 @@ def may_gain(statement: Statement, least: float = 0) -> bool:
 class _Operand(Struct, frozen=True):
     value: Expr
     depth: int  # it can be computed ahead of the statement's loop of this number, and of no loop further out
+    meets_zeros: bool = False  # whether the other operand has zeros for terms that the source skips
 
     @property
     def loops(self) -> frozenset[int]:
@@ -92,27 +104,22 @@ class _Stager:
         self.rewrite = Rewrite(kernel)
         self.isl = self.rewrite.isl
         self.scalars = Scalars(kernel, self.isl)
+        self.finiteness = Finiteness(self.scalars)
         self._staged: dict[object, str] = {}  # so that products in one loop share an operand
 
     def stage(self, index: int) -> None:
         source = self.kernel.statements[index]
-        summand, conditions = conditional(self.scalars.expanded(source.value, index))
-        parts = factors(summand)
-        if len(parts) < 2 or any(load.tensor == source.write.tensor for load in loads(summand)):
+        if not (terms := terms_of(self.scalars, index)):
             return
-        if source.guard:
-            if not (text := constraint(self.scalars.expanded(source.guard, index))):
-                return  # where data says to skip, the other operand may well hold junk
-            conditions.append(text)
-        counted = source.domain
-        if conditions:
-            counted = str(self.isl.set(counted).intersect(self.isl.set(set_text(len(source.loops), conditions))))
+        parts, counted = terms
         depth, box = sum_depth(self.rewrite, index), self.isl.box(counted)
         if depth is None or box is None:
             return
         ranges, full = box
         kept = source.indexing
         scales = [f for f in parts if iterators(f) <= kept and not self._changes(f, index, depth)]
+        scales = [scale for scale in scales if scaling_proof(self.finiteness, index, [scale]) is not None]
+        assumed = set(scaling_proof(self.finiteness, index, scales) or ())
         operands = [
             _Operand(
                 value,
@@ -134,17 +141,25 @@ class _Stager:
         all_results = True
         if not full:
             self.rewrite.builder.check_bounds(write, source.loops, None)
-            operands, all_results = self._masked(operands, product, counted)
+            operands, all_results = self._masked(operands, product, terms)
         for choice in self._choices(product, operands):
             if self.wanted(_multiplying(product, [element for element, _, _ in choice])):
                 break
         else:
             return
+        for masked, (_, operand, axes) in zip(operands, choice, strict=True):
+            if masked.meets_zeros:
+                proof = self.finiteness.proof([masked.value], index)
+                name = _temporary_name(operand.value, product)
+                if proof is None and (axes is None or name not in self.kernel.promises.finite):
+                    return
+                assumed |= {name} if proof is None else proof
         product = _multiplying(product, [self._computed(index, product, *own) for own in choice])
         if scales or not all_results:
             sum_apart(self.rewrite, index, depth, product, scales, counted)
         else:
             self.rewrite.replaced[index] = product
+        self.rewrite.assumed_finite |= assumed
 
     def _changes(self, value: Expr, index: int, depth: int) -> bool:
         """Whether one run of the statement's loop number `depth` writes an element that the value reads in it."""
@@ -163,21 +178,22 @@ class _Stager:
             if w in inside
         )
 
-    def _masked(self, operands: Sequence[_Operand], product: Statement, counted: str) -> tuple[list[_Operand], bool]:
+    def _masked(self, operands: Sequence[_Operand], product: Statement, terms: Terms) -> tuple[list[_Operand], bool]:
         """The operands, zero wherever the source does not read them; and whether it updates every result.
 
         There are none if a condition ties both operands to a reduced loop, which no zeros can express.
         """
-        box, domain = self.isl.set(product.domain), self.isl.set(counted)
+        box, domain = self.isl.set(product.domain), self.isl.set(terms.counted)
         results = shadow(domain, iterators(product.write.element))
         shadows = [shadow(domain, operand.loops) for operand in operands]
         if not reduce(isl.Set.intersect, shadows, results).is_subset(domain):
             return [], False
-        masked = []
-        for operand, points in zip(operands, shadows, strict=True):
-            value, test = operand.value, condition(points, box)
-            value = Op("select", (test, value, cast(ZERO, value.dtype)), value.dtype) if test else value
-            masked.append(_Operand(value, operand.depth))
+        padding = border(self.isl, terms.factors, product.indexing, domain)
+        skipped = box.intersect(results).subtract(padding).subtract(domain)
+        masked = [
+            _Operand(zero_outside(operand.value, points, box), operand.depth, not points.is_disjoint(skipped))
+            for operand, points in zip(operands, shadows, strict=True)
+        ]
         return masked, box.is_subset(results)
 
     def _choices(
@@ -224,8 +240,8 @@ class _Stager:
         box = [*ranges[:depth], *(range(len(axis.values)) for axis in inner)]
         key = (self.rewrite.inside(index, depth)[0], depth, value, write.subscripts, product.ragged, *box)
         if key not in self._staged:
-            read = max(loads(value), key=lambda load: len(iterators(load)), default=product.write.element)
-            name = self.rewrite.temporary(f"{read.tensor}_operand", element.dtype, [len(axis.values) for axis in axes])
+            shape = [len(axis.values) for axis in axes]
+            name = self.rewrite.temporary(_temporary_name(operand.value, product), element.dtype, shape)
             loops = [*product.loops[:depth], *(product.loops[axis.longest] for axis in inner)]
             domain, write = set_text(len(box), box_constraints(box)), structs.replace(write, tensor=name)
             ragged = [own.renumbered(places) for own in product.ragged if places[own.loop].terms]
@@ -235,6 +251,10 @@ class _Stager:
             self.rewrite.put_before(index, depth, fill)
             self._staged[key] = name
         return structs.replace(element, tensor=self._staged[key])
+
+
+def _temporary_name(operand: Expr, product: Statement) -> str:
+    return max(loads(operand), key=lambda load: len(iterators(load)), default=product.write.element).tensor + OPERAND
 
 
 def _inside_groups(product: Statement, value: Expr) -> int:

@@ -24,6 +24,7 @@ class Rewrite:
         self.builder.tensors = dict(kernel.tensors)
         self.isl = self.builder.isl
         self.replaced: dict[int, Statement] = {}
+        self.assumed_finite = kernel.assumed_finite
         self._names = {statement.name for statement in kernel.statements}
         self._loop_ids = itertools.count(1 + max(loop for statement in kernel.statements for loop in statement.nest))
         self._before: dict[int, list[tuple[int, Statement]]] = defaultdict(list)
@@ -71,7 +72,7 @@ class Rewrite:
         self._after[self.inside(index, depth)[-1]].append((depth, statement))
 
     def finished(self) -> Kernel:
-        if not self.replaced:
+        if not self.replaced and self.assumed_finite == self.kernel.assumed_finite:
             return self.kernel
         statements: list[Statement] = []
         for index, statement in enumerate(self.kernel.statements):
@@ -81,4 +82,6 @@ class Rewrite:
             statements += [new for _, new in sorted(self._after[index], key=lambda pair: -pair[0])]
         used = self.kernel.tensors.keys() | {statement.write.tensor for statement in statements}
         tensors = {name: tensor for name, tensor in self.builder.tensors.items() if name in used}
-        return structs.replace(self.kernel, tensors=tensors, statements=tuple(statements))
+        return structs.replace(
+            self.kernel, tensors=tensors, statements=tuple(statements), assumed_finite=self.assumed_finite
+        )

@@ -6,8 +6,10 @@ import hashlib
 import itertools
 import json
 import math
+import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +18,9 @@ import msgspec
 from autotile.errors import Error, InputError, unknown
 from autotile.frontends.open_nest import OpenBuilder
 from autotile.frontends.source import KernelText, kernel_text, load_kernel
+from autotile.ir.kernel import Promises
 from autotile.ir.pins import Pins
+from autotile.ir.promises import all_finite
 from autotile.sweep.points import Point
 from autotile.sweep.sizes import Shape, Values, read_shapes
 from autotile.targets.reader import is_shipped, load_target
@@ -27,6 +31,7 @@ _SUFFIXES = (".nest", ".py", ".info", ".json")
 class _Kernel(NamedTuple):
     name: str
     sizes: list[str] | None  # None if it cannot be read without them
+    promises: Promises  # those that are about its tensors
 
 
 class Grid:
@@ -39,13 +44,22 @@ class Grid:
         solvers: Sequence[str],
         goal: str,
         pins: Pins,
+        promises: Promises,
     ) -> None:
         self.lists, self.solvers, self.goal, self.pins = sizes, solvers, goal, pins
         self.targets = list(map(load_target, targets))
         names = [own.name for own in self.targets]
         self.target_names = [n if names.count(n) == 1 else str(given) for n, given in zip(names, targets, strict=True)]
         self._stdin = kernel_text("-") if "-" in kernels else None
-        self.kernels = [_Kernel(name, self._size_names(name) if sizes or shapes else []) for name in _expanded(kernels)]
+        self._tensors: dict[str, None] = {}  # of all the kernels
+        read = bool(sizes or shapes or promises)
+        self.kernels = [
+            self._read(name, promises) if read else _Kernel(name, [], promises) for name in _expanded(kernels)
+        ]
+        used = reduce(operator.or_, (kernel.promises for kernel in self.kernels))
+        if unused := (promises - used).pairs():
+            kind, name = unused[0]
+            raise unknown("tensor", name, self._tensors, f"--{kind}")
 
         known = list(dict.fromkeys(name for kernel in self.kernels for name in kernel.sizes or ()))
         readable = [kernel.sizes is not None for kernel in self.kernels]
@@ -62,12 +76,15 @@ class Grid:
     def _text(self, name: str) -> KernelText:
         return self._stdin if self._stdin and name == "-" else kernel_text(name)
 
-    def _size_names(self, name: str) -> list[str] | None:
+    def _read(self, name: str, promises: Promises) -> _Kernel:
         builder = OpenBuilder()
         try:
-            return [*load_kernel(self._text(name), {}, builder).sizes, *builder.symbols]
+            kernel = load_kernel(self._text(name), {}, builder)
         except Error:
-            return None
+            return _Kernel(name, None, promises)
+        self._tensors |= dict.fromkeys(kernel.tensors)
+        known = Promises.of(kernel.tensors, all_finite(kernel))
+        return _Kernel(name, [*kernel.sizes, *builder.symbols], promises - (promises - known))
 
     def _radices(self, kernel: _Kernel) -> list[int]:
         """A kernel is swept only over the sizes that it has."""
@@ -90,6 +107,7 @@ class Grid:
         # Only what the user chose goes into a point's id, so that a later release knows the rows too.
         pins, free = map(msgspec.to_builtins, (self.pins, Pins()))
         pinned = {name: value for name, value in pins.items() if value != free[name]}
+        pinned |= {"promises": str(kernel.promises)} if kernel.promises else {}
         common = _digest(kernel.name, source and not source.shipped and source.text, self.goal, pinned)
         targets = [_digest(own.name if is_shipped(own) else _stated(own)) for own in self.targets]
         own, radices = self.size_names if kernel.sizes is None else kernel.sizes, self._radices(kernel)
@@ -112,6 +130,7 @@ class Grid:
                 self.solvers[solver],
                 self.goal,
                 self.pins,
+                kernel.promises,
                 fault or shape.fault,
             )
 

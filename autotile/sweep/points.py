@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from autotile import api
 from autotile.errors import Error, Infeasible
-from autotile.frontends.source import KernelText
+from autotile.frontends.source import KernelText, promised
+from autotile.ir.kernel import Promises
 from autotile.ir.pins import Pins
 from autotile.solve.plans import best_plans
 from autotile.targets.schema import Target
@@ -30,6 +31,7 @@ class Point(NamedTuple):
     solver: str
     goal: str
     pins: Pins
+    promises: Promises
     fault: str | None  # known before any planning
 
 
@@ -54,9 +56,11 @@ def solved(point: Point) -> Row:
 
 
 def _planned(point: Point) -> Row:
-    planning = api.planning(point.source, point.target, point.sizes, point.pins, point.goal, point.solver, 1)
+    kernel = promised(point.source, point.promises)
+    planning = api.planning(kernel, point.target, point.sizes, point.pins, point.goal, point.solver, 1)
     plan, peaks = best_plans(planning, 1)[0], dict[str, int]()
     for band in plan.bands:
         peaks |= {name: max(peak, peaks.get(name, 0)) for name, peak in band.peak.items()}
     figures = {name: getattr(plan, name) for name in ("sizes", "status", "cycles", "lower_bound", "ddr_bytes")}
-    return _row(point, **figures, tiles=[band.tiles for band in plan.bands], peaks=peaks)
+    row = _row(point, **figures, tiles=[band.tiles for band in plan.bands], peaks=peaks)
+    return row | {"notes": plan.notes} if plan.notes else row  # for standard error, and no column

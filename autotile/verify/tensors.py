@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from autotile.errors import InputError
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import Kind
 from autotile.ir.expr import Load, Op, walk
 from autotile.ir.kernel import Kernel, Tensor
-from autotile.ir.promises import scatter
+from autotile.ir.promises import Scatter, scatter
 from autotile.ir.spread import bounding
 from autotile.lower.descriptors import Layout
 from autotile.verify.arrays import numpy_type
@@ -52,10 +53,10 @@ class RandomContents:
         self.limits: dict[str, int] = {}  # of the tensors that hold indices
         guards = (node for statement in kernel.statements if statement.guard for node in walk(statement.guard))
         self.bounding = bounding(kernel.statements)
-        scatters = (own for s in kernel.statements if kernel.distinct and (own := scatter(s, kernel)))
-        self.distinct = {own.index.tensor: own.axes for own in scatters}
-        counts = (math.prod(kernel.tensors[name].shape[dim] for dim in axes) for name, axes in self.distinct.items())
-        self.reach = max([MAX_INDEX, *counts])  # no index is as large
+        self.scatters: dict[str, list[Scatter]] = {}  # by index tensor
+        for found in (found for statement in kernel.statements if (found := scatter(statement, kernel))):
+            self.scatters.setdefault(found.index.tensor, []).append(found)
+        self.rooms: dict[str, int] = {}  # of the tensors whose elements are subscripts as they are
         self.tested = {node.tensor for node in guards if isinstance(node, Load)}
         for statement in kernel.statements:
             for node in (n for root in (statement.value, statement.write.element) for n in walk(root)):
@@ -75,6 +76,13 @@ class RandomContents:
                         for source in () if isinstance(index, Affine) else walk(index):
                             if isinstance(source, Load):
                                 self.limits[source.tensor] = min(self.limits.get(source.tensor, MAX_INDEX), size)
+                        if isinstance(index, Load):
+                            self.rooms[index.tensor] = min(self.rooms.get(index.tensor, size), size)
+        self.distinct = {name for name in kernel.promises.distinct if name in self.scatters or name in self.rooms}
+        counts = (
+            min(math.prod(self._spread(t)), self._room(t)) for t in map(kernel.tensors.__getitem__, self.distinct)
+        )
+        self.reach = max([MAX_INDEX, *counts])  # no index is as large
 
     def __call__(self, tensor: Tensor, box: Sequence[range]) -> Any:
         dtype, kind, shape = numpy_type(tensor.dtype), tensor.dtype.kind, [len(values) for values in box]
@@ -83,7 +91,13 @@ class RandomContents:
             return whole[tuple(slice(values.start, values.stop) for values in box)].astype(dtype)
         if tensor.name in self.limits or kind is Kind.BOOL:
             low = -(tensor.name in self.tested and dtype.kind == "i")  # -1 is how callers mark a slot as empty
-            return self.generator.integers(low, self.limits.get(tensor.name, 2), shape, np.int8).astype(dtype)
+            values = self.generator.integers(low, self.limits.get(tensor.name, 2), shape, np.int8).astype(dtype)
+            for found in self.scatters.get(tensor.name, ()) if values.size else ():  # nothing says that they differ
+                first, last = (
+                    tuple(end if d in found.axes else slice(None) for d in range(len(shape))) for end in (0, -1)
+                )
+                values[first] = values[last] = np.maximum(values[first], 0)
+            return values
         low = -16 if self.signed and dtype.kind != "u" else 1
         table = np.arange(low, 17) if kind is Kind.INT else np.arange(low, 17) / 16
         table = (table + 1j * table[::-1] if kind is Kind.COMPLEX else table).astype(dtype)
@@ -106,7 +120,22 @@ class RandomContents:
 
     def _permutation(self, tensor: Tensor) -> Any:
         """With some empty slots, if a condition looks for them."""
-        shape = [size if dim in self.distinct[tensor.name] else 1 for dim, size in enumerate(tensor.shape)]
-        values = np.random.default_rng(0).permutation(math.prod(shape)).reshape(shape)
-        empty = tensor.name in self.tested and tensor.dtype.name.startswith("i")
-        return np.broadcast_to(np.where(empty & (values % 5 == 1), -1, values), tensor.shape)
+        shape, room = self._spread(tensor), self._room(tensor)
+        values = np.random.default_rng(0).permutation(math.prod(shape))
+        if tensor.name in self.tested and tensor.dtype.name.startswith("i"):
+            values = np.where((values % 5 == 1) | (values >= room), -1, values)
+        elif len(values) > room:
+            if any(found.count > room for found in self.scatters.get(tensor.name, ())):
+                raise InputError(f"random indices in {tensor.name} cannot be distinct: there are only {room} places")
+            values = np.arange(len(values)) % room  # the part that a scatter uses is distinct
+        return np.broadcast_to(values.reshape(shape), tensor.shape)
+
+    def _spread(self, tensor: Tensor) -> list[int]:
+        """Its shape, with 1 for each axis along which indices cannot meet."""
+        axes = {dim for found in self.scatters.get(tensor.name, ()) for dim in found.axes}
+        return [size if dim in axes or not axes else 1 for dim, size in enumerate(tensor.shape)]
+
+    def _room(self, tensor: Tensor) -> int:
+        """How many indices, from 0 on, are in range wherever they are used."""
+        values = 1 << tensor.dtype.bits - tensor.dtype.name.startswith("i")
+        return min(values, self.rooms.get(tensor.name, values), *(s.room for s in self.scatters.get(tensor.name, ())))

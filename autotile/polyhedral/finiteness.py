@@ -1,0 +1,131 @@
+"""Proves from a kernel's promises that a value is never inf or NaN, so that its product with zero is zero.
+
+Finite operands can overflow, as `f16(x)` and `x * y` do, so the proof is a bound on each part's magnitude.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from autotile.ir.affine import Affine
+from autotile.ir.dtypes import DType, Kind
+from autotile.ir.expr import Const, Expr, Load, loads
+from autotile.polyhedral.factors import unwidened
+from autotile.polyhedral.scalars import Scalars
+
+_LARGEST = {
+    "f16": 65504.0,
+    "bf16": (2 - 2**-7) * 2.0**127,
+    "f32": (2 - 2**-23) * 2.0**127,
+    "f64": 1.7976931348623157e308,
+}
+_ROUNDING = 1 + 2**-7  # no sum or product is rounded up by more
+_MAX_CHAIN = 8  # of temporaries that are computed from one another
+
+
+class _Bound(NamedTuple):
+    magnitude: float
+    promises: frozenset[str] = frozenset()  # on which it rests
+
+
+class Finiteness:
+    def __init__(self, scalars: Scalars) -> None:
+        self.scalars, self.kernel = scalars, scalars.kernel
+        self.promised = self.kernel.promises.finite
+        self._bounds: dict[tuple[Expr, int, int], _Bound | None] = {}
+        self._named: dict[int, Mapping[Expr, str]] = {}
+
+    def proof(self, values: Iterable[Expr], index: int) -> frozenset[str] | None:
+        """The promises by which these values of a statement are finite. None if they may not be."""
+        bounds = [self._bound(value, index, 0) for value in values]
+        return _promises([bound for bound in bounds if bound]) if all(bounds) else None
+
+    def _bound(self, value: Expr, index: int, chain: int) -> _Bound | None:
+        if (key := (value, index, chain)) not in self._bounds:
+            bound = self._from_parts(value, index, chain)
+            if not bound or not bound.magnitude <= _largest(value.dtype):
+                name = self._promised_as(value, index)
+                bound = _Bound(_largest(value.dtype), frozenset([name])) if name else None
+            self._bounds[key] = bound
+        return self._bounds[key]
+
+    def _from_parts(self, value: Expr, index: int, chain: int) -> _Bound | None:
+        if isinstance(value, Const):
+            return _Bound(abs(value.value))
+        if isinstance(value, Affine):
+            ends = [max(-values.start, values.stop) for values in self.kernel.statements[index].ranges]
+            if not value.linear:
+                return _Bound(_largest(value.dtype))
+            return _Bound(Affine.of(((k, abs(c)) for k, c in value.terms), abs(value.const)).evaluate(ends))
+        if value.dtype.kind < Kind.FLOAT:
+            return _Bound(_largest(value.dtype))
+        if isinstance(value, Load):
+            return self._from_writers(value.tensor, chain)
+        found = [self._bound(arg, index, chain) for arg in value.args]
+        args = [bound for bound in found if bound]
+        if len(args) < len(found):
+            return None
+        return _Bound(_magnitude(value.op, [arg.magnitude for arg in args]), _promises(args))
+
+    def _from_writers(self, tensor: str, chain: int) -> _Bound | None:
+        """Of a temporary that is only ever assigned finite values."""
+        statements, writers = self.kernel.statements, self.scalars.writers.get(tensor, [])
+        if self.kernel.tensors[tensor].role != "temporary" or chain == _MAX_CHAIN:
+            return None
+        bounds = []
+        for w in writers:
+            if statements[w].reduction or not (bound := self._bound(statements[w].value, w, chain + 1)):
+                return None
+            bounds.append(bound)
+        return _Bound(max((bound.magnitude for bound in bounds), default=math.inf), _promises(bounds))
+
+    def _promised_as(self, value: Expr, index: int) -> str | None:
+        if isinstance(value, Load) and value.tensor in self.promised:
+            return value.tensor
+        return self._scalars_of(index).get(value) if self.promised else None
+
+    def _scalars_of(self, index: int) -> Mapping[Expr, str]:
+        """The promised scalars that a statement reads, by the definitions that have replaced them."""
+        if index not in self._named:
+            named: dict[Expr, str] = {}
+            read = loads(self.kernel.statements[index].value)
+            for _ in range(_MAX_CHAIN):
+                defined = {load: value for load in read if (value := self.scalars.definition(load, index))}
+                for load in defined:
+                    if load.tensor in self.promised:
+                        named.setdefault(unwidened(self.scalars.expanded(load, index)), load.tensor)
+                read = [load for value in defined.values() for load in loads(value)]
+            self._named[index] = named
+        return self._named[index]
+
+
+def _magnitude(op: str, args: Sequence[float]) -> float:
+    """The most that an operator gives for finite operands of these magnitudes."""
+    match op:
+        case "cast" | "neg" | "abs" | "max" | "min":
+            return max(args)
+        case "select":
+            return max(args[1:])
+        case "round":
+            return float(math.ceil(args[0]))
+        case "add" | "sub":
+            return sum(args) * _ROUNDING
+        case "mul":
+            return math.prod(args) * _ROUNDING
+        case "tanh" | "erf" | "sin" | "cos":
+            return 1
+    return math.inf
+
+
+def _largest(dtype: DType) -> float:
+    if dtype.kind is Kind.BOOL:
+        return 1
+    if dtype.kind is Kind.INT:
+        return 2.0 ** ((dtype.bits or 64) - dtype.name.startswith("i"))
+    return _LARGEST.get(dtype.name, _LARGEST["f32"])
+
+
+def _promises(bounds: Iterable[_Bound]) -> frozenset[str]:
+    return frozenset(name for bound in bounds for name in bound.promises)

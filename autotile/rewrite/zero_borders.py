@@ -1,0 +1,78 @@
+"""Writes out the zeros at a convolution's border, where an `if` or loop bounds skip those terms.
+
+The border means zero padding, so an infinite weight gives NaN there. The cube's staged image does that anyway.
+This gives the same results on the vector unit.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import partial, reduce
+
+from msgspec import structs
+
+from autotile.errors import InputError
+from autotile.ir.affine import Affine
+from autotile.ir.dtypes import Kind
+from autotile.ir.expr import Expr, apply, cast, iterators, loads
+from autotile.ir.isl import box_constraints, set_text
+from autotile.ir.kernel import Kernel, Statement
+from autotile.polyhedral.borders import border
+from autotile.polyhedral.dependences import common_depth
+from autotile.polyhedral.factors import unwidened
+from autotile.polyhedral.finiteness import Finiteness
+from autotile.polyhedral.masks import shadow, zero_outside
+from autotile.polyhedral.rewriting import Rewrite
+from autotile.polyhedral.scalars import Scalars, without_unread
+from autotile.polyhedral.terms import may_skip_terms, terms_of
+
+
+def zero_borders(kernel: Kernel) -> Kernel:
+    """A convolution whose weights are finite stays as it is: skipping a term then gives the same."""
+    sums = [index for index, statement in enumerate(kernel.statements) if _may_have_border(statement)]
+    if not sums:
+        return kernel
+    rewrite = Rewrite(kernel)
+    finiteness = Finiteness(Scalars(kernel, rewrite.isl))
+    for index in sums:
+        with suppress(InputError):  # the result or the weights do not exist all along the border
+            _pad(rewrite, finiteness, index)
+    padded = rewrite.finished()
+    return without_unread(padded, kernel) if rewrite.replaced else padded
+
+
+def _may_have_border(statement: Statement) -> bool:
+    result = statement.write.element
+    affine = all(isinstance(index, Affine) for index in result.subscripts)
+    return result.dtype.kind >= Kind.FLOAT and affine and may_skip_terms(statement)
+
+
+def _varies_with(factor: Expr, statement: Statement, scalars: Scalars) -> frozenset[int]:
+    """Its own loops, and those in which it is written: a weight that a later step computes is not yet there."""
+    writers = (scalars.kernel.statements[w] for load in loads(factor) for w in scalars.writers.get(load.tensor, ()))
+    return iterators(factor).union(range(max((common_depth(statement, writer) for writer in writers), default=0)))
+
+
+def _pad(rewrite: Rewrite, finiteness: Finiteness, index: int) -> None:
+    source, context = rewrite.kernel.statements[index], rewrite.isl
+    if not (terms := terms_of(finiteness.scalars, index)) or not (box := context.box(terms.counted)):
+        return
+    counted, whole = context.set(terms.counted), context.set(set_text(len(source.loops), box_constraints(box[0])))
+    padding = border(context, terms.factors, source.indexing, counted).intersect(whole)
+    if padding.is_empty():
+        return
+    padding = padding.intersect(shadow(counted, iterators(source.write.element)))
+    shadows = [(factor, shadow(counted, _varies_with(factor, source, finiteness.scalars))) for factor in terms.factors]
+    weights = [factor for factor, points in shadows if not points.is_disjoint(padding)]
+    if (proof := finiteness.proof(weights, index)) is not None:
+        rewrite.assumed_finite |= proof
+        return
+    domain = counted.union(padding)
+    domain = whole if whole.is_subset(domain) else domain.coalesce()
+    # A choice costs less before a factor is widened.
+    masked = (cast(zero_outside(unwidened(factor), points, domain), factor.dtype) for factor, points in shadows)
+    value = reduce(partial(apply, "mul"), masked)
+    padded = rewrite.statement(
+        source.name, source.nest, source.loops, str(domain), source.write.element, value, "add", source.ragged
+    )
+    rewrite.replaced[index] = structs.replace(padded, name=source.name, position=source.position)
