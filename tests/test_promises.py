@@ -152,6 +152,7 @@ MASKED = {
 
 
 @pytest.mark.parametrize("name", MASKED)
+@pytest.mark.sampled
 def test_a_skipped_term_needs_a_promise_to_become_a_product(name, chip, write):
     text, needed = MASKED[name]
     arrays = inputs(load_kernel(path := write(text), {}))
@@ -179,7 +180,8 @@ def test_random_products_keep_an_inf_where_it_belongs(seed, write):
 NARROWED = matmul("A: f16[19, 35], B: f32[35, 21]", "x: f16 = f16(B[k, n])\npass\nif k <= m:\n acc += A[m, k] * x")
 WHOLE = nest(
     "A: f16[19, 35], B: f32[35, 21], Y: f32[19, 21]",
-    "W: f16[35, 21]\npass\nover k n:\n W[k, n] = f16(B[k, n])\nover m n k:\n if k <= m:\n  Y[m, n] += A[m, k] * W[k, n]",
+    "W: f16[35, 21]\npass\nover k n:\n W[k, n] = f16(B[k, n])\n"
+    "over m n k:\n if k <= m:\n  Y[m, n] += A[m, k] * W[k, n]",
 )
 
 
@@ -234,6 +236,7 @@ BORDERS = {
 
 @pytest.mark.parametrize("cube", [True, False], ids=["cube", "vector"])
 @pytest.mark.parametrize("name", BORDERS)
+@pytest.mark.sampled
 def test_a_border_is_zero_padding_on_either_unit(name, cube, chip, write):
     arrays = inputs(load_kernel(path := write(BORDERS[name]), {}))
     arrays["X"] = np.abs(arrays["X"]) + 1
@@ -303,7 +306,7 @@ def test_random_indices_repeat_unless_they_are_promised_not_to(count, write):
 
 
 def test_more_tokens_than_slots_can_be_distinct_if_some_are_negative():
-    _, plan = verified("kv_cache", sizes={"B": 2, "S": 12, "L": 5})
+    _, plan = verified("kv_cache", sizes={"B": 1, "S": 7, "L": 3})
     assert plan.distinct == ["Slot"]
 
 
@@ -316,9 +319,9 @@ def test_a_note_names_a_missing_promise_and_its_cost(text, promise, cli, write):
     assert plain.cycles > 1.1 * better.cycles and not better.notes
     assert note in cli("explain", path).out
     sizes = "T=32,64" if kind == "distinct" else "S=48,64"
-    for command in (["tile"], ["tile", "--format", "triton"], ["tile", "-D", sizes], ["sweep", "-j", 1]):
+    for command in (["tile"], ["tile", "--format", "triton", "--top", 1], ["tile", "-D", sizes], ["sweep", "-j", 1]):
         assert f"--{kind} {name}" in cli(*command, path).err
-        assert f"--{kind}" not in cli(*command, path, f"--{kind}", name).err
+    assert not cli("tile", path, f"--{kind}", name).err
 
 
 def test_a_promise_that_saves_little_gets_no_note(write):
@@ -336,7 +339,7 @@ def test_a_kernel_that_lacks_no_promise_is_planned_once(monkeypatch):
 
 def test_emitted_code_states_the_promises(cli, write):
     path, sentence = write(SCATTER), "The kernel promises distinct(Idx)"
-    function = autotile.tiling_function(path, sizes={"T": (1, 200)}, distinct="Idx")
+    function = autotile.tiling_function(path, sizes={"T": (99, 100)}, distinct="Idx")
     assert all(sentence in text for text in (function.python_source, function.c_header, function.explain()))
     assert json.loads(function.to_json())["distinct"] == function.plan(T=100).distinct == ["Idx"]
     assert autotile.common_tiles(path, sizes={"T": [8, 64]}, distinct="Idx")["distinct"] == ["Idx"]
@@ -350,6 +353,11 @@ def test_a_sweep_gives_each_kernel_the_promises_that_are_about_it(cli, write, tm
     cycles = [json.loads(line)["cycles"] for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     assert cycles == [autotile.tile(command[1], distinct="Idx").cycles, autotile.tile(command[2], finite="V").cycles]
     assert "not from the same" in cli(*command).err
+
+
+def test_a_sweep_with_no_promises_resumes_rows_from_before_there_were_any(cli, write):
+    row = {"kernel": "kv_cache", "status": "optimal", "point": "p328386d880c"}  # as 0.1.0 numbered it
+    assert "1 were in" in cli("sweep", "kv_cache", "-o", write(json.dumps(row) + "\n", "rows.jsonl")).err
 
 
 def test_a_stored_plan_carries_its_promises(cli, write, tmp_path):

@@ -26,6 +26,7 @@ from autotile.sweep.sizes import Shape, Values, read_shapes
 from autotile.targets.reader import is_shipped, load_target
 
 _SUFFIXES = (".nest", ".py", ".info", ".json")
+_NO_PROMISES = Promises()
 
 
 class _Kernel(NamedTuple):
@@ -44,7 +45,7 @@ class Grid:
         solvers: Sequence[str],
         goal: str,
         pins: Pins,
-        promises: Promises,
+        promises: Promises = _NO_PROMISES,
     ) -> None:
         self.lists, self.solvers, self.goal, self.pins = sizes, solvers, goal, pins
         self.targets = list(map(load_target, targets))
