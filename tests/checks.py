@@ -6,6 +6,7 @@ import math
 import re
 
 from autotile.api import planning, tile_program
+from autotile.frontends.source import given_promises, promised
 from autotile.ir.dtypes import DTYPES
 from autotile.ir.pins import Pins
 from autotile.solve.plans import best_plans
@@ -13,7 +14,8 @@ from autotile.verify.execution import execute
 from autotile.verify.verification import BUDGET, verify
 
 
-def lowered(kernel, target=None, sizes=None, goal="cycles", inputs=None, **pins):
+def lowered(kernel, target=None, sizes=None, goal="cycles", inputs=None, distinct=None, finite=None, **pins):
+    kernel = promised(kernel, given_promises(distinct, finite))
     found = planning(kernel, target, sizes, Pins.parse(**pins), goal, "scip", 1, inputs)
     plan = check(best_plans(found, 1)[0])
     return found.source, tile_program(found, plan), plan

@@ -16,6 +16,7 @@ def attention(keys, score="Q[g, m, k] * Keys[j, k]", weight="exp(s[j] - top)", v
     return nest(
         f"Q: f16[G, M, K], Keys: f16[M, K], V: f16[M, N], {DECLARATIONS}, O: f32[G, M, N], L: f32[G, M]",
         f"""
+    assert finite(V)
     for g in range(G):
         for m in range(M):
             s: f32[M]

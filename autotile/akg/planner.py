@@ -22,6 +22,8 @@ from autotile.frontends.composite_graph import Composite
 from autotile.frontends.source import load_source
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Pins
+from autotile.ir.promises import relied_on
+from autotile.solve.notes import with_notes
 from autotile.solve.plans import best_plans
 
 
@@ -57,7 +59,8 @@ def stitches(composite: Composite) -> set[str]:
 
 def _on_own_loops(kernel: Kernel, request: Request, count: int) -> list[Tiling]:
     """AKG does not read this kernel, so whoever writes it for AKG decides its loops."""
-    planning = request.plain().planning(kernel, count)
+    plain = request.plain().pinning(mixed=False)
+    planning = with_notes(plain.planning(kernel, count), plain.pins, plain.solver, in_order=True)
     return [
         Tiling(
             {"dim": dim_string(planning, plan)},
@@ -67,6 +70,7 @@ def _on_own_loops(kernel: Kernel, request: Request, count: int) -> list[Tiling]:
                 if not band.role
             ],
             [plan],
+            (*relied_on(planning.analysis.kernel).sentences(), *plan.notes),
         )
         for plan in best_plans(planning, count)
     ]

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from autotile.ir.kernel import Kernel
+from autotile.ir.kernel import Kernel, Promises
 from autotile.ir.pins import EVERY_BUFFER, Pins
 from autotile.ir.plan import Plan
 from autotile.solve.model import Goal
@@ -35,7 +35,8 @@ class Request(Struct, frozen=True):
 
     def planning(self, kernel: Kernel, count: int = 1) -> Planning:
         """AKG has no mixed bands, and keeps a scatter in order."""
-        kernel, pins = structs.replace(kernel, distinct=False), structs.replace(self.pins, mixed=False)
+        kernel = structs.replace(kernel, promises=Promises(finite=kernel.promises.finite))
+        pins = structs.replace(self.pins, mixed=False)
         return plan_kernel(kernel, self.target, pins, self.solver, count, self.goal, analyse(kernel, self.target))
 
     def plans(self, kernel: Kernel, count: int = 1) -> list[Plan]:

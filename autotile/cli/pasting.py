@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from autotile import many_sizes
-from autotile.cli.common import listed_sizes
+from autotile.cli.common import given_kernel, listed_sizes, print_notes
 from autotile.cli.options import given_pins
 from autotile.errors import InputError
 from autotile.ir.pins import positive
@@ -42,13 +42,14 @@ def constants_to_paste(options: argparse.Namespace) -> str:
     if options.solver == "greedy":
         raise InputError(f"--format {options.format} takes the solver scip or exhaustive")
     kernels = many_sizes.kernel_at_sizes(
-        options.kernel, listed_sizes(options), options.goal, options.solver, options.inputs
+        given_kernel(options), listed_sizes(options), options.goal, options.solver, options.inputs
     )
     if len(kernels) > 1 and options.top is not None:
         raise InputError("a list of sizes has one tiling, and takes no --top")
     top = framework.top if options.top is None else positive(options.top, "--top")
     target, pins = load_target(options.target), given_pins(options)
     found = best_constants(framework, kernels, target, pins, options.solver, options.goal, top, options.powers_of_two)
+    print_notes(many_sizes.notes_at_sizes(kernels, target, pins, options.solver, options.goal))
     return "\n".join(framework.text(found))
 
 

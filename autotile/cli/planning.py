@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING
 from autotile import api, many_sizes
 from autotile.cli.common import (
     Command,
+    given_kernel,
     given_sizes,
     has_range,
     listed_sizes,
+    print_notes,
     require_writable,
     sizes_and_ranges,
     write_result,
@@ -103,11 +105,11 @@ def _common_tiles(options: argparse.Namespace) -> str:
         option = "--top" if options.format == "json" else f"--format {options.format}"
         raise InputError(f"one tiling for a list of sizes is given as JSON or as constants to paste, with no {option}")
     sizes = listed_sizes(options)
-    return json_text(
-        many_sizes.tiles_for_sizes(
-            options.kernel, options.target, sizes, given_pins(options), options.goal, options.solver, options.inputs
-        )
+    fields = many_sizes.tiles_for_sizes(
+        given_kernel(options), options.target, sizes, given_pins(options), options.goal, options.solver, options.inputs
     )
+    print_notes(fields.get("notes", ()))
+    return json_text(fields)
 
 
 def _for_akg(options: argparse.Namespace, count: int) -> str:
@@ -117,7 +119,7 @@ def _for_akg(options: argparse.Namespace, count: int) -> str:
     if options.mixed == "on" or options.inputs:
         raise InputError(f"--format {options.format} takes no {'--inputs' if options.inputs else '--mixed on'}")
     request = Request(load_target(options.target), given_pins(options), options.solver, options.goal)
-    found = tilings(options.kernel, given_sizes(options), request, count, peel=options.format == "akg-attrs")
+    found = tilings(given_kernel(options), given_sizes(options), request, count, peel=options.format == "akg-attrs")
     for warning in dict.fromkeys(warning for tiling in found for warning in tiling.warnings):
         print(f"autotile: {warning}", file=sys.stderr)
     return "\n".join(t.attributes["dim"] if options.format == "akg" else json.dumps(t.attributes) for t in found)
@@ -210,7 +212,7 @@ def one_plan(options: argparse.Namespace) -> tuple[Planning, Plan]:
         return planning, best_plans(planning, 1)[0]
     if given_pins(options) != Pins():
         raise InputError("--plan has made every decision, so it takes no pins")
-    return api.stored_plan(options.kernel, options.target, given_sizes(options), options.plan, options.inputs)
+    return api.stored_plan(given_kernel(options), options.target, given_sizes(options), options.plan, options.inputs)
 
 
 def tiling_function(options: argparse.Namespace, unsuited: dict[str, object]) -> TilingFunction:
@@ -222,9 +224,14 @@ def tiling_function(options: argparse.Namespace, unsuited: dict[str, object]) ->
     ):
         raise InputError(f"{flag} is for a plan at fixed sizes, and not for a tiling function over a range")
     sizes, pins = sizes_and_ranges(options), given_pins(options)
-    return many_sizes.function_over_ranges(options.kernel, options.target, sizes, pins, options.goal, options.solver)
+    kernel = given_kernel(options)
+    function = many_sizes.function_over_ranges(kernel, options.target, sizes, pins, options.goal, options.solver)
+    print_notes(function.notes)
+    return function
 
 
 def _plan(options: argparse.Namespace, top: int) -> Planning:
-    pins, sizes = given_pins(options), given_sizes(options)
-    return api.planning(options.kernel, options.target, sizes, pins, options.goal, options.solver, top, options.inputs)
+    kernel, pins, sizes = given_kernel(options), given_pins(options), given_sizes(options)
+    planning = api.planning(kernel, options.target, sizes, pins, options.goal, options.solver, top, options.inputs)
+    print_notes(planning.notes)
+    return planning

@@ -76,6 +76,7 @@ class CSource:
         self.loops = _identifiers(f"{self.macro}_LOOP_", (name for band in self.bands for name in band["tiles"]))
         self.buffers = _identifiers(f"{self.macro}_BUFFER_", (b["name"] for own in self.bands for b in own["buffers"]))
         self.title = f"{MARK}: the tiling function of {_comment(self.launch.title)}. */"
+        self.title += "".join(f"\n/* {text} */" for text in self.launch.ranges.open.promises.sentences(_comment))
         sizes = "".join(f"int64_t {own}, " for own in self.sizes.values())
         self.prototype = f"int {self.name}({sizes}int64_t cores, int64_t ub_bytes, {self.name}_t *out)"
 

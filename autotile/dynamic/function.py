@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
+
+from msgspec import structs
 
 from autotile.dynamic.band import CYCLE
 from autotile.dynamic.c import CSource
@@ -25,9 +28,11 @@ class TilingFunction:
         ranges: the values that each size may take.
         key_count: how many variants of the kernel it chooses among.
         least_ub_bytes: with so many bytes of UB, every size is proved to have a tiling.
+        notes: sentences on what would make the kernel faster.
     """
 
-    def __init__(self, tables: Tables) -> None:
+    def __init__(self, tables: Tables, notes: Sequence[str] = ()) -> None:
+        self.notes = list(notes)
         self._tables, self.title = tables, tables.launch.title
         self.ranges, self.least_ub_bytes = dict(tables.launch.ranges.ranges), tables.least_ub_bytes
         self.key_count = len(tables.keys)
@@ -86,6 +91,7 @@ class TilingFunction:
             bands.append(plans.Band(**fields, schedule="", flows={}, peak={}, cycles=0, max_cores=most))
         names = plans.FORMAT, kernel.name, launch.target.name
         stored = plans.Plan(*names, kernel.sizes, "feasible", "cycles", 0, 0, 0, True, 0, {}, bands, plans.REVISION)
+        stored = structs.replace(stored, distinct=list(kernel.promises.distinct), finite=list(kernel.promises.finite))
         try:
             planning, plan = replay(kernel, launch.target, stored)
         except InputError:
@@ -107,13 +113,13 @@ class TilingFunction:
         """`keys`, with each expression as text."""
         from autotile.dynamic.report import plans_json
 
-        return plans_json(self._tables)
+        return plans_json(self._tables, self.notes)
 
     def explain(self) -> str:
         """`keys`, for a person."""
         from autotile.dynamic.report import explanation
 
-        return explanation(self._tables)
+        return explanation(self._tables, self.notes)
 
     @cached_property
     def c_header(self) -> str:

@@ -71,6 +71,7 @@ def python_source(tables: Tables) -> str:
     )
     names = ", ".join(ranges.names)
     about = f"The tiling function of {ranges.open.name} on {tables.launch.target.name}. Written by autotile."
+    about = "\n".join([about, *ranges.open.promises.sentences()])
     parts = [
         f"{ast.unparse(ast.Module([ast.Expr(ast.Constant(about))], []))}\n\nfrom __future__ import annotations\n\n"
         f"import operator\nfrom math import gcd\nfrom typing import Any\n\nCAP = {CAP}",

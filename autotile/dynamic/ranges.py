@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 
 import islpy as isl
-from msgspec import structs
 
 from autotile.errors import InputError, Position, unknown
 from autotile.frontends.open_nest import FIRST_SYMBOL, OpenBuilder
@@ -39,8 +38,7 @@ class Ranges:
         self.open = load_kernel(source, sizes, self.builder)
         if not (read_again := self.builder.read_again):
             raise InputError("only a loop nest can have a range for a size")
-        # Whether indices can be distinct depends on the sizes, and one schedule must serve them all.
-        self.read: Callable[..., Kernel] = lambda *given: structs.replace(read_again(*given), distinct=False)
+        self.read: Callable[..., Kernel] = read_again
         for name in sorted(set(ranges).difference(self.builder.symbols)):
             raise unknown("size", name, [*self.builder.symbols, *self.open.sizes])
         for name in (name for name in self.builder.symbols if name not in ranges):

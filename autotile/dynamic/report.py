@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from autotile.dynamic.expressions import definitions, text
@@ -13,7 +13,7 @@ from autotile.emit.explain import table
 from autotile.emit.json_text import json_text
 
 
-def plans_json(tables: Tables) -> str:
+def plans_json(tables: Tables, notes: Sequence[str]) -> str:
     launch = tables.launch
 
     def plain(value: Any) -> Any:
@@ -24,11 +24,14 @@ def plans_json(tables: Tables) -> str:
         return value if isinstance(value, int | str) else int(value) if value.is_Integer else str(value)
 
     ranges = {name: [own[0], own[-1]] for name, own in launch.ranges.ranges.items()}
-    head = {"kernel": launch.ranges.open.name, "target": launch.target.name, "ranges": ranges}
+    head: dict[str, Any] = {"kernel": launch.ranges.open.name, "target": launch.target.name, "ranges": ranges}
+    promises = launch.ranges.open.promises
+    more = {"distinct": promises.distinct, "finite": promises.finite, "notes": notes}
+    head |= {name: list(entries) for name, entries in more.items() if entries}
     return json_text(head | {"least_ub_bytes": tables.least_ub_bytes, "keys": plain(symbolic_keys(tables))})
 
 
-def explanation(tables: Tables) -> str:
+def explanation(tables: Tables, notes: Sequence[str]) -> str:
     launch, count = tables.launch, len(tables.keys)
     room = f", with {tables.least_ub_bytes:,} B of {launch.target.vector.memory} or more"
     lines = [
@@ -36,6 +39,8 @@ def explanation(tables: Tables) -> str:
         f"Key 0 is proved to fit at every size{room * (tables.least_ub_bytes > 1)}.",
         "At launch the function chooses the key, the tiles t_*, the parts p_* and the copies c_*.",
         "A loop z is split into zT (which tile) and zt (the place in it). [a <= b] is 1 or 0.",
+        *launch.ranges.open.promises.sentences(),
+        *notes,
     ]
     first: dict[int, int] = {}
     for key, numbers in enumerate(tables.keys):

@@ -60,6 +60,9 @@ def _header(planning: Planning, plan: Plan) -> list[str]:
 def _data_notes(planning: Planning, plan: Plan) -> Iterator[str]:
     if plan.distinct:
         yield f"It needs the indices in {', '.join(plan.distinct)} to be distinct."
+    if plan.finite:
+        yield f"It needs {', '.join(plan.finite)} to hold no inf or NaN."
+    yield from plan.notes
     if planning.analysis.kernel.guarded:
         yield "Tiles cannot follow its ragged bounds, so those loops run in full, under a condition."
     running = {s.name for s in planning.analysis.statements if s.running}

@@ -7,8 +7,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from msgspec import structs
-
 from autotile.emit.explain import tile_loop
 from autotile.emit.symbolic import Formulas, Symbols
 from autotile.errors import Infeasible, InputError, unknown
@@ -41,7 +39,7 @@ def packed_loads(
     for name in (name for name in open_sizes if name not in builder.symbols):
         raise unknown("size", name, [*builder.symbols, *kernel.sizes] if builder.read_again else ())
     symbols = Symbols(builder, kernel, max((size for pin in pins.fix for size in pin.sizes), default=1))
-    analysis = analyse(structs.replace(symbols.kernel, distinct=False), target)  # which would depend on the sizes
+    analysis = analyse(symbols.kernel, target)
     footprints, bands = Footprints(analysis.isl), []
     try:
         for index, band in enumerate(Fusion(analysis, Units(analysis, target), pins.order, ()).bands()):

@@ -132,6 +132,7 @@ class Framework(ABC):
             for name, own in sizes.items()
         )
         yield ", ".join([f"{self.comment} {safe(first.name)} on {safe(answer.target.name)}", *listed])
+        yield from (f"{self.comment} {text}" for text in first.promises.sentences(safe))
         for index, (program, choices) in enumerate(zip(answer.programs, answer.choices, strict=True)):
             if several:
                 yield from ["", f"{self.comment} Band {index}, of {statements(program)}"]

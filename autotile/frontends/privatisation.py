@@ -16,7 +16,7 @@ def privatised(body: list[ast.stmt]) -> list[ast.stmt]:
 
     def homes(name: str, block: list[ast.stmt]) -> list[list[ast.stmt]] | None:
         """The innermost blocks that each set the scalar before any other use, and together hold all its uses."""
-        users = [node for node in block if name in names(node)]
+        users = [node for node in block if name in names(node) and not isinstance(node, ast.Assert)]
         loops = [node for node in users if isinstance(node, ast.For) and name not in names(node.iter)]
         inner = [homes(name, loop.body) for loop in loops]
         if len(loops) == len(users) and all(inner):

@@ -37,14 +37,14 @@ class Scalars:
             if not isinstance(node, Load) or chain == _MAX_CHAIN:
                 return node
             if (node, index, chain) not in self._definitions:
-                found = self._definition(node, index)
+                found = self.definition(node, index)
                 self._definitions[node, index, chain] = found and self.expanded(found, index, chain + 1)
             found, own = self._definitions[node, index, chain], iterators(node)
             return found if found and (iterators(found) < own or len(own) == len(ranges)) else node
 
         return rewrite(value, expand)
 
-    def _definition(self, load: Load, index: int) -> Expr | None:
+    def definition(self, load: Load, index: int) -> Expr | None:
         """The value that this iteration gave to the element, if it could as well be computed where it is read."""
         statements, writers = self.kernel.statements, self.writers.get(load.tensor, [])
         if not 0 < len(writers) <= _MAX_CHAIN or writers[-1] >= index:

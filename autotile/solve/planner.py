@@ -40,6 +40,7 @@ class Planning(Struct, frozen=True):
     goal: Goal
     bands: tuple[Outcome, ...]
     lower_bound: int
+    notes: tuple[str, ...] = ()
 
     @property
     def figure(self) -> int:

@@ -9,6 +9,7 @@ from msgspec import structs
 from autotile.ir import plan
 from autotile.ir.formula import ceil_div
 from autotile.ir.pins import scratch_text
+from autotile.ir.promises import relied_on
 from autotile.ir.timetable import BufferUsageTimetable
 from autotile.memory.lifetimes import with_copies
 from autotile.memory.program import PART, Buffer, Move, Operation, Point, Program
@@ -71,7 +72,9 @@ def _plan(planning: Planning, chosen: list[Solution]) -> plan.Plan:
         revision=plan.REVISION,
         ring_bytes=sum(solution.model.ring_bytes(solution.point) for solution in solutions),
         sample=dict(kernel.sample),
-        distinct=sorted({statement.distinct.tensor for statement in kernel.statements if statement.distinct}),
+        distinct=list(relied_on(kernel).distinct),
+        finite=list(relied_on(kernel).finite),
+        notes=list(planning.notes),
     )
 
 

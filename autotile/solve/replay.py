@@ -38,13 +38,14 @@ from autotile.solve.plans import best_plans
 from autotile.solve.pool import Beside, Solution
 from autotile.solve.search import Outcome
 from autotile.solve.stagings import analyse, staged_as
+from autotile.solve.stored_promises import with_stored_promises
 from autotile.solve.trips import job_count
 from autotile.targets.schema import DDR, Target
 
 
 def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning, plans.Plan]:
     """A plan that breaks a rule is rebuilt all the same, for the checker to judge."""
-    kernel = structs.replace(kernel, distinct=bool(stored.distinct))
+    kernel = with_stored_promises(kernel, target, stored)
     numbered = [(index, band) for index, band in enumerate(stored.bands) if not band.role]
     analysis = _analysis(kernel, target, [band for _, band in numbered])
     # Whatever was proved of the plan held for the pins, sizes and target that it was made with.

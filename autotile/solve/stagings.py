@@ -14,6 +14,7 @@ from autotile.polyhedral.isolation import start_products_at_zero
 from autotile.polyhedral.operands import break_even, may_gain, stage_operands
 from autotile.polyhedral.ragged import as_guards, follows_data
 from autotile.rewrite.vector_types import with_vector_types
+from autotile.rewrite.zero_borders import zero_borders
 from autotile.solve.parts import Parts
 from autotile.targets.schema import Target
 
@@ -48,7 +49,7 @@ def analyse(kernel: Kernel, target: Target, only: Collection[str] | None = None,
         elif only is None:
             online = any(statement.running for statement in kernel.statements)  # its stages add no band
             kernel = stage_operands(kernel, wanted, 0 if online and target.cube else break_even(target))
-        kernel = start_products_at_zero(kernel, wanted)
+        kernel = start_products_at_zero(zero_borders(kernel), wanted)
         return Analysis(with_vector_types(kernel, target, [s.name for s in kernel.statements if wanted(s)]))
 
     kernel = with_distinct_indices(kernel)

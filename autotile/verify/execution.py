@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from autotile.errors import InputError, unknown
-from autotile.frontends.sample import checked_bounds, repeated_index
+from autotile.frontends.sample import checked_bounds
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import Kind
 from autotile.ir.isl import Isl
 from autotile.ir.kernel import Kernel, Tensor
 from autotile.lower.tile_program import TileProgram
 from autotile.verify.arrays import Array, Fault, numpy_type
+from autotile.verify.promises import check_promises
 from autotile.verify.reference import Reference
 from autotile.verify.simulator import Simulator
 from autotile.verify.tensors import allocate, window
@@ -47,13 +48,12 @@ def execute(program: TileProgram, arrays: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(f"the array {access.tensor} is missing")
         written |= {access.tensor} if access.writes else set()
     checked_bounds(program.source, arrays)
-    if any(s.distinct for s in program.kernel.statements) and (cause := repeated_index(program.kernel, arrays)):
-        raise InputError(f"{cause}; this plan needs them distinct, so make one with these --inputs")
 
     try:
         ddr = {name: _flat(t, arrays[name]) if name in arrays else allocate(t) for name, t in tensors.items()}
         with np.errstate(all="ignore"):
             _check_indices(program.source, ddr)
+            check_promises(program.source, program.kernel, ddr)
             Simulator(program, ddr).run()
     except MemoryError:
         raise InputError("the tensors do not fit in this machine's memory") from None

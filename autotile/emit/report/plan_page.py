@@ -32,6 +32,7 @@ def plan_page(planning: Planning, plan: Plan, verdict: Sequence[str] = ()) -> st
         headline(plan, *roofline, clock_mhz=planning.target.clock_mhz),
         *[row(card("Under your pins", tag("pre", "\n".join(verdict).strip()), about="the figures above hold for them"))]
         * bool(verdict),
+        *(tag("p", note) for note in plan.notes),
         overview(plan, linked=True),
         *(_band(planning, plan, index, colours, index in charted) for index in range(len(plan.bands))),
         tag("h2", "What no plan can beat"),
