@@ -156,29 +156,33 @@ def _verify(options: argparse.Namespace) -> str:
     checks = verify(planning.source, api.tile_program(planning, plan), plan, budget)
     if options.scheduled and not any(check.faults for check in checks):
         checks += _scheduled_checks(options, planning, plan)
-    rows = ([check.name, "FAILED" if check.faults else "ok" * check.ran, check.note] for check in checks)
+    rows = ([check.name, check.verdict, check.note] for check in checks)
     report = "\n".join([f"{plan.kernel} on {plan.target}", *table(["check", "", ""], rows)])
-    return _passed(report, [f"{check.name}: {fault}" for check in checks for fault in check.faults], options)
+    return _passed(report, [(check.name, check) for check in checks], options)
 
 
 def _verify_ranges(options: argparse.Namespace, budget: float) -> str:
     from autotile.dynamic.trials import trials
+    from autotile.verify.verification import worst
 
     function = tiling_function(options, {"--scheduled": options.scheduled})
-    rows, faults = [], []
+    rows, named = [], []
     for sizes, key, checks in trials(function, budget):
         where = " ".join(f"{name}={size}" for name, size in sizes.items())
-        failed = [f"at {where}, {check.name}: {fault}" for check in checks for fault in check.faults]
-        results = next(check for check in checks if check.name in ("results", "plan"))
-        rows.append([where, key, "FAILED" if failed else "ok" * results.ran, results.note])
-        faults += failed
-    return _passed("\n".join([function.title, *table(["sizes", ">key", "", ""], rows)]), faults, options)
+        shown = worst([*(check for check in checks if check.name == "results"), *checks])
+        note = shown.note if shown.name in ("results", "plan") else f"{shown.name}: {shown.note}".removesuffix(": ")
+        rows.append([where, key, shown.verdict, note])
+        named += [(f"at {where}, {check.name}", check) for check in checks]
+    return _passed("\n".join([function.title, *table(["sizes", ">key", "", ""], rows)]), named, options)
 
 
-def _passed(report: str, faults: list[str], options: argparse.Namespace) -> str:
-    if faults:
+def _passed(report: str, checks: list[tuple[str, Check]], options: argparse.Namespace) -> str:
+    """Each check comes with what to call it. One that is inconclusive has found no fault, so it only warns."""
+    if faults := [f"{name}: {fault}" for name, check in checks for fault in check.faults]:
         write_result(report + "\n\n" + "\n".join(faults), options.output)
         raise CheckFailed(f"the plan fails: {faults[0]}")
+    if doubts := [f"{name}: {check.note}" for name, check in checks if check.verdict == "inconclusive"]:
+        print(f"autotile: not all of the plan could be checked: {doubts[0]}", file=sys.stderr)
     return report
 
 

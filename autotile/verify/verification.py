@@ -1,9 +1,10 @@
-"""Checks a lowered plan: every rule at full size, then the simulator against the untiled kernel."""
+"""Checks a lowered plan: every rule at full size, its kernel against the source, and the simulator's results."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from typing import Literal, get_args
 
 import numpy as np
 from msgspec import Struct
@@ -12,35 +13,57 @@ from autotile.errors import InputError
 from autotile.ir.isl import Isl
 from autotile.ir.kernel import Kernel
 from autotile.ir.plan import Plan
-from autotile.lower.tile_program import TileProgram
+from autotile.lower.tile_program import BandProgram, TileProgram
 from autotile.targets.machine import Machine
-from autotile.targets.schema import DDR
+from autotile.targets.schema import DDR, Target
 from autotile.verify import memory_rules
-from autotile.verify.comparison import Comparison
+from autotile.verify.declarations import parameter_faults, statement_faults
+from autotile.verify.differences import tolerance
 from autotile.verify.order_rules import OrderRules
+from autotile.verify.rewrites import Rewrites
+from autotile.verify.samples import Samples
 from autotile.verify.scheduled import Scheduled
+from autotile.verify.whole_run import WholeRun
 
 BUDGET = 2e8  # of elementwise operations, a second or two. A larger kernel is sampled
 _MAX_FAULTS = 5  # reported for one rule
+
+
+# Each takes a band and the target, and yields what is wrong.
+_BAND_RULES: tuple[tuple[str, Callable[[BandProgram, Target], Iterable[str]]], ...] = (
+    ("capacity", memory_rules.capacity),
+    ("alignment", memory_rules.alignment),
+    ("overlap", memory_rules.overlap),
+    ("lifetimes", memory_rules.lifetimes),
+    ("partial results", memory_rules.reductions),
+    ("GEMM rules", memory_rules.gemm_rules),
+)
+
+Verdict = Literal["ok", "noisy", "inconclusive", "FAILED"]
 
 
 class Check(Struct, frozen=True):
     name: str
     faults: tuple[str, ...]
     note: str = ""
-    ran: bool = True
+    ran: bool = True  # False if it compared no finite result at all
+    doubt: Literal["noisy", "inconclusive"] | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.faults:
+            return "FAILED"
+        return (self.doubt or "ok") if self.ran else "inconclusive"
+
+
+def worst(checks: Iterable[Check]) -> Check:
+    """The first of those with the worst verdict."""
+    return max(checks, key=lambda check: get_args(Verdict).index(check.verdict))
 
 
 def check_rules(program: TileProgram) -> list[Check]:
     checks = []
-    for name, rule in (
-        ("capacity", memory_rules.capacity),
-        ("alignment", memory_rules.alignment),
-        ("overlap", memory_rules.overlap),
-        ("lifetimes", memory_rules.lifetimes),
-        ("partial results", memory_rules.reductions),
-        ("GEMM rules", memory_rules.gemm_rules),
-    ):
+    for name, rule in _BAND_RULES:
         faults = (f"band {k}: {fault}" for k, band in enumerate(program.bands) for fault in rule(band, program.target))
         checks.append(_check(name, faults))
     order = OrderRules(program, Isl())
@@ -53,15 +76,33 @@ def check_rules(program: TileProgram) -> list[Check]:
     ]
 
 
+def check_rewrites(source: Kernel, planned: Kernel, budget: float = BUDGET) -> Check:
+    """Whether the kernel that was planned, which all other checks start from, computes what its source does."""
+    declared = _check("rewrites", itertools.chain(parameter_faults(source, planned), statement_faults(source, planned)))
+    if declared.faults:
+        return declared
+    rewrites = Rewrites(source, planned, budget / 2)
+    if not rewrites.outputs:
+        return Check("rewrites", (), "none")
+
+    def extent() -> str:
+        boxes = "1 box of " if rewrites.boxes == 1 else f"{rewrites.boxes} boxes of " if rewrites.boxes else "all of "
+        return boxes + ", ".join(rewrites.outputs[:3]) + (", ..." if len(rewrites.outputs) > 3 else "")
+
+    return _compared("rewrites", rewrites, source, extent)
+
+
 def verify(source: Kernel, program: TileProgram, plan: Plan, budget: float = BUDGET) -> list[Check]:
-    checks = check_rules(program)
-    comparison = Comparison(source, program, Isl())
-    if comparison.work() <= budget:
-        results, traffic = _results("results", comparison, Comparison.whole, "all tiles")
+    checks = [*check_rules(program), check_rewrites(source, program.kernel, budget)]
+    if any(parameter_faults(source, program.kernel)):
+        return [*checks, Check("results", (), "the plan is for other tensors than the source's", ran=False)]
+    whole = WholeRun(source, program)
+    if whole.work() <= budget:
+        checks.append(_compared("results", whole, source, lambda: "all tiles"))
     else:
         extent = "too large to run whole, so the first, interior and tail tiles of each band"
-        results, traffic = _results("results", comparison, Comparison.sampled, extent)
-    checks.append(results)
+        checks.append(_compared("results", Samples(source, program), source, lambda: extent))
+    traffic = whole.bytes
     if traffic and not any(band.ragged for band in program.bands):  # whose figure is for other contents
         moved = sum(count for path, count in traffic.items() if DDR in path)
         agrees = moved == plan.ddr_bytes if plan.ddr_exact else moved <= plan.ddr_bytes
@@ -86,34 +127,31 @@ def verify_schedules(source: Kernel, program: TileProgram, groups: Scheduled) ->
         f"{len(groups)} graph{'s' * (len(groups) > 1)} of {sum(len(own.graph.ops) for own, _ in groups):,} operations"
     )
     note += f", spills {sum(len(own.spills) for own in schedules):,} ({sum(own.spill_bytes for own in schedules):,} B)"
-    comparison = Comparison(source, program, Isl())
-    results, _ = _results("scheduled results", comparison, lambda own: own.whole(groups), "all tiles")
+    results = _compared("scheduled results", WholeRun(source, program, groups), source, lambda: "all tiles")
     return [_check("schedule rules", faults, note), results]
 
 
-def _results(
-    name: str, comparison: Comparison, run: Callable[[Comparison], Iterable[str]], extent: str
-) -> tuple[Check, Mapping[tuple[str, str], int]]:
-    """With the bytes that moved on each path."""
-    rounding = ""
+def _compared(name: str, run: WholeRun | Samples | Rewrites, source: Kernel, extent: Callable[[], str]) -> Check:
+    """`extent` says, after the run, what it covered."""
     try:
         with np.errstate(all="ignore"):
-            faults = _check(name, run(comparison)).faults
-            if faults and comparison.tolerance:
-                # Reductions may be reordered, and where they cancel, rounding alone can exceed any tolerance.
-                batched = Comparison(comparison.source, comparison.program, Isl(), in_batches=True)
-                if not any(run(batched)):
-                    rounding = f"; summed in one go it would differ by {comparison.error:.2g}, from rounding alone"
-                    comparison, faults = batched, ()
+            faults = _check(name, run.faults()).faults
     except (InputError, MemoryError) as error:
-        return Check(name, (), f"not run: {str(error) or 'the tensors do not fit in the address space'}", False), {}
+        return Check(name, (), f"not run: {str(error) or 'the tensors do not fit in the address space'}", ran=False)
 
-    odd = comparison.elements - comparison.finite
-    note = f"{extent}; {comparison.elements:,} elements{f' ({odd:,} not finite)' * bool(odd)}, "
-    note += f"largest error {comparison.error:.2g}, tolerance {comparison.tolerance:g}{rounding}"
-    if not comparison.finite:
-        note = "the simulator stopped" if faults else "inconclusive: no result is finite on random inputs"
-    return Check(name, faults, note, comparison.finite > 0), comparison.bytes
+    judge = run.judge
+    if faults and not judge.elements:
+        return Check(name, faults, "the run stopped", ran=False)
+    if not faults and (reasons := judge.unjudged()):
+        more = f", and {len(reasons) - 1} more" if len(reasons) > 1 else ""
+        return Check(name, (), reasons[0] + more, judge.finite > 0, "inconclusive")
+    note = f"{extent()}; {judge.elements:,} elements"
+    if judge.finite < judge.elements:
+        note += f" ({judge.elements - judge.finite:,} not finite)"
+    note += f", largest error {judge.error:.2g}, tolerance {tolerance(source):g}"
+    if judge.noisy:
+        note += f"; the source itself amplifies rounding, which accounts for larger errors in {judge.noisy:,}"
+    return Check(name, faults, note, doubt="noisy" if judge.noisy else None)
 
 
 def _check(name: str, faults: Iterable[str], note: str = "") -> Check:

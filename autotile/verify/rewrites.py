@@ -1,0 +1,217 @@
+"""Holds the kernel as it was planned to its source, at any size, knowing nothing of the rewrites between them.
+
+Both run in the reference on the same contents: whole if they are small, and otherwise on the slices behind some
+boxes of each output. They run once as they are, and once with f32 for every narrower float. The first run shows
+lost precision. The second shows an error that the tolerance of a narrow type would hide, such as one lost term.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import islpy as isl
+import numpy as np
+from msgspec import structs
+
+from autotile.ir.affine import Affine
+from autotile.ir.dtypes import DType, Kind, f32
+from autotile.ir.expr import Const, Expr, Load, Op, rewrite
+from autotile.ir.isl import Isl
+from autotile.ir.kernel import Kernel, Statement
+from autotile.verify.arrays import Fault, numpy_type
+from autotile.verify.differences import TOLERANCE, Judge, Result, reads_data, tolerance
+from autotile.verify.order_rules import coordinates
+from autotile.verify.reference import Reference
+from autotile.verify.slices import Slice, Slicer, hull
+from autotile.verify.tensors import RandomContents
+from autotile.verify.trial import Box, Trial, fill_with_junk, part, whole_box
+
+_WORK = 1.2e8  # for all the boxes together, in elementwise operations
+_BOX_WORK = 1e7  # a box that takes more is made smaller, down to one element
+_ELEMENTS = 4e7  # that the slices of one box may hold
+_SIDES = (32, 8, 2, 1)  # of a box, in the last two dimensions
+_REACH = 1024  # elements that are held of a dimension which data indexes, unless indices go further
+
+
+class Rewrites:
+    def __init__(self, source: Kernel, planned: Kernel, budget: float) -> None:
+        """Within `budget`, in elementwise operations, the outputs are compared whole."""
+        self.kernels, self.budget = (source, planned), budget
+        self.isl, self.judge, self.contents = Isl(), Judge(), RandomContents(source)
+        self.slicers = [Slicer(kernel, self.isl, max(self.contents.reach, _REACH)) for kernel in self.kernels]
+        self.parameters = {name: tensor for name, tensor in source.tensors.items() if tensor.role != "temporary"}
+        self.outputs = [name for name in self.parameters if self._rewritten(name)]
+        self.boxes = 0  # that were compared, unless the outputs were whole
+        self._references: dict[tuple[int, bool], Reference] = {}
+
+    def faults(self) -> Iterator[str]:
+        if not self.outputs:
+            return
+        for name in self.outputs:
+            if writers := self.slicers[0].writers[name]:
+                self.judge.expect(name, reads_data(writers))
+        everything = {name: whole_box(self.parameters[name]) for name in self.outputs}
+        slices = [Slice(list(k.statements), {n: whole_box(t) for n, t in k.tensors.items()}) for k in self.kernels]
+        if self._work(slices) <= self.budget:
+            yield from self._compare(everything, slices)
+            return
+        for name in self.outputs:
+            yield from self._sampled(name)
+
+    def _rewritten(self, name: str) -> bool:
+        """Whether anything that the tensor depends on has changed. Marks do not change what the reference computes."""
+
+        def meaning(slicer: Slicer) -> list[object]:
+            return [
+                (
+                    s.nest,
+                    s.domain,
+                    s.ragged,
+                    s.guard,
+                    s.reduction,
+                    s.value,
+                    s.write.element,
+                    slicer.kernel.tensors[s.write.tensor],
+                )
+                for s in slicer.behind(name)
+            ]
+
+        return meaning(self.slicers[0]) != meaning(self.slicers[1])
+
+    def _sampled(self, name: str) -> Iterator[str]:
+        """Boxes in order of interest, while the output's share of the work lasts. The first may take more."""
+        left, seen = _WORK / len(self.outputs), set[Box]()
+        for sizes in self._candidates(name):
+            for box in sizes:
+                if box in seen:
+                    break
+                slices = [slicer.slice({name: box}) for slicer in self.slicers]
+                work = self._work(slices) if sum(s.elements for s in slices) <= _ELEMENTS else math.inf
+                if work <= (_BOX_WORK if box is not sizes[-1] else left if seen else _WORK):
+                    seen.add(box)
+                    left, self.boxes = left - work, self.boxes + 1
+                    if faults := list(self._compare({name: box}, slices)):
+                        yield from faults
+                        return
+                    break
+            if left <= 0:
+                break
+        if not seen:
+            self.judge.excuse(name, f"even one element of {name} depends on too much to run")
+
+    def _candidates(self, name: str) -> Iterator[list[Box]]:
+        """Each box in sizes that shrink. Then a line along each dimension, which crosses any diagonal or border."""
+        shape = self.parameters[name].shape
+        writers = [(slicer, statement) for slicer in self.slicers for statement in slicer.writers[name]]
+        # Where data chooses the element, a box has all that it can choose.
+        chosen = {k for _, s in writers for k, index in enumerate(s.write.subscripts) if not isinstance(index, Affine)}
+        points = self._points(name)
+
+        def around(point: Sequence[int], sides: Sequence[int]) -> Box:
+            box = []
+            for k, (at, side, size) in enumerate(zip(point, sides, shape, strict=True)):
+                start = max(min(at - side // 2, size - side), 0)
+                box.append(
+                    range(min(self.slicers[0].reach, size)) if k in chosen else range(size)[start : start + side]
+                )
+            return tuple(box)
+
+        for point in points:
+            yield [around(point, ([min(side, 2)] * len(shape) + [side] * 2)[2:]) for side in _SIDES]
+        for k in reversed(range(len(shape))):
+            yield [around(points[0], [size if dim == k else 1 for dim, size in enumerate(shape)])]
+
+    def _points(self, name: str) -> list[tuple[int, ...]]:
+        """The middle and corners of what is written, the ends of each statement's part, and where those differ."""
+        parts = [[slicer.written(statement) for statement in slicer.writers[name]] for slicer in self.slicers]
+        regions = [reduce(isl.Set.union, found) for found in parts if found]
+        box = self.isl.ranges(regions[0])
+        first, last = (tuple(values[end] for values in box) for end in (0, -1))
+        points = [tuple(values[len(values) // 2] for values in box), last, first]
+        differences = [regions[0].subtract(regions[-1]), regions[-1].subtract(regions[0])]
+        for region in (region for region in (*differences, *parts[0], *parts[-1]) if not region.is_empty()):
+            points += [tuple(coordinates(region)), tuple(coordinates(region.lexmax()))]
+        for k in range(len(box)):
+            points += [(*first[:k], last[k], *first[k + 1 :]), (*last[:k], first[k], *last[k + 1 :])]
+        return list(dict.fromkeys(points))
+
+    def _reference(self, side: int, wide: bool) -> Reference:
+        if (side, wide) not in self._references:
+            statements = self.kernels[side].statements
+            self._references[side, wide] = Reference([*map(_in_f32, statements)] if wide else statements, self.isl)
+        return self._references[side, wide]
+
+    def _work(self, slices: Sequence[Slice]) -> float:
+        """Of one run of both. The loops that must run in order are those of the whole kernel."""
+        total = 0.0
+        for side, found in enumerate(slices):
+            reference = copy.copy(self._reference(side, False))
+            reference.statements = found.statements
+            total += reference.work() + found.elements
+        return total
+
+    def _compare(self, wanted: Mapping[str, Box], slices: Sequence[Slice]) -> Iterator[str]:
+        shared: dict[str, Box] = {}
+        for name, box in itertools.chain.from_iterable(found.held.items() for found in slices):
+            if name in self.parameters:
+                shared[name] = hull(shared.get(name), box)
+        start = {name: self.contents(self.parameters[name], box) for name, box in shared.items()}
+        allowed = tolerance(self.kernels[0])
+        for wide in (False, True) if allowed > TOLERANCE["f32"] else (False,):
+            source, planned = (self._trial(side, wide, slices[side], shared, start) for side in (0, 1))
+            expected, found = source.arrays(), planned.arrays()
+            before = {name: part(expected[name], box).copy() for name, box in wanted.items()}
+            for name in found.keys() - shared.keys():  # so that a lost fill shows
+                fill_with_junk(found[name].data)
+            try:
+                planned.run(found)
+            except Fault as fault:
+                yield f"as planned, {fault}"
+                return
+            source.run(expected)
+            where = "as planned, with both in f32" if wide else "as planned"
+            results = [
+                Result(source.tensors[n], box, before[n], part(found[n], box), part(expected[n], box), n, where)
+                for n, box in wanted.items()
+            ]
+            judge = Judge() if wide else self.judge
+            if faults := list(judge.faults(results, source, TOLERANCE["f32"] if wide else allowed)):
+                yield from faults
+                return
+
+    def _trial(self, side: int, wide: bool, found: Slice, shared: Mapping[str, Box], start: Mapping[str, Any]) -> Trial:
+        held = {**found.held, **shared}
+        tensors = {name: self.kernels[side].tensors[name] for name in held}
+        if wide:
+            tensors = {name: structs.replace(tensor, dtype=_wide(tensor.dtype)) for name, tensor in tensors.items()}
+        trial = Trial(self._reference(side, wide), tensors, found.domains, held)
+        for name, values in start.items():
+            trial.fill(name, shared[name], values)
+        return trial
+
+
+def _wide(dtype: DType) -> DType:
+    return f32 if dtype.kind is Kind.FLOAT and 0 < dtype.bits < 32 else dtype
+
+
+def _in_f32(statement: Statement) -> Statement:
+    """With f32 for each narrower float. A constant keeps the value that its type gave it."""
+
+    def widen(node: Expr) -> Expr:
+        if not isinstance(node, Const | Load | Op) or _wide(node.dtype) == node.dtype:
+            return node
+        if isinstance(node, Const):
+            return Const(float(np.asarray(node.value).astype(numpy_type(node.dtype))), f32)
+        return structs.replace(node, dtype=f32)
+
+    return structs.replace(
+        statement,
+        value=rewrite(statement.value, widen),
+        guard=statement.guard and rewrite(statement.guard, widen),
+        accesses=tuple(structs.replace(a, element=rewrite(a.element, widen)) for a in statement.accesses),
+    )
