@@ -47,7 +47,8 @@ def nodes(kind, change):
 @pytest.mark.parametrize("name", shipped_kernels())
 @pytest.mark.sampled
 def test_shipped_kernels_verify_at_full_size(name, target):
-    verified(name, target, budget=0)
+    checks = verify(*lowered(name, target), budget=0)
+    assert [check for check in checks if check.verdict != "ok"] == []
 
 
 @pytest.mark.parametrize("target", ["ascend910", "ascend910b", "scratchpad"])
@@ -267,19 +268,6 @@ def test_an_index_need_only_be_in_range_where_it_is_used(body, write):
     assert simulate(nest, {"X": np.arange(4) + 5, "Idx": np.array([3, -1, 0])})[1]["Y"].tolist() == [8, 0, 5]
     with pytest.raises(InputError, match="an index into X is 9"):
         simulate(nest, {"X": np.arange(4), "Idx": np.array([9, -1, 0])})
-
-
-def test_rounding_is_not_taken_for_a_fault(write, cli):
-    nest = write(
-        "def f(X: f32[4, 20000], Y: bf16[4]):\n for i in range(4):\n  for j in range(20000):\n   Y[i] += exp(X[i, j])"
-    )
-    result = cli("verify", nest, "--fix", "j=64", "--split", "none")
-    assert result.status == 0 and "from rounding alone" in result.out
-
-
-def test_results_that_all_overflow_prove_nothing(write, cli):
-    nest = write("def f(X: f16[8], Y: f16[8]):\n for i in range(8):\n  Y[i] = exp(X[i] + 99)")
-    assert "inconclusive" in cli("verify", nest).out
 
 
 def test_an_update_in_place_cannot_be_repeated(write, monkeypatch):

@@ -84,7 +84,9 @@ class Judge:
                 differing.append((result, wrong))
         remaining = _beyond_rounding(differing, trial)
         for (result, wrong), left in zip(differing, remaining, strict=True):
-            self.noisy += int(wrong.sum() - left.sum())
+            if noisy := int(wrong.sum() - left.sum()):
+                self.noisy += noisy
+                self._shown.add(result.subject)  # noise is then the better account of it
             if left.any():
                 self.error = max(self.error, float(_errors(result).max(initial=0, where=left)))
                 at = np.unravel_index(int(left.argmax()), left.shape)

@@ -19,6 +19,7 @@ from autotile.verify.arrays import numpy_type
 from autotile.verify.rounding import reorderable, summed_loops
 from autotile.verify.trial import Contents
 
+STRICTER = 1 / 4  # times the tolerance, on such contents: it leaves two or three units in the last place
 _TERMS = (1.0, 0.09)  # the second is for sums that are exact on ones, or that overflow
 
 

@@ -1,8 +1,9 @@
 """Holds the kernel as it was planned to its source, at any size, knowing nothing of the rewrites between them.
 
 Both run in the reference on the same contents: whole if they are small, and otherwise on the slices behind some
-boxes of each output. They run once as they are, and once with f32 for every narrower float. The first run shows
-lost precision. The second shows an error that the tolerance of a narrow type would hide, such as one lost term.
+boxes of each output. A first run, of the kernels as they are, shows lost precision. One with f32 for every narrower
+float shows an error that a narrow type's tolerance would hide, such as one lost term. One on large integers shows
+a cast to a type that cannot hold them.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import islpy as isl
 import numpy as np
@@ -20,22 +21,32 @@ from msgspec import structs
 
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import DType, Kind, f32
-from autotile.ir.expr import Const, Expr, Load, Op, rewrite
+from autotile.ir.expr import Const, Expr, Load, Op, loads, rewrite
 from autotile.ir.isl import Isl
 from autotile.ir.kernel import Kernel, Statement
+from autotile.ir.spread import bounding
 from autotile.verify.arrays import Fault, numpy_type
 from autotile.verify.differences import TOLERANCE, Judge, Result, reads_data, tolerance
+from autotile.verify.fine_contents import enlarged, with_all_digits
 from autotile.verify.order_rules import coordinates
 from autotile.verify.reference import Reference
-from autotile.verify.slices import Slice, Slicer, hull
+from autotile.verify.slices import Slice, Slicer, hull, read_by
 from autotile.verify.tensors import RandomContents
 from autotile.verify.trial import Box, Trial, fill_with_junk, part, whole_box
 
-_WORK = 1.2e8  # for all the boxes together, in elementwise operations
+_WORK = 6e7  # for all the boxes together, in elementwise operations
+_FIRST_WORK = 4e8  # for one element, if nothing else can be compared
 _BOX_WORK = 1e7  # a box that takes more is made smaller, down to one element
 _ELEMENTS = 4e7  # that the slices of one box may hold
 _SIDES = (32, 8, 2, 1)  # of a box, in the last two dimensions
 _REACH = 1024  # elements that are held of a dimension which data indexes, unless indices go further
+
+
+class _Run(NamedTuple):
+    label: str
+    start: Mapping[str, Any]  # the parameters' contents
+    wide: bool  # with f32 for every narrower float
+    judge: Judge
 
 
 class Rewrites:
@@ -46,6 +57,8 @@ class Rewrites:
         self.slicers = [Slicer(kernel, self.isl, max(self.contents.reach, _REACH)) for kernel in self.kernels]
         self.parameters = {name: tensor for name, tensor in source.tensors.items() if tensor.role != "temporary"}
         self.outputs = [name for name in self.parameters if self._rewritten(name)]
+        self.integers = _plain_integers(source)
+        self.tolerance, self.generator = tolerance(source), np.random.default_rng(0)
         self.boxes = 0  # that were compared, unless the outputs were whole
         self._references: dict[tuple[int, bool], Reference] = {}
 
@@ -92,7 +105,7 @@ class Rewrites:
                     break
                 slices = [slicer.slice({name: box}) for slicer in self.slicers]
                 work = self._work(slices) if sum(s.elements for s in slices) <= _ELEMENTS else math.inf
-                if work <= (_BOX_WORK if box is not sizes[-1] else left if seen else _WORK):
+                if work <= (_BOX_WORK if box is not sizes[-1] else left if seen else _FIRST_WORK):
                     seen.add(box)
                     left, self.boxes = left - work, self.boxes + 1
                     if faults := list(self._compare({name: box}, slices)):
@@ -160,39 +173,61 @@ class Rewrites:
         for name, box in itertools.chain.from_iterable(found.held.items() for found in slices):
             if name in self.parameters:
                 shared[name] = hull(shared.get(name), box)
-        start = {name: self.contents(self.parameters[name], box) for name, box in shared.items()}
-        allowed = tolerance(self.kernels[0])
-        for wide in (False, True) if allowed > TOLERANCE["f32"] else (False,):
-            source, planned = (self._trial(side, wide, slices[side], shared, start) for side in (0, 1))
-            expected, found = source.arrays(), planned.arrays()
-            before = {name: part(expected[name], box).copy() for name, box in wanted.items()}
-            for name in found.keys() - shared.keys():  # so that a lost fill shows
-                fill_with_junk(found[name].data)
-            try:
-                planned.run(found)
-            except Fault as fault:
-                yield f"as planned, {fault}"
-                return
-            source.run(expected)
-            where = "as planned, with both in f32" if wide else "as planned"
-            results = [
-                Result(source.tensors[n], box, before[n], part(found[n], box), part(expected[n], box), n, where)
-                for n, box in wanted.items()
-            ]
-            judge = Judge() if wide else self.judge
-            if faults := list(judge.faults(results, source, TOLERANCE["f32"] if wide else allowed)):
+        start = {}
+        for name, box in shared.items():
+            tensor = self.parameters[name]
+            start[name] = with_all_digits(self.contents(tensor, box), tensor.dtype, self.generator)
+        runs = [_Run("as planned", start, False, self.judge)]
+        if self.tolerance > TOLERANCE["f32"]:
+            runs.append(_Run("as planned, with both in f32", start, True, Judge()))
+        if numbers := [name for name in shared if name in self.integers]:
+            large = {name: enlarged(start[name], self.parameters[name].dtype, self.generator) for name in numbers}
+            runs.append(_Run("as planned, on large integers", start | large, False, Judge()))
+        for run in runs:
+            if faults := list(self._run(run, wanted, slices, shared)):
                 yield from faults
                 return
 
-    def _trial(self, side: int, wide: bool, found: Slice, shared: Mapping[str, Box], start: Mapping[str, Any]) -> Trial:
+    def _run(
+        self, run: _Run, wanted: Mapping[str, Box], slices: Sequence[Slice], shared: Mapping[str, Box]
+    ) -> Iterator[str]:
+        source, planned = (self._trial(side, run, slices[side], shared) for side in (0, 1))
+        expected, found = source.arrays(), planned.arrays()
+        before = {name: part(expected[name], box).copy() for name, box in wanted.items()}
+        for name in found.keys() - shared.keys():  # so that a lost fill shows
+            fill_with_junk(found[name].data)
+        try:
+            planned.run(found)
+        except Fault as fault:
+            yield f"{run.label}: {fault}"
+            return
+        source.run(expected)
+        results = [
+            Result(source.tensors[n], box, before[n], part(found[n], box), part(expected[n], box), n, run.label)
+            for n, box in wanted.items()
+        ]
+        yield from run.judge.faults(results, source, TOLERANCE["f32"] if run.wide else self.tolerance)
+
+    def _trial(self, side: int, run: _Run, found: Slice, shared: Mapping[str, Box]) -> Trial:
         held = {**found.held, **shared}
         tensors = {name: self.kernels[side].tensors[name] for name in held}
-        if wide:
+        if run.wide:
             tensors = {name: structs.replace(tensor, dtype=_wide(tensor.dtype)) for name, tensor in tensors.items()}
-        trial = Trial(self._reference(side, wide), tensors, found.domains, held)
-        for name, values in start.items():
+        trial = Trial(self._reference(side, run.wide), tensors, found.domains, held)
+        for name, values in run.start.items():
             trial.fill(name, shared[name], values)
         return trial
+
+
+def _plain_integers(kernel: Kernel) -> set[str]:
+    """The integer tensors that may hold any value, since no subscript or bound depends on them."""
+    elements = (load for s in kernel.statements for load in (*read_by(s), s.write.element))
+    indices = {load.tensor for element in elements for index in element.subscripts for load in loads(index)}
+    indices |= bounding(kernel.statements).keys()
+    for statement in reversed(kernel.statements):
+        if statement.write.tensor in indices:
+            indices |= {load.tensor for load in loads(statement.value)}
+    return {name for name, tensor in kernel.tensors.items() if tensor.dtype.kind is Kind.INT} - indices
 
 
 def _wide(dtype: DType) -> DType:

@@ -22,7 +22,7 @@ from autotile.lower.tile_program import TileProgram, Transfer
 from autotile.memory.program import PART
 from autotile.verify.arrays import Fault
 from autotile.verify.differences import Judge, Result, reads_data, tolerance
-from autotile.verify.drift import narrow_sums, steady_contents
+from autotile.verify.drift import STRICTER, narrow_sums, steady_contents
 from autotile.verify.order_rules import coordinates, loop_constraints
 from autotile.verify.reference import Reference
 from autotile.verify.rounding import summed_loops
@@ -34,7 +34,7 @@ from autotile.verify.whole_run import band_work, stored_by
 _TRIPS = 4  # of a reduced loop, in one sample
 _MARGIN = 2  # elements around a sample that must stay as they were
 _DRIFT_WORK = 2e8  # for a sample with whole sums, in elementwise operations
-_DRIFT_ELEMENTS = 5e7  # and what it may hold
+_DRIFT_ELEMENTS = 3e7  # and what it may hold
 
 
 class Samples:
@@ -74,7 +74,9 @@ class _Band:
         points = self._points()
         if any(self._is_kept(statement.write.tensor) for statement in self.statements):
             self.samples.judge.expect(self.subject, reads_data(self.statements))
-        faults = [f for p in points for f in self._run(self._sample(p), self.samples.contents, self.samples.judge)]
+        faults: list[str] = []
+        for point in points:
+            faults += self._run(self._sample(point), self.samples.contents, self.samples.judge, self.samples.tolerance)
         yield from faults
         if points and not faults:
             yield from self._drift(points[-1])
@@ -101,21 +103,20 @@ class _Band:
         summed = [(member, k) for member in sums for k in summed_loops(member.statement)]
         whole = {j for member, k in summed for j, row in enumerate(member.schedule) if row and k in row.iterators}
         sample = self._sample(point, whole)
-        if (
-            any(k < len(band.outer) for _, k in summed)
-            or band_work(band, set(range(len(band.loops))) - whole) > _DRIFT_WORK
-            or sum(math.prod(map(len, box)) for _, box, _ in sample.boxes) > _DRIFT_ELEMENTS
-        ):
-            name = sums[0].statement.write.tensor
-            self.samples.judge.doubts.append(
-                f"{self.subject} sums {name} in 16 bits, and no sample is long enough to show drift"
-            )
-            return
+        excess = max(
+            band_work(band, set(range(len(band.loops))) - whole) / _DRIFT_WORK,
+            sum(math.prod(map(len, box)) for _, box, _ in sample.boxes) / _DRIFT_ELEMENTS,
+        )
+        if excess > 1 or any(k < len(band.outer) for _, k in summed):
+            sample = self._sample(point, whole, max(excess, 1))  # a part may still show drift, but cannot rule it out
+            cause = f"sums {sums[0].statement.write.tensor} in 16 bits, and no sample is long enough to rule out drift"
+            self.samples.judge.doubts.append(f"{self.subject} {cause}")
         for contents in steady_contents(self.samples.contents):
-            yield from (f"on equal terms, {fault}" for fault in self._run(sample, contents, Judge()))
+            faults = self._run(sample, contents, Judge(), self.samples.tolerance * STRICTER)
+            yield from (f"on equal terms, {fault}" for fault in faults)
 
-    def _sample(self, point: Sequence[int], whole: Collection[int] = ()) -> _Sample:
-        """The tiles that end at `point`, and all tiles of the loops in `whole`."""
+    def _sample(self, point: Sequence[int], whole: Collection[int] = (), cut: float = 1) -> _Sample:
+        """The tiles that end at `point`. Of the loops in `whole` it has all tiles, or `cut` times fewer."""
         band = self.band
         spatial = [loop for loop in self.outermost if band.loops[loop.loop].kind != "reduced"]
         groups = {k for loop in band.loops if loop.ragged for k in loop.ragged.groups}
@@ -134,7 +135,8 @@ class _Band:
                 length = 1
             elif k in whole:
                 last = max(len(place[k]) - 1, 0) // tile
-                length = last + 1
+                length = max(int((last + 1) / cut), 1)
+                cut = max(cut * length / (last + 1), 1)  # what is left for the next such loop
             elif loop in spatial:
                 length = 2 if loop is spatial[-1] and not whole else 1  # two tiles in a row, so that copies rotate
             else:
@@ -171,7 +173,7 @@ class _Band:
                 boxes.append((access.tensor, box, access.writes))
         return domains, boxes
 
-    def _run(self, sample: _Sample, contents: Contents, judge: Judge) -> Iterator[str]:
+    def _run(self, sample: _Sample, contents: Contents, judge: Judge, tolerance: float) -> Iterator[str]:
         trial = Trial(self.reference, {name: self.tensors[name] for name in self._used()}, sample.domains)
         for name, box in dict.fromkeys((name, box) for name, box, _ in sample.boxes):
             trial.fill(name, box, contents(self.tensors[name], box))
@@ -196,7 +198,7 @@ class _Band:
             )
             for (name, box), start in zip(compared, before, strict=True)
         ]
-        yield from judge.faults(results, trial, self.samples.tolerance)
+        yield from judge.faults(results, trial, tolerance)
 
     def _used(self) -> set[str]:
         """The tensors that the simulator or the reference looks at."""

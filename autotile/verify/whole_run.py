@@ -14,7 +14,7 @@ from autotile.lower.tile_program import BandProgram, TileProgram, Transfer
 from autotile.memory.program import PART
 from autotile.verify.arrays import Fault
 from autotile.verify.differences import Judge, Result, reads_data, same_bits, tolerance
-from autotile.verify.drift import narrow_sums, steady_contents
+from autotile.verify.drift import STRICTER, narrow_sums, steady_contents
 from autotile.verify.reference import Reference
 from autotile.verify.scheduled import Scheduled, ScheduleSimulator
 from autotile.verify.simulator import Simulator
@@ -47,13 +47,14 @@ class WholeRun:
             if self.source.tensors[name].role != "temporary":
                 self.judge.expect(name, reads_data(statements))
         random = RandomContents(self.source)
-        faults = list(self._run(random, self.judge))
+        faults = list(self._run(random, self.judge, tolerance(self.source)))
         yield from faults
         if not faults and any(map(narrow_sums, self.program.bands)):
             for contents in steady_contents(random):
-                yield from (f"on equal terms, {fault}" for fault in self._run(contents, Judge()))
+                drifts = self._run(contents, Judge(), tolerance(self.source) * STRICTER)
+                yield from (f"on equal terms, {fault}" for fault in drifts)
 
-    def _run(self, contents: Contents, judge: Judge) -> Iterator[str]:
+    def _run(self, contents: Contents, judge: Judge, allowed: float) -> Iterator[str]:
         parameters = {name: tensor for name, tensor in self.source.tensors.items() if tensor.role != "temporary"}
         trial = Trial(self.reference, self.source.tensors)
         bounds = self.scheduled[0][0].bounds if self.scheduled else {}  # a graph holds for these alone
@@ -83,7 +84,7 @@ class WholeRun:
                 results.append(
                     Result(parameters[name], box, before, found, wanted, name, stored_by(self.program, name))
                 )
-        yield from judge.faults(results, trial, tolerance(self.source))
+        yield from judge.faults(results, trial, allowed)
 
 
 def band_work(band: BandProgram, single: Collection[int] = ()) -> float:
