@@ -211,6 +211,18 @@ def test_slices_follow_indices_and_bounds_from_data(name, kernels):
     assert check_rewrites(*kernels(text, old, new)).faults
 
 
+def test_an_index_in_a_variable_may_reach_far(kernels):
+    text = """
+        def f(X: f32[5001, 9000], Y: f32[5000, 9000]):
+            for i in range(5000):
+                below: i32 = i + 1
+                for j in range(9000):
+                    Y[i, j] = X[below, j]
+    """
+    assert check_rewrites(*kernels(text, "X[below, j]", "X[i + 1, j]")).verdict == "ok"
+    assert check_rewrites(*kernels(text, "X[below, j]", "X[min(i + 1, 4999), j]")).faults
+
+
 def test_a_slice_too_large_to_run_is_inconclusive(kernels):
     text = "def f(X: f32[10**10], Y: f32):\n for i in range(10**10):\n  Y += X[i] * 2"
     check = check_rewrites(*kernels(text, "* 2", "* 3"))

@@ -16,7 +16,7 @@ import islpy as isl
 from msgspec import structs
 
 from autotile.ir.affine import Affine
-from autotile.ir.expr import Load, loads
+from autotile.ir.expr import Expr, Load, Op, iterators, loads
 from autotile.ir.isl import Isl, box_constraints, set_text
 from autotile.ir.kernel import Kernel, Statement, relation_text
 from autotile.verify.trial import Box, whole_box
@@ -48,7 +48,7 @@ def read_by(statement: Statement) -> list[Load]:
 
 class Slicer:
     def __init__(self, kernel: Kernel, context: Isl, reach: int) -> None:
-        """A subscript that is read from data is taken to be below `reach`."""
+        """A subscript that is read from inputs is taken to be below `reach`."""
         self.kernel, self.isl, self.reach = kernel, context, reach
         self.writers: dict[str, list[Statement]] = defaultdict(list)
         for statement in kernel.statements:
@@ -116,9 +116,17 @@ class Slicer:
         return tuple(
             range(min(max(r.start, 0), size - 1), max(min(r.stop, size), 1))
             if isinstance(index, Affine)
-            else range(min(self.reach, size))
+            else range(min(self.reach, size) if self._is_small(index) else size)
             for index, r, size in zip(load.subscripts, reached, shape, strict=True)
         )
+
+    def _is_small(self, index: Expr) -> bool:
+        """Whether only inputs decide it. One that is computed from a loop may reach anywhere."""
+        if isinstance(index, Op):
+            return all(map(self._is_small, index.args))
+        if isinstance(index, Load):
+            return not self.writers[index.tensor]
+        return not iterators(index)
 
     def _to_the_edge(self, name: str, old: Box, new: Box) -> Box:
         return tuple(
