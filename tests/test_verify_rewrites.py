@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec import structs
 
-from autotile.frontends.source import load_kernel
+from autotile.frontends.source import load_kernel, shipped_kernels
 from autotile.ir.affine import Affine, iterator
 from autotile.ir.builder import KernelBuilder
 from autotile.ir.dtypes import bf16
@@ -209,6 +209,17 @@ def test_slices_follow_indices_and_bounds_from_data(name, kernels):
     sound = check_rewrites(*kernels(text, "* 2", "/ 0.5"))
     assert sound.verdict == "ok" and "boxes of Y" in sound.note
     assert check_rewrites(*kernels(text, old, new)).faults
+
+
+@pytest.mark.parametrize("name", shipped_kernels())
+@pytest.mark.sampled
+def test_any_shipped_kernel_can_be_judged_at_full_size(name):
+    source = load_kernel(name, {})
+    recast = (
+        s if s.reduction else structs.replace(s, value=Op("cast", (s.value,), s.value.dtype)) for s in source.statements
+    )
+    check = check_rewrites(source, structs.replace(source, statements=tuple(recast)))
+    assert check.verdict == "ok" and "elements" in check.note
 
 
 def test_an_index_in_a_variable_may_reach_far(kernels):

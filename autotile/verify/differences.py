@@ -55,6 +55,9 @@ class Judge:
         """The check is inconclusive until a result of this subject could have shown a fault."""
         self._subjects[subject] = from_data
 
+    def has_judged(self, subject: str) -> bool:
+        return subject in self._shown
+
     def unjudged(self) -> list[str]:
         """Why the check is inconclusive, if it is."""
         return self.doubts + [

@@ -10,11 +10,11 @@ from autotile.ir.dtypes import DType, Kind
 
 
 def with_all_digits(values: Any, dtype: DType, generator: np.random.Generator) -> Any:
-    """Floats, each made smaller by up to a sixteenth. Other types stay as they are."""
+    """Floats, each made larger by up to a sixteenth. Other types stay as they are."""
     if dtype.kind < Kind.FLOAT:
         return values
     real = np.float64 if dtype.name == "f64" else np.float32
-    return (values * (1 - generator.random(np.shape(values), real) / 16)).astype(values.dtype)
+    return (values * (1 + generator.random(np.shape(values), real) / 16)).astype(values.dtype)
 
 
 def enlarged(values: Any, dtype: DType, generator: np.random.Generator) -> Any:

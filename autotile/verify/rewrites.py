@@ -35,9 +35,9 @@ from autotile.verify.tensors import RandomContents
 from autotile.verify.trial import Box, Trial, fill_with_junk, part, whole_box
 
 _WORK = 6e7  # for all the boxes together, in elementwise operations
-_FIRST_WORK = 4e8  # for one element, if nothing else can be compared
+_FIRST_WORK = 4e8  # beyond that, while no box of an output could have shown a fault
 _BOX_WORK = 1e7  # a box that takes more is made smaller, down to one element
-_ELEMENTS = 4e7  # that the slices of one box may hold
+_BYTES = 1.6e8  # that the slices of one box may hold
 _SIDES = (32, 8, 2, 1)  # of a box, in the last two dimensions
 _REACH = 1024  # elements that are held of a dimension which data indexes, unless indices go further
 
@@ -97,23 +97,24 @@ class Rewrites:
         return meaning(self.slicers[0]) != meaning(self.slicers[1])
 
     def _sampled(self, name: str) -> Iterator[str]:
-        """Boxes in order of interest, while the output's share of the work lasts. The first may take more."""
+        """Boxes in order of interest, while the output's share of the work lasts, and longer until one tells."""
         left, seen = _WORK / len(self.outputs), set[Box]()
         for sizes in self._candidates(name):
+            room = left if self.judge.has_judged(name) else left + _FIRST_WORK
+            if room <= 0:
+                break
             for box in sizes:
                 if box in seen:
                     break
                 slices = [slicer.slice({name: box}) for slicer in self.slicers]
-                work = self._work(slices) if sum(s.elements for s in slices) <= _ELEMENTS else math.inf
-                if work <= (_BOX_WORK if box is not sizes[-1] else left if seen else _FIRST_WORK):
+                work = self._work(slices) if self._bytes(slices) <= _BYTES else math.inf
+                if work <= (_BOX_WORK if box is not sizes[-1] else room):
                     seen.add(box)
                     left, self.boxes = left - work, self.boxes + 1
                     if faults := list(self._compare({name: box}, slices)):
                         yield from faults
                         return
                     break
-            if left <= 0:
-                break
         if not seen:
             self.judge.excuse(name, f"even one element of {name} depends on too much to run")
 
@@ -167,6 +168,13 @@ class Rewrites:
             reference.statements = found.statements
             total += reference.work() + found.elements
         return total
+
+    def _bytes(self, slices: Sequence[Slice]) -> int:
+        return sum(
+            math.prod(map(len, box)) * numpy_type(kernel.tensors[name].dtype).itemsize
+            for kernel, found in zip(self.kernels, slices, strict=True)
+            for name, box in found.held.items()
+        )
 
     def _compare(self, wanted: Mapping[str, Box], slices: Sequence[Slice]) -> Iterator[str]:
         shared: dict[str, Box] = {}
