@@ -13,9 +13,9 @@ from autotile.errors import InputError
 from autotile.ir.isl import Isl
 from autotile.ir.kernel import Kernel
 from autotile.ir.plan import Plan
-from autotile.lower.tile_program import BandProgram, TileProgram
+from autotile.lower.tile_program import TileProgram
 from autotile.targets.machine import Machine
-from autotile.targets.schema import DDR, Target
+from autotile.targets.schema import DDR
 from autotile.verify import memory_rules
 from autotile.verify.declarations import parameter_faults, statement_faults
 from autotile.verify.differences import tolerance
@@ -28,16 +28,6 @@ from autotile.verify.whole_run import WholeRun
 BUDGET = 2e8  # of elementwise operations, a second or two. A larger kernel is sampled
 _MAX_FAULTS = 5  # reported for one rule
 
-
-# Each takes a band and the target, and yields what is wrong.
-_BAND_RULES: tuple[tuple[str, Callable[[BandProgram, Target], Iterable[str]]], ...] = (
-    ("capacity", memory_rules.capacity),
-    ("alignment", memory_rules.alignment),
-    ("overlap", memory_rules.overlap),
-    ("lifetimes", memory_rules.lifetimes),
-    ("partial results", memory_rules.reductions),
-    ("GEMM rules", memory_rules.gemm_rules),
-)
 
 Verdict = Literal["ok", "noisy", "inconclusive", "FAILED"]
 
@@ -63,7 +53,14 @@ def worst(checks: Iterable[Check]) -> Check:
 
 def check_rules(program: TileProgram) -> list[Check]:
     checks = []
-    for name, rule in _BAND_RULES:
+    for name, rule in (
+        ("capacity", memory_rules.capacity),
+        ("alignment", memory_rules.alignment),
+        ("overlap", memory_rules.overlap),
+        ("lifetimes", memory_rules.lifetimes),
+        ("partial results", memory_rules.reductions),
+        ("GEMM rules", memory_rules.gemm_rules),
+    ):
         faults = (f"band {k}: {fault}" for k, band in enumerate(program.bands) for fault in rule(band, program.target))
         checks.append(_check(name, faults))
     order = OrderRules(program, Isl())
