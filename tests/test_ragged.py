@@ -8,14 +8,13 @@ import pytest
 
 import autotile
 from autotile.frontends.nest import read_nest
-from autotile.ir.isl import Isl
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.ragged import lengths
-from autotile.verify.comparison import Comparison
 from autotile.verify.execution import execute
 from autotile.verify.simulator import Simulator
 from autotile.verify.tensors import allocate
 from autotile.verify.verification import BUDGET
+from autotile.verify.whole_run import WholeRun
 from tests.checks import lowered
 from tests.indexed_nests import INDEXED
 from tests.serving_nests import RAGGED
@@ -241,7 +240,7 @@ def test_idle_experts_cost_nothing():
 
 def test_verify_samples_a_large_kernel_whatever_it_was_costed_for():
     source, program, _ = lowered("grouped", inputs={"Off": np.zeros(9, int)})
-    assert Comparison(source, program, Isl()).work() > BUDGET
+    assert WholeRun(source, program).work() > BUDGET
 
 
 @pytest.mark.parametrize(("kernel", "size"), [("grouped", "M"), ("swiglu_quant", "T"), ("w4a8", "M")])

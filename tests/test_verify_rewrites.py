@@ -11,6 +11,7 @@ from autotile.ir.builder import KernelBuilder
 from autotile.ir.dtypes import bf16
 from autotile.ir.expr import Const, Load, Op, rewrite
 from autotile.ir.isl import Isl, set_text
+from autotile.ir.kernel import Promises
 from autotile.polyhedral import isolation, operands
 from autotile.solve import stagings
 from autotile.verify.slices import Slicer
@@ -174,6 +175,24 @@ def test_a_fault_on_one_column_in_the_interior(kernels):
     """
     (fault,) = check_rewrites(*kernels(text, "= X[i, j]", "= X[i, j] if j != 1234 else 7")).faults
     assert ", 1234] is 7" in fault
+
+
+CAUSAL = """
+def f(P: f16[4096, 4096], V: f16[4096, 4096], O: f32[4096, 4096]):
+    for m in range(4096):
+        for n in range(4096):
+            for k in range(m + 1):
+                O[m, n] += P[m, k] * V[k, n]
+"""
+
+
+def test_a_product_with_zero_needs_the_promise(kernels):
+    skipped = "range(m + 1):\n                O[m, n] += P[m, k]"
+    source, planned = kernels(CAUSAL, skipped, "range(4096):\n                O[m, n] += (P[m, k] if k <= m else 0)")
+    assert "with some NaNs" in check_rewrites(source, planned).faults[0]
+    assert check_rewrites(structs.replace(source, promises=Promises(finite=("V",))), planned).verdict == "ok"
+    claimed = structs.replace(source, assumed_finite=frozenset("V"))
+    assert "takes V to be finite" in check_rewrites(source, claimed).faults[0]
 
 
 def test_a_lost_fill(kernels):

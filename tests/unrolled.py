@@ -9,11 +9,10 @@ from autotile import Infeasible, InputError, api
 from autotile.frontends.graph import load_graph
 from autotile.frontends.nest import read_nest
 from autotile.frontends.source import load_kernel
-from autotile.ir.isl import Isl
 from autotile.ir.pins import Pins
 from autotile.ir.schedule import Issued, Schedule, Stay
 from autotile.solve.plans import best_plans
-from autotile.verify.comparison import Comparison
+from autotile.verify.whole_run import WholeRun
 from tests.random_nests import random_nest
 
 ROOMY = 1 << 21
@@ -59,7 +58,7 @@ class Planned:
     def faults(self, groups):
         """Of the simulator alone."""
         with np.errstate(all="ignore"):
-            return list(Comparison(self.planning.source, self.program, Isl(), in_batches=True).whole(groups))
+            return list(WholeRun(self.planning.source, self.program, groups).faults())
 
     def faults_in_any_order(self, seed=0):
         rng, groups = random.Random(seed), self.groups(dict.fromkeys(self.program.target.memory, ROOMY))

@@ -8,7 +8,6 @@ from autotile.errors import InputError
 from autotile.ir.builder import KernelBuilder
 from autotile.ir.expr import loads, show
 from autotile.ir.kernel import Kernel, Statement
-from autotile.ir.promises import scatter
 from autotile.verify.slices import read_by
 
 
@@ -30,6 +29,8 @@ def statement_faults(source: Kernel, planned: Kernel) -> Iterator[str]:
     same_tensors = all(planned.tensors.get(name) == tensor for name, tensor in source.tensors.items())
     if len({statement.name for statement in planned.statements}) < len(planned.statements):
         yield "as planned, two statements have one name"
+    for name in sorted(planned.assumed_finite.difference(source.promises.finite)):
+        yield f"as planned, it takes {name} to be finite, which the source does not promise"
     for statement in planned.statements:
         if not same_tensors or statement != unchanged.get(statement.name):
             faults = (*_marks(statement, source), *_accesses(statement, builder))
@@ -53,8 +54,7 @@ def _marks(statement: Statement, source: Kernel) -> Iterator[str]:
 def _promised_distinct(statement: Statement, source: Kernel) -> bool:
     assert statement.distinct
     indices = [load for index in statement.write.subscripts for load in loads(index)]
-    promised = (found.index for s in source.statements if source.distinct and (found := scatter(s, source)))
-    return statement.distinct in indices and any(index.tensor == statement.distinct.tensor for index in promised)
+    return statement.distinct in indices and statement.distinct.tensor in source.promises.distinct
 
 
 def _accesses(statement: Statement, builder: KernelBuilder) -> Iterator[str]:

@@ -17,6 +17,13 @@ def with_all_digits(values: Any, dtype: DType, generator: np.random.Generator) -
     return (values * (1 + generator.random(np.shape(values), real) / 16)).astype(values.dtype)
 
 
+def with_nans(values: Any) -> Any:
+    """A copy, with NaN for its first and last elements."""
+    values = np.array(values)
+    values.flat[[0, -1] if values.size else []] = np.nan
+    return values
+
+
 def enlarged(values: Any, dtype: DType, generator: np.random.Generator) -> Any:
     """Integers of the same signs, from all over their type's range."""
     signed = dtype.name.startswith("i")

@@ -3,7 +3,7 @@
 Both run in the reference on the same contents: whole if they are small, and otherwise on the slices behind some
 boxes of each output. A first run, of the kernels as they are, shows lost precision. One with f32 for every narrower
 float shows an error that a narrow type's tolerance would hide, such as one lost term. One on large integers shows
-a cast to a type that cannot hold them.
+a cast to a type that cannot hold them. One with NaNs shows a skipped term that has become a product with zero.
 """
 
 from __future__ import annotations
@@ -21,13 +21,13 @@ from msgspec import structs
 
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import DType, Kind, f32
-from autotile.ir.expr import Const, Expr, Load, Op, loads, rewrite
+from autotile.ir.expr import Const, Expr, Load, Op, loads, rewrite, walk
 from autotile.ir.isl import Isl
 from autotile.ir.kernel import Kernel, Statement
 from autotile.ir.spread import bounding
 from autotile.verify.arrays import Fault, numpy_type
 from autotile.verify.differences import TOLERANCE, Judge, Result, reads_data, tolerance
-from autotile.verify.fine_contents import enlarged, with_all_digits
+from autotile.verify.fine_contents import enlarged, with_all_digits, with_nans
 from autotile.verify.order_rules import coordinates
 from autotile.verify.reference import Reference
 from autotile.verify.slices import Slice, Slicer, hull, read_by
@@ -58,6 +58,7 @@ class Rewrites:
         self.parameters = {name: tensor for name, tensor in source.tensors.items() if tensor.role != "temporary"}
         self.outputs = [name for name in self.parameters if self._rewritten(name)]
         self.integers = _plain_integers(source)
+        self.unpromised = _may_hold_nans(self.slicers[0])
         self.tolerance, self.generator = tolerance(source), np.random.default_rng(0)
         self.boxes = 0  # that were compared, unless the outputs were whole
         self._references: dict[tuple[int, bool], Reference] = {}
@@ -191,6 +192,10 @@ class Rewrites:
         if numbers := [name for name in shared if name in self.integers]:
             large = {name: enlarged(start[name], self.parameters[name].dtype, self.generator) for name in numbers}
             runs.append(_Run("as planned, on large integers", start | large, False, Judge()))
+        if floats := [name for name in shared if name in self.unpromised]:
+            runs.append(
+                _Run("as planned, with some NaNs", start | {n: with_nans(start[n]) for n in floats}, False, Judge())
+            )
         for run in runs:
             if faults := list(self._run(run, wanted, slices, shared)):
                 yield from faults
@@ -236,6 +241,19 @@ def _plain_integers(kernel: Kernel) -> set[str]:
         if statement.write.tensor in indices:
             indices |= {load.tensor for load in loads(statement.value)}
     return {name for name, tensor in kernel.tensors.items() if tensor.dtype.kind is Kind.INT} - indices
+
+
+def _may_hold_nans(slicer: Slicer) -> set[str]:
+    """The float tensors on which no promise of finiteness rests."""
+    kernel = slicer.kernel
+    nodes = (node for statement in kernel.statements for node in walk(statement.value))
+    # A convolution's border is zero padding, which a NaN in the weights does reach, though the reference skips it.
+    windows = any(isinstance(node, Affine) and len(node.iterators) > 1 for node in nodes)
+    if windows or not kernel.tensors.keys() >= set(kernel.promises.finite):  # the others name staged operands
+        return set()
+    behind = (statement for name in kernel.promises.finite for statement in slicer.behind(name))
+    finite = {load.tensor for statement in behind for load in read_by(statement)}.union(kernel.promises.finite)
+    return {name for name, tensor in kernel.tensors.items() if tensor.dtype.kind is Kind.FLOAT} - finite
 
 
 def _wide(dtype: DType) -> DType:

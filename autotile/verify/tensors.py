@@ -21,6 +21,7 @@ from autotile.lower.descriptors import Layout
 from autotile.verify.arrays import numpy_type
 
 MAX_INDEX = 64  # the random contents of an index tensor stay below this
+_FEW = 8  # elements of a tensor that may be a scale for all results
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)  # named from Python 3.13 on
 
 
@@ -100,6 +101,8 @@ class RandomContents:
             return values
         low = -16 if self.signed and dtype.kind != "u" else 1
         table = np.arange(low, 17) if kind is Kind.INT else np.arange(low, 17) / 16
+        if math.prod(tensor.shape) <= _FEW and tensor.dtype.bits > 4:  # a scale of 0 or 1 would hide a fault
+            table = table[~np.isin(np.abs(table), (0, 1))]
         table = (table + 1j * table[::-1] if kind is Kind.COMPLEX else table).astype(dtype)
         return table[self.generator.integers(0, len(table), shape, np.uint8)]
 

@@ -82,7 +82,7 @@ def check_rewrites(source: Kernel, planned: Kernel, budget: float = BUDGET) -> C
     declared = _check("rewrites", itertools.chain(parameter_faults(source, planned), statement_faults(source, planned)))
     if declared.faults:
         return declared
-    rewrites = Rewrites(source, planned, budget / 10)  # it runs two kernels, up to three times
+    rewrites = Rewrites(source, planned, budget / 10)  # it runs two kernels, several times
     if not rewrites.outputs:
         return Check("rewrites", (), "none")
 
