@@ -51,6 +51,7 @@ def test_each_reduction_joins_as_its_chip_can(target, op, dtype, atomic, fresh):
     plan, found = simulate(read_nest(text, "nest", {}), arrays, target, split={"c": 3}, fix={"c": 16})
     assert roles(plan) == ([None, "join"] if not atomic else ["clear", None] if fresh else [None])
     assert (plan.workspace_bytes > 0) != atomic
+    verified(read_nest(text, "nest", {}), target, budget=0, split={"c": 3}, fix={"c": 8})
     run_python(text, arrays)
     assert np.array_equal(found["Y"], arrays["Y"])
 
@@ -159,6 +160,7 @@ def test_the_checker_wants_every_part_joined():
 def test_the_checker_wants_no_lock():
     sizes = {"H": 16, "P": 256, "DK": 32, "DV": 32}
     _, program, plan = lowered("decode", "ascend950", sizes=sizes, split={"j": 2})
+    verified("decode", "ascend950", budget=0, sizes=sizes, split={"j": 2}, fix={"j": 16})
     locked = nodes(Transfer, lambda _: {"workspace": None})
     assert "join" in roles(plan)
     assert "lock" in failed(structs.replace(program, bands=tuple(map(locked, program.bands))))["joins"]

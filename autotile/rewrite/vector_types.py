@@ -102,7 +102,7 @@ class Composer:
         if dtypes[0].kind <= Kind.INT and op in COMPARISONS:
             return self._compared(node) or node
         if dtypes[0].kind <= Kind.INT and op in _ARITHMETIC:
-            return self._in_range(node) or self._wrapping(node) or node
+            return self._in_range(node) or self._absolute(node) or node
         return node
 
     def _converted(self, value: Expr, dtype: DType) -> Expr:
@@ -148,16 +148,12 @@ class Composer:
                 return found
         return None
 
-    def _wrapping(self, node: Op) -> Expr | None:
-        """What sums and products give exactly, whatever the range, since they wrap round."""
-        if node.op not in ("abs", "select") or not all(self._takes(op, i32) for op in ("add", "sub", "mul", "max")):
+    def _absolute(self, node: Op) -> Expr | None:
+        """As the greater of a value and its negative, which wraps round as `abs` does."""
+        able = node.op == "abs" and self._takes("neg", i32) and self._takes("max", i32) and holds(i32, node.dtype)
+        if not able or (operands := self._operands(node, i32)) is None:
             return None
-        if not holds(i32, node.dtype) or (operands := self._operands(node, i32)) is None:
-            return None
-        if node.op == "abs":
-            return self._narrowed(Op("max", (operands[0], Op("neg", (operands[0],), i32)), i32), node.dtype, False)
-        step = Op("mul", (Op("cast", node.args[:1], i32), Op("sub", tuple(operands), i32)), i32)
-        return self._narrowed(Op("add", (operands[1], step), i32), node.dtype, True)
+        return self._narrowed(Op("max", (operands[0], Op("neg", (operands[0],), i32)), i32), node.dtype, False)
 
     def _compared(self, node: Op) -> Expr | None:
         sides = [self._interval(arg) for arg in node.args]

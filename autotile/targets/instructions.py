@@ -29,6 +29,8 @@ def vector_unit_takes(unit: Vector, op: str, dtypes: Sequence[DType]) -> bool:
     while op not in unit.types and op in _STAND_INS:
         op = _STAND_INS[op]
     listed = unit.types.get(op, unit.types.get("other"))
+    if op == "select" and dtypes[0].kind is Kind.INT and f"f{dtypes[0].bits}" in (listed or ()):
+        return True  # it only moves bits, so an integer passes as the float of its width
     return listed is None or all(dtype.name in listed for dtype in dtypes)
 
 

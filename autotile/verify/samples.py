@@ -27,6 +27,8 @@ from autotile.verify.order_rules import coordinates, loop_constraints
 from autotile.verify.reference import Reference
 from autotile.verify.rounding import summed_loops
 from autotile.verify.simulator import Simulator
+from autotile.verify.slices import hull
+from autotile.verify.split_samples import SplitSample
 from autotile.verify.tensors import RandomContents, window
 from autotile.verify.trial import Box, Contents, Trial, part, whole_box
 from autotile.verify.whole_run import band_work, stored_by
@@ -65,7 +67,8 @@ class _Band:
         self.tensors, self.subject = self.program.kernel.tensors, f"band {number}"
         self.outermost = [loop for loop in self.band.nest() if loop.level == 0]
         self.names = {member.statement.name for member in self.band.members}
-        self.statements = [s for s in self.program.kernel.statements if s.name in self.names]
+        self.statements = [s for s in (self.band.kernel or self.program.kernel).statements if s.name in self.names]
+        self.split = SplitSample(self.program, number, self.isl)
         self.reference = Reference(self.statements, self.isl)
         read = (self.tensors[name] for name in bounding(self.statements))
         self.bounds = {tensor.name: samples.contents(tensor, whole_box(tensor)) for tensor in read}
@@ -176,13 +179,21 @@ class _Band:
     def _run(self, sample: _Sample, contents: Contents, judge: Judge, tolerance: float) -> Iterator[str]:
         trial = Trial(self.reference, {name: self.tensors[name] for name in self._used()}, sample.domains)
         for name, box in dict.fromkeys((name, box) for name, box, _ in sample.boxes):
-            trial.fill(name, box, contents(self.tensors[name], box))
-        ddr = trial.ddr(trial.tensors)
+            values = contents(self.tensors[name], box)
+            trial.fill(
+                name, box, np.full_like(values, self.split.starts[name]) if name in self.split.starts else values
+            )
+        ddr, hulls = trial.ddr(trial.tensors), dict[str, Box]()
+        for name, box, _ in sample.boxes:
+            hulls[name] = hull(hulls.get(name), box)
+        self.split.add_workspace(ddr, hulls)
         try:
             Simulator(self.program, ddr).run_band(self.number, sample.outer, sample.trips)
         except Fault as fault:
             yield str(fault)
             return
+        if self.split.stores:
+            self.split.join(ddr, hulls, sample.outer)
         arrays, compared = trial.arrays(), self._compared(sample)
         before = [part(arrays[name], box).copy() for name, box in compared]
         trial.run(arrays)
@@ -208,7 +219,11 @@ class _Band:
 
     def _is_kept(self, name: str) -> bool:
         """Whether the tensor outlives the band, and so must reach DDR."""
-        return self.tensors[name].role != "temporary" or not self.samples.readers[name] <= self.names
+        return (
+            bool(self.band.role)
+            or self.tensors[name].role != "temporary"
+            or not self.samples.readers[name] <= self.names
+        )
 
     def _compared(self, sample: _Sample) -> list[tuple[str, Box]]:
         """The boxes that must be in DDR after the sample. What every tile computes anew, only the first stores."""
