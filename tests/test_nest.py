@@ -71,8 +71,10 @@ def test_sizes_follow_their_overrides():
     assert read_nest(text, "f", {"T": 3, "D": 5}).sizes == {"D": 5, "H": 10, "T": 3}
     with pytest.raises(InputError, match="unknown size 'd'; did you mean 'D'"):
         read_nest(text, "f", {"T": 3, "d": 5})
-    with pytest.raises(InputError, match="dimension of 0"):
+    with pytest.raises(InputError, match="no statement that runs at T = 0"):
         read_nest(text, "f", {"T": 0})
+    with pytest.raises(InputError, match="dimension of -1"):
+        read_nest(text, "f", {"T": -1})
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,10 @@ class Safe(NamedTuple):
 class Anchors:
     def __init__(self, launch: Launch, solver: Solver) -> None:
         self.launch, self.solver = launch, solver
-        self.box = [launch.ranges.running[name] for name in launch.ranges.names]
+        ranges = launch.ranges
+        # Sizes are sampled by their logarithms. No formula reads one that is 0, so 1 stands for it.
+        self.box = [range(1, 2) if name in ranges.zeros else ranges.running[name] for name in ranges.names]
+        self.varying = max(len(self.box) - len(ranges.zeros), 1)
         self.solved: list[tuple[Sizes, Key, list[Solution]]] = []
         self.failures: list[Error] = []
         self._readings: dict[tuple[str, ...], Reading] = {}
@@ -68,16 +71,19 @@ class Anchors:
         corners = itertools.product(
             *({own[0], own[1:2].start if len(own) > 1 else own[0], own[-1]} for own in self.box)
         )
-        count = _ANCHORS[min(len(self.box), len(_ANCHORS)) - 1]
+        count = _ANCHORS[min(self.varying, len(_ANCHORS)) - 1]
         for sizes in dict.fromkeys([*sample(self.box, count), *sorted(corners)[:: 1 + 3 ** len(self.box) // 50]]):
             self._solve(sizes, self.launch.pins)
 
+    def _named(self, sizes: Sizes) -> dict[str, int]:
+        ranges = self.launch.ranges
+        return dict(zip(ranges.names, sizes, strict=True)) | dict.fromkeys(ranges.zeros, 0)
+
     def _text(self, sizes: Sizes) -> str:
-        return " ".join(f"{name}={size}" for name, size in zip(self.launch.ranges.names, sizes, strict=True))
+        return " ".join(f"{name}={size}" for name, size in self._named(sizes).items())
 
     def _solve(self, sizes: Sizes, pins: Pins) -> Key | None:
-        ranges = self.launch.ranges
-        named = dict(zip(ranges.names, sizes, strict=True))
+        ranges, named = self.launch.ranges, self._named(sizes)
         try:
             kernel, target = ranges.read(named), self.launch.target
             planning = plan_kernel(kernel, target, pins, self.solver, analysis=analyse(kernel, target))

@@ -75,6 +75,11 @@ class SymbolicBand:
         self.copies = self.model.copies.at(self.point)
         self._order = best_order(self.stand_in, examples)
 
+    @property
+    def only_for(self) -> dict[str, int]:
+        """The sizes that must be 0 or 1."""
+        return dict.fromkeys(self.launch.ranges.zeros, 0) | dict.fromkeys(self.form.ones, 1)
+
     def summary(self) -> str:
         """What a device kernel must do to be this band."""
         form, program, layout = self.form, self.program, self.form.layout
@@ -95,7 +100,7 @@ class SymbolicBand:
             "transposed": sorted(layout.transposed),
             "folded": ["short rows are reduced last"] * layout.folded,
             "workspace": list(self.workspace),
-            "only for": [f"{name}=1" for name in form.ones],
+            "only for": [f"{name}={size}" for name, size in self.only_for.items()],
         }
         return "; ".join(f"{what} {', '.join(names)}" for what, names in said.items() if names)
 

@@ -128,7 +128,7 @@ typedef struct {{
     {self.name}_band_t bands[{max(map(len, self.tables.keys))}];
 }} {self.name}_t;
 
-/* Takes {ranges}. A size of 0 gives one core and no band.
+/* Takes {ranges}. Where sizes of 0 leave nothing to run, it gives one core and no band.
    Pass 0 for cores or ub_bytes to use all: {launch.cores.high} and {launch.ub_bytes.high}.
    On an error, *out is all 0. */
 {self.prototype};
@@ -152,7 +152,6 @@ typedef struct {{
             "CLOSE": CLOSE,
             "BANDS": len(tables.recipes),
             "KEYS": len(tables.keys),
-            "LAST_RESORTS": tables.last_resorts,
             "ROUNDS": ROUNDS,
         }
         functions = [function for number in range(len(tables.recipes)) for function in self._band(number)]
@@ -178,6 +177,8 @@ typedef struct {{
             "/* Two halves along an axis; or with an axis of -1, a run of picks. */\n"
             "typedef struct {\n    int axis;\n    uint32_t threshold;\n    int first, last;\n} cell_t;\n"
             + _table("cell_t cells[]", tables.cells),
+            "/* By which sizes are 0: the first cell, or -1 if nothing runs; and the seeds that are last resorts. */\n"
+            + _table("int cases[][3]", tables.cases),
             _table("uint32_t picks[]", tables.picks),
             "/* A band, then its fields. */\n" + _table("int32_t seeds[][1 + FIELDS]", tables.seeds),
             resources.files(__package__).joinpath("launch.c").read_text("utf-8").rstrip(),
@@ -210,12 +211,6 @@ typedef struct {{
                 f"if ({self.sizes[name]} < {own[0]} || {self.sizes[name]} > {own[-1]}) return {macro}_OUT_OF_RANGE;"
             )
         lines.append(f"if (cores < 0 || ub_bytes < 0) return {macro}_OUT_OF_RANGE;")
-        lines += [
-            f"if (!{' || !'.join(self.sizes.values())}) {{",
-            "    out->block_dim = 1;",
-            f"    return {macro}_OK;",
-            "}",
-        ]
         values = [*self.sizes.values()]
         values += [f"{own.name} && {own.name} < {own.high} ? {own.name} : {own.high}" for own in launch.inputs[-2:]]
         lines += [f"x[{place}] = {value};" for place, value in enumerate(values)]

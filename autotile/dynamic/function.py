@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ from autotile.dynamic.python import python_source
 from autotile.dynamic.training import Tables
 from autotile.errors import Infeasible, InputError, unknown
 from autotile.ir import plan as plans
+from autotile.ir.kernel import Kernel
 from autotile.ir.pins import scratch_text
 from autotile.solve.planner import Planning
 from autotile.solve.replay import replay
@@ -62,13 +64,17 @@ class TilingFunction:
         """The answer as a plan, for `verify --plan`, `run` and `explain`."""
         return self.planned(cores=cores, ub_bytes=ub_bytes, **sizes)[1]
 
+    def kernel(self, sizes: Mapping[str, int]) -> Kernel:
+        """The source at these sizes, in the types that serve all the ranges."""
+        return self._tables.launch.ranges.read({name: int(size) for name, size in sizes.items()})
+
     def planned(
         self, /, *, cores: int | None = None, ub_bytes: int | None = None, **sizes: int
     ) -> tuple[Planning, plans.Plan]:
         launch, answer = self._tables.launch, self(cores=cores, ub_bytes=ub_bytes, **sizes)
         if not answer.bands:
-            raise InputError("at a size of 0 nothing runs, so there is no plan")
-        kernel = launch.ranges.read({name: int(size) for name, size in sizes.items()})
+            raise InputError("at these sizes nothing runs, so there is no plan")
+        kernel = self.kernel(sizes)
         most = min(cores or launch.cores.high, launch.cores.high)
         bands = []
         for band, number in zip(answer.bands, self._tables.keys[answer.key], strict=True):

@@ -75,15 +75,21 @@ static void answer(int key, const int64_t *x, const best_t *best, result_t *out)
 
 static int search(int64_t *x, result_t *out)
 {
-    const cell_t *cell = cells;
+    const cell_t *cell;
     int64_t totals[KEYS];
     best_t best;
-    int i, key;
+    int i, key, zeros = 0;
+    for (i = 0; i < INPUTS - 2; i++) zeros |= (x[i] == 0) << i;
+    if (cases[zeros][0] < 0) {
+        out->block_dim = 1;
+        return 1;
+    }
+    cell = &cells[cases[zeros][0]];
     while (cell->axis >= 0) cell = &cells[x[cell->axis] <= cell->threshold ? cell->first : cell->last];
     for (i = 0; i < BANDS; i++) best.cost[i] = -1;
     for (i = cell->first; i < cell->last; i++) follow(seeds[picks[i]], x, &best);
     if ((key = cheapest(&best, totals)) < 0) {
-        for (i = 0; i < LAST_RESORTS; i++) follow(seeds[i], x, &best);
+        for (i = cases[zeros][1]; i < cases[zeros][2]; i++) follow(seeds[i], x, &best);
         if ((key = cheapest(&best, totals)) < 0) return 0;
     }
     polish(totals, totals[key], x, &best);

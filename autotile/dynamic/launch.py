@@ -37,9 +37,14 @@ def _whole(name: str, value: Any, least: int, most: int | None = None) -> int:
     return number
 
 
+def _case(tables: Any, sizes: Any) -> Any:
+    """For the sizes that are 0: the first cell, which is -1 if nothing runs, and the run of last resorts."""
+    return tables["cases"][sum(1 << axis for axis, size in enumerate(sizes) if size == 0)]
+
+
 def picks_at(tables: Any, sizes: Any) -> Any:
     """The seeds of the cell that holds these sizes."""
-    axis, threshold, first, last = tables["cells"][0]
+    axis, threshold, first, last = tables["cells"][_case(tables, sizes)[0]]
     while axis >= 0:
         axis, threshold, first, last = tables["cells"][first if sizes[axis] <= threshold else last]
     return tables["picks"][first:last]
@@ -73,7 +78,7 @@ def _search(tables: Any, inputs: list[int]) -> tuple[int, list[list[int]]]:
     best: dict[int, tuple[int, list[int], list[int]]] = {}
     _follow(tables, picks_at(tables, inputs), inputs, best)
     if not _totals(tables, best):
-        _follow(tables, range(tables["last_resorts"]), inputs, best)
+        _follow(tables, range(*_case(tables, inputs)[1:]), inputs, best)
     if not (totals := _totals(tables, best)):
         raise NoTiling(f"nothing fits in {inputs[-1]} B of UB; {tables['least_ub_bytes']} B suffice at every size")
     fewer = inputs[-2] < tables["cores"]
@@ -93,7 +98,7 @@ def _inputs(tables: Any, sizes: list[Any], cores: Any, ub_bytes: Any) -> list[in
 
 
 def _tiling(tables: Any, inputs: list[int]) -> Tiling:
-    if 0 in inputs:
+    if _case(tables, inputs)[0] < 0:
         return Tiling(key=0, block_dim=1, workspace_bytes=0, tiles={}, tails={}, split={}, buffers=[], bands=[])
     key, states = _search(tables, inputs)
     bands = [Tiling(tables["bands"][number][3](x)) for number, x in zip(tables["keys"][key], states)]  # noqa: B905

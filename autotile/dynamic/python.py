@@ -48,7 +48,7 @@ def python_source(tables: Tables) -> str:
         "ub_bytes": tables.launch.ub_bytes.high,
         "least_ub_bytes": tables.least_ub_bytes,
         "variables": max(len(recipe.band.variables) for recipe in tables.recipes),
-        "last_resorts": tables.last_resorts,
+        "cases": list(map(tuple, tables.cases)),
         "keys": tables.keys,
         "moves": tables.moves,
         "cells": tables.cells,

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 
 import islpy as isl
 from msgspec import structs
 
 from autotile.errors import InputError, Position, unknown
+from autotile.frontends.arithmetic import Types
 from autotile.frontends.open_nest import FIRST_SYMBOL, OpenBuilder
 from autotile.frontends.source import load_kernel
 from autotile.ir.affine import Affine
@@ -39,18 +42,26 @@ class Ranges:
         self.open = load_kernel(source, sizes, self.builder)
         if not (read_again := self.builder.read_again):
             raise InputError("only a loop nest can have a range for a size")
-        # Whether indices can be distinct depends on the sizes, and one schedule must serve them all.
-        self.read: Callable[..., Kernel] = lambda *given: structs.replace(read_again(*given), distinct=False)
+        self._read_again: Callable[..., Kernel] = read_again
         for name in sorted(set(ranges).difference(self.builder.symbols)):
             raise unknown("size", name, [*self.builder.symbols, *self.open.sizes])
         for name in (name for name in self.builder.symbols if name not in ranges):
             raise InputError(f"{name} is not defined; if it is a size, give it a value or a range with -D {name}=...")
         self.isl = Isl()
         self.isl.parameters = self.builder.isl.parameters
-        self.running = {name: range(max(own.start, 1), own.stop) for name, own in ranges.items()}  # size 0 runs nothing
+        self.zeros: tuple[str, ...] = ()  # the sizes that are 0. Each such case is planned apart
+        self.running = {name: range(max(own.start, 1), own.stop) for name, own in ranges.items()}
         self.allowed = self._where({name: (own[0], own[-1]) for name, own in self.running.items()})
         self._check_bounds()
         self.lengths = list(dict.fromkeys(self._lengths()))
+
+        # One kernel serves all sizes, so each operation has the widest type that any end of the ranges needs.
+        self.types = Types()
+        corners = itertools.product(*((own[0], own[-1]) for own in self.running.values()))
+        for corner in dict.fromkeys([*corners, tuple(own[0] for own in ranges.values())]):
+            with suppress(InputError):  # any fault shows again where that size is planned
+                self.read(dict(zip(ranges, corner, strict=True)))
+        self.types.fixed = True
 
         base = max(_STAND_IN, 2 * max(own.stop for own in ranges.values()))
         self.stand_ins = {name: base + 1 + 2018 * n**3 for n, name in enumerate(self.builder.symbols)}
@@ -60,6 +71,25 @@ class Ranges:
         self.sizes = {
             name: self.formulas.variable(name, self.running[name][0], ranges[name][-1]) for name in self.names
         }
+
+    def read(self, sizes: Mapping[str, int], builder: OpenBuilder | None = None) -> Kernel:
+        # Whether indices can be distinct depends on the sizes, and one schedule must serve them all.
+        return structs.replace(self._read_again(sizes, builder, self.types), distinct=False)
+
+    def zero_cases(self) -> Iterator[Ranges]:
+        """The ranges with some sizes at 0, for each choice of those with which a statement still runs."""
+        names = [name for name in self.names if 0 in self.ranges[name]]
+        for zeros in (case for count in range(len(names)) for case in itertools.combinations(names, count + 1)):
+            case = copy.copy(self)
+            case.zeros, case.stand_ins = zeros, self.stand_ins | dict.fromkeys(zeros, 0)
+            case.running = self.running | dict.fromkeys(zeros, range(1))
+            case.allowed = self._where({name: (values[0], values[-1]) for name, values in case.running.items()})
+            running = [s for s in self.open.statements if not self.isl.set(s.domain).params().is_disjoint(case.allowed)]
+            if running:
+                case.open = structs.replace(self.open, statements=tuple(running))
+                case._check_bounds()
+                case.lengths = list(dict.fromkeys(case._lengths()))
+                yield case
 
     def at_stand_ins(self, ones: Sequence[str]) -> Kernel:
         """The sizes named in `ones` are 1."""
@@ -71,7 +101,7 @@ class Ranges:
         """The formula that each extent or dimension stands in for."""
         symbols = self.builder.symbols
         values = [1 if name in ones else self.stand_ins[name] for name in symbols]
-        sizes = [1 if name in ones else self.sizes[name] for name in symbols]
+        sizes = [1 if name in ones else 0 if name in self.zeros else self.sizes[name] for name in symbols]
         found: dict[int, Number] = {}
         for length in self.lengths:
             formula = length.evaluate(sizes)
@@ -110,6 +140,7 @@ class Ranges:
                 outside = self.isl.set(access.domain).subtract(inside).params()
                 if not outside.is_disjoint(self.allowed):
                     cause = f"{self._show(statement, access)} is out of bounds at {self._example(outside)}"
+                    cause += "; start the range at 1" if self.zeros else ""
                     raise InputError(cause, statement.position)
 
     def _lengths(self) -> Iterator[Affine]:
@@ -122,7 +153,8 @@ class Ranges:
             for k, loop in enumerate(statement.loops):
                 extent = points.dim_max(k).sub(points.dim_min(k)).add_constant_val(isl.Val.one(self.isl.context))
                 yield self._rising(extent, f"the extent of {loop}", statement.position)
-        for name in self.open.tensors:
+        used = {access.tensor for statement in self.open.statements for access in statement.accesses}
+        for name in (name for name in self.open.tensors if name in used or not self.zeros):
             for size in filter(None, self.builder.shape(name)):
                 yield self._rising(self._function(size), f"a dimension of {name}", None) if size.terms else size
 
@@ -133,7 +165,7 @@ class Ranges:
 
     def _rising(self, length: isl.PwAff, what: str, place: Position | None) -> Affine:
         """One expression from the start of the ranges on, which never falls and is at least 1."""
-        onwards = self._where({name: (own[0], None) for name, own in self.running.items()})
+        onwards = self._where({name: (own[0], 0 if name in self.zeros else None) for name, own in self.running.items()})
         length = length.align_params(onwards.get_space()).intersect_params(onwards)
         for _, piece in length.coalesce().get_pieces():
             value = affine_of(piece, PARAM)
@@ -148,7 +180,7 @@ class Ranges:
     def _check_dependences(self, values: Mapping[str, int], ones: Sequence[str]) -> None:
         """What conflicts at any size does so at the stand-ins, and a read that a write covers there always is."""
         far = self._where({name: (value, value) for name, value in values.items()})
-        near = self.allowed.intersect(self._where({name: (1, 1 if name in ones else None) for name in values}))
+        near = self.allowed.intersect(self._where({name: (0, 1 if name in ones else None) for name in values}))
         uses: dict[str, dict[object, tuple[int, Statement, Access]]] = {}
         for number, statement in enumerate(self.open.statements):
             for access in statement.accesses:

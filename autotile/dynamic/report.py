@@ -37,6 +37,8 @@ def explanation(tables: Tables) -> str:
         "At launch the function chooses the key, the tiles t_*, the parts p_* and the copies c_*.",
         "A loop z is split into zT (which tile) and zt (the place in it). [a <= b] is 1 or 0.",
     ]
+    if any(recipe.band.launch.ranges.zeros for recipe in tables.recipes):
+        lines.insert(2, "A size of 0 is the exception: the key that is only for that case is proved to fit there.")
     first: dict[int, int] = {}
     for key, numbers in enumerate(tables.keys):
         for index, number in enumerate(numbers):

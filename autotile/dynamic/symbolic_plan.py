@@ -57,7 +57,7 @@ class BandPlan:
         band, of = self.band, self.of
         return {
             "statements": list(band.form.statements),
-            "only_for": dict.fromkeys(band.form.ones, 1),
+            "only_for": band.only_for,
             "outer": [loop.name for loop in self.program.band.outer],
             "order": list(band.form.order),
             "levels": list(self.program.levels),

@@ -18,8 +18,9 @@ from autotile.dynamic.moves import best_moves, widening_moves
 from autotile.dynamic.refining import refined
 from autotile.dynamic.sampling import Sizes, sample
 from autotile.dynamic.seeds import Recipe, Seed
-from autotile.errors import InputError
+from autotile.errors import Error, InputError
 from autotile.ir.formula import CAP, Number, high
+from autotile.ir.pins import EVERY_BUFFER, Pins
 from autotile.solve.search import Solver
 from autotile.solve.space import Floats
 
@@ -29,14 +30,22 @@ _REFINED, _POLISHED = 150, 400  # samples, times the square of the number of ran
 _GAIN = 25  # thousandths at some size, for which a further key is worth compiling
 
 
+class Case(NamedTuple):
+    """Where the search starts. The root is -1 if nothing runs."""
+
+    root: int  # a cell
+    first: int  # the run of seeds that are its last resorts
+    last: int
+
+
 class Tables(NamedTuple):
     launch: Launch
     recipes: list[Recipe]  # one for each band; keys may share them
-    keys: list[list[int]]  # their bands. Key 0 fits at every size
+    keys: list[list[int]]  # their bands. Key 0 fits wherever no size is 0
     cells: list[tuple[int, int, int, int]]  # an axis, a threshold and two halves; or -1, 0 and a run of picks
     picks: list[int]
     seeds: list[tuple[int, ...]]  # a band and its fields
-    last_resorts: int  # the first so many seeds
+    cases: list[Case]  # by which sizes are 0, with a bit for each
     moves: list[tuple[int, int, int]]  # each band's run of them: its start, its end, and its end for fewer cores
     least_ub_bytes: int
 
@@ -46,11 +55,52 @@ class Tables(NamedTuple):
 
 
 def train(launch: Launch, solver: Solver) -> Tables:
+    """Where a size is 0 the kernel has fewer statements, so each such case gets one key of its own."""
+    ranges, cases = launch.ranges, list(launch.ranges.zero_cases())
+    tables = _train(launch, solver, max(MAX_KEYS - len(cases), 1))
+    tables.cases.extend([Case(-1, 0, 0)] * ((1 << len(ranges.names)) - 1))
+    for case in cases:
+        more = _train_case(launch._replace(ranges=case), solver)
+        tables = _joined(tables, more, sum(1 << ranges.names.index(name) for name in case.zeros))
+    return tables
+
+
+def _train_case(launch: Launch, solver: Solver) -> Tables:
+    try:
+        return _train(launch, solver, 1)
+    except Error:  # a pin may name a loop or a buffer that is gone with its statements
+        pins = launch.pins
+        copies = {name: n for name, n in pins.copies.items() if name in (EVERY_BUFFER, launch.target.vector.memory)}
+        unnamed = Pins(copies=copies, cores=pins.cores, in_place=pins.in_place, reuse=pins.reuse, mixed=False)
+        if unnamed == pins:
+            raise
+        return _train(launch._replace(pins=unnamed), solver, 1)
+
+
+def _joined(tables: Tables, more: Tables, case: int) -> Tables:
+    """With `more` appended to each table, as that case."""
+    bands, cells, picks, seeds = len(tables.recipes), len(tables.cells), len(tables.picks), len(tables.seeds)
+    cases, (root, first, last) = list(tables.cases), more.cases[0]
+    cases[case] = Case(root + cells, first + seeds, last + seeds)
+    shifts = [picks if axis < 0 else cells for axis, *_ in more.cells]
+    return tables._replace(
+        recipes=tables.recipes + more.recipes,
+        keys=tables.keys + [[band + bands for band in key] for key in more.keys],
+        cells=tables.cells + [(axis, at, a + n, b + n) for (axis, at, a, b), n in zip(more.cells, shifts, strict=True)],
+        picks=tables.picks + [pick + seeds for pick in more.picks],
+        seeds=tables.seeds + [(band + bands, *fields) for band, *fields in more.seeds],
+        cases=cases,
+        moves=tables.moves + [(a + seeds, b + seeds, c + seeds) for a, b, c in more.moves],
+        least_ub_bytes=max(tables.least_ub_bytes, more.least_ub_bytes),
+    )
+
+
+def _train(launch: Launch, solver: Solver, most_keys: int) -> Tables:
     anchors = Anchors(launch, solver)
     anchors.solve_largest()
     anchors.solve_samples()
     pool = _Pool(anchors)
-    keys, safe = pool.best_keys()
+    keys, safe = pool.best_keys(most_keys)
     pool.homes = [(sizes, number) for sizes, number in pool.homes if pool.candidates[number].key in keys]
     pool.refine(keys)
     seeds = max(pool.recipes[form].tries for key in keys for form in key)
@@ -89,7 +139,7 @@ class _Pool:
 
     def refine(self, keys: Sequence[Key]) -> None:
         """At many sizes, improves each key's best candidate, and keeps the result if it beats all that there are."""
-        sizes = sample(self.anchors.box, _REFINED * len(self.anchors.box) ** 2)
+        sizes = sample(self.anchors.box, _REFINED * self.anchors.varying**2)
         columns, numbers = np.array(sizes, float), np.unique([number for _, number in self.homes])
         costs = self.costs(numbers, sizes)
         best, found = costs.min(axis=0), {}
@@ -108,7 +158,7 @@ class _Pool:
         self.homes += [(home, known.setdefault(candidate, len(known))) for home, candidate in found.items()]
         self.candidates = list(known)
 
-    def best_keys(self) -> tuple[list[Key], Safe]:
+    def best_keys(self, most: int) -> tuple[list[Key], Safe]:
         """First the best that is sure to fit; then whichever mends most."""
         sizes = list(dict.fromkeys([*sample(self.anchors.box, _SAMPLES), *(sizes for sizes, _ in self.homes)]))
         excess = self.excess(np.arange(len(self.candidates)), sizes)
@@ -117,7 +167,7 @@ class _Pool:
         ranked = np.argsort(loss(by_key), kind="stable").tolist()
         first, safe = next((number, safe) for number in ranked if (safe := self.anchors.safe(self.keys[number])))
         chosen = [first]
-        while len(chosen) < MAX_KEYS:
+        while len(chosen) < most:
             reached = by_key[chosen].min(axis=0)
             gains = (reached - by_key).max(axis=1) >= _GAIN
             if not gains.any():
@@ -139,7 +189,7 @@ def _flattened(pool: _Pool, keys: list[Key], safe: Safe, root: Cell) -> Tables:
         rows = ((forms.index(form), *seed) for own in candidates for form, seed in zip(*own, strict=True))
         return list(dict.fromkeys(seeds.setdefault(row, len(seeds)) for row in rows))
 
-    last_resorts = len(numbered(safe.candidates))
+    cases = [Case(0, 0, len(numbered(safe.candidates)))]
     cells: list[tuple[int, int, int, int]] = []
     picks: list[int] = []
     for cell in tree:
@@ -152,7 +202,7 @@ def _flattened(pool: _Pool, keys: list[Key], safe: Safe, root: Cell) -> Tables:
     bands = [list(map(forms.index, key)) for key in keys]
     recipes = [pool.recipes[form] for form in forms]
     rows = list(seeds)
-    tables = Tables(pool.anchors.launch, recipes, bands, cells, picks, rows, last_resorts, [], safe.least_ub_bytes)
+    tables = Tables(pool.anchors.launch, recipes, bands, cells, picks, rows, cases, [], safe.least_ub_bytes)
     for number, (form, close) in enumerate(zip(forms, _contenders(tables, pool), strict=True)):
         known = (c.seeds[form.index] for _, n in pool.homes if form in (c := pool.candidates[n]).key)
         moves = best_moves(pool.pricers[form], known, *close)
@@ -164,7 +214,7 @@ def _flattened(pool: _Pool, keys: list[Key], safe: Safe, root: Cell) -> Tables:
 
 def _contenders(tables: Tables, pool: _Pool) -> list[tuple[Floats, Floats, Floats]]:
     """For each band, where its key comes close in the cells: its seeds, the sizes, and the cost that would win."""
-    samples = sample(pool.anchors.box, _POLISHED * len(pool.anchors.box) ** 2)
+    samples = sample(pool.anchors.box, _POLISHED * pool.anchors.varying**2)
     sizes = np.array(samples, float)
     pairs = np.array([(pick, place) for place, own in enumerate(samples) for pick in picks_at(tables._asdict(), own)])
     owners = np.array([row[0] for row in tables.seeds])[pairs[:, 0]]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from autotile.dynamic.function import TilingFunction
 from autotile.dynamic.sampling import sample
 from autotile.errors import InputError
+from autotile.ir.builder import NothingRuns
 from autotile.lower.lowering import lower
 from autotile.verify.verification import Check, verify
 
@@ -20,8 +22,14 @@ def trials(function: TilingFunction, budget: float) -> Iterator[tuple[dict[str, 
     for sizes in sample(box, _SAMPLES):
         by_key.setdefault(function(**dict(zip(function.ranges, sizes, strict=True))).key, []).append(sizes)
     chosen = {sizes for own in by_key.values() for sizes in own[:_FOR_A_KEY]}
-    for sizes in sorted(chosen | {tuple(own[end] for own in box) for end in (0, -1)}):
+    for end in (0, -1):  # and with each choice of sizes at 0
+        ends = zip(box, function.ranges.values(), strict=True)
+        chosen.update(itertools.product(*({values[end], 0} if 0 in given else {values[end]} for values, given in ends)))
+    for sizes in sorted(chosen):
         named = dict(zip(function.ranges, sizes, strict=True))
+        if not function(**named).bands:
+            yield named, 0, [_idle(function, named)]
+            continue
         try:
             planning, plan = function.planned(**named)
         except InputError as error:
@@ -30,3 +38,14 @@ def trials(function: TilingFunction, budget: float) -> Iterator[tuple[dict[str, 
         programs = [band.model.program for band in planning.bands]
         program = lower(planning.source, planning.analysis.kernel, planning.target, programs, plan)
         yield named, function(**named).key, verify(planning.source, program, plan, budget)
+
+
+def _idle(function: TilingFunction, sizes: dict[str, int]) -> Check:
+    """An answer with no band is right only if the source runs nothing."""
+    try:
+        statement = function.kernel(sizes).statements[0]
+    except NothingRuns:
+        return Check("plan", (), "nothing runs")
+    except InputError as error:
+        return Check("plan", (str(error),))
+    return Check("plan", (f"it has no band, and the source writes {statement.write.tensor}",))

@@ -54,6 +54,11 @@ def _total(*terms: te.Node) -> te.Node:
     return _total(*terms[:half]) + _total(*terms[half:]) if half else terms[0]
 
 
+def _divide(a: te.Node, b: te.Node) -> te.Node:
+    """The quotient of integers is exact, and cut towards zero."""
+    return a / b if max(a.type.kind, b.type.kind) > Kind.INT else (a - te.call("fmod", a, b)) // b
+
+
 def _accumulate(
     op: Application, shape: tuple[int, ...], wide: DType, body: Element, loops: Sequence[str | None]
 ) -> Value:
@@ -79,11 +84,15 @@ def _reduce(kind: str, op: Application) -> Value:
     return total if wide == op.dtype else op.compute(total.at)
 
 
+def _positive(x: te.Node) -> te.Node:
+    return x if x.type.kind is Kind.BOOL else x > 0
+
+
 def _any(op: Application) -> Value:
     (x,) = op.take(1)
     axes = [te.reduce_axis((0, size), f"d{k}") for k, size in enumerate(x.shape)]
     op.expect([1])
-    return op.compute(lambda _: te.max(x.at(axes).astype(op.dtype), axis=axes), [None])
+    return op.compute(lambda _: te.max(_positive(x.at(axes)).astype(op.dtype), axis=axes), [None])
 
 
 def _matrix(x: Value, transposed: bool) -> Value:
@@ -222,12 +231,22 @@ def _axis(op: Application, rank: int, default: int = 0, operand: int | None = No
 def _gather(op: Application) -> Value:
     x, indices = op.take(2)
     axis = _axis(op, len(x.shape), operand=2)
+    size, zero = x.shape[axis], te.const(0, op.dtype)
+
+    def element(before: Index, index: te.Node, after: Index) -> te.Node:
+        """0 for an index out of range."""
+        if index.type.kind is not Kind.INT:
+            raise InputError(f"the indices are {index.dtype}, not integers")
+        if index.op == "cast" and index.args[0].op == "literal":
+            return x.at([*before, int(known), *after]) if 0 <= (known := index.args[0].item) < size else zero
+        return te.if_then_else((index >= 0) & (index < size), x.at([*before, index, *after]), zero)
+
     if len(op.shape) == len(x.shape) - 1:  # a scalar index is written as shape [1]
         op.expect([*x.shape[:axis], *x.shape[axis + 1 :]])
-        return op.compute(lambda i: x.at([*i[:axis], indices.reshaped((1,)).at([0]), *i[axis:]]))
+        return op.compute(lambda i: element(i[:axis], indices.reshaped((1,)).at([0]), i[axis:]))
     op.expect([*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
     end = axis + len(indices.shape)
-    return op.compute(lambda i: x.at([*i[:axis], indices.at(i[axis:end]), *i[end:]]))
+    return op.compute(lambda i: element(i[:axis], indices.at(i[axis:end]), i[end:]))
 
 
 def _one_hot(op: Application) -> Value:
@@ -245,7 +264,7 @@ def _one_hot(op: Application) -> Value:
 _UNARY = {name: name.lower() for name in ("Neg", "Abs", "Exp", "Log", "Sqrt", "Rsqrt", "Tanh", "Sin", "Cos")}
 _UNARY |= {"Erf": "erf", "Round": "round", "IsNan": "isnan", "IsInf": "isinf", "LogicalNot": "not"}
 _UNARY |= {"CReal": "real", "CImag": "imag"}
-_BINARY = {"Add": "add", "TensorAdd": "add", "Sub": "sub", "Mul": "mul", "RealDiv": "div", "Div": "div"}
+_BINARY = {"Add": "add", "TensorAdd": "add", "Sub": "sub", "Mul": "mul"}
 _BINARY |= {"Pow": "pow", "Maximum": "max", "Minimum": "min", "FloorDiv": "floordiv", "FloorMod": "mod"}
 _BINARY |= {
     "Greater": "gt",
@@ -260,6 +279,8 @@ _BINARY |= {"LogicalAnd": "and", "LogicalOr": "or", "Complex": "complex", "Mod":
 OPERATORS: dict[str, Operator] = {
     **{name: _elementwise(partial(te.call, op), 1) for name, op in _UNARY.items()},
     **{name: _elementwise(partial(te.call, op), 2) for name, op in _BINARY.items()},
+    "Div": _elementwise(_divide, 2),
+    "RealDiv": _elementwise(_divide, 2),
     "AddN": _elementwise(_total, None),
     "Cast": _elementwise(lambda x: x, 1),  # every result is converted to its declared type
     "Reciprocal": _elementwise(lambda x: 1 / x, 1),

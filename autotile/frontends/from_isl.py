@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import TypeVar
 
 import islpy as isl
 
 from autotile.errors import InputError, unknown
+from autotile.frontends.arithmetic import Arithmetic, Types
 from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.builder import KernelBuilder, unique
 from autotile.ir.dtypes import dtype_named
-from autotile.ir.expr import Expr, Load, apply
+from autotile.ir.expr import Expr, Load
 from autotile.ir.isl import IN, OUT, PARAM, SET, Isl, affine_of
 from autotile.ir.kernel import Kernel, Role, Tensor, relation_text
 from autotile.ir.pins import integer
@@ -39,10 +40,12 @@ def read_isl(
     reader = _Reader(builder.isl, sizes)
     domains = reader.domains(domain)
     read, written = reader.references(reads, "reads", domains), reader.references(writes, "writes", domains)
-    for statement, references in written.items():
+    running = [statement for statement, points in domains.items() if not points.is_empty()]
+    for statement in running:
+        references = written[statement]
         if len(references) != 1:
             raise InputError(f"{statement} needs one write, and has {len(references)}", "writes")
-    outputs = {references[0][0] for references in written.values()}
+    outputs = {references[0][0] for references in written.values() if references}
     paths = reader.paths(schedule, domains) if schedule else {s: (k,) for k, s in enumerate(domains)}
     for what, given, known in (
         ("size", sizes, reader.parameters),
@@ -63,7 +66,7 @@ def read_isl(
         )
 
     loop_ids: dict[tuple[int, ...], int] = {}
-    for statement in sorted(domains, key=paths.__getitem__):
+    for statement in sorted(running, key=paths.__getitem__):
         points, path = domains[statement], paths[statement]
         loops: list[str] = []
         for k in range(points.dim(SET)):
@@ -75,9 +78,11 @@ def read_isl(
         )
         reduces = statement in reductions
         operands: list[Expr] = [load for load in loads if not (reduces and load == write)]
-        value = reduce(lambda a, b: apply("mul" if reduces else "add", a, b), operands or [constant(int(reduces))])
+        domain = _anonymous(points)
+        combine = partial(Arithmetic(builder, len(loops), domain, Types()).apply, "mul" if reduces else "add")
+        value = reduce(combine, operands or [constant(int(reduces))])
         reduction = "add" if reduces else None
-        builder.add(loops, nest, _anonymous(points), write, value, reduction=reduction, name=statement)
+        builder.add(loops, nest, domain, write, value, reduction=reduction, name=statement)
     return builder.kernel(name, {p: int(sizes[p]) for p in sorted(reader.parameters)})
 
 
@@ -114,6 +119,13 @@ class _Reader:
         """In the order of the text: isl keeps a union in a hash table."""
         found: list[isl.Set] = []
         self.parse(isl.UnionSet, text, "domain").foreach_set(found.append)
+        # isl drops a statement that has no instances at these sizes, and the maps still name it.
+        spaces: list[isl.Set] = []
+        isl.UnionSet.read_from_str(self.isl.context, str(text)).foreach_set(spaces.append)
+        present = {points.get_tuple_name() for points in found}
+        found += [
+            isl.Set.empty(s.project_out_all_params().get_space()) for s in spaces if s.get_tuple_name() not in present
+        ]
         named = {}
         for points in found:
             name = points.get_tuple_name()
@@ -121,8 +133,7 @@ class _Reader:
                 raise InputError("each statement needs a name of its own, as in { S[i] : ... }", "domain")
             if not points.is_bounded():
                 raise InputError(f"{name} is unbounded", "domain")
-            if not points.is_empty():
-                named[name] = points
+            named[name] = points
         order = dict.fromkeys(re.findall(r"([\w']+)\s*\[", str(text)))
         return {name: named[name] for name in order if name in named}
 
@@ -143,6 +154,9 @@ class _Reader:
             tensor = relation.get_tuple_name(OUT)
             if not tensor:
                 raise InputError(f"an access of {name} names no tensor", place)
+            if domains[name].is_empty():
+                self.shapes.setdefault(tensor, [0] * relation.dim(OUT))
+                continue
             for piece in relation.get_basic_maps():
                 subscripts = self.function(isl.Map.from_basic_map(piece), domains[name], place)
                 accessed = self.isl.map(relation_text(relation.dim(IN), subscripts))
@@ -170,6 +184,8 @@ class _Reader:
         """For each statement, the constant before each of its loops and after the last."""
         paths = {}
         for name, relation in self.maps(text, "schedule", domains):
+            if domains[name].is_empty():
+                continue
             path: list[int] = [0]
             fresh = True
             for row in self.function(relation, domains[name], "schedule"):
@@ -186,7 +202,7 @@ class _Reader:
                     "schedule",
                 )
             paths[name] = tuple(path)
-        for name in domains:
-            if name not in paths:
+        for name, points in domains.items():
+            if name not in paths and not points.is_empty():
                 raise InputError(f"{name} has no place in the schedule", "schedule")
         return paths

@@ -5,10 +5,12 @@ from __future__ import annotations
 import ast
 import itertools
 from collections.abc import Mapping
+from functools import partial, reduce
 
 from msgspec import Struct, structs
 
 from autotile.errors import InputError, Position, unknown
+from autotile.frontends.arithmetic import Arithmetic, Types
 from autotile.frontends.nest_ragged import bound, hull
 from autotile.frontends.nest_syntax import parse_nest, plain_spaces
 from autotile.frontends.nest_values import OPERATORS, Scope, Variable, called
@@ -16,8 +18,9 @@ from autotile.frontends.open_nest import OpenBuilder
 from autotile.frontends.privatisation import privatised
 from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.builder import MAX_LOOPS, KernelBuilder, reads_data, unique
-from autotile.ir.dtypes import bool_
-from autotile.ir.expr import Expr, Load, Op, apply, cast, constraint, number, walk
+from autotile.ir.conversions import summand
+from autotile.ir.dtypes import f32, is_half, promote
+from autotile.ir.expr import MAX_DEPTH, Expr, Load, Op, apply, constraint, number, walk
 from autotile.ir.isl import box_constraints, set_text
 from autotile.ir.kernel import Access, Kernel, Role, Tensor
 from autotile.ir.ragged import Ragged
@@ -30,16 +33,20 @@ def read_nest(
     function: str | None = None,
     constants: Mapping[str, float] | None = None,
     builder: OpenBuilder | None = None,
+    types: Types | None = None,
 ) -> Kernel:
     """`sizes` override the file's defaults, and `constants` are defaults from outside the text.
 
-    With a `builder`, sizes may be unknown.
+    With a `builder`, sizes may be unknown. `types` are shared with readings at other sizes.
     """
     text = plain_spaces(text)
-    scope = Scope(file, text, sizes, constants or {})
+    types = types or Types()
+    types.place = 0
+    assembler = builder or KernelBuilder()
+    scope = Scope(file, text, sizes, constants or {}, Arithmetic(assembler, 0, _Context().domain, types))
     if builder:
         scope.symbol, scope.unknown = builder.symbol, builder.unknown
-        builder.read_again = lambda more, own=None: read_nest(text, file, {**sizes, **more}, function, constants, own)
+        builder.read_again = lambda more, *rest: read_nest(text, file, {**sizes, **more}, function, constants, *rest)
     functions = {}
     for node in parse_nest(text, file, function):
         with scope.at(node):
@@ -55,7 +62,7 @@ def read_nest(
         raise InputError("there is no function; a kernel is `def name(X: f16[N], ...):` with loops", file)
     if function is None and len(functions) > 1:
         raise InputError(f"name one of its functions, as FILE:function: {', '.join(functions)}", file)
-    return _Reader(scope, builder or KernelBuilder()).read(functions[function or next(iter(functions))])
+    return _Reader(scope, assembler).read(functions[function or next(iter(functions))])
 
 
 def _says_nothing(node: ast.stmt) -> bool:
@@ -88,7 +95,7 @@ class _Context(Struct, frozen=True):
 
 class _Reader:
     def __init__(self, scope: Scope, builder: KernelBuilder) -> None:
-        self.scope, self.builder = scope, builder
+        self.scope, self.builder, self.types = scope, builder, scope.arithmetic.types
         self.loop_ids = itertools.count()
         self.written: set[str] = set()
         self.bounding: dict[str, Position] = {}  # the tensors in ragged bounds
@@ -145,12 +152,13 @@ class _Reader:
             self.scope.names.popitem()
 
     def statement(self, node: ast.stmt, context: _Context) -> None:
+        self.scope.arithmetic = Arithmetic(self.builder, len(context.loops), context.domain, self.types)
         match node:
             case ast.For(orelse=[]):
                 self.loop(node, context)
             case ast.If(test, body, orelse):
                 with self.scope.at(test):
-                    condition = cast(self.scope.value(test), bool_)
+                    condition = self.scope.condition(test)
                     holds, fails = context.under(condition), context.under(apply("not", condition))
                 first = len(self.builder.statements)
                 self.block(body, holds)
@@ -234,6 +242,8 @@ class _Reader:
                 f"nothing limits the ragged loop {name}: some tensor of known size needs it as a subscript"
             )
         if not (box := self.builder.box(set_text(depth + 1, [*box_constraints([range(1)] * depth), limit]))):
+            if self.builder.has_empty:
+                return f"0 <= i{depth} < 0"
             raise InputError(f"no value of the ragged loop {name} keeps all its subscripts in bounds")
         return f"{box[0][depth].start} <= i{depth} < {box[0][depth].stop}"
 
@@ -265,12 +275,15 @@ class _Reader:
             op, source = _as_update(target, source)
         running = op == "running_max"
         op = "max" if running else op
-        value = scope.value(source)
+        if op is None and is_half(write.dtype) and (terms := _added_terms(target, source)):
+            op, value = "add", self.total(terms)
+        else:
+            value = scope.value(source)
         if op == "sub":
-            op, value = "add", apply("neg", value)
-        commutes = op in ("add", "mul", "max", "min") and value.dtype.kind <= write.dtype.kind
+            op, value = "add", scope.arithmetic.apply("neg", value)
+        commutes = op is not None and scope.arithmetic.commutes(op, write, value)
         if op is not None and not commutes:
-            value, op = apply(op, write, value), None
+            value, op = scope.arithmetic.apply(op, write, value), None
         count = len(self.builder.statements)
         self.builder.add(
             context.loops,
@@ -293,6 +306,27 @@ class _Reader:
         self.written.add(write.tensor)
         scope.references.clear()
 
+    def total(self, terms: list[ast.expr]) -> Expr:
+        """The sum of several terms in f32, as if each were added to a 16-bit sum on its own."""
+        values = [self.scope.value(term) for term in terms]
+        return reduce(partial(apply, "add"), (summand(value, promote(value.dtype, f32)) for value in values))
+
+
+def _added_terms(target: ast.expr, source: ast.expr) -> list[ast.expr]:
+    """`a` and `-b`, of `x = x + a - b`. There are none unless `x` is itself one of the terms."""
+    terms: list[ast.expr] = []
+    while isinstance(source, ast.BinOp) and isinstance(source.op, ast.Add | ast.Sub) and len(terms) < MAX_DEPTH:
+        negated = ast.copy_location(ast.UnaryOp(ast.USub(), source.right), source.right)
+        terms.insert(0, negated if isinstance(source.op, ast.Sub) else source.right)
+        source = source.left
+    terms.insert(0, source)
+    others = [term for term in terms if not _same(term, target)]
+    return others if len(others) == len(terms) - 1 else []
+
+
+def _same(a: ast.expr, b: ast.expr) -> bool:
+    return type(a) is type(b) and ast.unparse(a) == ast.unparse(b)
+
 
 def _as_update(target: ast.expr, source: ast.expr) -> tuple[str | None, ast.expr]:
     """Sees `x = x + v` and `x = max(x, v)` as the updates that they are."""
@@ -306,6 +340,6 @@ def _as_update(target: ast.expr, source: ast.expr) -> tuple[str | None, ast.expr
         case _:
             return None, source
     for same, other in ((left, right), (right, left)):
-        if type(same) is type(target) and ast.unparse(same) == ast.unparse(target):
+        if _same(same, target):
             return op, other
     return None, source

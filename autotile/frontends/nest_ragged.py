@@ -17,7 +17,7 @@ from autotile.ir.ragged import OPERATORS
 def bound(scope: Scope, node: ast.expr) -> Expr:
     """Affine, or made of elements that are marked as `ragged`."""
     with scope.at(node):
-        value, text = scope.value(node), ast.unparse(node)
+        value, text = scope.value(node, indexing=True), ast.unparse(node)
         if isinstance(value, Affine):
             return value
         parts = list(walk(value))
@@ -60,7 +60,11 @@ def hull(scope: Scope, body: Sequence[ast.AST], counter: Affine) -> str | None:
                 return visit(test)
             case ast.Subscript(ast.Name(tensor)) if isinstance(own := scope.names.get(tensor), Variable):
                 for index, size in zip(indices(node), own.tensor.shape[len(own.private) :], strict=False):
-                    if size and (form := _form(scope, index)) and form.iterators == counter.iterators:
+                    if (
+                        (size or not scope.symbol)
+                        and (form := _form(scope, index))
+                        and form.iterators == counter.iterators
+                    ):
                         always[f"0 <= {form.text()} < {size}"] = None
         for child in ast.iter_child_nodes(node):
             visit(child)

@@ -6,18 +6,20 @@ import ast
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 
 from msgspec import Struct
 
 from autotile.errors import InputError, Position, unknown
+from autotile.frontends.arithmetic import Arithmetic
 from autotile.frontends.nest_syntax import parse_type
 from autotile.frontends.open_nest import FIRST_SYMBOL
 from autotile.ir.affine import Affine
 from autotile.ir.builder import check_subscript, reads_data
-from autotile.ir.dtypes import DTYPES, DType, Kind, dtype_named, i64
-from autotile.ir.expr import MATH, MAX_CONSTANT_BITS, MAX_DEPTH, Expr, Load, apply, cast, literal, number
+from autotile.ir.conversions import converted, widened
+from autotile.ir.dtypes import DTYPES, DType, Kind, bool_, dtype_named
+from autotile.ir.expr import MATH, MAX_CONSTANT_BITS, MAX_DEPTH, Expr, Load, cast, literal, number
 from autotile.ir.kernel import Tensor
 
 OPERATORS: dict[type[ast.AST], str] = {
@@ -48,7 +50,10 @@ class Variable(Struct, frozen=True):
 
 
 class Scope:
-    def __init__(self, file: str, text: str, overrides: Mapping[str, int], outside: Mapping[str, float]) -> None:
+    def __init__(
+        self, file: str, text: str, overrides: Mapping[str, int], outside: Mapping[str, float], arithmetic: Arithmetic
+    ) -> None:
+        self.arithmetic = arithmetic  # of the statement that is being read
         self.file = file
         self.lines = text.split("\n")
         self.overrides = overrides
@@ -81,7 +86,7 @@ class Scope:
             raise InputError(f"this is nested over the limit of {MAX_DEPTH}", self.position(node)) from None
 
     def _placed(self, error: InputError, node: ast.stmt | ast.expr | ast.arg) -> InputError:
-        return error if error.place else InputError(error.cause, self.position(node))
+        return error if error.place else type(error)(error.cause, self.position(node))
 
     def define(self, node: ast.Assign | ast.AnnAssign) -> None:
         """`M, N = 1024, 512` outside a function. `M: int` alone declares a size with no default."""
@@ -127,18 +132,27 @@ class Scope:
             raise InputError(f"the dimension {ast.unparse(node)} is not a constant integer", self.position(node))
         return size
 
-    def value(self, node: ast.expr, depth: int = 0) -> Expr:
+    def value(self, node: ast.expr, depth: int = 0, indexing: bool = False) -> Expr:
+        """With `indexing`, it is part of a subscript, a bound or a condition."""
         try:
             if depth > MAX_DEPTH:
                 raise InputError(f"the expression is nested over the limit of {MAX_DEPTH}")
-            return self._value(node, depth + 1)
+            return self._value(node, depth + 1, indexing)
         except InputError as error:
             raise self._placed(error, node) from None
 
-    def _value(self, node: ast.expr, depth: int) -> Expr:
+    def condition(self, node: ast.expr, depth: int = 0) -> Expr:
+        """The truth of a value."""
+        if isinstance(node, ast.BoolOp) and depth < MAX_DEPTH:
+            return self._chain(OPERATORS[type(node.op)], [self.condition(part, depth + 1) for part in node.values])
+        return cast(self.value(node, depth, True), bool_)
+
+    def _value(self, node: ast.expr, depth: int, indexing: bool) -> Expr:
+        value = partial(self.value, depth=depth, indexing=indexing)
+        apply = partial(self.arithmetic.apply, indexing=indexing)
         match node:
-            case ast.Constant(int() | float() as value):
-                return literal(value)
+            case ast.Constant(int() | float() as given):
+                return literal(given)
             case ast.Name(name):
                 return self._name(name, node)
             case ast.Attribute(ast.Name(), "inf"):
@@ -148,23 +162,55 @@ class Scope:
             case ast.Subscript(ast.Subscript()):
                 raise InputError("write an element as X[i, j], not X[i][j]")
             case ast.BinOp(left, op, right) if type(op) in OPERATORS:
-                return apply(OPERATORS[type(op)], self.value(left, depth), self.value(right, depth))
+                return apply(OPERATORS[type(op)], value(left), value(right))
             case ast.BinOp(left, ast.LShift() | ast.RShift() as op, right):
-                return _shift(op, number(self.value(left, depth)), number(self.value(right, depth)))
+                return _shift(op, number(value(left)), number(value(right)))
             case ast.UnaryOp(ast.UAdd(), operand):
-                return self.value(operand, depth)
-            case ast.UnaryOp(op, operand) if type(op) in OPERATORS:
-                return apply(OPERATORS[type(op)], self.value(operand, depth))
+                return value(operand)
+            case ast.UnaryOp(ast.Not(), operand):
+                return apply("not", self.condition(operand, depth))
+            case ast.UnaryOp(ast.USub(), operand):
+                return apply("neg", value(operand))
             case ast.BoolOp(op, operands):
-                return _chain(OPERATORS[type(op)], [self.value(operand, depth) for operand in operands])
+                return self._chain(OPERATORS[type(op)], list(map(value, operands)), indexing)
             case ast.Compare(left, ops, others) if all(type(op) in OPERATORS for op in ops):
-                sides = pairwise([self.value(side, depth) for side in (left, *others)])
-                return _chain("and", [apply(OPERATORS[type(o)], *s) for o, s in zip(ops, sides, strict=True)])
+                sides = pairwise([value(side, indexing=True) for side in (left, *others)])
+                tests = [apply(OPERATORS[type(o)], *s, indexing=True) for o, s in zip(ops, sides, strict=True)]
+                return self._chain("and", tests)
             case ast.IfExp(test, body, orelse):
-                return apply("select", *(self.value(part, depth) for part in (test, body, orelse)))
+                return apply("select", self.condition(test, depth), value(body), value(orelse))
             case ast.Call(function, args, []):
-                return _call(called(function), [self.value(arg, depth) for arg in args])
+                return self._call(called(function), list(map(value, args)), indexing)
         raise InputError(f"`{ast.unparse(node)[:60]}` is not part of the kernel language")
+
+    def _chain(self, op: str, operands: list[Expr], indexing: bool = False) -> Expr:
+        def joined(a: Expr, b: Expr) -> Expr:
+            if op in ("and", "or") and (a.dtype, b.dtype) != (bool_, bool_):  # Python gives one of the operands
+                return self.arithmetic.apply("select", a, *((b, a) if op == "and" else (a, b)), indexing=indexing)
+            return self.arithmetic.apply(op, a, b, indexing=indexing)
+
+        if len(operands) > MAX_DEPTH:
+            raise InputError(f"the expression is nested over the limit of {MAX_DEPTH}")
+        return reduce(joined, operands)
+
+    def _call(self, name: str, args: list[Expr], indexing: bool) -> Expr:
+        if name in ("max", "min"):
+            if len(args) < 2:
+                raise InputError(f"{name} takes two or more arguments")
+            return self._chain(name, args, indexing)
+        if name == "running_max":
+            raise InputError("running_max is written as `x = running_max(x, v)`")
+        if name not in (*DTYPES, *_UNARY, "ragged"):
+            raise unknown("function", name, ["max", "min", "running_max", "ragged", *_UNARY, *DTYPES])
+        if len(args) != 1:
+            raise InputError(f"{name} takes one argument, not {len(args)}")
+        if name == "ragged":
+            if not reads_data(args[0]) or args[0].dtype.kind is not Kind.INT:
+                raise InputError("ragged takes an element of an integer input, as in ragged(Off[g])")
+            return widened(args[0])
+        if name in DTYPES:
+            return converted(args[0], DTYPES[name])
+        return self.arithmetic.apply(name, args[0], indexing=indexing)
 
     def _name(self, name: str, node: ast.expr) -> Expr:
         found = self.names.get(name)
@@ -190,7 +236,8 @@ class Scope:
         rank = len(tensor.shape) - len(variable.private)
         if len(written) != rank:
             raise InputError(f"{name} takes {rank} subscript{'s' * (rank != 1)}, not {len(written)}")
-        subscripts = [self.value(index, depth) for index in written]
+        pairs = zip(written, tensor.shape[len(variable.private) :], strict=True)
+        subscripts = [self.arithmetic.subscript(self.value(index, depth, True), size) for index, size in pairs]
         for index, subscript in zip(written, subscripts, strict=True):
             if not isinstance(subscript, Affine):
                 with self.at(index):
@@ -215,27 +262,3 @@ def _shift(op: ast.operator, value: float | None, count: float | None) -> Expr:
         raise InputError("a shift takes two constant integers, the second at least 0")
     count = min(count, MAX_CONSTANT_BITS)  # any further gives the same result, or the same refusal
     return literal(value << count if isinstance(op, ast.LShift) else value >> count)
-
-
-def _chain(op: str, operands: list[Expr]) -> Expr:
-    if len(operands) > MAX_DEPTH:
-        raise InputError(f"the expression is nested over the limit of {MAX_DEPTH}")
-    return reduce(lambda a, b: apply(op, a, b), operands)
-
-
-def _call(name: str, args: list[Expr]) -> Expr:
-    if name in ("max", "min"):
-        if len(args) < 2:
-            raise InputError(f"{name} takes two or more arguments")
-        return _chain(name, args)
-    if name == "running_max":
-        raise InputError("running_max is written as `x = running_max(x, v)`")
-    if name not in (*DTYPES, *_UNARY, "ragged"):
-        raise unknown("function", name, ["max", "min", "running_max", "ragged", *_UNARY, *DTYPES])
-    if len(args) != 1:
-        raise InputError(f"{name} takes one argument, not {len(args)}")
-    if name == "ragged":
-        if not reads_data(args[0]) or args[0].dtype.kind is not Kind.INT:
-            raise InputError("ragged takes an element of an integer input, as in ragged(Off[g])")
-        return cast(args[0], i64)
-    return cast(args[0], DTYPES[name]) if name in DTYPES else apply(name, args[0])

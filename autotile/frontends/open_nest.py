@@ -20,7 +20,7 @@ class OpenBuilder(KernelBuilder):
         """The `unknown` sizes lose their defaults. A loop with a step keeps its values, unless it is `counting`."""
         super().__init__()
         self.unknown, self.counting = unknown, counting
-        self.read_again: Callable[..., Kernel] | None = None  # takes values for the unknown sizes, and a builder
+        self.read_again: Callable[..., Kernel] | None = None  # takes values for the unknown sizes, a builder and types
         self.symbols: list[str] = []
         self.dimensions: dict[str, Sequence[Affine | None]] = {}
 

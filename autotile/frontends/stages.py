@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
 from autotile.errors import InputError, unknown
 from autotile.frontends import tensor_expr as te
-from autotile.ir.affine import ZERO, Affine, iterator
+from autotile.frontends.arithmetic import Arithmetic, Types
+from autotile.ir.affine import ZERO, constant, iterator
 from autotile.ir.builder import KernelBuilder, unique
-from autotile.ir.dtypes import DType, Kind
-from autotile.ir.expr import MAX_DEPTH, Expr, Load, apply, cast, literal, number
+from autotile.ir.conversions import converted
+from autotile.ir.dtypes import Kind, bool_
+from autotile.ir.expr import MAX_DEPTH, Const, Expr, Load, apply, cast, identity, literal, number
 from autotile.ir.isl import box_constraints, set_text
 from autotile.ir.kernel import Kernel, Role, Tensor
 
@@ -79,6 +80,12 @@ class Lowering:
         self.tensors: dict[str, Tensor] = {}
         self._names: dict[te.Tensor, str] = {}
         self._values: dict[int, Expr] = {}  # by id: nodes overload ==
+        self._builder = KernelBuilder()
+        self._enter([])
+
+    def _enter(self, extents: Sequence[int]) -> None:
+        domain = set_text(len(extents), box_constraints(map(range, extents)))
+        self._arithmetic = Arithmetic(self._builder, len(extents), domain, Types())
 
     def lower(self, tensors: Sequence[te.Tensor], outputs: Iterable[te.Tensor]) -> list[Stage]:
         results = {tensor.storage for tensor in outputs}
@@ -105,6 +112,7 @@ class Lowering:
         op, reduced = body.item if body.op == "reduce" else (None, [])
         kept = [axis for axis in tensor.axes if axis is not None]
         self._values = {}
+        self._enter([])
         loops: list[str] = []
         extents: list[int] = []
         for position, axis in enumerate(kept + reduced):
@@ -112,10 +120,13 @@ class Lowering:
             self._values[id(axis)] = iterator(position) + start
             loops.append(unique(axis.name, set(loops)))
             extents.append(self._integer(axis.stop) - start)
+        self._enter(extents)
         subscripts = tuple(ZERO if axis is None else self._values[id(axis)] for axis in tensor.axes)
         write = Load(self._names[tensor.storage], subscripts, tensor.type)
         if op:
-            yield Stage(tuple(loops[: len(kept)]), tuple(extents[: len(kept)]), write, _neutral(op, tensor.type))
+            yield Stage(
+                tuple(loops[: len(kept)]), tuple(extents[: len(kept)]), write, literal(identity(op, tensor.type))
+            )
         yield Stage(tuple(loops), tuple(extents), write, self._value(body.args[0] if op else body, 0), op)
 
     def _integer(self, size: object) -> int:
@@ -143,19 +154,18 @@ class Lowering:
                     raise InputError(f"{node.item} has no value; pass sizes={{{node.item!r}: ...}}")
                 return literal(self.sizes.setdefault(node.item, self.given[node.item]))
             case "load":
-                return Load(self._names[node.item.storage], tuple(args), node.type)
+                return Load(self._names[node.item.storage], tuple(map(_subscript, args)), node.type)
             case "cast":
                 return cast(args[0], node.type)
         if isinstance(node, te.Axis):
             raise InputError(f"{node.name} is not an axis of this compute or of its reduction")
-        return apply(node.op, *args)
+        operands = args[1:] if node.op == "select" else args
+        if not all(operand.dtype.bits for operand in operands):
+            return self._arithmetic.apply(node.op, *args)
+        if node.type.kind is Kind.INT and all(operand.dtype == bool_ for operand in operands):
+            return apply(node.op, *(converted(operand, node.type) for operand in operands))
+        return apply(node.op, *args)  # between values that have types, TVM promotes no further
 
 
-def _neutral(op: str, dtype: DType) -> Expr:
-    if op in ("add", "mul"):
-        return Affine((), int(op == "mul"))
-    if dtype.kind >= Kind.FLOAT:
-        return literal(-math.inf if op == "max" else math.inf)
-    signed = dtype.name.startswith("i")
-    low = -(1 << dtype.bits - 1) if signed else 0
-    return literal(low if op == "max" else low + (1 << dtype.bits) - 1)
+def _subscript(index: Expr) -> Expr:
+    return constant(int(index.value)) if isinstance(index, Const) and index.dtype.kind is Kind.INT else index

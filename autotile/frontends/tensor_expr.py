@@ -10,8 +10,25 @@ from functools import reduce
 from typing import Any, NoReturn
 
 from autotile.errors import InputError
-from autotile.ir.dtypes import INTEGER, REAL, DType, bool_, dtype_named
-from autotile.ir.expr import signature
+from autotile.ir.dtypes import (
+    INTEGER,
+    REAL,
+    DType,
+    Kind,
+    bool_,
+    dtype_named,
+    f32,
+    i32,
+    i64,
+    limits,
+    promote,
+    survives,
+    u8,
+    u32,
+)
+from autotile.ir.expr import LOGIC, signature
+
+_BITWISE = {"bitand": "and", "bitor": "or", "bitnot": "not"}  # and what each is for conditions
 
 
 def _binary(op: str, swapped: bool = False) -> Callable[[Node, Any], Node]:
@@ -39,7 +56,9 @@ class Node:
     __mod__, __rmod__ = _binary("mod"), _binary("mod", True)
     __pow__, __rpow__ = _binary("pow"), _binary("pow", True)
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
-    __and__, __or__, equal = _binary("and"), _binary("or"), _binary("eq")
+    __and__, __rand__ = _binary("bitand"), _binary("bitand", True)
+    __or__, __ror__ = _binary("bitor"), _binary("bitor", True)
+    equal = _binary("eq")
     __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
     __hash__ = object.__hash__
 
@@ -50,7 +69,7 @@ class Node:
         return call("abs", self)
 
     def __invert__(self) -> Node:
-        return call("not", self)
+        return call("bitnot", self)
 
     def __bool__(self) -> NoReturn:
         raise InputError("an expression has no truth value in Python; use te.if_then_else, te.all or te.any")
@@ -124,7 +143,39 @@ def node(value: object) -> Node:
 
 def call(op: str, *args: object) -> Node:
     operands = [node(arg) for arg in args]
-    return Node(op, operands, signature(op, [operand.type for operand in operands])[1])
+    kind = builtins.max(operand.type.kind for operand in operands)
+    if op in _BITWISE and kind > Kind.INT:
+        raise InputError("&, | and ~ take integers or conditions, not floats")
+    if op in _BITWISE and kind is Kind.BOOL:
+        op = _BITWISE[op]
+    return Node(op, operands, signature(op, [_promoted(op, operands)] * len(operands))[1])
+
+
+def _promoted(op: str, operands: Sequence[Node]) -> DType:
+    """As in TVM, two operands of one type keep it, and an integer from Python or an axis is an int32."""
+    common = signature(op, [operand.type for operand in operands])[0]
+    values = operands[1:] if op == "select" else operands
+    plain = [value for value in values if not value.type.bits]
+    if op in LOGIC or not plain:
+        return i32 if common == bool_ and op in ("add", "sub", "neg") else common
+    if common.kind > Kind.INT:
+        lost = builtins.any(value.op == "literal" and not survives(value.item, common) for value in plain)
+        return f32 if lost else common
+    if op == "pow" and not _counts(values[1]):
+        return f32
+    for literal in (value.item for value in plain if value.op == "literal"):
+        least, most = limits(common.settled())
+        if not least <= literal <= most:
+            common = promote(common, i32 if builtins.abs(literal) < 1 << 31 else i64)
+    keeps = op in ("min", "max", "select") and builtins.all(value.op == "literal" for value in plain)
+    return i32 if 0 < common.bits < i32.bits and not keeps else common
+
+
+def _counts(value: Node) -> bool:
+    """Whether it is plainly not negative."""
+    if isinstance(value, Axis):
+        return _counts(value.start)
+    return value.item >= 0 if value.op == "literal" else value.op == "size" or value.type in (bool_, u8, u32)
 
 
 def _shape(shape: Any) -> tuple[Any, ...]:

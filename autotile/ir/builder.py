@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from autotile.errors import InputError, Position
-from autotile.ir.affine import Affine
+from autotile.ir.affine import ZERO, Affine
+from autotile.ir.conversions import converted, summand
 from autotile.ir.dtypes import Kind
-from autotile.ir.expr import Expr, Load, Op, apply, cast, constraint, show, walk
+from autotile.ir.expr import Expr, Load, Op, cast, constraint, rewrite, show, walk
 from autotile.ir.isl import SET, Isl, set_text
 from autotile.ir.kernel import Access, Kernel, Statement, Tensor, relation_text
 from autotile.ir.ragged import Ragged
@@ -15,6 +16,10 @@ from autotile.ir.ragged import Ragged
 MAX_STATEMENTS = 10_000
 MAX_LOOPS = 16
 MAX_EXTENT = 1 << 40
+
+
+class NothingRuns(InputError):
+    """At these sizes the kernel has no statement to plan."""
 
 
 def unique(name: str, taken: Mapping[str, object] | set[str]) -> str:
@@ -31,14 +36,17 @@ class KernelBuilder:
         self.isl = Isl()
         self.tensors: dict[str, Tensor] = {}
         self.statements: list[Statement] = []
+        self.checks_bounds = True
+        self.has_empty = False  # whether some tensor has no elements
         self._in_bounds: set[object] = set()
 
     def declare(self, tensor: Tensor) -> None:
         for size in tensor.shape:
-            if not 1 <= size <= MAX_EXTENT:
-                cause = "sizes start at 1" if size < 1 else "the limit is 2^40"
+            if not 0 <= size <= MAX_EXTENT:
+                cause = "sizes start at 0" if size < 0 else "the limit is 2^40"
                 raise InputError(f"{tensor.name} has a dimension of {size}; {cause}")
         self.tensors[tensor.name] = tensor
+        self.has_empty |= 0 in tensor.shape
 
     def add(
         self,
@@ -66,17 +74,17 @@ class KernelBuilder:
         for loop, values in zip(loops, box[0], strict=True):
             if max(values.stop - values.start, -values.start, values.stop) > MAX_EXTENT:
                 raise InputError(f"loop {loop} runs over the limit of 2^40")
-        if reduction == "add":
-            value = _widen_product(value, write)
-        value = cast(value, write.dtype)
+        value = summand(value, write.dtype) if reduction == "add" else converted(value, write.dtype)
         reads: dict[tuple[Load, str], None] = {}
         for root in (*write.subscripts, value, *([guard] if guard else [])):
             self._collect(root, domain, len(loops), reads, set())
         accesses = [Access(load, where, True, False, _exact(load, guard)) for load, where in reads]
         accesses.append(Access(write, domain, reduction is not None, True, _exact(write, guard)))
         positions = positions or {}
-        for access in accesses:
+        for access in accesses if self.checks_bounds else ():
             self.check_bounds(access, loops, positions.get(access.element))
+        if self.has_empty:
+            value, guard = self._without_empty(value, reads), guard and self._without_empty(guard, reads)
         self.statements.append(
             Statement(
                 name or f"S{len(self.statements)}",
@@ -99,8 +107,19 @@ class KernelBuilder:
 
     def kernel(self, name: str, sizes: Mapping[str, int]) -> Kernel:
         if not self.statements:
-            raise InputError(f"{name} has no statement that runs")
+            empty = ", ".join(f"{size} = 0" for size, value in sizes.items() if value == 0)
+            raise NothingRuns(f"{name} has no statement that runs" + (f" at {empty}" if empty else ""))
         return Kernel(name, dict(sizes), self.tensors, tuple(self.statements))
+
+    def _without_empty(self, value: Expr, reads: Mapping[tuple[Load, str], None]) -> Expr:
+        """An arm that is never chosen may name a tensor with no elements. It becomes 0."""
+        read = {load for load, _ in reads}
+
+        def rule(node: Expr) -> Expr:
+            unread = isinstance(node, Load) and 0 in self.tensors[node.tensor].shape and node not in read
+            return cast(ZERO, node.dtype) if unread else node
+
+        return rewrite(value, rule)
 
     def _collect(
         self, node: Expr, domain: str, depth: int, reads: dict[tuple[Load, str], None], seen: set[object]
@@ -130,6 +149,8 @@ class KernelBuilder:
             raise InputError(f"{tensor.name} has {counts}", place)
         for subscript in access.subscripts:
             check_subscript(subscript, loops)
+        if 0 in tensor.shape:
+            raise InputError(f"{show(access.element, loops)} is out of bounds: {tensor.name} has no elements", place)
         affine = [(s, n) for s, n in zip(access.subscripts, tensor.shape, strict=True) if isinstance(s, Affine)]
         inside = self.isl.set(set_text(len(affine), (f"0 <= i{k} < {n}" for k, (_, n) in enumerate(affine))))
         relation = self.isl.map(relation_text(len(loops), [s for s, _ in affine]))
@@ -163,13 +184,3 @@ def reads_data(value: Expr) -> bool:
 
 def _exact(load: Load, guard: Expr | None) -> bool:
     return guard is None and all(isinstance(s, Affine) for s in load.subscripts)
-
-
-def _widen_product(value: Expr, accumulator: Load) -> Expr:
-    """A product is formed in the type of the accumulator that it is added to."""
-    wide = accumulator.dtype
-    if not isinstance(value, Op) or value.op not in ("mul", "neg"):
-        return value
-    if (value.dtype.kind, value.dtype.bits) >= (wide.kind, wide.bits):
-        return value
-    return apply(value.op, *(cast(_widen_product(arg, accumulator), wide) for arg in value.args))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from enum import IntEnum
+from typing import Any
 
 from msgspec import Struct
 
@@ -56,7 +58,9 @@ DTYPES |= {"float16": f16, "bfloat16": bf16, "float32": f32, "float64": f64, "bo
 DTYPES |= {"int4": i4, "int8": i8, "uint8": u8, "int16": i16, "int32": i32, "uint32": u32, "int64": i64}
 
 # Types of one kind of which neither holds the other.
-_JOINS = {frozenset((f16, bf16)): f32, frozenset((i8, u8)): i16, frozenset((i32, u32)): i64}
+_JOINS = {frozenset((f16, bf16)): f32} | {frozenset((signed, u8)): i16 for signed in (i4, i8)}
+_JOINS |= {frozenset((signed, u32)): i64 for signed in (i4, i8, i16, i32)}
+_HALVES = {f16: (11, 15), bf16: (8, 127)}  # bits of precision, and the greatest exponent
 
 
 def dtype_named(name: object) -> DType:
@@ -65,6 +69,39 @@ def dtype_named(name: object) -> DType:
     if text not in DTYPES:
         raise unknown("type", text, DTYPES)
     return DTYPES[text]
+
+
+def is_half(dtype: DType) -> bool:
+    return dtype in _HALVES
+
+
+def limits(dtype: DType) -> tuple[int, int]:
+    """The least and the greatest value of an integer type, or of bool."""
+    if dtype.kind is Kind.BOOL:
+        return 0, 1
+    least = 0 if dtype in (u8, u32) else -(1 << dtype.bits - 1)
+    return least, least + (1 << dtype.bits) - 1
+
+
+def wrapped(value: Any, dtype: DType) -> Any:
+    """What is left of an integer, or of an array of them, in an integer type."""
+    least, most = limits(dtype)
+    return (value - least) % (most - least + 1) + least
+
+
+def rounded(value: float, half: DType) -> float:
+    """The nearest f16 or bf16."""
+    digits, top = _HALVES[half]
+    if not abs(value) < 2 ** (top + 1):
+        return value * math.inf
+    step = 2.0 ** (max(math.frexp(value)[1], 2 - top) - digits)
+    nearest = round(value / step) * step
+    return nearest if abs(nearest) < 2 ** (top + 1) else value * math.inf
+
+
+def survives(value: float, dtype: DType) -> bool:
+    """Whether a number neither overflows this float type nor vanishes in it. Only f16 and bf16 are in doubt."""
+    return not is_half(dtype) or not value or not math.isfinite(value) or 0 < abs(rounded(value, dtype)) < math.inf
 
 
 def promote(a: DType, b: DType) -> DType:

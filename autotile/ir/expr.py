@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from autotile.errors import InputError
 from autotile.ir.affine import Affine, constant, extremum
-from autotile.ir.dtypes import REAL, DType, Kind, bool_, complex64, f32, promote
+from autotile.ir.dtypes import REAL, DType, Kind, bool_, complex64, f32, limits, promote, wrapped
 
 MAX_DEPTH = 200
 MAX_CONSTANT_BITS = 128
@@ -75,8 +75,8 @@ def identity(reduction: str, dtype: DType) -> float:
         return int(reduction == "mul")
     if dtype.kind >= Kind.FLOAT:
         return -math.inf if reduction == "max" else math.inf
-    bits, signed = (1, False) if dtype.kind is Kind.BOOL else (dtype.bits, dtype.name.startswith("i"))
-    return -(signed << (bits - 1)) if reduction == "max" else (1 << (bits - signed)) - 1
+    least, most = limits(dtype)
+    return least if reduction == "max" else most
 
 
 def literal(value: float) -> Expr:
@@ -104,12 +104,24 @@ def cast(value: Expr, dtype: DType) -> Expr:
         return Op("cast", (value,), dtype)
     if dtype.kind is Kind.INT and not math.isfinite(known):
         raise InputError(f"{known} has no value in {dtype}")
-    convert = {Kind.BOOL: bool, Kind.INT: int}.get(dtype.kind, float)
-    return Const(convert(known), dtype)
+    if dtype.kind is Kind.INT:
+        return Const(wrapped(int(known), dtype), dtype)
+    return Const(bool(known) if dtype.kind is Kind.BOOL else float(known), dtype)
 
 
 def apply(op: str, *args: Expr) -> Expr:
-    """An operator on values: folded if they are literals, Affine if it can be, else typed."""
+    """An operator in the common type of its operands, unless it needs no type."""
+    if (plain := untyped(op, args)) is not None:
+        return plain
+    common, result = signature(op, [arg.dtype for arg in args])
+    operands = [cast(arg, common.settled()) for arg in (args[1:] if op == "select" else args)]
+    if op == "select":
+        operands.insert(0, cast(args[0], bool_))
+    return Op(op, tuple(operands), result.settled())
+
+
+def untyped(op: str, args: tuple[Expr, ...]) -> Expr | None:
+    """The exact result, if the operands are literals, or if it is Affine or compares two that are."""
     known = [n for n in map(number, args) if n is not None]
     if len(known) == len(args) and op in _FOLDS:
         return _fold(op, known)
@@ -124,11 +136,7 @@ def apply(op: str, *args: Expr) -> Expr:
             if bits > 2 * MAX_CONSTANT_BITS:  # room for a product of two constants
                 raise InputError(f"a constant is over the limit of {MAX_CONSTANT_BITS} bits")
             return affine
-    common, result = signature(op, [arg.dtype for arg in args])
-    operands = [cast(arg, common.settled()) for arg in (args[1:] if op == "select" else args)]
-    if op == "select":
-        operands.insert(0, cast(args[0], bool_))
-    return Op(op, tuple(operands), result.settled())
+    return None
 
 
 def _fold(op: str, values: list[float]) -> Expr:

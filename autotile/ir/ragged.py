@@ -11,6 +11,7 @@ import numpy as np
 from msgspec import Struct
 
 from autotile.ir.affine import Affine, iterator
+from autotile.ir.dtypes import i64, wrapped
 from autotile.ir.expr import Const, Expr, Load, iterators, substitute, walk
 
 OPERATORS: dict[str, Any] = {name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "mod")}
@@ -79,4 +80,5 @@ def _value(node: Expr, arrays: Contents, point: Any) -> Any:
         array = arrays[node.tensor]
         index = zip(node.subscripts, array.shape, strict=True)
         return np.int64(array[tuple(_value(own, arrays, point) % size for own, size in index)])
-    return OPERATORS[node.op](*(_value(arg, arrays, point) for arg in node.args))
+    exact = OPERATORS[node.op](*(_value(arg, arrays, point) for arg in node.args))
+    return exact if node.dtype == i64 else wrapped(exact, node.dtype)

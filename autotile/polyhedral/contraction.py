@@ -44,7 +44,7 @@ def contraction(statement: Statement, depth: int = 0) -> Contraction | None:
         return None
     if not all(isinstance(s, Affine) for load in (a, b, result) for s in load.subscripts):
         return None
-    if not _one_to_one(statement):
+    if not one_to_one(statement):
         return None
     apart = set(range(depth)).union(*(own.groups for own in statement.ragged))
     in_a, in_b, in_result = (iterators(load) - apart for load in (a, b, result))
@@ -71,7 +71,7 @@ def is_matrix(load: Load, loops: Iterable[int]) -> bool:
     return None not in dims and len(set(dims)) == len(dims)
 
 
-def _one_to_one(statement: Statement) -> bool:
+def one_to_one(statement: Statement) -> bool:
     """Whether the written subscripts number the values of their loops, as the digits of a numeral do."""
     seen: set[int] = set()
     for index in statement.write.subscripts:
@@ -117,7 +117,7 @@ def is_zero_fill(statement: Statement) -> bool:
 
 def written_box(statement: Statement) -> object:
     """Equal for statements that write the same elements, each of them for one value of the loops in its subscripts."""
-    if not _one_to_one(statement):
+    if not one_to_one(statement):
         return statement.name
     ranges, lattice = statement.ranges, []
     for index in (index for index in statement.write.subscripts if isinstance(index, Affine)):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from autotile.ir.affine import constant
+from autotile.ir.conversions import converted
 from autotile.ir.dtypes import DType, Kind, bf16, bool_, f16, f32, f64, u8, u32
 from autotile.ir.expr import Const, Expr, Op, cast, constraint, iterators
+from autotile.ir.intervals import Intervals
 
 _FLOATS = {f16: (11, 5), bf16: (8, 8), f32: (24, 8), f64: (53, 11)}  # bits of precision and of exponent
 
@@ -40,7 +42,9 @@ def exactly(value: Expr, dtype: DType) -> Expr | None:
     if isinstance(value, Op) and value.op == "select":
         first, second = (exactly(arm, dtype) for arm in value.args[1:])
         return Op("select", (value.args[0], first, second), dtype) if first and second else None
-    return cast(value, dtype) if holds(dtype, value.dtype) else None
+    integers = value.dtype.kind is dtype.kind is Kind.INT
+    fits = holds(dtype, value.dtype) or (integers and Intervals().of(value).fits(dtype))
+    return converted(value, dtype) if fits else None
 
 
 def conditional(summand: Expr) -> tuple[Expr, list[str]]:

@@ -12,6 +12,7 @@ from autotile.ir.affine import Affine
 from autotile.ir.dtypes import DType, Kind
 from autotile.ir.expr import Const, Expr, Load, Op, iterators, loads
 from autotile.lower.instances import Coordinates, Place, bounds, grid
+from autotile.polyhedral.factors import unwidened
 
 _NUMPY = {"f16": "float16", "f32": "float32", "f64": "float64", "bool": "bool", "complex64": "complex64"}
 _NUMPY |= {"i8": "int8", "u8": "uint8", "i16": "int16", "i32": "int32", "u32": "uint32", "i64": "int64"}
@@ -40,7 +41,18 @@ OPERATORS |= {"max": np.maximum, "min": np.minimum, "select": np.where, "round":
 OPERATORS |= {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 OPERATORS |= {"eq": np.equal, "ne": np.not_equal, "and": np.logical_and, "or": np.logical_or, "not": np.logical_not}
 OPERATORS |= {"rsqrt": lambda x: 1 / np.sqrt(x), "erf": np.vectorize(math.erf, otypes=[float])}
-OPERATORS |= {"pow": np.float_power, "complex": lambda a, b: a + 1j * b}
+OPERATORS |= {"bitand": np.bitwise_and, "bitor": np.bitwise_or, "bitnot": np.invert}
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    """Exact for integers. With a negative exponent, theirs is cut towards zero."""
+    if base.dtype.kind not in "iu":
+        return np.float_power(base, exponent)
+    fraction = (exponent < 0) & (np.abs(base) != 1)
+    return np.where(fraction, 0, np.power(base, np.where(exponent < 0, exponent % 2, exponent)))
+
+
+OPERATORS |= {"pow": _power, "complex": lambda a, b: a + 1j * b}
 
 
 def numpy_type(dtype: DType) -> np.dtype[Any]:
@@ -127,7 +139,7 @@ class Evaluation:
             first = self.value(node.args[0], used)
             masks[1:] = [used & (first != (node.op == "or")), used & ~first][: len(masks) - 1]
         args = [self.value(arg, mask) for arg, mask in zip(node.args, masks, strict=True)]
-        if node.op not in ("cast", "select"):
+        if node.op not in ("cast", "select") or (node.op == "cast" and node.args[0].dtype.name in ("bf16", "i4")):
             args = [_widened(values, arg.dtype) for values, arg in zip(args, node.args, strict=True)]
         return np.asarray(OPERATORS[node.op](*args)).astype(numpy_type(node.dtype), copy=False)
 
@@ -244,7 +256,7 @@ def _padded(values: Any, shape: Sequence[int]) -> tuple[int, ...]:
 
 def _contracted(factors: list[Any], shape: Sequence[int], folded: Sequence[int], product: Op) -> Any:
     """A sum of products, by BLAS where it can be: the products themselves would not fit in memory."""
-    narrow = all(_source(arg).dtype.bits <= 16 for arg in product.args)
+    narrow = all(0 < unwidened(arg).dtype.bits <= 16 for arg in product.args)
     work: type = _summing_type(product.dtype)
     if narrow:  # products of small integers add up exactly in f64, and those of half floats closely in f32
         work = np.float32 if product.dtype.kind is Kind.FLOAT else np.float64
@@ -268,7 +280,3 @@ def _contracted(factors: list[Any], shape: Sequence[int], folded: Sequence[int],
     )
     result = result.astype(np.int64) if product.dtype.kind is Kind.INT else result
     return result if repeats == 1 else result * repeats
-
-
-def _source(value: Expr) -> Expr:
-    return _source(value.args[0]) if isinstance(value, Op) and value.op == "cast" else value

@@ -41,11 +41,10 @@ def execute(program: TileProgram, arrays: Mapping[str, Any]) -> dict[str, Any]:
     for name in arrays:
         if name not in parameters:
             raise unknown("tensor", name, parameters)
-    written = set(arrays)
-    for access in (access for statement in program.kernel.statements for access in statement.accesses):
-        if access.reads and access.tensor in parameters and access.tensor not in written:
-            raise InputError(f"the array {access.tensor} is missing")
-        written |= {access.tensor} if access.writes else set()
+    read = (access.tensor for statement in program.source.statements for access in statement.accesses)
+    missing = [name for name in read if tensors[name].role == "input" and name not in arrays]
+    if missing:
+        raise InputError(f"the array {missing[0]} is missing")
     checked_bounds(program.source, arrays)
     if any(s.distinct for s in program.kernel.statements) and (cause := repeated_index(program.kernel, arrays)):
         raise InputError(f"{cause}; this plan needs them distinct, so make one with these --inputs")
@@ -89,6 +88,12 @@ def _flat(tensor: Tensor, array: Any) -> Any:
         raise InputError(f"the array {tensor.name} holds {array.dtype}, not {tensor.dtype}")
     with np.errstate(all="ignore"):
         converted = array.astype(dtype, order="C", copy=tensor.role == "output")
-    if tensor.dtype.kind is Kind.INT and converted.dtype != array.dtype and not np.array_equal(converted, array):
-        raise InputError(f"the array {tensor.name} has values that {tensor.dtype} cannot hold")
+    if converted.dtype != array.dtype:
+        # A float may be rounded, but not to infinity.
+        lost = converted != array if tensor.dtype.kind is Kind.INT else np.isfinite(array) & ~np.isfinite(converted)
+        if lost.any():
+            at = np.unravel_index(lost.argmax(), lost.shape)
+            element = f"{tensor.name}[{', '.join(map(str, at))}]" if at else tensor.name
+            cause = f"the array {tensor.name} has values that {tensor.dtype} cannot hold"
+            raise InputError(f"{cause}: {element} is {array[at]}")
     return converted.reshape(-1)

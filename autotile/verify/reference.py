@@ -14,6 +14,7 @@ from autotile.ir.kernel import Statement
 from autotile.lower.instances import grid
 from autotile.verify.arrays import Array, Evaluation
 from autotile.verify.conflicts import Conflicts, carried_at
+from autotile.verify.wide_sums import WideSums
 
 _CHUNK = 1 << 22  # instances evaluated at once
 
@@ -47,7 +48,7 @@ class Reference:
 
     def run(self, arrays: Mapping[str, Array], domains: Mapping[str, str] | None = None) -> None:
         """All instances; or only the statements in `domains`, each over the isl set given there."""
-        self.arrays = arrays
+        self.arrays, self.sums = arrays, WideSums(self.statements, arrays)
         self.domains = domains or {statement.name: statement.domain for statement in self.statements}
         self.boxes = {name: box for name, domain in self.domains.items() if (box := self.isl.box(domain))}
         self.masks = {
@@ -117,8 +118,9 @@ class Reference:
                 )
             found = np.argwhere(inside)
             points = {k: found[:, k] + place[k].start for k in axes} | {-1: np.arange(len(found))}
-        evaluation = Evaluation(self.arrays, place, axes, points, self.strict)
-        evaluation.assign(statement.write.element, statement.value, statement.reduction, statement.guard)
+        for write, value, reduction in self.sums.assignments(statement):
+            evaluation = Evaluation(self.sums.arrays, place, axes, points, self.strict)
+            evaluation.assign(write, value, reduction, statement.guard)
 
 
 def _is_product(statement: Statement) -> bool:

@@ -1,0 +1,86 @@
+"""Converts values between types, and moves the conversion inwards where that gives the same result."""
+
+from __future__ import annotations
+
+from autotile.ir.affine import Affine
+from autotile.ir.dtypes import DType, Kind, f32, i32, i64, is_half, promote, rounded
+from autotile.ir.expr import Const, Expr, Load, Op, cast
+
+# The low bits of their results depend only on the low bits of their operands.
+_MODULAR = ("add", "sub", "mul", "neg", "select")
+
+
+def converted(value: Expr, dtype: DType) -> Expr:
+    """A cast, with no detour through a wider integer type."""
+    if value.dtype == dtype:
+        return value
+    if isinstance(value, Op) and value.op == "pow" and value.dtype == i64 and dtype.kind >= Kind.FLOAT:
+        real = promote(dtype, f32)  # as `2 ** i` soon leaves 64 bits, and a float has room for it
+        return cast(Op("pow", tuple(converted(arg, real) for arg in value.args), real), dtype)
+    if dtype.kind is Kind.INT and isinstance(value, Op) and value.dtype.kind is Kind.INT:
+        narrow = _narrowed(value, dtype) if dtype.bits <= value.dtype.bits else None
+        if narrow is not None:
+            return narrow
+    return cast(_unpromoted(value), dtype)
+
+
+def widened(value: Expr) -> Expr:
+    """An integer with all its 32-bit arithmetic done in 64 bits."""
+    if not isinstance(value, Op) or value.op == "cast" or value.dtype != i32:
+        return converted(value, i64)
+    first = 1 if value.op == "select" else 0
+    return Op(value.op, (*value.args[:first], *map(widened, value.args[first:])), i64)
+
+
+def summand(value: Expr, total: DType) -> Expr:
+    """A term as it is added to a sum of this type. That of a 16-bit float is not rounded to 16 bits first."""
+    if not is_half(total):
+        return converted(_widen_product(value, total), total)
+    term = converted(_widen_product(value, f32), f32)
+    return _as_half(term, total) or term
+
+
+def _unpromoted(value: Expr) -> Expr:
+    """Without the casts to integer types that hold all its values."""
+    while isinstance(value, Op) and value.op == "cast" and value.dtype.kind is Kind.INT:
+        inner = value.args[0]
+        if isinstance(inner, Affine) or promote(inner.dtype, value.dtype) != value.dtype:
+            break
+        value = inner
+    return value
+
+
+def _narrowed(value: Expr, dtype: DType) -> Expr | None:
+    """Arithmetic whose result is cut to this type, computed in it. None if some operand is wider."""
+    value = _unpromoted(value)
+    match value:
+        case Op(op, args) if op in _MODULAR and value.dtype.kind is Kind.INT and value.dtype.bits >= dtype.bits:
+            first = 1 if op == "select" else 0
+            parts = [part for arg in args[first:] if (part := _narrowed(arg, dtype)) is not None]
+            return Op(op, (*args[:first], *parts), dtype) if first + len(parts) == len(args) else None
+        case Op("cast", (Affine() as index,)) if value.dtype.bits >= dtype.bits >= i32.bits:
+            return cast(index, dtype)
+        case Const(number):
+            return cast(Affine((), int(number)), dtype)
+    return cast(value, dtype) if value.dtype.kind is Kind.BOOL or value.dtype.bits <= dtype.bits else None
+
+
+def _widen_product(value: Expr, wide: DType) -> Expr:
+    """A product is formed in the type of the accumulator that it is added to."""
+    if not isinstance(value, Op) or value.op not in ("mul", "neg"):
+        return value
+    if (value.dtype.kind, value.dtype.bits) >= (wide.kind, wide.bits):
+        return value
+    return Op(value.op, tuple(converted(_widen_product(arg, wide), wide) for arg in value.args), wide)
+
+
+def _as_half(term: Expr, half: DType) -> Expr | None:
+    """An f32 in this type, if it is sure to be one of its values."""
+    match term:
+        case Op("cast", (Load() | Op() | Const() as inner,)) if inner.dtype == half:
+            return inner
+        case Op("neg", (operand,)) if inner_half := _as_half(operand, half):
+            return Op("neg", (inner_half,), half)
+        case Const(number) if rounded(number, half) == number:
+            return Const(number, half)
+    return None
