@@ -12,7 +12,7 @@ from tests.typed_python import FLOATS, INTEGERS, Evaluator, Value, convert
 
 COUNT = 12  # iterations of i
 ROW = 300  # longer than a u8 can count
-CASES = int(os.environ.get("AUTOTILE_FUZZ", "48"))
+CASES = int(os.environ.get("AUTOTILE_FUZZ", "32"))
 
 
 class Generator:

@@ -16,6 +16,7 @@ import sympy
 
 import autotile
 from autotile.api import tile_program
+from autotile.dynamic.trials import trials
 from autotile.verify.execution import execute
 from autotile.verify.verification import check_rules, verify
 from benchmarks.compiled import in_c, in_python
@@ -123,6 +124,48 @@ def test_size_0_runs_nothing_and_other_sizes_are_refused():
     with pytest.raises(autotile.Infeasible, match=f"{function.least_ub_bytes} B suffice"):
         function(T=5, ub_bytes=function.least_ub_bytes - 1)
     assert function(T=np.int32(777)) == function(T=777, cores=1000)
+
+
+ZEROS = """
+def sums(X: f16[R, C], Y: f16[R], Z: f32[3]):
+    for r in range(R):
+        Y[r] = 0
+        for c in range(C):
+            Y[r] += X[r, c] / C
+    for z in range(3):
+        Z[z] = 7
+"""
+
+
+def test_sizes_of_0_leave_the_statements_that_do_not_depend_on_them(write, tmp_path):
+    function = autotile.tiling_function(write(ZEROS), sizes={"R": (0, 2), "C": (0, 3)}, fix={"c": 16})
+    assert function.key_count <= 8
+    for rows, columns in [(0, 0), (2, 0), (0, 3), (2, 3)]:
+        _, program = checked(function, R=rows, C=columns)
+        found = execute(program, {"X": np.full((rows, columns), 3.0), "Y": np.full(rows, 5.0)})
+        assert (found["Y"].tolist(), found["Z"].tolist()) == ([columns] * rows, [7] * 3)
+    assert function.keys[function(R=2, C=0).key]["bands"][0]["only_for"] == {"C": 0}
+    tried = [sizes for sizes, _, checks in trials(function, 1e6) if all(c.ran and not c.faults for c in checks)]
+    assert {"R": 2, "C": 0} in tried and {"R": 0, "C": 0} in tried
+    if shutil.which("cc"):
+        calls = [(rows, columns, 0, room) for rows in range(3) for columns in range(4) for room in (0, 1, 256)]
+        assert in_c(function, calls, tmp_path) == in_python(function, calls)
+
+
+def test_a_range_that_reads_out_of_bounds_at_0_is_refused(write):
+    text = "def first(X: f32[4, C], Y: f32[4]):\n for r in range(4):\n  Y[r] = X[r, 0]\n"
+    with pytest.raises(autotile.InputError, match="out of bounds at C=0; start the range at 1"):
+        autotile.tiling_function(write(text), sizes={"C": (0, 8)})
+
+
+@pytest.mark.parametrize(("most", "types"), [(4096, {"f16"}), (100_000, {"f16", "f32"})])
+def test_types_are_those_that_the_whole_range_needs(most, types, write):
+    text = "def mean(X: f16[N], Y: f16[N]):\n for i in range(N):\n  Y[i] = X[i] / N\n"
+    function = autotile.tiling_function(write(text), sizes={"N": (1, most)})
+    for size in (8, most):
+        plan, program = checked(function, N=size)
+        assert {buffer.dtype for buffer in plan.bands[0].buffers} == types
+        assert (execute(program, {"X": np.full(size, 1024.0)})["Y"] == np.float16(1024 / size)).all()
 
 
 def test_every_size_of_a_small_machine_fits(write):

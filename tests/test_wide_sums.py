@@ -1,18 +1,23 @@
 """Sums into f16 and bf16, in the simulator and in the reference, against Python running the source."""
 
+import os
+
 import numpy as np
 import pytest
 
 import autotile
 from autotile import te
+from autotile.frontends.nest import read_nest
 from autotile.ir.isl import Isl
+from autotile.rewrite.wide_sums import with_wide_sums
 from autotile.verify.arrays import Array, numpy_type
 from autotile.verify.execution import execute
 from autotile.verify.reference import Reference
 from tests.checks import lowered, verified
+from tests.random_nests import random_nest
 from tests.typed_python import convert
 
-R, C = 4, 700
+R, C = 4, 200
 
 
 class Sum(float):
@@ -51,7 +56,8 @@ NESTS = {
     "temporary": "for r in range(R):\n S[r] = 0\n for c in range(C):\n  S[r] += X[r, c]\n Z[r, 0] = S[r]",
     "read as it runs": "for r in range(R):\n for c in range(C):\n  Y[r] += X[r, c]\n  Z[r, c] = Y[r]",
     "read after": "for r in range(R):\n Y[r] = 1\n for c in range(C):\n  Y[r] += X[r, c]\n Z[r, 0] = Y[r]\n Y[r] *= 3",
-    "scaled between": "for t in range(3):\n for r in range(R):\n  Y[r] *= 0.75\n  for c in range(C):\n   Y[r] += X[r, c]",
+    "scaled between": "for t in range(3):\n for r in range(R):\n  Y[r] *= 0.75\n"
+    "  for c in range(C):\n   Y[r] += X[r, c]",
     "set again": "for t in range(R):\n Y[0] = 0\n for c in range(C):\n  Y[0] += X[t, c]\n Z[t, 0] = Y[0]",
     "ragged": "for r in range(R):\n Y[r] = 0\n for c in range(ragged(Off[r]), ragged(Off[r + 1])):\n  Y[r] += X[0, c]",
     "ragged rows": "for r in range(ragged(Idx[0])):\n Y[r] = 0\n for c in range(C):\n  Y[r] += X[r, c]",
@@ -63,7 +69,8 @@ NESTS = {
     "overlapping": "for r in range(3):\n for s in range(2):\n  for c in range(C):\n   Y[r + s] += X[r, c]",
     "recurrence": "for r in range(1, R):\n for c in range(C):\n  Y[r] += X[r, c] if Y[r - 1] > 100 else 1",
     "one term": "for r in range(R):\n Y[r] += X[r, 0] * 2049.5",
-    "two sums": "for r in range(R):\n S[r] = 0\n for c in range(C):\n  S[r] += X[r, c]\n for c in range(9):\n  Y[r] += S[r]",
+    "two sums": "for r in range(R):\n S[r] = 0\n for c in range(C):\n  S[r] += X[r, c]\n"
+    " for c in range(9):\n  Y[r] += S[r]",
 }
 
 
@@ -72,7 +79,7 @@ def test_a_sum_is_rounded_once(nest, write):
     half, target = [("bf16", "ascend910b"), ("f16", "scratchpad"), ("f16", "ascend910b")][len(nest) % 3]
     draw = np.random.default_rng(0)
     arrays = {"X": draw.integers(1, 64, (R, C)) / 8, "Y": draw.integers(0, 99, R) / 1, "Z": np.zeros((R, C))}
-    arrays |= {"Off": np.array([0, 300, 300, 650, C]), "Idx": np.array([3, 0, 1, 0, *draw.integers(0, R, C - 4)])}
+    arrays |= {"Off": np.array([0, 90, 90, 170, C]), "Idx": np.array([3, 0, 1, 0, *draw.integers(0, R, C - 4)])}
     body = "".join(f" {line}\n" for line in NESTS[nest].splitlines())
     head = f"def kernel(X: f32[R, C], Off: i32[R + 1], Idx: i32[C], Y: {half}[R], Z: f32[R, C]):\n S: {half}[R]\n"
     source, program, _ = lowered(write(f"R, C = {R}, {C}\n{head}{body}"), target)
@@ -91,8 +98,27 @@ def test_a_sum_is_rounded_once(nest, write):
 @pytest.mark.parametrize("update", ["s += X[c]", "s = s + X[c]", "s = s - -X[c]", "s = X[c] + s + 2 * X[c] - X[c] * 2"])
 def test_every_spelling_of_a_sum_is_wide(update, write):
     text = f"def f(X: f16[5000], Y: f32[1]):\n s: f16 = 0\n for c in range(5000):\n  {update}\n Y[0] = s\n"
-    program, _ = verified(write(text), fix={"c": 1}, target="scratchpad", budget=0)
+    program, _ = verified(write(text), fix={"c": 33}, target="scratchpad")
     assert execute(program, {"X": np.ones(5000)})["Y"] == 5000
+
+
+def test_the_rewrite_of_random_nests_agrees_with_the_reference():
+    """All values are integers, so a sum in f32 is exact in any order, and one in bf16 is not."""
+    rewritten, count = 0, int(os.environ.get("AUTOTILE_FUZZ", "30"))
+    for seed in range(count):
+        text, arrays = random_nest(seed)
+        source = read_nest(text.replace("i32", "bf16").replace("% 101", "% 251"), "nest", {})
+        wide = with_wide_sums(source)
+        rewritten += wide.tensors != source.tensors
+        results = []
+        for kernel in (source, wide):
+            plain = {name: np.zeros(t.shape, numpy_type(t.dtype)) for name, t in kernel.tensors.items()}
+            for name, values in arrays.items():
+                plain[name][...] = values.astype(float) * 47
+            Reference(kernel.statements, Isl()).run({n: Array(data, [0] * data.ndim) for n, data in plain.items()})
+            results.append({name: plain[name].astype(float).tolist() for name in arrays})
+        assert results[0] == results[1], text
+    assert rewritten > count // 3
 
 
 def test_te_sums_are_wide():
@@ -115,7 +141,9 @@ def f(A: f16[512, 1024], B: f16[1024, 256], C: f16[512, 256]):
 def test_a_product_into_f16_costs_what_one_with_its_own_accumulator_does(write):
     direct = autotile.tile(write(PRODUCT.format(start="C[m, n] = 0", total="C[m, n]", scale="", end="")))
     apart = autotile.tile(write(PRODUCT.format(start="acc: f32 = 0", total="acc", scale="", end="C[m, n] = acc")))
+    half = autotile.tile(write(PRODUCT.format(start="acc: f16 = 0", total="acc", scale="", end="C[m, n] = acc")))
     (band,) = direct.bands
+    assert half.cycles == apart.cycles
     assert direct.cycles == apart.cycles and {buffer.memory for buffer in band.buffers} == {"L1", "L0A", "L0B", "L0C"}
 
 

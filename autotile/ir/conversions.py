@@ -26,10 +26,15 @@ def converted(value: Expr, dtype: DType) -> Expr:
 
 def widened(value: Expr) -> Expr:
     """An integer with all its 32-bit arithmetic done in 64 bits."""
-    if not isinstance(value, Op) or value.op == "cast" or value.dtype != i32:
-        return converted(value, i64)
-    first = 1 if value.op == "select" else 0
-    return Op(value.op, (*value.args[:first], *map(widened, value.args[first:])), i64)
+    match value:
+        case Const(number, dtype) if dtype.kind is Kind.INT:
+            return Const(number, i64)
+        case Op("cast", (Affine() as index,), dtype) if dtype == i32:
+            return cast(index, i64)
+        case Op(op, args, dtype) if dtype == i32 and op != "cast":
+            first = 1 if op == "select" else 0
+            return Op(op, (*args[:first], *map(widened, args[first:])), i64)
+    return converted(value, i64)
 
 
 def summand(value: Expr, total: DType) -> Expr:

@@ -3,7 +3,7 @@
 A tensor `Y` is rewritten in the first of these ways that applies:
 
 - If each element takes a single term, that is added in f32.
-- A temporary that no matrix product touches becomes f32 itself, and is rounded wherever it is read.
+- A temporary that no matrix product reads becomes f32 itself, and is rounded wherever it is read.
 - If a statement sets the elements before they are summed, both work on `Y_sum`, and `S1_store` rounds that into Y.
 - If nothing else touches Y meanwhile, the sums start from `S1_zero`, and `S1_add` adds their total to Y.
 - Otherwise `S1_load` fills `Y_sum` from Y, and `S1_store` rounds it back.
@@ -70,10 +70,11 @@ class _Sum:
 
     def widen(self) -> None:
         first = self.statements[self.sums[0]]
-        products = any(looks_like_product(self.statements[index]) for index in self.users)
+        users = (self.statements[index] for index in self.users)
+        operand = any(self._reads(user) and looks_like_product(user) for user in users)  # the cube needs its 16 bits
         if len(self.sums) == 1 and not reduced_iterators(first) and one_to_one(first):
             self._add_once(self.sums[0])
-        elif self.tensor.role == "temporary" and not products:
+        elif self.tensor.role == "temporary" and not operand:
             self.edit.builder.tensors[self.tensor.name] = structs.replace(self.tensor, dtype=f32)
             self._redirect(self.users, self.tensor.name)
         elif not self._from_fill():
