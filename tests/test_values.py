@@ -74,7 +74,9 @@ def test_a_subscript_has_64_bits_where_its_dimension_needs_them():
         assert {node.dtype.name for node in walk(index) if isinstance(node, Op)} == {name}
 
 
-def test_a_literal_over_64_bits_is_refused():
+def test_an_integer_over_64_bits_is_refused():
+    with pytest.raises(InputError, match=r"f:3:3: \d+\*i needs over 64 bits"):
+        read_nest(nest("i32", "f32", "Y[i] = i * 2 ** 70"), "f", {})
     with pytest.raises(InputError, match=r"f:3:10: the integer \d+ needs over 64 bits"):
         read_nest(nest("i32", "i32", "Y[i] = X[i] + 2 ** 70"), "f", {})
 

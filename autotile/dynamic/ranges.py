@@ -28,13 +28,6 @@ MAX_RANGES = 6
 _STAND_IN = 1 << 26
 
 
-class _Unchecked(OpenBuilder):
-    """A stand-in may exceed a dimension that holds every size of its range."""
-
-    def check_bounds(self, access: Access, loops: Sequence[str], place: Position | None) -> None:
-        pass
-
-
 class Ranges:
     def __init__(self, source: object, sizes: Mapping[str, int], ranges: Mapping[str, range]) -> None:
         _check_limits(ranges)
@@ -95,7 +88,9 @@ class Ranges:
         """The sizes named in `ones` are 1."""
         values = self.stand_ins | dict.fromkeys(ones, 1)
         self._check_dependences(values, ones)
-        return self.read(values, _Unchecked(counting=True))
+        builder = OpenBuilder(counting=True)
+        builder.checks_bounds = False  # a stand-in may exceed a dimension that holds every size of its range
+        return self.read(values, builder)
 
     def meanings(self, ones: Sequence[str]) -> dict[int, Number]:
         """The formula that each extent or dimension stands in for."""

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from autotile.errors import InputError, Position
 from autotile.ir.affine import ZERO, Affine
 from autotile.ir.conversions import converted, summand
-from autotile.ir.dtypes import Kind
+from autotile.ir.dtypes import Kind, i64
 from autotile.ir.expr import Expr, Load, Op, cast, constraint, rewrite, show, walk
+from autotile.ir.intervals import Intervals
 from autotile.ir.isl import SET, Isl, set_text
 from autotile.ir.kernel import Access, Kernel, Statement, Tensor, relation_text
 from autotile.ir.ragged import Ragged
@@ -83,6 +84,8 @@ class KernelBuilder:
         positions = positions or {}
         for access in accesses if self.checks_bounds else ():
             self.check_bounds(access, loops, positions.get(access.element))
+        if self.checks_bounds:
+            _check_indices(value, loops, box[0])
         if self.has_empty:
             value, guard = self._without_empty(value, reads), guard and self._without_empty(guard, reads)
         self.statements.append(
@@ -176,6 +179,15 @@ def check_subscript(subscript: Expr, loops: Sequence[str], text: str | None = No
         raise InputError(f"the subscript {text} is not an integer")
     if not reads_data(subscript):
         raise InputError(f"the subscript {text} is not affine in the loops")
+
+
+def _check_indices(value: Expr, loops: Sequence[str], ranges: Sequence[range]) -> None:
+    """Subscripts and conditions on loops alone are exact at any size. An index that is used as a number is not."""
+    used = (node.args[0] for node in walk(value) if isinstance(node, Op) and node.op == "cast")
+    for index in used:
+        known = isinstance(index, Affine) and all(k < len(ranges) and ranges[k] for k in index.iterators)
+        if known and not Intervals(ranges).of(index).fits(i64):
+            raise InputError(f"{show(index, loops)} needs over 64 bits")
 
 
 def reads_data(value: Expr) -> bool:
