@@ -42,6 +42,8 @@ def explanation(tables: Tables, notes: Sequence[str]) -> str:
         *launch.ranges.open.promises.sentences(),
         *notes,
     ]
+    if any(recipe.band.launch.ranges.zeros for recipe in tables.recipes):
+        lines.insert(2, "A size of 0 is the exception: the key that is only for that case is proved to fit there.")
     first: dict[int, int] = {}
     for key, numbers in enumerate(tables.keys):
         for index, number in enumerate(numbers):
