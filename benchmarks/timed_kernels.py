@@ -23,7 +23,7 @@ TUNER_GROUPS = ("basic", "opt", "grouped")
 ONLY_LOADS = """
 memory.UB.handoff = 0
 vector.start = 0
-vector.cycles = { unary = [0, 0], binary = [0, 0], row_add = [0, 0] }
+vector.cycles = { unary = [0, 0], binary = [0, 0], row_max = [0, 0] }
 cube.start = 0
 cube.types.f16.macs = 1e9
 path."L1->L0A" = { start = 0, rate = 1e9 }
@@ -88,9 +88,9 @@ def _add(row: Row) -> Job:
 def _load_to_ub(row: Row) -> Job:
     (rows, columns), tile = _sizes(row["shape"]), _sizes(row["tile"])
     x, j = te.placeholder((rows, columns), DTYPES[row["dtype"]], "x"), te.reduce_axis((0, columns), "j")
-    sums = te.compute((rows,), lambda i: te.sum(x[i, j], axis=j), "sums")
+    tops = te.compute((rows,), lambda i: te.max(x[i, j], axis=j), "tops")  # a sum would need buffers in f32
     fix = dict(zip("ij", tile, strict=True))
-    return Job(sums, {"fix": fix, "copies": {"x_local_UB": 1}, "split": "none", "hoist": 0}, {}, ONLY_LOADS)
+    return Job(tops, {"fix": fix, "copies": {"x_local_UB": 1}, "split": "none", "hoist": 0}, {}, ONLY_LOADS)
 
 
 def _load_to_l1(row: Row) -> Job:

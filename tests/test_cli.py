@@ -95,7 +95,7 @@ def test_a_target_too_small_for_anything(cli, write):
         ("tile matmul -t ascend911", "unknown target"),
         ("tile matmul -D M", "NAME=N"),
         ("tile matmul -D M=1.5", "whole numbers"),
-        ("tile matmul -D M=-3", "sizes start at 1"),
+        ("tile matmul -D M=-3", "sizes start at 0"),
         ("tile matmul -D Q=3", "unknown size 'Q'"),
         ("tile matmul --fix q=16", "unknown loop 'q'"),
         ("tile matmul --fix m=0", "at least 1"),

@@ -134,7 +134,7 @@ STAGED = {
     ),
     "gathered": matmul(f"{AB}, I: i32[35]", "acc += A[m, k] * B[I[k], n]"),
     "wrapping round": matmul(
-        "A: i8[19, 35], B: i8[35, 21], Z: i8[19]", "acc += i32(A[m, k] - Z[m]) * B[k, n]", dtype="i32"
+        "A: i8[19, 35], B: i8[35, 21], Z: i8[19]", "acc += i32(i8(A[m, k] - Z[m])) * B[k, n]", dtype="i32"
     ),
     "lower triangle": nest(SQUARE, "over m n:\n for k in range(m + 1):\n  Y[m, n] += A[m, k] * B[k, n]"),
     "strict upper triangle": nest(

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import reduce
 
 import islpy as isl
+from msgspec import structs
 
 from autotile.errors import InputError, Position, unknown
 from autotile.frontends.arithmetic import Types
@@ -65,8 +66,7 @@ class Ranges:
         }
 
     def read(self, sizes: Mapping[str, int], builder: OpenBuilder | None = None) -> Kernel:
-        # Whether indices can be distinct depends on the sizes, and one schedule must serve them all.
-        return structs.replace(self._read_again(sizes, builder, self.types), distinct=False)
+        return structs.replace(self._read_again(sizes, builder, self.types), any_size=True)
 
     def zero_cases(self) -> Iterator[Ranges]:
         """The ranges with some sizes at 0, for each choice of those with which a statement still runs."""

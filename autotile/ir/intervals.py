@@ -91,6 +91,8 @@ def _result(op: str, a: Interval, b: Interval) -> Interval | None:
             return Interval(0 if a.low >= 0 and b.low >= 0 else -a.magnitude, a.magnitude)
         case "mod":
             return Interval(min(b.low + 1, 0), max(b.high - 1, 0))
+        case "fmod":
+            return Interval(min(a.low, 0), max(a.high, 0))
         case "pow":
             most = max(a.magnitude, 1) ** min(max(b.high, 0), _MAX_EXPONENT)
             even = b.low == b.high and b.low % 2 == 0

@@ -135,6 +135,7 @@ class Kernel(Struct, frozen=True):
     promises: Promises = Promises()
     assumed_finite: frozenset[str] = frozenset()  # those of the promises of finiteness that rewrites have used
     guarded: bool = False  # whether its ragged loops were turned into conditions
+    any_size: bool = False  # it stands for a range of sizes, so no rewrite may rely on how far its loops run
 
     @staticmethod
     def from_isl(

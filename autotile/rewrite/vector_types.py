@@ -8,27 +8,27 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-import numpy as np
 from msgspec import structs
 
 from autotile.errors import InputError
-from autotile.ir.dtypes import DType, Kind, bf16, bool_, f16, f32, i32
+from autotile.ir.dtypes import DType, Kind, bf16, bool_, f16, f32, i32, rounded
 from autotile.ir.expr import COMPARISONS, Const, Expr, Op, walk
+from autotile.ir.intervals import Interval, Intervals
 from autotile.ir.kernel import Kernel, Statement
 from autotile.polyhedral.factors import holds, unwidened
-from autotile.rewrite.intervals import Interval, exact_integers, interval, unwrapped, within
 from autotile.targets.instructions import instruction, lacking, scalar_unit_takes, vector_unit_takes
 from autotile.targets.schema import Target, Vector
 
 _CHOOSING = ("max", "min", "select", "abs", "neg")  # their results need no rounding
 _ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "fmod", *_CHOOSING)
+_EXACT = {f16: 1 << 11, f32: 1 << 24}  # up to here a float holds every integer
 
 
 def with_vector_types(kernel: Kernel, target: Target, on_cube: Collection[str] = ()) -> Kernel:
     """The statements named in `on_cube` stay as they are."""
 
     def composed(statement: Statement) -> Statement:
-        composer = Composer(target.vector, statement.ranges)
+        composer = Composer(target.vector, () if kernel.any_size else statement.ranges)
         return structs.replace(
             statement, value=composer(statement.value), guard=statement.guard and composer(statement.guard)
         )
@@ -70,10 +70,10 @@ def _converts(unit: Vector, source: DType, result: DType) -> bool:
 class Composer:
     """Rewrites values whose loops run over `ranges`. Subscripts stay as they are."""
 
-    def __init__(self, unit: Vector, ranges: Sequence[range] | None = None) -> None:
-        self.unit, self.ranges = unit, ranges
+    def __init__(self, unit: Vector, ranges: Sequence[range] = ()) -> None:
+        self.unit, self.intervals = unit, Intervals(ranges)
         self._done: dict[Expr, Expr] = {}
-        self._intervals: dict[Expr, Interval] = {}
+        self._sources: dict[Expr, Expr] = {}  # what each composed value stands for
         self._before_narrowing: dict[Expr, Expr] = {}  # for the casts that are known to lose nothing
 
     def __call__(self, value: Expr) -> Expr:
@@ -81,12 +81,12 @@ class Composer:
             if isinstance(node, Op) and node not in self._done:
                 rebuilt = Op(node.op, tuple(self._done.get(arg, arg) for arg in node.args), node.dtype)
                 self._done[node] = found = self._composed(rebuilt)
-                if node.dtype.kind <= Kind.INT:
-                    self._intervals[found] = self._interval(node)
+                self._sources[found] = node
         return self._done.get(value, value)
 
-    def _interval(self, value: Expr) -> Interval:
-        return interval(value, self.ranges, self._intervals)
+    def _source_operands(self, node: Op) -> list[Expr]:
+        """As they were before they were composed, for their intervals."""
+        return [self._sources.get(arg, arg) for arg in node.args[node.op == "select" :]]
 
     def _takes(self, op: str, *dtypes: DType) -> bool:
         return vector_unit_takes(self.unit, op, dtypes)
@@ -108,7 +108,7 @@ class Composer:
     def _converted(self, value: Expr, dtype: DType) -> Expr:
         value = unwidened(self._before_narrowing.get(value, value))
         if isinstance(value, Const) and value.dtype == bf16:
-            return Const(_rounded_to_bf16(value.value), dtype)
+            return Const(rounded(value.value, bf16), dtype)
         if isinstance(value, Const) and value.dtype.kind <= Kind.INT <= dtype.kind:
             return Const(value.value if dtype.kind is Kind.INT else float(value.value), dtype)
         return value if value.dtype == dtype else Op("cast", (value,), dtype)
@@ -138,11 +138,12 @@ class Composer:
 
     def _in_range(self, node: Op) -> Expr | None:
         """Integer arithmetic in the narrowest type that holds its operands and its result."""
-        operands = [self._interval(arg) for arg in node.args[node.op == "select" :]]
-        result = unwrapped(node.op, operands)
-        exact = within(result, exact_integers(node.dtype))
+        operands = self._source_operands(node)
+        if (result := self.intervals.unwrapped(node.op, operands)) is None:
+            return None
+        exact = result.fits(node.dtype)
         for wide in (f16, i32, f32):
-            fits = all(within(values, exact_integers(wide)) for values in (*operands, result))
+            fits = all(_held(values, wide) for values in (*map(self.intervals.of, operands), result))
             # Only a cast between integers wraps round, as the operation would have.
             if fits and (exact or wide == i32) and (found := self._through(wide, node, exact)):
                 return found
@@ -156,14 +157,13 @@ class Composer:
         return self._narrowed(Op("max", (operands[0], Op("neg", (operands[0],), i32)), i32), node.dtype, False)
 
     def _compared(self, node: Op) -> Expr | None:
-        sides = [self._interval(arg) for arg in node.args]
-        if all(within(side, exact_integers(f16)) for side in sides) and (found := self._through(f16, node, True)):
+        sides = [self.intervals.of(arg) for arg in self._source_operands(node)]
+        if all(_held(side, f16) for side in sides) and (found := self._through(f16, node, True)):
             return found
         # Rounding keeps the order, so it cannot carry one side past another that f32 holds with room to spare.
-        low, high = exact_integers(f32)
-        if any(within(side, (low + 1, high - 1)) for side in sides):
+        if any(side.magnitude < _EXACT[f32] for side in sides):
             return self._through(f32, node, True)
-        if not all(within(side, exact_integers(i32)) for side in sides) or not self._takes("eq", f32):
+        if not all(side.fits(i32) for side in sides) or not self._takes("eq", f32):
             return None
         if not self._takes("sub", i32) or not self._takes("max", i32) or not (operands := self._operands(node, i32)):
             return None
@@ -174,7 +174,6 @@ class Composer:
         return Op("eq" if node.op in ("eq", "ge", "le") else "ne", (difference, Const(0.0, f32)), bool_)
 
 
-def _rounded_to_bf16(value: float) -> float:
-    import ml_dtypes
-
-    return float(np.asarray(value).astype(ml_dtypes.bfloat16))
+def _held(values: Interval, dtype: DType) -> bool:
+    """Whether a type holds all these integers."""
+    return values.magnitude <= _EXACT[dtype] if dtype in _EXACT else values.fits(dtype)

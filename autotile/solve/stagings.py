@@ -14,6 +14,7 @@ from autotile.polyhedral.isolation import start_products_at_zero
 from autotile.polyhedral.operands import break_even, may_gain, stage_operands
 from autotile.polyhedral.ragged import as_guards, follows_data
 from autotile.rewrite.vector_types import with_vector_types
+from autotile.rewrite.wide_sums import with_wide_sums
 from autotile.rewrite.zero_borders import zero_borders
 from autotile.solve.parts import Parts
 from autotile.targets.schema import Target
@@ -52,7 +53,7 @@ def analyse(kernel: Kernel, target: Target, only: Collection[str] | None = None,
         kernel = start_products_at_zero(zero_borders(kernel), wanted)
         return Analysis(with_vector_types(kernel, target, [s.name for s in kernel.statements if wanted(s)]))
 
-    kernel = with_distinct_indices(kernel)
+    kernel = with_distinct_indices(with_wide_sums(kernel))
     if not any(statement.ragged for statement in kernel.statements):
         return rewritten(kernel)
     source = Analysis(kernel)

@@ -10,7 +10,7 @@ from autotile.ir.expr import COMPARISONS, LOGIC, Op
 from autotile.targets.schema import Vector
 
 # These work on bits, whatever they stand for.
-_UNTYPED = ("copy", "fill", "transpose", "complex", "real", "imag", *LOGIC)
+_UNTYPED = ("copy", "fill", "transpose", "complex", "real", "imag", "bitand", "bitor", "bitnot", *LOGIC)
 # The entry that stands in for an operator with none of its own. After these comes `other`.
 _STAND_INS = dict.fromkeys([*COMPARISONS, "isnan", "isinf"], "compare") | {"neg": "sub", "ne": "eq"}
 

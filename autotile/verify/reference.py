@@ -23,9 +23,6 @@ class Reference:
     def __init__(self, statements: Sequence[Statement], context: Isl, strict: bool = False) -> None:
         """With `strict`, an index from data must be in range wherever it is used."""
         self.statements, self.isl, self.strict = statements, context, strict
-        self.batches: dict[
-            str, list[tuple[int, int, int]]
-        ] = {}  # per statement (loop, start, size): sum so many at a time
         self.sequential: set[int] = set()  # ids of loops
         self.sequential |= {s.nest[k] for s in statements for ragged in s.ragged for k in ragged.groups}
         for conflict in Conflicts(context).among(statements):
@@ -88,21 +85,6 @@ class Reference:
         masked = statement.name in self.masks
         if not all(sizes):
             return
-        for axis, start, size in self.batches.get(statement.name, ()):
-            own = place[axis]
-            if (
-                len(
-                    edges := [
-                        own.start,
-                        *range(own.start + size - (own.start - start) % size, own.stop, size),
-                        own.stop,
-                    ]
-                )
-                > 2
-            ):
-                for batch in itertools.starmap(range, itertools.pairwise(edges)):
-                    self._execute(statement, [*place[:axis], batch, *place[axis + 1 :]])
-                return
         if math.prod(sizes) > _CHUNK * (1 if masked or not _is_product(statement) else 1024):
             axis = sizes.index(max(sizes))
             for half in (place[axis][: sizes[axis] // 2], place[axis][sizes[axis] // 2 :]):
