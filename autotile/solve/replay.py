@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import takewhile
 
 from msgspec import structs
 
-from autotile.errors import CheckFailed, Infeasible, InputError, unknown
+from autotile.errors import CheckFailed, Error, Infeasible, InputError, unknown
 from autotile.files import bare
 from autotile.ir import plan as plans
 from autotile.ir.formula import ceil_div
@@ -29,6 +30,7 @@ from autotile.polyhedral.notation import schedule_text
 from autotile.polyhedral.ragged import follows_data
 from autotile.polyhedral.recurrence import recurrent_band
 from autotile.polyhedral.regions import scattering_loops
+from autotile.solve.added_statements import Verdict, nearest_form, with_added_statements
 from autotile.solve.joins import Joins
 from autotile.solve.migration import new_offsets, outdated, without_intermediates
 from autotile.solve.model import Goal, Model, Structure
@@ -37,7 +39,7 @@ from autotile.solve.planner import Planning
 from autotile.solve.plans import best_plans
 from autotile.solve.pool import Beside, Solution
 from autotile.solve.search import Outcome
-from autotile.solve.stagings import analyse, staged_as
+from autotile.solve.stagings import analyse, stagings
 from autotile.solve.stored_promises import with_stored_promises
 from autotile.solve.trips import job_count
 from autotile.targets.schema import DDR, Target
@@ -47,11 +49,16 @@ def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning
     """A plan that breaks a rule is rebuilt all the same, for the checker to judge."""
     kernel = with_stored_promises(kernel, target, stored)
     numbered = [(index, band) for index, band in enumerate(stored.bands) if not band.role]
-    analysis = _analysis(kernel, target, [band for _, band in numbered])
+    older, bands = stored.revision < plans.REVISION, [band for _, band in numbered]
+    analysis = nearest_form(_forms(kernel, target, bands), kernel, target, bands) if older else None
+    if analysis and len(analysis.names) > sum(len(band.statements) for band in bands):
+        numbered = list(with_added_statements(analysis, kernel, target, bands, partial(_verdict, analysis, target)))
+    analysis = analysis or _analysis(kernel, target, bands)
+    _check_listed_once(analysis, [band for _, band in numbered])
     # Whatever was proved of the plan held for the pins, sizes and target that it was made with.
     goal: Goal = "traffic" if bare(stored.goal).lower() == "traffic" else "cycles"
     solved: list[Outcome] = []
-    older, given = stored.revision < plans.REVISION, []
+    given: list[plans.Band | None] = []
     for index, band in numbered:
         solution, kept = _replayed(analysis, target, band, index, not solved, older)
         joins = Joins(analysis, target, goal, band.max_cores)
@@ -63,23 +70,42 @@ def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning
     return planning, structs.replace(plan, bands=list(map(_as_given, plan.bands, given)))
 
 
+def _forms(kernel: Kernel, target: Target, bands: Sequence[plans.Band]) -> Iterator[Analysis]:
+    """The last is for a plan that keeps products on the vector unit, as the source has them."""
+    yield from stagings(kernel, target)
+    on_cube = {name for band in bands if len(band.levels) > 1 for name in band.statements}
+    isolated = {name.removesuffix("_zero") for band in bands for name in band.statements if name.endswith("_zero")}
+    yield analyse(kernel, target, on_cube | isolated)
+
+
 def _analysis(kernel: Kernel, target: Target, bands: Sequence[plans.Band]) -> Analysis:
     """Of the kernel in the form that has the statements of these bands."""
+    listed = {name for band in bands for name in band.statements}
+    return next((form for form in _forms(kernel, target, bands) if form.names == listed), None) or analyse(
+        kernel, target
+    )
+
+
+def _verdict(analysis: Analysis, target: Target, band: plans.Band) -> Verdict:
+    """On a band that was given further statements and keeps its tiles."""
+    try:
+        solution = _replayed(analysis, target, band, 0, first=False, older=True)[0]
+    except Error:
+        return Verdict.ILLEGAL
+    tiled = (loop for loop in solution.model.program.band.loops if min(band.tiles[loop.name]) < loop.extent)
+    if any(loop.whole for loop in tiled):
+        return Verdict.ILLEGAL
+    return Verdict.OVERFLOWS if solution.model.place(solution.point) is None else Verdict.FITS
+
+
+def _check_listed_once(analysis: Analysis, bands: Sequence[plans.Band]) -> None:
     listed = Counter(name for band in bands for name in band.statements)
-    analysis = staged_as(listed, kernel, target)
-    if not analysis:  # a plan may keep products on the vector unit, as the source has them
-        on_cube = {name for band in bands if len(band.levels) > 1 for name in band.statements}
-        plainer = analyse(
-            kernel, target, on_cube | {name.removesuffix("_zero") for name in listed if name.endswith("_zero")}
-        )
-        analysis = plainer if listed.keys() == plainer.names else analyse(kernel, target)
     known = dict.fromkeys(statement.name for statement in analysis.statements)
     for name in (*listed, *known):
         if name not in known:
             raise unknown("statement", name, known)
         if listed[name] != 1:
             raise InputError(f"it lists the statement {name} {listed[name]} times")
-    return analysis
 
 
 def _replayed(

@@ -1,0 +1,121 @@
+"""Finds a place in a plan from an earlier model for the statements that newer rewrites add, such as `S1_store`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import IntEnum
+
+from msgspec import structs
+
+from autotile.ir import plan as plans
+from autotile.ir.kernel import Kernel
+from autotile.ir.pins import Pins
+from autotile.memory.cube_match import cube_product
+from autotile.polyhedral.dependences import Analysis, common_depth
+from autotile.polyhedral.legality import acyclic_band
+from autotile.solve.planner import plan_kernel
+from autotile.solve.plans import best_plans
+from autotile.targets.schema import Target
+
+
+class Verdict(IntEnum):
+    ILLEGAL = 0
+    OVERFLOWS = 1
+    FITS = 2
+
+
+def nearest_form(
+    forms: Iterable[Analysis], source: Kernel, target: Target, bands: Sequence[plans.Band]
+) -> Analysis | None:
+    """The one that adds the fewest statements to those of the bands, and gives each band the unit that it had."""
+    listed = {name for band in bands for name in band.statements}
+
+    def suits(form: Analysis) -> bool:
+        products = {statement.name for statement in form.statements if cube_product(statement, target)}
+        on_cube = (band for band in bands if target.cube and len(band.levels) > 1)
+        return listed <= form.names and all(products.intersection(band.statements) for band in on_cube)
+
+    if any(statement.name not in listed for statement in source.statements):
+        return None
+    best = None
+    for form in filter(suits, forms):
+        if form.names == listed:
+            return form
+        best = min(best or form, form, key=lambda own: len(own.names))
+    return best
+
+
+def with_added_statements(
+    analysis: Analysis,
+    source: Kernel,
+    target: Target,
+    bands: Sequence[plans.Band],
+    judge: Callable[[plans.Band], Verdict],
+) -> Iterator[tuple[int, plans.Band]]:
+    """Each band with the number of the stored one that it is or serves.
+
+    A new statement joins the band that it serves if that still fits with its tiles. Otherwise it gets its own.
+    """
+    places = {name: index for index, band in enumerate(bands) for name in band.statements}
+    before: list[list[str]] = [[] for _ in bands]
+    after: list[list[str]] = [[] for _ in bands]
+    for number, statement in enumerate(analysis.statements):
+        if statement.name not in places:
+            served, leads = _served(analysis, source, number, places)
+            (before if leads else after)[places[served]].append(statement.name)
+    for index, (band, first, last) in enumerate(zip(bands, before, after, strict=True)):
+        inner = [tuple(name for name in names if _is_between(analysis, name, band)) for names in (first, last)]
+        choices = dict.fromkeys(itertools.product((tuple(first), inner[0]), (tuple(last), inner[1])))
+        grown = max((_joined(analysis, band, *choice) for choice in choices), key=judge) if first or last else band
+        ahead, behind = (
+            [own for name in names if name not in grown.statements for own in _planned(analysis, target, name, band)]
+            for names in (first, last)
+        )
+        yield from ((index, own) for own in (*ahead, grown, *behind))
+
+
+def _served(analysis: Analysis, source: Kernel, number: int, listed: Iterable[str]) -> tuple[str, bool]:
+    """The listed statement that a new one prepares a tensor for, with True, or else the one whose result it takes."""
+    new, names = analysis.statements[number], set(listed)
+    later = (own for own in analysis.statements[number + 1 :] if own.name in names)
+    for own in later if new.write.tensor not in source.tensors else ():
+        if any(access.tensor == new.write.tensor for access in own.accesses):
+            return own.name, True
+    earlier = [own for own in analysis.statements[:number] if own.name in names]
+    read = {access.tensor for access in new.accesses[:-1]}
+    for own in reversed(earlier):
+        if any(access.tensor in read for access in own.accesses):
+            return own.name, False
+    return (earlier[-1].name, False) if earlier else (min(names, key=_numbers(analysis).__getitem__), True)
+
+
+def _is_between(analysis: Analysis, name: str, band: plans.Band) -> bool:
+    """Whether the band touches a new statement's tensors both before and after it, so that it cannot stand apart."""
+    numbers = _numbers(analysis)
+    tensors = {access.tensor for access in analysis.statements[numbers[name]].accesses}
+    members = (numbers[own] for own in band.statements)
+    near = [own for own in members if any(access.tensor in tensors for access in analysis.statements[own].accesses)]
+    return bool(near) and min(near) < numbers[name] < max(near)
+
+
+def _joined(analysis: Analysis, band: plans.Band, first: Sequence[str], last: Sequence[str]) -> plans.Band:
+    numbers, names = _numbers(analysis), list(band.statements)
+    for name in reversed(first):
+        names.insert(min((k for k, own in enumerate(names) if numbers[own] > numbers[name]), default=0), name)
+    for name in last:
+        names.insert(max((k + 1 for k, own in enumerate(names) if numbers[own] < numbers[name]), default=0), name)
+    return structs.replace(band, statements=names)
+
+
+def _planned(analysis: Analysis, target: Target, name: str, served: plans.Band) -> list[plans.Band]:
+    """Inside as many of the served band's outer loops as it shares."""
+    numbers = _numbers(analysis)
+    shared = common_depth(analysis.statements[numbers[name]], analysis.statements[numbers[served.statements[0]]])
+    band = acyclic_band(analysis, [numbers[name]], min(shared, len(served.outer)), [], ())
+    pins = Pins(cores=served.max_cores)
+    return best_plans(plan_kernel(analysis.kernel, target, pins, "scip", analysis=analysis, bands=[band]), 1)[0].bands
+
+
+def _numbers(analysis: Analysis) -> dict[str, int]:
+    return {statement.name: number for number, statement in enumerate(analysis.statements)}

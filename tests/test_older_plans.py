@@ -1,0 +1,33 @@
+"""Plans from before sums were widened keep their tiles, and the statements that they lack find a place."""
+
+import json
+
+import pytest
+
+from autotile import api
+from tests.samples import STORED
+
+
+@pytest.mark.parametrize(
+    ("name", "bands"),
+    [
+        ("half-product", [["S0", "S1", "S1_store"]]),
+        ("half-total", [["S0_clear"], ["S0", "S1"], ["S1_store"]]),  # a split sum is rounded after all its parts
+        ("half-scatter", [["S0_zero"], ["S0"], ["S0_add"]]),
+    ],
+)
+def test_a_16_bit_sum_keeps_its_tiles_and_verifies(name, bands, cli):
+    kernel, path = STORED / f"{name}.nest", STORED / f"{name}.json"
+    (stored,) = json.loads(path.read_text())["bands"]
+    plan = api.stored_plan(kernel, None, None, path)[1]
+    assert [band.statements for band in plan.bands] == bands
+    (kept,) = (band for band in plan.bands if stored["statements"][0] in band.statements)
+    assert kept.tiles == stored["tiles"]
+    assert cli("verify", kernel, "--plan", path).status == 0
+
+
+def test_a_statement_of_the_source_must_still_be_listed(cli, write):
+    plan = json.loads((STORED / "half-product.json").read_text())
+    plan["bands"][0]["statements"].remove("S0")
+    result = cli("verify", STORED / "half-product.nest", "--plan", write(json.dumps(plan), "plan.json"))
+    assert (result.status, "lists the statement S0 0 times" in result.err) == (2, True)
