@@ -141,3 +141,25 @@ def test_the_checker_agrees_with_brute_force(rows, columns):
         )
         verdicts.add(safe)
     assert verdicts == {True, False}
+
+
+@pytest.mark.parametrize("target", ["ascend910", "ascend310p"])
+def test_a_tiling_function_keeps_whole_blocks_and_room_for_parts(target, write):
+    source = """
+R, C = 8, 65536
+def amax(X: f32[R, C], Y: f32[R]):
+    for r in range(R):
+        Y[r] = -inf
+        for c in range(C):
+            Y[r] = max(Y[r], X[r, c])
+"""
+    function = autotile.tiling_function(write(source), target, sizes={"R": range(1, 65)})
+    joined = 0
+    for rows in (1, 3, 9, 17, 64):
+        planning, plan = function.planned(R=rows)
+        program = planning.lowered(plan)
+        assert [check.faults for check in check_rules(program) if check.faults] == []
+        for parts in (band.extents["part"] for band in plan.bands if band.role == "join"):
+            joined += 1
+            assert function(R=rows).workspace_bytes >= parts * rows * 4
+    assert joined or target == "ascend310p"

@@ -14,6 +14,7 @@ from autotile.dynamic.sampling import Sizes, sample
 from autotile.dynamic.seeds import Recipe, Seed
 from autotile.errors import Error, Infeasible
 from autotile.ir.pins import EVERY_BUFFER, Pins
+from autotile.solve.block_stores import store_cuts
 from autotile.solve.planner import plan_kernel
 from autotile.solve.pool import Solution
 from autotile.solve.search import Solver
@@ -60,12 +61,25 @@ class Anchors:
         )
         largest = tuple(own[-1] for own in self.box)
         for sizes in (largest, tuple(own[-2:][0] for own in self.box)):  # rows that are round cannot be dense
-            if (key := self._solve(sizes, plain)) and self.safe(key):
+            if (key := self._solve(sizes, plain)) and (self.safe(key) or self.safe(self._gathered(sizes, key))):
                 self._recipes.clear()  # they stack better with more examples
                 return
         raise next(iter(self.failures), None) or Infeasible(
             f"no tiles can be proved to fit at every size up to {self._text(largest)}; narrow the ranges, or pin less"
         )
+
+    def _gathered(self, sizes: Sizes, key: Key) -> Key:
+        """The key with each loop dealt in parts that could leave a core less than a block: one part is always safe."""
+        forms = []
+        for form, recipe in zip(key, self.recipes(key) or (), strict=False):
+            loops = recipe.band.loops
+            cut = (loops[cut.loop] for _, cuts in store_cuts(recipe.program) for cut in cuts)
+            shared = {*form.shared, *(loop.name for loop in cut if loop.kind == "parallel")}
+            forms.append(structs.replace(form, shared=tuple(sorted(shared))))
+        if len(forms) < len(key) or tuple(forms) == key:
+            return key
+        self.solved += [(sizes, tuple(forms), solutions) for _, own, solutions in self.solved if own == key][:1]
+        return tuple(forms)
 
     def solve_samples(self) -> None:
         corners = itertools.product(

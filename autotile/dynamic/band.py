@@ -14,6 +14,8 @@ from autotile.dynamic.stacking import best_order, stack
 from autotile.ir.formula import Formula, Number, ceil_div, equal, larger, round_up, smaller
 from autotile.ir.pins import Pins
 from autotile.memory.program import Move
+from autotile.memory.splitting import combined_loops, reduces, split_reductions
+from autotile.rewrite.joins import workspace_name, workspace_shape
 from autotile.solve.algebra import Given, Poly
 from autotile.solve.model import SAME, Model, Structure
 from autotile.solve.pinning import pinned_tiles
@@ -83,7 +85,7 @@ class SymbolicBand:
     def summary(self) -> str:
         """What a device kernel must do to be this band."""
         form, program, layout = self.form, self.program, self.form.layout
-        stores = (step for step in program.steps if isinstance(step, Move) and step.combines)
+        stores = [(step.region.tensor.name, step) for step in program.steps if isinstance(step, Move) and step.region]
         sides = (side for side, merged in zip(program.sides, layout.merged, strict=True) if merged)
         said = {
             "statements": form.statements,
@@ -94,7 +96,9 @@ class SymbolicBand:
             "dense row": form.dense,
             "a row at a time along": [self.loops[k].name for k in sorted(program.single)],
             "dealt in parts": form.shared,
-            "parts combined in DDR": [f"{s.region.tensor.name} by {s.combines}" for s in stores if s.region],
+            "parts combined in DDR": [f"{name} by {store.combines}" for name, store in stores if store.combines],
+            "with several parts, all cores first run": [member.statement.name for member in program.fills],
+            "parts stored apart and then joined": [f"{name} by {s.partial}" for name, s in stores if s.partial],
             "hoisted": [f"{buffer} above {loop}" for buffer, loop, _ in form.hoists],
             "bypass": sorted(layout.bypass),
             "transposed": sorted(layout.transposed),
@@ -125,9 +129,10 @@ class SymbolicBand:
         return tuple(tiles)
 
     def _parts(self, k: int) -> tuple[Any]:
-        name = self.loops[k].name
-        most = self.launch.pins.parts(self.form.index, name) or self.program.cores
-        return (self._variable(f"p_{name}", 1, most) if k in self.program.shared else 1,)
+        return (self._variable(f"p_{self.loops[k].name}", 1, self._most_parts(k)) if k in self.program.shared else 1,)
+
+    def _most_parts(self, k: int) -> int:
+        return self.launch.pins.parts(self.form.index, self.loops[k].name) or self.program.cores
 
     @cached_property
     def shapes(self) -> list[list[Any]]:
@@ -197,13 +202,26 @@ class SymbolicBand:
 
     @cached_property
     def workspace(self) -> dict[str, Any]:
-        """The bytes of each temporary that passes through DDR."""
-        moved = (step.region.tensor for step in self.program.steps if isinstance(step, Move) and step.region)
-        return {
-            tensor.name: ceil_div(math.prod(map(self.reading.length, tensor.shape)) * tensor.dtype.bits, 8)
-            for tensor in moved
-            if tensor.role == "temporary"
-        }
+        """The bytes of each temporary that passes through DDR, and of the most parts that a result may be stored in."""
+        found = {}
+        for step in self.program.steps:
+            if isinstance(step, Move) and step.region:
+                tensor = step.region.tensor
+                shape = [self.reading.length(size) for size in tensor.shape]
+                if tensor.role == "temporary":
+                    found[tensor.name] = ceil_div(math.prod(shape) * tensor.dtype.bits, 8)
+                if step.partial:
+                    row = max(step.path.block * 8 // tensor.dtype.bits, 1)
+                    slices = workspace_shape(shape, self._most_results(tensor.name), row)
+                    name = workspace_name(self.reading.analysis.kernel, tensor.name)
+                    found[name] = ceil_div(math.prod(slices) * tensor.dtype.bits, 8)
+        return found
+
+    def _most_results(self, tensor: str) -> Any:
+        """Each part of a reduction that is dealt has one, and each tile of any other that is stored apart."""
+        member = split_reductions(self.program)[tensor]
+        loops = (k for k in combined_loops(self.program) if reduces(member, k))
+        return math.prod(self._most_parts(k) if k in self.program.shared else self.loops[k].extent for k in loops)
 
     def _sum(self, poly: Poly, scale: int) -> Any:
         """Times `scale`, with each coefficient rounded."""
