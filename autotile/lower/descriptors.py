@@ -73,6 +73,17 @@ def within_limits(descriptor: Descriptor, max_burst: int | None, max_bursts: int
         yield descriptor
 
 
+def within_pitch(descriptor: Descriptor, max_pitch: int | None) -> Iterator[Descriptor]:
+    """A descriptor for each step of the levels that stride further at the far end than the target allows."""
+    near, far, burst, levels = descriptor
+    wide = [level for level in levels if max_pitch and level.far > max_pitch]
+    kept = tuple(level for level in levels if level not in wide)
+    starts = [(near, far)]
+    for level in wide:
+        starts = [(a + n * level.near, b + n * level.far) for a, b in starts for n in range(level.repeats)]
+    return (Descriptor(a, b, burst, kept) for a, b in starts)
+
+
 def runs(near: Any, far: Any) -> Iterator[Descriptor]:
     """For elements given one by one, as arrays of addresses: a burst for each stretch that is contiguous."""
     starts = [0, *(np.flatnonzero((np.diff(near) != 1) | (np.diff(far) != 1)) + 1).tolist(), len(near)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from autotile.ir.affine import Affine
 from autotile.ir.expr import Expr, iterators
-from autotile.lower.descriptors import Descriptor, Layout, runs, within_limits
+from autotile.lower.descriptors import Descriptor, Layout, runs, within_limits, within_pitch
 from autotile.lower.instances import Coordinates, Instances, Place, span_of
 from autotile.lower.tile_program import Storage, Transfer
 from autotile.memory.program import Route
@@ -36,6 +36,8 @@ class Transfers:
         path = self.transfer.path
         burst = path.max_row_bytes and max(path.max_row_bytes * 8 // self.near.dtype.bits, 1)
         found = self._routes(place, origin, far_origin) if self.transfer.box is None else self._box(place, origin)
+        if path.max_pitch and self.transfer.in_ddr and self.far.rows is None:  # blocks are copied as they lie
+            found = (part for descriptor in found for part in within_pitch(descriptor, path.max_pitch))
         return (part for descriptor in found for part in within_limits(descriptor, burst, path.max_rows))
 
     def _near(self, index: Sequence[Any], origin: Sequence[int]) -> Any:

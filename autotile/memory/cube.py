@@ -72,6 +72,7 @@ class CubeLowering:
                     dims=assembly.shape((rows, columns, depth), 1, self.cube.left, DTYPES["u8"], 1),
                     start=exact(self.cube.start),
                     per_element=Fraction(1) / exact(match.rule.macs),
+                    on_cube=True,
                 )
             )
 
@@ -105,20 +106,29 @@ class CubeLowering:
         box, subscripts, plain = self._matrix(member, load, sides)
         key = (tensor.name, forms, memory)
         if key not in self.operands and tensor.name in assembly.layout.bypass:
-            if not assembly.target.between(DDR, memory):
-                raise Infeasible(f"{tensor.name} cannot skip {self.cube.staging}: there is no path {DDR}->{memory}")
             if not plain or box != region.box:
                 raise Infeasible(f"{tensor.name} cannot skip {self.cube.staging}: its matrix is gathered from there")
             self.operands[key] = assembly.buffer(tensor.name, tensor.name, memory, tensor.dtype, box, 1)
             assembly.flows.setdefault(tensor.name, [DDR, memory])
             # Only the way through the staging memory turns rows into blocks.
-            assembly.move(self.operands[key], region, False, self.innermost, inside, "pieces")
+            # A stored plan may take a path that the target lacks. It is priced as that way is, for the checker to fail.
+            path = assembly.target.between(DDR, memory) or assembly.target.between(DDR, self.cube.staging)
+            assembly.move(self.operands[key], region, False, self.innermost, inside, "pieces", path=path)
         elif key not in self.operands:
             source = self._staged(region, memory)
-            self.operands[key] = assembly.buffer(source, tensor.name, memory, tensor.dtype, box, 1)
-            routes = [Route(member, subscripts, forms)]
-            assembly.move(self.operands[key], source, False, self.innermost, inside, routes=routes)
+            there = assembly.buffers[source].memory == memory and plain and box == region.box
+            if there and self._reads_in_place(region, sides):
+                self.operands[key] = source
+            else:
+                self.operands[key] = assembly.buffer(source, tensor.name, memory, tensor.dtype, box, 1)
+                routes = [Route(member, subscripts, forms)]
+                assembly.move(self.operands[key], source, False, self.innermost, inside, routes=routes)
         return Load(self.operands[key], subscripts, tensor.dtype)
+
+    def _reads_in_place(self, region: Region, sides: Box) -> bool:
+        """The cube reads whole granules, so each side needs a dimension to itself, which padding can follow."""
+        loops = {k for side in sides for k in side.loops}
+        return all(len(span.loops) == 1 for span in region.box if loops.intersection(span.loops))
 
     def _staged(self, region: Region, memory: str) -> str:
         assembly, staging, tensor = self.assembly, self.cube.staging, region.tensor
@@ -137,13 +147,19 @@ class CubeLowering:
         box, subscripts, _ = self._matrix(member, member.statement.write.element, sides)
         if tensor not in self.accumulators:
             # As in AKG, a name spells the way from DDR.
-            stem = "_local_".join([tensor, *self.route[-2:0:-1]])
+            stem = "_local_".join([tensor, *(via for via in self.route[-2:0:-1] if via != self.cube.accumulator)])
             name = assembly.buffer(stem, tensor, self.cube.accumulator, dtype, box, 1)
             assembly.resident.add(name)
             assembly.flows[tensor] = [self.cube.accumulator]
             assembly.zeroed[name] = self.band.member[region.references[0].statement]
             self.accumulators[tensor] = (region, Load(name, subscripts, dtype))
         return Load(self.accumulators[tensor][1].tensor, subscripts, dtype)
+
+    def in_vector_reach(self, region: Region, result: Load, forms: tuple[Expr, ...]) -> bool:
+        """Whether the vector unit can work on an accumulator where it lies."""
+        buffer = self.assembly.buffers[result.tensor]
+        alike = (buffer.dtype, buffer.box, result.subscripts) == (region.tensor.dtype, region.box, forms)
+        return alike and buffer.memory == self.assembly.target.vector.memory and region.load is None
 
     def drain(self, tensor: str, around: frozenset[TileLoop], vector: VectorLowering | None = None) -> None:
         """Straight to DDR, or through the `vector` unit's memory."""
@@ -159,8 +175,11 @@ class CubeLowering:
                 assembly.move(source.tensor, region, True, self.last, around, routes=routes, performs=rider)
                 flow.append(DDR)
             return
-        home = vector.home(region, self.last)
-        assembly.move(source.tensor, home, True, self.last, around, routes=routes, performs=rider)
+        if not rider and self.in_vector_reach(region, source, far):
+            vector.homes[id(region)] = source.tensor
+        else:
+            home = vector.home(region, self.last)
+            assembly.move(source.tensor, home, True, self.last, around, routes=routes, performs=rider)
         vector.written[id(region)].append(Route(member, far, far))
         if all(self.assembly.written(member) is not region for member in self.match.epilogue):
             vector.store(region, self.last)

@@ -12,11 +12,11 @@ from autotile.ir.pins import Pins
 from autotile.memory.assembly import Assembly
 from autotile.memory.cube import CubeLowering
 from autotile.memory.mixed_match import CubeStage, MixedBand, VectorStage
-from autotile.memory.program import PIECE, Move, Program, Route, Stage, Step, TileLoop
+from autotile.memory.program import PIECE, Move, Operation, Program, Route, Stage, Step, TileLoop
 from autotile.memory.vector import VectorLowering
 from autotile.polyhedral.band import Member
-from autotile.polyhedral.regions import Region
-from autotile.targets.schema import DDR
+from autotile.polyhedral.regions import Box, Region
+from autotile.targets.schema import DDR, exact
 
 
 class MixedLowering:
@@ -28,6 +28,8 @@ class MixedLowering:
         self.operands: dict[int, str] = {}
         self.results: dict[int, Load] = {}
         self.staged: dict[int, str] = {}
+        self.in_place: set[int] = set()  # results that the vector unit reads in the accumulator
+        self.cleared: dict[str, float] = {}
         self.equal = {k for k, loop in enumerate(assembly.band.loops) if loop.kind == "parallel" and not loop.whole}
 
     def program(self, pins: Pins) -> Program:
@@ -47,11 +49,12 @@ class MixedLowering:
             assembly.steps[first:] = [structs.replace(s, stage=number, turns=turns) for s in assembly.steps[first:]]
         assembly.matrix, assembly.sides, assembly.pieces = products[0].match.matrix, products[0].match.sides, None
         assembly.resident |= {name for name, buffer in assembly.buffers.items() if buffer.memory != unit.memory}
+        assembly.resident |= {n for s in assembly.steps if isinstance(s, Operation) and s.on_cube for n in s.buffers}
         # Stages overlap, so a transfer into bytes that another stage uses would wait for that stage.
         if sum(isinstance(own, VectorStage) for own in self.match.stages) > 1:
             assembly.resident |= {step.buffers[0] for step in assembly.steps if isinstance(step, Move)}
         program = assembly.program((*self.cube.levels, unit.memory), self.cube.cores, pins)
-        return structs.replace(program, stages=tuple(stages), equal=frozenset(self.equal))
+        return structs.replace(program, stages=tuple(stages), equal=frozenset(self.equal), cleared=self.cleared)
 
     def ring(self, region: Region) -> str:
         tensor = region.tensor
@@ -61,6 +64,27 @@ class MixedLowering:
         """The statement that first writes a region, and its subscripts in the band's loops."""
         member = self.assembly.band.member[region.references[0].statement]
         return member, self.assembly.in_band(member, member.statement.write.subscripts)
+
+    def stays(self, region: Region) -> bool:
+        """Whether the vector unit makes an operand in the memory from which the cube takes it."""
+        cube, stages = self.cube, (stage for stage in self.match.stages if isinstance(stage, CubeStage))
+        memories = {
+            memory
+            for stage in stages
+            for product in stage.match.products.values()
+            for load, memory in ((product.left, cube.left), (product.right, cube.right))
+            if load.tensor == region.tensor.name
+        }
+        made_in = self.assembly.target.vector.memory
+        return id(region) in self.match.operands and (made_in == cube.staging or memories == {made_in})
+
+    def has_tail(self, region: Region) -> bool:
+        """Whether a tile of it can end within a granule of a loop that a product sums along."""
+        assembly, stages = self.assembly, (stage for stage in self.match.stages if isinstance(stage, CubeStage))
+        summed = {stage.match.matrix[2] for stage in stages}.intersection(k for s in region.box for k in s.loops)
+        return any(
+            assembly.band.loops[k].ragged or assembly.band.loops[k].extent % assembly.granules[k] for k in summed
+        )
 
     def in_staging(self, region: Region) -> str:
         tensor = region.tensor
@@ -90,6 +114,8 @@ class _CubeStage(CubeLowering):
             elif direct:
                 mixed.results[id(region)] = source
                 assembly.slotted.add(source.tensor)
+                if self.in_vector_reach(region, source, mixed.forms(region)[1]):
+                    mixed.in_place.add(id(region))
             else:
                 fill, forms = mixed.forms(region)
                 mixed.results[id(region)] = Load(ring := mixed.ring(region), forms, region.tensor.dtype)
@@ -110,8 +136,14 @@ class _CubeStage(CubeLowering):
             around, routes = assembly.around(member.slot, 0), [Route(member, forms, forms)]
             assembly.move(self.mixed.in_staging(region), source, False, member.slot, around, routes=routes)
         if (flow := assembly.flows[region.tensor.name])[-1] in (DDR, assembly.target.vector.memory):
-            flow += [self.cube.staging, memory]
+            flow += [assembly.buffers[self.staged[id(region)]].memory, memory]
         return self.staged[id(region)]
+
+    def _reads_in_place(self, region: Region, sides: Box) -> bool:
+        """A load pads what it brings, and the vector unit clears its own memory. Pieces sent from there do neither."""
+        mixed = self.mixed
+        sent = mixed.operands.get(id(region)) == self.staged[id(region)] and not mixed.stays(region)
+        return super()._reads_in_place(region, sides) and not (sent and mixed.has_tail(region))
 
 
 class _VectorStage(VectorLowering):
@@ -165,6 +197,11 @@ class _VectorStage(VectorLowering):
             assembly.flows[tensor.name] = [self.unit.memory]
             assembly.resident.add(name)
             assembly.accumulators.add(name)
+            self._clear_padding(region, slot)
+        elif key not in self.homes and self.mixed.stays(region):
+            self.homes[key] = assembly.buffer(tensor.name, tensor.name, self.unit.memory, tensor.dtype, region.box, 0)
+            assembly.flows[tensor.name] = [self.unit.memory]
+            self._clear_padding(region, slot)
         elif key not in self.homes and key in self.mixed.results:
             self.homes[key] = self._from_cube(region, tensor.name)
             if region.store is not None:
@@ -172,9 +209,29 @@ class _VectorStage(VectorLowering):
                 self.written[key].append(Route(fill, forms, forms))
         return super().home(region, slot, gather)
 
+    def _clear_padding(self, region: Region, slot: int) -> None:
+        """If the cube multiplies an operand where it is made, no transfer puts zeros after its tail."""
+        assembly, cube, name = self.assembly, self.mixed.cube, self.homes[id(region)]
+        if self.mixed.stays(region) and self.unit.memory in (cube.left, cube.right) and self.mixed.has_tail(region):
+            self.mixed.cleared[name] = 0
+            assembly.steps.append(
+                Operation(
+                    label=f"{name} = fill()",
+                    pipe=self.unit.pipe,
+                    buffers=(name,),
+                    slot=slot,
+                    around=assembly.around(slot, 0),
+                    dims=assembly.buffers[name].dims,
+                    start=exact(self.unit.start),
+                    per_element=self.unit.per_element("fill", region.tensor.dtype.bits),
+                )
+            )
+
     def _from_cube(self, region: Region, stem: str) -> str:
         assembly, tensor, slot = self.assembly, region.tensor, self.stage.slot
         source = self.mixed.results[id(region)]
+        if id(region) in self.mixed.in_place:
+            return source.tensor
         name = assembly.buffer(stem, tensor.name, self.unit.memory, tensor.dtype, region.box, PIECE)
         route = Route(*self.mixed.forms(region), source.subscripts)
         assembly.move(name, source.tensor, False, slot, self.around(slot), routes=[route])
@@ -187,7 +244,12 @@ class _VectorStage(VectorLowering):
 
     def store(self, region: Region, slot: int) -> None:
         assembly, mixed, key = self.assembly, self.mixed, id(region)
-        if key in mixed.match.operands:
+        if mixed.stays(region):
+            mixed.operands[key] = mixed.staged[key] = self.homes[key]
+            assembly.resident.add(self.homes[key])
+            if key not in mixed.match.held:
+                assembly.slotted.add(self.homes[key])
+        elif key in mixed.match.operands:
             if direct := assembly.target.between(self.unit.memory, mixed.cube.staging):
                 assembly.slotted.add(mixed.in_staging(region))
             mixed.operands[key] = mixed.staged[key] if direct else mixed.ring(region)

@@ -146,7 +146,11 @@ class _Matcher:
             summed = [False]
         _require(summed == sorted(summed))
         products = {member.index: self.products[member.index] for member in run}
-        match = CubeBand(matrix, ((matrix[0],), (matrix[1],)), rule, products, self.riders, ())
+        rows, columns = (
+            tuple(k for loop in side if (k := first.iterators[loop].plain) in own and k is not None)
+            for side in (products[first.index].rows, products[first.index].columns)
+        )
+        match = CubeBand(matrix, (rows, columns), rule, products, self.riders, ())
         outputs = tuple(k for k in own if k not in reduced)
         yield CubeStage(match, tuple(run), outputs, reduced, len(band.stepped) + sum(summed))
         if online:

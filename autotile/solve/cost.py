@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 from msgspec import Struct
 
+from autotile.ir.affine import Affine
+from autotile.ir.expr import substitute
 from autotile.ir.formula import Formula, Number, ceil_div, larger, smaller
 from autotile.memory.program import PART, Buffer, Move, Operation, Program, Step, TileLoop
 from autotile.memory.splitting import combined_loops
 from autotile.polyhedral.regions import Box
-from autotile.solve.algebra import ONE, Dense, OffGrid, Poly, Several, Terms, off_grid, product, total
+from autotile.solve.algebra import ONE, Dense, OffGrid, Poly, Several, Terms, Width, off_grid, product, total
 from autotile.solve.copies import Copies
 from autotile.solve.trips import expected_extents, in_all, in_job
 from autotile.targets.schema import DDR, Target, exact
@@ -74,6 +77,7 @@ class Cost:
         if target.cube and any(buffer.name in far_ends and buffer.copies == 1 for buffer in program.buffers):
             units = (target.cube.pipe, target.vector.pipe)
             self.lanes.append(Lane(" in turns with ".join(units), total(self.pipes[pipe] for pipe in units), Poly()))
+        self.lanes += self._turns_in_place()
         meeting = self._combines * exact(target.barrier) * terms.given(cores > 1)
         self.common = Lane(
             "fill and imperfect overlap" + ", and joining the parts" * bool(meeting.parts),
@@ -107,8 +111,7 @@ class Cost:
             slow *= self.terms(ragged) / factor.denominator
         ways = bursts(step, self.terms, self.target) if path.row or path.bus_row or path.ragged_pitch > 1 else []
         rows = total([when * count for when, count, _ in ways])
-        starts = self.terms.elements(dim for dim in step.dims if dim.span.gathered and step.region)  # one an index
-        once = (rows * exact(path.row) + size / exact(path.rate)) * slow + starts * exact(path.start)
+        once = (rows * exact(path.row) + size / exact(path.rate)) * slow + _starts(step, self.terms) * exact(path.start)
         stalled = Poly()
         if path.miss_rate and not step.ring:  # the reads that hoisting saves would have been hits
             reads = self.trips(step.around.union(step.hoisted))
@@ -140,7 +143,7 @@ class Cost:
 
     def _turns(self) -> Iterator[Lane]:
         """A buffer with one copy makes its transfers take turns with the pipe that works on it."""
-        program, cube = self.program, self.target.cube
+        program = self.program
         single = {buffer.name: buffer for buffer in program.buffers if buffer.copies == 1 or buffer.flexible}
         moves: dict[str, list[int]] = defaultdict(list)
         workers: dict[str, dict[str, None]] = defaultdict(dict)
@@ -155,7 +158,7 @@ class Cost:
         waits: dict[tuple[str, tuple[str, ...]], list[tuple[Buffer, int]]] = defaultdict(list)
         for name, numbers in moves.items():
             # The operand buffers are small, so what fills them stops too while the accumulator drains.
-            for worker in workers[name] | (feeders if cube and single[name].memory == cube.accumulator else {}):
+            for worker in workers[name] | (feeders if name in program.zeroed else {}):
                 if others := [n for n in numbers if program.steps[n].pipe != worker]:
                     pipes = tuple(sorted({program.steps[n].pipe for n in others}))
                     waits[worker, pipes] += [(single[name], n) for n in others]
@@ -171,6 +174,19 @@ class Cost:
             bus, _ = self._while_single([w for _, w in mine if self._bus(w[1]) in buses], ("on_bus",))
             if bus.parts:
                 yield Lane(f"{name}, at the rate of the bus", working, bus, conditions)
+
+    def _turns_in_place(self) -> Iterator[Lane]:
+        """Where one unit reads a buffer that the other writes, they take turns unless it has several copies."""
+        program = self.program
+        on_cube = {name for step in program.products for name in step.buffers}
+        others = (step for step in program.steps if isinstance(step, Operation) and not step.on_cube)
+        both = on_cube.intersection(name for step in others for name in step.buffers) if on_cube else set()
+        for buffer in (b for b in program.buffers if b.name in both and (b.copies == 1 or b.flexible)):
+            units, single = (
+                dict.fromkeys((program.products[0].pipe, self.target.vector.pipe)),
+                self.copies.single(buffer),
+            )
+            yield Lane(" in turns with ".join(units), total(self.pipes[p] for p in units) * single, Poly(), (single,))
 
     def _bus(self, number: int) -> str | None:
         step = self.program.steps[number]
@@ -225,8 +241,11 @@ class Cost:
         for k, own in sparse.items():  # only the groups with rows have tiles
             whole[k] = ceil_div(own.total, own.busy)
         tile = [1 if k in self.parallel else extent for k, extent in enumerate(whole)]
-        for k, size in zip(self.program.matrix, self.target.cube.reference_tile, strict=False):
-            tile[k] = smaller(size, whole[k])
+        for side, size in zip(self.program.sides, self.target.cube.reference_tile, strict=True):
+            left: Any = size  # all the loops that could form the side share the tile, so their spelling is no matter
+            for k in sorted(side, key=self._stride):
+                tile[k] = smaller(left, whole[k])
+                left = ceil_div(left, tile[k])
         tiles = math.prod(map(ceil_div, whole, tile))
         if sample := next(iter(sparse.values()), None):
             tiles = ceil_div(tiles * sample.busy, sample.groups)
@@ -235,6 +254,16 @@ class Cost:
         return (
             self.terms.given(smaller(larger(self.cores * every, first), tiles * every), tiles * every) if boxes else ONE
         )
+
+    def _stride(self, loop: int) -> tuple[int, int]:
+        """Orders the loops of a side as the product's result has them, innermost first."""
+        member = self.program.products[0].performs
+        assert member
+        for place, index in enumerate(reversed(member.statement.write.subscripts)):
+            form = substitute(index, member.iterators)
+            if isinstance(form, Affine) and loop in form.iterators:
+                return place, abs(dict(form.terms)[loop])
+        return len(member.statement.write.subscripts), 0
 
 
 def bursts(move: Move, terms: Terms, target: Target) -> list[tuple[Poly, Poly, int]]:
@@ -257,6 +286,25 @@ def bursts(move: Move, terms: Terms, target: Target) -> list[tuple[Poly, Poly, i
         ways.append((dense * terms(Dense(dims[place], False)), terms.elements(dims[:place]), bits))
         dense *= terms(Dense(dims[place], True))
     return [*ways, (dense, ONE, 0)]
+
+
+def _starts(move: Move, terms: Terms) -> Poly:
+    """One instruction for each gathered index, and for each step that is further in DDR than the path can stride."""
+    if not move.region:
+        return ONE
+    dims, limit = move.dims, move.path.max_pitch
+    starts = terms.elements(dim for dim in dims if dim.span.gathered)
+    if not limit or move.region.tensor.fractal:
+        return starts
+    far = [(math.prod(dim.span.size for dim in dims[place + 1 :]) > limit) * 1 for place in range(len(dims))]
+    for place, (dim, inner) in enumerate(pairwise(dims)):
+        if far[place] != 0 and not dim.span.gathered:
+            steps = terms(Width(dim))
+            if place + 2 < len(dims) and not inner.span.gathered:  # after a whole matrix, the rows go on at its pitch
+                joined = terms(Dense(inner, True)) + terms(Dense(inner, False)) * steps
+                steps = terms.given(far[place + 1]) * steps + terms.given(1 - far[place + 1]) * joined
+            starts *= terms.given(far[place]) * steps + terms.given(1 - far[place])
+    return starts
 
 
 def _transfers(steps: Iterable[Step]) -> Iterator[tuple[Move, Box, int]]:

@@ -11,6 +11,7 @@ from autotile.memory.hoisting import indexing, loads, unhoistable
 from autotile.memory.program import Program, TileLoop
 from autotile.polyhedral.band import Band
 from autotile.solve.model import SAME, Pinned
+from autotile.solve.sides import off_granules
 from autotile.solve.written import Written
 from autotile.targets.schema import Target
 
@@ -72,6 +73,7 @@ def pinned_tiles(program: Program, index: int, pins: Pins) -> Pinned:
     for k, tiles in enumerate(own):
         _check_nested(program, k, tiles, pins.divides(index, names[k]))
     found = [_with_defaults(program, k, tiles) for k, tiles in enumerate(own)]
+    _check_sides(program, found)
     parallel = (k for k in program.multiplied if pins.equal_levels and program.band.loops[k].kind == "parallel")
     for k in sorted(program.equal.union(parallel)):
         outer, inner, *rest = found[k]
@@ -126,6 +128,14 @@ def _checked(program: Program, k: int, level: int, pin: TilePin, size: int) -> i
     if size < loop.extent and k in program.layout.dense[1:]:
         raise BadTiles(f"{pin.key} cannot be tiled by {size}: dense rows need it whole")
     return tile
+
+
+def _check_sides(program: Program, tiles: Pinned) -> None:
+    for side in off_granules(program):
+        if all(tiles[k][side.level] for k in side.variables) and side.value(tiles):
+            size, k = max((tiles[k][side.level] or 1, k) for k in side.variables)
+            name = program.band.loops[k].name
+            raise InputError(f"the tile {size} of {name} is not a multiple of {side.granule}, the cube's granule here")
 
 
 def _check_nested(program: Program, k: int, tiles: Sequence[int | None], divides: bool) -> None:

@@ -27,13 +27,14 @@ class Machine(Struct, frozen=True):
         cube = target.cube
         memory = target.memory | {name: Memory(size) for name, size in graph.capacities.items()}
         for name, own in memory.items():
-            memory[name] = replace(
-                own, align=graph.alignment.get(name, own.align), reserved=graph.reserved.get(name, own.reserved)
-            )
+            align = graph.alignment.get(name, own.start_align)  # a graph has addresses, and no rows
+            memory[name] = replace(own, align=align, address_align=1, reserved=graph.reserved.get(name, own.reserved))
         links = {name: Link(path.pipe, path.rate, path.start) for name, path in target.path.items()} | graph.paths
         links = {name: replace(link, pipe=pipe_name(link.pipe)) for name, link in links.items()}
-        operands = {cube.left, cube.right} if cube else set()
-        accumulator = cube.accumulator if cube else None
+        # A memory that also stages data or serves the vector unit spills as those do.
+        general = {target.vector.memory, *([cube.staging] if cube else [])}
+        operands = {cube.left, cube.right} - general if cube else set()
+        accumulator = cube.accumulator if cube and cube.accumulator not in general | operands else None
         unspillable = operands | {name for name in memory if name != accumulator and f"{DDR}->{name}" not in links}
         slots = ({cube.bias: 1} if cube and cube.bias else {}) | graph.slots
         if isinstance(graph, ContestGraph) and goal == "memory":

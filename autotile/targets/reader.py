@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import tomllib
+from collections.abc import Iterable
 from fractions import Fraction
 from functools import cache
 from itertools import pairwise
@@ -153,6 +154,12 @@ def _located(error: msgspec.ValidationError, table: dict[str, Any]) -> str:
     return message
 
 
+def _check_types(names: Iterable[str]) -> None:
+    for name in names:
+        if name not in DTYPES or DTYPES[name].name != name:
+            raise unknown("type", name, (t.name for t in DTYPES.values()))
+
+
 def _check(target: Target) -> None:
     cube, vector = target.cube, target.vector
     used = [vector.memory]
@@ -160,19 +167,23 @@ def _check(target: Target) -> None:
     if cube:
         used += [cube.staging, cube.left, cube.right, cube.accumulator, *([cube.bias] if cube.bias else [])]
         routes += [(DDR, cube.staging, cube.left), (cube.staging, cube.right), target.drain()]
-        for name in (n for key, rule in cube.types.items() for n in (key, rule.accumulator)):
-            if name not in DTYPES or DTYPES[name].name != name:
-                raise unknown("type", name, (t.name for t in DTYPES.values()))
+        _check_types(name for key, rule in cube.types.items() for name in (key, rule.accumulator))
         if cube.bias in (vector.memory, cube.staging, cube.left, cube.right, cube.accumulator):
             raise InputError(f"cube.bias is {cube.bias}, which has another use")
+        if cube.vector_cores > 1 and vector.memory in (cube.staging, cube.left, cube.right, cube.accumulator):
+            raise InputError(
+                f"cube.vector_cores is {cube.vector_cores}, so each has a {vector.memory} of its own, "
+                "which the cube cannot share; set it to 0"
+            )
     for name in used:
         if name not in target.memory:
             raise unknown("memory", name, target.memory)
     for name, memory in target.memory.items():
         if name not in used:
             raise InputError(f"no unit uses the memory {name}; they use {', '.join(dict.fromkeys(used))}")
-        if memory.align & (memory.align - 1):
-            raise InputError(f"memory.{name}.align is {memory.align}, not a power of two")
+        for key, align in (("align", memory.align), ("address_align", memory.address_align)):
+            if align & (align - 1):
+                raise InputError(f"memory.{name}.{key} is {align}, not a power of two")
         for low, high in memory.reserved:
             if not low < high <= memory.bytes:
                 raise InputError(f"memory.{name}.reserved has [{low}, {high}]; it needs start < end <= {memory.bytes}")
@@ -187,6 +198,7 @@ def _check(target: Target) -> None:
                 raise unknown("memory", end, [DDR, *target.memory])
         if path.bus is not None and path.bus not in target.bus_gbps:
             raise unknown("bus", path.bus, target.bus_gbps)
+        _check_types(path.transposes or ())
     for key in (*vector.cycles, *vector.scratch):
         if key not in _OPERATORS:
             raise unknown("operator", key, _OPERATORS)

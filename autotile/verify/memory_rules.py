@@ -43,9 +43,10 @@ def capacity(band: BandProgram, target: Target) -> Iterator[str]:
 
 def alignment(band: BandProgram, target: Target) -> Iterator[str]:
     for buffer in _on_chip(band):
-        align = target.memory[buffer.memory].align
-        if buffer.offset % align or buffer.bytes % align:
-            yield f"at step {buffer.alloc}, element 0 of a copy of {buffer.name} is not aligned to {align} B"
+        memory = target.memory[buffer.memory]
+        align, start = memory.align, max(memory.align, memory.address_align)
+        if buffer.offset % start or buffer.bytes % (start * buffer.packed):
+            yield f"at step {buffer.alloc}, element 0 of a copy of {buffer.name} is not aligned to {start} B"
         if buffer.pitch * buffer.dtype.bits % (8 * align):
             yield f"at step {buffer.alloc}, element {buffer.pitch} of {buffer.name} starts a row off the {align} B grid"
     for transfer, _ in band.instructions():
@@ -139,14 +140,27 @@ def reductions(band: BandProgram, _: Target) -> Iterator[str]:
             yield f"step {store.step} combines parts of {store.far}, and they do not each start once, at {neutral}"
 
 
+def _lone_tiles(band: BandProgram, side: tuple[int, ...], granule: int) -> Iterator[str]:
+    """Where the other loops of a side have tiles of 1, one loop is the side, and is cut only between granules."""
+    for level in (0, 1):
+        several = [(band.loops[k], band.tiles[k][level]) for k in side if band.tiles[k][level] > 1]
+        if len(several) == 1:
+            loop, tile = several[0]
+            if tile % granule and tile < loop.extent:
+                yield f"the tile {tile} of {loop.name} is not whole granules of {granule}"
+
+
 def gemm_rules(band: BandProgram, target: Target) -> Iterator[str]:
     if not band.sides or not target.cube:
         return
     cube = target.cube
+    products = [i for i, _ in band.instructions() if isinstance(i, Compute) and i.on_cube]
+    operands = {name for product in products for name in product.buffers[1:]}
     for instruction, _ in band.instructions():
         if (
             isinstance(instruction, Transfer)
-            and instruction.memories[1] in (cube.left, cube.right)
+            and not instruction.outward
+            and instruction.buffers[0] in operands
             and instruction.pad != 0
         ):
             yield f"step {instruction.step} pads the tail of {instruction.buffers[0]} with {instruction.pad}, not 0"
@@ -158,6 +172,7 @@ def gemm_rules(band: BandProgram, target: Target) -> Iterator[str]:
             for side, granule in zip((m, k, n), cube.types[left.dtype.name].granule, strict=True):
                 name, tiles = " x ".join(band.loops[loop].name for loop in side), band.tiles[side[0]][:2]
                 if len(side) > 1:  # only the matrix is padded
+                    yield from _lone_tiles(band, side, granule)
                     tiles = tuple(w for w, span in zip(result.shape, result.box, strict=True) if span.loops == side)
                 if any(tile % granule for tile in tiles):
                     yield f"the tiles {list(tiles)} of {name} are not whole granules of {granule}"
