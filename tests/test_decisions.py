@@ -29,8 +29,8 @@ def buffers(plan, band=0):
     return {own.name: own for own in plan.bands[band].buffers}
 
 
-def in_blocks(m, n, k):
-    flags = dict.fromkeys(["transpose_a", "transpose_b", "bias"], "0")
+def in_blocks(m, n, k, transpose_b="0"):
+    flags = dict.fromkeys(["transpose_a", "bias"], "0") | {"transpose_b": transpose_b}
     return matmul(flags | {"batch": "1", "M": m, "N": n, "K": k, "out_dtype": "float16"})
 
 
@@ -76,7 +76,8 @@ def test_nothing_is_in_place_that_reads_elsewhere(value, write):
 
 
 def test_an_operand_in_blocks_may_skip_l1():
-    free, staged = (verified(in_blocks(32, 512, 256), "ascend910", bypass=own)[1] for own in (None, "none"))
+    kernel = in_blocks(32, 512, 256, transpose_b="1")
+    free, staged = (verified(kernel, "ascend910", bypass=own)[1] for own in (None, "none"))
     assert free.bands[0].flows["b"] == ["DDR", "L0B"] and staged.bands[0].flows["b"] == ["DDR", "L1", "L0B"]
     assert free.cycles < staged.cycles
 
@@ -243,9 +244,9 @@ def test_greedy_leaves_a_tile_for_each_part(split):
     assert all(band.split[loop] == parts <= 64 // band.tiles[loop][0] for loop, parts in split.items())
 
 
-@pytest.mark.parametrize("name", ["B_local_L1", "B_local_L0B"])
+@pytest.mark.parametrize("name", ["A_local_L1", "A_local_L0A"])
 def test_a_pinned_buffer_exists(name):
-    assert buffers(autotile.tile("matmul", sizes={"M": 768, "N": 16, "K": 64}, copies={name: 1}))[name].copies == 1
+    assert buffers(autotile.tile("matmul", sizes={"M": 64, "N": 768, "K": 16}, copies={name: 1}))[name].copies == 1
 
 
 def test_with_several_levels_the_reduction_is_still_the_solvers():

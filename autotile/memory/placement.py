@@ -44,7 +44,8 @@ def _by_memory(
         blocks[head] = blocks[head]._replace(erase=blocks.pop(operation.result).erase)
     for name, memory in target.memory.items():
         offsets: dict[int, int] = {}
-        free = memory.free
+        # With these ends and all sizes aligned, so is every offset.
+        free = [range(r.start, end) for r in memory.free if (end := r.stop - r.stop % memory.start_align) > r.start]
         for in_scratch in (False, True):
             own = [k for k in blocks if buffers[k].memory == name and buffers[k].in_scratch == in_scratch]
             if (placed := place([blocks[k] for k in own], free)) is None:

@@ -170,11 +170,6 @@ def _check(target: Target) -> None:
         _check_types(name for key, rule in cube.types.items() for name in (key, rule.accumulator))
         if cube.bias in (vector.memory, cube.staging, cube.left, cube.right, cube.accumulator):
             raise InputError(f"cube.bias is {cube.bias}, which has another use")
-        if cube.vector_cores > 1 and vector.memory in (cube.staging, cube.left, cube.right, cube.accumulator):
-            raise InputError(
-                f"cube.vector_cores is {cube.vector_cores}, so each has a {vector.memory} of its own, "
-                "which the cube cannot share; set it to 0"
-            )
     for name in used:
         if name not in target.memory:
             raise unknown("memory", name, target.memory)
@@ -187,6 +182,11 @@ def _check(target: Target) -> None:
         for low, high in memory.reserved:
             if not low < high <= memory.bytes:
                 raise InputError(f"memory.{name}.reserved has [{low}, {high}]; it needs start < end <= {memory.bytes}")
+    if cube and cube.vector_cores > 1 and vector.memory in (cube.staging, cube.left, cube.right, cube.accumulator):
+        raise InputError(
+            f"cube.vector_cores is {cube.vector_cores}, so each has a {vector.memory} of its own, "
+            "which the cube cannot share; set it to 0"
+        )
     for source, destination in (hop for route in routes for hop in pairwise(route)):
         if not target.between(source, destination):
             raise InputError(f'there is no [path."{source}->{destination}"]')
