@@ -267,8 +267,10 @@ def _unmet(pins: Pins, programs: Sequence[Program]) -> Iterator[str]:
     for name in pins.bypass or ():
         if not any(name in program.layout.bypass for program in programs):
             operands = dict.fromkeys(move.region.tensor.name for move in on_cube if move.region)
-            known = f"the cube's operands are {', '.join(operands) or 'none'}"
-            yield f"{name} has no memory to skip: {'the cube reads it where it is staged' if name in operands else known}"
+            if name in operands:
+                yield f"{name} has no memory to skip: the cube reads it where it is staged"
+            else:
+                yield f"{name} has no memory to skip: the cube's operands are {', '.join(operands) or 'none'}"
     for name in pins.transpose:
         if not any(buffer.transposed and buffer.tensor == name for program in programs for buffer in program.buffers):
             yield f"{name} cannot be transposed: only a tile that is loaded and never written can be"
