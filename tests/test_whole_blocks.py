@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from autotile import Infeasible
+from autotile import Infeasible, tiling_function
 from autotile.api import planning
 from autotile.frontends.nest import read_nest
 from autotile.ir.pins import Pins
@@ -16,7 +16,7 @@ from autotile.solve.plans import best_plans
 from autotile.solve.replay import replay
 from autotile.targets.reader import load_target
 from autotile.verify.execution import execute
-from autotile.verify.verification import verify
+from autotile.verify.verification import check_rules, verify
 from tests.checks import lowered, simulate, verified
 from tests.interpreter import run_python
 
@@ -153,7 +153,7 @@ def amax(X: f32[R, C], Y: f32[R]):
         for c in range(C):
             Y[r] = max(Y[r], X[r, c])
 """
-    function = autotile.tiling_function(write(source), target, sizes={"R": range(1, 65)})
+    function = tiling_function(write(source), target, sizes={"R": range(1, 65)})
     joined = 0
     for rows in (1, 3, 9, 17, 64):
         planning, plan = function.planned(R=rows)
