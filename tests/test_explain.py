@@ -62,7 +62,7 @@ def planned(kernel, target, sizes=None, goal="cycles", **pins):
         ),
         ("softmax", r"e_local_UB .* in place of e_tmp1_local_UB"),
         ("softmax --in-place off", r"\A(?!(.|\n)*in place of)"),
-        ("matmul --bypass B", r"B DDR -> L0B \(bypasses L1\)"),
+        ("matmul --bypass A", r"A DDR -> L0A \(bypasses L1\)"),
         ("load_cast_store -D S2=3 --dense on", r"Rows are dense: \w+, \w+ form one row"),
         ("matmul -D M=64 -D N=64 --split k=4", "k is split in 4 parts, whose partial results for C are combined"),
         (

@@ -99,7 +99,7 @@ CUBE = """l copy_in MTE2 A > a1
           m1 move FIXP c > h1
           """
 CUBE_TENSORS = "a1:L1:4x8 a0:L0A:4x8 u:BT:1x8 v:BT:1x8 c:L0C:4x8 h0:UB:2x8 h1:UB:2x8"
-CUBE_STAYS = "a1@0:l-mv a0@0:ma-mm u@0:mu-mm v@32:mv-mv "
+CUBE_STAYS = "a1@0:l-mv a0@0:ma-mm u@0:mu-mm v@64:mv-mv "
 DUAL = Case(
     CUBE_TENSORS,
     CUBE,

@@ -169,7 +169,7 @@ TWO_PRODUCTS = """
         (lambda n: {"copies": {"*": 2, f"{n}.*": 3}}, lambda band: band.buffers[0].copies == 3),
         (lambda n: {"copies": {f"{n}.L0B": 4}}, lambda band: any(own.copies == 4 for own in band.buffers)),
         (lambda n: {"hoist": {"*": 0, f"{n}.A": 1}}, lambda band: any(own.hoist for own in band.buffers)),
-        (lambda n: {"bypass": f"{n}.B"}, lambda band: "L1" not in band.flows["B"]),
+        (lambda n: {"bypass": f"{n}.A"}, lambda band: "L1" not in band.flows["A"]),
         (lambda n: {"transpose": f"{n}.A"}, lambda band: any(own.transposed for own in band.buffers)),
     ],
     ids=["order", "copies", "copies of a memory", "hoist", "bypass", "transpose"],

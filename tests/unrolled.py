@@ -142,7 +142,7 @@ def f(A: i8[3, 191, 191], B: i8[3, 91, 91], V: i32[70], C: i32[3, 70, 72]):
                 C[b, m, n] = {rng.choice(["s", "s", "s * 2 + V[n]", "max(s, 3) + C[b, m, n]"])}"""
     tiles = {loop: rng.choice([[32], [64], [64, 32], [32, 32]] + [[32, 32, 16]] * (loop == "m")) for loop in "mnk"}
     pins = {"fix": {loop: own for loop, own in tiles.items() if rng.random() < 0.7}}
-    pins |= rng.choice([{}, {}, {"hoist": rng.randint(1, 3)}, {"split": {"k": 2}}, {"bypass": "B"}, {"transpose": "B"}])
+    pins |= rng.choice([{}, {}, {"hoist": rng.randint(1, 3)}, {"split": {"k": 2}}, {"bypass": "A"}, {"transpose": "B"}])
     base = rng.choice(["ascend910", "ascend910b", "ascend950"])
     target = f'base = "{base}"\nbarrier = {rng.choice([0, 10**6])}\ncube.cores = {rng.randint(1, 3)}\nvector.cores = 3'
     return _if_possible(text, target_file(target), pins)

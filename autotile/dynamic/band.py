@@ -147,7 +147,8 @@ class SymbolicBand:
     def sizes(self) -> list[Any]:
         """The bytes of one copy of each buffer."""
         return [
-            math.prod(shape) * b.dtype.bits // 8 for shape, b in zip(self.shapes, self.program.buffers, strict=True)
+            math.prod(shape[: len(b.packed)]) * b.tile_bytes(math.prod(shape[len(b.packed) :]))
+            for shape, b in zip(self.shapes, self.program.buffers, strict=True)
         ]
 
     def room(self, memory: str) -> range:

@@ -14,6 +14,7 @@ from autotile.ir.pins import Pins
 from autotile.memory.granules import dense_granule, dense_rows
 from autotile.memory.hoisting import hoisted, loads, unhoistable, way_out
 from autotile.memory.lowering import Programs
+from autotile.memory.paths import check_paths
 from autotile.memory.program import Dim, Layout, Move, Operation, Program, Shape, Step
 from autotile.memory.scratch import UNBOUNDED
 from autotile.memory.splitting import split, why_not_split
@@ -79,6 +80,7 @@ class Reading:
         if dense and dense not in dense_rows(programs[form.layout], target, gainful=False):
             raise Infeasible(f"{', '.join(form.dense)} do not form a dense row at every size")
         program = programs[structs.replace(form.layout, dense=dense)]
+        check_paths(program, target)
         shared = list(map(names.index, form.shared))
         for k in (k for k in shared if band.loops[k].kind != "parallel"):
             if reason := why_not_split(analysis, program, k):

@@ -24,6 +24,7 @@ from autotile.ir.formula import (
 )
 from autotile.memory.program import Move
 from autotile.solve.pool import Solution
+from autotile.solve.sides import off_granules
 
 # A field of a seed is a kind and what it belongs to:
 #   cap, loop, level   no tile is larger
@@ -112,6 +113,12 @@ class Recipe:
                 elif level:
                     (tile,) = evaluate([own], values)
                 values |= {own: tile} if pin is None else {}
+        for side in off_granules(self.program):  # a loop that is a side by itself is cut between granules
+            tiles = {k: (*evaluate(band.point[k], values),) for k in side.variables}
+            for k in (k for k in side.variables if band.pinned[k][side.level] is None):
+                tile = tiles[k][side.level]
+                lowered = where(side.value(tiles), larger(tile // side.granule * side.granule, 1), tile)
+                values[band.point[k][side.level]] = lowered
         values |= {band.point[v][0]: self._get("copies", v) for v in band.model.copies.most}
         return {variable: values[variable] for variable in band.variables}
 

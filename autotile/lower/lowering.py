@@ -99,8 +99,7 @@ class _BandLowering:
         placed = {buffer.name: buffer for buffer in (*band.on_chip, *band.rings)}
         self.buffers = {own.name: self._storage(own, placed[own.name]) for own in (*program.buffers, *program.rings)}
         self.pads, self.static = padding(program, self.point)
-        products = (step for step in program.steps if isinstance(step, Operation) and step.buffers)
-        self.multiplied = {name for step in products if step.buffers[0] in program.zeroed for name in step.buffers[1:]}
+        self.multiplied = {name for step in program.products for name in step.buffers[1:]}
         self._gathers = any(any(storage.slots) for storage in self.buffers.values())
         self._tiles: dict[tuple[TileLoop, ...], Tile] = {}
 
@@ -126,7 +125,7 @@ class _BandLowering:
             math.prod(stored[-len(dense) :]) if set(dense) & set(buffer.dims[-1].span.loops) else stored[-1],
             tuple(self._slot(span.loops, levels.get(span, 0)) if span.gathered else None for span in buffer.box),
             placed.offset,
-            packed * math.prod(stored) * buffer.dtype.bits // 8,
+            packed * int(buffer.tile_bytes(math.prod(stored))),
             placed.copies,
             placed.alloc,
             placed.erase,
@@ -295,7 +294,7 @@ class _BandLowering:
         write = self._numbered(action.write)
         assert isinstance(write, Load)
         guard = action.guard and self._numbered(action.guard)
-        on_cube = write.tensor in self.program.zeroed
+        on_cube = step.on_cube
         return Compute(
             step=number,
             tile=self._tile(loops, len(loops.levels)),

@@ -205,10 +205,12 @@ def _machine(target: Target, capacities: Mapping[str, int]) -> Graph:
             cores = target.cube.cores if target.cube and target.vector.memory not in ends else target.vector.cores
             share = float(target.bus_rate(path.bus) / cores) if path.bus else math.inf
             paths[name] = Link(pipe_name(path.pipe), min(path.rate, max(float(f"{share:.4g}"), 1e-6)), path.start)
-    beside = target.cube.vector_cores if target.cube else 0
+    cube = target.cube
+    apart = cube and target.vector.memory not in (cube.staging, cube.left, cube.right, cube.accumulator)
+    beside = cube.vector_cores if cube and apart else 0
     return Graph(
         (), (), capacities=sizes,
-        alignment={name: memory.align for name, memory in target.memory.items()}, reserved=reserved, paths=paths,
+        alignment={name: memory.start_align for name, memory in target.memory.items()}, reserved=reserved, paths=paths,
         vector_cores=max(beside, 1), coupled=not beside,
     )  # fmt: skip
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 
 from msgspec import structs
 
@@ -20,7 +21,7 @@ from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.dependences import Analysis, Reference
 from autotile.polyhedral.footprint import Footprints, Span
 from autotile.polyhedral.regions import Box, Region
-from autotile.targets.schema import DDR, Target
+from autotile.targets.schema import DDR, Path, Target
 
 SLOTS = 2
 
@@ -75,7 +76,8 @@ class Assembly:
         align = self.target.memory[self.target.vector.memory if memory == DDR else memory].align
         pad = max((row_bytes or align) * 8 // dtype.bits, 1)
         # Of the cube's own buffers, each holds one matrix, whatever else indexes its tensor.
-        sides = self.matrix if level and memory != self.target.vector.memory else None
+        sides: tuple[int, ...] | None = self.matrix if level and memory != self.target.vector.memory else None
+        sides = sides and (*sides, *(k for side in self.merged for k in side.loops))
         key = (box, level, pad, sides, self.pieces)
         if key not in self._shapes:
             spans = [s for s in box if s.size > 1 or any(self.granules[k] > 1 for k in s.loops)]
@@ -129,6 +131,7 @@ class Assembly:
         bursts: Bursts = "rows",
         routes: Sequence[Route] = (),
         performs: Member | None = None,
+        path: Path | None = None,
     ) -> None:
         """A transfer between the buffer `near` and either another buffer or a region of DDR."""
         buffer, region = self.buffers[near], far if isinstance(far, Region) else None
@@ -143,7 +146,7 @@ class Assembly:
                 dims = self.shape(buffer.box, level, buffer.memory, buffer.dtype)
             ends = [(buffer.memory, near), (self.buffers[far].memory, far)]
         (source, origin), (destination, goal) = ends if outward else ends[::-1]
-        path = self.target.between(source, destination)
+        path = path or self.target.between(source, destination)
         assert path
         indices = [index for route in routes for index in (*route.far, route.guard) if index]
         self.steps.append(
@@ -186,6 +189,8 @@ class Assembly:
                 alloc, erase = lives[name] if pins.reuse else (0, len(steps))
                 buffers.append(structs.replace(buffer, copies=count, flexible=flexible, alloc=alloc, erase=erase))
         buffers += [*scratch_buffers(scratch, self.band, self.buffers, self.target, len(steps)), *hosted]
+        strict = {name: m.address_align for name, m in self.target.memory.items() if m.address_align > m.align}
+        buffers = [structs.replace(b, align=strict[b.memory]) if b.memory in strict else b for b in buffers]
         return Program(
             self.band,
             self.layout,
@@ -195,7 +200,7 @@ class Assembly:
             self.matrix,
             self.sides,
             tuple(self.regions),
-            self.flows,
+            {name: [memory for memory, _ in groupby(flow)] for name, flow in self.flows.items()},
             tuple(buffers),
             tuple(steps),
             in_place_operations(self.band, steps, buffers) if pins.in_place and pins.reuse else (),
@@ -211,7 +216,7 @@ class Assembly:
         """How many, and whether the solver may take one instead."""
         if buffer.name in self.carried and pins.get(buffer.name, 1) > 1:
             raise InputError(f"{buffer.name} takes one copy: each tile reads what the one before it stored")
-        accumulator = self.target.cube and buffer.memory == self.target.cube.accumulator
+        accumulator = buffer.name in self.zeroed
         if buffer.name in pins:
             return pins[buffer.name], False
         if buffer.name in self.slotted:

@@ -93,6 +93,10 @@ class Buffer(Struct, frozen=True):
     alloc: int = 0  # with one copy; with more it lives throughout
     erase: int = 0
     in_scratch: bool = False  # it takes its bytes from the scratch of its memory
+    align: int = 1  # of the start of each tile in it, where padding its rows does not see to that
+
+    def tile_bytes(self, elements: Any) -> Any:
+        return round_up(elements * self.dtype.bits // 8, self.align)
 
 
 class Action(Struct, frozen=True):
@@ -154,6 +158,7 @@ class Operation(Step, frozen=True, kw_only=True):
     action: Action | None = None  # none if its result stays in a register
     rescales: bool = False  # no statement asks for it
     method: Method = "vector"
+    on_cube: bool = False
 
 
 class Layout(Struct, frozen=True):
@@ -219,6 +224,11 @@ class Program(Struct, frozen=True):
         later = (k for stage in self.stages for k in stage.matrix or ())
         return tuple(dict.fromkeys([*(self.matrix or ()), *merged, *later]))
 
+    @property
+    def products(self) -> list[Operation]:
+        """The cube's operations. Their buffers are the accumulator, the left matrix and the right."""
+        return [step for step in self.steps if isinstance(step, Operation) and step.on_cube]
+
     def whole_tile(self, loop: int) -> int:
         """The largest tile. The cube computes on padding too, so there it is the padded extent."""
         extent = self.band.loops[loop].extent
@@ -264,5 +274,6 @@ class Program(Struct, frozen=True):
     def sizes(self, point: Point) -> list[int]:
         """The bytes of one copy of each buffer."""
         examples = {(buffer.dims, buffer.packed): buffer for buffer in self.buffers}
-        elements = {key: math.prod(self.shape(buffer, point)) for key, buffer in examples.items()}
-        return [elements[buffer.dims, buffer.packed] * buffer.dtype.bits // 8 for buffer in self.buffers]
+        elements = {key: math.prod(int(dim.width(point)) for dim in b.dims) for key, b in examples.items()}
+        tiles = {key: math.prod(self.counts(b.packed, point).values()) for key, b in examples.items()}
+        return [int(b.tile_bytes(elements[b.dims, b.packed])) * tiles[b.dims, b.packed] for b in self.buffers]

@@ -20,6 +20,7 @@ from autotile.solve.algebra import ONE_OVER, Inverse, Poly, Several, Terms, Valu
 from autotile.solve.block_stores import short_share, store_cuts
 from autotile.solve.copies import Copies
 from autotile.solve.cost import Cost, bursts
+from autotile.solve.sides import off_granules
 from autotile.solve.traffic import traffic
 from autotile.solve.trips import job_count
 from autotile.solve.written import Written
@@ -83,6 +84,7 @@ class Model:
     @cached_property
     def limits(self) -> list[Limit]:
         unwanted = [Limit("structure", "", self.terms(term), 0) for term in self.structure.forbidden]
+        unwanted += [Limit("structure", "", self.terms(term), 0) for term in off_granules(self.program)]
         instructions = [*self._instructions(), *self._whole_blocks()]
         rules = [*self._gemm_rule(), *self._framework()]
         return [*rules, *unwanted, *self._capacities(), *self._scratch(), *instructions]

@@ -18,6 +18,7 @@ from autotile.ir.pins import Pins, scratch_terms
 from autotile.memory.granules import dense_rows
 from autotile.memory.hoisting import hoisted, loads, unhoistable, way_out
 from autotile.memory.lowering import Programs
+from autotile.memory.paths import skippable
 from autotile.memory.program import Layout, Point, Program
 from autotile.memory.splitting import joining_of, split, why_not_split
 from autotile.memory.units import Units
@@ -217,7 +218,7 @@ def _program(analysis: Analysis, target: Target, band: Band, stored: plans.Band,
     memories = {(b.tensor, spelled.get(b.memory) or spelled.get(bare(b.memory).upper())) for b in stored.on_chip}
     levels = 1 if cube else max(min(map(len, stored.tiles.values()), default=1), 1)
     layout = Layout(
-        cube=any(memory != target.vector.memory for _, memory in memories),
+        cube=bool(cube and len(stored.levels) > 1) or any(memory != target.vector.memory for _, memory in memories),
         levels=levels,
         held=min(held_level(band, dict(stored.tiles), levels), levels - 1),
         transposed=frozenset(buffer.tensor for buffer in stored.on_chip if buffer.transposed),
@@ -248,7 +249,7 @@ def _program(analysis: Analysis, target: Target, band: Band, stored: plans.Band,
                 max(tiles[k][1:], default=1) > 1 and band.loops[k].extent > 1 for k in side if k != loop
             )
 
-        operands = {tensor for tensor, memory in memories if memory in (cube.left, cube.right)}
+        operands = {tensor for tensor, memory in skippable(plain, target).items() if (tensor, memory) in memories}
         bypass = frozenset(tensor for tensor in operands if (tensor, cube.staging) not in memories)
         rows, columns = map(merged, plain.matrix, plain.sides)
         layout = structs.replace(layout, merged=(rows, columns), bypass=bypass)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from itertools import chain
+
+from msgspec import structs
 
 from autotile.ir.kernel import Kernel, Statement
 from autotile.ir.pins import Pins
@@ -13,6 +16,7 @@ from autotile.polyhedral.fusion import ragged_bands
 from autotile.polyhedral.isolation import start_products_at_zero
 from autotile.polyhedral.operands import break_even, may_gain, stage_operands
 from autotile.polyhedral.ragged import as_guards, follows_data
+from autotile.rewrite.transposed_operands import transpose_operands
 from autotile.rewrite.vector_types import with_vector_types
 from autotile.rewrite.wide_sums import with_wide_sums
 from autotile.rewrite.zero_borders import zero_borders
@@ -31,8 +35,10 @@ def stagings(kernel: Kernel, target: Target) -> Iterator[Analysis]:
 
 
 def staged_as(names: Collection[str], kernel: Kernel, target: Target) -> Analysis | None:
-    """The one that has these statements."""
-    return next((own for own in stagings(kernel, target) if own.names == set(names)), None)
+    """The one that has these statements. A stored plan may leave to the paths what they cannot transpose."""
+    lenient = structs.replace(target, path={k: structs.replace(p, transposes=None) for k, p in target.path.items()})
+    found = chain(stagings(kernel, target), stagings(kernel, lenient))
+    return next((own for own in found if own.names == set(names)), None)
 
 
 def analyse(kernel: Kernel, target: Target, only: Collection[str] | None = None, eager: bool = False) -> Analysis:
@@ -51,6 +57,8 @@ def analyse(kernel: Kernel, target: Target, only: Collection[str] | None = None,
             online = any(statement.running for statement in kernel.statements)  # its stages add no band
             kernel = stage_operands(kernel, wanted, 0 if online and target.cube else break_even(target))
         kernel = start_products_at_zero(zero_borders(kernel), wanted)
+        if only is None:
+            kernel = transpose_operands(kernel, target, lambda statement: cube_product(statement, target))
         return Analysis(with_vector_types(kernel, target, [s.name for s in kernel.statements if wanted(s)]))
 
     kernel = with_distinct_indices(with_wide_sums(kernel))

@@ -12,6 +12,7 @@ from autotile.ir.formula import ceil_div
 from autotile.ir.pins import Pins
 from autotile.memory.granules import dense_rows
 from autotile.memory.lowering import Programs
+from autotile.memory.paths import check_paths, skippable
 from autotile.memory.program import Layout, Program
 from autotile.memory.splitting import split, why_not_split
 from autotile.polyhedral.regions import scattering_loops
@@ -40,6 +41,7 @@ class Structures:
         for layout in self._cube_layouts(plain, pins) if plain.matrix else self._vector_layouts(plain, pins):
             try:
                 program = self.programs[layout]
+                check_paths(program, self.target)
                 tiles = pinned_tiles(program, index, pins)
                 # A plan shows where results are held only by the level at which it splits a reduction.
                 opened = [k for k in self.band.stepped if layout.held < held and tiles[k][layout.held] is None]
@@ -78,7 +80,7 @@ class Structures:
         if plain.stages:
             yield plain.layout
             return
-        operands = {b.tensor: b.memory for b in plain.buffers if b.memory in (cube.left, cube.right)}
+        operands = skippable(plain, self.target)
         able = [name for name, memory in operands.items() if self.target.between(DDR, memory) and self._in_blocks(name)]
         bypasses = [frozenset(own) for n in range(min(len(able), 2) + 1) for own in itertools.combinations(able, n)]
         if pins.bypass is not None:

@@ -112,6 +112,9 @@ def read_platform(text: str, place: str, table_of: Callable[[str], Table]) -> Ta
     for dtype, rule in cube["types"].items():
         if granule := chip.granule(_GRANULES[dtype]):
             rule |= {"granule": granule, "macs": rule["macs"] * math.prod(granule) / math.prod(rule["granule"])}
+    m, k, n = cube["types"]["f16"]["granule"]  # operands start at whole blocks, and a smaller cube has smaller ones
+    for role, block in {"left": 2 * m * k, "right": 2 * k * n, "accumulator": 4 * m * n}.items():
+        memory[cube[role]]["address_align"] = math.gcd(memory[cube[role]]["address_align"], block)
     if not family["fitted"]:
         _rates(chip, table)
     return table

@@ -38,11 +38,16 @@ class Memory(Section, frozen=True):
     address_align: Count = 1  # of a buffer's start, where that is stricter than the `align` of its rows
 
     @property
+    def start_align(self) -> int:
+        """Every buffer, and each of its copies, starts at a multiple of this."""
+        return max(self.align, self.address_align)
+
+    @property
     def free(self) -> list[range]:
         """The aligned address ranges that a plan may use."""
-        ranges, start = [], 0
+        ranges, start, first = [], 0, self.start_align
         for low, high in [*sorted(self.reserved), (self.bytes, self.bytes)]:
-            ranges.append(range(-(-start // self.align) * self.align, low // self.align * self.align))
+            ranges.append(range(-(-start // first) * first, low // self.align * self.align))
             start = max(start, high)
         return [r for r in ranges if r]
 
@@ -64,6 +69,15 @@ class Path(Section, frozen=True):
     transposes: tuple[str, ...] | None = None  # the types that it can transpose on the way to the cube. None: any
     block: Count = 1  # in bytes. A store writes at least so many in a row
     max_pitch: Count | None = None  # in elements. Rows that lie further apart in DDR take a transfer each
+
+    def can_transpose(self, dtype: str) -> bool:
+        return self.transposes is None or dtype in self.transposes
+
+
+@lru_cache(maxsize=256)
+def _local_copy(pipe: str, rate: float, start: float) -> Path:
+    """Cached, since transfers of one kind are known by their path's identity."""
+    return Path(pipe, rate, start)
 
 
 class CubeType(Section, frozen=True):
@@ -145,7 +159,15 @@ class Target(Section, frozen=True):
         return self.atomics is None or dtype in self.atomics.get(reduction, ())
 
     def between(self, source: str, destination: str) -> Path | None:
-        return self.path.get(f"{source}->{destination}")
+        """Within one memory, unless the target has a path, the vector unit copies, or else the pipe that fills it."""
+        path = self.path.get(f"{source}->{destination}")
+        if path or source != destination:
+            return path
+        if source == self.vector.memory:
+            cycles = max(self.vector.per_element("copy", 8), Fraction(1, _MOST))
+            return _local_copy(self.vector.pipe, float(1 / cycles), self.vector.start)
+        fill = self.path.get(f"{DDR}->{source}")
+        return fill and _local_copy(fill.pipe, fill.rate, fill.start)
 
     def bus_rate(self, bus: str) -> Fraction:
         return exact(self.bus_gbps[bus]) * 1000 / exact(self.clock_mhz)

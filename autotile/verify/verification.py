@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Literal, get_args
 
 import numpy as np
@@ -16,7 +17,7 @@ from autotile.ir.plan import Plan
 from autotile.lower.tile_program import TileProgram
 from autotile.targets.machine import Machine
 from autotile.targets.schema import DDR
-from autotile.verify import chip_rules, memory_rules
+from autotile.verify import chip_rules, memory_rules, path_rules
 from autotile.verify.declarations import parameter_faults, statement_faults
 from autotile.verify.differences import tolerance
 from autotile.verify.order_rules import OrderRules
@@ -60,6 +61,8 @@ def check_rules(program: TileProgram) -> list[Check]:
         ("lifetimes", memory_rules.lifetimes),
         ("partial results", memory_rules.reductions),
         ("GEMM rules", memory_rules.gemm_rules),
+        ("paths", path_rules.paths),
+        ("pitch", partial(path_rules.pitch, tensors=program.kernel.tensors)),
         ("types", chip_rules.types),
         ("reserved bytes", chip_rules.reserved_bytes),
     ):
