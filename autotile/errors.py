@@ -33,6 +33,14 @@ class InputError(Error):
         self.place = place
 
 
+class TooHard(InputError):
+    """isl ran out of the steps that one question may take, and there is no simpler way."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """The system refused the process more memory."""
+
+
 class Infeasible(Error):
     """No tiling fits the target under the given pins."""
 

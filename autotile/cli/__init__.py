@@ -11,6 +11,7 @@ from autotile import __version__
 from autotile.cli import analysis, emitting, pack, planning, schedule, sweep
 from autotile.cli.common import write_result
 from autotile.errors import Error, InputError
+from autotile.ir.isl import within_limits
 
 _EXAMPLES = """\
 examples:
@@ -53,8 +54,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     options = parser.parse_args(arguments)
     try:
-        if (text := options.run(options)) is not None:
-            write_result(text, options.output)
+        with within_limits():
+            if (text := options.run(options)) is not None:
+                write_result(text, options.output)
     except Error as error:
         print(f"autotile: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -1,25 +1,30 @@
 """One isl context with its parsed sets and maps.
 
 Kernels hold isl's text rather than its objects, so they compare, hash and cross threads freely.
-Each call into autotile makes its own `Isl`, in the context of its thread.
+Each call into autotile makes its own `Isl`.
+
+A few divisions can take isl for ever, so every question has a limit of steps. A question starts where a set or a map is
+asked for, or at `next_question`, and takes in all the calls into isl up to the next. Steps are isl's allocations and
+pivots. They are counted and not timed, so that every machine gives the same answer.
 """
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar
 
 import islpy as isl
 import numpy as np
 
-from autotile.errors import InputError
+from autotile.errors import OutOfMemory, TooHard
 from autotile.ir.affine import Affine, constant, iterator
 
-MAX_STEPS = 1_000_000  # for one statement; those of real kernels take under 30,000
+MAX_STEPS = 1_000_000  # for one question
 SET, IN, OUT, PARAM, DIV = (getattr(isl.dim_type, n) for n in ("set", "in_", "out", "param", "div"))
+
+_Parsed = TypeVar("_Parsed", isl.Set, isl.Map)
 
 
 def space(count: int, letter: str = "i") -> str:
@@ -49,6 +54,7 @@ def affine_of(aff: isl.Aff, kind: isl.dim_type) -> Affine:
 
 def inequalities(points: isl.Set, kind: isl.dim_type) -> list[tuple[Affine, ...]]:
     """A set as alternatives, each a tuple of expressions that are all at least 0."""
+    next_question(points.get_ctx())
     parts = []
     for part in points.compute_divs().get_basic_sets():
         sides = [(affine_of(c.get_aff(), kind), c.is_equality()) for c in part.get_constraints()]
@@ -64,49 +70,82 @@ def contains(points: isl.Set, values: Sequence[Any]) -> Any:
     return inside
 
 
-class _Thread(threading.local):
-    """islpy never frees a context that has been used, so a thread keeps one. Whoever needs an option sets it first."""
+def next_question(context: isl.Context) -> None:
+    """Count steps from 0 again. Raises isl's error if the last question ran out, even if that went unnoticed."""
+    isl.Val.zero(context)  # one more step
+    context.reset_operations()
 
-    def __init__(self) -> None:
-        self.context = isl.Context()
+
+def _ran_out(context: isl.Context) -> bool:
+    try:
+        isl.Val.zero(context)
+    except isl.Error:
+        return True
+    return False
 
 
-_THREAD = _Thread()
+def too_hard(steps: int = MAX_STEPS) -> TooHard:
+    cause = f"its bounds, conditions and subscripts take over the limit of {steps:,} steps to analyse"
+    return TooHard(f"{cause}; use fewer of %, // and !=")
+
+
+@contextmanager
+def within_limits() -> Iterator[None]:
+    """Around a whole command or call: running out of isl's steps or of memory becomes one of our errors."""
+    try:
+        yield
+    except isl.Error as error:
+        # isl's parser reports running out as a syntax error.
+        if "maximal number of operations" not in str(error) and "read_from_str" not in str(error):
+            raise
+        raise TooHard(f"the kernel is too intricate: {too_hard()}") from error
+    except MemoryError:
+        raise OutOfMemory("out of memory: the system refused this process any more") from None
 
 
 class Isl:
     def __init__(self) -> None:
-        self.context = _THREAD.context
+        # A context recycles its allocations, so a shared one would count steps by what ran before.
+        self.context = isl.Context()
+        self.context.set_max_operations(MAX_STEPS)
         self.parameters: list[str] = []  # that any text may use without declaring them
+        self.answers: dict[object, Any] = {}  # to costly questions, for those who ask them to keep
+        self.notes: dict[str, None] = {}  # for the user, in order: where a limit led to a simpler way
         self._sets: dict[str, isl.Set] = {}
         self._maps: dict[str, isl.Map] = {}
         self._boxes: dict[str, tuple[tuple[range, ...], bool] | None] = {}
 
     @contextmanager
-    def limited(self) -> Iterator[None]:
-        """A few divisions or != can take isl for ever. Steps are counted, so that every machine refuses the same."""
-        self.context.reset_operations()
-        self.context.set_max_operations(MAX_STEPS)
+    def limited(self, steps: int = MAX_STEPS) -> Iterator[None]:
+        """Raises `TooHard` if a question inside takes more steps. The context can be used again after that."""
+        next_question(self.context)
+        outer = self.context.get_max_operations()
+        self.context.set_max_operations(steps)
         try:
             yield
-        except isl.Error:  # its parser reports running out as a syntax error
-            cause = f"its bounds, conditions and subscripts take over the limit of {MAX_STEPS:,} steps to analyse"
-            raise InputError(f"{cause}; use fewer of %, // and !=") from None
+            next_question(self.context)
+        except isl.Error:
+            if not _ran_out(self.context):
+                raise
+            self._sets.clear()  # isl simplifies in place, and may have stopped halfway
+            self._maps.clear()
+            raise too_hard(steps) from None
         finally:
-            self.context.set_max_operations(0)
-
-    def _complete(self, text: str) -> str:
-        return f"[{', '.join(self.parameters)}] -> {text}" if self.parameters and text.startswith("{") else text
+            self.context.reset_operations()
+            self.context.set_max_operations(outer)
 
     def set(self, text: str) -> isl.Set:
-        if text not in self._sets:
-            self._sets[text] = isl.Set.read_from_str(self.context, self._complete(text))
-        return self._sets[text]
+        return self._parsed(isl.Set, self._sets, text)
 
     def map(self, text: str) -> isl.Map:
-        if text not in self._maps:
-            self._maps[text] = isl.Map.read_from_str(self.context, self._complete(text))
-        return self._maps[text]
+        return self._parsed(isl.Map, self._maps, text)
+
+    def _parsed(self, kind: type[_Parsed], known: dict[str, _Parsed], text: str) -> _Parsed:
+        next_question(self.context)
+        if text not in known:
+            declared = f"[{', '.join(self.parameters)}] -> " if self.parameters and text.startswith("{") else ""
+            known[text] = kind.read_from_str(self.context, declared + text)
+        return known[text]
 
     def box(self, text: str) -> tuple[tuple[range, ...], bool] | None:
         """The ranges that bound a set, and whether it fills them. None if it is empty."""
@@ -123,6 +162,7 @@ class Isl:
     @staticmethod
     def ranges(points: isl.Set) -> tuple[range, ...]:
         """Of a bounded set that is not empty."""
+        next_question(points.get_ctx())
         return tuple(
             range(points.dim_min_val(k).to_python(), points.dim_max_val(k).to_python() + 1)
             for k in range(points.dim(SET))

@@ -18,7 +18,7 @@ import islpy as isl
 from msgspec import Struct
 
 from autotile.ir.affine import Affine
-from autotile.ir.isl import IN, OUT, Isl, space
+from autotile.ir.isl import IN, OUT, Isl, next_question, space
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.ir.promises import promised
 from autotile.ir.ragged import Contents
@@ -40,11 +40,13 @@ class Conflict:
     @cached_property
     def covers(self) -> bool:
         """Whether every instance of the later access has an earlier one."""
+        next_question(self.pairs.get_ctx())
         return self.later.is_subset(self.pairs.range())
 
     def aligned(self, source: int, sink: int) -> bool:
         """Whether the distance between these two iterators is always 0."""
         if (source, sink) not in self._aligned:
+            next_question(self.pairs.get_ctx())
             self._aligned[source, sink] = self.pairs.is_subset(self.pairs.equate(IN, source, OUT, sink))
         return self._aligned[source, sink]
 

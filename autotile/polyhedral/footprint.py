@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import islpy as isl
 from msgspec import Struct
 
-from autotile.ir.affine import Affine, iterator
+from autotile.errors import TooHard
+from autotile.ir.affine import Affine, Floor, iterator
 from autotile.ir.expr import Expr, iterators
 from autotile.ir.formula import smaller, where
-from autotile.ir.isl import PARAM, Isl, affine_of, inequalities, space
+from autotile.ir.isl import MAX_STEPS, PARAM, Isl, affine_of, inequalities, next_question, space
 from autotile.polyhedral.band import Band
+from autotile.polyhedral.widths import width_by_slopes, width_by_terms
 
 # In elements. Beyond these, a transfer for each index is better than one for the box around them.
 _MAX_STRIDE, _MAX_WRAP = 128, 2048
+# isl gets few steps for a subscript with divisions, since its numbers grow and each step is slower than the last.
+# Common ones take under 12,000. One with more divisions than these would not finish, and is not tried.
+_MAX_DIVISION_STEPS, _MAX_DIVISIONS = 15_000, 2
 
 
 class Piece(Struct, frozen=True):
@@ -35,6 +41,7 @@ class Span(Struct, frozen=True, cache_hash=True):
     pieces: tuple[Piece, ...]  # over the tile sizes of `loops`; none if nothing bounds the dimension
     gathered: bool = False  # each index gets a place of its own: it is read from data, or jumps far
     leader: int | None = None  # a gathered dimension that has all its loops. Each place there has one index here
+    exact: bool = True  # or else isl ran out of steps, and the width is an upper bound
 
     def width(self, tiles: Any, limit: int | None = None) -> Any:
         """For `tiles[loop]`, integers or arrays. At most `limit`, which is by default the tensor's size."""
@@ -55,7 +62,6 @@ class Span(Struct, frozen=True, cache_hash=True):
 class Footprints:
     def __init__(self, context: Isl) -> None:
         self.isl = context
-        self._pieces: dict[object, tuple[Piece, ...]] = {}
         self._spans: dict[object, Span] = {}
 
     def span(self, band: Band, size: int, forms: tuple[Expr, ...], may_gather: bool) -> Span:
@@ -80,15 +86,31 @@ class Footprints:
         uniform = all(form.linear and form.terms == affine[0].terms for form in affine)
         fixed = [k for k in loops if band.loops[k].whole and not band.loops[k].ragged and not uniform]
         origins = tuple(band.loops[k].start if k in fixed else None for k in loops)
-        key = (shapes, origins, len(used))
-        if key not in self._pieces:
-            self._pieces[key] = self._widest(shapes, origins, len(used))
-        span = Span(size, forms, loops if self._pieces[key] else (), self._pieces[key])
+        key = ("footprint", shapes, origins, len(used))
+        if key not in self.isl.answers:
+            self.isl.answers[key] = self._pieces(shapes, origins, len(used))
+        pieces, exact = self.isl.answers[key]
+        span = Span(size, forms, loops if pieces else (), pieces, exact=exact)
         # Where two neighbours can lie far apart, as at the seam of a modulo, a box would be mostly gaps.
         most = _MAX_WRAP if not affine[0].linear else _MAX_STRIDE if len(loops) == 1 else size
         if may_gather and len(forms) == 1 and span.loops and span.width(dict.fromkeys(loops, 2)) > most:
-            return Span(size, forms, loops, (), gathered=True)
+            return Span(size, forms, loops, (), gathered=True, exact=exact)
         return span
+
+    def _pieces(
+        self, forms: Sequence[Affine], origins: Sequence[int | None], count: int
+    ) -> tuple[tuple[Piece, ...], bool]:
+        """With whether they are exact. Otherwise they are an upper bound."""
+        linear, by_terms = all(form.linear for form in forms), width_by_terms(forms, len(origins))
+        if linear and by_terms:
+            return (Piece((), by_terms),), True
+        if all(len(_divisions(form)) <= _MAX_DIVISIONS for form in forms):
+            with suppress(TooHard), self.isl.limited(MAX_STEPS if linear else _MAX_DIVISION_STEPS):
+                return self._widest(forms, origins, count), True
+        by_slopes = width_by_slopes(forms, len(origins))
+        if by_terms and by_slopes:
+            return (Piece((by_slopes - by_terms,), by_terms), Piece((), by_slopes)), False
+        return tuple(Piece((), width) for width in (by_terms, by_slopes) if width), False
 
     def _widest(self, forms: Sequence[Affine], origins: Sequence[int | None], count: int) -> tuple[Piece, ...]:
         """The largest difference between two subscripts in one tile, plus 1. Outer loops hold still."""
@@ -107,6 +129,11 @@ class Footprints:
         return tuple(pieces)
 
 
+def _divisions(form: Affine) -> set[Floor]:
+    floors = {atom for atom, _ in form.terms if isinstance(atom, Floor)}
+    return floors.union(*(_divisions(floor.dividend) for floor in floors))
+
+
 def _by_terms(forms: Sequence[Affine]) -> list[list[Affine]]:
     found: dict[object, list[Affine]] = {}
     for form in forms:
@@ -123,5 +150,6 @@ def reach(footprint: isl.Map) -> isl.PwAff | None:
     try:
         widest = differences.dim_max(0).coalesce()
     except isl.Error:
+        next_question(footprint.get_ctx())  # raises if the error was for want of steps, and not of a bound
         return None
     return None if widest.involves_nan() else widest.add_constant_val(isl.Val.one(footprint.get_ctx()))

@@ -11,9 +11,10 @@ from functools import reduce
 
 import islpy as isl
 
+from autotile.errors import TooHard
 from autotile.ir.affine import Affine, iterator
 from autotile.ir.builder import unique
-from autotile.ir.isl import IN, OUT, SET, affine_of
+from autotile.ir.isl import IN, OUT, SET, affine_of, next_question
 from autotile.ir.kernel import Statement, relation_text
 from autotile.polyhedral.band import Band, Loop, Member, outer_loops, reordered
 from autotile.polyhedral.dependences import Analysis, Conflict, Dependence, common_depth
@@ -21,7 +22,8 @@ from autotile.polyhedral.ragged import following_data
 
 # isl's scheduler is superlinear. Beyond these, the source's own loops are used.
 _MAX_STATEMENTS = 32
-_MAX_OPERATIONS = 2_000_000
+_MAX_STEPS = 300_000
+_MAX_COEFFICIENT = 8
 _BAND = 1 << 10  # while inverting a schedule, the band's loops are numbered from here
 _BAND_NODE: object = isl.schedule_node_type.band
 
@@ -37,11 +39,18 @@ def recurrent_band(analysis: Analysis, indices: Sequence[int], depth: int, pinne
     assert band  # the source's loops can always be inverted
     if any(statement.ragged for statement in statements):
         return following_data(analysis, band, shared - depth)
-    if any(loop.whole for loop in band.loops) and (rows := _isl_rows(analysis, indices, depth, dependences)):
-        skewed = _band(analysis, rows, depth, dependences, pinned_order)
-        if skewed and _tiled(skewed) > _tiled(band):
-            return skewed
-    return band
+    # Conditions make every write uncertain. isl can take a minute over the dependences that follow.
+    if not any(loop.whole for loop in band.loops) or analysis.kernel.guarded:
+        return band
+    try:
+        with analysis.isl.limited(_MAX_STEPS):
+            rows = _isl_rows(analysis, indices, depth, dependences)
+            skewed = _band(analysis, rows, depth, dependences, pinned_order) if rows else None
+    except TooHard:
+        cause = f"The search for a skew of the recurrence from {statements[0].name} on is over isl's limits"
+        analysis.isl.notes[f"{cause}, so its loops stay in the source's order."] = None
+        return band
+    return skewed if skewed and _tiled(skewed) > _tiled(band) else band
 
 
 def _tiled(band: Band) -> int:
@@ -52,9 +61,8 @@ def _isl_rows(
     analysis: Analysis, indices: Sequence[int], depth: int, dependences: Sequence[Dependence]
 ) -> _Rows | None:
     """The outermost permutable band that isl finds."""
-    # Conditions make every write uncertain. isl can take a minute over the dependences that follow.
-    if len(indices) > _MAX_STATEMENTS or analysis.kernel.guarded:
-        return None
+    if len(indices) > _MAX_STATEMENTS:
+        raise TooHard(f"a recurrence is over the limit of {_MAX_STATEMENTS} statements")
     context = analysis.isl.context
     spaces = {
         index: analysis.isl.set(analysis.statements[index].domain)
@@ -68,21 +76,19 @@ def _isl_rows(
     for d in dependences:
         pairs = d.conflict.pairs.project_out(IN, 0, depth).project_out(OUT, 0, depth)
         pairs = pairs.set_tuple_name(IN, f"S{d.source.statement}").set_tuple_name(OUT, f"S{d.sink.statement}")
-        order = order.union(isl.UnionMap.from_map(pairs))
+        next_question(context)
+        order = order.union(isl.UnionMap.from_map(_without_sizes(pairs)))
     context.set_schedule_maximize_band_depth(1)
     context.set_schedule_whole_component(1)
     context.set_schedule_treat_coalescing(1)
-    context.set_schedule_max_coefficient(8)
+    context.set_schedule_max_coefficient(_MAX_COEFFICIENT)
     context.set_schedule_max_constant_term(-1)
-    context.reset_operations()
-    context.set_max_operations(_MAX_OPERATIONS)
     try:
-        constraints = isl.ScheduleConstraints.on_domain(domain).set_validity(order)
+        constraints = isl.ScheduleConstraints.on_domain(domain).set_validity(order.coalesce())
         node = constraints.compute_schedule().get_root().child(0)
     except isl.Error:
+        next_question(context)  # raises if the error was for want of steps, and not of a schedule
         return None
-    finally:
-        context.set_max_operations(0)
     if node.get_type() != _BAND_NODE:
         return None
 
@@ -99,6 +105,25 @@ def _isl_rows(
                 return None
             rows[index].append(row.substitute([iterator(depth + k) for k in range(spaces[index].dim(SET))]))
     return rows
+
+
+def _without_sizes(pairs: isl.Map) -> isl.Map:
+    """These pairs and more: those that there would be if the loops had no ends.
+
+    With the ends, a row such as `20 t + i` is legal, and only the limit on coefficients rules it out. To prove that
+    takes the scheduler's integer program few steps, but on numbers of thousands of digits, and so minutes.
+    """
+    widened = isl.Map.empty(pairs.get_space())
+    for part in pairs.remove_divs().get_basic_maps():
+        kept = isl.BasicMap.universe(part.get_space())
+        for constraint in part.get_constraints():
+            offset = constraint.get_constant_val().to_python()
+            signs = (constraint.get_coefficient_val(side, k).sgn() for side in (IN, OUT) for k in range(part.dim(side)))
+            is_end = abs(offset) > _MAX_COEFFICIENT or (offset > 0 and all(sign <= 0 for sign in signs))
+            if constraint.is_equality() or not is_end:
+                kept = kept.add_constraint(constraint)
+        widened = widened.union(isl.Map.from_basic_map(kept))
+    return widened
 
 
 def _invert(statement: Statement, rows: Sequence[Affine], depth: int) -> tuple[list[Affine], dict[int, int]] | None:
@@ -138,6 +163,7 @@ def _band(
         source, sink = d.source.statement, d.sink.statement
         key = (d.conflict, within, *rows[source], *rows[sink])
         if key not in distances:
+            next_question(analysis.isl.context)
             pairs = reduce(lambda own, k: own.equate(IN, k, OUT, k), within, d.conflict.pairs)
             deltas = pairs.apply_domain(maps[source]).apply_range(maps[sink]).deltas()
             distances[key] = () if within and deltas.is_empty() else analysis.isl.ranges(deltas)
@@ -220,6 +246,7 @@ def _carrying_loops(analysis: Analysis, dependences: Sequence[Dependence], depth
     for d in dependences:
         source, sink = analysis.statements[d.source.statement], analysis.statements[d.sink.statement]
         if d.conflict not in levels:
+            next_question(analysis.isl.context)
             levels[d.conflict], pairs = set(), d.conflict.pairs
             for k in range(depth, common_depth(source, sink)):
                 same = pairs.equate(IN, k, OUT, k)

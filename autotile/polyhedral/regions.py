@@ -75,6 +75,8 @@ def regions(
             indices = (tuple(dict.fromkeys(own)) for own in zip(*subscripts, strict=True))
             spans = [footprints.span(band, *own, may_gather) for own in zip(tensor.shape, indices, strict=True)]
             boxes[key] = _with_followers(spans)
+            for span in (span for span in spans if not span.exact):
+                analysis.isl.notes[_inexact_note(tensor, span)] = None
         return boxes[key]
 
     def leaves(name: str) -> bool:
@@ -114,6 +116,12 @@ def regions(
             )
         )
     return found
+
+
+def _inexact_note(tensor: Tensor, span: Span) -> str:
+    way = "its elements are moved one by one" if span.gathered else "its buffer is a box that may be too large"
+    cause = f"To find the part of {tensor.name} that a tile touches is over isl's limits"
+    return f"{cause}, so {way}. A loop for each dimension, in place of // and %, would help."
 
 
 def _with_followers(spans: Sequence[Span]) -> Box:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import islpy as isl
 
 from autotile.ir.expr import iterators
-from autotile.ir.isl import IN, OUT, Isl, space
+from autotile.ir.isl import IN, OUT, Isl, next_question, space
 from autotile.ir.kernel import Access, Statement, relation_text
 from autotile.ir.promises import promised
 
@@ -79,6 +79,7 @@ def carried_at(conflict: Conflict, depth: int) -> bool:
     ):
         return False
     pairs = conflict.pairs
+    next_question(pairs.get_ctx())
     for k in range(depth):
         pairs = pairs.equate(IN, k, OUT, k)
     return not pairs.is_subset(pairs.equate(IN, depth, OUT, depth))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import islpy as isl
 
 from autotile.ir.affine import Affine, Extremum
 from autotile.ir.expr import constraint
-from autotile.ir.isl import IN, OUT, SET, Isl, set_text, space
+from autotile.ir.isl import IN, OUT, SET, Isl, next_question, set_text, space
 from autotile.ir.kernel import Statement
 from autotile.lower.tile_program import BandProgram, For, Instruction, Rotate, Select, TileProgram, Transfer
 from autotile.polyhedral.band import Member
@@ -42,6 +43,7 @@ def loop_constraints(band: BandProgram, around: Sequence[For]) -> list[str]:
 
 def coordinates(points: isl.Set) -> list[int]:
     """Of the first point."""
+    next_question(points.get_ctx())
     point = points.lexmin().sample_point()
     return [point.get_coordinate_val(SET, k).to_python() for k in range(points.dim(SET))]
 
@@ -79,7 +81,10 @@ class OrderRules:
             for instruction, _ in band.instructions()
             if isinstance(instruction, Transfer) and instruction.combines
         }
-        self.conflicts = list(Conflicts(context).among(program.kernel.statements))
+
+    @cached_property
+    def conflicts(self) -> list[Conflict]:
+        return list(Conflicts(self.isl).among(self.program.kernel.statements))
 
     def _when(self, band: BandProgram, member: Member, instruction: Instruction, around: Sequence[For]) -> isl.Map:
         key = (id(band), member.statement.domain, member.schedule, instruction.tile, *map(id, around))
