@@ -10,8 +10,8 @@ pivots. They are counted and not timed, so that every machine gives the same ans
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -19,11 +19,15 @@ import islpy as isl
 import numpy as np
 
 from autotile.errors import OutOfMemory, TooHard
-from autotile.ir.affine import Affine, constant, iterator
+from autotile.ir.affine import Affine, Floor, constant, iterator
 
 MAX_STEPS = 1_000_000  # for one question
+# Where isl must eliminate the quotients of subscripts, its numbers grow, and each step is slower than the last.
+# Common subscripts take under 12,000 steps. One with more divisions than these would not finish, and is not tried.
+_MAX_DIVISION_STEPS, _MAX_DIVISIONS = 15_000, 2
 SET, IN, OUT, PARAM, DIV = (getattr(isl.dim_type, n) for n in ("set", "in_", "out", "param", "div"))
 
+_Answer = TypeVar("_Answer")
 _Parsed = TypeVar("_Parsed", isl.Set, isl.Map)
 
 
@@ -84,6 +88,11 @@ def _ran_out(context: isl.Context) -> bool:
     return False
 
 
+def _divisions(form: Affine) -> frozenset[Floor]:
+    floors = frozenset(atom for atom, _ in form.terms if isinstance(atom, Floor))
+    return floors.union(*(_divisions(floor.dividend) for floor in floors))
+
+
 def too_hard(steps: int = MAX_STEPS) -> TooHard:
     cause = f"its bounds, conditions and subscripts take over the limit of {steps:,} steps to analyse"
     return TooHard(f"{cause}; use fewer of %, // and !=")
@@ -133,6 +142,14 @@ class Isl:
         finally:
             self.context.reset_operations()
             self.context.set_max_operations(outer)
+
+    def attempt(self, question: Callable[[], _Answer], subscripts: Iterable[object]) -> _Answer | None:
+        """The answer to a question about these subscripts, or None if it is too hard. For callers with another way."""
+        divisions = max((len(_divisions(form)) for form in subscripts if isinstance(form, Affine)), default=0)
+        if divisions <= _MAX_DIVISIONS:
+            with suppress(TooHard), self.limited(_MAX_DIVISION_STEPS if divisions else MAX_STEPS):
+                return question()
+        return None
 
     def set(self, text: str) -> isl.Set:
         return self._parsed(isl.Set, self._sets, text)

@@ -33,15 +33,18 @@ class Reference(NamedTuple):
 class Conflict:
     """The pairs (earlier instance, later instance) of two accesses that touch the same element."""
 
-    def __init__(self, pairs: isl.Map, later: isl.Set) -> None:
-        self.pairs, self.later = pairs, later
+    def __init__(self, context: Isl, pairs: isl.Map, earlier: Access, later: Access, ahead: bool) -> None:
+        """With `ahead`, the earlier access stands first in the text."""
+        self.isl, self.pairs, self.later = context, pairs, later
+        self.subscripts = (*earlier.subscripts, *later.subscripts)
+        affine = all(isinstance(index, Affine) for index in self.subscripts)
+        self._repeats = ahead and affine and (earlier.domain, earlier.subscripts) == (later.domain, later.subscripts)
         self._aligned: dict[tuple[int, int], bool] = {}
 
     @cached_property
     def covers(self) -> bool:
-        """Whether every instance of the later access has an earlier one."""
-        next_question(self.pairs.get_ctx())
-        return self.later.is_subset(self.pairs.range())
+        """Whether every instance of the later access surely has an earlier one."""
+        return self._repeats or _covered([self])
 
     def aligned(self, source: int, sink: int) -> bool:
         """Whether the distance between these two iterators is always 0."""
@@ -55,9 +58,20 @@ def cover(conflicts: Sequence[Conflict]) -> bool:
     """Whether every instance of the later access, which they share, has an earlier one in some of them."""
     if any(own.covers for own in conflicts):
         return True
-    return len(conflicts) > 1 and conflicts[0].later.is_subset(
-        reduce(isl.Set.union, (own.pairs.range() for own in conflicts))
-    )
+    return len(conflicts) > 1 and _covered(conflicts)
+
+
+def _covered(conflicts: Sequence[Conflict]) -> bool:
+    context, later = conflicts[0].isl, conflicts[0].later
+
+    def question() -> bool:
+        return context.set(later.domain).is_subset(reduce(isl.Set.union, (c.pairs.range() for c in conflicts)))
+
+    answer = context.attempt(question, (index for conflict in conflicts for index in conflict.subscripts))
+    if answer is None:
+        cause = "To find whether a band writes all that it reads of a tensor is over isl's limits"
+        context.notes[f"{cause}, so the tensor is loaded first. Fewer of // and % would help."] = None
+    return bool(answer)
 
 
 class Dependence(Struct, frozen=True):
@@ -254,7 +268,7 @@ class Analysis:
             ends = f"{space(len(first.loops))} -> {space(len(second.loops), 'o')}"
             before = self.isl.map(f"{{ {ends} : ({order}) and {holds} }}")
             pairs = self.relation(source).apply_range(self.relation(sink).reverse()).intersect(before)
-            self._conflicts[key] = None if pairs.is_empty() else Conflict(pairs, self.isl.set(b.domain))
+            self._conflicts[key] = None if pairs.is_empty() else Conflict(self.isl, pairs, a, b, ahead)
         return self._conflicts[key]
 
 

@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import islpy as isl
 from msgspec import Struct
 
-from autotile.errors import TooHard
-from autotile.ir.affine import Affine, Floor, iterator
+from autotile.ir.affine import Affine, iterator
 from autotile.ir.expr import Expr, iterators
 from autotile.ir.formula import smaller, where
-from autotile.ir.isl import MAX_STEPS, PARAM, Isl, affine_of, inequalities, next_question, space
+from autotile.ir.isl import PARAM, Isl, affine_of, inequalities, next_question, space
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.widths import width_by_slopes, width_by_terms
 
 # In elements. Beyond these, a transfer for each index is better than one for the box around them.
 _MAX_STRIDE, _MAX_WRAP = 128, 2048
-# isl gets few steps for a subscript with divisions, since its numbers grow and each step is slower than the last.
-# Common ones take under 12,000. One with more divisions than these would not finish, and is not tried.
-_MAX_DIVISION_STEPS, _MAX_DIVISIONS = 15_000, 2
 
 
 class Piece(Struct, frozen=True):
@@ -101,12 +96,11 @@ class Footprints:
         self, forms: Sequence[Affine], origins: Sequence[int | None], count: int
     ) -> tuple[tuple[Piece, ...], bool]:
         """With whether they are exact. Otherwise they are an upper bound."""
-        linear, by_terms = all(form.linear for form in forms), width_by_terms(forms, len(origins))
-        if linear and by_terms:
+        by_terms = width_by_terms(forms, len(origins))
+        if by_terms and forms[0].linear:
             return (Piece((), by_terms),), True
-        if all(len(_divisions(form)) <= _MAX_DIVISIONS for form in forms):
-            with suppress(TooHard), self.isl.limited(MAX_STEPS if linear else _MAX_DIVISION_STEPS):
-                return self._widest(forms, origins, count), True
+        if (pieces := self.isl.attempt(lambda: self._widest(forms, origins, count), forms)) is not None:
+            return pieces, True
         by_slopes = width_by_slopes(forms, len(origins))
         if by_terms and by_slopes:
             return (Piece((by_slopes - by_terms,), by_terms), Piece((), by_slopes)), False
@@ -127,11 +121,6 @@ class Footprints:
         for sizes, value in widest.get_pieces() if widest else ():
             pieces += [Piece(part, affine_of(value, PARAM)) for part in inequalities(sizes, PARAM)]
         return tuple(pieces)
-
-
-def _divisions(form: Affine) -> set[Floor]:
-    floors = {atom for atom, _ in form.terms if isinstance(atom, Floor)}
-    return floors.union(*(_divisions(floor.dividend) for floor in floors))
 
 
 def _by_terms(forms: Sequence[Affine]) -> list[list[Affine]]:

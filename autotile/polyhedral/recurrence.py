@@ -14,7 +14,7 @@ import islpy as isl
 from autotile.errors import TooHard
 from autotile.ir.affine import Affine, iterator
 from autotile.ir.builder import unique
-from autotile.ir.isl import IN, OUT, SET, affine_of, next_question
+from autotile.ir.isl import IN, OUT, SET, affine_of, next_question, set_text
 from autotile.ir.kernel import Statement, relation_text
 from autotile.polyhedral.band import Band, Loop, Member, outer_loops, reordered
 from autotile.polyhedral.dependences import Analysis, Conflict, Dependence, common_depth
@@ -156,18 +156,23 @@ def _band(
     if len(inverses) < len(rows):
         return None
     maps = {i: analysis.isl.map(relation_text(len(s.loops), rows[i])) for i, s in statements.items()}
-    distances: dict[object, tuple[range, ...]] = {}
+    distances: dict[object, isl.Set] = {}
+    answers: dict[object, bool] = {}
 
-    def distance(d: Dependence, within: frozenset[int] = frozenset()) -> tuple[range, ...]:
-        """Along each row, between instances that agree in the loops `within`. Empty if there are none."""
+    def goes(d: Dependence, row: int, sign: str, within: frozenset[int] = frozenset()) -> bool:
+        """Whether some distance along the row is < 0 or > 0, between instances that agree in the loops `within`."""
         source, sink = d.source.statement, d.sink.statement
         key = (d.conflict, within, *rows[source], *rows[sink])
-        if key not in distances:
-            next_question(analysis.isl.context)
-            pairs = reduce(lambda own, k: own.equate(IN, k, OUT, k), within, d.conflict.pairs)
-            deltas = pairs.apply_domain(maps[source]).apply_range(maps[sink]).deltas()
-            distances[key] = () if within and deltas.is_empty() else analysis.isl.ranges(deltas)
-        return distances[key]
+        if (key, row, sign) not in answers:
+            side = analysis.isl.set(set_text(len(rows[source]), [f"i{row} {sign} 0"]))
+            if key not in distances:
+                pairs = reduce(lambda kept, k: kept.equate(IN, k, OUT, k), within, d.conflict.pairs)
+                distances[key] = pairs.apply_domain(maps[source]).apply_range(maps[sink]).deltas()
+            answers[key, row, sign] = not distances[key].intersect(side).is_empty()
+        return answers[key, row, sign]
+
+    def crosses(d: Dependence, row: int) -> bool:
+        return goes(d, row, ">") or goes(d, row, "<")
 
     outer = outer_loops(list(statements.values()), depth)
     taken = {loop.name for loop in outer}
@@ -181,10 +186,10 @@ def _band(
         # The groups of a ragged loop have tiles of 1 and lie outside it, so they settle what crosses between them.
         ragged = (own for s in statements.values() for own in s.ragged if own.loop == depth + row)
         groups = frozenset(k for own in ragged for k in own.groups)
-        backward = next((d for d in dependences if (own := distance(d, groups)) and own[row].start < 0), None)
+        backward = next((d for d in dependences if goes(d, row, "<", groups)), None)
         # Skewed tiles share the rows of their bounding boxes, so they stay on one core.
         unskewed = all(own[row].plain is not None for own in rows.values())
-        parallel = unskewed and all(distance(d)[row] == range(1) for d in dependences)
+        parallel = unskewed and not any(crosses(d, row) for d in dependences)
         whole = f"of {analysis.describe(backward)}" if backward else None
         loops.append(
             Loop(
@@ -235,7 +240,7 @@ def _band(
             )
         )
     order = reordered(range(len(loops)), [loop.name for loop in loops], pinned_order)
-    carried = tuple(d for d in dependences if any(distance(d)[row] != range(1) for row in tiled))
+    carried = tuple(d for d in dependences if any(crosses(d, row) for row in tiled))
     return Band(tuple(loops), order, (), outer, tuple(members), tuple(dependences), carried, recurrence=True)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from autotile.ir.affine import Affine
 from autotile.ir.expr import iterators
+from autotile.ir.kernel import Access, Statement
 from autotile.polyhedral.band import Band, Loop
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Span
@@ -56,6 +57,21 @@ def elements_written(band: Band, region: Region) -> int | None:
         math.prod(band.loops[k].extent for k in {k for s in form for k in iterators(s)} if k < len(band.loops))
         for form in region.writes
     )
+
+
+def distinct_elements(statement: Statement, access: Access) -> int:
+    """How many an exact access touches, by listing them. 0 if it has too many instances, or they are not a box."""
+    used = sorted(iterators(access.element))
+    count = math.prod(len(statement.ranges[k]) for k in used)
+    if not statement.rectangular or access.domain != statement.domain or count > _MAX_POINTS:
+        return 0
+    points = dict(
+        zip(used, np.ix_(*(np.arange(r.start, r.stop) for r in map(statement.ranges.__getitem__, used))), strict=True)
+    )
+    flat = np.zeros((), np.int64)
+    for values in (index.evaluate(points) for index in access.subscripts if isinstance(index, Affine)):
+        flat = flat * (np.max(values) + 1) + values
+    return 1 + int(np.count_nonzero(np.diff(np.sort(flat, axis=None))))
 
 
 def linked_spans(box: Box) -> list[Box]:
