@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,8 +26,10 @@ from autotile.solve.branching import Cut, Ints, arranged
 from autotile.solve.model import SAME, Model, Pinned
 
 Floats = NDArray[np.float64]
+Products = Sequence[tuple[Term, ...]]
 
 MAX_CANDIDATES = 1 << 16  # of one group; beyond it each loop's are thinned evenly
+_MAX_LISTED = 1 << 12  # a group of several loops that has more is a grid, until the hopeless ones are dropped
 _MAX_HALOS = 64
 
 
@@ -50,8 +52,66 @@ class Group:
             found = self._products[terms] = self.product(terms[:-1]) * last
         return found
 
+    def table(self, products: Products) -> Floats:
+        """By product and candidate. A small group keeps its products for the next structure."""
+        if self._count <= _MAX_LISTED or len(self.columns) <= 2:
+            return np.array([self.product(terms) for terms in products])
+        terms = {term for terms in products for term in terms}
+        return _table({term: term.value(self.columns) for term in terms}, products, self._count)
+
     def keeping(self, kept: Any) -> Group:
         return Group({variable: column[:, kept] for variable, column in self.columns.items()})
+
+
+class Grid:
+    """A group that has every combination of its loops' candidates, and does not list them.
+
+    Each loop has an axis, so a term is evaluated only along those of its own loops.
+    """
+
+    def __init__(self, axes: Sequence[Group]) -> None:
+        self.axes, self.shape = axes, tuple(map(len, axes))
+        self.columns = {
+            variable: column.reshape(len(column), *(n if k == place else 1 for k, n in enumerate(self.shape)))
+            for place, axis in enumerate(axes)
+            for variable, column in axis.columns.items()
+        }
+
+    def __len__(self) -> int:
+        return math.prod(self.shape)
+
+    def _values(self, products: Products) -> dict[Term, Any]:
+        return {term: term.value(self.columns) for term in {term for terms in products for term in terms}}
+
+    def least(self, products: Products) -> Floats:
+        """A lower bound on each product, as a column."""
+        least = {term: np.min(values) for term, values in self._values(products).items()}
+        return np.array([[math.prod((least[term] for term in terms), start=1.0)] for terms in products])
+
+    def tables(self, products: Products) -> Iterator[Floats]:
+        """By product and candidate, a run of the candidates at a time."""
+        values = {term: np.broadcast_to(found, self.shape) for term, found in self._values(products).items()}
+        lead = next(k for k in range(len(self.shape)) if math.prod(self.shape[k + 1 :]) <= _MAX_LISTED)
+        step = 2 * _MAX_LISTED // math.prod(self.shape[lead + 1 :])
+        for head in np.ndindex(self.shape[:lead]):
+            for start in range(0, self.shape[lead], step):
+                run = (*head, slice(start, start + step))
+                count = min(step, self.shape[lead] - start) * math.prod(self.shape[lead + 1 :])
+                yield _table({term: found[run].ravel() for term, found in values.items()}, products, count)
+
+    def listed(self, kept: Ints, model: Model) -> Group:
+        """Those candidates, ready to be searched."""
+        choices = zip(self.axes, np.unravel_index(kept, self.shape), strict=True)
+        columns = {v: column[:, choice] for axis, choice in choices for v, column in axis.columns.items()}
+        return _arranged(Group(columns), model)
+
+
+def _table(values: Mapping[Term, Any], products: Products, count: int) -> Floats:
+    table = np.ones((len(products), count))
+    for row, terms in zip(table, products, strict=True):
+        for term in terms:
+            row *= values[term]
+    return table
 
 
 def point_of(groups: Sequence[Group], choice: Sequence[int]) -> Point:
@@ -114,10 +174,10 @@ class Space:
     """The structures of a band differ in little, so they share their candidates, and the values of terms on them."""
 
     def __init__(self) -> None:
-        self._groups: dict[object, Group] = {}
+        self._groups: dict[object, Group | Grid] = {}
         self._widths: dict[tuple[Shape, Point], list[int]] = {}
 
-    def groups(self, model: Model, pinned: Pinned) -> list[Group]:
+    def groups(self, model: Model, pinned: Pinned) -> list[Group | Grid]:
         """Of the terms that the model has so far."""
         program, structure, count = model.program, model.structure, len(model.loops)
         least = least_tiles(program, pinned)
@@ -150,7 +210,7 @@ class Space:
                 for k in loops
             )
             if ranges not in self._groups:
-                self._groups[ranges] = _arranged(_joined([own.candidates(count) for own in ranges]), model)
+                self._groups[ranges] = _joined([own.candidates(count) for own in ranges], model)
             groups.append(self._groups[ranges])
         for variable, most_copies in model.copies.most.items():
             if (key := (variable, model.copies.memory[variable])) not in self._groups:
@@ -183,14 +243,14 @@ def _arranged(group: Group, model: Model) -> Group:
     return Group(group.keeping(order).columns, cuts)
 
 
-def _joined(groups: list[Group]) -> Group:
+def _joined(groups: list[Group], model: Model) -> Group | Grid:
     while math.prod(map(len, groups)) > MAX_CANDIDATES:
         longest = max(range(len(groups)), key=lambda k: len(groups[k]))
         groups[longest] = groups[longest].keeping(np.r_[0 : len(groups[longest]) - 1 : 2, -1])
     if len(groups) == 1:
-        return groups[0]
-    choices = np.indices([len(group) for group in groups]).reshape(len(groups), -1)
-    return Group({v: column[:, own] for g, own in zip(groups, choices, strict=True) for v, column in g.columns.items()})
+        return _arranged(groups[0], model)
+    grid = Grid(groups)
+    return grid if len(grid) > _MAX_LISTED else grid.listed(np.arange(len(grid)), model)
 
 
 class _Loop(NamedTuple):

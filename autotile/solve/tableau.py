@@ -17,7 +17,7 @@ from msgspec import Struct, structs
 from autotile.solve.algebra import ONE, Monomial, Poly, Term
 from autotile.solve.branching import Ints
 from autotile.solve.model import Goal, Model
-from autotile.solve.space import Floats, Group, Space, cases
+from autotile.solve.space import Floats, Grid, Group, Space, cases
 
 MARGIN = 1 + 1e-12
 
@@ -92,12 +92,39 @@ class Tableau(Struct, frozen=True):
         return structs.replace(self, groups=tuple(groups), factors=tuple(factors))
 
 
-def tableaux(model: Model, space: Space, goal: Goal, most_bytes: int | None = None) -> list[Tableau]:
-    """One for each side of the GEMM rule: bounds that mix the two are weak."""
+def tableaux(
+    model: Model, space: Space, goal: Goal, most_bytes: int | None = None, limit: float = math.inf
+) -> list[Tableau]:
+    """One for each side of the GEMM rule: bounds that mix the two are weak. Points over `limit` may be left out."""
     rows, lanes, monomials = _rows(model, goal, most_bytes)
     options = [groups for pinned in cases(model) if all(map(len, groups := space.groups(model, pinned)))]
     shares = _shares(model, monomials, options[0]) if options else []
-    return [_tableau(model, goal, rows, lanes, shares, groups) for groups in options]
+    blank = Tableau(model, goal, rows, lanes, (), ())
+    listed = (_listed(blank, shares, groups, limit) for groups in options)
+    return [_tableau(model, goal, rows, lanes, shares, groups) for groups in listed if groups]
+
+
+def _listed(blank: Tableau, shares: Sequence[_Share], groups: Sequence[Group | Grid], limit: float) -> list[Group]:
+    """With each grid cut down to the candidates that may fit and stay within the limit. Empty if none may."""
+    if len(listed := [group for group in groups if isinstance(group, Group)]) == len(groups):
+        return listed
+    least = [
+        (group.least(products) if isinstance(group, Grid) else group.table(products).min(axis=1, keepdims=True))[index]
+        for group, (products, index) in zip(groups, shares, strict=True)
+    ]
+    listed = []
+    for place, (group, (products, index)) in enumerate(zip(groups, shares, strict=True)):
+        if isinstance(group, Group):
+            listed.append(group)
+            continue
+        others = math.prod(least[:place] + least[place + 1 :], start=blank.ones())
+        rows = (blank.rows * others.T) @ np.eye(len(products))[index]  # by row and product
+        bounds = np.concatenate([blank.combined(rows @ table) for table in group.tables(products)])
+        kept = np.flatnonzero(np.isfinite(bounds) & (bounds <= limit))
+        if not len(kept):
+            return []
+        listed.append(group.listed(kept, blank.model))
+    return listed
 
 
 def _rows(model: Model, goal: Goal, most_bytes: int | None) -> tuple[Floats, int, list[Monomial]]:
@@ -136,7 +163,7 @@ def _rows(model: Model, goal: Goal, most_bytes: int | None) -> tuple[Floats, int
     return np.concatenate([*blocks, rows[3 * lanes :]]), blocks.shape[1], list(columns)
 
 
-def _shares(model: Model, monomials: Sequence[Monomial], groups: Sequence[Group]) -> list[_Share]:
+def _shares(model: Model, monomials: Sequence[Monomial], groups: Sequence[Group | Grid]) -> list[_Share]:
     terms, home = model.terms.terms, {v: place for place, group in enumerate(groups) for v in group.columns}
     homes = [home[term.variables[0]] for term in terms]
     kinds: list[dict[Monomial, int]] = [{(): 0} for _ in groups]
@@ -156,7 +183,7 @@ def _tableau(
 ) -> Tableau:
     factors, most, settled = [], np.ones(rows.shape[1]), np.ones(rows.shape[1])
     for group, (products, index) in zip(groups, shares, strict=True):
-        table = np.array([group.product(terms) for terms in products])
+        table = group.table(products)
         if len(group) > 1:
             factors.append(Factor(table, index))
             most *= table.max(axis=1).take(index)
