@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import islpy as isl
@@ -45,7 +45,9 @@ class _Region:
         depth: int,
         symbols: Mapping[str, str],
     ) -> None:
-        self.tensor, self.declared, self.symbols = tensor, shape, symbols
+        self.isl, self.tensor, self.declared, self.symbols = context, tensor, shape, symbols
+        self.subscripts = [access.subscripts for _, access in accesses]
+        self.notes: list[str] = []
         self.loops = accesses[0][0].loops[:depth]
         self.exact = all(access.exact for _, access in accesses)
         parts = []
@@ -70,18 +72,25 @@ class _Region:
 
     def _bounds(self, dim: int) -> tuple[int | str, int | str, int | None]:
         """Offset, this region's own count, and the constant that bounds the count."""
-        declared = self.declared[dim]
-        known = self.tensor.shape[dim] or None
+        found = self.isl.attempt(partial(self._exact_bounds, dim), (indices[dim] for indices in self.subscripts))
+        if found is None:
+            self.notes.append(f"To bound dimension {dim} is over isl's limits, so all of it is taken.")
+        return found or self._whole(dim)
+
+    def _whole(self, dim: int) -> tuple[int, int | str, int | None]:
+        declared, known = self.declared[dim], self.tensor.shape[dim] or None
+        return 0, known or (self._text(declared) if declared else "?"), known
+
+    def _exact_bounds(self, dim: int) -> tuple[int | str, int | str, int | None]:
         values = self._dimension(self.unclamped, dim)
         widest = reach(values.move_dims(IN, 0, PARAM, 0, values.dim(PARAM)))
         if widest is None:
-            size = self._text(declared) if declared else "?"
-            return 0, known or size, known
+            return self._whole(dim)
         points = self._named(values)
         low, high = points.dim_min(0), points.dim_max(0)
         count = high.sub(low).add_constant_val(isl.Val.one(points.get_ctx()))
         most = widest.max_val().to_python()
-        return expression(low), expression(count), min(most, known or most)
+        return expression(low), expression(count), min(most, self.tensor.shape[dim] or most)
 
     def _text(self, form: Affine) -> str:
         return form.text({int(key[1:]): name for key, name in self.symbols.items()})
@@ -94,17 +103,23 @@ class _Region:
         points = self._named(self.elements).drop_unused_params()
         for k in range(points.dim(SET)):
             points = points.set_dim_name(SET, k, f"x{k}")
-        return {
+        fields = {
             "set": str(points.set_tuple_name(isl_names([self.tensor.name])[0])),
             "offset": list(offsets),
             "shape": list(shape) if bounded else None,
             "bytes": -(-math.prod(shape) * self.tensor.dtype.bits // 8) if bounded else None,
             "transfer": self._transfer(shape, counts, writes) if bounded else None,
         }
+        return fields | {"notes": self.notes} if self.notes else fields
 
     def _transfer(self, shape: Sequence[int], counts: Sequence[int | str], writes: bool) -> dict[str, Any]:
         """In elements. Counts are those of the region itself, so they are clamped at a tail."""
-        steps, dense = self._lattice() if writes else ([1] * len(shape), True)
+        steps, dense = [1] * len(shape), not writes
+        if writes and not self.notes:  # else the box is wider than what is written
+            if lattice := self.isl.attempt(self._lattice, (index for indices in self.subscripts for index in indices)):
+                steps, dense = lattice
+            else:
+                self.notes.append("To find gaps in the write is over isl's limits, so its box is loaded first.")
         near = Layout.of(shape).strides
         burst: int | str = 1
         levels: list[dict[str, int | str]] = []

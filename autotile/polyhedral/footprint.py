@@ -14,7 +14,7 @@ from autotile.ir.expr import Expr, iterators
 from autotile.ir.formula import smaller, where
 from autotile.ir.isl import PARAM, Isl, affine_of, inequalities, next_question, space
 from autotile.polyhedral.band import Band
-from autotile.polyhedral.widths import width_by_slopes, width_by_terms
+from autotile.polyhedral.widths import linear_ends, width_by_slopes, width_by_terms
 
 # In elements. Beyond these, a transfer for each index is better than one for the box around them.
 _MAX_STRIDE, _MAX_WRAP = 128, 2048
@@ -96,12 +96,12 @@ class Footprints:
         self, forms: Sequence[Affine], origins: Sequence[int | None], count: int
     ) -> tuple[tuple[Piece, ...], bool]:
         """With whether they are exact. Otherwise they are an upper bound."""
-        by_terms = width_by_terms(forms, len(origins))
-        if by_terms and forms[0].linear:
-            return (Piece((), by_terms),), True
+        if all(form.linear for form in forms):
+            lows, highs = linear_ends(forms, origins)
+            return tuple(_between(low, high, lows, highs) for low in lows for high in highs), True
         if (pieces := self.isl.attempt(lambda: self._widest(forms, origins, count), forms)) is not None:
             return pieces, True
-        by_slopes = width_by_slopes(forms, len(origins))
+        by_terms, by_slopes = width_by_terms(forms, len(origins)), width_by_slopes(forms, len(origins))
         if by_terms and by_slopes:
             return (Piece((by_slopes - by_terms,), by_terms), Piece((), by_slopes)), False
         return tuple(Piece((), width) for width in (by_terms, by_slopes) if width), False
@@ -123,6 +123,12 @@ class Footprints:
         return tuple(pieces)
 
 
+def _between(low: Affine, high: Affine, lows: Sequence[Affine], highs: Sequence[Affine]) -> Piece:
+    """The width where these two are the least and the greatest."""
+    conditions = [other - low for other in lows if other != low] + [high - other for other in highs if other != high]
+    return Piece(tuple(conditions), high - low + 1)
+
+
 def _by_terms(forms: Sequence[Affine]) -> list[list[Affine]]:
     found: dict[object, list[Affine]] = {}
     for form in forms:
@@ -133,7 +139,7 @@ def _by_terms(forms: Sequence[Affine]) -> list[list[Affine]]:
 def reach(footprint: isl.Map) -> isl.PwAff | None:
     """The most elements that a footprint spans, wherever it lies: it maps each place to one subscript's values.
 
-    None if there is no bound. The buffers of plans and the shapes of `autotile regions` both come from here.
+    None if there is no bound. Both the buffers of plans and the shapes of `autotile regions` use it.
     """
     differences = footprint.reverse().apply_range(footprint).deltas().coalesce()
     try:

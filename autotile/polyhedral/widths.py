@@ -11,11 +11,39 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from autotile.ir.affine import ZERO, Affine, Floor, iterator
+from autotile.ir.affine import ZERO, Affine, Floor, constant, iterator
+
+
+def linear_ends(forms: Sequence[Affine], origins: Sequence[int | None]) -> tuple[list[Affine], list[Affine]]:
+    """The candidates for the least and the greatest value of linear forms, relative to the tile's place.
+
+    A tile starts at its loop's origin, or anywhere if that is None. There are none if the forms drift apart.
+    """
+    fixed = {k: origin for k, origin in enumerate(origins) if origin is not None}
+    if len({tuple(term for term in form.terms if term[0] not in fixed) for form in forms}) > 1:
+        return [], []
+
+    def greatest(form: Affine) -> Affine:
+        moving = [(k, c) for k, c in form.terms if isinstance(k, int) and k < len(origins)]
+        start = constant(form.const + sum(c * fixed.get(k, 0) for k, c in moving))
+        return sum(((iterator(k) - 1) * c for k, c in moving if c > 0), start)
+
+    lows = _undominated([greatest(form * -1) for form in forms])
+    return [low * -1 for low in lows], _undominated([greatest(form) for form in forms])
+
+
+def _undominated(values: Sequence[Affine]) -> list[Affine]:
+    """Without those that another is at least as large as, for all tile sizes from 1 up."""
+
+    def never_negative(gap: Affine) -> bool:
+        return all(c > 0 for _, c in gap.terms) and gap.const + sum(c for _, c in gap.terms) >= 0
+
+    values = list(dict.fromkeys(values))
+    return [value for value in values if not any(other != value and never_negative(other - value) for other in values)]
 
 
 def width_by_terms(forms: Sequence[Affine], tiled: int) -> Affine | None:
-    """With each term at its worst, which is exact for linear forms. None unless they differ by constants only."""
+    """With each term at its worst. None unless the forms differ by constants only."""
     if any(form.terms != forms[0].terms for form in forms):
         return None
     offsets = [form.const for form in forms]

@@ -101,11 +101,13 @@ def tableaux(
     shares = _shares(model, monomials, options[0]) if options else []
     blank = Tableau(model, goal, rows, lanes, (), ())
     listed = (_listed(blank, shares, groups, limit) for groups in options)
-    return [_tableau(model, goal, rows, lanes, shares, groups) for groups in listed if groups]
+    return [_tableau(model, goal, rows, lanes, shares, groups) for groups in listed if groups is not None]
 
 
-def _listed(blank: Tableau, shares: Sequence[_Share], groups: Sequence[Group | Grid], limit: float) -> list[Group]:
-    """With each grid cut down to the candidates that may fit and stay within the limit. Empty if none may."""
+def _listed(
+    blank: Tableau, shares: Sequence[_Share], groups: Sequence[Group | Grid], limit: float
+) -> list[Group] | None:
+    """With each grid cut down to the candidates that may fit and stay within the limit. None if none may."""
     if len(listed := [group for group in groups if isinstance(group, Group)]) == len(groups):
         return listed
     least = [
@@ -122,7 +124,7 @@ def _listed(blank: Tableau, shares: Sequence[_Share], groups: Sequence[Group | G
         bounds = np.concatenate([blank.combined(rows @ table) for table in group.tables(products)])
         kept = np.flatnonzero(np.isfinite(bounds) & (bounds <= limit))
         if not len(kept):
-            return []
+            return None
         listed.append(group.listed(kept, blank.model))
     return listed
 
