@@ -1,6 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-VENV := $(PYTHON) -m venv
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 
 # Packages are installed without bytecode. If none could be written, each process would compile them anew.
@@ -27,6 +26,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.production
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.hard_kernels
 	$(BIN)/python -m benchmarks.simulation
 	$(BIN)/python -m benchmarks.graph_scaling
 	$(BIN)/python -m benchmarks.agreement
@@ -37,7 +37,7 @@ peers: .venv/installed
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 .venv/installed: pyproject.toml
-	$(VENV) .venv
+	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable '.[test]'
 	$(BIN)/python -m compileall -q autotile
 	touch $@
