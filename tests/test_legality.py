@@ -15,9 +15,11 @@ from autotile.ir.pins import Pins
 from autotile.polyhedral import legality
 from tests.checks import simulate
 from tests.interpreter import run_kernel, run_python
+from tests.planned_share import Tally
 from tests.random_nests import random_nest
 
 CASES = int(os.environ.get("AUTOTILE_FUZZ", 200 if os.environ.get("AUTOTILE_ALL") else 30))
+tally = Tally()
 
 # Cuts may be free here and the memory tiny, so that every way of running a band gets chosen.
 TARGET = """
@@ -58,6 +60,7 @@ TARGETS = st.one_of(
 )
 
 
+@tally.at_least(0.4)
 @settings(max_examples=CASES)
 @example(9343, 'base = "ascend910b"\nbarrier = 0\nmemory.UB.bytes = 4096', {"i": 2, "k": 2, "j": 3}, None, 3)
 @example(10354, TARGET.format(barrier=0, size=1000), {}, None, None)
@@ -76,8 +79,12 @@ def test_random_nest(target_file, seed, target, fix, order, copies):
         agrees(text, arrays, target_file(target), copies=copies, **pins)
     except Infeasible:
         assert pins["fix"] or pins["order"] or copies == 3
+        tally.refused()
     except InputError as error:
         assert "unknown loop" in str(error)  # under the other pins, the loop got another name
+        tally.refused()
+    else:
+        tally.planned()
 
 
 @settings(max_examples=CASES // 5)

@@ -1,5 +1,6 @@
 """Every decision beyond the tiles: pinned and chosen, checked, run, and read back from the plan."""
 
+import contextlib
 import random
 
 import numpy as np
@@ -12,8 +13,11 @@ from autotile.frontends.nest import read_nest
 from autotile.solve.replay import replay
 from autotile.verify.verification import check_rules
 from tests.checks import simulate, verified
+from tests.planned_share import Tally
 from tests.random_nests import random_nest
 from tests.test_legality import CASES, TARGETS, agrees, inputs
+
+tally = Tally()
 
 
 def random_pins(rng, loops, tensors, tiles):
@@ -32,6 +36,14 @@ def random_pins(rng, loops, tensors, tiles):
     return {name: draw() for name, draw in options.items() if rng.random() < often.get(name, 0.15)}
 
 
+def loosened(rng, pins):
+    """Drops one more of the pins at each turn, but never the last. Few cases plan under all that are drawn."""
+    yield
+    for name in rng.sample(sorted(pins), len(pins))[:-1]:
+        del pins[name]
+        yield
+
+
 def reads_back(program, plan, source):
     planning, again = replay(source, program.target, plan)
     assert [(b.tiles, b.split, b.buffers) for b in again.bands] == [(b.tiles, b.split, b.buffers) for b in plan.bands]
@@ -39,6 +51,7 @@ def reads_back(program, plan, source):
     assert not any(check.faults for check in check_rules(tile_program(planning, again)))
 
 
+@tally.at_least(0.4)
 @settings(max_examples=CASES // 2)
 @given(st.integers(0, 10**6), TARGETS)
 def test_random_nest_under_random_pins(target_file, seed, target):
@@ -51,13 +64,17 @@ def test_random_nest_under_random_pins(target_file, seed, target):
         list("ABCUV"),
         lambda _: sorted((rng.randint(1, 5) for _ in range(rng.randint(1, levels))), reverse=True),
     )
-    try:
-        agrees(text, arrays, target_file(target), **pins)
-    except Infeasible:
-        return
-    except InputError as error:
-        assert any(cause in str(error) for cause in ("unknown loop", "must divide", "the levels are")), error
-        return
+    for _ in loosened(rng, pins):
+        try:
+            agrees(text, arrays, target_file(target), **pins)
+            break
+        except Infeasible:
+            pass
+        except InputError as error:
+            assert any(cause in str(error) for cause in ("unknown loop", "must divide", "the levels are")), error
+    else:
+        return tally.refused()
+    tally.planned()
     source = read_nest(text, "nest", {})
     reads_back(*verified(source, target_file(target), budget=0, **pins), source)
 
@@ -73,6 +90,7 @@ def f(A: i8[3, 191, 191], B: i8[3, 91, 91], V: i32[70], C: i32[3, 70, 72]):
                 {}"""
 
 
+@tally.at_least(0.4)
 @settings(max_examples=CASES // 2)
 @example(1304, "ascend910")
 @example(1158, "ascend910")
@@ -108,9 +126,12 @@ def test_random_product_under_random_pins(target_file, seed, base):
         pins["bypass"] = rng.choice(["A", "B", "A,B"])
     lines = f"cube.cores = {rng.randint(1, 5)}\nmemory.L1.bytes = 65536\nmemory.L0A.bytes = 8192" if cube else ""
     target, source = target_file(f'base = "{base}"\nbarrier = 0\n{lines}'), read_nest(text, "nest", {})
-    try:
-        _, outputs = simulate(source, arrays, target, **pins)
-    except (Infeasible, InputError):
-        return
+    for _ in loosened(rng, pins):
+        with contextlib.suppress(Infeasible, InputError):
+            _, outputs = simulate(source, arrays, target, **pins)
+            break
+    else:
+        return tally.refused()
+    tally.planned()
     assert np.array_equal(outputs["C"], expected)
     reads_back(*verified(source, target, budget=0, **pins), source)

@@ -8,6 +8,7 @@ from msgspec import structs
 import autotile
 from autotile.frontends.source import shipped_kernels
 from autotile.verify.verification import verify_schedules
+from tests.planned_share import first_planned
 from tests.unrolled import Planned, planned_nest, planned_product, small_sizes
 
 CASES = int(os.environ.get("AUTOTILE_FUZZ", 200)) // 10
@@ -62,8 +63,8 @@ def test_shipped_kernels(name, target):
 @pytest.mark.parametrize("draw", [planned_nest, planned_product])
 @pytest.mark.sampled
 def test_random_kernels_in_the_least_memory(draw, seed, target_file):
-    if planned := draw(seed, target_file):
-        passes(planned, scheduled(planned, planned.least_capacities(), fixed_order=seed % 2))
+    planned = first_planned(draw, seed, target_file)
+    passes(planned, scheduled(planned, planned.least_capacities(), fixed_order=seed % 2))
 
 
 def test_clean_spills_of_l1():
