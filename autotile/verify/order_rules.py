@@ -121,7 +121,8 @@ class OrderRules:
             alike = pairs
             for variable in run.repeated:
                 alike = alike.equate(IN, variable, OUT, variable)
-            if not (alike := alike.subtract(isl.Map.identity(pairs.get_space()))).is_empty():
+            # To subtract the identity would take isl minutes where a condition has remainders.
+            if not (alike := alike.intersect(isl.Map.lex_lt(pairs.get_space().domain()))).is_empty():
                 repeated = coordinates(twice.intersect_range(alike.wrap()).domain())
                 yield f"{where}: {_instance(statement, repeated)} runs twice"
 
