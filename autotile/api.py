@@ -13,6 +13,7 @@ from autotile.files import read_text
 from autotile.frontends.open_nest import OpenBuilder
 from autotile.frontends.sample import Inputs, integer_inputs, read_arrays, stored_sample, with_sample
 from autotile.frontends.source import given_promises, load_kernel, promised
+from autotile.ir.isl import within_limits
 from autotile.ir.pins import Counts, Names, Pins, integer, names_in, positive
 from autotile.ir.plan import Plan
 from autotile.ir.promises import check_room
@@ -68,6 +69,7 @@ def tile(
 def tile(
     kernel: object, target: TargetName = None, *, top: int, inputs: Inputs = None, **options: Unpack[Options]
 ) -> list[Plan]: ...
+@within_limits()
 def tile(
     kernel: object,
     target: TargetName = None,
@@ -141,6 +143,7 @@ def tile(
     return plans[0] if top is None else plans
 
 
+@within_limits()
 def planning(
     kernel: object,
     target: TargetName | Target,
@@ -176,6 +179,7 @@ def split_options(kernel: object, options: Mapping[str, Any]) -> tuple[object, A
     return kernel, sizes, goal, solver, Pins.parse(**given)
 
 
+@within_limits()
 def regions(kernel: object, depth: int = 0, *, sizes: Mapping[str, int] | None = None) -> list[dict[str, Any]]:
     """For each nest, each tensor's reads and its writes inside the `depth` outermost loops.
 
@@ -194,6 +198,7 @@ def regions(kernel: object, depth: int = 0, *, sizes: Mapping[str, int] | None =
     return list(tensor_regions(loaded, depth, builder.isl, symbols, builder.shape))
 
 
+@within_limits()
 def packing(
     kernel: object,
     target: TargetName = None,
@@ -221,6 +226,7 @@ def packing(
     )
 
 
+@within_limits()
 def pack(
     buffers: str | os.PathLike[str] | Iterable[Mapping[str, object]], capacity: int | str, *, effort: float = 1
 ) -> list[int]:
@@ -259,6 +265,7 @@ def packer(capacity: int | str, effort: float) -> Callable[[Buffers], list[int]]
     return lambda buffers: fit(buffers, room, Budget(round(float(effort) * STEPS)))
 
 
+@within_limits()
 def unroll(
     kernel: object,
     target: TargetName = None,

@@ -15,6 +15,7 @@ from autotile.api import TargetName, check_search, checked_sizes, split_options
 from autotile.errors import InputError
 from autotile.frontends.sample import Inputs, read_arrays, with_sample
 from autotile.frontends.source import kernel_text, load_kernel
+from autotile.ir.isl import within_limits
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Pins
 from autotile.ir.promises import check_room, relied_on
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _MAX_SIZES = 64
 
 
+@within_limits()
 def common_tiles(kernel: object, target: TargetName = None, *, inputs: Inputs = None, **options: Any) -> dict[str, Any]:
     """The constant tiles that fit several sizes and have the least summed relative cost, with each size's regret.
 
@@ -89,6 +91,7 @@ def kernel_at_sizes(
     return kernels
 
 
+@within_limits()
 def tiling_function(kernel: object, target: TargetName = None, **options: Any) -> TilingFunction:
     """A function that tiles the kernel at any sizes within ranges, with no solver. Making it takes some seconds.
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, cast, get_args
 
 from autotile.errors import CheckFailed, Error, InputError, unknown
+from autotile.ir.isl import within_limits
 from autotile.ir.pins import positive
 from autotile.targets.reader import load_target, shipped_targets
 
@@ -18,6 +19,7 @@ EFFORT = 100
 MAX_EFFORT = 1_000_000
 
 
+@within_limits()
 def schedule(
     graph: object,
     target: str | os.PathLike[str] | None = None,

@@ -298,4 +298,5 @@ def test_random_graphs_pass_the_checker(goal):
     for seed in range(count):  # with what is rare: no cycles, no bytes, slots and reserved ranges
         with contextlib.suppress(autotile.Infeasible):
             results.append(autotile.schedule(random_graph(seed, 3 + seed % 8, odd=True), goal=goal, effort=1))
+    assert len(results) - (count + 5) >= count // 2, "too few of the odd graphs were scheduled"
     assert {op.role for result in results for op in result.ops} >= {"save", "reload"}

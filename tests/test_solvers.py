@@ -1,6 +1,5 @@
 """SCIP against the exhaustive search, and both against brute force in exact arithmetic."""
 
-import contextlib
 import itertools
 import json
 import math
@@ -18,7 +17,9 @@ from autotile.ir.pins import Pins
 from autotile.solve import scip, search
 from tests.checks import check
 from tests.composites import matmul
+from tests.planned_share import Tally
 
+tally = Tally()
 CUBE_KERNELS = {
     "matmul": "MNK",
     "matmul_cast": "MNK",
@@ -119,6 +120,7 @@ def test_no_point_outside_the_candidates_is_better(target_file, problem):
         assert not (cost(point) < best.figure and model.place(point) is not None), point
 
 
+@tally.at_least(0.7)
 @settings(max_examples=60)
 @given(st.one_of(problems(CUBE_KERNELS, 700), problems(VECTOR_KERNELS, 2000)), st.randoms(use_true_random=False))
 def test_no_pin_gains_much_on_the_optimum(target_file, problem, rng):
@@ -137,8 +139,12 @@ def test_no_pin_gains_much_on_the_optimum(target_file, problem, rng):
         {"in_place": False, "dense": rng.random() < 0.5},
         {"cut": rng.choice(["none", *band.statements])},
     ]
-    with contextlib.suppress(autotile.Infeasible):
-        assert figure(autotile.tile(name, target_file(target), **options | rng.choice(pins))) >= figure(best) * 0.99
+    try:
+        pinned = autotile.tile(name, target_file(target), **options | rng.choice(pins))
+    except autotile.Infeasible:
+        return tally.refused()
+    tally.planned()
+    assert figure(pinned) >= figure(best) * 0.99
 
 
 @pytest.mark.parametrize("first", [16, 32, 48])  # the first sample has 256

@@ -12,6 +12,7 @@ import autotile
 from autotile import api
 from autotile.frontends.graph import load_graph
 from autotile.lower.overlaps import Overlaps
+from tests.planned_share import first_planned
 from tests.unrolled import Planned, planned_nest, planned_product, predecessors
 
 CASES = int(os.environ.get("AUTOTILE_FUZZ", 200)) // 8
@@ -39,8 +40,8 @@ def kinds(graph):
 @pytest.mark.parametrize("draw", [planned_nest, planned_product])
 @pytest.mark.sampled
 def test_any_order_that_the_graph_allows_is_right(draw, seed, target_file):
-    planned = draw(seed, target_file)
-    assert not planned or not planned.faults_in_any_order(seed)
+    planned = first_planned(draw, seed, target_file)
+    assert not planned.faults_in_any_order(seed)
 
 
 def test_an_accumulator_is_one_buffer_and_each_load_a_new_one():

@@ -66,7 +66,7 @@ def nests(graph: Graph) -> list[Nest]:
     except isl.Error:
         raise InputError("the kernel has too many loop nests to tell how AKG would schedule them") from None
     finally:
-        context.set_max_operations(0)
+        context.reset_operations()
     bands = list(outer_bands(schedule.get_root()))
     found = [_nest(graph, statements, band) for band in bands]
     starts = [bool(band.band_member_get_coincident(0)) for band in bands]

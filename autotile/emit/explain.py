@@ -270,7 +270,7 @@ def _isl(planning: Planning, plan: Plan) -> Iterator[str]:
         "Accesses: reads": notation.accesses(analysis, writes=False),
         "Accesses: writes": notation.accesses(analysis, writes=True),
         "Dependences": (f"{kind} on {tensor}: {pairs}" for kind, tensor, pairs in notation.dependences(analysis)),
-        "Schedule": (f"band {index}: {band.schedule}" for index, band in enumerate(plan.bands)),
+        "Schedule": (f"{t.lower()}: {band.schedule}" for t, band in zip(plan.titles(), plan.bands, strict=True)),
     }
     for title, entries in sections.items():
         yield from ("", title, *([f"  {entry}" for entry in entries] or ["  none"]))

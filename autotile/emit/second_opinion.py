@@ -40,10 +40,11 @@ def _decisions(band: Band) -> dict[str, str]:
 
 
 def _differences(plan: Plan, other: Plan) -> str:
-    if [band.statements for band in plan.bands] != [band.statements for band in other.bands]:
-        return "the bands " + " | ".join(" ".join(band.statements) for band in other.bands)
+    ours, theirs = ([band for band in own.bands if not band.role] for own in (plan, other))
+    if [band.statements for band in ours] != [band.statements for band in theirs]:
+        return "the bands " + " | ".join(" ".join(band.statements) for band in theirs)
     found = []
-    for index, (old, new) in enumerate(zip(map(_decisions, plan.bands), map(_decisions, other.bands), strict=True)):
+    for index, (old, new) in enumerate(zip(map(_decisions, ours), map(_decisions, theirs), strict=True)):
         changed = [text for key, text in new.items() if old.get(key, text) != text]
-        found += [f"band {index}: " * (len(plan.bands) > 1) + ", ".join(changed)] * bool(changed)
+        found += [f"band {index}: " * (len(ours) > 1) + ", ".join(changed)] * bool(changed)
     return "; ".join(found) or "another layout or split"

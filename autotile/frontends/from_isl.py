@@ -15,7 +15,7 @@ from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.builder import KernelBuilder, unique
 from autotile.ir.dtypes import dtype_named
 from autotile.ir.expr import Expr, Load
-from autotile.ir.isl import IN, OUT, PARAM, SET, Isl, affine_of
+from autotile.ir.isl import IN, OUT, PARAM, SET, Isl, affine_of, next_question, within_limits
 from autotile.ir.kernel import Kernel, Role, Tensor, relation_text
 from autotile.ir.pins import integer
 
@@ -23,6 +23,7 @@ _Union = TypeVar("_Union", isl.UnionSet, isl.UnionMap)
 _Reference = tuple[str, tuple[Affine, ...]]
 
 
+@within_limits()
 def read_isl(
     name: str,
     domain: str,
@@ -102,9 +103,11 @@ class _Reader:
 
     def parse(self, kind: type[_Union], text: str, place: str) -> _Union:
         """With the parameters fixed at their sizes and then removed."""
+        next_question(self.isl.context)
         try:
             parsed = kind.read_from_str(self.isl.context, str(text))
         except isl.Error:
+            next_question(self.isl.context)  # raises if it was for want of steps
             raise InputError(f"isl cannot read this as a {kind.__name__}: {text}", place) from None
         names = [parsed.get_space().get_dim_name(PARAM, k) or "" for k in range(parsed.dim(PARAM))]
         for name in names:

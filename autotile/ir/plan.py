@@ -90,7 +90,7 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     sample: dict[str, list[int]] = {}  # flat contents of the tensors in ragged bounds, if it was costed for some
     distinct: list[str] = []  # the tensors whose indices it needs to be distinct
     finite: list[str] = []  # and those that it needs to hold no inf or NaN
-    notes: list[str] = []  # sentences for the user, on what would make it faster
+    notes: list[str] = []  # sentences for the user
 
     def to_json(self) -> str:
         """Laid out for reading: a field to a line, and a buffer to a line."""

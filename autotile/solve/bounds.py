@@ -6,7 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from functools import reduce
+from functools import partial, reduce
 
 import islpy as isl
 from msgspec import Struct
@@ -17,6 +17,7 @@ from autotile.ir.isl import box_constraints, set_text
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.polyhedral.contraction import factors_of
 from autotile.polyhedral.dependences import Analysis
+from autotile.polyhedral.traffic import distinct_elements
 from autotile.solve.floors import Floors, touched
 from autotile.solve.planner import Planning
 from autotile.targets.schema import DDR
@@ -69,16 +70,18 @@ def _elements(analysis: Analysis, uses: Iterable[_Use]) -> int:
     """At least so many. Counting points is slow in isl, so the count is exact only for a box."""
     context = analysis.isl
     exact = {(a.domain, a.subscripts, s.ragged): (s, a) for s, a in uses if a.exact}.values()
-    parts = [
-        context.set(a.domain).apply(context.map(relation_text(len(s.loops), a.subscripts)))
-        for s, a in exact
-        if not s.ragged
-    ]
     counts = [touched(analysis, *use) for use in exact]
-    for points in [reduce(isl.Set.union, parts), *parts[: 2 * (len(parts) > 1)]] if parts else ():
-        ranges = context.ranges(points)
-        if context.set(set_text(len(ranges), box_constraints(ranges))).is_subset(points):
-            counts.append(math.prod(map(len, ranges)))
+
+    def box_size(uses: Sequence[_Use]) -> int:
+        parts = (context.set(a.domain).apply(context.map(relation_text(len(s.loops), a.subscripts))) for s, a in uses)
+        ranges = context.ranges(points := reduce(isl.Set.union, parts))
+        full = context.set(set_text(len(ranges), box_constraints(ranges))).is_subset(points)
+        return math.prod(map(len, ranges)) if full else 0
+
+    fixed = [(s, a) for s, a in exact if not s.ragged]
+    for some in [fixed, fixed[:1], fixed[1:2]] if len(fixed) > 1 else [fixed] if fixed else []:
+        count = context.attempt(partial(box_size, some), (index for _, a in some for index in a.subscripts))
+        counts.append(max(distinct_elements(*use) for use in some[:2]) if count is None else count)
     return max(counts, default=0)
 
 

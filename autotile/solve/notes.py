@@ -24,7 +24,7 @@ def with_notes(planning: Planning, pins: Pins, solver: Solver, in_order: bool = 
     """With `in_order`, the back end keeps a scatter in order whatever is promised."""
     missing = _missing(planning.source, planning.analysis.kernel, planning.target)
     missing = Promises(finite=missing.finite) if in_order else missing
-    return structs.replace(planning, notes=_on_promises(planning, missing, pins, solver)) if missing else planning
+    return structs.replace(planning, advice=_on_promises(planning, missing, pins, solver)) if missing else planning
 
 
 def notes_for(kernel: Kernel, target: Target, pins: Pins, solver: Solver, goal: Goal) -> tuple[str, ...]:

@@ -40,7 +40,12 @@ class Planning(Struct, frozen=True):
     goal: Goal
     bands: tuple[Outcome, ...]
     lower_bound: int
-    notes: tuple[str, ...] = ()
+    advice: tuple[str, ...] = ()  # on what would make it faster
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """For the user: where a limit made the planner take a simpler way, and then the advice."""
+        return (*self.analysis.isl.notes, *self.advice)
 
     @property
     def figure(self) -> int:

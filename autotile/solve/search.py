@@ -23,6 +23,7 @@ Solver = Literal["scip", "exhaustive", "greedy"]
 BOX_BUDGET = 2_000_000
 NODE_BUDGET = 20_000
 _FIRST_BOXES = 8000
+_MAX_WAITING = 1 << 11  # candidates of several loops. A tableau with more takes too much memory to wait for its turn
 
 
 class Outcome(Struct, frozen=True):
@@ -76,13 +77,16 @@ class _Search:
                 continue
             if most_bytes is not None and self.floors.get(model, math.inf) > most_bytes * MARGIN:
                 continue
-            for tableau in tableaux(model, self.space, goal, most_bytes):
+            limit = math.inf if self.solver == "exhaustive" else self.pool.limit(model, goal)
+            for tableau in tableaux(model, self.space, goal, most_bytes, limit):
                 self.points += math.prod(tableau.sizes)
                 if self.solver == "greedy":
                     bound = min(bound, tableau.least())
                 elif self.solver == "exhaustive" or not tableau.factors:
                     enumerate_all(tableau, self.pool)
                     self.floors[model] = 0
+                elif any(len(group.columns) > 2 and len(group) > _MAX_WAITING for group in tableau.groups):
+                    bound = min(bound, self._finish(Presolve(tableau, self.pool)))
                 else:
                     started.append(Presolve(tableau, self.pool))
                     started[-1].start()

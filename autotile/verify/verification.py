@@ -10,8 +10,8 @@ from typing import Literal, get_args
 import numpy as np
 from msgspec import Struct
 
-from autotile.errors import InputError
-from autotile.ir.isl import Isl
+from autotile.errors import InputError, TooHard
+from autotile.ir.isl import Isl, within_limits
 from autotile.ir.kernel import Kernel
 from autotile.ir.plan import Plan
 from autotile.lower.tile_program import TileProgram
@@ -73,11 +73,23 @@ def check_rules(program: TileProgram) -> list[Check]:
         *checks,
         _check("whole blocks", chip_rules.whole_blocks(program)),
         _check("joins", chip_rules.joins(program)),
-        _check("bounds", (fault for order in orders for fault in order.bounds())),
-        _check("every iteration once", (fault for order in orders for fault in order.coverage())),
-        _check("dependences", (fault for order in orders for fault in order.dependences())),
-        _check("cores do not race", (fault for order in orders for fault in order.races())),
+        _decided("bounds", OrderRules.bounds, orders),
+        _decided("every iteration once", OrderRules.coverage, orders),
+        _decided("dependences", OrderRules.dependences, orders),
+        _decided("cores do not race", OrderRules.races, orders),
     ]
+
+
+def _decided(name: str, rule: Callable[[OrderRules], Iterable[str]], orders: Iterable[OrderRules]) -> Check:
+    """A rule that isl decides. If it runs out of steps, the faults so far stand, and the rest is not judged."""
+    found: list[str] = []
+    try:
+        for order in orders:
+            with order.isl.limited():
+                found.extend(itertools.islice(rule(order), _MAX_FAULTS - len(found)))
+    except TooHard as error:
+        return Check(name, tuple(found), f"could not judge: {error}", False)
+    return Check(name, tuple(found))
 
 
 def check_rewrites(source: Kernel, planned: Kernel, budget: float = BUDGET) -> Check:
@@ -138,8 +150,10 @@ def verify_schedules(source: Kernel, program: TileProgram, groups: Scheduled) ->
 def _compared(name: str, run: WholeRun | Samples | Rewrites, source: Kernel, extent: Callable[[], str]) -> Check:
     """`extent` says, after the run, what it covered."""
     try:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), within_limits():
             faults = _check(name, run.faults()).faults
+    except TooHard as error:
+        return Check(name, (), f"could not judge: {error}", ran=False)
     except (InputError, MemoryError) as error:
         return Check(name, (), f"not run: {str(error) or 'the tensors do not fit in the address space'}", ran=False)
 

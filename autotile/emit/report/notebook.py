@@ -12,9 +12,12 @@ _OPEN = 3  # with more bands than this, each starts folded
 
 def plan_html(plan: Plan) -> str:
     colours = tensor_colours(plan)
-    bands = [join(band_heading(n, band), _band(plan, band, colours)) for n, band in enumerate(plan.bands)]
+    titles = plan.titles()
+    bands = [
+        join(band_heading(t, band), _band(plan, band, colours)) for t, band in zip(titles, plan.bands, strict=True)
+    ]
     if len(bands) > _OPEN:
-        bands = [folded(f"Band {n}", own) for n, own in enumerate(bands)]
+        bands = list(map(folded, titles, bands))
     return str(fragment(headline(plan), overview(plan, linked=False), *bands))
 
 

@@ -45,7 +45,10 @@ def _band(planning: Planning, plan: Plan, index: int, colours: dict[str, str], c
     band, solution = plan.bands[index], planning.solutions[index]
     notes = (tag("p", note) for say in (explain.band_notes, explain.loop_notes) for note in say(solution, band))
     tiles = card("Tiles", table(*explain.loops(solution, band)), *notes, about="loops outermost first")
-    parts = [band_heading(index, band, f"band{index}"), row(tiles, flows(band, colours), _loads(solution, band))]
+    parts = [
+        band_heading(plan.titles()[index], band, f"band{index}"),
+        row(tiles, flows(band, colours), _loads(solution, band)),
+    ]
     if charted:
         parts.append(_costs(f"cost{index}", Landscape(solution, band, planning.goal, solution.model.first)))
     else:

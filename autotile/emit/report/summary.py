@@ -35,10 +35,10 @@ def headline(plan: Plan, *more: Html, clock_mhz: float | None = None) -> Html:
     return join(heading(1, plan.kernel, f"on {plan.target}" + f" · {sizes}" * bool(sizes)), row(*figures, *more))
 
 
-def band_heading(index: int, band: Band, anchor: str = "") -> Html:
+def band_heading(title: str, band: Band, anchor: str = "") -> Html:
     inside = f", for each {', '.join(band.outer)}" * bool(band.outer)
     about = f"{_statements(band)}{inside} · {band.cycles:,} modelled cycles"
-    return heading(2, f"Band {index}", about, anchor)
+    return heading(2, title, about, anchor)
 
 
 def overview(plan: Plan, linked: bool) -> Html:
@@ -47,13 +47,13 @@ def overview(plan: Plan, linked: bool) -> Html:
         return Html()
     rows = (
         [
-            tag("a", f"Band {index}", href=f"#band{index}") if linked else f"Band {index}",
+            tag("a", title, href=f"#band{index}") if linked else title,
             bar((band.cycles / max(plan.cycles, 1), BLUE)),
             band.cycles,
             "  ".join(f"{name}={','.join(map(str, band.tiles[name]))}" for name in band.order),
             _statements(band),
         ]
-        for index, band in enumerate(plan.bands)
+        for index, (title, band) in enumerate(zip(plan.titles(), plan.bands, strict=True))
     )
     headings = ["band", "share of the time", ">modelled cycles", "tiles", "statements"]
     return row(card("Bands", table(headings, rows, "at-loads"), about="they run in order, and exchange data in DDR"))
