@@ -307,7 +307,7 @@ def unrolling(
     from autotile.lower.unrolling import Unrolling
     from autotile.solve.step_cycles import StepCycles
 
-    bands = zip((solution.model for solution in planned.solutions), plan.bands, strict=True)
+    bands = zip((solution.model for solution in planned.solutions), plan.bands_as_run, strict=True)
     prices = [StepCycles(model, point_of(model.program, band), band.cores) for model, band in bands]
     return Unrolling(tile_program(planned, plan), prices, capacities, bool(fixed_order))
 

@@ -5,6 +5,8 @@ import json
 import math
 import re
 
+import pytest
+
 from autotile.api import planning, tile_program
 from autotile.frontends.source import given_promises, promised
 from autotile.ir.dtypes import DTYPES
@@ -12,6 +14,8 @@ from autotile.ir.pins import Pins
 from autotile.solve.plans import best_plans
 from autotile.verify.execution import execute
 from autotile.verify.verification import BUDGET, verify
+
+REFUSED = set(itertools.product(("decode", "kv_cache", "rope_slice"), ("ascend910", "ascend310", "ascend310p")))
 
 
 def lowered(kernel, target=None, sizes=None, goal="cycles", inputs=None, distinct=None, finite=None, **pins):
@@ -40,7 +44,7 @@ def check(plan, reserved=None):
     assert fields["cycles"] == sum(band["cycles"] for band in fields["bands"])
     figure = fields["ddr_bytes" if fields["goal"] == "traffic" else "cycles"]
     assert figure >= fields["lower_bound"] and (fields["status"] == "optimal") == (fields["lower_bound"] == figure)
-    for band in fields["bands"]:
+    for band in (own for main in fields["bands"] for own in (*main.get("clearing", ()), main)):
         assert sorted(band["tiles"]) == sorted(band["extents"]) == sorted(band["order"])
         assert all(t == sorted(t, reverse=True) and len(t) == len(band["levels"]) for t in band["tiles"].values())
         # An empty group is no job.
@@ -71,3 +75,10 @@ def check(plan, reserved=None):
 def without_verdict(lines):
     """The lines of `explain` but for what the pins cost, which a stored plan cannot say."""
     return re.sub(r"\n\nThe pins cost.*(\n+  .*)*", "", "\n".join(lines)).splitlines()
+
+
+def with_its_types(kernel, target):
+    """The target, unless it lacks the bf16 that a shipped kernel computes in. Then the test is skipped."""
+    if (kernel, target) in REFUSED:
+        pytest.skip(f"{target} has no bf16")
+    return target

@@ -13,9 +13,9 @@ from tests.composites import composite, const, op, tensor, to_nz
 RNG = np.random.default_rng(0)
 
 
-def run(description, **inputs):
+def run(description, target="ascend910", **inputs):
     """The outputs in the simulator, flat."""
-    return {name: array.ravel() for name, array in simulate(description, inputs, "ascend910")[1].items()}
+    return {name: array.ravel() for name, array in simulate(description, inputs, target)[1].items()}
 
 
 def close(found, expected, tolerance=1e-5):
@@ -100,7 +100,7 @@ def test_complex_numbers_and_truncation():
     parts = [tensor("re", X.shape), tensor("im", X.shape), tensor("whole", X.shape, "int32")]
     ops = [op("Complex", [x, const(1)], z), op("Mul", [z, z], square), op("CReal", [square], parts[0])]
     ops += [op("CImag", [square], parts[1]), op("Cast", [parts[0]], parts[2])]
-    found = run(composite([x], ops, parts), x=X)
+    found = run(composite([x], ops, parts), "scratchpad", x=X)
     close([found["re"], found["im"], found["whole"]], np.reshape([X * X - 1, 2 * X, np.trunc(X * X - 1)], (3, -1)))
 
 

@@ -15,7 +15,7 @@ from autotile.ir.pins import Pins
 from autotile.solve.bounds import bounds
 from autotile.solve.plans import best_plans
 from autotile.solve.replay import replay
-from tests.checks import without_verdict
+from tests.checks import with_its_types, without_verdict
 from tests.random_nests import random_nest
 from tests.test_mappings import random_pins
 
@@ -64,10 +64,13 @@ def planned(kernel, target, sizes=None, goal="cycles", **pins):
         ("softmax --in-place off", r"\A(?!(.|\n)*in place of)"),
         ("matmul --bypass A", r"A DDR -> L0A \(bypasses L1\)"),
         ("load_cast_store -D S2=3 --dense on", r"Rows are dense: \w+, \w+ form one row"),
-        ("matmul -D M=64 -D N=64 --split k=4", "k is split in 4 parts, whose partial results for C are combined"),
+        (
+            "matmul -D M=64 -D N=64 --split k=4",
+            "k is split in 4 parts, whose partial results for C join by atomic stores",
+        ),
         (
             "matmul -t scratchpad --order k,m,n --fix k=64",
-            r"k reduced 1,024 64(.|\n)*each of its tiles updates C in DDR",
+            r"k reduced 1,024 64(.|\n)*its tiles' partial results for C join by atomic stores",
         ),
         ("matmul -t scratchpad --goal traffic", r"goal: traffic\n[\d,]+ B to and from DDR: optimal\n[\d,]+ modelled"),
     ],
@@ -86,7 +89,7 @@ def test_the_bound_of_an_unfinished_search_for_traffic_is_in_bytes():
 
 def test_a_product_that_the_cube_cannot_take(explain, write):
     sizes = "-D M=64 -D N=64 -D K=64"
-    assert "the cube cannot take" in explain(f"{write(PRODUCT.format('f64', 'f64', 'f64', ''))} {sizes}")
+    assert "the cube cannot take" in explain(f"{write(PRODUCT.format('i32', 'i32', 'i32', ''))} {sizes}")
     assert "the cube cannot take" in explain(f"{write(PRODUCT.format('f16', 'i8', 'f32', ''))} {sizes} --mixed off")
     strided = PRODUCT.format("f16", "f16", "f32", "").replace("A[m, k]", "A[m // 2, k]")
     assert "Cores: 1 of 24 (cube" in explain(f"{write(strided)} {sizes} --cores 1")
@@ -103,7 +106,7 @@ def test_the_roofline(explain):
 @pytest.mark.sampled
 def test_no_plan_beats_the_bounds(name, target):
     for goal in ("cycles", "traffic"):
-        found, plan = planned(name, target, goal=goal)
+        found, plan = planned(name, with_its_types(name, target), goal=goal)
         least = bounds(found)
         assert 0 < least.compulsory <= least.traffic <= plan.ddr_bytes and max(least.roofs.values()) <= plan.cycles
 

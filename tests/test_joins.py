@@ -25,7 +25,7 @@ def reduction(op, dtype, rows=3, columns=70, fresh=True):
 
 
 def roles(plan):
-    return [band.role for band in plan.bands]
+    return [band.role for band in plan.bands_as_run]
 
 
 @pytest.mark.parametrize("fresh", [True, False], ids=["from a fill", "onto its contents"])
@@ -66,7 +66,9 @@ def test_no_pinned_number_of_parts_beats_the_search(target):
     sizes = {"M": 32, "N": 64, "K": 65536}
     best = autotile.tile("matmul_int8", target, sizes=sizes)
     pinned = [autotile.tile("matmul_int8", target, sizes=sizes, split={"k": n}).cycles for n in (1, 2, 4, 8, 16, 22)]
-    assert best.cycles <= min(pinned) and roles(best) == ([None, "join"] if target == "ascend910" else ["clear", None])
+    assert best.cycles <= min(pinned) and roles(best)[-2:] == (
+        [None, "join"] if target == "ascend910" else ["clear", None]
+    )
 
 
 @pytest.mark.parametrize("target", ["ascend910", "ascend910b"])
@@ -117,7 +119,7 @@ def test_inside_a_sequential_loop(target):
     arrays = {"A": rng.integers(-2, 3, (3, 64)), "Y": rng.integers(-2, 3, (4, 9))}
     plan, found = simulate(read_nest(STEPS, "nest", {}), arrays, target, split={"c": 2})
     run_python(STEPS, arrays)
-    assert all(band.outer == ["t"] for band in plan.bands if band.role or "c" in band.split)
+    assert all(band.outer == ["t"] for band in plan.bands_as_run if band.role or "c" in band.split)
     assert ("join" in roles(plan)) == (target == "ascend910")
     assert np.array_equal(found["Y"], arrays["Y"])
 
@@ -171,7 +173,8 @@ def test_a_stored_plan_is_checked_with_its_small_band(cli, write, target):
     kernel = write(reduction("add", "i32"), "f.nest")
     stored = json.loads(cli("tile", kernel, "-t", target, "--split", "c=3").out)
     assert cli("verify", kernel, "--plan", write(json.dumps(stored)), "--scheduled").status == 0
-    next(band for band in stored["bands"] if "role" in band)["buffers"][0]["offset"] = 1 << 20
+    small = stored["bands"][-1].get("clearing", stored["bands"])[-1]
+    small["buffers"][0]["offset"] = 1 << 20
     broken = cli("verify", kernel, "--plan", write(json.dumps(stored)))
     assert broken.status == 1 and "capacity" in broken.err
 

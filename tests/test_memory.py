@@ -11,7 +11,7 @@ from autotile import BufferUsageTimetable, Infeasible, InputError
 from autotile.frontends.source import shipped_kernels
 from autotile.memory.placement import Block, place
 from autotile.targets.reader import shipped_targets
-from tests.checks import check, verified
+from tests.checks import REFUSED, check, verified
 
 
 def buffers(plan, band=0):
@@ -22,7 +22,11 @@ def buffers(plan, band=0):
 @pytest.mark.parametrize("name", shipped_kernels())
 @pytest.mark.sampled
 def test_every_shipped_kernel_is_optimal_on_every_target(name, target):
-    assert check(autotile.tile(name, target)).status == "optimal"
+    if (name, target) in REFUSED:
+        with pytest.raises(autotile.InputError, match=f"{target} has no instruction for bf16"):
+            autotile.tile(name, target)
+    else:
+        assert check(autotile.tile(name, target)).status == "optimal"
 
 
 def test_the_peak_does_not_depend_on_the_order_of_buffers():

@@ -84,11 +84,10 @@ def test_a_sum_that_is_not_rescaled_is_wrong():
     assert failed(source, edited(program, without), plan) == {"results"}
 
 
-def test_parts_that_are_added_without_their_maxima_are_wrong():
-    source, program, plan = lowered("flash_attention", **ATTENTION, split={"j": 3})
-    assert not failed(source, program, plan)
-    plain = edited(program, lambda own: structs.replace(own, merge=None) if hasattr(own, "merge") else own)
-    assert failed(source, plain, plan) == {"results"}
+def test_parts_that_are_added_without_their_maxima_are_wrong(monkeypatch):
+    assert not failed(*lowered("flash_attention", **ATTENTION, split={"j": 3}))
+    monkeypatch.setattr("autotile.solve.joins._as_seen_by", lambda *_: None)
+    assert failed(*lowered("flash_attention", **ATTENTION, split={"j": 3})) == {"results"}
 
 
 def test_a_plain_max_is_waited_for(write):

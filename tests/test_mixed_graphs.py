@@ -1,6 +1,5 @@
 """Graphs of mixed, ragged and online plans say all that their programs need, and no more."""
 
-import itertools
 import json
 import os
 import random
@@ -12,6 +11,7 @@ from msgspec import structs
 import autotile
 from autotile import api
 from benchmarks.agreement import as_planned, when_ready
+from tests.checks import with_its_types
 from tests.test_scheduled import passes, scheduled
 from tests.unrolled import ROOMY, Planned, any_schedule, predecessors
 
@@ -82,7 +82,7 @@ def unordered(planned, kind, seeds=range(40)):
 @pytest.mark.parametrize("case", CASES)
 def test_any_order_is_right_and_so_is_the_least_memory(case, target):
     name, options = CASES[case]
-    planned = Planned(name, target, **options)
+    planned = Planned(name, with_its_types(name, target), **options)
     assert any(band.mixed or band.ragged for band in planned.program.bands)
     assert not any(planned.faults_in_any_order(seed) for seed in SEEDS)
     passes(planned, scheduled(planned, planned.least_capacities(), fixed_order=True))
@@ -143,16 +143,17 @@ def test_two_slots_let_attention_overlap_if_a_stage_may_run_ahead():
     assert as_planned(planned.program, own) > 1.3 * when_ready(planned.program, own)
 
 
-def test_the_parts_of_an_online_softmax_merge_one_at_a_time(write):
+def test_the_parts_of_an_online_softmax_are_joined_once_all_are_stored(write):
     planned = Planned(write(ONLINE), fix={"r": 4, "c": 32}, split={"c": 4}, cores=4)
-    assert planned.program.bands[0].online
+    assert planned.program.bands[0].online and planned.program.bands[1].role == "join"
     own = planned.groups()[0]
-    merges = [op for op in own.graph.ops if op.kind == "copy_out" and own.work[op.name].band == 0]
+    stores, loads = (
+        [op.name for op in own.graph.ops if op.kind == kind and own.work[op.name].band == band]
+        for kind, band in (("copy_out", 0), ("copy_in", 1))
+    )
     before = ancestors(own.graph)
-    assert [op.core for op in merges] == ["vector0", "vector0", "vector1", "vector1"]
-    assert all(a.name in before[b.name] for a, b in itertools.pairwise(merges))
+    assert len(stores) == 4 and loads and all(store in before[load] for store in stores for load in loads)
     passes(planned, scheduled(planned, fixed_order=True))
-    assert "Y[" in next(unordered(planned, lambda own: getattr(own, "combines", None)))
 
 
 def test_a_ragged_band_follows_its_sample_or_else_an_even_spread():

@@ -8,6 +8,7 @@ from msgspec import structs
 import autotile
 from autotile.frontends.source import shipped_kernels
 from autotile.verify.verification import verify_schedules
+from tests.checks import with_its_types
 from tests.planned_share import first_planned
 from tests.unrolled import Planned, planned_nest, planned_product, small_sizes
 
@@ -55,7 +56,7 @@ def passes(planned, groups):
 @pytest.mark.parametrize("name", shipped_kernels())
 @pytest.mark.sampled
 def test_shipped_kernels(name, target):
-    planned = Planned(name, target, small_sizes(name), cores=3)
+    planned = Planned(name, with_its_types(name, target), small_sizes(name), cores=3)
     passes(planned, scheduled(planned))
 
 

@@ -66,7 +66,7 @@ def test_rows_come_in_order_and_equal_the_plans(cli, tmp_path):
         assert (row["kernel"], row["solver"], row["tiles"], row["peaks"]) == (
             kernel,
             solver,
-            [plan.bands[0].tiles],
+            [band.tiles for band in plan.bands],
             plan.bands[0].peak,
         )
         assert all(row[name] == getattr(plan, name) for name in ("target", "sizes", "status", "cycles", "ddr_bytes"))

@@ -199,3 +199,18 @@ def test_the_checker_names_the_reserved_bytes():
     moved = band.buffers | {"Y_local_UB": structs.replace(band.buffers["Y_local_UB"], offset=190464)}
     faults = failed(structs.replace(program, bands=(structs.replace(band, buffers=moved),)))
     assert faults.keys() == {"reserved bytes"} and "select overwrites [188416, 196608)" in faults["reserved bytes"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('vector.types.exq = ["f16"]', "unknown operator 'exq'"),
+        ('vector.types.exp = ["half"]', "unknown type 'half'"),
+        ("vector.reserved.select = [64, 32]", "needs start < end"),
+        ('atomics.sum = ["f32"]', "unknown reduction 'sum'"),
+        ('atomics.add = ["float"]', "unknown type 'float'"),
+    ],
+)
+def test_a_misspelt_rule_is_refused(line, cause, cli, write):
+    result = cli("tile", "softmax", "-t", write(f'base = "ascend910b"\n{line}\n', "chip.toml"))
+    assert result.status == 2 and cause in result.err

@@ -12,7 +12,7 @@ from autotile.ir.affine import iterator
 from autotile.lower.tile_program import Compute, For, Instruction, Transfer
 from autotile.polyhedral import legality
 from autotile.verify.verification import verify
-from tests.checks import lowered, simulate, verified, without_verdict
+from tests.checks import lowered, simulate, verified, with_its_types, without_verdict
 from tests.composites import composite, op, tensor, to_nz
 
 SOFTMAX = {"sizes": {"R": 24, "C": 100}, "fix": {"r": 4}, "cores": 2, "in_place": False}
@@ -22,7 +22,8 @@ SCAN = "def f(A: i32[16, 16]):\n for i in range(1, 16):\n  for j in range(1, 16)
 
 def failures(kernel, options, corrupt, budget=np.inf):
     source, program, plan = lowered(kernel, **options)
-    program = structs.replace(program, bands=(corrupt(program.bands[0]), *program.bands[1:]))
+    first = next(band for band in program.bands if not band.role)
+    program = structs.replace(program, bands=tuple(corrupt(band) if band is first else band for band in program.bands))
     return {check.name: check.faults[0] for check in verify(source, program, plan, budget) if check.faults}
 
 
@@ -47,7 +48,7 @@ def nodes(kind, change):
 @pytest.mark.parametrize("name", shipped_kernels())
 @pytest.mark.sampled
 def test_shipped_kernels_verify_at_full_size(name, target):
-    checks = verify(*lowered(name, target), budget=0)
+    checks = verify(*lowered(name, with_its_types(name, target)), budget=0)
     assert [check for check in checks if check.verdict != "ok"] == []
 
 
@@ -55,7 +56,7 @@ def test_shipped_kernels_verify_at_full_size(name, target):
 @pytest.mark.parametrize("name", shipped_kernels())
 @pytest.mark.sampled
 def test_shipped_kernels_move_the_bytes_that_their_plans_say(name, target):
-    sizes = lowered(name)[0].sizes
+    sizes, target = lowered(name)[0].sizes, with_its_types(name, target)
     small = {size: 5 + 2 * k if len(sizes) > 3 else 37 + 18 * k for k, size in enumerate(sizes)}
     small |= {"rope_slice": {"W": 100, "R": 64}}.get(name, {})
     # Under a condition, or where data decides, the count is an upper bound.

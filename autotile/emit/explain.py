@@ -27,7 +27,7 @@ Grid = tuple[Sequence[str], Iterable[Sequence[object]]]  # headings and rows, fo
 
 def explanation(planning: Planning, plan: Plan, with_isl: bool) -> str:
     lines = [*_header(planning, plan), *_data_notes(planning, plan), *table(*distances(planning, plan))]
-    for title, solution, band in zip(plan.titles(), planning.solutions, plan.bands, strict=True):
+    for title, solution, band in zip(plan.titles(), planning.solutions, plan.bands_as_run, strict=True):
         inside = f", for each {', '.join(band.outer)}" if band.outer else ""
         lines += ["", f"{title}: {' '.join(band.statements)}{inside}"]
         parts = (_loops(solution, band), _memories(solution, band, plan), _lanes(solution, band))
@@ -270,7 +270,7 @@ def _isl(planning: Planning, plan: Plan) -> Iterator[str]:
         "Accesses: reads": notation.accesses(analysis, writes=False),
         "Accesses: writes": notation.accesses(analysis, writes=True),
         "Dependences": (f"{kind} on {tensor}: {pairs}" for kind, tensor, pairs in notation.dependences(analysis)),
-        "Schedule": (f"{t.lower()}: {band.schedule}" for t, band in zip(plan.titles(), plan.bands, strict=True)),
+        "Schedule": (f"{t.lower()}: {band.schedule}" for t, band in zip(plan.titles(), plan.bands_as_run, strict=True)),
     }
     for title, entries in sections.items():
         yield from ("", title, *([f"  {entry}" for entry in entries] or ["  none"]))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import io
 import json
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from autotile.errors import InputError, Position
 from autotile.files import parse_json, read_stream
@@ -59,6 +60,7 @@ class Band(Struct, frozen=True, omit_defaults=True):
     rings: list[Buffer] = []  # each core's, in the workspace
     in_scratch: list[Buffer] = []  # buffers that lie within the scratch, and so are not in `buffers`
     role: Literal["clear", "join"] | None = None  # if it only serves a reduction that its neighbour splits
+    clearing: list[Band] = []  # they run first, to start what its parts add to. Its `cycles` include theirs
 
     @property
     def on_chip(self) -> list[Buffer]:
@@ -67,6 +69,20 @@ class Band(Struct, frozen=True, omit_defaults=True):
     @property
     def timetable(self) -> BufferUsageTimetable:
         return BufferUsageTimetable((b.name, b.memory, b.bytes * b.copies, b.alloc, b.erase) for b in self.buffers)
+
+
+def with_clearing_inside(bands_as_run: Iterable[Band]) -> list[Band]:
+    """As a plan lists them, so that a band keeps its place whether or not it is split."""
+    found: list[Band] = []
+    clearing: list[Band] = []
+    for band in bands_as_run:
+        if band.role == "clear":
+            clearing.append(band)
+        else:
+            cycles = band.cycles + sum(own.cycles for own in clearing)
+            found.append(structs.replace(band, clearing=clearing, cycles=cycles))
+            clearing = []
+    return found
 
 
 class Plan(Struct, frozen=True, omit_defaults=True):
@@ -96,10 +112,19 @@ class Plan(Struct, frozen=True, omit_defaults=True):
         """Laid out for reading: a field to a line, and a buffer to a line."""
         return _layout(msgspec.to_builtins(self), "")
 
-    def titles(self) -> list[str]:
-        """Of its bands. They are numbered as pins number them, without those that only clear or join."""
-        titles, count = [], 0
+    @property
+    def bands_as_run(self) -> list[Band]:
+        """With each clearing band before the one that it serves, and each with only its own cycles."""
+        found: list[Band] = []
         for band in self.bands:
+            own_cycles = band.cycles - sum(own.cycles for own in band.clearing)
+            found += [*band.clearing, structs.replace(band, clearing=[], cycles=own_cycles)]
+        return found
+
+    def titles(self) -> list[str]:
+        """Of `bands_as_run`. They are numbered as pins number them, without those that only clear or join."""
+        titles, count = [], 0
+        for band in self.bands_as_run:
             beside = {"clear": f"Clearing for band {count}", "join": f"Joining after band {count - 1}"}
             titles.append(beside[band.role] if band.role else f"Band {count}")
             count += not band.role

@@ -43,9 +43,10 @@ def lower(
     A band that clears or joins comes with the small kernel that it runs.
     """
     context, bands, tensors = Isl(), [], dict(kernel.tensors)
-    for number, ((program, small), band) in enumerate(zip(programs, plan.bands, strict=True)):
-        joined = [later.role for later in plan.bands[number + 1 :][:1]] == ["join"]
-        cleared = [earlier.role for earlier in plan.bands[:number][-1:]] == ["clear"]
+    planned = plan.bands_as_run
+    for number, ((program, small), band) in enumerate(zip(programs, planned, strict=True)):
+        joined = [later.role for later in planned[number + 1 :][:1]] == ["join"]
+        cleared = [earlier.role for earlier in planned[:number][-1:]] == ["clear"]
         lowered = _BandLowering(context, target, kernel, program, band, cleared, joined).lower()
         bands.append(structs.replace(lowered, role=band.role, kernel=small))
         for name, tensor in small.tensors.items() if small else ():

@@ -68,7 +68,7 @@ def _plan(planning: Planning, chosen: list[Solution]) -> plan.Plan:
         workspace_bytes=sum(workspace.values())
         + max(b.cores * sum(r.bytes * r.copies for r in b.rings) for b in bands),
         capacity={name: memory.bytes for name, memory in planning.target.tiled_memory.items()},
-        bands=bands,
+        bands=plan.with_clearing_inside(bands),
         revision=plan.REVISION,
         ring_bytes=sum(solution.model.ring_bytes(solution.point) for solution in solutions),
         sample=dict(kernel.sample),

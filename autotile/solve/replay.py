@@ -40,7 +40,7 @@ from autotile.solve.planner import Planning
 from autotile.solve.plans import best_plans
 from autotile.solve.pool import Beside, Solution
 from autotile.solve.search import Outcome
-from autotile.solve.stagings import analyse, stagings
+from autotile.solve.stagings import analyse, stored_stagings
 from autotile.solve.stored_promises import with_stored_promises
 from autotile.solve.trips import job_count
 from autotile.targets.schema import DDR, Target
@@ -49,7 +49,7 @@ from autotile.targets.schema import DDR, Target
 def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning, plans.Plan]:
     """A plan that breaks a rule is rebuilt all the same, for the checker to judge."""
     kernel = with_stored_promises(kernel, target, stored)
-    numbered = [(index, band) for index, band in enumerate(stored.bands) if not band.role]
+    numbered = [(index, band) for index, band in enumerate(stored.bands) if band.role != "join"]
     older, bands = stored.revision < plans.REVISION, [band for _, band in numbered]
     analysis = nearest_form(_forms(kernel, target, bands), kernel, target, bands) if older else None
     if analysis and len(analysis.names) > sum(len(band.statements) for band in bands):
@@ -68,12 +68,12 @@ def replay(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Planning
         given += [*listed, kept] if beside and beside.role == "clear" else [kept, *listed]
     planning = Planning(kernel, analysis, target, goal, tuple(solved), 0)
     plan = best_plans(planning, 1)[0]
-    return planning, structs.replace(plan, bands=list(map(_as_given, plan.bands, given)))
+    return planning, structs.replace(plan, bands=plans.with_clearing_inside(map(_as_given, plan.bands_as_run, given)))
 
 
 def _forms(kernel: Kernel, target: Target, bands: Sequence[plans.Band]) -> Iterator[Analysis]:
     """The last is for a plan that keeps products on the vector unit, as the source has them."""
-    yield from stagings(kernel, target)
+    yield from stored_stagings(kernel, target)
     on_cube = {name for band in bands if len(band.levels) > 1 for name in band.statements}
     isolated = {name.removesuffix("_zero") for band in bands for name in band.statements if name.endswith("_zero")}
     yield analyse(kernel, target, on_cube | isolated)
@@ -143,14 +143,14 @@ def _beside(
     program = solution.model.program
     if not (counts := joins.needed(program, solution.point)) or not (role := joining_of(program)):
         return None, []
-    nearest = range(index + 1, len(bands)) if role == "join" else range(index - 1, -1, -1)
-    listed = sorted(takewhile(lambda place: bands[place].role == role, nearest))
+    joining = list(takewhile(lambda band: band.role == "join", bands[index + 1 :]))
+    listed, place = (joining, index + 1) if role == "join" else (bands[index].clearing, index)
     analysis = joins.analysed(program, counts)
-    same = sorted(name for place in listed for name in bands[place].statements) == sorted(analysis.names)
+    same = sorted(name for band in listed for name in band.statements) == sorted(analysis.names)
     extents = {len(values) for statement in analysis.statements for values in statement.ranges}
-    if same and all(extents.issuperset(bands[place].extents.values()) for place in listed):
-        found = (_replayed(analysis, joins.target, bands[place], place, place == listed[0])[0] for place in listed)
-        return Beside(role, analysis, tuple(found)), [bands[place] for place in listed]
+    if same and all(extents.issuperset(band.extents.values()) for band in listed):
+        found = (_replayed(analysis, joins.target, band, place, band is listed[0])[0] for band in listed)
+        return Beside(role, analysis, tuple(found)), [*listed]
     beside = joins.completed(solution).beside
     assert beside
     return beside, [None] * len(beside.solutions)

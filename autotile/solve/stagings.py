@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from itertools import chain
 
 from msgspec import structs
 
@@ -34,11 +33,16 @@ def stagings(kernel: Kernel, target: Target) -> Iterator[Analysis]:
             yield eager
 
 
-def staged_as(names: Collection[str], kernel: Kernel, target: Target) -> Analysis | None:
-    """The one that has these statements. A stored plan may leave to the paths what they cannot transpose."""
+def stored_stagings(kernel: Kernel, target: Target) -> Iterator[Analysis]:
+    """Those that a stored plan may have. It may leave to the paths what they cannot transpose."""
+    yield from stagings(kernel, target)
     lenient = structs.replace(target, path={k: structs.replace(p, transposes=None) for k, p in target.path.items()})
-    found = chain(stagings(kernel, target), stagings(kernel, lenient))
-    return next((own for own in found if own.names == set(names)), None)
+    yield from stagings(kernel, lenient)
+
+
+def staged_as(names: Collection[str], kernel: Kernel, target: Target) -> Analysis | None:
+    """The one that has these statements."""
+    return next((own for own in stored_stagings(kernel, target) if own.names == set(names)), None)
 
 
 def analyse(kernel: Kernel, target: Target, only: Collection[str] | None = None, eager: bool = False) -> Analysis:

@@ -59,7 +59,7 @@ def _planned(point: Point) -> Row:
     kernel = promised(point.source, point.promises)
     planning = api.planning(kernel, point.target, point.sizes, point.pins, point.goal, point.solver, 1)
     plan, peaks = best_plans(planning, 1)[0], dict[str, int]()
-    for band in plan.bands:
+    for band in plan.bands_as_run:
         peaks |= {name: max(peak, peaks.get(name, 0)) for name, peak in band.peak.items()}
     figures = {name: getattr(plan, name) for name in ("sizes", "status", "cycles", "lower_bound", "ddr_bytes")}
     row = _row(point, **figures, tiles=[band.tiles for band in plan.bands], peaks=peaks)

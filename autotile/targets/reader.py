@@ -23,6 +23,7 @@ from autotile.targets.spelling import respelled
 
 _MAX_BASES = 200
 _UNITS = {"": 1, "b": 1, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30}
+_REDUCTIONS = ("add", "mul", "max", "min")
 _OPERATORS = [
     *(
         "unary",
@@ -160,6 +161,22 @@ def _check_types(names: Iterable[str]) -> None:
             raise unknown("type", name, (t.name for t in DTYPES.values()))
 
 
+def _check_chip_rules(target: Target) -> None:
+    vector, atomics = target.vector, target.atomics or {}
+    operators = [*_OPERATORS, "compare", "gather", "scatter", "other"]
+    for key in (*(vector.types or ()), *vector.reserved):
+        if key not in operators:
+            raise unknown("operator", key, operators)
+    for key in atomics:
+        if key not in _REDUCTIONS:
+            raise unknown("reduction", key, _REDUCTIONS)
+    for names in (*(vector.types or {}).values(), *atomics.values(), vector.scalar.types if vector.scalar else ()):
+        _check_types(names)
+    for key, (low, high) in vector.reserved.items():
+        if low >= high:
+            raise InputError(f"vector.reserved.{key} is [{low}, {high}]; it needs start < end")
+
+
 def _check(target: Target) -> None:
     cube, vector = target.cube, target.vector
     used = [vector.memory]
@@ -202,6 +219,7 @@ def _check(target: Target) -> None:
     for key in (*vector.cycles, *vector.scratch):
         if key not in _OPERATORS:
             raise unknown("operator", key, _OPERATORS)
+    _check_chip_rules(target)
     for key in ("unary", "binary"):
         if key not in vector.cycles:
             raise InputError(f"vector.cycles has no {key!r}")

@@ -26,7 +26,8 @@ def plan_page(planning: Planning, plan: Plan, verdict: Sequence[str] = ()) -> st
     _, roof, ratio, _ = bounds[0]
     roofline = [figure("Against the roofline", ratio, f"at least {roof}")] if ratio else []
     colours = tensor_colours(plan)
-    charted = sorted(range(len(plan.bands)), key=lambda n: -plan.bands[n].cycles)[:MOST_CHARTED]
+    bands = plan.bands_as_run
+    charted = sorted(range(len(bands)), key=lambda n: -bands[n].cycles)[:MOST_CHARTED]
     return page(
         f"{plan.kernel} on {plan.target}",
         headline(plan, *roofline, clock_mhz=planning.target.clock_mhz),
@@ -34,7 +35,7 @@ def plan_page(planning: Planning, plan: Plan, verdict: Sequence[str] = ()) -> st
         * bool(verdict),
         *(tag("p", note) for note in plan.notes),
         overview(plan, linked=True),
-        *(_band(planning, plan, index, colours, index in charted) for index in range(len(plan.bands))),
+        *(_band(planning, plan, index, colours, index in charted) for index in range(len(bands))),
         tag("h2", "What no plan can beat"),
         row(card("Lower bounds", table(headings, bounds))),
         tag("p", "Made by autotile. Cycles are modelled, not measured."),
@@ -42,7 +43,7 @@ def plan_page(planning: Planning, plan: Plan, verdict: Sequence[str] = ()) -> st
 
 
 def _band(planning: Planning, plan: Plan, index: int, colours: dict[str, str], charted: bool) -> Html:
-    band, solution = plan.bands[index], planning.solutions[index]
+    band, solution = plan.bands_as_run[index], planning.solutions[index]
     notes = (tag("p", note) for say in (explain.band_notes, explain.loop_notes) for note in say(solution, band))
     tiles = card("Tiles", table(*explain.loops(solution, band)), *notes, about="loops outermost first")
     parts = [

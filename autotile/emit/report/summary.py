@@ -13,7 +13,7 @@ _FEW = 8  # names. More are folded or counted
 
 def tensor_colours(plan: Plan) -> dict[str, str]:
     """A tensor has one colour in every band."""
-    names = (name for band in plan.bands for name in (*band.flows, *(buffer.tensor for buffer in band.buffers)))
+    names = (name for band in plan.bands_as_run for name in (*band.flows, *(buffer.tensor for buffer in band.buffers)))
     return dict(zip(dict.fromkeys(names), cycle(FILLS)))
 
 
@@ -29,7 +29,7 @@ def headline(plan: Plan, *more: Html, clock_mhz: float | None = None) -> Html:
         figure("To and from DDR", "at most " * (not plan.ddr_exact) + size(plan.ddr_bytes), traffic),
         figure(f"Goal: {plan.goal}", *status),
     ]
-    if peaks := [(peak / plan.capacity[name], name) for band in plan.bands for name, peak in band.peak.items()]:
+    if peaks := [(peak / plan.capacity[name], name) for band in plan.bands_as_run for name, peak in band.peak.items()]:
         share, name = max(peaks)
         figures.append(figure("Fullest memory", f"{name} {share:.0%}", f"of {size(plan.capacity[name])}"))
     return join(heading(1, plan.kernel, f"on {plan.target}" + f" · {sizes}" * bool(sizes)), row(*figures, *more))
@@ -43,7 +43,7 @@ def band_heading(title: str, band: Band, anchor: str = "") -> Html:
 
 def overview(plan: Plan, linked: bool) -> Html:
     """Where the time goes, if there are several bands."""
-    if len(plan.bands) < 2:
+    if len(plan.bands_as_run) < 2:
         return Html()
     rows = (
         [
@@ -53,7 +53,7 @@ def overview(plan: Plan, linked: bool) -> Html:
             "  ".join(f"{name}={','.join(map(str, band.tiles[name]))}" for name in band.order),
             _statements(band),
         ]
-        for index, (title, band) in enumerate(zip(plan.titles(), plan.bands, strict=True))
+        for index, (title, band) in enumerate(zip(plan.titles(), plan.bands_as_run, strict=True))
     )
     headings = ["band", "share of the time", ">modelled cycles", "tiles", "statements"]
     return row(card("Bands", table(headings, rows, "at-loads"), about="they run in order, and exchange data in DDR"))
