@@ -224,12 +224,7 @@ PACKED = {"target": "scratchpad", "sizes": {"M": 10, "N": 14, "K": 12}, "fix": {
     ("kernel", "options", "corrupt", "rules"),
     [
         ("matmul", SPLIT, nodes(Transfer, lambda _: {"combines": None}), {"partial results", "cores do not race"}),
-        (
-            "matmul",
-            SPLIT | {"target": "scratchpad"},
-            nodes(Transfer, lambda _: {"first_stores": False}),
-            {"partial results"},
-        ),
+        ("matmul", SPLIT, nodes(Transfer, lambda own: {"first_stores": bool(own.combines)}), {"joins"}),
         ("matmul", PACKED, nodes(Select, lambda select: {"slot": select.slot + 1}), {"bounds"}),
         ("matmul", PACKED, buffer("A_local_SRAM", erase=3), {"lifetimes"}),
     ],

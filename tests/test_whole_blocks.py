@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from autotile import Infeasible, tiling_function
+from autotile import Infeasible, tile, tiling_function
 from autotile.api import planning
 from autotile.frontends.nest import read_nest
 from autotile.ir.pins import Pins
@@ -163,3 +163,16 @@ def amax(X: f32[R, C], Y: f32[R]):
             joined += 1
             assert function(R=rows).workspace_bytes >= parts * rows * 4
     assert joined or target == "ascend310p"
+
+
+def test_the_greedy_baseline_keeps_its_tiles_and_its_cores(write):
+    nest = write("""
+    def f(X: f32[1666, 1665, 3], Y: f32[1666, 3]):
+        for r in range(1666):
+            for c in range(3):
+                Y[r, c] = 0
+                for k in range(1665):
+                    Y[r, c] += X[r, k, c]
+    """)
+    greedy, best = (tile(nest, "ascend910", solver=solver) for solver in ("greedy", "scip"))
+    assert greedy.bands[0].cores > 16 and best.cycles <= greedy.cycles < 3 * best.cycles

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,10 +40,21 @@ class _Axis(Struct):
 def greedy_point(model: Model) -> Point | None:
     """As AKG does after an overflow in a later pass, a tiling that cannot be placed is retried with less room."""
     for retry in range(24):
-        point = completed(model, _Traversal(model, 0.5 * 0.8**retry).run(), thrifty=False)
-        if model.place(point) is not None:
-            return point
+        for point in _dealings(model, completed(model, _Traversal(model, 0.5 * 0.8**retry).run(), thrifty=False)):
+            if model.place(point) is not None:
+                return point
     return None
+
+
+def _dealings(model: Model, point: Point) -> Iterator[Point]:
+    """Where tiles are dealt in runs so that stores fill whole blocks, with the most parts first."""
+    if not (gathered := model.structure.gathered):
+        yield point
+        return
+    loop = max(sorted(gathered), key=lambda k: model.program.tiles(k).value(point))
+    place = len(model.loops) + loop
+    for parts in reversed(model.structure.parts[loop]):
+        yield (*point[:place], (parts,), *point[place + 1 :])
 
 
 class _Traversal:

@@ -49,8 +49,11 @@ def search(
     """Searches of one band may share a `space`."""
     run = _Search(Pool(models, goal, top, cutoff), solver, space or Space())
     pool = run.pool
-    if solver == "greedy" and not models[0].program.stages and (point := greedy_point(models[0])):
-        pool.offer(models[0], point)
+    if solver == "greedy" and not models[0].program.stages:
+        for model in [models[0], *(own for own in models[1:] if own.structure.gathered)][:2]:
+            if point := greedy_point(model):
+                pool.offer(model, point)
+                break
     bound = run.through(models, goal, None)
     if goal == "traffic" and solver != "greedy" and pool.worst:
         tied = [model for model in models if pool.tier(model) == pool.tier(pool.worst.model)]
