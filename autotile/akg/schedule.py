@@ -50,7 +50,7 @@ class _Statement(Struct):
 def nests(graph: Graph) -> list[Nest]:
     """The bands that have loops, in order."""
     statements, dependences = _statements(graph)
-    context = Isl().context
+    context = Isl(fresh=True).context
     context.set_schedule_maximize_band_depth(0)
     context.set_schedule_whole_component(0)
     context.set_schedule_treat_coalescing(0)

@@ -1,7 +1,7 @@
 """One isl context with its parsed sets and maps.
 
 Kernels hold isl's text rather than its objects, so they compare, hash and cross threads freely.
-Each call into autotile makes its own `Isl`.
+Each call into autotile makes its own `Isl`, as a rule in the context of its thread.
 
 A few divisions can take isl for ever, so every question has a limit of steps. A question starts where a set or a map is
 asked for, or at `next_question`, and takes in all the calls into isl up to the next. Steps are isl's allocations and
@@ -10,6 +10,7 @@ pivots. They are counted and not timed, so that every machine gives the same ans
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import reduce
@@ -93,6 +94,11 @@ def _divisions(form: Affine) -> frozenset[Floor]:
     return floors.union(*(_divisions(floor.dividend) for floor in floors))
 
 
+def divides(subscripts: Iterable[object]) -> bool:
+    """Whether questions about these have the lower limit of steps, which real kernels come near."""
+    return any(isinstance(form, Affine) and _divisions(form) for form in subscripts)
+
+
 def too_hard(steps: int = MAX_STEPS) -> TooHard:
     cause = f"its bounds, conditions and subscripts take over the limit of {steps:,} steps to analyse"
     return TooHard(f"{cause}; use fewer of %, // and !=")
@@ -112,10 +118,21 @@ def within_limits() -> Iterator[None]:
         raise OutOfMemory("out of memory: the system refused this process any more") from None
 
 
-class Isl:
+class _Thread(threading.local):
+    """islpy never frees a context that has been used, so a thread keeps one."""
+
     def __init__(self) -> None:
-        # A context recycles its allocations, so a shared one would count steps by what ran before.
         self.context = isl.Context()
+
+
+_THREAD = _Thread()
+
+
+class Isl:
+    def __init__(self, fresh: bool = False) -> None:
+        """A context recycles its allocations, so only in a `fresh` one are steps independent of what ran before."""
+        self.context = isl.Context() if fresh else _THREAD.context
+        self.context.reset_operations()
         self.context.set_max_operations(MAX_STEPS)
         self.parameters: list[str] = []  # that any text may use without declaring them
         self.answers: dict[object, Any] = {}  # to costly questions, for those who ask them to keep

@@ -18,7 +18,7 @@ import islpy as isl
 from msgspec import Struct
 
 from autotile.ir.affine import Affine
-from autotile.ir.isl import IN, OUT, Isl, next_question, space
+from autotile.ir.isl import IN, OUT, Isl, divides, next_question, space
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.ir.promises import promised
 from autotile.ir.ragged import Contents
@@ -135,7 +135,8 @@ class Analysis:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.statements = kernel, kernel.statements
-        self.isl = Isl()
+        accesses = (access for statement in self.statements for access in statement.accesses)
+        self.isl = Isl(fresh=divides(index for access in accesses for index in access.subscripts))
         self.readers: dict[str, set[int]] = defaultdict(set)
         for index, statement in enumerate(self.statements):
             for access in statement.accesses:
