@@ -35,7 +35,12 @@ class Transfers:
     def descriptors(self, place: Place, origin: Sequence[int], far_origin: Sequence[int]) -> Iterator[Descriptor]:
         path = self.transfer.path
         burst = path.max_row_bytes and max(path.max_row_bytes * 8 // self.near.dtype.bits, 1)
-        found = self._routes(place, origin, far_origin) if self.transfer.box is None else self._box(place, origin)
+        if self.transfer.box is None:
+            found = self._routes(place, origin, far_origin)
+        elif self.transfer.box and self.transfer.outward and self.transfer.in_ddr and not self._writes_whole_box(place):
+            found = self._lines(place, origin)
+        else:
+            found = self._box(place, origin)
         if path.max_pitch and self.transfer.in_ddr and self.far.rows is None:  # blocks are copied as they lie
             found = (part for descriptor in found for part in within_pitch(descriptor, path.max_pitch))
         return (part for descriptor in found for part in within_limits(descriptor, burst, path.max_rows))
@@ -69,6 +74,36 @@ class Transfers:
             yield from self.far.strided(
                 self._near([part[0] for part in parts], origin), [part[1] for part in parts], axes
             )
+
+    def _writes_whole_box(self, place: Place) -> bool:
+        """Whether a store that data decides leaves no gap in its other dimensions. Others may be writing there."""
+        (route, *others) = self.transfer.routes
+        if others or not self.instances.fills(route.member, place):
+            return False
+        forms = [index for index in route.near if isinstance(index, Affine)]
+        steps = [(k, dict(form.terms).get(k, 0)) for form in forms for k in form.iterators if len(place[k]) > 1]
+        dense = all(form.linear and sum(len(place[k]) > 1 for k in form.iterators) < 2 for form in forms)
+        return dense and all(abs(step) == 1 for _, step in steps) and len(dict(steps)) == len(steps)
+
+    def _lines(self, place: Place, origin: Sequence[int]) -> Iterator[Descriptor]:
+        """For each instance, all of the dimensions that data decides, and its own place in the others."""
+        box, found = [span_of(span, place) for span in self.transfer.box or ()], []
+        for route in self.transfer.routes:
+            points = self.instances.listed(route.member, place)
+            count = self.instances.count(points)
+            written = np.zeros([len(values) for values in box], bool)
+            known = (
+                np.broadcast_to(index.evaluate(points), count) - values.start
+                if isinstance(index, Affine)
+                else slice(None)
+                for index, values in zip(route.near, box, strict=True)
+            )
+            written[tuple(known)] = count > 0
+            found.append(written)
+        index = [own + values.start for own, values in zip(np.nonzero(np.any(found, axis=0)), box, strict=True)]
+        near = self._near(index, origin)
+        order = np.argsort(near)
+        yield from runs(near[order], self.far.address(index)[order])
 
     def _routes(self, place: Place, origin: Sequence[int], far_origin: Sequence[int]) -> Iterator[Descriptor]:
         routes = self.transfer.routes
@@ -111,8 +146,13 @@ class Transfers:
         points = self.instances.listed(route.member, place)
         count = self.instances.count(points)
         keep = np.broadcast_to(True if route.guard is None else self.read(route.guard, points), count)
-        near = self._near([self.read(index, points) for index in route.near], origin)
-        far = [self.read(index, points) - o for index, o in zip(route.far, far_origin, strict=True)]
+
+        def wide(index: Expr) -> Any:
+            """An address would wrap in the index's own type."""
+            return np.asarray(self.read(index, points), np.int64)
+
+        near = self._near(list(map(wide, route.near)), origin)
+        far = [wide(index) - o for index, o in zip(route.far, far_origin, strict=True)]
         for dim, index in enumerate(route.far):
             if not isinstance(index, Affine):  # read from data, so it may be anything
                 far[dim] = np.clip(far[dim], 0, self.near.box[dim].size - 1)

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.dtypes import DType, u8
-from autotile.ir.expr import Const, Expr, Load, Op, iterators, loads
+from autotile.ir.expr import Const, Expr, Load, Op, iterators, loads, walk
 from autotile.memory.assembly import buffers_in
 from autotile.memory.granules import stored_spans
 from autotile.memory.program import Action, Method, Operation, Route, slot_of
@@ -176,7 +176,7 @@ class StatementLowering:
         far = self.assembly.in_band(self.member, load.subscripts)
         if not any(span.gathered or not isinstance(index, Affine) for span, index in zip(region.box, far, strict=True)):
             return Route(self.member, far, far)
-        far = tuple(map(self._value, load.subscripts))
+        far = tuple(map(self._address if self.member.serial else self._value, load.subscripts))
         near = tuple(
             slot_of(span.loops, self.assembly.level_of(span, self.lowering.level(self.slot)))
             if span.gathered
@@ -186,6 +186,12 @@ class StatementLowering:
         if near == far:  # the buffer holds the whole dimension, and moves as a box
             return Route(self.member, near, ())
         return Route(self.member, near, far, guard)
+
+    def _address(self, value: Expr) -> Expr:
+        """With no temporary: in a serial statement that holds one instance, and a transfer needs all of the tile's."""
+        if isinstance(value, Op):
+            return Op(value.op, tuple(map(self._address, value.args)), value.dtype)
+        return self._fetch(value) if value in self.operands else self._value(value)
 
     def _home(self, region: Region, route: Route) -> str:
         gather = [route] if any(span.gathered for span in region.box) else []
@@ -233,6 +239,10 @@ class StatementLowering:
         """For want of the type, or of an instruction that follows indices from data along a row."""
         if not vector_unit_takes(self.unit, op, dtypes):
             return True
+        nodes = (node for own in (action.write, action.value) for node in walk(own)) if action else ()
+        on_data = (node for node in nodes if isinstance(node, Op) and loads(node)) if self.member.serial else ()
+        if not all(vector_unit_takes(self.unit, *instruction(node)) for node in on_data):
+            return True  # in an address
         if not action or not self.layout or self.layout[-1] in self.member.serial:
             return False
         ends = [("scatter", action.write), *(("gather", load) for load in loads(action.value))]

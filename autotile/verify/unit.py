@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from autotile.ir.affine import Affine
 from autotile.ir.expr import Expr, iterators
 from autotile.ir.kernel import Kernel
 from autotile.lower.descriptors import Descriptor, Layout
@@ -18,6 +19,7 @@ from autotile.lower.tile_program import BandProgram, Compute, Storage, Transfer
 from autotile.lower.transfers import Transfers, origin_of
 from autotile.lower.workspace import in_slice, layout_in_ddr
 from autotile.polyhedral.band import Member
+from autotile.polyhedral.footprint import Span
 from autotile.verify.arrays import OPERATORS, Array, Evaluation, Fault, strided
 from autotile.verify.blocks import StoredBlocks
 
@@ -42,7 +44,9 @@ class Unit:
         """From now on these elements are the buffer, and stand for this tile's part of its tensor."""
         storage = self.band.buffers[name]
         self.flat[name] = flat
-        self.arrays[name] = Array(_shaped(flat, storage), origin_of(storage, place))
+        # A random index may lie beyond its tensor. It is clipped as in the reference, and so not to the padding.
+        held = (slice(span.size if _held_whole(span) else None) for span in storage.box)
+        self.arrays[name] = Array(_shaped(flat, storage)[(*held, ...)], origin_of(storage, place))
 
     def finish(self) -> None:
         """When all cores have run the band. One that stored less than a block has left junk in another's results."""
@@ -121,6 +125,10 @@ class Unit:
             for action in actions[index]:
                 evaluation = Evaluation(self.arrays, points=points)
                 evaluation.assign(action.write, action.value, action.reduction, action.guard)
+
+
+def _held_whole(span: Span) -> bool:
+    return not span.gathered and any(not isinstance(form, Affine) for form in span.forms)
 
 
 def _shaped(flat: Any, storage: Storage) -> Any:
