@@ -40,6 +40,7 @@ def nest(given, result, body, count=4):
         ("i32", [0, -1, 2, -3], "f32", "Y[i] = 2 ** X[i]", [1, 0.5, 4, 0.125]),
         ("u8", [0, 39, 1, 2], "i64", "Y[i] = 3 ** X[i]", [1, 3**39, 3, 9]),
         ("u8", [0, 100, 1, 2], "f32", "Y[i] = 2 ** X[i]", [1, 2.0**100, 2, 4]),
+        ("i32", [131072, 1, 2, 4], "f16", "Y[i] = X[i] * f16(0.25)", [32768, 0.25, 0.5, 1]),
         ("f16", [1, 2, 4, 8], "f32", "Y[i] = X[i] / 131072", [2**-17, 2**-16, 2**-15, 2**-14]),
         ("f16", [1, 2, 4, 8], "f32", "Y[i] = X[i] * 2.0 ** -30", [2**-30, 2**-29, 2**-28, 2**-27]),
         ("f16", [1, 1, 1, 1], "f32", "Y[i] = X[i] * (i * 40000)", [0, 40000, 80000, 120000]),
@@ -160,6 +161,12 @@ def test_te_keeps_tvms_types(element, expected):
     a = te.placeholder((4,), "int8", name="A")
     _, program, _ = lowered(te.compute((4,), lambda i: element(a, i), name="Y"))
     np.testing.assert_array_equal(execute(program, {"A": A})["Y"], expected, strict=True)
+
+
+def test_a_sum_of_conditions_in_te_counts_them():
+    x, k = te.placeholder((2, 300), "float16", name="X"), te.reduce_axis((0, 300))
+    count = te.compute((2,), lambda i: te.sum(x[i, k] > 0, axis=k), name="Y")
+    assert simulate(count, {"X": np.ones((2, 300))})[1]["Y"].tolist() == [300, 300]
 
 
 def test_te_refuses_bitwise_operators_on_floats():

@@ -23,6 +23,7 @@ class Value(NamedTuple):
     numbers: list
     natural: bool = False  # provably not negative
     literal: bool = False
+    element: bool = False  # of a tensor, so that it may be any value of its type
 
 
 def convert(number, name):
@@ -53,7 +54,10 @@ def _float_type(operands):
     for value in (value for value in operands if value.type in ("int", "float") and name in ("f16", "bf16")):
         if any(number and not 0 < abs(convert(number, name)) < math.inf for number in value.numbers):
             return "f32"
-    return name
+    wide = [value for value in operands if value.type in ("i32", "u32", "i64") and name == "f16"]
+    if any(value.element or any(abs(number or 0) >= 65520 for number in value.numbers) for value in wide):
+        return "f32"
+    return None if wide else name  # it depends on what bounds can be proved of a computed integer
 
 
 def _integer_type(operands, indexing):
@@ -75,7 +79,7 @@ def common(operands, indexing, real=False):
 
 def compute(function, operands, name, result=None):
     def one(*numbers):
-        if None in numbers:
+        if None in numbers or not name:
             return None
         try:
             exact = function(*(convert(number, name) if name in FLOATS else number for number in numbers))
@@ -85,7 +89,7 @@ def compute(function, operands, name, result=None):
             return None
         return convert(exact, result or name)
 
-    return Value(result or name, list(map(one, *(value.numbers for value in operands))))
+    return Value(result or name or "f32", list(map(one, *(value.numbers for value in operands))))
 
 
 class Evaluator:
@@ -107,7 +111,7 @@ class Evaluator:
             case ast.Subscript(ast.Name(name), index):
                 tensor, places = self.tensors[name], self.value(index, True).numbers
                 numbers = [None if place is None else tensor.numbers[place] for place in places]
-                return Value(tensor.type, numbers, tensor.type in ("bool", "u8", "u32"))
+                return Value(tensor.type, numbers, tensor.type in ("bool", "u8", "u32"), element=True)
             case ast.Compare(left, [test], [right]):
                 sides = [self.value(left, True), self.value(right, True)]
                 return compute(TESTS[type(test)], sides, common(sides, True), "bool")._replace(natural=True)
@@ -135,5 +139,5 @@ class Evaluator:
     def select(self, test, a, b, indexing):
         name = common([a, b], indexing)
         rows = zip(test.numbers, a.numbers, b.numbers, strict=True)
-        chosen = (None if holds is None else x if holds else y for holds, x, y in rows)
-        return Value(name, [convert(number, name) if name in FLOATS else number for number in chosen])
+        chosen = (None if holds is None or not name else x if holds else y for holds, x, y in rows)
+        return Value(name or "f32", [convert(number, name) if name in FLOATS else number for number in chosen])

@@ -134,14 +134,10 @@ class Arithmetic:
         return isl.set(self.domain).is_subset(isl.set(set_text(self.depth, [f"{exponent.text()} >= 0"])))
 
     def _survives(self, value: Expr, half: DType) -> bool:
-        """Whether a literal, a size or an index neither overflows this type nor vanishes in it."""
+        """Whether a literal, or any value of an integer, neither overflows this type nor vanishes in it."""
         if (known := number(value)) is not None:
             return survives(known, half)
-        return (
-            value.dtype.kind is not Kind.INT
-            or self._data_bits(value) > 0
-            or survives(self.intervals.of(value).magnitude, half)
-        )
+        return value.dtype.kind is not Kind.INT or survives(self.intervals.of(value).magnitude, half)
 
     def _data_bits(self, value: Expr) -> int:
         """The width of the data that a number is computed from, or 0 if there is none. A condition does not count."""

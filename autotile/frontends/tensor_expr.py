@@ -221,7 +221,10 @@ def reduction(op: str, value: object, axis: Axis | Sequence[Axis] | None) -> Nod
     axes = list(axis) if isinstance(axis, tuple | list) else [axis]
     if not builtins.all(isinstance(a, ReduceAxis) for a in axes):
         raise InputError("a reduction needs axis=, from te.reduce_axis")
-    return Node("reduce", [node(value)], node(value).type.settled(), (op, axes))
+    term = node(value)
+    if op in ("add", "mul") and term.type.kind is Kind.BOOL:  # a sum of conditions counts them
+        term = term.astype("int32")
+    return Node("reduce", [term], term.type.settled(), (op, axes))
 
 
 def sum(expr: object, axis: Axis | Sequence[Axis], where: object = None) -> Node:
