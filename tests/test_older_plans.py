@@ -26,6 +26,21 @@ def test_a_16_bit_sum_keeps_its_tiles_and_verifies(name, bands, cli):
     assert cli("verify", kernel, "--plan", path).status == 0
 
 
+def test_a_type_that_is_now_refused_fails_by_the_rule(cli):
+    result = cli("verify", STORED / "bf16-columns.nest", "--plan", STORED / "bf16-columns.json")
+    assert result.status == 1 and "the plan fails: types" in result.err
+
+
+def test_a_plan_that_fills_selects_bytes_fails_by_that_rule(cli):
+    result = cli("verify", STORED / "masked.nest", "--plan", STORED / "masked.json")
+    assert result.status == 1 and "the plan fails: reserved bytes" in result.err
+
+
+def test_a_buffer_that_now_carries_a_recurrence_loses_its_second_copy(cli):
+    arguments = ["-t", STORED / "one-memory.toml", "--plan", STORED / "scan.json"]
+    assert cli("verify", STORED / "scan.nest", *arguments).status == 0
+
+
 def test_a_statement_of_the_source_must_still_be_listed(cli, write):
     plan = json.loads((STORED / "half-product.json").read_text())
     plan["bands"][0]["statements"].remove("S0")

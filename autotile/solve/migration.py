@@ -37,15 +37,17 @@ def without_intermediates(band: plans.Band, kernel: Kernel) -> plans.Band:
     return structs.replace(band, buffers=buffers)
 
 
-def new_offsets(model: Model, point: Point) -> list[int]:
-    """If the buffers find no room, they are placed as if there were more, for the checker to report."""
-    program, copies, target = model.program, model.copies.at(point), model.target
-    for growth in itertools.count():
-        memories = {name: structs.replace(own, bytes=own.bytes << growth) for name, own in target.memory.items()}
-        offsets = place_buffers(program, point, copies, structs.replace(target, memory=memories))
-        if offsets is not None:
+def new_offsets(model: Model, point: Point, target: Target) -> list[int]:
+    """If the buffers find no room, they take reserved bytes or go beyond the memory, for the checker to report."""
+    program, copies = model.program, model.copies.at(point)
+    for roomier in (model.target, target, *(_grown(target, 2**power) for power in range(1, 10))):
+        if (offsets := place_buffers(program, point, copies, roomier)) is not None:
             return offsets
-        if growth > 8:  # a scratch that is too small does not grow
-            break
+    # A scratch that is too small does not grow.
     sizes = (round_up(size * count, 1024) for size, count in zip(program.sizes(point), copies, strict=True))
     return list(itertools.accumulate(sizes, initial=0))[:-1]
+
+
+def _grown(target: Target, factor: int) -> Target:
+    memories = {name: structs.replace(own, bytes=own.bytes * factor) for name, own in target.memory.items()}
+    return structs.replace(target, memory=memories)

@@ -119,8 +119,8 @@ def _replayed(
         )
         if not follows_data(analysis, fused):
             raise InputError("its statements do not agree on the bounds of a ragged loop")
-        program = _program(analysis, target, fused, band)
-        anew = older and outdated(program, band, target)
+        program, band, lessened = _with_possible_copies(analysis, target, fused, band, older)
+        anew = lessened or (older and outdated(program, band, target))
         if anew:
             program = _program(analysis, target, fused, without_intermediates(band, analysis.kernel), program.foldable)
         else:
@@ -131,9 +131,22 @@ def _replayed(
     except Infeasible as error:
         raise CheckFailed(f"the plan fails: band {index}: {error}") from None
     stored = {buffer.name: buffer.offset for buffer in band.on_chip}
-    offsets = new_offsets(model, point) if anew else [stored[buffer.name] for buffer in program.buffers]
+    offsets = new_offsets(model, point, target) if anew else [stored[buffer.name] for buffer in program.buffers]
     cycles = model.cycles(point)
     return Solution(model, point, offsets, cycles, cycles), None if anew else band
+
+
+def _with_possible_copies(
+    analysis: Analysis, target: Target, fused: Band, band: plans.Band, older: bool
+) -> tuple[Program, plans.Band, bool]:
+    """And whether the band lost any. A buffer of an older plan may now hold what one tile hands to the next."""
+    try:
+        return _program(analysis, target, fused, band), band, False
+    except InputError:
+        if not older:
+            raise
+    single = structs.replace(band, buffers=[structs.replace(buffer, copies=1) for buffer in band.buffers])
+    return _program(analysis, target, fused, single), single, True
 
 
 def _beside(
