@@ -287,3 +287,8 @@ def test_splitting_a_products_loops_saves_nothing(write, rows):
     split = autotile.tile(write(nest), fix=fix | {"mo": 4, "mi": 32, "no": 8, "ni": 32}, **common)
     plain = write(product(right="n, k", sizes=(2048, 2048, 2048)))
     assert split.cycles == autotile.tile(plain, fix=fix | {"m": 128, "n": 256}, **common).cycles
+
+
+def test_akgs_string_has_no_band_that_transposes(cli):
+    groups = cli("tile", "matmul_int8", "-t", "ascend910", "--format", "akg").out.split()
+    assert len(groups) == 5 * 4 and set(groups[::4]) == {"0"}

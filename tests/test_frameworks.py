@@ -467,3 +467,21 @@ def test_a_skewed_recurrence_gives_up_its_outer_loop(pasted, write):
     """
     text = pasted(write(nest), "triton", "--top 1")
     assert len(configs(text)) == 2 == text.count("runs once for each t")
+
+
+ROW_MAXIMA = """
+def f(X: {0}[{1}, {2}], Y: {0}[{1}]):
+    for r in range({1}):
+        Y[r] = -inf
+        for c in range({2}):
+            Y[r] = max(Y[r], X[r, c])
+"""
+
+
+def test_a_split_maximum_says_what_its_output_starts_at(cli, write):
+    assert "first fill Y with -inf" in cli("tile", write(ROW_MAXIMA.format("f32", 3, 200000)), "--format", "triton").out
+
+
+def test_pyptos_limit_counts_the_type_that_a_reduction_is_composed_in(cli, write):
+    result = cli("tile", write(ROW_MAXIMA.format("bf16", 512, 24000)), "--format", "pypto", "--fix", "c=24000")
+    assert result.status == 1 and "64 KB, needs 96000 B" in result.err

@@ -34,10 +34,14 @@ class Request(Struct, frozen=True):
         return sum(map(len, self.memory.free))
 
     def planning(self, kernel: Kernel, count: int = 1) -> Planning:
-        """AKG has no mixed bands, and keeps a scatter in order."""
+        """AKG has no mixed bands, keeps a scatter in order, and builds no band to transpose an operand."""
         kernel = structs.replace(kernel, promises=Promises(finite=kernel.promises.finite))
         pins = structs.replace(self.pins, mixed=False)
-        return plan_kernel(kernel, self.target, pins, self.solver, count, self.goal, analyse(kernel, self.target))
+        staging = self.target.cube and f"{self.target.cube.staging}->"
+        loads = {key: path for key, path in self.target.path.items() if staging and key.startswith(staging)}
+        paths = self.target.path | {key: structs.replace(path, transposes=None) for key, path in loads.items()}
+        target = structs.replace(self.target, path=paths)
+        return plan_kernel(kernel, target, pins, self.solver, count, self.goal, analyse(kernel, target))
 
     def plans(self, kernel: Kernel, count: int = 1) -> list[Plan]:
         return best_plans(self.planning(kernel, count), count)

@@ -17,6 +17,7 @@ from autotile.ir.pins import Cap, Pins
 from autotile.memory.program import Buffer, Program
 from autotile.memory.splitting import reduces
 from autotile.polyhedral.footprint import Span
+from autotile.rewrite.vector_types import accumulating_type
 from autotile.targets.schema import Target
 
 _MAX_RANK = 4
@@ -128,7 +129,8 @@ def _reduced_bits(program: Program, target: Target) -> int:
     }
     for member in program.band.members:
         if member.index not in products and member.statement.reduction and any(reduces(member, k) for k in loops):
-            bits += [member.statement.value.dtype.bits, member.statement.write.element.dtype.bits]
+            total = accumulating_type(member.statement.reduction, member.statement.write.element.dtype, target.vector)
+            bits += [member.statement.value.dtype.bits, total.bits]
     return max(bits)
 
 

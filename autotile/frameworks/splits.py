@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from autotile.ir.expr import Const
+from autotile.ir.kernel import Statement
 from autotile.memory.program import Program
 from autotile.memory.splitting import combined_loops, joining_of, split_reductions
 from autotile.solve.pool import Solution
@@ -45,5 +47,13 @@ def how_parts_join(program: Program) -> str:
     if joining_of(program) == "join":
         rescaled = ", each sum rescaled to the greatest maximum" if program.band.online else ""
         return f"The partial {listed} go to a workspace, a slice for each part. A second kernel joins them{rescaled}."
-    onto = "onto what the output holds" if program.cleared and not program.fills else "into a cleared output"
-    return f"The partial {listed} join by atomic stores {onto}."
+    if program.cleared and not program.fills:
+        return f"The partial {listed} join by atomic stores onto what the output holds."
+    fills = (member.statement for member in program.band.members if not member.statement.reduction)
+    starts = " and ".join(_start(fill) for fill in fills if fill.write.tensor in results)
+    return f"The partial {listed} join by atomic stores, so first fill {starts}."
+
+
+def _start(fill: Statement) -> str:
+    assert isinstance(fill.value, Const)  # or the reduction could not be split
+    return f"{fill.write.tensor} with {fill.value.value:g}"
