@@ -5,7 +5,7 @@ enum { SINGLE = STATE, UNITS, MOST_UNKNOWNS = 16, ALL = UNITS + MOST_UNKNOWNS };
 static const struct {
     int unknowns, dealt; /* a bit for each unknown whose tiles go to the cores */
     int64_t (*bounds)(int64_t *, int64_t *), (*fits)(int64_t *), (*settle)(int64_t *);
-} cases[] = {CASES};
+} tilings[] = {CASES};
 
 static void keep(int number, int64_t *x, best_t *best)
 {
@@ -17,30 +17,30 @@ static void keep(int number, int64_t *x, best_t *best)
 
 static void solve(int number, int64_t *x, best_t *best)
 {
-    const int count = cases[number].unknowns;
+    const int count = tilings[number].unknowns;
     int64_t most[MOST_UNKNOWNS], largest[MOST_UNKNOWNS], *units = x + UNITS;
-    const int64_t cores = cases[number].bounds(x, most);
+    const int64_t cores = tilings[number].bounds(x, most);
     if (!cores) return;
 
     /* The least tiles must fit. Autofuse would give up where this takes one copy of each buffer. */
     for (int i = 0; i < count; i++) units[i] = 1;
     x[SINGLE] = 0;
-    if (!cases[number].fits(x) && (x[SINGLE] = 1, !cases[number].fits(x))) return;
+    if (!tilings[number].fits(x) && (x[SINGLE] = 1, !tilings[number].fits(x))) return;
 
     /* Each tile in turn becomes the largest that fits, by bisection. */
     for (int i = 0; i < count; i++) {
         int64_t low = 1, high = most[i];
         units[i] = high;
-        if (cases[number].fits(x)) low = high;
+        if (tilings[number].fits(x)) low = high;
         else high--;
         while (low < high) {
             units[i] = high - (high - low) / 2;
-            if (cases[number].fits(x)) low = units[i];
+            if (tilings[number].fits(x)) low = units[i];
             else high = units[i] - 1;
         }
         largest[i] = units[i] = low;
     }
-    const int64_t first = cases[number].settle(x);
+    const int64_t first = tilings[number].settle(x);
     keep(number, x, best);
 
     /* Tile size is traded for cores: a few counts of jobs are tried against the model. */
@@ -50,13 +50,13 @@ static void solve(int number, int64_t *x, best_t *best)
         if (wanted <= first) continue;
         for (int i = count - 1; i >= 0; i--) {
             units[i] = largest[i];
-            if (!(cases[number].dealt >> i & 1)) continue;
+            if (!(tilings[number].dealt >> i & 1)) continue;
             for (int j = 0; j < i; j++) units[j] = largest[j];
             const int64_t trips = ((most[i] + units[i] - 1) / units[i]) * wanted / jobs;
             if (trips && (most[i] + trips - 1) / trips < units[i]) units[i] = (most[i] + trips - 1) / trips;
-            jobs = cases[number].settle(x);
+            jobs = tilings[number].settle(x);
         }
-        if (cases[number].fits(x)) keep(number, x, best);
+        if (tilings[number].fits(x)) keep(number, x, best);
     }
 }
 

@@ -17,7 +17,7 @@ from autotile.ir.pins import Pins
 from autotile.polyhedral import recurrence
 from autotile.polyhedral.band import Band, Loop
 from autotile.polyhedral.footprint import Footprints
-from autotile.solve import planner, space
+from autotile.solve import joins, space
 from autotile.solve.bounds import bounds
 from autotile.verify.verification import check_rules
 from tests.checks import simulate, verified
@@ -194,7 +194,7 @@ def test_running_out_of_steps_anywhere_else_is_a_clear_error(monkeypatch, cli):
 
 
 def test_running_out_of_memory_is_a_clear_error(monkeypatch, cli):
-    monkeypatch.setattr(planner, "search", lambda *_: np.empty(1 << 58, np.uint8))
+    monkeypatch.setattr(joins, "search", lambda *_: np.empty(1 << 58, np.uint8))
     with pytest.raises(OutOfMemory):
         autotile.tile("softmax")
     result = cli("explain", "softmax")

@@ -145,8 +145,9 @@ def test_only_the_longest_of_many_bands_have_charts(monkeypatch):
     monkeypatch.setattr(plan_pages, "MOST_CHARTED", 1)
     planning, plan = planned("softmax", R=2, C=1 << 20)
     sections = plan_pages.plan_page(planning, plan).split("<section>")[1:]
-    longest = max(plan.bands, key=lambda band: band.cycles)
-    assert len(sections) > 1 and ["<svg" in own for own in sections] == [band is longest for band in plan.bands]
+    bands = plan.bands_as_run
+    longest = max(bands, key=lambda band: band.cycles)
+    assert len(sections) > 1 and ["<svg" in own for own in sections] == [band is longest for band in bands]
 
 
 def test_a_band_with_no_choice(explained, write):

@@ -214,3 +214,9 @@ def test_the_checker_names_the_reserved_bytes():
 def test_a_misspelt_rule_is_refused(line, cause, cli, write):
     result = cli("tile", "softmax", "-t", write(f'base = "ascend910b"\n{line}\n', "chip.toml"))
     assert result.status == 2 and cause in result.err
+
+
+def test_work_on_the_scalar_unit_gets_a_note(write):
+    text = "def f(X: {0}[4096], Y: {0}[4096]):\n for i in range(4096):\n  Y[i] = X[i] + X[i]\n"
+    slow, fast = (autotile.tile(write(text.format(dtype))) for dtype in ("i64", "i32"))
+    assert "S0 runs on the scalar unit" in slow.notes[0] and not fast.notes

@@ -152,7 +152,7 @@ def edited(cli, write):
 @pytest.mark.parametrize("name", shipped_kernels())
 @pytest.mark.sampled
 def test_a_stored_plan_is_rebuilt_as_it_was(name, cli, write):
-    path = write(cli("tile", name, "-t", "ascend910", "--cores", 7).out)
+    path = write(cli("tile", name, "-t", with_its_types(name, "ascend910"), "--cores", 7).out)
     stored, fresh = (
         cli("explain", name, "--program", *how).out.splitlines()
         for how in (["--plan", path], ["-t", "ascend910", "--cores", 7])

@@ -176,3 +176,15 @@ def test_the_greedy_baseline_keeps_its_tiles_and_its_cores(write):
     """)
     greedy, best = (tile(nest, "ascend910", solver=solver) for solver in ("greedy", "scip"))
     assert greedy.bands[0].cores > 16 and best.cycles <= greedy.cycles < 3 * best.cycles
+
+
+def test_a_statement_that_a_recurrence_spreads_over_a_loop_that_it_lacks(write):
+    nest = write("""
+    def f(B: f16[16, 9], U: f16[16], V: f16[16], Y: f16[16, 9, 16]):
+        for n in range(9):
+            U[n] = V[n]
+            for k in range(16):
+                for b in range(16):
+                    Y[k, n, b] = B[k, n] + U[k]
+    """)
+    verified(nest, "ascend910")

@@ -89,6 +89,14 @@ class _Store:
         self.all = [tuple(substitute(i, m.iterators) for i in m.statement.write.subscripts) for m in self.writers]
 
     def cuts(self) -> list[Cut]:
+        return [*(Cut(k, self.block) for k in sorted(self._following())), *self._by_subscripts()]
+
+    def _following(self) -> set[int]:
+        """The dealt loops that a writer lacks, and on which its place follows from its own, as in a skewed band."""
+        rows = ((m, k, m.schedule[k]) for m in self.writers for k in self.dealt)
+        return {k for m, k, row in rows if row and row.terms and not any(k in own.iterators for own in m.iterators)}
+
+    def _by_subscripts(self) -> list[Cut]:
         if self.tensor.fractal:
             return self._of_blocks()
         found: list[Cut] = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Pins, TilePin
 from autotile.ir.plan import Plan
 from autotile.memory.cube_match import cube_product
+from autotile.memory.program import Operation
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
 from autotile.rewrite.vector_types import check_types
@@ -44,8 +45,17 @@ class Planning(Struct, frozen=True):
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """For the user: where a limit made the planner take a simpler way, and then the advice."""
-        return (*self.analysis.isl.notes, *self.advice)
+        """For the user: where a limit or a missing instruction forced a slower way, and then the advice."""
+        return (*self.analysis.isl.notes, *self._on_scalar_unit(), *self.advice)
+
+    def _on_scalar_unit(self) -> Iterator[str]:
+        steps = (step for band in self.bands for step in band.model.program.steps if isinstance(step, Operation))
+        slow = (step.action.member.statement for step in steps if step.method == "scalar" and step.action)
+        if names := ", ".join(dict.fromkeys(statement.name for statement in slow)):
+            yield (
+                f"Some of the work of {names} runs on the scalar unit, since {self.target.name} has no vector "
+                "instruction for it. `autotile explain` marks those steps. A narrower type or a float may help."
+            )
 
     @property
     def figure(self) -> int:
@@ -105,7 +115,7 @@ def plan_kernel(
         try:
             for name in sorted(set(pins.cut or ()) - own.names):
                 raise unknown("statement", name, [statement.name for statement in own.statements])
-            for statement in own.statements if target.vector.types is not None else ():
+            for statement in own.statements if target.vector.types is not None and not bands else ():
                 if not cube_product(statement, target):
                     check_types(statement, target)
             cutoff = best.figure - 1 if best.bands else math.inf
