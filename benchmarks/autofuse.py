@@ -52,8 +52,9 @@ def _case(recipe: Recipe, number: int, state: int) -> tuple[list[str], str]:
     stores = {f"x[{places[own]}]": values[own] for own in band.variables}
     bounds = {f"most[{n}]": most for n, (_, most, _) in enumerate(unknowns)}
     dealt = sum(1 << n for n, (_, _, k) in enumerate(unknowns) if band.loops[k].kind == "parallel")
+    serves = 0 if band.launch.ranges.zeros else band.serves  # no size of the race is 0
     functions = [
-        c_function(f"int64_t bounds{number}(int64_t *x, int64_t *most)", bounds, places, band.cores * band.serves),
+        c_function(f"int64_t bounds{number}(int64_t *x, int64_t *most)", bounds, places, band.cores * serves),
         c_function(f"int64_t fits{number}(int64_t *x)", {}, places, fits),
         c_function(f"int64_t settle{number}(int64_t *x)", stores, places, jobs),
     ]
