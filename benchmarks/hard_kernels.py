@@ -5,13 +5,12 @@ Each command runs in a process of its own. The target is 30 times that softmax's
 
 from __future__ import annotations
 
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from autotile.emit.explain import table
+from benchmarks.timing import usage_of
 
 MOST_RATIO, MOST_MB = 30, 300
 ROUNDS = 3
@@ -33,6 +32,20 @@ def _sweep(into: str, source: str, at: str, beside: str) -> str:
                 {into}[{here}] = P[i, j] * {into}[{following}] + Q[i, j]"""
 
 
+CONVOLUTION = """
+def f(X: f16[2, 64, {d} + 2, {h} + 2, {h} + 2], W: f16[128, 64, 3, 3, 3], Y: f32[2, 128, {d}, {h}, {h}]):
+    for n in range(2):
+        for f in range(128):
+            for d in range({d}):
+                for h in range({h}):
+                    for w in range({h}):
+                        Y[n, f, d, h, w] = 0
+                        for c in range(64):
+                            for q in range(3):
+                                for r in range(3):
+                                    for s in range(3):
+                                        Y[n, f, d, h, w] += X[n, c, d + q, h + r, w + s] * W[f, c, q, r, s]
+"""
 KERNELS = {
     "flat permutation": """
 B, C, S = 8, 37, 3136
@@ -45,35 +58,14 @@ N = 32
 def adi(U: f32[N, N], V: f32[N, N], P: f32[N, N], Q: f32[N, N]):
     for t in range(10):{_sweep("V", "U", "{j}, {i}", "j, i - 1")}{_sweep("U", "V", "{i}, {j}", "i - 1, j")}
 """,
-    "3-D convolution": """
-def conv3d(X: f16[2, 64, 18, 58, 58], W: f16[128, 64, 3, 3, 3], Y: f32[2, 128, 16, 56, 56]):
-    for n in range(2):
-        for f in range(128):
-            for d in range(16):
-                for h in range(56):
-                    for w in range(56):
-                        Y[n, f, d, h, w] = 0
-                        for c in range(64):
-                            for q in range(3):
-                                for r in range(3):
-                                    for s in range(3):
-                                        Y[n, f, d, h, w] += X[n, c, d + q, h + r, w + s] * W[f, c, q, r, s]
-""",
+    "3-D convolution": CONVOLUTION.format(d=16, h=56),
 }
 
 
 def cold(*arguments: str) -> tuple[float, float]:
     """The least CPU seconds of a few runs, and the most MB."""
-    usages = []
-    for _ in range(ROUNDS):
-        process = subprocess.Popen([sys.executable, "-m", "autotile", *arguments], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            raise SystemExit(f"autotile {' '.join(arguments)} failed")
-        usages.append(usage)
-    megabytes = max(usage.ru_maxrss for usage in usages) / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
-    return min(usage.ru_utime + usage.ru_stime for usage in usages), megabytes
+    runs = [usage_of([sys.executable, "-m", "autotile", *arguments]) for _ in range(ROUNDS)]
+    return min(run.cpu_seconds for run in runs), max(run.megabytes for run in runs)
 
 
 def main() -> None:

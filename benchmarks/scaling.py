@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import compileall
-import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -14,7 +12,7 @@ from pathlib import Path
 import autotile
 from autotile import te
 from autotile.emit.explain import table
-from benchmarks.timing import fastest
+from benchmarks.timing import fastest, usage_of
 
 EXTENTS = {
     "matmul": [dict.fromkeys("MNK", n) for n in (400, 1024, 4096)],
@@ -76,12 +74,7 @@ def growth(folder: Path) -> Iterator[Row]:
 
 
 def run(command: list[str], peaks: list[float]) -> None:
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise SystemExit(f"{command} failed")
-    peaks.append(usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024))
+    peaks.append(usage_of(command).megabytes)
 
 
 def cold_starts(peaks: list[float]) -> Iterator[Row]:

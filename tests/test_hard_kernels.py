@@ -20,6 +20,7 @@ from autotile.polyhedral.footprint import Footprints
 from autotile.solve import joins, space
 from autotile.solve.bounds import bounds
 from autotile.verify.verification import check_rules
+from benchmarks.hard_kernels import CONVOLUTION
 from tests.checks import simulate, verified
 from tests.interpreter import run_python
 
@@ -49,20 +50,6 @@ def f(A: i32[13, 13]):
     for i in range(12):
         for j in range(1, 13):
             A[i, j] = A[i + 1, j - 1] + 1
-"""
-CONVOLUTION = """
-def f(X: f16[2, 64, {d} + 2, {h} + 2, {h} + 2], W: f16[128, 64, 3, 3, 3], Y: f32[2, 128, {d}, {h}, {h}]):
-    for n in range(2):
-        for f in range(128):
-            for d in range({d}):
-                for h in range({h}):
-                    for w in range({h}):
-                        Y[n, f, d, h, w] = 0
-                        for c in range(64):
-                            for q in range(3):
-                                for r in range(3):
-                                    for s in range(3):
-                                        Y[n, f, d, h, w] += X[n, c, d + q, h + r, w + s] * W[f, c, q, r, s]
 """
 
 

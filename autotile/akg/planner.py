@@ -64,11 +64,7 @@ def _on_own_loops(kernel: Kernel, request: Request, count: int) -> list[Tiling]:
     return [
         Tiling(
             {"dim": dim_string(planning, plan)},
-            [
-                [(band.extents[name], tiles[0]) for name, tiles in band.tiles.items()]
-                for band in plan.bands
-                if not band.role
-            ],
+            [[(band.extents[name], tiles[0]) for name, tiles in band.tiles.items()] for band in plan.numbered_bands],
             [plan],
             (*relied_on(planning.analysis.kernel).sentences(), *plan.notes),
         )

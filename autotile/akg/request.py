@@ -37,10 +37,7 @@ class Request(Struct, frozen=True):
         """AKG has no mixed bands, keeps a scatter in order, and builds no band to transpose an operand."""
         kernel = structs.replace(kernel, promises=Promises(finite=kernel.promises.finite))
         pins = structs.replace(self.pins, mixed=False)
-        staging = self.target.cube and f"{self.target.cube.staging}->"
-        loads = {key: path for key, path in self.target.path.items() if staging and key.startswith(staging)}
-        paths = self.target.path | {key: structs.replace(path, transposes=None) for key, path in loads.items()}
-        target = structs.replace(self.target, path=paths)
+        target = self.target.transposing_any_type([self.target.cube.staging] if self.target.cube else [])
         return plan_kernel(kernel, target, pins, self.solver, count, self.goal, analyse(kernel, target))
 
     def plans(self, kernel: Kernel, count: int = 1) -> list[Plan]:

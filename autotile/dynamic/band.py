@@ -212,8 +212,7 @@ class SymbolicBand:
                 if tensor.role == "temporary":
                     found[tensor.name] = ceil_div(math.prod(shape) * tensor.dtype.bits, 8)
                 if step.partial:
-                    row = max(step.path.block * 8 // tensor.dtype.bits, 1)
-                    slices = workspace_shape(shape, self._most_results(tensor.name), row)
+                    slices = workspace_shape(shape, tensor.dtype, self._most_results(tensor.name), step.path.block)
                     name = workspace_name(self.reading.analysis.kernel, tensor.name)
                     found[name] = ceil_div(math.prod(slices) * tensor.dtype.bits, 8)
         return found

@@ -101,7 +101,7 @@ class TilingFunction:
             planning, plan = replay(kernel, launch.target, stored)
         except InputError:
             raise InputError(_READ_OTHERWISE) from None
-        for given, band in zip(answer.bands, (band for band in plan.bands if not band.role), strict=True):
+        for given, band in zip(answer.bands, plan.numbered_bands, strict=True):
             room = {own.name: own.bytes for own in given.buffers}
             if band.extents != given.extents or any(own.bytes > room[own.name] for own in band.buffers):
                 raise InputError(_READ_OTHERWISE)

@@ -15,7 +15,7 @@ Group = tuple[int, int, int]  # a loop's extent, and its outer and inner tile
 
 def dim_string(planning: Planning, plan: Plan) -> str:
     """For the plan's own loops."""
-    pairs = zip(planning.bands, (band for band in plan.bands if not band.role), strict=True)
+    pairs = zip(planning.bands, plan.numbered_bands, strict=True)
     return groups_text([group[1:] for group in _groups(solved.model.program, band)] for solved, band in pairs)
 
 

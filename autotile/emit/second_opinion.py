@@ -40,7 +40,7 @@ def _decisions(band: Band) -> dict[str, str]:
 
 
 def _differences(plan: Plan, other: Plan) -> str:
-    ours, theirs = ([band for band in own.bands if not band.role] for own in (plan, other))
+    ours, theirs = plan.numbered_bands, other.numbered_bands
     if [band.statements for band in ours] != [band.statements for band in theirs]:
         return "the bands " + " | ".join(" ".join(band.statements) for band in theirs)
     found = []

@@ -113,6 +113,11 @@ class Plan(Struct, frozen=True, omit_defaults=True):
         return _layout(msgspec.to_builtins(self), "")
 
     @property
+    def numbered_bands(self) -> list[Band]:
+        """Those that pins count: all but the ones that only join."""
+        return [band for band in self.bands if not band.role]
+
+    @property
     def bands_as_run(self) -> list[Band]:
         """With each clearing band before the one that it serves, and each with only its own cycles."""
         found: list[Band] = []

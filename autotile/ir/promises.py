@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from autotile.errors import InputError, unknown
 from autotile.ir.affine import Affine
-from autotile.ir.dtypes import Kind
+from autotile.ir.dtypes import Kind, limits
 from autotile.ir.expr import Const, Expr, Load, Op, iterators
 from autotile.ir.kernel import Access, Kernel, Promises, Statement
 
@@ -86,7 +86,7 @@ def scatter(statement: Statement, kernel: Kernel) -> Scatter | None:
     apart = {own.plain for own in write.subscripts if isinstance(own, Affine)}
     axes = tuple(dim for dim, own in enumerate(index.subscripts) if iterators(own) - apart)
     count = math.prod(len(statement.ranges[k]) for k in iterators(index) - apart)
-    values = 1 << index.dtype.bits - index.dtype.name.startswith("i")
+    values = limits(index.dtype)[1] + 1
     return Scatter(index, axes, count, min(room, values)) if count > 1 else None
 
 

@@ -149,6 +149,11 @@ class Analysis:
         return frozenset(statement.name for statement in self.statements)
 
     @cached_property
+    def numbers(self) -> dict[str, int]:
+        """Of the statements, by name."""
+        return {statement.name: number for number, statement in enumerate(self.statements)}
+
+    @cached_property
     def sample(self) -> Contents:
         return costed_bounds(self.kernel)
 

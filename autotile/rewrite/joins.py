@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 
 from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.builder import KernelBuilder, unique
+from autotile.ir.dtypes import DType
 from autotile.ir.expr import Const, Expr, Load, Op, apply, cast, identity, substitute
 from autotile.ir.formula import round_up
 from autotile.ir.isl import box_constraints, set_text
@@ -38,10 +39,10 @@ def workspace_name(kernel: Kernel, tensor: str) -> str:
     return unique(f"{tensor}_parts", kernel.tensors)
 
 
-def workspace_shape(shape: Sequence[int], parts: int, row: int) -> tuple[int, ...]:
-    """A slice for each part. Rows are padded to `row` elements, so that no store reaches into another part's."""
+def workspace_shape(shape: Sequence[int], dtype: DType, parts: int, block_bytes: int) -> tuple[int, ...]:
+    """A slice for each part. Rows are padded to whole blocks, so that no store reaches into another part's."""
     *rows, last = shape or (1,)
-    return (parts, *rows, round_up(last, row))
+    return (parts, *rows, round_up(last, max(block_bytes * 8 // dtype.bits, 1)))
 
 
 def joining(kernel: Kernel, partials: Sequence[Partial], depth: int, block_bytes: int) -> Kernel:
@@ -49,7 +50,7 @@ def joining(kernel: Kernel, partials: Sequence[Partial], depth: int, block_bytes
     builder, workspace = KernelBuilder(), {}
     for partial in partials:
         tensor = kernel.tensors[partial.statement.write.tensor]
-        shape = workspace_shape(tensor.shape, partial.parts, max(block_bytes * 8 // tensor.dtype.bits, 1))
+        shape = workspace_shape(tensor.shape, tensor.dtype, partial.parts, block_bytes)
         name = workspace_name(kernel, tensor.name)
         workspace[name] = Tensor(name, tensor.dtype, shape, "input", tensor.fractal)
     builder.tensors = kernel.tensors | workspace

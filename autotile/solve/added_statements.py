@@ -87,12 +87,12 @@ def _served(analysis: Analysis, source: Kernel, number: int, listed: Iterable[st
     for own in reversed(earlier):
         if any(access.tensor in read for access in own.accesses):
             return own.name, False
-    return (earlier[-1].name, False) if earlier else (min(names, key=_numbers(analysis).__getitem__), True)
+    return (earlier[-1].name, False) if earlier else (min(names, key=analysis.numbers.__getitem__), True)
 
 
 def _is_between(analysis: Analysis, name: str, band: plans.Band) -> bool:
     """Whether the band touches a new statement's tensors both before and after it, so that it cannot stand apart."""
-    numbers = _numbers(analysis)
+    numbers = analysis.numbers
     tensors = {access.tensor for access in analysis.statements[numbers[name]].accesses}
     members = (numbers[own] for own in band.statements)
     near = [own for own in members if any(access.tensor in tensors for access in analysis.statements[own].accesses)]
@@ -100,7 +100,7 @@ def _is_between(analysis: Analysis, name: str, band: plans.Band) -> bool:
 
 
 def _joined(analysis: Analysis, band: plans.Band, first: Sequence[str], last: Sequence[str]) -> plans.Band:
-    numbers, names = _numbers(analysis), list(band.statements)
+    numbers, names = analysis.numbers, list(band.statements)
     for name in reversed(first):
         names.insert(min((k for k, own in enumerate(names) if numbers[own] > numbers[name]), default=0), name)
     for name in last:
@@ -110,12 +110,8 @@ def _joined(analysis: Analysis, band: plans.Band, first: Sequence[str], last: Se
 
 def _planned(analysis: Analysis, target: Target, name: str, served: plans.Band) -> list[plans.Band]:
     """Inside as many of the served band's outer loops as it shares."""
-    numbers = _numbers(analysis)
+    numbers = analysis.numbers
     shared = common_depth(analysis.statements[numbers[name]], analysis.statements[numbers[served.statements[0]]])
     band = acyclic_band(analysis, [numbers[name]], min(shared, len(served.outer)), [], ())
     pins = Pins(cores=served.max_cores)
     return best_plans(plan_kernel(analysis.kernel, target, pins, "scip", analysis=analysis, bands=[band]), 1)[0].bands
-
-
-def _numbers(analysis: Analysis) -> dict[str, int]:
-    return {statement.name: number for number, statement in enumerate(analysis.statements)}

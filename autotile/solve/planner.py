@@ -65,19 +65,16 @@ class Planning(Struct, frozen=True):
     @property
     def solutions(self) -> list[Solution]:
         """One for each band of the best plan. `bands` lacks those that only clear or join."""
-        return [solution for band in self.bands for solution in band.solutions[0].in_order()]
+        return [solution for band in self.bands for solution, _ in band.solutions[0].in_order()]
 
     def lowered(self, plan: Plan) -> TileProgram:
         """The tile program of the best plan, at that plan's offsets."""
         from autotile.lower.lowering import lower
 
         programs = [
-            (
-                solution.model.program,
-                main.beside.analysis.kernel if main.beside and solution.model is not main.model else None,
-            )
-            for main in (band.solutions[0] for band in self.bands)
-            for solution in main.in_order()
+            (solution.model.program, beside.analysis.kernel if beside else None)
+            for band in self.bands
+            for solution, beside in band.solutions[0].in_order()
         ]
         return lower(self.source, self.analysis.kernel, self.target, programs, plan)
 

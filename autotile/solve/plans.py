@@ -40,20 +40,20 @@ def _plan(planning: Planning, chosen: list[Solution]) -> plan.Plan:
     kernel = planning.analysis.kernel
     workspace: dict[str, int] = {}
     exact, solutions, bands = True, [], []
-    for main in chosen:
-        for solution in main.in_order():
-            program, beside = solution.model.program, main.beside if solution.model is not main.model else None
-            for move in (step for step in program.steps if isinstance(step, Move)):
-                if move.region:
-                    analysis, tensor = beside.analysis if beside else planning.analysis, move.region.tensor
-                    exact = exact and counted_exactly(analysis, program.band, move.region, move.stores)
-                    if tensor.name not in kernel.tensors or kernel.tensors[tensor.name].role == "temporary":
-                        size = ceil_div(math.prod(tensor.shape) * tensor.dtype.bits, 8)
-                        workspace[tensor.name] = max(size, workspace.get(tensor.name, 0))
-            boxes = not program.band.ragged and all(m.statement.rectangular for m in program.band.members)
-            exact = exact and (boxes or not program.rings)
-            solutions.append(solution)
-            bands.append(structs.replace(_band(solution), role=beside.role if beside else None))
+    for solution, beside in (pair for main in chosen for pair in main.in_order()):
+        program = solution.model.program
+        for move in (step for step in program.steps if isinstance(step, Move)):
+            if move.region:
+                analysis, tensor = beside.analysis if beside else planning.analysis, move.region.tensor
+                exact = exact and counted_exactly(analysis, program.band, move.region, move.stores)
+                if tensor.name not in kernel.tensors or kernel.tensors[tensor.name].role == "temporary":
+                    size = ceil_div(math.prod(tensor.shape) * tensor.dtype.bits, 8)
+                    workspace[tensor.name] = max(size, workspace.get(tensor.name, 0))
+        boxes = not program.band.ragged and all(m.statement.rectangular for m in program.band.members)
+        exact = exact and (boxes or not program.rings)
+        solutions.append(solution)
+        bands.append(structs.replace(_band(solution), role=beside.role if beside else None))
+    promises = relied_on(kernel)
     return plan.Plan(
         format=plan.FORMAT,
         kernel=kernel.name,
@@ -72,8 +72,8 @@ def _plan(planning: Planning, chosen: list[Solution]) -> plan.Plan:
         revision=plan.REVISION,
         ring_bytes=sum(solution.model.ring_bytes(solution.point) for solution in solutions),
         sample=dict(kernel.sample),
-        distinct=list(relied_on(kernel).distinct),
-        finite=list(relied_on(kernel).finite),
+        distinct=list(promises.distinct),
+        finite=list(promises.finite),
         notes=list(planning.notes),
     )
 

@@ -29,14 +29,15 @@ class Solution(NamedTuple):
     figure: int  # that of the goal
     beside: Beside | None = None  # `cycles` and `figure` count it
 
-    def in_order(self) -> list[Solution]:
-        """One for each band that runs, with its own cycles."""
+    def in_order(self) -> list[tuple[Solution, Beside | None]]:
+        """One for each band that runs, with its own cycles. One that only clears or joins comes with its `Beside`."""
         if not self.beside:
-            return [self]
+            return [(self, None)]
         others = self.beside.solutions
         cycles, figure = sum(other.cycles for other in others), sum(other.figure for other in others)
         alone = self._replace(cycles=self.cycles - cycles, figure=self.figure - figure)
-        return [*others, alone] if self.beside.role == "clear" else [alone, *others]
+        small = [(other, self.beside) for other in others]
+        return [*small, (alone, None)] if self.beside.role == "clear" else [(alone, None), *small]
 
     def with_bands(self, beside: Beside | None) -> Solution:
         others = beside.solutions if beside else ()

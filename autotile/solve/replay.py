@@ -192,8 +192,7 @@ def band_of(
     mixed: bool = False,
 ) -> Band:
     """Of the named statements, inside `depth` outer loops."""
-    numbers = {statement.name: number for number, statement in enumerate(analysis.statements)}
-    indices = [numbers[name] for name in names]
+    indices = [analysis.numbers[name] for name in names]
     statements = [analysis.statements[index] for index in indices]
     if not statements or any(common_depth(statements[0], statement) < depth for statement in statements):
         raise InputError(f"it needs statements, all inside its {depth} outer loops")

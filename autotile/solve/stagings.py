@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from msgspec import structs
-
 from autotile.ir.kernel import Kernel, Statement
 from autotile.ir.pins import Pins
 from autotile.ir.promises import with_distinct_indices
@@ -20,7 +18,7 @@ from autotile.rewrite.vector_types import with_vector_types
 from autotile.rewrite.wide_sums import with_wide_sums
 from autotile.rewrite.zero_borders import zero_borders
 from autotile.solve.parts import Parts
-from autotile.targets.schema import Target
+from autotile.targets.schema import DDR, Target
 
 
 def stagings(kernel: Kernel, target: Target) -> Iterator[Analysis]:
@@ -36,8 +34,7 @@ def stagings(kernel: Kernel, target: Target) -> Iterator[Analysis]:
 def stored_stagings(kernel: Kernel, target: Target) -> Iterator[Analysis]:
     """Those that a stored plan may have. It may leave to the paths what they cannot transpose."""
     yield from stagings(kernel, target)
-    lenient = structs.replace(target, path={k: structs.replace(p, transposes=None) for k, p in target.path.items()})
-    yield from stagings(kernel, lenient)
+    yield from stagings(kernel, target.transposing_any_type([DDR, *target.memory]))
 
 
 def staged_as(names: Collection[str], kernel: Kernel, target: Target) -> Analysis | None:

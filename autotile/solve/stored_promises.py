@@ -17,7 +17,7 @@ def with_stored_promises(kernel: Kernel, target: Target, stored: Plan) -> Kernel
     if stored.revision == 1:  # it records no `finite`, and its staged operands show what it assumed
         return structs.replace(kernel, promises=Promises.of(stored.distinct, all_finite(kernel)))
     recorded = structs.replace(kernel, promises=Promises.of(stored.distinct, stored.finite))
-    listed = [name for band in stored.bands if not band.role for name in band.statements]
+    listed = [name for band in stored.numbered_bands for name in band.statements]
     if set(kernel.promises.finite) <= set(stored.finite) or staged_as(listed, recorded, target):
         return recorded
     # An edited plan may leave it to the kernel to state what its staged operands need.

@@ -155,6 +155,12 @@ class Target(Section, frozen=True):
         smaller = structs.replace(memory, reserved=(*memory.reserved, *sorted(ranges)))
         return structs.replace(self, memory=self.memory | {self.vector.memory: smaller})
 
+    def transposing_any_type(self, sources: Collection[str]) -> Target:
+        """The target as if the paths out of these memories had no limit on what they transpose."""
+        freed = (key for key in self.path if key.partition("->")[0] in sources)
+        paths = {key: structs.replace(self.path[key], transposes=None) for key in freed}
+        return structs.replace(self, path=self.path | paths)
+
     def has_atomic(self, reduction: str, dtype: str) -> bool:
         return self.atomics is None or dtype in self.atomics.get(reduction, ())
 

@@ -22,6 +22,7 @@ from autotile.targets.instructions import instruction, lacking, scalar_unit_take
 from autotile.targets.schema import Target, Vector
 from autotile.verify.blocks import StoredBlocks
 from autotile.verify.tensors import RandomContents
+from autotile.verify.trial import whole_box
 
 _CORNERS = 3  # the innermost loops of a store, whose first and last tiles are tried in every combination
 
@@ -147,7 +148,7 @@ def _corner_stores(program: TileProgram, band: BandProgram) -> StoredBlocks:
     """Of the first and the last tiles of each loop, where the shortest shares and the ends of rows lie."""
     kernel, blocks, instances = program.kernel, StoredBlocks(), Instances()
     contents, read = RandomContents(program.source), bounding(member.statement for member in band.members)
-    data = {name: contents(kernel.tensors[name], list(map(range, kernel.tensors[name].shape))) for name in read}
+    data = {name: contents(kernel.tensors[name], whole_box(kernel.tensors[name])) for name in read}
     for store in (node for node, _ in band.instructions() if isinstance(node, Transfer)):
         near, tensor = band.buffers[store.buffers[0]], kernel.tensors[store.workspace or store.far]
         transfers = Transfers(store, near, layout_in_ddr(kernel, store), instances, _any_data)

@@ -44,7 +44,7 @@ def capacity(band: BandProgram, target: Target) -> Iterator[str]:
 def alignment(band: BandProgram, target: Target) -> Iterator[str]:
     for buffer in _on_chip(band):
         memory = target.memory[buffer.memory]
-        align, start = memory.align, max(memory.align, memory.address_align)
+        align, start = memory.align, memory.start_align
         if buffer.offset % start or buffer.bytes % (start * buffer.packed):
             yield f"at step {buffer.alloc}, element 0 of a copy of {buffer.name} is not aligned to {start} B"
         if buffer.pitch * buffer.dtype.bits % (8 * align):

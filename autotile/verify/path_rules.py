@@ -30,8 +30,7 @@ def paths(band: BandProgram, target: Target) -> Iterator[str]:
         if path is None:
             yield f"step {transfer.step} moves {near.tensor} by {way}, and the target has no such path"
             continue
-        able = path.transposes is None or near.dtype.name in path.transposes
-        if not able and _transposes(band, transfer, products, target):
+        if not path.can_transpose(near.dtype.name) and _transposes(band, transfer, products, target):
             yield f"step {transfer.step} transposes {near.tensor} by {way}, which cannot transpose {near.dtype}"
 
 

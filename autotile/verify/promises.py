@@ -26,6 +26,7 @@ from autotile.ir.spread import bounding
 from autotile.verify.arrays import Array, Fault
 from autotile.verify.reference import Reference
 from autotile.verify.tensors import allocate, window
+from autotile.verify.trial import whole_box
 
 Arrays = Mapping[str, Any]  # by tensor, in its type and shape
 
@@ -35,7 +36,7 @@ def check_promises(source: Kernel, kernel: Kernel, ddr: Mapping[str, Any]) -> No
     arrays = {}
     for name, tensor in kernel.tensors.items() if relied_on(kernel) else ():
         if tensor.role != "temporary":
-            array, index = window(ddr[name], tensor, [range(size) for size in tensor.shape])
+            array, index = window(ddr[name], tensor, whole_box(tensor))
             arrays[name] = array[index]
     check_distinct(kernel, arrays)
     for promise in sorted(kernel.assumed_finite):

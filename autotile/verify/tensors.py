@@ -12,7 +12,7 @@ import numpy as np
 
 from autotile.errors import InputError
 from autotile.ir.affine import Affine
-from autotile.ir.dtypes import Kind
+from autotile.ir.dtypes import Kind, limits
 from autotile.ir.expr import Load, Op, walk
 from autotile.ir.kernel import Kernel, Tensor
 from autotile.ir.promises import Scatter, scatter
@@ -140,5 +140,5 @@ class RandomContents:
 
     def _room(self, tensor: Tensor) -> int:
         """How many indices, from 0 on, are in range wherever they are used."""
-        values = 1 << tensor.dtype.bits - tensor.dtype.name.startswith("i")
+        values = limits(tensor.dtype)[1] + 1
         return min(values, self.rooms.get(tensor.name, values), *(s.room for s in self.scatters.get(tensor.name, ())))
