@@ -38,14 +38,14 @@ class Joins:
 
     def search(self, models: Sequence[Model], solver: Solver, top: int, cutoff: float) -> Outcome:
         """As `search`, with those bands counted. A structure that needs them must be strictly better."""
-        groups: dict[object, list[Model]] = defaultdict(list)
-        for model in models:
-            role = joining_of(model.program)
-            groups[role and (role, *split_reductions(model.program))].append(model)
         if solver == "greedy":
             outcome = search(models, solver, self.goal, top, cutoff)
             found = [whole for whole in map(self.completed, outcome.solutions) if whole.figure <= cutoff]
             return Outcome(found, outcome.lower_bound, outcome.points)
+        groups: dict[object, list[Model]] = defaultdict(list)
+        for model in models:
+            role = joining_of(model.program)
+            groups[role and (role, *split_reductions(model.program))].append(model)
         best = _Best(solver, self.goal, top, cutoff)
         if alone := groups.pop(None, None):
             best.add(best.search(alone, 0).solutions)
@@ -172,8 +172,7 @@ def _with_at_most(model: Model, parts: int) -> Model:
 
 def _as_seen_by(reader: Member, writer: Member) -> Load:
     """The element that one member writes, in the iterators of another."""
-    places = [row or ZERO for row in reader.schedule] + [
-        iterator(k) for k in range(len(reader.iterators))
-    ]  # outer loops
+    outer = map(iterator, range(len(reader.iterators)))
+    places = [*(row or ZERO for row in reader.schedule), *outer]
     element = substitute(writer.statement.write.element, writer.iterators)
     return substitute(element, places)

@@ -37,10 +37,13 @@ class Parts:
         self.analysis, self.target, self.pins, self.goal = analysis, target, pins, goal
         self.footprints = Footprints(analysis.isl)
         pins = pins.in_band(None)
-        self.fusion = Fusion(analysis, Units(analysis, target), pins.order, pins.cut or (), mixes)
+        units = Units(analysis, target)
+        self.fusion: Fusion
         if pins.rules:
             programs = partial(Programs, analysis, self.footprints, target, pins=pins)
-            self.fusion = ExpressibleFusion(Units(analysis, target), pins, mixes, lambda band: programs(band)[Layout()])
+            self.fusion = ExpressibleFusion(units, pins, mixes, lambda band: programs(band)[Layout()])
+        else:
+            self.fusion = Fusion(analysis, units, pins.order, pins.cut or (), mixes)
         self.bands = self.fusion.bands(depth)
         self.barrier = target.barrier * (goal == "cycles")  # what a further band adds to the goal's figure
         # Every program is built with these pins, whatever else is tried.

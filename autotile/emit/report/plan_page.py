@@ -35,19 +35,23 @@ def plan_page(planning: Planning, plan: Plan, verdict: Sequence[str] = ()) -> st
         * bool(verdict),
         *(tag("p", note) for note in plan.notes),
         overview(plan, linked=True),
-        *(_band(planning, plan, index, colours, index in charted) for index in range(len(bands))),
+        *(
+            _band(planning, index, title, band, solution, colours, index in charted)
+            for index, (title, band, solution) in enumerate(zip(plan.titles(), bands, planning.solutions, strict=True))
+        ),
         tag("h2", "What no plan can beat"),
         row(card("Lower bounds", table(headings, bounds))),
         tag("p", "Made by autotile. Cycles are modelled, not measured."),
     )
 
 
-def _band(planning: Planning, plan: Plan, index: int, colours: dict[str, str], charted: bool) -> Html:
-    band, solution = plan.bands_as_run[index], planning.solutions[index]
+def _band(
+    planning: Planning, index: int, title: str, band: Band, solution: Solution, colours: dict[str, str], charted: bool
+) -> Html:
     notes = (tag("p", note) for say in (explain.band_notes, explain.loop_notes) for note in say(solution, band))
     tiles = card("Tiles", table(*explain.loops(solution, band)), *notes, about="loops outermost first")
     parts = [
-        band_heading(plan.titles()[index], band, f"band{index}"),
+        band_heading(title, band, f"band{index}"),
         row(tiles, flows(band, colours), _loads(solution, band)),
     ]
     if charted:
