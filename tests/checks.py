@@ -44,7 +44,7 @@ def check(plan, reserved=None):
     assert fields["cycles"] == sum(band["cycles"] for band in fields["bands"])
     figure = fields["ddr_bytes" if fields["goal"] == "traffic" else "cycles"]
     assert figure >= fields["lower_bound"] and (fields["status"] == "optimal") == (fields["lower_bound"] == figure)
-    for band in (own for main in fields["bands"] for own in (*main.get("clearing", ()), main)):
+    for band in (listed for main in fields["bands"] for listed in (*main.get("clearing", ()), main)):
         assert sorted(band["tiles"]) == sorted(band["extents"]) == sorted(band["order"])
         assert all(t == sorted(t, reverse=True) and len(t) == len(band["levels"]) for t in band["tiles"].values())
         # An empty group is no job.

@@ -77,7 +77,7 @@ def test_nothing_is_in_place_that_reads_elsewhere(value, write):
 
 def test_an_operand_in_blocks_may_skip_l1():
     kernel = in_blocks(32, 512, 256, transpose_b="1")
-    free, staged = (verified(kernel, "ascend910", bypass=own)[1] for own in (None, "none"))
+    free, staged = (verified(kernel, "ascend910", bypass=bypass)[1] for bypass in (None, "none"))
     assert free.bands[0].flows["b"] == ["DDR", "L0B"] and staged.bands[0].flows["b"] == ["DDR", "L1", "L0B"]
     assert free.cycles < staged.cycles
 
@@ -224,7 +224,7 @@ PACKED = {"target": "scratchpad", "sizes": {"M": 10, "N": 14, "K": 12}, "fix": {
     ("kernel", "options", "corrupt", "rules"),
     [
         ("matmul", SPLIT, nodes(Transfer, lambda _: {"combines": None}), {"partial results", "cores do not race"}),
-        ("matmul", SPLIT, nodes(Transfer, lambda own: {"first_stores": bool(own.combines)}), {"joins"}),
+        ("matmul", SPLIT, nodes(Transfer, lambda store: {"first_stores": bool(store.combines)}), {"joins"}),
         ("matmul", PACKED, nodes(Select, lambda select: {"slot": select.slot + 1}), {"bounds"}),
         ("matmul", PACKED, buffer("A_local_SRAM", erase=3), {"lifetimes"}),
     ],

@@ -147,7 +147,7 @@ def test_only_the_longest_of_many_bands_have_charts(monkeypatch):
     sections = plan_pages.plan_page(planning, plan).split("<section>")[1:]
     bands = plan.bands_as_run
     longest = max(bands, key=lambda band: band.cycles)
-    assert len(sections) > 1 and ["<svg" in own for own in sections] == [band is longest for band in bands]
+    assert len(sections) > 1 and ["<svg" in section for section in sections] == [band is longest for band in bands]
 
 
 def test_a_band_with_no_choice(explained, write):

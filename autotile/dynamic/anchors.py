@@ -78,7 +78,7 @@ class Anchors:
             forms.append(structs.replace(form, shared=tuple(sorted(shared))))
         if len(forms) < len(key) or tuple(forms) == key:
             return key
-        self.solved += [(sizes, tuple(forms), solutions) for _, own, solutions in self.solved if own == key][:1]
+        self.solved += [(sizes, tuple(forms), solutions) for _, solved, solutions in self.solved if solved == key][:1]
         return tuple(forms)
 
     def solve_samples(self) -> None:

@@ -43,15 +43,15 @@ class Ranges:
         self.isl = Isl()
         self.isl.parameters = self.builder.isl.parameters
         self.zeros: tuple[str, ...] = ()  # the sizes that are 0. Each such case is planned apart
-        self.running = {name: range(max(own.start, 1), own.stop) for name, own in ranges.items()}
+        self.running = {name: range(max(values.start, 1), values.stop) for name, values in ranges.items()}
         self.allowed = self._where({name: (own[0], own[-1]) for name, own in self.running.items()})
         self._check_bounds()
         self.lengths = list(dict.fromkeys(self._lengths()))
 
         # One kernel serves all sizes, so each operation has the widest type that any end of the ranges needs.
         self.types = Types()
-        corners = itertools.product(*((own[0], own[-1]) for own in self.running.values()))
-        for corner in dict.fromkeys([*corners, tuple(own[0] for own in ranges.values())]):
+        corners = itertools.product(*((values[0], values[-1]) for values in self.running.values()))
+        for corner in dict.fromkeys([*corners, tuple(values[0] for values in ranges.values())]):
             with suppress(InputError):  # any fault shows again where that size is planned
                 self.read(dict(zip(ranges, corner, strict=True)))
         self.types.fixed = True
@@ -159,7 +159,9 @@ class Ranges:
 
     def _rising(self, length: isl.PwAff, what: str, place: Position | None) -> Affine:
         """One expression from the start of the ranges on, which never falls and is at least 1."""
-        onwards = self._where({name: (own[0], 0 if name in self.zeros else None) for name, own in self.running.items()})
+        onwards = self._where(
+            {name: (values[0], 0 if name in self.zeros else None) for name, values in self.running.items()}
+        )
         length = length.align_params(onwards.get_space()).intersect_params(onwards)
         for _, piece in length.coalesce().get_pieces():
             value = affine_of(piece, PARAM)

@@ -79,7 +79,7 @@ def with_clearing_inside(bands_as_run: Iterable[Band]) -> list[Band]:
         if band.role == "clear":
             clearing.append(band)
         else:
-            cycles = band.cycles + sum(own.cycles for own in clearing)
+            cycles = band.cycles + sum(small.cycles for small in clearing)
             found.append(structs.replace(band, clearing=clearing, cycles=cycles))
             clearing = []
     return found
@@ -122,7 +122,7 @@ class Plan(Struct, frozen=True, omit_defaults=True):
         """With each clearing band before the one that it serves, and each with only its own cycles."""
         found: list[Band] = []
         for band in self.bands:
-            own_cycles = band.cycles - sum(own.cycles for own in band.clearing)
+            own_cycles = band.cycles - sum(small.cycles for small in band.clearing)
             found += [*band.clearing, structs.replace(band, clearing=[], cycles=own_cycles)]
         return found
 

@@ -84,9 +84,9 @@ class BandFacts:
         self.overwritten = {own.step: name for own in computes if (name := self._overwritten(own))}
         target, buffers = program.target, self.band.buffers.values()
         self.vector_cores = max(target.cube.vector_cores, 1) if target.cube and self.band.mixed else 1
-        accumulators = {own.buffers[0] for own in computes if own.on_cube}
-        self.on_vector = {own.name for own in buffers if own.memory == target.vector.memory} - accumulators
-        self.stored = {own.workspace or own.far for own in transfers if own.outward}
+        accumulators = {compute.buffers[0] for compute in computes if compute.on_cube}
+        self.on_vector = {buffer.name for buffer in buffers if buffer.memory == target.vector.memory} - accumulators
+        self.stored = {transfer.workspace or transfer.far for transfer in transfers if transfer.outward}
         self.cells: dict[str, list[int]] = {}  # by stored tensor, the largest box that is moved
         tiles = [own[0] for own in self.band.tiles]
         for own in (own for own in transfers if own.far in self.stored):

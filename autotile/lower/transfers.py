@@ -100,7 +100,7 @@ class Transfers:
             )
             written[tuple(known)] = count > 0
             found.append(written)
-        index = [own + values.start for own, values in zip(np.nonzero(np.any(found, axis=0)), box, strict=True)]
+        index = [offsets + values.start for offsets, values in zip(np.nonzero(np.any(found, axis=0)), box, strict=True)]
         near = self._near(index, origin)
         order = np.argsort(near)
         yield from runs(near[order], self.far.address(index)[order])

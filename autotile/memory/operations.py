@@ -239,7 +239,7 @@ class StatementLowering:
         """For want of the type, or of an instruction that follows indices from data along a row."""
         if not vector_unit_takes(self.unit, op, dtypes):
             return True
-        nodes = (node for own in (action.write, action.value) for node in walk(own)) if action else ()
+        nodes = (node for root in (action.write, action.value) for node in walk(root)) if action else ()
         on_data = (node for node in nodes if isinstance(node, Op) and loads(node)) if self.member.serial else ()
         if not all(vector_unit_takes(self.unit, *instruction(node)) for node in on_data):
             return True  # in an address

@@ -116,7 +116,7 @@ class Composer:
     def _operands(self, node: Op, dtype: DType) -> list[Expr] | None:
         """In that type, if the unit can convert them. A condition is no operand."""
         operands = [self._converted(arg, dtype) for arg in node.args[node.op == "select" :]]
-        casts = (instruction(own) for own in operands if isinstance(own, Op) and own.op == "cast")
+        casts = (instruction(operand) for operand in operands if isinstance(operand, Op) and operand.op == "cast")
         return operands if all(self._takes(op, *dtypes) for op, dtypes in casts) else None
 
     def _through(self, wide: DType, node: Op, exact: bool) -> Expr | None:

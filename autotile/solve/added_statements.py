@@ -42,7 +42,7 @@ def nearest_form(
     for form in filter(suits, forms):
         if form.names == listed:
             return form
-        best = min(best or form, form, key=lambda own: len(own.names))
+        best = min(best or form, form, key=lambda option: len(option.names))
     return best
 
 
@@ -69,24 +69,29 @@ def with_added_statements(
         choices = dict.fromkeys(itertools.product((tuple(first), inner[0]), (tuple(last), inner[1])))
         grown = max((_joined(analysis, band, *choice) for choice in choices), key=judge) if first or last else band
         ahead, behind = (
-            [own for name in names if name not in grown.statements for own in _planned(analysis, target, name, band)]
+            [
+                apart
+                for name in names
+                if name not in grown.statements
+                for apart in _planned(analysis, target, name, band)
+            ]
             for names in (first, last)
         )
-        yield from ((index, own) for own in (*ahead, grown, *behind))
+        yield from ((index, placed) for placed in (*ahead, grown, *behind))
 
 
 def _served(analysis: Analysis, source: Kernel, number: int, listed: Iterable[str]) -> tuple[str, bool]:
     """The listed statement that a new one prepares a tensor for, with True, or else the one whose result it takes."""
     new, names = analysis.statements[number], set(listed)
-    later = (own for own in analysis.statements[number + 1 :] if own.name in names)
-    for own in later if new.write.tensor not in source.tensors else ():
-        if any(access.tensor == new.write.tensor for access in own.accesses):
-            return own.name, True
-    earlier = [own for own in analysis.statements[:number] if own.name in names]
+    later = (other for other in analysis.statements[number + 1 :] if other.name in names)
+    for other in later if new.write.tensor not in source.tensors else ():
+        if any(access.tensor == new.write.tensor for access in other.accesses):
+            return other.name, True
+    earlier = [other for other in analysis.statements[:number] if other.name in names]
     read = {access.tensor for access in new.accesses[:-1]}
-    for own in reversed(earlier):
-        if any(access.tensor in read for access in own.accesses):
-            return own.name, False
+    for other in reversed(earlier):
+        if any(access.tensor in read for access in other.accesses):
+            return other.name, False
     return (earlier[-1].name, False) if earlier else (min(names, key=analysis.numbers.__getitem__), True)
 
 
@@ -94,17 +99,19 @@ def _is_between(analysis: Analysis, name: str, band: plans.Band) -> bool:
     """Whether the band touches a new statement's tensors both before and after it, so that it cannot stand apart."""
     numbers = analysis.numbers
     tensors = {access.tensor for access in analysis.statements[numbers[name]].accesses}
-    members = (numbers[own] for own in band.statements)
-    near = [own for own in members if any(access.tensor in tensors for access in analysis.statements[own].accesses)]
+    members = (numbers[member] for member in band.statements)
+    near = [
+        member for member in members if any(access.tensor in tensors for access in analysis.statements[member].accesses)
+    ]
     return bool(near) and min(near) < numbers[name] < max(near)
 
 
 def _joined(analysis: Analysis, band: plans.Band, first: Sequence[str], last: Sequence[str]) -> plans.Band:
     numbers, names = analysis.numbers, list(band.statements)
     for name in reversed(first):
-        names.insert(min((k for k, own in enumerate(names) if numbers[own] > numbers[name]), default=0), name)
+        names.insert(min((k for k, member in enumerate(names) if numbers[member] > numbers[name]), default=0), name)
     for name in last:
-        names.insert(max((k + 1 for k, own in enumerate(names) if numbers[own] < numbers[name]), default=0), name)
+        names.insert(max((k + 1 for k, member in enumerate(names) if numbers[member] < numbers[name]), default=0), name)
     return structs.replace(band, statements=names)
 
 

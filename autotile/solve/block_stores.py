@@ -94,7 +94,7 @@ class _Store:
     def _following(self) -> set[int]:
         """The dealt loops that a writer lacks, and on which its place follows from its own, as in a skewed band."""
         rows = ((m, k, m.schedule[k]) for m in self.writers for k in self.dealt)
-        return {k for m, k, row in rows if row and row.terms and not any(k in own.iterators for own in m.iterators)}
+        return {k for m, k, row in rows if row and row.terms and not any(k in form.iterators for form in m.iterators)}
 
     def _by_subscripts(self) -> list[Cut]:
         if self.tensor.fractal:

@@ -200,7 +200,7 @@ class _Search:
         for age, place in enumerate(dict.fromkeys(place for own in each for place in own)):
             values = [own[place] for own in each if place in own]
             low, high = min(own[-1] for own in values), max(own[0] for own in values)
-            least = max(min(own[0] for own in values), node.box.get(place, _ANY).start)
+            least = max(min(sizes[0] for sizes in values), node.box.get(place, _ANY).start)
             if low < high:
                 gaps.append((True, Fraction(high, low), -age, place, (low + high - 1) // 2))
             elif least < high:

@@ -67,7 +67,9 @@ def _cause(model: Model, point: Point) -> Iterator[str]:
     """A headline, then details."""
     program, copies = model.program, model.copies.at(point)
     limit, value = min(
-        model.broken(point), key=lambda own: own[0].kind in ("structure", "whole blocks"), default=(None, Fraction())
+        model.broken(point),
+        key=lambda broken: broken[0].kind in ("structure", "whole blocks"),
+        default=(None, Fraction()),
     )
     if limit and limit.kind not in ("capacity", "scratch"):
         yield breach(model, limit, value)

@@ -49,5 +49,5 @@ def new_offsets(model: Model, point: Point, target: Target) -> list[int]:
 
 
 def _grown(target: Target, factor: int) -> Target:
-    memories = {name: structs.replace(own, bytes=own.bytes * factor) for name, own in target.memory.items()}
+    memories = {name: structs.replace(memory, bytes=memory.bytes * factor) for name, memory in target.memory.items()}
     return structs.replace(target, memory=memories)

@@ -50,7 +50,7 @@ def search(
     run = _Search(Pool(models, goal, top, cutoff), solver, space or Space())
     pool = run.pool
     if solver == "greedy" and not models[0].program.stages:
-        for model in [models[0], *(own for own in models[1:] if own.structure.gathered)][:2]:
+        for model in [models[0], *(other for other in models[1:] if other.structure.gathered)][:2]:
             if point := greedy_point(model):
                 pool.offer(model, point)
                 break

@@ -214,7 +214,7 @@ class Space:
                 for k in loops
             )
             if ranges not in self._groups:
-                self._groups[ranges] = _joined([own.candidates(count) for own in ranges], model)
+                self._groups[ranges] = _joined([loop.candidates(count) for loop in ranges], model)
             groups.append(self._groups[ranges])
         for variable, most_copies in model.copies.most.items():
             if (key := (variable, model.copies.memory[variable])) not in self._groups:

@@ -39,7 +39,7 @@ def stored_stagings(kernel: Kernel, target: Target) -> Iterator[Analysis]:
 
 def staged_as(names: Collection[str], kernel: Kernel, target: Target) -> Analysis | None:
     """The one that has these statements."""
-    return next((own for own in stored_stagings(kernel, target) if own.names == set(names)), None)
+    return next((form for form in stored_stagings(kernel, target) if form.names == set(names)), None)
 
 
 def analyse(kernel: Kernel, target: Target, only: Collection[str] | None = None, eager: bool = False) -> Analysis:

@@ -168,7 +168,7 @@ def _corner_stores(program: TileProgram, band: BandProgram) -> StoredBlocks:
 
 def _windows(band: BandProgram, store: Transfer, bits: int) -> list[dict[int, range]]:
     """Enough tiles at each end of a loop for two blocks, and one more on either side."""
-    tiles = [range(-(-loop.extent // own[0])) for loop, own in zip(band.loops, band.tiles, strict=True)]
+    tiles = [range(-(-loop.extent // levels[0])) for loop, levels in zip(band.loops, band.tiles, strict=True)]
     ends: dict[int, list[range]] = {}
     run = bits
     for span in reversed(store.footprint):
@@ -177,11 +177,11 @@ def _windows(band: BandProgram, store: Transfer, bits: int) -> list[dict[int, ra
             ends.setdefault(k, [tiles[k][:count], tiles[k][-count:]] if len(tiles[k]) > count else [tiles[k]])
         run *= span.size
     corners = [k for k in ends if len(ends[k]) > 1 and not band.loops[k].ragged][:_CORNERS]
-    first = {k: ends[k][0] if k in ends else own[:1] for k, own in enumerate(tiles) if not band.loops[k].ragged}
+    first = {k: ends[k][0] if k in ends else trips[:1] for k, trips in enumerate(tiles) if not band.loops[k].ragged}
     first |= {k: tiles[k] for loop in band.loops if loop.ragged for k in loop.ragged.groups}
     last = first | {k: ends[k][-1] for k in ends if k in first}
     return [
-        *(first | dict(zip(corners, own, strict=True)) for own in itertools.product(*(ends[k] for k in corners))),
+        *(first | dict(zip(corners, corner, strict=True)) for corner in itertools.product(*(ends[k] for k in corners))),
         last,
     ]
 

@@ -81,7 +81,9 @@ def pitch(band: BandProgram, target: Target, tensors: Mapping[str, Tensor]) -> I
         near = band.buffers[transfer.buffers[0]]
         moves = Transfers(transfer, near, Layout.of(tensor.shape), Instances(), lambda *_: 0)
         descriptors = moves.descriptors(place, origin_of(near, place), [0] * len(tensor.shape))
-        strides = (level.far for own in itertools.islice(descriptors, _DESCRIPTORS) for level in own.levels)
+        strides = (
+            level.far for descriptor in itertools.islice(descriptors, _DESCRIPTORS) for level in descriptor.levels
+        )
         if (widest := max(strides, default=0)) > path.max_pitch:
             yield (
                 f"step {transfer.step} moves rows of {tensor.name} that lie {widest} elements apart in one transfer, "
