@@ -7,15 +7,15 @@
 """
 
 from autotile import te
-from autotile.api import pack, packing, regions, tile, unroll
+from autotile.api.many_sizes import common_tiles, tiling_function
+from autotile.api.planning import pack, packing, regions, tile, unroll
 from autotile.errors import Error, Infeasible, InputError
 from autotile.frontends.decorated import kernel
+from autotile.graph.scheduling import schedule
 from autotile.ir.dtypes import bf16, bool_, complex64, f16, f32, f64, i4, i8, i16, i32, i64, u8, u32
 from autotile.ir.kernel import Kernel
 from autotile.ir.plan import Plan
 from autotile.ir.timetable import BufferUsageTimetable
-from autotile.many_sizes import common_tiles, tiling_function
-from autotile.scheduling import schedule
 
 __version__ = "0.1.0"
 

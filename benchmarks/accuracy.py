@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from autotile.emit.explain import table
+from autotile.report.explain import table
 from benchmarks.scores import Row, read_rows, regret, spearman
 from benchmarks.timed_kernels import modelled_us
 

@@ -11,14 +11,14 @@ from collections import Counter, defaultdict
 from msgspec import structs
 
 import autotile
-from autotile import api
-from autotile.emit.explain import table
+from autotile.api import planning as api
 from autotile.frontends.source import shipped_kernels
+from autotile.graph.scheduling import EFFORT
+from autotile.graph.unroll.unrolling import Unrolled
 from autotile.ir.pins import Pins
 from autotile.lower.tile_program import TileProgram
-from autotile.lower.unrolling import Unrolled
-from autotile.scheduling import EFFORT
-from autotile.solve.plans import best_plans
+from autotile.report.explain import table
+from autotile.search.plans import best_plans
 from autotile.targets.schema import DDR
 
 TOLERANCE = 0.15
@@ -119,7 +119,7 @@ def main() -> None:
         name, _, settings = case.partition(":")
         sizes = {size: int(value) for size, value in (own.split("=") for own in settings.split(",") if own)}
         try:
-            planning = api.planning(name, options.target, sizes, Pins(mixed=options.mixed or None), "cycles", "scip", 1)
+            planning = api.planning(name, options.target, sizes, Pins(mixed=options.mixed or None), "cycles", "auto", 1)
             plan = best_plans(planning, 1)[0]
         except autotile.Error as error:
             print(f"{case}: {error}", file=sys.stderr)

@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import autotile
-from autotile.emit.contest import contest_files
-from autotile.emit.explain import table
-from autotile.frontends.graph import load_graph
-from autotile.ir.schedule import Schedule
-from autotile.scheduling import EFFORT
+from autotile.graph.readers.source import load_graph
+from autotile.graph.schedule import Schedule
+from autotile.graph.scheduling import EFFORT
+from autotile.graph.writers.contest import contest_files
+from autotile.report.explain import table
 from benchmarks.timing import fastest
 
 GOALS = ("traffic", "cycles", "memory")

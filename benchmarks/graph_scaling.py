@@ -9,12 +9,12 @@ from collections.abc import Callable
 from functools import partial
 
 import autotile
-from autotile.emit.explain import table
-from autotile.graph.building import Builder
-from autotile.graph.dependences import dependences
-from autotile.graph.orders import Eager, Skeleton, ordered
-from autotile.ir.graph import Graph, Op, Tensor
-from autotile.targets.machine import Machine
+from autotile.graph.machine import Machine
+from autotile.graph.records import Graph, Op, Tensor
+from autotile.graph.scheduler.building import Builder
+from autotile.graph.scheduler.dependences import dependences
+from autotile.graph.scheduler.orders import Eager, Skeleton, ordered
+from autotile.report.explain import table
 from autotile.targets.reader import load_target
 from benchmarks.timing import fastest
 

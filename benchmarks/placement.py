@@ -10,12 +10,12 @@ import timeit
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from autotile.emit.explain import table
+from autotile.alloc.blocks import Block, Budget, peak_live
+from autotile.alloc.buffer_csv import read_csv
+from autotile.alloc.static import STEPS, fit, height
 from autotile.errors import NoRoom
 from autotile.files import read_text
-from autotile.memory.blocks import Block, Budget, peak_live
-from autotile.memory.buffer_csv import read_csv
-from autotile.memory.static import STEPS, fit, height
+from autotile.report.explain import table
 
 _LIVES: dict[str, Callable[[random.Random, int, int], tuple[int, int]]] = {
     "short lives": lambda rng, k, n: (k, k + rng.randint(1, 50)),

@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 
 import autotile
-from autotile.api import planning
-from autotile.emit.explain import table
+from autotile.api.planning import planning
 from autotile.frontends.source import shipped_kernels
 from autotile.ir.pins import Pins
+from autotile.report.explain import table
 from benchmarks.composites import aicore_files
 from benchmarks.timing import fastest
 
-SOLVERS = ("scip", "exhaustive", "greedy")
+SOLVERS = ("auto", "exhaustive", "greedy")
 
 
 def main() -> None:
@@ -33,7 +33,7 @@ def main() -> None:
 
     rows, times, losses, searched = [], [], [], 0
     for name, kernel, sizes in jobs:
-        bands = planning(kernel, options.target, sizes, Pins(), "cycles", "scip", 1).bands
+        bands = planning(kernel, options.target, sizes, Pins(), "cycles", "auto", 1).bands
         points, boxes, nodes = (sum(getattr(band, count) for band in bands) for count in ("points", "boxes", "nodes"))
         calls = [partial(autotile.tile, kernel, options.target, sizes=sizes, solver=solver) for solver in SOLVERS]
         best, oracle, greedy = (call() for call in calls)

@@ -18,9 +18,9 @@ from functools import partial
 from pathlib import Path
 
 import autotile
-from autotile.api import tile_program
-from autotile.emit.explain import table
-from autotile.verify.verification import check_rules, verify
+from autotile.api.planning import tile_program
+from autotile.check.verification import check_rules, verify
+from autotile.report.explain import table
 from benchmarks.autofuse import Race
 from benchmarks.compiled import in_c, in_python
 from benchmarks.timing import fastest

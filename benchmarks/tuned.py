@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import autotile
-from autotile.api import stored_plan, tile_program
-from autotile.emit.explain import table
+from autotile.api.planning import stored_plan, tile_program
+from autotile.check.verification import check_rules, verify
 from autotile.ir.plan import Plan
-from autotile.verify.verification import check_rules, verify
+from autotile.report.explain import table
 from benchmarks.composites import matmul
 from benchmarks.scores import Row, matrix_tiles, read_rows, spearman
 

@@ -3,10 +3,10 @@
 import re
 from collections import Counter
 
-from autotile.frontends.graph import load_graph
-from autotile.ir.graph import VIEWS
-from autotile.ir.schedule import Issued, MemoryUse, PipeUse, Region, Schedule, Spill, Stay
-from autotile.targets.machine import Machine
+from autotile.graph.machine import Machine
+from autotile.graph.readers.source import load_graph
+from autotile.graph.records import VIEWS
+from autotile.graph.schedule import Issued, MemoryUse, PipeUse, Region, Schedule, Spill, Stay
 from autotile.targets.reader import load_target
 
 SPILL = 7  # cycles: the paths here are so fast that only their start counts

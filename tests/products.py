@@ -8,8 +8,8 @@ import textwrap
 
 import numpy as np
 
+from autotile.check.arrays import numpy_type
 from autotile.frontends.source import load_kernel
-from autotile.verify.arrays import numpy_type
 from tests.checks import simulate
 
 CHIPS = ["ascend910", "ascend910b"]

@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
-from autotile import api
+from autotile.alloc.buffer_csv import read_csv
+from autotile.api import planning as api
 from autotile.files import read_text
-from autotile.frontends.graph import load_graph
 from autotile.frontends.source import load_kernel
-from autotile.memory.buffer_csv import read_csv
+from autotile.graph.readers.source import load_graph
 from autotile.targets.reader import load_target
 from tests.composites import composite, const, op, tensor
 

@@ -23,8 +23,8 @@ import numpy as np
 import pytest
 
 import autotile
-from autotile.frontends.graph import load_graph
-from autotile.memory.buffer_csv import read_csv
+from autotile.alloc.buffer_csv import read_csv
+from autotile.graph.readers.source import load_graph
 from autotile.sweep.sizes import read_shapes
 from tests.manual import PAGES, ROOT, examples, pipeline, shows
 from tests.samples import TEXTS

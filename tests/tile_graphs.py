@@ -5,10 +5,10 @@ import re
 import pytest
 
 import autotile
-from autotile.frontends.graph import load_graph
-from autotile.graph.building import Builder
-from autotile.graph.dependences import dependences
-from autotile.targets.machine import Machine
+from autotile.graph.machine import Machine
+from autotile.graph.readers.source import load_graph
+from autotile.graph.scheduler.building import Builder
+from autotile.graph.scheduler.dependences import dependences
 from autotile.targets.reader import load_target
 
 TILE = 65536

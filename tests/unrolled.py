@@ -5,14 +5,15 @@ from collections import defaultdict
 
 import numpy as np
 
-from autotile import Infeasible, InputError, api
-from autotile.frontends.graph import load_graph
+from autotile import Infeasible, InputError
+from autotile.api import planning as api
 from autotile.frontends.nest import read_nest
 from autotile.frontends.source import load_kernel
+from autotile.graph.readers.source import load_graph
+from autotile.graph.schedule import Issued, Schedule, Stay
+from autotile.graph.verification import scheduled_run
 from autotile.ir.pins import Pins
-from autotile.ir.schedule import Issued, Schedule, Stay
-from autotile.solve.plans import best_plans
-from autotile.verify.whole_run import WholeRun
+from autotile.search.plans import best_plans
 from tests.random_nests import random_nest
 
 ROOMY = 1 << 21
@@ -34,7 +35,7 @@ def small_sizes(name):
 
 class Planned:
     def __init__(self, kernel, target=None, sizes=None, goal="cycles", **pins):
-        self.planning = api.planning(kernel, target, sizes, Pins.parse(**pins), goal, "scip", 1)
+        self.planning = api.planning(kernel, target, sizes, Pins.parse(**pins), goal, "auto", 1)
         self.target, self.plan = target, best_plans(self.planning, 1)[0]
         self.program = api.tile_program(self.planning, self.plan)
 
@@ -58,7 +59,7 @@ class Planned:
     def faults(self, groups):
         """Of the simulator alone."""
         with np.errstate(all="ignore"):
-            return list(WholeRun(self.planning.source, self.program, groups).faults())
+            return list(scheduled_run(self.planning.source, self.program, groups).faults())
 
     def faults_in_any_order(self, seed=0):
         rng, groups = random.Random(seed), self.groups(dict.fromkeys(self.program.target.memory, ROOMY))

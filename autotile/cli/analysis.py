@@ -7,7 +7,7 @@ import ast
 import json
 from collections.abc import Sequence
 
-from autotile import api
+from autotile.api import planning as api
 from autotile.cli.common import (
     Command,
     counts,
@@ -19,10 +19,10 @@ from autotile.cli.common import (
     promise_options,
     settings,
 )
-from autotile.emit.explain import table
 from autotile.files import read_text
 from autotile.frontends.source import shipped_kernels
 from autotile.ir.pins import EVERY_BUFFER
+from autotile.report.explain import table
 from autotile.targets.reader import default_target, load_target, shipped_targets
 
 
@@ -75,7 +75,7 @@ def _json_lines(entries: Sequence[object]) -> str:
 
 
 def _schema(options: argparse.Namespace) -> str:
-    from autotile.emit.schemas import schema_json
+    from autotile.codegen.schemas import schema_json
 
     return schema_json(options.kind)
 

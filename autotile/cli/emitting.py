@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autotile import api
+from autotile.api import planning as api
 from autotile.cli.common import Command
 from autotile.cli.options import given_capacities, graph_options, plan_option, planning_options
 from autotile.cli.planning import one_plan, tiling_function
@@ -42,7 +42,7 @@ def _emit(options: argparse.Namespace) -> str | None:
 
 
 def _graph(options: argparse.Namespace) -> str:
-    from autotile.emit.graph import graph_json
+    from autotile.graph.writers.records import graph_json
 
     planning, plan = one_plan(options)
     if options.plan:

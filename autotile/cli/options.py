@@ -9,8 +9,8 @@ from typing import get_args
 from autotile.cli.common import counts, kernel_options, names, promise_options, settings
 from autotile.errors import InputError
 from autotile.ir.pins import EVERY_BUFFER, NONE, Pins
-from autotile.solve.model import Goal
-from autotile.solve.search import Solver
+from autotile.model.model import Goal
+from autotile.search.solvers import Solver
 from autotile.targets.reader import default_target
 
 _SWITCH = {"on": True, "off": False}
@@ -49,8 +49,8 @@ def planning_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--solver",
         choices=get_args(Solver),
-        default="scip",
-        help="scip (the default); exhaustive is the oracle, greedy is AKG's search",
+        default="auto",
+        help="auto (the default); exhaustive is the oracle, greedy is AKG's search",
     )
     promise_options(parser)
     pin_options(parser)

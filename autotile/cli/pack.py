@@ -6,7 +6,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from autotile import api
+from autotile.api import planning as api
 from autotile.cli.common import Command, output_option
 from autotile.files import read_stream, read_text, standard_input
 
@@ -22,7 +22,7 @@ def add_commands(command: Command) -> None:
 
 
 def _pack(options: argparse.Namespace) -> str:
-    from autotile.memory.buffer_csv import read_csv
+    from autotile.alloc.buffer_csv import read_csv
 
     run = api.packer(options.capacity, options.effort)
     if options.buffers != "-":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from autotile import many_sizes
+from autotile.api import many_sizes
 from autotile.cli.common import given_kernel, listed_sizes, print_notes
 from autotile.cli.options import given_pins
 from autotile.errors import InputError
@@ -33,10 +33,10 @@ def refuse_stray_options(options: argparse.Namespace) -> None:
 
 
 def constants_to_paste(options: argparse.Namespace) -> str:
-    from autotile.frameworks.catlass import Catlass
-    from autotile.frameworks.choices import best_constants
-    from autotile.frameworks.pypto import PyPto
-    from autotile.frameworks.triton import Triton
+    from autotile.backends.catlass import Catlass
+    from autotile.backends.choices import best_constants
+    from autotile.backends.pypto import PyPto
+    from autotile.backends.triton import Triton
 
     framework = {"catlass": Catlass(), "pypto": PyPto(), "triton": Triton(_blocks(options.block or []))}[options.format]
     if options.solver == "greedy":

@@ -10,7 +10,8 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autotile import api, many_sizes
+from autotile.api import many_sizes
+from autotile.api import planning as api
 from autotile.cli.common import (
     Command,
     given_kernel,
@@ -24,23 +25,23 @@ from autotile.cli.common import (
 )
 from autotile.cli.options import given_capacities, given_pins, graph_options, plan_option, planning_options
 from autotile.cli.pasting import FORMATS, constants_to_paste, pasting_options, refuse_stray_options
-from autotile.emit.explain import explanation, table
-from autotile.emit.json_text import json_text
-from autotile.emit.second_opinion import verdict
 from autotile.errors import CheckFailed, InputError
 from autotile.files import write_bytes
 from autotile.frontends.sample import read_arrays
+from autotile.graph.scheduling import schedule
 from autotile.ir.pins import Pins, positive
 from autotile.ir.plan import Plan
-from autotile.scheduling import schedule
-from autotile.solve.planner import Planning
-from autotile.solve.plans import best_plans
-from autotile.solve.second_opinion import second_opinion
+from autotile.json_text import json_text
+from autotile.report.explain import explanation, table
+from autotile.report.second_opinion import second_opinion
+from autotile.report.verdict import verdict
+from autotile.search.planner import Planning
+from autotile.search.plans import best_plans
 from autotile.targets.reader import load_target
 
 if TYPE_CHECKING:
+    from autotile.check.verification import Check
     from autotile.dynamic.function import TilingFunction
-    from autotile.verify.verification import Check
 
 
 def add_commands(command: Command) -> None:
@@ -113,8 +114,8 @@ def _common_tiles(options: argparse.Namespace) -> str:
 
 
 def _for_akg(options: argparse.Namespace, count: int) -> str:
-    from autotile.akg.planner import tilings
-    from autotile.akg.request import Request
+    from autotile.backends.akg.planner import tilings
+    from autotile.backends.akg.request import Request
 
     if options.mixed == "on" or options.inputs:
         raise InputError(f"--format {options.format} takes no {'--inputs' if options.inputs else '--mixed on'}")
@@ -136,18 +137,18 @@ def _explain(options: argparse.Namespace) -> str:
     judged = verdict(plan, opinion) if opinion else []
     lines += judged
     if options.program:
-        from autotile.emit.pseudocode import pseudocode
+        from autotile.codegen.text import pseudocode
 
         lines += ["", "Tile program", *(f"  {line}" for line in pseudocode(api.tile_program(planning, plan)))]
     if options.html:
-        from autotile.emit.report.plan_page import plan_page
+        from autotile.report.html.plan_page import plan_page
 
         write_bytes(Path(options.html), plan_page(planning, plan, judged).encode())
     return "\n".join(lines)
 
 
 def _verify(options: argparse.Namespace) -> str:
-    from autotile.verify.verification import BUDGET, verify
+    from autotile.check.verification import BUDGET, verify
 
     if not options.scheduled and (options.capacity or options.fixed_order or options.effort is not None):
         raise InputError("--capacity, --fixed-order and --effort go with --scheduled")
@@ -164,8 +165,8 @@ def _verify(options: argparse.Namespace) -> str:
 
 
 def _verify_ranges(options: argparse.Namespace, budget: float) -> str:
+    from autotile.check.verification import worst
     from autotile.dynamic.trials import trials
-    from autotile.verify.verification import worst
 
     function = tiling_function(options, {"--scheduled": options.scheduled})
     rows, named = [], []
@@ -189,7 +190,7 @@ def _passed(report: str, checks: list[tuple[str, Check]], options: argparse.Name
 
 
 def _scheduled_checks(options: argparse.Namespace, planning: Planning, plan: Plan) -> list[Check]:
-    from autotile.verify.verification import verify_schedules
+    from autotile.graph.verification import verify_schedules
 
     unrolling = api.unrolling(planning, plan, given_capacities(options), options.fixed_order)
     effort = 1 if options.effort is None else options.effort
@@ -199,7 +200,7 @@ def _scheduled_checks(options: argparse.Namespace, planning: Planning, plan: Pla
 
 
 def _run(options: argparse.Namespace) -> None:
-    from autotile.verify.execution import archive_bytes, execute
+    from autotile.check.execution import archive_bytes, execute
 
     if not (outputs := options.outputs or options.output):
         raise InputError("run needs --outputs FILE, and --inputs FILE for the arrays that the kernel reads")

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autotile import scheduling
 from autotile.cli.common import Command, output_option, progress_bar, require_writable
 from autotile.errors import Error, InputError
 from autotile.files import write_bytes
+from autotile.graph import scheduling
 
 if TYPE_CHECKING:
-    from autotile.ir.schedule import Schedule
+    from autotile.graph.schedule import Schedule
 
 
 def add_commands(command: Command) -> None:
@@ -41,9 +41,9 @@ def add_commands(command: Command) -> None:
 
 
 def _schedule(options: argparse.Namespace) -> str | None:
-    from autotile.emit.contest import contest_files, require_contest
-    from autotile.emit.trace import chrome_trace
-    from autotile.frontends.graph import load_graph
+    from autotile.graph.readers.source import load_graph
+    from autotile.graph.writers.contest import contest_files, require_contest
+    from autotile.graph.writers.trace import chrome_trace
 
     contest = options.format == "contest"
     if contest and options.output in (None, "-"):
@@ -68,7 +68,7 @@ def _schedule(options: argparse.Namespace) -> str | None:
     if options.trace:
         write_bytes(Path(options.trace), chrome_trace(result).encode())
     if options.html:
-        from autotile.emit.report.schedule_page import schedule_page
+        from autotile.report.html.schedule_page import schedule_page
 
         write_bytes(Path(options.html), schedule_page(result).encode())
     if contest or sys.stderr.isatty():

@@ -23,7 +23,7 @@ from autotile.cli.common import (
 )
 from autotile.cli.options import given_pins, goal_option, pin_options
 from autotile.ir.pins import positive
-from autotile.solve.search import Solver
+from autotile.search.solvers import Solver
 
 if TYPE_CHECKING:
     from autotile.sweep.grid import Grid
@@ -72,7 +72,7 @@ def _sweep(options: argparse.Namespace) -> None:
     from autotile.sweep.results import Csv, JsonLines, ResultFile
     from autotile.sweep.sizes import size_lists
 
-    targets, solvers = list(dict.fromkeys(options.target or [None])), list(dict.fromkeys(options.solver or ["scip"]))
+    targets, solvers = list(dict.fromkeys(options.target or [None])), list(dict.fromkeys(options.solver or ["auto"]))
     refuse_thousands(options)
     sizes = size_lists(options.sizes or ())
     pins, promises = given_pins(options), stated_promises(options)

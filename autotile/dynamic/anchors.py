@@ -14,11 +14,11 @@ from autotile.dynamic.sampling import Sizes, sample
 from autotile.dynamic.seeds import Recipe, Seed
 from autotile.errors import Error, Infeasible
 from autotile.ir.pins import EVERY_BUFFER, Pins
-from autotile.solve.block_stores import store_cuts
-from autotile.solve.planner import plan_kernel
-from autotile.solve.pool import Solution
-from autotile.solve.search import Solver
-from autotile.solve.stagings import analyse
+from autotile.model.block_stores import store_cuts
+from autotile.search.planner import plan_kernel
+from autotile.search.pool import Solution
+from autotile.search.solvers import Solver
+from autotile.search.stagings import analyse
 
 _ANCHORS = (48, 200, 400)  # for one range, for two, and for more
 

@@ -13,13 +13,13 @@ from autotile.dynamic.ranges import Ranges
 from autotile.dynamic.stacking import best_order, stack
 from autotile.ir.formula import Formula, Number, ceil_div, equal, larger, round_up, smaller
 from autotile.ir.pins import Pins
-from autotile.memory.program import Move
-from autotile.memory.splitting import combined_loops, reduces, split_reductions
+from autotile.model.algebra import Given, Poly
+from autotile.model.model import SAME, Model, Structure
+from autotile.program.program import Move
+from autotile.program.splitting import combined_loops, reduces, split_reductions
 from autotile.rewrite.joins import workspace_name, workspace_shape
-from autotile.solve.algebra import Given, Poly
-from autotile.solve.model import SAME, Model, Structure
-from autotile.solve.pinning import pinned_tiles
-from autotile.solve.pool import Solution
+from autotile.search.pinning import pinned_tiles
+from autotile.search.pool import Solution
 from autotile.targets.schema import Target, exact
 
 CYCLE = 1 << 24  # costs are whole numbers of this part of a cycle, so that C and Python rank alike

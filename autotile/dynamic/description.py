@@ -6,7 +6,7 @@ from typing import Any
 
 from autotile.dynamic.band import SymbolicBand
 from autotile.ir.formula import ceil_div, equal, where
-from autotile.memory.hoisting import loads
+from autotile.program.hoisting import loads
 
 
 def description(band: SymbolicBand) -> dict[str, Any]:

@@ -11,17 +11,17 @@ from autotile.dynamic.ranges import Ranges
 from autotile.errors import Infeasible, InputError
 from autotile.ir.formula import Number
 from autotile.ir.pins import Pins
-from autotile.memory.granules import dense_granule, dense_rows
-from autotile.memory.hoisting import hoisted, loads, unhoistable, way_out
-from autotile.memory.lowering import Programs
-from autotile.memory.paths import check_paths
-from autotile.memory.program import Dim, Layout, Move, Operation, Program, Shape, Step
-from autotile.memory.scratch import UNBOUNDED
-from autotile.memory.splitting import split, why_not_split
 from autotile.polyhedral.footprint import Footprints, Span
 from autotile.polyhedral.regions import Box
-from autotile.solve.replay import band_of
-from autotile.solve.stagings import analyse
+from autotile.program.granules import dense_granule, dense_rows
+from autotile.program.hoisting import hoisted, loads, unhoistable, way_out
+from autotile.program.layouts import Programs
+from autotile.program.paths import check_paths
+from autotile.program.program import Dim, Layout, Move, Operation, Program, Shape, Step
+from autotile.program.scratch import UNBOUNDED
+from autotile.program.splitting import split, why_not_split
+from autotile.search.stagings import analyse
+from autotile.stored.replay import band_of
 from autotile.targets.schema import Target
 
 _SUSPECT = 1 << 18  # an extent this large that the source does not have was made from stand-ins

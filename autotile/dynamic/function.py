@@ -16,8 +16,8 @@ from autotile.errors import Infeasible, InputError, unknown
 from autotile.ir import plan as plans
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import scratch_text
-from autotile.solve.planner import Planning
-from autotile.solve.replay import replay
+from autotile.search.planner import Planning
+from autotile.stored.replay import replay
 
 _READ_OTHERWISE = "at these sizes the planner reads the kernel in another way, so no plan expresses the answer"
 

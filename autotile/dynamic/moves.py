@@ -15,7 +15,7 @@ from autotile.dynamic.arrays import Pricer
 from autotile.dynamic.cells import loss
 from autotile.dynamic.launch import KEEP
 from autotile.dynamic.seeds import UNCAPPED, Field, Recipe, Seed
-from autotile.solve.space import Floats
+from autotile.search.candidates import Floats
 
 _CANDIDATES = 150
 _GAIN = 25  # thousandths at one size, for which a further move is worth its time

@@ -9,7 +9,7 @@ import numpy as np
 from autotile.dynamic.arrays import Pricer
 from autotile.dynamic.seeds import UNCAPPED, Field
 from autotile.ir.formula import Formula, high
-from autotile.solve.space import Floats
+from autotile.search.candidates import Floats
 
 _GENERATIONS, _TRIALS = 8, 24
 _GAIN = 1.01  # a change for less would only tie the seed to one size

@@ -9,8 +9,8 @@ from typing import Any
 from autotile.dynamic.expressions import definitions, text
 from autotile.dynamic.symbolic_plan import BandPlan, symbolic_keys
 from autotile.dynamic.training import Tables
-from autotile.emit.explain import table
-from autotile.emit.json_text import json_text
+from autotile.json_text import json_text
+from autotile.report.explain import table
 
 
 def plans_json(tables: Tables, notes: Sequence[str]) -> str:

@@ -22,9 +22,9 @@ from autotile.ir.formula import (
     smaller,
     where,
 )
-from autotile.memory.program import Move
-from autotile.solve.pool import Solution
-from autotile.solve.sides import off_granules
+from autotile.model.sides import off_granules
+from autotile.program.program import Move
+from autotile.search.pool import Solution
 
 # A field of a seed is a kind and what it belongs to:
 #   cap, loop, level   no tile is larger

@@ -10,8 +10,8 @@ from functools import reduce
 from typing import Any
 
 from autotile.ir.formula import equal, larger, where
-from autotile.memory.program import Program
-from autotile.solve.pool import Solution
+from autotile.program.program import Program
+from autotile.search.pool import Solution
 
 Chain = tuple[int, ...]  # buffers that take each other's place, if they have one copy
 _EXAMPLES = 24

@@ -12,9 +12,9 @@ from autotile.dynamic.band import SymbolicBand
 from autotile.dynamic.expressions import Expressions, definitions
 from autotile.dynamic.training import Tables
 from autotile.ir.formula import Formula, Number, ceil_div, evaluate
-from autotile.memory.hoisting import loads
-from autotile.memory.program import Buffer, Move
-from autotile.solve.algebra import Poly
+from autotile.model.algebra import Poly
+from autotile.program.hoisting import loads
+from autotile.program.program import Buffer, Move
 from autotile.targets.schema import exact
 
 

@@ -21,8 +21,8 @@ from autotile.dynamic.seeds import Recipe, Seed
 from autotile.errors import Error, InputError
 from autotile.ir.formula import CAP, Number, high
 from autotile.ir.pins import EVERY_BUFFER, Pins
-from autotile.solve.search import Solver
-from autotile.solve.space import Floats
+from autotile.search.candidates import Floats
+from autotile.search.solvers import Solver
 
 MAX_KEYS = 8
 _SAMPLES = 600

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from autotile.check.verification import Check, verify
 from autotile.dynamic.function import TilingFunction
 from autotile.dynamic.sampling import sample
 from autotile.errors import InputError
 from autotile.ir.builder import NothingRuns
-from autotile.verify.verification import Check, verify
 
 _SAMPLES, _FOR_A_KEY = 400, 2
 

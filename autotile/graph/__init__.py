@@ -1,1 +1,1 @@
-"""Tile graphs: dependences, orders, addresses, spills, issue over pipes, and cores."""
+"""Tile graphs: their records, readers, scheduler, checker and writers, and the graph of a tile program."""

@@ -136,7 +136,7 @@ class Plan(Struct, frozen=True, omit_defaults=True):
         return titles
 
     def _repr_html_(self) -> str:
-        from autotile.emit.report.notebook import plan_html
+        from autotile.report.html.notebook import plan_html
 
         return plan_html(self)
 

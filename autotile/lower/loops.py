@@ -15,7 +15,7 @@ from autotile.ir.expr import Expr, apply
 from autotile.ir.formula import ceil_div
 from autotile.ir.isl import IN, PARAM, SET, Isl, inequalities, set_text, space
 from autotile.lower.tile_program import For, Tile
-from autotile.memory.program import PART, PIECE, Point, Program, TileLoop
+from autotile.program.program import PART, PIECE, Point, Program, TileLoop
 
 _SUFFIXES = {PART: "_part", 0: "_tile", 1: "_inner"}
 _OPERATORS = {"add": "add", "sub": "sub", "mul": "mul", "minus": "neg", "min": "min", "max": "max"}

@@ -10,10 +10,10 @@ from msgspec import structs
 
 from autotile.ir import plan as plans
 from autotile.ir.affine import ZERO, Affine, iterator
+from autotile.ir.descriptors import Layout
 from autotile.ir.expr import Expr, Load, Op, apply, rewrite
 from autotile.ir.isl import Isl
 from autotile.ir.kernel import Kernel
-from autotile.lower.descriptors import Layout
 from autotile.lower.loops import TileLoops
 from autotile.lower.nests import Body, Nests, nested
 from autotile.lower.padding import padding
@@ -29,8 +29,8 @@ from autotile.lower.tile_program import (
     TileProgram,
     Transfer,
 )
-from autotile.memory.program import PIECE, SLOT, Action, Buffer, Move, Operation, Point, Program, Route, Step, TileLoop
-from autotile.memory.splitting import partial_results, split_reductions
+from autotile.program.program import PIECE, SLOT, Action, Buffer, Move, Operation, Point, Program, Route, Step, TileLoop
+from autotile.program.splitting import partial_results, split_reductions
 from autotile.rewrite.joins import workspace_name
 from autotile.targets.schema import DDR, Target
 

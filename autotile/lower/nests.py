@@ -12,7 +12,7 @@ from msgspec import structs
 
 from autotile.lower.loops import TileLoops
 from autotile.lower.tile_program import For, Instruction
-from autotile.memory.program import Move, Program, TileLoop
+from autotile.program.program import Move, Program, TileLoop
 
 Body = tuple[For | Instruction, ...]
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from autotile.ir.affine import Affine
 from autotile.ir.expr import Expr, Load, Op, identity
-from autotile.memory.hoisting import loads
-from autotile.memory.program import Buffer, Operation, Point, Program
-from autotile.memory.splitting import reduces
+from autotile.program.hoisting import loads
+from autotile.program.program import Buffer, Operation, Point, Program
+from autotile.program.splitting import reduces
 
 
 def padding(program: Program, point: Point) -> tuple[dict[str, float], dict[int, tuple[int, ...]]]:

@@ -11,9 +11,9 @@ from autotile.ir.affine import Affine
 from autotile.ir.dtypes import DType
 from autotile.ir.expr import Expr, Op, walk
 from autotile.ir.kernel import Kernel
-from autotile.memory.program import Action, Method, Route
 from autotile.polyhedral.band import Loop, Member, Online
 from autotile.polyhedral.regions import Box
+from autotile.program.program import Action, Method, Route
 from autotile.targets.instructions import instruction, reserving_operator
 from autotile.targets.schema import Path, Target
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from autotile.ir.affine import Affine
+from autotile.ir.descriptors import Descriptor, Layout, runs, within_limits, within_pitch
 from autotile.ir.expr import Expr, iterators
-from autotile.lower.descriptors import Descriptor, Layout, runs, within_limits, within_pitch
 from autotile.lower.instances import Coordinates, Instances, Place, span_of
 from autotile.lower.tile_program import Storage, Transfer
-from autotile.memory.program import Route
+from autotile.program.program import Route
 
 Reader = Callable[[Expr, Coordinates], Any]  # evaluates an index or a guard that lies in buffers
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+from autotile.ir.descriptors import Descriptor, Layout
 from autotile.ir.kernel import Kernel
-from autotile.lower.descriptors import Descriptor, Layout
 from autotile.lower.tile_program import Transfer
 
 

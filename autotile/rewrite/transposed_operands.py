@@ -17,7 +17,7 @@ from autotile.ir.kernel import Kernel, Statement
 from autotile.polyhedral.contraction import Contraction
 from autotile.polyhedral.coordinates import Axis, axes_of, nest_over
 from autotile.polyhedral.orientation import k_is_innermost
-from autotile.polyhedral.rewriting import Rewrite
+from autotile.rewrite.editing import Rewrite
 from autotile.targets.schema import Target
 
 _ROUNDS = 3  # a copy has no gaps, so copying either operand can make another loop the best k

@@ -27,8 +27,8 @@ from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.ir.ragged import Ragged
 from autotile.polyhedral.contraction import looks_like_product, one_to_one
 from autotile.polyhedral.dependences import common_depth, reduced_iterators
-from autotile.polyhedral.isolation import unscaled
-from autotile.polyhedral.rewriting import Rewrite
+from autotile.rewrite.editing import Rewrite
+from autotile.rewrite.isolation import unscaled
 
 
 def with_wide_sums(kernel: Kernel) -> Kernel:

@@ -22,9 +22,9 @@ from autotile.polyhedral.dependences import common_depth
 from autotile.polyhedral.factors import unwidened
 from autotile.polyhedral.finiteness import Finiteness
 from autotile.polyhedral.masks import shadow, zero_outside
-from autotile.polyhedral.rewriting import Rewrite
 from autotile.polyhedral.scalars import Scalars, without_unread
 from autotile.polyhedral.terms import may_skip_terms, terms_of
+from autotile.rewrite.editing import Rewrite
 
 
 def zero_borders(kernel: Kernel) -> Kernel:

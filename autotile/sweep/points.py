@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from typing import Any, NamedTuple
 
-from autotile import api
+from autotile.api import planning as api
 from autotile.errors import Error, Infeasible
 from autotile.frontends.source import KernelText, promised
 from autotile.ir.kernel import Promises
 from autotile.ir.pins import Pins
-from autotile.solve.plans import best_plans
+from autotile.search.plans import best_plans
 from autotile.targets.schema import Target
 
 Row = dict[str, Any]

@@ -15,8 +15,8 @@ import msgspec
 from msgspec import Struct
 
 import autotile
-from autotile.akg.planner import tilings
-from autotile.akg.request import Request, Tiling
+from autotile.backends.akg.planner import tilings
+from autotile.backends.akg.request import Request, Tiling
 from autotile.ir.kernel import BLOCK
 from autotile.targets.reader import load_target
 from benchmarks.composites import aicore_files

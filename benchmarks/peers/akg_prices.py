@@ -7,14 +7,14 @@ from typing import Any
 
 import msgspec
 
-from autotile.akg import matmul
-from autotile.akg.graph import Graph, read_graph
-from autotile.akg.pieces import Peeler, pieces
-from autotile.akg.planner import stitches
-from autotile.akg.pricing import Pricer
-from autotile.akg.request import Request
-from autotile.akg.schedule import Nest, nests
-from autotile.akg.stitching import fused
+from autotile.backends.akg import matmul
+from autotile.backends.akg.graph import Graph, read_graph
+from autotile.backends.akg.pieces import Peeler, pieces
+from autotile.backends.akg.planner import stitches
+from autotile.backends.akg.pricing import Pricer
+from autotile.backends.akg.request import Request
+from autotile.backends.akg.schedule import Nest, nests
+from autotile.backends.akg.stitching import fused
 from autotile.errors import Error
 from autotile.frontends.composite_graph import Composite
 from autotile.frontends.source import load_kernel

@@ -16,7 +16,7 @@ import islpy as isl
 import msgspec
 from msgspec import Struct
 
-from autotile.akg.schedule import outer_bands
+from autotile.backends.akg.schedule import outer_bands
 from autotile.errors import Error
 
 _WHERE = "import importlib.util as u; print(u.find_spec('mindspore').submodule_search_locations[0])"

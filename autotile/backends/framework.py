@@ -1,0 +1,195 @@
+"""What a framework says of itself, the answer that it writes out, and the rules that all share."""
+
+from __future__ import annotations
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec import structs
+
+from autotile.backends.splits import Split, how_parts_join, job_grid, splits
+from autotile.errors import InputError
+from autotile.ir.kernel import Kernel
+from autotile.ir.pins import EVERY_BUFFER, Cap, Pins
+from autotile.program.program import Point, Program
+from autotile.program.splitting import reduces
+from autotile.search.pool import Solution
+from autotile.targets.schema import Target
+
+BLOCK_BITS = 256  # all three align to 32 B
+
+
+class Choice(NamedTuple):
+    """One band's constants."""
+
+    program: Program
+    constants: Point  # by loop and level
+    pins: Pins
+    solutions: tuple[Solution, ...]  # at each size
+    unlimited: int = 0  # the least figure of the band's choices with too many jobs for a grid, if it had any
+
+    @property
+    def figure(self) -> int:
+        """That of the goal, summed over the sizes."""
+        return sum(solution.figure for solution in self.solutions)
+
+
+class Answer(NamedTuple):
+    kernels: Sequence[Kernel]  # at each size
+    target: Target
+    planned: Kernel  # as it was rewritten
+    programs: list[Program]  # of each band
+    choices: list[list[Choice]]  # for each band, best first. None if the framework cannot express it
+
+
+class Framework(ABC):
+    name: str
+    comment = "#"
+    top = 1
+    can_hoist = False
+    can_split = False
+    most_programs: int | None = None  # in one launch
+
+    @abstractmethod
+    def variants(self, pins: Pins, target: Target) -> list[Pins]:
+        """The user's pins and its own, for each setting that it can write out."""
+
+    @abstractmethod
+    def band_text(self, choices: Sequence[Choice], answer: Answer, suffix: str) -> Iterator[str]:
+        """`suffix` tells one band's names from another's."""
+
+    @abstractmethod
+    def check(self, programs: Mapping[int, Program], pins: Pins) -> None:
+        """Refuses options that do not suit the bands to be printed, which are given by number."""
+
+    def why_not(self, program: Program, target: Target) -> str | None:
+        """Why it cannot express a band."""
+        band = program.band
+        if any(row and len(row.terms) > 1 for member in band.members for row in member.schedule):
+            return "its loops are skewed"
+        if not program.matrix and len(program.levels) > 1:
+            return "it has several levels of tiles off the cube"
+        for member in (step.performs for step in program.steps if step.performs and program.matrix):
+            sums = [loop.name for k, loop in enumerate(band.loops) if loop.extent > 1 and reduces(member, k)]
+            if len(sums) > 1:
+                return f"it sums over {', '.join(sums)}, and a matrix product over one loop"
+        return None
+
+    def has_constants(self, program: Program) -> bool:
+        """For a band that it can express."""
+        return True
+
+    def caps(self, kernel: Kernel, program: Program, target: Target) -> Iterator[Cap]:
+        """Its limits on a band's constants, beyond those of the target's memories."""
+        return iter(())
+
+    def loops_over_jobs(self, choice: Choice) -> bool:
+        """Whether there are too many at some size for each to have a program."""
+        return self.most_programs is not None and max(map(job_grid, choice.solutions)) > self.most_programs
+
+    def multiples(self, program: Program, target: Target) -> dict[int, int]:
+        """By loop, what its constants must be multiples of."""
+        if not program.matrix or not target.cube:
+            return {}
+        dtype = next(buffer.dtype for buffer in program.buffers if buffer.memory == target.cube.left)
+        m, k, n = target.cube.types[dtype.name].granule
+        sides = {loop: program.granules[loop] for loop in program.multiplied if program.stages}
+        sides = sides or dict(zip(program.matrix, (m, n, k), strict=True))
+        return {loop: math.lcm(granule, self.side_multiple(dtype.bits)) for loop, granule in sides.items()}
+
+    def side_multiple(self, bits: int) -> int:
+        """Of each side of a product, besides the cube's granule."""
+        return BLOCK_BITS // bits
+
+    def shown(self, choice: Choice) -> object:
+        """Choices that agree in this are written alike."""
+        return choice.constants
+
+    def plain(self, pins: Pins) -> Pins:
+        """Without the decisions that no constant can carry."""
+        unwanted = {
+            "--bypass": (pins.bypass, "every operand passes through the cube's staging memory"),
+            "--dense on": (pins.dense, "rows are padded"),
+        }
+        if not self.can_hoist:
+            unwanted["--hoist"] = (any(pins.hoist.values()), "each tile loads its own operands")
+        if not self.can_split:
+            unwanted["--split"] = (max(pins.split.values(), default=1) > 1, "no tile shape gives a number of parts")
+        for flag, (given, cause) in unwanted.items():
+            if given:
+                raise InputError(f"{self.name} cannot take {flag}: {cause}")
+        hoist, split = {EVERY_BUFFER: 0} | pins.hoist, pins.split_reductions and self.can_split
+        return structs.replace(pins, hoist=hoist, split_reductions=split, bypass=(), dense=False)
+
+    def text(self, answer: Answer) -> Iterator[str]:
+        first, several = answer.kernels[0], len(answer.programs) > 1
+        sizes = {name: [kernel.sizes[name] for kernel in answer.kernels] for name in first.sizes}
+        listed = (
+            f"{safe(name)} = {' / '.join(map(str, own if len(set(own)) > 1 else own[:1]))}"
+            for name, own in sizes.items()
+        )
+        yield ", ".join([f"{self.comment} {safe(first.name)} on {safe(answer.target.name)}", *listed])
+        yield from (f"{self.comment} {text}" for text in first.promises.sentences(safe))
+        for index, (program, choices) in enumerate(zip(answer.programs, answer.choices, strict=True)):
+            if several:
+                yield from ["", f"{self.comment} Band {index}, of {statements(program)}"]
+            if not choices:
+                cause = self.why_not(program, answer.target)
+                yield f"{self.comment} Left out, since {self.name} cannot express it: {prose(cause or '')}"
+                continue
+            if outer := ", ".join(safe(loop.name) for loop in program.band.outer):
+                yield f"{self.comment} It runs once for each {outer}, in order; the cycles count every run"
+            yield from self.band_text(choices, answer, str(index) if several else "")
+
+    def split_text(
+        self, choice: Choice, answer: Answer, words: Callable[[Program, Sequence[Split]], str]
+    ) -> Iterator[str]:
+        """Comments on the loops that it deals in parts, in the framework's `words`, and on how those join."""
+        kernels = answer.kernels
+        varying = [name for name, size in kernels[0].sizes.items() if any(k.sizes[name] != size for k in kernels)]
+        sentences: dict[str, str] = {}
+        joins: list[str] = []
+        for kernel, solution in zip(kernels, choice.solutions, strict=True):
+            program, found = solution.model.program, splits(solution)
+            if found:
+                where = ", ".join(f"{safe(name)} = {kernel.sizes[name]}" for name in varying)
+                sentences[where] = words(program, found)
+            if any(split.joins for split in found):
+                joins.append(how_parts_join(program))
+        if len(sentences) == len(kernels) and len(set(sentences.values())) == 1:
+            sentences = {"": next(iter(sentences.values()))}
+        for where, sentence in sentences.items():
+            yield f"{self.comment} At {where}: {prose(sentence)}" if where else f"{self.comment} {prose(sentence)}"
+        yield from (f"{self.comment} {prose(sentence)}" for sentence in dict.fromkeys(joins))
+
+    def within_reach(self, target: Target) -> Target:
+        """The target without what the framework has no call for."""
+        return target
+
+    def ranked(self, blocks: Sequence[Sequence[str]]) -> Iterator[str]:
+        """The best is code, and the others are commented out."""
+        yield from blocks[0]
+        for line in (line for block in blocks[1:] for line in block):
+            yield line if line.startswith(self.comment) else f"{self.comment}   {line}"
+
+
+def safe(name: str) -> str:
+    """For a comment, which it must not end, continue, or turn into a declaration of encoding."""
+    return re.sub(r"[^\w .+-]", "_", name)
+
+
+def prose(sentence: str) -> str:
+    """The same for a sentence with names in it."""
+    return re.sub(r"coding(?=:)", "coding ", re.sub(r"[^\w .,;:'+-]", "_", sentence))
+
+
+def statements(program: Program) -> str:
+    names = [safe(member.statement.name) for member in program.band.members]
+    return " ".join(names) if len(names) < 9 else f"{names[0]} to {names[-1]}"
+
+
+def cycles(choice: Choice) -> str:
+    return " / ".join(f"{solution.cycles:,}" for solution in choice.solutions) + " modelled cycles"

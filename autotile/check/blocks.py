@@ -1,0 +1,54 @@
+"""Follows which core stores which elements, on a chip whose stores write whole blocks.
+
+A run of at least a block ends with a block that overlaps its own data. A shorter one takes the rest of its block
+along, as the core has read it. That loses whatever another core stores there in the same band, so each stretch of
+elements needs a block's room between its neighbours. A tensor is allocated in whole blocks.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autotile.ir.descriptors import Descriptor
+from autotile.ir.kernel import Tensor
+
+
+class Overrun(NamedTuple):
+    tensor: str
+    core: int
+    stored: range  # flat elements
+    beyond: range  # the rest of the block that starts with them
+    block_bytes: int
+
+
+class StoredBlocks:
+    """The stores of one run of one band."""
+
+    def __init__(self) -> None:
+        self._bursts: dict[tuple[Tensor, int], list[Any]] = defaultdict(list)  # rows of start, stop and core
+
+    def add(self, tensor: Tensor, core: int, descriptors: Iterable[Descriptor], block_bytes: int) -> None:
+        for descriptor in descriptors:
+            starts = np.array([descriptor.far])
+            for level in descriptor.levels:
+                starts = np.add.outer(starts, np.arange(level.repeats) * level.far).ravel()
+            bursts = np.stack([starts, starts + descriptor.burst, np.full_like(starts, core)])
+            self._bursts[tensor, block_bytes].append(bursts)
+
+    def overruns(self) -> Iterator[Overrun]:
+        for (tensor, block_bytes), found in self._bursts.items():
+            block = block_bytes * 8 // tensor.dtype.bits
+            bursts = np.concatenate(found, axis=1)
+            starts, stops, cores = bursts[:, np.argsort(bursts[0], kind="stable")]
+            firsts = np.flatnonzero(np.diff(cores, prepend=-1))  # of the stretches that one core has to itself
+            starts, stops, cores = starts[firsts], np.maximum.reduceat(stops, firsts), cores[firsts]
+            allocated = -(-math.prod(tensor.shape) // block) * block
+            room = np.maximum(np.append(starts[1:], allocated), stops) - np.minimum(np.append(0, stops[:-1]), starts)
+            for k in np.flatnonzero(room < block).tolist():
+                start, stop = int(starts[k]), int(stops[k])
+                yield Overrun(tensor.name, int(cores[k]), range(start, stop), range(stop, start + block), block_bytes)

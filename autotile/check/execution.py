@@ -1,0 +1,99 @@
+"""Runs a lowered plan on a user's arrays."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from autotile.check.arrays import Array, Fault, numpy_type
+from autotile.check.promises import check_promises
+from autotile.check.reference import Reference
+from autotile.check.simulator import Simulator
+from autotile.check.tensors import allocate, window
+from autotile.errors import InputError, unknown
+from autotile.frontends.sample import checked_bounds
+from autotile.ir.affine import Affine
+from autotile.ir.dtypes import Kind
+from autotile.ir.isl import Isl
+from autotile.ir.kernel import Kernel, Tensor
+from autotile.lower.tile_program import TileProgram
+
+_KINDS = {"b": Kind.BOOL, "i": Kind.INT, "u": Kind.INT, "f": Kind.FLOAT, "c": Kind.COMPLEX}
+
+
+def archive_bytes(arrays: Mapping[str, Any]) -> bytes:
+    """As numpy.savez writes it, but for any names, and the same bytes each time."""
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)
+    return stream.getvalue()
+
+
+def execute(program: TileProgram, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The outputs. One that is not in `arrays` starts as zeros; bf16 comes back as float32, and i4 as int8."""
+    tensors = program.kernel.tensors
+    parameters = {name: tensor for name, tensor in tensors.items() if tensor.role != "temporary"}
+    for name in arrays:
+        if name not in parameters:
+            raise unknown("tensor", name, parameters)
+    read = (access.tensor for statement in program.source.statements for access in statement.accesses)
+    missing = [name for name in read if tensors[name].role == "input" and name not in arrays]
+    if missing:
+        raise InputError(f"the array {missing[0]} is missing")
+    checked_bounds(program.source, arrays)
+
+    try:
+        ddr = {name: _flat(t, arrays[name]) if name in arrays else allocate(t) for name, t in tensors.items()}
+        with np.errstate(all="ignore"):
+            _check_indices(program.source, ddr)
+            check_promises(program.source, program.kernel, ddr)
+            Simulator(program, ddr).run()
+    except MemoryError:
+        raise InputError("the tensors do not fit in this machine's memory") from None
+    except Fault as fault:
+        raise InputError(str(fault)) from None
+    outputs = {name: ddr[name].reshape(t.declared or t.shape) for name, t in tensors.items() if t.role == "output"}
+    wider = {"bf16": np.float32, "i4": np.int8}
+    return {
+        name: own.astype(wider.get(tensors[name].dtype.name, own.dtype), copy=False) for name, own in outputs.items()
+    }
+
+
+def _check_indices(kernel: Kernel, ddr: Mapping[str, Any]) -> None:
+    """A tile gathers ahead of any condition, so only the untiled kernel can tell which indices are used."""
+    subscripts = (index for s in kernel.statements for access in s.accesses for index in access.subscripts)
+    if not all(isinstance(index, Affine) for index in subscripts):
+        arrays = {}
+        for name, tensor in kernel.tensors.items():
+            array, index = window(ddr[name], tensor, [range(size) for size in tensor.shape])
+            arrays[name] = Array(
+                array[index] if tensor.role == "input" else array[index].copy(), [0] * len(tensor.shape)
+            )
+        Reference(kernel.statements, Isl(), strict=True).run(arrays)
+
+
+def _flat(tensor: Tensor, array: Any) -> Any:
+    shape, dtype = tensor.declared or tensor.shape, numpy_type(tensor.dtype)
+    if array.shape != shape and not array.size == 1 == np.prod(shape):
+        raise InputError(f"the array {tensor.name} has shape {list(array.shape)}, not {list(shape)}")
+    if tensor.dtype.name == "bf16" and array.dtype.kind == "V" and array.itemsize == 2:
+        array = array.view(dtype)  # numpy.savez keeps bf16 as raw pairs of bytes
+    elif array.dtype.kind not in _KINDS or _KINDS[array.dtype.kind] > tensor.dtype.kind:
+        raise InputError(f"the array {tensor.name} holds {array.dtype}, not {tensor.dtype}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype, order="C", copy=tensor.role == "output")
+    if converted.dtype != array.dtype:
+        # A float may be rounded, but not to infinity.
+        lost = converted != array if tensor.dtype.kind is Kind.INT else np.isfinite(array) & ~np.isfinite(converted)
+        if lost.any():
+            at = np.unravel_index(lost.argmax(), lost.shape)
+            element = f"{tensor.name}[{', '.join(map(str, at))}]" if at else tensor.name
+            cause = f"the array {tensor.name} has values that {tensor.dtype} cannot hold"
+            raise InputError(f"{cause}: {element} is {array[at]}")
+    return converted.reshape(-1)

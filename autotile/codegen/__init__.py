@@ -1,0 +1,1 @@
+"""The tile program as C, JSON and text."""

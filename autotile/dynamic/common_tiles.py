@@ -1,0 +1,212 @@
+"""Constant tiles for several sizes, by branch and bound with the planner as its relaxation.
+
+A node holds each tile within a range. There each size takes its own optimum, so the sum of their relative costs is a
+lower bound, and it is reached if the sizes agree. If they do not, a range is cut between two that differ.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from operator import attrgetter
+from typing import NamedTuple
+
+from msgspec import structs
+
+from autotile.errors import Infeasible, InputError
+from autotile.ir.kernel import Kernel
+from autotile.ir.pins import Allowed, Pins
+from autotile.model.model import Goal
+from autotile.search.planner import Planning, plan_kernel
+from autotile.search.solvers import Solver
+from autotile.search.stagings import staged_as
+from autotile.stored.replay import band_of
+from autotile.targets.schema import Target
+
+PLANS = 60  # for each size. Counted, not timed, so that the answer is the same on every machine
+_ANY = range(1, 1 << 42)
+
+Place = tuple[int, str, int]  # a band, a loop and a level
+Box = Mapping[Place, range]
+
+
+class _StagedApart(InputError):
+    """One size lacks statements that another has."""
+
+
+class Common(NamedTuple):
+    tiles: dict[Place, int]
+    plans: list[Planning]  # with those tiles, for each size
+    optima: list[Planning]
+    cost: Fraction  # the sum over the sizes of their figure over their optimum's
+    lower_bound: Fraction
+
+
+def _constants(planning: Planning) -> dict[Place, range]:
+    """Those that give this plan's tiles: any that is large enough makes a loop whole."""
+    found = {}
+    for index, band in enumerate(planning.bands):
+        program, point = band.model.program, band.solutions[0].point
+        for k, loop in enumerate(program.band.loops):
+            for level, tile in enumerate(point[k]):
+                found[index, loop.name, level] = range(tile, _ANY.stop if tile == program.whole_tile(k) else tile + 1)
+    return found
+
+
+def _both(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+def _suits(planning: Planning, box: Box) -> bool:
+    """Whether some constants within the box give this plan, and still fit where they are written beyond an extent."""
+    if not all(_both(values, box.get(place, _ANY)) for place, values in _constants(planning).items()):
+        return False
+    for index, band in enumerate(planning.bands):
+        model, point = band.model, band.solutions[0].point
+        if written := model.structure.written:
+            tiles = itertools.product(enumerate(model.loops), range(len(model.program.levels)))
+            more = [((k, level), box.get((index, loop.name, level), _ANY)) for (k, loop), level in tiles]
+            constants = structs.replace(written, allowed=(*written.allowed, *more)).constants(point[: len(model.loops)])
+            if written.overflow(model.program, point, constants, model.copies.at(point), model.target):
+                return False
+    return True
+
+
+def bands_of(planning: Planning) -> list[set[str]]:
+    return [{member.statement.name for member in band.model.program.band.members} for band in planning.bands]
+
+
+def plan_like(model: Planning, kernel: Kernel, pins: Pins, solver: Solver, top: int = 1) -> Planning:
+    """In the bands of another plan."""
+    if not (analysis := staged_as(model.analysis.names, kernel, model.target)):
+        sizes = f"{_sizes(model.source)} and at {_sizes(kernel)}"
+        raise _StagedApart(f"operands are staged for the cube in different ways at {sizes}; tile those apart")
+    given = (band.model.program.band for band in model.bands)
+    named = (([member.statement.name for member in own.members], own) for own in given)
+    bands = [band_of(analysis, model.target, names, len(own.outer), pins.order, "", own.mixed) for names, own in named]
+    return plan_kernel(kernel, model.target, structs.replace(pins, cut=()), solver, top, model.goal, analysis, bands)
+
+
+def common_tiles(
+    kernels: Sequence[Kernel], target: Target, pins: Pins, solver: Solver, goal: Goal, like: Planning | None = None
+) -> Common:
+    """`kernels` is one kernel at each size. All take the same bands: those of `like`, or the best for one of them."""
+    optima = []
+    for kernel in kernels:
+        try:
+            own = plan_like(like, kernel, pins, solver) if like else plan_kernel(kernel, target, pins, solver, 1, goal)
+            optima.append(own)
+        except Infeasible as error:
+            raise Infeasible(f"at {_sizes(kernel)}, {error}") from None
+    return _Search(kernels, optima, pins, solver).run()
+
+
+def _sizes(kernel: Kernel) -> str:
+    return " ".join(f"{name}={size}" for name, size in kernel.sizes.items())
+
+
+class _Node(NamedTuple):
+    bound: Fraction
+    age: int
+    leader: int  # the size whose bands all take
+    box: Box
+    plans: list[Planning]
+
+
+class _Search:
+    def __init__(self, kernels: Sequence[Kernel], optima: list[Planning], pins: Pins, solver: Solver) -> None:
+        self.kernels, self.optima, self.pins, self.solver = kernels, optima, pins, solver
+        self.left = PLANS * len(kernels)
+        self.ages = itertools.count()
+        self.open: list[_Node] = []
+        self.best: Common | None = None
+
+    def run(self) -> Common:
+        bands = list(map(bands_of, self.optima))
+        leaders, refusals = [n for n, own in enumerate(bands) if bands.index(own) == n], []
+        for leader in leaders:
+            try:
+                self._visit(leader, {}, self.optima, keep=True)
+            except _StagedApart as error:
+                refusals.append(error)
+        if len(refusals) == len(leaders):
+            raise refusals[0]
+        for taken in itertools.count():
+            if not self.open or self.left <= 0 or (self.best and self.open[0].bound >= self.best.cost):
+                break
+            node = heapq.heappop(self.open)
+            if taken % 4 == 0:  # an incumbent from one size's tiles, the largest size's first
+                self._dive(
+                    node, sorted(node.plans, key=attrgetter("figure"), reverse=True)[taken // 4 % len(node.plans)]
+                )
+            for half in self._halves(node):
+                self._visit(node.leader, {**node.box, **half}, node.plans, keep=True)
+        if not self.best:
+            raise Infeasible("no constant tiles were found that fit all these sizes; pin less, or tile them apart")
+        return self.best._replace(lower_bound=min([self.best.cost, *(node.bound for node in self.open)]))
+
+    def _dive(self, node: _Node, model: Planning) -> None:
+        """A loop that is whole for that size stays open, and follows the larger ones."""
+        box, plans = node.box, node.plans
+        for place in range(len(plans) + 1):
+            own = sorted(plans, key=attrgetter("figure"), reverse=True)[place - 1] if place else model
+            box = {**box, **{at: _both(values, box.get(at, _ANY)) for at, values in _constants(own).items()}}
+            if not (found := self._visit(node.leader, box, plans, keep=False)):
+                return
+            plans = found
+
+    def _visit(self, leader: int, box: Box, known: list[Planning], keep: bool) -> list[Planning] | None:
+        """The plans of a node that is still open."""
+        plans, bound = list(known), Fraction()
+        for number, own in enumerate(known):
+            if not _suits(own, box) or bands_of(own) != bands_of(self.optima[leader]):
+                if not (found := self._plan(number, leader, box)):
+                    return None
+                plans[number] = found
+            bound += Fraction(plans[number].lower_bound, self.optima[number].figure or 1)
+        if self.best and bound >= self.best.cost:
+            return None
+        agreed = dict(box)
+        for place, values in (pair for own in plans for pair in _constants(own).items()):
+            agreed[place] = _both(values, agreed.get(place, _ANY))
+        if all(agreed.values()) and all(_suits(planning, agreed) for planning in plans):
+            cost = sum(Fraction(a.figure, b.figure or 1) for a, b in zip(plans, self.optima, strict=True))
+            if not self.best or cost < self.best.cost:
+                tiles = {place: max(_constants(own).get(place, _ANY).start for own in plans) for place in agreed}
+                self.best = Common(tiles, plans, self.optima, Fraction(cost), bound)
+            return None
+        if keep:
+            heapq.heappush(self.open, _Node(bound, next(self.ages), leader, box, plans))
+        return plans
+
+    def _plan(self, number: int, leader: int, box: Box) -> Planning | None:
+        allowed = (*self.pins.allowed, *(Allowed(*place, values) for place, values in box.items()))
+        pins = structs.replace(self.pins, allowed=allowed)
+        self.left -= 1
+        try:
+            return plan_like(self.optima[leader], self.kernels[number], pins, self.solver)
+        except Infeasible:
+            return None
+
+    def _halves(self, node: _Node) -> list[Box]:
+        """At the tile on which the sizes differ most.
+
+        If they agree, then some size has no room for a constant beyond its extent, and the cut is just below that.
+        """
+        gaps: list[tuple[bool, Fraction, int, Place, int]] = []
+        each = list(map(_constants, node.plans))
+        for age, place in enumerate(dict.fromkeys(place for own in each for place in own)):
+            values = [own[place] for own in each if place in own]
+            low, high = min(own[-1] for own in values), max(own[0] for own in values)
+            least = max(min(sizes[0] for sizes in values), node.box.get(place, _ANY).start)
+            if low < high:
+                gaps.append((True, Fraction(high, low), -age, place, (low + high - 1) // 2))
+            elif least < high:
+                gaps.append((False, Fraction(high, least), -age, place, high - 1))
+        if not gaps:
+            return []
+        *_, place, middle = max(gaps)
+        whole = node.box.get(place, _ANY)
+        return [{place: range(whole.start, middle + 1)}, {place: range(middle + 1, whole.stop)}]

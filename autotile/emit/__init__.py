@@ -1,1 +1,0 @@
-"""Plans in other forms than JSON: for AKG, and for people."""

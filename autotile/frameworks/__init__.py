@@ -1,1 +1,0 @@
-"""Constants to paste into kernels of other frameworks, planned within what each accepts."""

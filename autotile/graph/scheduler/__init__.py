@@ -1,0 +1,1 @@
+"""Chooses a graph's order, addresses, spills, pipes and cores. Only this uses Numba."""

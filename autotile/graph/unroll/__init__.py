@@ -1,0 +1,1 @@
+"""Unrolls a tile program into a tile graph."""

@@ -1,1 +1,0 @@
-"""Flows, buffers, lifetimes and addresses: what one tile of a band does on a target."""

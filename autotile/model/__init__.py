@@ -1,0 +1,1 @@
+"""The cycles, traffic and limits of a band, as functions of its tiles."""

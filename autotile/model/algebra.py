@@ -1,0 +1,229 @@
+"""The language of the model: sums of products of terms, with positive rational coefficients.
+
+A term is a whole number that depends on a few variables: the tiles of a loop or of loops that share a subscript,
+a number of parts, a number of copies. That one form is evaluated exactly here, over NumPy arrays in `tableau`,
+as cuts in `scip`, and as formulas of run-time sizes in `dynamic`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from autotile.ir.formula import Formula, Number, equal
+from autotile.program.program import Dim, Point, Trips
+
+
+class Term(Protocol):
+    @property
+    def variables(self) -> tuple[int, ...]: ...
+
+    def value(self, point: Any) -> Any:
+        """For `point[variable][level]`, integers, arrays or formulas."""
+
+
+def _indicator(holds: Any, wanted: bool) -> Any:
+    return holds * 1 if wanted else 1 - holds
+
+
+class Given(Struct, frozen=True):
+    """A ratio that depends on no variable, yet is known only at launch."""
+
+    top: Number
+    bottom: Number = 1
+    variables: tuple[int, ...] = ()
+
+    def value(self, point: Any) -> Any:
+        """Times `bottom`."""
+        return self.top
+
+
+class OfDim(Struct, frozen=True, cache_hash=True):
+    dim: Dim
+
+    @property
+    def variables(self) -> tuple[int, ...]:
+        return self.dim.span.loops
+
+
+class Width(OfDim, frozen=True):
+    def value(self, point: Any) -> Any:
+        return self.dim.width(point)
+
+
+class Dense(OfDim, frozen=True):
+    """1 if whether the buffer's dimension is exactly the tensor's equals `wanted`, else 0."""
+
+    wanted: bool
+
+    def value(self, point: Any) -> Any:
+        return _indicator(equal(self.dim.width(point), self.dim.span.size), self.wanted)
+
+
+class OffGrid(OfDim, frozen=True):
+    """`slow` where a row's bytes neither divide the grid nor are a multiple of it, else `fast`."""
+
+    bits: int
+    grid_bits: int
+    slow: int
+    fast: int
+
+    def value(self, point: Any) -> Any:
+        return self.fast + (self.slow - self.fast) * off_grid(self.dim.width(point) * self.bits, self.grid_bits)
+
+
+def off_grid(bits: Any, grid: int) -> Any:
+    return (bits % grid > 0) & (grid % bits > 0)
+
+
+class Several(Struct, frozen=True, cache_hash=True):
+    """1 if whether there are several trips equals `wanted`, else 0."""
+
+    trips: Trips
+    wanted: bool = True
+
+    @property
+    def variables(self) -> tuple[int, ...]:
+        return self.trips.variables
+
+    def value(self, point: Any) -> Any:
+        return _indicator(self.trips.value(point) > 1, self.wanted)
+
+
+class Inverse(Struct, frozen=True, cache_hash=True):
+    """ONE_OVER divided by a tile, rounded down."""
+
+    variables: tuple[int]
+    level: int
+
+    def value(self, point: Any) -> Any:
+        return ONE_OVER // point[self.variables[0]][self.level]
+
+
+ONE_OVER = 1 << 16
+
+
+class Single(Struct, frozen=True, cache_hash=True):
+    """1 if whether the variable says one copy equals `wanted`, else 0."""
+
+    variable: int
+    wanted: bool = True
+
+    @property
+    def variables(self) -> tuple[int, ...]:
+        return (self.variable,)
+
+    def value(self, point: Any) -> Any:
+        return _indicator(equal(point[self.variable][0], 1), self.wanted)
+
+
+Monomial = tuple[int, ...]  # numbers of terms, ascending
+
+
+class Poly:
+    """The coefficients share one denominator: Fractions would take most of the time of planning."""
+
+    __slots__ = ("denominator", "parts")
+
+    def __init__(self, parts: Mapping[Monomial, int] | None = None, denominator: int = 1) -> None:
+        self.parts, self.denominator = parts or {}, denominator
+
+    def __add__(self, other: Poly | Fraction | int) -> Poly:
+        return total([self, other if isinstance(other, Poly) else ONE * other])
+
+    def __mul__(self, other: Poly | Fraction | int) -> Poly:
+        if not isinstance(other, Poly):
+            top, bottom = other.as_integer_ratio()
+            if top == bottom:
+                return self
+            return Poly({m: c * top for m, c in self.parts.items()} if top else {}, self.denominator * bottom)
+        if self is ONE or other is ONE:
+            return other if self is ONE else self
+        parts: dict[Monomial, int] = {}
+        for a, x in self.parts.items():
+            for b, y in other.parts.items():
+                monomial = tuple(sorted(a + b))
+                parts[monomial] = parts.get(monomial, 0) + x * y
+        return Poly(parts, self.denominator * other.denominator)
+
+    def __truediv__(self, other: Fraction | int) -> Poly:
+        top, bottom = other.as_integer_ratio()
+        return Poly({m: c * bottom for m, c in self.parts.items()}, self.denominator * top)
+
+    def scaled(self, values: Mapping[int, int]) -> int:
+        """The value times the denominator."""
+        return sum([math.prod([values[t] for t in monomial], start=c) for monomial, c in self.parts.items()])
+
+    def exact(self, values: Mapping[int, int]) -> Fraction:
+        return Fraction(self.scaled(values), self.denominator)
+
+
+ONE = Poly({(): 1})
+
+
+def total(polys: Iterable[Poly]) -> Poly:
+    polys = [poly for poly in polys if poly.parts]
+    if len(polys) == 1:
+        return polys[0]
+    denominator = math.lcm(*[poly.denominator for poly in polys])
+    parts: dict[Monomial, int] = {}
+    for poly in polys:
+        scale = denominator // poly.denominator
+        for monomial, c in poly.parts.items():
+            parts[monomial] = parts.get(monomial, 0) + c * scale
+    return Poly(parts, denominator)
+
+
+def product(polys: Iterable[Poly]) -> Poly:
+    result = ONE
+    for poly in polys:
+        result *= poly
+    return result
+
+
+class Terms:
+    """Numbers the terms of one model. A term of variables that are settled becomes a constant."""
+
+    def __init__(self, settled: Mapping[int, tuple[int, ...]]) -> None:
+        self.settled = settled
+        self.terms: list[Term] = []
+        self._polys: dict[Term, Poly] = {}
+
+    def __call__(self, term: Term) -> Poly:
+        if (poly := self._polys.get(term)) is None:
+            settled = all(variable in self.settled for variable in term.variables)
+            if settled and not isinstance(value := term.value(self.settled), Formula):
+                poly = self._polys[term] = ONE * int(value)
+            else:
+                poly = self._numbered(term)
+        return poly
+
+    def _numbered(self, term: Term) -> Poly:
+        if term not in self._polys:
+            self._polys[term] = Poly({(len(self.terms),): 1})
+            self.terms.append(term)
+        return self._polys[term]
+
+    def given(self, top: Number, bottom: Number = 1) -> Poly:
+        """Of the kernel's sizes and the number of cores. Where those are known, it is a constant."""
+        if isinstance(bottom, Formula):
+            return self._numbered(Given(top, bottom))
+        return (self._numbered(Given(top)) if isinstance(top, Formula) else ONE * top) / bottom
+
+    def elements(self, dims: Iterable[Dim]) -> Poly:
+        return product([self(Width(dim)) for dim in dims])
+
+
+class Values(dict[int, int]):
+    """Of the terms at one point, each worked out when it is first needed."""
+
+    def __init__(self, terms: Terms, point: Point) -> None:
+        self.terms, self.point = terms.terms, point
+
+    def __missing__(self, number: int) -> int:
+        value = self[number] = int(self.terms[number].value(self.point))
+        return value

@@ -1,0 +1,106 @@
+"""The variables that say how many copies each buffer has, and what the buffers then take of each memory."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from autotile.model.algebra import ONE, Poly, Single, Terms, product, total
+from autotile.program.program import Buffer, Move, Point, Program, Shape, TileLoop
+
+_MAX_VARIABLES = 4  # of one memory
+
+# A shape; the variable that must say one copy; and the variable that must say several, for a result to go elsewhere.
+_Claim = tuple[Shape, tuple[TileLoop, ...], int | None, int | None]
+
+
+class Copies:
+    """Each flexible buffer has a variable. Where a memory has many, those of one shape and direction share one.
+
+    In a mixed band a memory has two: for the buffers inside the reduction, and for the rest.
+    """
+
+    def __init__(self, program: Program, terms: Terms) -> None:
+        self.program, self.terms = program, terms
+        stored = {step.buffers[0] for step in program.steps if isinstance(step, Move) and step.stores}
+        stepping = {name for step in program.steps if step.slot == len(program.band.stepped) for name in step.buffers}
+        flexible: dict[str, list[Buffer]] = defaultdict(list)
+        for buffer in (buffer for buffer in program.buffers if buffer.flexible):
+            flexible[buffer.memory].append(buffer)
+        self.variable: dict[str, int] = {}
+        self.most: dict[int, int] = {}  # by variable
+        self.memory: dict[int, str] = {}
+        for own in flexible.values():
+            first = 2 * len(program.band.loops) + len(self.most)
+            kinds: dict[object, int] = {}
+            for buffer in sorted(own, key=lambda buffer: -len(buffer.dims)):
+                kind: object = (buffer.dims, buffer.name in stored) if len(own) > _MAX_VARIABLES else buffer.name
+                if program.stages:
+                    kind = buffer.name in stepping
+                self.variable[buffer.name] = first + kinds.setdefault(kind, min(len(kinds), _MAX_VARIABLES - 1))
+                self.most[self.variable[buffer.name]] = buffer.copies
+                self.memory[self.variable[buffer.name]] = buffer.memory
+
+    def at(self, point: Point) -> list[int]:
+        return [point[self.variable[b.name]][0] if b.flexible else b.copies for b in self.program.buffers]
+
+    def single(self, buffer: Buffer, wanted: bool = True) -> Poly:
+        """1 if whether it has one copy equals `wanted`, else 0."""
+        if buffer.flexible:
+            return self.terms(Single(self.variable[buffer.name], wanted))
+        return ONE if (buffer.copies == 1) == wanted else Poly()
+
+    def bits(self, buffer: Buffer) -> Poly:
+        """Of all its copies."""
+        copies = ONE + self.single(buffer, False) * (buffer.copies - 1)
+        return self._elements(buffer.dims, buffer.packed) * copies * buffer.dtype.bits
+
+    def _elements(self, dims: Shape, packed: tuple[TileLoop, ...]) -> Poly:
+        return self.terms.elements(dims) * product([self.terms(self.program.trips(pair)) for pair in packed])
+
+    def peaks(self, memory: str, in_scratch: bool = False) -> Iterator[Poly]:
+        """In bits, for each set of buffers that are live together and that no other set contains."""
+        buffers = self.program.buffers
+        in_place = {own.operand: own for own in self.program.in_place}
+        lasting: Counter[_Claim] = Counter()  # bits an element, if each buffer has as many copies as it may
+        events: list[tuple[int, int, _Claim]] = []
+        for number, buffer in enumerate(buffers):
+            if buffer.memory != memory or buffer.in_scratch != in_scratch:
+                continue
+            claim: _Claim = (buffer.dims, buffer.packed, self.variable.get(buffer.name), None)
+            bits, erase = buffer.dtype.bits, buffer.erase
+            if buffer.copies > 1:
+                lasting[claim] += bits * buffer.copies
+                if not buffer.flexible:
+                    continue
+            if own := in_place.get(number):
+                erase = own.step
+                if result := self.variable.get(buffers[own.result].name):
+                    events += [(erase, bits, (*claim[:3], result)), (erase + 1, -bits, (*claim[:3], result))]
+            events += [(buffer.alloc, bits, claim), (erase, -bits, claim)]
+
+        live: Counter[_Claim] = Counter()
+        peaks: list[Counter[_Claim]] = []
+        rising = False
+        for _, bits, claim in sorted(events, key=lambda event: event[:2]):
+            if rising and bits < 0 and not any(live <= peak for peak in peaks):
+                peaks = [peak for peak in peaks if not peak <= live] + [+live]
+            rising = bits > 0
+            live[claim] += bits
+        if lasting and not peaks:
+            peaks.append(Counter())
+        for peak in peaks:
+            yield total([self._claimed(claim, peak[claim], lasting[claim]) for claim in {**peak, **lasting}])
+
+    def _claimed(self, claim: _Claim, single: int, several: int) -> Poly:
+        """Written so that a variable which is still open gives the bound of one copy, and not of none."""
+        dims, packed, variable, result = claim
+        if result is not None:
+            bits = (
+                self.terms(Single(result, False)) * (ONE if variable is None else self.terms(Single(variable))) * single
+            )
+        elif variable is None:
+            bits = ONE * (single + several)
+        else:
+            bits = self.terms(Single(variable, False)) * (several - single) + single
+        return self._elements(dims, packed) * bits

@@ -1,0 +1,355 @@
+"""The cycle model. docs/model.md gives it in formulas; the constants are the target's."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+from msgspec import Struct
+
+from autotile.ir.affine import Affine
+from autotile.ir.expr import substitute
+from autotile.ir.formula import Formula, Number, ceil_div, larger, smaller
+from autotile.model.algebra import ONE, Dense, OffGrid, Poly, Several, Terms, Width, off_grid, product, total
+from autotile.model.block_stores import short_share, store_cuts
+from autotile.model.copies import Copies
+from autotile.model.trips import expected_extents, in_all, in_job
+from autotile.polyhedral.regions import Box
+from autotile.program.program import PART, Buffer, Move, Operation, Program, Step, TileLoop
+from autotile.program.splitting import combined_loops
+from autotile.targets.schema import DDR, Target, exact
+
+
+class Lane(Struct, frozen=True):
+    """Work that cannot overlap itself, so that the band takes at least `waves x per_wave + fixed`."""
+
+    name: str
+    per_wave: Poly
+    fixed: Poly
+    conditions: tuple[Poly, ...] = (ONE,)  # unless one of these holds, it only repeats another lane
+
+
+class Time(Struct, frozen=True):
+    """Of one step, in one job."""
+
+    busy: Poly
+    latency: Poly  # in the first pass through the steps
+    stalled: Poly = Poly()  # waiting for data that missed the cache
+    on_bus: Poly = Poly()  # of the whole chip, in all jobs
+
+
+class Cost:
+    """`cycles = max over lanes, plus common`. Waves are `ceil(jobs / cores)`."""
+
+    def __init__(self, program: Program, target: Target, cores: Number, terms: Terms, copies: Copies) -> None:
+        self.program, self.target, self.cores, self.terms, self.copies = program, target, cores, terms, copies
+        self.loops = program.band.loops
+        self.parallel = [k for k, loop in enumerate(self.loops) if loop.kind == "parallel"]
+        self.jobs = in_all(program, terms, program.jobs())
+        self._miss_share = self._missing()
+        self._parts = [
+            program.tiles(k) if self.loops[k].spilled else program.trips((k, PART)) for k in combined_loops(program)
+        ]
+        self._combines = _any([(terms(Several(own)), terms(Several(own, False))) for own in self._parts])
+        if any(own.level == PART for own in self._parts):
+            self._combines = ONE
+
+        self._cuts = {move.label: cuts for move, cuts in store_cuts(program)}
+
+        # Long kernels repeat a few kinds of step, so each kind is priced once.
+        self._kinds = [_kind(step) for step in program.steps]
+        examples = dict(zip(self._kinds, program.steps, strict=True))
+        self._times = {kind: self._time(step) for kind, step in examples.items()}
+        by_pipe, by_bus = defaultdict(list), defaultdict(list)
+        for number, step in enumerate(program.steps):
+            by_pipe[step.pipe].append(number)
+            if isinstance(step, Move) and step.path.bus:
+                by_bus[step.path.bus].append(number)
+        busy = {pipe: self._sum(steps, "busy") for pipe, steps in by_pipe.items()}
+        self.pipes = {pipe: busy[pipe] + self._sum(steps, "stalled") for pipe, steps in by_pipe.items()}
+
+        self.lanes = [Lane(pipe, load, Poly()) for pipe, load in self.pipes.items()]
+        self.lanes += [Lane(f"{bus} bus", Poly(), self._sum(steps, "on_bus")) for bus, steps in by_bus.items()]
+        if DDR in target.bus_gbps:
+            self.lanes.append(Lane(f"{DDR} bandwidth", Poly(), self.compulsory() / target.bus_rate(DDR)))
+        self.lanes += self._turns()
+        far_ends = {step.buffers[1] for step in program.steps if isinstance(step, Move) and step.crosses}
+        if target.cube and any(buffer.name in far_ends and buffer.copies == 1 for buffer in program.buffers):
+            units = (target.cube.pipe, target.vector.pipe)
+            self.lanes.append(Lane(" in turns with ".join(units), total(self.pipes[pipe] for pipe in units), Poly()))
+        self.lanes += self._turns_in_place()
+        meeting = self._combines * exact(target.barrier) * terms.given(cores > 1)
+        self.common = Lane(
+            "fill and imperfect overlap" + ", and joining the parts" * bool(meeting.parts),
+            total(busy.values()) * exact(target.overlap_loss),
+            self._sum(range(len(program.steps)), "latency") + meeting,
+        )
+
+    def time(self, number: int) -> Time:
+        return self._times[self._kinds[number]]
+
+    def trips(self, loops: Iterable[TileLoop], turns: int | None = None) -> Poly:
+        """In one job, on one core."""
+        return in_job(self.program, self.terms, loops, turns, self.target.cube.vector_cores if self.target.cube else 1)
+
+    def _first_pass(self, loops: Iterable[TileLoop]) -> list[TileLoop]:
+        """The pipeline is full after one tile of the accumulator, and one outermost tile of its reduction."""
+        held = 1 if self.program.matrix else self.program.layout.held
+        return [(k, level) for k, level in loops if level > (held if self.loops[k].kind == "parallel" else 0)]
+
+    def _time(self, step: Step) -> Time:
+        trips = self.trips(step.around, step.turns)
+        if isinstance(step, Operation):
+            once = (self.terms.elements(step.dims) * step.per_element + step.start) * self.terms.elements(step.serial)
+            return Time(once * trips, once * self.trips(self._first_pass(step.around), step.turns))
+        assert isinstance(step, Move)
+        path, program = step.path, self.program
+        size = self.terms.elements(step.dims) * step.dtype.bits / 8
+        slow = self._combines + 1 if step.combines else ONE  # partial results are read and written again
+        if step.bursts != "blocks" and (factor := exact(path.ragged_row)) > 1:
+            ragged = OffGrid(step.dims[-1], step.dtype.bits, path.grid * 8, factor.numerator, factor.denominator)
+            slow *= self.terms(ragged) / factor.denominator
+        ways = bursts(step, self.terms, self.target) if path.row or path.bus_row or path.ragged_pitch > 1 else []
+        rows = total([when * count for when, count, _ in ways])
+        once = (rows * exact(path.row) + size / exact(path.rate)) * slow + _starts(step, self.terms) * exact(path.start)
+        if cuts := self._cuts.get(step.label):  # the rest of a block is read first, and the store waits for it
+            memory = self.target.memory[self.target.vector.memory]
+            once += short_share(program, self.terms, cuts, of_tile=True) * exact(path.start + memory.handoff)
+        stalled = Poly()
+        if path.miss_rate and not step.ring:  # the reads that hoisting saves would have been hits
+            reads = self.trips(step.around.union(step.hoisted))
+            stalled = size * slow * reads * self._miss_share / exact(path.miss_rate)
+        on_bus = Poly()
+        if path.bus:
+            grid, extra = path.grid * 8, exact(path.ragged_pitch) - 1
+            askew = [
+                self.terms.given(off_grid(pitch, grid)) * when * (size + n * exact(path.bus_row))
+                for when, n, pitch in ways
+                if pitch != 0
+            ]
+            runs = [*step.around, *((k, PART) for k in program.shared if (k, 0) not in step.around)]
+            on_bus = (size + rows * exact(path.bus_row) + total(askew) * extra) * slow
+            on_bus *= in_all(program, self.terms, runs) / self.target.bus_rate(path.bus)
+        latency = Poly()
+        if not _feeds_unit(step):
+            latency = once * self.trips(
+                {*self._first_pass(step.around), *step.around.intersection(step.hoisted)}, step.turns
+            )
+        if step.combines:  # on several cores, the parts of one result take turns
+            turns = product(map(self.terms, self._parts))
+            latency *= turns * self.terms.given(self.cores > 1) + self.terms.given(self.cores <= 1)
+        return Time(once * trips, latency, stalled, on_bus)
+
+    def _sum(self, steps: Iterable[int], part: str) -> Poly:
+        counts = Counter(self._kinds[number] for number in steps)
+        return total([getattr(self._times[kind], part) * count for kind, count in counts.items()])
+
+    def _turns(self) -> Iterator[Lane]:
+        """A buffer with one copy makes its transfers take turns with the pipe that works on it."""
+        program = self.program
+        single = {buffer.name: buffer for buffer in program.buffers if buffer.copies == 1 or buffer.flexible}
+        moves: dict[str, list[int]] = defaultdict(list)
+        workers: dict[str, dict[str, None]] = defaultdict(dict)
+        for number, step in enumerate(program.steps):
+            for place, name in enumerate(step.buffers):
+                if name in single and isinstance(step, Move) and not place:
+                    moves[name].append(number)
+                elif name in single:
+                    workers[name][step.pipe] = None
+        feeders = dict.fromkeys(step.pipe for step in program.steps if _feeds_unit(step))
+
+        waits: dict[tuple[str, tuple[str, ...]], list[tuple[Buffer, int]]] = defaultdict(list)
+        for name, numbers in moves.items():
+            # The operand buffers are small, so what fills them stops too while the accumulator drains.
+            for worker in workers[name] | (feeders if name in program.zeroed else {}):
+                if others := [n for n in numbers if program.steps[n].pipe != worker]:
+                    pipes = tuple(sorted({program.steps[n].pipe for n in others}))
+                    waits[worker, pipes] += [(single[name], n) for n in others]
+        for (worker, pipes), own in waits.items():
+            mine = [(set(p) <= set(pipes), wait) for (w, p), more in waits.items() if w == worker for wait in more]
+            turns = [wait for within, wait in mine if within]
+            working = self.pipes[worker] + self._handoffs(own)
+            name = f"{worker} in turns with {' and '.join(pipes)}"
+            moving, conditions = self._while_single(turns, ("busy", "stalled"))
+            yield Lane(name, working + moving, Poly(), conditions)
+            # Pipes run side by side, but their transfers share a bus, which is idle while the unit works.
+            buses = {self._bus(n) for _, n in turns}
+            bus, _ = self._while_single([w for _, w in mine if self._bus(w[1]) in buses], ("on_bus",))
+            if bus.parts:
+                yield Lane(f"{name}, at the rate of the bus", working, bus, conditions)
+
+    def _turns_in_place(self) -> Iterator[Lane]:
+        """Where one unit reads a buffer that the other writes, they take turns unless it has several copies."""
+        program = self.program
+        on_cube = {name for step in program.products for name in step.buffers}
+        others = (step for step in program.steps if isinstance(step, Operation) and not step.on_cube)
+        both = on_cube.intersection(name for step in others for name in step.buffers) if on_cube else set()
+        for buffer in (b for b in program.buffers if b.name in both and (b.copies == 1 or b.flexible)):
+            units, single = (
+                dict.fromkeys((program.products[0].pipe, self.target.vector.pipe)),
+                self.copies.single(buffer),
+            )
+            yield Lane(" in turns with ".join(units), total(self.pipes[p] for p in units) * single, Poly(), (single,))
+
+    def _bus(self, number: int) -> str | None:
+        step = self.program.steps[number]
+        return step.path.bus if isinstance(step, Move) else None
+
+    def _while_single(self, waits: Sequence[tuple[Buffer, int]], parts: Sequence[str]) -> tuple[Poly, tuple[Poly, ...]]:
+        """The time of those transfers whose buffers have one copy, and the conditions under which they do."""
+        classes: dict[int | None, tuple[Poly, list[int]]] = {}
+        for buffer, n in waits:
+            classes.setdefault(self.copies.variable.get(buffer.name), (self.copies.single(buffer), []))[1].append(n)
+        times = [when * total([self._sum(steps, part) for part in parts]) for when, steps in classes.values()]
+        return total(times), tuple(when for when, _ in classes.values())
+
+    def _handoffs(self, waits: Sequence[tuple[Buffer, int]]) -> Poly:
+        """One a turn, as often as the innermost of these buffers that has a single copy is moved."""
+        turns: dict[object, tuple[Buffer, list[TileLoop], int | None]] = {}
+        for buffer, number in waits:
+            if self.target.memory[buffer.memory].handoff:
+                loops = sorted(self.program.steps[number].around - set(buffer.packed))
+                turns[self.copies.variable.get(buffer.name), *loops] = buffer, loops, self.program.steps[number].turns
+        cycles, none_yet, seen = Poly(), ONE, set()
+        for buffer, loops, shared in sorted(turns.values(), key=lambda turn: (-len(turn[1]), turn[0].flexible)):
+            if (variable := self.copies.variable.get(buffer.name)) not in seen:
+                seen.add(variable)
+                handoff = exact(self.target.memory[buffer.memory].handoff)
+                cycles += none_yet * self.copies.single(buffer) * self.trips(loops, shared) * handoff
+                none_yet *= self.copies.single(buffer, False)
+        return cycles
+
+    def compulsory(self, step: Step | None = None) -> Poly:
+        """The bytes of moving everything once, or all that one step moves."""
+        steps = [step] if step else self.program.steps
+        return self.terms.given(sum(self._whole(move, box) * bits for move, box, bits in _transfers(steps)), 8)
+
+    def _whole(self, move: Move, box: Box) -> Any:
+        band, own = self.program.band, {k for span in box for k in span.loops}
+        volume = _volume(box, expected_extents(self.program, own))
+        users = [band.member[reference.statement] for reference in move.region.references] if move.region else []
+        for k, loop in enumerate(band.loops):
+            # An empty group never reads what is its own, such as an idle expert's weights.
+            apart = loop.ragged and k not in own and loop.ragged.groups <= own
+            if apart and loop.lengths and all(member.schedule[k] for member in users):
+                return volume * loop.lengths.busy // loop.lengths.groups
+        return volume
+
+    def _missing(self) -> Poly:
+        """The share of reads that find their data outside the cache. It depends on the problem, not the tile."""
+        if not self.program.matrix or not self.target.cube:
+            return ONE
+        whole = expected_extents(self.program, range(len(self.loops)))
+        sparse = {k: own for k, loop in enumerate(self.loops) if (own := loop.lengths) and 0 < own.busy < own.groups}
+        for k, own in sparse.items():  # only the groups with rows have tiles
+            whole[k] = ceil_div(own.total, own.busy)
+        tile = [1 if k in self.parallel else extent for k, extent in enumerate(whole)]
+        for side, size in zip(self.program.sides, self.target.cube.reference_tile, strict=True):
+            left: Any = size  # all the loops that could form the side share the tile, so their spelling is no matter
+            for k in sorted(side, key=self._stride):
+                tile[k] = smaller(left, whole[k])
+                left = ceil_div(left, tile[k])
+        tiles = math.prod(map(ceil_div, whole, tile))
+        if sample := next(iter(sparse.values()), None):
+            tiles = ceil_div(tiles * sample.busy, sample.groups)
+        boxes = [(move, box) for move, box, _ in _transfers(self.program.steps) if move.path.miss_rate]
+        first, every = sum(self._whole(*own) for own in boxes), sum(_volume(box, tile) for _, box in boxes)
+        return (
+            self.terms.given(smaller(larger(self.cores * every, first), tiles * every), tiles * every) if boxes else ONE
+        )
+
+    def _stride(self, loop: int) -> tuple[int, int]:
+        """Orders the loops of a side as the product's result has them, innermost first."""
+        member = self.program.products[0].performs
+        assert member
+        for place, index in enumerate(reversed(member.statement.write.subscripts)):
+            form = substitute(index, member.iterators)
+            if isinstance(form, Affine) and loop in form.iterators:
+                return place, abs(dict(form.terms)[loop])
+        return len(member.statement.write.subscripts), 0
+
+
+def bursts(move: Move, terms: Terms, target: Target) -> list[tuple[Poly, Poly, int]]:
+    """The ways in which a transfer can fall into bursts: when, into how many, and how many bits apart in DDR."""
+    dims, bits = move.dims, move.dtype.bits
+    pitch = dims[-1].span.size * bits * (len(dims) > 1 and not move.ring)
+    if move.bursts == "blocks":
+        return []
+    if move.bursts == "pieces":
+        assert target.cube
+        return [(ONE, terms.elements(dims) * bits / (8 * target.memory[target.cube.left].align), pitch)]
+    if move.bursts != "merged" or any(dim.span.gathered for dim in dims):
+        return [
+            (ONE, terms.elements(dims if move.bursts == "elements" or dims[-1].span.gathered else dims[:-1]), pitch)
+        ]
+    # A burst runs on through every dimension that is dense, and ends in the first that is not.
+    ways, dense = [], ONE
+    for place in range(len(dims) - 1, 0, -1):
+        bits *= dims[place].span.size
+        ways.append((dense * terms(Dense(dims[place], False)), terms.elements(dims[:place]), bits))
+        dense *= terms(Dense(dims[place], True))
+    return [*ways, (dense, ONE, 0)]
+
+
+def _starts(move: Move, terms: Terms) -> Poly:
+    """One instruction for each gathered index, and for each step that is further in DDR than the path can stride."""
+    if not move.region:
+        return ONE
+    dims, limit = move.dims, move.path.max_pitch
+    starts = terms.elements(dim for dim in dims if dim.span.gathered)
+    if not limit or move.region.tensor.fractal:
+        return starts
+    far = [(math.prod(dim.span.size for dim in dims[place + 1 :]) > limit) * 1 for place in range(len(dims))]
+    for place, (dim, inner) in enumerate(pairwise(dims)):
+        if far[place] != 0 and not dim.span.gathered:
+            steps = terms(Width(dim))
+            if place + 2 < len(dims) and not inner.span.gathered:  # after a whole matrix, the rows go on at its pitch
+                joined = terms(Dense(inner, True)) + terms(Dense(inner, False)) * steps
+                steps = terms.given(far[place + 1]) * steps + terms.given(1 - far[place + 1]) * joined
+            starts *= terms.given(far[place]) * steps + terms.given(1 - far[place])
+    return starts
+
+
+def _transfers(steps: Iterable[Step]) -> Iterator[tuple[Move, Box, int]]:
+    for step in steps:
+        if isinstance(step, Move) and step.region:
+            yield step, (step.region.store if step.stores else step.region.load) or (), step.region.tensor.dtype.bits
+
+
+def _any(conditions: Sequence[tuple[Poly, Poly]]) -> Poly:
+    """Each condition comes with its negation."""
+    return total([product([no for _, no in conditions[:place]]) * yes for place, (yes, _) in enumerate(conditions)])
+
+
+def _volume(box: Box, tiles: list[int]) -> Any:
+    loops = [k for span in box for k in span.loops]
+    if len(set(loops)) < len(loops):  # a diagonal
+        return math.prod(tiles[k] for k in set(loops))
+    widths = (span.width(tiles) for span in box)
+    return math.prod(width if isinstance(width, Formula) else int(width) for width in widths)
+
+
+def _feeds_unit(step: Step) -> bool:
+    """A move between two levels on chip. It runs beside the operations that it feeds."""
+    return isinstance(step, Move) and step.region is None and not step.stores and not step.crosses
+
+
+def _kind(step: Step) -> object:
+    if isinstance(step, Move):
+        return (
+            id(step.path),
+            step.dims,
+            step.dtype,
+            step.bursts,
+            step.around,
+            step.hoisted,
+            step.combines,
+            step.label if step.path.block > 1 else None,
+            step.ring,
+            step.turns,
+        )
+    assert isinstance(step, Operation)
+    return step.pipe, step.dims, step.serial, step.around, step.turns, step.per_element.as_integer_ratio()

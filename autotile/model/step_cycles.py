@@ -1,0 +1,96 @@
+"""The cycles of one run of one step, from the model's own expressions. docs/unrolling.md gives the rules."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from fractions import Fraction
+
+from autotile.ir.formula import ceil_div
+from autotile.model.algebra import OfDim, Poly, Terms, Values
+from autotile.model.copies import Copies
+from autotile.model.cost import Cost
+from autotile.model.model import Model
+from autotile.program.program import Move, Operation, Point
+from autotile.targets.schema import DDR
+
+
+class StepCycles:
+    """Unlike the model, it charges an edge tile for its own size."""
+
+    def __init__(self, model: Model, point: Point, cores: int) -> None:
+        self.program, self.target, self.point = model.program, model.target, point
+        self.terms = Terms({})  # the model's own would have folded pinned tiles into constants
+        self.cost = Cost(self.program, self.target, model.cores, self.terms, Copies(self.program, self.terms))
+        self.whole = Values(self.terms, point)
+        self.waves = ceil_div(model.jobs(point), cores)
+        self.on_buses = self._bus_loads()
+        self.unseen = self._unseen()
+        self._known: dict[tuple[int, tuple[int, ...]], int] = {}
+
+    def __call__(self, number: int, lengths: tuple[int, ...]) -> int:
+        """`lengths` are those of the tile, by loop."""
+        if (number, lengths) not in self._known:
+            tiles = [tuple(min(tile, n) for tile in own) for own, n in zip(self.point, lengths, strict=False)]
+            values = _EdgeValues(self.terms, self.point, (*tiles, *self.point[len(tiles) :]))
+            cycles = sum(self._once(own, values) for own in (*self.unseen.get(number, ()), number))
+            self._known[number, lengths] = max(round(cycles), 1)
+        return self._known[number, lengths]
+
+    def _once(self, number: int, values: Values) -> Fraction:
+        step = self.program.steps[number]
+        time = self.cost.time(number)
+        alone = (time.busy + time.stalled).exact(values)
+        shared = [load.exact(values) / self.waves for load in self.on_buses[number]]
+        return max([alone, *shared]) / self.cost.trips(step.around, step.turns).exact(values)
+
+    def _bus_loads(self) -> dict[int, list[Poly]]:
+        """For each transfer, how long each bus carries all its runs on all cores.
+
+        Pipes run side by side, so each would get the core's whole share of a bus. Unless some pipe is busy for
+        longer anyway, the one that loads the bus most is slowed by what the others put on it.
+        """
+        buses: dict[str, dict[int, Poly]] = defaultdict(dict)
+        for number, step in enumerate(self.program.steps):
+            if isinstance(step, Move) and step.path.bus:
+                buses[f"{step.path.bus} bus"][number] = self.cost.time(number).on_bus
+            if isinstance(step, Move) and step.region and DDR in self.target.bus_gbps:
+                size = self.terms.elements(step.dims)
+                cycles = self.cost.compulsory(step).exact(self.whole) / self.target.bus_rate(DDR)
+                buses[DDR][number] = size * cycles / size.exact(self.whole)
+        loads: dict[int, list[Poly]] = defaultdict(list)
+        longest = self.waves * max((busy.exact(self.whole) for busy in self.cost.pipes.values()), default=0)
+        for steps in buses.values():
+            pipes: dict[str, Fraction] = defaultdict(Fraction)
+            for number, load in steps.items():
+                pipes[self.program.steps[number].pipe] += load.exact(self.whole)
+            busiest, total = max(pipes, key=pipes.__getitem__), sum(pipes.values())
+            slowed = total / pipes[busiest] if total > longest else 1
+            for number, load in steps.items():
+                loads[number].append(load * slowed if self.program.steps[number].pipe == busiest else load)
+        return loads
+
+    def _unseen(self) -> dict[int, list[int]]:
+        """Operations that leave their results in registers are no instructions, so the next one pays for them."""
+        unseen: dict[int, list[int]] = {}
+        pending: list[int] = []
+        unfilled = set(self.program.cleared)
+        for number, step in enumerate(self.program.steps):
+            if isinstance(step, Operation) and step.action:
+                unseen[number], pending = pending, []
+            elif isinstance(step, Operation) and not unfilled.intersection(step.buffers[:1]):
+                pending.append(number)
+            unfilled.difference_update(step.buffers)
+        return unseen
+
+
+class _EdgeValues(Values):
+    """Sizes are those of the tile at the `edge`, and trip counts those of the plan."""
+
+    def __init__(self, terms: Terms, point: Point, edge: Point) -> None:
+        super().__init__(terms, point)
+        self.edge = edge
+
+    def __missing__(self, number: int) -> int:
+        term = self.terms[number]
+        value = self[number] = int(term.value(self.edge if isinstance(term, OfDim) else self.point))
+        return value

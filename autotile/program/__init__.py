@@ -1,0 +1,1 @@
+"""A band on a target: its flows, buffers, steps, hoists and lifetimes."""

@@ -1,0 +1,53 @@
+"""The addresses of a band's buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from autotile.alloc.blocks import Block
+from autotile.alloc.placement import place
+from autotile.program.lifetimes import with_copies
+from autotile.program.program import Point, Program
+from autotile.targets.schema import Target
+
+
+def place_buffers(program: Program, point: Point, copies: Sequence[int], target: Target) -> list[int] | None:
+    """The offset of each buffer, if all find room."""
+    offsets: dict[int, int] = {}
+    for _, placed in _by_memory(program, point, copies, target):
+        if placed is None:
+            return None
+        offsets |= placed
+    return [offsets[k] for k in range(len(offsets))]
+
+
+def crowded_memory(program: Program, point: Point, copies: Sequence[int], target: Target) -> str | None:
+    return next((name for name, placed in _by_memory(program, point, copies, target) if placed is None), None)
+
+
+def _by_memory(
+    program: Program, point: Point, copies: Sequence[int], target: Target
+) -> Iterator[tuple[str, dict[int, int] | None]]:
+    sizes, (buffers, in_place) = program.sizes(point), with_copies(program, copies)
+    heads = list(range(len(buffers)))  # a result computed in place goes on in its operand's block
+    blocks = {k: Block(sizes[k] * b.copies, b.alloc, b.erase) for k, b in enumerate(buffers)}
+    for operation in in_place:
+        head = heads[operation.result] = heads[operation.operand]
+        blocks[head] = blocks[head]._replace(erase=blocks.pop(operation.result).erase)
+    for name, memory in target.memory.items():
+        offsets: dict[int, int] = {}
+        # With these ends and all sizes aligned, so is every offset.
+        free = [range(r.start, end) for r in memory.free if (end := r.stop - r.stop % memory.start_align) > r.start]
+        for in_scratch in (False, True):
+            own = [k for k in blocks if buffers[k].memory == name and buffers[k].in_scratch == in_scratch]
+            if (placed := place([blocks[k] for k in own], free)) is None:
+                yield name, None
+                break
+            offsets |= zip(own, placed, strict=True)
+            free = [
+                range(offsets[k], offsets[k] + sizes[k])
+                for k in sorted(own, key=lambda k: offsets[k])
+                if not buffers[k].tensor
+            ]
+        else:
+            yield name, {k: offsets[head] for k, head in enumerate(heads) if head in offsets}

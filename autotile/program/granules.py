@@ -1,0 +1,106 @@
+"""Which loops of a vector band are tiled in whole blocks, and where short rows can be stored densely."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from autotile.ir.affine import Affine
+from autotile.ir.expr import walk
+from autotile.ir.formula import gcd
+from autotile.ir.kernel import BLOCK
+from autotile.polyhedral.band import Band
+from autotile.polyhedral.footprint import Span
+from autotile.polyhedral.regions import Box, Region
+from autotile.program.assembly import Assembly
+from autotile.program.program import Program
+from autotile.targets.schema import Target
+
+
+def _lane(span: Span, assembly: Assembly) -> int | None:
+    """The longest loop that steps through a dimension element by element."""
+    form = span.forms[0]
+    steps = [k for k, c in form.terms if abs(c) == 1] if isinstance(form, Affine) and not span.gathered else []
+    loops = [k for k in span.loops if k in steps and assembly.band.loops[k].extent > 1]
+    return max(loops, key=lambda k: assembly.band.loops[k].extent, default=None)
+
+
+def stored_spans(box: Box) -> list[Span]:
+    return [span for span in box if span.size > 1]
+
+
+def set_granules(assembly: Assembly) -> None:
+    """A loop that runs along the rows of its largest buffers is tiled in whole blocks of its narrowest type.
+
+    A loop that is last only in a smaller buffer, as the rows of a softmax are in its sums, is not.
+    """
+    target = assembly.target
+    align = target.memory[target.vector.memory].align * 8
+    kinds = {(region.box, region.tensor.dtype.bits, region.tensor.fractal) for region in assembly.regions}
+    rank: dict[int, int] = {}
+    rows: list[tuple[int, int, int]] = []
+    for box, bits, fractal in kinds:
+        spans = stored_spans(box)
+        count = sum(bool(span.loops) for span in spans)
+        rank |= {k: max(rank.get(k, 0), count) for span in spans for k in span.loops}
+        for span in spans[-2:] if fractal else spans[-1:]:
+            if (loop := _lane(span, assembly)) is not None:
+                rows.append((loop, len(box) if fractal else count, math.lcm(max(align // bits, 1), BLOCK**fractal)))
+    aligned = {loop for loop, count, _ in rows if count >= rank[loop]}
+    for loop, _, granule in rows:
+        if loop in aligned - assembly.band.groups - assembly.single:
+            assembly.granules[loop] = math.lcm(assembly.granules[loop], granule)
+    if dense := assembly.layout.dense:
+        for loop in dense:
+            assembly.granules[loop] = 1
+        assembly.granules[dense[0]] = dense_granule(assembly.band, assembly.regions, dense, target)
+
+
+def dense_granule(band: Band, regions: Sequence[Region], dense: Sequence[int], target: Target) -> Any:
+    """The fewest steps of a dense row's first loop that fill whole blocks of the narrowest type."""
+    align = target.memory[target.vector.memory].align * 8
+    values = (own for m in band.members for own in (m.statement.value, m.statement.guard) if own)
+    types = [*(node.dtype for value in values for node in walk(value)), *(r.tensor.dtype for r in regions)]
+    row = math.prod(band.loops[k].extent for k in dense[1:]) * min(t.settled().bits for t in types)
+    return align // gcd(row, align)
+
+
+def dense_rows(program: Program, target: Target, gainful: bool = True) -> Iterator[tuple[int, ...]]:
+    """Runs of loops that end every buffer which has any of them, where all but the first span whole dimensions.
+
+    The unit can run through such a tile as through one row, so only that row needs padding. That is `gainful`
+    if the rows would be padded otherwise, and a granule of them fits the memory.
+    """
+    band, memory = program.band, target.memory[target.vector.memory]
+    if program.matrix or band.recurrence or band.ragged or any(region.tensor.fractal for region in program.regions):
+        return
+    buffers = [buffer for buffer in program.buffers if buffer.tensor]
+    shapes = {buffer.dims for buffer in buffers}
+    widest = max(buffers, key=lambda buffer: len(buffer.dims))
+    bits = min(buffer.dtype.bits for buffer in buffers)
+    row = 1
+    for count in range(2, len(widest.dims) + 1):
+        loops = [_lone_loop(dim.span) for dim in widest.dims[-count:]]
+        if None in loops or len(set(loops)) < count:
+            return
+        run = tuple(k for k in loops if k is not None)
+        row *= band.loops[run[1]].extent
+        padded = row * bits % (8 * memory.align) != 0
+        if gainful and not (padded and math.lcm(row * bits, 8 * memory.align) <= 8 * memory.bytes):
+            return
+        for dims in (dims for dims in shapes if any(k in run for dim in dims for k in dim.span.loops)):
+            spans = [dim.span for dim in dims]
+            if (
+                list(map(_lone_loop, spans[-count:])) != loops
+                or any(k in run for span in spans[:-count] for k in span.loops)
+                or any(span.size != band.loops[span.loops[0]].extent for span in spans[1 - count :])
+            ):
+                return
+        yield run
+
+
+def _lone_loop(span: Span) -> int | None:
+    form = span.forms[0]
+    plain = len(span.forms) == len(span.loops) == 1 and isinstance(form, Affine) and form.plain is not None
+    return span.loops[0] if plain else None

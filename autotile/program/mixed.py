@@ -1,0 +1,258 @@
+"""Lowers a mixed band: each stage as its unit does, and between them a path on the chip or a ring in DDR."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from autotile.ir.expr import Expr, Load
+from autotile.ir.pins import Pins
+from autotile.polyhedral.band import Member
+from autotile.polyhedral.regions import Box, Region
+from autotile.program.assembly import Assembly
+from autotile.program.cube import CubeLowering
+from autotile.program.mixed_match import CubeStage, MixedBand, VectorStage
+from autotile.program.program import PIECE, Move, Operation, Program, Route, Stage, Step, TileLoop
+from autotile.program.vector import VectorLowering
+from autotile.targets.schema import DDR, exact
+
+
+class MixedLowering:
+    def __init__(self, assembly: Assembly, match: MixedBand) -> None:
+        assert assembly.target.cube
+        self.assembly, self.match, self.cube = assembly, match, assembly.target.cube
+        self.shared = VectorLowering(assembly, 0, 0)  # what all vector stages know
+        # By the id of a region. Where the other unit finds it, and how a result is subscripted there.
+        self.operands: dict[int, str] = {}
+        self.results: dict[int, Load] = {}
+        self.staged: dict[int, str] = {}
+        self.in_place: set[int] = set()  # results that the vector unit reads in the accumulator
+        self.cleared: dict[str, float] = {}
+        self.equal = {k for k, loop in enumerate(assembly.band.loops) if loop.kind == "parallel" and not loop.whole}
+
+    def program(self, pins: Pins) -> Program:
+        assembly, unit = self.assembly, self.assembly.target.vector
+        products = [stage for stage in self.match.stages if isinstance(stage, CubeStage)]
+        for stage in products:
+            m, n, k = stage.match.matrix
+            for loop, granule in zip((m, k, n), stage.match.rule.granule, strict=True):
+                assembly.granules[loop] = math.lcm(assembly.granules[loop], granule)
+        stages = []
+        for number, own in enumerate(self.match.stages):
+            first = len(assembly.steps)
+            stages.append(_CubeStage(self, own).run() if isinstance(own, CubeStage) else _VectorStage(self, own).run())
+            turns = (
+                own.pieces[0] if isinstance(own, VectorStage) and own.pieces and self.cube.vector_cores > 1 else None
+            )
+            assembly.steps[first:] = [structs.replace(s, stage=number, turns=turns) for s in assembly.steps[first:]]
+        assembly.matrix, assembly.sides, assembly.pieces = products[0].match.matrix, products[0].match.sides, None
+        assembly.resident |= {name for name, buffer in assembly.buffers.items() if buffer.memory != unit.memory}
+        assembly.resident |= {n for s in assembly.steps if isinstance(s, Operation) and s.on_cube for n in s.buffers}
+        # Stages overlap, so a transfer into bytes that another stage uses would wait for that stage.
+        if sum(isinstance(own, VectorStage) for own in self.match.stages) > 1:
+            assembly.resident |= {step.buffers[0] for step in assembly.steps if isinstance(step, Move)}
+        program = assembly.program((*self.cube.levels, unit.memory), self.cube.cores, pins)
+        return structs.replace(program, stages=tuple(stages), equal=frozenset(self.equal), cleared=self.cleared)
+
+    def ring(self, region: Region) -> str:
+        tensor = region.tensor
+        return self.assembly.buffer(tensor.name, tensor.name, DDR, tensor.dtype, region.box, 0)
+
+    def forms(self, region: Region) -> tuple[Member, tuple[Expr, ...]]:
+        """The statement that first writes a region, and its subscripts in the band's loops."""
+        member = self.assembly.band.member[region.references[0].statement]
+        return member, self.assembly.in_band(member, member.statement.write.subscripts)
+
+    def stays(self, region: Region) -> bool:
+        """Whether the vector unit makes an operand in the memory from which the cube takes it."""
+        cube, stages = self.cube, (stage for stage in self.match.stages if isinstance(stage, CubeStage))
+        memories = {
+            memory
+            for stage in stages
+            for product in stage.match.products.values()
+            for load, memory in ((product.left, cube.left), (product.right, cube.right))
+            if load.tensor == region.tensor.name
+        }
+        made_in = self.assembly.target.vector.memory
+        return id(region) in self.match.operands and (made_in == cube.staging or memories == {made_in})
+
+    def has_tail(self, region: Region) -> bool:
+        """Whether a tile of it can end within a granule of a loop that a product sums along."""
+        assembly, stages = self.assembly, (stage for stage in self.match.stages if isinstance(stage, CubeStage))
+        summed = {stage.match.matrix[2] for stage in stages}.intersection(k for s in region.box for k in s.loops)
+        return any(
+            assembly.band.loops[k].ragged or assembly.band.loops[k].extent % assembly.granules[k] for k in summed
+        )
+
+    def in_staging(self, region: Region) -> str:
+        tensor = region.tensor
+        self.staged[id(region)] = self.assembly.buffer(
+            tensor.name, tensor.name, self.cube.staging, tensor.dtype, region.box, 0
+        )
+        return self.staged[id(region)]
+
+
+class _CubeStage(CubeLowering):
+    def __init__(self, mixed: MixedLowering, stage: CubeStage) -> None:
+        super().__init__(mixed.assembly, stage.match)
+        self.mixed, self.stage, self.staged = mixed, stage, mixed.staged
+        self.route, self.last, self.outputs = (self.cube.accumulator, DDR), stage.drained, list(stage.outputs)
+
+    def run(self) -> Stage:
+        assembly, stage, mixed = self.assembly, self.stage, self.mixed
+        assembly.pieces, loops = None, (*stage.outputs, *stage.reduced)
+        self.multiply(assembly.around(self.innermost, 1, loops))
+        direct = assembly.target.between(self.cube.accumulator, assembly.target.vector.memory)
+        around = assembly.around(self.last, 1, stage.outputs)
+        for tensor, (region, source) in self.accumulators.items():
+            readers = {r.statement for r in region.references[1:]} - stage.match.products.keys()
+            online = id(region) in mixed.match.held
+            if tensor in stage.match.riders or not (readers or online):
+                self.drain(tensor, around)
+            elif direct:
+                mixed.results[id(region)] = source
+                assembly.slotted.add(source.tensor)
+                if self.in_vector_reach(region, source, mixed.forms(region)[1]):
+                    mixed.in_place.add(id(region))
+            else:
+                fill, forms = mixed.forms(region)
+                mixed.results[id(region)] = Load(ring := mixed.ring(region), forms, region.tensor.dtype)
+                assembly.move(
+                    source.tensor, ring, True, self.last, around, routes=[Route(fill, source.subscripts, forms)]
+                )
+                assembly.flows[tensor].append(DDR)
+            if self.last > self.innermost or source in mixed.results.values():  # it holds the whole of an outer tile
+                mixed.equal.update(stage.outputs)
+        return Stage(stage.members, stage.match.matrix, loops)
+
+    def _staged(self, region: Region, memory: str) -> str:
+        assembly, source = self.assembly, self.mixed.operands.get(id(region))
+        if source is None:
+            return super()._staged(region, memory)
+        if id(region) not in self.staged:
+            member, forms = self.mixed.forms(region)
+            around, routes = assembly.around(member.slot, 0), [Route(member, forms, forms)]
+            assembly.move(self.mixed.in_staging(region), source, False, member.slot, around, routes=routes)
+        if (flow := assembly.flows[region.tensor.name])[-1] in (DDR, assembly.target.vector.memory):
+            flow += [assembly.buffers[self.staged[id(region)]].memory, memory]
+        return self.staged[id(region)]
+
+    def _reads_in_place(self, region: Region, sides: Box) -> bool:
+        """A load pads what it brings, and the vector unit clears its own memory. Pieces sent from there do neither."""
+        mixed = self.mixed
+        sent = mixed.operands.get(id(region)) == self.staged[id(region)] and not mixed.stays(region)
+        return super()._reads_in_place(region, sides) and not (sent and mixed.has_tail(region))
+
+
+class _VectorStage(VectorLowering):
+    def __init__(self, mixed: MixedLowering, stage: VectorStage) -> None:
+        super().__init__(mixed.assembly, 0, PIECE)
+        self.mixed, self.stage, shared = mixed, stage, mixed.shared
+        self.written, self.temporaries, self.rescalings = shared.written, shared.temporaries, shared.rescalings
+        self.homes = dict(shared.homes)
+        self.products = {m.index for own in mixed.match.stages if isinstance(own, CubeStage) for m in own.members}
+
+    def run(self) -> Stage:
+        assembly, stage, first = self.assembly, self.stage, len(self.assembly.steps)
+        assembly.pieces = frozenset(stage.pieces)
+        if stage.adds:
+            for member in stage.members:
+                own = next(own for own in self.rescalings if member.index in dict(own.online.sums).values())
+                region, forms = assembly.written(member), assembly.in_band(member, member.statement.write.subscripts)
+                addend = Load(self._from_cube(region, f"{region.tensor.name}_tile"), forms, region.tensor.dtype)
+                own.rescale(self, member.index, stage.slot, addend)
+                assembly.slotted.add(own.factor.tensor)  # the next tile's is made meanwhile
+        elif stage.stores:
+            for member in stage.members:
+                super().store(assembly.written(member), stage.slot)
+        else:
+            self.lower(stage.members)
+        if self.mixed.cube.vector_cores:
+            assembly.steps[first:] = map(self._on_own_pipe, assembly.steps[first:])
+        return Stage(() if stage.adds or stage.stores else stage.members, None, stage.pieces)
+
+    def _on_own_pipe(self, step: Step) -> Step:
+        """Vector cores have transfer pipes of their own. Only the cube's accumulator is emptied by the cube's core."""
+        drain = self.assembly.target.between(self.mixed.cube.accumulator, self.unit.memory)
+        own = isinstance(step, Move) and step.path is not drain
+        return structs.replace(step, pipe=f"{self.unit.pipe} {step.pipe}") if own else step
+
+    def level(self, slot: int) -> int:
+        return PIECE
+
+    def around(self, slot: int) -> frozenset[TileLoop]:
+        return self.assembly.around(slot, 0).union((k, PIECE) for k in self.stage.pieces)
+
+    def transfer_slot(self, region: Region, slot: int, outward: bool) -> int:
+        return slot
+
+    def home(self, region: Region, slot: int, gather: Sequence[Route] = ()) -> str:
+        assembly, tensor, key = self.assembly, region.tensor, id(region)
+        if key not in self.homes and key in self.mixed.match.held:
+            name = assembly.buffer(tensor.name, tensor.name, self.unit.memory, tensor.dtype, region.box, 0)
+            self.homes[key] = self.mixed.shared.homes[key] = name
+            assembly.flows[tensor.name] = [self.unit.memory]
+            assembly.resident.add(name)
+            assembly.accumulators.add(name)
+            self._clear_padding(region, slot)
+        elif key not in self.homes and self.mixed.stays(region):
+            self.homes[key] = assembly.buffer(tensor.name, tensor.name, self.unit.memory, tensor.dtype, region.box, 0)
+            assembly.flows[tensor.name] = [self.unit.memory]
+            self._clear_padding(region, slot)
+        elif key not in self.homes and key in self.mixed.results:
+            self.homes[key] = self._from_cube(region, tensor.name)
+            if region.store is not None:
+                fill, forms = self.mixed.forms(region)
+                self.written[key].append(Route(fill, forms, forms))
+        return super().home(region, slot, gather)
+
+    def _clear_padding(self, region: Region, slot: int) -> None:
+        """If the cube multiplies an operand where it is made, no transfer puts zeros after its tail."""
+        assembly, cube, name = self.assembly, self.mixed.cube, self.homes[id(region)]
+        if self.mixed.stays(region) and self.unit.memory in (cube.left, cube.right) and self.mixed.has_tail(region):
+            self.mixed.cleared[name] = 0
+            assembly.steps.append(
+                Operation(
+                    label=f"{name} = fill()",
+                    pipe=self.unit.pipe,
+                    buffers=(name,),
+                    slot=slot,
+                    around=assembly.around(slot, 0),
+                    dims=assembly.buffers[name].dims,
+                    start=exact(self.unit.start),
+                    per_element=self.unit.per_element("fill", region.tensor.dtype.bits),
+                )
+            )
+
+    def _from_cube(self, region: Region, stem: str) -> str:
+        assembly, tensor, slot = self.assembly, region.tensor, self.stage.slot
+        source = self.mixed.results[id(region)]
+        if id(region) in self.mixed.in_place:
+            return source.tensor
+        name = assembly.buffer(stem, tensor.name, self.unit.memory, tensor.dtype, region.box, PIECE)
+        route = Route(*self.mixed.forms(region), source.subscripts)
+        assembly.move(name, source.tensor, False, slot, self.around(slot), routes=[route])
+        if (flow := assembly.flows[tensor.name])[-1] != self.unit.memory:
+            flow.append(self.unit.memory)
+        return name
+
+    def rescaled_here(self, index: int) -> bool:
+        return index not in self.products
+
+    def store(self, region: Region, slot: int) -> None:
+        assembly, mixed, key = self.assembly, self.mixed, id(region)
+        if mixed.stays(region):
+            mixed.operands[key] = mixed.staged[key] = self.homes[key]
+            assembly.resident.add(self.homes[key])
+            if key not in mixed.match.held:
+                assembly.slotted.add(self.homes[key])
+        elif key in mixed.match.operands:
+            if direct := assembly.target.between(self.unit.memory, mixed.cube.staging):
+                assembly.slotted.add(mixed.in_staging(region))
+            mixed.operands[key] = mixed.staged[key] if direct else mixed.ring(region)
+            assembly.move(self.homes[key], mixed.operands[key], True, slot, self.around(slot), routes=self.written[key])
+            assembly.flows[region.tensor.name] += [] if direct else [DDR]
+        if key not in mixed.match.held:
+            super().store(region, slot)

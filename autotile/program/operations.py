@@ -1,0 +1,306 @@
+"""Lowers one statement to the vector unit: an operation and a buffer for each operator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from autotile.ir.affine import ZERO, Affine, iterator
+from autotile.ir.dtypes import DType, u8
+from autotile.ir.expr import Const, Expr, Load, Op, iterators, loads, walk
+from autotile.polyhedral.band import Member
+from autotile.polyhedral.dependences import Reference
+from autotile.polyhedral.footprint import Piece, Span
+from autotile.polyhedral.regions import Region
+from autotile.program.assembly import buffers_in
+from autotile.program.granules import stored_spans
+from autotile.program.program import Action, Method, Operation, Route, slot_of
+from autotile.program.scratch import UNBOUNDED
+from autotile.rewrite.vector_types import Composer, accumulating_type
+from autotile.targets.instructions import instruction, reserving_operator, vector_unit_takes
+from autotile.targets.schema import exact
+
+if TYPE_CHECKING:
+    from autotile.program.vector import VectorLowering
+
+_METHODS = {"vector": "", "tree": ", as a tree", "scalar": ", on the scalar unit"}
+
+
+class StatementLowering:
+    """Turns each value into one that reads buffers. On a unit with temporaries, that is a single load."""
+
+    def __init__(self, lowering: VectorLowering, member: Member, slot: int) -> None:
+        self.lowering, self.assembly, self.unit = lowering, lowering.assembly, lowering.unit
+        self.member, self.statement, self.slot = member, member.statement, slot
+        accesses = self.statement.accesses
+        regions = [self.assembly.region_of[Reference(member.index, n)] for n in range(len(accesses))]
+        self.result = regions[-1]
+        self.operands = {access.element: region for access, region in zip(accesses[:-1], regions, strict=False)}
+        self.values: dict[Expr, Expr] = {}
+        self.layout = self._layout(regions[::-1])
+
+    def _loops(self, value: Expr) -> set[int]:
+        loops = self.assembly.band.loops
+        places = (k for i in iterators(value) for k in self.member.iterators[i].iterators)
+        return {k for k in places if k < len(loops) and loops[k].extent > 1}
+
+    def _layout(self, regions: Sequence[Region]) -> list[int]:
+        """The statement's loops in the order of its largest buffer. The vector unit runs along the last."""
+        loops = self.assembly.band.loops
+        own = [k for k, row in enumerate(self.member.schedule) if row is not None and loops[k].extent > 1]
+        boxes = (
+            [k for span in region.box for k in sorted(span.loops, key=lambda k: loops[k].extent) if k in own]
+            for region in regions
+        )
+        order = [*own, *max(boxes, key=lambda box: len(set(box)))]
+        return list(dict.fromkeys(reversed(order)))[::-1]
+
+    def lower(self) -> Route:
+        """Gives the elements that the statement writes."""
+        statement = self.statement
+        value, element = statement.value, statement.write.element
+        guard = statement.guard and self._value(statement.guard)
+        if statement.reduction:
+            op, result = statement.reduction, self._value(value)
+        elif isinstance(value, Op):
+            op, result = value.op, self._apply(value)
+        elif isinstance(value, Load):
+            op, result = "transpose" if self._rearranged(value) else "copy", self._fetch(value)
+        else:
+            op, result = "fill", self._value(value)
+        route = self._route(self.result, element, guard)
+        write = Load(self._home(self.result, route), route.near, element.dtype)
+        if statement.reduction:
+            self._reduce(Action(self.member, write, result, op, guard), op)
+        else:
+            operands = result.args if isinstance(result, Op) else (result,)
+            loops = self._loops(element) | self._loops(value)
+            self._emit(op, operands, loops, element.dtype, Action(self.member, write, result, None, guard))
+        return route
+
+    def _reduce(self, action: Action, op: str) -> None:
+        """Where the unit lacks the result's type, the result is widened for each tile, and narrowed again."""
+        result, kept, every = action.write, self._loops(self.statement.write.element), set(self.layout)
+        if every - kept:
+            self.assembly.accumulators.add(result.tensor)
+        wide = accumulating_type(op, result.dtype, self.unit)
+        if wide != result.dtype:
+            value = self._into_temporary(Op("cast", (action.value,), wide), self._loops(self.statement.value))
+            total = self._into_temporary(Op("cast", (result,), wide), kept)
+            assert isinstance(total, Load)  # only a unit with temporaries widens
+            action = structs.replace(action, write=total, value=value)
+        operands: tuple[Expr, ...] = (action.value, action.write)
+        if self.unit.repeat_bytes and self.layout and self.layout[-1] not in kept:
+            loops, operands = self._folded(op, operands, kept, wide)
+            self._along_rows(op, operands, loops, action)
+        else:
+            self._emit(op, operands, every, wide, action)
+        if wide != result.dtype:
+            narrowed = Action(self.member, result, Op("cast", (action.write,), result.dtype), None, action.guard)
+            self._emit("cast", (action.write,), kept, result.dtype, narrowed)
+
+    def _along_rows(self, op: str, operands: Sequence[Expr], loops: set[int], action: Action) -> None:
+        """With no instruction for that, each row is halved by elementwise ones, again and again, in scratch."""
+        dtype, row = action.write.dtype, self.layout[-1]
+        if vector_unit_takes(self.unit, f"row_{op}", [dtype]) or not vector_unit_takes(self.unit, op, [dtype]):
+            self._emit(f"row_{op}", operands, loops, dtype, action)
+            return
+        rows = self.assembly.loop_box([k for k in self.layout[:-1] if k in loops and k not in self.member.serial])
+        half = Span(UNBOUNDED, (ZERO,), (row,), (Piece((), (iterator(0) + 1) // 2),))
+        scratch = self.lowering.temporary(self.statement.write.tensor, dtype, (*rows, half), self.slot)
+        operands = (*operands, Load(scratch, (), dtype))
+        self._emit(op, operands, loops, dtype, None)
+        self._emit(f"row_{op}", operands, loops - {row}, dtype, action, tree=True)
+
+    def result_buffer(self) -> Load:
+        route = self._route(self.result, self.statement.write.element)
+        return Load(self._home(self.result, route), route.near, self.statement.write.element.dtype)
+
+    def extra(self, value: Op, write: Load | None = None, lasting: bool = False) -> Load:
+        """One more operation on each instance of the statement, by default into a new buffer."""
+
+        def computed(node: Expr) -> Expr:
+            return self._extra(node, tuple(map(computed, node.args))) if isinstance(node, Op) else node
+
+        composed = Composer(self.unit)(value)
+        assert isinstance(composed, Op)
+        return self._extra(composed, tuple(map(computed, composed.args)), write, lasting)
+
+    def _extra(self, node: Op, operands: tuple[Expr, ...], write: Load | None = None, lasting: bool = False) -> Load:
+        if write is None:
+            box = self.assembly.loop_box(self.layout)
+            name = self.lowering.temporary(self.statement.write.tensor, node.dtype, box, self.slot, lasting)
+            write = Load(name, tuple(span.forms[0] for span in box), node.dtype)
+        action = Action(self.member, write, Op(node.op, operands, node.dtype))
+        self._emit(node.op, operands, set(self.layout), node.dtype, action)
+        self.assembly.steps.append(structs.replace(self.assembly.steps.pop(), performs=None, rescales=True))
+        return write
+
+    def _folded(
+        self, op: str, operands: tuple[Expr, ...], kept: set[int], dtype: DType
+    ) -> tuple[set[int], tuple[Expr, ...]]:
+        """The loops and operands of a reduction along rows. Each takes a repeat, so short rows are folded first."""
+        assembly, own = self.assembly, [k for k in self.layout if k in kept or k == self.layout[-1]]
+        short = assembly.band.loops[own[-1]].extent * dtype.bits < 8 * (self.unit.repeat_bytes or 0)
+        foldable = short and len(own) < len(self.layout) and not assembly.band.recurrence
+        assembly.foldable |= foldable
+        if not (foldable and assembly.layout.folded):
+            return set(self.layout), operands
+        name = self.lowering.temporary(self.statement.write.tensor, dtype, assembly.loop_box(own), self.slot)
+        row = Load(name, (), dtype)
+        self._emit(op, (operands[0], row), set(self.layout), dtype, None)
+        return set(own), (*operands, row)
+
+    def _rearranged(self, value: Load) -> bool:
+        """Whether an operand is first transposed: it lies across the unit's direction, or has gaps and no gather."""
+        if not self.layout or not self.unit.repeat_bytes:
+            return False
+        if not vector_unit_takes(self.unit, "gather", [value.dtype]) and self._strided(self._fetch(value)):
+            return True
+        region = self.operands[value]
+        spans = stored_spans(region.box[::-1] if self.lowering.transposed(region) else region.box)
+        return self.layout[-1] in self._loops(value) and bool(spans) and self.layout[-1] not in spans[-1].loops
+
+    def _strided(self, value: Expr) -> bool:
+        """Whether it skips elements of a row, which must then be gathered or scattered within the unit's memory."""
+        if not isinstance(value, Load) or not self.layout or not self.unit.repeat_bytes:
+            return False
+        box = self.assembly.buffers[value.tensor].box
+        rows = [index for index, span in zip(value.subscripts, box, strict=False) if span.size > 1][-1:]
+        return any(isinstance(index, Affine) and abs(dict(index.terms).get(self.layout[-1], 0)) > 1 for index in rows)
+
+    def _route(self, region: Region, load: Load, guard: Expr | None = None) -> Route:
+        """In a gathered dimension, the place in the buffer follows the loops and not the index."""
+        far = self.assembly.in_band(self.member, load.subscripts)
+        if not any(span.gathered or not isinstance(index, Affine) for span, index in zip(region.box, far, strict=True)):
+            return Route(self.member, far, far)
+        far = tuple(map(self._address if self.member.serial else self._value, load.subscripts))
+        near = tuple(
+            slot_of(span.loops, self.assembly.level_of(span, self.lowering.level(self.slot)))
+            if span.gathered
+            else index
+            for span, index in zip(region.box, far, strict=True)
+        )
+        if near == far:  # the buffer holds the whole dimension, and moves as a box
+            return Route(self.member, near, ())
+        return Route(self.member, near, far, guard)
+
+    def _address(self, value: Expr) -> Expr:
+        """With no temporary: in a serial statement that holds one instance, and a transfer needs all of the tile's."""
+        if isinstance(value, Op):
+            return Op(value.op, tuple(map(self._address, value.args)), value.dtype)
+        return self._fetch(value) if value in self.operands else self._value(value)
+
+    def _home(self, region: Region, route: Route) -> str:
+        gather = [route] if any(span.gathered for span in region.box) else []
+        return self.lowering.home(region, self.slot, gather)
+
+    def _fetch(self, load: Load) -> Load:
+        for own in (own for own in self.lowering.rescalings if self.member.index in own.online.readers):
+            if load.tensor == self.assembly.band.member[own.online.maximum].statement.write.tensor:
+                return own.shift
+        route = self._route(self.operands[load], load)
+        return Load(self._home(self.operands[load], route), route.near, load.dtype)
+
+    def _apply(self, value: Op) -> Op:
+        return Op(value.op, tuple(map(self._value, value.args)), value.dtype)
+
+    def _value(self, value: Expr) -> Expr:
+        if value not in self.values:
+            self.values[value] = self._compute(value)
+        return self.values[value]
+
+    def _compute(self, value: Expr) -> Expr:
+        if isinstance(value, Affine):
+            return value.substitute(self.member.iterators)
+        if isinstance(value, Const):
+            return value
+        if isinstance(value, Op):
+            return self._into_temporary(self._apply(value), self._loops(value))
+        if value not in self.operands:  # in an arm of a condition that never holds
+            return Const(0, value.dtype)
+        fetched = self._fetch(value)
+        return self._into_temporary(fetched, self._loops(value)) if self._rearranged(value) else fetched
+
+    def _into_temporary(self, value: Op | Load, loops: set[int]) -> Op | Load:
+        """An operator on buffers, or a transposition. A unit with no temporaries leaves it in a register."""
+        op, operands = (value.op, value.args) if isinstance(value, Op) else ("transpose", (value,))
+        action = None
+        if self.unit.repeat_bytes:
+            box = self.assembly.loop_box([k for k in self.layout if k in loops and k not in self.member.serial])
+            name = self.lowering.temporary(self.statement.write.tensor, value.dtype, box, self.slot)
+            action = Action(self.member, Load(name, tuple(span.forms[0] for span in box), value.dtype), value)
+        self._emit(op, operands, loops, value.dtype, action)
+        return action.write if action else value
+
+    def _needs_scalar_unit(self, op: str, dtypes: Sequence[DType], action: Action | None) -> bool:
+        """For want of the type, or of an instruction that follows indices from data along a row."""
+        if not vector_unit_takes(self.unit, op, dtypes):
+            return True
+        nodes = (node for root in (action.write, action.value) for node in walk(root)) if action else ()
+        on_data = (node for node in nodes if isinstance(node, Op) and loads(node)) if self.member.serial else ()
+        if not all(vector_unit_takes(self.unit, *instruction(node)) for node in on_data):
+            return True  # in an address
+        if not action or not self.layout or self.layout[-1] in self.member.serial:
+            return False
+        ends = [("scatter", action.write), *(("gather", load) for load in loads(action.value))]
+        return any(
+            loads(index) and self.layout[-1] in iterators(index) and not vector_unit_takes(self.unit, how, [load.dtype])
+            for how, load in ends
+            for index in load.subscripts
+        )
+
+    def _emit(
+        self,
+        op: str,
+        operands: Sequence[Expr],
+        loops: set[int],
+        dtype: DType,
+        action: Action | None,
+        tree: bool = False,
+    ) -> None:
+        """With `tree`, it finishes a reduction whose rows have been halved down to one repeat."""
+        assembly, unit, level = self.assembly, self.unit, self.lowering.level(self.slot)
+        tensors = [operand for operand in operands if isinstance(operand, Load | Op)]
+        widest = max([dtype, *(operand.dtype.settled() for operand in operands)], key=lambda dtype: dtype.bits)
+        touched = buffers_in([action.write, *tensors, *([action.guard] if action.guard else [])] if action else tensors)
+        if op in unit.scratch:
+            scratch = Span(unit.scratch[op], (ZERO,), (), ())
+            touched.append(self.lowering.temporary(self.statement.write.tensor, u8, (scratch,), self.slot))
+        serial = [k for k in self.layout if k in self.member.serial]
+        box = assembly.loop_box([k for k in self.layout if k in loops and k not in serial])
+        if tree:
+            box += (Span(2, (ZERO,), (), ()),)
+        dtypes = instruction(Op(op, tuple(operands), dtype))[1]
+        scalar = unit.scalar if not tree and self._needs_scalar_unit(op, dtypes, action) else None
+        method: Method
+        row_bytes: int | None
+        if scalar:
+            method, row_bytes, per_element = "scalar", 1, exact(scalar.cycles)
+        else:
+            assembly.operators.add(reserving_operator(op, dtypes))
+            method = "tree" if tree else "vector"
+            row_bytes = unit.repeat_bytes if op.startswith("row_") else None  # at least one repeat for each row
+            strided = {load for load in (*tensors, *([action.write] if action else [])) if self._strided(load)}
+            per_element = unit.per_element(op, widest.bits, binary=len(tensors) > 1 or op.startswith("row_"))
+            per_element += sum(unit.per_element("strided", load.dtype.bits) for load in strided)
+        names = ", ".join(operand.tensor if isinstance(operand, Load) else "a register" for operand in tensors)
+        final = action is not None and action.write.tensor == self.lowering.homes.get(id(self.result))
+        assembly.steps.append(
+            Operation(
+                label=f"{action.write.tensor if action else 'a register'} = {op}({names}){_METHODS[method]}",
+                pipe=unit.pipe,
+                buffers=tuple(touched),
+                slot=self.slot,
+                around=self.lowering.around(self.slot),
+                performs=self.member if final else None,
+                dims=assembly.shape(box, level, unit.memory, widest, row_bytes),
+                start=exact(unit.start),
+                per_element=per_element,
+                serial=assembly.shape(assembly.loop_box(serial), level, unit.memory, u8, 1) if serial else (),
+                action=action,
+                method=method,
+            )
+        )

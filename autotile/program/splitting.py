@@ -1,0 +1,115 @@
+"""Deals loops to the cores in parts. The parts of a reduction each start afresh.
+
+They join by atomic stores where the chip has those. Otherwise each goes to the workspace, for a later band.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Literal
+
+from msgspec import structs
+
+from autotile.ir.expr import identity
+from autotile.polyhedral.band import Member
+from autotile.polyhedral.dependences import Analysis, reduced_iterators
+from autotile.polyhedral.repetition import unsplittable
+from autotile.program.program import PART, Move, Operation, Program, Trips
+from autotile.targets.schema import DDR, Target, exact
+
+
+def why_not_split(analysis: Analysis, program: Program, loop: int) -> str | None:
+    band = program.band
+    own = band.loops[loop]
+    if own.whole or own.kind == "sequential":
+        return f"it stays whole because {own.whole}" if own.whole else "it carries a dependence"
+    if own.kind == "parallel":
+        return None
+    if band.recurrence:
+        return "it is a reduction inside a recurrence"
+    for name, fill in program.zeroed.items() if not band.online else ():
+        wide = next(buffer.dtype for buffer in program.buffers if buffer.name == name)
+        if (narrow := fill.statement.write.element.dtype) != wide:
+            return f"each part's {wide} sums would be rounded to {narrow}"
+    uses = {
+        member.index: {k: row.plain or 0 for k, row in enumerate(member.schedule) if row and band.loops[k].extent > 1}
+        for member in band.members
+    }
+    for online in band.online:
+        wider = {k for index, _ in online.sums for k in uses[index]} - uses[online.maximum].keys()
+        for k in (k for k in sorted(wider) if not band.loops[k].whole and band.loops[k].kind == "parallel"):
+            return f"the tiles of {band.loops[k].name} would share one maximum"
+    return unsplittable(analysis, uses, band.dependences, loop, band.online)
+
+
+def combined_loops(program: Program) -> list[int]:
+    """The reductions whose tiles or parts are stored apart."""
+    loops = program.band.loops
+    return [k for k, loop in enumerate(loops) if loop.spilled or (k in program.shared and loop.kind == "reduced")]
+
+
+def reduces(member: Member, loop: int) -> bool:
+    row = member.schedule[loop]
+    return row is not None and row.plain in reduced_iterators(member.statement)
+
+
+def split_reductions(program: Program) -> dict[str, Member]:
+    """By the tensor of their results."""
+    combined = combined_loops(program)
+    members = (member for member in program.band.members if any(reduces(member, k) for k in combined))
+    return {member.statement.write.tensor: member for member in members}
+
+
+def partial_results(program: Program, member: Member) -> list[Trips]:
+    """The counts whose product is how many a reduction has for each of its elements."""
+    loops = (k for k in combined_loops(program) if reduces(member, k))
+    return [program.trips((k, PART)) if k in program.shared else program.tiles(k) for k in loops]
+
+
+def split(program: Program, loops: Collection[int], target: Target) -> Program:
+    program = structs.replace(program, shared=program.shared | frozenset(loops))
+    reductions = {name: member.statement for name, member in split_reductions(program).items()}
+    if not reductions:
+        return program
+    atomic = not program.band.online and all(
+        target.has_atomic(statement.reduction or "", statement.write.element.dtype.name)
+        for statement in reductions.values()
+    )
+    steps, cleared, flows = list(program.steps), dict(program.cleared), dict(program.flows)
+    stored = set()
+    for number, step in enumerate(steps):
+        if isinstance(step, Move) and step.region and (tensor := step.region.tensor.name) in reductions:
+            op = reductions[tensor].reduction or ""
+            if step.stores:
+                steps[number] = structs.replace(step, combines=op) if atomic else structs.replace(step, partial=op)
+                stored.add(tensor)
+            else:
+                cleared[step.buffers[0]] = identity(op, step.dtype)
+                steps[number] = _fill(step, target)
+                flows[tensor] = flows[tensor][flows[tensor][0] == DDR :]
+    # A target that says nothing of its atomics is taken to let the first part replace what is there.
+    starting = (m for m in program.band.members if m.statement.write.tensor in stored and not m.statement.reduction)
+    fills = tuple(starting) if atomic and target.atomics is not None else ()
+    return structs.replace(program, steps=tuple(steps), cleared=cleared, flows=flows, fills=fills)
+
+
+def joining_of(program: Program) -> Literal["clear", "join"] | None:
+    """The band that it needs beside it while a reduction has several parts."""
+    if any(isinstance(step, Move) and step.partial for step in program.steps):
+        return "join"
+    return "clear" if program.fills else None
+
+
+def _fill(load: Move, target: Target) -> Operation:
+    """What stands in for the load of an accumulator."""
+    unit = target.vector
+    return Operation(
+        label=f"{load.buffers[0]} = fill()",
+        pipe=unit.pipe,
+        buffers=load.buffers,
+        slot=load.slot,
+        around=load.around,
+        dims=load.dims,
+        start=exact(unit.start),
+        per_element=unit.per_element("fill", load.dtype.bits),
+    )

@@ -1,0 +1,119 @@
+"""Lowers statements to the vector unit: a buffer for each region, with its load and its store."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal
+
+from autotile.ir.affine import Affine
+from autotile.ir.builder import unique
+from autotile.ir.dtypes import DType
+from autotile.polyhedral.band import Member
+from autotile.polyhedral.regions import Box, Region
+from autotile.program.assembly import Assembly
+from autotile.program.granules import stored_spans
+from autotile.program.operations import StatementLowering
+from autotile.program.program import Route, TileLoop
+from autotile.program.rescaling import Rescaling
+from autotile.targets.schema import DDR
+
+
+class VectorLowering:
+    """Inside all reductions it works at the tile level `innermost`, and elsewhere at `held`."""
+
+    def __init__(self, assembly: Assembly, held: int, innermost: int, inner: Sequence[int] | None = None) -> None:
+        """`inner` are the loops that have tiles below level 0, if not all do."""
+        self.assembly, self.held, self.innermost, self.inner = assembly, held, innermost, inner
+        self.unit = assembly.target.vector
+        self.homes: dict[int, str] = {}  # buffers, by the id of their region
+        self.written: dict[int, list[Route]] = defaultdict(list)
+        self.temporaries: dict[str, int] = {}  # the number of each tensor's last
+        self.rescalings = [Rescaling(online) for online in assembly.band.online]
+
+    def level(self, slot: int) -> int:
+        return self.innermost if slot == len(self.assembly.band.stepped) else self.held
+
+    def around(self, slot: int) -> frozenset[TileLoop]:
+        return self.assembly.around(slot, self.level(slot), self.inner)
+
+    def transposed(self, region: Region) -> bool:
+        return region.tensor.name in self.assembly.layout.transposed and not region.writes
+
+    def transfer_slot(self, region: Region, slot: int, outward: bool) -> int:
+        """Outside the reductions that do not index the region."""
+        band = self.assembly.band
+        if band.depth(slot) == region.depth:
+            return slot
+        return 2 * len(band.stepped) - region.depth if outward else region.depth
+
+    def home(self, region: Region, slot: int, gather: Sequence[Route] = ()) -> str:
+        """The region's buffer, loaded before its first use if it must be."""
+        if id(region) not in self.homes:
+            assembly, tensor = self.assembly, region.tensor
+            slot = self.transfer_slot(region, slot, False)
+            place = (self.unit.memory, tensor.dtype, region.box, self.level(slot), self.transposed(region))
+            name = assembly.buffer(tensor.name, tensor.name, *place)
+            self.homes[id(region)] = name
+            flow = assembly.flows.setdefault(tensor.name, [self.unit.memory])
+            if region.carried:
+                assembly.carried.add(name)
+            if region.load is not None:
+                assembly.move(name, region, False, slot, self.around(slot), "merged", gather)
+                if flow[0] == self.unit.memory:
+                    flow.insert(0, DDR)
+        return self.homes[id(region)]
+
+    def store(self, region: Region, slot: int) -> None:
+        if region.store is None:
+            return
+        routes, slot = self.written[id(region)], self.transfer_slot(region, slot, True)
+        bursts = _store_bursts(region.store)
+        self.assembly.move(self.homes[id(region)], region, True, slot, self.around(slot), bursts, routes)
+        flow = self.assembly.flows[region.tensor.name]
+        if flow[-1] == self.unit.memory:
+            flow.append(DDR)
+
+    def lower(self, members: Sequence[Member], slot: int | None = None) -> None:
+        """In their own slots, or all in the given one."""
+        results = [self.assembly.written(member) for member in members]
+        last = {id(region): member for region, member in zip(results, members, strict=True)}
+        for member, region in zip(members, results, strict=True):
+            own = member.slot if slot is None else slot
+            rescaling = next((one for one in self.rescalings if one.online.maximum == member.index), None)
+            if rescaling:
+                rescaling.before_maximum(self, own)
+            self.written[id(region)].append(self.statement(member.index, own).lower())
+            if rescaling:
+                rescaling.after_maximum(self, own)
+                for fill in (fill for index, fill in rescaling.online.sums if self.rescaled_here(index)):
+                    rescaling.rescale(self, fill, own)
+            if last[id(region)] is member:
+                self.store(region, own)
+
+    def statement(self, index: int, slot: int) -> StatementLowering:
+        return StatementLowering(self, self.assembly.band.member[index], slot)
+
+    def rescaled_here(self, index: int) -> bool:
+        """Whether this unit adds up that online sum."""
+        return True
+
+    def temporary(self, tensor: str, dtype: DType, box: Box, slot: int, lasting: bool = False) -> str:
+        count = self.temporaries[tensor] = self.temporaries.get(tensor, -1) + 1
+        name = unique(f"{tensor}_tmp{count}", self.assembly.analysis.kernel.tensors)
+        name = self.assembly.buffer(
+            name, name, self.unit.memory, dtype, box, self.held if lasting else self.level(slot)
+        )
+        if lasting and self.assembly.band.mixed:
+            self.assembly.resident.add(name)
+        return name
+
+
+def _store_bursts(box: Box) -> Literal["merged", "elements"]:
+    """A store must leave the gaps of its box alone, so one with gaps in its rows goes element by element."""
+    for span in stored_spans(box)[-1:]:
+        form = span.forms[0]
+        strides = [abs(c) for k, c in form.terms if k in span.loops] if isinstance(form, Affine) else []
+        if span.gathered or min(strides, default=1) > len(span.forms):
+            return "elements"
+    return "merged"

@@ -1,0 +1,1 @@
+"""Plans and kernels as people read them."""

@@ -1,0 +1,295 @@
+"""A plan for a person: its decisions, the timetable, what binds, and how far it is from what is possible."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from autotile.ir.plan import Band, Plan
+from autotile.model.algebra import Values
+from autotile.polyhedral import notation
+from autotile.polyhedral.contraction import looks_like_product
+from autotile.program.hoisting import loads
+from autotile.program.program import Program, TileLoop
+from autotile.program.splitting import combined_loops, joining_of, split_reductions
+from autotile.report.bounds import bounds
+from autotile.report.margins import StepUp, done_in_place, steps_up
+from autotile.search.diagnosis import breach
+from autotile.search.planner import Planning
+from autotile.search.pool import Solution
+from autotile.targets.schema import DDR
+
+Grid = tuple[Sequence[str], Iterable[Sequence[object]]]  # headings and rows, for `table` or for a page
+
+
+def explanation(planning: Planning, plan: Plan, with_isl: bool) -> str:
+    lines = [*_header(planning, plan), *_data_notes(planning, plan), *table(*distances(planning, plan))]
+    for title, solution, band in zip(plan.titles(), planning.solutions, plan.bands_as_run, strict=True):
+        inside = f", for each {', '.join(band.outer)}" if band.outer else ""
+        lines += ["", f"{title}: {' '.join(band.statements)}{inside}"]
+        parts = (_loops(solution, band), _memories(solution, band, plan), _lanes(solution, band))
+        steps = table(*margins(solution, band, solution.model.first))
+        lines += [f"  {line}".rstrip() for part in (*parts, steps) for line in part]
+    if with_isl:
+        lines += _isl(planning, plan)
+    return "\n".join(lines)
+
+
+def _header(planning: Planning, plan: Plan) -> list[str]:
+    """The goal's figure comes first, with what was proved of it."""
+    sizes = " ".join(f"{name}={size}" for name, size in plan.sizes.items())
+    cycles = f"{plan.cycles:,} modelled cycles ({plan.cycles / planning.target.clock_mhz:,.1f} us without the launch)"
+    traffic = f"{'' if plan.ddr_exact else 'At most '}{plan.ddr_bytes:,} B to and from DDR"
+    traffic += f" ({plan.ring_bytes:,} B through rings)" * bool(plan.ring_bytes)
+    traffic += f", {plan.workspace_bytes:,} B of workspace" * bool(plan.workspace_bytes)
+    goal, other, least = cycles, traffic, f"none takes fewer than {plan.lower_bound:,}"
+    if plan.goal == "traffic":
+        goal, other, least = traffic, cycles, f"none moves fewer than {plan.lower_bound:,} B"
+    proof = "optimal" if plan.status == "optimal" else f"feasible, and {least}"
+    proof = proof if plan.lower_bound else "as given; `autotile verify` checks it"
+    return [
+        f"{plan.kernel} on {plan.target}{f', {sizes}' if sizes else ''}, goal: {plan.goal}",
+        f"{goal}: {proof}",
+        other,
+    ]
+
+
+def _data_notes(planning: Planning, plan: Plan) -> Iterator[str]:
+    if plan.distinct:
+        yield f"It needs the indices in {', '.join(plan.distinct)} to be distinct."
+    if plan.finite:
+        yield f"It needs {', '.join(plan.finite)} to hold no inf or NaN."
+    yield from plan.notes
+    if planning.analysis.kernel.guarded:
+        yield "Tiles cannot follow its ragged bounds, so those loops run in full, under a condition."
+    running = {s.name for s in planning.analysis.statements if s.running}
+    bands = (solved.model.program.band for solved in planning.bands)
+    for name in sorted(running - {band.member[own.maximum].statement.name for band in bands for own in band.online}):
+        yield f"The running_max of {name} is a plain max here: no sum starts before it is finished."
+
+
+def distances(planning: Planning, plan: Plan) -> Grid:
+    least = bounds(planning)
+    (top, roofline), *lower = sorted(least.roofs.items(), key=lambda roof: (-roof[1], roof[0]))
+    roof = "the compulsory bytes at the rate of DDR" if top == DDR else f"{top} at its peak on all cores"
+    roof += "".join(f"; {name} needs {cycles:,}" for name, cycles in lower)
+    moved = "compulsory: each input read and each output written once"
+    if least.traffic > least.compulsory:
+        moved = f"a matrix product with {least.capacity:,} B a core; {least.compulsory:,} B are compulsory"
+    if not all(access.exact for statement in planning.source.statements for access in statement.accesses):
+        moved += "; without indexed or guarded accesses, which may repeat or not happen"
+    rows = [("roofline", roofline, "cycles", plan.cycles, roof), ("I/O", least.traffic, "B", plan.ddr_bytes, moved)]
+    return (
+        ["lower bound", ">at least", ">this plan", "set by"],
+        (
+            [name, f"{bound:,} {unit}", f"{own / bound:,.2f}x" if bound else "", why]
+            for name, bound, unit, own, why in rows
+        ),
+    )
+
+
+def _loops(solution: Solution, band: Band) -> Iterator[str]:
+    yield from band_notes(solution, band)
+    yield from table(*loops(solution, band))
+    yield from loop_notes(solution, band)
+
+
+def band_notes(solution: Solution, band: Band) -> Iterator[str]:
+    model, program = solution.model, solution.model.program
+    unit = "cube" if program.matrix else "vector"
+    if program.stages and model.target.cube and (beside := model.target.cube.vector_cores):
+        unit += f", each with {beside} vector core{'s' * (beside > 1)}"
+    yield f"Cores: {band.cores} of {program.cores} ({unit}). Jobs a core: up to {band.tiles_per_core:,}."
+    if band.stages:
+        yield f"Stages: {' | '.join(band.stages)}."
+    if model.target.cube and not program.matrix:
+        for name in (m.statement.name for m in program.band.members if looks_like_product(m.statement)):
+            yield (
+                f"{name} is a sum of products that the cube cannot take. It needs m, n and k loops, and two loads "
+                f"of one type ({', '.join(model.target.cube.types)}) with affine subscripts in rectangular bounds. "
+                "Other operands are staged on the vector unit first, but only where that gains."
+            )
+    if band.outer:
+        yield f"A dependence cycle runs through {', '.join(band.outer)}. A scratch array belongs inside its loop."
+
+
+def loops(solution: Solution, band: Band) -> Grid:
+    model, program = solution.model, solution.model.program
+    return (
+        ["loop", "kind", ">extent", *(f">{level} tile" for level in band.levels), ">core parts"],
+        (
+            [
+                o.name,
+                "reduced" if o.spilled else o.kind,
+                o.extent,
+                *band.tiles[o.name],
+                band.split.get(o.name, "by data" if o.ragged and o.kind == "parallel" else 1),
+            ]
+            for o in (model.loops[k] for k in program.band.order)
+        ),
+    )
+
+
+def loop_notes(solution: Solution, band: Band) -> Iterator[str]:
+    model, program = solution.model, solution.model.program
+    yield from (f"{loop.name} stays whole because {loop.whole}." for loop in model.loops if loop.whole)
+    for loop in (loop for loop in model.loops if loop.ragged):
+        assert loop.lengths
+        shortest, longest = loop.lengths.counts[0][0], loop.lengths.longest
+        taken = f"{shortest:,} to {longest:,}" if shortest < longest else f"{longest:,}"
+        yield f"{loop.name} is ragged: it fits any length up to {loop.extent:,}, and is costed for {taken}."
+    for online in program.band.online:
+        top, *sums = (program.band.member[i].statement.write.tensor for i in (online.maximum, *dict(online.sums)))
+        yield f"After each tile of {model.loops[online.loop].name}, the new {top} rescales {', '.join(sums)}."
+    results = ", ".join(split_reductions(program))
+    how = (
+        "go to the workspace, and the next band joins them"
+        if joining_of(program) == "join"
+        else "join by atomic stores"
+    )
+    for loop in (model.loops[k] for k in combined_loops(program)):
+        if loop.spilled and band.tiles[loop.name][0] < loop.extent:
+            yield f"{loop.name} runs outside a parallel loop, so its tiles' partial results for {results} {how}."
+        elif not loop.spilled and (parts := band.split.get(loop.name, 1)) > 1:
+            yield f"{loop.name} is split in {parts} parts, whose partial results for {results} {how}."
+    for k in sorted(model.structure.gathered):
+        yield f"Stores write whole blocks, so each core takes a run of the tiles of {model.loops[k].name}."
+    if band.dense:
+        yield f"Rows are dense: {', '.join(band.dense)} form one row, and only that is padded."
+
+
+def _memories(solution: Solution, band: Band, plan: Plan) -> Iterator[str]:
+    program, cube = solution.model.program, solution.model.target.cube
+    skips = dict.fromkeys(program.layout.bypass, f" (bypasses {cube.staging})") if cube else {}
+    yield from table(["tensor", "flow"], ([n, " -> ".join(flow) + skips.get(n, "")] for n, flow in band.flows.items()))
+    yield from table(*buffers(solution, band))
+    yield from table(*timetable(solution, band))
+    yield from table(
+        ["memory", ">peak", ">capacity", ">full"],
+        ([name, peak, plan.capacity[name], f"{peak / plan.capacity[name]:.0%}"] for name, peak in band.peak.items()),
+    )
+
+
+def buffers(solution: Solution, band: Band) -> Grid:
+    notes = _buffer_notes(solution, band)
+    return (
+        ["buffer", "shape", ">bytes", ">copies", ">offset", ""],
+        (
+            [b.name, f"{b.dtype}{b.shape}", b.bytes, b.copies, b.offset, "; ".join(notes[b.name])]
+            for b in (*band.on_chip, *band.rings)
+        ),
+    )
+
+
+def timetable(solution: Solution, band: Band) -> Grid:
+    events: dict[int, list[str]] = defaultdict(list)
+    for step, kind, name in band.timetable.events:
+        events[step].append(f"{kind} {name}")
+    steps = [(step.pipe, step.label) for step in solution.model.program.steps] + [("", "")]
+    return (
+        [">step", "timetable", "pipe", "does"],
+        ([number, "\n".join(events[number]), pipe, label] for number, (pipe, label) in enumerate(steps)),
+    )
+
+
+def _buffer_notes(solution: Solution, band: Band) -> dict[str, list[str]]:
+    program = solution.model.program
+
+    def named(loops: Sequence[TileLoop]) -> str:
+        return ", ".join(tile_loop(program, pair) for pair in program.counts(loops, solution.point))
+
+    crossed = {move.buffers[0]: move.hoisted for move in loads(program).values()}
+    notes = {ring.name: ["in DDR, for each core"] for ring in program.rings}
+    for buffer in program.buffers:
+        said = {"hoisted above": named(crossed.get(buffer.name, ())), "packs a tile for each": named(buffer.packed)}
+        notes[buffer.name] = [f"{what} {loops}" for what, loops in said.items() if loops]
+        notes[buffer.name] += ["transposed"] * buffer.transposed + ["within the scratch"] * buffer.in_scratch
+    for own in done_in_place(program, band):
+        notes[band.on_chip[own.result].name].append(f"in place of {band.on_chip[own.operand].name}")
+    return notes
+
+
+def _lanes(solution: Solution, band: Band) -> list[str]:
+    busy, added = resources(solution)
+    rows = [[name, cycles, "binds" * binds] for name, cycles, binds in busy]
+    rows += [[f"+ {name}", cycles, ""] for name, cycles in added]
+    return table(["resource", ">cycles", ""], [*rows, ["= band", band.cycles, ""]])
+
+
+def resources(solution: Solution) -> tuple[list[tuple[str, int, bool]], list[tuple[str, int]]]:
+    """The cycles of each and whether it binds, busiest first; then what is added to the busiest."""
+    model = solution.model
+    *lanes, common = model.lane_cycles(solution.point)
+    values = Values(model.terms, solution.point)
+    ranked = sorted(zip(model.cost.lanes, lanes, strict=True), key=lambda item: (-item[1], item[0].name))
+    ranked = [(lane, cycles) for lane, cycles in ranked if any(when.scaled(values) for when in lane.conditions)]
+    added = [(model.cost.common.name, round(common * model.runs))]
+    added += [("waiting for all cores", round(model.barrier))] if model.barrier else []
+    return [(lane.name, round(cycles * model.runs), cycles == max(lanes)) for lane, cycles in ranked], added
+
+
+def margins(solution: Solution, band: Band, first: bool) -> Grid:
+    model = solution.model
+    moved = model.ddr_bytes(solution.point)
+
+    def outcome(step: StepUp) -> str:
+        if step.cycles is not None and step.ddr_bytes is not None:
+            cycles, traffic = _change(step.cycles, band.cycles), _change(step.ddr_bytes, moved)
+            return f"fits: {step.cycles:,} cycles ({cycles}), {step.ddr_bytes:,} B of traffic ({traffic})"
+        full = [
+            f"{own.name} by {math.ceil(need) - own.bound:,} B" for own, need in step.broken if own.kind == "capacity"
+        ]
+        faults = [breach(model, limit, value) for limit, value in step.broken if limit.kind != "capacity"]
+        faults = [f"overflows {', '.join(full)}"] * bool(full) + faults
+        return "; ".join(faults) or "the buffers fit in bytes, but could not be placed"
+
+    def row(step: StepUp) -> list[str]:
+        name = model.loops[step.loop].name
+        return [name, " -> ".join(",".join(map(str, tiles)) for tiles in (band.tiles[name], step.tiles)), outcome(step)]
+
+    return ["loop", "one step up", "with all else the same"], map(row, steps_up(solution, band, first))
+
+
+def _change(new: int, old: int) -> str:
+    return "the same" if new == old or not old else f"{new / old - 1:+.1%}"
+
+
+def tile_loop(program: Program, pair: TileLoop) -> str:
+    """As a pin names it."""
+    k, level = pair
+    return program.band.loops[k].name + f"@{program.levels[level]}" * (program.layout.levels > 1)
+
+
+def _isl(planning: Planning, plan: Plan) -> Iterator[str]:
+    analysis = planning.analysis
+    sections: dict[str, Iterable[str]] = {
+        "Domains": notation.domains(analysis),
+        "Accesses: reads": notation.accesses(analysis, writes=False),
+        "Accesses: writes": notation.accesses(analysis, writes=True),
+        "Dependences": (f"{kind} on {tensor}: {pairs}" for kind, tensor, pairs in notation.dependences(analysis)),
+        "Schedule": (f"{t.lower()}: {band.schedule}" for t, band in zip(plan.titles(), plan.bands_as_run, strict=True)),
+    }
+    for title, entries in sections.items():
+        yield from ("", title, *([f"  {entry}" for entry in entries] or ["  none"]))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    """A blank line, then aligned columns. A heading that starts with > is set flush right."""
+    cells = [[(f"{cell:,}" if isinstance(cell, int) else str(cell)).split("\n") for cell in row] for row in rows]
+    lines = [line for row in cells for line in itertools.zip_longest(*row, fillvalue="")]
+    lines.insert(0, tuple(heading.lstrip(">") for heading in headings))
+    widths = [max(map(_width, column)) for column in itertools.zip_longest(*lines, fillvalue="")]
+
+    def padded(text: str, heading: str, width: int) -> str:
+        gap = " " * (width - _width(text))
+        return gap + text if heading.startswith(">") else text + gap
+
+    return ["", *("  ".join(map(padded, line, headings, widths)).rstrip() for line in lines)] if cells else []
+
+
+def _width(text: str) -> int:
+    """On a terminal, where an East Asian character takes two columns."""
+    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)

@@ -1,0 +1,107 @@
+"""Rewrites a kernel so that its matrix products stand alone, in the form that a cube computes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from msgspec import structs
+
+from autotile.ir.affine import ZERO, iterator
+from autotile.ir.expr import Expr, Load, apply, cast, iterators, substitute, walk
+from autotile.ir.isl import box_constraints, set_text
+from autotile.ir.kernel import Kernel, Statement, relation_text
+from autotile.polyhedral.contraction import factors_of, is_zero_fill, written_box
+from autotile.polyhedral.finiteness import Finiteness
+from autotile.polyhedral.scalars import Scalars
+from autotile.rewrite.editing import Rewrite
+
+
+def start_products_at_zero(kernel: Kernel, wanted: Callable[[Statement], bool]) -> Kernel:
+    """Rewrite `C += alpha A B` as `P = 0; P += A B; C += alpha P`: a cube starts from zero, and has no scale."""
+    last: dict[str, int] = {}  # the latest statement to touch each tensor
+    written = {statement.write.tensor for statement in kernel.statements}
+    late = []
+    from_zero: set[int] = set()
+    for index, statement in enumerate(kernel.statements):
+        bare, scales = unscaled(statement, written)
+        if wanted(bare):
+            previous = last.get(statement.write.tensor, index)
+            before = kernel.statements[previous]
+            continues = previous in from_zero and before.nest == statement.nest
+            if (continues or is_zero_fill(before)) and written_box(before) == written_box(statement) and not scales:
+                from_zero.add(index)
+            else:
+                late.append(index)
+        last |= dict.fromkeys((access.tensor for access in statement.accesses), index)
+    if not late:
+        return kernel
+
+    rewrite = Rewrite(kernel)
+    finiteness = Finiteness(Scalars(kernel, rewrite.isl))
+    for index in late:
+        bare, scales = unscaled(kernel.statements[index], written)
+        proof = scaling_proof(finiteness, index, scales)
+        if proof is not None and (depth := sum_depth(rewrite, index)) is not None:
+            rewrite.assumed_finite |= proof
+            sum_apart(rewrite, index, depth, bare, scales, bare.domain)
+    return rewrite.finished()
+
+
+def scaling_proof(finiteness: Finiteness, index: int, scales: Sequence[Expr]) -> frozenset[str] | None:
+    """The promises by which these factors can wait for the sum, or None: they would multiply an empty sum's 0."""
+    return finiteness.proof(scales, index) if finiteness.kernel.statements[index].may_be_empty else frozenset()
+
+
+def sum_depth(rewrite: Rewrite, index: int) -> int | None:
+    """The outermost reduced loop in which no other statement touches the sum."""
+    statements = rewrite.kernel.statements
+    result = statements[index].write.element
+    for depth in sorted(set(range(len(statements[index].loops))) - statements[index].indexing):
+        others = (statements[i] for i in rewrite.inside(index, depth) if i != index)
+        if not any(access.tensor == result.tensor for other in others for access in other.accesses):
+            return depth
+    return None
+
+
+def sum_apart(
+    rewrite: Rewrite, index: int, depth: int, product: Statement, scales: Sequence[Expr], counted: str
+) -> None:
+    """Sum `product` in a temporary, and after loop `depth` add it, scaled, to the results that `counted` reaches."""
+    result = product.write.element
+    name = rewrite.temporary(f"{result.tensor}_product", result.dtype, rewrite.kernel.tensors[result.tensor].shape)
+    partial = structs.replace(result, tensor=name)
+    own = sorted(product.indexing.union(range(depth)))
+    places = [iterator(own.index(k)) if k in own else ZERO for k in range(len(product.loops))]
+    box = reached = set_text(len(own), box_constraints(product.ranges[k] for k in own))
+    if counted != product.domain:
+        projection = rewrite.isl.map(relation_text(len(places), [iterator(k) for k in own]))
+        reached = str(rewrite.isl.set(counted).apply(projection).coalesce())
+
+    def around(suffix: str, domain: str, write: Load, value: Expr, reduction: str | None) -> Statement:
+        loops, write, value = [product.loops[k] for k in own], substitute(write, places), substitute(value, places)
+        ragged = [bound.renumbered(places) for bound in product.ragged if bound.loop in own]
+        return rewrite.statement(
+            f"{product.name}_{suffix}", product.nest[:depth], loops, domain, write, value, reduction, ragged
+        )
+
+    scaled = reduce(lambda a, b: apply("mul", a, b), scales, cast(partial, result.dtype))
+    zero, add = around("zero", box, partial, ZERO, None), around("add", reached, result, scaled, "add")
+    accesses = (*product.accesses[:-1], structs.replace(product.write, element=partial))
+    rewrite.replaced[index] = structs.replace(product, accesses=accesses)
+    rewrite.put_before(index, depth, zero)
+    rewrite.put_after(index, depth, add)
+
+
+def unscaled(statement: Statement, written: set[str]) -> tuple[Statement, list[Expr]]:
+    """`C += alpha A B` as `C += A B`, and the factors that can wait until the sum is done."""
+    reduced = set(range(len(statement.loops))) - statement.indexing
+    factors = factors_of(statement.value) if statement.reduction == "add" else []
+    varying = [factor for factor in factors if iterators(factor) & reduced]
+    scales = [factor for factor in factors if factor not in varying]
+    stable = not any(isinstance(node, Load) and node.tensor in written for scale in scales for node in walk(scale))
+    if len(varying) != 2 or not scales or not stable or not all(isinstance(factor, Load) for factor in varying):
+        return statement, []
+    value = apply("mul", *(cast(factor, statement.write.element.dtype) for factor in varying))
+    accesses = (*(a for a in statement.accesses[:-1] if a.element in varying), statement.write)
+    return structs.replace(statement, value=value, accesses=accesses), scales

@@ -1,0 +1,287 @@
+"""Brings sums of products into the cube's form, by first computing their operands into temporaries.
+
+A cube multiplies two plain loads of one type over a box. Whatever else a factor does, a vector band can do
+beforehand, once for each element of the operand and not once for each product. Conditions become zeros in it,
+if what those zeros then multiply is promised finite, or they are the border of a convolution.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial, reduce
+
+import islpy as isl
+from msgspec import Struct, structs
+
+from autotile.errors import InputError
+from autotile.ir.affine import Affine, constant, iterator
+from autotile.ir.builder import unique
+from autotile.ir.dtypes import DTYPES, DType
+from autotile.ir.expr import Expr, Load, apply, cast, iterators, loads, substitute
+from autotile.ir.isl import IN, box_constraints, set_text
+from autotile.ir.kernel import Access, Kernel, Statement, relation_text
+from autotile.ir.promises import OPERAND
+from autotile.polyhedral.borders import border
+from autotile.polyhedral.coordinates import Axis, axes_of, nest_over
+from autotile.polyhedral.factors import exactly, holds
+from autotile.polyhedral.finiteness import Finiteness
+from autotile.polyhedral.masks import density, shadow, zero_outside
+from autotile.polyhedral.scalars import Scalars, without_unread
+from autotile.polyhedral.terms import Terms, terms_of
+from autotile.rewrite.editing import Rewrite
+from autotile.rewrite.isolation import scaling_proof, sum_apart, sum_depth, unscaled
+from autotile.targets.schema import Target
+
+MIN_REUSE = 8  # products for each element of either operand
+MIN_TERMS = 16  # in each sum, which may now have to pass through DDR on its way to an epilogue
+MIN_DENSITY = 1 / 8  # of the domain in its box, all of which the cube multiplies
+MAX_GROWTH = 8  # of a temporary, over all the tensors that the statement touches
+
+_TYPES = sorted((t for t in dict.fromkeys(DTYPES.values()) if t.bits >= 8), key=lambda t: t.bits)
+
+
+def break_even(target: Target) -> float:
+    """How many products the vector unit sums in the time that it takes to start two more bands.
+
+    Those are one for the operands and one for an epilogue. A step of the sum is a product and an addition in f32.
+    """
+    if not target.cube:
+        return math.inf
+    vector = target.vector
+    lanes = vector.cores * (vector.repeat_bytes or 4) / 4
+    return 2 * target.barrier * lanes / max(2 * vector.cycles["binary"][1], 1)
+
+
+def stage_operands(
+    kernel: Kernel, wanted: Callable[[Statement], bool], least: float = 0, eager: bool = False
+) -> Kernel:
+    """Rewrite each sum of at least `least` products that is not `wanted` as it stands, and can be made so.
+
+    With `eager`, even one that has few terms, or uses an operand only a few times.
+    """
+    sums = [index for index, statement in enumerate(kernel.statements) if may_gain(statement, least)]
+    written = {statement.write.tensor for statement in kernel.statements} if sums else set()
+    bare = {index: unscaled(kernel.statements[index], written) for index in sums}
+    sums = [
+        index for index, (product, scales) in bare.items() if not wanted(product) or (scales and product.may_be_empty)
+    ]
+    if not sums:
+        return kernel
+    stager = _Stager(kernel, wanted, least, eager)
+    for index in sums:
+        product, scales = bare[index]
+        if wanted(product) and scaling_proof(stager.finiteness, index, scales) is not None:
+            continue
+        with suppress(InputError):  # over the whole box, some access would lie outside its tensor
+            stager.stage(index)
+    staged = stager.rewrite.finished()
+    return kernel if staged is kernel else without_unread(staged, kernel)
+
+
+def may_gain(statement: Statement, least: float = 0) -> bool:
+    if statement.reduction != "add" or len(statement.loops) < 3 or math.prod(map(len, statement.ranges)) < least:
+        return False
+    result = statement.write
+    return all(isinstance(index, Affine) for index in result.subscripts) and len(iterators(result.element)) > 1
+
+
+class _Operand(Struct, frozen=True):
+    value: Expr
+    depth: int  # it can be computed ahead of the statement's loop of this number, and of no loop further out
+    meets_zeros: bool = False  # whether the other operand has zeros for terms that the source skips
+
+    @property
+    def loops(self) -> frozenset[int]:
+        return iterators(self.value).union(range(self.depth))
+
+
+class _Stager:
+    def __init__(self, kernel: Kernel, wanted: Callable[[Statement], bool], least: float, eager: bool) -> None:
+        self.kernel, self.wanted, self.least, self.eager = kernel, wanted, least, eager
+        self.rewrite = Rewrite(kernel)
+        self.isl = self.rewrite.isl
+        self.scalars = Scalars(kernel, self.isl)
+        self.finiteness = Finiteness(self.scalars)
+        self._staged: dict[object, str] = {}  # so that products in one loop share an operand
+
+    def stage(self, index: int) -> None:
+        source = self.kernel.statements[index]
+        if not (terms := terms_of(self.scalars, index)):
+            return
+        parts, counted = terms
+        depth, box = sum_depth(self.rewrite, index), self.isl.box(counted)
+        if depth is None or box is None:
+            return
+        ranges, full = box
+        kept = source.indexing
+        scales = [f for f in parts if iterators(f) <= kept and not self._changes(f, index, depth)]
+        scales = [scale for scale in scales if scaling_proof(self.finiteness, index, [scale]) is not None]
+        assumed = set(scaling_proof(self.finiteness, index, scales) or ())
+        operands = [
+            _Operand(
+                value,
+                next(d for d in itertools.count(_inside_groups(source, value)) if not self._changes(value, index, d)),
+            )
+            for value in _two_sides([factor for factor in parts if factor not in scales], ranges)
+        ]
+        share = 1 if full else density(self.isl.set(counted), ranges)
+        work = _size(ranges, range(len(ranges)))
+        if not operands or share < MIN_DENSITY or work * share < self.least:
+            return
+        pays = max(MIN_TERMS * _size(ranges, kept), *(MIN_REUSE * _size(ranges, own.loops) for own in operands))
+        if work < pays and not self.eager:
+            return
+
+        domain = set_text(len(ranges), box_constraints(ranges))
+        write = structs.replace(source.write, domain=domain, exact=True)
+        product = structs.replace(source, domain=domain, ranges=ranges, rectangular=True, guard=None, accesses=(write,))
+        all_results = True
+        if not full:
+            self.rewrite.builder.check_bounds(write, source.loops, None)
+            operands, all_results = self._masked(operands, product, terms)
+        for choice in self._choices(product, operands):
+            if self.wanted(_multiplying(product, [element for element, _, _ in choice])):
+                break
+        else:
+            return
+        for masked, (_, operand, axes) in zip(operands, choice, strict=True):
+            if masked.meets_zeros:
+                proof = self.finiteness.proof([masked.value], index)
+                name = _temporary_name(operand.value, product)
+                if proof is None and (axes is None or name not in self.kernel.promises.finite):
+                    return
+                assumed |= {name} if proof is None else proof
+        product = _multiplying(product, [self._computed(index, product, *own) for own in choice])
+        if scales or not all_results:
+            sum_apart(self.rewrite, index, depth, product, scales, counted)
+        else:
+            self.rewrite.replaced[index] = product
+        self.rewrite.assumed_finite |= assumed
+
+    def _changes(self, value: Expr, index: int, depth: int) -> bool:
+        """Whether one run of the statement's loop number `depth` writes an element that the value reads in it."""
+        statements = self.kernel.statements
+        reads = [(load, w) for load in loads(value) for w in self.scalars.writers.get(load.tensor, ())]
+        inside = self.rewrite.inside(index, depth) if reads else range(0)
+
+        def touched(statement: Statement, element: Load) -> isl.Map:
+            count = len(statement.loops)
+            relation = self.isl.map(relation_text(count, element.subscripts))
+            return relation.intersect_domain(self.isl.set(statement.domain)).project_out(IN, depth, count - depth)
+
+        return any(
+            not touched(statements[index], load).is_disjoint(touched(statements[w], statements[w].write.element))
+            for load, w in reads
+            if w in inside
+        )
+
+    def _masked(self, operands: Sequence[_Operand], product: Statement, terms: Terms) -> tuple[list[_Operand], bool]:
+        """The operands, zero wherever the source does not read them; and whether it updates every result.
+
+        There are none if a condition ties both operands to a reduced loop, which no zeros can express.
+        """
+        box, domain = self.isl.set(product.domain), self.isl.set(terms.counted)
+        results = shadow(domain, iterators(product.write.element))
+        shadows = [shadow(domain, operand.loops) for operand in operands]
+        if not reduce(isl.Set.intersect, shadows, results).is_subset(domain):
+            return [], False
+        padding = border(self.isl, terms.factors, product.indexing, domain)
+        skipped = box.intersect(results).subtract(padding).subtract(domain)
+        masked = [
+            _Operand(zero_outside(operand.value, points, box), operand.depth, not points.is_disjoint(skipped))
+            for operand, points in zip(operands, shadows, strict=True)
+        ]
+        return masked, box.is_subset(results)
+
+    def _choices(
+        self, product: Statement, operands: Sequence[_Operand]
+    ) -> Iterator[tuple[tuple[Load, _Operand, list[Axis] | None], ...]]:
+        """For each operand, what the cube would read, and the axes of its temporary if it needs one.
+
+        The narrowest types come first, and then the fewest temporaries.
+        """
+        result, ranges = product.write.element, product.ranges
+        touched = {result.tensor} | {load.tensor for operand in operands for load in loads(operand.value)}
+        room = MAX_GROWTH * sum(math.prod(self.kernel.tensors[name].shape) for name in touched)
+        places = [iterator(k) if len(values) > 1 else constant(values.start) for k, values in enumerate(ranges)]
+
+        def ways(operand: _Operand, dtype: DType, name: str) -> Iterator[tuple[Load, _Operand, list[Axis] | None]]:
+            if (value := exactly(operand.value, dtype)) is None:
+                return
+            if isinstance(value, Load) and all(isinstance(index, Affine) for index in value.subscripts):
+                yield value, operand, None
+            value = substitute(value, places)
+            axes = axes_of(value, ranges, operand.depth)
+            for bound in (own for own in product.ragged if own.loop in iterators(value)):
+                if not any(axis.weights == {bound.loop: 1} and not axis.values.start for axis in axes):
+                    return  # the temporary needs that loop as it is
+                lacking = bound.groups - iterators(value) - {bound.consecutive}
+                axes = [*(Axis({k: 1}, ranges[k], k) for k in sorted(lacking)), *axes]
+            if math.prod(len(axis.values) for axis in axes) <= room:
+                element = Load(unique(name, self.kernel.tensors), tuple(axis.subscript for axis in axes), dtype)
+                yield element, _Operand(value, operand.depth), axes
+
+        for dtype in _TYPES if operands else ():
+            if dtype.kind is result.dtype.kind and holds(result.dtype, dtype):
+                yield from itertools.product(*map(ways, operands, (dtype, dtype), ("left", "right")))
+
+    def _computed(
+        self, index: int, product: Statement, element: Load, operand: _Operand, axes: list[Axis] | None
+    ) -> Load:
+        """The element, of a temporary that a new statement fills if it has axes."""
+        if axes is None:
+            return element
+        depth, ranges = operand.depth, product.ranges
+        inner, places = nest_over(axes, ranges, depth)
+        value, write = substitute(operand.value, places), substitute(element, places)
+        box = [*ranges[:depth], *(range(len(axis.values)) for axis in inner)]
+        key = (self.rewrite.inside(index, depth)[0], depth, value, write.subscripts, product.ragged, *box)
+        if key not in self._staged:
+            shape = [len(axis.values) for axis in axes]
+            name = self.rewrite.temporary(_temporary_name(operand.value, product), element.dtype, shape)
+            loops = [*product.loops[:depth], *(product.loops[axis.longest] for axis in inner)]
+            domain, write = set_text(len(box), box_constraints(box)), structs.replace(write, tensor=name)
+            ragged = [own.renumbered(places) for own in product.ragged if places[own.loop].terms]
+            fill = self.rewrite.statement(
+                f"{product.name}_operand", product.nest[:depth], loops, domain, write, value, ragged=ragged
+            )
+            self.rewrite.put_before(index, depth, fill)
+            self._staged[key] = name
+        return structs.replace(element, tensor=self._staged[key])
+
+
+def _temporary_name(operand: Expr, product: Statement) -> str:
+    return max(loads(operand), key=lambda load: len(iterators(load)), default=product.write.element).tensor + OPERAND
+
+
+def _inside_groups(product: Statement, value: Expr) -> int:
+    """How many loops must stay around an operand, to bound its ragged ones."""
+    return max((k + 1 for own in product.ragged if own.loop in iterators(value) for k in own.groups), default=0)
+
+
+def _two_sides(parts: Sequence[Expr], ranges: Sequence[range]) -> list[Expr]:
+    """Factors gathered round the largest, and round the largest that has a loop which that one lacks."""
+    loops = [iterators(part) for part in parts]
+    by_size = sorted(loops, key=lambda own: -_size(ranges, own))
+    other = next((own for own in by_size if not own <= by_size[0]), None)
+    if other is None:
+        return []
+    spans = sorted((by_size[0], other), key=loops.index)
+    sides: tuple[list[Expr], list[Expr]] = ([], [])
+    for part, own in zip(parts, loops, strict=True):
+        side = spans.index(own) if own in spans else min((0, 1), key=lambda k: _size(ranges, own - spans[k]))
+        sides[side].append(part)
+    return [reduce(partial(apply, "mul"), side) for side in sides]
+
+
+def _multiplying(product: Statement, operands: Sequence[Load]) -> Statement:
+    value = apply("mul", *(cast(operand, product.write.element.dtype) for operand in operands))
+    reads = (Access(operand, product.domain, True, False, True) for operand in operands)
+    return structs.replace(product, value=value, accesses=(*reads, product.write))
+
+
+def _size(ranges: Sequence[range], loops: Iterable[int]) -> int:
+    return math.prod(len(ranges[k]) for k in loops)

@@ -1,0 +1,117 @@
+"""Finds the incumbent, and shrinks the problem before SCIP sees it.
+
+A box takes a run of neighbouring candidates from each group, and each factor at its least bounds all its points.
+Boxes that can match the incumbent are cut into smaller ones, hundreds at a time, until they are points.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+from operator import imul
+from typing import NamedTuple
+
+import numpy as np
+
+from autotile.search.branching import Ints
+from autotile.search.candidates import Floats
+from autotile.search.pool import Pool
+from autotile.search.tableau import Tableau
+
+_DIVE, _BATCH = 256, 1500  # boxes made at once: on the way to a first point, and after. More would leave the cache
+_FEW = 256  # so few boxes are cut again at once: bounding them would cost more than it saves
+
+
+class _Boxes(NamedTuple):
+    cuts: int  # made so far
+    runs: Ints  # by group and box, the number of the run
+    bounds: Floats
+
+    def keeping(self, kept: Ints) -> _Boxes:
+        return _Boxes(self.cuts, self.runs[:, kept], self.bounds[kept])
+
+
+class Presolve:
+    def __init__(self, tableau: Tableau, pool: Pool) -> None:
+        self.tableau, self.pool = tableau, pool
+        own = ((place, cut) for place, group in enumerate(tableau.groups) for cut in group.cuts)
+        # A group that only takes up space is left to the end: until then it is at its least.
+        priced = tableau.rows[: 3 * tableau.lanes].any(axis=0)
+        idle = [not factor.index[priced].any() for factor in tableau.factors]
+        self.cuts = sorted(own, key=lambda item: (idle[item[0]], item[1].turn))
+        self.factors = [[factor.least() for factor in tableau.factors]]  # after each cut
+        self.stack = [_Boxes(0, np.zeros((len(tableau.factors), 1), np.int64), np.zeros(1))]
+        self.boxes = 0  # bounded so far
+        self.floor = math.inf  # of the boxes that are done with
+
+    @property
+    def bound(self) -> float:
+        """On all points."""
+        return float(min([self.floor, *(boxes.bounds.min() for boxes in self.stack)]))
+
+    def start(self) -> None:
+        """Make the first cuts, for a bound that tells how promising the tableau is."""
+        while len(self.stack) == 1 and self.stack[0].cuts < len(self.cuts) and self.boxes < _FEW:
+            self._step(_BATCH)
+
+    def run(self, budget: int) -> None:
+        """Until `budget` boxes are bounded in all. It first follows the best few down to points."""
+        width = _BATCH if self.pool.worst and self.pool.worst.model is self.tableau.model else _DIVE
+        while self.stack and self.boxes < budget:
+            width = width if self._step(width) else _BATCH
+
+    def remainder(self) -> Tableau | None:
+        """What is left to search, if anything."""
+        limit = self.pool.limit(self.tableau.model, self.tableau.goal)
+        left = [boxes.keeping(np.flatnonzero(boxes.bounds <= limit)) for boxes in self.stack]
+        if not any(len(boxes.bounds) for boxes in left):
+            return None
+        tableau = self.tableau
+        for place, size in enumerate(tableau.sizes):
+            kept = np.zeros(size, bool)
+            for boxes in left:
+                made = (cut.starts for own, cut in reversed(self.cuts[: boxes.cuts]) if own == place)
+                starts = next(made, np.zeros(1, np.int64))
+                kept |= np.isin(np.searchsorted(starts, np.arange(size), "right") - 1, boxes.runs[place])
+            tableau = tableau.keeping(place, kept)
+        return tableau
+
+    def _step(self, width: int) -> bool:
+        """Cut the best of the newest boxes. False if they were points, or hopeless."""
+        tableau, boxes = self.tableau, self.stack.pop()
+        hopeful = boxes.bounds <= self.pool.limit(tableau.model, tableau.goal)
+        alive, done = np.flatnonzero(hopeful), boxes.cuts == len(self.cuts)
+        self.floor = boxes.bounds.min(where=done or ~hopeful, initial=self.floor)
+        if len(alive) and done:
+            self.pool.offer_all(tableau, boxes.bounds, list(boxes.runs))
+        if not len(alive) or done:
+            return False
+        width = math.ceil(width / self.cuts[boxes.cuts][1].fan)
+        if len(alive) > width:
+            alive = alive[np.argsort(boxes.bounds[alive], kind="stable")]
+            self.stack.append(boxes.keeping(alive[width:]))
+        runs, made = boxes.runs[:, alive[:width]], boxes.cuts
+        while made == boxes.cuts or (made < len(self.cuts) and runs.shape[1] * self.cuts[made][1].fan <= 2 * _FEW):
+            runs, made = self._cut(runs, made), made + 1
+        # Groups that are still one run give the same factor to every box.
+        common, varying = np.ones(1), []
+        for factor, own in zip(self.factors[made], runs, strict=True):
+            if factor.table.shape[1] == 1:
+                common = common * factor.table.take(factor.index)
+            else:
+                varying.append((factor, own))
+        monomials = reduce(imul, (factor.at(own) for factor, own in varying))  # one at a time, to stay in the cache
+        self.stack.append(_Boxes(made, runs, tableau.combined((tableau.rows * common) @ monomials)))
+        self.boxes += runs.shape[1]
+        return True
+
+    def _cut(self, runs: Ints, made: int) -> Ints:
+        place, cut = self.cuts[made]
+        if len(self.factors) == made + 1:
+            self.factors.append(list(self.factors[made]))
+            self.factors[-1][place] = self.tableau.factors[place].least(cut.starts)
+        first = cut.first[runs[place]]
+        counts = cut.first[runs[place] + 1] - first
+        children = runs.repeat(counts, axis=1)
+        children[place] = np.arange(children.shape[1]) + (first - counts.cumsum() + counts).repeat(counts)
+        return children

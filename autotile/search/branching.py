@@ -1,0 +1,69 @@
+"""The order in which presolve decides the variables, and the runs of candidates that this gives each group."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotile.model.model import Model
+
+Ints = NDArray[np.int64]
+
+_FAN = 4  # a variable with many values is narrowed down to one in so many at a time
+
+
+class Cut(NamedTuple):
+    """Parts the runs of a group's candidates into shorter ones."""
+
+    turn: tuple[int, int]  # of all the groups' cuts, the lowest is made first
+    starts: Ints  # of each new run, its first candidate
+    first: Ints  # of each old run, its first new one; and last, their number
+
+    @property
+    def fan(self) -> float:
+        return len(self.starts) / (len(self.first) - 1)
+
+
+def urgency(model: Model, variable: int, level: int) -> int:
+    """Lowest first. What moves the cost most is decided early, so that the bounds soon bite."""
+    count, cube = len(model.loops), model.target.cube
+    if not model.program.matrix or not cube:
+        if count <= variable < 2 * count:  # where the tile is settled, its parts stand in for it
+            return 0 if variable - count in model.terms.settled else 2
+        return 0 if variable < count else 1
+    if variable >= 2 * count and model.program.stages and model.copies.memory[variable] == model.target.vector.memory:
+        return 2
+    if variable >= 2 * count:
+        return {cube.accumulator: 2, cube.left: 5, cube.right: 5, cube.staging: 7}.get(model.copies.memory[variable], 8)
+    if variable >= count:
+        return 3
+    if any(stage.matrix and variable in stage.matrix[:2] for stage in model.program.stages):
+        return (0, 1, 4)[level]
+    return (*((1, 0) if model.loops[variable].kind == "parallel" else (6, 4)), 9)[level]
+
+
+def arranged(columns: Mapping[int, Ints], model: Model) -> tuple[Ints, list[Cut]]:
+    """An order for the candidates in which the cuts make runs of neighbours, and those cuts."""
+    keys = []
+    for variable, column in columns.items():
+        for level, values in enumerate(column):
+            if len(distinct := sorted(set(values.tolist()))) > 1:
+                ranks, steps = np.searchsorted(distinct, values), [1]
+                while steps[-1] * _FAN * 2 <= len(distinct):
+                    steps.append(steps[-1] * _FAN)
+                keys += [((urgency(model, variable, level), -step), ranks // step) for step in steps]
+    keys.sort(key=lambda key: key[0])
+    count = len(next(iter(columns.values()))[0])
+    order = np.lexsort([ranks for _, ranks in reversed(keys)]) if keys else np.arange(count)
+    begins, edges, cuts = np.zeros(count + 1, bool), np.array([0, count]), []
+    begins[edges] = True
+    for turn, ranks in keys:
+        ranked = ranks[order]
+        begins[1:-1] |= ranked[1:] != ranked[:-1]
+        if len(finer := begins.nonzero()[0]) > len(edges):
+            cuts.append(Cut(turn, finer[:-1], finer.searchsorted(edges)))
+            edges = finer
+    return order, cuts

@@ -1,0 +1,372 @@
+"""The candidate values of each variable.
+
+At a fixed trip count, cost and memory rise with the tile, so only the smallest aligned tile for each trip
+count can be best: about 2 sqrt(N) of them. The one exception is a tile whose rows suit the transfer grid.
+Likewise, only the fewest parts for each length of part can be.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotile.ir.affine import Affine
+from autotile.ir.formula import ceil_div, round_up
+from autotile.model.algebra import Term
+from autotile.model.model import SAME, Model, Pinned
+from autotile.polyhedral.band import Lengths
+from autotile.polyhedral.footprint import Span
+from autotile.polyhedral.graphs import Partition
+from autotile.program.program import Move, Point, Program, Shape
+from autotile.search.branching import Cut, Ints, arranged
+
+Floats = NDArray[np.float64]
+Products = Sequence[tuple[Term, ...]]
+
+MAX_CANDIDATES = 1 << 16  # of one group; beyond it each loop's are thinned evenly
+_MAX_LISTED = 1 << 12  # a group of several loops that has more is a grid, until the hopeless ones are dropped
+_MAX_HALOS = 64
+
+
+class Group:
+    """Variables that are chosen together, since some term depends on them all."""
+
+    def __init__(self, columns: dict[int, Ints], cuts: Sequence[Cut] = ()) -> None:
+        """In the form that terms take: `columns[variable][level]` has a value for each candidate."""
+        self.columns, self.cuts = columns, cuts
+        self._count = len(next(iter(columns.values()))[0])
+        self._products: dict[tuple[Term, ...], Floats] = {(): np.ones(self._count)}
+
+    def __len__(self) -> int:
+        return self._count
+
+    def product(self, terms: tuple[Term, ...]) -> Floats:
+        """For each candidate."""
+        if (found := self._products.get(terms)) is None:
+            last = terms[0].value(self.columns) if len(terms) == 1 else self.product(terms[-1:])
+            found = self._products[terms] = self.product(terms[:-1]) * last
+        return found
+
+    def table(self, products: Products) -> Floats:
+        """By product and candidate. A small group keeps its products for the next structure."""
+        if self._count <= _MAX_LISTED or len(self.columns) <= 2:
+            return np.array([self.product(terms) for terms in products])
+        terms = {term for terms in products for term in terms}
+        return _table({term: term.value(self.columns) for term in terms}, products, self._count)
+
+    def keeping(self, kept: Any) -> Group:
+        return Group({variable: column[:, kept] for variable, column in self.columns.items()})
+
+
+class Grid:
+    """A group that has every combination of its loops' candidates, and does not list them.
+
+    Each loop has an axis, so a term is evaluated only along those of its own loops.
+    """
+
+    def __init__(self, axes: Sequence[Group]) -> None:
+        self.axes, self.shape = axes, tuple(map(len, axes))
+        self.columns = {
+            variable: column.reshape(len(column), *(n if k == place else 1 for k, n in enumerate(self.shape)))
+            for place, axis in enumerate(axes)
+            for variable, column in axis.columns.items()
+        }
+
+    def __len__(self) -> int:
+        return math.prod(self.shape)
+
+    def _values(self, products: Products) -> dict[Term, Any]:
+        return {term: term.value(self.columns) for term in {term for terms in products for term in terms}}
+
+    def least(self, products: Products) -> Floats:
+        """A lower bound on each product, as a column."""
+        least = {term: np.min(values) for term, values in self._values(products).items()}
+        return np.array([[math.prod((least[term] for term in terms), start=1.0)] for terms in products])
+
+    def tables(self, products: Products) -> Iterator[Floats]:
+        """By product and candidate, a run of the candidates at a time."""
+        values = {term: np.broadcast_to(found, self.shape) for term, found in self._values(products).items()}
+        lead = next(k for k in range(len(self.shape)) if math.prod(self.shape[k + 1 :]) <= _MAX_LISTED)
+        step = 2 * _MAX_LISTED // math.prod(self.shape[lead + 1 :])
+        for head in np.ndindex(self.shape[:lead]):
+            for start in range(0, self.shape[lead], step):
+                run = (*head, slice(start, start + step))
+                count = min(step, self.shape[lead] - start) * math.prod(self.shape[lead + 1 :])
+                yield _table({term: found[run].ravel() for term, found in values.items()}, products, count)
+
+    def listed(self, kept: Ints, model: Model) -> Group:
+        """Those candidates, ready to be searched."""
+        choices = zip(self.axes, np.unravel_index(kept, self.shape), strict=True)
+        columns = {v: column[:, choice] for axis, choice in choices for v, column in axis.columns.items()}
+        return _arranged(Group(columns), model)
+
+
+def _table(values: Mapping[Term, Any], products: Products, count: int) -> Floats:
+    table = np.ones((len(products), count))
+    for row, terms in zip(table, products, strict=True):
+        for term in terms:
+            row *= values[term]
+    return table
+
+
+def point_of(groups: Sequence[Group], choice: Sequence[int]) -> Point:
+    chosen = {
+        variable: tuple(column[:, candidate].tolist())
+        for group, candidate in zip(groups, choice, strict=True)
+        for variable, column in group.columns.items()
+    }
+    return tuple(chosen.get(variable, (1,)) for variable in range(max(chosen, default=-1) + 1))
+
+
+def cases(model: Model) -> list[Pinned]:
+    """The pins of each side of the GEMM rule: every parallel loop has equal tiles, or every reduction is whole."""
+    program, pinned = model.program, model.structure.tiles
+    if not program.matrix or program.stages:
+        return [pinned]
+    equal, unsplit = list(pinned), list(pinned)
+    for loop, (outer, inner, *rest) in enumerate(pinned):
+        if model.loops[loop].kind == "reduced":
+            unsplit[loop] = (outer or program.whole_tile(loop), inner, *rest)
+        else:
+            equal[loop] = (outer or inner or None, inner or SAME, *rest)
+    reduced = [k for k, loop in enumerate(model.loops) if loop.kind == "reduced"]
+    if any(k in program.shared or (pinned[k][0] or math.inf) < model.loops[k].extent for k in reduced):
+        return [equal]
+    # An operand that skips L1 is fetched for each inner tile, so a larger outer one gains no more than a hoist.
+    sides = [k for k in program.matrix[:2] if program.whole_tile(k) > program.granules[k]]
+    if program.layout.bypass and not any(pinned[k][0] for k in sides):
+        return [equal]
+    return [unsplit] if all(pinned[k][0] for k in reduced) else [equal, unsplit]
+
+
+def least_tiles(program: Program, pinned: Pinned) -> Point:
+    """Each free tile at its smallest."""
+    tiling = []
+    for loop, pins in enumerate(pinned):
+        tiles: list[int] = []
+        for level, pin in enumerate(pins):
+            smallest = next((own for own in pins[level:] if own), min(program.granules[loop], program.whole_tile(loop)))
+            tiles.append(tiles[-1] if pin == SAME else smallest)
+        tiling.append(tuple(tiles))
+    return tuple(tiling)
+
+
+def completed(model: Model, tiling: Point, thrifty: bool) -> Point:
+    """With parts and copies. To be `thrifty` with memory is to take many parts and single copies."""
+    parts = []
+    for k, loop in enumerate(model.loops):
+        allowed, tiles = model.structure.parts.get(k, range(1, 2)), ceil_div(loop.extent, tiling[k][0])
+        many = thrifty and k not in model.structure.gathered
+        parts.append((max(min(allowed[-1], tiles - 1), allowed[0]) if many else allowed[0],))
+    return (*tiling, *parts, *((1 if thrifty else most,) for most in model.copies.most.values()))
+
+
+def least_points(model: Model) -> list[Point]:
+    """If anything fits, then as a rule one of these does."""
+    tilings = [least_tiles(model.program, pinned) for pinned in cases(model)]
+    if written := model.structure.written:
+        tilings = [written.least(model.program, tiling) for tiling in tilings]
+    return [completed(model, tiling, True) for tiling in tilings]
+
+
+class Space:
+    """The structures of a band differ in little, so they share their candidates, and the values of terms on them."""
+
+    def __init__(self) -> None:
+        self._groups: dict[object, Group | Grid] = {}
+        self._widths: dict[tuple[Shape, Point], list[int]] = {}
+
+    def groups(self, model: Model, pinned: Pinned) -> list[Group | Grid]:
+        """Of the terms that the model has so far."""
+        program, structure, count = model.program, model.structure, len(model.loops)
+        least = least_tiles(program, pinned)
+        most = self._most(model, pinned, least)
+        # Off the cube a tile may have any size, and few divisors are aligned.
+        granules = [1 if k in structure.divided and not program.matrix else g for k, g in enumerate(program.granules)]
+        linked = Partition[int]()
+        for variables in {term.variables for term in model.terms.terms if len(term.variables) > 1}:
+            for variable in variables:
+                linked.join(variables[0] % count, variable % count)
+        moves = (step for step in program.steps if isinstance(step, Move))
+        ragged = [move for move in moves if move.path.ragged_row > 1 and move.bursts != "blocks"]
+        groups = []
+        for loops in linked.groups(range(count)):
+            ranges = tuple(
+                _Loop(
+                    k,
+                    model.loops[k].extent,
+                    program.whole_tile(k),
+                    granules[k],
+                    pinned[k],
+                    most[k],
+                    k in structure.divided,
+                    structure.parts.get(k),
+                    tuple(_rows(model, ragged, k, least)),
+                    tuple((level, values) for (loop, level), values in structure.allowed if loop == k),
+                    bool(structure.written and structure.written.nested) and pinned[k][1] != SAME,
+                    model.loops[k].lengths,
+                )
+                for k in loops
+            )
+            if ranges not in self._groups:
+                self._groups[ranges] = _joined([loop.candidates(count) for loop in ranges], model)
+            groups.append(self._groups[ranges])
+        for variable, most_copies in model.copies.most.items():
+            if (key := (variable, model.copies.memory[variable])) not in self._groups:
+                self._groups[key] = _arranged(Group({variable: np.array([[1, most_copies]])}), model)
+            groups.append(self._groups[key])
+        return groups
+
+    def _most(self, model: Model, pinned: Pinned, least: Point) -> list[tuple[int, ...]]:
+        """By loop and level, a tile beyond which one buffer alone would overflow."""
+        program = model.program
+        most = [[program.whole_tile(k)] * len(pins) for k, pins in enumerate(pinned)]
+        if written := model.structure.written:
+            most = written.most(program, point := completed(model, least, True), model.copies.at(point), model.target)
+        for memory, bits, dims in {(b.memory, b.dtype.bits, b.dims) for b in program.buffers}:
+            if (widths := self._widths.get((dims, least))) is None:
+                widths = self._widths[dims, least] = [int(dim.width(least)) for dim in dims]
+            room = model.target.memory[memory].bytes * 8 // bits
+            for dim, width in zip(dims, widths, strict=True):
+                fitting = room // (math.prod(widths) // width)
+                for k in dim.span.loops if fitting < dim.span.size and _grows(dim.span) else ():
+                    level = dim.level
+                    while pinned[k][level] == SAME:
+                        level -= 1
+                    most[k][level] = min(most[k][level], max(fitting, least[k][level]))
+        return [tuple(own) for own in most]
+
+
+def _arranged(group: Group, model: Model) -> Group:
+    order, cuts = arranged(group.columns, model)
+    return Group(group.keeping(order).columns, cuts)
+
+
+def _joined(groups: list[Group], model: Model) -> Group | Grid:
+    while math.prod(map(len, groups)) > MAX_CANDIDATES:
+        longest = max(range(len(groups)), key=lambda k: len(groups[k]))
+        groups[longest] = groups[longest].keeping(np.r_[0 : len(groups[longest]) - 1 : 2, -1])
+    if len(groups) == 1:
+        return _arranged(groups[0], model)
+    grid = Grid(groups)
+    return grid if len(grid) > _MAX_LISTED else grid.listed(np.arange(len(grid)), model)
+
+
+class _Loop(NamedTuple):
+    """All that decides one loop's candidates."""
+
+    loop: int
+    extent: int
+    whole: int
+    granule: int
+    pins: tuple[int | None, ...]
+    most: tuple[int, ...]  # by level
+    divides: bool
+    parts: range | None
+    rows: tuple[tuple[int, int], ...]  # of transfers along it: the grid in elements, and the widest halo
+    allowed: tuple[tuple[int, Sequence[int]], ...]  # levels, and the values that they may take
+    nested: bool  # the second tile divides the first, so the smallest for a trip count may not do
+    lengths: Lengths | None  # of a ragged loop, whose trip counts are not those of its extent
+
+    def candidates(self, count: int) -> Group:
+        """`count` is the number of the band's loops."""
+        tiles = np.array([[self.whole]], np.int64)
+        for level, pin in enumerate(self.pins):
+            least = next((own for own in self.pins[level:] if own), 1)
+            if pin is not None:
+                above, own = np.arange(tiles.shape[1]), tiles[-1] if pin == SAME else np.full_like(tiles[-1], pin)
+            elif self.nested and level < 2 and not self.divides:
+                sizes = np.arange(round_up(least, self.granule), self.most[level] + 1, self.granule)
+                above, columns = np.nonzero(sizes <= tiles[-1][:, None])
+                own = sizes[columns]
+            elif level or self.divides:
+                above, own = self._within(tiles[-1], self.most[level], least, halving=level > 1)
+            else:
+                own = self._outermost(least)
+                above = np.zeros_like(own)
+            tiles = np.concatenate([tiles[:, above], own[None]])
+            tiles = self._allowed(tiles, level) if self.allowed else tiles
+            if self.nested and level == 1:
+                tiles = tiles[:, (tiles[1] % tiles[2] == 0) | (tiles[1] == self.whole)]
+        if self.parts is None:
+            return Group({self.loop: tiles[1:], count + self.loop: np.ones_like(tiles[:1])})
+        trips = ceil_div(self.extent, tiles[1])[:, None]
+        parts = np.array([self.parts[0]])
+        if len(self.parts) > 1:
+            parts = np.arange(self.parts[0], min(self.parts[-1], trips.max(initial=0), MAX_CANDIDATES) + 1)
+        fewest = (parts == ceil_div(trips, ceil_div(trips, parts))) | (parts == self.parts[0])
+        rows, columns = np.nonzero(fewest & (parts <= trips))
+        return Group({self.loop: tiles[1:, rows], count + self.loop: parts[None, columns]})
+
+    def _allowed(self, tiles: Ints, level: int) -> Ints:
+        """A free tile rises to the next that is allowed, here and at the levels within. `tiles[0]` is the whole."""
+        if self.pins[level] is None and not self.divides:
+            options = [tiles]
+            for values in (values for own, values in self.allowed if own >= level):
+                sizes, places = np.unique(tiles[-1], return_inverse=True)
+                raised = [values[min(bisect.bisect_left(values, tile), len(values) - 1)] for tile in sizes.tolist()]
+                last = np.minimum(round_up(np.array(raised, np.int64)[places], self.granule), tiles[-2])
+                options.append(np.vstack([tiles[:-1], last]))
+            tiles = np.concatenate(options, axis=1)
+            tiles = tiles[:, np.lexsort(tiles[::-1])]  # np.unique takes many times as long
+            tiles = tiles[:, np.diff(tiles, axis=1, prepend=0).any(axis=0)]
+        kept = tiles[-1] >= (next((own for own in self.pins[level:] if own), 1) if self.pins[level] is None else 1)
+        for values in (values for own, values in self.allowed if own == level):
+            sizes, places = np.unique(tiles[-1], return_inverse=True)
+            kept &= np.array([n in values or n == self.whole <= values[-1] for n in sizes.tolist()], bool)[places]
+        return tiles[:, kept]
+
+    def _outermost(self, least: int) -> Ints:
+        if self.lengths:
+            own = (self._replace(extent=max(length, 1), lengths=None) for length, _ in self.lengths.counts)
+            return np.unique(np.concatenate([loop._outermost(least) for loop in own] + [[self.whole]]))
+        blocks, most = ceil_div(self.extent, self.granule), ceil_div(self.most[0], self.granule)
+        root = math.isqrt(blocks) + 1
+        trips = np.concatenate(
+            [ceil_div(blocks, np.arange(1, min(root, most) + 1)), np.arange(ceil_div(blocks, most), root + 1)]
+        )
+        tiles = ceil_div(blocks, trips) * self.granule
+        found = [tiles]
+        for grid, halo in self.rows:
+            sizes = np.array([n for n in range(1, min(grid, 1 << 16) + 1) if grid % n == 0])
+            # A halo or padding widens the row, and it is the row that must suit the grid.
+            for extra in range(0, halo + 1, self.granule)[:_MAX_HALOS]:
+                rows = tiles + extra
+                below = sizes[np.minimum(np.searchsorted(sizes, rows), len(sizes) - 1)]
+                suited = round_up(np.where(rows <= below, below, round_up(rows, grid)) - extra, self.granule)
+                found.append(suited[ceil_div(self.extent, suited) == ceil_div(self.extent, tiles)])
+        return np.array(sorted(set(np.clip(np.concatenate(found), least, self.whole).tolist())), np.int64)
+
+    def _within(self, outer: Ints, most: int, least: int, halving: bool) -> tuple[Ints, Ints]:
+        """Each tile within each outer one, with the place of that outer one. With `halving`, in 1, 2, 4... trips."""
+        blocks = ceil_div(outer, self.granule)[:, None]
+        inner = np.arange(1, min(ceil_div(most, self.granule), blocks.max(initial=0), 16 * MAX_CANDIDATES) + 1)
+        sizes = np.minimum(np.maximum(inner * self.granule, least), outer[:, None])
+        kept = (inner <= blocks) & (np.diff(sizes, prepend=0) > 0)
+        if self.divides:
+            kept &= (outer[:, None] % sizes == 0) & (sizes % least == 0)
+        else:
+            trips = ceil_div(blocks, inner)
+            trips = 1 << np.ceil(np.log2(trips)).astype(np.int64) if halving else trips
+            kept &= (inner == ceil_div(blocks, trips)) | (sizes == least)
+        rows, columns = np.nonzero(kept)
+        return rows, sizes[rows, columns]
+
+
+def _rows(model: Model, moves: Sequence[Move], loop: int, least: Point) -> Iterator[tuple[int, int]]:
+    program = model.program
+    for step in moves:
+        if loop in (row := step.dims[-1]).span.loops:
+            widest = [own if k == loop else (program.whole_tile(k),) * len(own) for k, own in enumerate(least)]
+            grid = 8 * step.path.grid // math.gcd(8 * step.path.grid, step.dtype.bits)
+            yield grid, int(row.width(widest)) - least[loop][0]
+
+
+def _grows(span: Span) -> bool:
+    """Whether it is at least as wide as each of its loops' tiles."""
+    return span.gathered or all(isinstance(form, Affine) and form.linear for form in span.forms)

@@ -1,0 +1,150 @@
+"""Writes solved bands out as Plans."""
+
+from __future__ import annotations
+
+import math
+
+from msgspec import structs
+
+from autotile.ir import plan
+from autotile.ir.formula import ceil_div
+from autotile.ir.pins import scratch_text
+from autotile.ir.promises import relied_on
+from autotile.ir.timetable import BufferUsageTimetable
+from autotile.polyhedral.notation import schedule_text
+from autotile.polyhedral.traffic import counted_exactly
+from autotile.program.lifetimes import with_copies
+from autotile.program.program import PART, Buffer, Move, Operation, Point, Program
+from autotile.search.planner import Planning
+from autotile.search.pool import Solution
+
+
+def best_solutions(planning: Planning, count: int) -> list[list[Solution]]:
+    """Bands are independent, so the best plans are the cheapest sums of their best solutions."""
+    choices: list[tuple[int, int, tuple[int, ...]]] = [(0, 0, ())]
+    for band in planning.bands:
+        longer = (
+            (figure + solution.figure, cycles + solution.cycles, (*picks, rank))
+            for place, (figure, cycles, picks) in enumerate(choices, 1)
+            for rank, solution in enumerate(band.solutions[: count // place])
+        )
+        choices = sorted(longer)[:count]
+    return [[band.solutions[rank] for band, rank in zip(planning.bands, picks, strict=True)] for *_, picks in choices]
+
+
+def best_plans(planning: Planning, count: int) -> list[plan.Plan]:
+    return [_plan(planning, solutions) for solutions in best_solutions(planning, count)]
+
+
+def _plan(planning: Planning, chosen: list[Solution]) -> plan.Plan:
+    kernel = planning.analysis.kernel
+    workspace: dict[str, int] = {}
+    exact, solutions, bands = True, [], []
+    for solution, beside in (pair for main in chosen for pair in main.in_order()):
+        program = solution.model.program
+        for move in (step for step in program.steps if isinstance(step, Move)):
+            if move.region:
+                analysis, tensor = beside.analysis if beside else planning.analysis, move.region.tensor
+                exact = exact and counted_exactly(analysis, program.band, move.region, move.stores)
+                if tensor.name not in kernel.tensors or kernel.tensors[tensor.name].role == "temporary":
+                    size = ceil_div(math.prod(tensor.shape) * tensor.dtype.bits, 8)
+                    workspace[tensor.name] = max(size, workspace.get(tensor.name, 0))
+        boxes = not program.band.ragged and all(m.statement.rectangular for m in program.band.members)
+        exact = exact and (boxes or not program.rings)
+        solutions.append(solution)
+        bands.append(structs.replace(_band(solution), role=beside.role if beside else None))
+    promises = relied_on(kernel)
+    return plan.Plan(
+        format=plan.FORMAT,
+        kernel=kernel.name,
+        target=planning.target.name,
+        sizes=dict(kernel.sizes),
+        status="optimal" if sum(solution.figure for solution in solutions) == planning.lower_bound else "feasible",
+        goal=planning.goal,
+        cycles=sum(solution.cycles for solution in solutions),
+        lower_bound=planning.lower_bound,
+        ddr_bytes=sum(solution.model.ddr_bytes(solution.point) for solution in solutions),
+        ddr_exact=exact,
+        workspace_bytes=sum(workspace.values())
+        + max(b.cores * sum(r.bytes * r.copies for r in b.rings) for b in bands),
+        capacity={name: memory.bytes for name, memory in planning.target.tiled_memory.items()},
+        bands=plan.with_clearing_inside(bands),
+        revision=plan.REVISION,
+        ring_bytes=sum(solution.model.ring_bytes(solution.point) for solution in solutions),
+        sample=dict(kernel.sample),
+        distinct=list(promises.distinct),
+        finite=list(promises.finite),
+        notes=list(planning.notes),
+    )
+
+
+def _band(solution: Solution) -> plan.Band:
+    model, point = solution.model, solution.point
+    program, loops = model.program, model.loops
+    hoists = {
+        s.buffers[0]: len(program.counts(s.hoisted, point)) for s in program.steps if isinstance(s, Move) and s.hoisted
+    }
+    placed = zip(with_copies(program, model.copies.at(point))[0], program.sizes(point), solution.offsets, strict=True)
+    buffers = [_buffer(program, point, b, size, offset, hoists.get(b.name, 0)) for b, size, offset in placed]
+    outside = sum(not buffer.in_scratch for buffer in program.buffers)
+    buffers, in_scratch = buffers[:outside], buffers[outside:]
+    rings: list[plan.Buffer] = []
+    for ring in program.rings:
+        size, end = math.prod(program.shape(ring, point)) * ring.dtype.bits // 8, sum(r.bytes * r.copies for r in rings)
+        rings.append(_buffer(program, point, ring, size, end, 0))
+    peak = BufferUsageTimetable((b.name, b.memory, b.bytes * b.copies, b.alloc, b.erase) for b in buffers).peak
+    levels, jobs = program.levels_used(point), model.jobs(point)
+    waves = ceil_div(jobs, model.cores)
+    counts = program.counts(sorted(program.jobs()), point)
+    split = {loops[k].name: count for (k, level), count in counts.items() if level == PART or not loops[k].ragged}
+    split |= {loops[k].name: point[len(loops) + k][0] for k in sorted(program.shared) if loops[k].ragged}
+    return plan.Band(
+        tiles={loop.name: list(tiles[:levels]) for loop, tiles in zip(loops, point, strict=False)},
+        levels=list(program.levels[:levels]),
+        extents={loop.name: loop.extent for loop in loops},
+        order=[loops[k].name for k in program.band.order],
+        cores=min(model.cores, math.prod(counts.values())) if program.band.ragged else ceil_div(jobs, waves),
+        split=split,
+        tiles_per_core=waves,
+        statements=[member.statement.name for member in program.band.members],
+        schedule=schedule_text(program.band),
+        outer=[loop.name for loop in program.band.outer],
+        flows={tensor: list(flow) for tensor, flow in program.flows.items()},
+        buffers=buffers,
+        peak={name: peak[name] for name in model.target.memory if name in peak},
+        cycles=solution.cycles,
+        single=[loops[k].name for k in sorted(program.single)],
+        merged=[
+            loops[k].name for side, on in zip(program.sides, program.layout.merged, strict=True) if on for k in side
+        ],
+        dense=[loops[k].name for k in program.layout.dense],
+        max_cores=model.cores if model.cores < program.cores else None,
+        scratch=scratch_text(program.scratch),
+        ragged=[loop.name for loop in loops if loop.ragged],
+        stages=[stage_text(program, number) for number in range(len(program.stages))],
+        rings=rings,
+        in_scratch=in_scratch,
+    )
+
+
+def _buffer(program: Program, point: Point, buffer: Buffer, size: int, offset: int, hoist: int) -> plan.Buffer:
+    return plan.Buffer(
+        name=buffer.name,
+        tensor=buffer.tensor,
+        memory=buffer.memory,
+        dtype=buffer.dtype.name,
+        shape=program.shape(buffer, point),
+        bytes=size,
+        copies=buffer.copies,
+        hoist=hoist,
+        alloc=buffer.alloc,
+        erase=buffer.erase,
+        offset=offset,
+        transposed=buffer.transposed,
+    )
+
+
+def stage_text(program: Program, number: int) -> str:
+    stage, steps = program.stages[number], [step for step in program.steps if step.stage == number]
+    work = "rescale and add" if any(isinstance(step, Operation) for step in steps) else "store"
+    return f"{'cube' if stage.matrix else 'vector'}: {' '.join(m.statement.name for m in stage.members) or work}"

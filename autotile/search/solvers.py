@@ -1,0 +1,116 @@
+"""Runs one of the solvers on the structures of one band."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from autotile.model.model import Goal, Model
+from autotile.program.splitting import combined_loops
+from autotile.search.branch_and_bound import Presolve
+from autotile.search.candidates import Space, least_points
+from autotile.search.exhaustive import enumerate_all
+from autotile.search.greedy import greedy_point
+from autotile.search.pool import Pool, Solution
+from autotile.search.tableau import MARGIN, tableaux
+
+Solver = Literal["auto", "scip", "exhaustive", "greedy"]
+
+# For a band. Counted, not timed, so that a plan is the same on every machine.
+BOX_BUDGET = 2_000_000
+NODE_BUDGET = 20_000
+_FIRST_BOXES = 8000
+_MAX_WAITING = 1 << 11  # candidates of several loops. A tableau with more takes too much memory to wait for its turn
+
+
+class Outcome(Struct, frozen=True):
+    solutions: list[Solution]  # best first; none if nothing fits within the cutoff
+    lower_bound: float  # a whole number, or infinite if nothing fits
+    points: int = 0  # in the structures that were built
+    boxes: int = 0
+    nodes: int = 0
+
+    @property
+    def model(self) -> Model:
+        return self.solutions[0].model
+
+
+def search(
+    models: Sequence[Model],
+    solver: Solver,
+    goal: Goal = "cycles",
+    top: int = 1,
+    cutoff: float = math.inf,
+    space: Space | None = None,
+) -> Outcome:
+    """Searches of one band may share a `space`."""
+    run = _Search(Pool(models, goal, top, cutoff), solver, space or Space())
+    pool = run.pool
+    if solver == "greedy" and not models[0].program.stages:
+        for model in [models[0], *(other for other in models[1:] if other.structure.gathered)][:2]:
+            if point := greedy_point(model):
+                pool.offer(model, point)
+                break
+    bound = run.through(models, goal, None)
+    if goal == "traffic" and solver != "greedy" and pool.worst:
+        tied = [model for model in models if pool.tier(model) == pool.tier(pool.worst.model)]
+        run.through(tied, "cycles", pool.worst.figure)
+    if bound < math.inf and not pool.solutions:  # the search gave up, and something may fit all the same
+        for model, point in [(own, point) for own in models for point in least_points(own)]:
+            pool.offer(model, point)
+    best = pool.solutions[0].figure if pool.solutions else cutoff + 1
+    bound = best if bound >= best else math.ceil(bound / MARGIN)
+    return Outcome(pool.solutions, bound, run.points, run.boxes, run.nodes)
+
+
+class _Search:
+    def __init__(self, pool: Pool, solver: Solver, space: Space) -> None:
+        self.pool, self.solver, self.space = pool, solver, space
+        self.points = self.boxes = self.nodes = 0
+        self.floors: dict[Model, float] = {}  # on the goal, of each model
+
+    def through(self, models: Sequence[Model], goal: Goal, most_bytes: int | None) -> float:
+        """A lower bound on the points that matter and were not offered."""
+        bound, started = math.inf, []
+        for model in models:
+            if goal == "cycles" and model.barrier + model.target.barrier * _meets(model) > self.pool.limit(model, goal):
+                continue
+            if most_bytes is not None and self.floors.get(model, math.inf) > most_bytes * MARGIN:
+                continue
+            limit = math.inf if self.solver == "exhaustive" else self.pool.limit(model, goal)
+            for tableau in tableaux(model, self.space, goal, most_bytes, limit):
+                self.points += math.prod(tableau.sizes)
+                if self.solver == "greedy":
+                    bound = min(bound, tableau.least())
+                elif self.solver == "exhaustive" or not tableau.factors:
+                    enumerate_all(tableau, self.pool)
+                    self.floors[model] = 0
+                elif any(len(group.columns) > 2 and len(group) > _MAX_WAITING for group in tableau.groups):
+                    bound = min(bound, self._finish(Presolve(tableau, self.pool)))
+                else:
+                    started.append(Presolve(tableau, self.pool))
+                    started[-1].start()
+                    if not self.pool.worst:  # a good incumbent early on prunes all the others
+                        started[-1].run(min(_FIRST_BOXES, BOX_BUDGET))
+        return min([bound, *map(self._finish, sorted(started, key=lambda presolve: presolve.bound))])
+
+    def _finish(self, presolve: Presolve) -> float:
+        presolve.run(BOX_BUDGET - self.boxes)
+        remainder, model = presolve.remainder(), presolve.tableau.model
+        self.boxes += presolve.boxes
+        self.floors[model] = min(presolve.bound, self.floors.get(model, math.inf))
+        if remainder is None:
+            return math.inf
+        from autotile.search.ilp import solve_ilp
+
+        bound, nodes = solve_ilp(remainder, self.pool, NODE_BUDGET - self.nodes)
+        self.nodes += nodes
+        return bound
+
+
+def _meets(model: Model) -> bool:
+    """Whether its cores are sure to meet once more, to join the parts of a reduction."""
+    return model.cores > 1 and any(not model.loops[k].spilled for k in combined_loops(model.program))

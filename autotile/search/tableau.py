@@ -1,0 +1,207 @@
+"""The model as matrices, for evaluating and bounding many points at once.
+
+Every quantity is a row of coefficients times a column of monomials, and a monomial is a product with one
+factor from each group. With each group at a candidate the result is a value; with each factor at its least
+over a run of candidates it is a lower bound. Floating point only ever prunes, with a margin: answers are rechecked.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct, structs
+
+from autotile.model.algebra import ONE, Monomial, Poly, Term
+from autotile.model.model import Goal, Model
+from autotile.search.branching import Ints
+from autotile.search.candidates import Floats, Grid, Group, Space, cases
+
+MARGIN = 1 + 1e-12
+
+_Share = tuple[list[tuple[Term, ...]], Ints]  # the products of one group's terms, and which each monomial has
+
+
+class Factor(Struct, frozen=True):
+    """What one group gives to each monomial, for each of its candidates: `table[index]`."""
+
+    table: Floats
+    index: Ints
+
+    def at(self, candidates: Any) -> Floats:
+        values: Floats = self.table.take(candidates, axis=1).take(self.index, axis=0)
+        return values
+
+    def everywhere(self) -> Floats:
+        return self.table.take(self.index, axis=0)
+
+    def least(self, starts: Ints | None = None) -> Factor:
+        """Over the runs of candidates that begin at `starts`, or over all."""
+        if starts is None:
+            return Factor(self.table.min(axis=1, keepdims=True), self.index)
+        whole = len(starts) == self.table.shape[1]
+        return self if whole else Factor(np.minimum.reduceat(self.table, starts, axis=1), self.index)
+
+
+class Tableau(Struct, frozen=True):
+    """The groups that leave a choice come first, each with its factor."""
+
+    model: Model
+    goal: Goal
+    # Rows: for each lane its fixed cycles, then its cycles per wave, then those times jobs / cores;
+    # then the number of jobs; then each limit, scaled so that it holds up to 1.
+    rows: Floats
+    lanes: int
+    groups: tuple[Group, ...]
+    factors: tuple[Factor, ...]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [factor.table.shape[1] for factor in self.factors]
+
+    @property
+    def limits(self) -> Floats:
+        return self.rows[3 * self.lanes + 1 :]
+
+    def least(self) -> float:
+        """A lower bound on every point."""
+        return float(self.figures(math.prod([f.least().at([0]) for f in self.factors], start=self.ones()))[0])
+
+    def ones(self) -> Floats:
+        return np.ones((self.rows.shape[1], 1))
+
+    def figures(self, monomials: Floats) -> Floats:
+        """Of the goal, for each column. Infinite where a limit breaks."""
+        return self.combined(self.rows @ monomials)
+
+    def combined(self, values: Floats) -> Floats:
+        """From the value of each row."""
+        n = self.lanes
+        waves = np.ceil(values[3 * n] / (self.model.cores * MARGIN))
+        figures: Floats = (values[:n] + np.maximum(waves * values[n : 2 * n], values[2 * n : 3 * n])).max(axis=0)
+        if len(values) > 3 * n + 1:
+            figures[values[3 * n + 1 :].max(axis=0) > MARGIN] = np.inf
+        return figures
+
+    def keeping(self, place: int, kept: Any) -> Tableau:
+        groups, factors = list(self.groups), list(self.factors)
+        groups[place] = groups[place].keeping(kept)
+        factors[place] = Factor(factors[place].table[:, kept], factors[place].index)
+        return structs.replace(self, groups=tuple(groups), factors=tuple(factors))
+
+
+def tableaux(
+    model: Model, space: Space, goal: Goal, most_bytes: int | None = None, limit: float = math.inf
+) -> list[Tableau]:
+    """One for each side of the GEMM rule: bounds that mix the two are weak. Points over `limit` may be left out."""
+    rows, lanes, monomials = _rows(model, goal, most_bytes)
+    options = [groups for pinned in cases(model) if all(map(len, groups := space.groups(model, pinned)))]
+    shares = _shares(model, monomials, options[0]) if options else []
+    blank = Tableau(model, goal, rows, lanes, (), ())
+    listed = (_listed(blank, shares, groups, limit) for groups in options)
+    return [_tableau(model, goal, rows, lanes, shares, groups) for groups in listed if groups is not None]
+
+
+def _listed(
+    blank: Tableau, shares: Sequence[_Share], groups: Sequence[Group | Grid], limit: float
+) -> list[Group] | None:
+    """With each grid cut down to the candidates that may fit and stay within the limit. None if none may."""
+    if len(listed := [group for group in groups if isinstance(group, Group)]) == len(groups):
+        return listed
+    least = [
+        (group.least(products) if isinstance(group, Grid) else group.table(products).min(axis=1, keepdims=True))[index]
+        for group, (products, index) in zip(groups, shares, strict=True)
+    ]
+    listed = []
+    for place, (group, (products, index)) in enumerate(zip(groups, shares, strict=True)):
+        if isinstance(group, Group):
+            listed.append(group)
+            continue
+        others = math.prod(least[:place] + least[place + 1 :], start=blank.ones())
+        rows = (blank.rows * others.T) @ np.eye(len(products))[index]  # by row and product
+        bounds = np.concatenate([blank.combined(rows @ table) for table in group.tables(products)])
+        kept = np.flatnonzero(np.isfinite(bounds) & (bounds <= limit))
+        if not len(kept):
+            return None
+        listed.append(group.listed(kept, blank.model))
+    return listed
+
+
+def _rows(model: Model, goal: Goal, most_bytes: int | None) -> tuple[Floats, int, list[Monomial]]:
+    """The last lane is that which is common to all."""
+    scaled: list[tuple[Poly, float]]
+    if goal == "traffic":
+        lanes, scaled = 2, [(model.traffic, 1), *[(Poly(), 1)] * 5, (ONE, 1)]
+    else:
+        cost = model.cost
+        own, lanes = [*cost.lanes, cost.common], len(cost.lanes) + 1
+        scaled = [(lane.fixed, model.runs) for lane in cost.lanes]
+        scaled.append((cost.common.fixed * model.runs + model.barrier, 1))
+        scaled += [(lane.per_wave, model.runs) for lane in own]
+        scaled += [*[(Poly(), 1)] * lanes, (cost.jobs, 1)]
+    scaled += [(limit.poly, 1 / (limit.bound or 0.01)) for limit in model.limits]
+    scaled += [(model.traffic, 1 / (most_bytes or 0.01))] if most_bytes is not None else []
+
+    columns: dict[Monomial, int] = {(): 0}
+    at_row, at_column, values = [], [], []
+    for row, (poly, scale) in enumerate(scaled):
+        at_row += [row] * len(poly.parts)
+        at_column += [columns.setdefault(monomial, len(columns)) for monomial in poly.parts]
+        values += [c / poly.denominator * scale for c in poly.parts.values()]
+    ((jobs, count),) = scaled[3 * lanes][0].parts.items()
+    waved = list({m: columns[m] for poly, _ in scaled[lanes : 2 * lanes] for m in poly.parts}.items())
+    spread = [columns.setdefault(tuple(sorted(monomial + jobs)), len(columns)) for monomial, _ in waved]
+    rows = np.zeros((len(scaled), len(columns)))
+    rows[at_row, at_column] = values
+    rows[2 * lanes : 3 * lanes, spread] = rows[lanes : 2 * lanes, [column for _, column in waved]] * (
+        count / scaled[3 * lanes][0].denominator / model.cores
+    )
+
+    blocks = rows[: 3 * lanes].reshape(3, lanes, -1)
+    blocks = blocks[:, :-1] + blocks[:, -1:]
+    blocks = blocks[:, _undominated(np.concatenate(blocks[:2], axis=1))]
+    return np.concatenate([*blocks, rows[3 * lanes :]]), blocks.shape[1], list(columns)
+
+
+def _shares(model: Model, monomials: Sequence[Monomial], groups: Sequence[Group | Grid]) -> list[_Share]:
+    terms, home = model.terms.terms, {v: place for place, group in enumerate(groups) for v in group.columns}
+    homes = [home[term.variables[0]] for term in terms]
+    kinds: list[dict[Monomial, int]] = [{(): 0} for _ in groups]
+    index = [[0] * len(monomials) for _ in groups]
+    for column, monomial in enumerate(monomials):
+        parts: dict[int, Monomial] = {}
+        for term in monomial:
+            parts[homes[term]] = (*parts.get(homes[term], ()), term)
+        for place, part in parts.items():
+            index[place][column] = kinds[place].setdefault(part, len(kinds[place]))
+    products = ([tuple([terms[term] for term in kind]) for kind in own] for own in kinds)
+    return list(zip(products, np.array(index), strict=True))
+
+
+def _tableau(
+    model: Model, goal: Goal, rows: Floats, lanes: int, shares: Sequence[_Share], groups: Sequence[Group]
+) -> Tableau:
+    factors, most, settled = [], np.ones(rows.shape[1]), np.ones(rows.shape[1])
+    for group, (products, index) in zip(groups, shares, strict=True):
+        table = group.table(products)
+        if len(group) > 1:
+            factors.append(Factor(table, index))
+            most *= table.max(axis=1).take(index)
+        else:
+            settled *= table.take(index)
+    rows, groups = rows * settled, sorted(groups, key=lambda group: len(group) == 1)
+
+    # Without the monomials that are 0 throughout, and the limits that nothing can break.
+    needed = rows @ most > 1
+    needed[: 3 * lanes + 1] = True
+    live = rows[needed].any(axis=0) & (most > 0)
+    kept = tuple(Factor(factor.table, factor.index[live]) for factor in factors)
+    return Tableau(model, goal, rows[needed][:, live], lanes, tuple(groups), kept)
+
+
+def _undominated(rows: Floats) -> Any:
+    """The rows that no other row is at least as large as everywhere. Of equal rows, the first."""
+    covered = (rows[:, None] <= rows[None]).all(axis=2)
+    return ~(covered & (~covered.T | np.tri(len(rows), k=-1, dtype=bool))).any(axis=1)

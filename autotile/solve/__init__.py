@@ -1,1 +1,0 @@
-"""The cost model, the space of tilings, and the searches over it."""

@@ -1,0 +1,1 @@
+"""Opens stored and edited plans."""

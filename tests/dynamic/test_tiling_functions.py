@@ -1,0 +1,336 @@
+"""Tiling functions against the checker, the simulator, NumPy, the ILP, and their own C."""
+
+import functools
+import json
+import math
+import os
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import sympy
+
+import autotile
+from autotile.api.planning import tile_program
+from autotile.check.execution import execute
+from autotile.check.verification import check_rules, verify
+from autotile.dynamic.trials import trials
+from benchmarks.compiled import in_c, in_python
+from tests.checks import check
+
+needs_c = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+MOST = (1 << 32) - 1
+CASES = {
+    "scale_tokens": {"T": (0, 70000)},
+    "softmax": {"R": 300, "C": (1, 200_000)},  # long rows need a key of three bands
+    "layer_norm": {"T": (0, MOST), "D": 1000},
+    "load_cast_store": {"S0": 8, "S1": 1000, "S2": (1, 65536)},
+    "matmul": {"M": (0, 1 << 20), "N": 300, "K": 1100},
+}
+
+
+@functools.cache
+def function_of(kernel):
+    return autotile.tiling_function(kernel, sizes=CASES[kernel])
+
+
+def log_uniform(function, count):
+    draw = random.Random(1)
+    for _ in range(count):
+        yield {n: int(math.exp(draw.uniform(0, math.log(own[-1])))) for n, own in function.ranges.items()}
+
+
+def checked(function, simulate=False, **arguments):
+    """The plan of an answer. Its tiles and buffers must be the answer's own, and not those of a repair."""
+    answer, (planning, plan) = function(**arguments), function.planned(**arguments)
+    program = tile_program(planning, check(plan))
+    checks = verify(planning.source, program, plan) if simulate else check_rules(program)
+    assert all(own.ran and not own.faults for own in checks), (arguments, checks)
+    assert (answer.block_dim, answer.workspace_bytes) == (max(b.cores for b in plan.bands), plan.workspace_bytes)
+    for given, band in zip(answer.bands, plan.bands, strict=True):
+        assert (given.tiles, given.split, given.tiles_per_core) == (band.tiles, band.split, band.tiles_per_core)
+        assert all(
+            (math.ceil(n / given.tiles[k][0]) - 1) * given.tiles[k][0] + given.tails[k] == n
+            for k, n in band.extents.items()
+        )
+        for ours, theirs in zip(given.buffers, band.buffers, strict=True):
+            assert (ours.offset, ours.copies) == (theirs.offset, theirs.copies) and ours.bytes >= theirs.bytes
+    return plan, program
+
+
+@pytest.mark.parametrize("kernel", CASES)
+def test_answers_pass_the_checker_come_near_the_ilp_and_are_the_same_in_c(kernel, tmp_path):
+    function, ratios = function_of(kernel), []
+    ((name, own),) = function.ranges.items()
+    for sizes in [*log_uniform(function, 24 if os.environ.get("AUTOTILE_ALL") else 10), {name: 1}, {name: own[-1]}]:
+        plan, _ = checked(function, simulate=100 < sizes[name] < 500, **sizes)
+        assert function.cycles(**sizes) == pytest.approx(plan.cycles, rel=0.02)
+        ratios.append(plan.cycles / autotile.tile(kernel, sizes=CASES[kernel] | sizes).cycles)
+    assert function.key_count <= 8 and statistics.median(ratios) <= 1.02 and max(ratios) <= 1.15
+
+    draw = random.Random(2)
+    for sizes in log_uniform(function, 12):
+        cores, room = (
+            draw.randint(1, 48),
+            draw.choice([function.least_ub_bytes, draw.randint(function.least_ub_bytes, 196608)]),
+        )
+        plan, _ = checked(function, **sizes, cores=cores, ub_bytes=room)
+        ends = (b.offset + b.bytes * b.copies for band in plan.bands for b in band.buffers if b.memory == "UB")
+        assert max(band.cores for band in plan.bands) <= cores and max(ends, default=0) <= room
+
+    if shutil.which("cc"):
+        sizes = [sizes[name] for sizes in log_uniform(function, 600)] + [-1, 0, 1, own[-1], own[-1] + 1, (1 << 63) - 1]
+        calls = [(size, 0, 0) for size in sizes] + [(5, -1, 0), (5, 0, -1), (5, 1 << 62, 1 << 62)]
+        calls += [(size, draw.randint(1, 50), 1 << draw.randint(0, 18)) for size in sizes]
+        assert in_c(function, calls, tmp_path) == in_python(function, calls)
+
+
+def test_a_new_token_count_needs_no_solver(cli, tmp_path):
+    """vllm-project/vllm-ascend#14324: each new token count compiled a kernel while serving."""
+    counts, function = [1, 2, 47, 48, 49, 1000, 70000], function_of("scale_tokens")
+    emitted = cli("emit", "scale_tokens", "-D", "T=0..70000", "--format", "tiling-py")
+    (tmp_path / "made.py").write_text(emitted.out)
+    script = f"import json, made; print(json.dumps([made.tiling(T=T) for T in {counts} * 2]))"
+    alone = subprocess.run([sys.executable, "-S", "-c", script], cwd=tmp_path, capture_output=True, check=True)
+    assert json.loads(alone.stdout) == [function(T=count) for count in counts * 2]
+    for count in counts:
+        plan, program = checked(function, T=count)
+        assert 1 <= plan.bands[0].cores <= 48
+        if count > 1000 and not os.environ.get("AUTOTILE_ALL"):
+            continue  # its 70 million elements take ten seconds
+        x = np.resize(np.random.default_rng(count).normal(size=100_003).astype(np.float16), (count, 1024))
+        g = np.linspace(-2, 2, 1024).astype(np.float16)
+        np.testing.assert_array_equal(execute(program, {"X": x, "G": g})["Y"].view(np.uint16), (x * g).view(np.uint16))
+
+
+def test_size_0_runs_nothing_and_other_sizes_are_refused():
+    function = function_of("scale_tokens")
+    empty = function(T=0)
+    assert (empty.block_dim, empty.tiles, empty.buffers, empty.workspace_bytes) == (1, {}, [], 0)
+    for arguments, cause in [
+        ({"T": 70001}, "T is 70001, and must be from 0 to 70000"),
+        ({"T": -1}, "T is -1"),
+        ({"T": 2.0}, "T must be an integer"),
+        ({}, "the size T is missing"),
+        ({"T": 1, "D": 5}, "unknown size 'D'"),
+        ({"T": 1, "cores": 0}, "cores is 0"),
+    ]:
+        with pytest.raises(autotile.InputError, match=cause):
+            function(**arguments)
+    with pytest.raises(autotile.Infeasible, match=f"{function.least_ub_bytes} B suffice"):
+        function(T=5, ub_bytes=function.least_ub_bytes - 1)
+    assert function(T=np.int32(777)) == function(T=777, cores=1000)
+
+
+ZEROS = """
+def sums(X: f16[R, C], Y: f16[R], Z: f32[3]):
+    for r in range(R):
+        Y[r] = 0
+        for c in range(C):
+            Y[r] += X[r, c] / C
+    for z in range(3):
+        Z[z] = 7
+"""
+
+
+def test_sizes_of_0_leave_the_statements_that_do_not_depend_on_them(write, tmp_path):
+    function = autotile.tiling_function(write(ZEROS), sizes={"R": (0, 2), "C": (0, 3)}, fix={"c": 16})
+    assert function.key_count <= 8
+    for rows, columns in [(0, 0), (2, 0), (0, 3), (2, 3)]:
+        _, program = checked(function, R=rows, C=columns)
+        found = execute(program, {"X": np.full((rows, columns), 3.0), "Y": np.full(rows, 5.0)})
+        assert (found["Y"].tolist(), found["Z"].tolist()) == ([columns] * rows, [7] * 3)
+    assert function.keys[function(R=2, C=0).key]["bands"][0]["only_for"] == {"C": 0}
+    tried = [sizes for sizes, _, checks in trials(function, 1e6) if all(c.ran and not c.faults for c in checks)]
+    assert {"R": 2, "C": 0} in tried and {"R": 0, "C": 0} in tried
+    if shutil.which("cc"):
+        calls = [(rows, columns, 0, room) for rows in range(3) for columns in range(4) for room in (0, 1, 256)]
+        assert in_c(function, calls, tmp_path) == in_python(function, calls)
+
+
+def test_a_range_that_reads_out_of_bounds_at_0_is_refused(write):
+    text = "def first(X: f32[4, C], Y: f32[4]):\n for r in range(4):\n  Y[r] = X[r, 0]\n"
+    with pytest.raises(autotile.InputError, match="out of bounds at C=0; start the range at 1"):
+        autotile.tiling_function(write(text), sizes={"C": (0, 8)})
+
+
+@pytest.mark.parametrize(("most", "types"), [(4096, {"f16"}), (100_000, {"f16", "f32"})])
+def test_types_are_those_that_the_whole_range_needs(most, types, write):
+    text = "def mean(X: f16[N], Y: f16[N]):\n for i in range(N):\n  Y[i] = X[i] / N\n"
+    function = autotile.tiling_function(write(text), sizes={"N": (1, most)})
+    for size in (8, most):
+        plan, program = checked(function, N=size)
+        assert {buffer.dtype for buffer in plan.bands[0].buffers} == types
+        assert (execute(program, {"X": np.full(size, 1024.0)})["Y"] == np.float16(1024 / size)).all()
+
+
+def test_every_size_of_a_small_machine_fits(write):
+    """Against all the sizes, where the proof rests on bounds."""
+    target = write('base = "ascend910b"\n[memory.UB]\nbytes = 2048\nreserved = [[0, 96]]\n', "small.toml")
+    function = autotile.tiling_function("softmax", target, sizes={"R": 3, "C": (1, 700)})
+    for columns in range(1, 701):
+        for band in function(C=columns).bands:
+            assert all(96 <= own.offset <= 2048 - own.bytes * own.copies for own in band.buffers)
+        if columns % 50 == 1:
+            checked(function, simulate=True, C=columns)
+
+
+def test_fewer_cores_get_larger_tiles(write):
+    nest = write("def f(X: f32[37, N], Y: f32[37]):\n for r in range(37):\n  for c in range(N):\n   Y[r] += X[r, c]")
+    function = autotile.tiling_function(nest, sizes={"N": (2, 200)})
+    for cores in (1, 7, 20):
+        assert (
+            function.plan(N=40, cores=cores).cycles <= 1.15 * autotile.tile(nest, sizes={"N": 40}, cores=cores).cycles
+        )
+
+
+def test_a_pinned_split_holds_wherever_the_loop_is_long_enough():
+    function = autotile.tiling_function("scale_tokens", sizes={"T": (1, 40), "D": 40}, split={"t": 4})
+    assert [function(T=rows).split.get("t", 1) for rows in range(1, 41)] == [1, 2, 3] + [4] * 37
+
+
+def valued(band, expression, values):
+    values = {sympy.Symbol(name): sympy.Integer(value) for name, value in values.items()}
+    for name, definition in band["where"].items():
+        values[name] = definition.xreplace(values)
+    return expression.xreplace(values)
+
+
+@pytest.mark.parametrize("kernel", ["layer_norm", "matmul"])
+def test_the_formulas_give_the_figures_of_the_plan(kernel):
+    function = function_of(kernel)
+    for sizes in (sizes for sizes in log_uniform(function, 6) if min(sizes.values()) > 1):
+        answer, plan = function(**sizes), function.plan(**sizes)
+        (band,) = function.keys[answer.key]["bands"]
+        pairs = [(own["split"], answer.split.get(name, 1)) for name, own in band["loops"].items()]
+        pairs += [
+            pair for name, own in band["loops"].items() for pair in zip(own["tiles"], answer.tiles[name], strict=True)
+        ]
+        pairs += [(own["copies"], given.copies) for own, given in zip(band["buffers"], answer.buffers, strict=True)]
+        values = {str(own): n for own, n in pairs if own.is_Symbol} | sizes | {"cores": 48, "ub_bytes": 196608}
+        for own, given in zip(band["buffers"], plan.bands[0].buffers, strict=True):
+            assert [valued(band, own[field], values) for field in ("bytes", "offset")] == [given.bytes, given.offset]
+        assert all(valued(band, limit, values) for limit in band["limits"].values())
+        assert all(valued(band, band["peak"][name], values) >= peak for name, peak in plan.bands[0].peak.items())
+        assert float(valued(band, band["cycles"], values)) == pytest.approx(plan.cycles, rel=0.005)
+        assert valued(band, band["block_dim"], values) == plan.bands[0].cores
+
+
+class TestAutofusesExample:
+    """The schedule of its Load-Cast-Store test, with 8,192 B of scratch for the cast."""
+
+    PINS = {"fix": {"z0": 1, "z2": MOST}, "copies": 2, "dense": False}  # noqa: RUF012
+    ROWS = (  # S0, S1, S2; P, t, rows in the last tile, UB bytes, tiles, b, block_dim, tiles on the last core
+        ((2, 3, 9), (16, 3, 3, 8768, 2, 1, 2, 1)),
+        ((8, 1000, 100), (112, 140, 20, 196352, 64, 2, 32, 2)),
+        ((64, 512, 1000), (1008, 15, 2, 189632, 2240, 47, 48, 31)),
+        ((100, 7, 4096), (4096, 3, 1, 155648, 300, 7, 43, 6)),
+        ((4, 4, 15696), (15696, 1, 1, 196544, 16, 1, 16, 1)),
+    )
+
+    @pytest.fixture
+    def target(self, write):
+        return write('base = "ascend910b"\n[vector.scratch]\ncast = 8192\n', "scratch.toml")
+
+    def test_the_formula_gives_every_row(self, target):
+        ranges = {"S0": (2, 100), "S1": (3, 1000), "S2": (9, 15696)}
+        function = autotile.tiling_function("load_cast_store", target, sizes=ranges, **self.PINS)
+        (band,) = function.keys[0]["bands"]
+        t, p, s1, s2 = sympy.symbols("t_z1 P_z2 S1 S2")
+        assert band["peak"] == {"UB": 12 * t * p + 8192} and band["where"][p] == 16 * sympy.ceiling(s2 / 16)
+        queues = [(own["role"], own["depth"], own["copies"], own["strides"][-2:]) for own in band["buffers"]]
+        assert queues == [("VECIN", 2, 2, [p, 1]), ("VECOUT", 2, 2, [p, 1]), ("scratch", 0, 1, [1])]
+        assert [step["unit"] for step in band["steps"]] == ["MTE2", "Vector", "MTE3"]
+        assert "UB: 12*P_z2*t_z1 + 8192 <= ub_bytes" in function.explain()
+        jobs, b = band["jobs"], band["tiles_per_core"]
+        figures = sympy.Tuple(
+            p, t, (s1 - 1) % t + 1, band["peak"]["UB"], jobs, b, band["block_dim"], (jobs - 1) % b + 1
+        )
+        for sizes, row in self.ROWS:
+            values = dict(zip(ranges, sizes, strict=True)) | {"cores": 48, "ub_bytes": 196608}
+            values["t_z1"] = valued(band, band["largest"][t], values)
+            assert tuple(valued(band, figures, values)) == row
+
+    @pytest.mark.parametrize(("sizes", "row"), ROWS)
+    def test_a_function_with_that_tile_gives_the_row_and_a_free_one_is_no_slower(self, sizes, row, target):
+        fixed = {"S0": sizes[0], "S1": sizes[1], "S2": (sizes[2] - 1, sizes[2])}
+        pins = self.PINS | {"fix": self.PINS["fix"] | {"z1": row[1]}}
+        pinned, free = (autotile.tiling_function("load_cast_store", target, sizes=fixed, **own) for own in (pins, {}))
+        got = pinned(S2=sizes[2])
+        top = max(own.offset + own.bytes * own.copies for own in got.buffers)
+        assert (got.buffers[0].shape[-1], got.tiles["z1"][0], got.tails["z1"], top) == row[:4]
+        assert (math.prod(got.split.values()), got.tiles_per_core, got.block_dim, got.tiles_on_last_core) == row[4:]
+        assert free.plan(S2=sizes[2]).cycles <= pinned.plan(S2=sizes[2]).cycles
+
+    def test_a_row_that_does_not_fit_is_split_unless_it_is_pinned(self, target):
+        sizes = {"S0": 4, "S1": 4, "S2": (15000, 15697)}
+        with pytest.raises(autotile.Infeasible, match=r"S2=15697.*UB needs 196736 B"):
+            autotile.tiling_function("load_cast_store", target, sizes=sizes, **self.PINS)
+        checked(autotile.tiling_function("load_cast_store", target, sizes=sizes), simulate=True, S2=15697)
+
+    def test_the_stride_suits_the_narrowest_type(self, target, write):
+        source = "def f(X: u8[8, 1000, S], Y: f32[8, 1000, S]):\n for z0 in range(8):\n  for z1 in range(1000):\n"
+        nest = write(source + "   for z2 in range(S):\n    Y[z0, z1, z2] = f32(X[z0, z1, z2])")
+        (band,) = autotile.tiling_function(nest, target, sizes={"S": (90, 110)}, **self.PINS).keys[0]["bands"]
+        figures = sympy.Tuple(band["buffers"][1]["strides"][1], band["largest"][sympy.Symbol("t_z1")])
+        assert tuple(valued(band, figures, {"S": 100, "ub_bytes": 196608})) == (128, 147)
+
+
+@needs_c
+def test_emit_writes_c_and_a_header_that_cpp_can_use(cli, write, tmp_path):
+    nest = write("def größe(X: f16[int], Y: f16[int]):\n for é in range(int):\n  Y[é] = X[é] * 2", "a.nest")
+    target = write('base = "ascend910b"', "*?ü.toml")
+    command = ["emit", nest, "-t", target, "-D", "int=1..99", "--format", "tiling-c"]
+    assert cli(*command, "-o", tmp_path / "out.c").status == 0 == cli(*command, "-o", tmp_path / "out.c").status
+    write(cli(*command).out, "alone.c")
+    strict = ["-Wall", "-Wextra", "-Werror", "-c"]
+    subprocess.run(["cc", "-std=c99", "-O2", *strict, "out.c", "alone.c"], cwd=tmp_path, check=True)
+    if shutil.which("c++"):
+        subprocess.run(["c++", "-x", "c++", *strict, "out.c"], cwd=tmp_path, check=True)
+
+    header = write("/* mine */", "mine.h")
+    refused = cli(*command, "-o", tmp_path / "mine.c")
+    assert refused.status == 2 and f"{header}: the header would replace this" in refused.err
+    assert (tmp_path / "mine.h").read_text() == "/* mine */" and not (tmp_path / "mine.c").exists()
+
+
+def test_tile_explain_and_verify_take_a_range(cli):
+    tile, explain, checks = (
+        cli(own, "softmax", "-D", "R=0..99", "-D", "C=40") for own in ("tile", "explain", "verify")
+    )
+    (band,) = json.loads(tile.out)["keys"][0]["bands"]
+    assert band["loops"]["r"]["extent"] == "R" and sympy.sympify(band["limits"]["UB"]).rhs == sympy.Symbol("ub_bytes")
+    assert "VECIN" in explain.out and "<= ub_bytes" in explain.out and "Block split" in explain.out
+    assert checks.status == 0 and "R=99" in checks.out and "all tiles" in checks.out
+
+
+COPY = "def f(X: f32[{}], Y: f32[N]):\n for i in range({}):\n  Y[i] = {}"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "arguments", "cause"),
+    [
+        ("softmax", "emit --format tiling-c", "needs a size that is a range"),
+        ("softmax", "tile -D R=9..3", "must ascend"),
+        ("softmax", "tile -D R=1..4294967296", "2^32 - 1"),
+        ("softmax", "tile -D R=1..", "NAME=LEAST..MOST"),
+        ("softmax", "tile -D R=1..5..9", "not (least, most)"),
+        ("softmax", "tile -D Q=1..9", "unknown size 'Q'"),
+        ("softmax", "tile -D R=1..9 --top 2", "--top is for a plan at fixed sizes"),
+        ("softmax", "tile -D R=1..9 --goal traffic", "minimises cycles"),
+        ("softmax", "verify -D R=1..9 --plan p.json", "--plan is for a plan at fixed sizes"),
+        ("softmax", "run -D R=1..9 -o out.npz", "give one size here"),
+        ("softmax", "emit -D R=1..9 --format graph", "give one size here"),
+        (COPY.format(100, "N", "X[i]"), "tile -D N=1..200", "3:3: X[i] is out of bounds at N=101"),
+        (COPY.format("N", "N - 2", "X[i]"), "tile -D N=1..200", "does not run at N=1"),
+        (COPY.format("N", "min(N, 64)", "X[i]"), "tile -D N=1..200", "with no min or max"),
+    ],
+)
+def test_what_no_function_can_serve_is_refused(kernel, arguments, cause, cli, write):
+    command, *options = arguments.split()
+    result = cli(command, write(kernel) if "def" in kernel else kernel, *options)
+    assert (result.status, result.out) == (2, "") and cause in result.err
