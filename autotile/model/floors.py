@@ -1,10 +1,11 @@
-"""Quick lower bounds on what some statements cost in bands of their own. Most cuts end here, unbuilt."""
+"""Quick lower bounds on what some statements cost in separate bands. They rule out most cuts before any is built."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
 from collections.abc import Collection
+from fractions import Fraction
 
 from autotile.ir.affine import Affine
 from autotile.ir.kernel import Access, Statement
@@ -12,11 +13,14 @@ from autotile.model.model import Goal
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.ragged import lengths
 from autotile.program.program import Operation, Program
-from autotile.targets.schema import DDR, Target
+from autotile.targets.schema import DDR, Target, exact
 
 
 class Floors:
-    """`program` runs all of the statements fused. Their operations take no less in any other band."""
+    """Called with the indices of some statements, returns a lower bound on the goal's figure for them.
+
+    The work is read off `program`, which runs all the statements fused: an operation takes no less in another band.
+    """
 
     def __init__(self, analysis: Analysis, target: Target, program: Program, goal: Goal) -> None:
         self.analysis, self.target, self.goal = analysis, target, goal
@@ -30,18 +34,12 @@ class Floors:
             if on_cube and step.performs:
                 loops = {k for k, row in enumerate(step.performs.schedule) if row}
             points = runs * math.prod(program.band.loops[k].mean_extent for k in loops)
-            if not (program.foldable and step.action and step.action.reduction):  # which another layout speeds up
+            # A reduction over short rows is left out, since a folded layout would make it faster.
+            if not (program.foldable and step.action and step.action.reduction):
                 pending += points * float(step.per_element) / (program.cores if on_cube else target.vector.cores)
             if step.performs:
                 self.work[step.performs.index], pending = (step.pipe, pending), 0
-        rates: Counter[str] = Counter()
-        for key, path in target.path.items():
-            rates[path.pipe] = max(rates[path.pipe], math.ceil(path.rate) * (DDR in key.split("->")))
-        self.rate = (
-            float(target.bus_rate(DDR))
-            if DDR in target.bus_gbps
-            else rates.total() * max(program.cores, target.vector.cores)
-        )
+        self.rate = float(ddr_rate(target))
 
     def __call__(self, indices: Collection[int]) -> int:
         inside, tensors = set(indices), self.analysis.kernel.tensors
@@ -64,8 +62,23 @@ class Floors:
         return math.floor(least * (1 - 1e-9))
 
 
+def vector_cores(target: Target) -> int:
+    """Return the most cores that do vector work in any band. In a band with products, those are the cube's."""
+    return max(target.vector.cores, target.cube.cores * max(target.cube.vector_cores, 1) if target.cube else 1)
+
+
+def ddr_rate(target: Target) -> Fraction:
+    """Return the most bytes that cross DDR in a cycle: its bandwidth, or what the pipes of all cores can carry."""
+    by_pipe: dict[str, float] = {}
+    for key, path in target.path.items():
+        if DDR in key.split("->"):
+            by_pipe[path.pipe] = max(by_pipe.get(path.pipe, 0), path.rate)
+    carried = sum(map(exact, by_pipe.values()), Fraction()) * vector_cores(target)
+    return min(carried, target.bus_rate(DDR)) if DDR in target.bus_gbps else carried
+
+
 def touched(analysis: Analysis, statement: Statement, access: Access) -> int:
-    """At least so many different elements."""
+    """Return how many different elements an access touches at least: 0 where that is not plain to see."""
     if not statement.rectangular or len(statement.ragged) > 1 or not access.exact or access.domain != statement.domain:
         return 0
     linear = (index for index in access.subscripts if isinstance(index, Affine) and index.linear and index.terms)
@@ -75,7 +88,7 @@ def touched(analysis: Analysis, statement: Statement, access: Access) -> int:
         sample = lengths(analysis, statement, ragged)
         if ragged.loop not in longest:
             return count * sample.busy // sample.groups
-        apart = ragged.consecutive is not None and ragged.consecutive not in longest  # each group has rows of its own
+        apart = ragged.consecutive is not None and ragged.consecutive not in longest  # no two groups share a row
         rows = sample.total * (len(statement.ranges[ragged.consecutive or 0]) if apart else 1)
         return count * rows // (sample.groups * len(statement.ranges[ragged.loop]))
     return count

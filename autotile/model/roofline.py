@@ -1,0 +1,205 @@
+"""The roofline of a kernel on a target: cycles that no mapping can beat, worked out from the source alone.
+
+It counts the bytes that must cross DDR and the work that must be done, each at its unit's peak on all cores.
+Whatever is in doubt is left out: dead statements, casts and copies, guarded work, and accesses through indices
+from data, which may repeat. Ragged loops run as long as the kernel's sample says.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from fractions import Fraction
+from functools import partial, reduce
+
+import islpy as isl
+from msgspec import Struct, structs
+
+from autotile.ir.affine import Affine
+from autotile.ir.builder import KernelBuilder
+from autotile.ir.dtypes import DTYPES, DType, Kind
+from autotile.ir.expr import Expr, Load, Op, iterators, loads, walk
+from autotile.ir.isl import box_constraints, set_text
+from autotile.ir.kernel import Access, Kernel, Statement, relation_text
+from autotile.model.floors import ddr_rate, touched, vector_cores
+from autotile.polyhedral.dependences import Analysis
+from autotile.polyhedral.factors import holds, unwidened
+from autotile.polyhedral.masks import density
+from autotile.polyhedral.ragged import lengths
+from autotile.polyhedral.scalars import Scalars
+from autotile.polyhedral.terms import may_skip_terms, terms_of
+from autotile.polyhedral.traffic import distinct_elements
+from autotile.rewrite.operands import may_gain
+from autotile.targets.schema import DDR, Target, Vector, exact
+
+_SAMPLING_ERROR = Fraction(1, 8)  # of `density`: at least four standard errors
+
+_Use = tuple[Statement, Access]
+
+
+class Roofline(Struct, frozen=True):
+    read_bytes: Fraction  # to read each input once
+    written_bytes: Fraction  # to write each output once
+    roofs: dict[str, int]  # cycles, of DDR and of each pipe that computes
+
+    @property
+    def floor(self) -> int:
+        """The cycles that no mapping can beat."""
+        return max(self.roofs.values())
+
+
+def roofline(kernel: Kernel, target: Target) -> Roofline:
+    """Return the roofline of a kernel as it was read, before any rewrite."""
+    analysis, statements = Analysis(kernel), []
+    cycles: dict[str, Fraction] = defaultdict(Fraction)
+    for statement, factors in _live_statements(analysis):
+        statements.append(statement)
+        if statement.guard or not (runs := _instances(analysis, statement)):
+            continue
+        if target.cube and (macs := _macs_a_cycle(statement, factors, target)):
+            cycles[target.cube.pipe] += runs / macs
+        elif work := _vector_cycles(statement, target.vector, only_terms=bool(factors)):
+            cycles[target.vector.pipe] += runs * work / vector_cores(target)
+    read, written = _compulsory_bytes(analysis, statements)
+    cycles[DDR] = (read + written) / ddr_rate(target)
+    return Roofline(read, written, {name: math.floor(count) for name, count in cycles.items()})
+
+
+def _live_statements(analysis: Analysis) -> Iterator[tuple[Statement, list[Expr]]]:
+    """Yield the statements whose results reach an output, last first.
+
+    A sum of products that a rewrite may restate comes with its factors, and as that rewrite sees it: with its
+    scalars inlined, over only the terms that count. Every other statement has no factors.
+    """
+    kernel, scalars = analysis.kernel, Scalars(analysis.kernel, analysis.isl)
+    live = {name for name, tensor in kernel.tensors.items() if tensor.role != "temporary"}
+    for index, statement in reversed(list(enumerate(kernel.statements))):
+        if statement.write.tensor not in live:
+            continue
+        terms = terms_of(scalars, index) if may_gain(statement) or may_skip_terms(statement) else None
+        factors = terms.factors if terms and (may_skip_terms(statement) or _is_product(terms.factors)) else []
+        if terms and factors:
+            value = scalars.expanded(statement.value, index)
+            if (value, terms.counted) != (statement.value, statement.domain):
+                builder = KernelBuilder()
+                builder.checks_bounds = False
+                where = (statement.loops, statement.nest, terms.counted)
+                builder.add(*where, statement.write.element, value, reduction="add", ragged=statement.ragged)
+                if not builder.statements:
+                    continue
+                statement = builder.statements[0]
+        live.update(access.tensor for access in statement.accesses)
+        yield statement, factors
+
+
+def _is_product(factors: Sequence[Expr]) -> bool:
+    """Whether two factors each have a loop that the other lacks, as those of a matrix product do."""
+    return any(a - b and b - a for a, b in itertools.combinations(map(iterators, factors), 2))
+
+
+def _share(analysis: Analysis, domain: str, box: Sequence[range]) -> Fraction:
+    """Return a share of the box that the domain fills at least."""
+    return max(Fraction(density(analysis.isl.set(domain), box)) - _SAMPLING_ERROR, Fraction())
+
+
+def _instances(analysis: Analysis, statement: Statement) -> Fraction:
+    """Return how often a statement runs at least."""
+    count = Fraction(math.prod(map(len, statement.ranges)))
+    if not statement.ragged:
+        return count if statement.rectangular else count * _share(analysis, statement.domain, statement.ranges)
+    if len(statement.ragged) > 1 or not statement.rectangular:
+        return Fraction()
+    sample = lengths(analysis, statement, statement.ragged[0])
+    return count * sample.total / (sample.groups * len(statement.ranges[statement.ragged[0].loop]))
+
+
+def _macs_a_cycle(statement: Statement, factors: Sequence[Expr], target: Target) -> Fraction | None:
+    """Return the chip's best rate for a sum of these factors, or None if the cube cannot take it in any type."""
+    if not target.cube or not may_gain(statement) or not _is_product(factors):
+        return None
+    operands = [f.dtype for f in map(unwidened, factors) if isinstance(f, Load) and iterators(f) - statement.indexing]
+    types = target.cube.types.items()
+    rates = [rule.macs for name, rule in types if all(holds(DTYPES[name], dtype) for dtype in operands)]
+    if not rates or not (on_vector := _vector_cycles(statement, target.vector, only_terms=True)):
+        return None
+    return max(exact(max(rates)) * target.cube.cores, vector_cores(target) / on_vector)
+
+
+def _vector_cycles(statement: Statement, unit: Vector, only_terms: bool) -> Fraction:
+    """Return one core's cycles for an instance. An operator's price is shared among the loops that it lacks."""
+    cycles, ranges = Fraction(), statement.ranges
+    if reduction := statement.reduction:
+        cycles = min(_price(unit, op, statement.write.element.dtype, True) for op in (reduction, f"row_{reduction}"))
+    if only_terms:
+        return cycles
+    read = {access.element for access in statement.accesses}
+    addresses = {node for load in loads(statement.value) for node in walk(load)}
+    for node in walk(statement.value):
+        if isinstance(node, Op) and node.op != "cast" and node not in addresses:
+            binary = sum(isinstance(arg, Op) or arg in read for arg in node.args) > 1
+            lacking = set(range(len(ranges))) - iterators(node)
+            cycles += _price(unit, node.op, node.dtype, binary) / math.prod(len(ranges[k]) for k in lacking)
+    return cycles
+
+
+def _price(unit: Vector, op: str, dtype: DType, binary: bool) -> Fraction:
+    """Return the least cycles for an element. A float may be widened, and an integer operator replaced by others."""
+    if dtype.kind >= Kind.FLOAT:
+        least = min(unit.per_element(op, bits, binary) for bits in {dtype.bits, max(dtype.bits, 32)})
+    else:
+        least = min(unit.per_element(other, bits) for other in unit.cycles for bits in (min(dtype.bits, 8), 32))
+    return min(least, exact(unit.scalar.cycles)) if unit.scalar else least
+
+
+def _compulsory_bytes(analysis: Analysis, statements: Collection[Statement]) -> tuple[Fraction, Fraction]:
+    """Return the bytes that these statements must read from DDR, and those that they must write there."""
+    tensors = analysis.kernel.tensors
+    uses: dict[str, list[_Use]] = defaultdict(list)
+    for statement in statements:
+        for access in statement.accesses:
+            if tensors[access.tensor].role != "temporary":
+                uses[access.tensor].append((statement, access))
+    read_bits = written_bits = 0
+    for name, found in uses.items():
+        writes = [(s, a) for s, a in found if a.writes]
+        written_bits += _elements(analysis, writes) * tensors[name].dtype.bits
+        # What an output held before is surely needed if each write to it is an update.
+        if all(any(a.reads and (a.element, a.domain) == (w.element, w.domain) for a in s.accesses) for s, w in writes):
+            read_bits += _elements(analysis, [(s, a) for s, a in found if a.reads]) * tensors[name].dtype.bits
+    return Fraction(read_bits, 8), Fraction(written_bits, 8)
+
+
+def _elements(analysis: Analysis, uses: Sequence[_Use]) -> int:
+    """Return how many elements of one tensor are touched at least. Counting is slow in isl, so only boxes are exact."""
+    context = analysis.isl
+    certain = list({(a.domain, a.subscripts, s.ragged): (s, a) for s, a in uses if a.exact}.values())
+    count = max((touched(analysis, *use) for use in certain), default=0)
+    fixed = [(s, a) for s, a in certain if not s.ragged]
+    if not fixed or count == math.prod(analysis.kernel.tensors[fixed[0][1].tensor].shape):
+        return count
+    if count and len(fixed) == 1 and one_loop_each(fixed[0][1].subscripts):
+        return count
+
+    def box_size(some: Sequence[_Use]) -> int:
+        parts = (context.set(a.domain).apply(context.map(relation_text(len(s.loops), a.subscripts))) for s, a in some)
+        ranges = context.ranges(points := reduce(isl.Set.union, parts))
+        full = context.set(set_text(len(ranges), box_constraints(ranges))).is_subset(points)
+        return math.prod(map(len, ranges)) if full else 0
+
+    for some in [fixed, fixed[:1], fixed[1:2]] if len(fixed) > 1 else [fixed]:
+        size = context.attempt(partial(box_size, some), (index for _, a in some for index in a.subscripts))
+        if size and some is fixed:
+            return max(count, size)
+        count = max(count, max(distinct_elements(*use) for use in some[:2]) if size is None else size)
+    if count:
+        return count
+    statement, access = fixed[0]  # such as a triangle
+    in_box = touched(analysis, structs.replace(statement, domain=access.domain, rectangular=True), access)
+    return math.floor(in_box * _share(analysis, access.domain, statement.ranges))
+
+
+def one_loop_each(subscripts: Sequence[Expr]) -> bool:
+    """Whether each subscript is linear in one loop at most, so that other values of the loops name other elements."""
+    return all(isinstance(index, Affine) and index.linear and len(index.terms) < 2 for index in subscripts)
