@@ -50,6 +50,7 @@ class Band(Struct, frozen=True, omit_defaults=True):
     buffers: list[Buffer]
     peak: dict[str, int]
     cycles: int
+    lines: list[int] = []  # of its statements in the source, if that has lines
     dense: list[str] = []
     merged: list[str] = []
     single: list[str] = []
@@ -102,6 +103,8 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     capacity: dict[str, int]
     bands: list[Band]
     revision: int = 1
+    time_us: float | None = None  # modelled, with the launch. A plan from an earlier release lacks this and `floor`
+    floor: int | None = None  # cycles that no mapping can beat
     ring_bytes: int = 0  # those of `ddr_bytes` that pass through rings
     sample: dict[str, list[int]] = {}  # flat contents of the tensors in ragged bounds, if it was costed for some
     distinct: list[str] = []  # the tensors whose indices it needs to be distinct

@@ -8,9 +8,11 @@ from msgspec import structs
 
 from autotile.ir import plan
 from autotile.ir.formula import ceil_div
+from autotile.ir.kernel import Kernel
 from autotile.ir.pins import scratch_text
 from autotile.ir.promises import relied_on
 from autotile.ir.timetable import BufferUsageTimetable
+from autotile.model.roofline import roofline
 from autotile.polyhedral.notation import schedule_text
 from autotile.polyhedral.traffic import counted_exactly
 from autotile.program.lifetimes import with_copies
@@ -33,10 +35,11 @@ def best_solutions(planning: Planning, count: int) -> list[list[Solution]]:
 
 
 def best_plans(planning: Planning, count: int) -> list[plan.Plan]:
-    return [_plan(planning, solutions) for solutions in best_solutions(planning, count)]
+    floor = roofline(planning.source, planning.target).floor
+    return [_plan(planning, solutions, floor) for solutions in best_solutions(planning, count)]
 
 
-def _plan(planning: Planning, chosen: list[Solution]) -> plan.Plan:
+def _plan(planning: Planning, chosen: list[Solution], floor: int) -> plan.Plan:
     kernel = planning.analysis.kernel
     workspace: dict[str, int] = {}
     exact, solutions, bands = True, [], []
@@ -52,8 +55,10 @@ def _plan(planning: Planning, chosen: list[Solution]) -> plan.Plan:
         boxes = not program.band.ragged and all(m.statement.rectangular for m in program.band.members)
         exact = exact and (boxes or not program.rings)
         solutions.append(solution)
-        bands.append(structs.replace(_band(solution), role=beside.role if beside else None))
-    promises = relied_on(kernel)
+        band = _band(solution)
+        lines = _lines(planning.source, band.statements)
+        bands.append(structs.replace(band, lines=lines, role=beside.role if beside else None))
+    promises, cycles = relied_on(kernel), sum(solution.cycles for solution in solutions)
     return plan.Plan(
         format=plan.FORMAT,
         kernel=kernel.name,
@@ -61,7 +66,7 @@ def _plan(planning: Planning, chosen: list[Solution]) -> plan.Plan:
         sizes=dict(kernel.sizes),
         status="optimal" if sum(solution.figure for solution in solutions) == planning.lower_bound else "feasible",
         goal=planning.goal,
-        cycles=sum(solution.cycles for solution in solutions),
+        cycles=cycles,
         lower_bound=planning.lower_bound,
         ddr_bytes=sum(solution.model.ddr_bytes(solution.point) for solution in solutions),
         ddr_exact=exact,
@@ -70,12 +75,20 @@ def _plan(planning: Planning, chosen: list[Solution]) -> plan.Plan:
         capacity={name: memory.bytes for name, memory in planning.target.tiled_memory.items()},
         bands=plan.with_clearing_inside(bands),
         revision=plan.REVISION,
+        time_us=round((cycles + planning.target.barrier) / planning.target.clock_mhz, 3),  # a barrier is one launch
+        floor=floor,
         ring_bytes=sum(solution.model.ring_bytes(solution.point) for solution in solutions),
         sample=dict(kernel.sample),
         distinct=list(promises.distinct),
         finite=list(promises.finite),
         notes=list(planning.notes),
     )
+
+
+def _lines(source: Kernel, statements: list[str]) -> list[int]:
+    """A statement that a rewrite added, such as `S1_operand`, has the line of the one that it is named after."""
+    origins = {name.partition("_")[0] for name in statements}
+    return sorted({s.position.line for s in source.statements if s.position and s.name in origins})
 
 
 def _band(solution: Solution) -> plan.Band:
