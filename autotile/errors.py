@@ -46,7 +46,7 @@ class Infeasible(Error):
 
 
 class NoRoom(Infeasible):
-    """`pack` found no placement within the capacity. `offsets` is its lowest above it, unless pins overlap."""
+    """`pack` found no placement within the capacity. `offsets` is the lowest that it found, unless pins overlap."""
 
     def __init__(
         self, message: str, proved: bool = False, height: int | None = None, offsets: list[int] | None = None
@@ -62,7 +62,7 @@ class CheckFailed(Error):
 
 
 def refusal(reason: str, cause: str, place: Position | str | None = None) -> Error:
-    """The error for a tile graph: it is `Infeasible` if only a larger memory is missing."""
+    """Return the error that refuses a tile graph: `Infeasible` if more memory would fix it, else `InputError`."""
     text = f"{reason}: {cause}"
     sound = reason in ("tensor_too_large", "operands_too_large", "unspillable")
     error = Infeasible(f"{place}: {text}" if place else text) if sound else InputError(text, place)

@@ -21,7 +21,7 @@ _PLAIN_NUMBER = re.compile(r"[+-]([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?"
 
 
 def shipped(folder: str, suffix: str) -> dict[str, Path]:
-    """Shipped files by name. They lie inside the package in a wheel, and beside it in a checkout."""
+    """Return the shipped files by name. They lie inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parent
     root = package if (package / folder).is_dir() else package.parent
     return {path.stem: path for path in sorted((root / folder).glob(f"*{suffix}"))}
@@ -42,7 +42,7 @@ def standard_input() -> BinaryIO:
 
 
 def read_stream(stream: BinaryIO, name: str) -> str:
-    """Text with plain newlines, from UTF-8, UTF-16 or UTF-32. A Markdown fence around it becomes blank lines."""
+    """Return the text, from UTF-8, -16 or -32, with plain newlines. A Markdown fence around it becomes blank lines."""
     data = stream.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise InputError(f"the file is over the limit of {MAX_BYTES >> 20} MiB", name)
@@ -61,12 +61,12 @@ def read_stream(stream: BinaryIO, name: str) -> str:
 
 
 def bare(word: str) -> str:
-    """A keyword or a number, without spaces around it and with full-width characters as ASCII."""
+    """Return a keyword or a number with surrounding spaces stripped and full-width characters turned into ASCII."""
     return (word if word.isascii() else word.translate(_FULL_WIDTH)).strip()
 
 
 def is_json(text: str) -> bool:
-    """Whether it is meant as JSON, valid or not."""
+    """Return whether the text starts like JSON, valid or not."""
     return bool(_JSON_START.match(text))
 
 
@@ -82,7 +82,7 @@ def parse_json(text: str, name: str) -> Any:
 
 
 def json_fault(error: json.JSONDecodeError) -> str:
-    """In plain words where it is one of the slips of editing by hand."""
+    """Return the cause of a JSON error, in plain words for the common mistakes of editing by hand."""
     if error.doc.startswith(("//", "/*", "#"), error.pos):
         return "JSON has no comments; delete this one"
     if error.doc.startswith(("]", "}"), error.pos) and error.doc[: error.pos].rstrip().endswith(","):
@@ -102,7 +102,7 @@ def write_bytes(path: Path, data: bytes) -> None:
 
 
 def write_together(files: Mapping[Path, bytes]) -> None:
-    """None is replaced until all are written."""
+    """Write several files, replacing none of them until all have been written."""
     drafts: dict[Path, Path] = {}
     try:
         for path, data in files.items():

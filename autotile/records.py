@@ -21,7 +21,7 @@ _NUMBER = re.compile(
 
 
 def whole_number(text: str, rounded: bool = False) -> int | None:
-    """1.04858E+06 may have been 1048576, so it is a number only if it may be `rounded`."""
+    """Return the integer in a cell, or None. 1.04858E+06 may have lost digits, so it is accepted only if `rounded`."""
     if not (match := _NUMBER.fullmatch(bare(text))):
         return None
     if not match["places"]:
@@ -33,7 +33,7 @@ def whole_number(text: str, rounded: bool = False) -> int | None:
 
 
 def first_lines(text: str) -> Iterator[tuple[int, dict[str, list[str]]]]:
-    """Where a header may be: each line's number from 0, and by delimiter its cells, unquoted and in lower case."""
+    """Yield each line that may be the header: its number from 0, and its unquoted, lower-case cells by delimiter."""
     filled = ((number, line) for number, line in enumerate(io.StringIO(text)) if line.strip())
     for number, line in islice(filled, _MAX_TITLE_LINES):
         splits = {delimiter: line[:_MAX_HEADER].split(delimiter, _MAX_COLUMNS) for delimiter in _DELIMITERS}
@@ -41,7 +41,7 @@ def first_lines(text: str) -> Iterator[tuple[int, dict[str, list[str]]]]:
 
 
 def records(text: str, name: str, titles: Container[str], least: int, example: str) -> Iterator[tuple[str, list[str]]]:
-    """The place and cells of each row that is not blank, from the header on. That has `least` of the `titles`."""
+    """Yield the place and cells of each non-blank row, from the header: the first row with `least` of the `titles`."""
     skipped, delimiter = _find_header(text, name, titles, least, example)
     lines = islice(io.StringIO(text), skipped, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -56,7 +56,7 @@ def records(text: str, name: str, titles: Container[str], least: int, example: s
 
 
 def _find_header(text: str, name: str, titles: Container[str], least: int, example: str) -> tuple[int, str]:
-    """How many lines come before it, and its delimiter. A title may come before it, but nothing like a row."""
+    """Return the number of lines before the header, and its delimiter. A title may precede it, but no row of data."""
     first = None
     for number, splits in first_lines(text):
         known = {d: sum(cell in titles for cell in cells) for d, cells in splits.items()}

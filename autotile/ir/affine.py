@@ -83,7 +83,7 @@ class Affine(Struct, frozen=True, cache_hash=True, dict=True):
 
     @cached_property
     def weight(self) -> tuple[int, int]:
-        """How many terms its text has, and the bits of its largest number."""
+        """The size of the expression: its number of terms, nested ones included, and the bits of its largest number."""
         count, bits = len(self.terms), self.const.bit_length()
         for atom, coefficient in self.terms:
             bits = max(bits, coefficient.bit_length(), atom.divisor.bit_length() if isinstance(atom, Floor) else 0)
@@ -112,7 +112,7 @@ class Affine(Struct, frozen=True, cache_hash=True, dict=True):
         return total
 
     def evaluate(self, values: Sequence[Any] | Mapping[int, Any]) -> Any:
-        """The value at integers, or at NumPy arrays of them."""
+        """Return the value at one point, or at NumPy arrays of points."""
         total: Any = self.const
         for atom, coefficient in self.terms:
             if isinstance(atom, int):
@@ -126,7 +126,7 @@ class Affine(Struct, frozen=True, cache_hash=True, dict=True):
         return total
 
     def text(self, names: Sequence[str] | Mapping[int, str] | None = None) -> str:
-        """In isl's syntax. Iterators are i0, i1, ... unless they are given names."""
+        """Return the expression in isl's syntax. Iterators are i0, i1, ... unless `names` is given."""
         parts = [(c, _atom_text(atom, names)) for atom, c in self.terms]
         if self.const or not parts:
             parts.append((self.const, ""))

@@ -115,7 +115,7 @@ class KernelBuilder:
         return Kernel(name, dict(sizes), self.tensors, tuple(self.statements))
 
     def _without_empty(self, value: Expr, reads: Mapping[tuple[Load, str], None]) -> Expr:
-        """An arm that is never chosen may name a tensor with no elements. It becomes 0."""
+        """Return the value with 0 for each load of an empty tensor in a select arm that is never taken."""
         read = {load for load, _ in reads}
 
         def rule(node: Expr) -> Expr:
@@ -182,7 +182,7 @@ def check_subscript(subscript: Expr, loops: Sequence[str], text: str | None = No
 
 
 def _check_indices(value: Expr, loops: Sequence[str], ranges: Sequence[range]) -> None:
-    """Subscripts and conditions on loops alone are exact at any size. An index that is used as a number is not."""
+    """Refuse an index that is used as a value and may overflow i64. Subscripts and affine conditions never do."""
     used = (node.args[0] for node in walk(value) if isinstance(node, Op) and node.op == "cast")
     for index in used:
         known = isinstance(index, Affine) and all(k < len(ranges) and ranges[k] for k in index.iterators)

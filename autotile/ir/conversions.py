@@ -6,16 +6,16 @@ from autotile.ir.affine import Affine
 from autotile.ir.dtypes import DType, Kind, f32, i32, i64, is_half, promote, rounded
 from autotile.ir.expr import Const, Expr, Load, Op, cast
 
-# The low bits of their results depend only on the low bits of their operands.
+# Operators for which the low bits of the result depend only on the low bits of the operands.
 _MODULAR = ("add", "sub", "mul", "neg", "select")
 
 
 def converted(value: Expr, dtype: DType) -> Expr:
-    """A cast, with no detour through a wider integer type."""
+    """Return the value cast to `dtype`, avoiding a detour through a wider integer type."""
     if value.dtype == dtype:
         return value
     if isinstance(value, Op) and value.op == "pow" and value.dtype == i64 and dtype.kind >= Kind.FLOAT:
-        real = promote(dtype, f32)  # as `2 ** i` soon leaves 64 bits, and a float has room for it
+        real = promote(dtype, f32)  # `2 ** i` soon overflows i64, but fits in a float
         return cast(Op("pow", tuple(converted(arg, real) for arg in value.args), real), dtype)
     if dtype.kind is Kind.INT and isinstance(value, Op) and value.dtype.kind is Kind.INT:
         narrow = _narrowed(value, dtype) if dtype.bits <= value.dtype.bits else None
@@ -25,7 +25,7 @@ def converted(value: Expr, dtype: DType) -> Expr:
 
 
 def widened(value: Expr) -> Expr:
-    """An integer with all its 32-bit arithmetic done in 64 bits."""
+    """Return an integer value as i64, with all its 32-bit arithmetic done in 64 bits."""
     match value:
         case Const(number, dtype) if dtype.kind is Kind.INT:
             return Const(number, i64)
@@ -38,7 +38,7 @@ def widened(value: Expr) -> Expr:
 
 
 def summand(value: Expr, total: DType) -> Expr:
-    """A term as it is added to a sum of this type. That of a 16-bit float is not rounded to 16 bits first."""
+    """Return the value as a term of a sum of type `total`. A term of a 16-bit float sum is not rounded to 16 bits."""
     if not is_half(total):
         return converted(_widen_product(value, total), total)
     term = converted(_widen_product(value, f32), f32)
@@ -46,7 +46,7 @@ def summand(value: Expr, total: DType) -> Expr:
 
 
 def _unpromoted(value: Expr) -> Expr:
-    """Without the casts to integer types that hold all its values."""
+    """Return the value without its outer casts to integer types that lose nothing."""
     while isinstance(value, Op) and value.op == "cast" and value.dtype.kind is Kind.INT:
         inner = value.args[0]
         if isinstance(inner, Affine) or promote(inner.dtype, value.dtype) != value.dtype:
@@ -56,7 +56,7 @@ def _unpromoted(value: Expr) -> Expr:
 
 
 def _narrowed(value: Expr, dtype: DType) -> Expr | None:
-    """Arithmetic whose result is cut to this type, computed in it. None if some operand is wider."""
+    """Return the same arithmetic done in the narrower `dtype`, or None if an operand is wider than that."""
     value = _unpromoted(value)
     match value:
         case Op(op, args) if op in _MODULAR and value.dtype.kind is Kind.INT and value.dtype.bits >= dtype.bits:
@@ -71,7 +71,7 @@ def _narrowed(value: Expr, dtype: DType) -> Expr | None:
 
 
 def _widen_product(value: Expr, wide: DType) -> Expr:
-    """A product is formed in the type of the accumulator that it is added to."""
+    """Return a product recomputed in `wide`, the type of its accumulator. Other values are unchanged."""
     if not isinstance(value, Op) or value.op not in ("mul", "neg"):
         return value
     if (value.dtype.kind, value.dtype.bits) >= (wide.kind, wide.bits):
@@ -80,7 +80,7 @@ def _widen_product(value: Expr, wide: DType) -> Expr:
 
 
 def _as_half(term: Expr, half: DType) -> Expr | None:
-    """An f32 in this type, if it is sure to be one of its values."""
+    """Return an f32 term as the 16-bit type `half`, or None if that might round it."""
     match term:
         case Op("cast", (Load() | Op() | Const() as inner,)) if inner.dtype == half:
             return inner

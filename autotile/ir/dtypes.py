@@ -57,7 +57,7 @@ DTYPES = {t.name: t for t in (f16, bf16, f32, f64, i4, i8, u8, i16, i32, u32, i6
 DTYPES |= {"float16": f16, "bfloat16": bf16, "float32": f32, "float64": f64, "bool_": bool_}
 DTYPES |= {"int4": i4, "int8": i8, "uint8": u8, "int16": i16, "int32": i32, "uint32": u32, "int64": i64}
 
-# Types of one kind of which neither holds the other.
+# The common type of two types of one kind, where neither can hold all values of the other.
 _JOINS = {frozenset((f16, bf16)): f32} | {frozenset((signed, u8)): i16 for signed in (i4, i8)}
 _JOINS |= {frozenset((signed, u32)): i64 for signed in (i4, i8, i16, i32)}
 _HALVES = {f16: (11, 15), bf16: (8, 127)}  # bits of precision, and the greatest exponent
@@ -84,7 +84,7 @@ def limits(dtype: DType) -> tuple[int, int]:
 
 
 def wrapped(value: Any, dtype: DType) -> Any:
-    """What is left of an integer, or of an array of them, in an integer type."""
+    """Return an integer, or an array of them, wrapped around into the range of an integer type."""
     least, most = limits(dtype)
     return (value - least) % (most - least + 1) + least
 
@@ -105,7 +105,7 @@ def survives(value: float, dtype: DType) -> bool:
 
 
 def promote(a: DType, b: DType) -> DType:
-    """The higher kind wins, then the wider type."""
+    """Return the common type of two operands: the higher kind wins, then the wider type."""
     if a.kind != b.kind:
         high, low = (a, b) if a.kind > b.kind else (b, a)
         return high.settled() if low.bits else high

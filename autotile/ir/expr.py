@@ -90,7 +90,7 @@ def literal(value: float) -> Expr:
 
 
 def number(value: Expr) -> float | None:
-    """The value of a literal that has no type of its own yet."""
+    """Return the value of an untyped literal, or None for any other expression."""
     if isinstance(value, Affine) and not value.terms:
         return value.const
     return value.value if isinstance(value, Const) and not value.dtype.bits else None
@@ -110,7 +110,7 @@ def cast(value: Expr, dtype: DType) -> Expr:
 
 
 def apply(op: str, *args: Expr) -> Expr:
-    """An operator in the common type of its operands, unless it needs no type."""
+    """Return `op` applied in the common type of its operands, folded where `untyped` can do so."""
     if (plain := untyped(op, args)) is not None:
         return plain
     common, result = signature(op, [arg.dtype for arg in args])
@@ -121,7 +121,7 @@ def apply(op: str, *args: Expr) -> Expr:
 
 
 def untyped(op: str, args: tuple[Expr, ...]) -> Expr | None:
-    """The exact result, if the operands are literals, or if it is Affine or compares two that are."""
+    """Return the exact result for literals, affine arithmetic or an affine comparison. Otherwise return None."""
     known = [n for n in map(number, args) if n is not None]
     if len(known) == len(args) and op in _FOLDS:
         return _fold(op, known)
@@ -190,7 +190,7 @@ def constraint(condition: Expr, names: Sequence[str] | None = None) -> str | Non
 
 
 def walk(value: Expr) -> Iterator[Expr]:
-    """Each distinct part of a value, operands first."""
+    """Yield each distinct subexpression, operands first."""
     seen: set[Expr] = set()
 
     def visit(node: Expr) -> Iterator[Expr]:

@@ -1,6 +1,7 @@
-"""Whole numbers that are known only at launch, as a graph of operations. Each node knows its least and greatest value.
+"""Integers that are known only at launch, as a graph of operations. Each node knows its least and greatest value.
 
-The model's own text runs on them. A sum or product that could pass CAP stops there, so 64 bits always suffice.
+The cost model runs on formulas unchanged. A sum or product that could exceed CAP saturates, so 64 bits always suffice.
+The arithmetic functions here take integers or formulas, and all but `gcd` take arrays too.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ Number: TypeAlias = "int | Formula"
 
 
 class Formula:
-    """`==` is identity, which within one `Formulas` is equality of form. `equal` compares values."""
+    """One node. `==` is identity, which within one `Formulas` means the same structure. `equal` compares values."""
 
     __slots__ = ("args", "capped", "high", "low", "multiple", "name", "number", "op", "table", "within")
 
@@ -87,7 +88,7 @@ class Formula:
 
 
 class Formulas:
-    """Makes each formula once."""
+    """The table that interns formulas, so that each distinct one is made once."""
 
     def __init__(self) -> None:
         self.nodes: dict[object, Formula] = {}
@@ -146,7 +147,7 @@ def _remainder(a: Number, b: Number) -> Number:
 
 
 def _at_most(a: Number, b: Number) -> bool:
-    """Whether that is sure."""
+    """Return True if `a <= b` can be proved for all values of the variables."""
     if a is b or high(a) <= low(b):
         return True
     if not isinstance(a, Formula) or not isinstance(b, Formula):
@@ -168,7 +169,6 @@ def _open(*values: object) -> bool:
 
 
 def ceil_div(a: Any, b: Any) -> Any:
-    """This and the following take integers or formulas, and all but `gcd` take arrays too."""
     return -(-a // b)
 
 
@@ -213,14 +213,14 @@ def where(condition: Any, a: Any, b: Any) -> Any:
 
 
 def gcd(a: Any, b: Any) -> Any:
-    """Of positive numbers."""
+    """Return the greatest common divisor of two positive numbers."""
     if not _open(a, b):
         return math.gcd(a, b)
     return _node("gcd", (a, b), _common(a, b), min(high(a), high(b)), _common(a, b))
 
 
 def nodes(values: Iterable[Number]) -> list[Formula]:
-    """All that these are made of, each after its operands."""
+    """Return every formula that the values depend on, each after its operands."""
     found: set[Formula] = set()
     pending = list(values)
     while pending:
@@ -248,7 +248,7 @@ _EXACT: Operations = {
 
 
 def evaluate(values: Sequence[Number], given: Mapping[Formula, Any], operations: Operations = _EXACT) -> list[Any]:
-    """With these values for variables, and with no cap. Other variables stay as they are."""
+    """Return the values with `given` substituted for variables, without saturating. Other variables stay symbolic."""
     known: dict[Number, Any] = {}
     for node in nodes(values):
         if node.args:

@@ -9,7 +9,7 @@ from autotile.ir.affine import Affine, Atom, Floor
 from autotile.ir.dtypes import DType, Kind, i64, limits
 from autotile.ir.expr import Const, Expr, Op
 
-_MAX_EXPONENT = 65  # any base but 0, 1 and -1 has left 64 bits by then
+_MAX_EXPONENT = 65  # at this exponent, any base but 0, 1 and -1 overflows 64 bits
 
 
 class Interval(NamedTuple):
@@ -27,12 +27,12 @@ class Interval(NamedTuple):
 
 class Intervals:
     def __init__(self, loops: Sequence[range] = ()) -> None:
-        """`loops` has the values of each iterator. Any further one may have any value."""
+        """`loops` gives the range of each iterator. An iterator beyond those may have any i64 value."""
         self.loops = loops
         self._known: dict[Expr, Interval] = {}
 
     def of(self, value: Expr) -> Interval:
-        """The interval of an integer or a bool. One that may wrap round has that of its type."""
+        """Return the interval of an integer or a bool. If it may wrap around, return the whole range of its type."""
         if value not in self._known:
             self._known[value] = self._find(value)
         return self._known[value]

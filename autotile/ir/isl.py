@@ -3,9 +3,9 @@
 Kernels hold isl's text rather than its objects, so they compare, hash and cross threads freely.
 Each call into autotile makes its own `Isl`, as a rule in the context of its thread.
 
-A few divisions can take isl for ever, so every question has a limit of steps. A question starts where a set or a map is
-asked for, or at `next_question`, and takes in all the calls into isl up to the next. Steps are isl's allocations and
-pivots. They are counted and not timed, so that every machine gives the same answer.
+A few integer divisions can keep isl busy for ever, so every question (query) has a limit of steps. A question starts
+when a set or a map is requested, or at `next_question`, and covers all calls into isl until the next one. Steps are
+isl's allocations and pivots. They are counted and not timed, so that every machine gives the same answer.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ from autotile.errors import OutOfMemory, TooHard
 from autotile.ir.affine import Affine, Floor, constant, iterator
 
 MAX_STEPS = 1_000_000  # for one question
-# Where isl must eliminate the quotients of subscripts, its numbers grow, and each step is slower than the last.
-# Common subscripts take under 12,000 steps. One with more divisions than these would not finish, and is not tried.
+# Eliminating divisions from subscripts makes isl's numbers grow, so each step is slower than the last. Common
+# subscripts take under 12,000 steps. One with more than _MAX_DIVISIONS would not finish, and is not tried.
 _MAX_DIVISION_STEPS, _MAX_DIVISIONS = 15_000, 2
 SET, IN, OUT, PARAM, DIV = (getattr(isl.dim_type, n) for n in ("set", "in_", "out", "param", "div"))
 
@@ -45,8 +45,13 @@ def box_constraints(ranges: Iterable[range]) -> list[str]:
     return [f"{r.start} <= i{k} < {r.stop}" for k, r in enumerate(ranges)]
 
 
+def box_text(ranges: Sequence[range]) -> str:
+    """The set of [i0, i1, ...] in which each iterator runs over its range."""
+    return set_text(len(ranges), box_constraints(ranges))
+
+
 def affine_of(aff: isl.Aff, kind: isl.dim_type) -> Affine:
-    """An isl expression of integer value over its inputs or over its parameters."""
+    """Convert an integer-valued isl expression to an Affine. `kind` says if it is over inputs or parameters."""
     denominator = aff.get_denominator_val()
     total = constant(aff.get_constant_val().mul(denominator).to_python())
     for k in range(aff.dim(kind)):
@@ -58,7 +63,7 @@ def affine_of(aff: isl.Aff, kind: isl.dim_type) -> Affine:
 
 
 def inequalities(points: isl.Set, kind: isl.dim_type) -> list[tuple[Affine, ...]]:
-    """A set as alternatives, each a tuple of expressions that are all at least 0."""
+    """Return the set as a union of conjunctions, each a tuple of expressions that are all at least 0."""
     next_question(points.get_ctx())
     parts = []
     for part in points.compute_divs().get_basic_sets():
@@ -68,7 +73,7 @@ def inequalities(points: isl.Set, kind: isl.dim_type) -> list[tuple[Affine, ...]
 
 
 def contains(points: isl.Set, values: Sequence[Any]) -> Any:
-    """Which of some points lie in the set. `values` has an array for each dimension."""
+    """Return a mask of the points that lie in the set. `values` has one array of coordinates per dimension."""
     inside = np.zeros(len(values[0]), bool)
     for part in inequalities(points, IN):
         inside |= reduce(np.logical_and, (side.evaluate(values) >= 0 for side in part), np.True_)
@@ -95,7 +100,7 @@ def _divisions(form: Affine) -> frozenset[Floor]:
 
 
 def divides(subscripts: Iterable[object]) -> bool:
-    """Whether questions about these have the lower limit of steps, which real kernels come near."""
+    """Return whether any subscript has a division, which gives questions about it the lower limit of steps."""
     return any(isinstance(form, Affine) and _divisions(form) for form in subscripts)
 
 
@@ -106,7 +111,7 @@ def too_hard(steps: int = MAX_STEPS) -> TooHard:
 
 @contextmanager
 def within_limits() -> Iterator[None]:
-    """Around a whole command or call: running out of isl's steps or of memory becomes one of our errors."""
+    """Turn running out of isl steps or of memory into an autotile error. Wrap a whole command or API call in it."""
     try:
         yield
     except isl.Error as error:
@@ -130,13 +135,13 @@ _THREAD = _Thread()
 
 class Isl:
     def __init__(self, fresh: bool = False) -> None:
-        """A context recycles its allocations, so only in a `fresh` one are steps independent of what ran before."""
+        """A context recycles allocations, so step counts are independent of earlier work only in a `fresh` one."""
         self.context = isl.Context() if fresh else _THREAD.context
         self.context.reset_operations()
         self.context.set_max_operations(MAX_STEPS)
-        self.parameters: list[str] = []  # that any text may use without declaring them
-        self.answers: dict[object, Any] = {}  # to costly questions, for those who ask them to keep
-        self.notes: dict[str, None] = {}  # for the user, in order: where a limit led to a simpler way
+        self.parameters: list[str] = []  # names that any text may use without declaring them
+        self.answers: dict[object, Any] = {}  # a cache in which callers keep the answers to costly questions
+        self.notes: dict[str, None] = {}  # messages for the user, in order, on fallbacks that a limit forced
         self._sets: dict[str, isl.Set] = {}
         self._maps: dict[str, isl.Map] = {}
         self._boxes: dict[str, tuple[tuple[range, ...], bool] | None] = {}
@@ -161,7 +166,7 @@ class Isl:
             self.context.set_max_operations(outer)
 
     def attempt(self, question: Callable[[], _Answer], subscripts: Iterable[object]) -> _Answer | None:
-        """The answer to a question about these subscripts, or None if it is too hard. For callers with another way."""
+        """Return the answer to a question about these subscripts, or None if it is too hard for isl."""
         divisions = max((len(_divisions(form)) for form in subscripts if isinstance(form, Affine)), default=0)
         if divisions <= _MAX_DIVISIONS:
             with suppress(TooHard), self.limited(_MAX_DIVISION_STEPS if divisions else MAX_STEPS):
@@ -189,13 +194,12 @@ class Isl:
                 self._boxes[text] = None
             else:
                 ranges = self.ranges(points)
-                full = self.set(set_text(len(ranges), box_constraints(ranges)))
-                self._boxes[text] = ranges, full.is_subset(points)
+                self._boxes[text] = ranges, self.set(box_text(ranges)).is_subset(points)
         return self._boxes[text]
 
     @staticmethod
     def ranges(points: isl.Set) -> tuple[range, ...]:
-        """Of a bounded set that is not empty."""
+        """Return the bounding box of a set, which must be bounded and not empty."""
         next_question(points.get_ctx())
         return tuple(
             range(points.dim_min_val(k).to_python(), points.dim_max_val(k).to_python() + 1)

@@ -27,14 +27,14 @@ class Tensor(Struct, frozen=True):
     shape: tuple[int, ...]
     role: Role
     fractal: bool = False
-    declared: tuple[int, ...] | None = None  # the shape that its user knows, where `shape` is another view of it
+    declared: tuple[int, ...] | None = None  # the shape that the user declared, if `shape` is a reshaped view of it
 
 
 class Access(Struct, frozen=True):
     """One reference to a tensor. The accumulator of a reduction both reads and writes."""
 
     element: Load
-    domain: str  # the statement's, narrowed by any affine condition around the reference
+    domain: str  # the statement's domain, narrowed by any affine condition around the reference
     reads: bool
     writes: bool
     exact: bool  # False where data decides which element is touched, or whether any is
@@ -63,8 +63,8 @@ class Statement(Struct, frozen=True):
     accesses: tuple[Access, ...]  # the write comes last
     position: Position | None
     ragged: tuple[Ragged, ...] = ()
-    running: bool = False  # a maximum that sums weighted by it need not wait for
-    distinct: Load | None = None  # an index in its write, whose elements are promised to differ
+    running: bool = False  # a running maximum (online softmax): the sums that it weights need not wait for it
+    distinct: Load | None = None  # the index that it scatters through, if that is promised not to repeat
 
     @property
     def write(self) -> Access:
@@ -72,8 +72,9 @@ class Statement(Struct, frozen=True):
 
     @property
     def indexing(self) -> frozenset[int]:
-        """The loops that decide which element it writes. Offsets give each group elements of its own."""
-        return with_groups(iterators(self.write.element), (own for own in self.ragged if own.consecutive is not None))
+        """The loops that decide which element is written, including the group loop of a loop between offsets."""
+        between_offsets = (bound for bound in self.ragged if bound.consecutive is not None)
+        return with_groups(iterators(self.write.element), between_offsets)
 
     @property
     def may_be_empty(self) -> bool:
@@ -86,7 +87,7 @@ class Statement(Struct, frozen=True):
 
 
 class Promises(Struct, frozen=True):
-    """What is stated of tensors' contents, by their names. `str` gives it as a nest's `assert` has it."""
+    """What the user guarantees about the contents of tensors, by name. `str` gives the syntax of a nest's `assert`."""
 
     distinct: tuple[str, ...] = ()  # no two iterations reach one element through these
     finite: tuple[str, ...] = ()  # these hold no inf or NaN
@@ -114,12 +115,12 @@ class Promises(Struct, frozen=True):
         return [Promises(**{kind: (name,)}) for kind, name in self.pairs()]
 
     def meaning(self) -> str:
-        """As a clause of a sentence."""
+        """Return the promises in plain words, as a clause of a sentence."""
         clauses = [f"the indices in {name} do not repeat" for name in self.distinct]
         return " and ".join(clauses + [f"{name} holds no inf or NaN" for name in self.finite])
 
     def sentences(self, spell: Callable[[str], str] = str) -> list[str]:
-        """One for each promise, for emitted code. `spell` makes a name fit for a comment."""
+        """Return one sentence per promise, for comments in emitted code. `spell` makes a name safe in a comment."""
         spelled = Promises.of(map(spell, self.distinct), map(spell, self.finite))
         return [f"The kernel promises {promise}: {promise.meaning()}." for promise in spelled.each()]
 
@@ -131,11 +132,11 @@ class Kernel(Struct, frozen=True):
     sizes: dict[str, int]
     tensors: dict[str, Tensor]
     statements: tuple[Statement, ...]
-    sample: dict[str, list[int]] = {}  # flat contents of the tensors in ragged bounds, for which it is costed
+    sample: dict[str, list[int]] = {}  # flat contents of the tensors that ragged bounds read, used for costing
     promises: Promises = Promises()
-    assumed_finite: frozenset[str] = frozenset()  # those of the promises of finiteness that rewrites have used
+    assumed_finite: frozenset[str] = frozenset()  # the tensors whose `finite` promise a rewrite has relied on
     guarded: bool = False  # whether its ragged loops were turned into conditions
-    any_size: bool = False  # it stands for a range of sizes, so no rewrite may rely on how far its loops run
+    any_size: bool = False  # whether it stands for a range of sizes, so that no rewrite may rely on its extents
 
     @staticmethod
     def from_isl(

@@ -1,4 +1,4 @@
-"""What a kernel may promise of its tensors' contents, and what follows for its scatters. `run` checks it."""
+"""Promises about tensors' contents (`distinct`, `finite`) and what they imply for scatters. `run` checks them."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from autotile.ir.dtypes import Kind, limits
 from autotile.ir.expr import Const, Expr, Load, Op, iterators
 from autotile.ir.kernel import Access, Kernel, Promises, Statement
 
-OPERAND = "_operand"  # after a tensor's name: the temporaries in which the cube's operands are computed from it
+OPERAND = "_operand"  # the suffix of a temporary that holds a cube operand computed from the named tensor
 
 
 def with_promises(kernel: Kernel, promises: Promises) -> Kernel:
-    """With these beside those that it has. One that it cannot make is refused."""
+    """Return the kernel with these promises added. Raise if one does not apply to its tensor."""
     for name in promises.distinct:
         _check_distinct(kernel, name)
     for name in promises.finite:
@@ -57,16 +57,16 @@ def relied_on(kernel: Kernel) -> Promises:
 
 class Scatter(Struct, frozen=True):
     index: Load
-    axes: tuple[int, ...]  # of the index tensor: two of its elements could meet if they differ only along these
-    count: int  # of the indices along those axes that the statement may use
-    room: int  # how many indices, from 0 on, its type and the written tensor have
+    axes: tuple[int, ...]  # the axes of the index tensor along which two equal indices would write one element
+    count: int  # how many indices along those axes the statement may use
+    room: int  # how many different indices both the index type and the written tensor allow
 
 
 def scatter(statement: Statement, kernel: Kernel) -> Scatter | None:
-    """For an assignment to `X[I[t]]` or `X[I[t] // c, I[t] % c]`, if two of its indices could meet."""
+    """Describe an assignment to `X[I[t]]` or `X[I[t] // c, I[t] % c]`. Return None if no two indices can collide."""
     write, shape = statement.write, kernel.tensors[statement.write.tensor].shape
     index: Expr | None
-    match [(own, size) for own, size in zip(write.subscripts, shape, strict=True) if not isinstance(own, Affine)]:
+    match [(sub, size) for sub, size in zip(write.subscripts, shape, strict=True) if not isinstance(sub, Affine)]:
         case [(index, room)]:
             pass
         case [(Op("floordiv", (index, Const(step)) as args), pages), (Op("mod", same), size)] if (
@@ -81,17 +81,17 @@ def scatter(statement: Statement, kernel: Kernel) -> Scatter | None:
         index = index.args[0]
     if statement.reduction or not isinstance(index, Load) or kernel.tensors[index.tensor].role != "input":
         return None
-    if not all(isinstance(own, Affine) and (own.plain is not None or not own.terms) for own in index.subscripts):
+    if not all(isinstance(sub, Affine) and (sub.plain is not None or not sub.terms) for sub in index.subscripts):
         return None
-    apart = {own.plain for own in write.subscripts if isinstance(own, Affine)}
-    axes = tuple(dim for dim, own in enumerate(index.subscripts) if iterators(own) - apart)
+    apart = {sub.plain for sub in write.subscripts if isinstance(sub, Affine)}
+    axes = tuple(dim for dim, sub in enumerate(index.subscripts) if iterators(sub) - apart)
     count = math.prod(len(statement.ranges[k]) for k in iterators(index) - apart)
     values = limits(index.dtype)[1] + 1
     return Scatter(index, axes, count, min(room, values)) if count > 1 else None
 
 
 def check_room(kernel: Kernel) -> None:
-    """Refuses a promise that no contents can keep: a scatter always writes through more indices than it has places."""
+    """Refuse a `distinct` promise that cannot hold, because a scatter has more indices than places to write."""
     for statement in kernel.statements if kernel.promises.distinct else ():
         found = scatter(statement, kernel)
         always = statement.rectangular and not statement.guard and not statement.ragged
@@ -101,7 +101,7 @@ def check_room(kernel: Kernel) -> None:
 
 
 def with_distinct_indices(kernel: Kernel) -> Kernel:
-    """With each scatter marked whose indices are promised not to repeat."""
+    """Return the kernel with `distinct` set on each scatter whose indices are promised not to repeat."""
     if not kernel.promises.distinct:
         return kernel
 
@@ -114,16 +114,16 @@ def with_distinct_indices(kernel: Kernel) -> Kernel:
 
 
 def promised(first: Statement, a: Access, second: Statement, b: Access) -> str:
-    """What holds of any instances `i` and `o` that touch one element through these accesses, in isl's syntax."""
+    """Return the isl constraint that promises put on instances `i` and `o` whose accesses touch one element."""
     found = []
-    for own, other in itertools.product(first.ragged, second.ragged):
-        if own.limits != other.limits or own.consecutive is None:
+    for bound, other in itertools.product(first.ragged, second.ragged):
+        if bound.limits != other.limits or bound.consecutive is None:
             continue
         differing = [
-            f"i{own.loop} != o{other.loop}",
-            *(f"i{k} != o{k}" for k in sorted(own.groups - {own.consecutive})),
+            f"i{bound.loop} != o{other.loop}",
+            *(f"i{k} != o{k}" for k in sorted(bound.groups - {bound.consecutive})),
         ]
-        found.append(f"({' or '.join(differing)} or i{own.consecutive} = o{own.consecutive})")
+        found.append(f"({' or '.join(differing)} or i{bound.consecutive} = o{bound.consecutive})")
     if first.distinct and first is second and a.writes and b.writes:
         found += [f"i{k} = o{k}" for k in sorted(iterators(first.distinct))]
     return " and ".join(found) or "true"

@@ -30,7 +30,7 @@ class Ragged(Struct, frozen=True, cache_hash=True, dict=True):
 
     @property
     def limits(self) -> tuple[object, ...]:
-        """Equal for loops that run alike, at whatever depth."""
+        """A key that is equal for loops with the same bounds, whatever their depth."""
         return self.start, self.stop, self.hull
 
     @cached_property
@@ -58,16 +58,16 @@ class Ragged(Struct, frozen=True, cache_hash=True, dict=True):
         return Ragged(loop, start, stop, self.hull)
 
     def bounds(self, arrays: Contents, point: Any) -> tuple[Any, Any]:
-        """As the data has them, at integers or arrays of them."""
+        """Return the start and stop that the data gives, at one point or at arrays of points."""
         ends = ((self.start, self.hull.start), (self.stop, self.hull.stop))
         start, stop = (_value(bound, arrays, point) if bound else end for bound, end in ends)
         return start, stop
 
 
 def with_groups(loops: Iterable[int], ragged: Iterable[Ragged]) -> frozenset[int]:
-    """The loops, and those that decide where the ragged ones among them run."""
-    own = frozenset(loops)
-    return own.union(*(bound.groups for bound in ragged if bound.loop in own))
+    """Return the loops, plus those on which the bounds of the ragged ones among them depend."""
+    given = frozenset(loops)
+    return given.union(*(bound.groups for bound in ragged if bound.loop in given))
 
 
 def _value(node: Expr, arrays: Contents, point: Any) -> Any:
@@ -79,6 +79,6 @@ def _value(node: Expr, arrays: Contents, point: Any) -> Any:
         # Tiles also cover the corner that a triangular domain lacks. Nothing runs there, so any element will do.
         array = arrays[node.tensor]
         index = zip(node.subscripts, array.shape, strict=True)
-        return np.int64(array[tuple(_value(own, arrays, point) % size for own, size in index)])
+        return np.int64(array[tuple(_value(sub, arrays, point) % size for sub, size in index)])
     exact = OPERATORS[node.op](*(_value(arg, arrays, point) for arg in node.args))
     return exact if node.dtype == i64 else wrapped(exact, node.dtype)

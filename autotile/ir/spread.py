@@ -15,16 +15,16 @@ from autotile.ir.ragged import Contents, Ragged
 
 
 def bounding(statements: Iterable[Statement]) -> dict[str, list[Ragged]]:
-    """The tensors that ragged bounds read, each with its loops."""
+    """Return the tensors that ragged bounds read, each with the loops that it bounds."""
     found: dict[str, list[Ragged]] = {}
-    for ragged in dict.fromkeys(own for statement in statements for own in statement.ragged):
+    for ragged in dict.fromkeys(bound for statement in statements for bound in statement.ragged):
         for load in ragged.reads:
             found.setdefault(load.tensor, []).append(ragged)
     return found
 
 
 def group_points(statement: Statement, ragged: Ragged) -> dict[int, Any]:
-    """Where the statement meets the loop's bounds: for each loop that they depend on, an array of values."""
+    """Return the points at which the statement evaluates the ragged bounds, as an array of values per group loop."""
     groups = sorted(ragged.groups)
     grids = [grid.ravel() for grid in np.meshgrid(*(statement.ranges[k] for k in groups), indexing="ij")]
     if groups and not statement.rectangular:
@@ -36,8 +36,11 @@ def group_points(statement: Statement, ragged: Ragged) -> dict[int, Any]:
 
 
 def costed_bounds(kernel: Kernel) -> Contents:
-    """The sample. With none, ranges with both ends from data share their hull evenly, and others fill it."""
-    loops = {own.limits: (s, own) for s in kernel.statements for own in s.ragged}.values()
+    """Return the contents of the ragged bounds to cost the kernel with: its sample, if it has one.
+
+    Otherwise, groups whose start and stop both come from data share the hull evenly, and other groups span all of it.
+    """
+    loops = {bound.limits: (s, bound) for s in kernel.statements for bound in s.ragged}.values()
     shapes = {name: kernel.tensors[name].shape for name in bounding(kernel.statements)}
     if shapes.keys() <= kernel.sample.keys():
         return {name: np.reshape(kernel.sample[name], shape) for name, shape in shapes.items()}
@@ -49,7 +52,7 @@ def costed_bounds(kernel: Kernel) -> Contents:
 
 
 def _spread(statement: Statement, ragged: Ragged, arrays: dict[str, Any], chosen: dict[str, Any]) -> None:
-    """A bound may be any expression, so the elements that it is the first to read are found by bisection."""
+    """Fill in the elements that this loop's bounds are first to read. A bound may be any expression, so bisect."""
     point, hull = group_points(statement, ragged), ragged.hull
     share = np.arange(max(map(len, point.values()), default=1))
     if (g := ragged.consecutive) is not None:
@@ -60,11 +63,11 @@ def _spread(statement: Statement, ragged: Ragged, arrays: dict[str, Any], chosen
     for end, bound in enumerate((ragged.start, ragged.stop)):
         read = loads(bound) if bound else []
         cells = [(load.tensor, _cells(load, point, arrays[load.tensor].shape, len(share))) for load in read]
-        free = [(name, own, ~chosen[name].flat[own]) for name, own in cells]
+        free = [(name, indices, ~chosen[name].flat[indices]) for name, indices in cells]
 
         def at(values: Any, end: int = end, free: Any = free) -> Any:
-            for name, own, new in free:
-                arrays[name].flat[own[new]] = values[new]
+            for name, indices, new in free:
+                arrays[name].flat[indices[new]] = values[new]
             return ragged.bounds(arrays, point)[end]
 
         wanted = ends[end] if ragged.start and ragged.stop else (hull.start, hull.stop)[end]
@@ -76,8 +79,8 @@ def _spread(statement: Statement, ragged: Ragged, arrays: dict[str, Any], chosen
             short = (sign * at(middle) < sign * wanted) & (low < high)
             low, high = np.where(short, middle + 1, low), np.where(short, high, middle)
         at(low)
-        for name, own in cells:
-            chosen[name].flat[own] = True
+        for name, indices in cells:
+            chosen[name].flat[indices] = True
 
 
 def _cells(load: Load, point: Any, shape: tuple[int, ...], count: int) -> Any:
