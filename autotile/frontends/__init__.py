@@ -1,1 +1,1 @@
-"""One reader per format, each ending in the same Kernel."""
+"""One reader per input format. Each produces a Kernel."""

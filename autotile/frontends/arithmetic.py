@@ -18,9 +18,10 @@ _CHOOSING = ("min", "max", "select", "round", *COMPARISONS)  # they need no more
 
 
 class Types:
-    """The type chosen at each place of a source. A tiling function reads it at many sizes, and needs one kernel.
+    """The type chosen for each operation of a source, kept across readings.
 
-    Each reading widens the types that earlier ones chose, until they are `fixed`.
+    A tiling function reads its source at many sizes and needs one kernel, so each reading widens the earlier choices
+    until they are `fixed`.
     """
 
     def __init__(self) -> None:
@@ -37,7 +38,7 @@ class Types:
 
 
 class Arithmetic:
-    """For the values of one statement, which runs at the points of `domain`."""
+    """Builds the typed values of one statement, which runs at the points of `domain`."""
 
     def __init__(self, builder: KernelBuilder, depth: int, domain: str, types: Types) -> None:
         self.builder, self.depth, self.domain, self.types = builder, depth, domain, types
@@ -49,7 +50,7 @@ class Arithmetic:
         return Intervals([values or range(1) for values in box[0]] if box else [range(1)] * self.depth)
 
     def apply(self, op: str, *args: Expr, indexing: bool = False) -> Expr:
-        """`indexing` is for subscripts, bounds and conditions, where no unsigned type may wrap."""
+        """Return the typed operation. Set `indexing` in subscripts, bounds and conditions, where u32 must not wrap."""
         self.types.place += 1
         if op in LOGIC:
             return Op(op, tuple(cast(arg, bool_) for arg in args), bool_)
@@ -78,7 +79,7 @@ class Arithmetic:
         return index
 
     def commutes(self, op: str, total: Load, value: Expr) -> bool:
-        """Whether `total = op(total, value)` is a reduction: the value can be converted first, to the same effect."""
+        """Return whether `total = op(total, value)` is a reduction: converting the value first changes nothing."""
         self.types.place += 1
         dtype = total.dtype
         if op not in ("add", "mul", "max", "min") or value.dtype.kind > dtype.kind:

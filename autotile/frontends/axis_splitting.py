@@ -21,7 +21,7 @@ from autotile.ir.kernel import Tensor
 
 
 def split_axes(stages: list[Stage], tensors: dict[str, Tensor], frozen: Callable[[Stage], bool]) -> None:
-    """Rewrite both in place. The loops of `frozen` stages stay as they are."""
+    """Split loops and dimensions, changing `stages` and `tensors` in place. `frozen` stages keep their loops."""
     users: dict[str, list[int]] = defaultdict(list)
     for index, stage in enumerate(stages):
         for name in dict.fromkeys(load.tensor for load in _loads(stage)):
@@ -78,7 +78,7 @@ def _split_loops(stage: Stage) -> Stage:
 
 
 def _simplified(index: Affine, extents: Sequence[int]) -> Affine:
-    """Without the divisions that are 0 over the whole nest."""
+    """Return the index without the divisions that are 0 over the whole nest."""
     terms: list[tuple[Atom, int]] = []
     const = index.const
     for atom, c in index.terms:
@@ -93,7 +93,7 @@ def _simplified(index: Affine, extents: Sequence[int]) -> Affine:
 
 
 def _cuts(index: Affine, divisor: int, extents: Sequence[int]) -> list[tuple[int, int]] | None:
-    """The splits (loop, inner extent) that make `index // divisor` linear. None if there are none such."""
+    """Return the splits (loop, inner extent) that make `index // divisor` linear, or None if no splits do."""
     cuts, remainder = [], index.const % divisor
     for loop, c in index.terms:
         if not isinstance(loop, int) or c < 0:

@@ -23,8 +23,8 @@ _ASSIGNS = ("Assign", "InplaceAssign")
 
 
 def read_composite(description: Any, file: str, sizes: Mapping[str, int]) -> Kernel:
-    for name in sorted(sizes):
-        raise unknown("size", name, (), file)
+    if sizes:
+        raise unknown("size", min(sizes), (), file)
     try:
         composite = msgspec.convert(description, Composite, strict=False)
     except (msgspec.ValidationError, ValueError) as error:
@@ -106,7 +106,7 @@ def _numbered(stage: Stage) -> tuple[str, ...]:
 
 
 def _in_axis_order(stage: Stage) -> Stage:
-    """A reduction's loops in the order of its operand's axes, as their names say."""
+    """Return the stage with a reduction's loops in the order of its operand's axes: d0, d1, ..."""
     if stage.reduction is None or _is_matmul(stage):
         return stage
     order = sorted(range(len(stage.loops)), key=lambda k: int(stage.loops[k][1:]))

@@ -97,9 +97,9 @@ class Value(Struct, frozen=True):
         missing = len(self.shape) - len(shape)
         index, full = [0] * missing + list(index), [1] * missing + list(shape)
         pairs = list(zip(self.shape, full[-len(self.shape) :], index[-len(self.shape) :], strict=True))
-        if any(own not in (1, size) for own, size, _ in pairs):
+        if any(extent not in (1, size) for extent, size, _ in pairs):
             raise InputError(f"shape {list(self.shape)} does not broadcast to {list(shape)}")
-        return self.at([i if own == size else 0 for own, size, i in pairs])
+        return self.at([i if extent == size else 0 for extent, size, i in pairs])
 
     def reshaped(self, shape: tuple[int, ...]) -> Value:
         if shape == self.shape:
@@ -180,7 +180,7 @@ def _number(desc: TensorDesc) -> float:
 
 
 class Application:
-    """One op with its operands: what an operator is given."""
+    """One op with its operands, as passed to the function that implements the operator."""
 
     def __init__(self, op: OpDesc, graph: Graph, operands: list[Value]) -> None:
         self.op, self.graph, self.operands = op, graph, operands
@@ -192,11 +192,11 @@ class Application:
         """The data operands. Format version 2 puts constants that stand for attributes after them."""
         extra = self.op.operands[count:]
         if len(self.operands) < count or any(desc.value is UNSET for desc in extra):
-            raise InputError(f"it takes {count} operand{'s' * (count != 1)}, not {len(self.operands)}")
+            raise InputError(f"it takes {count} operand{'' if count == 1 else 's'}, not {len(self.operands)}")
         return self.operands[:count]
 
     def attribute(self, name: str, default: Any = UNSET, operand: int | None = None) -> Any:
-        """By name, or from the constant operand that replaces it in format version 2."""
+        """Return an attribute by name, or the constant operand that replaces it in format version 2."""
         if operand is not None and operand < len(self.operands) and self.op.operands[operand].value is not UNSET:
             return self.op.operands[operand].value
         given = self.op.attr or {}
@@ -214,7 +214,7 @@ class Application:
         raise InputError(f"{name} is {value!r}, not {count or 'a list of'} integers")
 
     def flag(self, name: str) -> bool:
-        """False unless it is given. Some writers quote it, and "false" must not count as true."""
+        """Return a boolean attribute, False by default. Some writers quote it, so "false" must not count as true."""
         value = self.attribute(name, False)
         return bool(value) and not (isinstance(value, str) and value.strip().lower() in ("false", "0"))
 

@@ -38,7 +38,7 @@ def _elementwise(function: Callable[..., te.Node], arity: int | None) -> Operato
                 # A plain operand beside a FRACTAL_NZ one broadcasts against the matrix, not the blocks.
                 full = logical_shape(op.shape)
                 sizes = zip(x.shape, full[-len(x.shape) :], strict=False)
-                grown = tuple(n if 1 < own < n and n - own < op.shape[-1] else own for own, n in sizes)
+                grown = tuple(n if 1 < size < n and n - size < op.shape[-1] else size for size, n in sizes)
                 wide = x if grown == x.shape else Value(grown, partial(_padded, x))
                 return wide.broadcast(logical_index(index), full)
             return x.broadcast(index, op.shape)
@@ -55,14 +55,14 @@ def _total(*terms: te.Node) -> te.Node:
 
 
 def _divide(a: te.Node, b: te.Node) -> te.Node:
-    """The quotient of integers is exact, and cut towards zero."""
+    """Return a / b. Integers are divided exactly, truncating towards zero."""
     return a / b if max(a.type.kind, b.type.kind) > Kind.INT else (a - te.call("fmod", a, b)) // b
 
 
 def _accumulate(
     op: Application, shape: tuple[int, ...], wide: DType, body: Element, loops: Sequence[str | None]
 ) -> Value:
-    """The reduction itself, in a tensor of its own where its result is yet to be converted."""
+    """Add the reduction in the type `wide`. If the result still needs a cast, it goes into a separate `_acc` tensor."""
     name, fractal = op.result.tensor_name, op.result.fractal and "m" in loops
     return op.graph.compute(name if wide == op.dtype else f"{name}_acc", shape, wide, body, fractal, loops)
 
@@ -234,7 +234,7 @@ def _gather(op: Application) -> Value:
     size, zero = x.shape[axis], te.const(0, op.dtype)
 
     def element(before: Index, index: te.Node, after: Index) -> te.Node:
-        """0 for an index out of range."""
+        """Return the gathered element, or 0 for an index out of range."""
         if index.type.kind is not Kind.INT:
             raise InputError(f"the indices are {index.dtype}, not integers")
         if index.op == "cast" and index.args[0].op == "literal":
@@ -266,14 +266,7 @@ _UNARY |= {"Erf": "erf", "Round": "round", "IsNan": "isnan", "IsInf": "isinf", "
 _UNARY |= {"CReal": "real", "CImag": "imag"}
 _BINARY = {"Add": "add", "TensorAdd": "add", "Sub": "sub", "Mul": "mul"}
 _BINARY |= {"Pow": "pow", "Maximum": "max", "Minimum": "min", "FloorDiv": "floordiv", "FloorMod": "mod"}
-_BINARY |= {
-    "Greater": "gt",
-    "GreaterEqual": "ge",
-    "Less": "lt",
-    "LessEqual": "le",
-    "Equal": "eq",
-    "NotEqual": "ne",
-}
+_BINARY |= {"Greater": "gt", "GreaterEqual": "ge", "Less": "lt", "LessEqual": "le", "Equal": "eq", "NotEqual": "ne"}
 _BINARY |= {"LogicalAnd": "and", "LogicalOr": "or", "Complex": "complex", "Mod": "fmod"}
 
 OPERATORS: dict[str, Operator] = {

@@ -102,12 +102,12 @@ class _Reader:
         self.shapes: dict[str, list[int]] = {}
 
     def parse(self, kind: type[_Union], text: str, place: str) -> _Union:
-        """With the parameters fixed at their sizes and then removed."""
+        """Return the parsed union, with its parameters fixed at their sizes and then projected out."""
         next_question(self.isl.context)
         try:
             parsed = kind.read_from_str(self.isl.context, str(text))
         except isl.Error:
-            next_question(self.isl.context)  # raises if it was for want of steps
+            next_question(self.isl.context)  # raises if the real cause was running out of steps
             raise InputError(f"isl cannot read this as a {kind.__name__}: {text}", place) from None
         names = [parsed.get_space().get_dim_name(PARAM, k) or "" for k in range(parsed.dim(PARAM))]
         for name in names:
@@ -119,7 +119,7 @@ class _Reader:
         return parsed.intersect_params(fixed).project_out_all_params()
 
     def domains(self, text: str) -> dict[str, isl.Set]:
-        """In the order of the text: isl keeps a union in a hash table."""
+        """Return each statement's domain, in the order of the text, which isl's hash table does not keep."""
         found: list[isl.Set] = []
         self.parse(isl.UnionSet, text, "domain").foreach_set(found.append)
         # isl drops a statement that has no instances at these sizes, and the maps still name it.
@@ -179,8 +179,7 @@ class _Reader:
             if len(pieces) == 1:
                 return tuple(affine_of(pieces[0].get_at(k), IN) for k in range(relation.dim(OUT)))
         raise InputError(
-            f"{relation} is not one affine function on the whole domain; write one map for each reference",
-            place,
+            f"{relation} is not one affine function on the whole domain; write one map for each reference", place
         )
 
     def paths(self, text: str, domains: dict[str, isl.Set]) -> dict[str, tuple[int, ...]]:

@@ -38,9 +38,9 @@ def read_nest(
     builder: OpenBuilder | None = None,
     types: Types | None = None,
 ) -> Kernel:
-    """`sizes` override the file's defaults, and `constants` are defaults from outside the text.
+    """Return the kernel in `text`. `sizes` override the file's defaults, and `constants` are defaults from outside it.
 
-    With a `builder`, sizes may be unknown. `types` are shared with readings at other sizes.
+    With a `builder`, sizes may be unknown. `types` is shared with readings of the same text at other sizes.
     """
     text = plain_spaces(text)
     types = types or Types()
@@ -120,10 +120,9 @@ class _Reader:
             for name in self.written:
                 if tensors[name].role == "input":
                     tensors[name] = structs.replace(tensors[name], role="output")
-            for name in (name for name in self.bounding if tensors[name].role != "input"):
-                raise InputError(
-                    f"{name} is in a ragged bound, so it must be an input, never written", self.bounding[name]
-                )
+            for name, place in self.bounding.items():
+                if tensors[name].role != "input":
+                    raise InputError(f"{name} is in a ragged bound, so it must be an input, never written", place)
             kernel = self.builder.kernel(function.name, self.scope.sizes)
             if not any(tensor.role == "output" for tensor in tensors.values()):
                 raise InputError(f"{function.name} writes none of its parameters, so it has no result")
@@ -134,13 +133,13 @@ class _Reader:
         return kernel
 
     def declare(self, name: str, annotation: ast.expr, role: Role, context: _Context) -> None:
-        """Inside loops, a tensor gets one more dimension for each: that makes it private to the iteration."""
+        """Declare a tensor. It gets one more dimension per enclosing loop, to be private to the iteration."""
         if name in self.scope.names:
             raise InputError(f"{name} is already defined")
         dtype, shape = self.scope.annotation(annotation)
         box = self.builder.box(context.domain)
         ranges = box[0] if box else [range(1)] * len(context.loops)
-        implied = {own.consecutive for own in context.ragged}  # a row belongs to one group
+        implied = {ragged.consecutive for ragged in context.ragged}  # a row belongs to one group
         private = tuple(iterator(k) - r.start for k, r in enumerate(ranges) if k not in implied)
         extents = tuple(r.stop - r.start for k, r in enumerate(ranges) if k not in implied)
         known = tuple(0 if size.terms else size.const for size in shape)
@@ -205,14 +204,14 @@ class _Reader:
                     raise InputError("an assert states a promise: `assert distinct(TENSOR)` or `assert finite(TENSOR)`")
 
     def promised(self, kind: str, node: ast.expr) -> str:
-        """The kernel's name for the tensor, which has a number if the source declares several of one name."""
+        """Return the tensor's name in the kernel, which has a suffix if the source declares that name twice."""
         if not isinstance(node, ast.Name):
             raise InputError(f"{kind} takes the name of a whole tensor, not {ast.unparse(node):.80}")
         variable = self.scope.names.get(node.id)
         return variable.tensor.name if isinstance(variable, Variable) else node.id
 
     def check_guard(self, condition: Expr, first: int, depth: int) -> None:
-        """Each guarded statement reads the condition anew, so none but the last may change it."""
+        """Refuse a write to what the condition reads, except in the last statement: each one evaluates it again."""
         read = {node.tensor for node in walk(condition) if isinstance(node, Load)}
         guarded = self.builder.statements[first:] if read else []
         for statement in guarded:
@@ -262,7 +261,7 @@ class _Reader:
         del self.scope.names[name]
 
     def affine_range(self, counter: Affine, start: Affine, stop: Affine, step: int) -> tuple[Affine, str]:
-        """The loop's value, and its constraints."""
+        """Return the value of the loop variable, and the loop's constraints in isl's syntax."""
         # With any other step the iterator counts iterations, so that every loop ascends by 1.
         first, index = (start, counter) if step == 1 else (constant(0), start + counter * step)
         limits = f"{counter.text()} >= {first.text()} and {index.text()} {'<' if step > 0 else '>'} {stop.text()}"
@@ -286,7 +285,7 @@ class _Reader:
     def ragged(self, node: ast.For, context: _Context, start: Expr, stop: Expr, limits: str) -> Ragged:
         depth = len(context.loops)
         box = self.builder.box(set_text(depth + 1, (*context.constraints, limits)))
-        ends: list[Expr | None] = [None if isinstance(own, Affine) else own for own in (start, stop)]
+        ends: list[Expr | None] = [None if isinstance(end, Affine) else end for end in (start, stop)]
         for outer in context.ragged:  # a causal loop, which ends at a row of its group, ends within the group
             beyond = number(stop - iterator(outer.loop)) if isinstance(stop, Affine) else None
             if beyond is not None and beyond <= 1 and outer.stop and start == outer.start:
@@ -349,7 +348,7 @@ class _Reader:
 
 
 def _added_terms(target: ast.expr, source: ast.expr) -> list[ast.expr]:
-    """`a` and `-b`, of `x = x + a - b`. There are none unless `x` is itself one of the terms."""
+    """Return `a` and `-b` for `x = x + a - b`. Return no terms unless `x` is itself one of them."""
     terms: list[ast.expr] = []
     while isinstance(source, ast.BinOp) and isinstance(source.op, ast.Add | ast.Sub) and len(terms) < MAX_DEPTH:
         negated = ast.copy_location(ast.UnaryOp(ast.USub(), source.right), source.right)
@@ -365,7 +364,7 @@ def _same(a: ast.expr, b: ast.expr) -> bool:
 
 
 def _as_update(target: ast.expr, source: ast.expr) -> tuple[str | None, ast.expr]:
-    """Sees `x = x + v` and `x = max(x, v)` as the updates that they are."""
+    """Return the operator and `v` for `x = x + v`, `x = max(x, v)` and the like. Otherwise return None and `source`."""
     match source:
         case ast.BinOp(left, ast.Add() | ast.Mult() as operator, right):
             op = OPERATORS[type(operator)]

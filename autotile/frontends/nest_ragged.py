@@ -15,7 +15,7 @@ from autotile.ir.ragged import OPERATORS
 
 
 def bound(scope: Scope, node: ast.expr) -> Expr:
-    """Affine, or made of elements that are marked as `ragged`."""
+    """Return a loop bound, which must be affine or computed from elements that are marked as `ragged`."""
     with scope.at(node):
         value, text = scope.value(node, indexing=True), ast.unparse(node)
         if isinstance(value, Affine):
@@ -45,10 +45,10 @@ def _unmarked(scope: Scope, node: ast.AST) -> Iterator[str]:
 
 
 def hull(scope: Scope, body: Sequence[ast.AST], counter: Affine) -> str | None:
-    """The constraint that keeps in bounds each subscript of this loop alone. None if it has none.
+    """Return the constraint that keeps in bounds every subscript that uses only this loop, or None if there is none.
 
-    A condition may be there to keep its subscripts in bounds. So those count only if there are no others, and then
-    the loop can run as far as any one branch allows.
+    A condition may be what keeps the subscripts under it in bounds. So those count only if there are no others, and
+    then the loop can run as far as any one branch allows.
     """
     always: dict[str, None] = {}
     branches: list[Sequence[ast.AST]] = []
@@ -58,8 +58,8 @@ def hull(scope: Scope, body: Sequence[ast.AST], counter: Affine) -> str | None:
             case ast.If(test) | ast.IfExp(test):
                 branches.extend(arm if isinstance(arm, list) else [arm] for arm in (node.body, node.orelse))
                 return visit(test)
-            case ast.Subscript(ast.Name(tensor)) if isinstance(own := scope.names.get(tensor), Variable):
-                for index, size in zip(indices(node), own.tensor.shape[len(own.private) :], strict=False):
+            case ast.Subscript(ast.Name(tensor)) if isinstance(variable := scope.names.get(tensor), Variable):
+                for index, size in zip(indices(node), variable.tensor.shape[len(variable.private) :], strict=False):
                     if (
                         (size or not scope.symbol)
                         and (form := _form(scope, index))
@@ -72,13 +72,13 @@ def hull(scope: Scope, body: Sequence[ast.AST], counter: Affine) -> str | None:
     for node in body:
         visit(node)
     limits = () if always else (hull(scope, branch, counter) for branch in branches)
-    return " and ".join(always) or " or ".join(f"({own})" for own in limits if own) or None
+    return " and ".join(always) or " or ".join(f"({limit})" for limit in limits if limit) or None
 
 
 def _form(scope: Scope, index: ast.expr) -> Affine | None:
-    """The subscript, if it is affine in what is defined so far and grows without limit."""
+    """Return the subscript if it is affine in the names defined so far and grows without limit, else None."""
     if all(part.id in scope.names or part.id in scope.constants for part in ast.walk(index) if type(part) is ast.Name):
-        with suppress(InputError):  # which its own statement will raise
+        with suppress(InputError):  # the error is raised again when its statement is read
             form = scope.value(index)
             return form if isinstance(form, Affine) and (form.linear or len(form.terms) == 1) else None
     return None

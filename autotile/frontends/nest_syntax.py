@@ -1,4 +1,4 @@
-"""Python's parser, made fit for users' text: it warns of nothing, and is not given what is over the limits."""
+"""Python's parser, wrapped for users' text: it emits no warnings, and is never given text that is over the limits."""
 
 from __future__ import annotations
 
@@ -32,15 +32,15 @@ _ASSIGNMENTS = ("=", *(f"{operator}=" for operator in _ARITHMETIC))
 
 
 def parse_nest(text: str, file: str, function: str | None = None) -> list[ast.stmt]:
-    """The statements of a file, which may be indented as a whole. Only `function` is held to the limits."""
+    """Return the statements of a file, which may be indented as a whole. Only `function` is held to the limits."""
     first = _FIRST_CODE.search(text)
     indented = bool(first and first[1])
     source, spaces = _quiet(text)
     # Under an `if`, indented text parses with its columns unchanged.
-    source = "if 1:\n" * indented + source
+    source = f"if 1:\n{source}" if indented else source
     try:
         if sum(map(source.count, "=+-*/%")) > MAX_STATEMENTS or _LONG_NUMBER.search(source):
-            with contextlib.suppress(tokenize.TokenError, IndentationError):  # the parser says it better
+            with contextlib.suppress(tokenize.TokenError, IndentationError):  # the parser gives a better message
                 _check_limits(source, function)
         body = _parse(source).body
     except SyntaxError as error:
@@ -60,7 +60,7 @@ def parse_nest(text: str, file: str, function: str | None = None) -> list[ast.st
 
 
 def parse_type(text: str) -> ast.expr:
-    """An annotation that was written in quotes."""
+    """Parse an annotation that was written in quotes."""
     with contextlib.suppress(InputError):
         match parse_nest(text.strip(), ""):
             case [ast.Expr(value)]:
@@ -69,15 +69,14 @@ def parse_type(text: str) -> ast.expr:
 
 
 def plain_spaces(text: str) -> str:
-    """Code that is copied from a web page has no-break spaces, and a Chinese keyboard types wide ones."""
+    """Replace no-break spaces, which come from web pages, and the wide spaces that a Chinese keyboard types."""
     return text.replace("\xa0", " ").replace("\u3000", " ")
 
 
 def _quiet(text: str) -> tuple[str, dict[int, list[tuple[int, int]]]]:
-    """The text without what Python warns of, since the filters for warnings are shared by all threads.
+    """Return the text without what Python warns of, and the spaces inserted: by line, in characters and in bytes.
 
-    That is an unknown escape, which is masked, and `1if`, which gets a space. Those spaces are returned too: by line,
-    their columns in characters and in bytes.
+    Unknown escapes are masked, and `1if` gets a space. Filtering the warnings instead would affect every thread.
     """
     text = _ESCAPE.sub(lambda found: found[0] if found[0] in _KEPT_ESCAPES else _masked(found[0]), text)
     if not _PERHAPS_BEFORE_KEYWORD.search(text):
@@ -98,7 +97,7 @@ def _quiet(text: str) -> tuple[str, dict[int, list[tuple[int, int]]]]:
 
 
 def _masked(escape: str) -> str:
-    """As long as it was, and still an error outside a string."""
+    """Return a harmless replacement of the same length, which is still an error outside a string."""
     return re.sub(r"[\\{}]", "?", escape) if len(escape) > 2 else f"?{escape[1]}"
 
 
@@ -113,7 +112,7 @@ def _parse(source: str) -> ast.Module:
 def _check_limits(source: str, function: str | None) -> None:
     """A syntax tree takes hundreds of times the memory of its text, so a large file is first read token by token."""
     statements = indent = 0
-    own_indent: int | None = None  # of the function that is being counted
+    function_indent: int | None = None  # of the function whose statements are being counted
     operators = [0]  # in a row, for each open bracket
     previous, assigned = "", False
     for kind, word, (line, column), _, _ in tokenize.generate_tokens(io.StringIO(source).readline):
@@ -121,9 +120,9 @@ def _check_limits(source: str, function: str | None) -> None:
             indent += 1
         elif kind == tokenize.DEDENT:
             indent -= 1
-            own_indent = None if indent == own_indent else own_indent
+            function_indent = None if indent == function_indent else function_indent
         elif previous == "def" and function in (None, word):
-            statements, own_indent = 0, indent
+            statements, function_indent = 0, indent
         elif word in ("(", "[", "{"):
             operators.append(0)
         elif word in (")", "]", "}"):
@@ -132,7 +131,7 @@ def _check_limits(source: str, function: str | None) -> None:
             operators[-1] += 1
         elif kind in (tokenize.OP, tokenize.NEWLINE) or keyword.iskeyword(word):
             operators[-1] = 0
-            if word in _ASSIGNMENTS and len(operators) == 1 and own_indent is not None and not assigned:
+            if word in _ASSIGNMENTS and len(operators) == 1 and function_indent is not None and not assigned:
                 statements, assigned = statements + 1, True
             assigned = assigned and kind != tokenize.NEWLINE and word != ";"
         previous = word

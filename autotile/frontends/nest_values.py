@@ -58,8 +58,8 @@ class Scope:
         self.lines = text.split("\n")
         self.overrides = overrides
         self.outside = outside
-        self.symbol: Callable[[str], Affine] | None = None  # gives unknown sizes a meaning, if they may have one
-        self.unknown: Collection[str] = ()  # sizes that stay so despite a default
+        self.symbol: Callable[[str], Affine] | None = None  # makes a symbol for an unknown size, if those are allowed
+        self.unknown: Collection[str] = ()  # sizes that stay unknown even if they have a default
         self.constants: dict[str, float] = {}
         self.names: dict[str, Variable | Affine] = {}
         self.references: dict[Load, Position] = {}  # where each element of this statement stands
@@ -77,7 +77,7 @@ class Scope:
 
     @contextmanager
     def at(self, node: ast.stmt | ast.expr | ast.arg) -> Iterator[None]:
-        """Gives this place to errors that have none yet."""
+        """Give the node's position to any error raised inside that has none yet."""
         try:
             yield
         except InputError as error:
@@ -89,7 +89,7 @@ class Scope:
         return error if error.place else type(error)(error.cause, self.position(node))
 
     def define(self, node: ast.Assign | ast.AnnAssign) -> None:
-        """`M, N = 1024, 512` outside a function. `M: int` alone declares a size with no default."""
+        """Read a line such as `M, N = 1024, 512` outside a function. `M: int` alone declares a size with no default."""
         if node.value is None:
             return
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
@@ -105,7 +105,7 @@ class Scope:
                 given = literal(self.overrides[name.id]) if name.id in self.overrides else self.value(source)
                 if (value := number(given)) is not None:
                     found[name.id] = value
-                elif isinstance(given, Affine):  # of unknown sizes
+                elif isinstance(given, Affine):  # an expression of unknown sizes
                     self.names[name.id] = given
                 else:
                     raise InputError(f"{name.id} is not a number")
@@ -133,7 +133,7 @@ class Scope:
         return size
 
     def value(self, node: ast.expr, depth: int = 0, indexing: bool = False) -> Expr:
-        """With `indexing`, it is part of a subscript, a bound or a condition."""
+        """Return the value of an expression. Set `indexing` if it is part of a subscript, a bound or a condition."""
         try:
             if depth > MAX_DEPTH:
                 raise InputError(f"the expression is nested over the limit of {MAX_DEPTH}")
@@ -142,7 +142,7 @@ class Scope:
             raise self._placed(error, node) from None
 
     def condition(self, node: ast.expr, depth: int = 0) -> Expr:
-        """The truth of a value."""
+        """Return an expression as a bool."""
         if isinstance(node, ast.BoolOp) and depth < MAX_DEPTH:
             return self._chain(OPERATORS[type(node.op)], [self.condition(part, depth + 1) for part in node.values])
         return cast(self.value(node, depth, True), bool_)
@@ -235,7 +235,7 @@ class Scope:
         tensor = variable.tensor
         rank = len(tensor.shape) - len(variable.private)
         if len(written) != rank:
-            raise InputError(f"{name} takes {rank} subscript{'s' * (rank != 1)}, not {len(written)}")
+            raise InputError(f"{name} takes {rank} subscript{'' if rank == 1 else 's'}, not {len(written)}")
         pairs = zip(written, tensor.shape[len(variable.private) :], strict=True)
         subscripts = [self.arithmetic.subscript(self.value(index, depth, True), size) for index, size in pairs]
         for index, subscript in zip(written, subscripts, strict=True):
@@ -252,12 +252,12 @@ def indices(node: ast.Subscript) -> list[ast.expr]:
 
 
 def called(node: ast.expr) -> str:
-    """`exp` for both `exp` and `math.exp`, since a decorated function may qualify its names."""
+    """Return `exp` for both `exp` and `math.exp`, since a decorated function may qualify its names."""
     return node.attr if isinstance(node, ast.Attribute) else ast.unparse(node)
 
 
 def _shift(op: ast.operator, value: float | None, count: float | None) -> Expr:
-    """For sizes such as `1 << 20`."""
+    """Fold a shift of constants, as in the size `1 << 20`."""
     if not isinstance(value, int) or not isinstance(count, int) or count < 0:
         raise InputError("a shift takes two constant integers, the second at least 0")
     count = min(count, MAX_CONSTANT_BITS)  # any further gives the same result, or the same refusal

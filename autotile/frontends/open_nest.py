@@ -17,7 +17,7 @@ class OpenBuilder(KernelBuilder):
     """A dimension of unknown size is 0 in its tensor's shape."""
 
     def __init__(self, unknown: Collection[str] = (), counting: bool = False) -> None:
-        """The `unknown` sizes lose their defaults. A loop with a step keeps its values, unless it is `counting`."""
+        """Sizes in `unknown` lose their defaults. With `counting`, a loop with a step counts iterations from 0."""
         super().__init__()
         self.unknown, self.counting = unknown, counting
         self.read_again: Callable[..., Kernel] | None = None  # takes values for the unknown sizes, a builder and types

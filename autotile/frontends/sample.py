@@ -39,16 +39,17 @@ def read_arrays(inputs: Inputs) -> dict[str, Any]:
 
 
 def with_sample(kernel: Kernel, arrays: Mapping[str, Any]) -> Kernel:
-    """Arrays that it does not need may be left out."""
+    """Return the kernel with the arrays that its ragged bounds read as its sample. Other arrays may be left out."""
     parameters = [name for name, tensor in kernel.tensors.items() if tensor.role != "temporary"]
-    for name in (name for name in arrays if name not in parameters):
-        raise unknown("tensor", name, parameters)
-    sample = {name: own.ravel().tolist() for name, own in checked_bounds(kernel, arrays).items()} if arrays else {}
+    for name in arrays:
+        if name not in parameters:
+            raise unknown("tensor", name, parameters)
+    sample = {name: array.ravel().tolist() for name, array in checked_bounds(kernel, arrays).items()} if arrays else {}
     return structs.replace(kernel, sample=sample)
 
 
 def stored_sample(kernel: Kernel, sample: Mapping[str, list[int]]) -> dict[str, Any]:
-    """A plan's flat lists as arrays. At other sizes than it was made for, it has none."""
+    """Return a plan's flat sample as arrays, or no arrays if the kernel's sizes no longer match it."""
     shapes = {name: kernel.tensors[name].shape for name in sample if name in kernel.tensors}
     if any(name not in shapes or len(values) != math.prod(shapes[name]) for name, values in sample.items()):
         return {}
@@ -56,11 +57,11 @@ def stored_sample(kernel: Kernel, sample: Mapping[str, list[int]]) -> dict[str, 
 
 
 def checked_bounds(kernel: Kernel, arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """The arrays that ragged bounds read. A range must keep its subscripts in bounds, and offsets must not fall."""
-    loops = {(own, s.domain): (s, own) for s in kernel.statements for own in s.ragged}.values()
+    """Return the arrays that ragged bounds read. Raise if a range takes a subscript out of bounds or offsets fall."""
+    loops = {(bound, s.domain): (s, bound) for s in kernel.statements for bound in s.ragged}.values()
     names = bounding(kernel.statements)
-    for name in (name for name in names if name not in arrays):
-        raise InputError(f"the array {name} is missing")
+    if missing := [name for name in names if name not in arrays]:
+        raise InputError(f"the array {missing[0]} is missing")
     data = {name: _integers(kernel.tensors[name], arrays[name]) for name in names}
     for statement, ragged in loops:
         _check_range(statement, ragged, data)
@@ -75,14 +76,14 @@ def _check_range(statement: Statement, ragged: Ragged, data: Mapping[str, Any]) 
     for wrong, cause in ((falling, "offsets must not fall"), (outside, f"it must stay in [{hull.start}, {hull.stop})")):
         if wrong.any():
             at = wrong.argmax()
-            where = "".join(f"at {statement.loops[k]} = {own[at]}, " for k, own in point.items())
+            where = "".join(f"at {statement.loops[k]} = {values[at]}, " for k, values in point.items())
             reads = " and ".join(show(load, statement.loops) for load in ragged.reads)
             name = statement.loops[ragged.loop]
             raise InputError(f"{where}{name} runs from {start[at]} to {stop[at]} by {reads}; {cause}")
 
 
 def integer_inputs(kernel: Kernel, arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the arrays that can hold indices, bounds or flags, in the shapes of their tensors."""
+    """Return the integer and bool inputs among the arrays (indices, bounds, flags), in the shapes of their tensors."""
     tensors = (kernel.tensors[name] for name in arrays)
     return {t.name: _integers(t, arrays[t.name]) for t in tensors if t.role == "input" and t.dtype.kind < Kind.FLOAT}
 

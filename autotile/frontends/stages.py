@@ -15,7 +15,7 @@ from autotile.ir.builder import KernelBuilder, unique
 from autotile.ir.conversions import converted
 from autotile.ir.dtypes import Kind, bool_
 from autotile.ir.expr import MAX_DEPTH, Const, Expr, Load, apply, cast, identity, literal, number
-from autotile.ir.isl import box_constraints, set_text
+from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Role, Tensor
 
 
@@ -33,8 +33,8 @@ def read_tensors(outputs: Sequence[te.Tensor], sizes: Mapping[str, int]) -> Kern
             raise InputError(f"{tensor.name} is a placeholder; pass the result of te.compute")
     lowering = Lowering(sizes)
     stages = lowering.lower(needed(outputs), outputs)
-    for name in sorted(sizes.keys() - lowering.sizes.keys()):
-        raise unknown("size", name, lowering.sizes)
+    if unused := sizes.keys() - lowering.sizes.keys():
+        raise unknown("size", min(unused), lowering.sizes)
     return assemble(outputs[-1].name, lowering.tensors.values(), stages, lowering.sizes)
 
 
@@ -63,7 +63,7 @@ def assemble(name: str, tensors: Iterable[Tensor], stages: Sequence[Stage], size
         builder.declare(tensor)
     loop_ids = itertools.count()
     for stage in stages:
-        domain = set_text(len(stage.loops), box_constraints(map(range, stage.extents)))
+        domain = box_text([range(n) for n in stage.extents])
         nest = [next(loop_ids) for _ in stage.loops]
         try:
             with builder.isl.limited():
@@ -84,7 +84,7 @@ class Lowering:
         self._enter([])
 
     def _enter(self, extents: Sequence[int]) -> None:
-        domain = set_text(len(extents), box_constraints(map(range, extents)))
+        domain = box_text([range(n) for n in extents])
         self._arithmetic = Arithmetic(self._builder, len(extents), domain, Types())
 
     def lower(self, tensors: Sequence[te.Tensor], outputs: Iterable[te.Tensor]) -> list[Stage]:

@@ -1,4 +1,4 @@
-"""Tensor expressions in TVM's spelling. `autotile.te` is their public face."""
+"""Tensor expressions in TVM's syntax. Users import them as `autotile.te`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from autotile.ir.dtypes import (
 )
 from autotile.ir.expr import LOGIC, signature
 
-_BITWISE = {"bitand": "and", "bitor": "or", "bitnot": "not"}  # and what each is for conditions
+_BITWISE = {"bitand": "and", "bitor": "or", "bitnot": "not"}  # each with the logical operator that it means on bools
 
 
 def _binary(op: str, swapped: bool = False) -> Callable[[Node, Any], Node]:
@@ -91,12 +91,7 @@ class Tensor:
     """A placeholder, or the result of `compute`. Index it to get an element."""
 
     def __init__(
-        self,
-        name: str,
-        shape: Sequence[Any],
-        dtype: DType,
-        axes: Sequence[Axis | None] = (),
-        body: Node | None = None,
+        self, name: str, shape: Sequence[Any], dtype: DType, axes: Sequence[Axis | None] = (), body: Node | None = None
     ) -> None:
         self.name, self.shape, self.type = name, tuple(shape), dtype
         self.axes, self.body = tuple(axes), body  # an axis of None is a dimension of 1 with no loop
@@ -161,7 +156,7 @@ def _promoted(op: str, operands: Sequence[Node]) -> DType:
     if common.kind > Kind.INT:
         lost = builtins.any(value.op == "literal" and not survives(value.item, common) for value in plain)
         return f32 if lost else common
-    if op == "pow" and not _counts(values[1]):
+    if op == "pow" and not _never_negative(values[1]):
         return f32
     for literal in (value.item for value in plain if value.op == "literal"):
         least, most = limits(common.settled())
@@ -171,10 +166,10 @@ def _promoted(op: str, operands: Sequence[Node]) -> DType:
     return i32 if 0 < common.bits < i32.bits and not keeps else common
 
 
-def _counts(value: Node) -> bool:
-    """Whether it is plainly not negative."""
+def _never_negative(value: Node) -> bool:
+    """Return True if the node's form alone shows that it is not negative."""
     if isinstance(value, Axis):
-        return _counts(value.start)
+        return _never_negative(value.start)
     return value.item >= 0 if value.op == "literal" else value.op == "size" or value.type in (bool_, u8, u32)
 
 
@@ -232,7 +227,7 @@ def sum(expr: object, axis: Axis | Sequence[Axis], where: object = None) -> Node
 
 
 def _extremum(op: str, expr: object, other: Any) -> Node:
-    """TVM takes the axis in second place too."""
+    """Return a reduction if `other` is an axis, as TVM allows, or else a binary max or min."""
     reduces = other is None or isinstance(other, list | tuple | ReduceAxis)
     return reduction(op, expr, other) if reduces else call(op, expr, other)
 
