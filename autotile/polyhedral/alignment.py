@@ -22,7 +22,7 @@ class Alignment(Struct, frozen=True):
 
 
 def align(statements: Sequence[Statement], depth: int) -> Alignment:
-    """Spread from the widest statement along shared tensors. Loops match only if their ranges do."""
+    """Match loops, starting at the widest statement and following shared tensors. Matched loops have equal ranges."""
     widest = max(range(len(statements)), key=lambda s: _width(statements[s], depth))
     written = {statement.write.tensor for statement in statements}
     users: dict[str, list[int]] = defaultdict(list)
@@ -51,7 +51,7 @@ def _width(statement: Statement, depth: int) -> tuple[int, ...]:
 
 
 def _clues(statement: Statement, depth: int, written: set[str]) -> Iterator[tuple[Hashable, int]]:
-    """What identifies each iterator, the most telling first."""
+    """Yield (key, iterator) pairs, strongest evidence first. Iterators with the same key are likely one loop."""
 
     def dimensions(of_written: bool) -> Iterator[tuple[Hashable, int]]:
         for access in statement.accesses:
@@ -60,13 +60,13 @@ def _clues(statement: Statement, depth: int, written: set[str]) -> Iterator[tupl
                     if isinstance(index, Affine) and (k := index.plain) is not None and k >= depth:
                         yield (access.tensor, dim), k
 
-    own = range(depth, len(statement.loops))
+    inner = range(depth, len(statement.loops))
     yield from dimensions(True)
     for load in (load for bound in statement.ragged for load in bound.reads):
         yield from ((load.tensor, k) for k in sorted(iterators(load)) if k >= depth)
-    yield from ((statement.nest[k], k) for k in own)
+    yield from ((statement.nest[k], k) for k in inner)
     yield from dimensions(False)
-    yield from ((statement.loops[k], k) for k in own)
+    yield from ((statement.loops[k], k) for k in inner)
 
 
 def _place(
@@ -78,7 +78,7 @@ def _place(
     loops: dict[int, int],
 ) -> None:
     # A ragged loop matches only one that is bounded by the same tensors.
-    bounds = {own.loop: tuple(load.tensor for load in own.reads) for own in statement.ragged}
+    bounds = {bound.loop: tuple(load.tensor for load in bound.reads) for bound in statement.ragged}
     clues = [((clue, statement.ranges[k], bounds.get(k)), k) for clue, k in _clues(statement, depth, written)]
     for clue, k in clues:
         if k not in loops and clue in marks and marks[clue] not in loops.values():

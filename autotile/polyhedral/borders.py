@@ -24,7 +24,7 @@ from autotile.polyhedral.coordinates import weighted_sums
 
 
 def border(context: Isl, factors: Sequence[Expr], kept: frozenset[int], counted: isl.Set) -> isl.Set:
-    """The points beyond the edges of an image, for a sum over `counted` whose result has the loops `kept`."""
+    """Return the points that lie in the padding, for a sum over `counted` whose result is indexed by `kept`."""
     ranges, inside = context.ranges(counted), []
     for h, r in itertools.product(sorted(kept), sorted(set(range(len(ranges))) - kept)):
         if not (steps := _steps(factors, h, r)):
@@ -39,7 +39,7 @@ def border(context: Isl, factors: Sequence[Expr], kept: frozenset[int], counted:
 
 
 def _steps(factors: Sequence[Expr], h: int, r: int) -> tuple[int, int] | None:
-    """`a` and `b`, if these loops slide a window."""
+    """Return `a` and `b` of the position `a h + b r`, or None if these loops do not slide a window."""
     if not any(iterators(factor) & {h, r} == {r} for factor in factors):
         return None
     image = (node for factor in factors if {h, r} <= iterators(factor) for node in walk(factor))

@@ -27,7 +27,11 @@ class Contraction(Struct, frozen=True):
 
 
 def contraction(statement: Statement, depth: int = 0) -> Contraction | None:
-    """Of several loops that could play a part, the longest of unit stride do. The `depth` outermost play none."""
+    """Return the statement as a matrix product, or None if it is not one.
+
+    Where several loops could be m, n or k, prefer those of unit stride, then the longest. The `depth` outermost loops
+    are never chosen.
+    """
     product = _uncast(statement.value)
     if statement.reduction != "add" or not statement.rectangular or statement.guard:
         return None
@@ -35,20 +39,14 @@ def contraction(statement: Statement, depth: int = 0) -> Contraction | None:
         return None
     a, b = map(_uncast, product.args)
     result = statement.write.element
-    if (
-        not isinstance(a, Load)
-        or not isinstance(b, Load)
-        or a.dtype != b.dtype
-        or result.tensor in (a.tensor, b.tensor)
-    ):
+    if not isinstance(a, Load) or not isinstance(b, Load) or a.dtype != b.dtype:
         return None
-    if not all(isinstance(s, Affine) for load in (a, b, result) for s in load.subscripts):
+    affine = all(isinstance(s, Affine) for load in (a, b, result) for s in load.subscripts)
+    if result.tensor in (a.tensor, b.tensor) or not affine or not one_to_one(statement):
         return None
-    if not one_to_one(statement):
-        return None
-    apart = set(range(depth)).union(*(own.groups for own in statement.ragged))
+    apart = set(range(depth)).union(*(bound.groups for bound in statement.ragged))
     in_a, in_b, in_result = (iterators(load) - apart for load in (a, b, result))
-    rows, columns = (tuple(sorted(own & in_result - other)) for own, other in ((in_a, in_b), (in_b, in_a)))
+    rows, columns = tuple(sorted(in_a & in_result - in_b)), tuple(sorted(in_b & in_result - in_a))
 
     def merit(loops: tuple[int, ...]) -> tuple[bool, int, tuple[int, ...]]:
         plain = all(is_matrix(load, loops) for load in (a, b, result))
@@ -65,14 +63,14 @@ def contraction(statement: Statement, depth: int = 0) -> Contraction | None:
 
 
 def is_matrix(load: Load, loops: Iterable[int]) -> bool:
-    """Whether those of the loops that it has each step by 1 through a dimension of their own."""
+    """Return whether each of these loops that the load uses steps by 1 through a different dimension."""
     steps = stepped_dimensions(load)
     dims = [steps[k] for k in loops if k in steps]
     return None not in dims and len(set(dims)) == len(dims)
 
 
 def one_to_one(statement: Statement) -> bool:
-    """Whether the written subscripts number the values of their loops, as the digits of a numeral do."""
+    """Return whether different values of the loops in the written subscripts always give different elements."""
     seen: set[int] = set()
     for index in statement.write.subscripts:
         if not isinstance(index, Affine) or not index.linear or seen & index.iterators:
@@ -87,13 +85,13 @@ def one_to_one(statement: Statement) -> bool:
 
 
 def looks_like_product(statement: Statement) -> bool:
-    """Whether it sums a product of which two factors each have a loop that the other lacks."""
+    """Return whether the statement sums a product in which two factors each have a loop that the other lacks."""
     loops = [iterators(factor) for factor in factors_of(statement.value)] if statement.reduction == "add" else []
     return any(a - b and b - a for a, b in itertools.combinations(loops, 2))
 
 
 def _uncast(value: Expr) -> Expr:
-    """Without the casts that lose nothing."""
+    """Return the value without its outer casts that lose nothing."""
     while isinstance(value, Op) and value.op == "cast" and promote(value.args[0].dtype, value.dtype) == value.dtype:
         if isinstance(inner := value.args[0], Op) and inner.op != "cast" and inner.dtype.kind is Kind.INT:
             break  # an integer product that wraps round before it is widened
@@ -116,19 +114,20 @@ def is_zero_fill(statement: Statement) -> bool:
 
 
 def written_box(statement: Statement) -> object:
-    """Equal for statements that write the same elements, each of them for one value of the loops in its subscripts."""
+    """Return a key that is equal for statements that write the same elements, each through one-to-one subscripts."""
     if not one_to_one(statement):
         return statement.name
     ranges, lattice = statement.ranges, []
     for index in (index for index in statement.write.subscripts if isinstance(index, Affine)):
         steps = sorted((dict(index.terms)[k], len(ranges[k])) for k in index.iterators if len(ranges[k]) != 1)
         lattice.append((index.evaluate([r.start for r in ranges]), steps))
-    bounds = [own.limits for own in statement.ragged if own.loop in statement.indexing]
+    bounds = [bound.limits for bound in statement.ragged if bound.loop in statement.indexing]
     return statement.write.tensor, lattice, bounds
 
 
 def factors_of(value: Expr) -> list[Expr]:
     inner = _uncast(value)
     if isinstance(inner, Op) and inner.op in ("mul", "neg"):
-        return [*(factor for arg in inner.args for factor in factors_of(arg)), *[Affine((), -1)] * (inner.op == "neg")]
+        sign = [Affine((), -1)] if inner.op == "neg" else []
+        return [*(factor for arg in inner.args for factor in factors_of(arg)), *sign]
     return [inner]

@@ -17,9 +17,9 @@ from autotile.ir.expr import Expr, iterators, loads, walk
 
 
 class Axis(Struct, frozen=True):
-    weights: dict[int, int]  # by loop. They have no common divisor
-    values: range  # of the weighted sum
-    longest: int  # the loop after which it is named, and with which it ascends
+    weights: dict[int, int]  # the coefficient of each loop; they have no common divisor
+    values: range  # the range of the weighted sum
+    longest: int  # the longest loop, which names the axis and has a positive weight
 
     @property
     def subscript(self) -> Affine:
@@ -35,7 +35,10 @@ class Axis(Struct, frozen=True):
 
 
 def axes_of(value: Expr, ranges: Sequence[range], depth: int) -> list[Axis]:
-    """In the order of the largest tensor read, so that a copy transposes nothing. Outer loops keep their own."""
+    """Return the axes in the order of the largest tensor read, so that a copy transposes nothing.
+
+    The `depth` outermost loops never share an axis.
+    """
     sums = [terms for node in walk(value) if isinstance(node, Affine) for terms in weighted_sums(node)]
     alike: dict[object, dict[int, int]] = defaultdict(dict)
     for loop in sorted(iterators(value)):
@@ -55,7 +58,7 @@ def axes_of(value: Expr, ranges: Sequence[range], depth: int) -> list[Axis]:
 
 
 def nest_over(axes: Sequence[Axis], ranges: Sequence[range], depth: int) -> tuple[list[Axis], list[Affine]]:
-    """The axes that need loops of their own inside the `depth` outermost, and the old loops in terms of the new."""
+    """Return the axes that need new loops inside the `depth` outermost, and the old loops in terms of the new."""
     inner = [axis for axis in axes if axis.longest >= depth]
     places = {k: iterator(k) if k < depth else constant(values.start) for k, values in enumerate(ranges)}
     for position, axis in enumerate(inner, depth):
@@ -72,7 +75,7 @@ def _axis(weights: dict[int, int], ranges: Sequence[range]) -> Axis:
 
 
 def weighted_sums(form: Affine) -> Iterator[dict[int, int]]:
-    """Every weighted sum of loops in it."""
+    """Yield each linear part of the form, including those inside divisions, minima and maxima."""
     yield {atom: c for atom, c in form.terms if isinstance(atom, int)}
     for atom, _ in form.terms:
         for inner in [atom.dividend] if isinstance(atom, Floor) else atom.args if isinstance(atom, Extremum) else ():

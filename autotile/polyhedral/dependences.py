@@ -34,7 +34,7 @@ class Conflict:
     """The pairs (earlier instance, later instance) of two accesses that touch the same element."""
 
     def __init__(self, context: Isl, pairs: isl.Map, earlier: Access, later: Access, ahead: bool) -> None:
-        """With `ahead`, the earlier access stands first in the text."""
+        """`ahead` says that the earlier access also comes first in the source text."""
         self.isl, self.pairs, self.later = context, pairs, later
         self.subscripts = (*earlier.subscripts, *later.subscripts)
         affine = all(isinstance(index, Affine) for index in self.subscripts)
@@ -55,8 +55,8 @@ class Conflict:
 
 
 def cover(conflicts: Sequence[Conflict]) -> bool:
-    """Whether every instance of the later access, which they share, has an earlier one in some of them."""
-    if any(own.covers for own in conflicts):
+    """Return whether the conflicts, which share their later access, give each of its instances an earlier one."""
+    if any(conflict.covers for conflict in conflicts):
         return True
     return len(conflicts) > 1 and _covered(conflicts)
 
@@ -75,7 +75,7 @@ def _covered(conflicts: Sequence[Conflict]) -> bool:
 
 
 class Dependence(Struct, frozen=True):
-    """One of kind "reduction" joins updates of an accumulator, which may run in any order."""
+    """An ordering between two references. Kind "reduction" joins updates of an accumulator, which may be reordered."""
 
     kind: Literal["flow", "anti", "output", "reduction"]
     source: Reference
@@ -100,8 +100,8 @@ class _Form:
     """The references to one tensor that have one domain, one subscript and one nest."""
 
     def __init__(self) -> None:
-        self.visible: _Roles = defaultdict(list)  # to what follows: from the last write on
-        self.exposed: _Roles = defaultdict(list)  # to the iteration before: up to the first write
+        self.visible: _Roles = defaultdict(list)  # to later references: everything from the last write on
+        self.exposed: _Roles = defaultdict(list)  # to the previous iteration: everything up to the first write
         self.last_write: Reference | None = None
         self.overwritten = False
 
@@ -131,7 +131,7 @@ def _ordered(role: str, other: str, same_form: bool) -> bool:
 
 
 class Analysis:
-    """One kernel with one isl context."""
+    """A kernel with its isl context, and cached answers about its dependences."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.statements = kernel, kernel.statements
@@ -150,7 +150,7 @@ class Analysis:
 
     @cached_property
     def numbers(self) -> dict[str, int]:
-        """Of the statements, by name."""
+        """The index of each statement, by name."""
         return {statement.name: number for number, statement in enumerate(self.statements)}
 
     @cached_property
@@ -172,7 +172,7 @@ class Analysis:
         return f"the {dependence.kind} dependence from {source} to {sink}"
 
     def dependences(self, statements: Sequence[int], depth: int = 0, relax: bool = True) -> list[Dependence]:
-        """Among these statements, within one iteration of their `depth` outermost loops.
+        """Return the dependences among these statements, within one iteration of their `depth` outermost loops.
 
         With `relax`, the updates of a reduction are not ordered among themselves.
         """
@@ -202,7 +202,7 @@ class Analysis:
         return found
 
     def _carried_back(self, forms: Sequence[_Form], depth: int) -> Iterator[Dependence]:
-        """From a reference to one that stands earlier in the text, through a loop around both."""
+        """Yield the dependences from a reference to one earlier in the text, carried by a loop around both."""
         for late, early in itertools.product(forms, repeat=2):
             for (role, sources), (other, sinks) in itertools.product(late.visible.items(), early.exposed.items()):
                 if (
@@ -218,27 +218,33 @@ class Analysis:
         role = "write" if access.writes else "read"
         if relax and access.writes and statement.reduction and self._accumulates(new, depth):
             role = statement.reduction
-        own = history.open.setdefault(((access.domain, access.subscripts, statement.ragged), statement.nest), _Form())
+        current = history.open.setdefault(
+            ((access.domain, access.subscripts, statement.ragged), statement.nest), _Form()
+        )
 
         earlier = [(roles, False) for roles in history.closed.values()]
-        for roles, same_form in earlier + [(form.visible, form is own) for form in history.open.values()]:
+        for roles, same_form in earlier + [(form.visible, form is current) for form in history.open.values()]:
             for other, references in roles.items():
                 if _ordered(role, other, same_form):
                     # What came before this form's last write already depends on that.
-                    start = bisect.bisect_left(references, own.last_write) if own.last_write and access.writes else 0
+                    start = (
+                        bisect.bisect_left(references, current.last_write)
+                        if current.last_write and access.writes
+                        else 0
+                    )
                     yield from self._link(references[start:], [new], depth)
         if role not in ("read", "write"):
-            for previous in [*own.visible[role][-1:], new]:
+            for previous in [*current.visible[role][-1:], new]:
                 if conflict := self._conflict(previous, new, depth):
                     yield Dependence("reduction", previous, new, conflict)
 
-        if own.last_write is None:
-            own.exposed[role].append(new)
+        if current.last_write is None:
+            current.exposed[role].append(new)
         if role == "write" and access.exact:
-            own.visible.clear()
-            own.last_write = new
-        own.overwritten |= access.writes and access.exact
-        own.visible[role].append(new)
+            current.visible.clear()
+            current.last_write = new
+        current.overwritten |= access.writes and access.exact
+        current.visible[role].append(new)
 
     def _accumulates(self, update: Reference, depth: int) -> bool:
         """Whether the instances that update one element differ in reduced loops alone."""
@@ -248,7 +254,7 @@ class Analysis:
         return conflict is not None and all(conflict.aligned(k, k) for k in kept)
 
     def _link(self, sources: list[Reference], sinks: list[Reference], depth: int) -> Iterator[Dependence]:
-        """Each side holds references of one form, so if the first two are independent, all are."""
+        """Yield dependences from sources to sinks. Each side has one form, so an independent first pair settles all."""
         if not sources or not sinks or not self._conflict(sources[0], sinks[0], depth):
             return
         for source in sources:
@@ -256,10 +262,7 @@ class Analysis:
                 if conflict := self._conflict(source, sink, depth):
                     a, b = self.access(source), self.access(sink)
                     yield Dependence(
-                        "flow" if a.writes and b.reads else "output" if a.writes else "anti",
-                        source,
-                        sink,
-                        conflict,
+                        "flow" if a.writes and b.reads else "output" if a.writes else "anti", source, sink, conflict
                     )
 
     def _conflict(self, source: Reference, sink: Reference, depth: int) -> Conflict | None:
@@ -269,7 +272,7 @@ class Analysis:
         holds = promised(first, a, second, b)
         key = (a.domain, a.subscripts, b.domain, b.subscripts, shared, ahead, depth, holds)
         if key not in self._conflicts:
-            levels = [[*_equal(k), f"i{k} < o{k}"] for k in range(depth, shared)] + [_equal(shared)] * ahead
+            levels = [[*_equal(k), f"i{k} < o{k}"] for k in range(depth, shared)] + ([_equal(shared)] if ahead else [])
             order = " or ".join(f"({' and '.join(level) or 'true'})" for level in levels) or "false"
             ends = f"{space(len(first.loops))} -> {space(len(second.loops), 'o')}"
             before = self.isl.map(f"{{ {ends} : ({order}) and {holds} }}")

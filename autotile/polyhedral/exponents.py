@@ -1,4 +1,4 @@
-"""Whether a running maximum has taken in each value that a sum weights by it.
+"""Checks that a running maximum has already seen each value that a sum weights by it.
 
 Only then is `exp(v - maximum so far)` at most 1. Otherwise it can overflow early, where the source's never does.
 """
@@ -20,7 +20,7 @@ _Tests = frozenset[Expr]  # conditions that all hold
 
 
 class Exponents:
-    """Those of one sum. Values are compared in its iterators, with the band's temporaries written out."""
+    """Checks the exponents of one sum. Values are compared in its iterators, with the band's temporaries inlined."""
 
     def __init__(
         self, analysis: Analysis, loops: Loops, writers: Mapping[str, Sequence[int]], maximum: int, total: int
@@ -31,12 +31,13 @@ class Exponents:
         self._values: dict[int, Expr] = {}
 
     def covered(self) -> bool:
-        return all(self._bounded(*own) for own in self._weighted(self._value(self.total), self._guard(self.total)))
+        weighted = self._weighted(self._value(self.total), self._guard(self.total))
+        return all(self._bounded(value, tests) for value, tests in weighted)
 
     def _places(self, index: int) -> list[Affine]:
-        known, own = {loop: k for k, loop in self.loops[self.total].items()}, self.loops[index]
+        known, loops = {loop: k for k, loop in self.loops[self.total].items()}, self.loops[index]
         return [
-            constant(values.start) if len(values) == 1 else iterator(known.get(own[k], -1) if k in own else k)
+            constant(values.start) if len(values) == 1 else iterator(known.get(loops[k], -1) if k in loops else k)
             for k, values in enumerate(self.statements[index].ranges)
         ]
 
@@ -46,7 +47,7 @@ class Exponents:
         return self._values[index]
 
     def _plain(self, index: int, value: Expr) -> Expr:
-        """Without casts between floats, and with the operands of a sum or a product in one order."""
+        """Return the value in a normal form: temporaries inlined, float casts dropped, commutative operands sorted."""
 
         def rule(node: Expr) -> Expr:
             match node:
@@ -68,19 +69,19 @@ class Exponents:
 
     def _weighted(self, value: Expr, tests: _Tests) -> Iterator[tuple[Expr, _Tests]]:
         """The `v` of each `v - maximum`, with the conditions under which it counts."""
-        for arm, own in _arms(value, tests):
+        for arm, when in _arms(value, tests):
             match arm:
                 case Op("sub", (left, Load(self.top))):
-                    yield left, own
+                    yield left, when
                 case Op(_, args) if any(isinstance(node, Load) and node.tensor == self.top for node in walk(arm)):
-                    yield from (found for arg in args for found in self._weighted(arg, own))
+                    yield from (found for arg in args for found in self._weighted(arg, when))
 
     def _bounded(self, value: Expr, tests: _Tests) -> bool:
         taken = list(_arms(self._value(self.maximum), self._guard(self.maximum)))
         return all(
             (isinstance(arm, Const) and arm.value == -math.inf)
-            or any(arm == other and self._implies(own, needed) for other, needed in taken)
-            for arm, own in _arms(value, tests)
+            or any(arm == other and self._implies(when, needed) for other, needed in taken)
+            for arm, when in _arms(value, tests)
         )
 
     def _implies(self, tests: _Tests, needed: _Tests) -> bool:
@@ -88,14 +89,16 @@ class Exponents:
         if any(constraint(test) is None for test in needed - tests):
             return False
         depth = len(self.statements[self.total].loops)
-        given, wanted = (self.isl.set(set_text(depth, filter(None, map(constraint, own)))) for own in (tests, needed))
+        given, wanted = (
+            self.isl.set(set_text(depth, filter(None, map(constraint, group)))) for group in (tests, needed)
+        )
         same = self.isl.map(relation_text(depth, self._places(self.maximum)))
         runs = self.isl.set(self.statements[self.maximum].domain).apply(same.reverse())
         return given.intersect(self.isl.set(self.statements[self.total].domain)).is_subset(runs.intersect(wanted))
 
 
 def _arms(value: Expr, tests: _Tests) -> Iterator[tuple[Expr, _Tests]]:
-    """What a conditional value can be, and when."""
+    """Yield each value that a nest of selects can take, with the conditions under which it does."""
     if isinstance(value, Op) and value.op == "select":
         test, chosen, other = value.args
         yield from _arms(chosen, tests | _conjuncts(test))

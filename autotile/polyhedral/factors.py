@@ -28,14 +28,14 @@ def _digits(dtype: DType) -> int:
 
 
 def unwidened(value: Expr) -> Expr:
-    """Without the casts around it that change nothing."""
+    """Return the value without its outer casts that change nothing."""
     while isinstance(value, Op) and value.op == "cast" and holds(value.dtype, value.args[0].dtype):
         value = value.args[0]
     return value
 
 
 def exactly(value: Expr, dtype: DType) -> Expr | None:
-    """The same numbers in this type, if it is sure to hold them."""
+    """Return the value converted to `dtype`, or None if that might change it."""
     value = unwidened(value)
     if _is_zero(value):
         return cast(constant(0), dtype)
@@ -48,7 +48,7 @@ def exactly(value: Expr, dtype: DType) -> Expr | None:
 
 
 def conditional(summand: Expr) -> tuple[Expr, list[str]]:
-    """`v if c else 0` as `v`, and the affine conditions under which it counts."""
+    """Split `v if c else 0` into `v` and the affine conditions under which it counts, in isl's syntax."""
     inner = unwidened(summand)
     if isinstance(inner, Op) and inner.op == "select" and (text := constraint(inner.args[0])):
         for arm, other, where in ((1, 2, text), (2, 1, f"not ({text})")):
@@ -59,7 +59,7 @@ def conditional(summand: Expr) -> tuple[Expr, list[str]]:
 
 
 def factors(summand: Expr) -> list[Expr]:
-    """Values of the summand's type whose product it is.
+    """Return the factors of a summand, each cast to its type.
 
     A product in a narrower type rounds or wraps round, so it stays one factor. The exception is the floating
     product of the two matrices themselves, which is formed in the accumulator's type, as a cube forms it.
@@ -71,7 +71,7 @@ def factors(summand: Expr) -> list[Expr]:
         if isinstance(inner, Op) and inner.op in ("mul", "neg"):
             outermost = inner.dtype.kind is Kind.FLOAT and iterators(inner) == loops
             if inner.dtype == wide or outermost:
-                sign = [cast(constant(-1), wide)] * (inner.op == "neg")
+                sign = [cast(constant(-1), wide)] if inner.op == "neg" else []
                 return [*(factor for arg in inner.args for factor in split(arg)), *sign]
         return [cast(inner, wide)]
 

@@ -27,7 +27,7 @@ _MAX_CHAIN = 8  # of temporaries that are computed from one another
 
 class _Bound(NamedTuple):
     magnitude: float
-    promises: frozenset[str] = frozenset()  # on which it rests
+    promises: frozenset[str] = frozenset()  # the tensors whose promises the bound relies on
 
 
 class Finiteness:
@@ -38,7 +38,7 @@ class Finiteness:
         self._named: dict[int, Mapping[Expr, str]] = {}
 
     def proof(self, values: Iterable[Expr], index: int) -> frozenset[str] | None:
-        """The promises by which these values of a statement are finite. None if they may not be."""
+        """Return the promises that prove these values of statement `index` finite, or None if there is no proof."""
         bounds = [self._bound(value, index, 0) for value in values]
         return _promises([bound for bound in bounds if bound]) if all(bounds) else None
 
@@ -70,7 +70,7 @@ class Finiteness:
         return _Bound(_magnitude(value.op, [arg.magnitude for arg in args]), _promises(args))
 
     def _from_writers(self, tensor: str, chain: int) -> _Bound | None:
-        """Of a temporary that is only ever assigned finite values."""
+        """Return a bound for a temporary that is only ever assigned finite values, or else None."""
         statements, writers = self.kernel.statements, self.scalars.writers.get(tensor, [])
         if self.kernel.tensors[tensor].role != "temporary" or chain == _MAX_CHAIN:
             return None
@@ -87,7 +87,7 @@ class Finiteness:
         return self._scalars_of(index).get(value) if self.promised else None
 
     def _scalars_of(self, index: int) -> Mapping[Expr, str]:
-        """The promised scalars that a statement reads, by the definitions that have replaced them."""
+        """Return the names of the promised scalars that a statement reads, keyed by their inlined definitions."""
         if index not in self._named:
             named: dict[Expr, str] = {}
             read = loads(self.kernel.statements[index].value)
@@ -102,7 +102,7 @@ class Finiteness:
 
 
 def _magnitude(op: str, args: Sequence[float]) -> float:
-    """The most that an operator gives for finite operands of these magnitudes."""
+    """Return the largest magnitude that an operator gives for finite operands of these magnitudes."""
     match op:
         case "cast" | "neg" | "abs" | "max" | "min":
             return max(args)

@@ -16,7 +16,7 @@ from autotile.ir.isl import PARAM, Isl, affine_of, inequalities, next_question, 
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.widths import linear_ends, width_by_slopes, width_by_terms
 
-# In elements. Beyond these, a transfer for each index is better than one for the box around them.
+# Limits in elements. With a longer stride or wrap-around, one transfer per index beats one for the box around them.
 _MAX_STRIDE, _MAX_WRAP = 128, 2048
 
 
@@ -34,12 +34,12 @@ class Span(Struct, frozen=True, cache_hash=True):
     forms: tuple[Expr, ...]
     loops: tuple[int, ...]
     pieces: tuple[Piece, ...]  # over the tile sizes of `loops`; none if nothing bounds the dimension
-    gathered: bool = False  # each index gets a place of its own: it is read from data, or jumps far
-    leader: int | None = None  # a gathered dimension that has all its loops. Each place there has one index here
-    exact: bool = True  # or else isl ran out of steps, and the width is an upper bound
+    gathered: bool = False  # each index gets a separate slot in the buffer: it is read from data, or jumps far
+    leader: int | None = None  # a gathered dimension with all of this one's loops, whose slots this one shares
+    exact: bool = True  # False if isl ran out of steps, so that the width is an upper bound
 
     def width(self, tiles: Any, limit: int | None = None) -> Any:
-        """For `tiles[loop]`, integers or arrays. At most `limit`, which is by default the tensor's size."""
+        """Return the width for `tiles[loop]`, integers or arrays, capped at `limit` or else at the tensor's size."""
         sizes = [tiles[loop] for loop in self.loops]
         if self.gathered:
             return math.prod(sizes)
@@ -60,7 +60,7 @@ class Footprints:
         self._spans: dict[object, Span] = {}
 
     def span(self, band: Band, size: int, forms: tuple[Expr, ...], may_gather: bool) -> Span:
-        """`forms` are in the band's iterators."""
+        """Return the span of the subscripts `forms`, which are in the band's iterators."""
         key = (band.loops, size, forms, may_gather)
         if (span := self._spans.get(key)) is None:
             span = self._spans[key] = self._span(band, size, forms, may_gather)
@@ -76,7 +76,7 @@ class Footprints:
 
         # Renumbered and shifted, most dimensions of a kernel are the same question to isl.
         renumbered = {k: iterator(place) for place, k in enumerate(used)}
-        ends = [pick(own, key=lambda form: form.const) for own in _by_terms(affine) for pick in (min, max)]
+        ends = [pick(group, key=lambda form: form.const) for group in _by_terms(affine) for pick in (min, max)]
         shapes = tuple(dict.fromkeys(form.substitute(renumbered) - ends[0].const for form in ends))
         uniform = all(form.linear and form.terms == affine[0].terms for form in affine)
         fixed = [k for k in loops if band.loops[k].whole and not band.loops[k].ragged and not uniform]
@@ -95,7 +95,7 @@ class Footprints:
     def _pieces(
         self, forms: Sequence[Affine], origins: Sequence[int | None], count: int
     ) -> tuple[tuple[Piece, ...], bool]:
-        """With whether they are exact. Otherwise they are an upper bound."""
+        """Return the pieces of the width, and whether they are exact rather than an upper bound."""
         if all(form.linear for form in forms):
             lows, highs = linear_ends(forms, origins)
             return tuple(_between(low, high, lows, highs) for low in lows for high in highs), True
@@ -107,7 +107,7 @@ class Footprints:
         return tuple(Piece((), width) for width in (by_terms, by_slopes) if width), False
 
     def _widest(self, forms: Sequence[Affine], origins: Sequence[int | None], count: int) -> tuple[Piece, ...]:
-        """The largest difference between two subscripts in one tile, plus 1. Outer loops hold still."""
+        """Return the largest difference between two subscripts in one tile, plus 1. Outer loops are held fixed."""
         tiled = len(origins)
         corner = [f"o{k}" if k >= tiled or origins[k] is None else str(origins[k]) for k in range(count)]
         inside = [f"{corner[k]} <= i{k} < {corner[k]} + t{k}" for k in range(tiled)]
@@ -124,7 +124,7 @@ class Footprints:
 
 
 def _between(low: Affine, high: Affine, lows: Sequence[Affine], highs: Sequence[Affine]) -> Piece:
-    """The width where these two are the least and the greatest."""
+    """Return the piece of the width in which `low` is the least subscript and `high` the greatest."""
     conditions = [other - low for other in lows if other != low] + [high - other for other in highs if other != high]
     return Piece(tuple(conditions), high - low + 1)
 
@@ -137,14 +137,14 @@ def _by_terms(forms: Sequence[Affine]) -> list[list[Affine]]:
 
 
 def reach(footprint: isl.Map) -> isl.PwAff | None:
-    """The most elements that a footprint spans, wherever it lies: it maps each place to one subscript's values.
+    """Return the most elements that a footprint spans anywhere. It maps each tile's origin to a subscript's values.
 
-    None if there is no bound. Both the buffers of plans and the shapes of `autotile regions` use it.
+    Return None if there is no bound. Both the buffers of plans and the shapes of `autotile regions` use it.
     """
     differences = footprint.reverse().apply_range(footprint).deltas().coalesce()
     try:
         widest = differences.dim_max(0).coalesce()
     except isl.Error:
-        next_question(footprint.get_ctx())  # raises if the error was for want of steps, and not of a bound
+        next_question(footprint.get_ctx())  # raises if the real cause was running out of steps
         return None
     return None if widest.involves_nan() else widest.add_constant_val(isl.Val.one(footprint.get_ctx()))

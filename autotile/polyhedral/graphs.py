@@ -26,7 +26,7 @@ class Partition(Generic[T]):
         self._parent[self.find(b)] = self.find(a)
 
     def groups(self, items: Iterable[T]) -> list[list[T]]:
-        """In the order of their first items."""
+        """Return the items grouped by set, in the order of each set's first item."""
         found: dict[T, list[T]] = {}
         for item in items:
             found.setdefault(self.find(item), []).append(item)
@@ -34,7 +34,7 @@ class Partition(Generic[T]):
 
 
 def strong_components(nodes: Sequence[int], edges: Iterable[tuple[int, int]]) -> list[list[int]]:
-    """In topological order, the lowest node first wherever there is a choice (Kosaraju, then Kahn)."""
+    """Return the components in topological order, lowest node first where there is a choice (Kosaraju, then Kahn)."""
     after, before = defaultdict(list), defaultdict(list)
     for source, sink in dict.fromkeys(edges):
         after[source].append(sink)

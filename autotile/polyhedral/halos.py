@@ -19,7 +19,7 @@ Form = tuple[str, tuple[Expr, ...]]  # a tensor, and subscripts in the band's it
 def join_windows(band: Band, forms: list[Form], shared: Partition[Form]) -> dict[Form, list[tuple[Expr, ...]]]:
     """Join references that differ by a short reduced loop, as X[2h] and X[2h + r - 1] do in a pooling.
 
-    Gives each of them as its corners, so that the buffer spans the whole window.
+    Return the two corners of each joined reference, so that the buffer spans the whole window.
     """
     windows = {k: loop for k, loop in enumerate(band.loops) if loop.kind == "reduced" and 1 < loop.extent <= HALO}
     families: dict[object, dict[Form, list[tuple[Expr, ...]]]] = defaultdict(dict)
@@ -31,11 +31,11 @@ def join_windows(band: Band, forms: list[Form], shared: Partition[Form]) -> dict
                 rest = Affine(tuple(term for term in index.terms if term[0] not in windows), index.const)
                 steps = [(c, windows[k]) for k, c in index.terms if isinstance(k, int) and k in windows]
                 ends = [(c * loop.start, c * (loop.start + loop.extent - 1)) for c, loop in steps]
-                corners = [(*own, rest + sum(map(pick, ends))) for own, pick in zip(corners, (min, max), strict=True)]
+                corners = [(*old, rest + sum(map(pick, ends))) for old, pick in zip(corners, (min, max), strict=True)]
             families[form[0], tuple(getattr(index, "terms", ()) for index in corners[0])][form] = corners
     spread: dict[Form, list[tuple[Expr, ...]]] = {}
     for family in families.values():
-        offsets = zip(*([getattr(i, "const", 0) for i in c] for own in family.values() for c in own), strict=True)
+        offsets = zip(*([getattr(i, "const", 0) for i in c] for pair in family.values() for c in pair), strict=True)
         kinds = {frozenset(k for index in form[1] for k in iterators(index)) for form in family}
         if len(kinds) > 1 and all(max(column) - min(column) <= HALO for column in offsets):
             spread |= family

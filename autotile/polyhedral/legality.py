@@ -32,9 +32,10 @@ def acyclic_band(
     matching: Sequence[int] = (),
     products: Sequence[int] = (),
 ) -> Band:
-    """`indices` are in a topological order of `dependences`. Loops are matched in source order, or as given.
+    """Return the band of the statements `indices`, which are in a topological order of `dependences`.
 
-    With `products` the band is mixed, and tiles only the loops that all of those statements have.
+    Loops are matched in the order of `matching`, or else of the source. With `products` the band is mixed, and tiles
+    only the loops that all of those statements have.
     """
     nest = _Nest(analysis, indices, matching or sorted(indices), depth, dependences, products)
     order = reordered(nest.default_order(), nest.names, pinned_order)
@@ -52,20 +53,20 @@ def acyclic_band(
     ]
     members = []
     for index in sorted(indices, key=slots.__getitem__):
-        statement, own = analysis.statements[index], nest.loops[index]
+        statement, band_loop = analysis.statements[index], nest.loops[index]
         places = [iterator(count + k) for k in range(depth)]
         places += [
-            iterator(own[k]) if k in own else constant(statement.ranges[k].start)
+            iterator(band_loop[k]) if k in band_loop else constant(statement.ranges[k].start)
             for k in range(depth, len(statement.loops))
         ]
-        rows = {loop: iterator(k) for k, loop in own.items()}
+        rows = {loop: iterator(k) for k, loop in band_loop.items()}
         members.append(Member(index, statement, tuple(places), tuple(map(rows.get, range(count))), slots[index]))
-        for bound in (bound for bound in statement.ragged if bound.loop in own):
-            if not loops[k := own[bound.loop]].ragged:
+        for bound in (bound for bound in statement.ragged if bound.loop in band_loop):
+            if not loops[k := band_loop[bound.loop]].ragged:
                 sampled = lengths(analysis, statement, bound)
                 loops[k] = structs.replace(loops[k], ragged=bound.renumbered(places), lengths=sampled)
     outer = outer_loops([member.statement for member in members], depth)
-    online = tuple(own for own in nest.online if own.loop in stepped)
+    online = tuple(maximum for maximum in nest.online if maximum.loop in stepped)
     return Band(
         tuple(loops), order, stepped, outer, tuple(members), tuple(dependences), (), False, online, bool(products)
     )
@@ -90,8 +91,8 @@ class _Nest:
             index: {loop: k for k, loop in self.loops[index].items() if len(self.ranges[loop]) > 1} for index in indices
         }
         self.reduces = {
-            index: {own[k] for k in reduced_iterators(analysis.statements[index]) if k in own}
-            for index, own in self.loops.items()
+            index: {loops[k] for k in reduced_iterators(analysis.statements[index]) if k in loops}
+            for index, loops in self.loops.items()
         }
         self.reduced = set().union(*self.reduces.values())
         self.spilled: set[int] = set()
@@ -107,13 +108,13 @@ class _Nest:
 
         def place(loop: int) -> tuple[bool, int]:
             reduced = loop in self.reduced
-            return reduced, -sum(loop in own.values() for own in self.loops.values()) if reduced else 0
+            return reduced, -sum(loop in loops.values() for loops in self.loops.values()) if reduced else 0
 
         return sorted(range(len(self.names)), key=place)
 
     def check_dependences(self) -> None:
         """A dependence must stay within one tile, or pass through a value that the loop does not index."""
-        early = {(own.maximum, reader, own.loop) for own in self.online for reader in own.readers}
+        early = {(online.maximum, reader, online.loop) for online in self.online for reader in online.readers}
         for dependence in self.dependences:
             source, sink = self.uses[dependence.source.statement], self.uses[dependence.sink.statement]
             indexed = [
@@ -143,7 +144,7 @@ class _Nest:
         return [k for k in order if k not in self.whole and len(self.ranges[k]) > 1]
 
     def check_order(self, order: Sequence[int], may_spill: bool) -> None:
-        """A reduction outside a loop that indexes its accumulator stays whole, unless it can go on through DDR."""
+        """Keep a reduced loop whole if it is ordered outside a parallel one, unless it can spill to DDR."""
         tiled = self.tiled(order)
         for place, loop in reversed(list(enumerate(tiled))):
             inner = [self.names[k] for k in tiled[place:] if k not in self.reduced]
@@ -164,7 +165,7 @@ class _Nest:
                 stepped.append(loop)
 
     def find_slots(self, order: Sequence[int]) -> tuple[tuple[int, ...], dict[int, int]]:
-        """The stepped loops, and the earliest slot of each statement among them."""
+        """Return the stepped loops, and the earliest slot of each statement among them."""
         incoming = defaultdict(list)
         for dependence in self.dependences:
             if dependence.source.statement != dependence.sink.statement:

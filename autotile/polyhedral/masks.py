@@ -1,4 +1,4 @@
-"""What a domain that is not a box demands of some of its loops, as a set and as a condition in a value."""
+"""Projects a domain that is not a box onto some of its loops, and turns the result into a condition on a value."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def shadow(domain: isl.Set, loops: Collection[int]) -> isl.Set:
 
 
 def condition(points: isl.Set, context: isl.Set) -> Expr | None:
-    """What tells `points` from the rest of `context`. None if there is no rest."""
+    """Return a condition that tells `points` from the rest of `context`, or None if there is no rest."""
     if context.is_subset(points):
         return None
     parts = inequalities(points.compute_divs().coalesce().gist(context).coalesce(), IN)

@@ -18,7 +18,7 @@ _KEYWORDS = "exists and or implies not infty infinity nan min max rat true false
 
 
 def isl_names(names: Sequence[str]) -> list[str]:
-    """As isl's parser can read them back."""
+    """Return the names changed so that isl's parser can read them back."""
     safe: list[str] = []
     for name in names:
         text = re.sub(r"^(?=\d)|[^A-Za-z0-9_]", "_", name)
@@ -33,7 +33,7 @@ def schedule_text(band: Band) -> str:
         names = isl_names(member.statement.loops)
         late = band.stepped[band.depth(member.slot) :] if member.slot > len(band.stepped) else ()
         rows = [
-            row or constant(loop.start + (loop.extent - 1) * (k in late))
+            row or constant(loop.start + loop.extent - 1 if k in late else loop.start)
             for k, (row, loop) in enumerate(zip(member.schedule, band.loops, strict=True))
         ]
         places = names[: len(band.outer)] + [row.text(names) for row in rows]
@@ -66,7 +66,7 @@ def accesses(analysis: Analysis, writes: bool) -> Iterator[str]:
 
 
 def dependences(analysis: Analysis) -> Iterator[tuple[str, str, str]]:
-    """Kind, tensor and relation."""
+    """Yield the kind, the tensor and the relation of each dependence."""
     for d in analysis.dependences(range(len(analysis.statements))):
         source, sink = (analysis.statements[r.statement] for r in (d.source, d.sink))
         relation = _named(_named(d.conflict.pairs.coalesce(), IN, source), OUT, sink, "'")

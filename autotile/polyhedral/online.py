@@ -43,19 +43,19 @@ class _Finder:
         self.scales: set[float] = set()
 
     def in_band(self, index: int, load: Load) -> Load:
-        statement, own = self.statements[index], self.loops[index]
+        statement, loops = self.statements[index], self.loops[index]
         places = [
-            constant(values.start) if len(values) == 1 else iterator(own.get(k, -1 - k))
+            constant(values.start) if len(values) == 1 else iterator(loops.get(k, -1 - k))
             for k, values in enumerate(statement.ranges)
         ]
         return substitute(load, places)
 
     def reduced(self, index: int) -> set[int]:
-        statement, own = self.statements[index], self.loops[index]
-        return {own[k] for k in reduced_iterators(statement) if k in own and len(statement.ranges[k]) > 1}
+        statement, loops = self.statements[index], self.loops[index]
+        return {loops[k] for k in reduced_iterators(statement) if k in loops and len(statement.ranges[k]) > 1}
 
     def fill(self, index: int, suits: Callable[[Statement], bool]) -> int:
-        """The one other writer of a reduction's result, which starts it."""
+        """Return the index of the statement that initialises a reduction's result. It must be the only other writer."""
         statement = self.statements[index]
         first, *rest = self.writers[statement.write.tensor]
         fill = self.statements[first]
@@ -73,11 +73,11 @@ class _Finder:
         sums, readers = {}, set()
         for index in inside:
             statement = self.statements[index]
-            if statement.guard and self.degree(index, statement.guard):
+            if statement.guard and self.is_weighted(index, statement.guard):
                 raise _Unsuited
             if any(access.tensor == self.top.tensor for access in statement.accesses[:-1]):
                 readers.add(index)
-            if not self.degree(index, statement.value):
+            if not self.is_weighted(index, statement.value):
                 continue
             write = self.in_band(index, statement.write.element)
             if (
@@ -95,7 +95,7 @@ class _Finder:
         early = any(access.tensor in totals for index in inside for access in self.statements[index].accesses[:-1])
         if early or not sums or len(self.scales) != 1:
             raise _Unsuited
-        if not all(Exponents(self.analysis, self.loops, self.writers, self.maximum, own).covered() for own in sums):
+        if not all(Exponents(self.analysis, self.loops, self.writers, self.maximum, total).covered() for total in sums):
             raise _Unsuited
         return Online(loop, self.maximum, start, self.scales.pop(), tuple(sums.items()), frozenset(readers))
 
@@ -103,8 +103,8 @@ class _Finder:
         temporary = self.analysis.kernel.tensors[tensor].role == "temporary"
         return temporary and self.analysis.readers[tensor] <= set(inside)
 
-    def degree(self, index: int, value: Expr) -> bool:
-        """Whether it is weighted. Otherwise it does not depend on the maximum at all."""
+    def is_weighted(self, index: int, value: Expr) -> bool:
+        """Return True if the value is weighted, and False if it does not depend on the maximum. Otherwise raise."""
         tainted = {self.top.tensor, *self.weighted}
         if not any(isinstance(node, Load) and node.tensor in tainted for node in walk(value)):
             return False
@@ -115,10 +115,9 @@ class _Finder:
                 self.scales.add(self.slope(index, exponent))
                 return True
             case Op(op, args) if value.dtype.kind is Kind.FLOAT:
-                found = [self.degree(index, arg) for arg in args]
-                terms = [
-                    own or (isinstance(arg, Const) and not arg.value) for own, arg in zip(found, args, strict=True)
-                ]
+                found = [self.is_weighted(index, arg) for arg in args]
+                zeros = [isinstance(arg, Const) and not arg.value for arg in args]
+                terms = [weighted or zero for weighted, zero in zip(found, zeros, strict=True)]
                 if (
                     (op in ("cast", "neg", "mul") and sum(found) == 1)
                     or (op == "div" and not found[1])
@@ -129,10 +128,10 @@ class _Finder:
         raise _Unsuited
 
     def slope(self, index: int, exponent: Expr) -> float:
-        """`scale`, of `scale * (v - x)`."""
+        """Return `scale` for an exponent `scale * (v - x)`, where `x` is the maximum."""
         match _uncast(exponent):
-            case Op("sub", (value, top)) if not self.degree(index, value):
-                if isinstance(own := _uncast(top), Load) and self.in_band(index, own) == self.top:
+            case Op("sub", (value, top)) if not self.is_weighted(index, value):
+                if isinstance(load := _uncast(top), Load) and self.in_band(index, load) == self.top:
                     return 1.0
             case Op("mul", (Const(factor), rest) | (rest, Const(factor))) if factor > 0:
                 return factor * self.slope(index, rest)

@@ -10,7 +10,7 @@ from autotile.polyhedral.contraction import Contraction
 
 
 def k_is_innermost(subscripts: Sequence[Expr], shape: Sequence[int], product: Contraction) -> bool:
-    """Whether an operand lies as the cube wants it, in an array that has these dimensions in this order."""
+    """Return whether k is an operand's contiguous loop, as the cube wants, in an array of this shape."""
     m, n, k = product.m, product.n, product.k
     *_, last = (
         index for index, size in zip(subscripts, shape, strict=True) if size > 1 or iterators(index) & {m, n, k}

@@ -21,7 +21,7 @@ from autotile.polyhedral.dependences import Analysis
 
 
 def lengths(analysis: Analysis, statement: Statement, ragged: Ragged) -> Lengths:
-    """Those for which the kernel is costed. A group that the statement never meets is empty."""
+    """Return the lengths of a ragged loop's groups in the sample. A group that the statement never reaches is empty."""
     start, stop = ragged.bounds(analysis.sample, group_points(statement, ragged))
     values = statement.ranges[ragged.loop]
     found = np.ravel(np.maximum(np.minimum(stop, values.stop) - np.maximum(start, values.start), 0))
@@ -30,20 +30,20 @@ def lengths(analysis: Analysis, statement: Statement, ragged: Ragged) -> Lengths
 
 
 def following_data(analysis: Analysis, band: Band, shared: int) -> Band:
-    """A recurrence whose first loops are the `shared` ones of its source, with their ragged bounds."""
+    """Return a recurrence's band with ragged bounds on its first `shared` loops, which are loops of the source."""
     loops, member = list(band.loops), band.members[0]
     for bound in member.statement.ragged:
-        own = bound.renumbered(member.iterators) if 0 <= bound.loop - len(band.outer) < shared else None
-        if not own or max(own.groups, default=0) >= shared:
+        ragged = bound.renumbered(member.iterators) if 0 <= bound.loop - len(band.outer) < shared else None
+        if not ragged or max(ragged.groups, default=0) >= shared:
             continue
-        loop = loops[own.loop]
+        loop = loops[ragged.loop]
         # Each group has tiles of its own, so where groups run in order, a core must take all those tiles.
-        ordered = [k for k in sorted(own.groups) if loops[k].kind == "sequential"]
-        for k in (k for k in ordered if band.order.index(k) > band.order.index(own.loop)):
-            raise Infeasible(f"{loops[k].name} must be ordered outside {loop.name}, whose bounds depend on it")
+        ordered = [k for k in sorted(ragged.groups) if loops[k].kind == "sequential"]
+        if inside := [loops[k].name for k in ordered if band.order.index(k) > band.order.index(ragged.loop)]:
+            raise Infeasible(f"{inside[0]} must be ordered outside {loop.name}, whose bounds depend on it")
         sampled = lengths(analysis, member.statement, bound)
-        loops[own.loop] = structs.replace(
-            loop, kind="sequential" if ordered else loop.kind, ragged=own, lengths=sampled
+        loops[ragged.loop] = structs.replace(
+            loop, kind="sequential" if ordered else loop.kind, ragged=ragged, lengths=sampled
         )
     return structs.replace(band, loops=tuple(loops))
 
@@ -52,8 +52,10 @@ def follows_data(analysis: Analysis, band: Band) -> bool:
     """Whether each ragged loop has one range in each tile of the other loops, for every statement that it concerns."""
     for member in band.members:
         statement = member.statement
-        own = {bound.renumbered(member.iterators) for bound in statement.ragged if member.iterators[bound.loop].terms}
-        if len(own) < len(statement.ragged) or not own <= set(band.ragged):
+        bounds = {
+            bound.renumbered(member.iterators) for bound in statement.ragged if member.iterators[bound.loop].terms
+        }
+        if len(bounds) < len(statement.ragged) or not bounds <= set(band.ragged):
             return False
     for ragged in band.ragged:
         if max(ragged.groups, default=0) >= len(band.loops):

@@ -87,7 +87,7 @@ def _isl_rows(
         constraints = isl.ScheduleConstraints.on_domain(domain).set_validity(order.coalesce())
         node = constraints.compute_schedule().get_root().child(0)
     except isl.Error:
-        next_question(context)  # raises if the error was for want of steps, and not of a schedule
+        next_question(context)  # raises if the real cause was running out of steps
         return None
     if node.get_type() != _BAND_NODE:
         return None
@@ -108,9 +108,9 @@ def _isl_rows(
 
 
 def _without_sizes(pairs: isl.Map) -> isl.Map:
-    """These pairs and more: those that there would be if the loops had no ends.
+    """Return a superset of the pairs: those that there would be if the loops had no bounds.
 
-    With the ends, a row such as `20 t + i` is legal, and only the limit on coefficients rules it out. To prove that
+    With bounds, a row such as `20 t + i` is legal, and only the limit on coefficients rules it out. To prove that
     takes the scheduler's integer program few steps, but on numbers of thousands of digits, and so minutes.
     """
     widened = isl.Map.empty(pairs.get_space())
@@ -127,7 +127,7 @@ def _without_sizes(pairs: isl.Map) -> isl.Map:
 
 
 def _invert(statement: Statement, rows: Sequence[Affine], depth: int) -> tuple[list[Affine], dict[int, int]] | None:
-    """Solve each row for the innermost iterator left in it. Gives the iterators, and each one's row."""
+    """Solve each row for its innermost unsolved iterator. Return the iterators and each one's row, or None."""
     solved = {k: iterator(k) for k in (*range(len(statement.loops)), *range(_BAND, _BAND + len(rows)))}
     pivots: dict[int, int] = {}
     for loop, row in enumerate(rows):
@@ -145,11 +145,7 @@ def _invert(statement: Statement, rows: Sequence[Affine], depth: int) -> tuple[l
 
 
 def _band(
-    analysis: Analysis,
-    rows: _Rows,
-    depth: int,
-    dependences: Sequence[Dependence],
-    pinned_order: Sequence[str],
+    analysis: Analysis, rows: _Rows, depth: int, dependences: Sequence[Dependence], pinned_order: Sequence[str]
 ) -> Band | None:
     statements = {index: analysis.statements[index] for index in rows}
     inverses = {i: inverse for i, s in statements.items() if (inverse := _invert(s, rows[i], depth))}
@@ -184,22 +180,15 @@ def _band(
         taken.add(name)
         start = min(span.start for span in spans)
         # The groups of a ragged loop have tiles of 1 and lie outside it, so they settle what crosses between them.
-        ragged = (own for s in statements.values() for own in s.ragged if own.loop == depth + row)
-        groups = frozenset(k for own in ragged for k in own.groups)
+        ragged = (bound for s in statements.values() for bound in s.ragged if bound.loop == depth + row)
+        groups = frozenset(k for bound in ragged for k in bound.groups)
         backward = next((d for d in dependences if goes(d, row, "<", groups)), None)
         # Skewed tiles share the rows of their bounding boxes, so they stay on one core.
-        unskewed = all(own[row].plain is not None for own in rows.values())
+        unskewed = all(schedule[row].plain is not None for schedule in rows.values())
         parallel = unskewed and not any(crosses(d, row) for d in dependences)
         whole = f"of {analysis.describe(backward)}" if backward else None
-        loops.append(
-            Loop(
-                name,
-                start,
-                max(s.stop for s in spans) - start,
-                "parallel" if parallel else "sequential",
-                whole,
-            )
-        )
+        extent = max(span.stop for span in spans) - start
+        loops.append(Loop(name, start, extent, "parallel" if parallel else "sequential", whole))
     tiled = [row for row, loop in enumerate(loops) if not loop.whole]
 
     inner: dict[tuple[int, range], int] = {}
@@ -211,15 +200,8 @@ def _band(
             if pivots[k] == len(loops):
                 name = unique(statement.loops[k], taken)
                 taken.add(name)
-                loops.append(
-                    Loop(
-                        name,
-                        values.start,
-                        len(values),
-                        "sequential",
-                        f"it lies inside a cycle through {analysis.describe(dependences[-1])}",
-                    )
-                )
+                whole = f"it lies inside a cycle through {analysis.describe(dependences[-1])}"
+                loops.append(Loop(name, values.start, len(values), "sequential", whole))
 
     carrying = _carrying_loops(analysis, dependences, depth)
     members = []

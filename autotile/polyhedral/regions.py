@@ -26,7 +26,7 @@ class Region(Struct, frozen=True):
     references: tuple[Reference, ...]
     box: Box
     load: Box | None  # what each tile needs from DDR
-    store: Box | None  # what bounds its results; only the elements that it wrote are stored
+    store: Box | None  # the box around a tile's results; only the elements that it wrote are stored
     writes: tuple[tuple[Expr, ...], ...]
     depth: int  # how many stepped loops enclose its transfers
     carried: bool  # a tile reads what an earlier one stored, so it cannot be fetched ahead
@@ -35,7 +35,10 @@ class Region(Struct, frozen=True):
 def regions(
     analysis: Analysis, footprints: Footprints, band: Band, single: Collection[int] = (), fetched: Collection[str] = ()
 ) -> list[Region]:
-    """In the order of first use. The loops in `single` have tiles of 1. Tensors in `fetched` are loaded regardless."""
+    """Return the band's regions in the order of first use.
+
+    The loops in `single` have tiles of 1. The tensors in `fetched` are loaded even if the band writes them first.
+    """
     forms: dict[Reference, Form] = {}
     moved: dict[object, tuple[Expr, ...]] = {}
     for member in band.members:
@@ -72,17 +75,19 @@ def regions(
         subscripts = tuple(dict.fromkeys(s for r in references for s in spread.get(forms[r], [forms[r][1]])))
         key = (tensor.shape, subscripts, may_gather)
         if key not in boxes:
-            indices = (tuple(dict.fromkeys(own)) for own in zip(*subscripts, strict=True))
-            spans = [footprints.span(band, *own, may_gather) for own in zip(tensor.shape, indices, strict=True)]
+            indices = (tuple(dict.fromkeys(column)) for column in zip(*subscripts, strict=True))
+            spans = [
+                footprints.span(band, *dimension, may_gather) for dimension in zip(tensor.shape, indices, strict=True)
+            ]
             boxes[key] = _with_followers(spans)
             for span in (span for span in spans if not span.exact):
                 analysis.isl.notes[_inexact_note(tensor, span)] = None
         return boxes[key]
 
     def leaves(name: str) -> bool:
-        """Online sums take their maximum along, for the band that joins their parts."""
-        maxima = (own for own in band.online if band.member[own.maximum].statement.write.tensor == name)
-        if any(leaves(band.member[index].statement.write.tensor) for own in maxima for index, _ in own.sums):
+        """Return whether a tensor must be stored. An online sum's maximum is stored with it, to join split parts."""
+        maxima = (online for online in band.online if band.member[online.maximum].statement.write.tensor == name)
+        if any(leaves(band.member[index].statement.write.tensor) for online in maxima for index, _ in online.sums):
             return True
         read_later = name in loaded or not analysis.readers[name] <= band.member.keys()
         return read_later or analysis.kernel.tensors[name].role == "output"
@@ -125,7 +130,7 @@ def _inexact_note(tensor: Tensor, span: Span) -> str:
 
 
 def _with_followers(spans: Sequence[Span]) -> Box:
-    """In `K[Table[j // 16], j % 16]` each j has a place already, so the second dimension needs only one."""
+    """Mark the dimensions that share the slots of a gathered one, as `j % 16` does in `K[Table[j // 16], j % 16]`."""
     indexed = [span for span in spans if span.gathered and not isinstance(span.forms[0], Affine)]
     if not indexed:
         return tuple(spans)
@@ -140,11 +145,11 @@ def _with_followers(spans: Sequence[Span]) -> Box:
 
 
 def scattering_loops(band: Band, found: Sequence[Region]) -> frozenset[int]:
-    """Those in the indices of a recurrence's scatters that hold a whole dimension, since indices may repeat."""
+    """Return the loops that index a recurrence's scatters which, as indices may repeat, buffer a whole dimension."""
     spans = (span for region in found if region.writes and band.recurrence for span in region.box if not span.gathered)
     loops = {k for span in spans for form in span.forms if isinstance(form, Load) for k in iterators(form)}
-    own = frozenset(k for k in loops if k < len(band.loops))
-    return frozenset() if any(band.loops[k].whole for k in own) else own
+    inner = frozenset(k for k in loops if k < len(band.loops))
+    return frozenset() if any(band.loops[k].whole for k in inner) else inner
 
 
 def _may_gather(
@@ -155,7 +160,7 @@ def _may_gather(
     written: set[str],
     single: Collection[int],
 ) -> bool:
-    """Whether each index can have a place of its own, and a transfer of its own."""
+    """Return whether each index can have a separate slot in the buffer, and a separate transfer."""
     (_, subscripts), *others = forms
     indices = [index for index in subscripts if not isinstance(index, Affine)]
     members = [band.member[reference.statement] for reference in references]

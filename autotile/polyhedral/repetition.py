@@ -1,4 +1,4 @@
-"""When the tiles of a loop can run apart from each other, although some statements lie outside that loop."""
+"""Decides if the tiles of a loop can run independently when some statements of the band lie outside that loop."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ Uses = Mapping[int, Mapping[int, int]]  # per statement, from each band loop of 
 
 
 def covered_reads(analysis: Analysis, dependences: Sequence[Dependence]) -> set[Reference]:
-    """The reads all of whose elements are written first, through these dependences. A guard only reads fewer."""
+    """Return the reads whose elements are all written first, through these dependences. A guard only reads fewer."""
 
     def ragged(reference: Reference) -> set[object]:
-        return {own.limits for own in analysis.statements[reference.statement].ragged}
+        return {bound.limits for bound in analysis.statements[reference.statement].ragged}
 
     feeding: dict[Reference, list[Conflict]] = defaultdict(list)
     for d in dependences:
@@ -36,18 +36,18 @@ def unrepeatable(
     loops: Collection[int],
     fills: Collection[int] = (),
 ) -> Iterator[tuple[int, str]]:
-    """Those of the loops in whose every tile a statement outside them would not give the same result, and why."""
+    """Yield each loop, with a reason, for which a statement outside it cannot safely run again in every tile."""
     statements = analysis.statements
     covered = covered_reads(analysis, dependences)
     live_in, written_along = set(), defaultdict[str, set[int]](set)
-    for index, own in uses.items():
-        written_along[statements[index].write.tensor].update(own)
+    for index, used in uses.items():
+        written_along[statements[index].write.tensor].update(used)
         for number, access in enumerate(statements[index].accesses):
             if access.reads and (index, number) not in covered:
                 live_in.add(access.tensor)
-    for index, own in uses.items():
+    for index, used in uses.items():
         statement = statements[index]
-        for loop in (k for k in loops if k not in own and index not in fills):
+        for loop in (k for k in loops if k not in used and index not in fills):
             changes = any(loop in written_along[access.tensor] for access in statement.accesses)
             if changes or statement.write.tensor in live_in:
                 yield loop, f"{statement.name} cannot run again for each of its tiles"
@@ -56,16 +56,16 @@ def unrepeatable(
 def unsplittable(
     analysis: Analysis, uses: Uses, dependences: Sequence[Dependence], loop: int, online: Sequence[Online] = ()
 ) -> str | None:
-    """Why parts of a reduced loop cannot each start afresh and combine their results in DDR, if they cannot."""
+    """Return why a reduced loop cannot be split into parts that combine their results in DDR, or None if it can."""
     statements, fills = analysis.statements, set()
-    for index, own in uses.items():
+    for index, used in uses.items():
         reduction = statements[index]
-        if own.get(loop) not in reduced_iterators(reduction):
+        if used.get(loop) not in reduced_iterators(reduction):
             continue
         tensor = reduction.write.tensor
         if not reduction.rectangular or not reduction.write.exact:
             return f"{reduction.name} does not update the same elements in every part"
-        early = {reader for own in online if own.maximum == index for reader in own.readers}
+        early = {reader for found in online if found.maximum == index for reader in found.readers}
         if not early and analysis.kernel.tensors[tensor].role != "output" and analysis.readers[tensor] <= uses.keys():
             return f"the band itself needs the finished {tensor}"
         others = [
@@ -79,7 +79,7 @@ def unsplittable(
 
 
 def _restarts(fill: Statement, reduction: Statement) -> bool:
-    """Whether every part may begin with this statement."""
+    """Return whether every part of the split reduction may begin with this fill."""
     value = fill.value
     plain = fill.rectangular and fill.write.exact and not fill.reduction and written_box(fill) == written_box(reduction)
     if not plain or not isinstance(value, Const) or not reduction.reduction:

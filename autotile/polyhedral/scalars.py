@@ -5,16 +5,14 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-
-from msgspec import structs
 
 from autotile.ir.affine import Affine, constant
 from autotile.ir.dtypes import i32, i64
 from autotile.ir.expr import COMPARISONS, Const, Expr, Load, Op, apply, cast, iterators, rewrite
 from autotile.ir.isl import SET, Isl
-from autotile.ir.kernel import Kernel, Statement
+from autotile.ir.kernel import Kernel
 from autotile.polyhedral.masks import condition
 
 _MAX_CHAIN = 8  # of scalars that are defined by one another, and of assignments to one
@@ -29,7 +27,7 @@ class Scalars:
         self._definitions: dict[tuple[Load, int, int], Expr | None] = {}
 
     def expanded(self, value: Expr, index: int, chain: int = 0) -> Expr:
-        """A value in this statement, with each scalar that hides something replaced by its definition."""
+        """Return a value of statement `index` with private scalars inlined where they hide which loops it uses."""
         ranges = self.kernel.statements[index].ranges
 
         def expand(node: Expr) -> Expr:
@@ -39,20 +37,20 @@ class Scalars:
             if (node, index, chain) not in self._definitions:
                 found = self.definition(node, index)
                 self._definitions[node, index, chain] = found and self.expanded(found, index, chain + 1)
-            found, own = self._definitions[node, index, chain], iterators(node)
-            return found if found and (iterators(found) < own or len(own) == len(ranges)) else node
+            found, loops = self._definitions[node, index, chain], iterators(node)
+            return found if found and (iterators(found) < loops or len(loops) == len(ranges)) else node
 
         return rewrite(value, expand)
 
     def definition(self, load: Load, index: int) -> Expr | None:
-        """The value that this iteration gave to the element, if it could as well be computed where it is read."""
+        """Return the value that this iteration gave the element, or None if it cannot be recomputed at the read."""
         statements, writers = self.kernel.statements, self.writers.get(load.tensor, [])
         if not 0 < len(writers) <= _MAX_CHAIN or writers[-1] >= index:
             return None
         reader, nest = statements[index], statements[writers[0]].nest
-        own = [subscript.plain if isinstance(subscript, Affine) else None for subscript in load.subscripts]
+        loops = [subscript.plain if isinstance(subscript, Affine) else None for subscript in load.subscripts]
         implied = {bound.consecutive for bound in statements[writers[0]].ragged}
-        if reader.nest[: len(nest)] != nest or own != [k for k in range(len(nest)) if k not in implied]:
+        if reader.nest[: len(nest)] != nest or loops != [k for k in range(len(nest)) if k not in implied]:
             return None
         if self.kernel.tensors[load.tensor].role != "temporary":
             return None
@@ -70,26 +68,8 @@ class Scalars:
         return value
 
 
-def without_unread(kernel: Kernel, source: Kernel) -> Kernel:
-    """Drops the statements that set a temporary which a rewrite has left with no reader.
-
-    The tensors stay declared, since the source is run in the same memory to check a plan.
-    """
-    was_read = {name for statement in source.statements for name in _inputs(statement)}
-    readers = Counter(name for statement in kernel.statements for name in _inputs(statement))
-    kept = []
-    for statement in reversed(kernel.statements):
-        name = statement.write.tensor
-        touched = name in was_read or name not in source.tensors
-        if touched and not readers[name] and kernel.tensors[name].role == "temporary":
-            readers.subtract(_inputs(statement))
-        else:
-            kept.append(statement)
-    return structs.replace(kernel, statements=tuple(reversed(kept)))
-
-
 def _with_indices(node: Expr, ranges: Sequence[range]) -> Expr:
-    """After `y: i32 = h + r`, both `X[y - 1]` and `y > 0` are affine."""
+    """Fold integer arithmetic on loops into affine form: after `y: i32 = h + r`, `X[y - 1]` and `y > 0` are affine."""
     if isinstance(node, Load):
         return Load(node.tensor, tuple(_index(s, ranges) or s for s in node.subscripts), node.dtype)
     if isinstance(node, Op) and node.op in ("add", "sub", "mul", *COMPARISONS):
@@ -100,7 +80,7 @@ def _with_indices(node: Expr, ranges: Sequence[range]) -> Expr:
 
 
 def _index(value: Expr, ranges: Sequence[range]) -> Affine | None:
-    """The value as a sum of loops, if it is one that cannot wrap round."""
+    """Return the value as a linear form of the loops, or None if it is not one or may wrap around."""
     if value.dtype not in (i32, i64):
         return None
     form: Expr = constant(int(value.value)) if isinstance(value, Const) else value
@@ -110,7 +90,3 @@ def _index(value: Expr, ranges: Sequence[range]) -> Affine | None:
     furthest = [max(-values.start, values.stop) for values in ranges]
     most = Affine.of(((k, abs(c)) for k, c in form.terms), abs(form.const)).evaluate(furthest)
     return form if most < 1 << (value.dtype.bits - 1) else None
-
-
-def _inputs(statement: Statement) -> list[str]:
-    return [access.tensor for access in statement.accesses[:-1]]

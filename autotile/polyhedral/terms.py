@@ -17,7 +17,7 @@ class Terms(NamedTuple):
 
 
 def terms_of(scalars: Scalars, index: int) -> Terms | None:
-    """Of a statement that adds. None if it adds no product, or if data says which terms count."""
+    """Return the terms of a sum, or None if it does not sum a product or if data decides which terms count."""
     statement = scalars.kernel.statements[index]
     summand, conditions = conditional(scalars.expanded(statement.value, index))
     parts = factors(summand)

@@ -1,4 +1,4 @@
-"""The pieces from which the elements that a tiling moves to and from DDR are counted, tails included."""
+"""Helpers for counting the elements that a tiling moves to and from DDR, tail tiles included."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.graphs import Partition
 from autotile.polyhedral.regions import Box, Region
 
-_MAX_POINTS = 1 << 22  # that are visited to count through a division exactly
+_MAX_POINTS = 1 << 22  # the most points to enumerate for an exact count through a division
 
 
 def counted_exactly(analysis: Analysis, band: Band, region: Region, stores: bool) -> bool:
-    """Otherwise the count is an upper bound."""
+    """Return whether the region's loads, or its stores, are counted exactly. Otherwise the count is an upper bound."""
     if band.ragged:
         return False
     for reference in region.references:
@@ -50,7 +50,7 @@ def counted_exactly(analysis: Analysis, band: Band, region: Region, stores: bool
 
 
 def elements_written(band: Band, region: Region) -> int | None:
-    """On no cycle, a write reaches a new element for each value of the loops in its subscripts."""
+    """Return how many elements the region's writes reach, or None if the loops' extents alone do not tell."""
     if band.recurrence or band.ragged or any(span.gathered or not span.pieces for span in region.store or ()):
         return None
     return sum(
@@ -60,7 +60,7 @@ def elements_written(band: Band, region: Region) -> int | None:
 
 
 def distinct_elements(statement: Statement, access: Access) -> int:
-    """How many an exact access touches, by listing them. 0 if it has too many instances, or they are not a box."""
+    """Return how many elements an exact access touches, by enumeration, or 0 if its domain is too large or no box."""
     used = sorted(iterators(access.element))
     count = math.prod(len(statement.ranges[k]) for k in used)
     if not statement.rectangular or access.domain != statement.domain or count > _MAX_POINTS:
@@ -75,7 +75,7 @@ def distinct_elements(statement: Statement, access: Access) -> int:
 
 
 def linked_spans(box: Box) -> list[Box]:
-    """Dimensions that share no loop can be summed over the tiles apart."""
+    """Group the dimensions that share loops. Each group can be summed over the tiles separately."""
     linked = Partition[int]()
     for dim, span in enumerate(box):
         for loop in span.loops:
@@ -84,11 +84,11 @@ def linked_spans(box: Box) -> list[Box]:
 
 
 def swept(loops: Sequence[Loop], spans: Box, tiles: Mapping[int, Sequence[Any]]) -> Any:
-    """The size of `spans`, summed over all tiles. `tiles` has integers or arrays, from the outermost level in."""
+    """Return the size of `spans` summed over all tiles. `tiles` has integers or arrays, outermost level first."""
     if not all(map(_regular, spans)) and _can_visit(loops, spans):
         return _visit(loops, spans, tiles)
     total = 0
-    for choice in itertools.product(*(_sizes(loops[k].extent, own) for k, own in tiles.items())):
+    for choice in itertools.product(*(_sizes(loops[k].extent, levels) for k, levels in tiles.items())):
         sizes = {loop: size for loop, (size, _) in zip(tiles, choice, strict=True)}
         total = total + math.prod([*(times for _, times in choice), *(span.width(sizes) for span in spans)])
     return total
@@ -101,8 +101,8 @@ def steps_by_one(span: Span) -> bool:
 
 def _fills(band: Band, ranges: Sequence[range], places: Sequence[Affine]) -> bool:
     """Whether a statement runs in every tile, and over all of it."""
-    own = {index.plain: len(r) for index, r in zip(places, ranges, strict=True)}
-    return all(own.get(k, loop.extent if loop.whole else 1) == loop.extent for k, loop in enumerate(band.loops))
+    extents = {index.plain: len(r) for index, r in zip(places, ranges, strict=True)}
+    return all(extents.get(k, loop.extent if loop.whole else 1) == loop.extent for k, loop in enumerate(band.loops))
 
 
 def _sizes(extent: int, tiles: Sequence[Any]) -> list[tuple[Any, Any]]:
@@ -127,9 +127,9 @@ def _regular(span: Span) -> bool:
 
 
 def _can_visit(loops: Sequence[Loop], spans: Box) -> bool:
-    own = {k for span in spans for k in span.loops}
-    affine = all(isinstance(form, Affine) and form.iterators <= own for span in spans for form in span.forms)
-    return affine and math.prod(loops[k].extent for k in own) <= _MAX_POINTS
+    used = {k for span in spans for k in span.loops}
+    affine = all(isinstance(form, Affine) and form.iterators <= used for span in spans for form in span.forms)
+    return affine and math.prod(loops[k].extent for k in used) <= _MAX_POINTS
 
 
 def _visit(loops: Sequence[Loop], spans: Box, tiles: Mapping[int, Sequence[Any]]) -> Any:
@@ -142,10 +142,10 @@ def _visit(loops: Sequence[Loop], spans: Box, tiles: Mapping[int, Sequence[Any]]
 
     def count(*flat: int) -> int:
         sizes, boxes = iter(flat), ends
-        for axis, own in enumerate(tiles.values()):
-            starts = np.flatnonzero(reduce(np.mod, itertools.islice(sizes, len(own)), np.arange(extents[axis])) == 0)
+        for axis, levels in enumerate(tiles.values()):
+            starts = np.flatnonzero(reduce(np.mod, itertools.islice(sizes, len(levels)), np.arange(extents[axis])) == 0)
             boxes = [(np.minimum.reduceat(a, starts, axis), np.maximum.reduceat(b, starts, axis)) for a, b in boxes]
         return int(np.sum(math.prod(high - low + 1 for low, high in boxes)))
 
-    flat = [tile for own in tiles.values() for tile in own]
+    flat = [tile for levels in tiles.values() for tile in levels]
     return np.vectorize(count, otypes=[np.int64])(*flat) if any(map(np.ndim, flat)) else count(*flat)

@@ -33,7 +33,7 @@ def linear_ends(forms: Sequence[Affine], origins: Sequence[int | None]) -> tuple
 
 
 def _undominated(values: Sequence[Affine]) -> list[Affine]:
-    """Without those that another is at least as large as, for all tile sizes from 1 up."""
+    """Drop each value that another is at least as large as, for all tile sizes from 1 up."""
 
     def never_negative(gap: Affine) -> bool:
         return all(c > 0 for _, c in gap.terms) and gap.const + sum(c for _, c in gap.terms) >= 0
@@ -43,7 +43,7 @@ def _undominated(values: Sequence[Affine]) -> list[Affine]:
 
 
 def width_by_terms(forms: Sequence[Affine], tiled: int) -> Affine | None:
-    """With each term at its worst. None unless the forms differ by constants only."""
+    """Bound the width by taking each term at its worst. Return None unless the forms differ only by constants."""
     if any(form.terms != forms[0].terms for form in forms):
         return None
     offsets = [form.const for form in forms]
@@ -72,7 +72,7 @@ class _Strip(NamedTuple):
 
 
 def width_by_slopes(forms: Sequence[Affine], tiled: int) -> Affine | None:
-    """Better where terms cancel, as those of a remainder do. None unless all the forms rise alike."""
+    """Bound the width by net slopes, which is tighter if terms cancel, as in a remainder. None if the slopes differ."""
     strips = [strip for form in forms if (strip := _strip(form))]
     if len(strips) < len(forms) or any(strip.slopes != strips[0].slopes for strip in strips):
         return None

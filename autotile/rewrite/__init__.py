@@ -1,1 +1,1 @@
-"""Transformations of a kernel, each a function from Kernel to Kernel."""
+"""Transformations of a kernel, and the small kernels that go with a split reduction."""

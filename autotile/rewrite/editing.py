@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from msgspec import structs
@@ -16,7 +16,7 @@ from autotile.ir.ragged import Ragged
 
 
 class Rewrite:
-    """Statements are known throughout by their places in the original kernel."""
+    """Pending edits of a kernel. Statements are always identified by their index in the original kernel."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
@@ -31,7 +31,7 @@ class Rewrite:
         self._after: dict[int, list[tuple[int, Statement]]] = defaultdict(list)
 
     def inside(self, index: int, depth: int) -> range:
-        """The statements in this one's loop number `depth`. Past its innermost loop, it is alone."""
+        """Return the statements inside loop `depth` of statement `index`, or just itself if it has no such loop."""
         statements = self.kernel.statements
         nest = statements[index].nest[: depth + 1]
         first = last = index
@@ -58,7 +58,7 @@ class Rewrite:
         reduction: str | None = None,
         ragged: Sequence[Ragged] = (),
     ) -> Statement:
-        """A statement that has no place yet. Its outermost loops are those with the ids in `shared`."""
+        """Return a new statement, not yet placed. Its outermost loops are those with the ids in `shared`."""
         name = unique(name, self._names)
         self._names.add(name)
         nest = [*shared, *itertools.islice(self._loop_ids, len(loops) - len(shared))]
@@ -85,3 +85,25 @@ class Rewrite:
         return structs.replace(
             self.kernel, tensors=tensors, statements=tuple(statements), assumed_finite=self.assumed_finite
         )
+
+
+def without_unread(kernel: Kernel, source: Kernel) -> Kernel:
+    """Return the kernel without the statements that set a temporary which rewriting `source` has left unread.
+
+    The tensors stay declared, since the source is run in the same memory to check a plan.
+    """
+    was_read = {name for statement in source.statements for name in _inputs(statement)}
+    readers = Counter(name for statement in kernel.statements for name in _inputs(statement))
+    kept = []
+    for statement in reversed(kernel.statements):
+        name = statement.write.tensor
+        touched = name in was_read or name not in source.tensors
+        if touched and not readers[name] and kernel.tensors[name].role == "temporary":
+            readers.subtract(_inputs(statement))
+        else:
+            kept.append(statement)
+    return structs.replace(kernel, statements=tuple(reversed(kept)))
+
+
+def _inputs(statement: Statement) -> list[str]:
+    return [access.tensor for access in statement.accesses[:-1]]

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from autotile.ir.affine import ZERO, iterator
 from autotile.ir.expr import Expr, Load, apply, cast, iterators, substitute, walk
-from autotile.ir.isl import box_constraints, set_text
+from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement, relation_text
 from autotile.polyhedral.contraction import factors_of, is_zero_fill, written_box
 from autotile.polyhedral.finiteness import Finiteness
@@ -49,7 +49,7 @@ def start_products_at_zero(kernel: Kernel, wanted: Callable[[Statement], bool]) 
 
 
 def scaling_proof(finiteness: Finiteness, index: int, scales: Sequence[Expr]) -> frozenset[str] | None:
-    """The promises by which these factors can wait for the sum, or None: they would multiply an empty sum's 0."""
+    """Return the promises that let these factors be applied after the sum, or None: inf times an empty sum is NaN."""
     return finiteness.proof(scales, index) if finiteness.kernel.statements[index].may_be_empty else frozenset()
 
 
@@ -71,16 +71,16 @@ def sum_apart(
     result = product.write.element
     name = rewrite.temporary(f"{result.tensor}_product", result.dtype, rewrite.kernel.tensors[result.tensor].shape)
     partial = structs.replace(result, tensor=name)
-    own = sorted(product.indexing.union(range(depth)))
-    places = [iterator(own.index(k)) if k in own else ZERO for k in range(len(product.loops))]
-    box = reached = set_text(len(own), box_constraints(product.ranges[k] for k in own))
+    kept = sorted(product.indexing.union(range(depth)))
+    places = [iterator(kept.index(k)) if k in kept else ZERO for k in range(len(product.loops))]
+    box = reached = box_text([product.ranges[k] for k in kept])
     if counted != product.domain:
-        projection = rewrite.isl.map(relation_text(len(places), [iterator(k) for k in own]))
+        projection = rewrite.isl.map(relation_text(len(places), [iterator(k) for k in kept]))
         reached = str(rewrite.isl.set(counted).apply(projection).coalesce())
 
     def around(suffix: str, domain: str, write: Load, value: Expr, reduction: str | None) -> Statement:
-        loops, write, value = [product.loops[k] for k in own], substitute(write, places), substitute(value, places)
-        ragged = [bound.renumbered(places) for bound in product.ragged if bound.loop in own]
+        loops, write, value = [product.loops[k] for k in kept], substitute(write, places), substitute(value, places)
+        ragged = [bound.renumbered(places) for bound in product.ragged if bound.loop in kept]
         return rewrite.statement(
             f"{product.name}_{suffix}", product.nest[:depth], loops, domain, write, value, reduction, ragged
         )
@@ -94,7 +94,7 @@ def sum_apart(
 
 
 def unscaled(statement: Statement, written: set[str]) -> tuple[Statement, list[Expr]]:
-    """`C += alpha A B` as `C += A B`, and the factors that can wait until the sum is done."""
+    """Split `C += alpha A B` into the statement `C += A B` and the factors that can be applied after the sum."""
     reduced = set(range(len(statement.loops))) - statement.indexing
     factors = factors_of(statement.value) if statement.reduction == "add" else []
     varying = [factor for factor in factors if iterators(factor) & reduced]

@@ -12,7 +12,7 @@ from autotile.ir.builder import KernelBuilder, unique
 from autotile.ir.dtypes import DType
 from autotile.ir.expr import Const, Expr, Load, Op, apply, cast, identity, substitute
 from autotile.ir.formula import round_up
-from autotile.ir.isl import box_constraints, set_text
+from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement, Tensor
 
 _LOWEST = {"f16": -65504.0, "bf16": -3.38e38, "f32": -3.4e38, "f64": -1.7e308}
@@ -23,13 +23,13 @@ class Partial(Struct, frozen=True):
 
     statement: Statement
     parts: int
-    continues: bool  # it adds to what its tensor holds, and no fill starts it
+    continues: bool  # it adds to what its tensor already holds, with no fill before it
     maximum: Load | None = None  # for an online sum, the maximum that weights it, in the statement's iterators
     scale: float = 1  # the weights are then exp(scale (v - maximum))
 
 
 def clearing(kernel: Kernel, fills: Sequence[Statement]) -> Kernel:
-    """The fills alone, so that atomic stores find their results started."""
+    """Return a kernel of the fills alone, which initialises the results before parts add to them atomically."""
     taken = {statement.name for statement in kernel.statements}
     statements = tuple(structs.replace(fill, name=unique(f"{fill.name}_clear", taken)) for fill in fills)
     return structs.replace(kernel, tensors=_seen_from(kernel, statements, {}), statements=statements)
@@ -40,13 +40,13 @@ def workspace_name(kernel: Kernel, tensor: str) -> str:
 
 
 def workspace_shape(shape: Sequence[int], dtype: DType, parts: int, block_bytes: int) -> tuple[int, ...]:
-    """A slice for each part. Rows are padded to whole blocks, so that no store reaches into another part's."""
+    """Return a shape with one slice per part. Rows are padded to whole blocks, so no store reaches another part's."""
     *rows, last = shape or (1,)
     return (parts, *rows, round_up(last, max(block_bytes * 8 // dtype.bits, 1)))
 
 
 def joining(kernel: Kernel, partials: Sequence[Partial], depth: int, block_bytes: int) -> Kernel:
-    """Reduces each result's parts. Its `depth` outermost loops are those of the reductions. Maxima come first."""
+    """Return the kernel that reduces each result's parts, maxima first. It shares the `depth` outermost loops."""
     builder, workspace = KernelBuilder(), {}
     for partial in partials:
         tensor = kernel.tensors[partial.statement.write.tensor]
@@ -66,20 +66,16 @@ def joining(kernel: Kernel, partials: Sequence[Partial], depth: int, block_bytes
         ragged = [bound.renumbered(places) for bound in source.ragged if bound.loop in kept]
         result, part = substitute(source.write.element, places), iterator(len(kept))
         if not partial.continues:
-            domain, start = (
-                set_text(len(kept), box_constraints(ranges)),
-                Const(identity(op, result.dtype), result.dtype),
-            )
-            builder.add(
-                loops, nest[:-1], domain, result, start, name=unique(f"{source.name}_start", names), ragged=ragged
-            )
+            domain, name = box_text(ranges), unique(f"{source.name}_start", names)
+            start = Const(identity(op, result.dtype), result.dtype)
+            builder.add(loops, nest[:-1], domain, result, start, name=name, ragged=ragged)
         value: Expr = _of_part(kernel, result, part)
         if partial.maximum:
             top = substitute(partial.maximum, places)
             fall = apply("sub", _of_part(kernel, top, part), finite(top))
             fall = fall if partial.scale == 1 else apply("mul", fall, Const(partial.scale, top.dtype))
             value = Op("mul", (value, cast(apply("exp", fall), value.dtype)), value.dtype)
-        domain = set_text(len(kept) + 1, box_constraints([*ranges, range(partial.parts)]))
+        domain = box_text([*ranges, range(partial.parts)])
         name = unique(f"{source.name}_join", names)
         builder.add(
             [*loops, unique("part", set(loops))], nest, domain, result, value, reduction=op, name=name, ragged=ragged
@@ -89,7 +85,7 @@ def joining(kernel: Kernel, partials: Sequence[Partial], depth: int, block_bytes
 
 
 def finite(maximum: Load | Op) -> Op:
-    """Raised to a finite number, so that weights against a maximum of -inf are 0 and not NaN."""
+    """Return the maximum clamped to a finite number, so that weights against a maximum of -inf are 0 and not NaN."""
     return Op("max", (maximum, Const(_LOWEST[maximum.dtype.name], maximum.dtype)), maximum.dtype)
 
 
@@ -98,7 +94,7 @@ def _of_part(kernel: Kernel, element: Load, part: Affine) -> Load:
 
 
 def _seen_from(kernel: Kernel, statements: Sequence[Statement], workspace: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """What the statements write is an output to them, since other bands read it."""
+    """Return the tensors of a kernel of these statements. What they write is an output, since other bands read it."""
     written = {statement.write.tensor for statement in statements}
     outputs = {name: structs.replace(kernel.tensors[name], role="output") for name in written}
     return {**kernel.tensors, **outputs, **workspace}

@@ -21,7 +21,7 @@ from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.builder import unique
 from autotile.ir.dtypes import DTYPES, DType
 from autotile.ir.expr import Expr, Load, apply, cast, iterators, loads, substitute
-from autotile.ir.isl import IN, box_constraints, set_text
+from autotile.ir.isl import IN, box_text
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.ir.promises import OPERAND
 from autotile.polyhedral.borders import border
@@ -29,16 +29,16 @@ from autotile.polyhedral.coordinates import Axis, axes_of, nest_over
 from autotile.polyhedral.factors import exactly, holds
 from autotile.polyhedral.finiteness import Finiteness
 from autotile.polyhedral.masks import density, shadow, zero_outside
-from autotile.polyhedral.scalars import Scalars, without_unread
+from autotile.polyhedral.scalars import Scalars
 from autotile.polyhedral.terms import Terms, terms_of
-from autotile.rewrite.editing import Rewrite
+from autotile.rewrite.editing import Rewrite, without_unread
 from autotile.rewrite.isolation import scaling_proof, sum_apart, sum_depth, unscaled
 from autotile.targets.schema import Target
 
-MIN_REUSE = 8  # products for each element of either operand
-MIN_TERMS = 16  # in each sum, which may now have to pass through DDR on its way to an epilogue
-MIN_DENSITY = 1 / 8  # of the domain in its box, all of which the cube multiplies
-MAX_GROWTH = 8  # of a temporary, over all the tensors that the statement touches
+MIN_REUSE = 8  # the fewest products for each element of either operand
+MIN_TERMS = 16  # the fewest terms in each sum, which may now pass through DDR on its way to an epilogue
+MIN_DENSITY = 1 / 8  # the least share of its box that the domain must fill: the cube multiplies the whole box
+MAX_GROWTH = 8  # the largest size of a temporary, relative to all the tensors that the statement touches
 
 _TYPES = sorted((t for t in dict.fromkeys(DTYPES.values()) if t.bits >= 8), key=lambda t: t.bits)
 
@@ -90,7 +90,7 @@ def may_gain(statement: Statement, least: float = 0) -> bool:
 
 class _Operand(Struct, frozen=True):
     value: Expr
-    depth: int  # it can be computed ahead of the statement's loop of this number, and of no loop further out
+    depth: int  # the outermost loop of the statement ahead of which it can be computed
     meets_zeros: bool = False  # whether the other operand has zeros for terms that the source skips
 
     @property
@@ -131,11 +131,11 @@ class _Stager:
         work = _size(ranges, range(len(ranges)))
         if not operands or share < MIN_DENSITY or work * share < self.least:
             return
-        pays = max(MIN_TERMS * _size(ranges, kept), *(MIN_REUSE * _size(ranges, own.loops) for own in operands))
+        pays = max(MIN_TERMS * _size(ranges, kept), *(MIN_REUSE * _size(ranges, side.loops) for side in operands))
         if work < pays and not self.eager:
             return
 
-        domain = set_text(len(ranges), box_constraints(ranges))
+        domain = box_text(ranges)
         write = structs.replace(source.write, domain=domain, exact=True)
         product = structs.replace(source, domain=domain, ranges=ranges, rectangular=True, guard=None, accesses=(write,))
         all_results = True
@@ -154,7 +154,7 @@ class _Stager:
                 if proof is None and (axes is None or name not in self.kernel.promises.finite):
                     return
                 assumed |= {name} if proof is None else proof
-        product = _multiplying(product, [self._computed(index, product, *own) for own in choice])
+        product = _multiplying(product, [self._computed(index, product, *way) for way in choice])
         if scales or not all_results:
             sum_apart(self.rewrite, index, depth, product, scales, counted)
         else:
@@ -179,9 +179,9 @@ class _Stager:
         )
 
     def _masked(self, operands: Sequence[_Operand], product: Statement, terms: Terms) -> tuple[list[_Operand], bool]:
-        """The operands, zero wherever the source does not read them; and whether it updates every result.
+        """Return the operands, zeroed wherever the source does not read them, and whether it updates every result.
 
-        There are none if a condition ties both operands to a reduced loop, which no zeros can express.
+        There are no operands if a condition ties both operands to a reduced loop, which no zeros can express.
         """
         box, domain = self.isl.set(product.domain), self.isl.set(terms.counted)
         results = shadow(domain, iterators(product.write.element))
@@ -215,7 +215,7 @@ class _Stager:
                 yield value, operand, None
             value = substitute(value, places)
             axes = axes_of(value, ranges, operand.depth)
-            for bound in (own for own in product.ragged if own.loop in iterators(value)):
+            for bound in (ragged for ragged in product.ragged if ragged.loop in iterators(value)):
                 if not any(axis.weights == {bound.loop: 1} and not axis.values.start for axis in axes):
                     return  # the temporary needs that loop as it is
                 lacking = bound.groups - iterators(value) - {bound.consecutive}
@@ -231,7 +231,7 @@ class _Stager:
     def _computed(
         self, index: int, product: Statement, element: Load, operand: _Operand, axes: list[Axis] | None
     ) -> Load:
-        """The element, of a temporary that a new statement fills if it has axes."""
+        """Return the element for the cube to read. If `axes` is given, add the statement that fills its temporary."""
         if axes is None:
             return element
         depth, ranges = operand.depth, product.ranges
@@ -243,8 +243,8 @@ class _Stager:
             shape = [len(axis.values) for axis in axes]
             name = self.rewrite.temporary(_temporary_name(operand.value, product), element.dtype, shape)
             loops = [*product.loops[:depth], *(product.loops[axis.longest] for axis in inner)]
-            domain, write = set_text(len(box), box_constraints(box)), structs.replace(write, tensor=name)
-            ragged = [own.renumbered(places) for own in product.ragged if places[own.loop].terms]
+            domain, write = box_text(box), structs.replace(write, tensor=name)
+            ragged = [bound.renumbered(places) for bound in product.ragged if places[bound.loop].terms]
             fill = self.rewrite.statement(
                 f"{product.name}_operand", product.nest[:depth], loops, domain, write, value, ragged=ragged
             )
@@ -259,20 +259,20 @@ def _temporary_name(operand: Expr, product: Statement) -> str:
 
 def _inside_groups(product: Statement, value: Expr) -> int:
     """How many loops must stay around an operand, to bound its ragged ones."""
-    return max((k + 1 for own in product.ragged if own.loop in iterators(value) for k in own.groups), default=0)
+    return max((k + 1 for bound in product.ragged if bound.loop in iterators(value) for k in bound.groups), default=0)
 
 
 def _two_sides(parts: Sequence[Expr], ranges: Sequence[range]) -> list[Expr]:
-    """Factors gathered round the largest, and round the largest that has a loop which that one lacks."""
+    """Group the factors into two operands: around the largest, and around the largest with a loop that it lacks."""
     loops = [iterators(part) for part in parts]
-    by_size = sorted(loops, key=lambda own: -_size(ranges, own))
-    other = next((own for own in by_size if not own <= by_size[0]), None)
+    by_size = sorted(loops, key=lambda used: -_size(ranges, used))
+    other = next((used for used in by_size if not used <= by_size[0]), None)
     if other is None:
         return []
     spans = sorted((by_size[0], other), key=loops.index)
     sides: tuple[list[Expr], list[Expr]] = ([], [])
-    for part, own in zip(parts, loops, strict=True):
-        side = spans.index(own) if own in spans else min((0, 1), key=lambda k: _size(ranges, own - spans[k]))
+    for part, used in zip(parts, loops, strict=True):
+        side = spans.index(used) if used in spans else min((0, 1), key=lambda k: _size(ranges, used - spans[k]))
         sides[side].append(part)
     return [reduce(partial(apply, "mul"), side) for side in sides]
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from msgspec import structs
 
 from autotile.ir.expr import Expr, Load, iterators, rewrite, substitute
-from autotile.ir.isl import box_constraints, set_text
+from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement
 from autotile.polyhedral.contraction import Contraction
 from autotile.polyhedral.coordinates import Axis, axes_of, nest_over
@@ -24,7 +24,7 @@ _ROUNDS = 3  # a copy has no gaps, so copying either operand can make another lo
 
 
 def transpose_operands(kernel: Kernel, target: Target, on_cube: Callable[[Statement], Contraction | None]) -> Kernel:
-    """Return the kernel with a copy for each such operand of the products that `on_cube` finds."""
+    """Return the kernel with a transposed copy of each operand that needs one, in the products that `on_cube` finds."""
     for _ in range(_ROUNDS):
         before, kernel = kernel, _with_copies(kernel, target, on_cube)
         if kernel is before:
@@ -77,14 +77,10 @@ class _Copies:
             name = self._made[key] = self.edits.temporary(f"{load.tensor}_transposed", load.dtype, shape)
             # Its loops have names of their own, so that pins for the product's tiles leave it alone.
             loops = [*product.loops[:depth], *(f"{product.loops[axis.longest]}_t" for axis in inner)]
+            ragged = [bound.renumbered(places) for bound in product.ragged if bound.loop < depth]
+            write = structs.replace(write, tensor=name)
             copy = self.edits.statement(
-                f"{product.name}_transposed",
-                product.nest[:depth],
-                loops,
-                set_text(len(box), box_constraints(box)),
-                structs.replace(write, tensor=name),
-                value,
-                ragged=[bound.renumbered(places) for bound in product.ragged if bound.loop < depth],
+                f"{product.name}_transposed", product.nest[:depth], loops, box_text(box), write, value, ragged=ragged
             )
             self.edits.put_before(index, depth, copy)
         return structs.replace(element, tensor=self._made[key])
@@ -93,7 +89,7 @@ class _Copies:
         return any(self.statements[other].write.tensor == tensor for other in self.edits.inside(index, depth))
 
     def _axes(self, product: Statement, load: Load, k: int, depth: int) -> list[Axis]:
-        """With k last. Each run of the loops around the copy has a part of its own, so that they stay parallel."""
+        """Return the copy's axes, with k last. Each iteration of the loops around it gets a slice, to stay parallel."""
         around = [Axis({loop: 1}, product.ranges[loop], loop) for loop in range(depth) if loop not in iterators(load)]
         axes = axes_of(load, product.ranges, depth)
         if any(len(axis.weights) > 1 and abs(axis.weights.get(k, 1)) > 1 for axis in axes):

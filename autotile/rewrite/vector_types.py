@@ -25,7 +25,7 @@ _EXACT = {f16: 1 << 11, f32: 1 << 24}  # up to here a float holds every integer
 
 
 def with_vector_types(kernel: Kernel, target: Target, on_cube: Collection[str] = ()) -> Kernel:
-    """The statements named in `on_cube` stay as they are."""
+    """Return the kernel with the operations that the vector unit lacks composed, except in the `on_cube` statements."""
 
     def composed(statement: Statement) -> Statement:
         composer = Composer(target.vector, () if kernel.any_size else statement.ranges)
@@ -53,7 +53,7 @@ def check_types(statement: Statement, target: Target) -> None:
 
 
 def accumulating_type(op: str, dtype: DType, unit: Vector) -> DType:
-    """The type in which a tile is folded into a reduction's result: its own, unless only a wider one will do."""
+    """Return the type in which to accumulate a reduction: `dtype`, or a wider one if the unit has only that."""
     if vector_unit_takes(unit, op, (dtype,)) or not unit.repeat_bytes:
         return dtype
     wraps = dtype.kind <= Kind.INT and op not in _CHOOSING
@@ -85,7 +85,7 @@ class Composer:
         return self._done.get(value, value)
 
     def _source_operands(self, node: Op) -> list[Expr]:
-        """As they were before they were composed, for their intervals."""
+        """Return a node's operands as they were before composing, whose intervals are tighter."""
         return [self._sources.get(arg, arg) for arg in node.args[node.op == "select" :]]
 
     def _takes(self, op: str, *dtypes: DType) -> bool:
@@ -114,13 +114,13 @@ class Composer:
         return value if value.dtype == dtype else Op("cast", (value,), dtype)
 
     def _operands(self, node: Op, dtype: DType) -> list[Expr] | None:
-        """In that type, if the unit can convert them. A condition is no operand."""
+        """Return the operands in `dtype`, or None if the unit cannot convert them. A select's condition is left out."""
         operands = [self._converted(arg, dtype) for arg in node.args[node.op == "select" :]]
         casts = (instruction(operand) for operand in operands if isinstance(operand, Op) and operand.op == "cast")
         return operands if all(self._takes(op, *dtypes) for op, dtypes in casts) else None
 
     def _through(self, wide: DType, node: Op, exact: bool) -> Expr | None:
-        """The same operator in another type. `exact` is whether its own type holds the result."""
+        """Return the operation done in `wide`, or None. `exact` says that the node's type holds the result."""
         if not self._takes(node.op, wide) or (operands := self._operands(node, wide)) is None:
             return None
         args = (*node.args[: node.op == "select"], *operands)
@@ -137,7 +137,7 @@ class Composer:
         return narrowed
 
     def _in_range(self, node: Op) -> Expr | None:
-        """Integer arithmetic in the narrowest type that holds its operands and its result."""
+        """Return integer arithmetic done in the first type that holds its operands and its result, or None."""
         operands = self._source_operands(node)
         if (result := self.intervals.unwrapped(node.op, operands)) is None:
             return None
@@ -150,7 +150,7 @@ class Composer:
         return None
 
     def _absolute(self, node: Op) -> Expr | None:
-        """As the greater of a value and its negative, which wraps round as `abs` does."""
+        """Return `abs(x)` as `max(x, -x)` in i32, which wraps around as `abs` does, or None."""
         able = node.op == "abs" and self._takes("neg", i32) and self._takes("max", i32) and holds(i32, node.dtype)
         if not able or (operands := self._operands(node, i32)) is None:
             return None

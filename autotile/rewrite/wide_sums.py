@@ -22,7 +22,7 @@ from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.builder import unique
 from autotile.ir.dtypes import f32, is_half, rounded
 from autotile.ir.expr import Const, Expr, Load, Op, apply, cast, iterators, loads, rewrite, substitute
-from autotile.ir.isl import SET, box_constraints, set_text
+from autotile.ir.isl import SET, box_text, set_text
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.ir.ragged import Ragged
 from autotile.polyhedral.contraction import looks_like_product, one_to_one
@@ -81,7 +81,7 @@ class _Sum:
             self._onto_contents()
 
     def _add_once(self, index: int) -> None:
-        """With a term of 16 bits, an addition in 16 bits already rounds the same."""
+        """Add a single term in f32. A 16-bit term needs no change: adding in 16 bits rounds the same."""
         statement = self._current(index)
         element = statement.write.element
         if statement.value.dtype != element.dtype:
@@ -89,7 +89,7 @@ class _Sum:
             self.edit.replaced[index] = self._rebuilt(statement, element, total, None, statement.guard)
 
     def _from_fill(self) -> bool:
-        """Applies if the last statement to touch the tensor before its sums sets all that they touch."""
+        """If the last statement to touch the tensor before its sums sets all they touch, widen and return True."""
         before = [index for index in self.users if index < self.sums[0]]
         if not before:
             return False
@@ -138,7 +138,7 @@ class _Sum:
         self.edit.put_after(last, depth, self._new(last, "add", depth, nest, nest.element, result))
 
     def _take_scales(self, index: int, places: dict[int, Affine]) -> list[Expr]:
-        """Takes `alpha` out of `C += alpha * A * B`, so that the statement that adds to C can scale as well."""
+        """Take `alpha` out of `C += alpha * A * B` and return its factors, for the statement that adds to C."""
         statement = self._current(index)
         if not looks_like_product(statement) or not statement.rectangular or statement.guard or statement.ragged:
             return []
@@ -152,7 +152,7 @@ class _Sum:
         return [cast(substitute(scale, renumbered), f32) for scale in scales]
 
     def _span(self, first: int, last: int, depth: int) -> list[int]:
-        """The users from the first's loop number `depth` to the last's."""
+        """Return the users from the start of loop `depth` of statement `first` to the end of that of `last`."""
         start, stop = self.edit.inside(first, depth).start, self.edit.inside(last, depth).stop
         return [index for index in self.users if start <= index < stop]
 
@@ -166,14 +166,14 @@ class _Sum:
         return found
 
     def _separates(self, span: Sequence[int], depth: int) -> bool:
-        """Whether each iteration of the `depth` outermost loops has elements of its own."""
+        """Return whether different iterations of the `depth` outermost loops touch different elements."""
         forms = (index for index in self._outer_subscripts(span, depth) if index and index.linear)
         apart = {k for index in forms if len(index.terms) == 1 for k in index.iterators}
         groups = {bound.consecutive for bound in self.statements[span[0]].ragged if bound.loop in apart}
         return set(range(depth)) <= apart | groups
 
     def _nest(self, span: Sequence[int], depth: int) -> tuple[_Nest, dict[int, Affine]]:
-        """A box around all that is touched inside the outer loops, and where it has the first sum's loops."""
+        """Return a nest over all that is touched inside the outer loops, and the first sum's loops in its terms."""
         anchor, outer = self.statements[self.sums[0]], self._outer_subscripts(span, depth)
         uses = [(self.statements[i], access) for i in span for access in self._accesses(self.statements[i])]
         touched = reduce(isl.Set.union, (self._touched(user, access, range(depth)) for user, access in uses))
@@ -189,7 +189,7 @@ class _Sum:
                 box.append(values)
             subscripts.append(index)
         around = touched.project_out(SET, depth, len(outer)).add_dims(SET, len(loops) - depth)
-        domain = str(self.isl.set(set_text(len(loops), box_constraints(box))).intersect(around).coalesce())
+        domain = str(self.isl.set(box_text(box)).intersect(around).coalesce())
         ragged = tuple(bound for bound in anchor.ragged if bound.loop < depth)
         return _Nest(tuple(loops), domain, Load(self.tensor.name, tuple(subscripts), self.tensor.dtype), ragged), places
 
@@ -211,7 +211,7 @@ class _Sum:
         return any(self.edit.kernel.tensors[load.tensor].role != "input" for load in loads(value))
 
     def _current(self, index: int) -> Statement:
-        """With what was done for other tensors."""
+        """Return the statement with the edits made so far for other tensors."""
         return self.edit.replaced.get(index, self.statements[index])
 
     def _accumulate(self, span: Sequence[int], nest: _Nest) -> Load:

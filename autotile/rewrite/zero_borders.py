@@ -15,20 +15,20 @@ from autotile.errors import InputError
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import Kind
 from autotile.ir.expr import Expr, apply, cast, iterators, loads
-from autotile.ir.isl import box_constraints, set_text
+from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement
 from autotile.polyhedral.borders import border
 from autotile.polyhedral.dependences import common_depth
 from autotile.polyhedral.factors import unwidened
 from autotile.polyhedral.finiteness import Finiteness
 from autotile.polyhedral.masks import shadow, zero_outside
-from autotile.polyhedral.scalars import Scalars, without_unread
+from autotile.polyhedral.scalars import Scalars
 from autotile.polyhedral.terms import may_skip_terms, terms_of
-from autotile.rewrite.editing import Rewrite
+from autotile.rewrite.editing import Rewrite, without_unread
 
 
 def zero_borders(kernel: Kernel) -> Kernel:
-    """A convolution whose weights are finite stays as it is: skipping a term then gives the same."""
+    """Return the kernel with borders padded, except where finite weights make skipping a term the same."""
     sums = [index for index, statement in enumerate(kernel.statements) if _may_have_border(statement)]
     if not sums:
         return kernel
@@ -48,7 +48,7 @@ def _may_have_border(statement: Statement) -> bool:
 
 
 def _varies_with(factor: Expr, statement: Statement, scalars: Scalars) -> frozenset[int]:
-    """Its own loops, and those in which it is written: a weight that a later step computes is not yet there."""
+    """Return the factor's loops and those in which it is written: a later step may be what computes a weight."""
     writers = (scalars.kernel.statements[w] for load in loads(factor) for w in scalars.writers.get(load.tensor, ()))
     return iterators(factor).union(range(max((common_depth(statement, writer) for writer in writers), default=0)))
 
@@ -57,7 +57,7 @@ def _pad(rewrite: Rewrite, finiteness: Finiteness, index: int) -> None:
     source, context = rewrite.kernel.statements[index], rewrite.isl
     if not (terms := terms_of(finiteness.scalars, index)) or not (box := context.box(terms.counted)):
         return
-    counted, whole = context.set(terms.counted), context.set(set_text(len(source.loops), box_constraints(box[0])))
+    counted, whole = context.set(terms.counted), context.set(box_text(box[0]))
     padding = border(context, terms.factors, source.indexing, counted).intersect(whole)
     if padding.is_empty():
         return
@@ -69,7 +69,7 @@ def _pad(rewrite: Rewrite, finiteness: Finiteness, index: int) -> None:
         return
     domain = counted.union(padding)
     domain = whole if whole.is_subset(domain) else domain.coalesce()
-    # A choice costs less before a factor is widened.
+    # A select is cheaper before the factor is widened.
     masked = (cast(zero_outside(unwidened(factor), points, domain), factor.dtype) for factor, points in shadows)
     value = reduce(partial(apply, "mul"), masked)
     padded = rewrite.statement(
