@@ -27,7 +27,7 @@ class Block(NamedTuple):
     align: int = 1
     pin: int | None = None
     hint: int | None = None
-    gaps: tuple[Piece, ...] = ()  # all that it occupies at those times; in order, apart, and within its life
+    gaps: tuple[Piece, ...] = ()  # periods in which it occupies only these bytes; sorted, disjoint, within its life
 
     def pieces(self) -> list[Piece]:
         pieces, time = [], self.alloc
@@ -40,7 +40,7 @@ class Block(NamedTuple):
 
 @dataclass
 class Budget:
-    """Steps, not seconds, so that the answer is the same on every machine."""
+    """A limit on the search in steps, not seconds, so that the answer is the same on every machine."""
 
     steps: int
     spent: int = 0
@@ -52,13 +52,13 @@ class Budget:
 
 
 class Group(NamedTuple):
-    """Blocks that can collide with no others. Time counts sections: the largest sets of pieces live together."""
+    """Blocks that can collide only with each other. Time is counted in sections: maximal sets of live pieces."""
 
     members: list[int]
     blocks: list[Block]
     shapes: list[list[Piece]]
     grain: int  # every offset is a multiple of it, so the pieces are rounded up to it
-    loads: list[int]  # of each section
+    loads: list[int]  # the bytes that are live in each section
 
 
 def round_up(value: int, unit: int) -> int:

@@ -40,7 +40,7 @@ class BufferFile(NamedTuple):
         text = io.StringIO()
         # The other columns were checked, and MiniMalloc must still read a gap such as -4--2.
         free = [_MEANINGS.get(title, "id") == "id" for title in self.header]
-        rows = ([csv_text(c) if own else c for c, own in zip(row, free, strict=True)] for row in self.rows)
+        rows = ([csv_text(c) if is_text else c for c, is_text in zip(row, free, strict=True)] for row in self.rows)
         cells = zip([[*map(csv_text, self.header)], *rows], ["offset", *offsets], strict=True)
         csv.writer(text, lineterminator="\n").writerows([*row[:at], offset, *row[at + 1 :]] for row, offset in cells)
         return text.getvalue().removesuffix("\n")
@@ -71,7 +71,7 @@ def read_csv(text: str, name: str) -> BufferFile:
 
 
 def read_mappings(entries: Iterable[object]) -> Buffers:
-    """Rows as `csv.DictReader` gives them, or with numbers for values and None for an empty cell."""
+    """Read rows as `csv.DictReader` gives them, or with numbers for values and None for an empty cell."""
     buffers = Buffers([], [], [])
     for k, entry in enumerate(entries):
         place = f"buffers[{k}]"

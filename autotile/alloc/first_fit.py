@@ -15,8 +15,9 @@ ORDERS: list[Callable[[Block], tuple[int, int]]] = [
     lambda b: (b.alloc - b.erase, -b.size),
     lambda b: (-b.erase, -b.size),
 ]
-_HASTY_HOPS = 100  # over occupied ranges, for one block; without a limit, many blocks live at once take quadratic time
-_SPARE_HOPS = 3_000_000  # which a smaller group shares out
+# Hops over occupied ranges for one block in a quick pass. With no limit, many live blocks take quadratic time..
+_HASTY_HOPS = 100
+_SPARE_HOPS = 3_000_000  # shared among the blocks of a group, where that gives each more than _HASTY_HOPS
 _HOPS_PER_STEP = 200
 _HOPS_PER_PIECE = 50  # what finding and updating its nodes costs
 
@@ -56,7 +57,7 @@ class _Occupancy:
         return inner, outer
 
     def put(self, k: int, wanted: int | None, patience: int | None = None) -> int | None:
-        """Take the wanted offset, or else the lowest, for block k. Out of patience, it goes above all the others."""
+        """Place block k at `wanted`, or else the lowest free offset. After `patience` hops it goes above all others."""
         block, always, ever = self.group.blocks[k], self.always, self.ever
         pieces = [(piece, *self._nodes(piece)) for piece in self.group.shapes[k]]
         obstacles = [(self.holes, 0, block.size)] if self.holes else []
@@ -103,7 +104,7 @@ def misplaced_pin(group: Group, free: Sequence[range]) -> int | None:
 
 
 def first_fit(group: Group, free: Sequence[range], budget: Budget) -> list[int] | None:
-    """Offsets from the first order that fits. Each order is tried once in haste, even with no budget left."""
+    """Return offsets from the first order that fits, or None. Each order gets a quick pass even with no budget left."""
     hurried = []
     for order in _orders(group.blocks):
         taken = _Occupancy(group, free)
@@ -123,7 +124,7 @@ def first_fit(group: Group, free: Sequence[range], budget: Budget) -> list[int] 
 
 
 def _orders(blocks: Sequence[Block]) -> Iterator[list[tuple[int, int | None]]]:
-    """Each block with the offset that it asks for: pins, then hints while they are heeded, then the rest."""
+    """Yield orders of (block, wanted offset): pins first, then hints in the orders that use them, then the rest."""
     pins: list[tuple[int, int | None]] = [(k, b.pin) for k, b in enumerate(blocks) if b.pin is not None]
     loose = [k for k, b in enumerate(blocks) if b.pin is None]
     for hinted in (True, False) if any(blocks[k].hint is not None for k in loose) else (False,):

@@ -12,14 +12,14 @@ from autotile.alloc.first_fit import first_fit, misplaced_pin
 __all__ = ["Block", "Budget", "place"]
 
 PLAN_STEPS = 200
-_SLICE = 400  # blocks
-_MOST_SLICES = 8  # that are searched as one
+_SLICE = 400  # blocks in one slice of a long group
+_MOST_SLICES = 8  # the most slices that are searched together
 
 
 def place(blocks: Sequence[Block], free: Sequence[range], steps: int | Budget = PLAN_STEPS) -> list[int] | None:
-    """Offsets within the free ranges, which ascend: first fit in a few orders, then a search of so many steps.
+    """Return offsets within the ascending `free` ranges, or None. Try first fit, then search for `steps` steps.
 
-    A `Budget` in place of the number tells afterwards how many were taken, and whether a None is proved.
+    Pass a `Budget` as `steps` to learn how many were taken, and whether None is proved.
     """
     budget = steps if isinstance(steps, Budget) else Budget(steps)
     if not blocks:
@@ -47,7 +47,7 @@ def place(blocks: Sequence[Block], free: Sequence[range], steps: int | Budget = 
 
 
 def _searched(group: Group, free: Sequence[range], budget: Budget) -> list[int] | None:
-    """Narrower problems come first. Their answers will do, but their failures prove nothing."""
+    """Search for offsets, trying restricted problems first. Their solutions are valid; their failures prove nothing."""
     from autotile.alloc.placement_search import search  # few plans get this far
 
     offsets = None
@@ -78,7 +78,7 @@ def _in_slices(group: Group, free: Sequence[range], budget: Budget) -> list[int]
     offsets = [block.pin or 0 for block in blocks]
     done, reopened = 0, 0
     while done < len(blocks):
-        # Half a slice more is placed than is kept, so that what is kept leaves a way on.
+        # Place half a slice more than is kept, so that the kept part leaves room for what follows.
         first, last = max(0, done - reopened * _SLICE), min(len(blocks), done + _SLICE * 3 // 2)
         fixed = pinned.copy()
         fixed[:first], fixed[first:last] = True, False

@@ -16,13 +16,13 @@ import numpy as np
 from autotile.alloc.blocks import Budget, Group
 from autotile.alloc.skyline import FAR, Ints, Skyline
 
-_MAX_TENANCIES = 4_000_000  # pairs of a block and a section, each of which the skyline stores
+_MAX_TENANCIES = 4_000_000  # (block, section) pairs, each of which the skyline stores
 _MAX_REMEMBERED = 2_000_000  # offsets of solved parts
 _DEAD_ENDS = 30  # in the shortest run
 # What each adds to a block's priority, beside its rank in the order, which is in [0, 1).
 _FIT, _BLAME, _RARE, _NOISE = 0.3, 0.3, 1.0, 0.2
 
-_Part = tuple[int, int]  # the blocks still to come among a run of numbers
+_Part = tuple[int, int]  # the unplaced blocks in a half-open range of block numbers
 _Proof = Generator[_Part, bool | None, bool]  # it yields each part that must be solved, and is told whether it was
 
 
@@ -38,12 +38,12 @@ def search(group: Group, free: Sequence[range], budget: Budget) -> list[int] | N
 
 
 def _extra_steps(tenancies: int, blocks: int) -> int:
-    """A choice in a large part counts for more, so that a step takes much the same time at any size."""
+    """Return the extra steps that a choice in a large part costs, so that a step takes about as long at any size."""
     return (tenancies + 40 * blocks) // 60_000
 
 
 def _luby(run: int) -> int:
-    """1, 1, 2, 1, 1, 2, 4, ... from run 1: each length of run gets the same share of the steps."""
+    """Return the Luby restart sequence 1, 1, 2, 1, 1, 2, 4, ..., with `run` counted from 1."""
     while run & (run + 1):
         run -= (1 << (run.bit_length() - 1)) - 1
     return (run + 1) // 2
@@ -90,7 +90,7 @@ class _Search:
         raise AssertionError("the laps have no end")
 
     def _attempt(self, allowance: int) -> bool | None:
-        """Whether the blocks fit, or None if it gave up. The stack is explicit, as it grows by a frame a block."""
+        """Return whether the blocks fit, or None on giving up. The stack is explicit: it grows by a frame per block."""
         self.dead_ends = 0
         stack, answer = [self._solve((0, len(self.sky.size)))], None
         while stack:
@@ -146,7 +146,7 @@ class _Search:
         return True
 
     def _survey(self, part: _Part) -> tuple[list[_Part], bytes | None]:
-        """What a part falls into, the most troubled first. If it is all of a piece, the name of its state."""
+        """Return a part's independent pieces, most blamed first, and the key of its state if there is only one."""
         sky, members = self.sky, self._members(part)
         if not len(members):
             return [], None
@@ -159,12 +159,12 @@ class _Search:
         return [(int(members[first]), int(members[last]) + 1) for first, last in runs], None
 
     def _key(self, members: Ints) -> bytes:
-        """All that the rest of the search depends on, unless placed blocks have hooks."""
+        """Return a hash of all that the rest of the search depends on, unless placed blocks have hooks."""
         state = members.tobytes() + self.sky.base[members].tobytes() + self.sky.least[members].tobytes()
         return blake2b(state, digest_size=16).digest()
 
     def _choose(self, part: _Part) -> tuple[int, bool] | None:
-        """The block to place next, and whether there is no need to try without it. None at a dead end."""
+        """Return the block to place next and whether that choice is forced, or None at a dead end."""
         sky, members = self.sky, self._members(part)
         start, end = int(sky.start[members[0]]), int(sky.end[members].max())
         chores, sky.chores = divmod(sky.chores, 12)
@@ -180,7 +180,7 @@ class _Search:
             return None
 
         starts, ends, width = sky.start[lowest] - start, sky.end[lowest] - start, end - start
-        # One that spans the part can be moved to the bottom of any placement.
+        # A block that spans the whole part can be moved to the bottom of any placement.
         certain = (ends - starts == width) & sky.solid[lowest] if sky.can_swap else sky.pinned[lowest]
         if certain[first := int(certain.argmax())]:
             return int(lowest[first]), True

@@ -30,7 +30,7 @@ class _Meetings(NamedTuple):
 
 
 class Skyline:
-    """Blocks are numbered as in the group, by their first sections."""
+    """The state of the search. Blocks are numbered as in the group, in the order of their first sections."""
 
     def __init__(self, group: Group, free: Sequence[range]) -> None:
         blocks, shapes, grain = group.blocks, group.shapes, group.grain
@@ -62,7 +62,7 @@ class Skyline:
         self._twin = _classes((*shape, b.size, b.align, b.pin) for b, shape in zip(blocks, shapes, strict=True))
         self._span = _classes(shape[0][:2] if len(shape) == 1 else k for k, shape in enumerate(shapes))
         self._unit = math.gcd(
-            *(n for b in blocks for n in (b.size, b.pin or 0, b.align * (b.align > 1))),
+            *(n for b in blocks for n in (b.size, b.pin or 0, b.align if b.align > 1 else 0)),
             *(n for shape in shapes for piece in shape for n in piece[2:]),
             *(room.start for room in free),
         )
@@ -136,7 +136,7 @@ class Skyline:
         who, over = who[coming], over[coming]
         self._save(who, base, least)
         if self.can_swap:
-            # Lying right on k, such a block could change places with it, and it is known not to be down there.
+            # Such a block, right on top of k, could swap with it, and it is already ruled out at k's offset.
             swaps = who[(self._span[who] == self._span[k]) & (base[who] == offset) & (least[who] > offset)]
             least[swaps] = np.maximum(least[swaps], offset + self.size[k] + 1)
         if self._fenced:
@@ -154,7 +154,7 @@ class Skyline:
         least[who] = np.maximum(least[who], base[who])
 
     def rule_out(self, k: int, members: Ints) -> None:
-        """A block is not at its base, and so neither is any block just like it."""
+        """Record that block k is not at its base, and so neither is any identical block."""
         offset = int(self.base[k])
         twins = members[(self._twin[members] == self._twin[k]) & (self.least[members] == offset)]
         self._save(twins, self.least, self.base, self._clear)
@@ -169,7 +169,7 @@ class Skyline:
         self.least[twins] = self.base[twins]
 
     def _support(self, k: int, level: int) -> int:
-        """The least offset at which a block lies on one still to come that keeps it from its base."""
+        """Return the least offset at which block k rests on an unplaced block that keeps it from its base."""
         who, over, under = self._meetings(k)
         others = np.maximum(self.least[who], level)
         self.chores += 1

@@ -10,13 +10,13 @@ from autotile.alloc.first_fit import misplaced_pin
 from autotile.alloc.placement import place
 from autotile.errors import NoRoom
 
-STEPS = 300_000  # at an effort of 1; if they find nothing, a third as many again go to the height
+STEPS = 300_000  # at an effort of 1; if no placement is found, a third as many again go to lowering the height
 _TRIALS = 8
 _ENDLESS = [range(1 << 100)]
 
 
 def fit(buffers: Buffers, capacity: int, budget: Budget) -> list[int]:
-    """Offsets in the order of the rows, on which they do not depend."""
+    """Return each row's offset, or raise `NoRoom`. The placement does not depend on the order of the rows."""
     given = buffers.blocks
     order = sorted(range(len(given)), key=lambda k: (_rank(given[k]), buffers.ids[k]))
     blocks = [given[k] for k in order]
