@@ -26,9 +26,10 @@ class Machine(Struct, frozen=True):
     def of(cls, graph: Graph, target: Target, goal: str) -> Machine:
         cube = target.cube
         memory = target.memory | {name: Memory(size) for name, size in graph.capacities.items()}
-        for name, own in memory.items():
-            align = graph.alignment.get(name, own.start_align)  # a graph has addresses, and no rows
-            memory[name] = replace(own, align=align, address_align=1, reserved=graph.reserved.get(name, own.reserved))
+        for name, given in memory.items():
+            align = graph.alignment.get(name, given.start_align)  # a graph has addresses, and no rows
+            reserved = graph.reserved.get(name, given.reserved)
+            memory[name] = replace(given, align=align, address_align=1, reserved=reserved)
         links = {name: Link(path.pipe, path.rate, path.start) for name, path in target.path.items()} | graph.paths
         links = {name: replace(link, pipe=pipe_name(link.pipe)) for name, link in links.items()}
         # A memory that also stages data or serves the vector unit spills as those do.

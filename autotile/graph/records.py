@@ -11,7 +11,7 @@ from autotile.ir.dtypes import DTYPES, DType, f16, f32
 
 FORMAT = 1
 MAX_OPS = 2_000_000
-VIEWS = ("view", "reshape", "assemble")  # they name data anew, and take no pipe, time or memory
+VIEWS = ("view", "reshape", "assemble")  # kinds that only rename data, and take no pipe, time or memory
 TYPES = DTYPES | {"fp16": f16, "fp32": f32}
 
 
@@ -74,7 +74,7 @@ class Link(Part, frozen=True):
 
 
 class Graph(Part, frozen=True):
-    """What a graph leaves unsaid about its machine comes from a target."""
+    """A tile graph. Whatever it does not state about its machine comes from a target."""
 
     tensors: tuple[Tensor, ...]
     ops: tuple[Op, ...]
@@ -94,13 +94,13 @@ class ContestGraph(Graph, frozen=True):
     """A graph under the rules of the contest.
 
     Operations are named by node id and buffers by BufId. `after` alone orders the operations. An operation's
-    outputs are the buffers that it may be the first to use; a `copy_in` makes its buffers clean for good, and any
-    other buffer is written out at every spill.
+    outputs are the buffers that it may be the first to use. A buffer that a `copy_in` uses is never saved; any other
+    buffer is written out at every spill.
     """
 
     nodes: dict[str, tuple[int, int]] = {}  # by buffer, the ids of its ALLOC and FREE
 
 
 def pipe_name(name: str) -> str:
-    """A pipe as graphs spell it, which is not as targets do."""
+    """Return a pipe's name as graphs spell it: in upper case, and FIXP for a target's FIXPIPE."""
     return bare(name).upper().replace("FIXPIPE", "FIXP")

@@ -120,7 +120,7 @@ class Schedule(Struct, frozen=True, kw_only=True):
     tensors: list[Region]
 
     def to_json(self) -> str:
-        """A row to a line."""
+        """Return the schedule as JSON, with one row per line."""
         lines = []
         for key, value in msgspec.to_builtins(self).items():
             rows = isinstance(value, list) and ",\n  ".join(map(json.dumps, value))

@@ -58,7 +58,7 @@ def schedule(
 
 
 def located(error: Error, source: object) -> Error:
-    """A refusal, with the name of the file that it is about."""
+    """Return the error, with the file's name put in front if it is a refusal of a graph."""
     if error.reason and isinstance(source, str | os.PathLike):
         error.args = (f"{'<stdin>' if source == '-' else os.fsdecode(source)}: {error}",)
     return error

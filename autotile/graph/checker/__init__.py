@@ -20,7 +20,7 @@ def check_schedule(graph: Graph, machine: Machine, schedule: Schedule) -> list[s
     index = Index(graph, machine, schedule)
     breaches = [*check_listing(index), *check_stays(index)]
     if breaches:
-        return breaches  # the other rules follow the names and positions that these two vouch for
+        return breaches  # the other rules rely on the names and positions that these two check
     return [
         *check_pipes(index),
         *check_cores(index),

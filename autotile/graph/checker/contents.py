@@ -17,7 +17,7 @@ class _Contents:
     def __init__(self) -> None:
         self.writes: list[tuple[str, str]] = []  # operation and tensor
         self.written = 0  # the cycle at which the last of them ends
-        self.holder: Stay | None = None  # the stay that has them all
+        self.holder: Stay | None = None  # the stay that holds all of them
         self.ready = 0  # when its reload ends
         self.copies: list[tuple[Issued, str]] = []  # spills in flight that read a tensor of it, unknown to the graph
 
@@ -37,7 +37,7 @@ class DataReplay(Replay):
                     self.seen[op.name, self.index.buffer[name]] = self.read(at, issued, name)
                 self.write(at, issued, op)
         elif op is not None and issued.role == "deleted":
-            behind = [own for name in op.inputs for own in self.index.producers.get(name, ())]
+            behind = [producer for name in op.inputs for producer in self.index.producers.get(name, ())]
             if len(behind) != 1 or self.index.issued(behind[0].name).role != "save" or self.filler(behind[0]) is not op:
                 self.fail("spill", issued, "is deleted, but no save stands for it")
         elif issued.role == "save":
@@ -91,8 +91,8 @@ class DataReplay(Replay):
             if issued.dtype not in TYPES:
                 self.fail("spill", issued, f"saves the accumulator {buffer} without a type")
                 return
-            own = TYPES[issued.dtype]
-            size, dtype = -(-math.prod(tensor.shape) * own.bits // 8), own.name
+            saved = TYPES[issued.dtype]
+            size, dtype = -(-math.prod(tensor.shape) * saved.bits // 8), saved.name
         self.transfer(issued, buffer, size)
         version = self.read(at, issued, buffer)
         if issued.start < self.contents[buffer].written:
@@ -100,7 +100,7 @@ class DataReplay(Replay):
         self.store(issued, buffer, size, dtype).version = version
 
     def filler(self, op: Op) -> Op | None:
-        """The move that `op` stands for in a save: itself, or the only reader of a conversion."""
+        """Return the move that `op` stands for in a save: itself, or the only reader of a conversion. Else None."""
         if len(op.inputs) != 1 or len(op.outputs) != 1:
             return None
         readers = self.index.readers.get(op.outputs[0], [])
@@ -108,7 +108,7 @@ class DataReplay(Replay):
         return move if move.kind == "move" and len(move.inputs) == len(move.outputs) == 1 else None
 
     def save_source(self, at: int, issued: Issued, buffer: str, of: Op) -> None:
-        """A piece of a buffer that has no path to DDR is saved from where it came."""
+        """Check a save of part of a buffer that has no path to DDR, which copies the part's source instead."""
         index, move = self.index, self.filler(of)
         sources = (self.machine.vector_memory, self.machine.accumulator)
         if move is None or index.buffer[move.outputs[0]] != buffer or index.tensor[of.inputs[0]].memory not in sources:
@@ -122,7 +122,7 @@ class DataReplay(Replay):
         if issued.name != of.name:
             source.copies.append((issued, name))
             self.sources.append((issued, of, version))
-            if any(index.issued(own.name).end > issued.start for own in index.producers.get(name, ())):
+            if any(index.issued(writer.name).end > issued.start for writer in index.producers.get(name, ())):
                 self.fail("data", issued, f"saves {name} before it has been written")
             return
         if move is not of and index.issued(move.name).role != "deleted":
@@ -172,7 +172,7 @@ class DataReplay(Replay):
             self.contents[self.index.buffer[name]].copies.append((issued, name))
 
     def reload_window(self, at: int, issued: Issued, buffer: str, op: Op) -> None:
-        """A move out of a spilled accumulator has become a load from its image."""
+        """Check a move out of a spilled accumulator that has been replaced by a load from its image."""
         index = self.index
         outputs = index.on_chip(op.outputs)
         drains = op.kind == "move" and [index.buffer[name] for name in op.inputs] == [buffer]

@@ -8,7 +8,7 @@ from autotile.graph.schedule import Issued, Stay
 
 
 class ContestReplay(Replay):
-    """Reads and writes are not told apart: a save follows every earlier user, and each has its own reload."""
+    """The contest does not tell reads from writes: a save follows all earlier users, and each save has one reload."""
 
     def __init__(self, index: Index) -> None:
         super().__init__(index)

@@ -28,11 +28,8 @@ def _fault(index: Index, pair: Fused) -> str | None:
     machine = index.machine
     moves = index.op[pair.first], index.op[pair.second]
     first, second = (index.issued(move.name) for move in moves)
-    if (
-        first.role
-        or second.role
-        or any(op.kind != "move" or not len(op.inputs) == len(op.outputs) == 1 for op in moves)
-    ):
+    plain = all(op.kind == "move" and len(op.inputs) == len(op.outputs) == 1 for op in moves)
+    if first.role or second.role or not plain:
         return "are not two plain moves"
     source = index.tensor[moves[0].inputs[0]]
     if moves[0].inputs != moves[1].inputs or source.memory != machine.accumulator or len(source.shape) != 2:
@@ -64,6 +61,6 @@ def _fault(index: Index, pair: Fused) -> str | None:
 
 def _same(a: int | str | Known, b: int | str | Known) -> bool:
     """Whether two extents are equal at every run."""
-    values = [own.value if isinstance(own, Known) else own for own in (a, b)]
-    symbols = [own.symbol if isinstance(own, Known) else own for own in (a, b)]
+    values = [extent.value if isinstance(extent, Known) else extent for extent in (a, b)]
+    symbols = [extent.symbol if isinstance(extent, Known) else extent for extent in (a, b)]
     return values[0] == values[1] or symbols[0] == symbols[1]

@@ -23,7 +23,7 @@ class Index:
         self.contest = isinstance(graph, ContestGraph)
         self.tensor = {tensor.name: tensor for tensor in graph.tensors}
         self.buffer = {tensor.name: tensor.buffer for tensor in graph.tensors}
-        self.size = {own.name: own.bytes for own in graph.tensors if own.alias_of is None and own.memory != DDR}
+        self.size = {t.name: t.bytes for t in graph.tensors if t.alias_of is None and t.memory != DDR}
         self.op = {op.name: op for op in graph.ops}
         self.position = {issued.name: at for at, issued in enumerate(schedule.ops)}
         self.stays: dict[str, list[Stay]] = {}
@@ -39,7 +39,7 @@ class Index:
                 self.producers.setdefault(name, []).append(op)
 
     def on_chip(self, tensors: tuple[str, ...]) -> list[str]:
-        return [own for name in tensors if (own := self.buffer[name]) in self.size]
+        return [buffer for name in tensors if (buffer := self.buffer[name]) in self.size]
 
     def issued(self, name: str) -> Issued:
         return self.schedule.ops[self.position[name]]
@@ -71,7 +71,7 @@ class Index:
         whole = self.tensor[tensor.buffer]
         if len(tensor.shape) == len(whole.shape) and tensor.type.bits == whole.type.bits:
             offset = tensor.offset or (0,) * len(whole.shape)
-            box = tuple((at, at + own) for at, own in zip(offset, tensor.shape, strict=True))
+            box = tuple((at, at + extent) for at, extent in zip(offset, tensor.shape, strict=True))
             if all(high <= size for (_, high), size in zip(box, whole.shape, strict=True)):
                 return box or ((0, 1),)
         if not tensor.bytes:

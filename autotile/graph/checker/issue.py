@@ -43,7 +43,7 @@ def check_listing(index: Index) -> Iterator[str]:
 
 
 def check_pipes(index: Index) -> Iterator[str]:
-    partner = {a: b for own in index.schedule.fused for a, b in ((own.first, own.second), (own.second, own.first))}
+    partner = {a: b for pair in index.schedule.fused for a, b in ((pair.first, pair.second), (pair.second, pair.first))}
     latest: dict[tuple[str, str], Issued] = {}
     start = 0
     for issued in index.schedule.ops:
@@ -68,7 +68,7 @@ def check_pipes(index: Index) -> Iterator[str]:
 
 
 def check_cores(index: Index) -> Iterator[str]:
-    """Of the graph's own operations. A spill's core is checked with its other particulars."""
+    """Check the cores of the graph's operations. The cores of spills are checked in `Replay.transfer`."""
     vectors = index.machine.vector_cores
     if index.graph.coupled:
         return
@@ -85,6 +85,8 @@ def check_cores(index: Index) -> Iterator[str]:
         # The cube runs a move into a vector core's memory, so a pin on that move can only mean its destination.
         elif pin is not None and pin != expected and not (pin in vectors and pin in owners):
             yield f"pin: {name} is on {issued.core}, but pinned to {pin}"
-    used = {issued.core for issued in index.schedule.ops if issued.pipe} | {own.core for own in index.schedule.buffers}
+    used = {issued.core for issued in index.schedule.ops if issued.pipe} | {
+        stay.core for stay in index.schedule.buffers
+    }
     if vectors[-1] in used and vectors[0] not in used and all(op.core != vectors[-1] for op in index.graph.ops):
         yield f"core: {vectors[-1]} is used, but {vectors[0]} is not"

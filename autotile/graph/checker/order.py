@@ -9,7 +9,7 @@ from typing import Any
 from autotile.graph.checker.index import Box, Index, common
 from autotile.graph.records import VIEWS, Op
 
-_WIDE = 32  # from so many views of one tensor, overlaps are found with NumPy
+_WIDE = 32  # with this many views of one tensor or more, overlaps are found with NumPy
 
 
 def check_order(index: Index) -> Iterator[str]:
@@ -22,7 +22,7 @@ def check_order(index: Index) -> Iterator[str]:
         return [f"dependence: {op.name} does not wait for {name}, {why}" for name in late]
 
     def latest(group: list[Op]) -> set[str]:
-        """Whoever follows these follows the whole group."""
+        """Return the last operation listed and the last to end: whatever follows both follows the whole group."""
         places = [position[op.name] for op in group]
         return {ops[max(places)].name, ops[max(places, key=lambda at: ops[at].end)].name}
 
@@ -64,8 +64,8 @@ class _Values:
             written = index.box(output)
             # Up to the operations that computed the value, then down to every view of what they wrote.
             behind = self._spread([(name, written)], False)
-            tensors |= {own: None for own, _ in self._spread(behind, True)}
-        return (op for own in tensors for op in index.readers.get(own, ()) if op.kind not in VIEWS)
+            tensors |= {alias: None for alias, _ in self._spread(behind, True)}
+        return (op for alias in tensors for op in index.readers.get(alias, ()) if op.kind not in VIEWS)
 
     def _spread(self, starts: list[tuple[str, Box]], down: bool) -> list[tuple[str, Box]]:
         found, seen = list(starts), set(starts)
@@ -84,11 +84,11 @@ class _Values:
     def _renamed(self, name: str, down: bool) -> tuple[list[str], Any]:
         if (name, down) not in self.links:
             ops = (self.index.readers if down else self.index.producers).get(name, ())
-            names = [own for op in ops if op.kind in VIEWS for own in (op.outputs if down else op.inputs)]
+            names = [alias for op in ops if op.kind in VIEWS for alias in (op.outputs if down else op.inputs)]
             boxes = None
             if len(names) >= _WIDE:
                 import numpy as np
 
-                boxes = np.array([self.index.box(own) for own in names])
+                boxes = np.array([self.index.box(alias) for alias in names])
             self.links[name, down] = names, boxes
         return self.links[name, down]

@@ -1,4 +1,4 @@
-"""What spills must meet under any rules: their paths and times, and their images in the workspace."""
+"""Checks that spills must pass under any rules: their paths, their times, and their images in the workspace."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class Image:
 
     def __init__(self) -> None:
         self.version = 0
-        self.pieces: dict[str, int] = {}  # and when the save of each ends
+        self.pieces: dict[str, int] = {}  # by operation, the cycle at which the save of its piece ends
         self.saved = self.busy = 0  # when that version has been saved, and when all copies end
         self.lost_to: str | None = None
 
@@ -47,7 +47,7 @@ class Replay:
         return stay
 
     def transfer(self, issued: Issued, buffer: str, size: int, load: Op | None = None, free: bool = False) -> None:
-        """The core, pipe, bytes and time of a copy between `buffer` and DDR. It may repeat a `load`."""
+        """Check the core, pipe, bytes and time of a copy between `buffer` and DDR, which may repeat a `load`."""
         memory = self.index.tensor[buffer].memory
         ends = (memory, DDR) if issued.role == "save" else (DDR, memory)
         link = self.machine.link(*ends)
@@ -71,7 +71,7 @@ class Replay:
     def store(
         self, issued: Issued, buffer: str, size: int, dtype: str | None = None, piece: str | None = None
     ) -> Image:
-        """The image that a save writes to: all of it, or the `piece` that an operation moves."""
+        """Record a save of a whole buffer, or of the `piece` that one operation moves, and return its image."""
         image = self.images.get((buffer, issued.workspace, dtype))
         if image is None or image.lost_to is not None:
             image = self.images[buffer, issued.workspace, dtype] = Image()

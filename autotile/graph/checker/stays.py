@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from autotile.graph.checker.index import Index, Occupants
 from autotile.graph.records import VIEWS
@@ -43,15 +43,10 @@ def by_memory(index: Index) -> dict[tuple[str, str], list[Stay]]:
 
 
 def most_resident(stays: list[Stay], weigh: bool) -> int:
-    """In bytes or in buffers. Positions order what happens in the same cycle."""
+    """Return the peak residency: in bytes with `weigh`, else in buffers. Positions order events within a cycle."""
     events = [(stay.alloc, stay.first, 0, stay.bytes if weigh else 1) for stay in stays]
     events += [(stay.erase, stay.last, 1, -stay.bytes if weigh else -1) for stay in stays]
-    level = most = 0
-    for event in sorted(events):
-        level += event[3]
-        if level > most:
-            most = level
-    return most
+    return max(accumulate((change for *_, change in sorted(events)), initial=0))
 
 
 def check_addresses(index: Index) -> Iterator[str]:

@@ -9,7 +9,7 @@ from itertools import accumulate
 from autotile.graph.checker.index import Index
 from autotile.graph.checker.stays import by_memory, most_resident
 
-_ROUNDING = 1e-3  # of a share
+_ROUNDING = 1e-3  # the tolerance on a reported share
 
 
 def check_totals(index: Index) -> Iterator[str]:
@@ -59,10 +59,10 @@ def _check_pipes(index: Index, cycles: int) -> Iterator[str]:
         if issued.pipe is not None and issued.name not in riders:
             busy[issued.core, issued.pipe] = busy.get((issued.core, issued.pipe), 0) + issued.end - issued.start
     for use in index.schedule.pipes:
-        own = busy.pop((use.core, use.pipe), 0)
-        if use.busy != own or not _is_share(use.share, own, cycles):
-            yield f"statistics: {use.pipe} of {use.core} is busy for {own} of {cycles}, not {use.busy} ({use.share})"
-    yield from (f"statistics: {pipe} of {core} is not listed" for (core, pipe), own in busy.items() if own)
+        total = busy.pop((use.core, use.pipe), 0)
+        if use.busy != total or not _is_share(use.share, total, cycles):
+            yield f"statistics: {use.pipe} of {use.core} is busy for {total} of {cycles}, not {use.busy} ({use.share})"
+    yield from (f"statistics: {pipe} of {core} is not listed" for (core, pipe), total in busy.items() if total)
 
 
 def _check_memories(index: Index, cycles: int) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What can be wrong with a tile graph whatever its machine and its dependences."""
+"""Checks of a tile graph that need neither its machine nor its dependences."""
 
 from __future__ import annotations
 
@@ -111,13 +111,13 @@ def _check_tensor(tensor: Tensor, tensors: dict[str, Tensor], place: str | None)
 
 
 def _check_region(tensor: Tensor, buffer: Tensor, boxed: bool, place: str | None) -> None:
-    """A region is a box in its buffer's axes. One that has been reshaped or retyped is a run of its bytes."""
+    """Check that an alias lies inside its buffer: as a box, or as a run of bytes if it is reshaped or retyped."""
     offset = tensor.offset or (0,) * len(buffer.shape)
     if len(offset) != len(buffer.shape):
         cause = f"the offset of tensor {tensor.name!r} needs the {len(buffer.shape)} axes of its buffer {buffer.name!r}"
         raise refusal("alias_mismatch", cause, place)
     alike = len(tensor.shape) == len(buffer.shape) and tensor.type.bits == buffer.type.bits
-    if alike and all(at + own <= size for at, own, size in zip(offset, tensor.shape, buffer.shape, strict=True)):
+    if alike and all(at + n <= size for at, n, size in zip(offset, tensor.shape, buffer.shape, strict=True)):
         return
     start = 0
     for at, size in zip(offset, buffer.shape, strict=True):
@@ -158,7 +158,7 @@ def _check_op(op: Op, tensors: dict[str, Tensor], ops: dict[str, Op], place: str
 
 
 def _check_nodes(graph: ContestGraph, place: str | None) -> None:
-    """The contest's files are written by node id."""
+    """Check that a contest graph has node ids for everything, since the contest's result files are written by id."""
     numbered = all(op.name.isdecimal() and len(op.name) < 16 and op.kind not in VIEWS for op in graph.ops)
     if not numbered or graph.nodes.keys() != {tensor.name for tensor in graph.tensors if tensor.alias_of is None}:
         cause = "nodes marks a contest graph, in which operations are named by id and each buffer has its two nodes"

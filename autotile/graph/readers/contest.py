@@ -20,7 +20,7 @@ from autotile.graph.records import VIEWS, ContestGraph, Link, Op, Tensor, pipe_n
 
 CAPACITIES = {"L1": 4096, "UB": 1024, "L0A": 256, "L0B": 256, "L0C": 512}
 LOAD, STORE = Link("MTE2", 0.5, 150), Link("MTE3", 0.5, 150)
-PATHS = {key: link for own in ("L1", "UB", "L0C") for key, link in ((f"DDR->{own}", LOAD), (f"{own}->DDR", STORE))}
+PATHS = {key: link for name in ("L1", "UB", "L0C") for key, link in ((f"DDR->{name}", LOAD), (f"{name}->DDR", STORE))}
 MARKER_PIPE = "SCALAR"  # for an ALLOC or FREE that stays
 
 Number = Annotated[int, Meta(ge=0, le=MOST)]
@@ -75,7 +75,7 @@ def build_graph(
     nodes: list[Node], edges: Sequence[tuple[int, int]], name: str, node_place: Places, edge_place: Places
 ) -> ContestGraph:
     def refuse(reason: str, node: Node, cause: str) -> Error:
-        return refusal(reason, cause, node_place(next(k for k, own in enumerate(nodes) if own is node)))
+        return refusal(reason, cause, node_place(next(k for k, other in enumerate(nodes) if other is node)))
 
     by_id, allocs, frees = _sort_out(nodes, refuse)
     check_count(len(nodes) - 2 * len(allocs), node_place(len(nodes) - 1) if nodes else None)
@@ -107,7 +107,8 @@ def build_graph(
             TopologicalSorter(before).prepare()
         except CycleError as error:
             ring = error.args[1]
-            path = " -> ".join(f"{number} ({by_id[number].op})" for number in ring[:12]) + " -> ..." * (len(ring) > 12)
+            path = " -> ".join(f"{number} ({by_id[number].op})" for number in ring[:12])
+            path += " -> ..." if len(ring) > 12 else ""
             raise refuse("cycle", by_id[ring[0]], f"nodes wait for each other: {path}") from None
 
     ops = []
@@ -126,7 +127,7 @@ def build_graph(
             first = allocs[buffer].id in earlier or earlier.isdisjoint(users[buffer])
             (outputs if first else inputs).append(str(buffer))
         kind = node.op.lower()
-        kind += "_" * (kind in (*VIEWS, "call", "convert"))  # in our format these mean something
+        kind += "_" if kind in (*VIEWS, "call", "convert") else ""  # these kinds are reserved in our format
         ops.append(Op(str(number), kind, pipe_name(node.pipe or ""), (*inputs,), (*outputs,), node.cycles, after=after))
 
     buffers = sorted(allocs.items())

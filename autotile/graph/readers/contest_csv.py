@@ -93,12 +93,12 @@ def read_tables(nodes_text: str, nodes_file: str, edges_text: str, edges_file: s
         rows = nodes_text.split("\n", table.line)[-1].upper()
         check_count(sum(1 for _ in _ROW.finditer(rows)) - rows.count("ALLOC") - rows.count("FREE"), nodes_file)
     number, nodes = table.number, []
-    for own, op, buffer, size, memory, pipe, cycles, used in table.rows():
+    for node_id, op, buffer, size, memory, pipe, cycles, used in table.rows():
         if not buffer.isdecimal() and len(_ITEMS.findall(buffer)) > 1:
-            raise refusal("several_buffers", f"node {own} has the BufId {buffer[:40]!r}", table.place(-1))
+            raise refusal("several_buffers", f"node {node_id} has the BufId {buffer[:40]!r}", table.place(-1))
         nodes.append(
             Node(
-                number(own, "Id"),
+                number(node_id, "Id"),
                 op,
                 number(buffer, "BufId") if buffer else None,
                 number(size, "Size") if size else None,

@@ -30,7 +30,7 @@ def read_records(data: dict[str, Any], name: str, place: str | None) -> Graph:
     graph = _convert(head | dict.fromkeys(lists, ()), kind, "the graph", None, place)
     check_count(len(lists["ops"]), place)
 
-    spellings = {own.upper(): own for own in (*graph.capacities, *_MEMORIES)}
+    spellings = {known.upper(): known for known in (*graph.capacities, *_MEMORIES)}
 
     def memory(text: str) -> str:
         usual = bare(text).upper()
@@ -47,7 +47,9 @@ def read_records(data: dict[str, Any], name: str, place: str | None) -> Graph:
         slots=_rekeyed(graph.slots, memory, place),
         alignment=_rekeyed(graph.alignment, memory, place),
         reserved=_rekeyed(graph.reserved, memory, place),
-        paths=_rekeyed({key: replace(own, pipe=pipe_name(own.pipe)) for key, own in graph.paths.items()}, path, place),
+        paths=_rekeyed(
+            {key: replace(link, pipe=pipe_name(link.pipe)) for key, link in graph.paths.items()}, path, place
+        ),
     )
     check_graph(graph, place)
     return graph
@@ -81,10 +83,10 @@ def _tensor(row: Any, index: int, memory: Callable[[str], str], place: str | Non
                 cause = f"{_label('tensor', row, index)} has the extent {extent!r:.60} in its allocated shape"
                 raise refusal("dynamic_shape", f"{cause}; give the largest, and symbols in valid_shape", place)
     tensor = _convert(row, Tensor, "tensor", index, place)
-    own = memory(tensor.memory)
-    if requested is not None and memory(str(requested)) != own:
-        raise refusal("undecided_memory", f"tensor {tensor.name!r} is in {own} but requested in {requested}", place)
-    return replace(tensor, memory=own, dtype=bare(tensor.dtype).lower())
+    actual = memory(tensor.memory)
+    if requested is not None and memory(str(requested)) != actual:
+        raise refusal("undecided_memory", f"tensor {tensor.name!r} is in {actual} but requested in {requested}", place)
+    return replace(tensor, memory=actual, dtype=bare(tensor.dtype).lower())
 
 
 def _is_symbolic(extent: object) -> bool:

@@ -26,7 +26,7 @@ _TABLE = re.compile(r"(.*?)[ _.-]?(nodes|edges)(?:\.(?:csv|tsv|txt))?(?:\.gz)?",
 
 
 def load_graph(source: object) -> Graph:
-    """From a path, `FILE:case`, `-` for standard input, a dict or a Graph. The content tells the format."""
+    """Read a graph from a path, `FILE:case`, `-` (standard input), a dict or a Graph. The content tells the format."""
     match source:
         case Graph():
             check_graph(source, None)
@@ -102,7 +102,7 @@ def _tables(folder: Path) -> dict[str, dict[str, Path]]:
 
 
 def _pair_at(path: Path) -> tuple[str, dict[str, Path]] | None:
-    """The two tables in a folder, or with a common stem."""
+    """Return the stem and the two tables that a folder or a common stem names, or None."""
     if not os.path.isdir(path):
         stem = path.name.rstrip("_")
         files = _tables(path.parent).get(stem, {})

@@ -1,1 +1,1 @@
-"""Chooses a graph's order, addresses, spills, pipes and cores. Only this uses Numba."""
+"""Chooses a graph's order, addresses, spills, pipes and cores. This is the only package that uses Numba."""

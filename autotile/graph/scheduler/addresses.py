@@ -26,7 +26,7 @@ def segment_at(row: Table, count: int, address: int) -> int:
 
 @inlined
 def eviction_price(buffer: Table, resident: Table, now: int, policy: Policy) -> float:
-    """Belady's rule with weights: the later its next use, the less a victim costs."""
+    """Return the cost of evicting a buffer. This is Belady's rule with weights: a later next use costs less."""
     if buffer.exit == _NEVER or resident.next <= now or resident.blockers:
         return math.inf
     cycles = buffer.load_cycles + resident.dirty * buffer.save_cycles
@@ -39,9 +39,9 @@ def eviction_price(buffer: Table, resident: Table, now: int, policy: Policy) -> 
 def _appraise(
     tables: Tables, state: State, row: Table, at: int, high: int, now: int, due: int, policy: Policy, limit: float
 ) -> tuple[float, int]:
-    """The price of the addresses from segment `at` up to `high`, and the segment after them.
+    """Return the price of the addresses from segment `at` up to `high`, and the segment after them.
 
-    It gives up at a price of `limit`.
+    The price is infinite if it reaches `limit`.
     """
     victims, price, ready = 0.0, 0.0, 0
     while row[at].start < high and price < limit:
@@ -64,9 +64,9 @@ def _appraise(
 def choose_address(
     tables: Tables, state: State, b: int, twin: int, now: int, due: int, aim: float, policy: Policy
 ) -> int:
-    """The cheapest address for a buffer, and for its twin in the other core's memory; -1 if there is none.
+    """Return the cheapest address for a buffer and for its twin in the other core's memory, or -1.
 
-    A buffer starts where a segment starts, or ends where one ends. `aim` is a share of the way to the top.
+    A buffer starts where a segment starts, or ends where one ends. `aim` is the preferred place, from 0 to 1.
     """
     buffers, size = tables.buffers, tables.buffers[b].size
     if buffers[b].home >= 0 and twin < 0:
@@ -82,10 +82,10 @@ def choose_address(
     else:
         pull = 8 * (policy.small + policy.large + policy.flush + policy.fit)
     best, least = -1, math.inf
-    for own, other in ((b, twin), (twin, b)):
-        if own < 0:
+    for first, other in ((b, twin), (twin, b)):
+        if first < 0:
             break
-        space = buffers[own].space
+        space = buffers[first].space
         row, count, top = state.segments[space], state.rooms[space].segments, tables.spaces[space].top
         left = right = -1  # the segments that bound the present hole
         for k in range(count - 1):

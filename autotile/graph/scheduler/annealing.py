@@ -8,7 +8,7 @@ from typing import NamedTuple
 from autotile.graph.scheduler.tables import NEVER, ZERO, Policy, State, Table, Tables, compiled, inlined
 from autotile.graph.scheduler.walk import count, link, walk
 
-_FAR = 160  # a narrower window does not show whether a victim was well chosen
+_FAR = 160  # the narrowest window that shows whether a victim was well chosen
 
 
 class Objective(NamedTuple):
@@ -16,7 +16,7 @@ class Objective(NamedTuple):
 
     cycle: float
     byte: float
-    debt: float = 0.0  # the price of a byte before the end, where what it will cost in time does not show yet
+    debt: float = 0.0  # the price of a spilled byte in a window before the last, where its delay does not show yet
     scale: float = 0.0
 
 
@@ -32,14 +32,14 @@ class Scratch(NamedTuple):
 
 @inlined
 def _below(seed: Table, limit: int) -> int:
-    """Park and Miller's generator: the same on every machine."""
+    """Return a random integer below `limit`, from Park and Miller's generator, which is the same on every machine."""
     seed[0] = seed[0] * 48271 % 2147483647
     return int(seed[0] % limit)
 
 
 @compiled
 def _length(seed: Table, limit: int) -> int:
-    """From 1 to `limit`, each power of two about as likely."""
+    """Return a random length from 1 to `limit`, with each power of two about as likely."""
     bits = 0
     while 1 << bits < limit:
         bits += 1
@@ -111,7 +111,7 @@ def _shift(tables: Tables, order: Table, old: Table, low: int, high: int, seed: 
 def _run(
     tables: Tables, state: State, order: Table, start: int, stop: int, policy: Policy, goal: Objective, log: Table
 ) -> float:
-    """Run a linked stretch, and say how well things stand after it."""
+    """Run a linked stretch of the order, and return the objective's value after it."""
     tally = state.tally[0]
     if goal.scale:
         count(tables, state, order, start, stop, goal.scale)
@@ -148,8 +148,8 @@ def sweep(
 ) -> bool:
     """Improve an order, and the uses' aims and worths, from the first window to the last.
 
-    Each window gets so many trials, judged some way past its end. One that is worse by up to `heat` may be taken,
-    less so as the window cools. Returns whether the order can still be walked.
+    Return whether the order can still be walked. Each window gets `trials` trials, judged some way past its end. A
+    trial that is worse by up to `heat` may be accepted, less often as the window cools.
     """
     steps, uses, buffers, seed = tables.steps, tables.uses, tables.buffers, scratch.seed
     saved, involved, current, total = scratch.saved, scratch.involved, scratch.current, len(order)

@@ -11,13 +11,13 @@ import numpy as np
 
 from autotile.graph.scheduler.problem import Exit, Problem
 
-_PROBES = 62  # steps at which to see what must be live: a bit of an integer for each
+_PROBES = 62  # how many steps to probe for what must be live; each takes one bit of an integer
 
 
 def least_cycles(problem: Problem, pooled: bool = False, fusable: Collection[int] = ()) -> int:
-    """Between barriers: the longest path, or a pipe's load with the least that must come before and after it.
+    """Return a bound summed between barriers: the longest path, or a pipe's load plus its least head and tail.
 
-    If `pooled`, it holds however the vector work is dealt to the cores, and whichever `fusable` operations are fused.
+    If `pooled`, it holds for any assignment of vector work to cores, and any fusion of `fusable` operations.
     """
     steps, cores = problem.steps, problem.machine.vector_cores
     # A spill may put another operation in the place of a move.
@@ -47,11 +47,11 @@ def least_cycles(problem: Problem, pooled: bool = False, fusable: Collection[int
         for k in phase:
             if on := pipes[k]:
                 by_pipe[on].append(k)
-        for (owner, _), own in by_pipe.items():
+        for (owner, _), on_pipe in by_pipe.items():
             shares = len(cores) if owner is None else 1
             for first, last in ((heads, tails), (tails, heads)):
                 load, least = 0, bound
-                for k in sorted(own, key=first.__getitem__, reverse=True):
+                for k in sorted(on_pipe, key=first.__getitem__, reverse=True):
                     load, least = load + cycles[k], min(least, last[k])
                     bound = max(bound, first[k] - -load // shares + least)
         total += bound
@@ -69,9 +69,9 @@ def _phases(problem: Problem) -> Iterator[range]:
 
 
 def _must_be_live(problem: Problem, order: Sequence[int]) -> list[list[int]]:
-    """At the steps where an order holds most, the bytes by space that every order holds there.
+    """Return, for the steps at which `order` holds most, the bytes in each space that every order holds there.
 
-    They are those of the buffers that both an ancestor and a descendant use, the step itself being either.
+    These are the buffers that both an ancestor and a descendant of the step use. The step counts as either.
     """
     steps, buffers = problem.steps, problem.buffers
     place = dict(zip(order, range(len(order)), strict=True))
@@ -109,7 +109,7 @@ def least_peak(problem: Problem, order: Sequence[int]) -> int:
 
 
 def least_traffic(problem: Problem, order: Sequence[int]) -> int:
-    """What must be live and cannot be resident has to be reloaded."""
+    """Return a bound on spill traffic: whatever must be live but cannot be resident has to be reloaded."""
     held = _must_be_live(problem, order)
     excess = ((n - s.capacity for n, s in zip(row, problem.spaces, strict=True) if not s.tight) for row in held)
     return max((sum(max(0, n) for n in row) for row in excess), default=0)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 CALL = 300  # calling compiled code
 EXACT_NODE = 60
 ORDER = 30  # making an order, for each step in it
-DEAL = 300  # judging a choice of cores, likewise
+DEAL = 300  # judging a choice of cores, for each step in the graph
 
 
 class Budget:

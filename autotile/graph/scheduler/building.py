@@ -15,7 +15,7 @@ from autotile.targets.schema import DDR
 
 
 def check_sizes(graph: Graph, machine: Machine) -> None:
-    """Refuse what no order can help."""
+    """Refuse a graph whose tensors, or one operation's operands, cannot fit in any order."""
     tensors = {tensor.name: tensor for tensor in graph.tensors}
     for name in dict.fromkeys(tensor.memory for tensor in graph.tensors):
         if name != DDR and name not in machine.memory:
@@ -49,7 +49,7 @@ class Builder:
     """Makes the problem of a graph for each choice of vector cores."""
 
     def __init__(self, graph: Graph, machine: Machine, dependences: Dependences, gated: bool) -> None:
-        """With `gated`, no more is resident at any time than at some point of the order."""
+        """With `gated`, an allocation waits for all earlier releases, so residency never exceeds the order's peak."""
         self.graph, self.machine, self.dependences, self.gated = graph, machine, dependences, gated
         self.contest = isinstance(graph, ContestGraph)
         self.tensors = {tensor.name: tensor for tensor in graph.tensors}
@@ -85,9 +85,9 @@ class Builder:
         return b is None or self.buffers[b].memory == self.machine.vector_memory
 
     def build(self, chosen: Mapping[int, str], homes: Mapping[int, str], pairs: Mapping[int, int] = {}) -> Problem:
-        """`chosen` and `homes` give the core of operations and buffers that are not on their unit's first.
+        """Return the problem. `chosen` and `homes` give the core of operations and buffers, if not the default.
 
-        `pairs` are the moves to fuse, each second one by its first.
+        `pairs` maps the first move of each pair to fuse to the second.
         """
         graph, machine = self.graph, self.machine
         first = (machine.cube_core, machine.vector_cores[0])
@@ -146,7 +146,7 @@ class Builder:
             ops = (k,) if k not in partner else (k, partner[k]) if k in pairs else (partner[k], k)
             number |= dict.fromkeys(ops, len(steps))
             writes = self.writes[k] if len(ops) == 1 else self.writes[ops[0]] + self.writes[ops[1]]
-            # The contest tells no reads from writes: every use precedes a save, and a save does for one reload.
+            # The contest does not tell reads from writes: every use precedes a save, and a save serves one reload.
             uses = dict.fromkeys(self.reads[k], Effect.SPOILS if self.contest else Effect.KEEPS)
             for b in writes:
                 uses[b] = Effect.MAKES if not self.contest and self.load_of(b) == k else Effect.SPOILS
@@ -166,10 +166,10 @@ class Builder:
         fused = [self._fused(a, b) for a, b in pairs.items()]
         return Problem(graph, machine, self.tensors, list(pipes), spaces, buffers, steps, fused)
 
-    def _space(self, core: str, memory: str, own_gate: int) -> Space:
+    def _space(self, core: str, memory: str, private_gate: int) -> Space:
         tight, free = self.machine.is_tight(memory), self.machine.memory[memory].free
         slots = self.machine.slots.get(memory)
-        gate = 0 if self.gated and not tight else own_gate if self.gated or slots is not None else None
+        gate = 0 if self.gated and not tight else private_gate if self.gated or slots is not None else None
         return Space(
             core, memory, free, sum(map(len, free)), len(self.buffers) if slots is None else slots, tight, gate
         )
@@ -193,7 +193,7 @@ class Builder:
         return memory in (machine.vector_memory, machine.accumulator) and machine.link(memory, DDR) is not None
 
     def _cycles(self, op: Op) -> int:
-        """As given, or else a rough figure from the target."""
+        """Return the cycles that the graph gives, or else a rough estimate from the target."""
         if op.cycles is not None:
             return op.cycles
         inputs, outputs = ([self.tensors[name] for name in names] for names in (op.inputs, op.outputs))
@@ -209,7 +209,7 @@ class Builder:
         return max(1, math.ceil(target.vector.start + each * elements))
 
     def _fused_cycles(self, first: int, second: int) -> int:
-        """The accumulator is read no faster, but there is one instruction to start."""
+        """Return the cycles of a fused pair: the accumulator is read no faster, but only one instruction starts."""
         link = self.machine.link(self.machine.accumulator or "", self.machine.vector_memory)
         both = self.cycles[first], self.cycles[second]
         return max(*both, sum(both) - int(link.start if link else 0))

@@ -26,9 +26,9 @@ class Tasks:
         if len(self.cores) == 1:
             return
         for k in builder.order:
-            own = list(filter(builder.on_vector, builder.reads[k] + builder.writes[k]))
-            for b in own[1:]:
-                self.task.join(own[0], b)
+            operands = list(filter(builder.on_vector, builder.reads[k] + builder.writes[k]))
+            for b in operands[1:]:
+                self.task.join(operands[0], b)
         by: dict[int, str] = {}
         for k in builder.order:
             op, host = builder.graph.ops[k], builder.host(k)
@@ -66,13 +66,15 @@ class Tasks:
         return list(product((0, 1), repeat=len(self.free)))
 
     def first_deals(self) -> list[Deal]:
-        """Each task in turn goes where it would finish first; then the same with the halves of accumulators apart."""
+        """Return starting deals: each task goes where it can start first. The second keeps fusable halves apart."""
         builder, problem = self.builder, self.problem((0,) * len(self.free))
         steps = defaultdict(list)
         for k, step in enumerate(problem.steps):
             if (host := builder.host(step.ops[0])) is not None and builder.on_vector(host):
                 steps[self.task[host]].append(k)
-        tasks = [(min(problem.heads[k] for k in own), latency(problem, own), task) for task, own in steps.items()]
+        tasks = [
+            (min(problem.heads[k] for k in members), latency(problem, members), task) for task, members in steps.items()
+        ]
         tasks.sort(key=lambda task: (task[0], -task[1]))
         halves: dict[int, int] = {}
         for pair in self.pairs:
@@ -90,7 +92,7 @@ class Tasks:
 
 
 def neighbours(deal: Deal) -> Iterator[Deal]:
-    """One task goes to the other core, or two change places."""
+    """Yield the deals in which one task goes to the other core, or two tasks swap cores."""
     for moved in (pair for count in (1, 2) for pair in combinations(range(len(deal)), count)):
         if len(moved) == 1 or deal[moved[0]] != deal[moved[1]]:
             yield tuple(1 - core if task in moved else core for task, core in enumerate(deal))

@@ -14,7 +14,7 @@ from autotile.targets.schema import DDR
 
 
 class Dependences(NamedTuple):
-    """Operations are known by their place in the graph."""
+    """The predecessors of each operation. Operations are identified by their index in the graph."""
 
     direct: list[list[int]]  # views included
     real: dict[int, set[int]]  # among the operations that are not views, in a topological order
@@ -85,7 +85,7 @@ def dependences(graph: Graph) -> Dependences:
 
 
 def _add_overwrites(graph: Graph, tensors: dict[str, Tensor], direct: list[list[int]]) -> None:
-    """An operation in place follows the other readers of the value that it destroys, under any name."""
+    """Make each in-place operation follow the other readers of the value that it overwrites, under any name."""
     updates = [
         (k, source, result)
         for k, op in enumerate(graph.ops)

@@ -34,11 +34,8 @@ def adjacent_moves(builder: Builder) -> list[Pair]:
         # The joint allocation needs each half to be a buffer that its move brings into being.
         b = builder.writes[k][0]
         makes = [writer for writer in builder.writers[b] if b not in builder.reads[writer]] == [k]
-        if (
-            len(source.shape) == len(half.shape) == len(offset) == 2
-            and makes
-            and half.bytes == builder.buffers[b].bytes
-        ):
+        whole = half.bytes == builder.buffers[b].bytes
+        if len(source.shape) == len(half.shape) == len(offset) == 2 and makes and whole:
             kind = (source.name, half.shape, half.type, op.pipe, frozenset(builder.dependences.real[k]))
             windows[kind, offset].append(k)
             moves.append((k, kind, half, offset))
@@ -54,7 +51,7 @@ def adjacent_moves(builder: Builder) -> list[Pair]:
 
 
 def _equally_valid(a: Tensor, b: Tensor) -> bool:
-    """Known values decide where both have them; elsewhere the symbols must be the same."""
+    """Return whether two valid shapes are equal: by value where both have one, and otherwise by symbol."""
     for x, y in zip(a.valid_shape or a.shape, b.valid_shape or b.shape, strict=False):
         values = [extent.value if isinstance(extent, Known) else extent for extent in (x, y)]
         symbols = [extent.symbol if isinstance(extent, Known) else extent for extent in (x, y)]
@@ -65,7 +62,7 @@ def _equally_valid(a: Tensor, b: Tensor) -> bool:
 
 
 def fused_moves(builder: Builder, pairs: list[Pair], homes: Mapping[int, str]) -> dict[int, int]:
-    """Second moves by first. An accumulator is split along the axis that gives more pairs, rows on a tie."""
+    """Map first moves to second moves. An accumulator is split along the axis with more pairs, rows on a tie."""
     cores = builder.machine.vector_cores
     by_source: dict[str, tuple[dict[int, int], dict[int, int]]] = defaultdict(lambda: ({}, {}))
     for pair in pairs:

@@ -38,7 +38,7 @@ class Sets:
     """A problem's steps and buffers as bit masks."""
 
     def __init__(self, problem: Problem, lazy: bool = True) -> None:
-        """Where time does not count, a `lazy` load loses nothing by running as a part of its first reader."""
+        """With `lazy`, a load runs as part of its first reader, which loses nothing when time does not count."""
         self.problem, steps = problem, problem.steps
         self.everything = (1 << len(steps)) - 1
         self.before = [(1 << k) - 1 if problem.graph.fixed_order else mask_of(s.after) for k, s in enumerate(steps)]
@@ -77,20 +77,20 @@ class Sets:
         return sum(1 << b for b, users in enumerate(self.users) if users & done and users & ~done)
 
     def fits(self, space: int, resident: int) -> bool:
-        own, room = resident & self.in_space[space], self.problem.spaces[space]
-        return (
-            own.bit_count() <= room.slots and sum(self.problem.buffers[b].size for b in members(own)) <= room.capacity
-        )
+        held, room = resident & self.in_space[space], self.problem.spaces[space]
+        sizes = (self.problem.buffers[b].size for b in members(held))
+        return held.bit_count() <= room.slots and sum(sizes) <= room.capacity
 
     def can_leave(self, b: int, done: int) -> bool:
         way = self.problem.buffers[b].exit
         return way is Exit.COPY or (way is Exit.DRAIN and not self.blockers[b] & ~done)
 
     def spill_bytes(self, b: int, done: int, dirty: int) -> int:
-        """Of an eviction now, with the reloads that it calls for."""
+        """Return the bytes that evicting a buffer now would move, including the reloads that follow."""
         buffer = self.problem.buffers[b]
         if buffer.exit is not Exit.DRAIN:
-            return buffer.reload.bytes + buffer.save.bytes * (self.problem.forgetful or dirty >> b & 1)
+            saved = self.problem.forgetful or dirty >> b & 1
+            return buffer.reload.bytes + (buffer.save.bytes if saved else 0)
         readers = list(members(self.users[b] & ~done))
         saves = sum(save.bytes for save in self.problem.images(b, readers).values())
         return saves + sum(self.problem.output(k).bytes for k in readers)
@@ -129,14 +129,14 @@ def _best_first(
 
 
 def least_peak_order(problem: Problem, below: float, budget: int, drain: bool) -> Outcome:
-    """Among the orders that keep within the tight memories: as they are, or if accumulators may `drain`."""
+    """Search for the order of least peak that fits the tight memories. With `drain`, accumulators may be spilled."""
     sets = Sets(problem)
     tight = [s for s, space in enumerate(problem.spaces) if space.tight]
     sizes = [0 if buffer.space in tight else buffer.tensor.bytes for buffer in problem.buffers]
 
     def moves(done: int) -> Iterator[tuple[int, int, list[Event]]]:
         live, ready = sets.live(done), sets.ready(done)
-        gone = mask_of([b for b in members(live & sets.drains * drain) if sets.can_leave(b, done)])
+        gone = mask_of([b for b in members(live & sets.drains) if sets.can_leave(b, done)]) if drain else 0
         # A step that allocates nothing loses nothing by running now.
         for k in [k for k in ready if not sets.uses[k] & ~live][:1] or ready:
             if all(sets.fits(s, (live | sets.uses[k]) & ~gone) for s in tight):
@@ -148,7 +148,7 @@ def least_peak_order(problem: Problem, below: float, budget: int, drain: bool) -
 
 
 def least_traffic_events(problem: Problem, below: float, budget: int) -> Outcome:
-    """A buffer need never leave before its room is wanted, so only the least sets of victims are tried."""
+    """Search for the least traffic. Evicting early never helps, so only minimal sets of victims are tried."""
     sets = Sets(problem)
 
     def victims(space: int, wanted: int, candidates: list[int]) -> list[int]:
@@ -168,10 +168,11 @@ def least_traffic_events(problem: Problem, below: float, budget: int) -> Outcome
             run = sets.with_loads(k, done)
             needed, live = sets.uses[k] & ~(away & sets.drains), sets.live(done | mask_of(run))
             spoiled = reduce(or_, (sets.spoils[step] for step in run))
+            idle = resident & ~needed
             options = [
-                victims(s, resident | needed, [b for b in members(resident & ~needed & own) if sets.can_leave(b, done)])
-                for s, own in enumerate(sets.in_space)
-                if needed & ~resident & own
+                victims(s, resident | needed, [b for b in members(idle & in_space) if sets.can_leave(b, done)])
+                for s, in_space in enumerate(sets.in_space)
+                if needed & ~resident & in_space
             ]
             request = sum(problem.buffers[b].size for b in members(needed & ~resident))
             for gone in map(sum, product(*options)):

@@ -70,35 +70,36 @@ class _Search:
             bound = max(bound, ends[k] + self.tails[k])
             if self.cycles[k]:
                 pending.setdefault(steps[k].pipe, []).append((start, self.cycles[k], self.tails[k]))
-        for own in pending.values():
+        for on_pipe in pending.values():
             load, least = 0, bound
-            for start, cycles, tail in sorted(own, reverse=True):
+            for start, cycles, tail in sorted(on_pipe, reverse=True):
                 load, least = load + cycles, min(least, tail)
                 bound = max(bound, start + load + least)
         return bound
 
     def _room(self, node: _Node, resident: int, new: int, gone: int) -> int | None:
-        """When the new buffers first fit."""
+        """Return the earliest time at which the new buffers fit, or None if they never do."""
         time, buffers = 0, self.problem.buffers
         leaving = sorted([*node.leaving, *((node.touched[b], b) for b in members(gone))], reverse=True)
         for s in self.contested:
-            own, space = self.sets.in_space[s], self.problem.spaces[s]
-            if not new & own:
+            in_space, space = self.sets.in_space[s], self.problem.spaces[s]
+            if not new & in_space:
                 continue
-            sizes = [buffers[b].size for b in members((resident & ~gone | new) & own)]
+            sizes = [buffers[b].size for b in members((resident & ~gone | new) & in_space)]
             if sum(sizes) > space.capacity or len(sizes) > space.slots:
                 return None
             for until, b in leaving:
-                sizes += [buffers[b].size] * (own >> b & 1)
+                if in_space >> b & 1:
+                    sizes.append(buffers[b].size)
                 if sum(sizes) > space.capacity or len(sizes) > space.slots:
                     time = max(time, until)
                     break
         return time
 
     def _admissions(self, node: _Node, resident: int, needed: int, ready: int) -> Iterator[tuple[int, _Node]]:
-        """Each way to make room that is earlier than with fewer victims: the start, and the node without them."""
+        """Yield (start, node after evictions) for each set of victims that starts earlier than its subsets do."""
         new = needed & ~resident
-        crowd = sum(own for own in self.sets.in_space if own & new) & self.spillable & resident & ~needed
+        crowd = sum(mask for mask in self.sets.in_space if mask & new) & self.spillable & resident & ~needed
         clean = [b for b in members(crowd & (~node.dirty | self.free_saves)) if self.sets.can_leave(b, node.done)]
         if len(clean) > _MOST_VICTIMS:
             self.complete, clean = False, clean[:_MOST_VICTIMS]
@@ -113,20 +114,18 @@ class _Search:
                 starts[gone] = start
                 saved = {b: (node.touched if self.free_saves >> b & 1 else node.saved)[b] for b in members(gone)}
                 events = [(Happening.EVICT, b, request, time) for b, time in saved.items()]
-                yield (
-                    start,
-                    node._replace(
-                        away=node.away | gone,
-                        leaving=node.leaving + tuple((node.touched[b], b) for b in members(gone)),
-                        traffic=node.traffic + sum(self.sets.spill_bytes(b, node.done, 0) for b in members(gone)),
-                        events=(*node.events, *events, *((Happening.ALLOCATE, b, 0, start) for b in members(new))),
-                    ),
+                admitted = node._replace(
+                    away=node.away | gone,
+                    leaving=node.leaving + tuple((node.touched[b], b) for b in members(gone)),
+                    traffic=node.traffic + sum(self.sets.spill_bytes(b, node.done, 0) for b in members(gone)),
+                    events=(*node.events, *events, *((Happening.ALLOCATE, b, 0, start) for b in members(new))),
                 )
+                yield start, admitted
             if not gone and start == ready:
                 return
 
     def _booked(self, node: _Node, choice: int, start: int, work: Copy) -> _Node | None:
-        """None if the same schedule, or one as good, comes up with its choices in another order."""
+        """Return the node with `work` booked, or None if another order of choices gives a schedule as good."""
         if start < node.last[0] or (start == node.last[0] and work.cycles and choice < node.last[1]):
             return None
         last = start, choice if work.cycles and not self.problem.graph.fixed_order else -1
@@ -151,7 +150,7 @@ class _Search:
                         done=done,
                         away=child.away & live,
                         dirty=(node.dirty | sets.spoils[k]) & live,
-                        issued=start * problem.graph.fixed_order,
+                        issued=start if problem.graph.fixed_order else 0,
                         ends=_with(node.ends, 1 << k, end),
                         written=_with(node.written, sets.spoils[k], end),
                         touched=touched,
@@ -179,12 +178,12 @@ class _Search:
                     dirty=node.dirty & ~(1 << b),
                     touched=_with(node.touched, 1 << b, start + work.cycles),
                     saved=_with(node.saved, 1 << b, start),
-                    traffic=node.traffic + work.bytes * (not problem.forgetful),
+                    traffic=node.traffic + (0 if problem.forgetful else work.bytes),
                 )
 
 
 def shortest_events(problem: Problem, below: tuple[float, float], budget: int) -> Outcome:
-    """Looks for fewer cycles than `below` has, or as many with less traffic."""
+    """Search for a schedule that beats `below`, (cycles, traffic): fewer cycles, or as many with less traffic."""
     search = _Search(problem)
     ends, idle, times = (0,) * len(problem.steps), (0,) * len(problem.pipes), (0,) * len(problem.buffers)
     root = _Node(0, 0, 0, (0, -1), 0, ends, idle, times, times, times, times, (), 0, ())

@@ -68,7 +68,7 @@ class Strands:
         seen: Counter[int] = Counter()  # how many strands were done when each panel was last read
 
         def rank(strand: int, taken: dict[int, int]) -> tuple[int, int, int, int]:
-            """Least to load, most in common with the gang, most use to come of what it loads, and that read last."""
+            """Prefer least to load, then most shared with the gang, most future use, and panels read most recently."""
             new = common = use = recent = 0
             for panel in self.panels[strand]:
                 if panel in taken:

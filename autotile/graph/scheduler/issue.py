@@ -14,7 +14,7 @@ from autotile.graph.scheduler.problem import Problem
 
 
 class Task(Struct, gc=False):
-    """One with no pipe takes no time: it stands for the moment at which all that it follows have ended."""
+    """Work for a pipe. A task with no pipe takes no time: it marks the moment when all its predecessors have ended."""
 
     pipe: int | None
     cycles: int
@@ -102,7 +102,7 @@ def out_of_order(tasks: Sequence[Task]) -> Timing:
 
 
 def latency(problem: Problem, steps: Collection[int]) -> int:
-    """How long some steps, in any order, take by themselves. What they need from others is taken to be there."""
+    """Return how long these steps take alone, issued out of order, assuming that their other inputs are ready."""
     place = {k: at for at, k in enumerate(sorted(steps))}
     tasks = []
     for k in place:

@@ -22,7 +22,7 @@ from autotile.graph.scheduler.seeds import FREE_ORDERS, first_orders, listed_ord
 from autotile.graph.scheduler.tables import Policy
 from autotile.graph.scheduler.walker import Candidate, Walker
 
-DRAINED = 1 << 48  # added to a peak that takes the spill of an accumulator, which is not worth it
+DRAINED = 1 << 48  # added to a peak that needs an accumulator spilled, so that any order without that is preferred
 _LEADERS = 3
 _SWEEPS = 20
 _GOOD = 0.004  # the share of the figure that a good sweep gains
@@ -47,7 +47,7 @@ def _key(judged: Judged) -> Key:
 
 
 def _distinct(found: Iterable[Judged]) -> list[Judged]:
-    """Best first, and the last of those that tie."""
+    """Return one candidate for each key, the last of those that tie, best first."""
     return sorted({judged.key: judged for judged in found}.values(), key=_key)
 
 
@@ -73,14 +73,14 @@ class LocalSearch:
         cycles, traffic = self.walker.figures(candidate)
         if self.goal == "memory" and cycles < math.inf:
             overflow, peak, area = self.walker.residency(candidate, self._scale)
-            return Judged((peak + DRAINED * bool(overflow), area, traffic, cycles), candidate)
+            return Judged((peak + (DRAINED if overflow else 0), area, traffic, cycles), candidate)
         return Judged((cycles, traffic) if self.goal == "cycles" else (traffic, cycles), candidate)
 
     def of_order(self, order: Sequence[int]) -> Judged:
         return self.judged(self.walker.candidate(order, self.policy))
 
     def start(self, budget: Budget) -> tuple[Judged, list[Judged]]:
-        """What the lowest effort gives, and the best starts that the budget finds, best first. They may not fit."""
+        """Return the lowest effort's result, and the best starts within the budget, best first. They may not fit."""
         orders = first_orders(self.skeleton, self.goal == "memory", budget.part(0.3))
         free = [self._either_policy(order) for order in islice(orders, FREE_ORDERS)]
         quick = self.defragmented(min(free, key=_key))
@@ -97,7 +97,7 @@ class LocalSearch:
         return min(first, self.judged(first.candidate._replace(policy=self._other_policy)), key=_key)
 
     def _repairs(self, seeds: list[Candidate], budget: Budget) -> Iterator[Judged]:
-        """Further tries at an order that the tight memories can hold."""
+        """Yield further attempts at an order that the tight memories can hold."""
         best = min(seeds, key=lambda seed: self.walker.residency(seed, self._scale).overflow)
         yield self.judged(best)
         if self.problem.graph.fixed_order:
@@ -125,7 +125,7 @@ class LocalSearch:
         return best
 
     def improved(self, leaders: list[Judged], bound: int, budget: Budget) -> Judged:
-        """Each leader has a sweep, and the best goes on. Sweeps of several kinds take turns, and a good one stays."""
+        """Sweep each leader once, then improve the best. Kinds of sweep take turns, and one that gains is repeated."""
         allowance, kinds, first = budget.left // _SWEEPS, cycle(_KINDS), leaders[0]
         if allowance <= self.size or (first.key[0] <= bound and self.goal != "traffic"):
             return first
@@ -160,7 +160,7 @@ class LocalSearch:
         return best
 
     def defragmented(self, best: Judged) -> Judged:
-        """Where the bytes suffice and the walk still spilled or failed, place with hindsight."""
+        """If the walk spilled or failed only through fragmentation, retry with addresses from the static allocator."""
         if crowded := self.walker.crowded(best.candidate):
             addresses = np.array(homes(self.problem, best.candidate.order.tolist(), crowded), np.int64)
             if (addresses >= 0).any():

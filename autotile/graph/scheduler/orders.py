@@ -19,7 +19,7 @@ class Eager(Enum):
 
 
 class Descent(Enum):
-    """Which of a step's predecessors is seen to first."""
+    """Which of a step's predecessors is run first."""
 
     DEEPEST = "the one with the longest path behind it"
     LIGHTEST = "the one whose result takes least room while the others run"
@@ -32,17 +32,17 @@ def weight(fill: float, tight: bool) -> float:
 
 
 def credit(size: int, readers_left: int) -> float:
-    """For reading a buffer: its bytes, shared among those who have yet to read it."""
+    """Return the gain from reading a buffer: its bytes, shared among its remaining readers."""
     return size / readers_left
 
 
 def cost(size: int, readers: int) -> float:
-    """For writing a new buffer, which stays the longer the more readers it has."""
+    """Return the cost of writing a new buffer, which lives longer the more readers it has."""
     return size * (1.25 - 0.25 / max(1, readers))
 
 
 class Skeleton:
-    """The steps that an order is about, each with the feeders that are best run just before it.
+    """The steps that an order arranges (anchors), each with the feeders that are best run just before it.
 
     A feeder is a load, or a move into a tight memory. The other steps are anchors.
     """
@@ -62,7 +62,7 @@ class Skeleton:
                 self.is_feeder[k] = not any(self.loads[other] for other in fed)
             elif later and stages:
                 self.is_feeder[k] = not fed
-        self.loaded = [False] * len(buffers)  # and only read from then on
+        self.loaded = [False] * len(buffers)  # whether a buffer is filled by a load and only read from then on
         for k, step in enumerate(steps):
             for b in step.writes:
                 self.loaded[b] = self.loads[k] and (problem.users[b][0] == k or self.loaded[b])
@@ -92,13 +92,9 @@ class Skeleton:
 
     def holds(self, k: int) -> int:
         """The tight spaces, as bits, in which a step leaves a result."""
-        return sum(
-            {
-                1 << self.problem.buffers[b].space
-                for b in self.problem.steps[k].uses
-                if self.tight[b] and self.problem.users[b][-1] != k
-            }
-        )
+        problem = self.problem
+        kept = (b for b in problem.steps[k].uses if self.tight[b] and problem.users[b][-1] != k)
+        return sum({1 << problem.buffers[b].space for b in kept})
 
 
 class _Ordering:

@@ -16,20 +16,19 @@ def _placed(problem: Problem, stays: Sequence[tuple[int, Moment, Moment]]) -> li
     """An address for each (buffer, start, end); None for all of a space that has no room."""
     rank = {moment: at for at, moment in enumerate(sorted({moment for _, *span in stays for moment in span}))}
     addresses: list[int | None] = [None] * len(stays)
+    buffers = problem.buffers
     for s, space in enumerate(problem.spaces):
-        own = [
-            (k, problem.buffers[b].size, span) for k, (b, *span) in enumerate(stays) if problem.buffers[b].space == s
-        ]
-        blocks = [Block(size, rank[start], rank[end] + 1) for _, size, (start, end) in own if size]
+        here = [(k, buffers[b].size, span) for k, (b, *span) in enumerate(stays) if buffers[b].space == s]
+        blocks = [Block(size, rank[start], rank[end] + 1) for _, size, (start, end) in here if size]
         if (offsets := place(blocks, space.free, _STEPS)) is not None:
             remaining = iter(offsets)
-            for k, size, _ in own:
+            for k, size, _ in here:
                 addresses[k] = next(remaining) if size else 0
     return addresses
 
 
 def homes(problem: Problem, order: Sequence[int], spaces: Collection[int]) -> list[int]:
-    """Addresses for the buffers of those of the spaces that can hold an order without a spill; -1 for the others."""
+    """Return an address for each buffer in those `spaces` that hold the order without a spill, and -1 for the rest."""
     place = {k: at for at, k in enumerate(order)}
     spans = {
         b: [place[k] for k in users] for b, users in enumerate(problem.users) if problem.buffers[b].space in spaces
@@ -40,7 +39,7 @@ def homes(problem: Problem, order: Sequence[int], spaces: Collection[int]) -> li
 
 
 def addressed(problem: Problem, events: Sequence[Event], timed: bool) -> list[Event] | None:
-    """The events of an exact search with their addresses. Unless they are `timed`, they happen one by one."""
+    """Return an exact search's events with addresses, or None. Events that are not `timed` happen one by one."""
     if not timed:
         gap = 1 + max((max(b.save.cycles, b.reload.cycles, b.refill.cycles) for b in problem.buffers), default=0)
         gap += max((max(step.cycles, step.instead.cycles if step.instead else 0) for step in problem.steps), default=0)

@@ -22,7 +22,7 @@ class Exit(IntEnum):
 
     NEVER = 0
     COPY = 1  # saved if dirty, and reloaded
-    SOURCES = 2  # the same, but what is saved is the data of its writers
+    SOURCES = 2  # the same, but its writers' sources are saved, as it has no path to DDR
     DRAIN = 3  # an accumulator: saved, and its readers load from the image
 
 
@@ -38,7 +38,7 @@ class Happening(IntEnum):
     """The kinds of event. A buffer that was evicted is reloaded where it is next allocated."""
 
     ALLOCATE = 0  # a buffer, at an address
-    EVICT = 1  # a buffer, for so many bytes; the start is that of its save
+    EVICT = 1  # a buffer, to make room for `value` bytes; the start is that of its save
     RUN = 2  # a step
 
 
@@ -72,7 +72,7 @@ class Buffer(Struct, frozen=True):
     exit: Exit
     save: Copy
     reload: Copy
-    refill: Copy  # the reload while it is as its load left it
+    refill: Copy  # the reload to use while the buffer is unchanged since its load
 
 
 class Step(Struct, frozen=True):
@@ -85,7 +85,7 @@ class Step(Struct, frozen=True):
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     uses: dict[int, Effect]  # largest first
-    instead: Copy | None  # the load that stands in for it once the accumulator that it reads has gone
+    instead: Copy | None  # the load that replaces it if the accumulator that it reads has been spilled
 
 
 class Problem(Struct, frozen=True, dict=True):
@@ -112,8 +112,8 @@ class Problem(Struct, frozen=True, dict=True):
         for buffer in self.buffers:
             sizes[buffer.space].append(buffer.size)
         return [
-            sum(own) > max(map(len, space.free), default=0) or len(own) > space.slots
-            for own, space in zip(sizes, self.spaces, strict=True)
+            sum(wanted) > max(map(len, space.free), default=0) or len(wanted) > space.slots
+            for wanted, space in zip(sizes, self.spaces, strict=True)
         ]
 
     def images(self, b: int, readers: Iterable[int]) -> dict[str, Copy]:

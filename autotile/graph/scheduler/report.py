@@ -86,7 +86,7 @@ def _share(part: int, whole: int) -> float:
 
 
 def _workspace(timeline: Timeline) -> tuple[dict[tuple[int, str], int], int]:
-    """Each image has a place of its own, so that no spill waits for another."""
+    """Return each image's offset and the workspace's size. Images never share, so that no spill waits for another."""
     offsets: dict[tuple[int, str], int] = {}
     top = 0
     for job in timeline.jobs:
@@ -129,19 +129,19 @@ def _listing(
 
     for j in timeline.order:
         job, start = timeline.jobs[j], timeline.starts[j]
-        own = () if job.step is None else problem.steps[job.step].ops
-        reads_as = own if job.of is None else problem.steps[job.of].ops
+        numbers = () if job.step is None else problem.steps[job.step].ops
+        reads_as = numbers if job.of is None else problem.steps[job.of].ops
         for k in reads_as if views else ():
             list_views(dependences.direct[k], start)
         core, pipe = problem.pipes[problem.steps[job.step or 0].pipe if job.pipe is None else job.pipe]
-        places[j] = range(len(ops), len(ops) + (len(own) or 1))
+        places[j] = range(len(ops), len(ops) + (len(numbers) or 1))
         if job.buffer is None:
-            ops += (Issued(graph.ops[k].name, core, pipe, start, start + job.cycles) for k in own)
+            ops += (Issued(graph.ops[k].name, core, pipe, start, start + job.cycles) for k in numbers)
             continue
         buffer = problem.buffers[job.buffer].tensor.name
         ops.append(
             Issued(
-                graph.ops[own[0]].name if own else new_name(f"{job.role} {buffer}"),
+                graph.ops[numbers[0]].name if numbers else new_name(f"{job.role} {buffer}"),
                 core,
                 None if job.pipe is None else pipe,
                 start,
@@ -160,11 +160,11 @@ def _listing(
 
 def _memories(problem: Problem, stays: list[Stay], cycles: int) -> Iterator[MemoryUse]:
     for space in problem.spaces:
-        own = [stay for stay in stays if (stay.core, stay.memory) == (space.core, space.memory)]
-        changes = [((s.alloc, s.first, 0), s.bytes) for s in own] + [((s.erase, s.last, 1), -s.bytes) for s in own]
+        here = [stay for stay in stays if (stay.core, stay.memory) == (space.core, space.memory)]
+        changes = [((s.alloc, s.first, 0), s.bytes) for s in here] + [((s.erase, s.last, 1), -s.bytes) for s in here]
         peak = max(accumulate(change for _, change in sorted(changes)), default=0)
         capacity = problem.machine.memory[space.memory].bytes
-        held = sum(stay.bytes * (stay.erase - stay.alloc) for stay in own)
+        held = sum(stay.bytes * (stay.erase - stay.alloc) for stay in here)
         yield MemoryUse(
             space.core, space.memory, capacity, peak, _share(peak, capacity), _share(held, capacity * cycles)
         )
@@ -181,9 +181,9 @@ def _regions(problem: Problem, ops: list[Issued], stays: list[Stay]) -> list[Reg
             written[name] = min(written.get(name, len(ops)), place[op.name])
     regions = []
     for tensor in problem.graph.tensors:
-        if tensor.memory != DDR and (own := by_buffer.get(tensor.buffer)):
+        if tensor.memory != DDR and (homes := by_buffer.get(tensor.buffer)):
             buffer = problem.tensors[tensor.buffer]
             within = first_element(tensor, buffer) * buffer.type.bits // 8
-            stay = next((stay for stay in own if stay.last >= written.get(tensor.name, 0)), own[-1])
+            stay = next((stay for stay in homes if stay.last >= written.get(tensor.name, 0)), homes[-1])
             regions.append(Region(tensor.name, buffer.name, within, stay.offset + within))
     return regions

@@ -36,7 +36,7 @@ class Search:
         self.found: list[Result] = []
 
     def run(self, budget: Budget) -> Result:
-        """Raises `Infeasible` if no order is found that the unspillable memories can hold."""
+        """Return the best result. Raise `Infeasible` if no order is found that the unspillable memories can hold."""
         small = len(self.problem.steps) <= EXACT
         allowance = budget.part(0.05 if small else 1)
         quick, leaders = self.local.start(allowance)
@@ -45,7 +45,7 @@ class Search:
         if first.fits:
             self._offer(best := self.local.improved(leaders, bound, allowance))
             if best is not quick:
-                self._offer(quick)  # issued out of order, it is now and then the faster
+                self._offer(quick)  # once issued out of order, the quick result is sometimes the faster
         if small and not any(result.key[0] == bound and not result.timeline.traffic for result in self.found):
             nodes = max(budget.left // costs.EXACT_NODE, _LEAST_NODES)
             exact = self._exact_bound(nodes)
@@ -68,18 +68,18 @@ class Search:
         timeline = Timeline(self.problem, found)
         key: Key = (timeline.cycles, timeline.traffic) if self.goal == "cycles" else (timeline.traffic, timeline.cycles)
         if self.goal == "memory":
-            key = peak_bytes(timeline) + DRAINED * timeline.drains, *key
+            key = peak_bytes(timeline) + (DRAINED if timeline.drains else 0), *key
         self.found.append(Result(key, 0, timeline))
 
     def _offer_exact(self, events: list[Event] | None, timed: bool | None = None) -> None:
-        """The walk of their order, and unless they are only an order, the events themselves."""
+        """Offer a walk of the events' order. Unless `timed` is None, offer the events themselves too."""
         if events is not None:
             order = [k for kind, k, _, _ in events if kind == Happening.RUN]
             self._offer(self.local.defragmented(self.local.of_order(order)))
             self._offer(None if timed is None else addressed(self.problem, events, timed))
 
     def _exact_bound(self, nodes: int) -> int | None:
-        """Offers what the exact searches find. None if they prove that nothing fits."""
+        """Offer what the exact searches find, and return their bound, or None if they prove that nothing fits."""
         problem = self.problem
         least = min((result.timeline.traffic for result in self.found), default=math.inf)
         bound, events = least_traffic_events(problem, least, nodes)
@@ -107,6 +107,7 @@ class Search:
         verdict = "no order fits" if proved else "no order was found that fits"
         if problem.graph.fixed_order:
             verdict = "the fixed order does not fit"
-        room = f"{space.capacity} bytes" + f", {space.slots} at a time" * (space.memory in problem.machine.slots)
+        room = f"{space.capacity} bytes"
+        room += f", {space.slots} at a time" if space.memory in problem.machine.slots else ""
         need = f"{problem.op(step).name} needs {buffer.size} bytes of {space.memory} ({room}) for {buffer.tensor.name}"
         return refusal("unspillable", f"{verdict}: {need}, and nothing there can be spilled")

@@ -18,7 +18,7 @@ FREE_ORDERS = 5  # the most that the lowest effort tries
 
 
 def first_orders(skeleton: Skeleton, hold_least: bool, budget: Budget) -> Iterator[list[int]]:
-    """To `hold_least`, gangs that are done with each panel before the next come first."""
+    """Yield starting orders. With `hold_least`, gangs that finish each panel before the next come first."""
     size = len(skeleton.problem.steps)
     if skeleton.problem.graph.fixed_order:
         yield list(range(size))
@@ -30,7 +30,7 @@ def first_orders(skeleton: Skeleton, hold_least: bool, budget: Budget) -> Iterat
     deepest = max(layers.values(), default=0)
 
     def layered(depth: int) -> list[int]:
-        """`depth` layers at a time, where going depth first would hold a part of every layer."""
+        """Return an order of `depth` layers at a time, for graphs where depth first holds part of every layer."""
         lasts = (k for k in bases[0] if k in layers and all(layers[o] > layers[k] for o in skeleton.after[k]))
         return ordered(skeleton, sorted(lasts, key=lambda k: layers[k] // depth), Eager.STORES)
 
@@ -61,7 +61,8 @@ def first_orders(skeleton: Skeleton, hold_least: bool, budget: Budget) -> Iterat
     for base in bases if budget.left > 0 else ():
         distinct.setdefault(frozenset(map(tuple, strands.sequences(base).values())), base)
     for base in distinct.values():
-        yield from (woven(base, *weave) for weave in weaves[unpaid * (base is bases[0]) :] if affordable())
+        untried = weaves[unpaid:] if base is bases[0] else weaves
+        yield from (woven(base, *weave) for weave in untried if affordable())
 
 
 def _layers(skeleton: Skeleton) -> dict[int, int]:

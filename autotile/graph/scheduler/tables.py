@@ -33,7 +33,7 @@ def _edition() -> str:
 
 
 def compiled(function: Function, inline: bool = False) -> Function:
-    """Nothing compiled allocates, so reference counts are left out."""
+    """Compile a function with Numba. No compiled code allocates, so reference counting is turned off."""
     # Numba's cache watches only a function's own file, and would keep the old code of what it calls.
     function.__qualname__ += f"_{_edition()}"
     jit = partial(numba.njit, function, _nrt=False, forceinline=inline, error_model="numpy")
@@ -44,7 +44,7 @@ def compiled(function: Function, inline: bool = False) -> Function:
 
 
 def inlined(function: Function) -> Function:
-    """For hot functions with few callers: passing the tables costs as much as their work."""
+    """Compile and inline a hot function with few callers, for which passing the tables costs as much as the work."""
     return compiled(function, inline=True)
 
 
@@ -54,7 +54,7 @@ def _record(integers: str, reals: str = "") -> np.dtype[np.void]:
 
 # A feeder has `lead` cycles before it delays the pipe that it `feeds`. `end` and `mark` are scratch.
 STEP = _record("pipe cycles load_pipe load_cycles twins ends feeds lead edges last_edge uses last_use end mark")
-# `aim` and `worth` are the search's say in where a buffer goes at this use, and how readily it leaves after it.
+# The search sets `aim`, where a buffer goes at this use, and `worth`, which scales the price of evicting it next.
 USE = _record("buffer effect blocks following", "aim worth")
 BUFFER = _record(
     "space size exit save_pipe save_cycles save_bytes load_pipe load_cycles load_bytes home small blockers beyond mark"
@@ -66,7 +66,7 @@ EVENT = _record("kind subject value start")
 RESIDENT = _record("address dirty ready written touched next blockers", "worth")
 SEGMENT = _record("start owner vacated")
 ROOM = _record("segments used count evictions gate_time")  # a gate's time is in the row of its number
-# In a fixed order `least` is 1, so that what takes no time cannot slip in before what starts with it.
+# In a fixed order `least` is 1, so that a step of no cycles cannot slip in ahead of one with the same start.
 PIPE = _record("count floor end least", "weight")
 BUSY = _record("start end")
 # `regret` is traffic that counts for more the sooner its buffer is needed again. `looked` counts segments.
@@ -77,14 +77,14 @@ class Policy(NamedTuple):
     """What a walk weighs when it chooses an address, in cycles."""
 
     wait: float  # each cycle by which the address comes free too late
-    age: float  # for coming free late at all: the time at which it does, over that at which it is wanted
+    age: float  # how recently the address came free: that time, divided by the time at which it is wanted
     spill_cycle: float
     spill_byte: float
-    horizon: float  # a victim that is next used so many steps on costs half
+    horizon: float  # a victim whose next use is this many steps away costs half
     flush: float  # a buffer in the middle of a hole
     fit: float  # the size of the hole, as a share of the memory
-    small: float  # a small buffer's distance from the top, likewise
-    large: float  # a large one's from the bottom
+    small: float  # a small buffer's distance from the top, as a share of the memory
+    large: float  # a large buffer's distance from the bottom, as a share of the memory
 
 
 class Tables(NamedTuple):
@@ -94,7 +94,7 @@ class Tables(NamedTuple):
     buffers: Table
     spaces: Table
     fixed_order: bool
-    forgetful: bool  # a reload uses its image up
+    forgetful: bool  # whether every spill saves again, as under the contest's rules
 
 
 class State(NamedTuple):

@@ -1,4 +1,4 @@
-"""From the events of a walk or an exact search to tasks: spills become operations, and reused addresses edges."""
+"""Turns the events of a search into tasks: spills become operations, and reused addresses become dependences."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Job(Task, gc=False):
     buffer: int | None = None
     bytes: int = 0
     image: tuple[int, str] | None = None  # a buffer and a type
-    of: int | None = None  # a step
+    of: int | None = None  # the step whose load it repeats, or whose input it saves
 
 
 class Residence(Struct, gc=False):
@@ -182,7 +182,7 @@ class Timeline:
         self._close(b)
 
     def _save_source(self, b: int, writer: int, instead: bool) -> int:
-        """Save what a move brought into a buffer from where it came, as it was before any change of layout."""
+        """Save the source of a move into buffer `b`, as it was before any change of layout. Return the save's job."""
         problem, move = self.problem, self.jobs[writer]
         assert move.step is not None
         size, moved = problem.output(move.step).bytes, problem.steps[move.step].reads[0]

@@ -67,7 +67,7 @@ class Walker:
         return fits, state
 
     def figures(self, candidate: Candidate) -> Figures:
-        """Infinite if a buffer finds no room."""
+        """Return the candidate's cycles and traffic, both infinite if a buffer finds no room."""
         fits, state = self._walk(candidate)
         return Figures(*state.tally[["makespan", "traffic"]].item()) if fits else Figures(math.inf, math.inf)
 
@@ -77,7 +77,7 @@ class Walker:
         return list(log.tolist())
 
     def crowded(self, candidate: Candidate) -> list[int]:
-        """The spaces that spill; all, if a buffer finds no room."""
+        """Return the spaces that spill, or all spaces if a buffer finds no room."""
         fits, state = self._walk(candidate)
         return [s for s in range(len(self.problem.spaces)) if not fits or state.rooms[s]["evictions"]]
 

@@ -39,12 +39,12 @@ def contest_files(graph: Graph, schedule: Schedule) -> dict[str, str]:
             order.append(returns.pop(issued.buffer))
         else:
             # An ALLOC or FREE with edges of its own is an operation, and must not be listed twice.
-            own, buffers = int(issued.name), used[issued.name]
+            node, buffers = int(issued.name), used[issued.name]
             fresh = [buffer for buffer in buffers if buffer not in stays]
             stays.update(dict.fromkeys(fresh, 1))
             allocs = [graph.nodes[buffer][0] for buffer in fresh]
             frees = [graph.nodes[buffer][1] for buffer in buffers if last[buffer] == issued.name]
-            order += dict.fromkeys([*allocs, own, *frees])
+            order += dict.fromkeys([*allocs, node, *frees])
 
     lines = {
         "schedule": list(map(str, order)),
@@ -52,4 +52,4 @@ def contest_files(graph: Graph, schedule: Schedule) -> dict[str, str]:
         "spill": spills,
     }
     stem = graph.name.replace("/", "_").replace("\\", "_").replace("\0", "_")  # the files stay in their folder
-    return {f"{stem}_{part}.txt": "".join(f"{line}\n" for line in own) for part, own in lines.items()}
+    return {f"{stem}_{part}.txt": "".join(f"{line}\n" for line in rows) for part, rows in lines.items()}

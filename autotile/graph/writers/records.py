@@ -10,7 +10,7 @@ from autotile.graph.records import FORMAT, ContestGraph, Graph
 
 
 def graph_json(graph: Graph) -> str:
-    """A tensor or an operation to a line. It reads back as an equal graph."""
+    """Return the graph as JSON, with one tensor or operation per line. It reads back as an equal graph."""
     head = {"format": FORMAT, "name": graph.name} | msgspec.to_builtins(graph)
     if isinstance(graph, ContestGraph):
         head["nodes"] = graph.nodes  # it marks the contest's rules, even if empty
