@@ -26,7 +26,7 @@ import autotile
 from autotile.alloc.buffer_csv import read_csv
 from autotile.graph.readers.source import load_graph
 from autotile.sweep.sizes import read_shapes
-from tests.manual import PAGES, ROOT, examples, pipeline, shows
+from tests.manual import PAGES, ROOT, broken_links, examples, links, pipeline, shows
 from tests.samples import TEXTS
 
 SUFFIXES = {"python": "nest|py", "toml": "toml", "json": "json|info", "csv": "csv"}
@@ -99,7 +99,7 @@ class Reader:
 
     def on_python(self, example):
         path = self.saved(example)
-        if any(isinstance(own, ast.Import | ast.ImportFrom) for own in ast.parse(example.text).body):
+        if any(isinstance(node, ast.Import | ast.ImportFrom) for node in ast.parse(example.text).body):
             plan = runpy.run_path(str(path)).get("plan")
             assert plan is None or plan.status == "optimal"
         else:
@@ -143,7 +143,7 @@ class Reader:
             assert status == 0, errors
             while re.match(r"\w+=", words[0]):
                 variable = words.pop(0).partition("=")[0]
-                assert any(f'"{variable}"' in own.read_text("utf-8") for own in (ROOT / "tests").glob("*.py"))
+                assert any(f'"{variable}"' in test.read_text("utf-8") for test in (ROOT / "tests").rglob("*.py"))
             program, *arguments = words
             if (program := program.removeprefix(".venv/bin/")) == "autotile":
                 result = self.autotile(arguments, out, inline)
@@ -222,9 +222,28 @@ def reader(cli, write, tmp_path, monkeypatch):
     return Reader(cli, monkeypatch)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_page(page, reader):
-    reader.follow(page.read_text("utf-8"), page.name)
+    reader.follow(page.read_text("utf-8"), page.relative_to(ROOT))
+
+
+def test_links_lead_somewhere():
+    assert [(page, link) for page in [*PAGES, ROOT / "CHANGELOG.md"] for link in broken_links(page)] == []
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {index.parent / link.partition("#")[0] for link in links(index.read_text("utf-8"))}
+    assert set(PAGES) - listed == {PAGES[0], index}
+
+
+def test_a_link_to_a_missing_file_or_heading_is_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "# The `tile` command's pins\n\n```sh\n# comment\n```\n"
+        "[a](page.md#the-tile-commands-pins) [b](#comment) [`c`](other.md) [d](https://example.com) `x[0](y)`"
+    )
+    assert broken_links(page) == ["#comment", "other.md"]
 
 
 @pytest.mark.parametrize(
