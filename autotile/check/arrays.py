@@ -11,8 +11,10 @@ import numpy as np
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import DType, Kind
 from autotile.ir.expr import Const, Expr, Load, Op, iterators, loads
-from autotile.lower.instances import Coordinates, Place, bounds, grid
 from autotile.polyhedral.factors import unwidened
+
+Place = Sequence[range]  # the values of each variable
+Coordinates = dict[int, Any]  # for each variable an integer, or an array with an entry for each point
 
 _NUMPY = {"f16": "float16", "f32": "float32", "f64": "float64", "bool": "bool", "complex64": "complex64"}
 _NUMPY |= {"i8": "int8", "u8": "uint8", "i16": "int16", "i32": "int32", "u32": "uint32", "i64": "int64"}
@@ -81,6 +83,12 @@ def strided(data: Any, offset: int, shape: Sequence[int], strides: Sequence[int]
     return np.ndarray(shape, data.dtype, data.ravel("K").view(np.uint8), offset, strides)
 
 
+def grid(place: Place, axes: Sequence[int]) -> Coordinates:
+    """Open arrays for the variables in `axes`, and the first value of each of the others."""
+    arrays = np.ix_(*(np.arange(place[k].start, place[k].stop) for k in axes))
+    return {k: values.start for k, values in enumerate(place)} | dict(zip(axes, arrays, strict=True))
+
+
 class Fault(Exception):
     """An element outside its tensor or buffer."""
 
@@ -96,7 +104,7 @@ class Evaluation:
     """Over all points of a box, with an axis for each of `axes`; or over a list of points.
 
     Where a value is not used, as in the other arm of a condition, its subscripts may lie outside the array.
-    They are clipped. With `strict`, an index from data that is used must be in range.
+    They are clipped. With `strict`, an index from data that is used must be in range. With `bounded`, all must be.
     """
 
     def __init__(
@@ -106,8 +114,10 @@ class Evaluation:
         axes: Sequence[int] = (),
         points: Coordinates | None = None,
         strict: bool = False,
+        bounded: bool = False,
     ) -> None:
-        self.arrays, self.place, self.axes, self.strict = arrays, place, axes, strict
+        """Listed `points` are numbered under the key -1, so that there is always one array."""
+        self.arrays, self.place, self.axes, self.strict, self.bounded = arrays, place, axes, strict, bounded
         self.listed = points is not None
         self._points = points
         self._values: dict[Expr, Any] = {}
@@ -117,6 +127,23 @@ class Evaluation:
         if self._points is None:
             self._points = grid(self.place, self.axes)
         return self._points
+
+    @property
+    def count(self) -> int:
+        return len(self.points[-1]) if self.listed else math.prod(len(self.place[k]) for k in self.axes)
+
+    def where(self, condition: Expr | None) -> Evaluation:
+        """The same, over the points at which a condition holds."""
+        if condition is None or (keep := self.value(condition)).all():
+            return self
+        return self._listing(keep)
+
+    def _listing(self, keep: Any) -> Evaluation:
+        keys = [k for k, values in self.points.items() if np.ndim(values)]
+        keep, *columns = np.broadcast_arrays(keep, *(self.points[k] for k in keys))
+        chosen = {k: column[keep] for k, column in zip(keys, columns, strict=True)}
+        points = self.points | chosen | {-1: np.arange(np.count_nonzero(keep))}
+        return Evaluation(self.arrays, points=points, strict=self.strict, bounded=self.bounded)
 
     def value(self, node: Expr, used: Any = True) -> Any:
         """`used` is where the value matters."""
@@ -133,7 +160,11 @@ class Evaluation:
             return np.asarray(node.value).astype(numpy_type(node.dtype.settled()))
         if isinstance(node, Load):
             view = self._view(node)
-            return np.asarray(self.arrays[node.tensor].data[self._index(node, used, True)]) if view is None else view
+            return (
+                np.asarray(self.arrays[node.tensor].data[self.index(node, used, reading=True)])
+                if view is None
+                else view
+            )
         masks = [used] * len(node.args)
         if self.strict and node.op in ("select", "and", "or"):  # as in Python, only the chosen side counts
             first = self.value(node.args[0], used)
@@ -152,29 +183,32 @@ class Evaluation:
         for form, start, size, stride in zip(load.subscripts, origin, data.shape, data.strides, strict=True):
             if not isinstance(form, Affine) or not form.linear:
                 return None
-            low, high = bounds(form, self.place)
-            if low < start or high >= start + size:
-                return None
-            offset += (form.const - start) * stride
+            first = low = high = form.const - start
             for k, c in form.terms:
                 assert isinstance(k, int)
-                offset += c * self.place[k].start * stride
+                values = self.place[k]
+                near, far = c * values.start, c * (values.stop - 1)
+                first, low, high = first + near, low + min(near, far), high + max(near, far)
                 if k in strides:
                     strides[k] += c * stride
                     used.add(k)
+            if low < 0 or high >= size:
+                return None
+            offset += first * stride
         return strided(data, offset, [len(self.place[k]) if k in used else 1 for k in self.axes], [*strides.values()])
 
-    def _index(self, load: Load, used: Any, reading: bool) -> tuple[Any, ...]:
+    def index(self, load: Load, used: Any = True, reading: bool = False) -> tuple[Any, ...]:
+        """The places of the elements in their array."""
         data, origin = self.arrays[load.tensor]
         index = []
         for form, start, size in zip(load.subscripts, origin, data.shape, strict=True):
             values = self.value(form, used).astype(np.int64) - start
-            if not reading if isinstance(form, Affine) else self.strict:
+            if self.bounded or (not reading if isinstance(form, Affine) else self.strict):
                 found, outside = np.broadcast_arrays(values + start, ((values < 0) | (values >= size)) & used)
                 if outside.any():
                     fault = f"an index into {load.tensor} is {found[outside][0]}, outside [{start}, {start + size})"
                     raise Fault(fault + self._source(form, outside))
-            index.append(np.clip(values, 0, size - 1))
+            index.append(np.minimum(np.maximum(values, 0), size - 1))
         return tuple(index)
 
     def _source(self, index: Expr, outside: Any) -> str:
@@ -188,36 +222,27 @@ class Evaluation:
         cells = [f"{load.tensor}[{', '.join(map(first, load.subscripts))}]".removesuffix("[]") for load in read]
         return f"; it comes from {' and '.join(cells)}" if cells else ""
 
-    def assign(self, write: Load, value: Expr, reduction: str | None, guard: Expr | None) -> None:
+    def assign(self, write: Load, value: Expr, reduction: str | None, guard: Expr | None = None) -> None:
         data = self.arrays[write.tensor].data
         if guard is not None or (reduction and not all(isinstance(s, Affine) for s in write.subscripts)):
-            self._only_where(guard).assign_listed(write, value, reduction)
+            self._listing(True if guard is None else self.value(guard))._assign_listed(write, value, reduction)
         elif self.listed:
-            self.assign_listed(write, value, reduction)
+            self._assign_listed(write, value, reduction)
         else:
             result = self._reduced(write, value, reduction) if reduction else self.value(value)
             view = self._view(write)
             if view is not None:
                 view[...] = result
             else:
-                *index, result = np.broadcast_arrays(*self._index(write, True, False), result)
+                *index, result = np.broadcast_arrays(*self.index(write), result)
                 data[tuple(index)] = result
 
-    def _only_where(self, guard: Expr | None) -> Evaluation:
-        keep = True if guard is None else self.value(guard)
-        keys = [k for k, values in self.points.items() if np.ndim(values)]
-        keep, *columns = np.broadcast_arrays(keep, *(self.points[k] for k in keys))
-        chosen = {k: column[keep] for k, column in zip(keys, columns, strict=True)}
-        return Evaluation(
-            self.arrays, points=self.points | chosen | {-1: np.arange(np.count_nonzero(keep))}, strict=self.strict
-        )
-
-    def assign_listed(self, write: Load, value: Expr, reduction: str | None) -> None:
-        count, data = len(self.points[-1]), self.arrays[write.tensor].data
+    def _assign_listed(self, write: Load, value: Expr, reduction: str | None) -> None:
+        count, data = self.count, self.arrays[write.tensor].data
         if not count:
             return
         result = np.broadcast_to(self.value(value), count)
-        index = tuple(np.broadcast_to(i, count) for i in self._index(write, True, False))
+        index = tuple(np.broadcast_to(i, count) for i in self.index(write))
         if not index:
             data, index = data[None], (np.zeros(count, int),)
         if reduction:
@@ -263,8 +288,8 @@ def _contracted(factors: list[Any], shape: Sequence[int], folded: Sequence[int],
     a, b = (values.astype(work, copy=False).reshape(_padded(values, shape)) for values in factors)
     axes = range(len(shape))
     repeats = math.prod(shape[axis] for axis in folded if a.shape[axis] == b.shape[axis] == 1)
-    lone = [tuple(x for x in folded if own.shape[x] > other.shape[x]) for own, other in ((a, b), (b, a))]
-    a, b = (own.sum(axis, keepdims=True) if axis else own for own, axis in zip((a, b), lone, strict=True))
+    lone = [tuple(x for x in folded if factor.shape[x] > other.shape[x]) for factor, other in ((a, b), (b, a))]
+    a, b = (factor.sum(axis, keepdims=True) if axis else factor for factor, axis in zip((a, b), lone, strict=True))
     inner = [x for x in axes if x in folded]
     batch = [x for x in axes if x not in folded and a.shape[x] == b.shape[x]]
     rows, columns = ([x for x in axes if x not in folded and p.shape[x] > q.shape[x]] for p, q in ((a, b), (b, a)))

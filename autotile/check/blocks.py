@@ -40,6 +40,13 @@ class StoredBlocks:
             bursts = np.stack([starts, starts + descriptor.burst, np.full_like(starts, core)])
             self._bursts[tensor, block_bytes].append(bursts)
 
+    def add_addresses(self, tensor: Tensor, core: int, addresses: Any, block_bytes: int) -> None:
+        """Records a store of the flat elements in the array `addresses`."""
+        ordered = np.sort(addresses, axis=None, kind="stable")
+        ends = np.flatnonzero(np.diff(ordered) > 1)
+        starts, stops = ordered[np.append(0, ends + 1)], ordered[np.append(ends, -1)] + 1
+        self._bursts[tensor, block_bytes].append(np.stack([starts, stops, np.full_like(starts, core)]))
+
     def overruns(self) -> Iterator[Overrun]:
         for (tensor, block_bytes), found in self._bursts.items():
             block = block_bytes * 8 // tensor.dtype.bits

@@ -1,0 +1,144 @@
+"""Executes single instructions of a tile program, on whichever bytes its caller gives for their buffers."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import structs
+
+from autotile.check.arrays import Array, Evaluation, Fault, strided
+from autotile.check.blocks import StoredBlocks
+from autotile.check.lowered import Lowered
+from autotile.ir.affine import Affine, constant
+from autotile.ir.dtypes import i64
+from autotile.ir.expr import Expr, Load, apply, cast, loads, rewrite
+from autotile.ir.kernel import BLOCK, Tensor
+from autotile.ir.tile_program import Band, Buffer, Copy, Elementwise, Fill, Instruction, Reduce
+from autotile.targets.schema import DDR
+
+JUNK = 0xFF  # NaN in every floating type, so that it spreads
+
+Traffic = Counter[tuple[str, str]]  # bytes, by path
+
+
+def core_order(band: Band) -> Sequence[int]:
+    """Last to first, so that a dependence on the order shows, unless a store relies on being the first."""
+    rising = any(isinstance(node, Copy) and node.first is not None for node, _ in band.instructions())
+    return range(band.cores)[:: 1 if rising else -1]
+
+
+def path_of(band: Band, copy: Copy) -> tuple[str, str]:
+    """The memories that a transfer reads and writes."""
+    source, destination = band.buffers.get(copy.value.tensor), band.buffers.get(copy.write.tensor)
+    return source.memory if source else DDR, destination.memory if destination else DDR
+
+
+def place_of(instruction: Elementwise, values: Sequence[int]) -> list[range]:
+    """The values that each variable takes in one execution of an instruction."""
+    place = [range(value, value + 1) for value in values]
+    for axis in instruction.axes:
+        place[axis.variable] = range(axis.start.evaluate(values), axis.stop.evaluate(values))
+    return place
+
+
+class Executor:
+    def __init__(self, lowered: Lowered, ddr: Mapping[str, Any], traffic: Traffic) -> None:
+        """`ddr` has each tensor as a flat array. The bytes that move are added to `traffic`."""
+        self.target, self.tensors, self.ddr, self.traffic = lowered.target, lowered.program.tensors, ddr, traffic
+        self.blocks = StoredBlocks()
+        self._addressed: dict[int, tuple[Elementwise, dict[str, Array]]] = {}  # by the id of an instruction
+        self._bits = 7  # not yet counted as a byte. It starts so that the total is rounded up
+
+    def execute(self, band: Band, instruction: Instruction, values: Sequence[int], tiles: Mapping[str, Any]) -> None:
+        """`tiles` has a flat array for the tile of each buffer that the instruction reads or writes."""
+        if isinstance(instruction, Fill):
+            tiles[instruction.views[0].buffer][:] = instruction.value
+            return
+        assert isinstance(instruction, Elementwise)
+        if isinstance(instruction, Copy) and instruction.pad is not None:
+            tiles[instruction.write.tensor][:] = instruction.pad
+        place = place_of(instruction, values)
+        if not all(place):
+            return
+        if id(instruction) not in self._addressed:
+            self._addressed[id(instruction)] = self._address(instruction)
+        work, in_ddr = self._addressed[id(instruction)]
+        arrays = dict(in_ddr)
+        for view in work.views:
+            if (flat := tiles.get(view.buffer)) is not None:
+                origin = [int(start.evaluate(values)) for start in view.origin]
+                arrays[view.buffer] = Array(_shaped(flat, band.buffers[view.buffer]), origin)
+        evaluation = Evaluation(arrays, place, [axis.variable for axis in work.axes], bounded=isinstance(work, Copy))
+        points = evaluation.where(work.mask).where(work.guard)
+        if isinstance(work, Copy):
+            self._copy(band, work, points, values[band.core])
+        else:
+            points.assign(work.write, work.value, work.reduction if isinstance(work, Reduce) else None)
+
+    def finish(self) -> None:
+        """Call when all cores have run a band. A store of less than a block has left junk in another's results."""
+        for overrun in self.blocks.overruns():
+            self.ddr[overrun.tensor][overrun.beyond.start : overrun.beyond.stop].view(np.uint8)[:] = JUNK
+        self.blocks = StoredBlocks()
+
+    def _copy(self, band: Band, copy: Copy, points: Evaluation, core: int) -> None:
+        if not points.count:
+            return
+        combine = None if copy.first is not None and points.value(copy.first).all() else copy.combine
+        points.assign(copy.write, copy.value, combine)
+        ends = path_of(band, copy)
+        stored = self.tensors.get(copy.write.tensor)
+        if stored and not combine and (path := self.target.between(*ends)) and path.block > 1:
+            addresses = np.ravel_multi_index(points.index(copy.write), _stored_shape(stored))
+            self.blocks.add_addresses(stored, core, addresses, path.block)
+        counted = self.tensors.get(copy.value.tensor) or stored or band.buffers[copy.write.tensor]
+        count, self._bits = divmod(points.count * (2 if combine else 1) * counted.dtype.bits + self._bits, 8)
+        self.traffic[ends] += count
+
+    def _address(self, instruction: Elementwise) -> tuple[Elementwise, dict[str, Array]]:
+        """The instruction with clamps and blocked layouts written into its subscripts, and its tensors in DDR."""
+
+        def addressed(node: Expr) -> Expr:
+            if not isinstance(node, Load):
+                return node
+            index = list(node.subscripts)
+            if view := instruction.view(node.tensor):
+                for dim, size in view.clamped:
+                    low = view.origin[dim]
+                    index[dim] = apply("min", apply("max", _wide(index[dim]), low), low + (size - 1))
+            if node.tensor in self.tensors and self.tensors[node.tensor].fractal:
+                row, column, block = index[-2], _wide(index[-1]), constant(BLOCK)
+                index[-2:] = apply("floordiv", column, block), row, apply("mod", column, block)
+            return Load(node.tensor, tuple(index), node.dtype)
+
+        fields = {name: getattr(instruction, name) for name in ("write", "value", "guard")}
+        changed = {name: rewrite(value, addressed) for name, value in fields.items() if value is not None}
+        names = {load.tensor for value in changed.values() for load in loads(value)}
+        shapes = {name: _stored_shape(self.tensors[name]) for name in names & self.tensors.keys()}
+        arrays = {name: Array(self.ddr[name].reshape(shape), [0] * len(shape)) for name, shape in shapes.items()}
+        return structs.replace(instruction, **changed), arrays
+
+
+def _wide(index: Expr) -> Expr:
+    """An index in a type that holds any address."""
+    return index if isinstance(index, Affine) else cast(index, i64)
+
+
+def _stored_shape(tensor: Tensor) -> tuple[int, ...]:
+    if not tensor.fractal:
+        return tensor.shape
+    *batch, rows, columns = tensor.shape
+    return (*batch, columns // BLOCK, rows, BLOCK)
+
+
+def _shaped(flat: Any, buffer: Buffer) -> Any:
+    try:
+        data = strided(flat, 0, buffer.shape, [stride * flat.itemsize for stride in buffer.strides])
+    except (ValueError, TypeError):
+        raise Fault(f"a tile of {buffer.name} reaches outside its {len(flat)} elements") from None
+    if not data.flags.forc:
+        raise Fault(f"the strides {buffer.strides} of {buffer.name} leave gaps, or make its elements overlap")
+    return data
