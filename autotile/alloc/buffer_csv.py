@@ -1,4 +1,4 @@
-"""Reads and writes MiniMalloc's CSV of buffers. docs/placement.md describes the columns."""
+"""Reads and writes MiniMalloc's CSV of buffers. docs/guides/pack.md describes the columns."""
 
 from __future__ import annotations
 

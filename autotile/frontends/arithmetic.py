@@ -1,4 +1,4 @@
-"""Chooses the type of each operation so that it gives the value that Python would. docs/kernels.md has the rules."""
+"""Types each operation so that it gives the value that Python would. docs/reference/kernels.md has the rules."""
 
 from __future__ import annotations
 

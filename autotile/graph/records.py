@@ -1,4 +1,4 @@
-"""A graph of tile operations, as docs/graph-format.md describes it."""
+"""A graph of tile operations, as docs/reference/graph-format.md describes it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The schedule of a tile graph, as docs/graph-format.md describes it."""
+"""The schedule of a tile graph, as docs/reference/graph-format.md describes it."""
 
 from __future__ import annotations
 

@@ -32,7 +32,7 @@ def schedule(
     """Choose the order, cores, addresses and spills of a graph of tile operations.
 
     Args:
-        graph: a path, a dict in one of the formats of docs/graph-format.md, or what `unroll` returns.
+        graph: a path, a dict in one of the formats of docs/reference/graph-format.md, or what `unroll` returns.
         target: a shipped target's name or a TOML file, for whatever the graph does not say of its machine.
         goal: what to minimise: modelled "cycles", spill "traffic", or peak "memory".
         effort: how long to search, counted in steps. 1 tries a few orders and improves none.

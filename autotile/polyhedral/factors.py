@@ -3,35 +3,10 @@
 from __future__ import annotations
 
 from autotile.ir.affine import constant
-from autotile.ir.conversions import converted
-from autotile.ir.dtypes import DType, Kind, bf16, bool_, f16, f32, f64, u8, u32
+from autotile.ir.conversions import converted, holds, unwidened
+from autotile.ir.dtypes import DType, Kind
 from autotile.ir.expr import Const, Expr, Op, cast, constraint, iterators
 from autotile.ir.intervals import Intervals
-
-_FLOATS = {f16: (11, 5), bf16: (8, 8), f32: (24, 8), f64: (53, 11)}  # bits of precision and of exponent
-
-
-def holds(wide: DType, narrow: DType) -> bool:
-    """Whether every value of `narrow` is one of `wide`."""
-    if narrow in _FLOATS:
-        return wide in _FLOATS and all(a >= b for a, b in zip(_FLOATS[wide], _FLOATS[narrow], strict=True))
-    if narrow.kind is Kind.COMPLEX or not narrow.bits:
-        return wide == narrow
-    keeps_sign = narrow in (bool_, u8, u32) or wide not in (bool_, u8, u32)
-    return keeps_sign and _digits(wide) >= _digits(narrow)
-
-
-def _digits(dtype: DType) -> int:
-    if dtype in _FLOATS:
-        return _FLOATS[dtype][0]
-    return dtype.bits - (dtype not in (u8, u32)) if dtype.kind is Kind.INT else 1
-
-
-def unwidened(value: Expr) -> Expr:
-    """Return the value without its outer casts that change nothing."""
-    while isinstance(value, Op) and value.op == "cast" and holds(value.dtype, value.args[0].dtype):
-        value = value.args[0]
-    return value
 
 
 def exactly(value: Expr, dtype: DType) -> Expr | None:

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from autotile.ir.affine import Affine
+from autotile.ir.conversions import unwidened
 from autotile.ir.dtypes import DType, Kind
 from autotile.ir.expr import Const, Expr, Load, loads
-from autotile.polyhedral.factors import unwidened
 from autotile.polyhedral.scalars import Scalars
 
 _LARGEST = {

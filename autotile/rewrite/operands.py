@@ -19,6 +19,7 @@ from msgspec import Struct, structs
 from autotile.errors import InputError
 from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.builder import unique
+from autotile.ir.conversions import holds
 from autotile.ir.dtypes import DTYPES, DType
 from autotile.ir.expr import Expr, Load, apply, cast, iterators, loads, substitute
 from autotile.ir.isl import IN, box_text
@@ -26,7 +27,7 @@ from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.ir.promises import OPERAND
 from autotile.polyhedral.borders import border
 from autotile.polyhedral.coordinates import Axis, axes_of, nest_over
-from autotile.polyhedral.factors import exactly, holds
+from autotile.polyhedral.factors import exactly
 from autotile.polyhedral.finiteness import Finiteness
 from autotile.polyhedral.masks import density, shadow, zero_outside
 from autotile.polyhedral.scalars import Scalars

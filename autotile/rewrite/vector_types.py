@@ -11,11 +11,11 @@ from collections.abc import Collection, Sequence
 from msgspec import structs
 
 from autotile.errors import InputError
+from autotile.ir.conversions import holds, unwidened
 from autotile.ir.dtypes import DType, Kind, bf16, bool_, f16, f32, i32, rounded
 from autotile.ir.expr import COMPARISONS, Const, Expr, Op, walk
 from autotile.ir.intervals import Interval, Intervals
 from autotile.ir.kernel import Kernel, Statement
-from autotile.polyhedral.factors import holds, unwidened
 from autotile.targets.instructions import instruction, lacking, scalar_unit_takes, vector_unit_takes
 from autotile.targets.schema import Target, Vector
 

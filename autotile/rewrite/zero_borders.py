@@ -13,13 +13,13 @@ from msgspec import structs
 
 from autotile.errors import InputError
 from autotile.ir.affine import Affine
+from autotile.ir.conversions import unwidened
 from autotile.ir.dtypes import Kind
 from autotile.ir.expr import Expr, apply, cast, iterators, loads
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement
 from autotile.polyhedral.borders import border
 from autotile.polyhedral.dependences import common_depth
-from autotile.polyhedral.factors import unwidened
 from autotile.polyhedral.finiteness import Finiteness
 from autotile.polyhedral.masks import shadow, zero_outside
 from autotile.polyhedral.scalars import Scalars

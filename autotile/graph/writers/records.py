@@ -1,4 +1,4 @@
-"""A tile graph as JSON, in the format of docs/graph-format.md."""
+"""A tile graph as JSON, in the format of docs/reference/graph-format.md."""
 
 from __future__ import annotations
 
