@@ -6,47 +6,30 @@
 ('optimal', ['DDR', 'L1', 'L0A'])
 """
 
-from autotile import te
-from autotile.api.many_sizes import common_tiles, tiling_function
-from autotile.api.planning import pack, packing, regions, tile, unroll
-from autotile.errors import Error, Infeasible, InputError
-from autotile.frontends.decorated import kernel
-from autotile.graph.scheduling import schedule
-from autotile.ir.dtypes import bf16, bool_, complex64, f16, f32, f64, i4, i8, i16, i32, i64, u8, u32
-from autotile.ir.kernel import Kernel
-from autotile.ir.plan import Plan
-from autotile.ir.timetable import BufferUsageTimetable
+# ruff: noqa: F403, F405
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "BufferUsageTimetable",
-    "Error",
-    "Infeasible",
-    "InputError",
-    "Kernel",
-    "Plan",
-    "bf16",
-    "bool_",
-    "common_tiles",
-    "complex64",
-    "f16",
-    "f32",
-    "f64",
-    "i4",
-    "i8",
-    "i16",
-    "i32",
-    "i64",
-    "kernel",
-    "pack",
-    "packing",
-    "regions",
-    "schedule",
-    "te",
-    "tile",
-    "tiling_function",
-    "u8",
-    "u32",
-    "unroll",
+    "BufferUsageTimetable", "CheckFailed", "Error", "Infeasible", "InputError", "Kernel", "Plan", "Target",
+    "Verification", "bf16", "bool_", "common_tiles", "complex64", "emit", "explain", "f16", "f32", "f64", "i4", "i8",
+    "i16", "i32", "i64", "kernel", "load_target", "pack", "packing", "regions", "run", "schedule", "te", "tile",
+    "tile_program", "tiling_function", "u8", "u32", "unroll", "verify",
 ]  # fmt: skip
+
+if TYPE_CHECKING:
+    from autotile import te
+    from autotile.api.public import *
+else:
+
+    def __getattr__(name):
+        """The names are loaded at the first use of one, so that `import autotile` takes no time."""
+        if name not in __all__:
+            raise AttributeError(f"module 'autotile' has no attribute {name!r}")
+        return import_module("autotile.te") if name == "te" else getattr(import_module("autotile.api.public"), name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -12,7 +12,7 @@ from autotile.check.execution import execute
 from autotile.check.verification import BUDGET, verify
 from autotile.frontends.source import given_promises, promised
 from autotile.ir.dtypes import DTYPES
-from autotile.ir.pins import Pins
+from autotile.options.keywords import pins_of
 from autotile.search.plans import best_plans
 
 REFUSED = set(itertools.product(("decode", "kv_cache", "rope_slice"), ("ascend910", "ascend310", "ascend310p")))
@@ -20,7 +20,7 @@ REFUSED = set(itertools.product(("decode", "kv_cache", "rope_slice"), ("ascend91
 
 def lowered(kernel, target=None, sizes=None, goal="cycles", inputs=None, distinct=None, finite=None, **pins):
     kernel = promised(kernel, given_promises(distinct, finite))
-    found = planning(kernel, target, sizes, Pins.parse(**pins), goal, "auto", 1, inputs)
+    found = planning(kernel, target, sizes, pins_of(**pins), goal, "auto", 1, inputs)
     plan = check(best_plans(found, 1)[0])
     return found.source, tile_program(found, plan), plan
 

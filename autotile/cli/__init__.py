@@ -8,10 +8,6 @@ from collections.abc import Sequence
 from functools import cache
 
 from autotile import __version__
-from autotile.cli import analysis, emitting, pack, planning, schedule, sweep
-from autotile.cli.common import write_result
-from autotile.errors import Error, InputError
-from autotile.ir.isl import within_limits
 
 _EXAMPLES = """\
 examples:
@@ -27,6 +23,8 @@ exit status: 0 done, 1 nothing fits or a check failed, 2 bad input or usage"""
 
 @cache
 def _parser() -> argparse.ArgumentParser:
+    from autotile.cli import analysis, pack, planning, schedule, sweep
+
     parser = argparse.ArgumentParser(
         prog="autotile",
         description="Tiles for a loop nest that fit an NPU's memories, proved best in a cycle model.",
@@ -41,27 +39,35 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, text: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False)
 
-    for group in (planning, sweep, emitting, schedule, pack, analysis):
+    for group in (planning, sweep, schedule, pack, analysis):
         group.add_commands(command)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    arguments = sys.argv[1:] if arguments is None else arguments
+    """All that is slow to import is imported from here, so that an early Ctrl-C prints no traceback."""
+    try:
+        return _run(sys.argv[1:] if arguments is None else arguments)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader has seen enough
+        return 0
+
+
+def _run(arguments: Sequence[str]) -> int:
+    from autotile.cli.common import print_note, write_result
+    from autotile.errors import Error, InputError
+    from autotile.ir.isl import within_limits
+
     if not arguments:
-        parser.print_help(sys.stderr)
+        _parser().print_help(sys.stderr)
         return 2
-    options = parser.parse_args(arguments)
+    options = _parser().parse_args(arguments)
     try:
         with within_limits():
             if (text := options.run(options)) is not None:
                 write_result(text, options.output)
     except Error as error:
-        print(f"autotile: {error}", file=sys.stderr)
+        print_note(str(error))
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # the reader has seen enough
-        pass
     return 0

@@ -7,21 +7,12 @@ import ast
 import json
 from collections.abc import Sequence
 
-from autotile.api import planning as api
-from autotile.cli.common import (
-    Command,
-    counts,
-    given_kernel,
-    given_sizes,
-    kernel_options,
-    names,
-    output_option,
-    promise_options,
-    settings,
-)
+from autotile.api.analysis import packing, regions
+from autotile.cli.common import Command, output_option
+from autotile.cli.options import kernel_options, keywords
 from autotile.files import read_text
 from autotile.frontends.source import shipped_kernels
-from autotile.ir.pins import EVERY_BUFFER
+from autotile.options.table import PackingOptions, SizeOptions
 from autotile.report.explain import table
 from autotile.targets.reader import default_target, load_target, shipped_targets
 
@@ -29,20 +20,13 @@ from autotile.targets.reader import default_target, load_target, shipped_targets
 def add_commands(command: Command) -> None:
     regions = command("regions", "print the part of each tensor that the inner loops access")
     regions.set_defaults(run=_regions)
-    kernel_options(regions)
+    kernel_options(regions, SizeOptions)
     regions.add_argument("--depth", type=int, default=0, metavar="D", help="how many outer loops hold still")
 
     packing = command("packing", "print the padded tile and packed shape of each load, also for unknown sizes")
     packing.set_defaults(run=_packing)
-    kernel_options(packing)
-    add = packing.add_argument
-    add("-t", "--target", help="a shipped target or a TOML file (default: scratchpad, which pads no rows)")
-    add("--unknown", action="append", metavar="SIZES", help="leave these unknown despite their defaults, as in M,K")
-    add("--fix", action="append", metavar="LOOP=TILE", help="m=5, or m=15,5 for two levels; other loops stay whole")
-    add("--order", metavar="LOOPS", help="the tile loops, outermost first")
-    add("--hoist", action="append", metavar="TENSOR=N", help="load above N tile loops; N alone for every tensor")
-    add("--transpose", action="append", metavar="TENSOR", help="store its tiles with their dimensions reversed")
-    promise_options(packing)
+    packing.epilog = "Nothing is searched: a loop with no --fix stays whole."
+    kernel_options(packing, PackingOptions, "scratchpad, which pads no rows")
 
     schema = command("schema", "print the JSON Schema of plans or of tile graphs")
     schema.set_defaults(run=_schema)
@@ -53,21 +37,11 @@ def add_commands(command: Command) -> None:
 
 
 def _regions(options: argparse.Namespace) -> str:
-    return _json_lines(api.regions(options.kernel, options.depth, sizes=given_sizes(options)))
+    return _json_lines(regions(options.kernel, options.depth, **keywords(options)))
 
 
 def _packing(options: argparse.Namespace) -> str:
-    loads = api.packing(
-        given_kernel(options),
-        options.target,
-        sizes=given_sizes(options),
-        unknown=names(options.unknown),
-        fix=settings("--fix", options.fix, "LOOP=TILE or LOOP=TILE,TILE"),
-        order=options.order,
-        hoist=counts("--hoist", options.hoist, "N or TENSOR=N", EVERY_BUFFER),
-        transpose=names(options.transpose),
-    )
-    return _json_lines(loads)
+    return _json_lines(packing(options.kernel, options.target, **keywords(options)))
 
 
 def _json_lines(entries: Sequence[object]) -> str:

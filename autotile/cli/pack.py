@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from pathlib import Path
 
-from autotile.api import planning as api
-from autotile.cli.common import Command, output_option
+from autotile.api.analysis import packer
+from autotile.cli.common import Command, output_option, print_note
 from autotile.files import read_stream, read_text, standard_input
 
 
@@ -24,11 +23,11 @@ def add_commands(command: Command) -> None:
 def _pack(options: argparse.Namespace) -> str:
     from autotile.alloc.buffer_csv import read_csv
 
-    run = api.packer(options.capacity, options.effort)
+    run = packer(options.capacity, options.effort)
     if options.buffers != "-":
         table = read_csv(read_text(Path(options.buffers)), options.buffers)
     else:
         table = read_csv(read_stream(standard_input(), "<stdin>"), "<stdin>")
     for warning in table.warnings:
-        print(f"autotile: {warning}", file=sys.stderr)
+        print_note(warning)
     return table.with_offsets(run(table.buffers))

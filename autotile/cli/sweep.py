@@ -12,17 +12,11 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from autotile.cli.common import (
-    Command,
-    print_notes,
-    progress_bar,
-    promise_options,
-    refuse_thousands,
-    stated_promises,
-    write_standard_output,
-)
-from autotile.cli.options import given_pins, goal_option, pin_options
+from autotile.cli.common import Command, print_note, progress_bar, write_standard_output
+from autotile.cli.options import add_flags, keywords
 from autotile.ir.pins import positive
+from autotile.options.forms import refuse_thousands
+from autotile.options.table import SweepOptions
 from autotile.search.solvers import Solver
 
 if TYPE_CHECKING:
@@ -47,8 +41,7 @@ def add_commands(command: Command) -> None:
     )
     add("--shapes", type=Path, metavar="FILE", help="a CSV with a column for each size and a row for each shape")
     add("-t", "--target", action="append", help="a shipped target, a TOML file or a CANN .ini file; may be repeated")
-    add("--solver", action="append", choices=get_args(Solver), help="may be repeated (default: scip)")
-    goal_option(sweep)
+    add("--solver", action="append", choices=get_args(Solver), help="may be repeated (default: auto)")
     add(
         "-o",
         "--output",
@@ -61,8 +54,7 @@ def add_commands(command: Command) -> None:
     where = sweep.add_mutually_exclusive_group().add_argument
     where("-j", "--jobs", "--workers", type=int, metavar="N", help="worker processes (default: one for each core)")
     where("--dask", metavar="ADDRESS", help="run on the Dask cluster of this scheduler")
-    promise_options(sweep)
-    pin_options(sweep)
+    add_flags(sweep, SweepOptions)
 
 
 def _sweep(options: argparse.Namespace) -> None:
@@ -73,26 +65,22 @@ def _sweep(options: argparse.Namespace) -> None:
     from autotile.sweep.sizes import size_lists
 
     targets, solvers = list(dict.fromkeys(options.target or [None])), list(dict.fromkeys(options.solver or ["auto"]))
-    refuse_thousands(options)
-    sizes = size_lists(options.sizes or ())
-    pins, promises = given_pins(options), stated_promises(options)
-    grid = Grid(options.kernels, sizes, options.shapes, targets, solvers, options.goal, pins, promises)
+    refuse_thousands(options.sizes or ())
+    grid = Grid(options.kernels, size_lists(options.sizes or ()), options.shapes, targets, solvers, **keywords(options))
     for warning in grid.warnings:
-        print(f"autotile: {warning}", file=sys.stderr)
+        print_note(warning)
     path = None if options.output in (None, "-") else Path(options.output)
     lines = (
         options.format == "jsonl" if options.format else path and path.suffix.lower() in (".jsonl", ".ndjson", ".json")
     )
     form = JsonLines() if lines else Csv(grid.size_names)
-    plot, statuses = (
-        options.plot and Plot(options.plot, options.goal, {own.clock_mhz for own in grid.targets}),
-        Counter[str](),
-    )
+    plot = options.plot and Plot(options.plot, grid.goal, {target.clock_mhz for target in grid.targets})
+    statuses = Counter[str]()
     options.jobs = _cores() if options.jobs is None else positive(options.jobs, "--jobs")
 
     first_notes: dict[str, list[str]] = {}  # by kernel: most of its points would say the same
 
-    def note(point: Point, row: Row) -> None:
+    def count(point: Point, row: Row) -> None:
         statuses[row["status"]] += 1
         if plot:
             plot.add(point, row)
@@ -103,7 +91,7 @@ def _sweep(options: argparse.Namespace) -> None:
             file = stack.enter_context(closing(ResultFile(path, form, options.overwrite)))
             write = file.write
             for point, row in file.kept(grid.points()):
-                note(point, row)
+                count(point, row)
         kept = statuses.total()
         rows = stack.enter_context(closing(_rows(grid, kept, options, stack)))
         advance = stack.enter_context(progress_bar("planning", shown=bool(path) or not sys.stdout.isatty()))
@@ -113,18 +101,20 @@ def _sweep(options: argparse.Namespace) -> None:
                 if notes := row.pop("notes", None):
                     first_notes.setdefault(point.kernel, notes)
                 write(form.line(row))
-                note(point, row)
+                count(point, row)
                 advance(statuses.total() / grid.count)
         except KeyboardInterrupt:
-            then = "; the same command goes on" * bool(path)
-            print(f"autotile: stopped after {statuses.total():,} of {grid.count:,} rows{then}", file=sys.stderr)
+            then = "; the same command goes on" if path else ""
+            print_note(f"stopped after {statuses.total():,} of {grid.count:,} rows{then}")
             raise
     if plot:
         with warnings.catch_warnings(action="ignore"):  # of glyphs that the font lacks
             plot.save()
-    print_notes(f"{kernel}: {text}" for kernel, notes in first_notes.items() for text in notes)
+    for kernel, notes in first_notes.items():
+        for text in notes:
+            print_note(f"{kernel}: {text}")
     counts = ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())
-    print(f"autotile: {counts}" + f"; {kept:,} were in {path} already" * bool(kept), file=sys.stderr)
+    print_note(f"{counts}; {kept:,} were in {path} already" if kept else counts)
 
 
 def _cores() -> int:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,8 @@ from autotile.frontends.stages import read_tensors
 from autotile.ir.kernel import Kernel, Promises
 from autotile.ir.pins import Names, names_in
 from autotile.ir.promises import with_promises
+
+_SOURCE_TEXT = re.compile(r"[\n\r]|^\s*(\{|def\s+\w+\s*\()")  # several lines, JSON, or a function on one line
 
 
 class KernelText(Struct, frozen=True):
@@ -42,10 +46,16 @@ def given_promises(distinct: Names, finite: Names) -> Promises:
 
 
 def promised(source: object, promises: Promises) -> object:
-    """A file is read now, since standard input cannot be read for each of several sizes."""
-    if not promises:
-        return source
-    return Promised(kernel_text(source) if isinstance(source, str) else source, promises)
+    """Return the kernel with these promises. A file is read now, since standard input cannot be read twice."""
+    read = kernel_text(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
+    return Promised(read, promises) if promises else read
+
+
+def is_nest(source: object) -> bool:
+    """Whether what `promised` returned is a loop nest, the only kind of kernel whose sizes may be unknown."""
+    if isinstance(source, Promised):
+        return is_nest(source.source)
+    return isinstance(source, KernelFunction) or (isinstance(source, KernelText) and not is_json(source.text))
 
 
 def shipped_kernels() -> dict[str, Path]:
@@ -58,7 +68,7 @@ def load_kernel(source: object, sizes: Mapping[str, int], builder: OpenBuilder |
 
 
 def load_source(source: object, sizes: Mapping[str, int], builder: OpenBuilder | None = None) -> tuple[Kernel, Any]:
-    """The kernel, and the composite description that it was read from, if any."""
+    """Return the kernel, and the composite description that it was read from, if any."""
     match source:
         case Promised(inner, promises):
             kernel, description = load_source(inner, sizes, builder)
@@ -89,6 +99,10 @@ def load_source(source: object, sizes: Mapping[str, int], builder: OpenBuilder |
 
 
 def kernel_text(name: str) -> KernelText:
+    """Return the text of a shipped kernel, a file, standard input, or of source text that is given as it is."""
+    if _SOURCE_TEXT.search(name) and not os.path.exists(name):
+        text = read_stream(io.BytesIO(name.encode(errors="surrogatepass")), "<source>")
+        return KernelText("<source>", text, None, False)
     function, is_shipped = None, False
     before, _, after = name.rpartition(":")
     if before and after.isidentifier() and not os.path.exists(name):
@@ -98,8 +112,8 @@ def kernel_text(name: str) -> KernelText:
         name, text = "<stdin>", read_stream(standard_input(), "<stdin>")
     elif (path := known.get(name.lower())) and not os.path.isfile(name):
         name, text, is_shipped = path.name, read_text(path), True
-    elif "\n" in name or "\0" in name:
-        raise InputError("a kernel is a name or a path, not source text; save it to a file")
+    elif "\0" in name:
+        raise InputError("this is no file's name", repr(name))
     elif name.isidentifier() and not os.path.exists(name):
         raise unknown("kernel or file", name, known)
     else:

@@ -11,22 +11,24 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import msgspec
 
 from autotile.errors import Error, InputError, unknown
 from autotile.frontends.open_nest import OpenBuilder
-from autotile.frontends.source import KernelText, kernel_text, load_kernel
+from autotile.frontends.source import KernelText, given_promises, kernel_text, load_kernel
 from autotile.ir.kernel import Promises
 from autotile.ir.pins import Pins
 from autotile.ir.promises import all_finite
+from autotile.options.keywords import checked, pins_of
+from autotile.options.table import SweepOptions
+from autotile.search.solvers import Solver
 from autotile.sweep.points import Point
 from autotile.sweep.sizes import Shape, Values, read_shapes
 from autotile.targets.reader import is_shipped, load_target
 
 _SUFFIXES = (".nest", ".py", ".info", ".json")
-_NO_PROMISES = Promises()
 
 
 class _Kernel(NamedTuple):
@@ -42,14 +44,14 @@ class Grid:
         sizes: Mapping[str, Values],
         shapes: Path | None,
         targets: Sequence[str | None],
-        solvers: Sequence[str],
-        goal: str,
-        pins: Pins,
-        promises: Promises = _NO_PROMISES,
+        solvers: Sequence[Solver],
+        **options: Unpack[SweepOptions],
     ) -> None:
-        self.lists, self.solvers, self.goal, self.pins = sizes, solvers, goal, pins
+        self.lists, self.solvers, self.pins = sizes, solvers, pins_of(**options)
+        self.goal = checked(options).get("goal", "cycles")
+        promises = given_promises(options.get("distinct"), options.get("finite"))
         self.targets = list(map(load_target, targets))
-        names = [own.name for own in self.targets]
+        names = [target.name for target in self.targets]
         self.target_names = [n if names.count(n) == 1 else str(given) for n, given in zip(names, targets, strict=True)]
         self._stdin = kernel_text("-") if "-" in kernels else None
         self._tensors: dict[str, None] = {}  # of all the kernels
@@ -64,13 +66,13 @@ class Grid:
 
         known = list(dict.fromkeys(name for kernel in self.kernels for name in kernel.sizes or ()))
         readable = [kernel.sizes is not None for kernel in self.kernels]
-        for name in (name for name in sizes if name not in known and all(readable)):
-            raise unknown("size", name, known)
+        if all(readable) and (strange := [name for name in sizes if name not in known]):
+            raise unknown("size", strange[0], known)
         if shapes and not any(readable):
             load_kernel(self._text(self.kernels[0].name), {}, OpenBuilder())  # raises its fault
         self.columns, self.shapes, self.warnings = read_shapes(shapes, known) if shapes else ([], [Shape({})], [])
-        for name in (name for name in self.columns if name in sizes):
-            raise InputError(f"{name} is given both here and by -D", str(shapes))
+        if twice := [name for name in self.columns if name in sizes]:
+            raise InputError(f"{twice[0]} is given both here and by -D", str(shapes))
         self.size_names = [*self.columns, *sizes]
         self.count = sum(math.prod(self._radices(kernel)) for kernel in self.kernels)
 
@@ -88,10 +90,10 @@ class Grid:
         return _Kernel(name, [*kernel.sizes, *builder.symbols], promises - (promises - known))
 
     def _radices(self, kernel: _Kernel) -> list[int]:
-        """A kernel is swept only over the sizes that it has."""
-        own = self.size_names if kernel.sizes is None else kernel.sizes
-        shapes = len(self.shapes) if any(name in own for name in self.columns) else 1
-        lists = (values.length if name in own else 1 for name, values in self.lists.items())
+        """Return how many values each axis of the grid has. A kernel is swept only over the sizes that it has."""
+        swept = self.size_names if kernel.sizes is None else kernel.sizes
+        shapes = len(self.shapes) if any(name in swept for name in self.columns) else 1
+        lists = (values.length if name in swept else 1 for name, values in self.lists.items())
         return [shapes, *lists, len(self.targets), len(self.solvers)]
 
     def points(self, start: int = 0) -> Iterator[Point]:
@@ -110,19 +112,21 @@ class Grid:
         pinned = {name: value for name, value in pins.items() if value != free[name]}
         pinned |= {"promises": str(kernel.promises)} if kernel.promises else {}
         common = _digest(kernel.name, source and not source.shipped and source.text, self.goal, pinned)
-        targets = [_digest(own.name if is_shipped(own) else _stated(own)) for own in self.targets]
-        own, radices = self.size_names if kernel.sizes is None else kernel.sizes, self._radices(kernel)
+        targets = [_digest(target.name if is_shipped(target) else _stated(target)) for target in self.targets]
+        swept, radices = self.size_names if kernel.sizes is None else kernel.sizes, self._radices(kernel)
         for place in places:
             digits = []
             for radix in reversed(radices):
                 place, digit = divmod(place, radix)
                 digits.append(digit)
             solver, target, *listed, row = digits
-            shape = self.shapes[row] if any(name in own for name in self.columns) else Shape({})
+            shape = self.shapes[row] if any(name in swept for name in self.columns) else Shape({})
             given = shape.sizes | {n: self.lists[n].at(k) for n, k in zip(self.lists, reversed(listed), strict=True)}
-            sizes = {name: size for name, size in given.items() if name in own}
+            sizes = {name: size for name, size in given.items() if name in swept}
+            # Rows that were stored when the default solver was called scip serve for auto.
+            names = ["auto", "scip"] if self.solvers[solver] == "auto" else [self.solvers[solver]]
             yield Point(
-                _digest(common, sizes, targets[target], self.solvers[solver]),
+                [_digest(common, sizes, targets[target], name) for name in names],
                 kernel.name,
                 source,
                 sizes,
@@ -137,15 +141,15 @@ class Grid:
 
 
 def _stated(value: object) -> object:
-    """Without the fields that have their defaults."""
+    """Return a record as plain data, without the fields that have their defaults."""
     if isinstance(value, msgspec.Struct):
         pairs = ((field, getattr(value, field.name)) for field in msgspec.structs.fields(value))
-        return {field.name: _stated(own) for field, own in pairs if own != field.default and own != {}}
-    return {key: _stated(own) for key, own in value.items()} if isinstance(value, dict) else value
+        return {field.name: _stated(part) for field, part in pairs if part != field.default and part != {}}
+    return {key: _stated(part) for key, part in value.items()} if isinstance(value, dict) else value
 
 
 def _digest(*parts: object) -> str:
-    """It starts with a letter, or a spreadsheet might read a number."""
+    """Return a short hash. It starts with a letter, so that a spreadsheet does not read it as a number."""
     return "p" + hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:11]
 
 

@@ -10,7 +10,9 @@ from autotile.errors import Error, Infeasible
 from autotile.frontends.source import KernelText, promised
 from autotile.ir.kernel import Promises
 from autotile.ir.pins import Pins
+from autotile.model.model import Goal
 from autotile.search.plans import best_plans
+from autotile.search.solvers import Solver
 from autotile.targets.schema import Target
 
 Row = dict[str, Any]
@@ -22,14 +24,14 @@ FIELDS = (
 
 
 class Point(NamedTuple):
-    id: str  # a digest of the rest, by which a sweep knows its rows again
+    ids: list[str]  # digests of the rest, by which a sweep knows its rows again. A new row gets the first
     kernel: str
     source: KernelText | None
     sizes: dict[str, int]
     target_name: str
     target: Target
-    solver: str
-    goal: str
+    solver: Solver
+    goal: Goal
     pins: Pins
     promises: Promises
     fault: str | None  # known before any planning
@@ -41,7 +43,7 @@ def failed(point: Point, cause: str, status: str = "error") -> Row:
 
 def _row(point: Point, **fields: Any) -> Row:
     given = {"kernel": point.kernel, "target": point.target_name, "solver": point.solver, "sizes": point.sizes}
-    return dict.fromkeys(FIELDS) | given | {"point": point.id, "seconds": 0.0} | fields
+    return dict.fromkeys(FIELDS) | given | {"point": point.ids[0], "seconds": 0.0} | fields
 
 
 def solved(point: Point) -> Row:

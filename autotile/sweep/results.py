@@ -96,7 +96,7 @@ class ResultFile:
                 matches = line.removeprefix(b"\xef\xbb\xbf").rstrip() == self.form.header.rstrip()
             else:
                 point, row = next(points, None), self._parsed(line)
-                if matches := bool(point and point.id == row.get("point")):
+                if matches := bool(point and row.get("point") in point.ids):
                     assert point
                     yield point, row
             if not matches:

@@ -1,11 +1,11 @@
-"""Finds and reads target files, following their `base`."""
+"""Reads targets from names, files and dicts, following their `base`."""
 
 from __future__ import annotations
 
 import os
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from functools import cache
 from itertools import pairwise
@@ -20,6 +20,8 @@ from autotile.ir.dtypes import DTYPES
 from autotile.ir.expr import COMPARISONS, LOGIC, MATH
 from autotile.targets.schema import DDR, Target
 from autotile.targets.spelling import respelled
+
+TargetSource = Target | Mapping[str, Any] | str | os.PathLike[str] | None
 
 _MAX_BASES = 200
 _UNITS = {"": 1, "b": 1, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30}
@@ -53,34 +55,59 @@ def default_target() -> str:
     return shipped("constraints", ".txt")["default"].read_text().strip()
 
 
-def load_target(name: str | os.PathLike[str] | None) -> Target:
-    """A shipped target by name, or a user's file by path."""
-    if name is None or str(name).lower() in shipped_targets():
-        return _shipped(default_target() if name is None else str(name).lower())
-    return _load(_locate(str(name), Path(), None))
+def load_target(target: TargetSource = None) -> Target:
+    """Return a target, checked. Its fields, such as `clock_mhz` and `memory`, are the keys of a target file.
+
+    Args:
+        target: a shipped target's name; the path of a TOML file or of a CANN platform file; a dict with the keys
+            of a TOML file, as in `{"base": "ascend910b", "memory": {"UB": {"bytes": "128 KiB"}}}`; or a target.
+            None is the default target.
+    """
+    if isinstance(target, Target):
+        return _built(_plain(target), "the target")
+    if isinstance(target, Mapping):
+        return _built({"name": "custom"} | _extended(_plain(target), Path(), "the target", ()), "the target")
+    name = default_target() if target is None else str(target)
+    if name.lower() in shipped_targets():
+        return msgspec.convert(_shipped(name.lower()), Target)
+    path = _locate(name, Path(), None)
+    return _built({"name": path.stem} | _read(path, ()), str(path))
 
 
 def is_shipped(target: Target) -> bool:
     """A user's file may take the name of a shipped target, so the name alone does not tell."""
-    return target.name in shipped_targets() and target == _shipped(target.name)
+    return target.name in shipped_targets() and target == load_target(target.name)
 
 
 @cache
-def _shipped(name: str) -> Target:
-    """Reading one takes a tenth of the time of a small plan."""
-    return _load(shipped_targets()[name])
+def _shipped(name: str) -> dict[str, Any]:
+    """Reading one takes a tenth of the time of a small plan. The table is cached, since a caller may edit a Target."""
+    return _plain(_built({"name": name} | _read(shipped_targets()[name], ()), name))
 
 
-def _load(path: Path) -> Target:
-    table = {"name": path.stem} | _read(path, ())
+def _plain(given: Target | Mapping[str, Any]) -> dict[str, Any]:
+    """Return a deep copy that has only the types of a TOML table."""
+
+    def simpler(value: Any) -> object:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if not isinstance(value, Mapping) and not hasattr(value, "tolist"):  # as NumPy's numbers have
+            raise TypeError(f"no key takes a {type(value).__name__}")
+        return dict(value) if isinstance(value, Mapping) else value.tolist()
+
     try:
-        target = msgspec.convert(table, Target)
+        return dict(msgspec.to_builtins(given, str_keys=True, enc_hook=simpler))
+    except (TypeError, RecursionError) as error:
+        raise InputError(str(error), "the target") from None
+
+
+def _built(table: dict[str, Any], place: str) -> Target:
+    try:
+        _check(target := msgspec.convert(table, Target))
     except msgspec.ValidationError as error:
-        raise InputError(_located(error, table), str(path)) from None
-    try:
-        _check(target)
+        raise InputError(_located(error, table), place) from None
     except InputError as error:
-        raise InputError(error.cause, str(path)) from None
+        raise InputError(error.cause, place) from None
     return target
 
 
@@ -112,9 +139,14 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"not valid TOML: {error}", place) from None
+    return _extended(table, path.parent, place, (*children, path.resolve()))
+
+
+def _extended(table: dict[str, Any], folder: Path, place: str, children: tuple[Path, ...]) -> dict[str, Any]:
+    """Return the table over that of its base, which is looked for in `folder`. `children` are the files on the way."""
     base = {}
     if key := next((key for key in table if key.lower() == "base"), None):
-        base = _read(_locate(str(table.pop(key)), path.parent, place), (*children, path.resolve()))
+        base = _read(_locate(str(table.pop(key)), folder, place), children)
         base.pop("name", None)
     table = respelled(table, base, place)
     memories, inherited = table.get("memory"), base["memory"] if isinstance(base.get("memory"), dict) else {}

@@ -15,8 +15,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the cap on memo
 # The cap is what the imports took and 768 MiB more. A syntax tree of a million statements takes more.
 CAPPED = """
 import json, resource, sys, time
-from autotile import Error
-from autotile.api import planning as api
+from autotile import Error, pack, unroll
 from autotile.graph.readers.source import load_graph
 from autotile.frontends.source import load_kernel
 
@@ -25,8 +24,8 @@ resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 readers = {
     "kernel": lambda path: load_kernel(path, {}),
     "graph": load_graph,
-    "plan": lambda path: api.unroll("softmax", plan=path),
-    "buffers": lambda path: api.pack(path, 64),
+    "plan": lambda path: unroll("softmax", plan=path),
+    "buffers": lambda path: pack(path, 64),
 }
 for reader, path in json.load(sys.stdin):
     start = time.process_time()

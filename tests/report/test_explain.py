@@ -6,11 +6,11 @@ import re
 
 import pytest
 
-from autotile import Error
-from autotile.api.planning import planning, tile
+from autotile import Error, tile
+from autotile.api.planning import planning
 from autotile.frontends.nest import read_nest
 from autotile.frontends.source import shipped_kernels
-from autotile.ir.pins import Pins
+from autotile.options.keywords import pins_of
 from autotile.report.bounds import bounds
 from autotile.report.explain import explanation
 from autotile.search.plans import best_plans
@@ -45,7 +45,7 @@ def explain(cli, write):
 
 
 def planned(kernel, target, sizes=None, goal="cycles", **pins):
-    found = planning(kernel, target, sizes, Pins.parse(**pins), goal, "auto", 1)
+    found = planning(kernel, target, sizes, pins_of(**pins), goal, "auto", 1)
     return found, best_plans(found, 1)[0]
 
 

@@ -17,7 +17,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import autotile
-from autotile.ir.pins import Pins
 from autotile.sweep import workers
 from autotile.sweep.grid import Grid
 from autotile.sweep.sizes import read_shapes, size_lists
@@ -200,7 +199,7 @@ class Deadly(str):
 
 def test_only_the_point_that_kills_its_worker_is_blamed(monkeypatch):
     monkeypatch.setattr(workers, "_SHIFT", 1)
-    points = list(Grid(["softmax"], size_lists(["R=1..4"]), None, [None], ["auto"], "cycles", Pins()).points())
+    points = list(Grid(["softmax"], size_lists(["R=1..4"]), None, [None], ["auto"]).points())
     points[0] = points[0]._replace(goal=Deadly())
     rows = [row for _, row in workers.in_processes(iter(points), 1)]
     assert [row["status"] for row in rows] == ["error", *["optimal"] * 3] and "died" in rows[0]["cause"]

@@ -1,0 +1,91 @@
+"""The functions that plan a kernel and return the plan: as it is, as a tile program, as a graph, or explained."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Unpack, overload
+
+from autotile.api.planning import unrolling
+from autotile.api.request import Request
+from autotile.files import write_bytes
+from autotile.ir.plan import Plan
+from autotile.options.keywords import takes
+from autotile.options.table import ExplainOptions, PlanOptions, SearchOptions, TopOptions, UnrollOptions
+from autotile.targets.reader import TargetSource
+
+if TYPE_CHECKING:
+    from autotile.graph.records import Graph
+    from autotile.lower.tile_program import TileProgram
+
+
+@overload
+def tile(
+    kernel: object, target: TargetSource = None, *, top: None = None, **options: Unpack[SearchOptions]
+) -> Plan: ...
+@overload
+def tile(kernel: object, target: TargetSource = None, *, top: int, **options: Unpack[SearchOptions]) -> list[Plan]: ...
+@takes(SearchOptions, TopOptions)
+def tile(
+    kernel: object, target: TargetSource = None, *, top: int | None = None, **options: Unpack[SearchOptions]
+) -> Plan | list[Plan]:
+    """Return the plan that fits the target and is best for the goal. Whatever is pinned stays.
+
+    Args:
+        kernel: a shipped kernel's name, a path, source text, a composite description as a dict, a function under
+            `@autotile.kernel`, a `Kernel`, or one or more output tensors of `autotile.te`.
+        target: anything that `load_target` takes or returns.
+
+    Where a flag has NAME=VALUE, its keyword takes a dict, as in `fix={"m": 128, "k": (256, 64)}`.
+
+    Raises:
+        InputError: the kernel, the target or an option is wrong.
+        Infeasible: nothing fits.
+    """
+    request = Request(kernel, target, {**options, "top": top})
+    _, plans = request.search(request["top"] or 1)
+    return plans[0] if top is None else plans
+
+
+@takes(PlanOptions)
+def tile_program(kernel: object, target: TargetSource = None, **options: Unpack[PlanOptions]) -> TileProgram:
+    """Return the plan as a program of typed records, with `str()` and `to_json()`. The arguments are `tile`'s."""
+    found, plan = Request(kernel, target, options).planned()
+    return found.lowered(plan)
+
+
+@takes(UnrollOptions)
+def unroll(kernel: object, target: TargetSource = None, **options: Unpack[UnrollOptions]) -> Graph:
+    """Return one core's share of the plan as a tile graph, for `schedule`. The arguments are those of `tile`."""
+    return graph_of(Request(kernel, target, options))
+
+
+def graph_of(request: Request) -> Graph:
+    return unrolling(*request.planned(), request["capacities"], request["fixed_order"]).graph(request["core"])
+
+
+@takes(ExplainOptions)
+def explain(kernel: object, target: TargetSource = None, **options: Unpack[ExplainOptions]) -> str:
+    """Return the plan as text for a person: tiles, flows, the timetable, what binds, and what the pins cost.
+
+    The arguments are those of `tile`. With a range for a size, the text describes the tiling function.
+    """
+    from autotile.report.explain import explanation
+    from autotile.report.second_opinion import second_opinion
+    from autotile.report.verdict import verdict
+
+    request = Request(kernel, target, options)
+    if request.has_range:
+        return request.function().explain()
+    found, plan = request.planned(check=False)
+    opinion = request.solver != "greedy" and second_opinion(found, request.pins, request.solver)
+    judged = verdict(plan, opinion) if opinion else []
+    lines = [explanation(found, plan, request["isl"]), *judged]
+    if request["program"]:
+        from autotile.codegen.text import pseudocode
+
+        lines += ["", "Tile program", *(f"  {line}" for line in pseudocode(found.lowered(plan)))]
+    if request["html"] is not None:
+        from autotile.report.html.plan_page import plan_page
+
+        write_bytes(Path(request["html"]), plan_page(found, plan, judged).encode())
+    return "\n".join(lines)

@@ -1,0 +1,157 @@
+"""What a call asks for, and the ways to answer it: with a plan, at a list of sizes, or over ranges."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from msgspec import structs
+
+from autotile.api.planning import check_stored, planning, stored_plan
+from autotile.errors import InputError
+from autotile.frontends.sample import read_arrays, with_sample
+from autotile.frontends.source import given_promises, is_nest, load_kernel, promised
+from autotile.ir.kernel import Kernel
+from autotile.ir.pins import Pins, integer
+from autotile.ir.plan import Plan
+from autotile.ir.promises import check_room
+from autotile.options.keywords import checked, pins_of
+from autotile.options.table import OPTIONS, SearchOptions
+from autotile.report.notes import notes_for
+from autotile.search.planner import Planning
+from autotile.search.plans import best_plans
+from autotile.targets.reader import TargetSource, load_target
+from autotile.targets.schema import Target
+
+if TYPE_CHECKING:
+    from autotile.dynamic.function import TilingFunction
+
+_MAX_SIZES = 64
+
+
+class Request:
+    def __init__(self, kernel: object, target: TargetSource, options: Mapping[str, Any]) -> None:
+        self.options = {name: option.default for name, option in OPTIONS.items()} | checked(options)
+        self.goal, self.solver, self.pins = self["goal"], self["solver"], pins_of(**options)
+        self.sizes: dict[str, Any] = self["sizes"] or {}
+        self.source = promised(kernel, given_promises(self["distinct"], self["finite"]))
+        self.given_target = target
+
+    def __getitem__(self, keyword: str) -> Any:
+        return self.options[keyword]
+
+    @cached_property
+    def target(self) -> Target:
+        return load_target(self.given_target)
+
+    @cached_property
+    def arrays(self) -> dict[str, Any]:
+        return read_arrays(self["inputs"])
+
+    @property
+    def has_range(self) -> bool:
+        return any(isinstance(size, tuple | range) for size in self.sizes.values())
+
+    @property
+    def has_list(self) -> bool:
+        return any(isinstance(size, list) for size in self.sizes.values())
+
+    @property
+    def fixed_sizes(self) -> dict[str, int]:
+        """The sizes, where each must be one number."""
+        if self.has_range:
+            cause = "a range is for a tiling function: tiling_function(), or the commands tile, explain, verify, emit"
+            raise InputError(f"{cause}; give one size here")
+        if self.has_list:
+            cause = "a list of sizes is for common_tiles(), or the commands sweep and tile, whose `pins` serve here"
+            raise InputError(f"{cause}; give one size here, as NAME=N")
+        return self.sizes
+
+    def refuse(self, keywords: Iterable[str], cause: str) -> None:
+        """Raise if one of these options is given. The message is its flag, then the cause."""
+        if given := [name for name in keywords if self[name] != OPTIONS[name].default]:
+            raise InputError(f"{OPTIONS[given[0]].flag} {cause}")
+
+    def tell(self, notes: Iterable[str]) -> None:
+        for note in dict.fromkeys(notes) if self["on_note"] else ():
+            self["on_note"](note)
+
+    def search(self, top: int = 1) -> tuple[Planning, list[Plan]]:
+        """Return the planner's result and up to `top` plans, best first."""
+        sizes = self.fixed_sizes
+        found = planning(self.source, self.target, sizes, self.pins, self.goal, self.solver, top, self.arrays)
+        plans = best_plans(found, top)
+        self.tell(plans[0].notes)
+        return found, plans
+
+    def planned(self, check: bool = True) -> tuple[Planning, Plan]:
+        """Return the plan that was given, or else the best one. With `check`, a given one must keep the rules."""
+        if self["plan"] is None:
+            found, plans = self.search()
+            return found, plans[0]
+        if self.pins != Pins():
+            raise InputError("--plan has made every decision, so it takes no pins")
+        found, plan = stored_plan(self.source, self.given_target, self.fixed_sizes, self["plan"], self.arrays)
+        if check:
+            check_stored(found.lowered(plan))
+        self.tell(plan.notes)
+        return found, plan
+
+    def kernels(self) -> list[Kernel]:
+        """Return the kernel at each point of the crossed lists of sizes."""
+        lists = [[size] if isinstance(size, int) else size for size in self.sizes.values()]
+        if self.solver == "greedy":
+            raise InputError("constant tiles take the solver auto, scip or exhaustive")
+        if not 1 <= (count := math.prod(map(len, lists))) <= _MAX_SIZES:
+            raise InputError(f"one tiling serves 1 to {_MAX_SIZES} sizes; these are {count}")
+        kernels = []
+        for point in itertools.product(*lists):
+            sizes = {name: integer(size, f"the size {name}") for name, size in zip(self.sizes, point, strict=True)}
+            kernels.append(with_sample(load_kernel(self.source, sizes), self.arrays))
+            check_room(kernels[-1])
+        return kernels
+
+    def notes_at_sizes(self, kernels: Sequence[Kernel], pins: Pins) -> list[str]:
+        """Tell and return the notes of the largest kernel that has any."""
+        for kernel in sorted(kernels, key=lambda kernel: -sum(kernel.sizes.values())):
+            sizes = " ".join(f"{name}={size}" for name, size in kernel.sizes.items())
+            found = notes_for(kernel, self.target, pins, self.solver, self.goal)
+            if notes := [f"{note} That is at {sizes}." if sizes else note for note in found]:
+                self.tell(notes)
+                return notes
+        return []
+
+    def function(self) -> TilingFunction:
+        """Return the tiling function over the sizes that are ranges."""
+        from autotile.dynamic.band import Launch
+        from autotile.dynamic.function import TilingFunction
+        from autotile.dynamic.python import RESERVED
+        from autotile.dynamic.ranges import Ranges, size_range
+        from autotile.dynamic.training import train
+
+        unsuited = [name for name in OPTIONS if name not in (*SearchOptions.__annotations__, "full")]
+        self.refuse([*unsuited, "inputs"], "is for a plan at fixed sizes, and not for a tiling function over a range")
+        if self.has_list:
+            raise InputError("a tiling function takes ranges of sizes, and no list")
+        if not is_nest(self.source):
+            raise InputError("only a loop nest can have a range for a size")
+        if self.goal != "cycles" or self.pins.divide:
+            raise InputError(
+                "a tiling function minimises cycles, and its tiles need not divide: it takes no goal or divide"
+            )
+        if pin := "--mixed on" if self["mixed"] else "--queues" if self["queues"] else ",".join(self.pins.band_keys):
+            raise InputError(f"a tiling function cannot take the pin {pin}")
+        ranges = {name: size_range(name, size) for name, size in self.sizes.items() if not isinstance(size, int)}
+        if taken := [name for name in RESERVED if name in ranges]:
+            raise InputError(f"a size cannot be called {taken[0]}, which the tiling function uses itself")
+        fixed = {name: size for name, size in self.sizes.items() if name not in ranges}
+        pins = structs.replace(self.pins, mixed=False)
+        launch = Launch.of(Ranges(self.source, fixed, ranges), self.target, pins)
+        tables = train(launch, self.solver)
+        # A promise may be of use only in the middle of a range: a scatter can outgrow its tensor.
+        largest = {name: values[-1] for name, values in ranges.items()}
+        middle = {name: max(math.isqrt(max(values[0], 1) * values[-1]), 1) for name, values in ranges.items()}
+        return TilingFunction(tables, self.notes_at_sizes([launch.ranges.read(at) for at in (largest, middle)], pins))

@@ -1,0 +1,1 @@
+"""The options that the commands and the Python functions share."""
