@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -24,12 +24,16 @@ from autotile.targets.schema import DDR, Target, exact
 
 
 class Lane(Struct, frozen=True):
-    """Work that cannot overlap itself, so that the band takes at least `waves x per_wave + fixed`."""
+    """Work that cannot overlap itself, such as that of one pipe or one bus. The band takes at least as long."""
 
     name: str
     per_wave: Poly
     fixed: Poly
     conditions: tuple[Poly, ...] = (ONE,)  # unless one of these holds, it only repeats another lane
+
+    def cycles(self, waves: Any, value: Callable[[Poly], Any]) -> Any:
+        """Return its cycles in one run of the band. `value` evaluates a polynomial."""
+        return waves * value(self.per_wave) + value(self.fixed)
 
 
 class Time(Struct, frozen=True):
@@ -42,7 +46,7 @@ class Time(Struct, frozen=True):
 
 
 class Cost:
-    """`cycles = max over lanes, plus common`. Waves are `ceil(jobs / cores)`."""
+    """The lanes of a band, and the cycles that are `common` to all of them. `Model.band_cycles` combines the two."""
 
     def __init__(self, program: Program, target: Target, cores: Number, terms: Terms, copies: Copies) -> None:
         self.program, self.target, self.cores, self.terms, self.copies = program, target, cores, terms, copies

@@ -5,16 +5,16 @@ from __future__ import annotations
 import copy
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from operator import or_
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from autotile.ir.formula import ceil_div
-from autotile.model.algebra import ONE_OVER, Inverse, Poly, Several, Terms, Values, Width, product, total
+from autotile.model.algebra import ONE, ONE_OVER, Inverse, Poly, Several, Terms, Values, Width, product, total
 from autotile.model.block_stores import short_share, store_cuts
 from autotile.model.copies import Copies
 from autotile.model.cost import Cost, bursts
@@ -98,21 +98,28 @@ class Model:
     def jobs(self, point: Point) -> int:
         return job_count(self.program, point)
 
-    def lane_cycles(self, point: Point) -> list[Fraction]:
-        """Of each lane for one run of the band, and last of what is common to all."""
-        values, waves = Values(self.terms, point), ceil_div(self.jobs(point), self.cores)
-        return [
-            Fraction(
-                waves * lane.per_wave.scaled(values) * lane.fixed.denominator
-                + lane.fixed.scaled(values) * lane.per_wave.denominator,
-                lane.fixed.denominator * lane.per_wave.denominator,
-            )
-            for lane in (*self.cost.lanes, self.cost.common)
-        ]
+    def band_cycles(self, waves: Any, value: Callable[[Poly], Any], longest: Callable[[list[Any]], Any] = max) -> Any:
+        """The rule for lanes: each run takes the longest lane plus what is common to all, and then waits at a barrier.
+
+        It holds in any arithmetic. `value` turns a polynomial into a fraction, a row of coefficients or a formula,
+        and `longest` is the maximum of those. `waves` is `ceil(jobs / cores)`.
+        """
+        lanes = [lane.cycles(waves, value) for lane in self.cost.lanes]
+        run = longest(lanes) + self.cost.common.cycles(waves, value)
+        return run * self.runs + self.waits * value(ONE * exact(self.target.barrier))
 
     def cycles(self, point: Point) -> int:
-        *lanes, common = self.lane_cycles(point)
-        return math.ceil((max(lanes) + common) * self.runs + self.barrier)
+        cycles: Fraction = self.band_cycles(*self._at(point))
+        return math.ceil(cycles)
+
+    def lane_cycles(self, point: Point) -> list[Fraction]:
+        """Return the cycles of each lane in one run of the band, and last those that are common to all."""
+        waves, value = self._at(point)
+        return [lane.cycles(waves, value) for lane in (*self.cost.lanes, self.cost.common)]
+
+    def _at(self, point: Point) -> tuple[int, Callable[[Poly], Fraction]]:
+        """Return the waves at a point, and a function that evaluates polynomials there."""
+        return ceil_div(self.jobs(point), self.cores), partial(Poly.exact, values=Values(self.terms, point))
 
     def ddr_bytes(self, point: Point) -> int:
         return math.ceil(self.traffic.exact(Values(self.terms, point)))

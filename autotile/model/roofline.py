@@ -19,13 +19,13 @@ from msgspec import Struct, structs
 
 from autotile.ir.affine import Affine
 from autotile.ir.builder import KernelBuilder
+from autotile.ir.conversions import holds, unwidened
 from autotile.ir.dtypes import DTYPES, DType, Kind
 from autotile.ir.expr import Expr, Load, Op, iterators, loads, walk
 from autotile.ir.isl import box_constraints, set_text
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.model.floors import ddr_rate, touched, vector_cores
 from autotile.polyhedral.dependences import Analysis
-from autotile.polyhedral.factors import holds, unwidened
 from autotile.polyhedral.masks import density
 from autotile.polyhedral.ragged import lengths
 from autotile.polyhedral.scalars import Scalars

@@ -130,39 +130,35 @@ def _listed(
 
 
 def _rows(model: Model, goal: Goal, most_bytes: int | None) -> tuple[Floats, int, list[Monomial]]:
-    """The last lane is that which is common to all."""
-    scaled: list[tuple[Poly, float]]
+    """Return the rows of a tableau, the number of lanes among them, and the monomial of each column."""
+    limits = [(limit.poly, limit.bound) for limit in model.limits]
+    limits += [(model.traffic, most_bytes)] if most_bytes is not None else []
     if goal == "traffic":
-        lanes, scaled = 2, [(model.traffic, 1), *[(Poly(), 1)] * 5, (ONE, 1)]
+        jobs, fixed, waved = ONE, [model.traffic], []
     else:
-        cost = model.cost
-        own, lanes = [*cost.lanes, cost.common], len(cost.lanes) + 1
-        scaled = [(lane.fixed, model.runs) for lane in cost.lanes]
-        scaled.append((cost.common.fixed * model.runs + model.barrier, 1))
-        scaled += [(lane.per_wave, model.runs) for lane in own]
-        scaled += [*[(Poly(), 1)] * lanes, (cost.jobs, 1)]
-    scaled += [(limit.poly, 1 / (limit.bound or 0.01)) for limit in model.limits]
-    scaled += [(model.traffic, 1 / (most_bytes or 0.01))] if most_bytes is not None else []
+        jobs, lanes = model.cost.jobs, [*model.cost.lanes, model.cost.common]
+        fixed, waved = [lane.fixed for lane in lanes], [lane.per_wave for lane in lanes]
+    ((of_jobs, count),) = jobs.parts.items()
+    times_jobs = {m: tuple(sorted(m + of_jobs)) for m in dict.fromkeys(m for poly in waved for m in poly.parts)}
+    others = (m for poly in (*fixed, jobs, *(poly for poly, _ in limits)) for m in poly.parts)
+    monomials = list(dict.fromkeys([(), *times_jobs, *times_jobs.values(), *others]))
+    columns = {monomial: column for column, monomial in enumerate(monomials)}
 
-    columns: dict[Monomial, int] = {(): 0}
-    at_row, at_column, values = [], [], []
-    for row, (poly, scale) in enumerate(scaled):
-        at_row += [row] * len(poly.parts)
-        at_column += [columns.setdefault(monomial, len(columns)) for monomial in poly.parts]
-        values += [c / poly.denominator * scale for c in poly.parts.values()]
-    ((jobs, count),) = scaled[3 * lanes][0].parts.items()
-    waved = list({m: columns[m] for poly, _ in scaled[lanes : 2 * lanes] for m in poly.parts}.items())
-    spread = [columns.setdefault(tuple(sorted(monomial + jobs)), len(columns)) for monomial, _ in waved]
-    rows = np.zeros((len(scaled), len(columns)))
-    rows[at_row, at_column] = values
-    rows[2 * lanes : 3 * lanes, spread] = rows[lanes : 2 * lanes, [column for _, column in waved]] * (
-        count / scaled[3 * lanes][0].denominator / model.cores
+    def row(poly: Poly) -> Floats:
+        coefficients = [0.0] * len(columns)
+        for monomial, numerator in poly.parts.items():
+            coefficients[columns[monomial]] = numerator / poly.denominator
+        return np.array(coefficients)
+
+    # The waves are not known yet. With the imaginary unit in their place, their coefficients stay apart.
+    costs = row(model.traffic)[None] if goal == "traffic" else model.band_cycles(1j, row, np.array)
+    costs = costs[_undominated(np.concatenate([costs.real, costs.imag], axis=1))]
+    spread = np.zeros(costs.shape)
+    spread[:, [columns[m] for m in times_jobs.values()]] = costs.imag[:, [columns[m] for m in times_jobs]] * (
+        count / jobs.denominator / model.cores
     )
-
-    blocks = rows[: 3 * lanes].reshape(3, lanes, -1)
-    blocks = blocks[:, :-1] + blocks[:, -1:]
-    blocks = blocks[:, _undominated(np.concatenate(blocks[:2], axis=1))]
-    return np.concatenate([*blocks, rows[3 * lanes :]]), blocks.shape[1], list(columns)
+    scaled = [row(jobs), *(row(poly) / (bound or 0.01) for poly, bound in limits)]
+    return np.concatenate([costs.real, costs.imag, spread, scaled]), len(costs), monomials
 
 
 def _shares(model: Model, monomials: Sequence[Monomial], groups: Sequence[Group | Grid]) -> list[_Share]:
