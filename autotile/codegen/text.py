@@ -1,122 +1,160 @@
-"""The tile program as readable pseudo-code."""
+"""The tile program as text for people."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from autotile.ir.expr import Expr, Load, Op, constraint, iterators, rewrite, show
-from autotile.lower.tile_program import (
-    BandProgram,
-    Compute,
+from autotile.codegen.old_text import pseudocode as pseudocode
+from autotile.ir.affine import Affine, Atom, Floor
+from autotile.ir.expr import Const, Expr, Load
+from autotile.ir.tile_program import (
+    Axis,
+    Band,
+    Barrier,
+    Copy,
+    Elementwise,
+    Fill,
     For,
+    If,
     Instruction,
-    Outer,
-    Rotate,
-    Select,
+    Let,
+    Node,
+    Pipe,
+    Reduce,
+    Signal,
     TileProgram,
-    Transfer,
+    View,
+    Wait,
 )
 
-
-def pseudocode(program: TileProgram) -> Iterator[str]:
-    return _outer(program, program.body, "")
-
-
-def _outer(program: TileProgram, body: Sequence[Outer | int], indent: str) -> Iterator[str]:
-    for node in body:
-        if isinstance(node, Outer):
-            yield f"{indent}for {node.name} in range({node.values.start}, {node.values.stop}):"
-            yield from _outer(program, node.body, indent + "  ")
-        else:
-            band = program.bands[node]
-            yield f"{indent}for core in range({band.cores}):  # band {node}: at once, and all meet at the end"
-            yield from _Printer(band).block(band.body, indent + "  ")
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "and": "and", "or": "or"}
+_INFIX |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+_METHODS = {"tree": "as a tree of elementwise operations", "scalar": "on the scalar unit"}
 
 
-def _bare(bound: Expr) -> Expr:
-    return rewrite(bound, lambda node: node.args[0] if isinstance(node, Op) and node.op == "cast" else node)
+def program_text(program: TileProgram) -> str:
+    return "\n".join(_Printer(program.variables, None).lines(program.body))
+
+
+def remainders(form: Affine) -> tuple[list[tuple[Floor, int]], Affine]:
+    """Return the terms `n * (x % c)` that a form hides in `x - c * (x // c)`, and the rest of the form."""
+    found = []
+    for atom, coefficient in form.terms:
+        if isinstance(atom, Floor) and coefficient % atom.divisor == 0:
+            times = -coefficient // atom.divisor
+            rest = form - (atom.dividend - Affine(((atom, atom.divisor),))) * times
+            if len(rest.terms) < len(form.terms) - 1:
+                found.append((atom, times))
+                form = rest
+    return found, form
+
+
+def signed_sum(terms: Sequence[tuple[int, str]], constant: int) -> str:
+    """Return a sum of multiples, with those that are added first."""
+    parts = sorted([*terms, (constant, "")] if constant or not terms else terms, key=lambda term: term[0] < 0)
+    products = ((c, text if abs(c) == 1 and text else f"{abs(c)} * {text}".removesuffix(" * ")) for c, text in parts)
+    signed = "".join(f" {'-' if c < 0 else '+'} {text}" for c, text in products)
+    return signed[3:] if signed[1] == "+" else f"-{signed[3:]}"
 
 
 class _Printer:
-    def __init__(self, band: BandProgram) -> None:
-        self.band, self.variables = band, [*(loop.name for loop in band.outer), "core"]
-        self.iterators = [loop.name for loop in (*band.loops, *band.outer)]
-        self.shown: dict[int, str] = {}
+    def __init__(self, names: Sequence[str], band: Band | None) -> None:
+        self.names, self.band = names, band
 
-    def block(self, body: Sequence[For | Instruction], indent: str) -> Iterator[str]:
-        depth = len(self.variables)
+    def lines(self, body: Sequence[Node]) -> Iterator[str]:
         for node in body:
-            self.variables[depth:] = [node.name] if isinstance(node, For) else []
-            if isinstance(node, For) and node.stop == node.start + 1 and not node.condition:
-                yield f"{indent}{node.name} = {node.start.text(self.variables)}"
-                yield from self.block(node.body, indent)
-            elif isinstance(node, For):
-                limits = f"range({node.start.text(self.variables)}, {node.stop.text(self.variables)})"
-                dealt = "  # the cores take turns at those with work" * node.deals
-                yield f"{indent}for {node.name} in {limits}{self._only_if(node.condition)}:{dealt}"
-                yield from self.block(node.body, indent + "  ")
-                self.shown.clear()
-            elif text := self._instruction(node):
-                yield from (indent + line for line in self._ranges(node))
-                if node.vector_core and self.shown.get(-1) != (core := node.vector_core.text(self.variables)):
-                    self.shown[-1] = core
-                    yield f"{indent}# on vector core {core}"
-                yield indent + text
+            if isinstance(node, Band):
+                yield f"for {node.variables[node.core]} in range({node.cores}):  # band {node.number}, all at once"
+                yield from (f"  {line}" for line in _Printer(node.variables, node).lines(node.body))
+            else:
+                yield self._line(node)
+                if isinstance(node, For | If):
+                    yield from (f"  {line}" for line in self.lines(node.body))
 
-    def _only_if(self, condition: Expr | None) -> str:
-        return f" if {constraint(condition, self.variables)}" if condition else ""
+    def _line(self, node: Node) -> str:
+        match node:
+            case For():
+                return f"for {self.names[node.variable]} in range({self.text(node.start)}, {self.text(node.stop)}):"
+            case If():
+                return f"if {self.text(node.condition)}:"
+            case Let():
+                return f"{self.names[node.variable]} = {self.text(node.value)}"
+            case Signal() | Wait():
+                ends = f"{self._pipe(node.source)} -> {self._pipe(node.to)}"
+                return f"{type(node).__name__.lower()}({ends}, {self.text(node.event)})"
+            case Instruction():
+                return self._instruction(node)
+        assert isinstance(node, Barrier)
+        return "barrier()"
 
-    def _ranges(self, instruction: Instruction) -> Iterator[str]:
-        """Each loop's values in the tile, whenever they change."""
-        for k, (start, stop) in enumerate(instruction.tile):
-            text = f"{self.iterators[k]} = {start.text(self.variables)} : {stop.text(self.variables)}"
-            if ragged := self.band.loops[k].ragged:
-                ends = (("counted from", ragged.start), ("below", ragged.stop))
-                text += "".join(f", {word} {show(_bare(end), self.iterators)}" for word, end in ends if end)
-            if self.shown.get(k) != text and k in self._loops(instruction):
-                self.shown[k] = text
-                yield text
-
-    def _loops(self, instruction: Instruction) -> set[int]:
-        spans = (span for name in instruction.buffers for span in self.band.buffers[name].box)
-        return {k for span in spans for form in span.forms for k in iterators(form)}
+    def _pipe(self, pipe: Pipe) -> str:
+        return f"vector[{self.text(pipe.vector_core)}].{pipe.name}" if pipe.vector_core else pipe.name
 
     def _instruction(self, node: Instruction) -> str:
-        buffer = self.band.buffers[node.buffers[0]]
-        if isinstance(node, Rotate):
-            rotation = [f"next copy of {buffer.name} (of {buffer.copies}, from byte {buffer.offset})"] * (
-                buffer.copies > 1
-            )
-            return "; ".join(rotation + [f"{buffer.name} = {node.clear}"] * (node.clear is not None))
-        if isinstance(node, Select):
-            return f"{buffer.name} is its packed tile {node.slot.text(self.variables)} (of {buffer.packed})"
-        if isinstance(node, Compute):
-            action = node.action
-            operator = {None: "=", "add": "+=", "mul": "*="}.get(action.reduction, f"{action.reduction}=")
-            guard = f" where {show(action.guard, self.iterators)}" if action.guard else ""
-            how = {"tree": "  # as a tree of elementwise operations", "scalar": "  # on the scalar unit"}
-            text = f"{show(action.write, self.iterators)} {operator} {show(action.value, self.iterators)}{guard}"
-            return text + how.get(node.method, "")
-        assert isinstance(node, Transfer)
-        if node.box is None or (node.routes and node.routes[0].far):
-            parts = dict.fromkeys(
-                show(Load(node.far, route.far, buffer.dtype), self.iterators) for route in node.routes
-            )
-            far = ", ".join(parts)
-        else:
-            spans = (" | ".join(show(form, self.iterators) for form in span.forms) for span in node.box)
-            far = f"{node.far}[{', '.join(spans)}]"
-        notes = [
-            node.path.pipe,
-            *["an iteration ahead"] * node.prefetch,
-            *[f"padded with {node.pad}"] * (node.pad is not None),
-        ]
-        if node.workspace and node.part:
-            far = f"{node.workspace}[{node.part.text(self.variables)}]{far.removeprefix(node.far)}"
-            notes.append(f"for the next band to join by {node.combines}")
-        elif node.combines:
-            notes.append(f"combined by atomic {node.combines}" + (", but for the first" if node.first_stores else ""))
-        if node.outward and node.in_ddr and node.path.block > 1:
-            notes.append(f"in whole blocks of {node.path.block} B")
-        move = f"{far} <- {buffer.name}" if node.outward else f"{buffer.name} <- {far}"
-        return f"{move}{self._only_if(node.condition)}  # {', '.join(notes)}"
+        views, notes = {view.buffer: view for view in node.views}, [self._pipe(node.pipe)]
+        if isinstance(node, Fill):
+            return f"{self._copy_of(node.views[0])} = {node.value}  # {notes[0]}"
+        assert isinstance(node, Elementwise)
+        operator = "<-" if isinstance(node, Copy) else "="
+        if isinstance(node, Reduce):
+            operator = f"{_INFIX.get(node.reduction, node.reduction)}="
+        text = f"{self.text(node.write, views)} {operator} {self.text(node.value, views)}"
+        if node.axes:
+            text += f" for {', '.join(map(self._axis, node.axes))}"
+        if tests := [self.text(test, views) for test in (node.mask, node.guard) if test]:
+            text += f" where {' and '.join(tests)}"
+        notes += self._copy_notes(node) if isinstance(node, Copy) else [_METHODS.get(getattr(node, "method", ""), "")]
+        return f"{text}  # {', '.join(filter(None, notes))}"
+
+    def _copy_notes(self, copy: Copy) -> Iterator[str]:
+        if copy.pad is not None:
+            yield f"padded with {copy.pad:g}"
+        if copy.partial:
+            yield f"for the next band to join by {copy.partial[1]}"
+        if copy.combine:
+            yield f"combined by atomic {copy.combine}" + (f" unless {self.text(copy.first)}" if copy.first else "")
+
+    def _axis(self, axis: Axis) -> str:
+        name, start = self.names[axis.variable], self.text(axis.start)
+        return f"{name}={start}" if axis.stop == axis.start + 1 else f"{name}={start}:{self.text(axis.stop)}"
+
+    def _copy_of(self, view: View) -> str:
+        """The buffer's name, with its copy and its packed tile in braces if it has several."""
+        buffer = self.band.buffers.get(view.buffer) if self.band else None
+        which = [self.text(view.turn % buffer.copies)] if buffer and buffer.copies > 1 else []
+        if buffer and buffer.packed > 1:
+            which.append(f"tile {self.text(view.slot)}")
+        return f"{view.buffer}{{{', '.join(which)}}}" if which else view.buffer
+
+    def text(self, value: Expr, views: dict[str, View] | None = None) -> str:
+        if isinstance(value, Affine):
+            found, rest = remainders(value)
+            terms = [(c, self._atom(atom, c)) for atom, c in rest.terms]
+            terms += [(c, self._divided(atom, "%", c)) for atom, c in found]
+            return signed_sum(terms, rest.const)
+        if isinstance(value, Const):
+            return str(value.value)
+        if isinstance(value, Load):
+            name = self._copy_of(views[value.tensor]) if views and value.tensor in views else value.tensor
+            return f"{name}[{', '.join(self.text(s, views) for s in value.subscripts)}]" if value.subscripts else name
+        if value.op in _INFIX:
+            left, right = (self._operand(arg, views) for arg in value.args)
+            return f"{left} {_INFIX[value.op]} {right}"
+        args = ", ".join(self.text(arg, views) for arg in value.args)
+        return f"{value.dtype if value.op == 'cast' else value.op}({args})"
+
+    def _operand(self, value: Expr, views: dict[str, View] | None) -> str:
+        text = self.text(value, views)
+        loose = " " in text if isinstance(value, Affine) else getattr(value, "op", "") in _INFIX
+        return f"({text})" if loose else text
+
+    def _atom(self, atom: Atom, coefficient: int) -> str:
+        if isinstance(atom, int):
+            return self.names[atom]
+        if isinstance(atom, Floor):
+            return self._divided(atom, "//", coefficient)
+        return f"{atom.op}({', '.join(map(self.text, atom.args))})"
+
+    def _divided(self, atom: Floor, operator: str, coefficient: int) -> str:
+        text = f"{self._operand(atom.dividend, None)} {operator} {atom.divisor}"
+        return text if coefficient == 1 else f"({text})"

@@ -16,7 +16,7 @@ from msgspec import Struct
 from autotile.ir.affine import ZERO, Affine
 from autotile.ir.dtypes import DType
 from autotile.ir.expr import Expr, Load
-from autotile.ir.kernel import Kernel, Statement, Tensor
+from autotile.ir.kernel import Kernel, Promises, Statement, Tensor
 from autotile.ir.ragged import Ragged
 
 FORMAT = 1
@@ -85,7 +85,7 @@ class Instruction(Record, frozen=True, kw_only=True):
     """Work on a tile. Its loads name the buffers of its `views`, or else tensors in DDR."""
 
     pipe: Pipe
-    views: tuple[View, ...]  # what it writes, what it reads, and any scratch that it overwrites
+    views: tuple[View, ...]  # the buffer that it writes, those that it reads, and any scratch that it overwrites
     step: int  # in the band's timetable
     tile: Tile  # the tile of the band that it works for
     performs: str | None = None  # the statement that takes effect here
@@ -222,7 +222,7 @@ class Band(Record, frozen=True, kw_only=True):
     cores: int
     vector_cores: int = 0  # that work beside each of its cube cores
     buffers: dict[str, Buffer]
-    ring_bytes: int = 0  # of each core, from the program's `ring_offset` on
+    ring_bytes: int = 0  # of each core. The cores' rings lie in a row at the start of the workspace
     body: Body
     recurrence: bool = False  # a tile runs its statements interleaved, as the source does
     mixed: bool = False  # the cube and the vector unit both work in it, stage by stage
@@ -234,6 +234,11 @@ class Band(Record, frozen=True, kw_only=True):
     def core(self) -> int:
         """The variable that numbers the cores."""
         return len(self.loops) + len(self.outer)
+
+    @property
+    def lines(self) -> list[int]:
+        """The source lines of its statements."""
+        return sorted({member.statement.position.line for member in self.members if member.statement.position})
 
     @property
     def ragged(self) -> bool:
@@ -251,10 +256,10 @@ Body = tuple[Node, ...]
 class TileProgram(Record, frozen=True, kw_only=True):
     kernel: Kernel  # as it was planned
     target: str
+    promises: Promises  # those that it relies on
     memories: dict[str, int]  # the bytes of each
     tensors: dict[str, Tensor]  # in DDR: the kernel's parameters in order, then those in the workspace
     workspace: dict[str, int]  # the offset of each temporary
-    ring_offset: int  # in the workspace
     workspace_bytes: int
     variables: tuple[str, ...]  # of the sequential loops around bands
     body: Body

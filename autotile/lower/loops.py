@@ -8,20 +8,28 @@ from collections.abc import Collection, Iterable
 from functools import reduce
 
 import islpy as isl
-from msgspec import structs
+from msgspec import Struct
 
 from autotile.ir.affine import ZERO, Affine, constant, extremum, iterator
 from autotile.ir.expr import Expr, apply
 from autotile.ir.formula import ceil_div
 from autotile.ir.isl import IN, PARAM, SET, Isl, inequalities, set_text, space
-from autotile.lower.tile_program import For, Tile
 from autotile.program.program import PART, PIECE, Point, Program, TileLoop
 
-_SUFFIXES = {PART: "_part", 0: "_tile", 1: "_inner"}
 _OPERATORS = {"add": "add", "sub": "sub", "mul": "mul", "minus": "neg", "min": "min", "max": "max"}
 _OPERATORS |= dict.fromkeys(["div", "fdiv_q", "pdiv_q"], "floordiv") | dict.fromkeys(["pdiv_r", "zdiv_r"], "mod")
 _OPERATORS |= {"and_": "and", "and_then": "and", "or_": "or", "or_else": "or"}
 _OPERATORS |= {name: name for name in ("eq", "le", "lt", "ge", "gt")}
+
+
+class Header(Struct, frozen=True):
+    """The tiles of one loop at one level. It runs only if `condition` holds."""
+
+    loop: int
+    level: int
+    start: Affine
+    stop: Affine
+    condition: Expr | None
 
 
 class TileLoops:
@@ -66,68 +74,52 @@ class TileLoops:
         """How many tile loops enclose a step."""
         return max((n for n, pair in enumerate(self.levels, 1) if pair in around or pair in self.jobs), default=0)
 
-    def tile(self, depth: int) -> Tile:
-        """The part of each loop that a step works on."""
-        bounds = []
-        for k, loop in enumerate(self.band.loops):
-            start, stop = constant(loop.start), constant(loop.start + loop.extent)
-            exact = loop.extent
-            if (k, PART) in self.levels[:depth] and (k, 0) not in self.levels[:depth] and not loop.ragged:
-                start, end = (start + self._first_tile(k, ahead) * self.tiling[k][0] for ahead in (0, 1))
-                stop = extremum("min", [end, stop])
-            for level, size in enumerate(self.tiling[k]):
-                if (k, level) in self.levels[:depth]:
-                    start += self._number(k, level) * size
-                    stop = start + size if exact and exact % size == 0 else extremum("min", [start + size, stop])
-                    exact = size if exact and exact % size == 0 else 0
-            bounds.append((start, stop))
-        return tuple(bounds)
-
     def iteration(self, pair: TileLoop) -> Affine:
-        """Counted from 0, also within a part."""
+        """Return the number of a tile loop's iteration, counted from 0 also within a part."""
         loop, level = pair
-        return self._variable(*pair) - (self._first_tile(loop) if not level and (loop, PART) in self.jobs else ZERO)
+        in_part = not level and (loop, PART) in self.jobs and not self.band.loops[loop].ragged
+        return self.variable(*pair) - (self.first_tile(loop) if in_part else ZERO)
 
     def job(self, loop: int) -> Affine:
         """The number of the part, or the tile, of a loop that the current job has."""
-        return sum((self._variable(*pair) for pair in self.jobs if pair[0] == loop), ZERO)
+        return sum((self.variable(*pair) for pair in self.jobs if pair[0] == loop), ZERO)
 
-    def _first_tile(self, loop: int, ahead: int = 0) -> Affine:
-        """Of the current part, or the next. Parts differ in length by one tile at most."""
+    def first_tile(self, loop: int, ahead: int = 0) -> Affine:
+        """Return the first tile of the current part, or of the next. Parts differ in length by one tile at most."""
         parts = self.jobs[loop, PART]
-        return ((self._variable(loop, PART) + ahead) * self.trips[loop] + parts - 1) // parts
+        return ((self.variable(loop, PART) + ahead) * self.trips[loop] + parts - 1) // parts
 
-    def _variable(self, loop: int, level: int) -> Affine:
+    def variable(self, loop: int, level: int) -> Affine:
         return iterator(self.first + self.levels.index((loop, level)))
 
-    def _number(self, loop: int, level: int) -> Affine:
-        """Of the current tile, within that of the level above."""
+    def number(self, loop: int, level: int) -> Affine:
+        """Return the number of the current tile within that of the level above."""
         if level or not self.band.loops[loop].ragged or (loop, PART) not in self.jobs:
-            return self._variable(loop, level)
-        return self._variable(loop, 0) * self.jobs[loop, PART] + self._variable(loop, PART)
+            return self.variable(loop, level)
+        return self.variable(loop, 0) * self.jobs[loop, PART] + self.variable(loop, PART)
 
-    def headers(self, start: int = 0) -> list[For]:
-        """The loops from that depth in, with empty bodies."""
+    def headers(self, start: int = 0) -> list[Header]:
+        """Return the loops from that depth in. Their variables are the outer loops, the core, then these loops."""
         band, count = self.band, self.first + len(self.levels)
         known = [f"{o.start} <= i{k} < {o.start + o.extent}" for k, o in enumerate(band.outer)]
         known.append(f"0 <= i{self.first - 1} < {self.cores}")
-        bounds = [f"{self._variable(*pair).text()} >= 0" for pair in self.levels]
+        bounds = [f"{self.variable(*pair).text()} >= 0" for pair in self.levels]
         for k, level in self.levels:
-            own = self._variable(k, level)
+            variable = self.variable(k, level)
             if level == PART:
-                bounds.append(f"{own.text()} < {self.jobs[k, PART]}")
+                bounds.append(f"{variable.text()} < {self.jobs[k, PART]}")
                 continue
             for above in range(PART, 1 if band.mixed and level == PIECE else level):
                 inner = (
-                    self._number(k, n) * self.tiling[k][n] for n in range(above + 1, level + 1) if (k, n) in self.levels
+                    self.number(k, n) * self.tiling[k][n] for n in range(above + 1, level + 1) if (k, n) in self.levels
                 )
                 bounds.append(
                     f"{sum(inner, ZERO).text()} < {band.loops[k].extent if above == PART else self.tiling[k][above]}"
                 )
             if not level and (k, PART) in self.jobs and not band.loops[k].ragged:
-                ahead = own * self.jobs[k, PART] - self._variable(k, PART) * self.trips[k]
+                ahead = variable * self.jobs[k, PART] - self.variable(k, PART) * self.trips[k]
                 bounds.append(f"0 <= {ahead.text()} < {self.trips[k]}")
-        flat = reduce(lambda sum_, pair: sum_ * self.jobs[pair] + self._variable(*pair), self.jobs, ZERO)
+        flat = reduce(lambda sum_, pair: sum_ * self.jobs[pair] + self.variable(*pair), self.jobs, ZERO)
         bounds += [] if band.ragged else [f"0 <= {(flat - iterator(self.first - 1) * self.run).text()} < {self.run}"]
         everything = self.isl.set(set_text(count, known + bounds))
         # Where a shifted tile lies in a triangle is known only from the data.
@@ -136,16 +128,12 @@ class TileLoops:
         headers = []
         context = self.isl.set(set_text(self.first, known))
         for place, (loop, level) in enumerate(self.levels):
-            variable = self.first + place
-            reached = working.project_out(SET, variable + 1, count - variable - 1)
+            last = self.first + place
+            reached = working.project_out(SET, last + 1, count - last - 1)
             hull = isl.Set.from_basic_set(reached.remove_divs().simple_hull())
-            domain = everything.project_out(SET, variable + 1, count - variable - 1).remove_divs().intersect(hull)
+            domain = everything.project_out(SET, last + 1, count - last - 1).remove_divs().intersect(hull)
             if place >= start:
-                name = band.loops[loop].name + _SUFFIXES.get(level, f"_inner{level}")
-                header = For(variable, name, loop, level, *self._bounds(domain, context, variable), ())
-                if band.ragged and level <= 0:
-                    header = structs.replace(header, tile=self.tile(place + 1), deals=place + 1 == len(self.jobs))
-                headers.append(header)
+                headers.append(Header(loop, level, *self._bounds(domain, context, last)))
             context = domain
         return headers
 
@@ -158,14 +146,14 @@ class TileLoops:
             inside = [f"p{k} = i{k}" for k in range(len(band.outer))]
             for k, row in enumerate(member.schedule):
                 if row and (k, 0) in self.levels:
-                    start = self._number(k, 0) * self.tiling[k][0] + band.loops[k].start
+                    start = self.number(k, 0) * self.tiling[k][0] + band.loops[k].start
                     inside.append(f"{start.text()} <= {row.text(names)} < {(start + self.tiling[k][0]).text()}")
             relation = f"{{ {space(len(names), 'p')} -> {space(count)} : {' and '.join(inside) or 'true'} }}"
             occupied = occupied.union(self.isl.set(member.statement.domain).apply(self.isl.map(relation)))
         return occupied
 
     def _bounds(self, domain: isl.Set, context: isl.Set, variable: int) -> tuple[Affine, Affine, Expr | None]:
-        """Of the last variable of the convex `domain`, given that those before it lie in `context`."""
+        """Return the bounds of the last variable of a convex `domain`, where those before it lie in `context`."""
 
         def as_parameters(points: isl.Set) -> isl.Set:
             for k in range(variable):

@@ -14,8 +14,8 @@ from autotile.ir.descriptors import Layout
 from autotile.ir.expr import Expr, Load, Op, apply, rewrite
 from autotile.ir.isl import Isl
 from autotile.ir.kernel import Kernel
-from autotile.lower.loops import TileLoops
-from autotile.lower.nests import Body, Nests, nested
+from autotile.lower.old_loops import TileLoops
+from autotile.lower.old_nests import Body, Nests, nested
 from autotile.lower.padding import padding
 from autotile.lower.tile_program import (
     BandProgram,

@@ -1,0 +1,227 @@
+"""The tile loops of a band and their split over cores, with bounds from isl's AST builder."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Collection, Iterable
+from functools import reduce
+
+import islpy as isl
+from msgspec import structs
+
+from autotile.ir.affine import ZERO, Affine, constant, extremum, iterator
+from autotile.ir.expr import Expr, apply
+from autotile.ir.formula import ceil_div
+from autotile.ir.isl import IN, PARAM, SET, Isl, inequalities, set_text, space
+from autotile.lower.tile_program import For, Tile
+from autotile.program.program import PART, PIECE, Point, Program, TileLoop
+
+_SUFFIXES = {PART: "_part", 0: "_tile", 1: "_inner"}
+_OPERATORS = {"add": "add", "sub": "sub", "mul": "mul", "minus": "neg", "min": "min", "max": "max"}
+_OPERATORS |= dict.fromkeys(["div", "fdiv_q", "pdiv_q"], "floordiv") | dict.fromkeys(["pdiv_r", "zdiv_r"], "mod")
+_OPERATORS |= {"and_": "and", "and_then": "and", "or_": "or", "or_else": "or"}
+_OPERATORS |= {name: name for name in ("eq", "le", "lt", "ge", "gt")}
+
+
+class TileLoops:
+    """A nest of tile loops. Only a loop with several iterations is one. Jobs are dealt to the cores in runs.
+
+    Only the data tells which tiles of a ragged loop have work, so there jobs and parts take turns instead.
+    """
+
+    def __init__(self, context: Isl, program: Program, point: Point, cores: int) -> None:
+        self.isl, self.band, self.tiling = context, program.band, point
+        band = self.band
+        self.trips = [int(program.tiles(k).value(point)) for k in range(len(band.loops))]
+        # Where each part is one tile, the loop over the tiles is dealt itself. But each part of a ragged reduction
+        # must run, and leave a result, even if it finds no tile.
+        counts = program.counts(program.jobs(), point)
+        tiled = [k for k, loop in enumerate(band.loops) if not (loop.ragged and loop.kind == "reduced")]
+        self.jobs = {(k, 0 if k in tiled and n == self.trips[k] else level): n for (k, level), n in counts.items()}
+        used = {pair for step in program.steps for pair in step.around} - self.jobs.keys()
+        several = {(k, 0): 1 for k, _ in self.jobs if k not in tiled} | program.counts(used, point)
+        self.counts = {pair: several[pair] for pair in program.nested(used) if pair in several} | self.jobs
+        # Below these levels an epilogue, or each stage of a mixed band, has loops of its own.
+        shared = 0 if program.stages else 1 if program.matrix else len(program.levels)
+        self.levels = [pair for pair in self.counts if pair not in self.jobs and pair[1] <= shared]
+        self.levels = [*self.jobs, *self.levels]
+        # An edited plan may tile a loop that must stay whole. It keeps its place, for the checker to see.
+        if band.recurrence or any(band.loops[k].whole and not level for k, level in self.levels):
+            self.levels.sort(key=lambda pair: (pair[1] > 0, band.order.index(pair[0])))
+        if band.ragged:  # a core's turn is settled before any of the job runs
+            self.levels.sort(key=lambda pair: pair not in self.jobs)
+        total = math.prod(self.jobs.values())
+        self.run = ceil_div(total, cores)
+        self.cores: int = min(cores, total) if band.ragged else ceil_div(total, self.run)
+        self.first = len(band.outer) + 1  # the variable of the outermost tile loop
+
+    def branch(self, depth: int, loops: Iterable[TileLoop]) -> TileLoops:
+        """Another nest, which shares the outermost loops with this one."""
+        other = copy.copy(self)
+        other.levels = [*self.levels[:depth], *loops]
+        return other
+
+    def depth(self, around: Collection[TileLoop]) -> int:
+        """How many tile loops enclose a step."""
+        return max((n for n, pair in enumerate(self.levels, 1) if pair in around or pair in self.jobs), default=0)
+
+    def tile(self, depth: int) -> Tile:
+        """The part of each loop that a step works on."""
+        bounds = []
+        for k, loop in enumerate(self.band.loops):
+            start, stop = constant(loop.start), constant(loop.start + loop.extent)
+            exact = loop.extent
+            if (k, PART) in self.levels[:depth] and (k, 0) not in self.levels[:depth] and not loop.ragged:
+                start, end = (start + self._first_tile(k, ahead) * self.tiling[k][0] for ahead in (0, 1))
+                stop = extremum("min", [end, stop])
+            for level, size in enumerate(self.tiling[k]):
+                if (k, level) in self.levels[:depth]:
+                    start += self._number(k, level) * size
+                    stop = start + size if exact and exact % size == 0 else extremum("min", [start + size, stop])
+                    exact = size if exact and exact % size == 0 else 0
+            bounds.append((start, stop))
+        return tuple(bounds)
+
+    def iteration(self, pair: TileLoop) -> Affine:
+        """Counted from 0, also within a part."""
+        loop, level = pair
+        return self._variable(*pair) - (self._first_tile(loop) if not level and (loop, PART) in self.jobs else ZERO)
+
+    def job(self, loop: int) -> Affine:
+        """The number of the part, or the tile, of a loop that the current job has."""
+        return sum((self._variable(*pair) for pair in self.jobs if pair[0] == loop), ZERO)
+
+    def _first_tile(self, loop: int, ahead: int = 0) -> Affine:
+        """Of the current part, or the next. Parts differ in length by one tile at most."""
+        parts = self.jobs[loop, PART]
+        return ((self._variable(loop, PART) + ahead) * self.trips[loop] + parts - 1) // parts
+
+    def _variable(self, loop: int, level: int) -> Affine:
+        return iterator(self.first + self.levels.index((loop, level)))
+
+    def _number(self, loop: int, level: int) -> Affine:
+        """Of the current tile, within that of the level above."""
+        if level or not self.band.loops[loop].ragged or (loop, PART) not in self.jobs:
+            return self._variable(loop, level)
+        return self._variable(loop, 0) * self.jobs[loop, PART] + self._variable(loop, PART)
+
+    def headers(self, start: int = 0) -> list[For]:
+        """The loops from that depth in, with empty bodies."""
+        band, count = self.band, self.first + len(self.levels)
+        known = [f"{o.start} <= i{k} < {o.start + o.extent}" for k, o in enumerate(band.outer)]
+        known.append(f"0 <= i{self.first - 1} < {self.cores}")
+        bounds = [f"{self._variable(*pair).text()} >= 0" for pair in self.levels]
+        for k, level in self.levels:
+            own = self._variable(k, level)
+            if level == PART:
+                bounds.append(f"{own.text()} < {self.jobs[k, PART]}")
+                continue
+            for above in range(PART, 1 if band.mixed and level == PIECE else level):
+                inner = (
+                    self._number(k, n) * self.tiling[k][n] for n in range(above + 1, level + 1) if (k, n) in self.levels
+                )
+                bounds.append(
+                    f"{sum(inner, ZERO).text()} < {band.loops[k].extent if above == PART else self.tiling[k][above]}"
+                )
+            if not level and (k, PART) in self.jobs and not band.loops[k].ragged:
+                ahead = own * self.jobs[k, PART] - self._variable(k, PART) * self.trips[k]
+                bounds.append(f"0 <= {ahead.text()} < {self.trips[k]}")
+        flat = reduce(lambda sum_, pair: sum_ * self.jobs[pair] + self._variable(*pair), self.jobs, ZERO)
+        bounds += [] if band.ragged else [f"0 <= {(flat - iterator(self.first - 1) * self.run).text()} < {self.run}"]
+        everything = self.isl.set(set_text(count, known + bounds))
+        # Where a shifted tile lies in a triangle is known only from the data.
+        working = everything if band.ragged else everything.intersect(self._occupied(count))
+
+        headers = []
+        context = self.isl.set(set_text(self.first, known))
+        for place, (loop, level) in enumerate(self.levels):
+            variable = self.first + place
+            reached = working.project_out(SET, variable + 1, count - variable - 1)
+            hull = isl.Set.from_basic_set(reached.remove_divs().simple_hull())
+            domain = everything.project_out(SET, variable + 1, count - variable - 1).remove_divs().intersect(hull)
+            if place >= start:
+                name = band.loops[loop].name + _SUFFIXES.get(level, f"_inner{level}")
+                header = For(variable, name, loop, level, *self._bounds(domain, context, variable), ())
+                if band.ragged and level <= 0:
+                    header = structs.replace(header, tile=self.tile(place + 1), deals=place + 1 == len(self.jobs))
+                headers.append(header)
+            context = domain
+        return headers
+
+    def _occupied(self, count: int) -> isl.Set:
+        """The tiles that hold an instance. Those of a triangular or skewed band are not all of them."""
+        band = self.band
+        occupied = self.isl.set(set_text(count, ["0 = 1"]))
+        for member in {(m.statement.domain, m.schedule): m for m in band.members}.values():
+            names = [f"p{k}" for k in range(len(member.statement.loops))]
+            inside = [f"p{k} = i{k}" for k in range(len(band.outer))]
+            for k, row in enumerate(member.schedule):
+                if row and (k, 0) in self.levels:
+                    start = self._number(k, 0) * self.tiling[k][0] + band.loops[k].start
+                    inside.append(f"{start.text()} <= {row.text(names)} < {(start + self.tiling[k][0]).text()}")
+            relation = f"{{ {space(len(names), 'p')} -> {space(count)} : {' and '.join(inside) or 'true'} }}"
+            occupied = occupied.union(self.isl.set(member.statement.domain).apply(self.isl.map(relation)))
+        return occupied
+
+    def _bounds(self, domain: isl.Set, context: isl.Set, variable: int) -> tuple[Affine, Affine, Expr | None]:
+        """Of the last variable of the convex `domain`, given that those before it lie in `context`."""
+
+        def as_parameters(points: isl.Set) -> isl.Set:
+            for k in range(variable):
+                points = points.set_dim_name(SET, k, f"v{k}")
+            return points.move_dims(PARAM, 0, SET, 0, variable)
+
+        schedule = as_parameters(domain).identity().set_tuple_name(IN, "T")
+        builder = isl.AstBuild.from_context(as_parameters(context).params())
+        node = builder.node_from_schedule_map(isl.UnionMap.from_map(schedule))
+        if "?" in node.to_C_str():  # a bound in cases is not affine
+            return _from_constraints(domain, variable)
+        condition = None
+        while _kind(node) == "if_":
+            test = _expression(node.if_get_cond())
+            condition, node = apply("and", condition, test) if condition else test, node.if_get_then_node()
+        if _kind(node) == "user":
+            start = _affine(node.user_get_expr().get_op_arg(1))
+            return start, start + 1, condition
+        start = _affine(node.for_get_init())
+        if node.for_is_degenerate():
+            return start, start + 1, condition
+        if _affine(node.for_get_inc()) != constant(1):
+            return _from_constraints(domain, variable)
+        limit = node.for_get_cond()
+        return start, _affine(limit.get_op_arg(1)) + int(_operator(limit) == "le"), condition
+
+
+def _from_constraints(domain: isl.Set, variable: int) -> tuple[Affine, Affine, Expr | None]:
+    """The same bounds without isl's simplifications."""
+    (sides,) = inequalities(domain, IN)
+    rests = [(c := dict(side.terms).get(variable, 0), side - iterator(variable) * c) for side in sides]
+    start = extremum("max", [(rest // c) * -1 for c, rest in rests if c > 0])
+    stop = extremum("min", [rest // -c + 1 for c, rest in rests if c < 0])
+    tests = [apply("ge", rest, ZERO) for c, rest in rests if not c]
+    return start, stop, reduce(lambda a, b: apply("and", a, b), tests) if tests else None
+
+
+def _kind(item: isl.AstNode | isl.AstExpr) -> str:
+    return (isl.ast_node_type if isinstance(item, isl.AstNode) else isl.ast_expr_type)(item.get_type()).name
+
+
+def _operator(expression: isl.AstExpr) -> str:
+    return _OPERATORS[isl.ast_expr_op_type(expression.get_op_type()).name]
+
+
+def _affine(expression: isl.AstExpr) -> Affine:
+    value = _expression(expression)
+    assert isinstance(value, Affine)
+    return value
+
+
+def _expression(expression: isl.AstExpr) -> Expr:
+    if _kind(expression) == "int":
+        return constant(expression.get_val().to_python())
+    if _kind(expression) == "id":
+        return iterator(int(expression.get_id().get_name()[1:]))
+    op = _operator(expression)
+    first, *rest = (_expression(expression.get_op_arg(k)) for k in range(expression.get_op_n_arg()))
+    return reduce(lambda a, b: apply(op, a, b), rest, first) if rest else apply(op, first)
