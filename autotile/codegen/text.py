@@ -66,6 +66,8 @@ class _Printer:
             if isinstance(node, Band):
                 yield f"for {node.variables[node.core]} in range({node.cores}):  # band {node.number}, all at once"
                 yield from (f"  {line}" for line in _Printer(node.variables, node).lines(node.body))
+            elif isinstance(node, For) and node.stop == node.start + 1:
+                yield from self.lines([Let(variable=node.variable, value=node.start), *node.body])
             else:
                 yield self._line(node)
                 if isinstance(node, For | If):

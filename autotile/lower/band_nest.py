@@ -146,12 +146,9 @@ class BandNest:
     def _rotate(self, number: int, name: str, at: Position) -> None:
         """The buffer moves on to its next copy, which from now on stands for this tile's part of the tensor."""
         scope, unit, cube = at.scope, self.target.vector, self.target.cube
-        if at.loops.levels:
-            k, level = at.loops.levels[-1]
-            at.turn = scope.let(scope.variables.names[k], f"turn{level}" if level > 0 else "turn", at.turn)
         private = bool(self.vector_cores) and scope.buffers[name].memory == unit.memory
         origin = self.buffers.origin(name, scope) if scope.buffers[name].packed == 1 else ()
-        scope.views[name] = ir.View(buffer=name, origin=origin, turn=at.turn, vector_core=ZERO if private else None)
+        scope.views[name] = ir.View(buffer=name, origin=origin, turn=at.turn(), vector_core=ZERO if private else None)
         fill = self.program.zeroed.get(name)
         if (value := 0 if fill else self.program.cleared.get(name)) is None:
             return

@@ -13,7 +13,9 @@ from autotile.ir.tile_program import PART, For, If, Let
 from autotile.lower.loops import Header, TileLoops
 from autotile.lower.scope import Scope
 
-_ROLES = {PART: "part", 0: "tile", 1: "inner"}
+
+def _role(level: int) -> str:
+    return {PART: "part", 0: "tile", 1: "inner"}.get(level, f"inner{level}")
 
 
 class Position:
@@ -21,7 +23,7 @@ class Position:
 
     def __init__(self, scope: Scope, loops: TileLoops, partial: bool) -> None:
         self.scope, self.loops, self.partial, self.band = scope, loops.branch(0, ()), partial, scope.band
-        self.turn = ZERO  # counts the iterations of these loops
+        self._turn = ZERO
         self._variables = [iterator(k) for k in range(len(self.band.loops), scope.variables.core + 1)]
         self._bounds: dict[int, tuple[Affine, Affine]] = {}  # of the ragged loops whose groups are known
         self._multiples = [loop.extent for loop in self.band.loops]  # each tile's length, or 0 if that varies
@@ -29,6 +31,14 @@ class Position:
     def value(self, form: Affine) -> Affine:
         """Return an expression of `loops` in the band's variables."""
         return form.substitute(self._variables)
+
+    def turn(self) -> Affine:
+        """Return the number of this iteration of all the loops around, which picks a buffer's copy."""
+        if self.loops.levels:
+            k, level = self.loops.levels[-1]
+            role = f"{_role(level)}_turn" if level else "turn"
+            self._turn = self.scope.let(self.scope.variables.names[k], role, self._turn)
+        return self._turn
 
     def run(self, fill: Callable[[Position], None]) -> None:
         """Write the band's body. `fill` writes what lies inside."""
@@ -40,11 +50,11 @@ class Position:
         """Write a tile loop, whose iterations go to `sharing` vector cores in turn."""
         k, level = pair = header.loop, header.level
         inner, name = self._inner(), self.scope.variables.names[k]
-        variable = self.scope.variables.made(name, _ROLES.get(level, "piece"))
+        variable = self.scope.variables.made(name, _role(level))
         inner.loops = self.loops.branch(len(self.loops.levels), [pair])
         inner._variables = [*self._variables, iterator(variable)]
         count = ceil_div(self.loops.counts[pair], sharing)
-        inner.turn = self.turn * count + inner.value(inner.loops.iteration(pair)) // sharing
+        inner._turn = self._turn * count + inner.value(inner.loops.iteration(pair)) // sharing
         start, stop = self.value(header.start), self.value(header.stop)
         if k in self._bounds and level != PART:
             stop = extremum("min", [stop, inner._tiles_with_work(k, level, variable)])
@@ -74,13 +84,13 @@ class Position:
             return fill(self)
         job = iterator(variable := self.scope.variables.made("", "job"))
         self.scope.body.append(Let(variable=variable, value=job + 1))
-        self.turn = job // cores
+        self._turn = job // cores
         self._where([apply("eq", job % cores, iterator(self.scope.variables.core))], fill)
 
     def _narrow(self, k: int, level: int, again: str = "") -> None:
         """Cut the loop's tile down to the current one at this level."""
         loops, scope, name = self.loops, self.scope, self.scope.variables.names[k]
-        role, (start, stop) = again + ("" if level == 0 else f"{_ROLES.get(level, 'piece')}_"), scope.tile[k]
+        role, (start, stop) = again + ("" if level == 0 else f"{_role(level)}_"), scope.tile[k]
         if level == PART and self.band.loops[k].ragged:
             return  # its parts take turns at the tiles
         if level <= 0:

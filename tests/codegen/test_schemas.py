@@ -45,7 +45,7 @@ def test_new_plans_and_their_graphs_are_valid(kernel, options):
 
 def test_other_graphs_are_valid_and_may_name_their_schema():
     validator("graph").validate(json.loads(graph_json(load_graph(CONTEST))))
-    example = json.loads(re.findall("```json\n(.*?)```", (ROOT / "docs/graph-format.md").read_text("utf-8"), re.S)[0])
+    example = json.loads(re.findall("```json\n(.*?)```", (ROOT / "docs/reference/graph-format.md").read_text("utf-8"), re.S)[0])
     named = example | {"$schema": "graph.schema.json", "about": "anything"}
     validator("graph").validate(named)
     assert load_graph(named) == load_graph(example)
