@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast, get_args
 from autotile.errors import CheckFailed, Error, InputError, unknown
 from autotile.ir.isl import within_limits
 from autotile.ir.pins import positive
-from autotile.targets.reader import load_target, shipped_targets
+from autotile.targets.reader import TargetSource, load_target, shipped_targets
 
 if TYPE_CHECKING:
     from autotile.graph.records import Graph
@@ -22,7 +22,7 @@ MAX_EFFORT = 1_000_000
 @within_limits()
 def schedule(
     graph: object,
-    target: str | os.PathLike[str] | None = None,
+    target: TargetSource = None,
     *,
     goal: str = "cycles",
     effort: int = EFFORT,
@@ -33,7 +33,7 @@ def schedule(
 
     Args:
         graph: a path, a dict in one of the formats of docs/reference/graph-format.md, or what `unroll` returns.
-        target: a shipped target's name or a TOML file, for whatever the graph does not say of its machine.
+        target: anything that `load_target` takes or returns, for whatever the graph does not say of its machine.
         goal: what to minimise: modelled "cycles", spill "traffic", or peak "memory".
         effort: how long to search, counted in steps. 1 tries a few orders and improves none.
         fuse: False leaves the moves to the two vector cores apart.
@@ -65,12 +65,7 @@ def located(error: Error, source: object) -> Error:
 
 
 def _checked(
-    graph: Graph,
-    target: str | os.PathLike[str] | None,
-    goal: str,
-    effort: int,
-    fuse: bool,
-    progress: Callable[[float], None],
+    graph: Graph, target: TargetSource, goal: str, effort: int, fuse: bool, progress: Callable[[float], None]
 ) -> Schedule:
     from autotile.graph.checker import check_schedule
     from autotile.graph.machine import Machine
@@ -79,7 +74,7 @@ def _checked(
 
     if target is None and graph.target is not None and graph.target not in shipped_targets():
         raise InputError(f"the graph is for the target {graph.target!r}, which is not shipped; pass its file with -t")
-    machine = Machine.of(graph, load_target(target or graph.target), goal)
+    machine = Machine.of(graph, load_target(graph.target if target is None else target), goal)
     result = schedule_graph(graph, machine, cast(Goal, goal), effort, fuse, progress)
     if breaches := check_schedule(graph, machine, result):
         raise CheckFailed(f"the schedule fails its check, which is a fault in autotile: {breaches[0]}")
