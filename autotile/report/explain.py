@@ -15,6 +15,7 @@ from autotile.polyhedral.contraction import looks_like_product
 from autotile.program.hoisting import loads
 from autotile.program.program import Program, TileLoop
 from autotile.program.splitting import combined_loops, joining_of, split_reductions
+from autotile.report.band_names import lines_and_writes
 from autotile.report.bounds import bounds
 from autotile.report.margins import StepUp, done_in_place, steps_up
 from autotile.search.diagnosis import breach
@@ -26,10 +27,10 @@ Grid = tuple[Sequence[str], Iterable[Sequence[object]]]  # headings and rows, fo
 
 
 def explanation(planning: Planning, plan: Plan, with_isl: bool) -> str:
-    lines = [*_header(planning, plan), *_data_notes(planning, plan), *table(*distances(planning, plan))]
+    lines = [*_header(plan), *_data_notes(planning, plan), *table(*distances(planning, plan))]
     for title, solution, band in zip(plan.titles(), planning.solutions, plan.bands_as_run, strict=True):
         inside = f", for each {', '.join(band.outer)}" if band.outer else ""
-        lines += ["", f"{title}: {' '.join(band.statements)}{inside}"]
+        lines += ["", f"{title}: {' '.join(band.statements)} ({lines_and_writes(plan, band)}){inside}"]
         parts = (_loops(solution, band), _memories(solution, band, plan), _lanes(solution, band))
         steps = table(*margins(solution, band, solution.model.first))
         lines += [f"  {line}".rstrip() for part in (*parts, steps) for line in part]
@@ -38,13 +39,13 @@ def explanation(planning: Planning, plan: Plan, with_isl: bool) -> str:
     return "\n".join(lines)
 
 
-def _header(planning: Planning, plan: Plan) -> list[str]:
-    """The goal's figure comes first, with what was proved of it."""
+def _header(plan: Plan) -> list[str]:
+    """Return the first lines. The goal's figure leads, with what was proved of it."""
     sizes = " ".join(f"{name}={size}" for name, size in plan.sizes.items())
-    cycles = f"{plan.cycles:,} modelled cycles ({plan.cycles / planning.target.clock_mhz:,.1f} us without the launch)"
+    cycles = f"{plan.cycles:,} modelled cycles ({plan.time_us:,.1f} us with the launch)"
     traffic = f"{'' if plan.ddr_exact else 'At most '}{plan.ddr_bytes:,} B to and from DDR"
-    traffic += f" ({plan.ring_bytes:,} B through rings)" * bool(plan.ring_bytes)
-    traffic += f", {plan.workspace_bytes:,} B of workspace" * bool(plan.workspace_bytes)
+    traffic += f" ({plan.ring_bytes:,} B through rings)" if plan.ring_bytes else ""
+    traffic += f", {plan.workspace_bytes:,} B of workspace" if plan.workspace_bytes else ""
     goal, other, least = cycles, traffic, f"none takes fewer than {plan.lower_bound:,}"
     if plan.goal == "traffic":
         goal, other, least = traffic, cycles, f"none moves fewer than {plan.lower_bound:,} B"
@@ -67,13 +68,15 @@ def _data_notes(planning: Planning, plan: Plan) -> Iterator[str]:
         yield "Tiles cannot follow its ragged bounds, so those loops run in full, under a condition."
     running = {s.name for s in planning.analysis.statements if s.running}
     bands = (solved.model.program.band for solved in planning.bands)
-    for name in sorted(running - {band.member[own.maximum].statement.name for band in bands for own in band.online}):
+    online = {band.member[softmax.maximum].statement.name for band in bands for softmax in band.online}
+    for name in sorted(running - online):
         yield f"The running_max of {name} is a plain max here: no sum starts before it is finished."
 
 
 def distances(planning: Planning, plan: Plan) -> Grid:
+    """Return the plan's floor and the least traffic, each with how far the plan is from it and what sets it."""
     least = bounds(planning)
-    (top, roofline), *lower = sorted(least.roofs.items(), key=lambda roof: (-roof[1], roof[0]))
+    (top, floor), *lower = sorted(least.roofs.items(), key=lambda roof: (-roof[1], roof[0]))
     roof = "the compulsory bytes at the rate of DDR" if top == DDR else f"{top} at its peak on all cores"
     roof += "".join(f"; {name} needs {cycles:,}" for name, cycles in lower)
     moved = "compulsory: each input read and each output written once"
@@ -81,12 +84,15 @@ def distances(planning: Planning, plan: Plan) -> Grid:
         moved = f"a matrix product with {least.capacity:,} B a core; {least.compulsory:,} B are compulsory"
     if not all(access.exact for statement in planning.source.statements for access in statement.accesses):
         moved += "; without indexed or guarded accesses, which may repeat or not happen"
-    rows = [("roofline", roofline, "cycles", plan.cycles, roof), ("I/O", least.traffic, "B", plan.ddr_bytes, moved)]
+    rows = [
+        ("floor / roofline", floor, "cycles", plan.cycles, roof),
+        ("I/O", least.traffic, "B", plan.ddr_bytes, moved),
+    ]
     return (
         ["lower bound", ">at least", ">this plan", "set by"],
         (
-            [name, f"{bound:,} {unit}", f"{own / bound:,.2f}x" if bound else "", why]
-            for name, bound, unit, own, why in rows
+            [name, f"{bound:,} {unit}", f"{reached / bound:,.2f}x" if bound else "", why]
+            for name, bound, unit, reached, why in rows
         ),
     )
 
@@ -101,7 +107,7 @@ def band_notes(solution: Solution, band: Band) -> Iterator[str]:
     model, program = solution.model, solution.model.program
     unit = "cube" if program.matrix else "vector"
     if program.stages and model.target.cube and (beside := model.target.cube.vector_cores):
-        unit += f", each with {beside} vector core{'s' * (beside > 1)}"
+        unit += f", each with {beside} vector {'cores' if beside > 1 else 'core'}"
     yield f"Cores: {band.cores} of {program.cores} ({unit}). Jobs a core: up to {band.tiles_per_core:,}."
     if band.stages:
         yield f"Stages: {' | '.join(band.stages)}."
@@ -206,21 +212,22 @@ def _buffer_notes(solution: Solution, band: Band) -> dict[str, list[str]]:
     for buffer in program.buffers:
         said = {"hoisted above": named(crossed.get(buffer.name, ())), "packs a tile for each": named(buffer.packed)}
         notes[buffer.name] = [f"{what} {loops}" for what, loops in said.items() if loops]
-        notes[buffer.name] += ["transposed"] * buffer.transposed + ["within the scratch"] * buffer.in_scratch
-    for own in done_in_place(program, band):
-        notes[band.on_chip[own.result].name].append(f"in place of {band.on_chip[own.operand].name}")
+        marks = {"transposed": buffer.transposed, "within the scratch": buffer.in_scratch}
+        notes[buffer.name] += [mark for mark, holds in marks.items() if holds]
+    for reuse in done_in_place(program, band):
+        notes[band.on_chip[reuse.result].name].append(f"in place of {band.on_chip[reuse.operand].name}")
     return notes
 
 
 def _lanes(solution: Solution, band: Band) -> list[str]:
     busy, added = resources(solution)
-    rows = [[name, cycles, "binds" * binds] for name, cycles, binds in busy]
+    rows = [[name, cycles, "binds" if binds else ""] for name, cycles, binds in busy]
     rows += [[f"+ {name}", cycles, ""] for name, cycles in added]
     return table(["resource", ">cycles", ""], [*rows, ["= band", band.cycles, ""]])
 
 
 def resources(solution: Solution) -> tuple[list[tuple[str, int, bool]], list[tuple[str, int]]]:
-    """The cycles of each and whether it binds, busiest first; then what is added to the busiest."""
+    """Return each resource's cycles and whether it binds, busiest first, and the terms added to the busiest."""
     model = solution.model
     *lanes, common = model.lane_cycles(solution.point)
     values = Values(model.terms, solution.point)
@@ -240,10 +247,13 @@ def margins(solution: Solution, band: Band, first: bool) -> Grid:
             cycles, traffic = _change(step.cycles, band.cycles), _change(step.ddr_bytes, moved)
             return f"fits: {step.cycles:,} cycles ({cycles}), {step.ddr_bytes:,} B of traffic ({traffic})"
         full = [
-            f"{own.name} by {math.ceil(need) - own.bound:,} B" for own, need in step.broken if own.kind == "capacity"
+            f"{limit.name} by {math.ceil(need) - limit.bound:,} B"
+            for limit, need in step.broken
+            if limit.kind == "capacity"
         ]
         faults = [breach(model, limit, value) for limit, value in step.broken if limit.kind != "capacity"]
-        faults = [f"overflows {', '.join(full)}"] * bool(full) + faults
+        if full:
+            faults.insert(0, f"overflows {', '.join(full)}")
         return "; ".join(faults) or "the buffers fit in bytes, but could not be placed"
 
     def row(step: StepUp) -> list[str]:
@@ -258,9 +268,9 @@ def _change(new: int, old: int) -> str:
 
 
 def tile_loop(program: Program, pair: TileLoop) -> str:
-    """As a pin names it."""
+    """Return the tile loop's name as a pin spells it."""
     k, level = pair
-    return program.band.loops[k].name + f"@{program.levels[level]}" * (program.layout.levels > 1)
+    return program.band.loops[k].name + (f"@{program.levels[level]}" if program.layout.levels > 1 else "")
 
 
 def _isl(planning: Planning, plan: Plan) -> Iterator[str]:
@@ -277,7 +287,7 @@ def _isl(planning: Planning, plan: Plan) -> Iterator[str]:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    """A blank line, then aligned columns. A heading that starts with > is set flush right."""
+    """Return a blank line, then aligned columns. A heading that starts with > is set flush right."""
     cells = [[(f"{cell:,}" if isinstance(cell, int) else str(cell)).split("\n") for cell in row] for row in rows]
     lines = [line for row in cells for line in itertools.zip_longest(*row, fillvalue="")]
     lines.insert(0, tuple(heading.lstrip(">") for heading in headings))
@@ -291,5 +301,5 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str
 
 
 def _width(text: str) -> int:
-    """On a terminal, where an East Asian character takes two columns."""
+    """Return the width on a terminal, where an East Asian character takes two columns."""
     return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)

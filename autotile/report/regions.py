@@ -27,8 +27,9 @@ def tensor_regions(
     for statement in (s for s in kernel.statements if len(s.loops) >= depth):
         uses = nests.setdefault(statement.nest[: depth or 1] or statement.name, {})
         for access in statement.accesses:
-            for kind in ("read",) * access.reads + ("write",) * access.writes:
-                uses.setdefault((access.tensor, kind), []).append((statement, access))
+            for kind, happens in (("read", access.reads), ("write", access.writes)):
+                if happens:
+                    uses.setdefault((access.tensor, kind), []).append((statement, access))
     for number, uses in enumerate(nests.values()):
         for (name, kind), accesses in uses.items():
             region = _Region(context, kernel.tensors[name], shapes(name), accesses, depth, symbols)
@@ -60,7 +61,7 @@ class _Region:
         self.elements = self.unclamped.intersect_range(context.set(set_text(len(shape), limits))).coalesce()
 
     def _named(self, relation: isl.Map) -> isl.Set:
-        """With the outer loops as parameters, and everything under the source's names."""
+        """Return the elements with the outer loops as parameters, and everything under the source's names."""
         known = [self.symbols[relation.get_dim_name(PARAM, k) or ""] for k in range(relation.dim(PARAM))]
         names = isl_names([*known, *self.loops])
         for k, name in enumerate(names):
@@ -71,7 +72,7 @@ class _Region:
         return relation.project_out(OUT, dim + 1, relation.dim(OUT) - dim - 1).project_out(OUT, 0, dim)
 
     def _bounds(self, dim: int) -> tuple[int | str, int | str, int | None]:
-        """Offset, this region's own count, and the constant that bounds the count."""
+        """Return the region's offset and count in one dimension, and a constant that bounds the count."""
         found = self.isl.attempt(partial(self._exact_bounds, dim), (indices[dim] for indices in self.subscripts))
         if found is None:
             self.notes.append(f"To bound dimension {dim} is over isl's limits, so all of it is taken.")
@@ -113,7 +114,7 @@ class _Region:
         return fields | {"notes": self.notes} if self.notes else fields
 
     def _transfer(self, shape: Sequence[int], counts: Sequence[int | str], writes: bool) -> dict[str, Any]:
-        """In elements. Counts are those of the region itself, so they are clamped at a tail."""
+        """Return the strided copy that moves the region, in elements. Its counts shrink at a tail."""
         steps, dense = [1] * len(shape), not writes
         if writes and not self.notes:  # else the box is wider than what is written
             if lattice := self.isl.attempt(self._lattice, (index for indices in self.subscripts for index in indices)):
@@ -127,15 +128,15 @@ class _Region:
         for dim in reversed(range(len(shape))):
             step = steps[dim]
             count = counts[dim] if step == 1 else _divided(counts[dim], step)
-            stride, own = _product(far, step), near[dim] * step
+            stride, buffer_stride = _product(far, step), near[dim] * step
             inner = levels[0] if levels else {"count": burst, "stride": 1, "buffer_stride": 1}
             if count == 1:
                 pass
-            elif (stride, own) != (
+            elif (stride, buffer_stride) != (
                 _product(inner["count"], inner["stride"]),
                 _product(inner["count"], inner["buffer_stride"]),
             ):
-                levels.insert(0, {"count": count, "stride": stride, "buffer_stride": own})
+                levels.insert(0, {"count": count, "stride": stride, "buffer_stride": buffer_stride})
             elif levels:
                 inner["count"] = _product(count, inner["count"])
             else:
@@ -145,7 +146,7 @@ class _Region:
         return {"burst": burst, "levels": levels, "load_first": not dense}
 
     def _lattice(self) -> tuple[list[int], bool]:
-        """A write's stride in each dimension, and whether it then leaves no gap."""
+        """Return a write's stride in each dimension, and whether it then leaves no gap."""
         lines = [self._dimension(self.unclamped, dim) for dim in range(len(self.declared))]
         if not self.exact:
             return [1] * len(lines), False
@@ -161,7 +162,7 @@ class _Region:
 
 
 def expression(function: isl.PwAff) -> int | str:
-    """A number, or Python's syntax with `floor`."""
+    """Return a number, or a formula in Python's syntax with `floor`."""
     function = function.coalesce().gist_params(function.domain().params())
     names = [function.get_dim_name(PARAM, k) or "" for k in range(function.dim(PARAM))]
     pieces = function.get_pieces()

@@ -1,5 +1,7 @@
 """The pages show what the plan or the schedule says, and nothing in them is more than text."""
 
+import html
+import itertools
 import json
 import os
 import re
@@ -12,12 +14,15 @@ import matplotlib
 import msgspec
 import numpy as np
 import pytest
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import TextToPath
 from PIL import Image
 
 import autotile
 from autotile.api import planning as api
 from autotile.graph.schedule import Issued, MemoryUse, PipeUse, Stay
 from autotile.ir.pins import Pins
+from autotile.report.band_names import lines_and_writes
 from autotile.report.html import plan_page as plan_pages
 from autotile.report.html.boxes import Box, picture
 from autotile.report.html.landscape import Landscape
@@ -26,6 +31,7 @@ from autotile.report.html.schedule_page import schedule_page
 from autotile.report.html.style import BLUSH, FILLS, RED, SCOPE
 from autotile.search.plans import best_plans
 from tests.graph.test_schedule_rules import DUAL, SPILLED
+from tests.samples import STORED
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -148,6 +154,65 @@ def test_only_the_longest_of_many_bands_have_charts(monkeypatch):
     bands = plan.bands_as_run
     longest = max(bands, key=lambda band: band.cycles)
     assert len(sections) > 1 and ["<svg" in section for section in sections] == [band is longest for band in bands]
+
+
+def label_boxes(svg):
+    """Each horizontal label with its left, right and baseline, as set in DejaVu Sans, which is a wide font."""
+    pattern = r'<text x="(\S+)" y="(\S+)" text-anchor="(\w+)" fill="\S+" font-size="(\d+)"( font-weight="700")?>(.*?)<'
+    for x, y, anchor, size, bold, text in re.findall(pattern, svg):
+        font = FontProperties(family="DejaVu Sans", size=int(size), weight="bold" if bold else "normal")
+        width = TextToPath().get_text_width_height_descent(html.unescape(text), font, False)[0]
+        left = float(x) - width * {"start": 0, "middle": 0.5, "end": 1}[anchor]
+        yield text, left, left + width, float(y)
+
+
+@pytest.mark.parametrize(("kernel", "sizes"), [("flash_attention", {}), ("matmul_bias_gelu", {"M": 16, "N": 16})])
+def test_no_labels_overprint_with_five_memories(kernel, sizes, tmp_path):
+    assert len(autotile.tile(kernel, sizes=sizes, mixed=True).bands[0].peak) == 5
+    autotile.explain(kernel, sizes=sizes, mixed=True, html=tmp_path / "page.html")
+    for svg in (tmp_path / "page.html").read_text("utf-8").split("<svg")[1:]:
+        boxes = list(label_boxes(svg))
+        assert len(boxes) > 10
+        for a, b in itertools.combinations(boxes, 2):
+            assert a[2] <= b[1] or b[2] <= a[1] or abs(a[3] - b[3]) > 10, (a, b)
+
+
+TWO_BANDS = """\
+def two(X: f32[64, 64], Y: f32[64, 64], Z: f32[64, 64]):
+    for i in range(64):
+        for j in range(64):
+            Y[i, j] = 2 * X[i, j]
+
+            Y[i, j] = exp(Y[i, j])
+    for i in range(64):
+        for j in range(64):
+            Z[i, j] = Y[j, i] + Y[i, j]
+"""
+
+
+def test_every_view_has_the_time_the_floor_the_notes_and_the_lines(tmp_path):
+    plan = autotile.tile(TWO_BANDS, cut="S2")
+    text = autotile.explain(TWO_BANDS, cut="S2", html=tmp_path / "page.html")
+    for view in (text, (tmp_path / "page.html").read_text("utf-8"), plan._repr_html_()):
+        for words in (f"{plan.time_us:.1f} ", f"{plan.floor:,} cycles", "lines 4-6; writes Y", "line 9; writes Z"):
+            assert words in view
+    scatter = "def put(X: f32[512, 8], At: i32[512], Y: f32[512, 8]):\n for i in range(512):\n  for j in range(8):\n"
+    scatter += "   Y[At[i], j] = X[i, j]"
+    plan, text = autotile.tile(scatter), autotile.explain(scatter, html=tmp_path / "page.html")
+    assert plan.notes and set(plan.notes) <= set(text.splitlines())
+    for view in ((tmp_path / "page.html").read_text("utf-8"), plan._repr_html_()):
+        assert set(plan.notes) <= set(Page(view).texts["p"])
+
+
+def test_a_span_of_lines_ends_at_another_bands_line():
+    plan = autotile.tile(TWO_BANDS, cut="S2")
+    bands = [msgspec.structs.replace(b, lines=n) for b, n in zip(plan.bands, [[3, 5, 9], [7]], strict=True)]
+    assert lines_and_writes(msgspec.structs.replace(plan, bands=bands), bands[0]) == "lines 3-5, 9; writes Y"
+
+
+def test_a_plan_from_the_release_shows_without_the_fields_that_it_lacks():
+    page = Page(autotile.Plan.from_json((STORED / "plan-1.json").read_text())._repr_html_())
+    assert "not measured" in page.texts["div"] and "Band 0: writes acc" in page.texts["bdi"]
 
 
 def test_a_band_with_no_choice(explained, write):

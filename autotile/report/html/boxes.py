@@ -46,7 +46,7 @@ def draw_boxes(axes: Axes, boxes: Sequence[Box]) -> None:
         shape.set(linewidth=min(1, width / 6, height / 6), gid=box.tip, clip_on=False)
         axes.add_artist(shape)
         if height > FONT and width > 14 and box.names:
-            name = next((own for own in box.names if text_width(own, FONT - 1) < width - 4), box.names[-1])
+            name = next((text for text in box.names if text_width(text, FONT - 1) < width - 4), box.names[-1])
             if not (name := shortened(name, width - 4, FONT - 1)).endswith("…") or len(name) > 6:
                 label(axes, (left + right) / 2, (box.low + high) / 2, name, ha="center")
 

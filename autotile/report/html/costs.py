@@ -24,18 +24,20 @@ _SHADES = LinearSegmentedColormap.from_list("cost", ["#fdf3b0", "#93d6b0", "#3fa
 
 
 def cost_chart(name: str, land: Landscape) -> Html:
-    """There must be a loop with a choice of tiles."""
+    """Return the map and the curves. At least one loop must have a choice of tiles."""
     loops = land.loops[:MOST_CURVES]
     columns = 2 if len(loops) == 4 else min(len(loops), 3)
     lines = math.ceil(len(loops) / columns)
-    height, left = (270, 380)[lines - 1], _MAP * (len(loops) > 1)
+    height, left = (270, 380)[lines - 1], _MAP if len(loops) > 1 else 0
     chart = Chart(name, height, "The modelled cost of the band over its tile sizes")
     width, tall = (WIDTH - left) / columns, height / lines
     curves = {k: land.along(k, _POINTS) for k in loops}
     if left:
         _map(chart, land, {k: _around(land, k, curves[k]) for k in loops[:2]})
-    own = max(land.at({}).cost, 1)
-    top = min(max(own, *(sample.cost for curve in curves.values() for sample in curve.values())) * 1.2, own * _DEAREST)
+    planned = max(land.at({}).cost, 1)
+    top = min(
+        max(planned, *(sample.cost for curve in curves.values() for sample in curve.values())) * 1.2, planned * _DEAREST
+    )
     for n, (k, curve) in enumerate(curves.items()):
         x, y = left + n % columns * width + 62, n // columns * tall + 22
         _curve(chart.axes(x, y, width - 74, tall - 62), land, k, curve, top)
@@ -45,7 +47,7 @@ def cost_chart(name: str, land: Landscape) -> Html:
 
 
 def _around(land: Landscape, loop: int, curve: dict[int, Sample]) -> list[int]:
-    """The map's tiles. They end a little beyond the wall, or most of it would show nothing."""
+    """Return the tiles on one side of the map. They end soon after the last that fits."""
     last = max([land.chosen(loop), *(tile for tile, sample in curve.items() if sample.fits)])
     return land.sizes(loop, _CELLS, land.chosen(loop) // 8, last + last // 2 + 1)
 
@@ -55,7 +57,7 @@ def _axis_name(land: Landscape, loop: int) -> str:
 
 
 def _fault(sample: Sample) -> str:
-    return f"overflows {', '.join(sample.full)}" if sample.full else "breaks a rule" * sample.refused
+    return f"overflows {', '.join(sample.full)}" if sample.full else "breaks a rule" if sample.refused else ""
 
 
 def _tip(land: Landscape, tiles: dict[int, int]) -> str:
@@ -66,7 +68,7 @@ def _tip(land: Landscape, tiles: dict[int, int]) -> str:
 
 
 def _curve(axes: Axes, land: Landscape, loop: int, curve: dict[int, Sample], top: float) -> None:
-    """It is drawn over the logarithm of the tile."""
+    """Draw the cost over the logarithm of one loop's tile."""
     places = {tile: math.log2(tile) for tile in curve}
     low, high = min(places.values()), max(places.values())
     margin = max(high - low, 1) / 25
@@ -119,13 +121,13 @@ def _mark(axes: Axes, x: float, y: float) -> None:
 
 def _map(chart: Chart, land: Landscape, sides: dict[int, list[int]]) -> None:
     (up, ys), (across, xs) = sides.items()
-    width, height, own = _MAP - 125, chart.height - 62, max(land.at({}).cost, 1)
+    width, height, planned = _MAP - 125, chart.height - 62, max(land.at({}).cost, 1)
     axes = chart.axes(62, 22, width, height)
     axes.set(xlim=(0, len(xs)), ylim=(0, len(ys)))
     cells = {(i, j): {up: y, across: x} for i, x in enumerate(xs) for j, y in enumerate(ys)}
     samples = {place: land.at(tiles) for place, tiles in cells.items()}
-    least = min([own, *(max(sample.cost, 1) for sample in samples.values() if sample.fits)])
-    span = math.log(own * _DEAREST / least)
+    least = min([planned, *(max(sample.cost, 1) for sample in samples.values() if sample.fits)])
+    span = math.log(planned * _DEAREST / least)
     walls = []
     for (i, j), sample in samples.items():
         shade = to_hex(_SHADES(math.log(max(sample.cost, 1) / least) / span))
@@ -138,7 +140,7 @@ def _map(chart: Chart, land: Landscape, sides: dict[int, list[int]]) -> None:
                 walls.append([(i, j), edge])
     axes.add_collection(LineCollection(walls, colors=RED, linewidths=2, capstyle="round", zorder=3), autolim=False)
     for axis, tiles, loop, room in ((axes.xaxis, xs, across, width), (axes.yaxis, ys, up, height)):
-        need = text_width(f"{tiles[-1]:,}") + 4 if axis is axes.xaxis else 20
+        need = text_width(f"{tiles[-1]:,}") + 10 if axis is axes.xaxis else 20
         stride = math.ceil(need * len(tiles) / room)
         marks = range(tiles.index(land.chosen(loop)) % stride, len(tiles), stride)
         ticks(axis, [n + 0.5 for n in marks], [f"{tiles[n]:,}" for n in marks])
@@ -153,6 +155,6 @@ def _map(chart: Chart, land: Landscape, sides: dict[int, list[int]]) -> None:
     for n in range(32):
         scale.add_artist(Rectangle((0, n / 32), 1, 1.2 / 32, facecolor=_SHADES((n + 0.5) / 32), linewidth=0))
     for ratio in (0.01, 0.1, 0.25, 0.5, 1, 2, _DEAREST):
-        if own * ratio >= least:
-            words = "≥" * (ratio == _DEAREST) + f"{ratio:g}x"
-            label(scale, 1.4, math.log(own * ratio / least) / span, words, color=MUTED)
+        if planned * ratio >= least:
+            words = f"≥{ratio:g}x" if ratio == _DEAREST else f"{ratio:g}x"
+            label(scale, 1.4, math.log(planned * ratio / least) / span, words, color=MUTED)

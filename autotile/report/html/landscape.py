@@ -38,7 +38,7 @@ class Landscape:
 
     @property
     def loops(self) -> list[int]:
-        """Those that have a choice of tiles: the sides of a product first, then those with most choice."""
+        """The loops that have a choice of tiles: the sides of a product first, then those with most choice."""
         program = self.program
         open_ = (k for k in program.band.order if not self.model.loops[k].whole and k not in program.layout.dense[1:])
         choices = {
@@ -55,7 +55,7 @@ class Landscape:
         return self.point[loop][0]
 
     def sizes(self, loop: int, count: int, smallest: int, largest: int) -> list[int]:
-        """At most so many tiles: the plan's, and others that are spread evenly in the logarithm."""
+        """Return at most `count` tiles: the plan's, and others that are spread evenly in the logarithm."""
         granule, whole, chosen = self.program.granules[loop], self.program.whole_tile(loop), self.chosen(loop)
         least, most = ceil_div(smallest or 1, granule), ceil_div(min(largest, whole), granule)
         steps = [least]
@@ -65,7 +65,7 @@ class Landscape:
         return sorted({chosen, *(min(step * granule, whole) for step in steps)})
 
     def along(self, loop: int, count: int) -> dict[int, Sample]:
-        """By tile. Where fitting changes between two, the exact place is found by bisection."""
+        """Return samples by tile. Between one that fits and one that does not, bisection finds the wall."""
         granule, chosen = self.program.granules[loop], self.chosen(loop)
         tiles = self.sizes(loop, count, chosen // _BELOW, chosen * _ABOVE)
         # The cost often dips at a power of two, which even spacing would miss.
@@ -92,9 +92,9 @@ class Landscape:
         point, program = list(self.point), self.program
         for k, tile in tiles.items():
             levels = [tile]
-            for level, (above, own) in enumerate(pairwise(point[k]), 1):
+            for level, (above, inner) in enumerate(pairwise(point[k]), 1):
                 single = level == 1 and program.matrix and k not in program.multiplied  # one product a point
-                levels.append(levels[-1] if own == above and not single else min(own, levels[-1]))
+                levels.append(levels[-1] if inner == above and not single else min(inner, levels[-1]))
             parts = len(self.model.loops) + k
             point[k] = tuple(levels)
             point[parts] = (min(point[parts][0], ceil_div(self.model.loops[k].extent, tile)),)

@@ -23,7 +23,7 @@ def visible(text: str) -> str:
 
 def join(*parts: object) -> Html:
     texts = (f"{part:,}" if isinstance(part, int) else part for part in parts)
-    return Html("".join(own if isinstance(own, Html) else html.escape(visible(str(own))) for own in texts))
+    return Html("".join(text if isinstance(text, Html) else html.escape(visible(str(text))) for text in texts))
 
 
 def tag(name: str, *children: object, kind: str = "", **attributes: str) -> Html:
@@ -34,10 +34,10 @@ def tag(name: str, *children: object, kind: str = "", **attributes: str) -> Html
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], kind: str = "") -> Html:
     """A heading that starts with > is set flush right. Without rows there is no table."""
-    kinds = ["at-right" * heading.startswith(">") for heading in headings]
+    kinds = ["at-right" if heading.startswith(">") else "" for heading in headings]
 
     def line(cell: str, values: Iterable[object]) -> Html:
-        return tag("tr", *(tag(cell, value, kind=own) for value, own in zip(values, kinds, strict=True)))
+        return tag("tr", *(tag(cell, value, kind=align) for value, align in zip(values, kinds, strict=True)))
 
     body = [join(line("td", values), "\n") for values in rows]
     head = tag("thead", line("th", (heading.removeprefix(">") for heading in headings)))
@@ -49,7 +49,7 @@ def row(*cards: Html) -> Html:
 
 
 def card(title: str, *body: object, about: str = "", broad: bool = False) -> Html:
-    return tag("div", heading(3, title, about), *body, kind="at-card" + " at-broad" * broad)
+    return tag("div", heading(3, title, about), *body, kind="at-card at-broad" if broad else "at-card")
 
 
 def heading(level: int, title: str, about: str, anchor: str = "") -> Html:
@@ -65,13 +65,13 @@ def folded(title: str, *body: object) -> Html:
 
 
 def bar(*segments: tuple[float, str]) -> Html:
-    """Of shares of its length, each with its colour."""
+    """Return a bar of segments, each given as its share of the length and its colour."""
     spans = (tag("span", style=f"width:{max(share, 0):.2%};background:{colour}") for share, colour in segments)
     return tag("div", *spans, kind="at-bar")
 
 
 def legend(colours: Mapping[str, str], note: str = "") -> Html:
-    """Of colours by what they mean."""
+    """Return a legend. `colours` is keyed by what each one means."""
     keys = [
         join(tag("span", kind="at-key", style=f"background:{colour}"), tag("bdi", meaning), "\N{EM SPACE} ")
         for meaning, colour in colours.items()

@@ -14,7 +14,7 @@ def plan_html(plan: Plan) -> str:
     colours = tensor_colours(plan)
     titles = plan.titles()
     bands = [
-        join(band_heading(t, band), _band(plan, band, colours))
+        join(band_heading(t, plan, band), _band(plan, band, colours))
         for t, band in zip(titles, plan.bands_as_run, strict=True)
     ]
     if len(bands) > _OPEN:

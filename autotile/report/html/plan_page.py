@@ -9,8 +9,8 @@ from autotile.report import explain
 from autotile.report.html.addresses import band_addresses
 from autotile.report.html.costs import MOST_CURVES, cost_chart
 from autotile.report.html.landscape import Landscape
-from autotile.report.html.markup import Html, bar, card, figure, folded, legend, page, row, table, tag
-from autotile.report.html.style import BLUE, BLUSH, FILLS, GREY, INK, RED, RULE
+from autotile.report.html.markup import Html, bar, card, folded, legend, page, row, table, tag
+from autotile.report.html.style import BLUE, BLUSH, FILLS, GREY, INK, RED, RULE, SAND
 from autotile.report.html.summary import band_heading, flows, headline, overview, tensor_colours
 from autotile.search.planner import Planning
 from autotile.search.pool import Solution
@@ -21,37 +21,28 @@ MOST_CHARTED = 8  # bands. Charts are slow to draw, so cheaper bands than these 
 
 def plan_page(planning: Planning, plan: Plan, verdict: Sequence[str] = ()) -> str:
     """`verdict` has the lines that say what the pins cost."""
-    headings, found = explain.distances(planning, plan)
-    bounds = list(found)
-    _, roof, ratio, _ = bounds[0]
-    roofline = [figure("Against the roofline", ratio, f"at least {roof}")] if ratio else []
     colours = tensor_colours(plan)
     bands = plan.bands_as_run
     charted = sorted(range(len(bands)), key=lambda n: -bands[n].cycles)[:MOST_CHARTED]
+    cost_of_pins = tag("pre", "\n".join(verdict).strip())
     return page(
         f"{plan.kernel} on {plan.target}",
-        headline(plan, *roofline, clock_mhz=planning.target.clock_mhz),
-        *[row(card("Under your pins", tag("pre", "\n".join(verdict).strip()), about="the figures above hold for them"))]
-        * bool(verdict),
-        *(tag("p", note) for note in plan.notes),
+        headline(plan),
+        row(card("Under your pins", cost_of_pins, about="the figures above hold for them")) if verdict else "",
         overview(plan, linked=True),
-        *(
-            _band(planning, index, title, band, solution, colours, index in charted)
-            for index, (title, band, solution) in enumerate(zip(plan.titles(), bands, planning.solutions, strict=True))
-        ),
+        *(_band(planning, plan, index, colours, index in charted) for index in range(len(bands))),
         tag("h2", "What no plan can beat"),
-        row(card("Lower bounds", table(headings, bounds))),
+        row(card("Lower bounds", table(*explain.distances(planning, plan)))),
         tag("p", "Made by autotile. Cycles are modelled, not measured."),
     )
 
 
-def _band(
-    planning: Planning, index: int, title: str, band: Band, solution: Solution, colours: dict[str, str], charted: bool
-) -> Html:
+def _band(planning: Planning, plan: Plan, index: int, colours: dict[str, str], charted: bool) -> Html:
+    band, solution = plan.bands_as_run[index], planning.solutions[index]
     notes = (tag("p", note) for say in (explain.band_notes, explain.loop_notes) for note in say(solution, band))
     tiles = card("Tiles", table(*explain.loops(solution, band)), *notes, about="loops outermost first")
     parts = [
-        band_heading(title, band, f"band{index}"),
+        band_heading(plan.titles()[index], plan, band, f"band{index}"),
         row(tiles, flows(band, colours), _loads(solution, band)),
     ]
     if charted:
@@ -60,18 +51,16 @@ def _band(
         parts.append(tag("p", f"Only the {MOST_CHARTED} bands that take longest have charts."))
     if charted and band.buffers:
         chart = band_addresses(f"addresses{index}", band, planning.target, colours)
-        tensors = {buffer.tensor or "scratch": colours[buffer.tensor] for buffer in band.buffers}
-        keys = legend(tensors) if len(tensors) <= len(FILLS) else ""  # beyond that, colours repeat
-        parts.append(
-            row(card("Addresses over time", chart, keys, about="of one core; point at a buffer for its range"))
-        )
+        keys = {b.tensor if b.tensor in colours else "temporaries": colours.get(b.tensor, SAND) for b in band.buffers}
+        key = legend(keys) if len(set(keys.values())) == len(keys) else ""  # or a colour would have two meanings
+        parts.append(row(card("Addresses over time", chart, key, about="of one core; point at a buffer for its range")))
     tables: dict[str, explain.Grid] = {
         "Buffers": explain.buffers(solution, band),
         "Timetable": explain.timetable(solution, band),
-        "Every resource": (["resource", ">cycles"], (own[:2] for own in explain.resources(solution)[0])),
+        "Every resource": (["resource", ">cycles"], (use[:2] for use in explain.resources(solution)[0])),
         "One step up in each tile": explain.margins(solution, band, solution.model.first),
     }
-    parts += [folded(title, row(card(title, own))) for title, grid in tables.items() if (own := table(*grid))]
+    parts += [folded(title, row(card(title, body))) for title, grid in tables.items() if (body := table(*grid))]
     return tag("section", *parts)
 
 
@@ -104,5 +93,5 @@ def _costs(name: str, land: Landscape) -> Html:
         keys |= {"the capacity wall": RED, "overflows a memory": BLUSH}
     if any(sample.refused and not sample.full for sample in land.tried):
         keys["breaks another rule of the target"] = RULE
-    more = f"Only {MOST_CURVES} of its {len(land.loops)} loops are drawn." * (len(land.loops) > MOST_CURVES)
+    more = f"Only {MOST_CURVES} of its {len(land.loops)} loops are drawn." if len(land.loops) > MOST_CURVES else ""
     return row(card(title, chart, legend(keys, more), about="with every other decision as in the plan"))

@@ -37,15 +37,15 @@ def _middle(timed: list[Issued]) -> Window:
 
 
 def _figures(schedule: Schedule) -> Html:
-    own = {"cycles": schedule.cycles, "traffic": schedule.spill_bytes, "memory": schedule.peak_bytes}[schedule.goal]
+    reached = {"cycles": schedule.cycles, "traffic": schedule.spill_bytes, "memory": schedule.peak_bytes}[schedule.goal]
     bound = schedule.lower_bound
-    gap = f"at most {own / bound - 1:.1%} above the best" if bound else "no better bound is known"
+    gap = f"at most {reached / bound - 1:.1%} above the best" if bound else "no better bound is known"
     unit = "modelled cycles" if schedule.goal == "cycles" else "B"
     spills = f"spills: {len(schedule.spills):,}, workspace: {size(schedule.workspace_bytes)}"
     return row(
         figure("Modelled cycles", schedule.cycles, "not measured"),
         figure("Lower bound", bound, unit),
-        figure(f"Goal: {schedule.goal}", schedule.status, "it meets the bound" if own == bound else gap),
+        figure(f"Goal: {schedule.goal}", schedule.status, "it meets the bound" if reached == bound else gap),
         figure("Spill traffic", size(schedule.spill_bytes), spills),
         figure("Peak if nothing were spilled", size(schedule.peak_bytes), f"{schedule.peak_bytes:,} B"),
     )
@@ -69,7 +69,7 @@ def _pipes(schedule: Schedule) -> Html:
         name, top = f"{use.core} {use.pipe}", 0 < use.busy == most
         title = tag("span", name, " (busiest)", kind="at-binds") if top else name
         rows.append([title, bar((use.share, RED if top else BLUE)), use.busy, f"{use.share:.0%}"])
-    about = f"the {MOST_ROWS} busiest of {len(schedule.pipes):,}" * (len(schedule.pipes) > MOST_ROWS)
+    about = f"the {MOST_ROWS} busiest of {len(schedule.pipes):,}" if len(schedule.pipes) > MOST_ROWS else ""
     return card(
         "Load per pipe", table(["pipe", "share of the time", ">cycles", ">busy"], rows, "at-loads"), about=about
     )

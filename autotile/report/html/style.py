@@ -6,8 +6,12 @@ SCOPE = "autotile-report"
 
 INK, MUTED, RULE, PAPER = "#1c2433", "#647084", "#e3e7ee", "#f5f7fa"
 BLUE, RED, AMBER, GREY, BLUSH = "#2f6fde", "#d23b45", "#f0a030", "#aab3c2", "#fcebec"
+SAND = "#e6dfcb"  # of temporaries
 # Light enough to carry dark text. Red is kept for limits, and grey for what is reserved.
-FILLS = ("#8db8f7", "#f8c177", "#84d3b3", "#c5a9f0", "#f4a6c0", "#86d5e6", "#cfdc7e", "#d9b99b")
+FILLS = (
+    *("#8db8f7", "#f8c177", "#84d3b3", "#c5a9f0", "#f4a6c0", "#86d5e6", "#cfdc7e", "#d9b99b"),
+    *("#f7e463", "#e79be8", "#7fcf6e", "#f79e80"),
+)
 
 _RULES = f"""
 & {{font: 14px/1.4 system-ui, -apple-system, "Segoe UI", Roboto, "Liberation Sans", sans-serif; color: {INK};
@@ -18,6 +22,7 @@ _RULES = f"""
 & h3 {{font-size: 14px; font-weight: 700; margin: 0 0 8px; color: inherit}}
 & small {{font-size: 13px; font-weight: 400; color: {MUTED}; margin-left: 10px}}
 & p {{font-size: 12.5px; color: {MUTED}; margin: 8px 0 0}}
+& .at-note {{font-size: 13.5px; color: {INK}}}
 & a {{color: {BLUE}; text-decoration: none}}
 & .at-row {{display: flex; flex-wrap: wrap; gap: 12px; margin-bottom: 12px}}
 & .at-card {{flex: 1 1 330px; min-width: 0; background: #fff; border: 1px solid {RULE}; border-radius: 8px;

@@ -33,7 +33,7 @@ _ID = re.compile(r'(?<=id=")[^"]+|(?<=url\(#)[^)]+|(?<=href="#)[^"]+')
 
 def text_width(text: str, size: float = FONT) -> float:
     """An estimate, since the reader's fonts are unknown."""
-    return size * sum(1 if unicodedata.east_asian_width(own) in "WF" else 0.58 for own in text)
+    return size * sum(1 if unicodedata.east_asian_width(char) in "WF" else 0.58 for char in text)
 
 
 def shortened(text: str, room: float, size: float = FONT) -> str:

@@ -26,7 +26,7 @@ Window = tuple[int, int]  # of cycles
 
 
 def shown(schedule: Schedule) -> list[Issued]:
-    """Not views, nor the saves of buffers that DDR still holds, which take no time."""
+    """Return the operations to draw. Views take no time, nor do saves of buffers that DDR still holds."""
     return [op for op in schedule.ops if op.pipe is not None and (op.end > op.start or not op.role)]
 
 
@@ -47,7 +47,7 @@ def pipe_chart(name: str, schedule: Schedule, window: Window) -> Html:
         chart.text(_LEFT - 8, 2 + (n + 0.5) * _ROW, shortened(pipe, 64), ha="right", color=INK)
         if not n or rows[n - 1][0] != core:
             chart.text(0, 2 + (n + 0.5) * _ROW, shortened(core, 64), weight="bold")
-    draw_boxes(axes, list(_operations(schedule, {own: n for n, own in enumerate(rows)}, window)))
+    draw_boxes(axes, list(_operations(schedule, {pipe: n for n, pipe in enumerate(rows)}, window)))
     chart.text(_LEFT + _ROOM / 2, chart.height - 8, "modelled cycles", ha="center", color=MUTED)
     return chart.svg()
 
@@ -70,7 +70,7 @@ def _tip(name: str, op: Issued) -> str:
 
 
 def address_chart(name: str, schedule: Schedule, window: Window) -> Html:
-    """Nothing, if no memory holds anything."""
+    """Return a panel for each memory that holds a buffer, or nothing if none does."""
     spilled = {spill.buffer for spill in schedule.spills}
     stays: dict[tuple[str, str], list[Stay]] = defaultdict(list)
     for stay in schedule.buffers:
@@ -79,9 +79,9 @@ def address_chart(name: str, schedule: Schedule, window: Window) -> Html:
         return Html()
     chart = Chart(name, _PANEL * len(memories) + 14, "The addresses of each memory over time")
     for n, use in enumerate(memories):
-        own = stays[use.core, use.memory]
+        held = stays[use.core, use.memory]
         axes = _time_axes(chart, n * _PANEL + 24, _PANEL - 50, window)
-        draw_addresses(axes, list(_stays(own, spilled, window)), use.capacity, max(s.offset + s.bytes for s in own))
+        draw_addresses(axes, list(_stays(held, spilled, window)), use.capacity, max(s.offset + s.bytes for s in held))
         about = f"of {shortened(use.core, 200)}, peak {size(use.peak)}"
         draw_title(chart, _LEFT, n * _PANEL + 13, _ROOM, use.memory, about)
     chart.text(_LEFT + _ROOM / 2, chart.height - 8, "modelled cycles", ha="center", color=MUTED)
