@@ -29,6 +29,11 @@ from autotile.sweep.sizes import Shape, Values, read_shapes
 from autotile.targets.reader import is_shipped, load_target
 
 _SUFFIXES = (".nest", ".py", ".info", ".json")
+# The keys of a target that version 0.1.0 did not have. Its rows' ids lack them, where a file now inherits them.
+_NEWER_KEYS = (
+    *("Memory.address_align", "Path.transposes", "Path.block", "Path.max_pitch"),
+    *("Vector.types", "Vector.scalar", "Vector.reserved", "Target.atomics"),
+)
 
 
 class _Kernel(NamedTuple):
@@ -112,7 +117,10 @@ class Grid:
         pinned = {name: value for name, value in pins.items() if value != free[name]}
         pinned |= {"promises": str(kernel.promises)} if kernel.promises else {}
         common = _digest(kernel.name, source and not source.shipped and source.text, self.goal, pinned)
-        targets = [_digest(target.name if is_shipped(target) else _stated(target)) for target in self.targets]
+        targets = [
+            [_digest(t.name)] if is_shipped(t) else [_digest(_stated(t, left_out)) for left_out in ((), _NEWER_KEYS)]
+            for t in self.targets
+        ]
         swept, radices = self.size_names if kernel.sizes is None else kernel.sizes, self._radices(kernel)
         for place in places:
             digits = []
@@ -126,7 +134,7 @@ class Grid:
             # Rows that were stored when the default solver was called scip serve for auto.
             names = ["auto", "scip"] if self.solvers[solver] == "auto" else [self.solvers[solver]]
             yield Point(
-                [_digest(common, sizes, targets[target], name) for name in names],
+                [_digest(common, sizes, chip, name) for chip in targets[target] for name in names],
                 kernel.name,
                 source,
                 sizes,
@@ -140,12 +148,12 @@ class Grid:
             )
 
 
-def _stated(value: object) -> object:
-    """Return a record as plain data, without the fields that have their defaults."""
+def _stated(value: object, left_out: Sequence[str]) -> object:
+    """Return a record as plain data, without the fields that have their defaults or are `left_out`."""
     if isinstance(value, msgspec.Struct):
-        pairs = ((field, getattr(value, field.name)) for field in msgspec.structs.fields(value))
-        return {field.name: _stated(part) for field, part in pairs if part != field.default and part != {}}
-    return {key: _stated(part) for key, part in value.items()} if isinstance(value, dict) else value
+        fields = (f for f in msgspec.structs.fields(value) if f"{type(value).__name__}.{f.name}" not in left_out)
+        value = {f.name: part for f in fields if (part := getattr(value, f.name)) not in (f.default, {})}
+    return {key: _stated(part, left_out) for key, part in value.items()} if isinstance(value, dict) else value
 
 
 def _digest(*parts: object) -> str:

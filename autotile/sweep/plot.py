@@ -55,10 +55,10 @@ class Plot:
         else:
             figure.set_size_inches(9, 2 + 0.22 * min(len(axes), _NAMED))
             self._by_kernel(figure.add_subplot())
-        for own in figure.axes:
-            own.grid(alpha=0.25)
-            if own.get_legend_handles_labels()[0]:
-                own.legend(fontsize=8, frameon=False)
+        for panel in figure.axes:
+            panel.grid(alpha=0.25)
+            if panel.get_legend_handles_labels()[0]:
+                panel.legend(fontsize=8, frameon=False)
         data = io.BytesIO()
         figure.savefig(data, format=self.path.suffix[1:].lower())
         write_bytes(self.path, data.getvalue())
@@ -92,7 +92,7 @@ def _over_size(axes: Axes, kernel: str, size: str, marks: list[_Mark], unit: str
     lines, series = len(set(labels)) <= min(_LINES, len(labels) // 2), defaultdict(list)
     for label, mark in zip(labels, marks, strict=True):
         series[label if lines else mark.series].append((mark.sizes[size], mark.figure or math.nan))
-    for label in dict.fromkeys(own if lines else m.series for own, m in zip(labels, marks, strict=True) if m.figure):
+    for label in dict.fromkeys(name if lines else m.series for name, m in zip(labels, marks, strict=True) if m.figure):
         pairs = series[label]
         axes.plot(*zip(*sorted(pairs), strict=True), ".-" if lines else ".", alpha=0.85, label=_literal(label))
     if missing := sorted({mark.sizes[size] for mark in marks if not mark.figure}):
@@ -113,4 +113,4 @@ def _short(kernel: str) -> str:
 
 def _literal(text: str) -> str:
     """Matplotlib reads mathematics between dollar signs, and hides a label that starts with an underscore."""
-    return " " * text.startswith("_") + text.encode(errors="replace").decode().replace("$", r"\$")
+    return (" " if text.startswith("_") else "") + text.encode(errors="replace").decode().replace("$", r"\$")

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -227,3 +228,30 @@ def test_on_a_dask_cluster_that_loses_a_worker(tmp_path):
             first.kill()
             assert process.wait(120) == 0, process.stderr.read()
     assert_whole(path)
+
+
+RELEASED = Path(__file__).with_name("released")
+PINS = "--fix r=4 --order r,c --copies 2 --copies UB=1 --split none --hoist 0 --in-place off --no-reuse"
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "solver"),
+    [
+        ("plain.csv", "", "auto"),
+        ("plain.csv", "--solver scip", "scip"),
+        ("plain.csv", "--solver auto", "auto"),
+        ("pinned.jsonl", f"-t small.toml {PINS} --scratch UB=65536 --queues X,Y --goal traffic", "auto"),
+    ],
+)
+def test_a_sweep_that_the_release_began_resumes(name, arguments, solver, cli, tmp_path, monkeypatch):
+    """Each file has the first two rows that version 0.1.0 wrote, with its default solver, scip."""
+    monkeypatch.chdir(RELEASED)
+    path = Path(shutil.copy(name, tmp_path))
+    result = cli("sweep", "softmax", "-D", "R=16,32,64", *arguments.split(), "-j", 1, "-o", path)
+    assert "3 optimal; 2 were in" in result.err
+    assert solver in path.read_text().removeprefix(Path(name).read_text()).replace('"', ",").split(",")
+
+
+def test_rows_of_the_old_default_do_not_serve_another_solver(cli, tmp_path):
+    path = shutil.copy(RELEASED / "plain.csv", tmp_path)
+    assert "not from the same" in cli("sweep", "softmax", "-D", "R=16,32,64", "--solver", "greedy", "-o", path).err
