@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ class Form(NamedTuple):
 
 def _of_type(kind: Any, value: Any, name: str, wanted: str) -> Any:
     if not isinstance(value, kind):
-        raise InputError(f"{name} is {value!r:.60}, not {wanted}")
+        raise InputError(f"{name} is {reprlib.repr(value)}, not {wanted}")
     return value
 
 
@@ -57,6 +58,10 @@ def _settings(entries: Sequence[str], flag: str, spelling: str, bare: str = "") 
             raise InputError(f"it contradicts {flag} {first[name]}", f"{flag} {entry}")
         first.setdefault(name, entry)
     return values
+
+
+def _instance(kind: Any, wanted: str) -> Form:
+    return Form({}, check=lambda value, name: _of_type(kind, value, name, wanted))
 
 
 def choice(values: Sequence[str]) -> Form:
@@ -177,10 +182,10 @@ FLAG = Form({"action": "store_true"}, check=lambda value, _: bool(value))
 NEGATIVE_FLAG = Form({"action": "store_false"}, check=_switch)
 SWITCH = Form({"choices": ("on", "off")}, lambda word, _: word == "on", _switch)
 INTEGER = Form({"type": int}, check=lambda value, name: integer(value, f"the {name}"))
-FILE = Form({}, check=lambda value, name: _of_type(str | os.PathLike, value, name, "a path"))
-PLAN = Form({}, check=lambda value, name: _of_type(Plan | dict | str | os.PathLike, value, name, "a Plan or a path"))
-ARRAYS = Form({})  # their reader checks them
-CALLBACK = Form(check=lambda value, name: _of_type(Callable, value, name, "a function"))
+FILE = _instance(str | os.PathLike, "a path")
+PLAN = _instance(Plan | dict | str | os.PathLike, "a Plan or a path")
+ARRAYS = _instance(Mapping | str | os.PathLike, "a path or a mapping of arrays")
+CALLBACK = _instance(Callable, "a function")._replace(argument=None)
 NAMES = Form(_REPEATED, lambda entries, _: ",".join(entries) or None, names_in)
 SORTED_NAMES = NAMES._replace(check=lambda value, name: tuple(sorted(names_in(value, name))))
 NAMES_OR_NONE = NAMES._replace(check=_names_or_none)
