@@ -32,7 +32,7 @@ _SUFFIXES = (".nest", ".py", ".info", ".json")
 # The keys of a target that version 0.1.0 did not have. Its rows' ids lack them, where a file now inherits them.
 _NEWER_KEYS = (
     *("Memory.address_align", "Path.transposes", "Path.block", "Path.max_pitch"),
-    *("Vector.types", "Vector.scalar", "Vector.reserved", "Target.atomics"),
+    *("Vector.types", "Vector.scalar", "Vector.reserved", "Target.atomics", "Target.events", "Cube.cross_events"),
 )
 
 
