@@ -15,8 +15,8 @@ from autotile.api import planning as api
 from autotile.frontends.source import shipped_kernels
 from autotile.graph.scheduling import EFFORT
 from autotile.graph.unroll.unrolling import Unrolled
-from autotile.ir.pins import Pins
 from autotile.lower.tile_program import TileProgram
+from autotile.options.keywords import space_of
 from autotile.report.explain import table
 from autotile.search.plans import best_plans
 from autotile.targets.schema import DDR
@@ -119,7 +119,9 @@ def main() -> None:
         name, _, settings = case.partition(":")
         sizes = {size: int(value) for size, value in (own.split("=") for own in settings.split(",") if own)}
         try:
-            planning = api.planning(name, options.target, sizes, Pins(mixed=options.mixed or None), "cycles", "auto", 1)
+            planning = api.planning(
+                name, options.target, sizes, space_of(mixed=options.mixed or None), "cycles", "auto", 1
+            )
             plan = best_plans(planning, 1)[0]
         except autotile.Error as error:
             print(f"{case}: {error}", file=sys.stderr)

@@ -10,7 +10,7 @@ from pathlib import Path
 import autotile
 from autotile.api.planning import planning
 from autotile.frontends.source import shipped_kernels
-from autotile.ir.pins import Pins
+from autotile.options.keywords import space_of
 from autotile.report.explain import table
 from benchmarks.composites import aicore_files
 from benchmarks.timing import fastest
@@ -33,7 +33,7 @@ def main() -> None:
 
     rows, times, losses, searched = [], [], [], 0
     for name, kernel, sizes in jobs:
-        bands = planning(kernel, options.target, sizes, Pins(), "cycles", "auto", 1).bands
+        bands = planning(kernel, options.target, sizes, space_of(), "cycles", "auto", 1).bands
         points, boxes, nodes = (sum(getattr(band, count) for band in bands) for count in ("points", "boxes", "nodes"))
         calls = [partial(autotile.tile, kernel, options.target, sizes=sizes, solver=solver) for solver in SOLVERS]
         best, oracle, greedy = (call() for call in calls)

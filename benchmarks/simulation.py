@@ -13,7 +13,7 @@ import numpy as np
 
 from autotile.api import planning as api
 from autotile.check.execution import execute
-from autotile.ir.pins import Pins
+from autotile.options.keywords import space_of
 from autotile.search.plans import best_plans
 from benchmarks.timing import fastest
 
@@ -28,7 +28,7 @@ def main() -> None:
     a, b = (array.astype(np.float32) for array in arrays.values())
     missed = False
     for target in ("ascend910b", "ascend910"):
-        planning = api.planning("matmul", target, None, Pins(), "cycles", "auto", 1)
+        planning = api.planning("matmul", target, None, space_of(), "cycles", "auto", 1)
         program = api.tile_program(planning, best_plans(planning, 1)[0])
         product, simulated = fastest([partial(np.matmul, a, b), partial(execute, program, arrays)], 5)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import autotile
-from autotile.api.planning import stored_plan, tile_program
+from autotile.api.planning import stored_plan
 from autotile.check.verification import check_rules, verify
 from autotile.ir.plan import Plan
 from autotile.report.explain import table
@@ -49,8 +49,8 @@ def faults(row: Row, plan: Plan, simulate: bool) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "plan.json")
         path.write_text(plan.to_json())
-        planning, replayed = stored_plan(matmul(row), TARGET, None, path)
-    program = tile_program(planning, replayed)
+        planning, (replayed,), tile_program = stored_plan(matmul(row), TARGET, None, path)
+    program = tile_program()
     checks = verify(planning.source, program, replayed) if simulate else check_rules(program)
     return [
         f"{check.name}: {'; '.join(check.faults) or check.note}" for check in checks if check.faults or not check.ran

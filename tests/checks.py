@@ -7,12 +7,13 @@ import re
 
 import pytest
 
+from autotile import pipeline
 from autotile.api.planning import planning, tile_program
 from autotile.check.execution import execute
 from autotile.check.verification import BUDGET, verify
 from autotile.frontends.source import given_promises, promised
 from autotile.ir.dtypes import DTYPES
-from autotile.options.keywords import pins_of
+from autotile.options.keywords import space_of
 from autotile.search.plans import best_plans
 
 REFUSED = set(itertools.product(("decode", "kv_cache", "rope_slice"), ("ascend910", "ascend310", "ascend310p")))
@@ -20,9 +21,15 @@ REFUSED = set(itertools.product(("decode", "kv_cache", "rope_slice"), ("ascend91
 
 def lowered(kernel, target=None, sizes=None, goal="cycles", inputs=None, distinct=None, finite=None, **pins):
     kernel = promised(kernel, given_promises(distinct, finite))
-    found = planning(kernel, target, sizes, pins_of(**pins), goal, "auto", 1, inputs)
+    found = planning(kernel, target, sizes, space_of(**pins), goal, "auto", 1, inputs)
     plan = check(best_plans(found, 1)[0])
     return found.source, tile_program(found, plan), plan
+
+
+def replay(kernel, target, plan):
+    """The planning and the plan that a stored one is rebuilt as."""
+    result = pipeline.plan(kernel, target, plan)
+    return result.planning, result.plans[0]
 
 
 def verified(kernel, target=None, budget=BUDGET, **options):

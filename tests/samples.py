@@ -77,7 +77,7 @@ def read(folder, name, data):
         case "kernel.nest" | "composite.json":
             return load_kernel(path, {})
         case "plan.json":
-            return api.stored_plan(STORED / "strided.nest", None, None, path)[1]
+            return api.stored_plan(STORED / "strided.nest", None, None, path).plans[0]
         case "buffers.csv":
             return read_csv(read_text(path), str(path)).buffers[:2]
         case "target.toml":

@@ -12,7 +12,7 @@ from autotile.frontends.source import load_kernel
 from autotile.graph.readers.source import load_graph
 from autotile.graph.schedule import Issued, Schedule, Stay
 from autotile.graph.verification import scheduled_run
-from autotile.ir.pins import Pins
+from autotile.options.keywords import space_of
 from autotile.search.plans import best_plans
 from tests.random_nests import random_nest
 
@@ -35,7 +35,7 @@ def small_sizes(name):
 
 class Planned:
     def __init__(self, kernel, target=None, sizes=None, goal="cycles", **pins):
-        self.planning = api.planning(kernel, target, sizes, Pins.parse(**pins), goal, "auto", 1)
+        self.planning = api.planning(kernel, target, sizes, space_of(**pins), goal, "auto", 1)
         self.target, self.plan = target, best_plans(self.planning, 1)[0]
         self.program = api.tile_program(self.planning, self.plan)
 

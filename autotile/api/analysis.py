@@ -52,7 +52,7 @@ def packing(kernel: object, target: TargetSource = None, **options: Unpack[Packi
     from autotile.report.packing import PLAIN_TARGET, packed_loads
 
     request = Request(kernel, PLAIN_TARGET if target is None else target, options)
-    return packed_loads(request.source, request.target, request.fixed_sizes, request["unknown"] or (), request.pins)
+    return packed_loads(request.source, request.target, request.fixed_sizes, request["unknown"] or (), request.space)
 
 
 @within_limits()

@@ -108,8 +108,7 @@ def run(kernel: object, target: TargetSource = None, **options: Unpack[PlanOptio
 
     request = Request(kernel, target, options)
     request.arrays = {name: _array(name, given) for name, given in request.arrays.items()}
-    found, plan = request.planned()
-    return execute(found.lowered(plan), request.arrays)
+    return execute(request.result().tile_program(), request.arrays)
 
 
 def _array(name: str, given: object) -> Any:

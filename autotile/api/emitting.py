@@ -40,7 +40,7 @@ def _json(request: Request) -> str:
     if request["top"] is None:
         return request.planned()[1].to_json()
     request.refuse(["plan"], "is one plan, so it takes no --top")
-    text = ",\n".join(plan.to_json() for plan in request.search(request["top"])[1])
+    text = ",\n".join(plan.to_json() for plan in request.search(request["top"]).plans)
     return f"[\n{textwrap.indent(text, '  ')}\n]"
 
 
@@ -56,7 +56,7 @@ def _akg(request: Request, attributes: bool) -> str:
 
     if request["mixed"] or request["inputs"]:
         raise InputError(f"AKG's formats take no {'--inputs' if request['inputs'] else '--mixed on'}")
-    wanted = AkgRequest(request.target, request.pins, request.solver, request.goal)
+    wanted = AkgRequest(request.target, request.space, request.solver, request.goal)
     found = planner.tilings(request.source, request.fixed_sizes, wanted, request["top"] or 1, peel=attributes)
     request.tell(warning for tiling in found for warning in tiling.warnings)
     return "\n".join(json.dumps(tiling.attributes) if attributes else tiling.attributes["dim"] for tiling in found)
@@ -74,8 +74,8 @@ def _constants(request: Request, name: str) -> str:
     if len(kernels := request.kernels()) > 1:
         request.refuse(["top"], "does not go with a list of sizes, which has one tiling")
     top, powers = request["top"] or framework.top, request["powers_of_two"]
-    found = best_constants(framework, kernels, request.target, request.pins, request.solver, request.goal, top, powers)
-    request.notes_at_sizes(kernels, request.pins)
+    found = best_constants(framework, kernels, request.target, request.space, request.solver, request.goal, top, powers)
+    request.notes_at_sizes(kernels, request.space)
     return "\n".join(framework.text(found))
 
 

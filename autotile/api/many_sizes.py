@@ -30,9 +30,9 @@ def tiles_for_sizes(request: Request) -> dict[str, Any]:
     from autotile.dynamic.common_tiles import common_tiles
 
     kernels = request.kernels()
-    common = common_tiles(kernels, request.target, request.pins, request.solver, request.goal)
+    common = common_tiles(kernels, request.target, request.space, request.solver, request.goal)
     promises = reduce(operator.or_, (relied_on(planning.analysis.kernel) for planning in common.plans))
-    notes = request.notes_at_sizes(kernels, request.pins)
+    notes = request.notes_at_sizes(kernels, request.space)
     more = {"distinct": list(promises.distinct), "finite": list(promises.finite), "notes": notes}
     return common_fields(common) | {name: entries for name, entries in more.items() if entries}
 

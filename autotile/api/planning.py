@@ -8,18 +8,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from autotile import pipeline
 from autotile.errors import CheckFailed, InputError
 from autotile.files import read_text
 from autotile.frontends.sample import Inputs, integer_inputs, read_arrays, stored_sample, with_sample
 from autotile.frontends.source import load_kernel
 from autotile.ir.isl import within_limits
-from autotile.ir.pins import Pins
 from autotile.ir.plan import Plan
-from autotile.ir.promises import check_room
+from autotile.ir.space import Space
 from autotile.model.model import Goal
 from autotile.options.table import GivenPlan
-from autotile.report.notes import with_notes
-from autotile.search.planner import Planning, plan_kernel
+from autotile.search.planner import Planning
 from autotile.search.solvers import Solver
 from autotile.targets.reader import TargetSource, load_target, shipped_targets
 
@@ -33,15 +32,14 @@ def planning(
     kernel: object,
     target: TargetSource,
     sizes: Mapping[str, int] | None,
-    pins: Pins,
+    space: Space,
     goal: Goal,
     solver: Solver,
     top: int,
     inputs: Inputs = None,
 ) -> Planning:
     loaded = with_sample(load_kernel(kernel, sizes or {}), read_arrays(inputs))
-    check_room(loaded)
-    return with_notes(plan_kernel(loaded, load_target(target), pins, solver, top, goal), pins, solver)
+    return pipeline.search(loaded, load_target(target), space, goal, solver, top)
 
 
 def unrolling(
@@ -67,10 +65,8 @@ def check_stored(program: TileProgram) -> None:
 
 def stored_plan(
     kernel: object, target: TargetSource, sizes: Mapping[str, int] | None, source: GivenPlan, inputs: Inputs = None
-) -> tuple[Planning, Plan]:
+) -> pipeline.Planned:
     """Rebuild a given plan, with the target and sizes that it names unless others are given."""
-    from autotile.stored.replay import replay
-
     path, text = _plan_text(source)
     try:
         stored = Plan.from_json(text)
@@ -83,16 +79,16 @@ def stored_plan(
     given = with_sample(loaded, arrays := read_arrays(inputs))
     try:
         sampled = given if inputs else with_sample(loaded, stored_sample(loaded, stored.sample))
-        planned, plan = replay(sampled, chip, stored)
+        result = pipeline.plan(sampled, chip, stored)
     except InputError as error:
         same = (stored.kernel, stored.target) == (loaded.name, chip.name)
         made = "" if same else f"it was made for {stored.kernel} on {stored.target}, and "
         raise InputError(f"{made}it does not suit {loaded.name} on {chip.name}: {error}", path) from None
-    if plan.distinct and arrays:
+    if result.plans[0].distinct and arrays:
         from autotile.check.promises import check_distinct
 
-        check_distinct(planned.analysis.kernel, integer_inputs(loaded, arrays))
-    return planned, plan
+        check_distinct(result.planning.analysis.kernel, integer_inputs(loaded, arrays))
+    return result
 
 
 def tile_program(planned: Planning, plan: Plan) -> TileProgram:

@@ -42,15 +42,14 @@ def tile(
         Infeasible: nothing fits.
     """
     request = Request(kernel, target, {**options, "top": top})
-    _, plans = request.search(request["top"] or 1)
+    plans = request.search(request["top"] or 1).plans
     return plans[0] if top is None else plans
 
 
 @takes(PlanOptions)
 def tile_program(kernel: object, target: TargetSource = None, **options: Unpack[PlanOptions]) -> TileProgram:
     """Return the plan as a program of typed records, with `str()` and `to_json()`. The arguments are `tile`'s."""
-    found, plan = Request(kernel, target, options).planned()
-    return found.lowered(plan)
+    return Request(kernel, target, options).result().tile_program()
 
 
 @takes(UnrollOptions)
@@ -77,7 +76,7 @@ def explain(kernel: object, target: TargetSource = None, **options: Unpack[Expla
     if request.has_range:
         return request.function().explain()
     found, plan = request.planned(check=False)
-    opinion = request.solver != "greedy" and second_opinion(found, request.pins, request.solver)
+    opinion = request.solver != "greedy" and second_opinion(found, request.space, request.solver)
     judged = verdict(plan, opinion) if opinion else []
     lines = [explanation(found, plan, request["isl"]), *judged]
     if request["program"]:

@@ -8,21 +8,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from msgspec import structs
-
-from autotile.api.planning import check_stored, planning, stored_plan
+from autotile import pipeline
+from autotile.api.planning import check_stored, stored_plan
 from autotile.errors import InputError
 from autotile.frontends.sample import read_arrays, with_sample
 from autotile.frontends.source import given_promises, is_nest, load_kernel, promised
 from autotile.ir.kernel import Kernel
-from autotile.ir.pins import Pins, integer
+from autotile.ir.pins import integer
 from autotile.ir.plan import Plan
 from autotile.ir.promises import check_room
-from autotile.options.keywords import checked, pins_of
+from autotile.ir.space import Space
+from autotile.options.keywords import checked, space_of
 from autotile.options.table import OPTIONS, SearchOptions
+from autotile.pipeline import Planned
 from autotile.report.notes import notes_for
 from autotile.search.planner import Planning
-from autotile.search.plans import best_plans
 from autotile.targets.reader import TargetSource, load_target
 from autotile.targets.schema import Target
 
@@ -35,7 +35,7 @@ _MAX_SIZES = 64
 class Request:
     def __init__(self, kernel: object, target: TargetSource, options: Mapping[str, Any]) -> None:
         self.options = {name: option.default for name, option in OPTIONS.items()} | checked(options)
-        self.goal, self.solver, self.pins = self["goal"], self["solver"], pins_of(**options)
+        self.goal, self.solver, self.space = self["goal"], self["solver"], space_of(**options)
         self.sizes: dict[str, Any] = self["sizes"] or {}
         self.source = promised(kernel, given_promises(self["distinct"], self["finite"]))
         self.given_target = target
@@ -79,26 +79,28 @@ class Request:
         for note in dict.fromkeys(notes) if self["on_note"] else ():
             self["on_note"](note)
 
-    def search(self, top: int = 1) -> tuple[Planning, list[Plan]]:
-        """Return the planner's result and up to `top` plans, best first."""
-        sizes = self.fixed_sizes
-        found = planning(self.source, self.target, sizes, self.pins, self.goal, self.solver, top, self.arrays)
-        plans = best_plans(found, top)
-        self.tell(plans[0].notes)
-        return found, plans
+    def search(self, top: int = 1) -> Planned:
+        """Return the planner's result, with up to `top` plans."""
+        kernel = with_sample(load_kernel(self.source, self.fixed_sizes), self.arrays)
+        result = pipeline.plan(kernel, self.target, self.space, self.goal, self.solver, top)
+        self.tell(result.plans[0].notes)
+        return result
 
-    def planned(self, check: bool = True) -> tuple[Planning, Plan]:
+    def result(self, check: bool = True) -> Planned:
         """Return the plan that was given, or else the best one. With `check`, a given one must keep the rules."""
         if self["plan"] is None:
-            found, plans = self.search()
-            return found, plans[0]
-        if self.pins != Pins():
+            return self.search()
+        if self.space != Space():
             raise InputError("--plan has made every decision, so it takes no pins")
-        found, plan = stored_plan(self.source, self.given_target, self.fixed_sizes, self["plan"], self.arrays)
+        result = stored_plan(self.source, self.given_target, self.fixed_sizes, self["plan"], self.arrays)
         if check:
-            check_stored(found.lowered(plan))
-        self.tell(plan.notes)
-        return found, plan
+            check_stored(result.tile_program())
+        self.tell(result.plans[0].notes)
+        return result
+
+    def planned(self, check: bool = True) -> tuple[Planning, Plan]:
+        result = self.result(check)
+        return result.planning, result.plans[0]
 
     def kernels(self) -> list[Kernel]:
         """Return the kernel at each point of the crossed lists of sizes."""
@@ -114,11 +116,11 @@ class Request:
             check_room(kernels[-1])
         return kernels
 
-    def notes_at_sizes(self, kernels: Sequence[Kernel], pins: Pins) -> list[str]:
+    def notes_at_sizes(self, kernels: Sequence[Kernel], space: Space) -> list[str]:
         """Tell and return the notes of the largest kernel that has any."""
         for kernel in sorted(kernels, key=lambda kernel: -sum(kernel.sizes.values())):
             sizes = " ".join(f"{name}={size}" for name, size in kernel.sizes.items())
-            found = notes_for(kernel, self.target, pins, self.solver, self.goal)
+            found = notes_for(kernel, self.target, space, self.solver, self.goal)
             if notes := [f"{note} That is at {sizes}." if sizes else note for note in found]:
                 self.tell(notes)
                 return notes
@@ -126,7 +128,7 @@ class Request:
 
     def function(self) -> TilingFunction:
         """Return the tiling function over the sizes that are ranges."""
-        from autotile.dynamic.band import Launch
+        from autotile.dynamic.band import Launch, at_launch
         from autotile.dynamic.function import TilingFunction
         from autotile.dynamic.python import RESERVED
         from autotile.dynamic.ranges import Ranges, size_range
@@ -138,20 +140,18 @@ class Request:
             raise InputError("a tiling function takes ranges of sizes, and no list")
         if not is_nest(self.source):
             raise InputError("only a loop nest can have a range for a size")
-        if self.goal != "cycles" or self.pins.divide:
+        if self.goal != "cycles" or self.space.pins.divide:
             raise InputError(
                 "a tiling function minimises cycles, and its tiles need not divide: it takes no goal or divide"
             )
-        if pin := "--mixed on" if self["mixed"] else "--queues" if self["queues"] else ",".join(self.pins.band_keys):
-            raise InputError(f"a tiling function cannot take the pin {pin}")
+        space = at_launch(self.space)
         ranges = {name: size_range(name, size) for name, size in self.sizes.items() if not isinstance(size, int)}
         if taken := [name for name in RESERVED if name in ranges]:
             raise InputError(f"a size cannot be called {taken[0]}, which the tiling function uses itself")
         fixed = {name: size for name, size in self.sizes.items() if name not in ranges}
-        pins = structs.replace(self.pins, mixed=False)
-        launch = Launch.of(Ranges(self.source, fixed, ranges), self.target, pins)
+        launch = Launch.of(Ranges(self.source, fixed, ranges), self.target, space)
         tables = train(launch, self.solver)
         # A promise may be of use only in the middle of a range: a scatter can outgrow its tensor.
         largest = {name: values[-1] for name, values in ranges.items()}
         middle = {name: max(math.isqrt(max(values[0], 1) * values[-1]), 1) for name, values in ranges.items()}
-        return TilingFunction(tables, self.notes_at_sizes([launch.ranges.read(at) for at in (largest, middle)], pins))
+        return TilingFunction(tables, self.notes_at_sizes([launch.ranges.read(at) for at in (largest, middle)], space))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from autotile.ir.expr import Expr, Load, Op, iterators, walk
 from autotile.ir.kernel import Kernel, Statement
-from autotile.ir.pins import Cap
+from autotile.ir.space import Cap
 from autotile.program.program import Program
 from autotile.targets.schema import Target
 

@@ -10,7 +10,8 @@ from autotile.backends.bias import bias_of, in_bias_table
 from autotile.backends.framework import Answer, Choice, Framework, cycles, safe
 from autotile.errors import InputError
 from autotile.ir.kernel import Kernel
-from autotile.ir.pins import EVERY_BUFFER, Cap, Pins
+from autotile.ir.pins import EVERY_BUFFER, Pins
+from autotile.ir.space import Cap
 from autotile.program.program import Program
 from autotile.targets.schema import Target
 
@@ -20,13 +21,14 @@ _STAGES = 2  # of the plain ping-pong policy, whose accumulator has one
 class Catlass(Framework):
     name = "CATLASS"
     comment = "//"
+    equal_levels = True
 
-    def variants(self, pins: Pins, target: Target) -> list[Pins]:
+    def settings(self, pins: Pins, target: Target) -> list[Pins]:
         if not target.cube:
             raise InputError(f"CATLASS's shapes are for a cube, and {target.name} has none")
-        for key in sorted(pins.copies.keys() - {EVERY_BUFFER, *target.memory}):
+        if key := min(pins.copies.keys() - {EVERY_BUFFER, *target.memory}, default=None):
             raise InputError(f"CATLASS has stages for each memory, and {key} is not one", f"--copies {key}")
-        return [structs.replace(self.plain(pins), copies={EVERY_BUFFER: _STAGES} | pins.copies, equal_levels=True)]
+        return [structs.replace(plain, copies={EVERY_BUFFER: _STAGES}) for plain in super().settings(pins, target)]
 
     def check(self, programs: Mapping[int, Program], pins: Pins) -> None:
         if not any(map(self.has_constants, programs.values())):

@@ -8,8 +8,6 @@ from fractions import Fraction
 from functools import partial
 from operator import attrgetter
 
-from msgspec import structs
-
 from autotile.backends.framework import Answer, Choice, Framework, statements
 from autotile.backends.rules import FrameworkRules
 from autotile.backends.splits import splits
@@ -17,8 +15,10 @@ from autotile.dynamic.common_tiles import common_tiles, plan_like
 from autotile.errors import Error, Infeasible, InputError
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Pins
+from autotile.ir.space import Space
 from autotile.model.model import Goal
 from autotile.program.program import Point
+from autotile.report.diagnosis import explained
 from autotile.search.planner import Planning, plan_kernel
 from autotile.search.pool import Solution
 from autotile.search.solvers import Solver
@@ -33,7 +33,7 @@ def best_constants(
     framework: Framework,
     kernels: Sequence[Kernel],
     target: Target,
-    pins: Pins,
+    space: Space,
     solver: Solver,
     goal: Goal,
     top: int,
@@ -42,54 +42,54 @@ def best_constants(
     """`kernels` is one kernel at each size. With `powers`, constants are powers of two."""
     target = framework.within_reach(target)
     rules = FrameworkRules(framework, target, powers)
-    variants = framework.variants(structs.replace(pins, rules=rules), target)
+    variants = rules.spaces(space)
     largest = max(kernels, key=lambda kernel: sum(kernel.sizes.values()))
     try:
         # Every setting and size must share the bands, so those are settled first.
         like = _bands(largest, rules, variants, solver, goal)
-        printed = _printed(like, rules, pins)
+        printed = _printed(like, rules, space.pins)
         if len(kernels) > 1:
             choices = _for_all_sizes(like, kernels, rules, printed, variants, solver)
         else:
             choices = _for_one_size(like, rules, printed, variants, solver, top)
     except Infeasible as error:
-        raise Infeasible(f"with the constants that {framework.name} takes, {error}") from None
+        raise Infeasible(f"with the constants that {framework.name} takes, {explained(error)}") from None
     return Answer(kernels, target, like.analysis.kernel, [band.model.program for band in like.bands], choices)
 
 
-def _bands(kernel: Kernel, rules: FrameworkRules, variants: Sequence[Pins], solver: Solver, goal: Goal) -> Planning:
+def _bands(kernel: Kernel, rules: FrameworkRules, variants: Sequence[Space], solver: Solver, goal: Goal) -> Planning:
     """A cut means rewriting the user's kernel, so there is none unless it is pinned, needed, or frees a split."""
 
-    def plan(pins: Pins) -> Planning:
-        planning = plan_kernel(kernel, rules.target, pins, solver, 1, goal)
-        if variants[0].mixed is None and not _mixed_are_expressed(planning, rules):
-            return plan_kernel(kernel, rules.target, structs.replace(pins, mixed=False), solver, 1, goal)
+    def plan(space: Space) -> Planning:
+        planning = plan_kernel(kernel, rules.target, space, solver, 1, goal)
+        if variants[0].pins.mixed is None and not _mixed_are_expressed(planning, rules):
+            return plan_kernel(kernel, rules.target, space.pinning(mixed=False), solver, 1, goal)
         return planning
 
-    uncut = [structs.replace(pins, cut=()) for pins in variants if pins.cut is None]
+    uncut = [space.pinning(cut=()) for space in variants if space.pins.cut is None]
     fused = _first_plan([*uncut, *variants], plan)
     idles = any(band.model.jobs(band.solutions[0].point) < band.model.cores for band in fused.bands)
     cheaper = []
-    if idles and uncut and variants[0].split_reductions:
-        for pins in variants:
+    if idles and uncut and variants[0].with_defaults().pins.split_reductions:
+        for space in variants:
             with suppress(Error):
-                cut = plan(pins)
-                _printed(cut, rules, pins)  # the user's options may suit only the fused bands
+                cut = plan(space)
+                _printed(cut, rules, space.pins)  # the user's options may suit only the fused bands
                 joins = any(split.joins for band in cut.bands for split in splits(band.solutions[0]))
                 if joins and cut.figure < fused.figure * _WORTH_A_CUT:
                     cheaper.append(cut)
     return min(cheaper, key=attrgetter("figure"), default=fused)
 
 
-def _first_plan(settings: Sequence[Pins], plan: Callable[[Pins], Planning]) -> Planning:
+def _first_plan(settings: Sequence[Space], plan: Callable[[Space], Planning]) -> Planning:
     """Under the first setting that fits. Mixed bands come before plain ones."""
     *attempts, last = settings
-    for pins in (pins for pins in attempts if pins.mixed is None):
+    for space in (space for space in attempts if space.pins.mixed is None):
         with suppress(Error):  # the user's pins may name separate bands
-            return plan(structs.replace(pins, mixed=True))
-    for pins in attempts:
+            return plan(space.pinning(mixed=True))
+    for space in attempts:
         with suppress(Infeasible):
-            return plan(pins)
+            return plan(space)
     return plan(last)
 
 
@@ -115,16 +115,16 @@ def _printed(like: Planning, rules: FrameworkRules, pins: Pins) -> list[int]:
 
 
 def _for_one_size(
-    like: Planning, rules: FrameworkRules, printed: Collection[int], variants: Sequence[Pins], solver: Solver, top: int
+    like: Planning, rules: FrameworkRules, printed: Collection[int], variants: Sequence[Space], solver: Solver, top: int
 ) -> _Choices:
-    def ranked(settings: Sequence[Pins], count: int) -> _Choices:
+    def ranked(settings: Sequence[Space], count: int) -> _Choices:
         search = partial(_distinct, rules.framework, like, printed, solver, count)
         found = _each_setting(search, settings, rules)
         merged = [[choice for choices in band for choice in choices] for band in zip(*found, strict=True)]
         within = [[choice for choice in band if not rules.framework.loops_over_jobs(choice)] or band for band in merged]
         return [sorted(band, key=lambda c: (c.solutions[0].figure, c.solutions[0].cycles))[:count] for band in within]
 
-    if top > 1 and variants[0].split_reductions:
+    if top > 1 and variants[0].with_defaults().pins.split_reductions:
         # A band's choices are constants of one kernel, so they all split as its best does.
         parts = {
             f"{index}.{split.name}": split.parts
@@ -133,7 +133,7 @@ def _for_one_size(
             for split in splits(choice.solutions[0])
             if choice.program.band.loops[split.loop].kind == "reduced"
         }
-        variants = [structs.replace(pins, split=pins.split | parts, split_reductions=False) for pins in variants]
+        variants = [space.pinning(split=space.pins.split | parts, split_reductions=False) for space in variants]
     return ranked(variants, top)
 
 
@@ -142,16 +142,19 @@ def _for_all_sizes(
     kernels: Sequence[Kernel],
     rules: FrameworkRules,
     printed: Collection[int],
-    variants: Sequence[Pins],
+    variants: Sequence[Space],
     solver: Solver,
 ) -> _Choices:
     optima: list[list[int]] = []  # of each search, at each size
 
-    def search(pins: Pins) -> _Choices:
-        common = common_tiles(kernels, like.target, pins, solver, like.goal, like)
+    def search(space: Space) -> _Choices:
+        common = common_tiles(kernels, like.target, space, solver, like.goal, like)
         optima.append([planning.figure for planning in common.optima])
         bands = zip(*([band.solutions[0] for band in planning.bands] for planning in common.plans), strict=True)
-        return [[_common_choice(each, pins)] if index in printed else [] for index, each in enumerate(bands)]
+        return [
+            [_common_choice(each, space.with_defaults().pins)] if index in printed else []
+            for index, each in enumerate(bands)
+        ]
 
     def rank(bands: _Choices) -> tuple[int, Fraction]:
         choices = [choice for band in bands for choice in band]
@@ -163,17 +166,17 @@ def _for_all_sizes(
 
 
 def _each_setting(
-    search: Callable[[Pins], _Choices], settings: Sequence[Pins], rules: FrameworkRules
+    search: Callable[[Space], _Choices], settings: Sequence[Space], rules: FrameworkRules
 ) -> list[_Choices]:
     """What the search finds under those that fit. Raises if none does."""
     found, unlimited, failures = [], [], []
-    for pins in settings:
+    for space in settings:
         try:
-            unlimited.append(search(pins))
+            unlimited.append(search(space))
         except Infeasible as error:
             failures.append(error)
             continue
-        found.append(_within_grid(unlimited[-1], search, pins, rules))
+        found.append(_within_grid(unlimited[-1], search, space, rules))
     if not found:
         raise failures[-1]
     over = rules.framework.loops_over_jobs
@@ -184,23 +187,24 @@ def _each_setting(
     return [[[c._replace(unlimited=least[index]) for c in band] for index, band in enumerate(bands)] for bands in found]
 
 
-def _within_grid(found: _Choices, search: Callable[[Pins], _Choices], pins: Pins, rules: FrameworkRules) -> _Choices:
+def _within_grid(found: _Choices, search: Callable[[Space], _Choices], space: Space, rules: FrameworkRules) -> _Choices:
     """Searches again where a band has more jobs than a grid has programs. It keeps them if nothing else fits."""
+    limited: dict[int, int | None] = {}
     for index in range(len(found)):
         if any(map(rules.framework.loops_over_jobs, found[index])):
-            stricter = structs.replace(rules, limited=rules.limited | {index})
+            stricter = limited | {index: rules.framework.most_programs}
             with suppress(Infeasible):
-                found, rules = search(structs.replace(pins, rules=stricter)), stricter
+                found, limited = search(space.ruling(most_jobs=stricter)), stricter
     return found
 
 
 def _distinct(
-    framework: Framework, like: Planning, printed: Collection[int], solver: Solver, top: int, pins: Pins
+    framework: Framework, like: Planning, printed: Collection[int], solver: Solver, top: int, space: Space
 ) -> _Choices:
     """Each band's best. Plans may differ only in a level that is not written, so more may have to be asked for."""
-    count = top
+    count, pins = top, space.with_defaults().pins
     while True:
-        planning = plan_like(like, like.source, pins, solver, count)
+        planning = plan_like(like, like.source, space, solver, count)
         found: _Choices = [[] for _ in planning.bands]
         for index in printed:
             distinct: dict[object, Choice] = {}

@@ -13,7 +13,8 @@ from msgspec import structs
 from autotile.backends.splits import Split, how_parts_join, job_grid, splits
 from autotile.errors import InputError
 from autotile.ir.kernel import Kernel
-from autotile.ir.pins import EVERY_BUFFER, Cap, Pins
+from autotile.ir.pins import Pins
+from autotile.ir.space import PLAIN, Cap
 from autotile.program.program import Point, Program
 from autotile.program.splitting import reduces
 from autotile.search.pool import Solution
@@ -27,7 +28,7 @@ class Choice(NamedTuple):
 
     program: Program
     constants: Point  # by loop and level
-    pins: Pins
+    pins: Pins  # the user's, with the framework's defaults
     solutions: tuple[Solution, ...]  # at each size
     unlimited: int = 0  # the least figure of the band's choices with too many jobs for a grid, if it had any
 
@@ -51,11 +52,9 @@ class Framework(ABC):
     top = 1
     can_hoist = False
     can_split = False
+    equal_levels = False  # as in `Rules`
+    nested = False
     most_programs: int | None = None  # in one launch
-
-    @abstractmethod
-    def variants(self, pins: Pins, target: Target) -> list[Pins]:
-        """The user's pins and its own, for each setting that it can write out."""
 
     @abstractmethod
     def band_text(self, choices: Sequence[Choice], answer: Answer, suffix: str) -> Iterator[str]:
@@ -108,8 +107,8 @@ class Framework(ABC):
         """Choices that agree in this are written alike."""
         return choice.constants
 
-    def plain(self, pins: Pins) -> Pins:
-        """Without the decisions that no constant can carry."""
+    def settings(self, pins: Pins, target: Target) -> list[Pins]:
+        """Return its defaults, for each setting that it can write out. Refuse the pins that no constant can carry."""
         unwanted = {
             "--bypass": (pins.bypass, "every operand passes through the cube's staging memory"),
             "--dense on": (pins.dense, "rows are padded"),
@@ -121,8 +120,7 @@ class Framework(ABC):
         for flag, (given, cause) in unwanted.items():
             if given:
                 raise InputError(f"{self.name} cannot take {flag}: {cause}")
-        hoist, split = {EVERY_BUFFER: 0} | pins.hoist, pins.split_reductions and self.can_split
-        return structs.replace(pins, hoist=hoist, split_reductions=split, bypass=(), dense=False)
+        return [structs.replace(PLAIN, split_reductions=self.can_split)]
 
     def text(self, answer: Answer) -> Iterator[str]:
         first, several = answer.kernels[0], len(answer.programs) > 1

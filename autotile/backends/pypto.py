@@ -13,7 +13,8 @@ from autotile.backends.splits import Split
 from autotile.errors import InputError
 from autotile.ir.affine import Affine
 from autotile.ir.kernel import Kernel
-from autotile.ir.pins import Cap, Pins
+from autotile.ir.pins import Pins
+from autotile.ir.space import Cap
 from autotile.polyhedral.footprint import Span
 from autotile.program.program import Buffer, Program
 from autotile.program.splitting import reduces
@@ -28,10 +29,7 @@ _OPERANDS = ("f16", "bf16", "f32", "i8")  # of matmul
 
 class PyPto(Framework):
     name = "PyPTO"
-    can_split = True
-
-    def variants(self, pins: Pins, target: Target) -> list[Pins]:
-        return [structs.replace(self.plain(pins), nested=True)]
+    can_split = nested = True
 
     def check(self, programs: Mapping[int, Program], pins: Pins) -> None:
         for index, program in programs.items():

@@ -1,16 +1,18 @@
-"""A framework's rules in the form that the planner asks for, band by band."""
+"""A framework's rules in the form that the planner takes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from autotile.backends.framework import Framework
 from autotile.errors import InputError
 from autotile.ir.kernel import Kernel
-from autotile.ir.pins import Allowed, Cap, Pins
+from autotile.ir.pins import Pins
+from autotile.ir.space import Allowed, Space
 from autotile.program.program import Program
+from autotile.search.constants import BandRules, ConstantRules
 from autotile.search.pinning import given_tiles
 from autotile.targets.schema import Target
 
@@ -18,46 +20,45 @@ _MOST_BITS = 42
 
 
 class FrameworkRules(Struct, frozen=True):
-    """A band that the framework cannot express is not printed, and so has none."""
-
     framework: Framework
     target: Target
     powers: bool  # constants are powers of two
-    limited: frozenset[int] = frozenset()  # the bands whose jobs must each have a program of their own
+
+    def spaces(self, space: Space) -> list[Space]:
+        """Return the user's space under these rules, once for each setting that the framework can write out."""
+        framework = self.framework
+        rules = ConstantRules(equal_levels=framework.equal_levels, nested=framework.nested, of_band=self.of_band)
+        settings = framework.settings(space.pins, self.target)
+        return [structs.replace(space, rules=structs.replace(rules, defaults=defaults)) for defaults in settings]
 
     def expresses(self, program: Program) -> bool:
         return self.framework.why_not(program, self.target) is None
 
-    def allowed(self, program: Program) -> list[Allowed]:
-        return [Allowed(None, program.band.loops[k].name, None, values) for k, values, _ in self._values(program)]
-
-    def caps(self, kernel: Kernel, program: Program) -> tuple[Cap, ...]:
-        return tuple(self.framework.caps(kernel, program, self.target)) if self.expresses(program) else ()
-
-    def most_jobs(self, band: int) -> int | None:
-        return self.framework.most_programs if band in self.limited else None
+    def of_band(self, kernel: Kernel, program: Program) -> BandRules | None:
+        if not self.expresses(program):
+            return None
+        return BandRules(tuple(self._allowed(program)), tuple(self.framework.caps(kernel, program, self.target)))
 
     def check_pins(self, program: Program, band: int, pins: Pins) -> None:
-        """Refuses a tile that is not among the allowed ones."""
-        given = given_tiles(program, band, pins)
-        for k, values, rule in self._values(program):
-            name = program.band.loops[k].name
-            if not values:
-                raise InputError(f"no tile of {name} is {rule}")
-            if wrong := [size for (loop, _), (_, size) in given.items() if loop == k and size not in values]:
-                raise InputError(f"{self.framework.name} cannot take the tile {wrong[0]} of {name}: it must be {rule}")
+        """Refuse a tile that is not among the allowed ones."""
+        given = [(pin.loop, size) for pin, size in given_tiles(program, band, pins).values()]
+        for rule in self._allowed(program):
+            if not rule.values:
+                raise InputError(f"no tile of {rule.loop} is {rule.in_words}")
+            if wrong := [size for loop, size in given if loop == rule.loop and size not in rule.values]:
+                cause = f"cannot take the tile {wrong[0]} of {rule.loop}: it must be {rule.in_words}"
+                raise InputError(f"{self.framework.name} {cause}")
 
-    def _values(self, program: Program) -> Iterator[tuple[int, Sequence[int], str]]:
-        """Each loop that cannot take every tile, with those that it can, and the same in words."""
-        if not self.expresses(program):
-            return
+    def _allowed(self, program: Program) -> Iterator[Allowed]:
+        """Yield a rule for each loop that cannot take every tile."""
         multiples = self.framework.multiples(program, self.target)
-        for k in range(len(program.band.loops)):
+        for k, name in enumerate(program.band.names):
             step = multiples.get(k, 1)
             if program.matrix and k not in (program.multiplied if program.stages else program.matrix):
-                yield k, (1,), "1, as it is not a side of the product"
+                yield Allowed(None, name, None, (1,), "1, as it is not a side of the product")
             elif self.powers:
                 powers = tuple(1 << bits for bits in range(_MOST_BITS) if (1 << bits) % step == 0)
-                yield k, powers, f"a power of two and a multiple of {step}" if step > 1 else "a power of two"
+                in_words = f"a power of two and a multiple of {step}" if step > 1 else "a power of two"
+                yield Allowed(None, name, None, powers, in_words)
             elif step > 1:
-                yield k, range(step, 1 << _MOST_BITS, step), f"a multiple of {step}"
+                yield Allowed(None, name, None, range(step, 1 << _MOST_BITS, step), f"a multiple of {step}")

@@ -26,19 +26,19 @@ _WORTH_A_NOTE = 1.1
 class Triton(Framework):
     name = "Triton"
     top = 5
-    can_hoist = can_split = True
+    can_hoist = can_split = equal_levels = True
     most_programs = _MOST_PROGRAMS
 
     def __init__(self, blocks: Mapping[str, str]) -> None:
         """`blocks` has the names of constants, by loop."""
         self.blocks = blocks
 
-    def variants(self, pins: Pins, target: Target) -> list[Pins]:
+    def settings(self, pins: Pins, target: Target) -> list[Pins]:
         options = [{EVERY_BUFFER: 2}, {EVERY_BUFFER: 1}]
         if pins.copies and pins.copies not in options:
             raise InputError(f"Triton has one switch, {_MULTIBUFFER}, so it takes only --copies 1 or --copies 2")
-        plain = structs.replace(self.plain(pins), equal_levels=True)
-        return [structs.replace(plain, copies=own) for own in options if pins.copies in ({}, own)]
+        (plain,) = super().settings(pins, target)
+        return [structs.replace(plain, copies=copies) for copies in options if pins.copies in ({}, copies)]
 
     def check(self, programs: Mapping[int, Program], pins: Pins) -> None:
         known = [loop.name for program in programs.values() for loop in program.band.loops]

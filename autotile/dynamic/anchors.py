@@ -6,19 +6,17 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from msgspec import structs
-
 from autotile.dynamic.band import Launch, SymbolicBand
 from autotile.dynamic.forms import Form, Key, Reading
 from autotile.dynamic.sampling import Sizes, sample
 from autotile.dynamic.seeds import Recipe, Seed
 from autotile.errors import Error, Infeasible
-from autotile.ir.pins import EVERY_BUFFER, Pins
+from autotile.ir.space import PLAIN, Space
 from autotile.model.block_stores import store_cuts
+from autotile.report.diagnosis import explained
 from autotile.search.planner import plan_kernel
 from autotile.search.pool import Solution
 from autotile.search.solvers import Solver
-from autotile.search.stagings import analyse
 
 _ANCHORS = (48, 200, 400)  # for one range, for two, and for more
 
@@ -51,14 +49,8 @@ class Anchors:
 
     def solve_largest(self) -> None:
         """Raises unless some key fits at every size. The plainest structure at the largest sizes is the likeliest."""
-        pins = self.launch.pins
-        plain = structs.replace(
-            pins,
-            hoist={EVERY_BUFFER: 0} | pins.hoist,
-            split_reductions=False,
-            dense=bool(pins.dense),
-            bypass=pins.bypass or (),
-        )
+        space = self.launch.space
+        plain = space.ruling(defaults=space.rules.defaults.over(PLAIN))
         largest = tuple(own[-1] for own in self.box)
         for sizes in (largest, tuple(own[-2:][0] for own in self.box)):  # rows that are round cannot be dense
             if (key := self._solve(sizes, plain)) and (self.safe(key) or self.safe(self._gathered(sizes, key))):
@@ -74,8 +66,7 @@ class Anchors:
         for form, recipe in zip(key, self.recipes(key) or (), strict=False):
             loops = recipe.band.loops
             cut = (loops[cut.loop] for _, cuts in store_cuts(recipe.program) for cut in cuts)
-            shared = {*form.shared, *(loop.name for loop in cut if loop.kind == "parallel")}
-            forms.append(structs.replace(form, shared=tuple(sorted(shared))))
+            forms.append(form.dealing(loop.name for loop in cut if loop.kind == "parallel"))
         if len(forms) < len(key) or tuple(forms) == key:
             return key
         self.solved += [(sizes, tuple(forms), solutions) for _, solved, solutions in self.solved if solved == key][:1]
@@ -87,7 +78,7 @@ class Anchors:
         )
         count = _ANCHORS[min(self.varying, len(_ANCHORS)) - 1]
         for sizes in dict.fromkeys([*sample(self.box, count), *sorted(corners)[:: 1 + 3 ** len(self.box) // 50]]):
-            self._solve(sizes, self.launch.pins)
+            self._solve(sizes, self.launch.space)
 
     def _named(self, sizes: Sizes) -> dict[str, int]:
         ranges = self.launch.ranges
@@ -96,13 +87,12 @@ class Anchors:
     def _text(self, sizes: Sizes) -> str:
         return " ".join(f"{name}={size}" for name, size in self._named(sizes).items())
 
-    def _solve(self, sizes: Sizes, pins: Pins) -> Key | None:
+    def _solve(self, sizes: Sizes, space: Space) -> Key | None:
         ranges, named = self.launch.ranges, self._named(sizes)
         try:
-            kernel, target = ranges.read(named), self.launch.target
-            planning = plan_kernel(kernel, target, pins, self.solver, analysis=analyse(kernel, target))
-        except Infeasible as error:
-            self.failures.append(Infeasible(f"at {self._text(sizes)}, {error}"))
+            planning = plan_kernel(ranges.read(named), self.launch.target, space, self.solver)
+        except Infeasible as error:  # only the first failure is ever shown
+            self.failures.append(Infeasible(f"at {self._text(sizes)}, {error if self.failures else explained(error)}"))
             return None
         except Error as error:
             if not self.solved:
@@ -126,7 +116,9 @@ class Anchors:
         """None unless the key is a schedule of the kernel at every size."""
         try:
             statements = self.reading(key[0].ones).analysis.statements
-            if sorted(name for form in key for name in form.statements) != sorted(own.name for own in statements):
+            if sorted(name for form in key for name in form.mapping.statements) != sorted(
+                own.name for own in statements
+            ):
                 return None
             for form in (form for form in key if form not in self._recipes):
                 self._recipes[form] = None

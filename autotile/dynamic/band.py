@@ -5,25 +5,40 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
+
+from msgspec import structs
 
 from autotile.dynamic.forms import Form, Reading
 from autotile.dynamic.ranges import Ranges
 from autotile.dynamic.stacking import best_order, stack
+from autotile.errors import InputError
 from autotile.ir.formula import Formula, Number, ceil_div, equal, larger, round_up, smaller
 from autotile.ir.pins import Pins
+from autotile.ir.space import Rules, Space
 from autotile.model.algebra import Given, Poly
 from autotile.model.model import SAME, Model, Structure
 from autotile.program.program import Move
+from autotile.program.rewriting import STAGE_ALL
 from autotile.program.splitting import combined_loops, reduces, split_reductions
 from autotile.rewrite.joins import workspace_name, workspace_shape
 from autotile.search.pinning import pinned_tiles
 from autotile.search.pool import Solution
-from autotile.targets.schema import Target, exact
+from autotile.targets.schema import Target
 
 CYCLE = 1 << 24  # costs are whole numbers of this part of a cycle, so that C and Python rank alike
 _RATIO = 1 << 10
+
+
+def at_launch(space: Space) -> Space:
+    """Return the space under the rules of a tiling function. Refuse the pins that it cannot keep at every size."""
+    pins = space.pins
+    refused = {"--mixed on": pins.mixed, "--queues": space.needs.queues}
+    refused |= {key: True for key in pins.band_keys if key not in pins.split}
+    if pin := next((text for text, given in refused.items() if given), None):
+        raise InputError(f"a tiling function cannot take the pin {pin}")
+    return structs.replace(space, rules=Rules(Pins(mixed=False), without_rewrites=(STAGE_ALL,)))
 
 
 class Launch(NamedTuple):
@@ -31,16 +46,16 @@ class Launch(NamedTuple):
 
     ranges: Ranges
     target: Target
-    pins: Pins
+    space: Space
     cores: Formula
     ub_bytes: Formula
 
     @staticmethod
-    def of(ranges: Ranges, target: Target, pins: Pins) -> Launch:
+    def of(ranges: Ranges, target: Target, space: Space) -> Launch:
         most = max(target.vector.cores, target.cube.cores if target.cube else 1)
-        cores = ranges.formulas.variable("cores", 1, min(most, pins.cores or most))
+        cores = ranges.formulas.variable("cores", 1, min(most, space.pins.cores or most))
         room = ranges.formulas.variable("ub_bytes", 1, target.memory[target.vector.memory].bytes)
-        return Launch(ranges, target, pins, cores, room)
+        return Launch(ranges, target, space, cores, room)
 
     @property
     def inputs(self) -> list[Formula]:
@@ -64,10 +79,10 @@ class SymbolicBand:
     def __init__(self, launch: Launch, reading: Reading, form: Form, examples: Sequence[Solution]) -> None:
         """`examples` are solutions of this form."""
         self.launch, self.reading, self.form = launch, reading, form
-        self.stand_in = reading.program(form, launch.pins)
+        self.stand_in = reading.program(form.mapping)
         self.program = program = reading.symbolic(self.stand_in)
         self.loops = program.band.loops
-        self.pinned = pinned_tiles(self.stand_in, form.index, launch.pins)
+        self.pinned = pinned_tiles(self.stand_in, form.index, launch.space)
         self.cores = smaller(launch.cores, program.cores)
         self.model = Model(Structure(program, [(None,)] * len(self.loops)), launch.target, None, form.index == 0)
         self.model.cores = self.cores
@@ -84,25 +99,25 @@ class SymbolicBand:
 
     def summary(self) -> str:
         """What a device kernel must do to be this band."""
-        form, program, layout = self.form, self.program, self.form.layout
+        mapping, program, layout = self.form.mapping, self.program, self.program.layout
         stores = [(step.region.tensor.name, step) for step in program.steps if isinstance(step, Move) and step.region]
         sides = (side for side, merged in zip(program.sides, layout.merged, strict=True) if merged)
         said = {
-            "statements": form.statements,
+            "statements": mapping.statements,
             "for each": [loop.name for loop in program.band.outer],
-            "order": form.order,
+            "order": mapping.order,
             "levels": program.levels,
             "one side of the matrix": [" x ".join(self.loops[k].name for k in side) for side in sides],
-            "dense row": form.dense,
+            "dense row": layout.dense_row,
             "a row at a time along": [self.loops[k].name for k in sorted(program.single)],
-            "dealt in parts": form.shared,
+            "dealt in parts": list(mapping.parts),
             "parts combined in DDR": [f"{name} by {store.combines}" for name, store in stores if store.combines],
             "with several parts, all cores first run": [member.statement.name for member in program.fills],
             "parts stored apart and then joined": [f"{name} by {s.partial}" for name, s in stores if s.partial],
-            "hoisted": [f"{buffer} above {loop}" for buffer, loop, _ in form.hoists],
+            "hoisted": [f"{buffer} above {loop}" for buffer, (loop, _) in mapping.hoists.items()],
             "bypass": sorted(layout.bypass),
             "transposed": sorted(layout.transposed),
-            "folded": ["short rows are reduced last"] * layout.folded,
+            "folded": ["short rows are reduced last"] if layout.folded else [],
             "workspace": list(self.workspace),
             "only for": [f"{name}={size}" for name, size in self.only_for.items()],
         }
@@ -132,7 +147,7 @@ class SymbolicBand:
         return (self._variable(f"p_{self.loops[k].name}", 1, self._most_parts(k)) if k in self.program.shared else 1,)
 
     def _most_parts(self, k: int) -> int:
-        return self.launch.pins.parts(self.form.index, self.loops[k].name) or self.program.cores
+        return self.launch.space.pins.parts(self.form.index, self.loops[k].name) or self.program.cores
 
     @cached_property
     def shapes(self) -> list[list[Any]]:
@@ -194,12 +209,7 @@ class SymbolicBand:
     @cached_property
     def cost(self) -> Any:
         """In parts of a CYCLE."""
-        model = self.model
-        *lanes, common = (
-            self.waves * self._sum(lane.per_wave, CYCLE) + self._sum(lane.fixed, CYCLE)
-            for lane in (*model.cost.lanes, model.cost.common)
-        )
-        return (reduce(larger, lanes) + common) * model.runs + model.waits * round(exact(model.target.barrier) * CYCLE)
+        return self.model.band_cycles(self.waves, partial(self._sum, scale=CYCLE), partial(reduce, larger))
 
     @cached_property
     def workspace(self) -> dict[str, Any]:

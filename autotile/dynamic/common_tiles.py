@@ -17,12 +17,13 @@ from msgspec import structs
 
 from autotile.errors import Infeasible, InputError
 from autotile.ir.kernel import Kernel
-from autotile.ir.pins import Allowed, Pins
+from autotile.ir.space import Allowed, Space
 from autotile.model.model import Goal
+from autotile.program.build import band_of
+from autotile.report.diagnosis import explained
 from autotile.search.planner import Planning, plan_kernel
 from autotile.search.solvers import Solver
-from autotile.search.stagings import staged_as
-from autotile.stored.replay import band_of
+from autotile.search.stagings import stagings
 from autotile.targets.schema import Target
 
 PLANS = 60  # for each size. Counted, not timed, so that the answer is the same on every machine
@@ -78,29 +79,32 @@ def bands_of(planning: Planning) -> list[set[str]]:
     return [{member.statement.name for member in band.model.program.band.members} for band in planning.bands]
 
 
-def plan_like(model: Planning, kernel: Kernel, pins: Pins, solver: Solver, top: int = 1) -> Planning:
-    """In the bands of another plan."""
-    if not (analysis := staged_as(model.analysis.names, kernel, model.target)):
+def plan_like(model: Planning, kernel: Kernel, space: Space, solver: Solver, top: int = 1) -> Planning:
+    """Return the kernel planned in the bands of another plan."""
+    target, order = model.target, space.pins.order
+    if not (analysis := next((s for s in stagings(kernel, target) if s.names == model.analysis.names), None)):
         sizes = f"{_sizes(model.source)} and at {_sizes(kernel)}"
         raise _StagedApart(f"operands are staged for the cube in different ways at {sizes}; tile those apart")
-    given = (band.model.program.band for band in model.bands)
-    named = (([member.statement.name for member in own.members], own) for own in given)
-    bands = [band_of(analysis, model.target, names, len(own.outer), pins.order, "", own.mixed) for names, own in named]
-    return plan_kernel(kernel, model.target, structs.replace(pins, cut=()), solver, top, model.goal, analysis, bands)
+    bands = [
+        band_of(analysis, target, structs.replace(band.model.program.mapping, order=order)) for band in model.bands
+    ]
+    return plan_kernel(kernel, target, space.pinning(cut=()), solver, top, model.goal, analysis, bands)
 
 
 def common_tiles(
-    kernels: Sequence[Kernel], target: Target, pins: Pins, solver: Solver, goal: Goal, like: Planning | None = None
+    kernels: Sequence[Kernel], target: Target, space: Space, solver: Solver, goal: Goal, like: Planning | None = None
 ) -> Common:
     """`kernels` is one kernel at each size. All take the same bands: those of `like`, or the best for one of them."""
     optima = []
     for kernel in kernels:
         try:
-            own = plan_like(like, kernel, pins, solver) if like else plan_kernel(kernel, target, pins, solver, 1, goal)
+            own = (
+                plan_like(like, kernel, space, solver) if like else plan_kernel(kernel, target, space, solver, 1, goal)
+            )
             optima.append(own)
         except Infeasible as error:
-            raise Infeasible(f"at {_sizes(kernel)}, {error}") from None
-    return _Search(kernels, optima, pins, solver).run()
+            raise Infeasible(f"at {_sizes(kernel)}, {explained(error)}") from None
+    return _Search(kernels, optima, space, solver).run()
 
 
 def _sizes(kernel: Kernel) -> str:
@@ -116,8 +120,8 @@ class _Node(NamedTuple):
 
 
 class _Search:
-    def __init__(self, kernels: Sequence[Kernel], optima: list[Planning], pins: Pins, solver: Solver) -> None:
-        self.kernels, self.optima, self.pins, self.solver = kernels, optima, pins, solver
+    def __init__(self, kernels: Sequence[Kernel], optima: list[Planning], space: Space, solver: Solver) -> None:
+        self.kernels, self.optima, self.space, self.solver = kernels, optima, space, solver
         self.left = PLANS * len(kernels)
         self.ages = itertools.count()
         self.open: list[_Node] = []
@@ -182,11 +186,11 @@ class _Search:
         return plans
 
     def _plan(self, number: int, leader: int, box: Box) -> Planning | None:
-        allowed = (*self.pins.allowed, *(Allowed(*place, values) for place, values in box.items()))
-        pins = structs.replace(self.pins, allowed=allowed)
+        allowed = (*self.space.rules.allowed, *(Allowed(*place, values) for place, values in box.items()))
+        space = self.space.ruling(allowed=allowed)
         self.left -= 1
         try:
-            return plan_like(self.optima[leader], self.kernels[number], pins, self.solver)
+            return plan_like(self.optima[leader], self.kernels[number], space, self.solver)
         except Infeasible:
             return None
 

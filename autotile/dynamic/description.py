@@ -16,14 +16,14 @@ def description(band: SymbolicBand) -> dict[str, Any]:
         "tails": {own.name: (own.extent - 1) % tiles[0] + 1 for own, tiles in zip(band.loops, point, strict=False)},
         "levels": list(program.levels),
         "extents": {loop.name: loop.extent for loop in band.loops},
-        "order": list(band.form.order),
+        "order": list(band.form.mapping.order),
         "cores": ceil_div(band.jobs, band.waves),
         "split": {names[pair[0]]: program.trips(pair).value(point) for pair in sorted(program.jobs())},
         "tiles_per_core": band.waves,
         "tiles_on_last_core": (band.jobs - 1) % band.waves + 1,
-        "statements": list(band.form.statements),
+        "statements": list(band.form.mapping.statements),
         "outer": [loop.name for loop in program.band.outer],
-        "dense": list(band.form.dense),
+        "dense": list(program.layout.dense_row),
         "buffers": _buffers(band),
     }
 

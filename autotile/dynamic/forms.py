@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct, structs
@@ -10,51 +11,33 @@ from msgspec import Struct, structs
 from autotile.dynamic.ranges import Ranges
 from autotile.errors import Infeasible, InputError
 from autotile.ir.formula import Number
-from autotile.ir.pins import Pins
-from autotile.polyhedral.footprint import Footprints, Span
+from autotile.ir.mapping import BandMapping
+from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.regions import Box
-from autotile.program.granules import dense_granule, dense_rows
-from autotile.program.hoisting import hoisted, loads, unhoistable, way_out
-from autotile.program.layouts import Programs
+from autotile.program.build import builder_for, checked_program
+from autotile.program.granules import dense_granule
 from autotile.program.paths import check_paths
-from autotile.program.program import Dim, Layout, Move, Operation, Program, Shape, Step
+from autotile.program.program import Dim, Move, Operation, Program, Shape, Step
 from autotile.program.scratch import UNBOUNDED
-from autotile.program.splitting import split, why_not_split
 from autotile.search.stagings import analyse
-from autotile.stored.replay import band_of
 from autotile.targets.schema import Target
 
 _SUSPECT = 1 << 18  # an extent this large that the source does not have was made from stand-ins
 
 
-class Form(Struct, frozen=True):
-    """Loops go by name, since their numbers depend on the sizes."""
-
+class Form(Struct, frozen=True, cache_hash=True):
     ones: tuple[str, ...]  # it serves only where these sizes are 1
     index: int
-    statements: tuple[str, ...]
-    depth: int
-    order: tuple[str, ...]
-    layout: Layout  # but for its dense loops
-    dense: tuple[str, ...]
-    shared: tuple[str, ...]
-    hoists: tuple[tuple[str, str, int], ...]  # a buffer, and the outermost loop and level that its load crosses
+    mapping: BandMapping  # with its numbers open
 
     @staticmethod
     def of(program: Program, index: int, ones: tuple[str, ...]) -> Form:
-        band, names = program.band, [loop.name for loop in program.band.loops]
-        crossed = ((move.buffers[0], *move.hoisted[0]) for move in loads(program).values() if move.hoisted)
-        return Form(
-            ones,
-            index,
-            tuple(member.statement.name for member in band.members),
-            len(band.outer),
-            tuple(names[k] for k in band.order),
-            structs.replace(program.layout, dense=()),
-            tuple(names[k] for k in program.layout.dense),
-            tuple(sorted(names[k] for k in program.shared)),
-            tuple((buffer, names[k], level) for buffer, k, level in crossed),
-        )
+        return Form(ones, index, program.mapping).dealing(program.band.named(program.shared))
+
+    def dealing(self, loops: Iterable[str]) -> Form:
+        """Return the form with these loops dealt in parts too."""
+        parts = dict.fromkeys(sorted({*self.mapping.parts, *loops}))
+        return structs.replace(self, mapping=structs.replace(self.mapping, parts=parts))
 
 
 Key = tuple[Form, ...]  # one variant of the kernel
@@ -66,34 +49,16 @@ class Reading:
     def __init__(self, ranges: Ranges, ones: tuple[str, ...], target: Target) -> None:
         self.target = target
         self.analysis = analyse(ranges.at_stand_ins(ones), target)
-        self.footprints = Footprints(self.analysis.isl)
         self.meanings = ranges.meanings(ones)
 
-    def program(self, form: Form, pins: Pins) -> Program:
-        """At the stand-ins. What was legal at one size is checked again for all."""
-        analysis, target = self.analysis, self.target
-        band = band_of(analysis, target, form.statements, form.depth, form.order)
-        names = [loop.name for loop in band.loops]
-        if sorted(names) != sorted(form.order):
-            raise Infeasible(f"the band of {form.statements[0]} has other loops at large sizes")
-        programs, dense = Programs(analysis, self.footprints, target, band, pins), tuple(map(names.index, form.dense))
-        if dense and dense not in dense_rows(programs[form.layout], target, gainful=False):
-            raise Infeasible(f"{', '.join(form.dense)} do not form a dense row at every size")
-        program = programs[structs.replace(form.layout, dense=dense)]
-        check_paths(program, target)
-        shared = list(map(names.index, form.shared))
-        for k in (k for k in shared if band.loops[k].kind != "parallel"):
-            if reason := why_not_split(analysis, program, k):
-                raise Infeasible(f"{names[k]} cannot be split: {reason}")
-        program = split(program, shared, target)
-        depths = {}
-        for number, move in loads(program).items():
-            for pair in ((names.index(loop), level) for own, loop, level in form.hoists if own == move.buffers[0]):
-                assert move.region
-                if unhoistable(program, move.region.tensor.name) or pair not in move.around:
-                    raise Infeasible(f"{move.buffers[0]} cannot be hoisted at every size")
-                depths[number] = way_out(program, move).index(pair) + 1
-        return hoisted(program, depths)
+    def program(self, mapping: BandMapping) -> Program:
+        """Return the program at the stand-ins. What was legal at one size is checked again for all."""
+        try:
+            program = checked_program(builder_for(self.analysis, self.target, mapping), mapping)
+        except InputError as error:
+            raise Infeasible(f"the band of {mapping.statements[0]} does not serve every size: {error}") from None
+        check_paths(program, self.target)
+        return program
 
     def length(self, value: int) -> Any:
         if value >= _SUSPECT and value not in self.meanings:
@@ -117,7 +82,7 @@ class _Substitution:
         )
         self.band = structs.replace(band, loops=loops, outer=outer)
         self.granules = list(program.granules)
-        if dense := program.layout.dense:
+        if dense := program.dense:
             self.granules[dense[0]] = dense_granule(self.band, program.regions, dense, reading.target)
 
     def program(self) -> Program:

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import abc
 from functools import cached_property
 from typing import Any
 
 from msgspec import structs
 
-from autotile.dynamic.band import CYCLE
+from autotile.dynamic.band import CYCLE, SymbolicBand
 from autotile.dynamic.c import CSource
 from autotile.dynamic.python import python_source
 from autotile.dynamic.training import Tables
 from autotile.errors import Infeasible, InputError, unknown
 from autotile.ir import plan as plans
 from autotile.ir.kernel import Kernel
-from autotile.ir.pins import scratch_text
+from autotile.ir.mapping import BandMapping, Mapping
+from autotile.program.build import build
+from autotile.program.rewriting import STAGE, STAGE_ALL, Rewritten
+from autotile.search.placing import place
 from autotile.search.planner import Planning
-from autotile.stored.replay import replay
+from autotile.search.plans import best_plans
+from autotile.targets.schema import Target
 
 _READ_OTHERWISE = "at these sizes the planner reads the kernel in another way, so no plan expresses the answer"
 
@@ -32,7 +36,7 @@ class TilingFunction:
         notes: sentences on what would make the kernel faster.
     """
 
-    def __init__(self, tables: Tables, notes: Sequence[str] = ()) -> None:
+    def __init__(self, tables: Tables, notes: abc.Sequence[str] = ()) -> None:
         self.notes = list(notes)
         self._tables, self.title = tables, tables.launch.title
         self.ranges, self.least_ub_bytes = dict(tables.launch.ranges.ranges), tables.least_ub_bytes
@@ -68,7 +72,7 @@ class TilingFunction:
         """The answer as a plan, for `verify --plan`, `run` and `explain`."""
         return self.planned(cores=cores, ub_bytes=ub_bytes, **sizes)[1]
 
-    def kernel(self, sizes: Mapping[str, int]) -> Kernel:
+    def kernel(self, sizes: abc.Mapping[str, int]) -> Kernel:
         """The source at these sizes, in the types that serve all the ranges."""
         return self._tables.launch.ranges.read({name: int(size) for name, size in sizes.items()})
 
@@ -78,29 +82,19 @@ class TilingFunction:
         launch, answer = self._tables.launch, self(cores=cores, ub_bytes=ub_bytes, **sizes)
         if not answer.bands:
             raise InputError("at these sizes nothing runs, so there is no plan")
-        kernel = self.kernel(sizes)
-        most = min(cores or launch.cores.high, launch.cores.high)
-        bands = []
-        for band, number in zip(answer.bands, self._tables.keys[answer.key], strict=True):
-            program = self._tables.recipes[number].band.stand_in
-            fields = {name: value for name, value in band.items() if name in plans.Band.__struct_fields__}
-            pairs = zip(band.buffers, program.buffers, strict=True)
-            fields["buffers"] = [plans.Buffer(**given, transposed=own.transposed) for given, own in pairs]
-            # At a fixed size, a loop of one iteration is no dimension of any buffer.
-            dense = [name for name in band.dense if band.extents[name] > 1]
-            fields["dense"] = dense if len(dense) > 1 else []
-            sides = zip(program.sides, program.layout.merged, strict=True)
-            fields["merged"] = [program.band.loops[k].name for side, on in sides if on for k in side]
-            fields["single"] = [program.band.loops[k].name for k in sorted(program.single)]
-            fields["scratch"] = scratch_text(program.scratch)
-            bands.append(plans.Band(**fields, schedule="", flows={}, peak={}, cycles=0, max_cores=most))
-        names = plans.FORMAT, kernel.name, launch.target.name
-        stored = plans.Plan(*names, kernel.sizes, "feasible", "cycles", 0, 0, 0, True, 0, {}, bands, plans.REVISION)
-        stored = structs.replace(stored, distinct=list(kernel.promises.distinct), finite=list(kernel.promises.finite))
+        kernel, most = self.kernel(sizes), min(cores or launch.cores.high, launch.cores.high)
+        bands = [self._tables.recipes[number].band for number in self._tables.keys[answer.key]]
+        mappings = tuple(_filled_in(band, given, most) for band, given in zip(bands, answer.bands, strict=True))
+        addresses = {
+            frozenset(given.statements): {buffer.name: plans.Buffer(**buffer) for buffer in given.buffers}
+            for given in answer.bands
+        }
         try:
-            planning, plan = replay(kernel, launch.target, stored)
+            mapping = _with_rewrites(kernel, launch.target, bands[0].reading.analysis, mappings)
+            planning = place(build(kernel, launch.target, mapping), "cycles", addresses)
         except InputError:
             raise InputError(_READ_OTHERWISE) from None
+        plan = best_plans(planning, 1)[0]
         for given, band in zip(answer.bands, plan.numbered_bands, strict=True):
             room = {own.name: own.bytes for own in given.buffers}
             if band.extents != given.extents or any(own.bytes > room[own.name] for own in band.buffers):
@@ -133,3 +127,27 @@ class TilingFunction:
     def c_source(self, header: str | None = None) -> str:
         """It includes the `header` file, or else holds the text of `c_header`."""
         return CSource(self._tables).source(header)
+
+
+def _filled_in(band: SymbolicBand, answer: Any, cores: int) -> BandMapping:
+    """Return the band's mapping with the numbers of an answer."""
+    mapping = band.form.mapping
+    parallel = {loop.name for loop in band.loops if loop.kind == "parallel"}
+    # At a fixed size, a loop of one iteration is no dimension of any buffer.
+    row = tuple(name for name in mapping.layout.dense_row if answer.extents[name] > 1)
+    return structs.replace(
+        mapping,
+        layout=structs.replace(mapping.layout, cube=bool(band.program.matrix), dense_row=row if len(row) > 1 else ()),
+        tiles={name: tuple(tiles) for name, tiles in answer.tiles.items()},
+        parts={name: answer.split.get(name, 1) for name in mapping.parts if name in parallel or name in answer.split},
+        copies={buffer.name: buffer.copies for buffer in answer.buffers},
+        cores=cores,
+    )
+
+
+def _with_rewrites(kernel: Kernel, target: Target, at_stand_ins: Rewritten, bands: tuple[BandMapping, ...]) -> Mapping:
+    """Return these bands with the rewrites that give their statements. A small size may need eager staging."""
+    rewrites = at_stand_ins.rewrites
+    if STAGE in rewrites and Rewritten(kernel, target, rewrites).names != at_stand_ins.names:
+        rewrites = tuple(STAGE_ALL if name == STAGE else name for name in rewrites)
+    return Mapping(rewrites=rewrites, bands=bands)

@@ -45,7 +45,7 @@ class Recipe:
         self.dealt = [k for k, _ in self.program.jobs()]
         self.free = [k for k, pins in enumerate(band.pinned) if pins[0] is None]
         self.pinned_parts = {
-            k: band.launch.pins.parts(band.form.index, band.loops[k].name) for k in self.program.shared
+            k: band.launch.space.pins.parts(band.form.index, band.loops[k].name) for k in self.program.shared
         }
         self.fillers = [
             k for k in self.dealt if (not self.pinned_parts[k] if k in self.pinned_parts else k in self.free)

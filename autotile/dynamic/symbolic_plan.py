@@ -56,10 +56,10 @@ class BandPlan:
     def schedule(self) -> dict[str, Any]:
         band, of = self.band, self.of
         return {
-            "statements": list(band.form.statements),
+            "statements": list(band.form.mapping.statements),
             "only_for": band.only_for,
             "outer": [loop.name for loop in self.program.band.outer],
-            "order": list(band.form.order),
+            "order": list(band.form.mapping.order),
             "levels": list(self.program.levels),
             "loops": {self.names[k]: self._loop(k) for k in self.program.band.order},
             "merged": [self.names[k] for k, _ in self.program.jobs()],

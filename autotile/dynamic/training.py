@@ -21,6 +21,7 @@ from autotile.dynamic.seeds import Recipe, Seed
 from autotile.errors import Error, InputError
 from autotile.ir.formula import CAP, Number, high
 from autotile.ir.pins import EVERY_BUFFER, Pins
+from autotile.ir.space import Space
 from autotile.search.candidates import Floats
 from autotile.search.solvers import Solver
 
@@ -69,12 +70,14 @@ def _train_case(launch: Launch, solver: Solver) -> Tables:
     try:
         return _train(launch, solver, 1)
     except Error:  # a pin may name a loop or a buffer that is gone with its statements
-        pins = launch.pins
+        space, pins = launch.space, launch.space.pins
         copies = {name: n for name, n in pins.copies.items() if name in (EVERY_BUFFER, launch.target.vector.memory)}
-        unnamed = Pins(copies=copies, cores=pins.cores, in_place=pins.in_place, reuse=pins.reuse, mixed=False)
-        if unnamed == pins:
+        unnamed = Space(
+            Pins(copies=copies, cores=pins.cores, in_place=pins.in_place, reuse=pins.reuse), rules=space.rules
+        )
+        if unnamed == space:
             raise
-        return _train(launch._replace(pins=unnamed), solver, 1)
+        return _train(launch._replace(space=unnamed), solver, 1)
 
 
 def _joined(tables: Tables, more: Tables, case: int) -> Tables:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import zlib
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from msgspec import Struct, structs
 
 from autotile.errors import InputError, Position
 from autotile.files import parse_json, read_stream
+from autotile.ir.mapping import Mapping
 from autotile.ir.timetable import BufferUsageTimetable
 
 FORMAT = 1
@@ -72,6 +74,13 @@ class Band(Struct, frozen=True, omit_defaults=True):
         return BufferUsageTimetable((b.name, b.memory, b.bytes * b.copies, b.alloc, b.erase) for b in self.buffers)
 
 
+Addresses = dict[frozenset[str], dict[str, Buffer]]  # by a band's statements: its buffers, by name
+
+
+def addresses_of(bands: Iterable[Band]) -> Addresses:
+    return {frozenset(band.statements): {buffer.name: buffer for buffer in band.on_chip} for band in bands}
+
+
 def with_clearing_inside(bands_as_run: Iterable[Band]) -> list[Band]:
     """As a plan lists them, so that a band keeps its place whether or not it is split."""
     found: list[Band] = []
@@ -110,6 +119,8 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     distinct: list[str] = []  # the tensors whose indices it needs to be distinct
     finite: list[str] = []  # and those that it needs to hold no inf or NaN
     notes: list[str] = []  # sentences for the user
+    mapping: Mapping | None = None  # a plan from an earlier release has none
+    checksums: dict[str, str] = {}  # of `mapping` and `bands` as they were written, to tell which was edited
 
     def to_json(self) -> str:
         """Laid out for reading: a field to a line, and a buffer to a line."""
@@ -159,11 +170,17 @@ class Plan(Struct, frozen=True, omit_defaults=True):
             raise InputError(f"not a plan: {error}") from None
 
 
+def checksums(plan: Plan) -> dict[str, str]:
+    """Return the checksums of the plan as it now is. They do not depend on its JSON's layout, or on source lines."""
+    parts = {"mapping": plan.mapping, "bands": [structs.replace(band, lines=[]) for band in plan.bands_as_run]}
+    return {name: f"{zlib.crc32(msgspec.json.encode(part, order='deterministic')):08x}" for name, part in parts.items()}
+
+
 def _layout(value: Any, indent: str) -> str:
     inner = indent + "  "
-    if isinstance(value, dict) and ("bands" in value or "buffers" in value):
+    if isinstance(value, dict) and ("bands" in value or "statements" in value):
         lines = [f'{inner}"{key}": {_layout(item, inner)}' for key, item in value.items()]
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
-    if isinstance(value, list) and value and isinstance(value[0], dict):
+    if isinstance(value, list | tuple) and value and isinstance(value[0], dict):
         return "[\n" + ",\n".join(inner + _layout(item, inner) for item in value) + f"\n{indent}]"
     return json.dumps(value)

@@ -32,7 +32,7 @@ class Buffers:
             kept = bool(spans) and span == spans[0]
             shape.append(next(widths) if kept else 1)
             spans = spans[kept:]
-        dense = self.program.layout.dense
+        dense = self.program.dense
         packed = math.prod(self.program.counts(buffer.packed, self.point).values())
         return ir.Buffer(
             name=buffer.name,

@@ -113,7 +113,7 @@ class _BandLowering:
             kept = bool(spans) and span == spans[0]
             shape.append(next(widths) if kept else 1)
             spans = spans[kept:]
-        dense, levels = self.program.layout.dense, {dim.span: dim.level for dim in buffer.dims}
+        dense, levels = self.program.dense, {dim.span: dim.level for dim in buffer.dims}
         packed = math.prod(self.program.counts(buffer.packed, self.point).values())
         return Storage(
             buffer.name,

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from autotile.ir.formula import round_up
-from autotile.ir.pins import Cap
+from autotile.ir.space import Cap
 from autotile.ir.timetable import BufferUsageTimetable
 from autotile.model.algebra import ONE, Poly, Terms, product
 from autotile.program.lifetimes import with_copies

@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from autotile.errors import InputError, unknown
-from autotile.ir.pins import EVERY_BUFFER, NONE, TilePin, integer, names_in, positive, scratch_terms
+from autotile.ir.pins import EVERY_BUFFER, NONE, TilePin, integer, names_in, positive
 from autotile.ir.plan import Plan
+from autotile.ir.space import scratch_terms
 
 _REPEATED = {"action": "append"}
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast, get_args
 from autotile.errors import InputError, unknown
 from autotile.ir.isl import within_limits
 from autotile.ir.pins import NONE, Pins
+from autotile.ir.space import Needs, Space
 from autotile.options.table import OPTIONS, PinOptions, entries
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -54,8 +55,8 @@ def checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return {name: OPTIONS[name].form.check(value, name) for name, value in keywords.items() if value is not None}
 
 
-def pins_of(**keywords: Any) -> Pins:
-    """Return the pins among these keywords."""
+def space_of(**keywords: Any) -> Space:
+    """Return the pins and the kernel's needs among these keywords."""
     fields = checked({name: value for name, value in keywords.items() if name in PinOptions.__annotations__})
     if fields.get("split", {}).pop(NONE, None):
         fields["split_reductions"] = False
@@ -63,4 +64,5 @@ def pins_of(**keywords: Any) -> Pins:
         if not fields.get("scratch"):
             raise InputError("queues need a scratch, in which all other buffers lie")
         fields.setdefault("cut", ())  # queues describe one kernel
-    return Pins(**fields)
+    needs = {name: fields.pop(name) for name in Needs.__struct_fields__ if name in fields}
+    return Space(Pins(**fields), Needs(**needs))

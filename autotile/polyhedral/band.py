@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import cached_property
 from typing import Literal
@@ -110,6 +110,16 @@ class Band(Struct, frozen=True, dict=True):
     def groups(self) -> frozenset[int]:
         """The loops that ragged bounds depend on. Their tiles are 1."""
         return frozenset(k for own in self.ragged for k in own.groups)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(loop.name for loop in self.loops)
+
+    def named(self, loops: Iterable[int]) -> tuple[str, ...]:
+        return tuple(self.names[k] for k in loops)
+
+    def numbered(self, loops: Iterable[str]) -> tuple[int, ...]:
+        return tuple(map(self.names.index, loops))
 
     def depth(self, slot: int) -> int:
         """How many stepped loops enclose a slot."""

@@ -202,7 +202,8 @@ class Fusion:
         dependences = [d for index in indices for d in self._incoming[depth, index] if d.source.statement in inside]
         products = self.unit.products(indices, depth) if order or mixed else []
         spills = bool(order) and not products  # the cube keeps its sums until they are finished
-        return acyclic_band(self.analysis, indices, depth, dependences, order, spills, (), products * mixed)
+        staged = products if mixed else ()
+        return acyclic_band(self.analysis, indices, depth, dependences, order, may_spill=spills, products=staged)
 
 
 def components(

@@ -29,15 +29,13 @@ def acyclic_band(
     dependences: Sequence[Dependence],
     pinned_order: Sequence[str] = (),
     may_spill: bool = False,
-    matching: Sequence[int] = (),
     products: Sequence[int] = (),
 ) -> Band:
     """Return the band of the statements `indices`, which are in a topological order of `dependences`.
 
-    Loops are matched in the order of `matching`, or else of the source. With `products` the band is mixed, and tiles
-    only the loops that all of those statements have.
+    With `products` the band is mixed, and tiles only the loops that all of those statements have.
     """
-    nest = _Nest(analysis, indices, matching or sorted(indices), depth, dependences, products)
+    nest = _Nest(analysis, indices, depth, dependences, products)
     order = reordered(nest.default_order(), nest.names, pinned_order)
     nest.check_dependences()
     nest.check_repeats()
@@ -77,12 +75,12 @@ class _Nest:
         self,
         analysis: Analysis,
         indices: Sequence[int],
-        matching: Sequence[int],
         depth: int,
         dependences: Sequence[Dependence],
         products: Sequence[int],
     ) -> None:
         self.analysis, self.indices, self.dependences = analysis, indices, dependences
+        matching = sorted(indices)  # loops are matched in the source's order
         alignment = align([analysis.statements[index] for index in matching], depth)
         self.names, self.ranges = alignment.names, alignment.ranges
         self.loops = dict(zip(matching, alignment.loops, strict=True))

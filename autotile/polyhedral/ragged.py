@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from functools import partial, reduce
 
 import numpy as np
 from msgspec import structs
 
 from autotile.errors import Infeasible
-from autotile.ir.affine import iterator
-from autotile.ir.builder import KernelBuilder
-from autotile.ir.expr import apply, iterators
-from autotile.ir.kernel import Kernel, Statement
+from autotile.ir.expr import iterators
+from autotile.ir.kernel import Statement
 from autotile.ir.ragged import Ragged
 from autotile.ir.spread import group_points
 from autotile.polyhedral.band import Band, Lengths
@@ -71,19 +68,3 @@ def follows_data(analysis: Analysis, band: Band) -> bool:
             if indexed and (p is None or q is None or not dependence.conflict.aligned(p, q)):
                 return False
     return True
-
-
-def as_guards(kernel: Kernel) -> Kernel:
-    """Each ragged loop runs over its whole hull, under a condition. That is always right, and seldom fast."""
-    builder = KernelBuilder()
-    builder.tensors = kernel.tensors
-    statements = []
-    for own in kernel.statements:
-        tests = [apply("le", bound.start, iterator(bound.loop)) for bound in own.ragged if bound.start]
-        tests += [apply("lt", iterator(bound.loop), bound.stop) for bound in own.ragged if bound.stop]
-        if tests:
-            guard = reduce(partial(apply, "and"), [*tests, *([own.guard] if own.guard else [])])
-            where = (own.loops, own.nest, own.domain)
-            builder.add(*where, own.write.element, own.value, reduction=own.reduction, guard=guard, name=own.name)
-        statements.append(structs.replace(builder.statements.pop(), position=own.position) if tests else own)
-    return structs.replace(kernel, statements=tuple(statements), guarded=True)

@@ -32,12 +32,10 @@ class Region(Struct, frozen=True):
     carried: bool  # a tile reads what an earlier one stored, so it cannot be fetched ahead
 
 
-def regions(
-    analysis: Analysis, footprints: Footprints, band: Band, single: Collection[int] = (), fetched: Collection[str] = ()
-) -> list[Region]:
+def regions(analysis: Analysis, footprints: Footprints, band: Band, single: Collection[int] = ()) -> list[Region]:
     """Return the band's regions in the order of first use.
 
-    The loops in `single` have tiles of 1. The tensors in `fetched` are loaded even if the band writes them first.
+    The loops in `single` have tiles of 1.
     """
     forms: dict[Reference, Form] = {}
     moved: dict[object, tuple[Expr, ...]] = {}
@@ -62,7 +60,6 @@ def regions(
 
     crossing = {id(d) for d in band.carried}
     covered = covered_reads(analysis, [d for d in band.dependences if id(d) not in crossing])
-    covered = {r for r in covered if forms[r][0] not in fetched}
     carried = {d.sink for d in band.carried if d.kind == "flow"}
     revisited = {d.sink for d in band.carried if d.kind != "anti"}
     fed = {d.sink for d in band.dependences if d.kind == "flow"}

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
+
+from msgspec import structs
 
 from autotile.alloc.blocks import Block
 from autotile.alloc.placement import place
+from autotile.ir.formula import round_up
 from autotile.program.lifetimes import with_copies
 from autotile.program.program import Point, Program
 from autotile.targets.schema import Target
@@ -19,6 +23,22 @@ def place_buffers(program: Program, point: Point, copies: Sequence[int], target:
             return None
         offsets |= placed
     return [offsets[k] for k in range(len(offsets))]
+
+
+def place_regardless(program: Program, point: Point, copies: Sequence[int], target: Target) -> list[int]:
+    """Return offsets even if the buffers do not fit. They then take reserved bytes, or go beyond the memory's end."""
+    grown = (_grown(target, 2**power) for power in range(10))
+    for roomier in itertools.chain([target.reserving(program.operators)], grown):
+        if (offsets := place_buffers(program, point, copies, roomier)) is not None:
+            return offsets
+    # A scratch that is too small does not grow with its memory.
+    sizes = (round_up(size * count, 1024) for size, count in zip(program.sizes(point), copies, strict=True))
+    return list(itertools.accumulate(sizes, initial=0))[:-1]
+
+
+def _grown(target: Target, factor: int) -> Target:
+    memories = {name: structs.replace(memory, bytes=memory.bytes * factor) for name, memory in target.memory.items()}
+    return structs.replace(target, memory=memories)
 
 
 def crowded_memory(program: Program, point: Point, copies: Sequence[int], target: Target) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from msgspec import structs
@@ -13,13 +13,14 @@ from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.builder import unique
 from autotile.ir.dtypes import DType
 from autotile.ir.expr import Expr, Load, substitute, walk
-from autotile.ir.pins import EVERY_BUFFER, Pins
+from autotile.ir.mapping import BandMapping
+from autotile.ir.pins import EVERY_BUFFER
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.dependences import Analysis, Reference
 from autotile.polyhedral.footprint import Footprints, Span
 from autotile.polyhedral.regions import Box, Region
 from autotile.program.lifetimes import in_place_operations, single_copy_lifetimes
-from autotile.program.program import Buffer, Bursts, Dim, Layout, Move, Program, Route, Shape, Step, TileLoop
+from autotile.program.program import Buffer, Bursts, Dim, Move, Program, Route, Shape, Step, TileLoop
 from autotile.program.scratch import in_band, scratch_buffers
 from autotile.targets.schema import DDR, Path, Target
 
@@ -39,11 +40,12 @@ class Assembly:
         target: Target,
         band: Band,
         regions: Sequence[Region],
-        layout: Layout,
+        mapping: BandMapping,
         single: frozenset[int],
     ) -> None:
         self.analysis, self.footprints, self.target, self.band = analysis, footprints, target, band
-        self.regions, self.layout, self.single = regions, layout, single
+        self.regions, self.mapping, self.layout, self.single = regions, mapping, mapping.layout, single
+        self.dense = band.numbered(self.layout.dense_row)
         self.region_of = {reference: region for region in self.regions for reference in region.references}
         self.granules = [1] * len(band.loops)
         self.matrix: tuple[int, int, int] | None = None
@@ -82,7 +84,7 @@ class Assembly:
         if key not in self._shapes:
             spans = [s for s in box if s.size > 1 or any(self.granules[k] > 1 for k in s.loops)]
             spans = [s for s in spans if not sides or set(sides) & set(s.loops)] or [Span(1, (ZERO,), (), ())]
-            pad = 1 if set(spans[-1].loops) & set(self.layout.dense) else pad
+            pad = 1 if set(spans[-1].loops) & set(self.dense) else pad
             self._shapes[key] = tuple(
                 Dim(
                     span,
@@ -169,31 +171,31 @@ class Assembly:
             )
         )
 
-    def program(self, levels: tuple[str, ...], cores: int, pins: Pins) -> Program:
-        steps = sorted(self.steps, key=lambda step: step.slot)
+    def program(self, levels: tuple[str, ...], cores: int) -> Program:
+        mapping, steps = self.mapping, sorted(self.steps, key=lambda step: step.slot)
         if self.band.recurrence:  # its operations interleave, so all loads come before them and all stores after
             steps.sort(key=lambda step: 2 * step.stores if isinstance(step, Move) else 1)
         moved = {step.buffers[0] for step in steps if isinstance(step, Move)}
         lives = single_copy_lifetimes(self.band, steps, self.resident)
-        scratch = in_band(pins.scratch, self.band, self.buffers)
-        hosts = {term.memory for term in scratch if pins.queues}
+        scratch = in_band(mapping.scratch, self.band, self.buffers)
+        hosts = {term.memory for term in scratch if mapping.queues}
         buffers, rings, hosted = [], [], []
         for name, buffer in self.buffers.items():
             if buffer.memory == DDR:
                 rings.append(structs.replace(buffer, copies=SLOTS, erase=len(steps)))
-            elif buffer.memory in hosts and buffer.tensor not in pins.queues:
-                count, (alloc, erase) = self._copies(buffer, False, pins.copies)[0], lives[name]
+            elif buffer.memory in hosts and buffer.tensor not in mapping.queues:
+                count, (alloc, erase) = self._copies(buffer, False)[0], lives[name]
                 hosted.append(structs.replace(buffer, copies=count, alloc=alloc, erase=erase, in_scratch=True))
             else:
-                count, flexible = self._copies(buffer, name in moved, pins.copies)
-                alloc, erase = lives[name] if pins.reuse else (0, len(steps))
+                count, flexible = self._copies(buffer, name in moved)
+                alloc, erase = lives[name] if mapping.reuse else (0, len(steps))
                 buffers.append(structs.replace(buffer, copies=count, flexible=flexible, alloc=alloc, erase=erase))
         buffers += [*scratch_buffers(scratch, self.band, self.buffers, self.target, len(steps)), *hosted]
         strict = {name: m.address_align for name, m in self.target.memory.items() if m.address_align > m.align}
         buffers = [structs.replace(b, align=strict[b.memory]) if b.memory in strict else b for b in buffers]
         return Program(
             self.band,
-            self.layout,
+            mapping,
             levels,
             cores,
             tuple(self.granules),
@@ -203,17 +205,19 @@ class Assembly:
             {name: [memory for memory, _ in groupby(flow)] for name, flow in self.flows.items()},
             tuple(buffers),
             tuple(steps),
-            in_place_operations(self.band, steps, buffers) if pins.in_place and pins.reuse else (),
+            in_place_operations(self.band, steps, buffers, mapping.in_place) if mapping.reuse else (),
             self.zeroed,
             self.foldable,
             scratch=scratch,
             rings=tuple(rings),
             single=self.single,
+            carried=frozenset(self.carried),
             operators=frozenset(self.operators),
         )
 
-    def _copies(self, buffer: Buffer, moved: bool, pins: Mapping[str, int]) -> tuple[int, bool]:
-        """How many, and whether the solver may take one instead."""
+    def _copies(self, buffer: Buffer, moved: bool) -> tuple[int, bool]:
+        """Return the buffer's number of copies, and whether the solver may take one instead."""
+        pins = self.mapping.copies
         if buffer.name in self.carried and pins.get(buffer.name, 1) > 1:
             raise InputError(f"{buffer.name} takes one copy: each tile reads what the one before it stored")
         accumulator = buffer.name in self.zeroed

@@ -8,7 +8,6 @@ from fractions import Fraction
 from autotile.errors import Infeasible
 from autotile.ir.dtypes import DTYPES
 from autotile.ir.expr import Expr, Load, Op
-from autotile.ir.pins import Pins
 from autotile.polyhedral.band import Member
 from autotile.polyhedral.contraction import is_matrix
 from autotile.polyhedral.dependences import Reference
@@ -36,7 +35,7 @@ class CubeLowering:
         if match.epilogue:
             self.route = (self.cube.accumulator, assembly.target.vector.memory, DDR)
 
-    def program(self, pins: Pins) -> Program:
+    def program(self) -> Program:
         assembly, match = self.assembly, self.match
         m, n, k = match.matrix
         assembly.granules[m], assembly.granules[k], assembly.granules[n] = match.rule.granule
@@ -46,7 +45,7 @@ class CubeLowering:
         for name in self.accumulators:
             self.drain(name, vector.around(self.last), vector if len(self.route) > 2 else None)
         vector.lower(match.epilogue, self.last)
-        return assembly.program(levels, self.cube.cores, pins)
+        return assembly.program(levels, self.cube.cores)
 
     def multiply(self, inside: frozenset[TileLoop]) -> None:
         assembly, match = self.assembly, self.match

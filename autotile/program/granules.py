@@ -51,7 +51,7 @@ def set_granules(assembly: Assembly) -> None:
     for loop, _, granule in rows:
         if loop in aligned - assembly.band.groups - assembly.single:
             assembly.granules[loop] = math.lcm(assembly.granules[loop], granule)
-    if dense := assembly.layout.dense:
+    if dense := assembly.dense:
         for loop in dense:
             assembly.granules[loop] = 1
         assembly.granules[dense[0]] = dense_granule(assembly.band, assembly.regions, dense, target)

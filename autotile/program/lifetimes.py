@@ -32,8 +32,13 @@ def single_copy_lifetimes(band: Band, steps: Sequence[Step], resident: Collectio
     return lives
 
 
-def in_place_operations(band: Band, steps: Sequence[Step], buffers: Sequence[Buffer]) -> tuple[InPlace, ...]:
-    """Those whose result is new, and that read each element of a dying operand just where they write it."""
+def in_place_operations(
+    band: Band, steps: Sequence[Step], buffers: Sequence[Buffer], operands: Collection[str] | None
+) -> tuple[InPlace, ...]:
+    """Return the operations that can write a new result over one of `operands`, or over any if that is None.
+
+    The operand must die there, and each of its elements must be read just where the result's is written.
+    """
     single = {buffer.name: n for n, buffer in enumerate(buffers) if buffer.copies == 1 or buffer.flexible}
     first: dict[str, int] = {}
     found = []
@@ -52,6 +57,7 @@ def in_place_operations(band: Band, steps: Sequence[Step], buffers: Sequence[Buf
             operand
             for operand in (buffers[single[n]] for n in dict.fromkeys(own.tensor for own in read) if n in single)
             if operand.erase == number + 1
+            and (operands is None or operand.name in operands)
             and operand.name not in crossing
             and operand.in_scratch == result.in_scratch
             and steps[first[operand.name]].around == step.around

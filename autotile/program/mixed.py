@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from autotile.ir.expr import Expr, Load
-from autotile.ir.pins import Pins
 from autotile.polyhedral.band import Member
 from autotile.polyhedral.regions import Box, Region
 from autotile.program.assembly import Assembly
@@ -32,7 +31,7 @@ class MixedLowering:
         self.cleared: dict[str, float] = {}
         self.equal = {k for k, loop in enumerate(assembly.band.loops) if loop.kind == "parallel" and not loop.whole}
 
-    def program(self, pins: Pins) -> Program:
+    def program(self) -> Program:
         assembly, unit = self.assembly, self.assembly.target.vector
         products = [stage for stage in self.match.stages if isinstance(stage, CubeStage)]
         for stage in products:
@@ -53,7 +52,7 @@ class MixedLowering:
         # Stages overlap, so a transfer into bytes that another stage uses would wait for that stage.
         if sum(isinstance(own, VectorStage) for own in self.match.stages) > 1:
             assembly.resident |= {step.buffers[0] for step in assembly.steps if isinstance(step, Move)}
-        program = assembly.program((*self.cube.levels, unit.memory), self.cube.cores, pins)
+        program = assembly.program((*self.cube.levels, unit.memory), self.cube.cores)
         return structs.replace(program, stages=tuple(stages), equal=frozenset(self.equal), cleared=self.cleared)
 
     def ring(self, region: Region) -> str:

@@ -13,7 +13,8 @@ from autotile.ir.affine import constant, iterator
 from autotile.ir.dtypes import DType, i32
 from autotile.ir.expr import Expr, Load, Op
 from autotile.ir.formula import ceil_div, round_up
-from autotile.ir.pins import Scratch
+from autotile.ir.mapping import BandMapping, Layout
+from autotile.ir.space import Scratch
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.regions import Box, Region
@@ -161,21 +162,6 @@ class Operation(Step, frozen=True, kw_only=True):
     on_cube: bool = False
 
 
-class Layout(Struct, frozen=True):
-    """The decisions that change which buffers a band has, or their shapes."""
-
-    cube: bool = True  # whether products go to the cube
-    levels: int = 1  # of a vector band
-    held: int = 0  # of those, the one at which reductions keep their results
-    dense: tuple[int, ...] = ()  # loops that form one row together. All but the first stay whole
-    folded: bool = False  # a reduction along short rows and other loops takes those first, into a row of scratch
-    merged: tuple[bool, bool] = (False, False)  # whether all the M loops form one side of the matrix; the N loops
-    rowwise: bool = False  # a scatter that adds moves a row at a time, and does not hold the dimension that it indexes
-    fetched: frozenset[str] = frozenset()  # tensors that a stored plan loads, although a tile writes them first
-    bypass: frozenset[str] = frozenset()
-    transposed: frozenset[str] = frozenset()
-
-
 class InPlace(Struct, frozen=True):
     """The operation of this step may write its result over an operand, if each has one copy."""
 
@@ -194,7 +180,7 @@ class Stage(Struct, frozen=True):
 
 class Program(Struct, frozen=True):
     band: Band
-    layout: Layout
+    mapping: BandMapping  # that it was built from
     levels: tuple[str, ...]
     cores: int
     granules: tuple[int, ...]
@@ -214,8 +200,18 @@ class Program(Struct, frozen=True):
     rings: tuple[Buffer, ...] = ()  # in DDR, for each core
     equal: frozenset[int] = frozenset()  # loops of a mixed band that have one tile at both of the cube's levels
     single: frozenset[int] = frozenset()  # loops that have tiles of 1 for `Layout.rowwise`
+    carried: frozenset[str] = frozenset()  # buffers that take one copy, since each tile reads what the last one stored
     operators: frozenset[str] = frozenset()  # those of its vector instructions, for what they reserve
     fills: tuple[Member, ...] = ()  # that a band before it must run too, so that atomic stores find them done
+
+    @property
+    def layout(self) -> Layout:
+        return self.mapping.layout
+
+    @property
+    def dense(self) -> tuple[int, ...]:
+        """The loops that form a dense row."""
+        return self.band.numbered(self.layout.dense_row)
 
     @property
     def multiplied(self) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from autotile.ir.affine import ZERO, constant, iterator
 from autotile.ir.builder import unique
 from autotile.ir.dtypes import u8
-from autotile.ir.pins import Scratch
+from autotile.ir.space import Scratch
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.footprint import Piece, Span
 from autotile.program.program import Buffer, Dim

@@ -17,8 +17,8 @@ from autotile.program.program import Program, TileLoop
 from autotile.program.splitting import combined_loops, joining_of, split_reductions
 from autotile.report.band_names import lines_and_writes
 from autotile.report.bounds import bounds
+from autotile.report.diagnosis import breach
 from autotile.report.margins import StepUp, done_in_place, steps_up
-from autotile.search.diagnosis import breach
 from autotile.search.planner import Planning
 from autotile.search.pool import Solution
 from autotile.targets.schema import DDR

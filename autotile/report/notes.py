@@ -6,34 +6,34 @@ from msgspec import structs
 
 from autotile.errors import Error
 from autotile.ir.kernel import Kernel, Promises, Statement
-from autotile.ir.pins import Pins
 from autotile.ir.promises import all_finite, relied_on, scatter
+from autotile.ir.space import Space
 from autotile.model.model import Goal
 from autotile.polyhedral.contraction import factors_of
 from autotile.polyhedral.terms import may_skip_terms
 from autotile.program.cube_match import cube_product
 from autotile.search.planner import Planning, plan_kernel
 from autotile.search.solvers import Solver
-from autotile.search.stagings import analyse
+from autotile.search.stagings import EAGER, USUAL, analyse
 from autotile.targets.schema import Target
 
 _MOST_TRIED_APART = 4  # promises: each takes one more plan
 
 
-def with_notes(planning: Planning, pins: Pins, solver: Solver, in_order: bool = False) -> Planning:
-    """With `in_order`, the back end keeps a scatter in order whatever is promised."""
+def with_notes(planning: Planning, space: Space, solver: Solver) -> Planning:
+    """Return the planning with advice on the promises that would make it faster."""
     missing = _missing(planning.source, planning.analysis.kernel, planning.target)
-    missing = Promises(finite=missing.finite) if in_order else missing
-    return structs.replace(planning, advice=_on_promises(planning, missing, pins, solver)) if missing else planning
+    missing = Promises(finite=missing.finite) if space.rules.scatters_in_order else missing
+    return structs.replace(planning, advice=_on_promises(planning, missing, space, solver)) if missing else planning
 
 
-def notes_for(kernel: Kernel, target: Target, pins: Pins, solver: Solver, goal: Goal) -> tuple[str, ...]:
+def notes_for(kernel: Kernel, target: Target, space: Space, solver: Solver, goal: Goal) -> tuple[str, ...]:
     """For an answer that is not a plan. The kernel is planned only if it may lack a promise."""
     unstaged = any(map(_may_need_finite, kernel.statements))
     if not _missing(kernel, analyse(kernel, target).kernel if unstaged else kernel, target):
         return ()
     try:
-        return with_notes(plan_kernel(kernel, target, pins, solver, 1, goal), pins, solver).notes
+        return with_notes(plan_kernel(kernel, target, space, solver, 1, goal), space, solver).notes
     except Error:  # the pins suit only that answer's bands
         return ()
 
@@ -47,7 +47,7 @@ def _missing(source: Kernel, planned: Kernel, target: Target) -> Promises:
     finite: set[str] = set()
     if sums and (sums.difference(on_cube) or any(map(_scales_ragged_sum, source.statements))):
         trusting = structs.replace(source, promises=Promises(finite=all_finite(source)))
-        finite.update(analyse(trusting, target, eager=bool(target.cube)).kernel.assumed_finite)
+        finite.update(analyse(trusting, target, EAGER if target.cube else USUAL).kernel.assumed_finite)
     return Promises.of(distinct.difference(source.promises.distinct), finite.difference(source.promises.finite))
 
 
@@ -59,13 +59,13 @@ def _scales_ragged_sum(statement: Statement) -> bool:
     return statement.may_be_empty and len(factors_of(statement.value)) > 2
 
 
-def _on_promises(planning: Planning, missing: Promises, pins: Pins, solver: Solver) -> tuple[str, ...]:
+def _on_promises(planning: Planning, missing: Promises, space: Space, solver: Solver) -> tuple[str, ...]:
     source = planning.source
 
     def planned(promises: Promises) -> Planning | None:
         kernel = structs.replace(source, promises=source.promises | promises)
         try:
-            return plan_kernel(kernel, planning.target, pins, solver, 1, planning.goal)
+            return plan_kernel(kernel, planning.target, space, solver, 1, planning.goal)
         except Error:  # the pins suit only the bands that it has now
             return None
 

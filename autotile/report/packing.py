@@ -7,20 +7,24 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from msgspec import structs
+
 from autotile.errors import Infeasible, InputError, unknown
 from autotile.frontends.open_nest import OpenBuilder
 from autotile.frontends.source import load_kernel
-from autotile.ir.pins import EVERY_BUFFER, Pins
+from autotile.ir.pins import EVERY_BUFFER
+from autotile.ir.space import Space
 from autotile.lower.padding import padding
 from autotile.polyhedral.footprint import Footprints
 from autotile.polyhedral.fusion import Fusion
-from autotile.program.hoisting import hoisted, loads, unhoistable, way_out
-from autotile.program.layouts import Programs
-from autotile.program.program import Layout, Point, Program, TileLoop
+from autotile.program.band_builder import BandBuilder
+from autotile.program.hoisting import loads, unhoistable, way_out
+from autotile.program.program import Point, TileLoop
 from autotile.program.units import Units
 from autotile.report.explain import tile_loop
 from autotile.report.symbolic import Formulas, Symbols
-from autotile.search.pinning import check_pins_known, pinned_levels, pinned_tiles
+from autotile.search.matching import check_all_met
+from autotile.search.pinning import pinned_mapping, pinned_tiles
 from autotile.search.stagings import analyse
 from autotile.targets.schema import Target
 
@@ -28,44 +32,44 @@ PLAIN_TARGET = "scratchpad"
 
 
 def packed_loads(
-    source: object, target: Target, sizes: Mapping[str, int], open_sizes: Sequence[str], pins: Pins
+    source: object, target: Target, sizes: Mapping[str, int], open_sizes: Sequence[str], space: Space
 ) -> list[dict[str, Any]]:
-    for name in (name for name in open_sizes if name in sizes):
-        raise InputError(f"{name} is given a value, so it cannot be unknown")
-    for key in pins.band_keys:
-        raise InputError(f"packing takes the pin {key} only for every band")
+    pins = space.pins
+    if given := [name for name in open_sizes if name in sizes]:
+        raise InputError(f"{given[0]} is given a value, so it cannot be unknown")
+    if pins.band_keys:
+        raise InputError(f"packing takes the pin {pins.band_keys[0]} only for every band")
     builder = OpenBuilder(open_sizes, counting=True)
     kernel = load_kernel(source, sizes, builder)
-    for name in (name for name in open_sizes if name not in builder.symbols):
-        raise unknown("size", name, [*builder.symbols, *kernel.sizes] if builder.read_again else ())
+    if strange := [name for name in open_sizes if name not in builder.symbols]:
+        raise unknown("size", strange[0], [*builder.symbols, *kernel.sizes] if builder.read_again else ())
     symbols = Symbols(builder, kernel, max((size for pin in pins.fix for size in pin.sizes), default=1))
     analysis = analyse(symbols.kernel, target)
     footprints, bands = Footprints(analysis.isl), []
     try:
         for index, band in enumerate(Fusion(analysis, Units(analysis, target), pins.order, ()).bands()):
-            levels, held = pinned_levels(band, index, pins.fix, target)
-            layout = Layout(levels=levels, held=held, transposed=frozenset(pins.transpose))
-            bands.append(_Packing(symbols, Programs(analysis, footprints, target, band, pins)[layout], pins, index))
-        check_pins_known(pins, [own.program for own in bands], analysis.kernel, target)
+            bands.append(_Packing(symbols, BandBuilder(analysis, footprints, target, band), space, index))
+        check_all_met(space, [packing.program for packing in bands], analysis.kernel, target)
     except (Infeasible, InputError) as error:
         raise type(error)(symbols.reworded(str(error))) from None
     return [{"band": index, **entry} for index, own in enumerate(bands) for entry in own.entries()]
 
 
 class _Packing:
-    def __init__(self, symbols: Symbols, program: Program, pins: Pins, index: int) -> None:
+    def __init__(self, symbols: Symbols, builder: BandBuilder, space: Space, index: int) -> None:
+        pins, program = space.pins, builder.program(pinned_mapping(builder, space, index))
         ranges = [symbols.loop(program, k) for k in range(len(program.band.loops))]
         self.symbols, self.starts = symbols, [start for start, _ in ranges]
         # A tile that is not pinned is as large as the one above it, and no loop is dealt in parts.
         tiles = [
             tuple(itertools.accumulate(own, lambda above, tile: tile or above, initial=program.whole_tile(k)))[1:]
-            for k, own in enumerate(pinned_tiles(program, index, pins))
+            for k, own in enumerate(pinned_tiles(program, index, space))
         ]
         self.point: Point = (*tiles, *[(1,)] * len(tiles))
         self.formulas = Formulas(symbols, program, self.point, [extent for _, extent in ranges])
         self.paths: dict[int, list[TileLoop]] = {}  # of the loops that do not stay whole
         self.refused: dict[int, str] = {}
-        depths = {}
+        hoists = {}
         for number, move in loads(program).items():
             assert move.region
             name, path = move.region.tensor.name, way_out(program, move)
@@ -76,8 +80,9 @@ class _Packing:
                     raise Infeasible(f"{name} cannot be hoisted: {reason}")
                 self.refused[number] = reason
             elif crossed := self.paths[number][:count]:
-                depths[number] = path.index(crossed[-1]) + 1
-        self.program = hoisted(program, depths)
+                loop, level = crossed[-1]
+                hoists[move.buffers[0]] = (program.band.names[loop], level)
+        self.program = builder.program(structs.replace(program.mapping, hoists=hoists))
 
     def entries(self) -> Iterator[dict[str, Any]]:
         program, point = self.program, self.point

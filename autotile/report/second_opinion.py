@@ -9,6 +9,8 @@ from msgspec import structs
 
 from autotile.errors import Error
 from autotile.ir.pins import EVERY_BUFFER, NONE, Pins
+from autotile.ir.space import Space
+from autotile.options.table import OPTIONS
 from autotile.search.planner import Planning, plan_kernel
 from autotile.search.solvers import Solver
 
@@ -18,16 +20,18 @@ class Opinion(NamedTuple):
     changes: list[tuple[str, Planning]]  # a pin as the command line has it, and the plan without it
 
 
-def second_opinion(planned: Planning, pins: Pins, solver: Solver) -> Opinion | None:
-    """Scratch and queues are what the kernel needs, and no choice, so they stay."""
+def second_opinion(planned: Planning, space: Space, solver: Solver) -> Opinion | None:
+    """Return None if nothing is pinned. The kernel's needs are no choice, so they stay."""
 
     def without(looser: Pins) -> Planning | None:
         try:
-            return plan_kernel(planned.source, planned.target, looser, solver, 1, planned.goal)
+            return plan_kernel(
+                planned.source, planned.target, structs.replace(space, pins=looser), solver, 1, planned.goal
+            )
         except Error:  # the other pins may name a band or a buffer that only this one brings about
             return None
 
-    free = Pins(scratch=pins.scratch, queues=pins.queues, cut=pins.cut if pins.queues else None)
+    pins, free = space.pins, Pins(cut=space.pins.cut if space.needs.queues else None)
     if pins == free or not (optimum := without(free)):
         return None
     changes = ((text, optimum if looser == free else without(looser)) for text, looser in _each_freed(pins, free))
@@ -35,23 +39,30 @@ def second_opinion(planned: Planning, pins: Pins, solver: Solver) -> Opinion | N
 
 
 def _each_freed(pins: Pins, free: Pins) -> Iterator[tuple[str, Pins]]:
-    for pin in pins.fix:
-        others = tuple(own for own in pins.fix if own is not pin)
-        yield f"--fix {pin.key}={','.join(map(str, pin.sizes))}", structs.replace(pins, fix=others)
-    for name in ("copies", "hoist", "split"):
-        for key, count in (counts := getattr(pins, name)).items():
-            rest: Any = {own: value for own, value in counts.items() if own != key}
-            yield f"--{name} {f'{key}=' * (key != EVERY_BUFFER)}{count}", structs.replace(pins, **{name: rest})
-    texts = {
-        "cores": f"--cores {pins.cores}",
-        "split_reductions": f"--split {NONE}",
-        "in_place": "--in-place off",
-        "dense": f"--dense {'on' if pins.dense else 'off'}",
-        "mixed": f"--mixed {'on' if pins.mixed else 'off'}",
-        "reuse": "--no-reuse",
-    }
-    for name in ("order", "bypass", "cut", "divide", "transpose"):
-        texts[name] = f"--{name} {','.join(getattr(pins, name) or [NONE])}"
-    for name, text in texts.items():
-        if getattr(pins, name) != (default := getattr(free, name)):
-            yield text, structs.replace(pins, **{name: default})
+    """Yield each pin as the command line has it, with the other pins."""
+    for field, value in structs.asdict(pins).items():
+        if value == getattr(free, field):
+            continue
+        for text, rest in _entries(field, value):
+            yield text, structs.replace(pins, **{field: getattr(free, field) if rest is None else rest})
+
+
+def _entries(field: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the flags that give a field this value, each with what is left of the value without it, if anything."""
+    if field == "split_reductions":
+        yield f"{OPTIONS['split'].flag} {NONE}", None
+        return
+    flag = OPTIONS[field].flag
+    if field == "fix":
+        for pin in value:
+            yield f"{flag} {pin.key}={','.join(map(str, pin.sizes))}", tuple(other for other in value if other != pin)
+    elif isinstance(value, dict):
+        for key, count in value.items():
+            text = f"{flag} {count}" if key == EVERY_BUFFER else f"{flag} {key}={count}"
+            yield text, {other: value[other] for other in value if other != key}
+    elif isinstance(value, tuple):
+        yield f"{flag} {','.join(value) or NONE}", None
+    elif isinstance(value, bool):
+        yield f"{flag}" if f"{flag}".startswith("--no-") else f"{flag} {'on' if value else 'off'}", None
+    else:
+        yield f"{flag} {value}", None

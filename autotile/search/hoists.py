@@ -14,7 +14,8 @@ from autotile.errors import Infeasible
 from autotile.ir.pins import EVERY_BUFFER, Pins
 from autotile.model.algebra import Several
 from autotile.model.model import SAME, Goal, Structure
-from autotile.program.hoisting import hoisted, indexing, loads, unhoistable, way_out
+from autotile.program.band_builder import BandBuilder
+from autotile.program.hoisting import indexing, loads, unhoistable, way_out
 from autotile.program.program import Program, TileLoop
 
 _MAX_CLASSES = 4  # of loads that lack the same loops
@@ -22,10 +23,12 @@ _MAX_CASES = 32  # of one order under pinned hoists; those that cross the innerm
 
 
 class Hoists:
-    def __init__(self, structure: Structure, pins: Pins, goal: Goal, cores: int, searched: bool) -> None:
+    def __init__(
+        self, builder: BandBuilder, structure: Structure, pins: Pins, goal: Goal, cores: int, searched: bool
+    ) -> None:
         """Unless hoists are `searched`, only the pinned ones are made."""
         self.structure, self.program, self.pins, self.goal, self.cores = structure, structure.program, pins, goal, cores
-        loops = self.program.band.loops
+        self.builder, loops = builder, self.program.band.loops
         self.loads = loads(self.program)
         self.parallel = [k for k in self.program.band.order if loops[k].kind == "parallel" and self._open((k, 0))]
         self.pinned: dict[int, int] = {}
@@ -53,7 +56,7 @@ class Hoists:
             return
         seen: set[object] = set()
         for order in self._orders():
-            program = structs.replace(self.program, band=structs.replace(self.program.band, order=order))
+            program = self.builder.program(structs.replace(self.program.mapping, order=self.program.band.named(order)))
             paths = {n: way_out(program, self.loads[n]) for n in (*self.pinned, *self.free)}
             for given, several in itertools.islice(self._given(paths, list(self.pinned), {}), _MAX_CASES):
                 for chosen in self._chosen(paths, order):
@@ -61,7 +64,12 @@ class Hoists:
                     crossed = frozenset((n, frozenset(filter(self._open, paths[n][:d]))) for n, d in depths.items())
                     if (key := (crossed, frozenset(several.items()))) not in seen:
                         seen.add(key)
-                        yield self._structure(hoisted(program, depths), several)
+                        outermost = {n: paths[n][depth - 1] for n, depth in sorted(depths.items())}
+                        yield self._structure(self._hoisted(program, outermost), several)
+
+    def _hoisted(self, program: Program, outermost: Mapping[int, TileLoop]) -> Program:
+        hoists = {self.loads[n].buffers[0]: (program.band.names[k], level) for n, (k, level) in outermost.items()}
+        return self.builder.program(structs.replace(program.mapping, hoists=hoists))
 
     def _open(self, pair: TileLoop) -> bool:
         """Whether the loop may have several iterations."""

@@ -10,19 +10,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from autotile.errors import Infeasible
-from autotile.ir.affine import ZERO, iterator
-from autotile.ir.expr import Load, substitute
-from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Pins
+from autotile.ir.space import Space
 from autotile.model.algebra import product
 from autotile.model.model import Goal, Model
-from autotile.polyhedral.band import Member
 from autotile.polyhedral.dependences import Analysis
-from autotile.program.program import Move, Point, Program
+from autotile.program.joins import parts_to_join, result_parts, small_kernel
+from autotile.program.program import Point, Program
 from autotile.program.splitting import joining_of, partial_results, split_reductions
-from autotile.rewrite.joins import Partial, clearing, joining
-from autotile.rewrite.vector_types import with_vector_types
-from autotile.search.candidates import Space
+from autotile.search import candidates
 from autotile.search.parts import Parts
 from autotile.search.pool import Beside, Solution
 from autotile.search.solvers import Outcome, Solver, search
@@ -61,7 +57,10 @@ class Joins:
             if not (solutions := best.search(narrowed, floor).solutions):
                 return
             best.add([self.completed(solution) for solution in solutions])
-            model, parts = solutions[0].model, max(_parts(solutions[0].model.program, solutions[0].point).values())
+            model, parts = (
+                solutions[0].model,
+                max(result_parts(solutions[0].model.program, solutions[0].point).values()),
+            )
             most = parts - 1 if joining_of(model.program) == "join" else int(parts > 1)
             if most < (1 if spills else 2):
                 return
@@ -73,35 +72,8 @@ class Joins:
 
     def completed(self, solution: Solution) -> Solution:
         program = solution.model.program
-        counts = self.needed(program, solution.point)
+        counts = parts_to_join(program, solution.point)
         return solution.with_bands(self._planned_for(program, counts) if counts else None)
-
-    @staticmethod
-    def needed(program: Program, point: Point) -> dict[str, int]:
-        """The parts of each result, if they need a band beside them."""
-        role, counts = joining_of(program), _parts(program, point)
-        return counts if role and (max(counts.values()) > 1 or (role == "join" and program.cleared)) else {}
-
-    def analysed(self, program: Program, counts: dict[str, int]) -> Analysis:
-        """Of the small kernel."""
-        return Analysis(with_vector_types(self._kernel(program, counts), self.target))
-
-    def _kernel(self, program: Program, counts: dict[str, int]) -> Kernel:
-        kernel, band = self.analysis.kernel, program.band
-        if program.fills:
-            return clearing(kernel, [member.statement for member in program.fills])
-        stores = [step for step in program.steps if isinstance(step, Move) and step.partial and step.region]
-        continuing = {step.region.tensor.name: step.buffers[0] in program.cleared for step in stores if step.region}
-        weighted = {index: online for online in band.online for index, _ in online.sums}
-        partials = []
-        for name, member in split_reductions(program).items():
-            if name in continuing:
-                online = weighted.get(member.index)
-                maximum = _as_seen_by(member, band.member[online.maximum]) if online else None
-                partials.append(
-                    Partial(member.statement, counts[name], continuing[name], maximum, online.scale if online else 1)
-                )
-        return joining(kernel, partials, len(band.outer), stores[0].path.block)
 
     def _planned_for(self, program: Program, counts: dict[str, int]) -> Beside:
         role = joining_of(program)
@@ -115,10 +87,11 @@ class Joins:
             *(counts.values() if role == "join" else ()),
         )
         if key not in self._planned:
-            analysis, pins = self.analysed(program, counts), Pins(cores=self.cores, split_reductions=False)
-            parts, solutions = Parts(analysis, self.target, pins, self.goal, depth=len(program.band.outer)), []
+            analysis = small_kernel(self.analysis.kernel, self.target, program, counts)
+            space = Space(Pins(cores=self.cores, split_reductions=False))
+            parts, solutions = Parts(analysis, self.target, space, self.goal, depth=len(program.band.outer)), []
             for index, band in enumerate(parts.bands):
-                if not (found := search(parts[band].models(pins, index), "auto", self.goal).solutions):
+                if not (found := search(parts[band].models(space, index), "auto", self.goal).solutions):
                     raise Infeasible(f"no tile fits of the band that would {role} the parts of {', '.join(counts)}")
                 solutions.append(found[0])
             self._planned[key] = Beside(role, analysis, tuple(solutions))
@@ -130,7 +103,7 @@ class _Best:
 
     def __init__(self, solver: Solver, goal: Goal, top: int, cutoff: float) -> None:
         self.solver, self.goal, self.top, self.cutoff = solver, goal, top, cutoff
-        self.space = Space()
+        self.space = candidates.Space()
         self.solutions: list[Solution] = []
         self.searches: list[Outcome] = []
         self.bound = math.inf  # on what no search has returned
@@ -157,22 +130,7 @@ class _Best:
         return Outcome(self.solutions, self.bound, *map(sum, work))
 
 
-def _parts(program: Program, point: Point) -> dict[str, int]:
-    return {
-        name: math.prod(int(trips.value(point)) for trips in partial_results(program, member))
-        for name, member in split_reductions(program).items()
-    }
-
-
 def _with_at_most(model: Model, parts: int) -> Model:
     for member in split_reductions(model.program).values():
         model = model.narrowed(product(map(model.terms, partial_results(model.program, member))), parts)
     return model
-
-
-def _as_seen_by(reader: Member, writer: Member) -> Load:
-    """The element that one member writes, in the iterators of another."""
-    outer = map(iterator, range(len(reader.iterators)))
-    places = [*(row or ZERO for row in reader.schedule), *outer]
-    element = substitute(writer.statement.write.element, writer.iterators)
-    return substitute(element, places)

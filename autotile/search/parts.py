@@ -9,17 +9,19 @@ from typing import NamedTuple
 
 from autotile.errors import Error, Infeasible
 from autotile.ir.pins import Pins
+from autotile.ir.space import Space
 from autotile.model.floors import Floors
 from autotile.model.model import Goal, Model
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints
 from autotile.polyhedral.fusion import Fusion, Parting
-from autotile.program.layouts import Programs
-from autotile.program.program import Layout
+from autotile.program.band_builder import BandBuilder
+from autotile.program.program import Program
 from autotile.program.units import Units
 from autotile.search.candidates import least_points
-from autotile.search.expressible import ExpressibleFusion
+from autotile.search.constants import ConstantRules, ExpressibleFusion
+from autotile.search.pinning import pinned_storage
 from autotile.search.structures import Structures
 from autotile.targets.schema import Target
 
@@ -31,46 +33,54 @@ class Cut(NamedTuple):
 
 
 class Parts:
+    """One grouping of a kernel's statements into bands, in a space whose pins include the back end's defaults."""
+
     def __init__(
-        self, analysis: Analysis, target: Target, pins: Pins, goal: Goal, mixes: bool = False, depth: int = 0
+        self, analysis: Analysis, target: Target, space: Space, goal: Goal, mixes: bool = False, depth: int = 0
     ) -> None:
-        self.analysis, self.target, self.pins, self.goal = analysis, target, pins, goal
+        self.analysis, self.target, self.space, self.pins, self.goal = analysis, target, space, space.pins, goal
         self.footprints = Footprints(analysis.isl)
-        pins = pins.in_band(None)
-        units = Units(analysis, target)
+        self.everywhere = space.in_band(None)
+        pins, units = self.everywhere.pins, Units(analysis, target)
         self.fusion: Fusion
-        if pins.rules:
-            programs = partial(Programs, analysis, self.footprints, target, pins=pins)
-            self.fusion = ExpressibleFusion(units, pins, mixes, lambda band: programs(band)[Layout()])
+        if isinstance(space.rules, ConstantRules):
+            self.fusion = ExpressibleFusion(units, pins, mixes, space.rules, lambda band: self.built(band)[1])
         else:
             self.fusion = Fusion(analysis, units, pins.order, pins.cut or (), mixes)
         self.bands = self.fusion.bands(depth)
-        self.barrier = target.barrier * (goal == "cycles")  # what a further band adds to the goal's figure
-        # Every program is built with these pins, whatever else is tried.
-        self.loosest = Pins(
-            order=pins.order,
-            copies=pins.copies,
-            in_place=pins.in_place,
-            scratch=pins.scratch,
-            reuse=pins.reuse,
-            queues=pins.queues,
+        self.barrier = target.barrier if goal == "cycles" else 0  # what a further band adds to the goal's figure
+        # What remains if every pin on tiles and structure is dropped.
+        self.loosest = Space(
+            Pins(order=pins.order, copies=pins.copies, in_place=pins.in_place, reuse=pins.reuse), space.needs
         )
         self._parts: dict[int, Part] = {}
+
+    def builder(self, band: Band) -> BandBuilder:
+        return BandBuilder(self.analysis, self.footprints, self.target, band)
+
+    def built(self, band: Band) -> tuple[BandBuilder, Program]:
+        """Return the band's builder, and its plainest program."""
+        builder = self.builder(band)
+        return builder, builder.program(pinned_storage(builder, self.everywhere))
 
     def __getitem__(self, band: Band) -> Part:
         if id(band) not in self._parts:
             self._parts[id(band)] = Part(self, band)
         return self._parts[id(band)]
 
-    def fit(self, pins: Pins) -> bool:
-        return self._after(self.bands, 0, pins) is not None
+    def fit(self, space: Space) -> bool:
+        return self._after(self.bands, 0, space) is not None
 
-    def _after(self, bands: Sequence[Band], index: int, pins: Pins) -> int | None:
-        """The number of the band after these, if they fit under the pins."""
+    def _after(self, bands: Sequence[Band], index: int, space: Space) -> int | None:
+        """Return the number of the band after these, or None if they do not fit."""
         for part in (self[band] for band in bands):
-            if part.fits(index, pins):
+            if part.fits(index, space):
                 index += 1
-            elif pins.cut != () and part.fallback and (after := self._after(part.fallback, index, pins)) is not None:
+            elif (
+                space.pins.cut != ()
+                and part.fallback
+                and (after := self._after(part.fallback, index, space)) is not None
+            ):
                 index = after
             else:
                 return None
@@ -80,25 +90,20 @@ class Parts:
 class Part:
     """A band, with what is only worked out if it is asked for."""
 
-    def __init__(self, parts: Parts, band: Band, index: int | None = None) -> None:
-        """With an `index`, it is built under the pins for that band too."""
+    def __init__(self, parts: Parts, band: Band) -> None:
         self.band, self.parts, self.fusion = band, parts, parts.fusion
-        programs = Programs(parts.analysis, parts.footprints, parts.target, band, parts.pins.in_band(index))
-        self.program = programs[Layout()]
+        builder, self.program = parts.built(band)
         # The kernel is tried in plain bands anyway, so its only mixed band need not be cut into those.
-        self.alone = band.mixed and sum(own.mixed for own in parts.bands) == 1
-        self._structures = Structures(programs, parts.goal)
-        self._numbered: dict[int, Part] = {}
+        self.alone = band.mixed and sum(other.mixed for other in parts.bands) == 1
+        self._builders = {parts.everywhere.pins.order: builder}  # by the pinned order
 
-    def models(self, pins: Pins, index: int) -> list[Model]:
-        part, own = self, pins.only(index)
-        if own.order or own.copies:
-            if index not in self._numbered:
-                band = self.fusion.reordered(self.band, own.order) if own.order else self.band
-                self._numbered[index] = Part(self.parts, band, index)
-            part = self._numbered[index]
-        structures = part._structures.under(pins.in_band(index), index)
-        return [Model(structure, self.parts.target, pins.cores, index == 0) for structure in structures]
+    def models(self, space: Space, index: int) -> list[Model]:
+        """Return a model for each structure that it can take as band number `index`."""
+        space = space.in_band(index)
+        if (order := space.pins.order) not in self._builders:
+            self._builders[order] = self.parts.builder(self.fusion.reordered(self.band, order))
+        structures = Structures(self._builders[order], self.parts.goal, space, index).all()
+        return [Model(structure, self.parts.target, space.pins.cores, index == 0) for structure in structures]
 
     @cached_property
     def floors(self) -> Floors:
@@ -130,12 +135,12 @@ class Part:
             raise Infeasible("no band is left mixed")
         return bands
 
-    def fits(self, index: int, pins: Pins) -> bool:
+    def fits(self, index: int, space: Space) -> bool:
         names = [loop.name for loop in self.band.outer]
-        if any(pin.loop in names and pin.band in (None, index) and max(pin.sizes) > 1 for pin in pins.fix):
+        if any(pin.loop in names and pin.band in (None, index) and max(pin.sizes) > 1 for pin in space.pins.fix):
             return False
         try:
-            models = self.models(pins, index)
+            models = self.models(space, index)
         except Error:
             return False
         return any(model.place(point) is not None for model in models for point in least_points(model))

@@ -1,26 +1,49 @@
-"""Applies the user's tile pins to one band, and checks that every pin found something to pin."""
+"""Applies the pins and a back end's rules to one band: its starting mapping, and the values open to its tiles."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
-from autotile.errors import Error, Infeasible, InputError, unknown
+from msgspec import structs
+
+from autotile.errors import InputError
 from autotile.ir.kernel import Kernel
-from autotile.ir.pins import EVERY_BUFFER, NONE, Pins, TilePin, band_number
+from autotile.ir.mapping import MAX_LEVELS, BandMapping, Layout
+from autotile.ir.pins import Pins, TilePin
+from autotile.ir.space import Space
 from autotile.model.model import SAME, Pinned
 from autotile.model.sides import off_granules
 from autotile.model.written import Written
 from autotile.polyhedral.band import Band
-from autotile.program.hoisting import indexing, loads, unhoistable
+from autotile.program.band_builder import BandBuilder
 from autotile.program.program import Program, TileLoop
-from autotile.targets.schema import Target
-
-_MAX_LEVELS = 8
-_MIXED = "--mixed"
+from autotile.search.constants import BandRules, ConstantRules
+from autotile.search.failures import BadTiles
 
 
-class BadTiles(Infeasible):
-    """They overflow, or break a dependence. Others may do."""
+def pinned_storage(builder: BandBuilder, space: Space) -> BandMapping:
+    """Return the band's plainest mapping that has the kernel's needs, and the pins on how buffers are stored."""
+    pins, needs = space.pins, space.needs
+    return structs.replace(
+        builder.plain,
+        copies=pins.copies,
+        in_place=None if pins.in_place else (),
+        reuse=pins.reuse,
+        scratch=needs.scratch,
+        queues=needs.queues,
+    )
+
+
+def pinned_mapping(builder: BandBuilder, space: Space, index: int) -> BandMapping:
+    """Return `pinned_storage` with the pinned levels and transposes. Beside a cube, a second tile is the cube's."""
+    band, fix = builder.band, space.pins.fix
+    tiles = {
+        pin.loop: pin.sizes for pin in fix if pin.band in (None, index) and pin.loop in band.names and not pin.level
+    }
+    levels = 1 if builder.target.cube else min(max(map(len, tiles.values()), default=1), MAX_LEVELS)
+    held = min(held_level(band, dict(tiles), levels), levels - 1)
+    layout = Layout(levels=levels, held=held, transposed=tuple(sorted(space.pins.transpose)))
+    return structs.replace(pinned_storage(builder, space), layout=layout)
 
 
 def held_level(band: Band, tiles: dict[str, Sequence[int]], levels: int) -> int:
@@ -28,24 +51,6 @@ def held_level(band: Band, tiles: dict[str, Sequence[int]], levels: int) -> int:
     stepped = [band.loops[k] for k in band.stepped]
     splits = (n for loop in stepped for n, tile in enumerate(tiles.get(loop.name, ())) if tile < loop.extent)
     return min(splits, default=levels - 1)
-
-
-def pinned_levels(band: Band, index: int, pins: Sequence[TilePin], target: Target) -> tuple[int, int]:
-    """How many levels a vector band has, and at which it holds results. Beside a cube, a second tile is the cube's."""
-    names = [loop.name for loop in band.loops]
-    tiles = {p.loop: p.sizes for p in pins if p.band in (None, index) and p.loop in names and not p.level}
-    levels = 1 if target.cube else min(max(map(len, tiles.values()), default=1), _MAX_LEVELS)
-    return levels, min(held_level(band, dict(tiles), levels), levels - 1)
-
-
-def applies(pin: TilePin, program: Program, index: int) -> bool:
-    """Whether the band takes the whole of this pin."""
-    if pin.band not in (None, index):
-        return False
-    if any(loop.name == pin.loop for loop in program.band.outer):
-        return set(pin.sizes) == {1}
-    deep_enough = pin.level in program.levels if pin.level else len(pin.sizes) <= len(program.levels)
-    return deep_enough and any(loop.name == pin.loop for loop in program.band.loops)
 
 
 def given_tiles(program: Program, index: int, pins: Pins) -> dict[TileLoop, tuple[TilePin, int]]:
@@ -65,16 +70,17 @@ def given_tiles(program: Program, index: int, pins: Pins) -> dict[TileLoop, tupl
     return given
 
 
-def pinned_tiles(program: Program, index: int, pins: Pins) -> Pinned:
-    names, given = [loop.name for loop in program.band.loops], given_tiles(program, index, pins)
-    own: list[list[int | None]] = [[None] * len(program.levels) for _ in names]
-    for (k, level), (pin, size) in given.items():
-        own[k][level] = _checked(program, k, level, pin, size)
-    for k, tiles in enumerate(own):
+def pinned_tiles(program: Program, index: int, space: Space) -> Pinned:
+    """Return, by loop and level, the tile that it must have, SAME, or None for the solver to choose."""
+    pins, names = space.pins, program.band.names
+    given: list[list[int | None]] = [[None] * len(program.levels) for _ in names]
+    for (k, level), (pin, size) in given_tiles(program, index, pins).items():
+        given[k][level] = _checked(program, k, level, pin, size)
+    for k, tiles in enumerate(given):
         _check_nested(program, k, tiles, pins.divides(index, names[k]))
-    found = [_with_defaults(program, k, tiles) for k, tiles in enumerate(own)]
+    found = [_with_defaults(program, k, tiles) for k, tiles in enumerate(given)]
     _check_sides(program, found)
-    parallel = (k for k in program.multiplied if pins.equal_levels and program.band.loops[k].kind == "parallel")
+    parallel = (k for k in program.multiplied if space.rules.equal_levels and program.band.loops[k].kind == "parallel")
     for k in sorted(program.equal.union(parallel)):
         outer, inner, *rest = found[k]
         if outer and inner and outer != inner:
@@ -83,40 +89,38 @@ def pinned_tiles(program: Program, index: int, pins: Pins) -> Pinned:
     return found
 
 
-def allowed_tiles(program: Program, index: int, pins: Pins) -> tuple[tuple[TileLoop, Sequence[int]], ...]:
-    places = [(k, level) for k in range(len(program.band.loops)) for level in range(len(program.levels))]
-    rules = list(pins.allowed)
-    if pins.rules:  # a pin that breaks one is for the framework to refuse, by name
-        given = [(pin.loop, size) for pin, size in given_tiles(program, index, pins).values()]
-        for rule in pins.rules.allowed(program):
-            if rule.values and all(size in rule.values for loop, size in given if loop == rule.loop):
-                rules.append(rule)
-    return tuple(
-        ((k, level), rule.values)
-        for rule in rules
-        for k, level in places
-        if rule.band in (None, index)
-        and rule.loop in (None, program.band.loops[k].name)
-        and rule.level in (None, level)
-    )
-
-
-def written_tiles(kernel: Kernel, program: Program, index: int, pins: Pins) -> Written | None:
-    if not pins.rules:
-        return None
-    loops, nested = program.band.loops, pins.nested and bool(program.matrix)
+def ruled_tiles(
+    kernel: Kernel, program: Program, index: int, space: Space
+) -> tuple[tuple[tuple[TileLoop, Sequence[int]], ...], Written | None]:
+    """Return the values that the rules allow for each tile, and how tiles become constants, if they do."""
+    pins, rules, loops = space.pins, space.rules, program.band.loops
+    band_rules = (rules.of_band(kernel, program) if isinstance(rules, ConstantRules) else None) or BandRules()
     given = {place: size for place, (_, size) in given_tiles(program, index, pins).items()}
+    kept = [  # a pin that breaks a rule is for the back end to refuse, by name
+        rule
+        for rule in band_rules.allowed
+        if rule.values and all(size in rule.values for (k, _), size in given.items() if loops[k].name == rule.loop)
+    ]
+    allowed = tuple(
+        ((k, level), rule.values)
+        for rule in (*rules.allowed, *kept)
+        for k, loop in enumerate(loops)
+        for level in range(len(program.levels))
+        if rule.band in (None, index) and rule.loop in (None, loop.name) and rule.level in (None, level)
+    )
+    if not isinstance(rules, ConstantRules):
+        return allowed, None
+    nested = rules.nested and bool(program.matrix)
     for k in program.matrix or ():
         outer, inner = given.get((k, 0)), given.get((k, 1))
-        equal = pins.equal_levels and loops[k].kind == "parallel"
+        equal = rules.equal_levels and loops[k].kind == "parallel"
         if outer and inner and (inner > outer or (equal and inner != outer) or (nested and outer % inner)):
-            rule = "equal" if equal else "divide" if nested else "not exceed"
-            raise InputError(f"the tiles of {loops[k].name} are {outer} and {inner}; the inner must {rule} the outer")
+            verb = "equal" if equal else "divide" if nested else "not exceed"
+            raise InputError(f"the tiles of {loops[k].name} are {outer} and {inner}; the inner must {verb} the outer")
         if equal and (size := outer or inner):
             given[k, 0] = given[k, 1] = size
     divided = frozenset(k for k, loop in enumerate(loops) if pins.divides(index, loop.name))
-    caps, most_jobs = pins.rules.caps(kernel, program), pins.rules.most_jobs(index)
-    return Written(given, allowed_tiles(program, index, pins), divided, nested, caps, most_jobs)
+    return allowed, Written(given, allowed, divided, nested, band_rules.caps, rules.most_jobs.get(index))
 
 
 def _checked(program: Program, k: int, level: int, pin: TilePin, size: int) -> int:
@@ -132,7 +136,7 @@ def _checked(program: Program, k: int, level: int, pin: TilePin, size: int) -> i
         raise InputError(f"the {program.levels[level]} tile of {loop.name} must be 1: it is not a side of the product")
     if size < loop.extent and loop.whole and not (program.matrix and level):
         raise BadTiles(f"{pin.key} cannot be tiled by {size}: it stays whole ({loop.extent}) because {loop.whole}")
-    if size < loop.extent and k in program.layout.dense[1:]:
+    if size < loop.extent and k in program.dense[1:]:
         raise BadTiles(f"{pin.key} cannot be tiled by {size}: dense rows need it whole")
     return tile
 
@@ -169,7 +173,7 @@ def _check_nested(program: Program, k: int, tiles: Sequence[int | None], divides
 def _with_defaults(program: Program, k: int, given: Sequence[int | None]) -> tuple[int | None, ...]:
     """Where a level is not pinned: the only tile that it can have, SAME, or None for the solver to choose."""
     loop, whole, last = program.band.loops[k], program.whole_tile(k), len(given) - 1
-    single = whole <= program.granules[k] or k in program.layout.dense[1:]
+    single = whole <= program.granules[k] or k in program.dense[1:]
     defaults: list[int | None] = [
         1 if k in program.band.groups | program.single else whole if loop.whole or single else None
     ]
@@ -190,96 +194,3 @@ def _with_defaults(program: Program, k: int, given: Sequence[int | None]) -> tup
         above = tiles[-1] if tiles else whole
         tiles.append(pin or (above if default == SAME and above else default))
     return tuple(tiles)
-
-
-def pins_met(pins: Pins, program: Program, index: int) -> frozenset[object]:
-    """Those that find something to pin in this band. A cut must not lose any."""
-    names = {loop.name for loop in program.band.loops} | {buffer.name for buffer in program.buffers}
-    names |= {move.region.tensor.name for move in loads(program).values() if move.region}
-    names |= {f"{index}.{name}" for name in (*names, *(own.memory for own in program.buffers), EVERY_BUFFER, NONE)}
-    names |= {_MIXED} if program.stages else set()
-    named = (
-        *[_MIXED] * bool(pins.mixed),
-        *pins.order,
-        *pins.split,
-        *pins.divide,
-        *pins.copies,
-        *pins.hoist,
-        *pins.band_keys,
-        *pins.transpose,
-    )
-    return frozenset([*(pin for pin in pins.fix if applies(pin, program, index)), *names.intersection(named)])
-
-
-def check_pins_known(pins: Pins, programs: Sequence[Program], kernel: Kernel, target: Target) -> None:
-    for key in pins.band_keys:
-        if (index := band_number(key) or 0) >= len(programs):
-            raise InputError(f"the pin {key} names band {index}, and the last is {len(programs) - 1}")
-        try:
-            check_pins_known(pins.only(index), programs[index : index + 1], kernel, target)
-        except Error as error:
-            raise type(error)(f"in band {index}, {error}") from None
-    pins = pins.in_band(None)
-    loops = [[loop.name for loop in (*p.band.outer, *p.band.loops)] for p in programs]
-    everywhere = [name for names in loops for name in names]
-    for pin in pins.fix:
-        if any(applies(pin, program, index) for index, program in enumerate(programs)):
-            continue
-        if pin.band is not None and pin.band >= len(programs):
-            raise InputError(f"the pin {pin.key} names band {pin.band}, and the last is {len(programs) - 1}")
-        having = [p for i, p in enumerate(programs) if pin.band in (None, i) and pin.loop in loops[i]]
-        if not having:
-            raise unknown("loop", pin.loop, everywhere if pin.band is None else loops[pin.band])
-        levels = max((program.levels for program in having), key=len)
-        if pin.level and pin.level not in levels:
-            raise unknown("level", pin.level, levels)
-        if len(pin.sizes) > len(levels):
-            raise InputError(f"the pin {pin.key} gives {len(pin.sizes)} tiles, and the levels are {', '.join(levels)}")
-        raise Infeasible(f"{pin.loop} cannot be tiled: it carries a dependence, and runs around the bands")
-    _known("loop", pins.order, everywhere)
-    numbered = [f"{index}.{name}" for index, names in enumerate(loops) for name in names]
-    for key in (*pins.split, *pins.divide):
-        _known("loop", [key], numbered if "." in key else everywhere)
-    for key in (key for key, parts in pins.split.items() if parts > 1):
-        if not any(key in (o.name, f"{i}.{o.name}") for i, p in enumerate(programs) for o in p.band.loops):
-            raise Infeasible(f"{key} cannot be split: it carries a dependence, and runs around the bands")
-    buffers = [buffer.name for program in programs for buffer in program.buffers]
-    _known("memory or buffer", pins.copies.keys() - {EVERY_BUFFER}, [*target.tiled_memory, *buffers])
-    _known("tensor", pins.hoist.keys() - {EVERY_BUFFER}, [*kernel.tensors, *buffers])
-    _known("tensor", [*(pins.bypass or ()), *pins.transpose, *pins.queues], kernel.tensors)
-    for term in pins.scratch:
-        _known("memory", [term.memory], target.tiled_memory)
-        _known("loop", term.loops, everywhere)
-        if not any(term in program.scratch for program in programs):
-            loops_too = f" and has the loops of the scratch {term}" * bool(term.loops)
-            raise InputError(f"no band uses {term.memory}{loops_too}")
-    for cause in _unmet(pins, programs):
-        raise Infeasible(cause)
-
-
-def _known(what: str, names: Iterable[str], known: Iterable[str]) -> None:
-    for name in sorted(set(names).difference(known)):
-        raise unknown(what, name, known)
-
-
-def _unmet(pins: Pins, programs: Sequence[Program]) -> Iterator[str]:
-    moves = [move for program in programs for move in loads(program).values()]
-    for name in (name for name, count in pins.hoist.items() if count and name != EVERY_BUFFER):
-        own = [move for move in moves if move.region and name in (move.region.tensor.name, move.buffers[0])]
-        if not any(move.hoisted for move in own):
-            reasons = (reason for program in programs if (reason := unhoistable(program, name)))
-            otherwise = "no tile loop lies around its transfer" if own else "it is never loaded"
-            yield f"{name} cannot be hoisted: {next(reasons, otherwise)}"
-    on_cube = [move for p in programs if p.matrix for move in loads(p).values() if p.matrix[2] in indexing(move)]
-    for name in pins.bypass or ():
-        if not any(name in program.layout.bypass for program in programs):
-            operands = dict.fromkeys(move.region.tensor.name for move in on_cube if move.region)
-            if name in operands:
-                yield f"{name} has no memory to skip: the cube reads it where it is staged"
-            else:
-                yield f"{name} has no memory to skip: the cube's operands are {', '.join(operands) or 'none'}"
-    for name in pins.transpose:
-        if not any(buffer.transposed and buffer.tensor == name for program in programs for buffer in program.buffers):
-            yield f"{name} cannot be transposed: only a tile that is loaded and never written can be"
-    if pins.dense and not any(program.layout.dense for program in programs):
-        yield "no rows can be dense: that takes short rows, whole and contiguous in every operand, and none broadcast"

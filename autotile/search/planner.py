@@ -7,22 +7,22 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from autotile.errors import Error, Infeasible, InputError, unknown
-from autotile.ir.kernel import Kernel
-from autotile.ir.pins import Pins, TilePin
-from autotile.ir.plan import Plan
+from autotile.errors import Error, InputError
+from autotile.ir.kernel import Kernel, Promises
+from autotile.ir.plan import Addresses, Plan
+from autotile.ir.space import Space
 from autotile.model.model import Goal, Model
 from autotile.polyhedral.band import Band
-from autotile.polyhedral.dependences import Analysis
 from autotile.program.cube_match import cube_product
 from autotile.program.program import Operation
+from autotile.program.rewriting import Rewritten
 from autotile.rewrite.vector_types import check_types
-from autotile.search.diagnosis import advice, diagnose
+from autotile.search.failures import BadTiles, NothingFits, NothingToMix, after_cut, among_groupings, among_stagings
 from autotile.search.joins import Joins
+from autotile.search.matching import Pin, band_pins, check_all_met, check_cuts, names_band, pins_met
 from autotile.search.parts import Part, Parts
-from autotile.search.pinning import BadTiles, check_pins_known, pins_met
 from autotile.search.pool import Solution
 from autotile.search.solvers import Outcome, Solver
 from autotile.search.stagings import stagings
@@ -36,12 +36,13 @@ class Planning(Struct, frozen=True):
     """All that is known of a planned kernel. Plans and reports are made from it."""
 
     source: Kernel  # as it was read; the analysis holds it as it was planned
-    analysis: Analysis
+    analysis: Rewritten
     target: Target
     goal: Goal
     bands: tuple[Outcome, ...]
     lower_bound: int
     advice: tuple[str, ...] = ()  # on what would make it faster
+    addresses: Addresses = {}  # those that were given, and not chosen
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -84,108 +85,101 @@ class _Attempt(Struct, frozen=True):
 
     bands: tuple[Outcome, ...] = ()
     lower_bound: float = math.inf
-    pins: frozenset[object] = frozenset()
+    pins: frozenset[Pin] = frozenset()
 
     @property
     def figure(self) -> int:
         return sum(band.solutions[0].figure for band in self.bands)
 
 
-class _NothingToMix(Infeasible):
-    pass
-
-
 def plan_kernel(
     kernel: Kernel,
     target: Target,
-    pins: Pins,
+    space: Space,
     solver: Solver,
     top: int = 1,
     goal: Goal = "cycles",
-    analysis: Analysis | None = None,
+    analysis: Rewritten | None = None,
     bands: list[Band] | None = None,
 ) -> Planning:
-    """An `analysis` is the only staging to try. Its `bands` are those to start from, in place of fusion's."""
+    """Return the `top` best mappings of each band, for the kernel's best staging and grouping.
+
+    If an `analysis` is given, it is the only staging to try, and its `bands` take the place of fusion's.
+    """
+    space = space.with_defaults()
+    if space.rules.scatters_in_order:
+        kernel = structs.replace(kernel, promises=Promises(finite=kernel.promises.finite))
+    every = [analysis] if analysis else stagings(kernel, target, space.rules.without_rewrites)
     best, chosen, bound = _Attempt(), None, math.inf
     failures: list[Error] = []
-    for own in [analysis] if analysis else islice(stagings(kernel, target), 1 if solver == "greedy" else None):
+    for staging in islice(every, 1 if solver == "greedy" else None):
         try:
-            for name in sorted(set(pins.cut or ()) - own.names):
-                raise unknown("statement", name, [statement.name for statement in own.statements])
-            for statement in own.statements if target.vector.types is not None and not bands else ():
+            check_cuts(space.pins, staging.kernel)
+            for statement in staging.statements if target.vector.types is not None and not bands else ():
                 if not cube_product(statement, target):
                     check_types(statement, target)
             cutoff = best.figure - 1 if best.bands else math.inf
-            attempt = _best_grouping(Parts(own, target, pins, goal), bands, solver, top, cutoff)
+            attempt = _best_grouping(Parts(staging, target, space, goal), bands, solver, top, cutoff)
         except Error as error:
             failures.append(error)
             continue
         bound = min(bound, attempt.lower_bound)
         if attempt.bands:
-            best, chosen = attempt, own
+            best, chosen = attempt, staging
     if not chosen:
-        # The first may have failed only for want of a product on the cube.
-        raise next((own for own in failures if not isinstance(own, _NothingToMix)), failures[0])
+        raise among_stagings(failures)
     return Planning(kernel, chosen, target, goal, best.bands, int(bound))
 
 
 def _best_grouping(plain: Parts, bands: list[Band] | None, solver: Solver, top: int, cutoff: float) -> _Attempt:
-    """In plain bands or with mixed ones. With no cutoff, a failure raises."""
+    """Return the cheaper of the plain and the mixed grouping. Raise if neither fits and there is no cutoff."""
     plain.bands = bands or plain.bands
     mixed = [] if bands else _with_mixed_bands(plain, solver)
-    # Mixed bands come first, since they bound the rest, and plain ones win a tie. AKG's search knows only those.
+    # Mixed bands come first, since they bound the rest, and plain ones win a tie. Greedy search has no mixed ones.
     options = mixed if mixed and plain.pins.mixed else [plain, *mixed] if solver == "greedy" else [*mixed, plain]
-    best, failure, bound = _Attempt(), None, math.inf
-    # Plain bands may lack a third level, and then that is all that their failure says.
-    deep = any(pin.level == plain.target.vector.memory or len(pin.sizes) > 2 for pin in plain.pins.fix)
+    best, bound = _Attempt(), math.inf
+    failures: list[tuple[Parts, Error]] = []
     for parts in options:
         try:
             attempt = _attempt(parts, solver, top, best.figure if best.bands else cutoff)
         except Error as error:
-            failure = error if not failure or (parts is plain) != deep else failure
+            failures.append((parts, error))
             continue
         bound = min(bound, attempt.lower_bound)
         best = attempt if attempt.bands and (parts is plain or solver != "greedy") else best
     if not best.bands and cutoff == math.inf:
-        assert failure
-        raise failure
+        raise among_groupings(failures)
     return _Attempt(best.bands, bound)
 
 
 def _with_mixed_bands(plain: Parts, solver: Solver) -> list[Parts]:
-    """The same statements so grouped, if they can be."""
+    """Return the grouping with mixed bands, if the statements have one."""
     analysis, target, pins = plain.analysis, plain.target, plain.pins
     if pins.mixed and solver == "greedy":
         raise InputError("the greedy solver has no mixed bands")
     products = any(cube_product(statement, target) for statement in analysis.statements)
     if pins.mixed is not False and products and (len(plain.bands) > 1 or plain.fusion.unit.idles(plain.bands[0])):
-        mixed = Parts(analysis, target, pins, plain.goal, mixes=True)
+        mixed = Parts(analysis, target, plain.space, plain.goal, mixes=True)
         if any(band.mixed for band in mixed.bands):
             return [mixed]
     if pins.mixed:
-        raise _NothingToMix("no band can be mixed: that takes a product on the cube, and vector work on its tiles")
+        raise NothingToMix("no band can be mixed: that takes a product on the cube, and vector work on its tiles")
     return []
 
 
 def _attempt(parts: Parts, solver: Solver, top: int, cutoff: float) -> _Attempt:
-    pins, planner = parts.pins, _Planner(parts, solver, top)
+    planner = _Planner(parts, solver, top)
     try:
         attempt = planner.sequence(parts.bands, 0, cutoff)
-        if attempt.bands and (
-            unused := set(filter(_numbered, (*pins.fix, *pins.split, *pins.divide, *pins.band_keys))) - attempt.pins
-        ):
-            planner.wanted = set(unused)  # they may name bands that only a costlier cut has
+        if attempt.bands and (unused := band_pins(parts.pins) - attempt.pins):
+            planner.wanted = unused  # they may name bands that only a costlier cut has
             attempt = planner.sequence(parts.bands, 0, cutoff)
     except BadTiles as error:
-        raise Infeasible(f"{error}\n  {advice(parts)}") from None
+        error.parts = parts
+        raise
     if attempt.bands:
-        check_pins_known(pins, [band.model.program for band in attempt.bands], parts.analysis.kernel, parts.target)
+        check_all_met(parts.space, [band.model.program for band in attempt.bands], parts.analysis.kernel, parts.target)
     return attempt
-
-
-def _numbered(pin: object) -> bool:
-    """Whether it names its band."""
-    return "." in str(pin.key if isinstance(pin, TilePin) else pin)
 
 
 class _Planner:
@@ -193,12 +187,12 @@ class _Planner:
         self.parts, self.pins, self.barrier = parts, parts.pins, parts.barrier
         self.solver, self.top = solver, top
         self.joins = Joins(parts.analysis, parts.target, parts.goal, parts.pins.cores)
-        self.wanted: set[object] = set()  # pins for whose sake a band is cut even at a cost
+        self.wanted: set[Pin] = set()  # pins for whose sake a band is cut even at a cost
 
     def sequence(self, bands: Sequence[Band], index: int, cutoff: float, whole: Part | None = None) -> _Attempt:
         """Bands in a row from number `index` on, perhaps cut from `whole`. With no cutoff, a failure raises."""
         solved: list[Outcome] = []
-        pins: set[object] = set()
+        pins: set[Pin] = set()
         bound: float = 0  # stays an exact integer while it is finite
         spent = 0
         floors = [math.floor(self.barrier * math.prod(loop.extent for loop in band.outer)) for band in bands]
@@ -225,16 +219,16 @@ class _Planner:
         models: list[Model] = []
         best, met = _Attempt(), pins_met(self.pins, part.program, index)
         try:
-            models = part.models(self.pins, index)
+            models = part.models(self.parts.space, index)
             met |= pins_met(self.pins, models[0].program, index)
             outcome = self.joins.search(models, self.solver, self.top, cutoff)
             best = _Attempt((outcome,) if outcome.solutions else (), outcome.lower_bound, met)
         except Error as error:
-            if isinstance(error, InputError) and not any(map(_numbered, self.pins.fix)):
+            if isinstance(error, InputError) and not any(map(names_band, self.pins.fix)):
                 raise  # a pin with a band's number may suit the band that has it after a cut
             failure = error
         # A pinned loop must not become an outer one, nor a pinned buffer vanish.
-        needed = {pin for pin in met if not _numbered(pin) or part.band.recurrence}
+        needed = {pin for pin in met if not names_band(pin) or part.band.recurrence}
         attempts = [best]
         for cut in part.cuts(bool(best.bands), seams) if self.pins.cut != () else ():
             limit = best.figure - 1 if best.bands and self.wanted | met <= best.pins else cutoff
@@ -245,9 +239,7 @@ class _Planner:
             try:
                 attempt = self.sequence(cut.bands(), index, limit, part)
             except Error as error:
-                # A seam's failure says more only if the seam got past what the fused band was refused for.
-                further = isinstance(error, BadTiles) and failure and not isinstance(failure, BadTiles)
-                failure = error if further or not cut.seam else failure
+                failure = after_cut(failure, error, cut.seam)
                 continue
             if not attempt.bands or needed <= attempt.pins:
                 attempts.append(attempt)
@@ -260,4 +252,4 @@ class _Planner:
         if cutoff < math.inf:
             return _Attempt(lower_bound=min(attempt.lower_bound for attempt in attempts))
         several = len(part.band.members) < len(self.parts.analysis.statements)
-        raise failure or BadTiles(diagnose(models[0], bool(self.pins.fix), index if several else None))
+        raise failure or NothingFits(models[0], index if several else None)

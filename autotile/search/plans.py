@@ -9,12 +9,14 @@ from msgspec import structs
 from autotile.ir import plan
 from autotile.ir.formula import ceil_div
 from autotile.ir.kernel import Kernel
-from autotile.ir.pins import scratch_text
+from autotile.ir.mapping import BandMapping, Mapping
 from autotile.ir.promises import relied_on
+from autotile.ir.space import scratch_text
 from autotile.ir.timetable import BufferUsageTimetable
 from autotile.model.roofline import roofline
 from autotile.polyhedral.notation import schedule_text
 from autotile.polyhedral.traffic import counted_exactly
+from autotile.program.build import mapping_at
 from autotile.program.lifetimes import with_copies
 from autotile.program.program import PART, Buffer, Move, Operation, Point, Program
 from autotile.search.planner import Planning
@@ -47,19 +49,20 @@ def _plan(planning: Planning, chosen: list[Solution], floor: int) -> plan.Plan:
         program = solution.model.program
         for move in (step for step in program.steps if isinstance(step, Move)):
             if move.region:
-                analysis, tensor = beside.analysis if beside else planning.analysis, move.region.tensor
-                exact = exact and counted_exactly(analysis, program.band, move.region, move.stores)
+                tensor = move.region.tensor
+                exact = exact and counted_exactly((beside or planning).analysis, program.band, move.region, move.stores)
                 if tensor.name not in kernel.tensors or kernel.tensors[tensor.name].role == "temporary":
                     size = ceil_div(math.prod(tensor.shape) * tensor.dtype.bits, 8)
                     workspace[tensor.name] = max(size, workspace.get(tensor.name, 0))
         boxes = not program.band.ragged and all(m.statement.rectangular for m in program.band.members)
         exact = exact and (boxes or not program.rings)
         solutions.append(solution)
-        band = _band(solution)
+        band = _band(solution, planning.addresses.get(frozenset(program.mapping.statements), {}))
         lines = _lines(planning.source, band.statements)
         bands.append(structs.replace(band, lines=lines, role=beside.role if beside else None))
     promises, cycles = relied_on(kernel), sum(solution.cycles for solution in solutions)
-    return plan.Plan(
+    analysis = planning.analysis
+    described = plan.Plan(
         format=plan.FORMAT,
         kernel=kernel.name,
         target=planning.target.name,
@@ -82,6 +85,17 @@ def _plan(planning: Planning, chosen: list[Solution], floor: int) -> plan.Plan:
         distinct=list(promises.distinct),
         finite=list(promises.finite),
         notes=list(planning.notes),
+        mapping=Mapping(rewrites=analysis.rewrites, off_cube=analysis.off_cube, bands=tuple(map(_mapping, chosen))),
+    )
+    return structs.replace(described, checksums=plan.checksums(described))
+
+
+def _mapping(solution: Solution) -> BandMapping:
+    model, point = solution.model, solution.point
+    return structs.replace(
+        mapping_at(model.program, point, model.copies.at(point)),
+        cores=model.cores if model.cores < model.program.cores else None,
+        beside=tuple(map(_mapping, solution.beside.solutions if solution.beside else ())),
     )
 
 
@@ -91,7 +105,8 @@ def _lines(source: Kernel, statements: list[str]) -> list[int]:
     return sorted({s.position.line for s in source.statements if s.position and s.name in origins})
 
 
-def _band(solution: Solution) -> plan.Band:
+def _band(solution: Solution, given: dict[str, plan.Buffer]) -> plan.Band:
+    """The lifetimes of `given` buffers stand. One that is too short is left so, for the checker to find."""
     model, point = solution.model, solution.point
     program, loops = model.program, model.loops
     hoists = {
@@ -99,6 +114,8 @@ def _band(solution: Solution) -> plan.Band:
     }
     placed = zip(with_copies(program, model.copies.at(point))[0], program.sizes(point), solution.offsets, strict=True)
     buffers = [_buffer(program, point, b, size, offset, hoists.get(b.name, 0)) for b, size, offset in placed]
+    if given:
+        buffers = [structs.replace(b, alloc=given[b.name].alloc, erase=given[b.name].erase) for b in buffers]
     outside = sum(not buffer.in_scratch for buffer in program.buffers)
     buffers, in_scratch = buffers[:outside], buffers[outside:]
     rings: list[plan.Buffer] = []
@@ -115,11 +132,11 @@ def _band(solution: Solution) -> plan.Band:
         tiles={loop.name: list(tiles[:levels]) for loop, tiles in zip(loops, point, strict=False)},
         levels=list(program.levels[:levels]),
         extents={loop.name: loop.extent for loop in loops},
-        order=[loops[k].name for k in program.band.order],
+        order=list(program.mapping.order),
         cores=min(model.cores, math.prod(counts.values())) if program.band.ragged else ceil_div(jobs, waves),
         split=split,
         tiles_per_core=waves,
-        statements=[member.statement.name for member in program.band.members],
+        statements=list(program.mapping.statements),
         schedule=schedule_text(program.band),
         outer=[loop.name for loop in program.band.outer],
         flows={tensor: list(flow) for tensor, flow in program.flows.items()},
@@ -130,7 +147,7 @@ def _band(solution: Solution) -> plan.Band:
         merged=[
             loops[k].name for side, on in zip(program.sides, program.layout.merged, strict=True) if on for k in side
         ],
-        dense=[loops[k].name for k in program.layout.dense],
+        dense=list(program.layout.dense_row),
         max_cores=model.cores if model.cores < program.cores else None,
         scratch=scratch_text(program.scratch),
         ragged=[loop.name for loop in loops if loop.ragged],

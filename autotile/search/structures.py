@@ -9,83 +9,85 @@ from msgspec import structs
 
 from autotile.errors import Error, Infeasible
 from autotile.ir.formula import ceil_div
-from autotile.ir.pins import Pins
+from autotile.ir.mapping import Layout
+from autotile.ir.space import Space
 from autotile.model.algebra import Several
 from autotile.model.block_stores import store_cuts
 from autotile.model.model import SAME, Goal, Structure
 from autotile.polyhedral.regions import scattering_loops
+from autotile.program.band_builder import BandBuilder
 from autotile.program.granules import dense_rows
-from autotile.program.layouts import Programs
 from autotile.program.paths import check_paths, skippable
-from autotile.program.program import Layout, Program
-from autotile.program.splitting import split, why_not_split
+from autotile.program.program import Program
+from autotile.program.splitting import why_not_split
 from autotile.search.hoists import Hoists
-from autotile.search.pinning import allowed_tiles, pinned_levels, pinned_tiles, written_tiles
+from autotile.search.pinning import pinned_mapping, pinned_tiles, ruled_tiles
 from autotile.targets.schema import DDR
 
 _MAX_SPLIT, _FEW_PARTS = 3, 4  # reduced loops whose split is tried, and the parts that all but the longest must allow
 
 
 class Structures:
-    def __init__(self, programs: Programs, goal: Goal) -> None:
-        self.programs, self.goal = programs, goal
-        self.analysis, self.target, self.band = programs.analysis, programs.target, programs.band
+    def __init__(self, builder: BandBuilder, goal: Goal, space: Space, index: int) -> None:
+        """`index` is the band's number, and the space has the pins that hold there."""
+        self.builder, self.goal, self.space, self.pins, self.index = builder, goal, space, space.pins, index
+        self.analysis, self.target, self.band = builder.analysis, builder.target, builder.band
+        self.plain = builder.program(pinned_mapping(builder, space, index))
 
-    def under(self, pins: Pins, index: int) -> list[Structure]:
-        """`index` is the band's number. If the pins allow none, the error is that of the layout which allows most."""
-        levels, held = pinned_levels(self.band, index, pins.fix, self.target)
-        plain = self.programs[Layout(levels=levels, held=held, transposed=frozenset(pins.transpose))]
+    def all(self) -> list[Structure]:
+        """Return every structure. If the pins allow none, raise the error of the layout that allows most."""
+        pins, index, held = self.pins, self.index, self.plain.layout.held
         divided = frozenset(k for k, loop in enumerate(self.band.loops) if pins.divides(index, loop.name))
         found: list[Structure] = []
         errors: dict[int, Error] = {}
-        for layout in self._cube_layouts(plain, pins) if plain.matrix else self._vector_layouts(plain, pins):
+        for layout in self._cube_layouts() if self.plain.matrix else self._vector_layouts():
             try:
-                program = self.programs[layout]
+                program = self._laid_out(layout)
                 check_paths(program, self.target)
-                tiles = pinned_tiles(program, index, pins)
+                tiles = pinned_tiles(program, index, self.space)
                 # A plan shows where results are held only by the level at which it splits a reduction.
                 opened = [k for k in self.band.stepped if layout.held < held and tiles[k][layout.held] is None]
                 if opened or layout.held == held:
                     forbidden = tuple(Several(program.tiles(k, layout.held), False) for k in opened[:1])
-                    allowed = allowed_tiles(program, index, pins)
-                    written = written_tiles(self.analysis.kernel, program, index, pins)
-                    structure = Structure(program, tiles, {}, divided, forbidden, False, allowed, written)
-                    found += self._dealt(structure, pins, index)
+                    allowed, written = ruled_tiles(self.analysis.kernel, program, index, self.space)
+                    found += self._dealt(Structure(program, tiles, {}, divided, forbidden, False, allowed, written))
             except Error as error:
                 errors.setdefault(sum(layout.merged), error)
         if not found:
             raise errors[max(errors)] if errors else Infeasible("the pinned hoists contradict each other")
-        if self.goal == "traffic" and not (
-            self.target.cube or pins.fix or pins.hoist or pins.split or pins.divide or pins.allowed or pins.rules
-        ):
-            found += self._streaming(found[0].program, pins)
+        narrowed = pins.fix or pins.hoist or pins.split or pins.divide or self.space.rules.allowed or found[0].written
+        if self.goal == "traffic" and not self.target.cube and not narrowed:
+            found += self._streaming(found[0].program.layout)
         # A bypass must not do away with a buffer that a pin names.
-        named = [sum(b.name in pins.copies or b.name in pins.hoist for b in own.program.buffers) for own in found]
-        return [own for own, count in zip(found, named, strict=True) if count == max(named)]
+        named = [sum(b.name in pins.copies or b.name in pins.hoist for b in s.program.buffers) for s in found]
+        return [structure for structure, count in zip(found, named, strict=True) if count == max(named)]
 
-    def _vector_layouts(self, plain: Program, pins: Pins) -> Iterator[Layout]:
-        layout = plain.layout
+    def _laid_out(self, layout: Layout) -> Program:
+        return self.builder.program(structs.replace(self.plain.mapping, layout=layout))
+
+    def _vector_layouts(self) -> Iterator[Layout]:
+        plain, layout, pins = self.plain, self.plain.layout, self.pins
         dense = list(dense_rows(plain, self.target)) if pins.dense is not False and layout.levels == 1 else []
         if not (dense and pins.dense):
             yield layout
             yield from [structs.replace(layout, folded=True)] if plain.foldable else []
-        yield from (structs.replace(layout, dense=run) for run in dense)
+        yield from (structs.replace(layout, dense_row=self.band.named(run)) for run in dense)
         if scattering_loops(self.band, plain.regions):
             yield structs.replace(layout, rowwise=True)
         yield from (structs.replace(layout, held=level) for level in range(layout.held if self.band.stepped else 0))
 
-    def _cube_layouts(self, plain: Program, pins: Pins) -> Iterator[Layout]:
-        cube = self.target.cube
+    def _cube_layouts(self) -> Iterator[Layout]:
+        cube, plain, pins = self.target.cube, self.plain, self.pins
         assert cube and plain.matrix
         if plain.stages:
             yield plain.layout
             return
         operands = skippable(plain, self.target)
         able = [name for name, memory in operands.items() if self.target.between(DDR, memory) and self._in_blocks(name)]
-        bypasses = [frozenset(own) for n in range(min(len(able), 2) + 1) for own in itertools.combinations(able, n)]
+        bypasses = [tuple(sorted(names)) for count in range(3) for names in itertools.combinations(able, count)]
         if pins.bypass is not None:
-            bypasses = [frozenset(pins.bypass) & frozenset(operands)]
-        merges = (self._merges(loop, side, pins) for loop, side in zip(plain.matrix, plain.sides, strict=False))
+            bypasses = [tuple(sorted(operands.keys() & pins.bypass))]
+        merges = (self._merges(loop, side) for loop, side in zip(plain.matrix, plain.sides, strict=False))
         for rows, columns, bypass in itertools.product(*merges, bypasses):
             yield structs.replace(plain.layout, merged=(rows, columns), bypass=bypass)
 
@@ -95,22 +97,22 @@ class Structures:
         tensor, piece = self.analysis.kernel.tensors[name], self.target.memory[self.target.cube.left].align
         return tensor.fractal or tensor.shape[-1] * tensor.dtype.bits <= 8 * piece
 
-    def _merges(self, loop: int, side: tuple[int, ...], pins: Pins) -> list[bool]:
+    def _merges(self, loop: int, side: tuple[int, ...]) -> list[bool]:
         """Several loops can form one side of the product. That is tried where its own, or one inside it, is short."""
         assert self.target.cube
         loops = self.band.loops
-        pinned = any(pin.loop == loops[k].name for pin in pins.fix for k in side)
+        pinned = any(pin.loop == loops[k].name for pin in self.pins.fix for k in side)
         if any(loops[k].ragged for k in side):
             return [False]
         inner = (loops[k].extent for k in side if k == loop or (k > loop and loops[k].extent > 1))
         short = min(inner) < max(self.target.cube.reference_tile)
         return [False, True] if (short or pinned) and any(k != loop and loops[k].extent > 1 for k in side) else [False]
 
-    def _dealt(self, structure: Structure, pins: Pins, index: int) -> list[Structure]:
+    def _dealt(self, structure: Structure) -> list[Structure]:
         """With the pinned splits; then with a reduction split too; and each with its hoists."""
-        program, loops = structure.program, self.band.loops
+        program, loops, pins = structure.program, self.band.loops, self.pins
         cores = min(program.cores, pins.cores or program.cores)
-        given = {k: count for k, loop in enumerate(loops) if (count := pins.parts(index, loop.name))}
+        given = {k: count for k, loop in enumerate(loops) if (count := pins.parts(self.index, loop.name))}
         parts = {}
         for k, count in given.items():
             most = _most_tiles(structure, k)
@@ -123,11 +125,11 @@ class Structures:
             if count > 1 or loops[k].kind == "parallel":
                 parts[k] = range(count, count + 1)
         reduction = any(loops[k].kind == "reduced" for k in parts)
-        found = list(self._hoisted(structure, parts, pins, cores, not reduction or self.goal == "traffic"))
+        found = list(self._hoisted(structure, parts, cores, not reduction or self.goal == "traffic"))
         short = _short_stores(structure, cores)
         if unpinned := {k: counts for k, counts in short.items() if k not in parts}:
             in_parts = structs.replace(structure, gathered=frozenset(unpinned))
-            found += self._hoisted(in_parts, unpinned | parts, pins, cores, False)
+            found += self._hoisted(in_parts, unpinned | parts, cores, False)
 
         pays = cores > 1 if self.goal == "cycles" else not program.matrix
         if reduction or not pays or not pins.split_reductions or (program.layout.bypass and pins.bypass is None):
@@ -135,46 +137,49 @@ class Structures:
         most_parts = {k: _most_tiles(structure, k) for k in self.band.stepped if k not in given}
         for rank, k in enumerate(sorted(most_parts, key=lambda k: -most_parts[k])[:_MAX_SPLIT]):
             if most_parts[k] >= (_FEW_PARTS if rank else 2) and not why_not_split(self.analysis, program, k):
-                found += self._split_reduction(structure, parts, k, pins, cores)
+                found += self._split_reduction(structure, parts, k, cores)
         return found
 
     def _split_reduction(
-        self, structure: Structure, parts: dict[int, range], loop: int, pins: Pins, cores: int
+        self, structure: Structure, parts: dict[int, range], loop: int, cores: int
     ) -> Iterable[Structure]:
         if self.goal == "cycles":
-            return self._hoisted(structure, parts | {loop: range(2, cores + 1)}, pins, cores, False)
+            return self._hoisted(structure, parts | {loop: range(2, cores + 1)}, cores, False)
         # Spilling partial results pays only if it lets an operand stay resident, a part at a time.
         tiles = list(structure.tiles)
         tiles[loop] = tuple(tile or structure.program.granules[loop] for tile in tiles[loop])
         parts = parts | {loop: range(2, self.band.loops[loop].extent + 1)}
-        spilling = self._hoisted(structs.replace(structure, tiles=tiles, extreme=True), parts, pins, cores, True)
+        spilling = self._hoisted(structs.replace(structure, tiles=tiles, extreme=True), parts, cores, True)
         return (own for own in spilling if any((loop, 0) in buffer.packed for buffer in own.program.buffers))
 
     def _hoisted(
-        self, structure: Structure, parts: dict[int, range], pins: Pins, cores: int, searched: bool
+        self, structure: Structure, parts: dict[int, range], cores: int, searched: bool
     ) -> Iterator[Structure]:
         if parts:
-            structure = structs.replace(structure, program=split(structure.program, parts, self.target), parts=parts)
-        return Hoists(structure, pins, self.goal, cores, searched).structures()
+            mapping = structs.replace(structure.program.mapping, parts=dict.fromkeys(self.band.named(parts)))
+            structure = structs.replace(structure, program=self.builder.program(mapping), parts=parts)
+        return Hoists(self.builder, structure, self.pins, self.goal, cores, searched).structures()
 
-    def _streaming(self, plain: Program, pins: Pins) -> Iterator[Structure]:
+    def _streaming(self, layout: Layout) -> Iterator[Structure]:
         """A reduction's results fill the memory, and along one of their loops the operands pass element by element."""
         loops = self.band.loops
         parallel = [k for k, loop in enumerate(loops) if loop.kind == "parallel" and loop.extent > 1 and not loop.whole]
         if len(parallel) != 2 or not self.band.stepped:
             return
         try:
-            program = self.programs[structs.replace(plain.layout, levels=2, held=0)]
+            program = self._laid_out(structs.replace(layout, levels=2, held=0))
         except Infeasible:
             return
         reduced = self.band.stepped[-1]
         for streamed in parallel:
             tiles = [
                 (1, 1) if k == reduced else (outer, 1 if k == streamed else outer or SAME)
-                for k, (outer, _) in enumerate(pinned_tiles(program, 0, pins))
+                for k, (outer, _) in enumerate(pinned_tiles(program, self.index, self.space))
             ]
             structure = Structure(program, tiles, forbidden=(Several(program.tiles(streamed, 1), False),), extreme=True)
-            yield from itertools.islice(Hoists(structure, pins, self.goal, 1, True).structures(), 1, 2)
+            yield from itertools.islice(
+                Hoists(self.builder, structure, self.pins, self.goal, 1, True).structures(), 1, 2
+            )
 
 
 def _short_stores(structure: Structure, cores: int) -> dict[int, range]:

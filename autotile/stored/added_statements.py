@@ -11,9 +11,11 @@ from msgspec import structs
 from autotile.ir import plan as plans
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Pins
-from autotile.polyhedral.dependences import Analysis, common_depth
+from autotile.ir.space import Space
+from autotile.polyhedral.dependences import common_depth
 from autotile.polyhedral.legality import acyclic_band
 from autotile.program.cube_match import cube_product
+from autotile.program.rewriting import Rewritten
 from autotile.search.planner import plan_kernel
 from autotile.search.plans import best_plans
 from autotile.targets.schema import Target
@@ -26,12 +28,12 @@ class Verdict(IntEnum):
 
 
 def nearest_form(
-    forms: Iterable[Analysis], source: Kernel, target: Target, bands: Sequence[plans.Band]
-) -> Analysis | None:
+    forms: Iterable[Rewritten], source: Kernel, target: Target, bands: Sequence[plans.Band]
+) -> Rewritten | None:
     """The one that adds the fewest statements to those of the bands, and gives each band the unit that it had."""
     listed = {name for band in bands for name in band.statements}
 
-    def suits(form: Analysis) -> bool:
+    def suits(form: Rewritten) -> bool:
         products = {statement.name for statement in form.statements if cube_product(statement, target)}
         on_cube = (band for band in bands if target.cube and len(band.levels) > 1)
         return listed <= form.names and all(products.intersection(band.statements) for band in on_cube)
@@ -47,7 +49,7 @@ def nearest_form(
 
 
 def with_added_statements(
-    analysis: Analysis,
+    analysis: Rewritten,
     source: Kernel,
     target: Target,
     bands: Sequence[plans.Band],
@@ -80,7 +82,7 @@ def with_added_statements(
         yield from ((index, placed) for placed in (*ahead, grown, *behind))
 
 
-def _served(analysis: Analysis, source: Kernel, number: int, listed: Iterable[str]) -> tuple[str, bool]:
+def _served(analysis: Rewritten, source: Kernel, number: int, listed: Iterable[str]) -> tuple[str, bool]:
     """The listed statement that a new one prepares a tensor for, with True, or else the one whose result it takes."""
     new, names = analysis.statements[number], set(listed)
     later = (other for other in analysis.statements[number + 1 :] if other.name in names)
@@ -95,7 +97,7 @@ def _served(analysis: Analysis, source: Kernel, number: int, listed: Iterable[st
     return (earlier[-1].name, False) if earlier else (min(names, key=analysis.numbers.__getitem__), True)
 
 
-def _is_between(analysis: Analysis, name: str, band: plans.Band) -> bool:
+def _is_between(analysis: Rewritten, name: str, band: plans.Band) -> bool:
     """Whether the band touches a new statement's tensors both before and after it, so that it cannot stand apart."""
     numbers = analysis.numbers
     tensors = {access.tensor for access in analysis.statements[numbers[name]].accesses}
@@ -106,7 +108,7 @@ def _is_between(analysis: Analysis, name: str, band: plans.Band) -> bool:
     return bool(near) and min(near) < numbers[name] < max(near)
 
 
-def _joined(analysis: Analysis, band: plans.Band, first: Sequence[str], last: Sequence[str]) -> plans.Band:
+def _joined(analysis: Rewritten, band: plans.Band, first: Sequence[str], last: Sequence[str]) -> plans.Band:
     numbers, names = analysis.numbers, list(band.statements)
     for name in reversed(first):
         names.insert(min((k for k, member in enumerate(names) if numbers[member] > numbers[name]), default=0), name)
@@ -115,10 +117,10 @@ def _joined(analysis: Analysis, band: plans.Band, first: Sequence[str], last: Se
     return structs.replace(band, statements=names)
 
 
-def _planned(analysis: Analysis, target: Target, name: str, served: plans.Band) -> list[plans.Band]:
+def _planned(analysis: Rewritten, target: Target, name: str, served: plans.Band) -> list[plans.Band]:
     """Inside as many of the served band's outer loops as it shares."""
     numbers = analysis.numbers
     shared = common_depth(analysis.statements[numbers[name]], analysis.statements[numbers[served.statements[0]]])
     band = acyclic_band(analysis, [numbers[name]], min(shared, len(served.outer)), [], ())
-    pins = Pins(cores=served.max_cores)
-    return best_plans(plan_kernel(analysis.kernel, target, pins, "auto", analysis=analysis, bands=[band]), 1)[0].bands
+    space = Space(Pins(cores=served.max_cores))
+    return best_plans(plan_kernel(analysis.kernel, target, space, "auto", analysis=analysis, bands=[band]), 1)[0].bands

@@ -19,9 +19,9 @@ from autotile.errors import Error, InputError, unknown
 from autotile.frontends.open_nest import OpenBuilder
 from autotile.frontends.source import KernelText, given_promises, kernel_text, load_kernel
 from autotile.ir.kernel import Promises
-from autotile.ir.pins import Pins
 from autotile.ir.promises import all_finite
-from autotile.options.keywords import checked, pins_of
+from autotile.ir.space import Space
+from autotile.options.keywords import checked, space_of
 from autotile.options.table import SweepOptions
 from autotile.search.solvers import Solver
 from autotile.sweep.points import Point
@@ -52,7 +52,7 @@ class Grid:
         solvers: Sequence[Solver],
         **options: Unpack[SweepOptions],
     ) -> None:
-        self.lists, self.solvers, self.pins = sizes, solvers, pins_of(**options)
+        self.lists, self.solvers, self.space = sizes, solvers, space_of(**options)
         self.goal = checked(options).get("goal", "cycles")
         promises = given_promises(options.get("distinct"), options.get("finite"))
         self.targets = list(map(load_target, targets))
@@ -113,7 +113,7 @@ class Grid:
         except Error as error:
             source, fault = None, str(error)
         # Only what the user chose goes into a point's id, so that a later release knows the rows too.
-        pins, free = map(msgspec.to_builtins, (self.pins, Pins()))
+        pins, free = (msgspec.to_builtins(s.pins) | msgspec.to_builtins(s.needs) for s in (self.space, Space()))
         pinned = {name: value for name, value in pins.items() if value != free[name]}
         pinned |= {"promises": str(kernel.promises)} if kernel.promises else {}
         common = _digest(kernel.name, source and not source.shipped and source.text, self.goal, pinned)
@@ -142,7 +142,7 @@ class Grid:
                 self.targets[target],
                 self.solvers[solver],
                 self.goal,
-                self.pins,
+                self.space,
                 kernel.promises,
                 fault or shape.fault,
             )

@@ -9,7 +9,7 @@ from autotile.api import planning as api
 from autotile.errors import Error, Infeasible
 from autotile.frontends.source import KernelText, promised
 from autotile.ir.kernel import Promises
-from autotile.ir.pins import Pins
+from autotile.ir.space import Space
 from autotile.model.model import Goal
 from autotile.search.plans import best_plans
 from autotile.search.solvers import Solver
@@ -32,7 +32,7 @@ class Point(NamedTuple):
     target: Target
     solver: Solver
     goal: Goal
-    pins: Pins
+    space: Space
     promises: Promises
     fault: str | None  # known before any planning
 
@@ -59,7 +59,7 @@ def solved(point: Point) -> Row:
 
 def _planned(point: Point) -> Row:
     kernel = promised(point.source, point.promises)
-    planning = api.planning(kernel, point.target, point.sizes, point.pins, point.goal, point.solver, 1)
+    planning = api.planning(kernel, point.target, point.sizes, point.space, point.goal, point.solver, 1)
     plan, peaks = best_plans(planning, 1)[0], dict[str, int]()
     for band in plan.bands_as_run:
         peaks |= {name: max(peak, peaks.get(name, 0)) for name, peak in band.peak.items()}

@@ -62,6 +62,6 @@ def test_results_equal_pythons(name, seed, write):
     for name, found in execute(program, arrays).items():
         np.testing.assert_allclose(found, expected[name].astype(float), rtol=3e-3, atol=3e-3, err_msg=f"{name} {pins}")
 
-    planned, again = stored_plan(path, target, None, plan)
+    planned, (again,), _ = stored_plan(path, target, None, plan)
     assert (again.bands, again.ddr_bytes, again.workspace_bytes) == (plan.bands, plan.ddr_bytes, plan.workspace_bytes)
     assert [band.buffers for band in tile_program(planned, again).bands] == [band.buffers for band in program.bands]

@@ -13,11 +13,10 @@ from autotile.api.planning import planning
 from autotile.check.execution import execute
 from autotile.check.verification import check_rules, verify
 from autotile.frontends.nest import read_nest
-from autotile.ir.pins import Pins
+from autotile.options.keywords import space_of
 from autotile.search.plans import best_plans
-from autotile.stored.replay import replay
 from autotile.targets.reader import load_target
-from tests.checks import lowered, simulate, verified
+from tests.checks import lowered, replay, simulate, verified
 from tests.interpreter import run_python
 
 CASES = int(os.environ.get("AUTOTILE_FUZZ", 60))
@@ -122,7 +121,7 @@ def test_the_checker_agrees_with_brute_force(rows, columns):
     source = read_nest(text + f"  for j in range({columns}):\n   Y[i, j] = X[i, j]\n", "nest", {})
     target, verdicts = load_target("ascend910"), set()
     whole = best_plans(
-        planning(source, target, None, Pins.parse({"i": rows, "j": columns}, dense=False), "cycles", "auto", 1), 1
+        planning(source, target, None, space_of(fix={"i": rows, "j": columns}, dense=False), "cycles", "auto", 1), 1
     )[0]
     for height, width in itertools.product((1, 2, 3, rows), (1, 4, 8, columns)):
         counts = {"i": -(-rows // height), "j": -(-columns // width)}

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from autotile import Infeasible, InputError
 from autotile.api.planning import planning
 from autotile.frontends.nest import read_nest
-from autotile.ir.pins import Pins
+from autotile.options.keywords import space_of
 from autotile.polyhedral import legality
 from tests.checks import simulate
 from tests.interpreter import run_kernel, run_python
@@ -294,7 +294,7 @@ def test_an_illegal_pin_is_refused_with_its_reason():
     )
     kernel = read_nest(text, "nest", {})
     with pytest.raises(Infeasible, match=r"k cannot be tiled by 2: it stays whole .* ordered outside i"):
-        planning(kernel, "scratchpad", {}, Pins.parse({"k": 2}, "k,i", None, None), "cycles", "auto", 1)
+        planning(kernel, "scratchpad", {}, space_of(fix={"k": 2}, order="k,i"), "cycles", "auto", 1)
 
 
 def test_the_checker_catches_an_illegal_tiling(monkeypatch):

@@ -11,7 +11,7 @@ from autotile import Infeasible, InputError
 from autotile.api.planning import planning, tile_program
 from autotile.check.verification import check_rules, verify
 from autotile.ir.descriptors import Descriptor, Level, within_pitch
-from autotile.ir.pins import Pins
+from autotile.options.keywords import space_of
 from autotile.search.plans import best_plans
 from tests.checks import lowered, simulate, verified
 from tests.composites import composite, op, tensor
@@ -200,7 +200,7 @@ def test_every_copy_starts_where_the_target_asks(write, kernel, sizes):
 
 
 def lowered_and_checked(kernel, target, sizes):
-    found = planning(kernel, target, sizes, Pins.parse(copies=2), "cycles", "auto", 1, None)
+    found = planning(kernel, target, sizes, space_of(copies=2), "cycles", "auto", 1, None)
     plan = best_plans(found, 1)[0]
     program = tile_program(found, plan)
     assert not [check for check in verify(found.source, program, plan) if check.faults]

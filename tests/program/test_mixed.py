@@ -86,7 +86,7 @@ def test_a_sum_that_is_not_rescaled_is_wrong():
 
 def test_parts_that_are_added_without_their_maxima_are_wrong(monkeypatch):
     assert not failed(*lowered("flash_attention", **ATTENTION, split={"j": 3}))
-    monkeypatch.setattr("autotile.search.joins._as_seen_by", lambda *_: None)
+    monkeypatch.setattr("autotile.program.joins._as_seen_by", lambda *_: None)
     assert failed(*lowered("flash_attention", **ATTENTION, split={"j": 3})) == {"results"}
 
 

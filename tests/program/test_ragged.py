@@ -255,8 +255,8 @@ def test_a_length_is_cut_to_what_its_statement_can_reach():
     assert [lengths(Analysis(kernel), statement, own).longest for own in statement.ragged] == [1, 1]
 
 
-def test_a_stored_plan_may_load_what_it_need_not(cli):
+def test_a_stored_plan_loses_a_load_that_it_need_not_make(cli):
     nest, plan = STORED / "reloaded.nest", STORED / "reloaded.json"
     assert autotile.tile(nest).bands[0].flows["acc"] == ["UB"]
     assert cli("verify", nest, "--plan", plan).status == 0
-    assert "acc     DDR -> UB -> DDR" in cli("explain", nest, "--plan", plan).out
+    assert "acc     UB\n" in cli("explain", nest, "--plan", plan).out

@@ -10,12 +10,11 @@ from autotile import Error, tile
 from autotile.api.planning import planning
 from autotile.frontends.nest import read_nest
 from autotile.frontends.source import shipped_kernels
-from autotile.options.keywords import pins_of
+from autotile.options.keywords import space_of
 from autotile.report.bounds import bounds
 from autotile.report.explain import explanation
 from autotile.search.plans import best_plans
-from autotile.stored.replay import replay
-from tests.checks import with_its_types, without_verdict
+from tests.checks import replay, with_its_types, without_verdict
 from tests.random_nests import random_nest
 from tests.search.test_mappings import random_pins
 
@@ -45,7 +44,7 @@ def explain(cli, write):
 
 
 def planned(kernel, target, sizes=None, goal="cycles", **pins):
-    found = planning(kernel, target, sizes, pins_of(**pins), goal, "auto", 1)
+    found = planning(kernel, target, sizes, space_of(**pins), goal, "auto", 1)
     return found, best_plans(found, 1)[0]
 
 

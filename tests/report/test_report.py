@@ -21,7 +21,7 @@ from PIL import Image
 import autotile
 from autotile.api import planning as api
 from autotile.graph.schedule import Issued, MemoryUse, PipeUse, Stay
-from autotile.ir.pins import Pins
+from autotile.options.keywords import space_of
 from autotile.report.band_names import lines_and_writes
 from autotile.report.html import plan_page as plan_pages
 from autotile.report.html.boxes import Box, picture
@@ -82,7 +82,7 @@ def explained(cli, tmp_path):
 
 
 def planned(kernel, target=None, goal="cycles", **sizes):
-    planning = api.planning(kernel, target, sizes, Pins(), goal, "auto", 1)
+    planning = api.planning(kernel, target, sizes, space_of(), goal, "auto", 1)
     return planning, best_plans(planning, 1)[0]
 
 

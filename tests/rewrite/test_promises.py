@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec import structs
 
 import autotile
 from autotile import f32, i32, te
@@ -88,10 +89,16 @@ def test_every_way_to_state_a_promise_gives_one_plan(cli, write):
 
     plan = autotile.tile(write(stating(SCATTER, "assert distinct(Idx) and finite(X)")))
     assert (plan.distinct, plan.finite, plan.notes) == (["Idx"], [], []) and plan.bands[0].split["t"] > 1
-    assert autotile.tile(write(SCATTER), distinct=["Idx"]) == plan
-    assert autotile.tile(load_kernel(write(SCATTER), {}), distinct="Idx") == plan
-    assert autotile.Plan.from_json(cli("tile", "-", "--distinct", "Idx", stdin=SCATTER).out) == plan
-    assert autotile.tile(put).bands == plan.bands
+    (band,) = plan.bands
+    others = [
+        autotile.tile(write(SCATTER), distinct=["Idx"]),
+        autotile.tile(load_kernel(write(SCATTER), {}), distinct="Idx"),
+        autotile.Plan.from_json(cli("tile", "-", "--distinct", "Idx", stdin=SCATTER).out),
+        autotile.tile(put),
+    ]
+    for other in others:  # their statements lie on other lines
+        assert other.bands == [structs.replace(band, lines=other.bands[0].lines)]
+        assert structs.replace(other, bands=plan.bands, sizes=plan.sizes) == plan
 
 
 def test_tensor_expressions_take_promises():

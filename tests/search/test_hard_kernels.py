@@ -14,7 +14,7 @@ from autotile.errors import OutOfMemory, TooHard
 from autotile.frontends.nest import read_nest
 from autotile.ir import isl as limits
 from autotile.ir.affine import constant, iterator
-from autotile.ir.pins import Pins
+from autotile.options.keywords import space_of
 from autotile.polyhedral import recurrence
 from autotile.polyhedral.band import Band, Loop
 from autotile.polyhedral.footprint import Footprints
@@ -68,7 +68,7 @@ def test_a_flat_permutation_is_planned_with_a_note(size, index, target):
     plan, outputs = simulate(kernel, {"X": x, "Y": 0 * x}, target)
     assert np.array_equal(outputs["Y"], x[eval(index, {"i": np.arange(size)})])
     assert "the part of X" in plan.notes[0]
-    assert bounds(api.planning(kernel, target, None, Pins(), "cycles", "auto", 1)).compulsory == 8 * size
+    assert bounds(api.planning(kernel, target, None, space_of(), "cycles", "auto", 1)).compulsory == 8 * size
 
 
 @pytest.mark.parametrize(("size", "index"), [(151296, HEADS), (100003, "(i * 7919 + 13) % 100003")])

@@ -11,8 +11,7 @@ from autotile import Infeasible, InputError
 from autotile.api.planning import tile_program
 from autotile.check.verification import check_rules
 from autotile.frontends.nest import read_nest
-from autotile.stored.replay import replay
-from tests.checks import simulate, verified
+from tests.checks import replay, simulate, verified
 from tests.planned_share import Tally
 from tests.polyhedral.test_legality import CASES, TARGETS, agrees, inputs
 from tests.random_nests import random_nest

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import autotile
 from autotile.api.planning import planning
-from autotile.ir.pins import Pins
+from autotile.options.keywords import space_of
 from autotile.search import ilp as scip
 from autotile.search import solvers as search
 from tests.checks import check
@@ -99,7 +99,7 @@ def test_no_point_outside_the_candidates_is_better(target_file, problem):
     name, target, options, _ = problem
     if "scratchpad" in target and "matmul" in name:
         options["sizes"] = {size: value // 6 + 1 for size, value in options["sizes"].items()}
-    pins = Pins.parse(copies=options["copies"])
+    pins = space_of(copies=options["copies"])
     best = planning(name, target_file(target), options["sizes"], pins, options["goal"], "auto", 1).bands[0].solutions[0]
     model, program, tiles, parts = best.model, best.model.program, [], []
     for loop, pinned in enumerate(model.structure.tiles):

@@ -9,7 +9,8 @@ import pytest
 
 import autotile
 from autotile.api.planning import planning
-from autotile.ir.pins import Allowed, Pins
+from autotile.ir.pins import Pins
+from autotile.ir.space import Allowed, Rules, Space
 from autotile.search.plans import best_plans
 from tests.checks import simulate, verified
 
@@ -113,8 +114,8 @@ def test_the_pins_of_a_common_tiling_give_its_cycles_at_each_size(kernel, given,
 
 def test_allowed_tiles_give_the_best_of_those_pinned_one_by_one():
     sizes, powers = {"M": 200, "N": 100, "K": 16}, (32, 64, 128)
-    pins = Pins(allowed=(Allowed(None, None, None, powers),), equal_levels=True, cores=2)
-    plan = best_plans(planning("matmul", None, sizes, pins, "cycles", "auto", 1), 1)[0]
+    space = Space(Pins(cores=2), rules=Rules(allowed=(Allowed(None, None, None, powers),), equal_levels=True))
+    plan = best_plans(planning("matmul", None, sizes, space, "cycles", "auto", 1), 1)[0]
     each = (
         autotile.tile("matmul", sizes=sizes, cores=2, fix={"m": (m, m), "n": (n, n)})
         for m, n in itertools.product(powers, powers)

@@ -19,7 +19,7 @@ from tests.samples import STORED
 def test_a_16_bit_sum_keeps_its_tiles_and_verifies(name, bands, cli):
     kernel, path = STORED / f"{name}.nest", STORED / f"{name}.json"
     (stored,) = json.loads(path.read_text())["bands"]
-    plan = api.stored_plan(kernel, None, None, path)[1]
+    plan = api.stored_plan(kernel, None, None, path).plans[0]
     assert [band.statements for band in plan.bands_as_run] == bands
     (kept,) = (band for band in plan.bands if stored["statements"][0] in band.statements)
     assert kept.tiles == stored["tiles"]

@@ -21,8 +21,8 @@ from autotile.errors import Infeasible, InputError
 from autotile.frontends.composite_graph import Composite
 from autotile.frontends.source import load_source
 from autotile.ir.kernel import Kernel
-from autotile.ir.pins import Pins
 from autotile.ir.promises import relied_on
+from autotile.ir.space import Space
 from autotile.report.notes import with_notes
 from autotile.search.plans import best_plans
 
@@ -59,8 +59,8 @@ def stitches(composite: Composite) -> set[str]:
 
 def _on_own_loops(kernel: Kernel, request: Request, count: int) -> list[Tiling]:
     """AKG does not read this kernel, so whoever writes it for AKG decides its loops."""
-    plain = request.plain().pinning(mixed=False)
-    planning = with_notes(plain.planning(kernel, count), plain.pins, plain.solver, in_order=True)
+    plain = request.plain()
+    planning = with_notes(plain.planning(kernel, count), plain.ruled, plain.solver)
     return [
         Tiling(
             {"dim": dim_string(planning, plan)},
@@ -94,10 +94,10 @@ def _vector(graph: Graph, cuts: set[str], kernel: Kernel, request: Request, coun
 def _check_pins(kernel: Kernel, request: Request) -> None:
     pins = request.pins
     unsaid = {"hoist": any(pins.hoist.values()), "split": pins.split, "cut": pins.cut}
-    unsaid |= {"scratch": bool(pins.scratch), "no-reuse": not pins.reuse}
+    unsaid |= {"scratch": bool(request.space.needs.scratch), "no-reuse": not pins.reuse}
     for option, given in (unsaid | {"dense": pins.dense, "transpose": pins.transpose}).items():
         if given:
             raise InputError(f"a dim string cannot say --{option}: AKG chooses that for a vector kernel")
-    if pins != Pins():
+    if request.space != Space():
         with suppress(Infeasible):  # only the names matter here: AKG's band is not this one
             request.planning(kernel)

@@ -8,22 +8,37 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from autotile.ir.kernel import Kernel, Promises
-from autotile.ir.pins import EVERY_BUFFER, Pins
+from autotile.ir.kernel import Kernel
+from autotile.ir.pins import Pins
 from autotile.ir.plan import Plan
+from autotile.ir.space import PLAIN, Rules, Space
 from autotile.model.model import Goal
+from autotile.program.rewriting import STAGE_ALL
+from autotile.report.diagnosis import explaining_failure
 from autotile.search.planner import Planning, plan_kernel
 from autotile.search.plans import best_plans
 from autotile.search.solvers import Solver
-from autotile.search.stagings import analyse
 from autotile.targets.schema import Memory, Target
+
+# AKG has no mixed bands, keeps a scatter in order, and stages an operand only where that plainly gains.
+_RULES = Rules(Pins(mixed=False), without_rewrites=(STAGE_ALL,), scatters_in_order=True)
+_PLAIN_RULES = structs.replace(_RULES, defaults=structs.replace(PLAIN, cut=(), mixed=False))
 
 
 class Request(Struct, frozen=True):
     target: Target
-    pins: Pins = Pins()
+    space: Space = Space()  # the user's
     solver: Solver = "auto"
     goal: Goal = "cycles"
+    rules: Rules = _RULES
+
+    @property
+    def pins(self) -> Pins:
+        return self.space.pins
+
+    @property
+    def ruled(self) -> Space:
+        return structs.replace(self.space, rules=self.rules)
 
     @property
     def memory(self) -> Memory:
@@ -34,28 +49,20 @@ class Request(Struct, frozen=True):
         return sum(map(len, self.memory.free))
 
     def planning(self, kernel: Kernel, count: int = 1) -> Planning:
-        """AKG has no mixed bands, keeps a scatter in order, and builds no band to transpose an operand."""
-        kernel = structs.replace(kernel, promises=Promises(finite=kernel.promises.finite))
-        pins = structs.replace(self.pins, mixed=False)
+        """AKG builds no band to transpose an operand: it leaves that to the path out of the staging memory."""
         target = self.target.transposing_any_type([self.target.cube.staging] if self.target.cube else [])
-        return plan_kernel(kernel, target, pins, self.solver, count, self.goal, analyse(kernel, target))
+        with explaining_failure():
+            return plan_kernel(kernel, target, self.ruled, self.solver, count, self.goal)
 
     def plans(self, kernel: Kernel, count: int = 1) -> list[Plan]:
         return best_plans(self.planning(kernel, count), count)
 
-    def pinning(self, **pins: Any) -> Request:
-        return structs.replace(self, pins=structs.replace(self.pins, **pins))
+    def pinning(self, **pins: object) -> Request:
+        return structs.replace(self, space=self.space.pinning(**pins))
 
     def plain(self) -> Request:
-        """With no hoisting, split reduction, bypass, dense rows or cut but those that the user pinned."""
-        pins = self.pins
-        return self.pinning(
-            hoist={EVERY_BUFFER: 0} | pins.hoist,
-            split_reductions=False,
-            bypass=pins.bypass or (),
-            dense=bool(pins.dense),
-            cut=pins.cut or (),
-        )
+        """Return the request with no hoisting, split reduction, bypass, dense rows or cut but those that are pinned."""
+        return structs.replace(self, rules=_PLAIN_RULES)
 
     def ranked(self, tilings: Iterable[Tiling]) -> list[Tiling]:
         """Best first, with each set of attributes once."""

@@ -40,7 +40,7 @@ class Landscape:
     def loops(self) -> list[int]:
         """The loops that have a choice of tiles: the sides of a product first, then those with most choice."""
         program = self.program
-        open_ = (k for k in program.band.order if not self.model.loops[k].whole and k not in program.layout.dense[1:])
+        open_ = (k for k in program.band.order if not self.model.loops[k].whole and k not in program.dense[1:])
         choices = {
             k: ceil_div(program.whole_tile(k), program.granules[k]) for k in open_ if k not in program.band.groups
         }

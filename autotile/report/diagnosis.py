@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from fractions import Fraction
 
 from msgspec import structs
 
+from autotile.errors import Infeasible
 from autotile.ir.pins import TilePin
 from autotile.ir.timetable import BufferUsageTimetable
 from autotile.model.model import Limit, Model
@@ -16,9 +19,28 @@ from autotile.program.addresses import crowded_memory
 from autotile.program.lifetimes import with_copies
 from autotile.program.program import Point
 from autotile.search.candidates import least_points
+from autotile.search.constants import allowed_in
+from autotile.search.failures import BadTiles, NothingFits
 from autotile.search.parts import Parts
 
 _MAX_LISTED = 12
+
+
+@contextmanager
+def explaining_failure() -> Iterator[None]:
+    """Around a search whose failure the user may see."""
+    try:
+        yield
+    except Infeasible as error:
+        raise explained(error) from None
+
+
+def explained(error: Infeasible) -> Infeasible:
+    """Return the error with its cause in numbers, and with the nearest tiles that fit."""
+    if not isinstance(error, BadTiles) or not (parts := error.parts):
+        return error
+    cause = diagnose(error.model, bool(parts.pins.fix), error.index) if isinstance(error, NothingFits) else error
+    return Infeasible(f"{cause}\n  {advice(parts)}")
 
 
 def diagnose(model: Model, has_pins: bool, index: int | None) -> str:
@@ -108,11 +130,10 @@ def advice(parts: Parts) -> str:
     granules = [max((granule for name, granule in found if name == pin.loop), default=1) for pin in pins]
 
     def fits(tried: Sequence[TilePin]) -> bool:
-        return parts.fit(structs.replace(parts.pins, fix=tuple(tried)))
+        return parts.fit(parts.space.pinning(fix=tuple(tried)))
 
-    known = [*parts.pins.allowed]
-    if parts.pins.rules:
-        known += [rule for program in programs for rule in parts.pins.rules.allowed(program)]
+    ruled = (allowed_in(parts.space.rules, parts.analysis.kernel, program) for program in programs)
+    known = list(itertools.chain(parts.space.rules.allowed, *ruled))
 
     def allowed(pin: TilePin, tile: int) -> bool:
         rules = (rule for rule in known if rule.loop in (None, pin.loop) and rule.level is None)
