@@ -29,7 +29,7 @@ def main() -> None:
     missed = False
     for target in ("ascend910b", "ascend910"):
         planning = api.planning("matmul", target, None, space_of(), "cycles", "auto", 1)
-        program = api.tile_program(planning, best_plans(planning, 1)[0])
+        program = planning.lowered(best_plans(planning, 1)[0])
         product, simulated = fastest([partial(np.matmul, a, b), partial(execute, program, arrays)], 5)
 
         tracemalloc.start()

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autotile.ir.affine import Affine
+from autotile.ir.conversions import unwidened
 from autotile.ir.dtypes import DType, Kind
 from autotile.ir.expr import Const, Expr, Load, Op, iterators, loads
-from autotile.polyhedral.factors import unwidened
 
 Place = Sequence[range]  # the values of each variable
 Coordinates = dict[int, Any]  # for each variable an integer, or an array with an entry for each point

@@ -9,12 +9,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from autotile.ir.descriptors import Descriptor
 from autotile.ir.kernel import Tensor
 
 
@@ -32,15 +31,7 @@ class StoredBlocks:
     def __init__(self) -> None:
         self._bursts: dict[tuple[Tensor, int], list[Any]] = defaultdict(list)  # rows of start, stop and core
 
-    def add(self, tensor: Tensor, core: int, descriptors: Iterable[Descriptor], block_bytes: int) -> None:
-        for descriptor in descriptors:
-            starts = np.array([descriptor.far])
-            for level in descriptor.levels:
-                starts = np.add.outer(starts, np.arange(level.repeats) * level.far).ravel()
-            bursts = np.stack([starts, starts + descriptor.burst, np.full_like(starts, core)])
-            self._bursts[tensor, block_bytes].append(bursts)
-
-    def add_addresses(self, tensor: Tensor, core: int, addresses: Any, block_bytes: int) -> None:
+    def add(self, tensor: Tensor, core: int, addresses: Any, block_bytes: int) -> None:
         """Records a store of the flat elements in the array `addresses`."""
         ordered = np.sort(addresses, axis=None, kind="stable")
         ends = np.flatnonzero(np.diff(ordered) > 1)

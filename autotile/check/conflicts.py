@@ -54,8 +54,8 @@ class Conflicts:
         key = (a.domain, a.subscripts, b.domain, b.subscripts, shared, ahead, holds)
         if key not in self._pairs:
             touched = [
-                self.isl.map(relation_text(len(s.loops), own.subscripts)).intersect_domain(self.isl.set(own.domain))
-                for s, own in ((first, a), (second, b))
+                self.isl.map(relation_text(len(s.loops), use.subscripts)).intersect_domain(self.isl.set(use.domain))
+                for s, use in ((first, a), (second, b))
             ]
             before = earlier([f"i{k}" for k in range(shared)], [f"o{k}" for k in range(shared)], ahead)
             ends = f"{space(len(first.loops))} -> {space(len(second.loops), 'o')}"
@@ -68,7 +68,9 @@ class Conflicts:
 def earlier(left: Sequence[str], right: Sequence[str], or_equal: bool) -> str:
     """Lexicographic order, in isl's syntax."""
     equal = [f"{a} = {b}" for a, b in zip(left, right, strict=True)]
-    cases = [[*equal[:k], f"{left[k]} < {right[k]}"] for k in range(len(left))] + [equal] * or_equal
+    cases = [[*equal[:k], f"{left[k]} < {right[k]}"] for k in range(len(left))]
+    if or_equal:
+        cases.append(equal)
     return " or ".join(f"({' and '.join(case) or 'true'})" for case in cases) or "false"
 
 

@@ -16,14 +16,13 @@ from autotile.check.rounding import reorderable, summed_loops
 from autotile.check.trial import Contents
 from autotile.ir.dtypes import Kind
 from autotile.ir.kernel import Tensor
-from autotile.lower.tile_program import BandProgram
-from autotile.polyhedral.band import Member
+from autotile.ir.tile_program import Band, Member
 
 STRICTER = 1 / 4  # times the tolerance, on such contents: it leaves two or three units in the last place
 _TERMS = (1.0, 0.09)  # the second is for sums that are exact on ones, or that overflow
 
 
-def narrow_sums(band: BandProgram) -> list[Member]:
+def narrow_sums(band: Band) -> list[Member]:
     """Those whose result, or any buffer of it, has fewer than 32 bits."""
     narrow = {buffer.tensor for buffer in band.buffers.values() if buffer.dtype.bits < 32}
     sums = (m for m in band.members if reorderable(m.statement) and m.statement.reduction == "add")

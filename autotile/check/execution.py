@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from autotile.check.arrays import Array, Fault, numpy_type
+from autotile.check.lowered import Lowered
 from autotile.check.promises import check_promises
 from autotile.check.reference import Reference
 from autotile.check.simulator import Simulator
 from autotile.check.tensors import allocate, window
 from autotile.errors import InputError, unknown
-from autotile.frontends.sample import checked_bounds
 from autotile.ir.affine import Affine
+from autotile.ir.bounds import checked_bounds
 from autotile.ir.dtypes import Kind
 from autotile.ir.isl import Isl
 from autotile.ir.kernel import Kernel, Tensor
-from autotile.lower.tile_program import TileProgram
 
 _KINDS = {"b": Kind.BOOL, "i": Kind.INT, "u": Kind.INT, "f": Kind.FLOAT, "c": Kind.COMPLEX}
 
@@ -35,25 +35,24 @@ def archive_bytes(arrays: Mapping[str, Any]) -> bytes:
     return stream.getvalue()
 
 
-def execute(program: TileProgram, arrays: Mapping[str, Any]) -> dict[str, Any]:
+def execute(lowered: Lowered, arrays: Mapping[str, Any]) -> dict[str, Any]:
     """The outputs. One that is not in `arrays` starts as zeros; bf16 comes back as float32, and i4 as int8."""
-    tensors = program.kernel.tensors
+    tensors = lowered.program.kernel.tensors
     parameters = {name: tensor for name, tensor in tensors.items() if tensor.role != "temporary"}
-    for name in arrays:
-        if name not in parameters:
-            raise unknown("tensor", name, parameters)
-    read = (access.tensor for statement in program.source.statements for access in statement.accesses)
+    if strangers := [name for name in arrays if name not in parameters]:
+        raise unknown("tensor", strangers[0], parameters)
+    read = (access.tensor for statement in lowered.source.statements for access in statement.accesses)
     missing = [name for name in read if tensors[name].role == "input" and name not in arrays]
     if missing:
         raise InputError(f"the array {missing[0]} is missing")
-    checked_bounds(program.source, arrays)
+    checked_bounds(lowered.source, arrays)
 
     try:
         ddr = {name: _flat(t, arrays[name]) if name in arrays else allocate(t) for name, t in tensors.items()}
         with np.errstate(all="ignore"):
-            _check_indices(program.source, ddr)
-            check_promises(program.source, program.kernel, ddr)
-            Simulator(program, ddr).run()
+            _check_indices(lowered.source, ddr)
+            check_promises(lowered.source, lowered.program.kernel, ddr)
+            Simulator(lowered, ddr).run()
     except MemoryError:
         raise InputError("the tensors do not fit in this machine's memory") from None
     except Fault as fault:
@@ -61,7 +60,8 @@ def execute(program: TileProgram, arrays: Mapping[str, Any]) -> dict[str, Any]:
     outputs = {name: ddr[name].reshape(t.declared or t.shape) for name, t in tensors.items() if t.role == "output"}
     wider = {"bf16": np.float32, "i4": np.int8}
     return {
-        name: own.astype(wider.get(tensors[name].dtype.name, own.dtype), copy=False) for name, own in outputs.items()
+        name: array.astype(wider.get(tensors[name].dtype.name, array.dtype), copy=False)
+        for name, array in outputs.items()
     }
 
 

@@ -11,13 +11,13 @@ from msgspec import structs
 
 from autotile.check.arrays import Array, Evaluation, Fault, strided
 from autotile.check.blocks import StoredBlocks
+from autotile.check.instructions import of_kind, path_of
 from autotile.check.lowered import Lowered
 from autotile.ir.affine import Affine, constant
 from autotile.ir.dtypes import i64
 from autotile.ir.expr import Expr, Load, apply, cast, loads, rewrite
 from autotile.ir.kernel import BLOCK, Tensor
 from autotile.ir.tile_program import Band, Buffer, Copy, Elementwise, Fill, Instruction, Reduce
-from autotile.targets.schema import DDR
 
 JUNK = 0xFF  # NaN in every floating type, so that it spreads
 
@@ -26,14 +26,8 @@ Traffic = Counter[tuple[str, str]]  # bytes, by path
 
 def core_order(band: Band) -> Sequence[int]:
     """Last to first, so that a dependence on the order shows, unless a store relies on being the first."""
-    rising = any(isinstance(node, Copy) and node.first is not None for node, _ in band.instructions())
+    rising = any(copy.first is not None for copy in of_kind(band, Copy))
     return range(band.cores)[:: 1 if rising else -1]
-
-
-def path_of(band: Band, copy: Copy) -> tuple[str, str]:
-    """The memories that a transfer reads and writes."""
-    source, destination = band.buffers.get(copy.value.tensor), band.buffers.get(copy.write.tensor)
-    return source.memory if source else DDR, destination.memory if destination else DDR
 
 
 def place_of(instruction: Elementwise, values: Sequence[int]) -> list[range]:
@@ -93,7 +87,7 @@ class Executor:
         stored = self.tensors.get(copy.write.tensor)
         if stored and not combine and (path := self.target.between(*ends)) and path.block > 1:
             addresses = np.ravel_multi_index(points.index(copy.write), _stored_shape(stored))
-            self.blocks.add_addresses(stored, core, addresses, path.block)
+            self.blocks.add(stored, core, addresses, path.block)
         counted = self.tensors.get(copy.value.tensor) or stored or band.buffers[copy.write.tensor]
         count, self._bits = divmod(points.count * (2 if combine else 1) * counted.dtype.bits + self._bits, 8)
         self.traffic[ends] += count

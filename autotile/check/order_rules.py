@@ -9,36 +9,11 @@ from typing import NamedTuple
 import islpy as isl
 
 from autotile.check.conflicts import Conflict, Conflicts, earlier
-from autotile.ir.affine import Affine, Extremum
-from autotile.ir.expr import constraint
-from autotile.ir.isl import IN, OUT, SET, Isl, next_question, set_text, space
-from autotile.ir.kernel import Statement
-from autotile.lower.tile_program import BandProgram, For, Instruction, Rotate, Select, TileProgram, Transfer
-from autotile.polyhedral.band import Member
-
-
-def _between(start: Affine, value: str, stop: Affine) -> list[str]:
-    """With a constraint for each argument of a min or max: isl would split into cases, 2^n of them."""
-
-    def parts(bound: Affine, op: str) -> list[Affine]:
-        match bound.terms:
-            case ((Extremum(found, args), 1),) if found == op:
-                return [part for arg in args for part in parts(arg + bound.const, op)]
-        return [bound]
-
-    return [f"{low.text()} <= {value}" for low in parts(start, "max")] + [
-        f"{value} < {high.text()}" for high in parts(stop, "min")
-    ]
-
-
-def loop_constraints(band: BandProgram, around: Sequence[For]) -> list[str]:
-    """On the program's variables, inside these loops."""
-    found = [f"{loop.start} <= i{k} < {loop.start + loop.extent}" for k, loop in enumerate(band.outer)]
-    found.append(f"0 <= i{len(band.outer)} < {1 if band.ragged else band.cores}")  # there the loops hold every job
-    for loop in around:
-        found += _between(loop.start, f"i{loop.variable}", loop.stop)
-        found += [f"({constraint(loop.condition)})"] if loop.condition else []
-    return found
+from autotile.check.instructions import buffer_of, joined_by, stored_tensor, stores
+from autotile.check.scopes import Scope, scoped_instructions
+from autotile.ir.isl import IN, OUT, SET, Isl, next_question, space
+from autotile.ir.kernel import Kernel, Statement
+from autotile.ir.tile_program import Band, Compute, For, Instruction, Member
 
 
 def coordinates(points: isl.Set) -> list[int]:
@@ -53,68 +28,87 @@ def _instance(statement: Statement, values: Sequence[int]) -> str:
 
 
 class _Execution(NamedTuple):
-    band: int
+    """The instruction at which a statement takes effect."""
+
+    band: Band
+    member: Member
     position: int
     instruction: Instruction
     around: tuple[For, ...]
-    when: isl.Map  # from the statement's instances to the variables of the loops around it
-    repeated: frozenset[int]  # variables of loops that the statement lacks
+    when: isl.Map  # from the statement's instances to the dimensions of the instruction's scope
+    repeated: frozenset[int]  # those of the dimensions that step through a loop which the statement lacks
+
+    @property
+    def where(self) -> str:
+        return f"band {self.band.number}, step {self.instruction.step}, buffer {buffer_of(self.band, self.instruction)}"
 
 
 class OrderRules:
-    def __init__(self, program: TileProgram, context: Isl) -> None:
-        self.program, self.isl = program, context
+    def __init__(self, kernel: Kernel, bands: Sequence[Band], context: Isl) -> None:
+        """The bands are those that run the kernel's statements."""
+        self.kernel, self.bands, self.isl = kernel, bands, context
         self._maps: dict[object, isl.Map] = {}
         self._verdicts: dict[object, isl.Map | None] = {}
-        self.executions: dict[str, list[_Execution]] = {s.name: [] for s in program.kernel.statements}
-        for number, band in enumerate(program.bands):
-            for position, (instruction, around) in enumerate(band.instructions()):
-                if member := instruction.performs:
-                    repeated = frozenset(loop.variable for loop in around if member.schedule[loop.loop] is None)
-                    when = self._when(band, member, instruction, around)
-                    self.executions[member.statement.name].append(
-                        _Execution(number, position, instruction, around, when, repeated)
-                    )
         self.combined = {
-            (number, instruction.far)
-            for number, band in enumerate(program.bands)
-            for instruction, _ in band.instructions()
-            if isinstance(instruction, Transfer) and instruction.combines
+            (band.number, stored_tensor(store)) for band in bands for store, _ in stores(band) if joined_by(store)
         }
 
     @cached_property
-    def conflicts(self) -> list[Conflict]:
-        return list(Conflicts(self.isl).among(self.program.kernel.statements))
+    def executions(self) -> dict[str, list[_Execution]]:
+        """By statement."""
+        found: dict[str, list[_Execution]] = {statement.name: [] for statement in self.kernel.statements}
+        for band in self.bands:
+            members = {member.statement.name: member for member in band.members}
+            for position, (instruction, scope) in enumerate(scoped_instructions(band)):
+                if instruction.performs:
+                    member = members[instruction.performs]
+                    loops = enumerate(scope.loops, len(band.outer) + 1)
+                    repeated = frozenset(n for n, loop in loops if loop.tiles and not member.schedule[loop.tiles[0]])
+                    when = self._when(band, member, instruction, scope)
+                    run = _Execution(band, member, position, instruction, scope.loops, when, repeated)
+                    found[instruction.performs].append(run)
+        return found
 
-    def _when(self, band: BandProgram, member: Member, instruction: Instruction, around: Sequence[For]) -> isl.Map:
-        key = (id(band), member.statement.domain, member.schedule, instruction.tile, *map(id, around))
+    @cached_property
+    def conflicts(self) -> list[Conflict]:
+        return list(Conflicts(self.isl).among(self.kernel.statements))
+
+    def _when(self, band: Band, member: Member, instruction: Instruction, scope: Scope) -> isl.Map:
+        """A compute runs the instances that its axes and mask give. Any other instruction runs those in its tile."""
+        exact = instruction if isinstance(instruction, Compute) and not instruction.padded else None
+        compute = instruction if isinstance(instruction, Compute) else None
+        points = (compute.axes, compute.mask, compute.instance) if compute else None
+        key = (scope, member.statement.domain, member.schedule, instruction.tile, points, exact is None)
         if key not in self._maps:
             names = [f"p{k}" for k in range(len(member.statement.loops))]
-            found = loop_constraints(band, around) + [f"p{k} = i{k}" for k in range(len(band.outer))]
+            inner = scope.inside(compute.axes, compute.mask) if compute else scope
+            found = [*inner.constraints, *(f"p{k} = i{k}" for k in range(len(band.outer)))]
+            for name, value in zip(names, compute.instance, strict=True) if compute else ():
+                found += [f"{name} = {form.text()}"] if (form := inner.affine(value)) else []
             for row, (start, stop) in zip(member.schedule, instruction.tile, strict=True):
-                found += _between(start, row.text(names), stop) if row else []
-            ends = f"{space(len(names), 'p')} -> {space(len(band.outer) + 1 + len(around))}"
-            when = self.isl.map(f"{{ {ends} : {' and '.join(found)} }}")
-            self._maps[key] = when.intersect_domain(self.isl.set(member.statement.domain))
+                found += scope.between(start, row.text(names), stop) if row and not exact else []
+            when = self.isl.map(f"{{ {space(len(names), 'p')} -> {space(inner.count)} : {' and '.join(found)} }}")
+            when = when.project_out(OUT, scope.count, inner.count - scope.count)
+            self._maps[key] = when if exact else when.intersect_domain(self.isl.set(member.statement.domain))
         return self._maps[key]
 
     def coverage(self) -> Iterator[str]:
         """Every instance runs once. One that lacks a loop may run again in each of its tiles."""
         seen: set[int] = set()
-        for statement in self.program.kernel.statements:
+        for statement in self.kernel.statements:
             found = self.executions[statement.name]
             if len(found) != 1:
                 yield f"{statement.name} takes effect at {len(found)} steps"
                 continue
             (run,) = found
-            where = f"band {run.band}, step {run.instruction.step}, buffer {run.instruction.buffers[0]}"
+            where = run.where
             if run.repeated and self._updates_in_place(run, statement.write.tensor):
                 yield f"{where}: {statement.name} updates {statement.write.tensor} again in each tile"
             if id(run.when) in seen:
                 continue
             seen.add(id(run.when))
-            missed = self.isl.set(statement.domain).subtract(run.when.domain())
-            if not missed.is_empty():
+            domain, reached = self.isl.set(statement.domain), run.when.domain()
+            if not (missed := domain.subtract(reached)).is_empty():
                 yield f"{where}: {_instance(statement, coordinates(missed))} never runs"
             twice = run.when.range_product(run.when)
             pairs = twice.range().unwrap()
@@ -125,10 +119,12 @@ class OrderRules:
             if not (alike := alike.intersect(isl.Map.lex_lt(pairs.get_space().domain()))).is_empty():
                 repeated = coordinates(twice.intersect_range(alike.wrap()).domain())
                 yield f"{where}: {_instance(statement, repeated)} runs twice"
+            if not (extra := reached.subtract(domain)).is_empty():
+                yield f"{where}: {_instance(statement, coordinates(extra))} runs, and the source has no such iteration"
 
     def _updates_in_place(self, run: _Execution, tensor: str) -> bool:
         """Whether the band reads the tensor before it writes it, so that a second run would see the first's result."""
-        members = self.program.bands[run.band].members
+        members = run.band.members
         accesses = (access for member in members for access in member.statement.accesses if access.tensor == tensor)
         return next((access.reads for access in accesses if access.reads or access.exact), False)
 
@@ -145,20 +141,20 @@ class OrderRules:
                 continue
             a, b = first[0], second[0]
             # Each part has partial results of its own, and their stores take turns.
-            combined = a.band == b.band and (a.band, conflict.first_access.tensor) in self.combined
+            combined = a.band is b.band and (a.band.number, conflict.first_access.tensor) in self.combined
             if combined and conflict.commutes:
                 continue
-            if a.band == b.band and (combined or not races) and self._rescaled(conflict, a, b):
+            if a.band is b.band and (combined or not races) and self._rescaled(conflict, a, b):
                 continue
             flows = conflict.first_access.writes and (combined or not conflict.second_access.writes)
-            in_order = a.position < b.position or self.program.bands[a.band].recurrence
+            in_order = a.position < b.position
             key = (
                 races,
                 id(conflict.pairs),
                 id(a.when),
                 id(b.when),
-                a.band,
-                b.band,
+                a.band.number,
+                b.band.number,
                 in_order,
                 flows,
                 conflict.commutes,
@@ -169,37 +165,31 @@ class OrderRules:
             if wrong := self._verdicts[key]:
                 at = coordinates(wrong.wrap().flatten())
                 one, other = _instance(conflict.first, at), _instance(conflict.second, at[len(conflict.first.loops) :])
-                where = f"band {b.band}, step {b.instruction.step}, buffer {b.instruction.buffers[0]}"
                 fault = f"{one} and {other} run on different cores" if races else f"{other} runs before {one}"
-                yield f"{where}: {fault}, and {conflict.describe()} touch the same element there"
+                yield f"{b.where}: {fault}, and {conflict.describe()} touch the same element there"
 
     def _rescaled(self, conflict: Conflict, a: _Execution, b: _Execution) -> bool:
         """Whether a running maximum is read early, in a band that then rescales. The simulator shows that it does."""
-        first, second = a.instruction.performs, b.instruction.performs
-        assert first and second
-        early = any(
-            own.maximum == first.index and second.index in own.readers for own in self.program.bands[a.band].online
-        )
-        return early and conflict.first.running and a.position < b.position
+        return b.member.reads_early == conflict.first.name and conflict.first.running and a.position < b.position
 
     def _wrong(
         self, conflict: Conflict, a: _Execution, b: _Execution, races: bool, in_order: bool, flows: bool
     ) -> isl.Map | None:
         """The pairs of instances that break the rule."""
-        bands = self.program.bands
         shared = zip(
-            conflict.first.nest[: len(bands[a.band].outer)],
-            conflict.second.nest[: len(bands[b.band].outer)],
+            conflict.first.nest[: len(a.band.outer)],
+            conflict.second.nest[: len(b.band.outer)],
             strict=False,
         )
         outer = sum(x == y for x, y in shared)
         pairs = conflict.pairs
         for k in range(outer):  # these run in the source's order, with all cores meeting in between
             pairs = pairs.equate(IN, k, OUT, k)
-        if a.band != b.band:
-            return pairs if a.band > b.band and not races else None
+        if a.band is not b.band:
+            return pairs if a.band.number > b.band.number and not races else None
 
-        common = [loop.variable for loop, other in zip(a.around, b.around, strict=False) if loop is other]
+        loops = enumerate(zip(a.around, b.around, strict=False), outer + 1)
+        common = [dimension for dimension, (loop, other) in loops if loop is other]
         # A value that is computed anew in every tile is used in its own tile. Nothing else may depend on which.
         local = [v for v in common if v in a.repeated and (v in b.repeated or flows or conflict.commutes)]
         left, right = [f"i{v}" for v in common], [f"o{v}" for v in common]
@@ -209,47 +199,3 @@ class OrderRules:
         ends = f"{space(outer + 1 + len(a.around))} -> {space(outer + 1 + len(b.around), 'o')}"
         times = self.isl.map(f"{{ {ends} : {' and '.join([f'({bad})', *(f'i{v} = o{v}' for v in local)])} }}")
         return a.when.apply_range(times).apply_range(b.when.reverse()).intersect(pairs)
-
-    def bounds(self) -> Iterator[str]:
-        """Whatever tile a buffer stands for, its subscripts span no more than its shape. Transfers are clamped."""
-        seen: set[object] = set()
-        for number, band in enumerate(self.program.bands):
-            for rotate, around in band.instructions():
-                buffer = band.buffers[rotate.buffers[0]]
-                if isinstance(rotate, Select) and (slots := self._slots(band, rotate, around)).stop > buffer.packed:
-                    yield f"band {number}, step {rotate.step}: {buffer.name} packs fewer than {slots.stop} tiles"
-                for dim, span in enumerate(
-                    buffer.box if isinstance(rotate, Select if buffer.packed > 1 else Rotate) else ()
-                ):
-                    slot = buffer.slots[dim]
-                    forms, width = (slot,) if slot else span.forms, buffer.shape[dim]
-                    key = (number, forms, width, id(rotate.tile))
-                    if key in seen or (width >= span.size and not slot):
-                        continue
-                    seen.add(key)
-                    if (reach := self._reach(band, rotate, around, forms) or span.size) > width:
-                        where = f"band {number}, step {rotate.step}, buffer {buffer.name}"
-                        yield f"{where}: a tile reaches element {reach - 1} of dimension {dim}, which has {width}"
-
-    def _slots(self, band: BandProgram, select: Select, around: Sequence[For]) -> range:
-        count = len(band.outer) + 1 + len(around)
-        tiles = self.isl.set(set_text(count, loop_constraints(band, around)))
-        slots = tiles.apply(self.isl.map(f"{{ {space(count)} -> [{select.slot.text()}] }}"))
-        return range(0) if slots.is_empty() else self.isl.ranges(slots)[0]
-
-    def _reach(
-        self, band: BandProgram, rotate: Instruction, around: Sequence[For], forms: Sequence[object]
-    ) -> int | None:
-        affine = [form for form in forms if isinstance(form, Affine)]
-        if len(affine) < len(forms):
-            return None
-        count, outer = len(band.outer) + 1 + len(around), [f"i{k}" for k in range(len(band.outer))]
-        names = [f"p{k}" for k in range(len(band.loops))] + outer
-        used = sorted({k for form in affine for k in form.iterators if k < len(band.loops)})
-        found = [text for k in used for text in _between(rotate.tile[k][0], f"p{k}", rotate.tile[k][1])]
-        found.append(f"({' or '.join(f'x = {form.text(names)}' for form in affine)})")
-        inner = f"exists {', '.join(names[k] for k in used)} : " * bool(used) + " and ".join(found)
-        tiles = self.isl.set(set_text(count, loop_constraints(band, around)))
-        reached = self.isl.map(f"{{ {space(count)} -> [x] : {inner} }}").intersect_domain(tiles)
-        differences = reached.reverse().apply_range(reached).deltas()
-        return 1 if differences.is_empty() else self.isl.ranges(differences)[0].stop

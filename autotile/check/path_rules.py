@@ -2,90 +2,107 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
+from autotile.check.instructions import buffer_of, of_kind, path_of
+from autotile.check.scopes import Scope, scoped_instructions
 from autotile.ir.affine import Affine
 from autotile.ir.descriptors import Layout
-from autotile.ir.expr import Expr, Load, iterators, walk
+from autotile.ir.expr import Expr, Load, iterators, loads
+from autotile.ir.isl import Isl, space
 from autotile.ir.kernel import Tensor
-from autotile.lower.instances import Instances
-from autotile.lower.tile_program import BandProgram, Compute, Storage, Transfer
-from autotile.lower.transfers import Transfers, origin_of
+from autotile.ir.tile_program import Axis, Band, Buffer, Copy, Matmul
 from autotile.targets.schema import DDR, Target
 
-_DESCRIPTORS = 64  # of each transfer. All its descriptors have the same strides
 
-
-def _transfers(band: BandProgram) -> list[Transfer]:
-    return [instruction for instruction, _ in band.instructions() if isinstance(instruction, Transfer)]
-
-
-def paths(band: BandProgram, target: Target) -> Iterator[str]:
+def paths(band: Band, target: Target) -> Iterator[str]:
     """The cube wants k innermost in both matrices, so a transfer that finds one otherwise must transpose it."""
-    products = [i for i, _ in band.instructions() if isinstance(i, Compute) and i.on_cube]
-    for transfer in _transfers(band):
-        near, way = band.buffers[transfer.buffers[0]], "->".join(transfer.memories)
-        path = target.between(*transfer.memories)
-        if path is None:
-            yield f"step {transfer.step} moves {near.tensor} by {way}, and the target has no such path"
-            continue
-        if not path.can_transpose(near.dtype.name) and _transposes(band, transfer, products, target):
-            yield f"step {transfer.step} transposes {near.tensor} by {way}, which cannot transpose {near.dtype}"
+    products = of_kind(band, Matmul)
+    for copy in of_kind(band, Copy):
+        ends = path_of(band, copy)
+        buffer, way = band.buffers[buffer_of(band, copy)], "->".join(ends)
+        if (path := target.between(*ends)) is None:
+            yield f"step {copy.step} moves {buffer.tensor} by {way}, and the target has no such path"
+        elif not path.can_transpose(buffer.dtype.name) and _transposes(band, copy, products, target):
+            yield f"step {copy.step} transposes {buffer.tensor} by {way}, which cannot transpose {buffer.dtype}"
 
 
-def _transposes(band: BandProgram, transfer: Transfer, products: Sequence[Compute], target: Target) -> bool:
-    near = band.buffers[transfer.buffers[0]]
-    if not target.cube or not products or transfer.outward:
+def _transposes(band: Band, copy: Copy, products: Sequence[Matmul], target: Target) -> bool:
+    if not target.cube or not products or not (written := band.buffers.get(copy.write.tensor)):
         return False
-    if near.memory == target.cube.staging and transfer.memories[0] == DDR:
-        return near.transposed
-    for product in (product for product in products if near.name in product.buffers[1:]):
-        if transfer.in_ddr:
-            reads = (node for node in walk(product.action.value) if isinstance(node, Load))
-            source, subscripts = near, next(load.subscripts for load in reads if load.tensor == near.name)
-        else:
-            source, subscripts = band.buffers[transfer.far], transfer.routes[0].far
-        if not _k_runs_along_rows(source, subscripts, product):
-            return True
+    if path_of(band, copy) == (DDR, target.cube.staging):
+        return written.transposed
+    for product in products:
+        if any(view.buffer == written.name for view in product.views[1:]):
+            source, read = band.buffers.get(copy.value.tensor), copy.value
+            if not source:  # the buffer lies as its tensor does
+                source, read = written, next(load for load in loads(product.value) if load.tensor == written.name)
+            if not _k_runs_along_rows(source, read.subscripts, product):
+                return True
     return False
 
 
-def _k_runs_along_rows(source: Storage, subscripts: Sequence[Expr], product: Compute) -> bool:
+def _k_runs_along_rows(source: Buffer, subscripts: Sequence[Expr], product: Matmul) -> bool:
     """Whether k steps through the rows of what a transfer reads, and no other loop of the product steps more finely."""
     *_, (k,) = product.sides
     others = {loop for side in product.sides[:2] for loop in side if len(side) == 1}
-    dims = list(zip(subscripts, source.box, strict=True))
-    for index, span in dims if source.transposed else reversed(dims):
+    dims = list(zip(subscripts, source.sizes, strict=True))
+    for index, size in dims if source.transposed else reversed(dims):
         if k in iterators(index):
             steps = dict(index.terms) if isinstance(index, Affine) else {}
             return all(abs(steps[loop]) >= abs(steps.get(k, 1)) for loop in others if loop in steps)
-        if span.size > 1 or others & iterators(index):
+        if size > 1 or others & iterators(index):
             return False
     return False
 
 
-def pitch(band: BandProgram, target: Target, tensors: Mapping[str, Tensor]) -> Iterator[str]:
-    """No descriptor of a whole tile strides further through a row-major tensor than its path can."""
-    place = [
-        *(
-            range(loop.start, loop.start + min(t[0], loop.extent))
-            for loop, t in zip(band.loops, band.tiles, strict=True)
-        ),
-        *(range(loop.start, loop.start + 1) for loop in band.outer),
-    ]
-    for transfer in _transfers(band):
-        path = target.between(*transfer.memories)
-        if not path or not path.max_pitch or not transfer.in_ddr or (tensor := tensors[transfer.far]).fractal:
+def pitch(band: Band, target: Target, tensors: Mapping[str, Tensor]) -> Iterator[str]:
+    """No transfer strides further through a row-major tensor than its path can."""
+    paths = {id(copy): target.between(*path_of(band, copy)) for copy in of_kind(band, Copy)}
+    limits = {key: path.max_pitch for key, path in paths.items() if path and path.max_pitch}
+    for copy, scope in scoped_instructions(band) if limits else ():
+        if not isinstance(copy, Copy) or not (limit := limits.get(id(copy))):
             continue
-        near = band.buffers[transfer.buffers[0]]
-        moves = Transfers(transfer, near, Layout.of(tensor.shape), Instances(), lambda *_: 0)
-        descriptors = moves.descriptors(place, origin_of(near, place), [0] * len(tensor.shape))
-        strides = (
-            level.far for descriptor in itertools.islice(descriptors, _DESCRIPTORS) for level in descriptor.levels
-        )
-        if (widest := max(strides, default=0)) > path.max_pitch:
-            yield (
-                f"step {transfer.step} moves rows of {tensor.name} that lie {widest} elements apart in one transfer, "
-                f"and {'->'.join(transfer.memories)} reaches {path.max_pitch}"
-            )
+        near, far = (copy.write, copy.value) if copy.write.tensor in band.buffers else (copy.value, copy.write)
+        if (tensor := tensors.get(far.tensor)) and not tensor.fractal:
+            steps = _steps(far, Layout.of(tensor.shape).strides), _steps(near, band.buffers[near.tensor].strides)
+            if (widest := _widest_stride(copy, scope, *steps, limit)) > limit:
+                yield (
+                    f"step {copy.step} moves rows of {tensor.name} that lie {widest} elements apart in one transfer, "
+                    f"and {'->'.join(path_of(band, copy))} reaches {limit}"
+                )
+
+
+def _steps(load: Load, strides: Sequence[int]) -> dict[int, int]:
+    """By variable, how many elements a step of it moves on. One that takes a transfer for each value is left out."""
+    steps: dict[int, int] = {}
+    irregular: set[int] = set()
+    for index, stride in zip(load.subscripts, strides, strict=True):
+        if isinstance(index, Affine) and index.linear:
+            steps |= {k: steps.get(k, 0) + factor * stride for k, factor in index.terms if isinstance(k, int)}
+        else:
+            irregular |= iterators(index)
+    return {k: step for k, step in steps.items() if k not in irregular}
+
+
+def _widest_stride(copy: Copy, scope: Scope, far: Mapping[int, int], near: Mapping[int, int], limit: int) -> int:
+    """In DDR, once the axes that continue each other at both ends are merged. It is exact only above `limit`."""
+    axes = [axis for axis in copy.axes if axis.variable in far and axis.variable not in copy.apart]
+    if all(abs(far[axis.variable]) <= limit for axis in axes):
+        return 0
+    widest, following = 0, (1, 1)
+    for axis in sorted(axes, key=lambda axis: abs(far[axis.variable])):
+        steps = abs(far[axis.variable]), abs(near.get(axis.variable, 0))
+        if (length := _longest(axis, scope)) > 1:
+            widest = widest if steps == following else steps[0]
+            following = steps[0] * length, steps[1] * length
+    return widest
+
+
+def _longest(axis: Axis, scope: Scope) -> int:
+    """The most values that an axis has in any tile. If its ends are not affine, it counts as having two."""
+    if (length := scope.affine(axis.stop - axis.start)) is None:
+        return 2
+    context = Isl()
+    lengths = context.set(scope.text()).apply(context.map(f"{{ {space(scope.count)} -> [{length.text()}] }}"))
+    return 0 if lengths.is_empty() else context.ranges(lengths)[0][-1]

@@ -8,13 +8,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from autotile.check.arrays import Array, Evaluation
+from autotile.check.arrays import Array, Evaluation, grid
 from autotile.check.conflicts import Conflicts, carried_at
 from autotile.check.wide_sums import WideSums
 from autotile.ir.expr import Op, iterators
 from autotile.ir.isl import IN, Isl, inequalities
 from autotile.ir.kernel import Statement
-from autotile.lower.instances import grid
 
 _CHUNK = 1 << 22  # instances evaluated at once
 
@@ -35,8 +34,9 @@ class Reference:
         total = 0.0
         for statement in self.statements:
             sizes = [len(values) for values in statement.ranges]
-            for own in (own for own in statement.ragged if own.consecutive is not None):
-                sizes[own.loop] = math.ceil(sizes[own.loop] / sizes[own.consecutive or 0])
+            for ragged in statement.ragged:
+                if ragged.consecutive is not None:
+                    sizes[ragged.loop] = math.ceil(sizes[ragged.loop] / sizes[ragged.consecutive])
             calls = math.prod(n for n, loop in zip(sizes, statement.nest, strict=True) if loop in self.sequential)
             total += calls * 20_000 + math.prod(sizes) / (
                 200 if _is_product(statement) else 1 if statement.rectangular else 0.1

@@ -7,17 +7,21 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import structs
 
 from autotile.check.arrays import Fault
 from autotile.check.differences import Judge, Result, reads_data, tolerance
 from autotile.check.drift import STRICTER, narrow_sums, steady_contents
-from autotile.check.order_rules import coordinates, loop_constraints
+from autotile.check.instructions import stored_tensor, stores
+from autotile.check.lowered import Lowered
+from autotile.check.order_rules import coordinates
 from autotile.check.reference import Reference
 from autotile.check.rounding import summed_loops
+from autotile.check.scopes import Scope
 from autotile.check.simulator import Simulator
 from autotile.check.slices import hull
 from autotile.check.split_samples import SplitSample
@@ -27,30 +31,38 @@ from autotile.check.whole_run import band_work, stored_by
 from autotile.ir.affine import Affine
 from autotile.ir.expr import iterators, loads
 from autotile.ir.isl import Isl, set_text
-from autotile.ir.kernel import Kernel, relation_text
+from autotile.ir.kernel import relation_text
 from autotile.ir.spread import bounding
-from autotile.lower.ragged import shifted
-from autotile.lower.tile_program import TileProgram, Transfer
-from autotile.program.program import PART
+from autotile.ir.tile_program import PART, Band, For, If
+from autotile.ir.trace import Window
 
 _TRIPS = 4  # of a reduced loop, in one sample
 _MARGIN = 2  # elements around a sample that must stay as they were
 _DRIFT_WORK = 2e8  # for a sample with whole sums, in elementwise operations
 _DRIFT_ELEMENTS = 3e7  # and what it may hold
 
+# Runs a window of a band of the nest on the flat tensors that the band uses, given the values of the loops around it.
+BandRunner = Callable[[dict[str, Any], Band, Sequence[int], Window], None]
+
 
 class Samples:
-    def __init__(self, source: Kernel, program: TileProgram) -> None:
-        self.program, self.isl, self.judge = program, Isl(), Judge()
-        self.contents, self.tolerance = RandomContents(source), tolerance(source)
+    def __init__(self, lowered: Lowered, run_band: BandRunner | None = None) -> None:
+        """The simulator runs each sample, unless `run_band` does."""
+        self.run_band = run_band or self._simulate
+        self.lowered = structs.replace(lowered, program=lowered.nest)  # a pipeline would reach beyond a sample's tiles
+        self.program, self.isl, self.judge = lowered.nest, Isl(), Judge()
+        self.contents, self.tolerance = RandomContents(lowered.source), tolerance(lowered.source)
         self.readers: dict[str, set[str]] = defaultdict(set)
-        for statement in program.kernel.statements:
+        for statement in self.program.kernel.statements:
             for access in (access for access in statement.accesses if access.reads):
                 self.readers[access.tensor].add(statement.name)
 
     def faults(self) -> Iterator[str]:
-        for number in range(len(self.program.bands)):
-            yield from _Band(self, number).faults()
+        for band in self.program.bands:
+            yield from _Band(self, band).faults()
+
+    def _simulate(self, ddr: dict[str, Any], band: Band, outer: Sequence[int], window: Window) -> None:
+        Simulator(self.lowered, ddr).run_band(band, outer, window)
 
 
 class _Sample(NamedTuple):
@@ -61,14 +73,18 @@ class _Sample(NamedTuple):
 
 
 class _Band:
-    def __init__(self, samples: Samples, number: int) -> None:
-        self.samples, self.number, self.isl = samples, number, samples.isl
-        self.program, self.band = samples.program, samples.program.bands[number]
-        self.tensors, self.subject = self.program.kernel.tensors, f"band {number}"
-        self.outermost = [loop for loop in self.band.nest() if loop.level == 0]
+    def __init__(self, samples: Samples, band: Band) -> None:
+        self.samples, self.program, self.band, self.isl = samples, samples.program, band, samples.isl
+        self.tensors, self.subject = self.program.kernel.tensors, f"band {band.number}"
+        scopes = [Scope(band), *(scope for node, scope in Scope(band).visit(band.body) if isinstance(node, For))]
+        main = (scope for scope in scopes if all(loop.tiles and not loop.branch for loop in scope.loops))
+        self.innermost = max(main, key=lambda scope: scope.count)
+        # The dimension of that scope that numbers the tiles of each loop at each level.
+        self.dimensions = {loop.tiles: n for n, loop in enumerate(self.innermost.loops, len(band.outer) + 1)}
+        self.outermost = [tiles[0] for tiles in self.dimensions if tiles and tiles[1] == 0]
         self.names = {member.statement.name for member in self.band.members}
         self.statements = [s for s in (self.band.kernel or self.program.kernel).statements if s.name in self.names]
-        self.split = SplitSample(self.program, number, self.isl)
+        self.split = SplitSample(self.program, band, self.isl)
         self.reference = Reference(self.statements, self.isl)
         read = (self.tensors[name] for name in bounding(self.statements))
         self.bounds = {tensor.name: samples.contents(tensor, whole_box(tensor)) for tensor in read}
@@ -85,10 +101,8 @@ class _Band:
             yield from self._drift(points[-1])
 
     def _points(self) -> list[tuple[int, ...]]:
-        """The program's variables at the first tile, a middle one and the last."""
-        nest = self.band.nest()
-        count = len(self.band.outer) + 1 + len(nest)
-        tiles = self.isl.set(set_text(count, loop_constraints(self.band, nest)))
+        """The dimensions of the innermost scope at the first tile, a middle one and the last."""
+        count, tiles = self.innermost.count, self.isl.set(self.innermost.text())
         if tiles.is_empty():
             return []
         middle = tiles
@@ -120,18 +134,17 @@ class _Band:
 
     def _sample(self, point: Sequence[int], whole: Collection[int] = (), cut: float = 1) -> _Sample:
         """The tiles that end at `point`. Of the loops in `whole` it has all tiles, or `cut` times fewer."""
-        band = self.band
-        spatial = [loop for loop in self.outermost if band.loops[loop.loop].kind != "reduced"]
+        band, outer = self.band, point[: len(self.band.outer)]
+        spatial = [k for k in self.outermost if band.loops[k].kind != "reduced"]
         groups = {k for loop in band.loops if loop.ragged for k in loop.ragged.groups}
-        place = [range(loop.start, loop.start + loop.extent) for loop in band.loops]
-        for loop in (loop for loop in self.outermost if loop.loop in groups):
-            place[loop.loop] = place[loop.loop][point[loop.variable] :][:1]
-        place = shifted(band, place, self.bounds)
-        parts = {f.loop: f.stop.const for f in band.nest() if f.level == PART and band.loops[f.loop].ragged}
+        lasts = {k: point[self.dimensions[k, 0]] for k in self.outermost}
+        place = self._place(outer, {k: last for k, last in lasts.items() if k in groups})
         trips, spans = {}, {}
-        for loop in self.outermost:
-            k, last, ragged = loop.loop, point[loop.variable], band.loops[loop.loop].ragged
-            tile = band.tiles[k][0] * parts.get(k, 1)  # the parts of a ragged loop take turns, a tile for each
+        for k, last in lasts.items():
+            loop, ragged = band.loops[k], band.loops[k].ragged
+            tile = loop.tiles[0]
+            if ragged and (k, PART) in self.dimensions:  # its parts take turns, a tile for each
+                tile *= loop.parts or 1
             if ragged:
                 last = min(last, (len(place[k]) - 1) // tile)
             if k in groups:
@@ -140,17 +153,27 @@ class _Band:
                 last = max(len(place[k]) - 1, 0) // tile
                 length = max(int((last + 1) / cut), 1)
                 cut = max(cut * length / (last + 1), 1)  # what is left for the next such loop
-            elif loop in spatial:
-                length = 2 if loop is spatial[-1] and not whole else 1  # two tiles in a row, so that copies rotate
+            elif k in spatial:
+                length = 2 if k == spatial[-1] and not whole else 1  # two tiles in a row, so that copies rotate
             else:
                 length = _TRIPS
-            first, start = max(last + 1 - length, 0), place[k].start if ragged else band.loops[k].start
+            first, start = max(last + 1 - length, 0), place[k].start if ragged else loop.start
             trips[k], spans[k] = (
                 range(first, first + length),
                 range(start + first * tile, start + (first + length) * tile),
             )
-        outer = point[: len(band.outer)]
         return _Sample(outer, trips, *self._instances(outer, spans))
+
+    def _place(self, outer: Sequence[int], groups: Mapping[int, int]) -> list[range]:
+        """The values of each of the band's loops, where the data puts them in these groups, counted from 0."""
+        loops = self.band.loops
+        point = [*(loop.start + groups.get(k, 0) for k, loop in enumerate(loops)), *outer]
+        place = [range(loop.start, loop.start + loop.extent) for loop in loops]
+        for k, loop in enumerate(loops):
+            if loop.ragged:
+                start, stop = map(int, loop.ragged.bounds(self.bounds, point))
+                place[k] = range(max(start, place[k].start), min(stop, place[k].stop))
+        return place
 
     def _instances(
         self, outer: Sequence[int], spans: Mapping[int, range]
@@ -178,17 +201,19 @@ class _Band:
 
     def _run(self, sample: _Sample, contents: Contents, judge: Judge, tolerance: float) -> Iterator[str]:
         trial = Trial(self.reference, {name: self.tensors[name] for name in self._used()}, sample.domains)
+        has_first = not any(trips.start for trips in sample.trips.values())
+        starts = {
+            name: start for name, start in self.split.starts.items() if not has_first or name not in self.split.replaced
+        }
         for name, box in dict.fromkeys((name, box) for name, box, _ in sample.boxes):
             values = contents(self.tensors[name], box)
-            trial.fill(
-                name, box, np.full_like(values, self.split.starts[name]) if name in self.split.starts else values
-            )
+            trial.fill(name, box, np.full_like(values, starts[name]) if name in starts else values)
         ddr, hulls = trial.ddr(trial.tensors), dict[str, Box]()
         for name, box, _ in sample.boxes:
             hulls[name] = hull(hulls.get(name), box)
         self.split.add_workspace(ddr, hulls)
         try:
-            Simulator(self.program, ddr).run_band(self.number, sample.outer, sample.trips)
+            self.samples.run_band(ddr, self.band, sample.outer, sample.trips)
         except Fault as fault:
             yield str(fault)
             return
@@ -205,7 +230,7 @@ class _Band:
                 self._found(ddr, name, box),
                 part(arrays[name], box),
                 self.subject,
-                stored_by(self.program, name, self.number),
+                stored_by([self.band], name),
             )
             for (name, box), start in zip(compared, before, strict=True)
         ]
@@ -227,9 +252,12 @@ class _Band:
 
     def _compared(self, sample: _Sample) -> list[tuple[str, Box]]:
         """The boxes that must be in DDR after the sample. What every tile computes anew, only the first stores."""
-        later = {loop.variable for loop in self.outermost if sample.trips[loop.loop].start}
-        stores = (step for step, _ in self.band.instructions() if isinstance(step, Transfer))
-        elsewhere = {store.far for store in stores if store.condition and iterators(store.condition) & later}
+        later = {loop.variable for loop in self.innermost.loops if _is_after_first(loop, sample.trips)}
+        elsewhere = {
+            stored_tensor(store)
+            for store, around in stores(self.band)
+            if around and isinstance(around[-1], If) and iterators(around[-1].condition) & later
+        }
         written = dict.fromkeys((name, box) for name, box, writes in sample.boxes if writes)
         return [(name, box) for name, box in written if self._is_kept(name) and name not in elsewhere]
 
@@ -237,3 +265,8 @@ class _Band:
         """What the band made of these elements."""
         array, index = window(ddr[name], self.tensors[name], box)
         return np.asarray(array[index])
+
+
+def _is_after_first(loop: For, trips: Mapping[int, range]) -> bool:
+    """Whether a sample with these trips leaves out the first iteration of a loop."""
+    return loop.tiles is not None and loop.tiles[1] == 0 and trips[loop.tiles[0]].start > 0

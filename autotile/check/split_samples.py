@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from autotile.check.arrays import Array
+from autotile.check.instructions import joined_by, stored_tensor, stores
 from autotile.check.reference import Reference
 from autotile.check.tensors import allocate, window
 from autotile.check.trial import Box
@@ -16,21 +17,21 @@ from autotile.ir.affine import Affine
 from autotile.ir.expr import Const, identity
 from autotile.ir.isl import Isl, set_text
 from autotile.ir.kernel import Tensor
-from autotile.lower.tile_program import TileProgram, Transfer
+from autotile.ir.tile_program import Band, TileProgram
 
 
 class SplitSample:
-    def __init__(self, program: TileProgram, number: int, context: Isl) -> None:
-        band, self.tensors, self.isl = program.bands[number], program.kernel.tensors, context
-        stores = [step for step, _ in band.instructions() if isinstance(step, Transfer) and step.combines]
-        self.stores = {store.far: store for store in stores if store.workspace}
-        # A result that no part starts anew holds, outside the sample too, what its fill or its join would give it.
+    def __init__(self, program: TileProgram, band: Band, context: Isl) -> None:
+        self.tensors, self.isl = program.kernel.tensors, context
+        parts = {stored_tensor(store): store for store, _ in stores(band) if joined_by(store)}
+        self.stores = {name: store for name, store in parts.items() if store.partial}
+        self.replaced = {name for name, store in parts.items() if store.first is not None}  # by their first parts
+        # What each result holds before the sample's parts reach it: the value of its fill.
         self.starts: dict[str, float] = {}
-        for store in (store for store in stores if not store.first_stores):
-            for fill in (m.statement for m in band.members if m.statement.write.tensor == store.far):
-                if not fill.reduction and isinstance(fill.value, Const):
-                    self.starts[store.far] = fill.value.value
-        joins = itertools.takewhile(lambda other: other.role == "join", program.bands[number + 1 :])
+        for fill in (member.statement for member in band.members):
+            if fill.write.tensor in parts and not fill.reduction and isinstance(fill.value, Const):
+                self.starts[fill.write.tensor] = fill.value.value
+        joins = itertools.takewhile(lambda other: other.role == "join", program.bands[band.number + 1 :])
         kernel = next(joins, band).kernel if self.stores else None
         self.joining = kernel.statements if kernel else ()
 
@@ -41,7 +42,7 @@ class SplitSample:
             ddr[workspace.name] = allocate(workspace)
             if name in boxes:
                 array, index = window(ddr[workspace.name], workspace, _of_all_parts(workspace, boxes[name]))
-                array[index] = self.starts.get(name, identity(store.combines or "", workspace.dtype))
+                array[index] = self.starts.get(name, identity(joined_by(store) or "", workspace.dtype))
 
     def join(self, ddr: Mapping[str, Any], boxes: Mapping[str, Box], outer: Sequence[int]) -> None:
         """Runs the statements that join the parts in the reference, on these boxes of their results."""
@@ -68,7 +69,7 @@ class SplitSample:
             array[index] = arrays[name].data
 
     def _workspace(self, name: str) -> Tensor:
-        return self.tensors[self.stores[name].workspace or ""]
+        return self.tensors[self.stores[name].write.tensor]
 
 
 def _of_all_parts(workspace: Tensor, box: Box) -> Box:

@@ -22,6 +22,7 @@ from autotile.ir.spread import bounding
 
 MAX_INDEX = 64  # the random contents of an index tensor stay below this
 _FEW = 8  # elements of a tensor that may be a scale for all results
+_NEED_POSITIVES = ("log", "sqrt", "rsqrt", "pow", "div", "floordiv", "mod", "fmod")
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)  # named from Python 3.13 on
 
 
@@ -61,16 +62,7 @@ class RandomContents:
         self.tested = {node.tensor for node in guards if isinstance(node, Load)}
         for statement in kernel.statements:
             for node in (n for root in (statement.value, statement.write.element) for n in walk(root)):
-                if isinstance(node, Op) and node.op in (
-                    "log",
-                    "sqrt",
-                    "rsqrt",
-                    "pow",
-                    "div",
-                    "floordiv",
-                    "mod",
-                    "fmod",
-                ):
+                if isinstance(node, Op) and node.op in _NEED_POSITIVES:
                     self.signed = False
                 if isinstance(node, Load):
                     for index, size in zip(node.subscripts, kernel.tensors[node.tensor].shape, strict=True):
@@ -109,8 +101,8 @@ class RandomContents:
     def _bounds(self, tensor: Tensor) -> Any:
         """Uneven ranges, the second of them empty. Offsets rise along every axis."""
         loops, generator = self.bounding[tensor.name], np.random.default_rng(list(tensor.name.encode()))
-        offsets = [own for own in loops if own.consecutive is not None]
-        hull = min((own.hull for own in offsets or loops), key=len)
+        offsets = [ragged for ragged in loops if ragged.consecutive is not None]
+        hull = min((ragged.hull for ragged in offsets or loops), key=len)
         most = min(hull.stop, (1 << tensor.dtype.bits - 1) - 1)
         values = generator.integers(max(hull.start, 0), max(most, 0) + 1, math.prod(tensor.shape))
         values[-1] = most
@@ -118,7 +110,7 @@ class RandomContents:
             values.sort()
             values[0] = max(hull.start, 0)
         if len(values) > 3:
-            values[2] = values[1] * bool(offsets)
+            values[2] = values[1] if offsets else 0
         return values.reshape(tensor.shape)
 
     def _permutation(self, tensor: Tensor) -> Any:

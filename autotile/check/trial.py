@@ -11,10 +11,10 @@ import numpy as np
 from msgspec import structs
 
 from autotile.check.arrays import Array, numpy_type
+from autotile.check.executor import JUNK
 from autotile.check.reference import Reference
 from autotile.check.rounding import nudged
 from autotile.check.tensors import allocate, window
-from autotile.check.unit import JUNK
 from autotile.ir.kernel import Tensor
 
 Box = tuple[range, ...]

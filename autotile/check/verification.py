@@ -11,8 +11,10 @@ import numpy as np
 from msgspec import Struct
 
 from autotile.check import chip_rules, memory_rules, path_rules
+from autotile.check.bounds_rule import BoundsRule
 from autotile.check.declarations import parameter_faults, statement_faults
 from autotile.check.differences import tolerance
+from autotile.check.lowered import Lowered
 from autotile.check.order_rules import OrderRules
 from autotile.check.rewrites import Rewrites
 from autotile.check.samples import Samples
@@ -21,7 +23,6 @@ from autotile.errors import InputError, TooHard
 from autotile.ir.isl import Isl, within_limits
 from autotile.ir.kernel import Kernel
 from autotile.ir.plan import Plan
-from autotile.lower.tile_program import TileProgram
 from autotile.targets.schema import DDR
 
 BUDGET = 2e8  # of elementwise operations, a second or two. A larger kernel is sampled
@@ -50,8 +51,8 @@ def worst(checks: Iterable[Check]) -> Check:
     return max(checks, key=lambda check: get_args(Verdict).index(check.verdict))
 
 
-def check_rules(program: TileProgram) -> list[Check]:
-    checks = []
+def check_rules(lowered: Lowered) -> list[Check]:
+    nest, bands, context, checks = lowered.nest, lowered.nest.bands, Isl(), []
     for name, rule in (
         ("capacity", memory_rules.capacity),
         ("alignment", memory_rules.alignment),
@@ -60,31 +61,32 @@ def check_rules(program: TileProgram) -> list[Check]:
         ("partial results", memory_rules.reductions),
         ("GEMM rules", memory_rules.gemm_rules),
         ("paths", path_rules.paths),
-        ("pitch", partial(path_rules.pitch, tensors=program.kernel.tensors)),
+        ("pitch", partial(path_rules.pitch, tensors=nest.tensors)),
         ("types", chip_rules.types),
         ("reserved bytes", chip_rules.reserved_bytes),
     ):
-        faults = (f"band {k}: {fault}" for k, band in enumerate(program.bands) for fault in rule(band, program.target))
+        faults = (f"band {band.number}: {fault}" for band in bands for fault in rule(band, lowered.target))
         checks.append(checked(name, faults))
-    orders = [OrderRules(part, Isl()) for part in program.by_kernel()]
+    # A band that clears or joins runs a small kernel of its own.
+    kernels = {id(band.kernel): band.kernel for band in bands}.values()
+    orders = [OrderRules(k or nest.kernel, [band for band in bands if band.kernel is k], context) for k in kernels]
     return [
         *checks,
-        checked("whole blocks", chip_rules.whole_blocks(program)),
-        checked("joins", chip_rules.joins(program)),
-        _decided("bounds", OrderRules.bounds, orders),
-        _decided("every iteration once", OrderRules.coverage, orders),
-        _decided("dependences", OrderRules.dependences, orders),
-        _decided("cores do not race", OrderRules.races, orders),
+        checked("whole blocks", chip_rules.whole_blocks(lowered)),
+        checked("joins", chip_rules.joins(lowered)),
+        _decided("bounds", BoundsRule(nest, context).faults(), context),
+        _decided("every iteration once", (fault for order in orders for fault in order.coverage()), context),
+        _decided("dependences", (fault for order in orders for fault in order.dependences()), context),
+        _decided("cores do not race", (fault for order in orders for fault in order.races()), context),
     ]
 
 
-def _decided(name: str, rule: Callable[[OrderRules], Iterable[str]], orders: Iterable[OrderRules]) -> Check:
+def _decided(name: str, faults: Iterable[str], context: Isl) -> Check:
     """A rule that isl decides. If it runs out of steps, the faults so far stand, and the rest is not judged."""
     found: list[str] = []
     try:
-        for order in orders:
-            with order.isl.limited():
-                found.extend(itertools.islice(rule(order), _MAX_FAULTS - len(found)))
+        with context.limited():
+            found.extend(itertools.islice(faults, _MAX_FAULTS))
     except TooHard as error:
         return Check(name, tuple(found), f"could not judge: {error}", False)
     return Check(name, tuple(found))
@@ -108,16 +110,17 @@ def check_rewrites(source: Kernel, planned: Kernel, budget: float = BUDGET) -> C
     return compared("rewrites", rewrites, source, extent)
 
 
-def verify(source: Kernel, program: TileProgram, plan: Plan, budget: float = BUDGET) -> list[Check]:
-    checks = [*check_rules(program), check_rewrites(source, program.kernel, budget)]
+def verify(lowered: Lowered, plan: Plan, budget: float = BUDGET) -> list[Check]:
+    source, program = lowered.source, lowered.program
+    checks = [*check_rules(lowered), check_rewrites(source, program.kernel, budget)]
     if any(parameter_faults(source, program.kernel)):
         return [*checks, Check("results", (), "the plan is for other tensors than the source's", ran=False)]
-    whole = WholeRun(source, program)
+    whole = WholeRun(lowered)
     if whole.work() <= budget:
         checks.append(compared("results", whole, source, lambda: "all tiles"))
     else:
         extent = "too large to run whole, so the first, interior and tail tiles of each band"
-        checks.append(compared("results", Samples(source, program), source, lambda: extent))
+        checks.append(compared("results", Samples(lowered), source, lambda: extent))
     traffic = whole.bytes
     if traffic and not any(band.ragged for band in program.bands):  # whose figure is for other contents
         moved = sum(count for path, count in traffic.items() if DDR in path)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -13,15 +13,16 @@ import numpy as np
 from autotile.check.arrays import Fault
 from autotile.check.differences import Judge, Result, reads_data, same_bits, tolerance
 from autotile.check.drift import STRICTER, narrow_sums, steady_contents
+from autotile.check.executor import Traffic
+from autotile.check.instructions import buffer_of, stored_tensor, stores
+from autotile.check.lowered import Lowered
 from autotile.check.reference import Reference
 from autotile.check.simulator import Simulator
 from autotile.check.tensors import RandomContents, window
 from autotile.check.trial import Contents, Trial, fill_with_junk, whole_box
-from autotile.check.unit import Traffic
 from autotile.ir.isl import Isl
-from autotile.ir.kernel import Kernel, Statement
-from autotile.lower.tile_program import BandProgram, TileProgram, Transfer
-from autotile.program.program import PART
+from autotile.ir.kernel import Statement
+from autotile.ir.tile_program import PART, Band, For
 
 _STEP_WORK = 15_000  # what one simulated step costs, in elementwise operations
 _LISTED_WORK = 100  # and one instance of a recurrence
@@ -38,22 +39,21 @@ class Machine(Protocol):
 class WholeRun:
     def __init__(
         self,
-        source: Kernel,
-        program: TileProgram,
+        lowered: Lowered,
         machine: Callable[[dict[str, Any]], Machine] | None = None,
         given: Mapping[str, Any] | None = None,
     ) -> None:
         """The simulator runs it, unless another `machine` does. Tensors that are not `given` are random."""
-        self.source, self.program, self.given = source, program, given or {}
-        self.machine = machine or partial(Simulator, program)
-        self.reference = Reference(source.statements, Isl())
+        self.source, self.nest, self.given = lowered.source, lowered.nest, given or {}
+        self.machine = machine or partial(Simulator, lowered)
+        self.reference = Reference(self.source.statements, Isl())
         self.judge = Judge()
         self.bytes: Mapping[tuple[str, str], int] = {}  # that moved on each path
 
     def work(self) -> float:
         """Roughly, in elementwise operations."""
         elements = sum(math.prod(tensor.shape) for tensor in self.source.tensors.values())
-        bands = (band_work(band) * math.prod(loop.extent for loop in band.outer) for band in self.program.bands)
+        bands = (band_work(band) * math.prod(loop.extent for loop in band.outer) for band in self.nest.bands)
         return 2 * self.reference.work() + elements + sum(bands)
 
     def faults(self) -> Iterator[str]:
@@ -66,7 +66,7 @@ class WholeRun:
         random = RandomContents(self.source)
         faults = list(self._run(random, self.judge, tolerance(self.source)))
         yield from faults
-        if not faults and any(map(narrow_sums, self.program.bands)):
+        if not faults and any(map(narrow_sums, self.nest.bands)):
             for contents in steady_contents(random):
                 drifts = self._run(contents, Judge(), tolerance(self.source) * STRICTER)
                 yield from (f"on equal terms, {fault}" for fault in drifts)
@@ -77,7 +77,7 @@ class WholeRun:
         for name, tensor in parameters.items():
             box = whole_box(tensor)
             trial.fill(name, box, self.given[name] if name in self.given else contents(tensor, box))
-        ddr = trial.ddr(self.program.kernel.tensors)
+        ddr = trial.ddr(self.nest.tensors)
         for name in ddr.keys() - parameters.keys():
             fill_with_junk(ddr[name])
         simulator = self.machine(ddr)
@@ -87,39 +87,38 @@ class WholeRun:
             yield str(fault)
             return
         self.bytes = self.bytes or simulator.bytes
-        expected, results = trial.arrays(), []
+        expected, results, bands = trial.arrays(), [], self.nest.bands
         trial.run(expected)
         for name, box, before in trial.pieces:
             array, index = window(ddr[name], parameters[name], box)
             found, wanted = np.asarray(array[index]), expected[name].data
             if parameters[name].role != "input" or not same_bits(found, wanted):
-                results.append(
-                    Result(parameters[name], box, before, found, wanted, name, stored_by(self.program, name))
-                )
+                results.append(Result(parameters[name], box, before, found, wanted, name, stored_by(bands, name)))
         yield from judge.faults(results, trial, allowed)
 
 
-def band_work(band: BandProgram, single: Collection[int] = ()) -> float:
+def band_work(band: Band, single: Collection[int] = ()) -> float:
     """Of simulating a band once, with one outermost tile of each loop in `single`."""
-    extents = [band.tiles[k][0] if k in single else _random_extent(band, k) for k in range(len(band.loops))]
+    extents = [loop.tiles[0] if k in single else _random_extent(band, k) for k, loop in enumerate(band.loops)]
     total = _LISTED_WORK * math.prod(extents) * len(band.members) if band.recurrence else 0
-    above = [[extent, *tiles] for extent, tiles in zip(extents, band.tiles, strict=True)]
+    sizes = [[extent, *loop.tiles] for extent, loop in zip(extents, band.loops, strict=True)]
     for _, around in band.instructions():
-        trips = (-(-above[f.loop][f.level] // above[f.loop][f.level + 1]) for f in around if f.level != PART)
+        levels = (node.tiles for node in around if isinstance(node, For) and node.tiles)
+        trips = (-(-sizes[k][level] // sizes[k][level + 1]) for k, level in levels if level != PART)
         total += _STEP_WORK * math.prod(trips)
     return total
 
 
-def stored_by(program: TileProgram, tensor: str, band: int | None = None) -> str:
-    """The last step that stores a tensor, in one band or in any."""
-    for number in reversed(range(len(program.bands))) if band is None else [band]:
-        for step, _ in reversed(list(program.bands[number].instructions())):
-            if isinstance(step, Transfer) and step.outward and step.far == tensor:
-                return f"band {number}, step {step.step}, buffer {step.buffers[0]}"
-    return "no step stores it"
+def stored_by(bands: Sequence[Band], tensor: str) -> str:
+    """Names the last step of these bands that stores a tensor."""
+    found = [(band, store) for band in bands for store, _ in stores(band) if stored_tensor(store) == tensor]
+    if not found:
+        return "no step stores it"
+    band, store = found[-1]
+    return f"band {band.number}, step {store.step}, buffer {buffer_of(band, store)}"
 
 
-def _random_extent(band: BandProgram, k: int) -> int:
+def _random_extent(band: Band, k: int) -> int:
     """Whatever sample a plan was costed for, random offsets share out all the rows."""
     loop = band.loops[k]
     g = loop.ragged.consecutive if loop.ragged else None

@@ -10,10 +10,11 @@ from autotile import InputError
 from autotile.check.verification import verify
 from autotile.frontends.source import shipped_kernels
 from autotile.ir.affine import iterator
-from autotile.lower.tile_program import Compute, For, Instruction, Transfer
+from autotile.ir.tile_program import Axis, Compute, Copy, For, Let, Map
 from autotile.polyhedral import legality
 from tests.checks import lowered, simulate, verified, with_its_types, without_verdict
 from tests.composites import composite, op, tensor, to_nz
+from tests.corruptions import buffer, corrupted, nodes
 
 SOFTMAX = {"sizes": {"R": 24, "C": 100}, "fix": {"r": 4}, "cores": 2, "in_place": False}
 MATMUL = {"sizes": {"M": 40, "N": 64, "K": 72}, "fix": {"m": 32, "n": 32, "k": (32, 16)}, "cores": 2}
@@ -21,27 +22,10 @@ SCAN = "def f(A: i32[16, 16]):\n for i in range(1, 16):\n  for j in range(1, 16)
 
 
 def failures(kernel, options, corrupt, budget=np.inf):
-    source, program, plan = lowered(kernel, **options)
-    first = next(band for band in program.bands if not band.role)
-    program = structs.replace(program, bands=tuple(corrupt(band) if band is first else band for band in program.bands))
-    return {check.name: check.faults[0] for check in verify(source, program, plan, budget) if check.faults}
-
-
-def buffer(name, **changes):
-    def corrupt(band):
-        own = band.buffers[name]
-        values = {key: value(band.buffers) if callable(value) else value for key, value in changes.items()}
-        return structs.replace(band, buffers=band.buffers | {name: structs.replace(own, **values)})
-
-    return corrupt
-
-
-def nodes(kind, change):
-    def visit(body):
-        body = [structs.replace(node, body=visit(node.body)) if isinstance(node, For) else node for node in body]
-        return tuple(structs.replace(node, **change(node)) if isinstance(node, kind) else node for node in body)
-
-    return lambda band: structs.replace(band, body=visit(band.body))
+    program, plan = lowered(kernel, **options)
+    first = next(band.number for band in program.nest.bands if not band.role)
+    program = corrupted(program, lambda band: corrupt(band) if band.number == first else band)
+    return {check.name: check.faults[0] for check in verify(program, plan, budget) if check.faults}
 
 
 @pytest.mark.parametrize("target", ["ascend910", "ascend910b", "scratchpad"])
@@ -56,7 +40,7 @@ def test_shipped_kernels_verify_at_full_size(name, target):
 @pytest.mark.parametrize("name", shipped_kernels())
 @pytest.mark.sampled
 def test_shipped_kernels_move_the_bytes_that_their_plans_say(name, target):
-    sizes, target = lowered(name)[0].sizes, with_its_types(name, target)
+    sizes, target = lowered(name)[0].source.sizes, with_its_types(name, target)
     small = {size: 5 + 2 * k if len(sizes) > 3 else 37 + 18 * k for k, size in enumerate(sizes)}
     small |= {"rope_slice": {"W": 100, "R": 64}}.get(name, {})
     # Under a condition, or where data decides, the count is an upper bound.
@@ -95,45 +79,94 @@ def test_a_buffer_too_small():
     assert "buffer e_local_UB: a tile reaches element 3 of dimension 0" in found["bounds"] and "results" in found
 
 
-@pytest.mark.parametrize(("change", "fault"), [(-1, "never runs"), (1, "runs twice")])
-def test_a_tail(change, fault):
-    def stretch(node):
-        (start, stop), *others = node.tile
-        return {"tile": ((start, stop + change), *others)}
+def test_a_view_that_starts_too_late():
+    def shifted(compute):
+        written, *read = compute.views
+        return {"views": (structs.replace(written, origin=tuple(start + 1 for start in written.origin)), *read)}
 
-    found = failures("matmul", MATMUL, nodes(Compute, stretch))
-    assert fault in found["every iteration once"] and (change < 0 or "results" in found)
+    found = failures("softmax", SOFTMAX, nodes(Map, shifted))
+    assert "a tile reaches element -1 of dimension 0" in found["bounds"] and "results" in found
+
+
+def test_a_load_that_leaves_its_tensor():
+    def wider(copy):
+        *rows, columns = copy.axes
+        return {"axes": (*rows, structs.replace(columns, stop=columns.stop + 1))} if copy.value.tensor == "X" else {}
+
+    found = failures("softmax", SOFTMAX, nodes(Copy, wider))
+    assert "tensor X: a tile reaches element 100 of dimension 1, which has 100" in found["bounds"]
+    assert "an index into X is 100" in found["results"]
+
+
+def test_a_buffer_too_small_for_a_subscript_that_wraps(write):
+    nest = write("def f(X: f32[64], Y: f32[512]):\n for i in range(512):\n  Y[i] = X[(3 * i) % 64] + 1")
+    found = failures(nest, {"fix": {"i": 8}}, buffer("X_local_UB", shape=(8,)))
+    assert "buffer X_local_UB: a tile reaches element" in found["bounds"]
+
+
+@pytest.mark.parametrize("kernel", ["matmul", "softmax"])
+@pytest.mark.parametrize(("change", "fault"), [(-1, "never runs"), (1, "runs twice")])
+def test_a_tail(kernel, change, fault):
+    def stretch(compute):
+        (start, stop), *others = compute.tile
+        axes = tuple(structs.replace(a, stop=a.stop + change) if a.variable == 0 else a for a in compute.axes)
+        return {"tile": ((start, stop + change), *others), "axes": axes}
+
+    found = failures(kernel, MATMUL if kernel == "matmul" else SOFTMAX, nodes(Compute, stretch))
+    assert fault in found["every iteration once"] and "results" in found
+
+
+def test_a_lost_mask(write):
+    nest = write("def f(X: f32[16, 16]):\n for i in range(16):\n  for j in range(i):\n   X[i, j] = X[i, j] + 1")
+    found = failures(nest, {"fix": {"i": 8, "j": 8}}, nodes(Compute, lambda _: {"mask": None}))
+    assert "] runs, and the source has no such iteration" in found["every iteration once"]
 
 
 def test_a_missing_last_tile():
-    found = failures("matmul", MATMUL, nodes(For, lambda f: {"stop": f.stop - (f.name == "k_tile")}))
+    found = failures("matmul", MATMUL, nodes(For, lambda f: {"stop": f.stop - (f.tiles == (2, 0))}))
     assert "S1[m=0, n=0, k=64] never runs" in found["every iteration once"] and {"results", "traffic"} <= found.keys()
 
 
 def test_a_stride():
-    found = failures("softmax", SOFTMAX, nodes(Transfer, lambda t: {"strides": (100, 1)} if t.far == "X" else {}))
-    assert "step 1 moves X_local_UB by strides (100, 1)" in found["alignment"] and "Y[" in found["results"]
+    found = failures("softmax", SOFTMAX, buffer("X_local_UB", strides=(96, 1)))
+    assert "X_local_UB has the strides (96, 1)" in found["alignment"] and "overlap" in found["results"]
 
 
 @pytest.mark.parametrize("value", [1, None])
 def test_a_padding_value(value):
-    found = failures("matmul", MATMUL, nodes(Transfer, lambda t: {"pad": value} if t.pad == 0 else {}))
+    found = failures("matmul", MATMUL, nodes(Copy, lambda copy: {"pad": value} if copy.pad == 0 else {}))
     assert found.keys() == {"GEMM rules", "results"} and "A_local_L1_local_L0A" in found["GEMM rules"]
 
 
 def test_a_loop_order(write):
-    def backwards(node):
-        flipped = [iterator(0), iterator(1) * -1 + 3, iterator(2)]
-        return {"tile": tuple((start.substitute(flipped), stop.substitute(flipped)) for start, stop in node.tile)}
+    def backwards(band):
+        tile = band.variables.index("i_tile")
+        flipped = [iterator(k) * -1 + 3 if k == tile else iterator(k) for k in range(len(band.variables))]
+        return nodes(Let, lambda let: {"value": let.value.substitute(flipped)})(band)
 
-    found = failures(write(SCAN), {"fix": {"i": 4, "j": 4}}, nodes(Instruction, backwards))
-    assert found.keys() == {"dependences", "results"}
+    found = failures(write(SCAN), {"fix": {"i": 4, "j": 4}}, backwards)
+    assert {"dependences", "results"} <= found.keys() and "every iteration once" not in found
     assert "S0[i=5, j=2] runs before S0[i=4, j=1], and A[i, j] (line 4) and A[i - 1, j - 1]" in found["dependences"]
+
+
+def test_the_order_inside_a_tile_of_a_recurrence(write):
+    def at_once(loop):
+        """The loop that carries the dependence becomes one more axis of the operations in it."""
+        if loop.tiles:
+            return {}
+        axis = Axis(variable=loop.variable, start=loop.start, stop=loop.stop)
+        body = tuple(structs.replace(compute, axes=(axis, *compute.axes)) for compute in loop.body)
+        return {"stop": loop.start + 1, "body": body}
+
+    found = failures(write(SCAN), {"fix": {"i": 4, "j": 4}}, nodes(For, at_once))
+    assert found.keys() == {"dependences", "results"}
+    assert "S0[i=2, j=2] runs before S0[i=1, j=1]" in found["dependences"]
 
 
 def test_a_race(write):
     def by_core(band):
-        loops = nodes(For, lambda f: {"start": iterator(0), "stop": iterator(0) + 1} if f.name == "i_tile" else {})
+        core = iterator(band.core)
+        loops = nodes(For, lambda loop: {"start": core, "stop": core + 1} if loop.tiles == (0, 0) else {})
         return structs.replace(loops(band), cores=4)
 
     assert "run on different cores" in failures(write(SCAN), {"fix": {"i": 4, "j": 4}}, by_core)["cores do not race"]

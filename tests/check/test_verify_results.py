@@ -2,16 +2,15 @@
 
 import numpy as np
 import pytest
-from msgspec import structs
 
 from autotile.check import samples
 from autotile.check.verification import verify
 from autotile.ir.expr import Op, cast, literal
-from autotile.lower.tile_program import Compute
+from autotile.ir.tile_program import Compute
 from autotile.polyhedral.dependences import Analysis
 from autotile.search import planner
-from tests.check.test_verify import nodes
 from tests.checks import lowered
+from tests.corruptions import corrupted, nodes
 
 # With more columns than rows, those past the rank are rounding errors, scaled up to length 1.
 GRAM_SCHMIDT = """
@@ -44,24 +43,21 @@ def f(X: f32[16, 4096], Y: f32[16], Z: f32[16]):
 """
 
 
-def results(source, program, plan, budget=np.inf):
-    return next(check for check in verify(source, program, plan, budget) if check.name == "results")
+def results(program, plan, budget=np.inf):
+    return next(check for check in verify(program, plan, budget) if check.name == "results")
 
 
 def scaled(program, tensor, factor):
     """The program, with what it computes into this tensor off by a factor."""
 
     def change(band):
-        def action(compute):
-            old = compute.action
-            if band.buffers[old.write.tensor].tensor != tensor:
-                return {}
-            value = Op("mul", (old.value, cast(literal(factor), old.value.dtype)), old.value.dtype)
-            return {"action": structs.replace(old, value=value)}
+        def scale(compute):
+            value = Op("mul", (compute.value, cast(literal(factor), compute.value.dtype)), compute.value.dtype)
+            return {"value": value} if band.buffers[compute.write.tensor].tensor == tensor else {}
 
-        return nodes(Compute, action)(band)
+        return nodes(Compute, scale)(band)
 
-    return structs.replace(program, bands=tuple(map(change, program.bands)))
+    return corrupted(program, change)
 
 
 @pytest.mark.parametrize("budget", [0, np.inf], ids=["sampled", "whole"])
@@ -72,15 +68,15 @@ def test_rounding_that_the_source_amplifies_is_named_and_passes(budget, write):
 
 @pytest.mark.parametrize(("tensor", "factor"), [("Z", 1.002), ("Y", 1e6)])
 def test_noise_excuses_neither_other_elements_nor_larger_errors(tensor, factor, write):
-    source, program, plan = lowered(write(CANCELLING), fix={"j": 64}, split="none")
-    (fault,) = results(source, scaled(program, tensor, factor), plan).faults
+    program, plan = lowered(write(CANCELLING), fix={"j": 64}, split="none")
+    (fault,) = results(scaled(program, tensor, factor), plan).faults
     assert f"{tensor}[" in fault
 
 
 def test_a_chaotic_recurrence(write):
-    source, program, plan = lowered(write(GRAM_SCHMIDT), "scratchpad", fix={"i": 2})
-    assert results(source, program, plan).verdict == "noisy"
-    assert results(source, scaled(program, "Q", 1 + 1e-7), plan).faults
+    program, plan = lowered(write(GRAM_SCHMIDT), "scratchpad", fix={"i": 2})
+    assert results(program, plan).verdict == "noisy"
+    assert results(scaled(program, "Q", 1 + 1e-7), plan).faults
 
 
 SQUARES = """

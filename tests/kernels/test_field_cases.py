@@ -8,9 +8,9 @@ from autotile import Infeasible, InputError
 from autotile.alloc.placement import Block, place
 from autotile.check.simulator import Simulator
 from autotile.check.tensors import allocate
-from autotile.lower.tile_program import Transfer
-from autotile.lower.transfers import Transfers
-from tests.checks import simulate, verified
+from autotile.ir.tile_program import Copy
+from autotile.ir.trace import follow, start_values
+from tests.checks import lowered, simulate, verified
 
 RNG = np.random.default_rng(0)
 
@@ -34,17 +34,15 @@ def product(m, n, k, dtype="f16", result="f32"):
         """
 
 
-@pytest.fixture
-def moves(monkeypatch):
-    """Records each descriptor that touches a tensor, as (first element, elements)."""
-    found, original = {}, Transfers.descriptors
-
-    def spy(self, *arguments):
-        descriptors = list(original(self, *arguments))
-        found.setdefault(self.transfer.far, set()).update((d.far, d.elements) for d in descriptors)
-        return descriptors
-
-    monkeypatch.setattr(Transfers, "descriptors", spy)
+def moves(nest, tensor, **pins):
+    """The rows of a tensor that each transfer touches."""
+    (band,), found = lowered(nest, **pins)[0].program.bands, set()
+    for core in range(band.cores):
+        values = start_values(band, (), core)
+        for copy in (node for node in follow(band.body, values) if isinstance(node, Copy)):
+            if tensor in (copy.write.tensor, copy.value.tensor):
+                rows = copy.axes[0]
+                found.add(range(rows.start.evaluate(values), rows.stop.evaluate(values)))
     return found
 
 
@@ -122,11 +120,11 @@ def test_the_padded_tile_is_larger_than_the_axis(write):
     assert np.array_equal(outputs["C"], a.astype(float) @ b)
 
 
-def test_the_last_tile_is_not_written_back_whole(write, moves):
+def test_the_last_tile_is_not_written_back_whole(write):
     """apache/tvm#10203"""
     nest = write("def tail(X: i32[28], Y: i32[28]):\n for i in range(28):\n  Y[i] = X[i] + 1\n")
     assert np.array_equal(simulate(nest, {"X": np.arange(28)}, fix={"i": 16})[1]["Y"], np.arange(1, 29))
-    assert moves == {"X": {(0, 16), (16, 12)}, "Y": {(0, 16), (16, 12)}}
+    assert moves(nest, "X", fix={"i": 16}) == moves(nest, "Y", fix={"i": 16}) == {range(16), range(16, 28)}
 
 
 def test_padding_takes_no_part_in_a_reduction(write):
@@ -145,11 +143,11 @@ def test_padding_takes_no_part_in_a_reduction(write):
     np.testing.assert_allclose([outputs["Top"], outputs["Sum"]], [[-1] * 8, [9.933] * 8], atol=1e-3)
 
 
-def test_a_subscript_with_floor_division(write, moves):
+def test_a_subscript_with_floor_division(write):
     """iree-org/iree#20824"""
     nest = write("def repeat(X: f32[9], Y: f32[18]):\n for i in range(18):\n  Y[i] = X[i // 2]\n")
     assert np.array_equal(simulate(nest, {"X": np.arange(9)}, fix={"i": 9})[1]["Y"], np.arange(18) // 2)
-    assert moves["X"] == {(0, 5), (4, 5)}
+    assert moves(nest, "X", fix={"i": 9}) == {range(5), range(4, 9)}
 
 
 def test_a_write_with_gaps(write):
@@ -159,7 +157,7 @@ def test_a_write_with_gaps(write):
     assert np.array_equal(outputs["Y"].reshape(64, 2).T, [[7] * 64, range(64)]) and plan.ddr_bytes == 2 * 64 * 4
 
 
-def test_the_halo_is_smaller_at_the_edge(write, moves):
+def test_the_halo_is_smaller_at_the_edge(write):
     """apache/tvm#11428"""
     nest = """
         def pool(X: f32[32, 16], Y: f32[16, 16]):
@@ -173,7 +171,7 @@ def test_the_halo_is_smaller_at_the_edge(write, moves):
     x = -RNG.integers(1, 99, (32, 16))
     plan, outputs = simulate(write(nest), {"X": x}, fix={"h": 4, "c": 16})
     assert [b.shape for b in plan.bands[0].buffers if b.tensor == "X"] == [[9, 16]]
-    assert moves["X"] == {(0, 8 * 16), *((row * 16, 9 * 16) for row in (7, 15, 23))}
+    assert moves(write(nest), "X", fix={"h": 4, "c": 16}) == {range(8), range(7, 16), range(15, 24), range(23, 32)}
     assert np.array_equal(outputs["Y"], [x[max(2 * h - 1, 0) : 2 * h + 2].max(0) for h in range(16)])
 
 
@@ -246,12 +244,11 @@ def test_reuse_does_not_undo_double_buffering():
     )
     right = buffers(plan)["Keys_local_L1_local_L0B"]
     assert (right.offset, right.bytes, right.copies) == (0, 32768, 2)
-    assert any(isinstance(i, Transfer) and i.prefetch for i, _ in program.bands[0].instructions())
-    ddr = {name: allocate(tensor) for name, tensor in program.kernel.tensors.items()}
+    ddr = {name: allocate(tensor) for name, tensor in program.nest.kernel.tensors.items()}
     ddr["Keys"].reshape(8, -1)[:] = np.arange(8)[:, None]
     simulator = Simulator(program, ddr)
     simulator.run()
-    assert simulator.memories["L0B"].view(np.float16).reshape(2, -1).mean(1, dtype=float).tolist() == [6, 7]
+    assert simulator.memories["L0B", 0, False].view(np.float16).reshape(2, -1).mean(1, dtype=float).tolist() == [6, 7]
 
 
 def test_impossible_requests_give_no_answer(write, cli):

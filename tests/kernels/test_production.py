@@ -136,7 +136,7 @@ def test_prefill_is_one_band(target):
 def test_each_authors_tiling_is_accepted(name):
     kernel, pins, given = CASES[name]
     plan = check(autotile.tile(kernel, **given, **pins))
-    assert f"| {plan.cycles:,} |" in (Path(__file__).parents[2] / "docs" / "production.md").read_text()
+    assert f"| {plan.cycles:,} |" in (Path(__file__).parents[2] / "docs" / "figures.md").read_text()
     for key, tiles in pins["fix"].items():
         number, _, loop = key.partition("@")[0].rpartition(".")
         band = plan.bands[int(number)] if number else max(plan.bands, key=lambda own: len(own.levels))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import autotile
-from autotile.api.planning import stored_plan, tile_program
+from autotile.api.planning import stored_plan
 from autotile.check.execution import execute
 from autotile.frontends.source import load_kernel
 from tests.checks import verified
@@ -64,4 +64,4 @@ def test_results_equal_pythons(name, seed, write):
 
     planned, (again,), _ = stored_plan(path, target, None, plan)
     assert (again.bands, again.ddr_bytes, again.workspace_bytes) == (plan.bands, plan.ddr_bytes, plan.workspace_bytes)
-    assert [band.buffers for band in tile_program(planned, again).bands] == [band.buffers for band in program.bands]
+    assert [band.buffers for band in planned.lowered(again).nest.bands] == [band.buffers for band in program.nest.bands]

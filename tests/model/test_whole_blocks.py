@@ -44,12 +44,12 @@ def test_pins_that_leave_no_way_are_refused_by_the_rule():
 
 
 def test_the_checker_names_the_rule_and_the_simulator_loses_results():
-    source, _, plan = lowered("reduce_sum", "ascend910", sizes=SUMS, split="none")
+    good, plan = lowered("reduce_sum", "ascend910", sizes=SUMS, split="none")
     (band,) = plan.bands
     edited = structs.replace(band, tiles=band.tiles | {"r": [2]}, split={"r": 32}, cores=32)
-    rebuilt, plan = replay(source, load_target("ascend910"), structs.replace(plan, bands=[edited]))
+    rebuilt, plan = replay(good.source, good.target, structs.replace(plan, bands=[edited]))
     program = rebuilt.lowered(plan)
-    failed = {check.name: check.faults[0] for check in verify(source, program, plan) if check.faults}
+    failed = {check.name: check.faults[0] for check in verify(program, plan) if check.faults}
     assert failed.keys() == {"whole blocks", "results"} and "elements [0, 2) of Y" in failed["whole blocks"]
     assert np.isnan(execute(program, {"X": np.ones((64, 4096), np.float16)})["Y"]).any()
 
@@ -132,7 +132,7 @@ def test_the_checker_agrees_with_brute_force(rows, columns):
         safe = all(len(list(run)) >= 8 for _, run in itertools.groupby(owners))
         edited = structs.replace(whole.bands[0], tiles={"i": [height], "j": [width]}, split=counts, cores=32)
         rebuilt, plan = replay(source, target, structs.replace(whole, bands=[edited]))
-        failed = {check.name for check in verify(source, rebuilt.lowered(plan), plan) if check.faults}
+        failed = {check.name for check in verify(rebuilt.lowered(plan), plan) if check.faults}
         assert (
             ("whole blocks" not in failed)
             == safe

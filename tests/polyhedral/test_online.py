@@ -46,8 +46,8 @@ def masked(test, value="X[r, j]"):
 )
 def test_a_sum_starts_early_only_if_the_maximum_takes_in_its_values(maximum, total, online, write):
     path = write(text := NEST.format(maximum, total))
-    _, program, _ = lowered(path, fix={"j": 64}, split="none")
-    assert any(band.online for band in program.bands) == online
+    program, _ = lowered(path, fix={"j": 64}, split="none")
+    assert any(member.reads_early for band in program.nest.bands for member in band.members) == online
     keep = np.broadcast_to(np.arange(256) >= 64, (2, 256))
     arrays = {"X": np.random.default_rng(0).normal(size=(2, 256)), "Keep": keep * 1.0, "Y": np.zeros(2)}
     expected = {name: array.astype(object) for name, array in arrays.items()}

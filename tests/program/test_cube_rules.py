@@ -8,13 +8,10 @@ from msgspec import structs
 
 import autotile
 from autotile import Infeasible, InputError
-from autotile.api.planning import planning, tile_program
-from autotile.check.verification import check_rules, verify
-from autotile.ir.descriptors import Descriptor, Level, within_pitch
-from autotile.options.keywords import space_of
-from autotile.search.plans import best_plans
+from autotile.ir.tile_program import Copy
 from tests.checks import lowered, simulate, verified
 from tests.composites import composite, op, tensor
+from tests.corruptions import broken_rules, corrupted, nodes
 
 # A 910 and a 950 as they would be without the rules. Plans made for these are then held to the real ones.
 ANY_WAY = """
@@ -48,8 +45,8 @@ def failed(cli, write, kernel, plan, target):
     return {line.partition("FAILED")[0].strip() for line in (result.out + result.err).splitlines() if "FAILED" in line}
 
 
-def broken_rules(program, target):
-    return {check.name for check in check_rules(structs.replace(program, target=target)) if check.faults}
+def broken_on(program, target):
+    return broken_rules(structs.replace(program, target=target)).keys()
 
 
 @pytest.mark.parametrize("left, right", [("m, k", "k, n"), ("k, m", "n, k")])
@@ -164,7 +161,7 @@ def f(A: i8[90, 24], B: i8[90, 20], Off: i32[4], C: i32[3, 24, 20]):
 def test_other_i8_products_stay_on_the_910s_cube(write, nest):
     plan = verified(write(nest), "ascend910")[1]
     assert any(b.memory == "L0B" and b.tensor.endswith("_transposed") for band in plan.bands for b in band.buffers)
-    assert "paths" in broken_rules(lowered(write(nest), write(ANY_WAY))[1], lowered("matmul", "ascend910")[1].target)
+    assert "paths" in broken_on(lowered(write(nest), write(ANY_WAY))[0], autotile.load_target("ascend910"))
 
 
 def test_pins_on_a_product_with_a_transposed_copy():
@@ -193,18 +190,11 @@ L0A = { reserved = [[0, 32]] }
 @pytest.mark.parametrize("kernel, sizes", [("matmul_bias_gelu", SMALL), ("softmax", {"R": 300, "C": 50})])
 def test_every_copy_starts_where_the_target_asks(write, kernel, sizes):
     target, steps = write(STRICT, "strict.toml"), {"UB": 2048, "L1": 4096, "L0A": 512, "L0B": 512, "L0C": 1024}
-    program, _ = lowered_and_checked(kernel, target, sizes)
+    assert autotile.verify(kernel, target, sizes=sizes, copies=2).ok
+    program = autotile.tile_program(kernel, target, sizes=sizes, copies=2)
     for buffer in (buffer for band in program.bands for buffer in band.buffers.values()):
         starts = (buffer.offset + copy * buffer.bytes for copy in range(buffer.copies))
         assert buffer.memory == "DDR" or all(start % steps[buffer.memory] == 0 for start in starts)
-
-
-def lowered_and_checked(kernel, target, sizes):
-    found = planning(kernel, target, sizes, space_of(copies=2), "cycles", "auto", 1, None)
-    plan = best_plans(found, 1)[0]
-    program = tile_program(found, plan)
-    assert not [check for check in verify(found.source, program, plan) if check.faults]
-    return program, plan
 
 
 def test_a_scheduled_graph_keeps_the_alignment(cli, write):
@@ -227,21 +217,8 @@ def test_a_wide_matrix_moves_row_by_row(write):
 
     sizes = {"M": 16, "N": 65536, "K": 32}
     good = verified("matmul", "ascend910b", sizes=sizes)[0]
-    assert broken_rules(lowered("matmul", unlimited, sizes=sizes)[1], good.target) == {"pitch"}
-
-
-def test_rows_taken_one_by_one_are_the_same_elements():
-    def elements(descriptor):
-        near, far, burst, levels = descriptor
-        for steps in np.ndindex(*(level.repeats for level in levels), burst):
-            strides = [*((level.near, level.far) for level in levels), (1, 1)]
-            yield tuple(np.array([near, far]) + np.dot(steps, strides))
-
-    whole = Descriptor(5, 7, 3, (Level(2, 64, 5000), Level(3, 16, 101), Level(4, 4, 10)))
-    for limit, count in ((5000, 1), (101, 2), (100, 6), (9, 24)):
-        parts = list(within_pitch(whole, limit))
-        assert len(parts) == count and all(level.far <= limit for part in parts for level in part.levels)
-        assert sorted(pair for part in parts for pair in elements(part)) == sorted(elements(whole))
+    assert broken_on(lowered("matmul", unlimited, sizes=sizes)[0], good.target) == {"pitch"}
+    assert broken_rules(corrupted(good, nodes(Copy, lambda _: {"apart": ()}))).keys() == {"pitch"}
 
 
 HEADS = """
@@ -261,12 +238,14 @@ def test_a_loop_that_is_a_side_by_itself_is_cut_between_granules(write):
     assert autotile.tile(nest).bands[0].tiles["e"][0] % 16 == 0
     with pytest.raises(InputError, match="the tile 43 of e is not a multiple of 16"):
         autotile.tile(nest, fix={"h": 1, "e": 43})
-    program = lowered(nest, fix={"h": (2, 2), "e": 43, "d": 64})[1]
-    band = program.bands[0]
-    assert not broken_rules(program, program.target)
-    alone = structs.replace(band, tiles=tuple((1, 1) if tiles == (2, 2) else tiles for tiles in band.tiles))
-    faults = {check.name: check.faults for check in check_rules(structs.replace(program, bands=(alone,)))}
-    assert "the tile 43 of e is not whole granules of 16" in faults["GEMM rules"][0]
+    program, _ = lowered(nest, fix={"h": (2, 2), "e": 43, "d": 64})
+    assert not broken_rules(program)
+
+    def alone(band):
+        loops = (structs.replace(loop, tiles=(1, 1)) if loop.name == "h" else loop for loop in band.loops)
+        return structs.replace(band, loops=tuple(loops))
+
+    assert "the tile 43 of e is not whole granules of 16" in broken_rules(corrupted(program, alone))["GEMM rules"]
 
 
 @pytest.mark.parametrize("rows", [("mo", "mi"), ("mi", "mo")])

@@ -5,6 +5,7 @@ import itertools
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import structs
 
 import autotile
 from autotile import BufferUsageTimetable, Infeasible, InputError
@@ -224,10 +225,15 @@ def test_a_fill_in_some_outer_iterations_is_not_the_cubes(write):
     assert any(band.flows.get("D", [""])[0] == "DDR" for band in plan.bands)
 
 
+def without_lines(plan):
+    """Two spellings of a kernel have the same plan but for its source lines."""
+    return structs.replace(plan, bands=[structs.replace(band, lines=[]) for band in plan.bands])
+
+
 def test_a_scalar_declared_at_the_top_is_still_private(write):
     text = shipped_kernels()["batch_matmul_cast"].read_text().replace("acc: f32 = 0", "acc = 0")
     text = text.replace("    for b in", "    acc: f32\n    for b in")
-    assert autotile.tile(write(text)) == autotile.tile("batch_matmul_cast")
+    assert without_lines(autotile.tile(write(text))) == without_lines(autotile.tile("batch_matmul_cast"))
 
 
 @pytest.mark.parametrize("index", ["(t + 1) % 200000", "t % 100000", "100000 * (t % 2)"])

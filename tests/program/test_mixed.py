@@ -8,25 +8,15 @@ from msgspec import structs
 import autotile
 from autotile.check.verification import verify
 from autotile.frontends.source import shipped_kernels
-from autotile.lower.tile_program import Compute, For
+from autotile.ir.tile_program import Compute, Instruction
 from tests.checks import lowered, verified
+from tests.corruptions import corrupted, nodes
 
 ATTENTION = {"sizes": {"H": 1, "S": 96}, "mixed": True, "fix": {"0.i": 64, "0.i@UB": 16, "0.j": 32}}
 
 
-def edited(program, change):
-    """With each instruction of the first band changed, or dropped for None."""
-
-    def visit(body):
-        nodes = (structs.replace(own, body=visit(own.body)) if isinstance(own, For) else change(own) for own in body)
-        return tuple(filter(None, nodes))
-
-    first, *rest = program.bands
-    return structs.replace(program, bands=(structs.replace(first, body=visit(first.body)), *rest))
-
-
-def failed(source, program, plan):
-    return {check.name for check in verify(source, program, plan) if check.faults}
+def failed(program, plan):
+    return {check.name for check in verify(program, plan) if check.faults}
 
 
 @pytest.mark.parametrize(("sizes", "mixed"), [({"M": 256}, True), ({"M": 8192, "N": 512, "K": 4096}, False)])
@@ -63,25 +53,22 @@ def test_two_vector_cores_halve_the_vector_work(cli, write):
 
 
 def test_a_vector_core_cannot_see_the_others_rows():
-    source, program, plan = lowered("flash_attention", **ATTENTION)
-    assert not failed(source, program, plan)
-    last = max(own.step for own, _ in program.bands[0].instructions() if isinstance(own, Compute))
+    program, plan = lowered("flash_attention", **ATTENTION)
+    assert not failed(program, plan)
+    last = max(node.step for node, _ in program.nest.bands[0].instructions() if isinstance(node, Compute))
 
-    def swapped(own):
-        moved = own.vector_core and own.step >= last - 1
-        return structs.replace(own, vector_core=(own.vector_core + 1) % 2) if moved else own
+    def swapped(node):
+        views = (structs.replace(v, vector_core=(v.vector_core + 1) % 2) if v.vector_core else v for v in node.views)
+        return {"views": tuple(views)} if node.step >= last - 1 else {}
 
-    assert "results" in failed(source, edited(program, swapped), plan)
+    assert "results" in failed(corrupted(program, nodes(Instruction, swapped)), plan)
 
 
 def test_a_sum_that_is_not_rescaled_is_wrong():
-    source, program, plan = lowered("flash_attention", **ATTENTION)
+    program, plan = lowered("flash_attention", **ATTENTION)
 
-    def without(own):
-        rescales = isinstance(own, Compute) and own.buffers[0] == "total_local_UB" and not own.performs
-        return None if rescales else own
-
-    assert failed(source, edited(program, without), plan) == {"results"}
+    without = nodes(Compute, lambda node: None if node.write.tensor == "total_local_UB" and not node.performs else {})
+    assert failed(corrupted(program, without), plan) == {"results"}
 
 
 def test_parts_that_are_added_without_their_maxima_are_wrong(monkeypatch):

@@ -81,11 +81,11 @@ def test_bad_offsets_are_refused_by_name(arrays, cause, cli, tmp_path):
 @pytest.mark.parametrize("mixed", [True, False])
 def test_the_figures_are_those_of_the_sample(offsets, mixed):
     pins = {"fix": {"m": 64, "n": 48}, "cores": 3, "hoist": 0, "mixed": mixed}
-    _, program, plan = lowered("grouped", sizes=SIZES, inputs=offsets and {"Off": np.array(offsets)}, **pins)
+    program, plan = lowered("grouped", sizes=SIZES, inputs=offsets and {"Off": np.array(offsets)}, **pins)
     offsets = offsets or [0, 150, 300, 450, 600]
     jobs = 2 * sum(-(-length // 64) for length in np.diff(offsets))
     assert plan.bands[0].tiles_per_core == -(-jobs // 3)
-    ddr = {name: allocate(tensor) for name, tensor in program.kernel.tensors.items()}
+    ddr = {name: allocate(tensor) for name, tensor in program.nest.kernel.tensors.items()}
     ddr["Off"][:] = offsets
     simulator = Simulator(program, ddr)
     simulator.run()
@@ -214,7 +214,7 @@ def test_a_paged_scatter_runs_on_many_cores(write):
                 for d in range(64):
                     Cache[Slot[t] // 16, Slot[t] % 16, d] = X[t, d]
     """
-    _, program, plan = lowered(write(nest))
+    program, plan = lowered(write(nest))
     slots, rows = np.random.default_rng(0).permutation(128)[:100], np.arange(6400).reshape(100, 64) % 1000
     (band,) = plan.bands
     assert band.split["t"] > 1 and band.buffers[-1].shape == [*band.tiles["t"], 1, *band.tiles["d"]]
@@ -239,8 +239,8 @@ def test_idle_experts_cost_nothing():
 
 
 def test_verify_samples_a_large_kernel_whatever_it_was_costed_for():
-    source, program, _ = lowered("grouped", inputs={"Off": np.zeros(9, int)})
-    assert WholeRun(source, program).work() > BUDGET
+    program, _ = lowered("grouped", inputs={"Off": np.zeros(9, int)})
+    assert WholeRun(program).work() > BUDGET
 
 
 @pytest.mark.parametrize(("kernel", "size"), [("grouped", "M"), ("swiglu_quant", "T"), ("w4a8", "M")])

@@ -66,7 +66,7 @@ def test_cores_that_interleave_columns_store_only_their_own(write):
                 for d in range(64):
                     Y[J[t], 64 * h + d] += X[t, h, d]
     """)
-    source, program, plan = lowered(nest, fix={"t": 16, "h": 2, "d": 16})
-    run = WholeRun(source, program)
+    program, plan = lowered(nest, fix={"t": 16, "h": 2, "d": 16})
+    run = WholeRun(program)
     assert plan.bands[0].cores == 8 and not list(run.faults())
     assert run.bytes["UB", "DDR"] == 8 * 256 * 4

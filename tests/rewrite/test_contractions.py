@@ -114,7 +114,7 @@ PADDED = {
 def test_padding_makes_an_image_and_not_its_windows(name, chip, write):
     assert on_cube(agrees(PADDED[name], chip, write)) == 1
     if name != "by the edge":
-        assert lowered(write(PADDED[name]), chip)[1].kernel.tensors["X_operand"].shape == (3, 9, 7, 9)
+        assert lowered(write(PADDED[name]), chip)[0].nest.kernel.tensors["X_operand"].shape == (3, 9, 7, 9)
 
 
 SQUARE = "A: f16[19, 19], B: f16[19, 21], Y: f32[19, 21]"
@@ -201,8 +201,8 @@ def test_an_operand_from_the_previous_step_is_staged_in_each_step(chip, write):
 
 def test_four_bit_weights(write):
     text = matmul("A: i8[19, 35], B: i4[35, 21]", "acc += A[m, k] * i8(B[k, n])", dtype="i32")
-    _, program, plan = lowered(write(text), write('base = "ascend910b"\nbarrier = 0\n', "chip.toml"))
-    assert on_cube(plan) == 1 and program.kernel.tensors["B_operand"].dtype.name == "i8"
+    program, plan = lowered(write(text), write('base = "ascend910b"\nbarrier = 0\n', "chip.toml"))
+    assert on_cube(plan) == 1 and program.nest.kernel.tensors["B_operand"].dtype.name == "i8"
     assert not any(check.faults for check in check_rules(program))
 
 

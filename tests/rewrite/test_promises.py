@@ -50,7 +50,7 @@ def chip(write):
 
 
 def results(path, target, arrays, **options):
-    _, program, plan = lowered(path, target, **options)
+    program, plan = lowered(path, target, **options)
     return plan, execute(program, arrays)
 
 
@@ -165,7 +165,7 @@ def test_a_skipped_term_needs_a_promise_to_become_a_product(name, chip, write):
     arrays = inputs(load_kernel(path := write(text), {}))
     floats = {name for name in "AB" if arrays[name].dtype.kind == "f"}
     for promised in {(), tuple(needed)}:
-        _, program, plan = lowered(path, chip, finite=promised)
+        program, plan = lowered(path, chip, finite=promised)
         assert plan.finite == list(promised) and on_cube(plan) == (plan.finite == needed)
         for seed in range(3):
             given = poisoned(arrays, sorted(floats.difference(promised)), seed)
@@ -176,7 +176,7 @@ def test_a_skipped_term_needs_a_promise_to_become_a_product(name, chip, write):
 @pytest.mark.sampled
 def test_random_products_keep_an_inf_where_it_belongs(seed, write):
     text, chip = random_product(seed), write(f'base = "{CHIPS[seed % 2]}"\nbarrier = 0\n', "chip.toml")
-    _, program, _ = lowered(path := write(text), chip)
+    program, _ = lowered(path := write(text), chip)
     arrays = inputs(load_kernel(path, {}))
     for name in "AB":
         given = arrays | {name: np.where(np.random.default_rng(seed).random((2, 36, 36)) < 0.02, np.nan, arrays[name])}
@@ -198,7 +198,7 @@ def test_an_operand_that_can_overflow_needs_a_promise_of_its_own(text, name, chi
     large = arrays | {"B": np.where(np.arange(35)[:, None] == 18, np.float32(1e6), arrays["B"])}
     plan, found = results(path, chip, large, finite="B")
     assert not on_cube(plan) and np.isfinite(found["Y"][:18]).all()
-    _, program, plan = lowered(write(stating(text, f"assert finite({name})")), chip)
+    program, plan = lowered(write(stating(text, f"assert finite({name})")), chip)
     assert on_cube(plan) and plan.finite == [name]
     assert_as_in_python(text, arrays, execute(program, arrays))
     with pytest.raises(autotile.InputError, match=rf"relies on finite\({name}\), and {name}\[.*\] is inf"):

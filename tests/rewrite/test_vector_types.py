@@ -10,12 +10,11 @@ from msgspec import structs
 
 import autotile
 from autotile import Infeasible, InputError
-from autotile.check.verification import check_rules
 from autotile.frontends.nest import read_nest
-from autotile.lower.tile_program import Compute
+from autotile.ir.tile_program import Compute
 from autotile.targets.reader import load_target
-from tests.check.test_verify import nodes
 from tests.checks import lowered, simulate, verified
+from tests.corruptions import broken_rules, buffer, corrupted, nodes
 
 CHIPS = ["ascend910", "ascend310p", "ascend910b", "ascend950"]
 NUMPY = {"i8": np.int8, "u8": np.uint8, "i16": np.int16, "i32": np.int32, "u32": np.uint32, "i64": np.int64}
@@ -32,7 +31,7 @@ def row_maximum(dtype):
 
 
 def methods(program):
-    return {node.method for band in program.bands for node, _ in band.instructions() if isinstance(node, Compute)}
+    return {node.method for band in program.nest.bands for node, _ in band.instructions() if isinstance(node, Compute)}
 
 
 def extremes(dtype):
@@ -129,7 +128,7 @@ def f(X: bf16[4, 96], Y: f32[4]):
 @pytest.mark.parametrize("parts", [1, 2])
 def test_a_running_maximum_in_bf16(parts):
     program, _ = verified(read_nest(ONLINE, "nest", {}), "ascend910b", fix={"c": 32}, split={"c": parts})
-    assert program.bands[0].online and "scalar" not in methods(program)
+    assert any(member.reads_early for member in program.nest.bands[0].members) and "scalar" not in methods(program)
 
 
 GATHER = """
@@ -148,7 +147,7 @@ def test_a_gather_within_the_vector_memory(target, scalar):
     program, _ = verified(read_nest(GATHER, "nest", {}), target, cut="none")
     assert ("scalar" in methods(program)) == scalar
     plain = nodes(Compute, lambda _: {"method": "vector"})
-    assert ("types" in failed(structs.replace(program, bands=tuple(map(plain, program.bands))))) == scalar
+    assert ("types" in broken_rules(corrupted(program, plain))) == scalar
 
 
 @pytest.mark.parametrize(
@@ -160,20 +159,16 @@ def test_a_type_that_no_unit_has_is_refused_by_name_and_place(dtype, target):
     verified(elementwise("A[i]", dtype), target)  # a copy computes nothing
 
 
-def failed(program):
-    return {check.name: check.faults[0] for check in check_rules(program) if check.faults}
-
-
 def test_the_checker_names_a_type_that_the_unit_lacks():
-    _, program, _ = lowered(elementwise("A[i] * B[i]", "bf16"), "ascend950")
-    assert "no mul for bf16" in failed(structs.replace(program, target=load_target("ascend910b")))["types"]
+    program, _ = lowered(elementwise("A[i] * B[i]", "bf16"), "ascend950")
+    assert "no mul for bf16" in broken_rules(structs.replace(program, target=load_target("ascend910b")))["types"]
 
 
 @pytest.mark.parametrize(("dtype", "fault"), [("f32", "no row_max for f32"), ("i64", "max for i64")])
 def test_the_checker_wants_the_tree_and_the_scalar_unit(dtype, fault):
-    _, program, _ = lowered(row_maximum(dtype), "ascend910")
+    program, _ = lowered(row_maximum(dtype), "ascend910")
     plain = nodes(Compute, lambda _: {"method": "vector"})
-    assert fault in failed(structs.replace(program, bands=tuple(map(plain, program.bands))))["types"]
+    assert fault in broken_rules(corrupted(program, plain))["types"]
 
 
 MASKED = """
@@ -194,10 +189,8 @@ def test_select_keeps_its_8_kib():
 
 
 def test_the_checker_names_the_reserved_bytes():
-    _, program, _ = lowered(elementwise("A[i] if B[i] > 0 else 0", "f32"), "ascend910b")
-    (band,) = program.bands
-    moved = band.buffers | {"Y_local_UB": structs.replace(band.buffers["Y_local_UB"], offset=190464)}
-    faults = failed(structs.replace(program, bands=(structs.replace(band, buffers=moved),)))
+    program, _ = lowered(elementwise("A[i] if B[i] > 0 else 0", "f32"), "ascend910b")
+    faults = broken_rules(corrupted(program, buffer("Y_local_UB", offset=190464)))
     assert faults.keys() == {"reserved bytes"} and "select overwrites [188416, 196608)" in faults["reserved bytes"]
 
 

@@ -82,12 +82,13 @@ def test_a_sum_is_rounded_once(nest, write):
     arrays |= {"Off": np.array([0, 90, 90, 170, C]), "Idx": np.array([3, 0, 1, 0, *draw.integers(0, R, C - 4)])}
     body = "".join(f" {line}\n" for line in NESTS[nest].splitlines())
     head = f"def kernel(X: f32[R, C], Off: i32[R + 1], Idx: i32[C], Y: {half}[R], Z: f32[R, C]):\n S: {half}[R]\n"
-    source, program, _ = lowered(write(f"R, C = {R}, {C}\n{head}{body}"), target)
+    program, _ = lowered(write(f"R, C = {R}, {C}\n{head}{body}"), target)
 
     python = arrays | {"Y": Halves(half, arrays["Y"]), "S": Halves(half), "Z": np.zeros((R, C))}
     exec(NESTS[nest], python | {"R": R, "C": C, "ragged": int})
     expected = {"Y": [python["Y"][r] for r in range(R)], "Z": python["Z"]}
 
+    source = program.source
     plain = {n: np.array(arrays.get(n, np.zeros(t.shape)), numpy_type(t.dtype)) for n, t in source.tensors.items()}
     Reference(source.statements, Isl()).run({name: Array(data, [0] * data.ndim) for name, data in plain.items()})
     for name, found in execute(program, arrays).items():

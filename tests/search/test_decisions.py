@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 
 import autotile
 from autotile import Infeasible
-from autotile.lower.tile_program import Select, Transfer
+from autotile.ir.expr import literal
+from autotile.ir.tile_program import Copy, Instruction
 from benchmarks.composites import matmul
-from tests.check.test_verify import buffer, failures, nodes
+from tests.check.test_verify import failures
 from tests.checks import check, simulate, verified
+from tests.corruptions import buffer, nodes
 
 IMAGE = """
 def f(X: u8[{0}], Y: f16[{0}]{3}):
@@ -220,12 +223,16 @@ SPLIT = {"sizes": {"M": 32, "N": 32, "K": 128}, "split": {"k": 2}}
 PACKED = {"target": "scratchpad", "sizes": {"M": 10, "N": 14, "K": 12}, "fix": {"m": 5, "n": 7, "k": 6}, "hoist": 2}
 
 
+def next_slot(instruction):
+    return {"views": tuple(structs.replace(v, slot=v.slot + 1) if v.slot.terms else v for v in instruction.views)}
+
+
 @pytest.mark.parametrize(
     ("kernel", "options", "corrupt", "rules"),
     [
-        ("matmul", SPLIT, nodes(Transfer, lambda _: {"combines": None}), {"partial results", "cores do not race"}),
-        ("matmul", SPLIT, nodes(Transfer, lambda store: {"first_stores": bool(store.combines)}), {"joins"}),
-        ("matmul", PACKED, nodes(Select, lambda select: {"slot": select.slot + 1}), {"bounds"}),
+        ("matmul", SPLIT, nodes(Copy, lambda _: {"combine": None}), {"partial results", "cores do not race"}),
+        ("matmul", SPLIT, nodes(Copy, lambda store: {"first": literal(True)} if store.combine else {}), {"joins"}),
+        ("matmul", PACKED, nodes(Instruction, next_slot), {"bounds"}),
         ("matmul", PACKED, buffer("A_local_SRAM", erase=3), {"lifetimes"}),
     ],
 )

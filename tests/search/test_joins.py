@@ -7,12 +7,11 @@ import pytest
 from msgspec import structs
 
 import autotile
-from autotile.check.verification import check_rules
 from autotile.frontends.nest import read_nest
-from autotile.lower.tile_program import Transfer
+from autotile.ir.tile_program import Copy
 from autotile.targets.reader import load_target
-from tests.check.test_verify import nodes
 from tests.checks import lowered, simulate, verified
+from tests.corruptions import broken_rules, corrupted, nodes
 from tests.interpreter import run_python
 
 UPDATES = {"add": ("0", "Y[r] += X[r, c]"), "mul": ("1", "Y[r] *= X[r, c]"), "max": ("-9", "Y[r] = max(Y[r], X[r, c])")}
@@ -137,35 +136,43 @@ def test_a_target_that_says_nothing_of_atomics_needs_no_other_band():
     assert roles(plan) == [None]
 
 
-def failed(program):
-    return {check.name: check.faults[0] for check in check_rules(program) if check.faults}
-
-
 def test_the_checker_wants_an_atomic_that_the_chip_has():
-    _, program, _ = lowered(read_nest(reduction("max", "f16"), "nest", {}), "ascend910b", split={"c": 2})
+    program, _ = lowered(read_nest(reduction("max", "f16"), "nest", {}), "ascend910b", split={"c": 2})
     chip = structs.replace(program.target, atomics=load_target("ascend910").atomics)
-    assert "atomic max of f16" in failed(structs.replace(program, target=chip))["joins"]
+    assert "atomic max of f16" in broken_rules(structs.replace(program, target=chip))["joins"]
 
 
 def test_the_checker_wants_a_cleared_output():
-    _, program, _ = lowered(read_nest(reduction("add", "f32"), "nest", {}), "ascend910b", split={"c": 2})
-    assert "no band before it clears" in failed(structs.replace(program, bands=program.bands[1:]))["joins"]
+    program, _ = lowered(read_nest(reduction("add", "f32"), "nest", {}), "ascend910b", split={"c": 2})
+    assert (
+        "no band before it clears"
+        in broken_rules(corrupted(program, lambda band: None if band.role else band))["joins"]
+    )
 
 
 def test_the_checker_wants_every_part_joined():
     kernel = read_nest(reduction("mul", "f32"), "nest", {})
-    two, three = (lowered(kernel, "ascend910b", split={"c": parts})[1] for parts in (2, 3))
-    assert "no band after it joins" in failed(structs.replace(three, bands=three.bands[:1]))["joins"]
-    assert "in 3 parts" in failed(structs.replace(three, bands=(three.bands[0], two.bands[1])))["joins"]
+    two, three = (lowered(kernel, "ascend910b", split={"c": parts})[0] for parts in (2, 3))
+    assert "no band after it joins" in broken_rules(corrupted(three, lambda band: None if band.role else band))["joins"]
+    assert (
+        "in 3 parts" in broken_rules(corrupted(three, lambda band: two.nest.bands[1] if band.role else band))["joins"]
+    )
 
 
 def test_the_checker_wants_no_lock():
     sizes = {"H": 16, "P": 256, "DK": 32, "DV": 32}
-    _, program, plan = lowered("decode", "ascend950", sizes=sizes, split={"j": 2})
+    program, plan = lowered("decode", "ascend950", sizes=sizes, split={"j": 2})
     verified("decode", "ascend950", budget=0, sizes=sizes, split={"j": 2}, fix={"j": 16})
-    locked = nodes(Transfer, lambda _: {"workspace": None})
+
+    def locked(copy):
+        if not copy.partial:
+            return {}
+        tensor, reduction = copy.partial
+        write = structs.replace(copy.write, tensor=tensor, subscripts=copy.write.subscripts[1:])
+        return {"partial": None, "combine": reduction, "write": write}
+
     assert "join" in roles(plan)
-    assert "lock" in failed(structs.replace(program, bands=tuple(map(locked, program.bands))))["joins"]
+    assert "lock" in broken_rules(corrupted(program, nodes(Copy, locked)))["joins"]
 
 
 @pytest.mark.parametrize("target", ["ascend910", "ascend910b"])

@@ -8,7 +8,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from autotile import Infeasible, InputError
-from autotile.api.planning import tile_program
 from autotile.check.verification import check_rules
 from autotile.frontends.nest import read_nest
 from tests.checks import replay, simulate, verified
@@ -47,7 +46,7 @@ def reads_back(program, plan, source):
     planning, again = replay(source, program.target, plan)
     assert [(b.tiles, b.split, b.buffers) for b in again.bands] == [(b.tiles, b.split, b.buffers) for b in plan.bands]
     assert again.ddr_bytes == plan.ddr_bytes
-    assert not any(check.faults for check in check_rules(tile_program(planning, again)))
+    assert not any(check.faults for check in check_rules(planning.lowered(again)))
 
 
 @tally.at_least(0.4)
