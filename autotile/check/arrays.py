@@ -47,7 +47,7 @@ OPERATORS |= {"bitand": np.bitwise_and, "bitor": np.bitwise_or, "bitnot": np.inv
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    """Exact for integers. With a negative exponent, theirs is cut towards zero."""
+    """A power. That of integers is exact, and is truncated towards zero if the exponent is negative."""
     if base.dtype.kind not in "iu":
         return np.float_power(base, exponent)
     fraction = (exponent < 0) & (np.abs(base) != 1)
@@ -101,7 +101,7 @@ class Array(NamedTuple):
 
 
 class Evaluation:
-    """Over all points of a box, with an axis for each of `axes`; or over a list of points.
+    """Evaluates expressions at all points of a box, with a NumPy axis for each of `axes`, or at a list of points.
 
     Where a value is not used, as in the other arm of a condition, its subscripts may lie outside the array.
     They are clipped. With `strict`, an index from data that is used must be in range. With `bounded`, all must be.
@@ -133,7 +133,7 @@ class Evaluation:
         return len(self.points[-1]) if self.listed else math.prod(len(self.place[k]) for k in self.axes)
 
     def where(self, condition: Expr | None) -> Evaluation:
-        """The same, over the points at which a condition holds."""
+        """Return an evaluation over only the points at which a condition holds."""
         if condition is None or (keep := self.value(condition)).all():
             return self
         return self._listing(keep)
@@ -146,7 +146,7 @@ class Evaluation:
         return Evaluation(self.arrays, points=points, strict=self.strict, bounded=self.bounded)
 
     def value(self, node: Expr, used: Any = True) -> Any:
-        """`used` is where the value matters."""
+        """Return the value at each point. Subscripts are checked only at the points where `used` holds."""
         if used is not True:
             return self._evaluate(node, used)
         if node not in self._values:

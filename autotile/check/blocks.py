@@ -26,7 +26,7 @@ class Overrun(NamedTuple):
 
 
 class StoredBlocks:
-    """The stores of one run of one band."""
+    """Collects the stores of one run of one band, and finds those that would overwrite another core's results."""
 
     def __init__(self) -> None:
         self._bursts: dict[tuple[Tensor, int], list[Any]] = defaultdict(list)  # rows of start, stop and core

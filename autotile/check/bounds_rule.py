@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 from autotile.check.scopes import Scope, scoped_instructions
 from autotile.ir.affine import ZERO, Affine
@@ -33,7 +34,7 @@ class BoundsRule:
                 yield f"buffer {view.buffer}: it packs {packed} tiles, and tile {wrong} is asked for"
 
     def _subscripts(self, band: Band, instruction: Elementwise, scope: Scope, seen: set[object]) -> Iterator[str]:
-        """`seen` has the questions that were asked of earlier instructions."""
+        """Yield the faults of an instruction's subscripts. `seen` has the questions that were already answered."""
         parts = (instruction.write, instruction.value, instruction.guard)
         for load, conditional in dict.fromkeys(pair for part in parts if part for pair in _elements(part, False)):
             view, buffer = instruction.view(load.tensor), band.buffers.get(load.tensor)
@@ -48,8 +49,10 @@ class BoundsRule:
                     axes = tuple(a for a in instruction.axes if instruction.mask or a.variable in index.iterators)
                     if (key := (id(scope), axes, instruction.mask, index, origin, width, size)) not in seen:
                         seen.add(key)
-                        points = scope.inside(axes, instruction.mask)
-                        wrong = self._reached(scope, points, index, origin, width, size)
+                        reached = partial(self._reached, scope, index=index, origin=origin, width=width, size=size)
+                        # The other axes matter only if they are empty where the subscript is out of range.
+                        if reached(scope.inside(axes, instruction.mask)):
+                            wrong = reached(scope.inside(instruction.axes, instruction.mask))
                 if wrong:
                     where = f"{'buffer' if buffer else 'tensor'} {load.tensor}"
                     yield f"{where}: a tile reaches element {wrong} of dimension {dim}, which has {width}"
@@ -57,7 +60,7 @@ class BoundsRule:
     def _reached(
         self, scope: Scope, points: Scope, index: Affine, origin: Affine, width: int, size: int | None
     ) -> str | None:
-        """An element beyond the width that a subscript reaches. With `size`, it counts only within its tensor."""
+        """Return an element outside the view that a subscript reaches. With `size`, only those in the tensor count."""
         subscript, start = points.affine(index), points.affine(origin)
         if subscript is None:
             return None
@@ -73,7 +76,7 @@ class BoundsRule:
         return str(most) if most >= width else None
 
     def _outside(self, scope: Scope, value: Affine, count: int, *further: str) -> str | None:
-        """The text of a value that it takes outside [0, count), if there is one."""
+        """Return, as text, a value outside [0, count) that the expression takes in the scope, if there is one."""
         if not value.terms and 0 <= value.const < count:
             return None
         text = value.text()

@@ -125,7 +125,7 @@ def _not_atomic(band: Band, store: Copy, before: Band | None, target: Target) ->
 
 
 def _unjoined(band: Band, store: Copy, parts: int, later: Sequence[Band]) -> str | None:
-    """The bands that follow must fold in every slice, from the start that the source has."""
+    """Return what is wrong with the bands that join the parts: they must fold in each one, from the source's start."""
     assert store.partial
     tensor, reduction = store.partial
     joining = itertools.takewhile(lambda other: other.role == "join", later)
@@ -198,7 +198,7 @@ def _leading_to(store: Copy, body: Body) -> Body:
 
 
 def _addresses(element: Load, tensor: Tensor, points: Evaluation) -> Any:
-    """Indices from data are taken to follow their loops, so that neighbours meet."""
+    """Return the flat elements that a store writes. An index from data is taken to rise with its loops."""
     index = []
     for subscript, size in zip(element.subscripts, tensor.shape, strict=True):
         form = subscript if isinstance(subscript, Affine) else Affine.of((k, 1) for k in iterators(subscript))

@@ -34,7 +34,7 @@ class Conflicts:
         self._pairs: dict[object, isl.Map | None] = {}
 
     def among(self, statements: Sequence[Statement]) -> Iterator[Conflict]:
-        """The statements are in the order of the source."""
+        """Yield the conflicts among statements that are given in the order of the source."""
         users: dict[str, list[tuple[int, Access]]] = defaultdict(list)
         for number, statement in enumerate(statements):
             for access in statement.accesses:

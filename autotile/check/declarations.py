@@ -1,4 +1,4 @@
-"""What the planned kernel says of itself, and the rules rely on, held to its source and to its own values."""
+"""Checks what the planned kernel declares (tensors, marks, accesses), since the other rules rely on it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from autotile.ir.kernel import Kernel, Statement
 
 
 def parameter_faults(source: Kernel, planned: Kernel) -> Iterator[str]:
-    """The caller's tensors are as the source has them. Otherwise the two cannot even run on the same contents."""
+    """Yield how the planned kernel's parameters differ from the source's. If they do, the two cannot be compared."""
     ours, theirs = ({n: t for n, t in k.tensors.items() if t.role != "temporary"} for k in (source, planned))
     for name in ours | theirs:
         if name not in ours or name not in theirs:
@@ -38,7 +38,7 @@ def statement_faults(source: Kernel, planned: Kernel) -> Iterator[str]:
 
 
 def _marks(statement: Statement, source: Kernel) -> Iterator[str]:
-    """Each of these lets the rules overlook a dependence, so only the source can give it."""
+    """Yield the marks that the source does not justify. Each of them lets the rules overlook a dependence."""
     if statement.running and not any(
         s.running and (s.name == statement.name or s.write.tensor == statement.write.tensor) for s in source.statements
     ):
@@ -58,7 +58,7 @@ def _promised_distinct(statement: Statement, source: Kernel) -> bool:
 
 
 def _accesses(statement: Statement, builder: KernelBuilder) -> Iterator[str]:
-    """Its box and its accesses are worked out anew from its domain and its value."""
+    """Yield how a statement's box and accesses differ from those that its domain and its value give."""
     for load in (*read_by(statement), statement.write.element):
         if (tensor := builder.tensors.get(load.tensor)) is None or tensor.dtype != load.dtype:
             yield f"takes {load.tensor} for a tensor of {load.dtype}, and there is none"

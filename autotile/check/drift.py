@@ -23,7 +23,7 @@ _TERMS = (1.0, 0.09)  # the second is for sums that are exact on ones, or that o
 
 
 def narrow_sums(band: Band) -> list[Member]:
-    """Those whose result, or any buffer of it, has fewer than 32 bits."""
+    """Return the float sums whose result, or any buffer of it, has fewer than 32 bits."""
     narrow = {buffer.tensor for buffer in band.buffers.values() if buffer.dtype.bits < 32}
     sums = (m for m in band.members if reorderable(m.statement) and m.statement.reduction == "add")
     return [
@@ -35,7 +35,7 @@ def narrow_sums(band: Band) -> list[Member]:
 
 
 def steady_contents(random: Contents) -> Iterator[Contents]:
-    """In each, all floats have one value."""
+    """Return sets of contents, in each of which all floats have one value."""
 
     def contents(term: float, tensor: Tensor, box: Sequence[range]) -> Any:
         if tensor.dtype.kind < Kind.FLOAT:

@@ -26,7 +26,7 @@ _KINDS = {"b": Kind.BOOL, "i": Kind.INT, "u": Kind.INT, "f": Kind.FLOAT, "c": Ki
 
 
 def archive_bytes(arrays: Mapping[str, Any]) -> bytes:
-    """As numpy.savez writes it, but for any names, and the same bytes each time."""
+    """Return an .npz file. Unlike numpy.savez, it takes any names, and gives the same bytes each time."""
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w") as archive:
         for name, array in arrays.items():
@@ -66,7 +66,7 @@ def execute(lowered: Lowered, arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_indices(kernel: Kernel, ddr: Mapping[str, Any]) -> None:
-    """A tile gathers ahead of any condition, so only the untiled kernel can tell which indices are used."""
+    """Raise if an index that is used is out of range. Only the untiled kernel can tell, as tiles gather them all."""
     subscripts = (index for s in kernel.statements for access in s.accesses for index in access.subscripts)
     if not all(isinstance(index, Affine) for index in subscripts):
         arrays = {}

@@ -160,7 +160,7 @@ def _reduces(member: Member, loop: int) -> bool:
 
 
 def _lone_tiles(band: Band, side: tuple[int, ...], granule: int) -> Iterator[str]:
-    """Where the other loops of a side have tiles of 1, one loop is the side, and is cut only between granules."""
+    """If only one loop of a side of the matrix has a tile above 1, that tile must be whole granules."""
     for level in (0, 1):
         several = [(band.loops[k], band.loops[k].tiles[level]) for k in side if band.loops[k].tiles[level] > 1]
         if len(several) == 1:

@@ -17,7 +17,7 @@ from autotile.ir.tile_program import Band, Compute, For, Instruction, Member
 
 
 def coordinates(points: isl.Set) -> list[int]:
-    """Of the first point."""
+    """Return the coordinates of the lexicographically first point of a set."""
     next_question(points.get_ctx())
     point = points.lexmin().sample_point()
     return [point.get_coordinate_val(SET, k).to_python() for k in range(points.dim(SET))]
@@ -190,7 +190,7 @@ class OrderRules:
 
         loops = enumerate(zip(a.around, b.around, strict=False), outer + 1)
         common = [dimension for dimension, (loop, other) in loops if loop is other]
-        # A value that is computed anew in every tile is used in its own tile. Nothing else may depend on which.
+        # A value that every tile computes anew is read by that same tile, so only pairs within one tile count.
         local = [v for v in common if v in a.repeated and (v in b.repeated or flows or conflict.commutes)]
         left, right = [f"i{v}" for v in common], [f"o{v}" for v in common]
         jobs = next((common[: n + 1] for n, loop in enumerate(a.around) if loop.deals), [])

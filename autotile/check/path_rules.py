@@ -86,7 +86,7 @@ def _steps(load: Load, strides: Sequence[int]) -> dict[int, int]:
 
 
 def _widest_stride(copy: Copy, scope: Scope, far: Mapping[int, int], near: Mapping[int, int], limit: int) -> int:
-    """In DDR, once the axes that continue each other at both ends are merged. It is exact only above `limit`."""
+    """Return the longest stride in DDR, once contiguous axes are merged. It may be 0 if none is above `limit`."""
     axes = [axis for axis in copy.axes if axis.variable in far and axis.variable not in copy.apart]
     if all(abs(far[axis.variable]) <= limit for axis in axes):
         return 0

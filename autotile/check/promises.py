@@ -49,14 +49,14 @@ def check_promises(source: Kernel, kernel: Kernel, ddr: Mapping[str, Any]) -> No
 
 
 def check_distinct(kernel: Kernel, arrays: Arrays) -> None:
-    """A scatter is passed over if an input that decides where it writes is not given."""
+    """Raise if a promise of distinct indices is broken. A scatter is skipped if an input that it needs is absent."""
     for statement in kernel.statements:
         if statement.distinct and (cause := _repeated(kernel, statement, statement.distinct, arrays)):
             raise InputError(f"the plan relies on distinct({statement.distinct.tensor}), and {cause}")
 
 
 def _repeated(kernel: Kernel, statement: Statement, index: Load, arrays: Arrays) -> str | None:
-    """Each written element records the last and the first place of the index tensor through which it is reached."""
+    """Describe a repeated index, if there is one: an element whose first and last writes use different indices."""
     probes, shape = _Probes(kernel), kernel.tensors[index.tensor].shape
     place, size, written = constant(0), math.prod(shape), statement.write.element
     for subscript, extent in zip(index.subscripts, shape, strict=True):
@@ -79,7 +79,7 @@ def _repeated(kernel: Kernel, statement: Statement, index: Load, arrays: Arrays)
 
 
 def _not_finite(kernel: Kernel, name: str, arrays: Arrays) -> str | None:
-    """Of a tensor that is written, each value is seen before it is overwritten, or else at the end."""
+    """Describe a value of the tensor that is not finite, if it holds one at any time while the kernel runs."""
     values, overwritten = arrays.get(name), False
     if kernel.tensors[name].role != "input":
         probes = _Probes(kernel)

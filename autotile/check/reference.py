@@ -30,7 +30,7 @@ class Reference:
                     self.sequential.add(loop)
 
     def work(self) -> float:
-        """Roughly, in elementwise operations."""
+        """Return the rough cost of a run, in elementwise operations."""
         total = 0.0
         for statement in self.statements:
             sizes = [len(values) for values in statement.ranges]
@@ -44,7 +44,7 @@ class Reference:
         return total
 
     def run(self, arrays: Mapping[str, Array], domains: Mapping[str, str] | None = None) -> None:
-        """All instances; or only the statements in `domains`, each over the isl set given there."""
+        """Run all instances, or only the statements in `domains`, each over the isl set given there."""
         self.arrays, self.sums = arrays, WideSums(self.statements, arrays)
         self.domains = domains or {statement.name: statement.domain for statement in self.statements}
         self.boxes = {name: box for name, domain in self.domains.items() if (box := self.isl.box(domain))}

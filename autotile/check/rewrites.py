@@ -60,7 +60,7 @@ class Rewrites:
         self.integers = _plain_integers(source)
         self.unpromised = _may_hold_nans(self.slicers[0])
         self.tolerance, self.generator = tolerance(source), np.random.default_rng(0)
-        self.boxes = 0  # that were compared, unless the outputs were whole
+        self.boxes = 0  # how many were compared; 0 if the outputs were compared whole
         self._references: dict[tuple[int, bool], Reference] = {}
 
     def faults(self) -> Iterator[str]:
@@ -98,7 +98,7 @@ class Rewrites:
         return meaning(self.slicers[0]) != meaning(self.slicers[1])
 
     def _sampled(self, name: str) -> Iterator[str]:
-        """Boxes in order of interest, while the output's share of the work lasts, and longer until one tells."""
+        """Compare boxes of an output until its share of the work is spent, and on until one could show a fault."""
         left, seen = _WORK / len(self.outputs), set[Box]()
         for sizes in self._candidates(name):
             room = left if self.judge.has_judged(name) else left + _FIRST_WORK
@@ -120,7 +120,7 @@ class Rewrites:
             self.judge.excuse(name, f"even one element of {name} depends on too much to run")
 
     def _candidates(self, name: str) -> Iterator[list[Box]]:
-        """Each box in sizes that shrink. Then a line along each dimension, which crosses any diagonal or border."""
+        """Yield each box in shrinking sizes, then a line along each dimension, which crosses any diagonal or border."""
         shape = self.parameters[name].shape
         writers = [(slicer, statement) for slicer in self.slicers for statement in slicer.writers[name]]
         # Where data chooses the element, a box has all that it can choose.
@@ -162,7 +162,7 @@ class Rewrites:
         return self._references[side, wide]
 
     def _work(self, slices: Sequence[Slice]) -> float:
-        """Of one run of both. The loops that must run in order are those of the whole kernel."""
+        """Return the work of running both slices once. The loops that run in order are those of the whole kernel."""
         total = 0.0
         for side, found in enumerate(slices):
             reference = copy.copy(self._reference(side, False))

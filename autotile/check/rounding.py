@@ -30,7 +30,7 @@ def reorderable(statement: Statement) -> bool:
 
 
 def summed_loops(statement: Statement) -> list[int]:
-    """Those along which its instances may update one element again."""
+    """Return the loops along which a statement may update one element again."""
     forms = (index for index in statement.write.subscripts if isinstance(index, Affine))
     apart = [k for index in forms if index.linear and len(index.terms) == 1 for k in index.iterators]
     offsets = (bound for bound in statement.ragged if bound.consecutive is not None)

@@ -133,7 +133,7 @@ class _Band:
             yield from (f"on equal terms, {fault}" for fault in faults)
 
     def _sample(self, point: Sequence[int], whole: Collection[int] = (), cut: float = 1) -> _Sample:
-        """The tiles that end at `point`. Of the loops in `whole` it has all tiles, or `cut` times fewer."""
+        """Return a few tiles that end at `point`. Along the loops in `whole` it has all tiles, or `cut` times fewer."""
         band, outer = self.band, point[: len(self.band.outer)]
         spatial = [k for k in self.outermost if band.loops[k].kind != "reduced"]
         groups = {k for loop in band.loops if loop.ragged for k in loop.ragged.groups}
@@ -178,7 +178,7 @@ class _Band:
     def _instances(
         self, outer: Sequence[int], spans: Mapping[int, range]
     ) -> tuple[dict[str, str], list[tuple[str, Box, bool]]]:
-        """Those within these values of the band's loops, and what they touch."""
+        """Return the instances within these values of the band's loops, and the boxes that they touch."""
         domains, boxes = {}, [(name, whole_box(self.tensors[name]), False) for name in self.bounds]
         for member in self.band.members:
             statement, depth = member.statement, len(member.statement.loops)
@@ -262,7 +262,7 @@ class _Band:
         return [(name, box) for name, box in written if self._is_kept(name) and name not in elsewhere]
 
     def _found(self, ddr: Mapping[str, Any], name: str, box: Box) -> Any:
-        """What the band made of these elements."""
+        """Return what the band left in these elements."""
         array, index = window(ddr[name], self.tensors[name], box)
         return np.asarray(array[index])
 

@@ -50,6 +50,7 @@ class Scope:
             inner.constraints += self.between(loop.start, f"i{inner.count}", loop.stop)
             bounded = self._known(loop.start) is not None and self._known(loop.stop) is not None
             inner._values[loop.variable] = iterator(inner.count) if bounded else None
+            inner._lets.pop(loop.variable, None)
             inner.count += 1
             if isinstance(loop, For):
                 inner.loops += (loop,)

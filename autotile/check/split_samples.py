@@ -36,7 +36,7 @@ class SplitSample:
         self.joining = kernel.statements if kernel else ()
 
     def add_workspace(self, ddr: dict[str, Any], boxes: Mapping[str, Box]) -> None:
-        """A part that the sample does not reach adds nothing."""
+        """Allocate the tensors of partial results, filled so that a part which the sample leaves out adds nothing."""
         for name, store in self.stores.items():
             workspace = self._workspace(name)
             ddr[workspace.name] = allocate(workspace)

@@ -99,7 +99,7 @@ class RandomContents:
         return table[self.generator.integers(0, len(table), shape, np.uint8)]
 
     def _bounds(self, tensor: Tensor) -> Any:
-        """Uneven ranges, the second of them empty. Offsets rise along every axis."""
+        """Return ragged bounds that give uneven ranges, the second of them empty. Offsets rise along every axis."""
         loops, generator = self.bounding[tensor.name], np.random.default_rng(list(tensor.name.encode()))
         offsets = [ragged for ragged in loops if ragged.consecutive is not None]
         hull = min((ragged.hull for ragged in offsets or loops), key=len)
@@ -114,7 +114,7 @@ class RandomContents:
         return values.reshape(tensor.shape)
 
     def _permutation(self, tensor: Tensor) -> Any:
-        """With some empty slots, if a condition looks for them."""
+        """Return distinct indices. Some are -1, for an empty slot, if a condition looks for that."""
         shape, room = self._spread(tensor), self._room(tensor)
         values = np.random.default_rng(0).permutation(math.prod(shape))
         if tensor.name in self.tested and tensor.dtype.name.startswith("i"):

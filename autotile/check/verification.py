@@ -133,7 +133,7 @@ def verify(lowered: Lowered, plan: Plan, budget: float = BUDGET) -> list[Check]:
 
 
 def compared(name: str, run: WholeRun | Samples | Rewrites, source: Kernel, extent: Callable[[], str]) -> Check:
-    """`extent` says, after the run, what it covered."""
+    """Carry out a run and return its verdict. `extent` is called afterwards, to say what the run covered."""
     try:
         with np.errstate(all="ignore"), within_limits():
             faults = checked(name, run.faults()).faults

@@ -51,7 +51,7 @@ class WholeRun:
         self.bytes: Mapping[tuple[str, str], int] = {}  # that moved on each path
 
     def work(self) -> float:
-        """Roughly, in elementwise operations."""
+        """Return the rough cost of both runs, in elementwise operations."""
         elements = sum(math.prod(tensor.shape) for tensor in self.source.tensors.values())
         bands = (band_work(band) * math.prod(loop.extent for loop in band.outer) for band in self.nest.bands)
         return 2 * self.reference.work() + elements + sum(bands)
@@ -98,7 +98,7 @@ class WholeRun:
 
 
 def band_work(band: Band, single: Collection[int] = ()) -> float:
-    """Of simulating a band once, with one outermost tile of each loop in `single`."""
+    """Return the rough cost of simulating a band once. The loops in `single` have only one outermost tile."""
     extents = [loop.tiles[0] if k in single else _random_extent(band, k) for k, loop in enumerate(band.loops)]
     total = _LISTED_WORK * math.prod(extents) * len(band.members) if band.recurrence else 0
     sizes = [[extent, *loop.tiles] for extent, loop in zip(extents, band.loops, strict=True)]
@@ -119,7 +119,7 @@ def stored_by(bands: Sequence[Band], tensor: str) -> str:
 
 
 def _random_extent(band: Band, k: int) -> int:
-    """Whatever sample a plan was costed for, random offsets share out all the rows."""
+    """Return a loop's mean extent on random offsets, which share out all the rows whatever the plan's sample was."""
     loop = band.loops[k]
     g = loop.ragged.consecutive if loop.ragged else None
     return loop.extent if g is None else -(-loop.extent // (*band.loops, *band.outer)[g].extent)
