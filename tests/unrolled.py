@@ -37,7 +37,8 @@ class Planned:
     def __init__(self, kernel, target=None, sizes=None, goal="cycles", **pins):
         self.planning = api.planning(kernel, target, sizes, space_of(**pins), goal, "auto", 1)
         self.target, self.plan = target, best_plans(self.planning, 1)[0]
-        self.program = api.tile_program(self.planning, self.plan)
+        self.lowered = self.planning.lowered(self.plan)
+        self.program = self.lowered.program
 
     def groups(self, capacities=None, fixed_order=False):
         unrolling = api.unrolling(self.planning, self.plan, capacities, fixed_order)
@@ -45,7 +46,7 @@ class Planned:
 
     def least_capacities(self):
         """For the memories that can spill, what the largest operation needs above the reserved ranges."""
-        target, least = self.program.target, defaultdict(int)
+        target, least = self.lowered.target, defaultdict(int)
         for graph in (own.graph for own in self.groups()):
             tensors = {tensor.name: tensor for tensor in graph.tensors}
             for op in graph.ops:
@@ -59,10 +60,10 @@ class Planned:
     def faults(self, groups):
         """Of the simulator alone."""
         with np.errstate(all="ignore"):
-            return list(scheduled_run(self.planning.source, self.program, groups).faults())
+            return list(scheduled_run(self.lowered, groups).faults())
 
     def faults_in_any_order(self, seed=0):
-        rng, groups = random.Random(seed), self.groups(dict.fromkeys(self.program.target.memory, ROOMY))
+        rng, groups = random.Random(seed), self.groups(dict.fromkeys(self.lowered.target.memory, ROOMY))
         return self.faults([(own, any_schedule(load_graph(own.graph), rng)) for own in groups])
 
 

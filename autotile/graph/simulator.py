@@ -13,41 +13,37 @@ from typing import Any
 import numpy as np
 
 from autotile.check.arrays import Fault, numpy_type
-from autotile.check.unit import JUNK, Traffic, Unit
+from autotile.check.executor import JUNK, Executor, Traffic, core_order
+from autotile.check.lowered import Lowered
 from autotile.graph.records import TYPES
 from autotile.graph.schedule import Issued, Schedule, Stay
+from autotile.graph.unroll.band_facts import Recurrence
 from autotile.graph.unroll.unrolling import BARRIER, Unrolled
 from autotile.ir.dtypes import DType
-from autotile.lower.instances import Instances
-from autotile.lower.tile_program import Compute, TileProgram, Transfer
-from autotile.lower.trace import band_runs
+from autotile.ir.tile_program import Band, Instruction
+from autotile.ir.trace import band_runs, follow
 from autotile.targets.schema import DDR
 
 Scheduled = Sequence[tuple[Unrolled, Schedule]]  # by core group
 
 
 class ScheduleSimulator:
-    def __init__(self, program: TileProgram, ddr: Mapping[str, Any], groups: Scheduled) -> None:
-        self.program = program
+    def __init__(self, lowered: Lowered, ddr: Mapping[str, Any], groups: Scheduled) -> None:
         self.bytes: Traffic = Counter()
-        instances = Instances()
-        self.units = [Unit(program.kernel, band, ddr, instances, self.bytes) for band in program.bands]
-        self.groups = [_Group(program, number, *own, self.bytes) for number, own in enumerate(groups)]
+        self.program, self.executor = lowered.program, Executor(lowered, ddr, self.bytes)
+        self.groups = [_Group(number, *group, self.executor) for number, group in enumerate(groups)]
 
     def run(self) -> None:
-        for number, _ in band_runs(self.program):
-            for group in reversed(self.groups):
-                self.units[number].core = group.number
-                group.run_band(self.units[number])
-            self.units[number].finish()
+        for band, _ in band_runs(self.program):
+            for group in reversed(self.groups) if core_order(band)[0] else self.groups:
+                group.run_band(band)
+            self.executor.finish()
 
 
 class _Group:
-    def __init__(
-        self, program: TileProgram, number: int, unrolled: Unrolled, schedule: Schedule, traffic: Traffic
-    ) -> None:
-        self.number, self.work, self.schedule, self.traffic = number, unrolled.work, schedule, traffic
-        self.bands, self.capacities = program.bands, unrolled.graph.capacities
+    def __init__(self, number: int, unrolled: Unrolled, schedule: Schedule, executor: Executor) -> None:
+        self.number, self.work, self.schedule, self.executor = number, unrolled.work, schedule, executor
+        self.capacities = unrolled.graph.capacities
         self.tensors = {tensor.name: tensor for tensor in unrolled.graph.tensors}
         self.barriers = {op.name for op in unrolled.graph.ops if op.kind == BARRIER}
         self.memories: dict[tuple[str, str, bool], Any] = {}  # by core, name, and whether it is for i4
@@ -69,63 +65,56 @@ class _Group:
                 if self.resident.get(stay.name) is stay:
                     del self.resident[stay.name]
 
-    def run_band(self, unit: Unit) -> None:
+    def run_band(self, band: Band) -> None:
         for op in self.remaining:
             if op.name in self.barriers:
                 return
             try:
-                self._run(op, unit)
+                self._run(op, band)
             except Fault as fault:
                 raise Fault(f"core {self.number}, operation {op.name}: {fault}") from None
 
-    def _run(self, op: Issued, unit: Unit) -> None:
+    def _run(self, op: Issued, band: Band) -> None:
         if op.role is None:
-            self._execute(op.name, unit)
+            self._execute(op.name, band)
         elif op.role == "reload" and op.workspace is None:
-            self._execute(op.of, unit)
+            self._execute(op.of, band)
         elif op.role == "reload" and op.name in self.work:  # a move whose accumulator has left
-            self._execute(op.name, unit, op)
+            self._execute(op.name, band, op)
         elif op.role == "save" and (op.of or op.name in self.work):  # a move whose destination cannot be saved
-            self._execute(op.of or op.name, unit, op)
+            self._execute(op.of or op.name, band, op)
         elif op.role == "deleted" or op.buffer not in self.tensors:
             raise Fault("a kernel's graph has no buffer that is spilled in this way")
         else:
             tensor = self.tensors[op.buffer]
-            own = self._elements(op.buffer, tensor.type)
-            image = self._image(op, len(own), TYPES[op.dtype] if op.dtype else tensor.type)
-            source, destination = (own, image) if op.role == "save" else (image, own)
+            data = self._elements(op.buffer, tensor.type)
+            image = self._image(op, len(data), TYPES[op.dtype] if op.dtype else tensor.type)
+            source, destination = (data, image) if op.role == "save" else (image, data)
             destination[:] = source
             path = (tensor.memory, DDR) if op.role == "save" else (DDR, tensor.memory)
-            self.traffic[path] += image.nbytes >> (tensor.type.bits < 8)
+            self.executor.traffic[path] += image.nbytes >> (tensor.type.bits < 8)
 
-    def _execute(self, name: str | None, unit: Unit, spill: Issued | None = None) -> None:
+    def _execute(self, name: str | None, band: Band, spill: Issued | None = None) -> None:
         """The image of the buffer of a `spill` stands for that buffer."""
         work = self.work.get(name or "")
-        if not work or self.bands[work.band] is not unit.band:
+        if not work or work.band != band.number:
             raise Fault("it is not among the operations of the band that is running")
-        unit.arrays.clear()  # so that nothing is found where an earlier operation left it
-        unit.flat.clear()
-        first = work.instructions[0]
-        for own, buffer, place in work.held:
-            storage = unit.band.buffers[own]
-            size = storage.bytes // storage.packed
-            if buffer is None:  # nothing has written it
-                flat = _junk(size, storage.dtype.bits < 8).view(numpy_type(storage.dtype))
-            elif spill and buffer == spill.buffer:
-                outward = isinstance(first, Transfer) and first.outward
-                destination = unit.band.buffers[first.buffers[outward]]
-                flat = self._image(spill, size * 8 // storage.dtype.bits, destination.dtype)
+        node, values, tiles = work.instruction, list(work.values), {}
+        for local, held in work.held.items():
+            buffer = band.buffers[local]
+            size = buffer.bytes // buffer.packed
+            if held is None:  # nothing has written it
+                tiles[local] = _junk(size, buffer.dtype.bits < 8).view(numpy_type(buffer.dtype))
+            elif spill and held == spill.buffer:  # a move's image has the type of its destination
+                dtype = band.buffers[node.views[0].buffer].dtype
+                tiles[local] = self._image(spill, size * 8 // buffer.dtype.bits, dtype)
             else:
-                flat = self._elements(buffer, storage.dtype)
-            unit.bind(own, flat, place)
+                tiles[local] = self._elements(held, buffer.dtype)
         if work.clear is not None:
-            unit.arrays[first.buffers[0]].data[...] = work.clear
-        if isinstance(first, Transfer):
-            unit.transfer(first, work.place)
-        elif isinstance(first, Compute) and unit.band.recurrence:
-            unit.interleave([own for own in work.instructions if isinstance(own, Compute)], work.place)
-        elif isinstance(first, Compute):
-            unit.compute(first, work.place)
+            tiles[node.views[0].buffer][:] = work.clear
+        for step in follow(node.body, values) if isinstance(node, Recurrence) else [node]:
+            if isinstance(step, Instruction):
+                self.executor.execute(band, step, values, tiles)
 
     def _bytes(self, core: str, memory: str, size: int, used: range, narrow: bool) -> Any:
         """NumPy cannot view half a byte, so i4 buffers lie apart, at twice their addresses."""

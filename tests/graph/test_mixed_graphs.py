@@ -10,7 +10,6 @@ from msgspec import structs
 
 import autotile
 from autotile.api import planning as api
-from benchmarks.agreement import as_planned, when_ready
 from tests.checks import with_its_types
 from tests.graph.test_scheduled import passes, scheduled
 from tests.unrolled import ROOMY, Planned, any_schedule, predecessors
@@ -63,7 +62,7 @@ def ancestors(graph):
 
 def unordered(planned, kind, seeds=range(40)):
     """The faults of random orders, once the operations of a kind have lost their `after`."""
-    groups = planned.groups(dict.fromkeys(planned.program.target.memory, ROOMY))
+    groups = planned.groups(dict.fromkeys(planned.lowered.target.memory, ROOMY))
     for seed in seeds:
         runs = []
         for own in groups:
@@ -71,7 +70,7 @@ def unordered(planned, kind, seeds=range(40)):
             for op in own.graph.ops:
                 if op.kind == "barrier":
                     op = structs.replace(op, after=tuple(earlier.name for earlier in ops))
-                elif kind(own.work[op.name].instructions[0]):
+                elif kind(own.work[op.name].instruction):
                     op = structs.replace(op, after=())
                 ops.append(op)
             runs.append((own, any_schedule(structs.replace(own.graph, ops=tuple(ops)), random.Random(seed))))
@@ -110,7 +109,7 @@ def test_a_slot_is_rewritten_after_its_readers_and_the_other_slot_does_not_wait(
 
 
 def test_a_slot_that_is_rewritten_early_is_caught(attention):
-    assert "O[" in next(unordered(attention, lambda own: own.buffers[-1].endswith("_ring")))
+    assert "O[" in next(unordered(attention, lambda node: any(view.buffer.endswith("_ring") for view in node.views)))
 
 
 def test_pieces_reach_l1_side_by_side_and_can_be_saved_from_their_sources():
@@ -136,16 +135,16 @@ def test_each_pipe_is_as_busy_as_the_model_says():
         assert sum(op.cycles for op in ops if (op.core, op.pipe) == (core, pipe)) == pytest.approx(modelled, rel=0.02)
 
 
-def test_two_slots_let_attention_overlap_if_a_stage_may_run_ahead():
-    planned = Planned("flash_attention", sizes={"H": 1, "S": 2048}, mixed=True)
-    own = api.unrolling(planned.planning, planned.plan).unrolled(0)
-    assert when_ready(planned.program, own) == pytest.approx(planned.plan.cycles, rel=0.2)
-    assert as_planned(planned.program, own) > 1.3 * when_ready(planned.program, own)
+def test_attention_overlaps_its_units_in_the_order_of_its_program():
+    options = {"sizes": {"H": 1, "S": 2048}, "mixed": True}
+    graph = autotile.unroll("flash_attention", **options, fixed_order=True)
+    cycles = autotile.schedule(graph, effort=1).cycles
+    assert cycles == pytest.approx(autotile.tile("flash_attention", **options).cycles, rel=0.15)
 
 
 def test_the_parts_of_an_online_softmax_are_joined_once_all_are_stored(write):
     planned = Planned(write(ONLINE), fix={"r": 4, "c": 32}, split={"c": 4}, cores=4)
-    assert planned.program.bands[0].online and planned.program.bands[1].role == "join"
+    assert any(member.reads_early for member in planned.program.bands[0].members) and planned.program.bands[1].role == "join"
     own = planned.groups()[0]
     stores, loads = (
         [op.name for op in own.graph.ops if op.kind == kind and own.work[op.name].band == band]

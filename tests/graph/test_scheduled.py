@@ -47,7 +47,7 @@ def scheduled(planned, capacities=None, fixed_order=False):
 
 
 def passes(planned, groups):
-    checks = verify_schedules(planned.planning.source, planned.program, groups)
+    checks = verify_schedules(planned.lowered, groups)
     assert all(own.ran and not own.faults for own in checks), checks
     return [spill for _, schedule in groups for spill in schedule.spills]
 

@@ -7,6 +7,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from autotile.ir.affine import Affine
+from autotile.ir.expr import Expr, Load
+
 _CROWD = 32  # accesses that one cell remembers
 
 Bounds = tuple[range, ...]
@@ -36,14 +41,33 @@ class Overlaps:
             )
             known = self.cells[key]
             if len(known) >= _CROWD:  # time stays linear if one access follows them all, and stands for them
-                earlier |= dict.fromkeys(own.op for own in known)
-                known[:] = [_Access(op, _hull([inside, *(own.bounds for own in known)]), True)]
+                earlier |= dict.fromkeys(access.op for access in known)
+                known[:] = [_Access(op, _hull([inside, *(access.bounds for access in known)]), True)]
                 continue
-            earlier |= dict.fromkeys(own.op for own in known if (writes or own.writes) and _meet(own.bounds, inside))
+            conflicting = (access for access in known if (writes or access.writes) and _meet(access.bounds, inside))
+            earlier |= dict.fromkeys(access.op for access in conflicting)
             if writes:
-                known[:] = [own for own in known if _hull([inside, own.bounds]) != inside]
+                known[:] = [access for access in known if _hull([inside, access.bounds]) != inside]
             known.append(_Access(op, inside, writes))
         return list(earlier)
+
+
+def reached(element: Load, shape: Sequence[int], place: Sequence[range]) -> Bounds:
+    """The box of a tensor that holds `element` wherever the variables lie in `place`."""
+    box = tuple(_span(index, size, place) for index, size in zip(element.subscripts, shape, strict=True) if all(place))
+    return box if all(place) and all(box) else tuple(range(0) for _ in shape)
+
+
+def _span(index: Expr, size: int, place: Sequence[range]) -> range:
+    if not isinstance(index, Affine):  # it is read from data
+        return range(size)
+    if index.plain is not None:
+        low, high = (place[index.plain][end] + index.const for end in (0, -1))
+    else:
+        points = ((place[k][0], place[k][-1]) if index.linear else place[k] for k in index.iterators)
+        values = index.evaluate(dict(zip(index.iterators, np.ix_(*points), strict=True)))
+        low, high = int(np.min(values)), int(np.max(values))
+    return range(max(low, 0), min(high + 1, size))
 
 
 def _meet(a: Bounds, b: Bounds) -> bool:
@@ -51,4 +75,4 @@ def _meet(a: Bounds, b: Bounds) -> bool:
 
 
 def _hull(boxes: Sequence[Bounds]) -> Bounds:
-    return tuple(range(min(r.start for r in own), max(r.stop for r in own)) for own in zip(*boxes, strict=True))
+    return tuple(range(min(r.start for r in dim), max(r.stop for r in dim)) for dim in zip(*boxes, strict=True))

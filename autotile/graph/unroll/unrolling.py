@@ -1,23 +1,26 @@
-"""Unrolls a tile program into the tile graph of one core group. docs/unrolling.md says what is in it."""
+"""Unrolls a tile program into the tile graph of one core group."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from autotile.check.chip_rules import vector_operators
+from autotile.check.lowered import Lowered
 from autotile.errors import InputError, refusal, unknown
 from autotile.graph.records import MAX_OPS, Graph, Link, Op, pipe_name
-from autotile.graph.unroll.core_graph import BandFacts, CoreGraph, Names, Prices, Work
+from autotile.graph.unroll.band_facts import BandFacts, Prices, operations_of
+from autotile.graph.unroll.core_graph import BandRun, CoreGraph, Names, Work
 from autotile.ir.pins import integer, positive
 from autotile.ir.ragged import Contents
 from autotile.ir.spread import costed_bounds
-from autotile.lower.tile_program import BandProgram, Compute, Instruction, Outer, TileProgram, Transfer
-from autotile.lower.trace import band_runs, estimate, representatives, runs_at, trace
+from autotile.ir.tile_program import Band, Body, For, If, Let, Node
+from autotile.ir.trace import band_runs, follow, scalar, start_values
 from autotile.targets.reader import is_shipped, load_target, shipped_targets
 from autotile.targets.schema import DDR, Target
 
@@ -37,25 +40,26 @@ class Unrolling:
 
     def __init__(
         self,
-        program: TileProgram,
+        lowered: Lowered,
         prices: Sequence[Prices],
         capacities: Mapping[str, int] | None = None,
         fixed_order: bool = False,
     ) -> None:
-        self.program, self.target = program, program.target
-        self.facts = [BandFacts(program, number, own) for number, own in enumerate(prices)]
-        self.bounds = costed_bounds(program.kernel)
+        self.lowered, self.program, self.target = lowered, lowered.program, lowered.target
+        bands = self.program.bands
+        self.facts = [BandFacts(lowered, band, prices[band.number]) for band in bands]
+        self.bounds = costed_bounds(self.program.kernel)
         # A schedule places buffers anew across all bands, so what any band reserves is reserved throughout.
-        machine = self.target.reserving({op for band in program.bands for op in band.operators()})
-        self.empty = replace(_machine(machine, capacities or {}), target=_target_name(self.target))
-        self.empty = replace(self.empty, name=program.kernel.name, fixed_order=fixed_order)
-        self.groups = max((-(-band.cores // self._width(band)) for band in program.bands), default=1)
+        machine = _machine(self.target.reserving(set().union(*map(vector_operators, bands))), capacities or {})
+        name, target = self.program.kernel.name, _target_name(self.target)
+        self.empty = replace(machine, name=name, target=target, fixed_order=fixed_order)
+        self.groups = max((-(-band.cores // self._width(band)) for band in bands), default=1)
 
-    def _width(self, band: BandProgram) -> int:
+    def _width(self, band: Band) -> int:
         """How many of the band's cores are in one group."""
-        return 1 if band.sides else self.empty.vector_cores
+        return 1 if self.facts[band.number].has_cube else self.empty.vector_cores
 
-    def _cores(self, band: BandProgram, group: int) -> range:
+    def _cores(self, band: Band, group: int) -> range:
         width = self._width(band)
         return range(group * width, min(group * width + width, band.cores))
 
@@ -74,7 +78,7 @@ class Unrolling:
         if not 0 <= integer(group, "the core") < self.groups:
             used = f"cores 0 to {self.groups - 1}" if self.groups > 1 else "only core 0"
             raise InputError(f"the core is {group}, and the plan uses {used}")
-        if (expected := self._estimate(self.program.body, (), group) - 1) > MAX_OPS:
+        if (expected := self._foreseen(group)) > MAX_OPS:
             raise self._too_many(expected)
         for count, operation in enumerate(self._runs(group, names), 1):
             if count > MAX_OPS:
@@ -85,45 +89,38 @@ class Unrolling:
         cause = f"its graph has {count:,} operations or more, and the limit is {MAX_OPS:,}; take smaller sizes"
         return refusal("too_many_ops", cause, self.program.kernel.name)
 
-    def _estimate(self, body: Sequence[Outer | int], outer: tuple[int, ...], group: int) -> int:
-        """With a barrier for each run."""
-        total = 0
-        for node in body:
-            if isinstance(node, Outer):
-                for value, times in representatives(node.values):
-                    total += times * self._estimate(node.body, (*outer, value), group) if total <= MAX_OPS else 0
-            elif runs_at(band := self.program.bands[node], outer):
-                total += 1 + sum(self._share(self.facts[node], [*outer, k]) for k in self._cores(band, group))
-        return total
+    def _foreseen(self, group: int) -> int:
+        """The number of operations, without unrolling. It counts the nest, whose loops have no prologue or drain."""
+        nest = self.lowered.nest
+        bodies = [operations_of(band) for band in nest.bands]
 
-    def _share(self, facts: BandFacts, values: list[int]) -> int:
-        """The operations of one core in one run."""
-        band = facts.band
+        def in_run(band: Node, around: list[int]) -> int:
+            if not isinstance(band, Band):
+                return 0
+            outer = [around[nest.variables.index(loop.name)] for loop in band.outer]
+            return 1 + sum(in_core(band, start_values(band, outer, core)) for core in self._cores(band, group))
 
-        def count(body: list[Instruction]) -> int:
-            transfers, computes = (sum(isinstance(own, kind) for own in body) for kind in (Transfer, Compute))
-            if band.recurrence:
-                return transfers + min(computes, 1)
-            return transfers + computes + sum(len(facts.sides(own)) for own in body if facts.is_fill(own))
+        def in_core(band: Band, values: list[int]) -> int:
+            body, counts = bodies[band.number], self.facts[band.number].is_operation
+            if not band.ragged:
+                return _estimate(body, values, counts, MAX_OPS)
+            # Only a walk tells which tiles the data gives work, and to which core.
+            found = (node for node in follow(body, values, self.bounds) if counts(node, values))
+            return sum(1 for _ in itertools.islice(found, MAX_OPS + 1))
 
-        if not band.ragged:
-            return estimate(band.body, values, count, MAX_OPS)
-        # Its loops state whole hulls and every core's jobs, so only a walk tells.
-        counted = Transfer if band.recurrence else Transfer | Compute
-        steps = (own for own, _ in trace(band, values, {}, self.bounds) if isinstance(own, counted))
-        return sum(1 for _ in itertools.islice(steps, MAX_OPS + 1))
+        return _estimate(nest.body, [0] * len(nest.variables), in_run, MAX_OPS) - 1  # no barrier ends the last run
 
     def _runs(self, group: int, names: Names) -> Iterator[tuple[Op, Work | None]]:
         """A barrier follows the operations that nothing else does, and precedes those that follow nothing."""
         last: dict[str, None] = {}
         barrier: tuple[str, ...] = ()
-        for run, (number, outer) in enumerate(band_runs(self.program)):
+        for run, (band, outer) in enumerate(band_runs(self.program)):
             if run:
                 barrier, cycles = (names.fresh(BARRIER),), math.ceil(self.target.barrier)
                 yield Op(barrier[0], BARRIER, _BARRIER_PIPE, (), (), cycles, after=tuple(last)), None
                 last = dict.fromkeys(barrier)
             producers: dict[str, str] = {}
-            for op, work in self._run(number, outer, group, run, names):
+            for op, work in self._run(BandRun(self.facts[band.number], names, run), outer, group):
                 earlier = [*op.after, *(producers[name] for name in op.inputs if name in producers)]
                 for name in earlier or barrier:
                     last.pop(name, None)
@@ -131,56 +128,35 @@ class Unrolling:
                 producers.update(dict.fromkeys(op.outputs, op.name))
                 yield op if earlier or not barrier else replace(op, after=barrier), work
 
-    def _run(
-        self, number: int, outer: tuple[int, ...], group: int, run: int, names: Names
-    ) -> Iterator[tuple[Op, Work]]:
-        """The vector cores' operations alternate, so that the listed order keeps both at work."""
-        facts, cores = self.facts[number], []
-        for k, core in enumerate(self._cores(facts.band, group)):
-            pins = [None if self.empty.coupled else f"vector{k + side}" for side in range(facts.vector_cores)]
-            found = CoreGraph(facts, names, run, pins).operations([*outer, core], self.bounds)
-            found = itertools.islice(found, MAX_OPS + 1)
-            cores.append(_prefetched(_side_by_side(found) if len(pins) > 1 else found))
-        return _alternating(cores)
+    def _run(self, run: BandRun, outer: tuple[int, ...], group: int) -> Iterator[tuple[Op, Work]]:
+        """Each core's operations keep the program's order. The cores run at once, so they are merged by start time."""
+        band, timed = run.facts.band, list[tuple[int, Op, Work]]()
+        for k, core in enumerate(self._cores(band, group)):
+            pins = [None if self.empty.coupled else f"vector{k + side}" for side in range(max(band.vector_cores, 1))]
+            found = CoreGraph(run, pins).operations(start_values(band, outer, core), self.bounds)
+            timed += itertools.islice(found, MAX_OPS + 1)
+        return ((op, work) for _, op, work in sorted(timed, key=itemgetter(0)))
 
 
-def _alternating(cores: Sequence[Sequence[tuple[Op, Work]]]) -> Iterator[tuple[Op, Work]]:
-    """An operation of each core in turn. A core misses its turn while it waits for another."""
-    queues = [deque(own) for own in cores]
-    unlisted = {op.name for own in cores for op, _ in own} if len(cores) > 1 else set()
-    while any(queues):
-        for queue in queues:
-            if queue and unlisted.isdisjoint(queue[0][0].after):
-                unlisted.discard(queue[0][0].name)
-                yield queue.popleft()
+def _estimate(body: Body, values: list[int], count: Callable[[Node, list[int]], int], limit: int) -> int:
+    """The sum of `count` over the nodes that run, where the middle iteration of a loop stands for all but its ends.
 
-
-def _side_by_side(operations: Iterable[tuple[Op, Work]]) -> Iterator[tuple[Op, Work]]:
-    """In a mixed band, the pieces of a stage run at once on the vector cores."""
-    for _, stage in itertools.groupby(operations, lambda own: own[1].instructions[0].vector_core is None):
-        sides: dict[object, list[tuple[Op, Work]]] = {}
-        for op, work in stage:
-            sides.setdefault(work.instructions[0].vector_core, []).append((op, work))
-        yield from _alternating(list(sides.values()))
-
-
-def _prefetched(operations: Iterable[tuple[Op, Work]]) -> list[tuple[Op, Work]]:
-    """Each prefetch is listed an iteration ahead, as the tile program issues it, if all that it follows is by then."""
-    slots: list[list[tuple[Op, Work]]] = []  # each is a run of operations on one pipe, then those that moved up
-    made: dict[str, int] = {}  # the slot of each operation and tensor
-    previous: dict[object, int] = {}  # and of each step's last run on each vector core
-    pipe = None
-    for op, work in operations:
-        slots += [[]] if op.pipe != pipe else []
-        pipe, slot, own = op.pipe, len(slots) - 1, work.instructions[0]
-        ahead = slot
-        if isinstance(own, Transfer) and own.prefetch:
-            step = own.step, own.vector_core
-            ahead, previous[step] = previous.get(step, slot), slot
-        ready = all(made.get(name, -1) < ahead for name in (*op.inputs, *op.after))
-        slots[ahead if ready else slot].append((op, work))
-        made.update(dict.fromkeys((op.name, *op.outputs), slot))
-    return [operation for own in slots for operation in own]
+    That is exact unless the work varies among those iterations. It gives up above `limit`.
+    """
+    total = 0
+    for node in body:
+        if isinstance(node, Let):
+            values[node.variable] = scalar(node.value, values)
+        elif isinstance(node, If):
+            total += _estimate(node.body, values, count, limit) if scalar(node.condition, values) else 0
+        elif isinstance(node, For):
+            steps = range(scalar(node.start, values), scalar(node.stop, values))
+            inner = [(steps[len(steps) // 2], len(steps) - 2)] if len(steps) > 2 else []
+            for values[node.variable], times in (*inner, *((end, 1) for end in {*steps[:1], *steps[-1:]})):
+                total += times * _estimate(node.body, values, count, limit // times) if total <= limit else 0
+        else:
+            total += count(node, values)
+    return total
 
 
 def _machine(target: Target, capacities: Mapping[str, int]) -> Graph:
@@ -218,9 +194,9 @@ def _machine(target: Target, capacities: Mapping[str, int]) -> Graph:
 def _target_name(target: Target) -> str | None:
     """A user's target is named only if the default cannot stand in for it, so that `schedule` asks for its file."""
 
-    def roles(own: Target) -> set[tuple[str, str | None]]:
-        cube = ("left", "right", "accumulator") if own.cube else ()
-        return {("vector", own.vector.memory), *((role, getattr(own.cube, role)) for role in cube)}
+    def roles(chip: Target) -> set[tuple[str, str | None]]:
+        cube = ("left", "right", "accumulator") if chip.cube else ()
+        return {("vector", chip.vector.memory), *((role, getattr(chip.cube, role)) for role in cube)}
 
     if is_shipped(target):
         return target.name
