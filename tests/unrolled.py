@@ -47,7 +47,7 @@ class Planned:
     def least_capacities(self):
         """For the memories that can spill, what the largest operation needs above the reserved ranges."""
         target, least = self.lowered.target, defaultdict(int)
-        for graph in (own.graph for own in self.groups()):
+        for graph in (group.graph for group in self.groups()):
             tensors = {tensor.name: tensor for tensor in graph.tensors}
             for op in graph.ops:
                 needs = defaultdict(int)
@@ -64,7 +64,7 @@ class Planned:
 
     def faults_in_any_order(self, seed=0):
         rng, groups = random.Random(seed), self.groups(dict.fromkeys(self.lowered.target.memory, ROOMY))
-        return self.faults([(own, any_schedule(load_graph(own.graph), rng)) for own in groups])
+        return self.faults([(group, any_schedule(load_graph(group.graph), rng)) for group in groups])
 
 
 def predecessors(graph):
@@ -143,7 +143,7 @@ def f(A: i8[3, 191, 191], B: i8[3, 91, 91], V: i32[70], C: i32[3, 70, 72]):
                     s += {left} * {rng.choice(["B[b, k, n]", "B[0, n, k]", "B[b // 2, k, n]"])}
                 C[b, m, n] = {rng.choice(["s", "s", "s * 2 + V[n]", "max(s, 3) + C[b, m, n]"])}"""
     tiles = {loop: rng.choice([[32], [64], [64, 32], [32, 32]] + [[32, 32, 16]] * (loop == "m")) for loop in "mnk"}
-    pins = {"fix": {loop: own for loop, own in tiles.items() if rng.random() < 0.7}}
+    pins = {"fix": {loop: sizes for loop, sizes in tiles.items() if rng.random() < 0.7}}
     pins |= rng.choice([{}, {}, {"hoist": rng.randint(1, 3)}, {"split": {"k": 2}}, {"bypass": "A"}, {"transpose": "B"}])
     base = rng.choice(["ascend910", "ascend910b", "ascend950"])
     target = f'base = "{base}"\nbarrier = {rng.choice([0, 10**6])}\ncube.cores = {rng.randint(1, 3)}\nvector.cores = 3'

@@ -224,8 +224,8 @@ def test_every_order_of_the_operations_is_one_of_the_nodes(seed):
     graph = load_graph(data)
     done = {}
     while len(done) < len(graph.ops):
-        op = rng.choice([op for op in graph.ops if op.name not in done and all(own in done for own in op.after)])
-        started = {buffer for own in done.values() for buffer in own.outputs}
+        op = rng.choice([op for op in graph.ops if op.name not in done and all(name in done for name in op.after)])
+        started = {buffer for earlier in done.values() for buffer in earlier.outputs}
         assert started.issuperset(op.inputs)
         done[op.name] = op
     stays = [SimpleNamespace(name=buffer, first=0, offset=0) for buffer in graph.nodes]

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from msgspec import structs
 
 import autotile
 from autotile.api import planning as api
+from autotile.ir.tile_program import Compute, Copy
+from autotile.ir.trace import follow, start_values
 from tests.checks import with_its_types
 from tests.graph.test_scheduled import passes, scheduled
 from tests.unrolled import ROOMY, Planned, any_schedule, predecessors
@@ -65,15 +68,15 @@ def unordered(planned, kind, seeds=range(40)):
     groups = planned.groups(dict.fromkeys(planned.lowered.target.memory, ROOMY))
     for seed in seeds:
         runs = []
-        for own in groups:
+        for group in groups:
             ops = []
-            for op in own.graph.ops:
+            for op in group.graph.ops:
                 if op.kind == "barrier":
                     op = structs.replace(op, after=tuple(earlier.name for earlier in ops))
-                elif kind(own.work[op.name].instruction):
+                elif kind(group.work[op.name].instruction):
                     op = structs.replace(op, after=())
                 ops.append(op)
-            runs.append((own, any_schedule(structs.replace(own.graph, ops=tuple(ops)), random.Random(seed))))
+            runs.append((group, any_schedule(structs.replace(group.graph, ops=tuple(ops)), random.Random(seed))))
         yield from planned.faults(runs)
 
 
@@ -103,9 +106,9 @@ def test_a_slot_is_rewritten_after_its_readers_and_the_other_slot_does_not_wait(
     before = ancestors(graph)
     stores = [op for op in graph.ops if op.outputs and op.outputs[0].startswith("score_ring")]
     readers = [{op.name for op in graph.ops if store.outputs[0] in op.inputs} for store in stores]
-    assert len(stores) == 8 and all(len(own) == 2 for own in readers)
-    assert all(own <= before[store.name] for own, store in zip(readers, stores[2:], strict=False))
-    assert not any(own & before[store.name] for own, store in zip(readers, stores[1:], strict=False))
+    assert len(stores) == 8 and all(len(loads) == 2 for loads in readers)
+    assert all(loads <= before[store.name] for loads, store in zip(readers, stores[2:], strict=False))
+    assert not any(loads & before[store.name] for loads, store in zip(readers, stores[1:], strict=False))
 
 
 def test_a_slot_that_is_rewritten_early_is_caught(attention):
@@ -116,7 +119,7 @@ def test_pieces_reach_l1_side_by_side_and_can_be_saved_from_their_sources():
     planned = Planned("decode", "ascend950", DECODE["sizes"], fix={"j": (32, 32, 16)}, mixed=True, cores=1)
     graph = planned.groups()[0].graph
     tensors, before = {tensor.name: tensor for tensor in graph.tensors}, ancestors(graph)
-    first, second = [op for op in graph.ops if op.outputs and op.outputs[0].startswith("KC_operand_local_L1.")][:2]
+    first, second = (next(op for op in graph.ops if f"KC_operand_local_L1.{k}" in op.outputs) for k in (1, 2))
     assert [(op.core, tensors[op.outputs[0]].offset) for op in (first, second)] == [
         ("vector0", (0, 0)),
         ("vector1", (16, 0)),
@@ -131,26 +134,38 @@ def test_each_pipe_is_as_busy_as_the_model_says():
     model, ops = planned.planning.bands[0].model, planned.groups()[0].graph.ops
     lanes = dict(zip(model.cost.lanes, model.lane_cycles(planned.planning.bands[0].solutions[0].point), strict=False))
     for core, pipe, lane in [("vector0", "VECTOR", "Vector"), ("vector1", "VECTOR", "Vector"), (None, "CUBE", "Cube")]:
-        (modelled,) = (cycles for own, cycles in lanes.items() if own.name == lane)
+        (modelled,) = (cycles for each, cycles in lanes.items() if each.name == lane)
         assert sum(op.cycles for op in ops if (op.core, op.pipe) == (core, pipe)) == pytest.approx(modelled, rel=0.02)
 
 
-def test_attention_overlaps_its_units_in_the_order_of_its_program():
-    options = {"sizes": {"H": 1, "S": 2048}, "mixed": True}
-    graph = autotile.unroll("flash_attention", **options, fixed_order=True)
-    cycles = autotile.schedule(graph, effort=1).cycles
-    assert cycles == pytest.approx(autotile.tile("flash_attention", **options).cycles, rel=0.15)
+def test_the_cube_and_each_vector_core_keep_the_order_of_the_program(attention):
+    (band,), group = attention.program.bands, attention.groups()[0]
+    values, expected, listed = start_values(band, (), 0), defaultdict(list), defaultdict(list)
+
+    def note(lists, node, values):
+        if isinstance(node, Copy | Compute):
+            side = node.pipe.vector_core and node.pipe.vector_core.evaluate(values)
+            lists[side].append((node.step, [start.evaluate(values) for start, _ in node.tile]))
+
+    for node in follow(band.body, values):
+        note(expected, node, values)
+    for op in group.graph.ops:
+        note(listed, group.work[op.name].instruction, group.work[op.name].values)
+    assert listed == expected and listed.keys() == {None, 0, 1}
 
 
 def test_the_parts_of_an_online_softmax_are_joined_once_all_are_stored(write):
     planned = Planned(write(ONLINE), fix={"r": 4, "c": 32}, split={"c": 4}, cores=4)
-    assert any(member.reads_early for member in planned.program.bands[0].members) and planned.program.bands[1].role == "join"
-    own = planned.groups()[0]
+    assert (
+        any(member.reads_early for member in planned.program.bands[0].members)
+        and planned.program.bands[1].role == "join"
+    )
+    group = planned.groups()[0]
     stores, loads = (
-        [op.name for op in own.graph.ops if op.kind == kind and own.work[op.name].band == band]
+        [op.name for op in group.graph.ops if op.kind == kind and group.work[op.name].band == band]
         for kind, band in (("copy_out", 0), ("copy_in", 1))
     )
-    before = ancestors(own.graph)
+    before = ancestors(group.graph)
     assert len(stores) == 4 and loads and all(store in before[load] for store in stores for load in loads)
     passes(planned, scheduled(planned, fixed_order=True))
 
@@ -159,7 +174,7 @@ def test_a_ragged_band_follows_its_sample_or_else_an_even_spread():
     def rows(**inputs):
         graph = autotile.unroll("grouped", **GROUPED, cores=1, **inputs)
         stored = (tensor for tensor in graph.tensors if tensor.name.startswith("D@0["))
-        return sorted({row for own in stored for row in range(own.offset[0], own.offset[0] + own.shape[0])}), graph
+        return sorted({row for box in stored for row in range(box.offset[0], box.offset[0] + box.shape[0])}), graph
 
     def starts(graph):
         return sorted({tensor.offset[0] for tensor in graph.tensors if tensor.name.startswith("A[")})

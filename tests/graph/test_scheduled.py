@@ -43,12 +43,12 @@ vector = { cores = 2, pipe = "Simd", memory = "TCM", repeat_bytes = 64, cycles =
 
 def scheduled(planned, capacities=None, fixed_order=False):
     groups = planned.groups(capacities, fixed_order)
-    return [(own, autotile.schedule(own.graph, planned.target, effort=1)) for own in groups]
+    return [(group, autotile.schedule(group.graph, planned.target, effort=1)) for group in groups]
 
 
 def passes(planned, groups):
     checks = verify_schedules(planned.lowered, groups)
-    assert all(own.ran and not own.faults for own in checks), checks
+    assert all(check.ran and not check.faults for check in checks), checks
     return [spill for _, schedule in groups for spill in schedule.spills]
 
 
@@ -96,8 +96,8 @@ def test_spills_of_an_accumulator(accumulator):
 
 def caught(planned, groups, **changes):
     """By the simulator, without the rules."""
-    (own, schedule), *others = groups
-    return planned.faults([(own, structs.replace(schedule, **changes)), *others])
+    (group, schedule), *others = groups
+    return planned.faults([(group, structs.replace(schedule, **changes)), *others])
 
 
 def without(schedule, role):
@@ -128,9 +128,9 @@ def test_a_wrong_address_is_caught(dirty):
 def test_a_buffer_that_left_is_gone_even_if_it_returns_to_its_place(dirty):
     planned, groups = dirty
     stays = groups[0][1].buffers
-    stay = next(own for own in stays if own.last > own.first)
+    stay = next(other for other in stays if other.last > other.first)
     halves = [structs.replace(stay, last=stay.first), structs.replace(stay, first=stay.first + 1)]
-    assert "Y[" in caught(planned, groups, buffers=[own for own in stays if own is not stay] + halves)[0]
+    assert "Y[" in caught(planned, groups, buffers=[other for other in stays if other is not stay] + halves)[0]
 
 
 def test_verify_scheduled(cli, write):

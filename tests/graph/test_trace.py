@@ -10,14 +10,18 @@ from tests.hand_schedules import graph_of, schedule_of
 def traced(case):
     """Slices as (core, pipe, name, category, start, length), and each counter's steps."""
     events = json.loads(chrome_trace(case.made()[1]))["traceEvents"]
-    names = {(own["pid"], own.get("tid")): own["args"]["name"] for own in events if own["name"].endswith("_name")}
+    names = {
+        (event["pid"], event.get("tid")): event["args"]["name"] for event in events if event["name"].endswith("_name")
+    }
     slices, counters = [], {}
-    for own in events:
-        core = names[own["pid"], None]
-        if own["ph"] == "X":
-            slices.append((core, names[own["pid"], own["tid"]], own["name"], own["cat"], own["ts"], own["dur"]))
-        elif own["ph"] == "C":
-            counters.setdefault((core, own["name"]), []).append((own["ts"], own["args"]["bytes"]))
+    for event in events:
+        core = names[event["pid"], None]
+        if event["ph"] == "X":
+            slices.append(
+                (core, names[event["pid"], event["tid"]], event["name"], event["cat"], event["ts"], event["dur"])
+            )
+        elif event["ph"] == "C":
+            counters.setdefault((core, event["name"]), []).append((event["ts"], event["args"]["bytes"]))
     return slices, counters
 
 
@@ -33,10 +37,10 @@ def test_spills_stand_out_and_the_counter_follows_them():
 
 def test_a_fused_pair_is_one_slice_and_each_core_has_its_counters():
     slices, counters = traced(DUAL)
-    assert [own for own in slices if own[1] == "FIXP"] == [("cube", "FIXP", "m0 + m1", "fused", 50, 10)]
+    assert [event for event in slices if event[1] == "FIXP"] == [("cube", "FIXP", "m0 + m1", "fused", 50, 10)]
     assert counters["vector0", "UB"] == counters["vector1", "UB"] == [(0, 0), (50, 64), (60, 0)]
 
 
 def test_views_and_empty_graphs_show_nothing():
-    assert [own[2] for own in traced(VIEWED)[0]] == ["la", "all", "neg", "rest", "out"]
+    assert [event[2] for event in traced(VIEWED)[0]] == ["la", "all", "neg", "rest", "out"]
     assert json.loads(chrome_trace(schedule_of(graph_of("", ""), "", "")))["traceEvents"] == []

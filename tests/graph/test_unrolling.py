@@ -106,6 +106,14 @@ def test_a_load_follows_only_the_stores_that_it_overlaps(write):
     assert not scan.faults_in_any_order()
 
 
+def test_the_parts_of_a_reduction_follow_only_the_one_that_replaces(write):
+    total = "def f(X: i32[64], Y: i32[1]):\n Y[0] = 0\n for i in range(64):\n  Y[0] += X[i]\n"
+    planned = Planned(write(total), "scratchpad", fix={"i": 16}, split={"i": 4}, cores=1)
+    first, *others = (op for op in planned.groups()[0].graph.ops if op.kind == "copy_out")
+    assert [op.after for op in others] == [(first.name,)] * 3
+    assert not any(planned.faults_in_any_order(seed) for seed in range(3))
+
+
 def test_a_load_by_indices_is_no_copy_in(write):
     planned = Planned(write(INDEXED), fix={"t": 2})
     graph = planned.groups()[0].graph
