@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from autotile.check.executor import path_of, place_of
+from autotile.check.executor import place_of
+from autotile.check.instructions import path_of
 from autotile.check.lowered import Lowered
 from autotile.ir import expr
 from autotile.ir.tile_program import (
