@@ -22,13 +22,13 @@ from autotile.search.solvers import Solver
 from autotile.targets.schema import Target
 
 if TYPE_CHECKING:
-    from autotile.lower.tile_program import TileProgram
+    from autotile.check.lowered import Lowered
 
 
 class Planned(NamedTuple):
     planning: Planning  # the programs and models, which reports read
     plans: list[Plan]  # best first
-    tile_program: Callable[[], TileProgram]  # of the best plan, lowered on the first call
+    lowered: Callable[[], Lowered]  # the best plan's tile program, made on the first call
 
 
 @within_limits()
@@ -46,7 +46,7 @@ def plan(
         programs = build(kernel, target, mapping)  # rewrites, then the buffers and steps of each band
         planning = place(programs, goal, addresses)  # offsets and modelled cycles
     plans = best_plans(planning, top)  # describes each as JSON, with its mapping
-    return Planned(planning, plans, cache(lambda: planning.lowered(plans[0])))
+    return Planned(planning, plans, cache(lambda: lower(planning, plans[0])))  # for back ends and the checker
 
 
 def search(kernel: Kernel, target: Target, space: Space, goal: Goal, solver: Solver, top: int) -> Planning:
@@ -55,3 +55,14 @@ def search(kernel: Kernel, target: Target, space: Space, goal: Goal, solver: Sol
     with explaining_failure():
         planning = plan_kernel(kernel, target, space, solver, top, goal)
     return with_notes(planning, space, solver)
+
+
+def lower(planning: Planning, plan: Plan) -> Lowered:
+    """Return the tile program of the best mapping, at the plan's offsets."""
+    from autotile.check.lowered import Lowered
+    from autotile.lower.nest import nest
+    from autotile.lower.pipeline import pipeline
+    from autotile.lower.synchronise import synchronise
+
+    loops = nest(planning.analysis.kernel, planning.target, planning.programs, plan)
+    return Lowered(planning.source, planning.target, loops, synchronise(pipeline(loops), planning.target))

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from autotile.codegen.old_text import pseudocode as pseudocode
 from autotile.ir.affine import Affine, Atom, Floor
-from autotile.ir.expr import Const, Expr, Load
+from autotile.ir.expr import COMPARISONS, Const, Expr, Load
 from autotile.ir.tile_program import (
     Axis,
     Band,
@@ -29,6 +28,7 @@ from autotile.ir.tile_program import (
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "and": "and", "or": "or"}
 _INFIX |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+PHASES = {"prologue": "prologue: early work for the first iteration", "ahead": "early work for the next iteration"}
 _METHODS = {"tree": "as a tree of elementwise operations", "scalar": "on the scalar unit"}
 
 
@@ -78,7 +78,7 @@ class _Printer:
             case For():
                 return f"for {self.names[node.variable]} in range({self.text(node.start)}, {self.text(node.stop)}):"
             case If():
-                return f"if {self.text(node.condition)}:"
+                return f"if {self.text(node.condition)}:" + (f"  # {PHASES[node.phase]}" if node.phase else "")
             case Let():
                 return f"{self.names[node.variable]} = {self.text(node.value)}"
             case Signal() | Wait():
@@ -140,7 +140,8 @@ class _Printer:
             name = self._copy_of(views[value.tensor]) if views and value.tensor in views else value.tensor
             return f"{name}[{', '.join(self.text(s, views) for s in value.subscripts)}]" if value.subscripts else name
         if value.op in _INFIX:
-            left, right = (self._operand(arg, views) for arg in value.args)
+            bare = value.op in COMPARISONS and all(isinstance(arg, Affine) for arg in value.args)
+            left, right = (self.text(arg) if bare else self._operand(arg, views) for arg in value.args)
             return f"{left} {_INFIX[value.op]} {right}"
         args = ", ".join(self.text(arg, views) for arg in value.args)
         return f"{value.dtype if value.op == 'cast' else value.op}({args})"

@@ -1,4 +1,4 @@
-"""The plan, and its JSON form. docs/plan-format.md describes each field."""
+"""The plan, and its JSON form. docs/reference/plan-format.md describes each field."""
 
 from __future__ import annotations
 

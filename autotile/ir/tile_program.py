@@ -174,6 +174,7 @@ class Let(Record, frozen=True, kw_only=True):
 
 class If(Record, frozen=True, kw_only=True):
     condition: Expr
+    phase: Literal["prologue", "ahead"] | None = None  # its place in a software pipeline
     body: Body
 
 

@@ -10,13 +10,19 @@ from autotile.ir.affine import Affine
 from autotile.ir.dtypes import Kind, wrapped
 from autotile.ir.expr import COMPARISONS, Const, Expr, Load
 from autotile.ir.ragged import Contents
-from autotile.ir.tile_program import Band, For, If, Let, Node, TileProgram
+from autotile.ir.spread import bounding
+from autotile.ir.tile_program import Band, For, If, Instruction, Let, Node, TileProgram
 
 Window = Mapping[int, range]  # by loop, the outermost tiles to run; all, for one that is left out
 
 _OPERATORS: dict[str, Any] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "mod", *COMPARISONS)},
-    **{"min": min, "max": max, "and": operator.and_, "or": operator.or_, "not": operator.not_, "cast": int},
+    "min": min,
+    "max": max,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.not_,
+    "cast": int,
     "select": lambda test, chosen, other: chosen if test else other,
 }
 
@@ -32,6 +38,18 @@ def band_runs(program: TileProgram) -> Iterator[tuple[Band, tuple[int, ...]]]:
 def start_values(band: Band, outer: Sequence[int], core: int) -> list[int]:
     """A value for each of the band's variables, as one core finds them."""
     return [*(0 for _ in band.loops), *outer, core, *(0 for _ in band.variables[band.core + 1 :])]
+
+
+def ragged_bounds(program: TileProgram, ddr: Mapping[str, Any]) -> Contents:
+    """Return those of the flat tensors that ragged bounds read, each in its shape."""
+    read = bounding(program.kernel.statements).keys() & ddr.keys()
+    return {name: ddr[name].reshape(program.tensors[name].shape) for name in read}
+
+
+def working_cores(band: Band, outer: Sequence[int], data: Contents, window: Window) -> list[int]:
+    """Return the cores on which some statement takes effect within a window of tiles."""
+    runs = (follow(band.body, start_values(band, outer, core), data, window) for core in range(band.cores))
+    return [core for core, run in enumerate(runs) if any(isinstance(n, Instruction) and n.performs for n in run)]
 
 
 def follow(

@@ -2,7 +2,7 @@
 
 It plans with half of each memory and has no cost model. Every axis starts whole. In the order of a fixed
 score, each drops to its minimum until something fits; that axis then grows as far as it can, and the
-search ends. docs/model.md lists where this differs from AKG itself.
+search ends. docs/internals/search.md lists where this differs from AKG itself.
 """
 
 from __future__ import annotations

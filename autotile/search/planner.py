@@ -5,18 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 
 from autotile.errors import Error, InputError
 from autotile.ir.kernel import Kernel, Promises
-from autotile.ir.plan import Addresses, Plan
+from autotile.ir.plan import Addresses
 from autotile.ir.space import Space
 from autotile.model.model import Goal, Model
 from autotile.polyhedral.band import Band
 from autotile.program.cube_match import cube_product
-from autotile.program.program import Operation
+from autotile.program.program import Operation, Program
 from autotile.program.rewriting import Rewritten
 from autotile.rewrite.vector_types import check_types
 from autotile.search.failures import BadTiles, NothingFits, NothingToMix, after_cut, among_groupings, among_stagings
@@ -27,9 +26,6 @@ from autotile.search.pool import Solution
 from autotile.search.solvers import Outcome, Solver
 from autotile.search.stagings import stagings
 from autotile.targets.schema import Target
-
-if TYPE_CHECKING:
-    from autotile.lower.tile_program import TileProgram
 
 
 class Planning(Struct, frozen=True):
@@ -68,16 +64,14 @@ class Planning(Struct, frozen=True):
         """One for each band of the best plan. `bands` lacks those that only clear or join."""
         return [solution for band in self.bands for solution, _ in band.solutions[0].in_order()]
 
-    def lowered(self, plan: Plan) -> TileProgram:
-        """The tile program of the best plan, at that plan's offsets."""
-        from autotile.lower.lowering import lower
-
-        programs = [
+    @property
+    def programs(self) -> list[tuple[Program, Kernel | None]]:
+        """One for each of `solutions`. A band that clears or joins comes with the small kernel that it runs."""
+        return [
             (solution.model.program, beside.analysis.kernel if beside else None)
             for band in self.bands
             for solution, beside in band.solutions[0].in_order()
         ]
-        return lower(self.source, self.analysis.kernel, self.target, programs, plan)
 
 
 class _Attempt(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Reads the file in which a CANN installation describes a chip. docs/targets.md says which keys count."""
+"""Reads the file in which a CANN installation describes a chip. docs/guides/new-target.md says which keys count."""
 
 from __future__ import annotations
 

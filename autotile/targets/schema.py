@@ -1,4 +1,4 @@
-"""What a target describes. docs/targets.md explains each key; times are in cycles, rates in bytes a cycle."""
+"""What a target describes. docs/reference/targets.md explains each key; times are in cycles, rates in bytes a cycle."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ class Path(Section, frozen=True):
 
 @lru_cache(maxsize=256)
 def _local_copy(pipe: str, rate: float, start: float) -> Path:
-    """Cached, since transfers of one kind are known by their path's identity."""
+    """Return one shared object for equal arguments, since the model tells paths apart by identity."""
     return Path(pipe, rate, start)
 
 
@@ -100,6 +100,7 @@ class Cube(Section, frozen=True):
     types: dict[str, CubeType]
     bias: str | None = None  # the bias table, which holds one buffer at a time. Only tile graphs use it
     vector_cores: Annotated[int, Meta(ge=0, le=2)] = 0  # beside each cube core. 0: the two units share one core
+    cross_events: Count = 11  # event ids for signals from one of these cores to another
 
 
 class Scalar(Section, frozen=True):
@@ -139,14 +140,15 @@ class Target(Section, frozen=True):
     overlap_loss: Cycles = 0
     barrier: Cycles = 0
     atomics: dict[str, tuple[str, ...]] | None = None  # by reduction, the types that a store can combine. None: all
+    events: Count = 4  # event ids for signals from one pipe of a core to another
 
     @property
     def tiled_memory(self) -> dict[str, Memory]:
-        """Those that plans put tiles in: all but the bias table."""
-        return {name: own for name, own in self.memory.items() if not self.cube or name != self.cube.bias}
+        """The memories that plans put tiles in, which are all but the bias table."""
+        return {name: memory for name, memory in self.memory.items() if not self.cube or name != self.cube.bias}
 
     def reserving(self, operators: Collection[str]) -> Target:
-        """The target as a band with these operators finds it."""
+        """Return the target with the ranges that these operators overwrite marked as reserved."""
         memory = self.memory[self.vector.memory]
         wanted = (bounds for op, bounds in self.vector.reserved.items() if op in operators)
         ranges = {(low, min(high, memory.bytes)) for low, high in wanted if low < memory.bytes} - set(memory.reserved)
@@ -165,7 +167,10 @@ class Target(Section, frozen=True):
         return self.atomics is None or dtype in self.atomics.get(reduction, ())
 
     def between(self, source: str, destination: str) -> Path | None:
-        """Within one memory, unless the target has a path, the vector unit copies, or else the pipe that fills it."""
+        """Return the path between two memories, if there is one.
+
+        A copy within one memory needs no path: the vector unit makes it, or else the pipe that fills that memory.
+        """
         path = self.path.get(f"{source}->{destination}")
         if path or source != destination:
             return path
