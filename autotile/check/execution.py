@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from autotile.check.promises import check_promises
 from autotile.check.reference import Reference
 from autotile.check.simulator import Simulator
 from autotile.check.tensors import allocate, window
+from autotile.check.whole_run import Machine
 from autotile.errors import InputError, unknown
 from autotile.ir.affine import Affine
 from autotile.ir.bounds import checked_bounds
@@ -35,8 +36,13 @@ def archive_bytes(arrays: Mapping[str, Any]) -> bytes:
     return stream.getvalue()
 
 
-def execute(lowered: Lowered, arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """The outputs. One that is not in `arrays` starts as zeros; bf16 comes back as float32, and i4 as int8."""
+def execute(
+    lowered: Lowered, arrays: Mapping[str, Any], machine: Callable[[dict[str, Any]], Machine] | None = None
+) -> dict[str, Any]:
+    """Return the outputs that the simulator gives, or else another `machine`.
+
+    One that is not in `arrays` starts as zeros. bf16 comes back as float32, and i4 as int8.
+    """
     tensors = lowered.program.kernel.tensors
     parameters = {name: tensor for name, tensor in tensors.items() if tensor.role != "temporary"}
     if strangers := [name for name in arrays if name not in parameters]:
@@ -52,7 +58,7 @@ def execute(lowered: Lowered, arrays: Mapping[str, Any]) -> dict[str, Any]:
         with np.errstate(all="ignore"):
             _check_indices(lowered.source, ddr)
             check_promises(lowered.source, lowered.program.kernel, ddr)
-            Simulator(lowered, ddr).run()
+            (machine(ddr) if machine else Simulator(lowered, ddr)).run()
     except MemoryError:
         raise InputError("the tensors do not fit in this machine's memory") from None
     except Fault as fault:

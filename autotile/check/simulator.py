@@ -16,9 +16,8 @@ from autotile.check.arrays import Fault, numpy_type
 from autotile.check.executor import JUNK, Executor, Traffic, core_order
 from autotile.check.instructions import buffer_of
 from autotile.check.lowered import Lowered
-from autotile.ir.spread import bounding
 from autotile.ir.tile_program import Band, Buffer, Instruction, View
-from autotile.ir.trace import Window, band_runs, follow, start_values
+from autotile.ir.trace import Window, band_runs, follow, ragged_bounds, start_values, working_cores
 from autotile.targets.schema import DDR
 
 
@@ -34,8 +33,7 @@ class Simulator:
         self._rings = max((band.ring_bytes for band in self.program.bands), default=0)
         self._tiles: dict[tuple[int, str, int, int, int], Any] = {}
         self._junk: set[tuple[str, int, bool]] = set()  # the memories that the current core has been given
-        read = bounding(self.program.kernel.statements).keys() & ddr.keys()
-        self._bounds = {name: ddr[name].reshape(self.program.tensors[name].shape) for name in read}
+        self._bounds = ragged_bounds(self.program, ddr)
 
     def run(self) -> None:
         for band, outer in band_runs(self.program):
@@ -43,11 +41,8 @@ class Simulator:
 
     def run_band(self, band: Band, outer: Sequence[int], window: Window | None = None) -> None:
         """With a window, only those tiles run, and only on the cores that have work in them."""
-        for core in core_order(band):
-            if window:
-                met = follow(band.body, start_values(band, outer, core), self._bounds, window)
-                if not any(isinstance(node, Instruction) and node.performs for node in met):
-                    continue
+        working = working_cores(band, outer, self._bounds, window) if window else range(band.cores)
+        for core in (core for core in core_order(band) if core in working):
             self._junk.clear()
             values = start_values(band, outer, core)
             for node in follow(band.body, values, self._bounds, window):

@@ -14,6 +14,7 @@ from autotile.check import chip_rules, memory_rules, path_rules
 from autotile.check.bounds_rule import BoundsRule
 from autotile.check.declarations import parameter_faults, statement_faults
 from autotile.check.differences import tolerance
+from autotile.check.hazards import SyncRules
 from autotile.check.lowered import Lowered
 from autotile.check.order_rules import OrderRules
 from autotile.check.rewrites import Rewrites
@@ -70,6 +71,7 @@ def check_rules(lowered: Lowered) -> list[Check]:
     # A band that clears or joins runs a small kernel of its own.
     kernels = {id(band.kernel): band.kernel for band in bands}.values()
     orders = [OrderRules(k or nest.kernel, [band for band in bands if band.kernel is k], context) for k in kernels]
+    waits = SyncRules(lowered.program, lowered.target)
     return [
         *checks,
         checked("whole blocks", chip_rules.whole_blocks(lowered)),
@@ -78,11 +80,13 @@ def check_rules(lowered: Lowered) -> list[Check]:
         _decided("every iteration once", (fault for order in orders for fault in order.coverage()), context),
         _decided("dependences", (fault for order in orders for fault in order.dependences()), context),
         _decided("cores do not race", (fault for order in orders for fault in order.races()), context),
+        _decided("hazards have waits", waits.hazards(), context),
+        _decided("no deadlock", waits.deadlocks(), context),
     ]
 
 
 def _decided(name: str, faults: Iterable[str], context: Isl) -> Check:
-    """A rule that isl decides. If it runs out of steps, the faults so far stand, and the rest is not judged."""
+    """A rule that takes a proof. If that runs out of steps, the faults so far stand, and the rest is not judged."""
     found: list[str] = []
     try:
         with context.limited():
