@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 def regions(kernel: object, depth: int = 0, **options: Unpack[SizeOptions]) -> list[dict[str, Any]]:
     """Return, for each nest, each tensor's reads and its writes inside the `depth` outermost loops.
 
-    The sizes of a nest may be left unknown. docs/regions.md describes the fields.
+    The sizes of a nest may be left unknown. docs/guides/regions.md describes the fields.
     """
     from autotile.report.regions import tensor_regions
 
@@ -47,7 +47,7 @@ def packing(kernel: object, target: TargetSource = None, **options: Unpack[Packi
     """Return, for each load from DDR, its padded tile and the packed buffer that its hoist builds. Nothing is searched.
 
     A size with no value, or one named in `unknown`, stays a name in the shapes. A loop that is not in `fix` stays
-    whole, and the default target pads no rows. docs/packing.md describes the fields.
+    whole, and the default target pads no rows. docs/guides/hoisting.md describes the fields.
     """
     from autotile.report.packing import PLAIN_TARGET, packed_loads
 
@@ -63,7 +63,7 @@ def pack(
 
     Args:
         buffers: the path of a CSV, or its rows, as in `{"lower": 0, "upper": 3, "size": 64}`.
-            docs/placement.md describes the columns.
+            docs/guides/pack.md describes the columns.
         capacity: bytes, or a size such as "192 KiB".
         effort: scales the steps that the search may take. 0 leaves first fit alone.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -13,9 +14,12 @@ from autotile.api.planning import unrolling
 from autotile.api.request import Request
 from autotile.errors import InputError
 from autotile.graph.scheduling import schedule
+from autotile.ir.plan import Plan
 from autotile.options.keywords import takes
 from autotile.options.table import PlanOptions, VerifyOptions
+from autotile.pipeline import lower
 from autotile.report.explain import table
+from autotile.search.planner import Planning
 from autotile.targets.reader import TargetSource
 
 if TYPE_CHECKING:
@@ -66,29 +70,39 @@ def verify(kernel: object, target: TargetSource = None, **options: Unpack[Verify
     return result
 
 
-def _verify_plan(request: Request, budget: float) -> Verification:
+def _checks(request: Request, budget: float, planning: Planning, plan: Plan) -> list[Check]:
     from autotile.check.verification import verify
 
+    lowered = lower(planning, plan)
+    checks = verify(lowered, plan, budget)
+    if request["backend"] and not any(check.faults for check in checks):
+        from autotile.codegen.c.trial import c_checks
+
+        checks += c_checks(lowered, budget)
+    return checks
+
+
+def _verify_plan(request: Request, budget: float) -> Verification:
     found, plan = request.planned(check=False)
-    checks = verify(found.source, found.lowered(plan), plan, budget)
+    checks = _checks(request, budget, found, plan)
     if request["scheduled"] and not any(check.faults for check in checks):
         from autotile.graph.verification import verify_schedules
 
         whole, effort = unrolling(found, plan, request["capacities"], request["fixed_order"]), request["effort"] or 1
         shares = map(whole.unrolled, range(whole.groups))
         groups = [(share, schedule(share.graph, found.target, goal=request.goal, effort=effort)) for share in shares]
-        checks += verify_schedules(found.source, whole.program, groups)
+        checks += verify_schedules(whole.lowered, groups)
     rows = ([check.name, check.verdict, check.note] for check in checks)
     return Verification(checks, "\n".join([f"{plan.kernel} on {plan.target}", *table(["check", "", ""], rows)]))
 
 
 def _verify_function(request: Request, budget: float) -> Verification:
+    from autotile.api.function_trials import trials
     from autotile.check.verification import worst
-    from autotile.dynamic.trials import trials
 
     function = request.function()
     rows, named = [], []
-    for sizes, key, checks in trials(function, budget):
+    for sizes, key, checks in trials(function, partial(_checks, request, budget)):
         where = " ".join(f"{name}={size}" for name, size in sizes.items())
         shown = worst([*(check for check in checks if check.name == "results"), *checks])
         note = shown.note if shown.name in ("results", "plan") else f"{shown.name}: {shown.note}".removesuffix(": ")
@@ -108,7 +122,7 @@ def run(kernel: object, target: TargetSource = None, **options: Unpack[PlanOptio
 
     request = Request(kernel, target, options)
     request.arrays = {name: _array(name, given) for name, given in request.arrays.items()}
-    return execute(request.result().tile_program(), request.arrays)
+    return execute(request.result().lowered(), request.arrays)
 
 
 def _array(name: str, given: object) -> Any:

@@ -50,6 +50,12 @@ def _graph(request: Request) -> str:
     return graph_json(graph_of(request))
 
 
+def _c(request: Request) -> str:
+    from autotile.codegen.c.kernel import CKernel
+
+    return CKernel(request.result().lowered().program).source()
+
+
 def _akg(request: Request, attributes: bool) -> str:
     from autotile.backends.akg import planner
     from autotile.backends.akg.request import Request as AkgRequest
@@ -88,6 +94,12 @@ class Format(NamedTuple):
 _CONSTANTS = ("top", "powers_of_two")
 FORMATS = {
     "json": Format(_json, ("plan", "top"), "the plan; for a list of sizes one tiling, and for a range symbolic plans"),
+    "program": Format(
+        lambda request: request.result().lowered().program.to_json(),
+        ("plan",),
+        "the tile program as JSON, for a back end",
+    ),
+    "c": Format(_c, ("plan",), "the kernel in C99"),
     "graph": Format(_graph, ("plan", "core", "capacities", "fixed_order"), "one core's tile graph, for `schedule`"),
     "tiling-c": Format(
         lambda request: request.function().c_source(),

@@ -23,8 +23,8 @@ from autotile.search.solvers import Solver
 from autotile.targets.reader import TargetSource, load_target, shipped_targets
 
 if TYPE_CHECKING:
+    from autotile.check.lowered import Lowered
     from autotile.graph.unroll.unrolling import Unrolling
-    from autotile.lower.tile_program import TileProgram
 
 
 @within_limits()
@@ -46,19 +46,19 @@ def unrolling(
     planned: Planning, plan: Plan, capacities: Mapping[str, int] | None = None, fixed_order: bool = False
 ) -> Unrolling:
     from autotile.graph.unroll.unrolling import Unrolling
-    from autotile.lower.lowering import point_of
+    from autotile.lower.band_nest import point_of
     from autotile.model.step_cycles import StepCycles
 
     bands = zip((solution.model for solution in planned.solutions), plan.bands_as_run, strict=True)
     prices = [StepCycles(model, point_of(model.program, band), band.cores) for model, band in bands]
-    return Unrolling(tile_program(planned, plan), prices, capacities, bool(fixed_order))
+    return Unrolling(pipeline.lower(planned, plan), prices, capacities, bool(fixed_order))
 
 
-def check_stored(program: TileProgram) -> None:
+def check_stored(lowered: Lowered) -> None:
     """Raise if a plan, which someone may have edited, breaks a rule."""
     from autotile.check.verification import check_rules
 
-    for check in check_rules(program):
+    for check in check_rules(lowered):
         if check.faults:
             raise CheckFailed(f"the plan fails: {check.name}: {check.faults[0]}")
 
@@ -89,10 +89,6 @@ def stored_plan(
 
         check_distinct(result.planning.analysis.kernel, integer_inputs(loaded, arrays))
     return result
-
-
-def tile_program(planned: Planning, plan: Plan) -> TileProgram:
-    return planned.lowered(plan)
 
 
 def _plan_text(source: GivenPlan) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack, overload
 
@@ -11,11 +12,12 @@ from autotile.files import write_bytes
 from autotile.ir.plan import Plan
 from autotile.options.keywords import takes
 from autotile.options.table import ExplainOptions, PlanOptions, SearchOptions, TopOptions, UnrollOptions
+from autotile.pipeline import lower
 from autotile.targets.reader import TargetSource
 
 if TYPE_CHECKING:
     from autotile.graph.records import Graph
-    from autotile.lower.tile_program import TileProgram
+    from autotile.ir.tile_program import TileProgram
 
 
 @overload
@@ -49,7 +51,7 @@ def tile(
 @takes(PlanOptions)
 def tile_program(kernel: object, target: TargetSource = None, **options: Unpack[PlanOptions]) -> TileProgram:
     """Return the plan as a program of typed records, with `str()` and `to_json()`. The arguments are `tile`'s."""
-    return Request(kernel, target, options).result().tile_program()
+    return Request(kernel, target, options).result().lowered().program
 
 
 @takes(UnrollOptions)
@@ -80,9 +82,7 @@ def explain(kernel: object, target: TargetSource = None, **options: Unpack[Expla
     judged = verdict(plan, opinion) if opinion else []
     lines = [explanation(found, plan, request["isl"]), *judged]
     if request["program"]:
-        from autotile.codegen.text import pseudocode
-
-        lines += ["", "Tile program", *(f"  {line}" for line in pseudocode(found.lowered(plan)))]
+        lines += ["", "Tile program", textwrap.indent(str(lower(found, plan).program), "  ")]
     if request["html"] is not None:
         from autotile.report.html.plan_page import plan_page
 

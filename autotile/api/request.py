@@ -94,7 +94,7 @@ class Request:
             raise InputError("--plan has made every decision, so it takes no pins")
         result = stored_plan(self.source, self.given_target, self.fixed_sizes, self["plan"], self.arrays)
         if check:
-            check_stored(result.tile_program())
+            check_stored(result.lowered())
         self.tell(result.plans[0].notes)
         return result
 
@@ -134,7 +134,7 @@ class Request:
         from autotile.dynamic.ranges import Ranges, size_range
         from autotile.dynamic.training import train
 
-        unsuited = [name for name in OPTIONS if name not in (*SearchOptions.__annotations__, "full")]
+        unsuited = [name for name in OPTIONS if name not in (*SearchOptions.__annotations__, "full", "backend")]
         self.refuse([*unsuited, "inputs"], "is for a plan at fixed sizes, and not for a tiling function over a range")
         if self.has_list:
             raise InputError("a tiling function takes ranges of sizes, and no list")

@@ -30,7 +30,7 @@ def add_commands(command: Command) -> None:
 
     schema = command("schema", "print the JSON Schema of plans or of tile graphs")
     schema.set_defaults(run=_schema)
-    schema.add_argument("kind", choices=["plan", "graph"], help="which of the two formats")
+    schema.add_argument("kind", choices=["plan", "program", "graph"], help="which format")
     output_option(schema)
 
     command("list", "list the shipped kernels and targets").set_defaults(run=_list)
@@ -49,7 +49,7 @@ def _json_lines(entries: Sequence[object]) -> str:
 
 
 def _schema(options: argparse.Namespace) -> str:
-    from autotile.codegen.schemas import schema_json
+    from autotile.report.schemas import schema_json
 
     return schema_json(options.kind)
 

@@ -10,7 +10,7 @@ from autotile.ir.pins import NONE
 
 
 def common_fields(common: Common) -> dict[str, Any]:
-    """docs/tuning.md describes them."""
+    """docs/guides/tuning.md describes them."""
     first, bands, pins = common.plans[0], [], []
     for index, band in enumerate(first.bands):
         solutions = [own.bands[index].solutions[0] for own in common.plans]

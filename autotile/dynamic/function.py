@@ -103,7 +103,7 @@ class TilingFunction:
 
     @cached_property
     def keys(self) -> list[dict[str, Any]]:
-        """The symbolic plan of each key, with SymPy expressions. docs/run-time-shapes.md describes the fields."""
+        """The symbolic plan of each key, with SymPy expressions. docs/guides/run-time-shapes.md has the fields."""
         from autotile.dynamic.symbolic_plan import symbolic_keys
 
         return symbolic_keys(self._tables)

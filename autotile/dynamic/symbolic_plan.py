@@ -1,4 +1,4 @@
-"""Each key's plan in SymPy, in the terms of CANN's Autofuse. docs/run-time-shapes.md describes the fields."""
+"""Each key's plan in SymPy, in the terms of CANN's Autofuse. docs/guides/run-time-shapes.md describes the fields."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The cycle model. docs/model.md gives it in formulas; the constants are the target's."""
+"""The cycle model. docs/internals/cost-model.md gives it in formulas; the constants are the target's."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The cycles of one run of one step, from the model's own expressions. docs/unrolling.md gives the rules."""
+"""The cycles of one run of one step, from the model's own expressions. docs/guides/scheduling.md gives the rules."""
 
 from __future__ import annotations
 

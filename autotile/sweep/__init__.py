@@ -1,1 +1,1 @@
-"""Plans many points: kernels x sizes x targets x solvers. docs/sweeps.md is the manual."""
+"""Plans many points: kernels x sizes x targets x solvers. docs/guides/sweeps.md is the manual."""

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from autotile.check.verification import Check, verify
+from autotile.check.verification import Check
 from autotile.dynamic.function import TilingFunction
 from autotile.dynamic.sampling import sample
 from autotile.errors import InputError
 from autotile.ir.builder import NothingRuns
+from autotile.ir.plan import Plan
+from autotile.search.planner import Planning
 
 _SAMPLES, _FOR_A_KEY = 400, 2
 
 
-def trials(function: TilingFunction, budget: float) -> Iterator[tuple[dict[str, int], int, list[Check]]]:
+def trials(
+    function: TilingFunction, checks: Callable[[Planning, Plan], list[Check]]
+) -> Iterator[tuple[dict[str, int], int, list[Check]]]:
     """Sizes, the key that they get, and the checks."""
-    box = [range(max(own.start, 1), own.stop) for own in function.ranges.values()]
+    box = [range(max(values.start, 1), values.stop) for values in function.ranges.values()]
     by_key: dict[int, list[tuple[int, ...]]] = {}
     for sizes in sample(box, _SAMPLES):
         by_key.setdefault(function(**dict(zip(function.ranges, sizes, strict=True))).key, []).append(sizes)
-    chosen = {sizes for own in by_key.values() for sizes in own[:_FOR_A_KEY]}
+    chosen = {sizes for reached in by_key.values() for sizes in reached[:_FOR_A_KEY]}
     for end in (0, -1):  # and with each choice of sizes at 0
         ends = zip(box, function.ranges.values(), strict=True)
         chosen.update(itertools.product(*({values[end], 0} if 0 in given else {values[end]} for values, given in ends)))
@@ -34,8 +38,7 @@ def trials(function: TilingFunction, budget: float) -> Iterator[tuple[dict[str, 
         except InputError as error:
             yield named, function(**named).key, [Check("plan", (), f"not checked: {error}", ran=False)]
             continue
-        program = planning.lowered(plan)
-        yield named, function(**named).key, verify(planning.source, program, plan, budget)
+        yield named, function(**named).key, checks(planning, plan)
 
 
 def _idle(function: TilingFunction, sizes: dict[str, int]) -> Check:

@@ -21,7 +21,7 @@ def validator(kind):
     return Draft202012Validator(json.loads(published(kind)))
 
 
-@pytest.mark.parametrize("kind", ["plan", "graph"])
+@pytest.mark.parametrize("kind", ["plan", "program", "graph"])
 def test_the_published_schema_is_current(kind, cli):
     assert cli("schema", kind).out == published(kind), f"run autotile schema {kind} -o schemas/{kind}.schema.json"
     Draft202012Validator.check_schema(json.loads(published(kind)))
@@ -45,7 +45,9 @@ def test_new_plans_and_their_graphs_are_valid(kernel, options):
 
 def test_other_graphs_are_valid_and_may_name_their_schema():
     validator("graph").validate(json.loads(graph_json(load_graph(CONTEST))))
-    example = json.loads(re.findall("```json\n(.*?)```", (ROOT / "docs/reference/graph-format.md").read_text("utf-8"), re.S)[0])
+    example = json.loads(
+        re.findall("```json\n(.*?)```", (ROOT / "docs/reference/graph-format.md").read_text("utf-8"), re.S)[0]
+    )
     named = example | {"$schema": "graph.schema.json", "about": "anything"}
     validator("graph").validate(named)
     assert load_graph(named) == load_graph(example)
