@@ -1,1 +1,1 @@
-"""Measurements. Each module runs as `python -m benchmarks.NAME`; docs/benchmarks.md has the results."""
+"""Measurements. Each module runs as `python -m benchmarks.NAME`; docs/figures.md has the results."""

@@ -84,7 +84,7 @@ def _library(group: Group) -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("timings", type=Path, help="a CSV with the columns that docs/accuracy.md lists")
+    parser.add_argument("timings", type=Path, help="a CSV with the columns that docs/figures.md lists")
     parser.add_argument("--loose", action="store_true", help="let the solver hoist, work in place and double L0C")
     options = parser.parse_args()
     groups = scored(read_rows(options.timings), not options.loose)

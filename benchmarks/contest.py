@@ -27,7 +27,7 @@ from benchmarks.timing import fastest
 GOALS = ("traffic", "cycles", "memory")
 MOST_SHUFFLED = 1.15
 MOST_EFFORT = 60
-# By goal. docs/scheduling.md gives the sources.
+# By goal. docs/figures.md gives the sources.
 PUBLISHED = {
     "Matmul_Case0": (28800, 160005, 9216),
     "Matmul_Case1": (430208, 1669574, 34816),

@@ -2,7 +2,7 @@
 
     python -m benchmarks.production
 
-Cycles are modelled. docs/production.md names the sources of the tilings.
+Cycles are modelled. docs/figures.md names the sources of the tilings.
 """
 
 from __future__ import annotations

@@ -14,6 +14,7 @@ import numpy as np
 from autotile.api import planning as api
 from autotile.check.execution import execute
 from autotile.options.keywords import space_of
+from autotile.pipeline import lower
 from autotile.search.plans import best_plans
 from benchmarks.timing import fastest
 
@@ -29,7 +30,7 @@ def main() -> None:
     missed = False
     for target in ("ascend910b", "ascend910"):
         planning = api.planning("matmul", target, None, space_of(), "cycles", "auto", 1)
-        program = planning.lowered(best_plans(planning, 1)[0])
+        program = lower(planning, best_plans(planning, 1)[0])
         product, simulated = fastest([partial(np.matmul, a, b), partial(execute, program, arrays)], 5)
 
         tracemalloc.start()

@@ -18,8 +18,8 @@ from functools import partial
 from pathlib import Path
 
 import autotile
-from autotile.api.planning import tile_program
 from autotile.check.verification import check_rules, verify
+from autotile.pipeline import lower
 from autotile.report.explain import table
 from benchmarks.autofuse import Race
 from benchmarks.compiled import in_c, in_python
@@ -62,8 +62,8 @@ def measure(kernel: str, options: argparse.Namespace, folder: Path) -> tuple[lis
     for place, own in enumerate(sizes):
         named = dict(zip(greatest, own, strict=True))
         planning, plan = function.planned(**named)
-        program = tile_program(planning, plan)
-        checks = check_rules(program) if place % _SIMULATED else verify(planning.source, program, plan)
+        program = lower(planning, plan)
+        checks = check_rules(program) if place % _SIMULATED else verify(program, plan)
         faults += [f"at {named}, {check.name}: {fault}" for check in checks for fault in check.faults]
         best = autotile.tile(kernel, options.target, sizes=named).cycles
         ours.append(plan.cycles / best)

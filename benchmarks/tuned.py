@@ -49,9 +49,8 @@ def faults(row: Row, plan: Plan, simulate: bool) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "plan.json")
         path.write_text(plan.to_json())
-        planning, (replayed,), tile_program = stored_plan(matmul(row), TARGET, None, path)
-    program = tile_program()
-    checks = verify(planning.source, program, replayed) if simulate else check_rules(program)
+        _, (replayed,), lowered = stored_plan(matmul(row), TARGET, None, path)
+    checks = verify(lowered(), replayed) if simulate else check_rules(lowered())
     return [
         f"{check.name}: {'; '.join(check.faults) or check.note}" for check in checks if check.faults or not check.ran
     ]
@@ -101,7 +100,7 @@ def _report(ratings: Sequence[Rating]) -> Iterator[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tuned", type=Path, help="a CSV with the columns that docs/accuracy.md lists")
+    parser.add_argument("tuned", type=Path, help="a CSV with the columns that docs/figures.md lists")
     parser.add_argument("automatic", type=Path, help="the same for AKG's own choice on each shape")
     parser.add_argument("--simulate", action="store_true", help="run each plan in the simulator too")
     parser.add_argument("--plain", action="store_true", help="also forbid hoisting and splitting K in AKG's tilings")

@@ -4,11 +4,13 @@ import itertools
 import json
 import math
 import re
+import shutil
 
 import pytest
+from msgspec import structs
 
 from autotile import pipeline
-from autotile.api.planning import planning, tile_program
+from autotile.api.planning import planning
 from autotile.check.execution import execute
 from autotile.check.verification import BUDGET, verify
 from autotile.frontends.source import given_promises, promised
@@ -16,6 +18,7 @@ from autotile.ir.dtypes import DTYPES
 from autotile.options.keywords import space_of
 from autotile.search.plans import best_plans
 
+needs_c = pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler is installed")
 REFUSED = set(itertools.product(("decode", "kv_cache", "rope_slice"), ("ascend910", "ascend310", "ascend310p")))
 
 
@@ -23,7 +26,7 @@ def lowered(kernel, target=None, sizes=None, goal="cycles", inputs=None, distinc
     kernel = promised(kernel, given_promises(distinct, finite))
     found = planning(kernel, target, sizes, space_of(**pins), goal, "auto", 1, inputs)
     plan = check(best_plans(found, 1)[0])
-    return found.source, tile_program(found, plan), plan
+    return pipeline.lower(found, plan), plan
 
 
 def replay(kernel, target, plan):
@@ -33,9 +36,10 @@ def replay(kernel, target, plan):
 
 
 def verified(kernel, target=None, budget=BUDGET, **options):
-    source, program, plan = lowered(kernel, target, **options)
-    checks = verify(source, program, plan, budget)
-    assert all(own.ran and not own.faults for own in checks), [own for own in checks if own.faults or not own.ran]
+    program, plan = lowered(kernel, target, **options)
+    checks = verify(program, plan, budget)
+    failed = [check for check in checks if check.faults or not check.ran]
+    assert not failed, failed
     return program, plan
 
 
@@ -77,6 +81,11 @@ def check(plan, reserved=None):
             live = ([b for b in own if b["alloc"] <= step["alloc"] < b["erase"]] for step in own)
             assert peak == max(sum(b["bytes"] * b["copies"] for b in together) for together in live)
     return plan
+
+
+def without_lines(plan):
+    """The plan, but for the source lines, which differ between two spellings of one kernel."""
+    return structs.replace(plan, bands=[structs.replace(band, lines=[]) for band in plan.bands])
 
 
 def without_verdict(lines):

@@ -1,4 +1,6 @@
-"""Evaluates a kernel's expressions in plain Python, by the rules of docs/kernels.md. It uses nothing of autotile's.
+"""Evaluates a kernel's expressions in plain Python, by the rules of docs/reference/kernels.md.
+
+It uses nothing of autotile's.
 
 A value is a type and one number for each i. None stands where the rules promise nothing: a division by zero, a float
 that its integer type cannot hold, or signed data that overflows.

@@ -13,6 +13,7 @@ from autotile.graph.readers.source import load_graph
 from autotile.graph.schedule import Issued, Schedule, Stay
 from autotile.graph.verification import scheduled_run
 from autotile.options.keywords import space_of
+from autotile.pipeline import lower
 from autotile.search.plans import best_plans
 from tests.random_nests import random_nest
 
@@ -37,7 +38,7 @@ class Planned:
     def __init__(self, kernel, target=None, sizes=None, goal="cycles", **pins):
         self.planning = api.planning(kernel, target, sizes, space_of(**pins), goal, "auto", 1)
         self.target, self.plan = target, best_plans(self.planning, 1)[0]
-        self.lowered = self.planning.lowered(self.plan)
+        self.lowered = lower(self.planning, self.plan)
         self.program = self.lowered.program
 
     def groups(self, capacities=None, fixed_order=False):

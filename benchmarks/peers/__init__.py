@@ -1,1 +1,1 @@
-"""autotile beside other mappers, on the same problems in one run. docs/peers.md gives the method."""
+"""autotile beside other mappers, on the same problems in one run. docs/figures.md gives the method."""

@@ -7,8 +7,7 @@ from autotile.check import samples
 from autotile.check.verification import verify
 from autotile.ir.expr import Op, cast, literal
 from autotile.ir.tile_program import Compute
-from autotile.polyhedral.dependences import Analysis
-from autotile.search import planner
+from autotile.program import rewriting
 from tests.checks import lowered
 from tests.corruptions import corrupted, nodes
 
@@ -91,7 +90,8 @@ def f(X: bf16[30000, C], Y: bf16[C]):
 @pytest.fixture
 def drifting(write, monkeypatch):
     """A plan that is made with no rewrite, and so rounds its sum to bf16 after every tile."""
-    monkeypatch.setattr(planner, "stagings", lambda kernel, target: iter([Analysis(kernel)]))
+    monkeypatch.setattr(rewriting, "with_wide_sums", lambda kernel: kernel)
+    monkeypatch.setattr(rewriting, "with_vector_types", lambda kernel, *_: kernel)
     return lowered(write(SQUARES), sizes={"C": 32}, fix={"r": 300, "c": 16}, split="none")
 
 

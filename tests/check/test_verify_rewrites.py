@@ -14,8 +14,8 @@ from autotile.ir.dtypes import bf16
 from autotile.ir.expr import Const, Load, Op, rewrite
 from autotile.ir.isl import Isl, set_text
 from autotile.ir.kernel import Promises
+from autotile.program import rewriting
 from autotile.rewrite import isolation, operands
-from autotile.search import stagings
 
 GEMM = """
 def f(A: f16[4096, 4096], B: f16[4096, 4096], alpha: f32, C: f32[4096, 4096]):
@@ -85,8 +85,8 @@ def broken(monkeypatch):
     """Has the planner's last rewrite also do this."""
 
     def patch(change):
-        sound = stagings.start_products_at_zero
-        monkeypatch.setattr(stagings, "start_products_at_zero", lambda *arguments: change(sound(*arguments)))
+        sound = rewriting.start_products_at_zero
+        monkeypatch.setattr(rewriting, "start_products_at_zero", lambda *arguments: change(sound(*arguments)))
 
     return patch
 

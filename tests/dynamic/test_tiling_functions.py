@@ -15,10 +15,10 @@ import pytest
 import sympy
 
 import autotile
-from autotile.api.planning import tile_program
+from autotile.api.function_trials import trials
 from autotile.check.execution import execute
 from autotile.check.verification import check_rules, verify
-from autotile.dynamic.trials import trials
+from autotile.pipeline import lower
 from benchmarks.compiled import in_c, in_python
 from tests.checks import check
 
@@ -47,8 +47,8 @@ def log_uniform(function, count):
 def checked(function, simulate=False, **arguments):
     """The plan of an answer. Its tiles and buffers must be the answer's own, and not those of a repair."""
     answer, (planning, plan) = function(**arguments), function.planned(**arguments)
-    program = tile_program(planning, check(plan))
-    checks = verify(planning.source, program, plan) if simulate else check_rules(program)
+    program = lower(planning, check(plan))
+    checks = verify(program, plan) if simulate else check_rules(program)
     assert all(own.ran and not own.faults for own in checks), (arguments, checks)
     assert (answer.block_dim, answer.workspace_bytes) == (max(b.cores for b in plan.bands), plan.workspace_bytes)
     for given, band in zip(answer.bands, plan.bands, strict=True):
@@ -145,7 +145,8 @@ def test_sizes_of_0_leave_the_statements_that_do_not_depend_on_them(write, tmp_p
         found = execute(program, {"X": np.full((rows, columns), 3.0), "Y": np.full(rows, 5.0)})
         assert (found["Y"].tolist(), found["Z"].tolist()) == ([columns] * rows, [7] * 3)
     assert function.keys[function(R=2, C=0).key]["bands"][0]["only_for"] == {"C": 0}
-    tried = [sizes for sizes, _, checks in trials(function, 1e6) if all(c.ran and not c.faults for c in checks)]
+    verified = trials(function, lambda planning, plan: verify(lower(planning, plan), plan, 1e6))
+    tried = [sizes for sizes, _, checks in verified if all(c.ran and not c.faults for c in checks)]
     assert {"R": 2, "C": 0} in tried and {"R": 0, "C": 0} in tried
     if shutil.which("cc"):
         calls = [(rows, columns, 0, room) for rows in range(3) for columns in range(4) for room in (0, 1, 256)]

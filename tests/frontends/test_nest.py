@@ -6,6 +6,7 @@ import autotile
 from autotile import InputError, f16, f32
 from autotile.frontends.nest import read_nest
 from autotile.frontends.source import shipped_kernels
+from tests.checks import without_lines
 
 SOFTMAX = shipped_kernels()["softmax"].read_text()
 
@@ -122,7 +123,7 @@ def test_a_subscript_from_data_is_inexact():
     ],
 )
 def test_files_as_people_save_them(data, write):
-    assert autotile.tile(write(data)) == autotile.tile("softmax")
+    assert without_lines(autotile.tile(write(data))) == without_lines(autotile.tile("softmax"))
 
 
 def test_a_function_is_chosen_by_name(write):
@@ -143,7 +144,8 @@ def test_a_decorated_function_is_the_same_kernel():
                 for k in range(K):
                     C[m, n] += A[m, k] * B[k, n]
 
-    assert autotile.tile(matmul, sizes={"N": 300}) == autotile.tile("matmul", sizes={"N": 300})
+    plans = [without_lines(autotile.tile(source, sizes={"N": 300})) for source in (matmul, "matmul")]
+    assert plans[0] == plans[1]
 
 
 def test_a_decorated_function_is_refused_at_its_own_line():

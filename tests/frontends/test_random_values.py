@@ -2,12 +2,14 @@
 
 import os
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 
 from autotile.check.execution import execute
-from tests.checks import lowered
+from autotile.codegen.c.trial import Compiled, Compiler
+from tests.checks import lowered, needs_c
 from tests.typed_python import FLOATS, INTEGERS, Evaluator, Value, convert
 
 COUNT = 12  # iterations of i
@@ -126,9 +128,14 @@ def statements(generator):
 
 
 @pytest.mark.parametrize(
-    ("target", "seeds"), [("scratchpad", range(CASES)), ("ascend910b", range(-CASES // 8, 0))], ids=["plain", "910b"]
+    ("target", "seeds", "in_c"),
+    [
+        pytest.param("scratchpad", range(CASES), False, id="plain"),
+        pytest.param("ascend910b", range(-CASES // 8, 0), False, id="910b"),
+        pytest.param("scratchpad", range(CASES, CASES + CASES // 4), True, id="C", marks=needs_c),
+    ],
 )
-def test_random_expressions_agree_with_plain_python(target, seeds, write):
+def test_random_expressions_agree_with_plain_python(target, seeds, in_c, write, tmp_path):
     judged = total = 0
     for seed in seeds:
         generator = Generator(seed, FLOATS[:4] if target == "scratchpad" else FLOATS[:3])
@@ -139,11 +146,11 @@ def test_random_expressions_agree_with_plain_python(target, seeds, write):
         inputs = {name: value for name, value in generator.tensors.items() if name in body}
         parameters = [f"{name}: {value.type}[{len(value.numbers)}]" for name, value in inputs.items()]
         parameters += [f"Y{k}: {name}[{COUNT}]" for k, (name, _, _) in enumerate(found)]
-        _, program, _ = lowered(write(f"def kernel({', '.join(parameters)}):\n{body}"), target)
+        program, _ = lowered(write(f"def kernel({', '.join(parameters)}):\n{body}"), target)
         arrays = {
             name: np.array(value.numbers, bool if value.type == "bool" else None) for name, value in inputs.items()
         }
-        outputs = execute(program, arrays)
+        outputs = execute(program, arrays, partial(Compiled, Compiler(tmp_path), program.program) if in_c else None)
         for k, (name, text, expected) in enumerate(found):
             known = [
                 (got, want) for got, want in zip(outputs[f"Y{k}"].tolist(), expected, strict=True) if want is not None

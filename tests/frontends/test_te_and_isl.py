@@ -8,6 +8,7 @@ import autotile
 from autotile import InputError, Kernel, te
 from autotile.frontends.source import load_kernel
 from autotile.polyhedral.dependences import Analysis
+from tests.checks import without_lines
 from tests.interpreter import points, run_kernel, source_order
 from tests.random_nests import random_nest
 
@@ -30,7 +31,7 @@ def test_te_matmul():
         (M, 1024), lambda m, n: te.sum(A[m, k].astype("float32") * B[k, n].astype("float32"), axis=k), "acc"
     )
     C = te.compute(acc.shape, lambda m, n: acc(m, n).astype("float16"), name="C")
-    assert autotile.tile(C, sizes={"M": 1024}).bands == autotile.tile("matmul_cast").bands
+    assert autotile.tile(C, sizes={"M": 1024}).bands == without_lines(autotile.tile("matmul_cast")).bands
 
 
 def test_te_computes_what_numpy_does():
@@ -67,7 +68,9 @@ def test_te_refusals():
 
 @pytest.mark.parametrize("schedule", [None, "{ S0[m, n] -> [m, n, 0, 0]; S1[m, n, k] -> [m, n, 1, k] }"])
 def test_isl_matmul(schedule):
-    assert autotile.tile(Kernel.from_isl(**GEMM, schedule=schedule)).bands == autotile.tile("matmul").bands
+    assert (
+        autotile.tile(Kernel.from_isl(**GEMM, schedule=schedule)).bands == without_lines(autotile.tile("matmul")).bands
+    )
 
 
 def test_isl_stencil_has_one_buffer_with_a_halo():

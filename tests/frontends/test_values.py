@@ -49,7 +49,7 @@ def nest(given, result, body, count=4):
     ],
 )
 def test_a_statement_means_what_it_does_in_python(given, x, result, body, expected, write):
-    _, program, _ = lowered(write(nest(given, result, body)))
+    program, _ = lowered(write(nest(given, result, body)))
     assert execute(program, {"X": np.array(x), "T": np.arange(1024)})["Y"].tolist() == expected
 
 
@@ -84,13 +84,13 @@ def test_an_integer_over_64_bits_is_refused():
 
 @pytest.mark.parametrize(("dtype", "value"), [("f16", 1e6), ("f16", 70000), ("bf16", -1e39), ("f32", 1e39), ("u8", -1)])
 def test_run_refuses_what_a_tensor_cannot_hold(dtype, value, write):
-    _, program, _ = lowered(write(nest(dtype, "f32", "Y[i] = X[i]")))
+    program, _ = lowered(write(nest(dtype, "f32", "Y[i] = X[i]")))
     with pytest.raises(InputError, match=rf"{dtype} cannot hold: X\[2\] is"):
         execute(program, {"X": np.array([0, 1, value, 3])})
 
 
 def test_run_rounds_floats_and_starts_a_missing_output_at_zero(write):
-    _, program, _ = lowered(write(nest("f16", "f32", "Y[i] += X[i]")))
+    program, _ = lowered(write(nest("f16", "f32", "Y[i] += X[i]")))
     x = np.array([0.1, -np.inf, 1e-30, 65504])
     assert execute(program, {"X": x})["Y"].tolist() == np.float16(x).tolist()
     with pytest.raises(InputError, match="the array X is missing"):
@@ -159,7 +159,7 @@ WIDE = A.astype(np.int32)
 )
 def test_te_keeps_tvms_types(element, expected):
     a = te.placeholder((4,), "int8", name="A")
-    _, program, _ = lowered(te.compute((4,), lambda i: element(a, i), name="Y"))
+    program, _ = lowered(te.compute((4,), lambda i: element(a, i), name="Y"))
     np.testing.assert_array_equal(execute(program, {"A": A})["Y"], expected, strict=True)
 
 

@@ -10,6 +10,7 @@ import autotile
 from autotile.api.planning import stored_plan
 from autotile.check.execution import execute
 from autotile.frontends.source import load_kernel
+from autotile.pipeline import lower
 from tests.checks import verified
 from tests.indexed_nests import INDEXED
 from tests.interpreter import run_python
@@ -64,4 +65,4 @@ def test_results_equal_pythons(name, seed, write):
 
     planned, (again,), _ = stored_plan(path, target, None, plan)
     assert (again.bands, again.ddr_bytes, again.workspace_bytes) == (plan.bands, plan.ddr_bytes, plan.workspace_bytes)
-    assert [band.buffers for band in planned.lowered(again).nest.bands] == [band.buffers for band in program.nest.bands]
+    assert [band.buffers for band in lower(planned, again).nest.bands] == [band.buffers for band in program.nest.bands]

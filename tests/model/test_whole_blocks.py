@@ -14,6 +14,7 @@ from autotile.check.execution import execute
 from autotile.check.verification import check_rules, verify
 from autotile.frontends.nest import read_nest
 from autotile.options.keywords import space_of
+from autotile.pipeline import lower
 from autotile.search.plans import best_plans
 from autotile.targets.reader import load_target
 from tests.checks import lowered, replay, simulate, verified
@@ -48,7 +49,7 @@ def test_the_checker_names_the_rule_and_the_simulator_loses_results():
     (band,) = plan.bands
     edited = structs.replace(band, tiles=band.tiles | {"r": [2]}, split={"r": 32}, cores=32)
     rebuilt, plan = replay(good.source, good.target, structs.replace(plan, bands=[edited]))
-    program = rebuilt.lowered(plan)
+    program = lower(rebuilt, plan)
     failed = {check.name: check.faults[0] for check in verify(program, plan) if check.faults}
     assert failed.keys() == {"whole blocks", "results"} and "elements [0, 2) of Y" in failed["whole blocks"]
     assert np.isnan(execute(program, {"X": np.ones((64, 4096), np.float16)})["Y"]).any()
@@ -132,7 +133,7 @@ def test_the_checker_agrees_with_brute_force(rows, columns):
         safe = all(len(list(run)) >= 8 for _, run in itertools.groupby(owners))
         edited = structs.replace(whole.bands[0], tiles={"i": [height], "j": [width]}, split=counts, cores=32)
         rebuilt, plan = replay(source, target, structs.replace(whole, bands=[edited]))
-        failed = {check.name for check in verify(rebuilt.lowered(plan), plan) if check.faults}
+        failed = {check.name for check in verify(lower(rebuilt, plan), plan) if check.faults}
         assert (
             ("whole blocks" not in failed)
             == safe
@@ -156,7 +157,7 @@ def amax(X: f32[R, C], Y: f32[R]):
     joined = 0
     for rows in (1, 3, 9, 17, 64):
         planning, plan = function.planned(R=rows)
-        program = planning.lowered(plan)
+        program = lower(planning, plan)
         assert [check.faults for check in check_rules(program) if check.faults] == []
         for parts in (band.extents["part"] for band in plan.bands if band.role == "join"):
             joined += 1

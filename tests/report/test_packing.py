@@ -7,15 +7,15 @@ import re
 
 import numpy as np
 import pytest
-from msgspec import structs
 
 import autotile
 from autotile import Infeasible
 from autotile.check.verification import verify
 from autotile.frontends.source import load_kernel, shipped_kernels
-from autotile.lower.tile_program import Select, Transfer
-from tests.check.test_verify import nodes
+from autotile.ir.tile_program import Copy
+from autotile.ir.trace import follow, start_values
 from tests.checks import lowered, simulate
+from tests.corruptions import corrupted, nodes
 from tests.mlir_oracle import hoist_pad, needs_mlir
 
 SIZES = {"M": 24, "N": 25, "K": 12}
@@ -206,18 +206,15 @@ def test_slots_and_pads_are_those_of_the_tile_program(seed):
     sizes, pins = random_pins(seed)
     entries = {entry["buffer"]: entry for entry in autotile.packing("matmul", sizes=sizes, **pins)}
     pins["fix"] = dict.fromkeys("mnk", 99) | pins["fix"]
-    band = lowered("matmul", "scratchpad", sizes, **pins)[1].bands[0]
-    for node, around in band.instructions():
-        entry = entries.get(node.buffers[0])
-        if entry and isinstance(node, Transfer):
+    band = lowered("matmul", "scratchpad", sizes, **pins)[0].nest.bands[0]
+    values = start_values(band, (), 0)
+    for node in follow(band.body, values):
+        if isinstance(node, Copy) and (entry := entries.get(node.write.tensor)):
             assert node.pad == entry["pad"]
-        if entry and isinstance(node, Select):
-            at = dict.fromkeys(range(16), 0)
-            for loop in around:  # the last iteration of each
-                at[loop.variable] = int(loop.stop.evaluate(at)) - 1
-            element = {loop.name: start.evaluate(at) for loop, (start, _) in zip(band.loops, node.tile, strict=True)}
-            slot = [evaluated(index, element) for index in entry["slot"]]
-            assert np.ravel_multi_index(slot, entry["shape"][: len(slot)]) == node.slot.evaluate(at)
+        element = {loop.name: start.evaluate(values) for loop, (start, _) in zip(band.loops, node.tile, strict=True)}
+        for view in (view for view in node.views if view.buffer in entries and entries[view.buffer]["slot"]):
+            slot = [evaluated(index, element) for index in entries[view.buffer]["slot"]]
+            assert np.ravel_multi_index(slot, entries[view.buffer]["shape"][: len(slot)]) == view.slot.evaluate(values)
 
 
 SHIFTED = """
@@ -317,9 +314,8 @@ def test_partial_tiles_are_padded_with_what_is_neutral(write, dtype, start, upda
     x = sign * np.random.default_rng(0).integers(1, 4, (5, 10))  # a 0 would change each result but the sum
     assert np.array_equal(simulate(path, {"X": x}, "scratchpad", **pins)[1]["Y"], reference(x, axis=1))
 
-    source, program, plan = lowered(path, "scratchpad", **pins)
-    band = nodes(Transfer, lambda node: {"pad": None if node.pad is None else wrong})(program.bands[0])
-    checks = verify(source, structs.replace(program, bands=(band,)), plan)
+    program, plan = lowered(path, "scratchpad", **pins)
+    checks = verify(corrupted(program, nodes(Copy, lambda node: {"pad": None if node.pad is None else wrong})), plan)
     assert [check.name for check in checks if check.faults] == ["results"]
 
 

@@ -1,17 +1,12 @@
-"""Regions and their transfers. Shapes and offsets are those of MLIR's affine data copy generation."""
+"""Regions. Shapes and offsets are those of MLIR's affine data copy generation."""
 
-import itertools
 import json
 
 import islpy as isl
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import autotile
-from autotile.ir.descriptors import Layout, Level, describe, within_limits
-from tests.composites import to_nz
 
 
 @pytest.fixture
@@ -94,41 +89,3 @@ def test_the_command(cli):
         ("C", "read", [1, 1]),
     ]
     assert cli("regions", "matmul", "--depth", 4).status == 2
-
-
-def pairs(descriptors):
-    return sorted(
-        (near + sum(k * v.near for k, v in at) + b, far + sum(k * v.far for k, v in at) + b)
-        for near, far, burst, own in descriptors
-        for counts in itertools.product(*(range(level.repeats) for level in own))
-        for at in [list(zip(counts, own, strict=True))]
-        for b in range(burst)
-    )
-
-
-@given(
-    st.lists(
-        st.builds(Level, st.integers(1, 6), st.sampled_from([1, 2, 4, 6]), st.sampled_from([-1, 1, 2, 4, 6])),
-        max_size=4,
-    ),
-    st.none() | st.integers(1, 7),
-    st.none() | st.integers(1, 4),
-)
-def test_descriptors_move_the_same_elements_within_the_limits(given_levels, max_burst, max_bursts):
-    parts = list(within_limits(describe(3, 50, given_levels), max_burst, max_bursts))
-    assert pairs(parts) == pairs([(3, 50, 1, given_levels)])
-    assert all(part.burst <= (max_burst or 10**9) for part in parts)
-    assert all(part.levels[-1].repeats <= (max_bursts or 10**9) for part in parts if part.levels)
-
-
-def test_contiguous_dimensions_merge():
-    assert describe(0, 7, [Level(2, 12, 40), Level(3, 4, 4), Level(4, 1, 1)]) == (0, 7, 12, (Level(2, 12, 40),))
-
-
-@given(st.integers(0, 31), st.integers(1, 32), st.integers(0, 63), st.integers(1, 64))
-def test_boxes_of_a_fractal_matrix(row, rows, column, columns):
-    rows, columns = min(rows, 32 - row), min(columns, 64 - column)
-    matrix = np.arange(32 * 64).reshape(32, 64)
-    found = Layout.of(matrix.shape, True).strided(0, [row, column], [(rows, columns, [1, 0]), (columns, 1, [0, 1])])
-    stored = to_nz(matrix).ravel()
-    assert [stored[far] for _, far in pairs(found)] == list(matrix[row : row + rows, column : column + columns].ravel())

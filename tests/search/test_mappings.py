@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from autotile import Infeasible, InputError
 from autotile.check.verification import check_rules
 from autotile.frontends.nest import read_nest
+from autotile.pipeline import lower
 from tests.checks import replay, simulate, verified
 from tests.planned_share import Tally
 from tests.polyhedral.test_legality import CASES, TARGETS, agrees, inputs
@@ -46,7 +47,7 @@ def reads_back(program, plan, source):
     planning, again = replay(source, program.target, plan)
     assert [(b.tiles, b.split, b.buffers) for b in again.bands] == [(b.tiles, b.split, b.buffers) for b in plan.bands]
     assert again.ddr_bytes == plan.ddr_bytes
-    assert not any(check.faults for check in check_rules(planning.lowered(again)))
+    assert not any(check.faults for check in check_rules(lower(planning, again)))
 
 
 @tally.at_least(0.4)
