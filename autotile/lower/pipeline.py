@@ -101,7 +101,9 @@ class _Pipeline:
         place = next(n for n, node in enumerate(body) if not isinstance(node, Let))
         if not movable(stages := self._first_stages(body)) >= stages > set():
             stages = set()
-        early = movable(stages | filling)
+        # A load of what an early stage makes would hold its pipe until that stage is over.
+        made = {access.name for n in stages for access in touched[n] if access.writes}
+        early = movable(stages | {n for n in filling if made.isdisjoint(access.name for access in touched[n])})
         # A load that runs ahead waits for its copy to be free, so it must not hold up a load that is needed sooner.
         for n, node in enumerate(() if stages else body):
             pipes = {copy.pipe for copy in instructions([node]) if self._loads(copy) and n not in early}

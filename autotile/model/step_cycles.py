@@ -24,26 +24,47 @@ class StepCycles:
         self.whole = Values(self.terms, point)
         self.waves = ceil_div(model.jobs(point), cores)
         self.on_buses = self._bus_loads()
+        self.stretch = self._stretches()
         self.unseen = self._unseen()
         self._known: dict[tuple[int, tuple[int, ...]], int] = {}
 
     def __call__(self, number: int, lengths: tuple[int, ...]) -> int:
         """`lengths` are those of the tile, by loop."""
         if (number, lengths) not in self._known:
-            tiles = [tuple(min(tile, n) for tile in own) for own, n in zip(self.point, lengths, strict=False)]
+            tiles = [tuple(min(tile, n) for tile in sizes) for sizes, n in zip(self.point, lengths, strict=False)]
             values = _EdgeValues(self.terms, self.point, (*tiles, *self.point[len(tiles) :]))
-            cycles = sum(self._once(own, values) for own in (*self.unseen.get(number, ()), number))
+            cycles = sum(self._once(step, values) for step in (*self.unseen.get(number, ()), number))
             self._known[number, lengths] = max(round(cycles), 1)
         return self._known[number, lengths]
 
     def _once(self, number: int, values: Values) -> Fraction:
         step = self.program.steps[number]
-        time = self.cost.time(number)
-        alone = (time.busy + time.stalled).exact(values)
-        shared = [load.exact(values) / self.waves for load in self.on_buses[number]]
-        return max([alone, *shared]) / self.cost.trips(step.around, step.turns).exact(values)
+        alone, shared = self._times(number, values)
+        cycles = alone + self.stretch[step.pipe] * (max([alone, *shared.values()]) - alone)
+        return cycles / self.cost.trips(step.around, step.turns).exact(values)
 
-    def _bus_loads(self) -> dict[int, list[Poly]]:
+    def _times(self, number: int, values: Values) -> tuple[Fraction, dict[str, Fraction]]:
+        """Return the cycles of all runs of a step in one job: on its pipe alone, and at its share of each bus."""
+        time = self.cost.time(number)
+        shared = {bus: load.exact(values) / self.waves for bus, load in self.on_buses[number].items()}
+        return (time.busy + time.stalled).exact(values), shared
+
+    def _stretches(self) -> dict[str, Fraction]:
+        """Return, for each pipe, how much of its transfers' waits for buses counts.
+
+        While one core's pipe does other work, the rest get its share of a bus. So a pipe's steps add up to the
+        slowest of its lanes, as in the model, and not to each step's slowest.
+        """
+        lanes: dict[str, dict[str | None, Fraction]] = defaultdict(lambda: defaultdict(Fraction))
+        waits: dict[str, Fraction] = defaultdict(Fraction)
+        for number, step in enumerate(self.program.steps):
+            alone, shared = self._times(number, self.whole)
+            waits[step.pipe] += max([alone, *shared.values()]) - alone
+            for lane, cycles in ((None, alone), *shared.items()):
+                lanes[step.pipe][lane] += cycles
+        return {pipe: (max(times.values()) - times[None]) / (waits[pipe] or 1) for pipe, times in lanes.items()}
+
+    def _bus_loads(self) -> dict[int, dict[str, Poly]]:
         """For each transfer, how long each bus carries all its runs on all cores.
 
         Pipes run side by side, so each would get the core's whole share of a bus. Unless some pipe is busy for
@@ -57,16 +78,16 @@ class StepCycles:
                 size = self.terms.elements(step.dims)
                 cycles = self.cost.compulsory(step).exact(self.whole) / self.target.bus_rate(DDR)
                 buses[DDR][number] = size * cycles / size.exact(self.whole)
-        loads: dict[int, list[Poly]] = defaultdict(list)
+        loads: dict[int, dict[str, Poly]] = defaultdict(dict)
         longest = self.waves * max((busy.exact(self.whole) for busy in self.cost.pipes.values()), default=0)
-        for steps in buses.values():
+        for bus, steps in buses.items():
             pipes: dict[str, Fraction] = defaultdict(Fraction)
             for number, load in steps.items():
                 pipes[self.program.steps[number].pipe] += load.exact(self.whole)
             busiest, total = max(pipes, key=pipes.__getitem__), sum(pipes.values())
             slowed = total / pipes[busiest] if total > longest else 1
             for number, load in steps.items():
-                loads[number].append(load * slowed if self.program.steps[number].pipe == busiest else load)
+                loads[number][bus] = load * slowed if self.program.steps[number].pipe == busiest else load
         return loads
 
     def _unseen(self) -> dict[int, list[int]]:

@@ -40,7 +40,8 @@ def program_schema() -> dict[str, Any]:
         return {"$ref": f"#/$defs/{name}"}
 
     schema = json.loads(json.dumps(schema), object_hook=by_kind)
-    return schema | {"$defs": schema["$defs"] | unions}
+    schema["$defs"] |= unions
+    return dict(schema)
 
 
 def graph_schema() -> dict[str, Any]:

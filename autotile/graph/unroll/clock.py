@@ -1,4 +1,4 @@
-"""Times one core's operations, so that a graph can list those of cores that run at once in a useful order."""
+"""Times one core's operations, so that a graph can list them in the order in which the program starts them."""
 
 from __future__ import annotations
 
@@ -10,13 +10,12 @@ from autotile.ir.tile_program import Pipe, Signal, Wait
 
 
 class Clock:
-    """The cube and each vector core start their operations in order, once the pipe is free and its waits are over."""
+    """Each pipe starts its operations in order, as soon as it is free and its waits are over."""
 
     def __init__(self, ends: dict[str, int]) -> None:
         """`ends` has the cycle in which each operation is over and each tensor ready, and gains this core's."""
         self.ends = ends
         self.free: Counter[object] = Counter()  # the cycle from which each pipe is
-        self.started: Counter[object] = Counter()  # the last start on the cube, and on each vector core
         self.flags: Counter[object] = Counter()  # when each was set
 
     def synchronise(self, node: Signal | Wait, values: Sequence[int]) -> None:
@@ -28,9 +27,9 @@ class Clock:
             self.free[to] = max(self.free[to], self.flags[flag])
 
     def start(self, op: Op, pipe: Pipe, values: Sequence[int]) -> int:
-        queue = _, side = _queue(pipe, values)
+        queue = _queue(pipe, values)
         ready = (self.ends.get(name, 0) for name in op.inputs + op.after)
-        start = self.started[side] = max(self.started[side], self.free[queue], *ready)
+        start = max([self.free[queue], *ready])
         self.free[queue] = end = start + (op.cycles or 0)
         self.ends.update(dict.fromkeys((op.name, *op.outputs), end))
         return start

@@ -129,7 +129,7 @@ class Unrolling:
                 yield op if earlier or not barrier else replace(op, after=barrier), work
 
     def _run(self, run: BandRun, outer: tuple[int, ...], group: int) -> Iterator[tuple[Op, Work]]:
-        """Each core's operations keep the program's order. The cores run at once, so they are merged by start time."""
+        """Pipes and cores run at once, so their operations are merged by the cycle in which each starts."""
         band, timed = run.facts.band, list[tuple[int, Op, Work]]()
         for k, core in enumerate(self._cores(band, group)):
             pins = [None if self.empty.coupled else f"vector{k + side}" for side in range(max(band.vector_cores, 1))]
