@@ -120,8 +120,7 @@ class BandNest:
 
     def _write(self, node: Around | Mark, at: Position) -> None:
         if isinstance(node, Around):
-            turns = (node.header.loop, node.header.level) == (self.program.steps[node.step].turns, PIECE)
-            at.enter(node.header, node.branch, self.vector_cores if turns else 1, partial(self._fill, node.body))
+            at.enter(node.header, node.branch, partial(self._fill, node.body))
         elif node.kind == "rotate":
             self._rotate(node.step, node.buffer, at)
         elif node.kind == "select":
@@ -144,11 +143,11 @@ class BandNest:
         return ir.Pipe(name=name, vector_core=(side or ZERO) if self.vector_cores else None)
 
     def _rotate(self, number: int, name: str, at: Position) -> None:
-        """The buffer moves on to its next copy, which from now on stands for this tile's part of the tensor."""
+        """From now on the buffer stands for this tile's part of the tensor."""
         scope, unit, cube = at.scope, self.target.vector, self.target.cube
         private = bool(self.vector_cores) and scope.buffers[name].memory == unit.memory
         origin = self.buffers.origin(name, scope) if scope.buffers[name].packed == 1 else ()
-        scope.views[name] = ir.View(buffer=name, origin=origin, turn=at.turn(), vector_core=ZERO if private else None)
+        scope.views[name] = ir.View(buffer=name, origin=origin, vector_core=ZERO if private else None)
         fill = self.program.zeroed.get(name)
         if (value := 0 if fill else self.program.cleared.get(name)) is None:
             return

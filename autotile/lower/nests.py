@@ -30,10 +30,6 @@ class Around(Struct, frozen=True):
     body: Outline
     branch: bool
 
-    @property
-    def step(self) -> int:
-        return self.body[0].step
-
 
 Outline = tuple[Around | Mark, ...]
 

@@ -7,6 +7,9 @@
         rest(k)
 
 The early part is the loads into buffers with several copies and, in a mixed band, the first stages.
+
+The nest uses only the first copy of each buffer. Here a counter of turns picks the copy, since a loop's own variable
+would skip at tails.
 """
 
 from __future__ import annotations
@@ -42,9 +45,6 @@ class _Pipeline:
     def __init__(self, band: Band) -> None:
         self.accesses, self.buffers, self.stages = Accesses(band), band.buffers, band.stages
         self.names = list(band.variables)
-        # The nest numbers turns by the loops' variables. Those skip at tails and may keep to one copy, so count them.
-        self.old_turns = {k for node, _ in band.instructions() for view in node.views for k in view.turn.iterators}
-        self.old_turns &= {node.variable for node, _ in nodes(band.body) if isinstance(node, Let)}
         self.counters: dict[int, int] = {}  # by the id of the loop or condition whose runs it counts
         self.turns = {name: self._counter(around) for name, around in _homes(band).items()}
         self.on_cube = {self._stage(node) for node, _ in band.instructions() if isinstance(node, Matmul)}
@@ -58,11 +58,8 @@ class _Pipeline:
             return ZERO
         if id(around[-1]) not in self.counters:
             loop = next(node for node in reversed(around) if isinstance(node, For))
-            free = {self.names[k] for k in self.old_turns.difference(self.counters.values())}
-            name = unique(self.names[loop.variable].removesuffix("_tile") + "_turn", set(self.names) - free)
-            if name not in free:
-                self.names.append(name)
-            self.counters[id(around[-1])] = self.names.index(name)
+            self.counters[id(around[-1])] = len(self.names)
+            self.names.append(unique(self.names[loop.variable].removesuffix("_tile") + "_turn", set(self.names)))
         return iterator(self.counters[id(around[-1])])
 
     def _rewritten(self, body: Body) -> Iterator[Node]:
@@ -72,7 +69,7 @@ class _Pipeline:
                 yield structs.replace(node, views=tuple(views))
             elif isinstance(node, For | If):
                 yield from self._counted(node)
-            elif not (isinstance(node, Let) and node.variable in self.old_turns):
+            else:
                 yield node
 
     def _counted(self, node: For | If) -> Sequence[Node]:

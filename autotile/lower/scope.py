@@ -165,7 +165,6 @@ class Scope:
                 View(
                     buffer=name,
                     origin=view.origin,
-                    turn=view.turn,
                     slot=view.slot,
                     vector_core=view.vector_core and (side or ZERO),
                     clamped=tuple((dim, size) for dim, size in enumerate(sizes) if (name, dim) in clamped),

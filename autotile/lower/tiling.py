@@ -1,4 +1,4 @@
-"""Enters a band's tile loops one by one: the bounds of each tile, the turn of its buffers, and which core takes it."""
+"""Enters a band's tile loops one by one: the bounds of each tile, and which core takes it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Callable
 from autotile.ir.affine import ZERO, Affine, constant, extremum, iterator
 from autotile.ir.dtypes import i64
 from autotile.ir.expr import Expr, Load, Op, apply, cast, rewrite, substitute
-from autotile.ir.formula import ceil_div
 from autotile.ir.tile_program import PART, For, If, Let
 from autotile.lower.loops import Header, TileLoops
 from autotile.lower.scope import Scope
@@ -23,7 +22,6 @@ class Position:
 
     def __init__(self, scope: Scope, loops: TileLoops, partial: bool) -> None:
         self.scope, self.loops, self.partial, self.band = scope, loops.branch(0, ()), partial, scope.band
-        self._turn = ZERO
         self._variables = [iterator(k) for k in range(len(self.band.loops), scope.variables.core + 1)]
         self._bounds: dict[int, tuple[Affine, Affine]] = {}  # of the ragged loops whose groups are known
         self._multiples = [loop.extent for loop in self.band.loops]  # each tile's length, or 0 if that varies
@@ -32,29 +30,19 @@ class Position:
         """Return an expression of `loops` in the band's variables."""
         return form.substitute(self._variables)
 
-    def turn(self) -> Affine:
-        """Return the number of this iteration of all the loops around, which picks a buffer's copy."""
-        if self.loops.levels:
-            k, level = self.loops.levels[-1]
-            role = f"{_role(level)}_turn" if level else "turn"
-            self._turn = self.scope.let(self.scope.variables.names[k], role, self._turn)
-        return self._turn
-
     def run(self, fill: Callable[[Position], None]) -> None:
         """Write the band's body. `fill` writes what lies inside."""
         if self.band.ragged and self.loops.cores > 1:
             self.scope.body.append(Let(variable=self.scope.variables.made("", "job"), value=constant(-1)))
         self._where(self._read_bounds(), fill)
 
-    def enter(self, header: Header, branch: bool, sharing: int, fill: Callable[[Position], None]) -> None:
-        """Write a tile loop, whose iterations go to `sharing` vector cores in turn."""
+    def enter(self, header: Header, branch: bool, fill: Callable[[Position], None]) -> None:
+        """Write a tile loop."""
         k, level = pair = header.loop, header.level
         inner, name = self._inner(), self.scope.variables.names[k]
         variable = self.scope.variables.made(name, _role(level))
         inner.loops = self.loops.branch(len(self.loops.levels), [pair])
         inner._variables = [*self._variables, iterator(variable)]
-        count = ceil_div(self.loops.counts[pair], sharing)
-        inner._turn = self._turn * count + inner.value(inner.loops.iteration(pair)) // sharing
         start, stop = self.value(header.start), self.value(header.stop)
         if k in self._bounds and level != PART:
             stop = extremum("min", [stop, inner._tiles_with_work(k, level, variable)])

@@ -138,20 +138,26 @@ def test_each_pipe_is_as_busy_as_the_model_says():
         assert sum(op.cycles for op in ops if (op.core, op.pipe) == (core, pipe)) == pytest.approx(modelled, rel=0.02)
 
 
-def test_the_cube_and_each_vector_core_keep_the_order_of_the_program(attention):
+def test_each_pipe_keeps_the_order_of_the_program(attention):
     (band,), group = attention.program.bands, attention.groups()[0]
     values, expected, listed = start_values(band, (), 0), defaultdict(list), defaultdict(list)
 
     def note(lists, node, values):
         if isinstance(node, Copy | Compute):
             side = node.pipe.vector_core and node.pipe.vector_core.evaluate(values)
-            lists[side].append((node.step, [start.evaluate(values) for start, _ in node.tile]))
+            lists[side, node.pipe.name].append((node.step, [start.evaluate(values) for start, _ in node.tile]))
 
     for node in follow(band.body, values):
         note(expected, node, values)
     for op in group.graph.ops:
         note(listed, group.work[op.name].instruction, group.work[op.name].values)
-    assert listed == expected and listed.keys() == {None, 0, 1}
+    assert listed == expected and {side for side, _ in listed} == {None, 0, 1}
+
+
+def test_a_fixed_order_keeps_the_overlap_of_the_program():
+    plan = autotile.tile("flash_attention", sizes={"H": 1, "S": 3072}, cores=12)
+    graph = autotile.unroll("flash_attention", plan=plan, fixed_order=True)
+    assert autotile.schedule(graph, effort=1).cycles == pytest.approx(plan.cycles, rel=0.15)
 
 
 def test_the_parts_of_an_online_softmax_are_joined_once_all_are_stored(write):

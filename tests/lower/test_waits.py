@@ -40,7 +40,7 @@ def test_no_wait_of_a_random_kernel_can_go(draw, seed, target_file):
 
 
 def test_pipes_that_run_freely_meet_the_faults_that_the_checker_finds():
-    lowered = Planned("matmul", **GEMM).lowered
+    lowered = Planned("matmul", **GEMM, hoist=0).lowered
     damaged = list(without_a_wait(lowered.program))
     assert len(damaged) > 20 and all(any(races(program, tries=20)) for program in damaged)
 
@@ -84,8 +84,15 @@ def test_loads_run_ahead_only_with_a_second_copy():
         assert {node.phase for node, _ in nodes(band.body) if isinstance(node, If)} - {None} == phases
 
 
-@pytest.mark.parametrize("target", ["ascend910b", "ascend950"])
-@pytest.mark.parametrize(("name", "sizes"), [("flash_attention", {"H": 6, "S": 1024}), ("matmul_bias_gelu", {})])
-def test_a_mixed_program_overlaps_as_its_plan_assumes(name, sizes, target):
-    planned = Planned(name, target, sizes, mixed=True)
+@pytest.mark.parametrize(
+    ("name", "target", "sizes"),
+    [
+        *((name, "ascend910b", {}) for name in ("decode", "grouped", "matmul_bias_gelu", "swiglu_quant", "w4a8")),
+        ("flash_attention", "ascend910b", {"H": 3}),
+        ("flash_attention", "ascend950", {"H": 2, "D": 128}),
+    ],
+)
+def test_a_mixed_program_overlaps_as_its_plan_assumes(name, target, sizes):
+    planned = Planned(name, target, sizes)
+    assert any(band.mixed for band in planned.program.bands)
     assert program_cycles(planned.planning, planned.plan, False) == pytest.approx(planned.plan.cycles, rel=TOLERANCE)
