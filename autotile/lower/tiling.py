@@ -72,7 +72,6 @@ class Position:
             return fill(self)
         job = iterator(variable := self.scope.variables.made("", "job"))
         self.scope.body.append(Let(variable=variable, value=job + 1))
-        self._turn = job // cores
         self._where([apply("eq", job % cores, iterator(self.scope.variables.core))], fill)
 
     def _narrow(self, k: int, level: int, again: str = "") -> None:
