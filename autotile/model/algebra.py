@@ -2,7 +2,7 @@
 
 A term is a whole number that depends on a few variables: the tiles of a loop or of loops that share a subscript,
 a number of parts, a number of copies. That one form is evaluated exactly here, over NumPy arrays in `tableau`,
-as cuts in `scip`, and as formulas of run-time sizes in `dynamic`.
+as linear rows in `milp`, and as formulas of run-time sizes in `dynamic`.
 """
 
 from __future__ import annotations

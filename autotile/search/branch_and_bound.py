@@ -1,4 +1,4 @@
-"""Finds the incumbent, and shrinks the problem before SCIP sees it.
+"""The default search: branch and bound on one tableau, vectorised.
 
 A box takes a run of neighbouring candidates from each group, and each factor at its least bounds all its points.
 Boxes that can match the incumbent are cut into smaller ones, hundreds at a time, until they are points.
@@ -31,7 +31,7 @@ class _Boxes(NamedTuple):
         return _Boxes(self.cuts, self.runs[:, kept], self.bounds[kept])
 
 
-class Presolve:
+class BranchAndBound:
     def __init__(self, tableau: Tableau, pool: Pool) -> None:
         self.tableau, self.pool = tableau, pool
         own = ((place, cut) for place, group in enumerate(tableau.groups) for cut in group.cuts)
@@ -60,21 +60,15 @@ class Presolve:
         while self.stack and self.boxes < budget:
             width = width if self._step(width) else _BATCH
 
-    def remainder(self) -> Tableau | None:
-        """What is left to search, if anything."""
+    def dive(self) -> None:
+        """Follow the best few boxes down to points, once. It is SCIP's heuristic, and proves nothing for it."""
+        while self.stack and self._step(_DIVE):
+            pass
+
+    def finished(self) -> bool:
+        """Whether no box is left that could matter."""
         limit = self.pool.limit(self.tableau.model, self.tableau.goal)
-        left = [boxes.keeping(np.flatnonzero(boxes.bounds <= limit)) for boxes in self.stack]
-        if not any(len(boxes.bounds) for boxes in left):
-            return None
-        tableau = self.tableau
-        for place, size in enumerate(tableau.sizes):
-            kept = np.zeros(size, bool)
-            for boxes in left:
-                made = (cut.starts for own, cut in reversed(self.cuts[: boxes.cuts]) if own == place)
-                starts = next(made, np.zeros(1, np.int64))
-                kept |= np.isin(np.searchsorted(starts, np.arange(size), "right") - 1, boxes.runs[place])
-            tableau = tableau.keeping(place, kept)
-        return tableau
+        return all(boxes.bounds.min() > limit for boxes in self.stack)
 
     def _step(self, width: int) -> bool:
         """Cut the best of the newest boxes. False if they were points, or hopeless."""

@@ -1,4 +1,4 @@
-"""The order in which presolve decides the variables, and the runs of candidates that this gives each group."""
+"""The order in which branch and bound decides the variables, and the runs of candidates that this gives each group."""
 
 from __future__ import annotations
 

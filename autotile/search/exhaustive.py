@@ -29,9 +29,7 @@ def enumerate_all(tableau: Tableau, pool: Pool) -> None:
     for start in range(0, count, step):
         heads = np.unravel_index(np.arange(start, min(start + step, count)), shape) if shape else ()
         others = math.prod([factors[place].at(own) for place, own in zip(loops, heads, strict=False)], start=hopeful)
-        values = (tableau.rows[:, None, :] * others.T).reshape(-1, len(last)) @ last
-        bounds = tableau.combined(values.reshape(len(tableau.rows), -1))
-        for found in _cheapest_first(bounds, pool, tableau):
+        for found in _cheapest_first(tableau.across(others, last), pool, tableau):
             head, own = np.divmod(found, last.shape[1])
             tiles = dict(zip(loops, [*(column[head] for column in heads), own], strict=False))
             grid = np.indices([len(found), *(sizes[place] for place in copies)]).reshape(len(copies) + 1, -1)

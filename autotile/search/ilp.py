@@ -1,8 +1,7 @@
-"""The ILP: one binary for each candidate of each group, and tangent cuts for the cost and the limits.
+"""Closes a proof in SCIP, on the program that `milp` formulates.
 
-The logarithm of a monomial is linear in the binaries, so a sum of monomials is convex in them and its
-tangents bound it from below. Each integer point that SCIP reaches goes to the pool for an exact verdict and
-is then cut off, with new tangents there. The search ends when no point is left that could enter the pool.
+That program is a relaxation. So each integer point that SCIP reaches goes to the pool for an exact verdict, and is
+then cut off. The proof is complete when the program is infeasible: no point is left that could enter the pool.
 """
 
 from __future__ import annotations
@@ -10,29 +9,25 @@ from __future__ import annotations
 import math
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from pyscipopt.scip import PY_SCIP_EVENTTYPE, PY_SCIP_PARAMSETTING, PY_SCIP_RESULT, Conshdlr, Eventhdlr, Model, quicksum
 
-from autotile.search.candidates import Floats
 from autotile.search.exhaustive import enumerate_all
+from autotile.search.milp import Milp, Row
 from autotile.search.pool import Pool
 from autotile.search.tableau import Tableau
 
-_WAVES = 24  # wave counts that get a binary; above them, jobs / cores is close enough for a bound
-_SLACK = 1e-6  # the LP's own tolerance, given away so that it never cuts off a tie
-_MAX_SCALED = 100  # a tangent further out than this is numerically useless
-_NEGLIGIBLE = 1e-7
+_SLACK = 1e-6  # the LP's tolerance, given away so that it never cuts off a tie
+_REACH = 64  # with no incumbent, the program is accurate up to so many times its lower bound
 _MAX_ENUMERATED = 10**8
 
 
 def solve_ilp(tableau: Tableau, pool: Pool, nodes: int) -> tuple[float, int]:
-    """A lower bound on the points that were not offered (infinite if all that matter were), and the nodes used."""
-    if math.prod(tableau.sizes) == 1:
-        return _without_lp(tableau, pool), 0
+    """Return a lower bound on the points not offered, infinite if all that matter were, and the nodes used."""
     search = _Search(tableau, pool)
     scip = search.scip
     scip.setLongintParam("limits/nodes", max(nodes, 1))
@@ -48,14 +43,14 @@ def solve_ilp(tableau: Tableau, pool: Pool, nodes: int) -> tuple[float, int]:
         used = scip.getNNodes() + search.visits
         if scip.getStatus() == "infeasible":
             return math.inf, used
-        return max(scip.getDualbound() - 10 * _SLACK, 0) * search.scale, used
+        return max(scip.getDualbound() - 10 * _SLACK, 0) * search.unit, used
     finally:
         scip.free()
 
 
 @contextmanager
 def _interruptible(search: _Search) -> Iterator[None]:
-    """SCIP's own handler of Ctrl-C prints, and is shared by all threads. Python's would raise into SCIP's C frames."""
+    """Defer Ctrl-C. SCIP's handler prints and is shared by all threads, and Python's would raise into C frames."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
@@ -75,7 +70,7 @@ def _interruptible(search: _Search) -> Iterator[None]:
 
 
 class _Watch(Eventhdlr):
-    """Python handles signals only while its own code runs."""
+    """Runs Python code at each node, since Python handles signals only then."""
 
     def __init__(self, search: _Search) -> None:
         self.search = search
@@ -96,12 +91,16 @@ def _without_lp(tableau: Tableau, pool: Pool) -> float:
 
 
 class _Search(Conshdlr):
+    """The SCIP model, and the constraint handler that takes its integer points."""
+
     def __init__(self, tableau: Tableau, pool: Pool) -> None:
         self.tableau, self.pool = tableau, pool
         self.failure: BaseException | None = None
         self.visits = self.budget = 0
-        self.cores = tableau.model.cores
-        self.scale = max(self._allowed() if self._allowed() < 1e300 else tableau.least(), 1)
+        self.limit = math.inf
+        bounded = self._allowed() < 1e300
+        self.unit = max(self._allowed() if bounded else tableau.least(), 1)
+        self.milp = Milp(tableau, self.unit, 1.01 if bounded else _REACH)
 
         scip = self.scip = Model()
         scip.hideOutput()
@@ -119,107 +118,39 @@ class _Search(Conshdlr):
                 "presolving/maxrestarts": 0,
             }
         )
-        self.figure = scip.addVar(obj=1, ub=None)
-        self.factors = [factor.everywhere() for factor in tableau.factors]
-        self.binaries = [self._one_of(factor.shape[1]) for factor in self.factors]
-        self.waves, self.wave_binaries = self._wave_group()
-        self.variables = [x for group in (*self.binaries, self.wave_binaries) for x in group]
-        self.limit = math.inf
+        self.variables = {
+            name: scip.addVar(vtype="B" if integer else "C", lb=lower, ub=upper, obj=float(name == "figure"))
+            for name, (lower, upper, integer) in self.milp.columns.items()
+        }
+        self.binaries = [[self.variables[name] for name in group] for group in self.milp.binaries]
+        for name in self.milp.wave_binaries:  # a cost jumps with the waves, so they tighten the LP most
+            scip.chgVarBranchPriority(self.variables[name], 1)
+        for row in self.milp.rows.values():
+            self._add(row)
         self._tighten()
-        self._tangents([size // 2 for size in tableau.sizes], everything=True)
         scip.includeConshdlr(self, "exact", "the exact model", enfopriority=-1, chckpriority=-1, needscons=False)
         scip.includeEventhdlr(_Watch(self), "watch", "stops at an interrupt")
 
     def _allowed(self) -> float:
         return self.pool.limit(self.tableau.model, self.tableau.goal)
 
-    def _one_of(self, count: int) -> list[Any]:
-        binaries = [self.scip.addVar(vtype="B") for _ in range(count)]
-        self.scip.addCons(quicksum(binaries) == 1)
-        return binaries
-
-    def _wave_group(self) -> tuple[Floats, list[Any]]:
-        """Waves get their own one-hot group, tied to the jobs by log(waves x cores) >= log(jobs)."""
-        tableau = self.tableau
-        row = tableau.rows[3 * tableau.lanes]
-        column = int(row.argmax())
-        logs = [np.log(factor[column]) for factor in self.factors]
-        base = math.log(row[column] / self.cores) - 1e-9
-        fewest, most = (base + sum(float(pick(values)) for values in logs) for pick in (np.min, np.max))
-        first = math.ceil(math.exp(fewest))
-        waves = np.arange(
-            first, min(math.ceil(math.exp(most)), first + _WAVES * (first < 16 * _WAVES)) + 1, dtype=float
-        )
-        binaries = self._one_of(len(waves))
-        if len(waves) > 1:
-            room = np.append(np.log(waves[:-1]), most + 1e-6)  # the last stands for any more
-            tiles = quicksum(
-                c * x
-                for values, xs in zip(logs, self.binaries, strict=True)
-                for c, x in zip(values.tolist(), xs, strict=True)
-            )
-            self.scip.addCons(quicksum(c * x for c, x in zip(room.tolist(), binaries, strict=True)) - tiles >= base)
-            for x in binaries:
-                self.scip.chgVarBranchPriority(x, 1)
-        return waves, binaries
+    def _add(self, row: Row) -> None:
+        total = quicksum(float(c) * self.variables[name] for name, c in row.coefficients.items())
+        self.scip.addCons(total == row.bound if row.sense == "==" else total <= row.bound)
 
     def _tighten(self) -> None:
         if self._allowed() < min(self.limit, 1e300):
             self.limit = self._allowed()
-            self.scip.addCons(self.figure <= self.limit / self.scale + _SLACK)
-
-    def _tangents(self, point: Sequence[int], everything: bool = False) -> None:
-        """Add cuts that are tight at `point`: for the lane that binds there, and for the limits that it breaks."""
-        tableau, n = self.tableau, self.tableau.lanes
-        here = np.prod([f[:, c] for f, c in zip(self.factors, point, strict=True)], axis=0)
-        values = tableau.rows @ here
-        wave = min(math.ceil(values[3 * n] / self.cores - 1e-9), self.waves[-1])
-        plain, waved = (self._linearised(point, here, w) for w in (np.ones_like(self.waves), self.waves / wave))
-        fixed, per_wave, spread = (tableau.rows[k * n : (k + 1) * n] / self.scale for k in range(3))
-        lanes = np.concatenate([fixed @ plain + per_wave * wave @ waved, (fixed + spread) @ plain])
-        heights = np.concatenate([values[:n] + wave * values[n : 2 * n], values[:n] + values[2 * n : 3 * n]])
-        for lane in np.flatnonzero(heights >= heights.max() * (0.5 if everything else 1)):
-            if heights[lane] < _MAX_SCALED * self.scale:
-                self._cut(lanes[lane], self.figure)
-        for row, value in zip(tableau.limits @ plain, values[3 * n + 1 :], strict=True):
-            if (everything or value > 1) and value < _MAX_SCALED:
-                self._cut(row, 1)
-
-    def _linearised(self, point: Sequence[int], here: Floats, waves: Floats) -> Floats:
-        """For each monomial, coefficients of the binaries and a constant: below it everywhere, equal at `point`."""
-        with np.errstate(divide="ignore", invalid="ignore"):
-            ratios = [
-                np.nan_to_num(f / f[:, c : c + 1], nan=1, posinf=1) for f, c in zip(self.factors, point, strict=True)
-            ]
-            ratios.append(np.broadcast_to(waves, (len(here), len(waves))))
-            logs = [np.log(ratio) for ratio in ratios]
-        alone = sum((ratio != 1).any(axis=1) * 1 for ratio in ratios) == 1  # linear as it stands
-        rises = [log.max(axis=1, keepdims=True) for log in logs]
-        # No monomial is negative, so a coefficient need never outweigh all that the other groups can add.
-        parts = [
-            np.where(np.reshape(alone, (-1, 1)), ratio - 1, np.maximum(log, -1 - sum(rises) + rise))
-            for ratio, log, rise in zip(ratios, logs, rises, strict=True)
-        ]
-        planes: Floats = np.concatenate([*parts, np.ones((len(here), 1))], axis=1) * here[:, None]
-        return planes
-
-    def _cut(self, plane: Floats, bound: Any) -> None:
-        """`plane <= bound`. Extreme coefficients trouble the LP, so they give way on the safe side."""
-        coefficients = np.minimum(plane[:-1], _MAX_SCALED)
-        kept = np.abs(coefficients) > _NEGLIGIBLE
-        lost = _NEGLIGIBLE * (len(self.binaries) + 1) * bool((coefficients[~kept] < 0).any())
-        terms = (c * x for c, x, keep in zip(coefficients.tolist(), self.variables, kept, strict=True) if keep)
-        self.scip.addCons(quicksum(terms) - bound <= float(_SLACK + lost - plane[-1]))
+            self._add(Row({"figure": 1}, "<=", self.limit / self.unit + _SLACK))
 
     def _visit(self) -> dict[str, Any]:
         scip = self.scip
         try:
             point = [int(np.argmax([scip.getSolVal(None, x) for x in group])) for group in self.binaries]
-            here = np.prod([f[:, [c]] for f, c in zip(self.factors, point, strict=True)], axis=0)
+            here = np.prod([f[:, [c]] for f, c in zip(self.milp.factors, point, strict=True)], axis=0)
             self.pool.offer_all(self.tableau, self.tableau.figures(here), [np.array([c]) for c in point])
             self._tighten()
-            self._tangents(point)
-            scip.addCons(quicksum(group[c] for group, c in zip(self.binaries, point, strict=True)) <= len(point) - 1)
+            self._add(self.milp.excluding(point))
             self.visits += 1
             if self.visits >= self.budget:
                 scip.interruptSolve()
@@ -233,12 +164,13 @@ class _Search(Conshdlr):
 
     def consenfops(self, *_: Any) -> dict[str, Any]:
         """The LP failed at this node, so SCIP branches without it until the tiles are fixed."""
-        fixed = all(x.getLbLocal() == x.getUbLocal() for x in map(self.scip.getTransformedVar, self.variables))
+        binaries = (self.scip.getTransformedVar(x) for group in self.binaries for x in group)
+        fixed = all(x.getLbLocal() == x.getUbLocal() for x in binaries)
         return self._visit() if fixed else {"result": PY_SCIP_RESULT.INFEASIBLE}
 
     def conscheck(self, *_: Any) -> dict[str, Any]:
         return {"result": PY_SCIP_RESULT.INFEASIBLE}
 
     def conslock(self, _: Any, kind: int, up: int, down: int) -> None:
-        for variable in (*self.variables, self.figure):
+        for variable in self.variables.values():
             self.scip.addVarLocksType(variable, kind, up + down, up + down)

@@ -10,18 +10,20 @@ from msgspec import Struct
 
 from autotile.model.model import Goal, Model
 from autotile.program.splitting import combined_loops
-from autotile.search.branch_and_bound import Presolve
+from autotile.search.branch_and_bound import BranchAndBound
 from autotile.search.candidates import Space, least_points
 from autotile.search.exhaustive import enumerate_all
 from autotile.search.greedy import greedy_point
 from autotile.search.pool import Pool, Solution
-from autotile.search.tableau import MARGIN, tableaux
+from autotile.search.probing import probed
+from autotile.search.tableau import MARGIN, Tableau, tableaux
 
 Solver = Literal["auto", "scip", "exhaustive", "greedy"]
 
 # For a band. Counted, not timed, so that a plan is the same on every machine.
 BOX_BUDGET = 2_000_000
 NODE_BUDGET = 20_000
+_NODE_BINARIES = 256  # a node counts once for every so many, since its LP grows with them
 _FIRST_BOXES = 8000
 _MAX_WAITING = 1 << 11  # candidates of several loops. A tableau with more takes too much memory to wait for its turn
 
@@ -59,8 +61,9 @@ def search(
         tied = [model for model in models if pool.tier(model) == pool.tier(pool.worst.model)]
         run.through(tied, "cycles", pool.worst.figure)
     if bound < math.inf and not pool.solutions:  # the search gave up, and something may fit all the same
-        for model, point in [(own, point) for own in models for point in least_points(own)]:
-            pool.offer(model, point)
+        for model in models:
+            for point in least_points(model):
+                pool.offer(model, point)
     best = pool.solutions[0].figure if pool.solutions else cutoff + 1
     bound = best if bound >= best else math.ceil(bound / MARGIN)
     return Outcome(pool.solutions, bound, run.points, run.boxes, run.nodes)
@@ -70,6 +73,7 @@ class _Search:
     def __init__(self, pool: Pool, solver: Solver, space: Space) -> None:
         self.pool, self.solver, self.space = pool, solver, space
         self.points = self.boxes = self.nodes = 0
+        self.nodes_left = NODE_BUDGET
         self.floors: dict[Model, float] = {}  # on the goal, of each model
 
     def through(self, models: Sequence[Model], goal: Goal, most_bytes: int | None) -> float:
@@ -89,25 +93,41 @@ class _Search:
                     enumerate_all(tableau, self.pool)
                     self.floors[model] = 0
                 elif any(len(group.columns) > 2 and len(group) > _MAX_WAITING for group in tableau.groups):
-                    bound = min(bound, self._finish(Presolve(tableau, self.pool)))
+                    bound = min(bound, self._finish([BranchAndBound(tableau, self.pool)]))
                 else:
-                    started.append(Presolve(tableau, self.pool))
+                    started.append(BranchAndBound(tableau, self.pool))
                     started[-1].start()
                     if not self.pool.worst:  # a good incumbent early on prunes all the others
                         started[-1].run(min(_FIRST_BOXES, BOX_BUDGET))
-        return min([bound, *map(self._finish, sorted(started, key=lambda presolve: presolve.bound))])
+        return min(bound, self._finish(sorted(started, key=lambda tree: tree.bound)))
 
-    def _finish(self, presolve: Presolve) -> float:
-        presolve.run(BOX_BUDGET - self.boxes)
-        remainder, model = presolve.remainder(), presolve.tableau.model
-        self.boxes += presolve.boxes
-        self.floors[model] = min(presolve.bound, self.floors.get(model, math.inf))
-        if remainder is None:
+    def _finish(self, trees: Sequence[BranchAndBound]) -> float:
+        if self.solver == "scip":  # the better the incumbent, the more candidates probing drops
+            for tree in trees:
+                tree.dive()
+        return min(map(self._prove, trees), default=math.inf)
+
+    def _prove(self, tree: BranchAndBound) -> float:
+        """Search one tableau to the end. Each of the two solvers takes over if the other's budget runs out."""
+        model, scip_first = tree.tableau.model, self.solver == "scip" and self.nodes_left > 0
+        bound = self._in_scip(tree.tableau) if scip_first else 0
+        if bound < math.inf:
+            tree.run(BOX_BUDGET - self.boxes)
+            bound = math.inf if tree.finished() else bound if scip_first else self._in_scip(tree.tableau)
+        self.boxes += tree.boxes
+        self.floors[model] = min(tree.bound, self.floors.get(model, math.inf))
+        return max(bound, tree.bound)
+
+    def _in_scip(self, tableau: Tableau) -> float:
+        """Return a lower bound on the points that matter and were not offered."""
+        if not (left := probed(tableau, self.pool.limit(tableau.model, tableau.goal))):
             return math.inf
         from autotile.search.ilp import solve_ilp
 
-        bound, nodes = solve_ilp(remainder, self.pool, NODE_BUDGET - self.nodes)
+        weight = math.ceil(sum(left.sizes) / _NODE_BINARIES)
+        bound, nodes = solve_ilp(left, self.pool, self.nodes_left // weight)
         self.nodes += nodes
+        self.nodes_left -= nodes * weight
         return bound
 
 

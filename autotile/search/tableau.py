@@ -61,9 +61,10 @@ class Tableau(Struct, frozen=True):
     def sizes(self) -> list[int]:
         return [factor.table.shape[1] for factor in self.factors]
 
-    @property
-    def limits(self) -> Floats:
-        return self.rows[3 * self.lanes + 1 :]
+    def parts(self) -> tuple[Floats, Floats, Floats, Floats]:
+        """Return the rows of the lanes' fixed cycles, those of their cycles per wave, the jobs' and the limits'."""
+        n = self.lanes
+        return self.rows[:n], self.rows[n : 2 * n], self.rows[3 * n, :], self.rows[3 * n + 1 :]
 
     def least(self) -> float:
         """A lower bound on every point."""
@@ -75,6 +76,11 @@ class Tableau(Struct, frozen=True):
     def figures(self, monomials: Floats) -> Floats:
         """Of the goal, for each column. Infinite where a limit breaks."""
         return self.combined(self.rows @ monomials)
+
+    def across(self, heads: Floats, last: Floats) -> Floats:
+        """Return the figure of each column of `heads` times each column of `last`, flat, with `last` fastest."""
+        values = (self.rows[:, None, :] * heads.T).reshape(-1, len(last)) @ last
+        return self.combined(values.reshape(len(self.rows), -1))
 
     def combined(self, values: Floats) -> Floats:
         """From the value of each row."""

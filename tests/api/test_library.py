@@ -24,7 +24,7 @@ def planned(job):
 
 @pytest.fixture
 def through_scip(monkeypatch):
-    """Presolve settles most kernels alone."""
+    """Branch and bound settles most kernels alone."""
     solves, original = [], scip._Search.__init__
     monkeypatch.setattr(search, "BOX_BUDGET", 0)
     monkeypatch.setattr(search, "NODE_BUDGET", 20)
