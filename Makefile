@@ -24,6 +24,7 @@ lint: .venv/linters
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.planning
+	$(BIN)/python -m benchmarks.ilp
 	$(BIN)/python -m benchmarks.production
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.hard_kernels

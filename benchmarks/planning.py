@@ -18,6 +18,13 @@ from benchmarks.timing import fastest
 SOLVERS = ("auto", "exhaustive", "greedy")
 
 
+def usual_jobs() -> list[tuple[str, object, dict[str, int]]]:
+    """Return the title, kernel and sizes of each shipped kernel and of three large GEMMs."""
+    jobs: list[tuple[str, object, dict[str, int]]] = [(name, name, {}) for name in shipped_kernels()]
+    jobs += [(f"matmul {n}^3", "matmul", dict.fromkeys("MNK", n)) for n in (4096, 8192)]
+    return [*jobs, ("matmul 8192x28672x8192", "matmul", {"M": 8192, "N": 28672, "K": 8192})]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-t", "--target", default=None)
@@ -25,9 +32,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
-    jobs: list[tuple[str, object, dict[str, int]]] = [(name, name, {}) for name in shipped_kernels()]
-    jobs += [(f"matmul {n}^3", "matmul", dict.fromkeys("MNK", n)) for n in (4096, 8192)]
-    jobs.append(("matmul 8192x28672x8192", "matmul", {"M": 8192, "N": 28672, "K": 8192}))
+    jobs = usual_jobs()
     if options.akg:
         jobs = [(path.stem[-36:], path, {}) for path, _ in aicore_files(options.akg)]
 
@@ -49,7 +54,7 @@ def main() -> None:
     print("\n".join(table([*headings, ">modelled cycles", ">greedy / best"], rows)))
     for solver, column in zip(SOLVERS, zip(*times, strict=True), strict=True):
         print(f"{solver}: median {statistics.median(column) * 1e3:.1f} ms, slowest {max(column) * 1e3:.1f} ms")
-    print(f"{len(rows)} kernels, all optimal; {searched} needed SCIP after presolve")
+    print(f"{len(rows)} kernels, all optimal; {searched} needed SCIP")
     print(f"greedy / best: geometric mean {statistics.geometric_mean(losses):.2f}, worst {max(losses):.1f}")
 
 

@@ -11,15 +11,17 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 
-def fastest(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+def fastest(
+    calls: Sequence[Callable[[], object]], rounds: int, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
     """The least seconds of each call. They take turns, so that a slow spell of the machine hits them alike."""
     best = [float("inf")] * len(calls)
     for _ in range(rounds):
         for place, call in enumerate(calls):
             gc.collect()
-            start = time.perf_counter()
+            start = clock()
             call()
-            best[place] = min(best[place], time.perf_counter() - start)
+            best[place] = min(best[place], clock() - start)
     return best
 
 

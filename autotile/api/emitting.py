@@ -56,6 +56,12 @@ def _c(request: Request) -> str:
     return CKernel(request.result().lowered().program).source()
 
 
+def _mps(request: Request) -> str:
+    from autotile.search.mps import mps_text
+
+    return mps_text(request.planned()[0])
+
+
 def _akg(request: Request, attributes: bool) -> str:
     from autotile.backends.akg import planner
     from autotile.backends.akg.request import Request as AkgRequest
@@ -101,6 +107,7 @@ FORMATS = {
     ),
     "c": Format(_c, ("plan",), "the kernel in C99"),
     "graph": Format(_graph, ("plan", "core", "capacities", "fixed_order"), "one core's tile graph, for `schedule`"),
+    "mps": Format(_mps, ("plan",), "the integer program of the plan's bands, for any solver"),
     "tiling-c": Format(
         lambda request: request.function().c_source(),
         (),

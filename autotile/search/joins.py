@@ -67,7 +67,7 @@ class Joins:
             if not spills and not floor:
                 least = self._planned_for(model.program, dict.fromkeys(split_reductions(model.program), 2))
                 floor = sum(solution.figure for solution in least.solutions)
-            narrowed = [_with_at_most(model, most) for model in models]
+            narrowed = [with_at_most(model, most) for model in models]
         best.bound = min(best.bound, solutions[0].figure + floor)
 
     def completed(self, solution: Solution) -> Solution:
@@ -130,7 +130,8 @@ class _Best:
         return Outcome(self.solutions, self.bound, *map(sum, work))
 
 
-def _with_at_most(model: Model, parts: int) -> Model:
+def with_at_most(model: Model, parts: int) -> Model:
+    """Return the model with a limit on the partial results of each split reduction."""
     for member in split_reductions(model.program).values():
         model = model.narrowed(product(map(model.terms, partial_results(model.program, member))), parts)
     return model

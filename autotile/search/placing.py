@@ -32,7 +32,9 @@ def place(built: Built, goal: Goal = "cycles", addresses: Addresses | None = Non
 def solution_of(band: BuiltBand, target: Target, goal: Goal, first: bool, addresses: Addresses) -> Solution:
     """`first` is whether the band waits for no other."""
     program, point = band.program, band.point
-    model = Model(Structure(program, point[: len(program.band.loops)]), target, program.mapping.cores, first)
+    count = len(program.band.loops)
+    parts = {k: range(point[count + k][0], point[count + k][0] + 1) for k in program.shared}
+    model = Model(Structure(program, point[:count], parts), target, program.mapping.cores, first)
     if (given := addresses.get(frozenset(program.mapping.statements))) is None:
         offsets = place_regardless(program, point, model.copies.at(point), target)
     else:

@@ -63,6 +63,7 @@ class Pool:
         """Keeps the best mapping of each of `size` tilings, and none whose figure is above `cutoff`."""
         self.goal, self.size, self.cutoff = goal, size, cutoff
         self.solutions: list[Solution] = []
+        self.unplaced: list[Point] = []  # that would have entered, had they fitted
         self._ranks: list[Rank] = []
         self._by_tiling: dict[Point, Rank] = {}
         self._numbers = {model: number for number, model in enumerate(models)}  # of two that tie, the first wins
@@ -106,7 +107,10 @@ class Pool:
         cycles, tiling = model.cycles(point), _tiling(model, point)
         figure = model.ddr_bytes(point) if self.goal == "traffic" else cycles
         rank = self._rank(model, point, cycles, figure)
-        if figure > self.cutoff or self._beaten(rank, tiling) or (offsets := model.place(point)) is None:
+        if figure > self.cutoff or self._beaten(rank, tiling):
+            return
+        if (offsets := model.place(point)) is None:
+            self.unplaced.append(point)
             return
         if tiling in self._by_tiling or self.worst:
             gone = bisect.bisect_left(self._ranks, self._by_tiling.get(tiling, self._ranks[-1]))
