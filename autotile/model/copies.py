@@ -30,11 +30,11 @@ class Copies:
         self.variable: dict[str, int] = {}
         self.most: dict[int, int] = {}  # by variable
         self.memory: dict[int, str] = {}
-        for own in flexible.values():
+        for in_memory in flexible.values():
             first = 2 * len(program.band.loops) + len(self.most)
             kinds: dict[object, int] = {}
-            for buffer in sorted(own, key=lambda buffer: -len(buffer.dims)):
-                kind: object = (buffer.dims, buffer.name in stored) if len(own) > _MAX_VARIABLES else buffer.name
+            for buffer in sorted(in_memory, key=lambda buffer: -len(buffer.dims)):
+                kind: object = (buffer.dims, buffer.name in stored) if len(in_memory) > _MAX_VARIABLES else buffer.name
                 if program.stages:
                     kind = buffer.name in stepping
                 self.variable[buffer.name] = first + kinds.setdefault(kind, min(len(kinds), _MAX_VARIABLES - 1))
@@ -61,7 +61,7 @@ class Copies:
     def peaks(self, memory: str, in_scratch: bool = False) -> Iterator[Poly]:
         """In bits, for each set of buffers that are live together and that no other set contains."""
         buffers = self.program.buffers
-        in_place = {own.operand: own for own in self.program.in_place}
+        in_place = {overwrite.operand: overwrite for overwrite in self.program.in_place}
         lasting: Counter[_Claim] = Counter()  # bits an element, if each buffer has as many copies as it may
         events: list[tuple[int, int, _Claim]] = []
         for number, buffer in enumerate(buffers):
@@ -73,9 +73,9 @@ class Copies:
                 lasting[claim] += bits * buffer.copies
                 if not buffer.flexible:
                     continue
-            if own := in_place.get(number):
-                erase = own.step
-                if result := self.variable.get(buffers[own.result].name):
+            if overwrite := in_place.get(number):
+                erase = overwrite.step
+                if result := self.variable.get(buffers[overwrite.result].name):
                     events += [(erase, bits, (*claim[:3], result)), (erase + 1, -bits, (*claim[:3], result))]
             events += [(buffer.alloc, bits, claim), (erase, -bits, claim)]
 

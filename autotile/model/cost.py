@@ -57,8 +57,8 @@ class Cost:
         self._parts = [
             program.tiles(k) if self.loops[k].spilled else program.trips((k, PART)) for k in combined_loops(program)
         ]
-        self._combines = _any([(terms(Several(own)), terms(Several(own, False))) for own in self._parts])
-        if any(own.level == PART for own in self._parts):
+        self._combines = _any([(terms(Several(trips)), terms(Several(trips, False))) for trips in self._parts])
+        if any(trips.level == PART for trips in self._parts):
             self._combines = ONE
 
         self._cuts = {move.label: cuts for move, cuts in store_cuts(program)}
@@ -172,10 +172,10 @@ class Cost:
                 if others := [n for n in numbers if program.steps[n].pipe != worker]:
                     pipes = tuple(sorted({program.steps[n].pipe for n in others}))
                     waits[worker, pipes] += [(single[name], n) for n in others]
-        for (worker, pipes), own in waits.items():
+        for (worker, pipes), waiting in waits.items():
             mine = [(set(p) <= set(pipes), wait) for (w, p), more in waits.items() if w == worker for wait in more]
             turns = [wait for within, wait in mine if within]
-            working = self.pipes[worker] + self._handoffs(own)
+            working = self.pipes[worker] + self._handoffs(waiting)
             name = f"{worker} in turns with {' and '.join(pipes)}"
             moving, conditions = self._while_single(turns, ("busy", "stalled"))
             yield Lane(name, working + moving, Poly(), conditions)
@@ -232,12 +232,12 @@ class Cost:
         return self.terms.given(sum(self._whole(move, box) * bits for move, box, bits in _transfers(steps)), 8)
 
     def _whole(self, move: Move, box: Box) -> Any:
-        band, own = self.program.band, {k for span in box for k in span.loops}
-        volume = _volume(box, expected_extents(self.program, own))
+        band, indexing = self.program.band, {k for span in box for k in span.loops}
+        volume = _volume(box, expected_extents(self.program, indexing))
         users = [band.member[reference.statement] for reference in move.region.references] if move.region else []
         for k, loop in enumerate(band.loops):
             # An empty group never reads what is its own, such as an idle expert's weights.
-            apart = loop.ragged and k not in own and loop.ragged.groups <= own
+            apart = loop.ragged and k not in indexing and loop.ragged.groups <= indexing
             if apart and loop.lengths and all(member.schedule[k] for member in users):
                 return volume * loop.lengths.busy // loop.lengths.groups
         return volume
@@ -247,9 +247,9 @@ class Cost:
         if not self.program.matrix or not self.target.cube:
             return ONE
         whole = expected_extents(self.program, range(len(self.loops)))
-        sparse = {k: own for k, loop in enumerate(self.loops) if (own := loop.lengths) and 0 < own.busy < own.groups}
-        for k, own in sparse.items():  # only the groups with rows have tiles
-            whole[k] = ceil_div(own.total, own.busy)
+        sparse = {k: n for k, loop in enumerate(self.loops) if (n := loop.lengths) and 0 < n.busy < n.groups}
+        for k, lengths in sparse.items():  # only the groups with rows have tiles
+            whole[k] = ceil_div(lengths.total, lengths.busy)
         tile = [1 if k in self.parallel else extent for k, extent in enumerate(whole)]
         for side, size in zip(self.program.sides, self.target.cube.reference_tile, strict=True):
             left: Any = size  # all the loops that could form the side share the tile, so their spelling is no matter
@@ -260,7 +260,7 @@ class Cost:
         if sample := next(iter(sparse.values()), None):
             tiles = ceil_div(tiles * sample.busy, sample.groups)
         boxes = [(move, box) for move, box, _ in _transfers(self.program.steps) if move.path.miss_rate]
-        first, every = sum(self._whole(*own) for own in boxes), sum(_volume(box, tile) for _, box in boxes)
+        first, every = sum(self._whole(*pair) for pair in boxes), sum(_volume(box, tile) for _, box in boxes)
         return (
             self.terms.given(smaller(larger(self.cores * every, first), tiles * every), tiles * every) if boxes else ONE
         )

@@ -174,8 +174,8 @@ class Model:
             rooms = [len(room) for room in self.target.memory[name].free]
             yield from (Limit("capacity", name, bits / 8, sum(rooms)) for bits in self.copies.peaks(name))
             if len(rooms) > 1:  # no buffer can straddle a reserved range
-                own = (buffer for buffer in self.program.buffers if buffer.memory == name)
-                kinds = {(b.dims, b.packed, b.dtype, b.copies, self.copies.variable.get(b.name)): b for b in own}
+                held = (buffer for buffer in self.program.buffers if buffer.memory == name)
+                kinds = {(b.dims, b.packed, b.dtype, b.copies, self.copies.variable.get(b.name)): b for b in held}
                 yield from (Limit("capacity", name, self.copies.bits(b) / 8, max(rooms)) for b in kinds.values())
 
     def _scratch(self) -> Iterator[Limit]:

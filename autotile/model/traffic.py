@@ -26,7 +26,7 @@ class Swept(Struct, frozen=True, cache_hash=True):
     levels: tuple[tuple[int, ...], ...]  # for each of those loops, the levels that lie around the transfer
 
     def value(self, point: Any) -> Any:
-        tiles = {k: [point[k][n] for n in own] for k, own in zip(self.variables, self.levels, strict=True)}
+        tiles = {k: [point[k][n] for n in around] for k, around in zip(self.variables, self.levels, strict=True)}
         return swept(self.loops, self.spans, tiles)
 
 
@@ -60,9 +60,9 @@ def traffic(program: Program, terms: Terms, only_rings: bool = False) -> Poly:
 
 def _elements(program: Program, terms: Terms, move: Move, box: Box) -> Poly:
     loops = program.band.loops
-    levels = [tuple(sorted(level for own, level in move.around if own == k)) for k in range(len(loops))]
+    levels = [tuple(sorted(level for loop, level in move.around if loop == k)) for k in range(len(loops))]
     if not program.stages:  # a hoist may leave a gap, and the tiles within it still nest
-        levels = [tuple(range(max(own, default=-1) + 1)) for own in levels]
+        levels = [tuple(range(max(around, default=-1) + 1)) for around in levels]
     if move.region and move.stores and (count := elements_written(program.band, move.region)) is not None:
         if not move.combines and not move.partial:
             return ONE * count
@@ -78,16 +78,16 @@ def _elements(program: Program, terms: Terms, move: Move, box: Box) -> Poly:
 
     factors = []
     for spans in linked_spans(box):
-        own = tuple(sorted({k for span in spans for k in span.loops}))
-        plain = len(spans) == len(own) == len(spans[0].forms) == 1 and steps_by_one(spans[0])
-        if plain and loops[own[0]].extent <= spans[0].size:
-            factors.append(ONE * loops[own[0]].mean_extent)
-        elif any(loops[k].ragged for k in own):  # every tile in full
-            level = min(max(levels[k], default=0) for k in own)
+        indexed_by = tuple(sorted({k for span in spans for k in span.loops}))
+        plain = len(spans) == len(indexed_by) == len(spans[0].forms) == 1 and steps_by_one(spans[0])
+        if plain and loops[indexed_by[0]].extent <= spans[0].size:
+            factors.append(ONE * loops[indexed_by[0]].mean_extent)
+        elif any(loops[k].ragged for k in indexed_by):  # every tile in full
+            level = min(max(levels[k], default=0) for k in indexed_by)
             factors.append(product([terms(Width(Dim(span, level, (1,) * len(span.loops)))) for span in spans]))
-            factors.append(in_all(program, terms, ((k, level) for k, level in move.around if k in own)))
+            factors.append(in_all(program, terms, ((k, level) for k, level in move.around if k in indexed_by)))
         else:
-            factors.append(terms(Swept(loops, spans, own, tuple(levels[k] for k in own))))
+            factors.append(terms(Swept(loops, spans, indexed_by, tuple(levels[k] for k in indexed_by))))
     for k in set(range(len(loops))) - {k for span in box for k in span.loops}:
         if levels[k] and loops[k].ragged:
             factors.append(in_all(program, terms, ((k, level) for level in levels[k])))

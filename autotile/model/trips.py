@@ -51,21 +51,21 @@ def in_job(program: Program, terms: Terms, loops: Iterable[TileLoop], turns: int
         ragged = program.band.loops[pair[0]].ragged
         if ragged and pair[1] == 0 and not any(k in {pair[0], *ragged.groups} for k, _ in dealt):
             return in_all(program, terms, [pair])  # one job runs every group
-        own = program.trips(pair, sampled=True)
-        return terms(replace(own, sharing=cores) if own.sharing and own.loop == turns else own)
+        trips = program.trips(pair, sampled=True)
+        return terms(replace(trips, sharing=cores) if trips.sharing and trips.loop == turns else trips)
 
     return product([count(pair) for pair in loops if pair not in dealt])
 
 
 def expected_extents(program: Program, loops: Iterable[int]) -> list[Any]:
     """Of all the band's loops, for the size of a box over these. One that lacks the groups has all their rows."""
-    own = set(loops)
+    spanned = set(loops)
 
     def extent(k: int) -> Any:
         loop = program.band.loops[k]
         if not loop.ragged or not loop.lengths:
             return loop.extent
-        apart = math.prod(program.band.loops[g].extent for g in loop.ragged.groups & own)
+        apart = math.prod(program.band.loops[g].extent for g in loop.ragged.groups & spanned)
         rows = ceil_div(loop.lengths.total, apart) if loop.ragged.start else math.ceil(loop.mean_extent)
         return min(max(rows, 1), loop.extent)
 

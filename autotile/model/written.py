@@ -58,12 +58,12 @@ class Written(Struct, frozen=True):
         """The least that give these tiles."""
         found = []
         for k, levels in enumerate(tiles):
-            own = [self.given.get((k, level)) or self._raised((k, level), tile) for level, tile in enumerate(levels)]
-            if len(own) > 1 and (k, 0) not in self.given:
-                own[0] = int(round_up(own[0], own[1])) if self.nested else max(own[:2])
-            elif self.nested and (k, 1) not in self.given and levels[0] == levels[1] and own[0] % own[1]:
-                own[1] = own[0]
-            found.append(tuple(own))
+            sizes = [self.given.get((k, level)) or self._raised((k, level), tile) for level, tile in enumerate(levels)]
+            if len(sizes) > 1 and (k, 0) not in self.given:
+                sizes[0] = int(round_up(sizes[0], sizes[1])) if self.nested else max(sizes[:2])
+            elif self.nested and (k, 1) not in self.given and levels[0] == levels[1] and sizes[0] % sizes[1]:
+                sizes[1] = sizes[0]
+            found.append(tuple(sizes))
         return tuple(found)
 
     def least(self, program: Program, tiles: Point) -> Point:
@@ -72,7 +72,7 @@ class Written(Struct, frozen=True):
         return tuple(tuple(min(size, program.whole_tile(k)) for size in levels) for k, levels in constants)
 
     def _raised(self, place: TileLoop, tile: int) -> int:
-        lists = [values for own, values in self.allowed if own == place]
+        lists = [values for at, values in self.allowed if at == place]
         while later := next((values for values in lists if tile not in values and tile < values[-1]), None):
             tile = later[bisect.bisect(later, tile)]
         return tile
@@ -85,12 +85,12 @@ class Written(Struct, frozen=True):
         tiles, loose = least[: len(program.band.loops)], structs.replace(self, nested=False)
 
         def overflows(k: int, level: int, tile: int) -> bool:
-            own = tuple(max(size, tile) if place <= level else size for place, size in enumerate(tiles[k]))
-            constants = loose.constants((*tiles[:k], own, *tiles[k + 1 :]))
+            raised = tuple(max(size, tile) if place <= level else size for place, size in enumerate(tiles[k]))
+            constants = loose.constants((*tiles[:k], raised, *tiles[k + 1 :]))
             return bool(self.overflow(program, least, constants, copies, target))
 
-        most = [[program.whole_tile(k)] * len(own) for k, own in enumerate(tiles)]
-        if any(own[0] > whole[0] for own, whole in zip(loose.constants(tiles), most, strict=True)):
+        most = [[program.whole_tile(k)] * len(levels) for k, levels in enumerate(tiles)]
+        if any(levels[0] > whole[0] for levels, whole in zip(loose.constants(tiles), most, strict=True)):
             for k, level in itertools.product(range(len(tiles)), range(len(program.levels))):
                 sizes = range(tiles[k][level], most[k][level] + 1)
                 most[k][level] = sizes[max(bisect.bisect(sizes, False, key=partial(overflows, k, level)) - 1, 0)]
@@ -100,11 +100,11 @@ class Written(Struct, frozen=True):
         """What is wrong with the constants of a point, even if its tiles fit."""
         tiles = point[: len(program.band.loops)]
         constants = self.constants(tiles)
-        for k, (loop, own) in enumerate(zip(program.band.loops, constants, strict=True)):
-            if self.nested and (own[0] % own[1] or (own[0] != tiles[k][0] < loop.extent)):
-                return f"the inner tile {own[1]} of {loop.name} does not divide the outer one"
-            if k in self.divided and (k, 0) not in self.given and own[0] > program.whole_tile(k):
-                return f"the tile {own[0]} of {loop.name} does not divide {loop.extent}"
+        for k, (loop, sizes) in enumerate(zip(program.band.loops, constants, strict=True)):
+            if self.nested and (sizes[0] % sizes[1] or (sizes[0] != tiles[k][0] < loop.extent)):
+                return f"the inner tile {sizes[1]} of {loop.name} does not divide the outer one"
+            if k in self.divided and (k, 0) not in self.given and sizes[0] > program.whole_tile(k):
+                return f"the tile {sizes[0]} of {loop.name} does not divide {loop.extent}"
         return self.overflow(program, point, constants, copies, target) if constants != tiles else None
 
     def overflow(
@@ -125,7 +125,7 @@ class Written(Struct, frozen=True):
 def _peaks(program: Program, point: Point, constants: Point, copies: Sequence[int], target: Target) -> dict[str, int]:
     """The bytes needed of each memory, if no buffer is clipped to its tensor."""
     lives = []
-    for buffer in (own for own in with_copies(program, copies)[0] if not own.in_scratch):
+    for buffer in (other for other in with_copies(program, copies)[0] if not other.in_scratch):
         bits = buffer.dtype.bits
         for dim in buffer.dims:
             grows = dim.span.loops and dim.span.pieces

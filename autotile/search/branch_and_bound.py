@@ -34,11 +34,11 @@ class _Boxes(NamedTuple):
 class BranchAndBound:
     def __init__(self, tableau: Tableau, pool: Pool) -> None:
         self.tableau, self.pool = tableau, pool
-        own = ((place, cut) for place, group in enumerate(tableau.groups) for cut in group.cuts)
+        cuts = ((place, cut) for place, group in enumerate(tableau.groups) for cut in group.cuts)
         # A group that only takes up space is left to the end: until then it is at its least.
         priced = tableau.rows[: 3 * tableau.lanes].any(axis=0)
         idle = [not factor.index[priced].any() for factor in tableau.factors]
-        self.cuts = sorted(own, key=lambda item: (idle[item[0]], item[1].turn))
+        self.cuts = sorted(cuts, key=lambda item: (idle[item[0]], item[1].turn))
         self.factors = [[factor.least() for factor in tableau.factors]]  # after each cut
         self.stack = [_Boxes(0, np.zeros((len(tableau.factors), 1), np.int64), np.zeros(1))]
         self.boxes = 0  # bounded so far
@@ -89,12 +89,12 @@ class BranchAndBound:
             runs, made = self._cut(runs, made), made + 1
         # Groups that are still one run give the same factor to every box.
         common, varying = np.ones(1), []
-        for factor, own in zip(self.factors[made], runs, strict=True):
+        for factor, of_group in zip(self.factors[made], runs, strict=True):
             if factor.table.shape[1] == 1:
                 common = common * factor.table.take(factor.index)
             else:
-                varying.append((factor, own))
-        monomials = reduce(imul, (factor.at(own) for factor, own in varying))  # one at a time, to stay in the cache
+                varying.append((factor, of_group))
+        monomials = reduce(imul, (factor.at(run) for factor, run in varying))  # one at a time, to stay in the cache
         self.stack.append(_Boxes(made, runs, tableau.combined((tableau.rows * common) @ monomials)))
         self.boxes += runs.shape[1]
         return True

@@ -150,7 +150,7 @@ def least_tiles(program: Program, pinned: Pinned) -> Point:
     for loop, pins in enumerate(pinned):
         tiles: list[int] = []
         for level, pin in enumerate(pins):
-            smallest = next((own for own in pins[level:] if own), min(program.granules[loop], program.whole_tile(loop)))
+            smallest = next(filter(None, pins[level:]), min(program.granules[loop], program.whole_tile(loop)))
             tiles.append(tiles[-1] if pin == SAME else smallest)
         tiling.append(tuple(tiles))
     return tuple(tiling)
@@ -239,7 +239,7 @@ class Space:
                     while pinned[k][level] == SAME:
                         level -= 1
                     most[k][level] = min(most[k][level], max(fitting, least[k][level]))
-        return [tuple(own) for own in most]
+        return [tuple(tiles) for tiles in most]
 
 
 def _arranged(group: Group, model: Model) -> Group:
@@ -277,19 +277,19 @@ class _Loop(NamedTuple):
         """`count` is the number of the band's loops."""
         tiles = np.array([[self.whole]], np.int64)
         for level, pin in enumerate(self.pins):
-            least = next((own for own in self.pins[level:] if own), 1)
+            least = next(filter(None, self.pins[level:]), 1)
             if pin is not None:
-                above, own = np.arange(tiles.shape[1]), tiles[-1] if pin == SAME else np.full_like(tiles[-1], pin)
+                above, chosen = np.arange(tiles.shape[1]), tiles[-1] if pin == SAME else np.full_like(tiles[-1], pin)
             elif self.nested and level < 2 and not self.divides:
                 sizes = np.arange(round_up(least, self.granule), self.most[level] + 1, self.granule)
                 above, columns = np.nonzero(sizes <= tiles[-1][:, None])
-                own = sizes[columns]
+                chosen = sizes[columns]
             elif level or self.divides:
-                above, own = self._within(tiles[-1], self.most[level], least, halving=level > 1)
+                above, chosen = self._within(tiles[-1], self.most[level], least, halving=level > 1)
             else:
-                own = self._outermost(least)
-                above = np.zeros_like(own)
-            tiles = np.concatenate([tiles[:, above], own[None]])
+                chosen = self._outermost(least)
+                above = np.zeros_like(chosen)
+            tiles = np.concatenate([tiles[:, above], chosen[None]])
             tiles = self._allowed(tiles, level) if self.allowed else tiles
             if self.nested and level == 1:
                 tiles = tiles[:, (tiles[1] % tiles[2] == 0) | (tiles[1] == self.whole)]
@@ -307,7 +307,7 @@ class _Loop(NamedTuple):
         """A free tile rises to the next that is allowed, here and at the levels within. `tiles[0]` is the whole."""
         if self.pins[level] is None and not self.divides:
             options = [tiles]
-            for values in (values for own, values in self.allowed if own >= level):
+            for values in (values for at, values in self.allowed if at >= level):
                 sizes, places = np.unique(tiles[-1], return_inverse=True)
                 raised = [values[min(bisect.bisect_left(values, tile), len(values) - 1)] for tile in sizes.tolist()]
                 last = np.minimum(round_up(np.array(raised, np.int64)[places], self.granule), tiles[-2])
@@ -315,16 +315,16 @@ class _Loop(NamedTuple):
             tiles = np.concatenate(options, axis=1)
             tiles = tiles[:, np.lexsort(tiles[::-1])]  # np.unique takes many times as long
             tiles = tiles[:, np.diff(tiles, axis=1, prepend=0).any(axis=0)]
-        kept = tiles[-1] >= (next((own for own in self.pins[level:] if own), 1) if self.pins[level] is None else 1)
-        for values in (values for own, values in self.allowed if own == level):
+        kept = tiles[-1] >= (next(filter(None, self.pins[level:]), 1) if self.pins[level] is None else 1)
+        for values in (values for at, values in self.allowed if at == level):
             sizes, places = np.unique(tiles[-1], return_inverse=True)
             kept &= np.array([n in values or n == self.whole <= values[-1] for n in sizes.tolist()], bool)[places]
         return tiles[:, kept]
 
     def _outermost(self, least: int) -> Ints:
         if self.lengths:
-            own = (self._replace(extent=max(length, 1), lengths=None) for length, _ in self.lengths.counts)
-            return np.unique(np.concatenate([loop._outermost(least) for loop in own] + [[self.whole]]))
+            sampled = (self._replace(extent=max(length, 1), lengths=None) for length, _ in self.lengths.counts)
+            return np.unique(np.concatenate([loop._outermost(least) for loop in sampled] + [[self.whole]]))
         blocks, most = ceil_div(self.extent, self.granule), ceil_div(self.most[0], self.granule)
         root = math.isqrt(blocks) + 1
         trips = np.concatenate(
@@ -362,7 +362,7 @@ def _rows(model: Model, moves: Sequence[Move], loop: int, least: Point) -> Itera
     program = model.program
     for step in moves:
         if loop in (row := step.dims[-1]).span.loops:
-            widest = [own if k == loop else (program.whole_tile(k),) * len(own) for k, own in enumerate(least)]
+            widest = [tiles if k == loop else (program.whole_tile(k),) * len(tiles) for k, tiles in enumerate(least)]
             grid = 8 * step.path.grid // math.gcd(8 * step.path.grid, step.dtype.bits)
             yield grid, int(row.width(widest)) - least[loop][0]
 

@@ -28,10 +28,10 @@ def enumerate_all(tableau: Tableau, pool: Pool) -> None:
     count, step = math.prod(shape), max(_SLICE // last.shape[1], 1)
     for start in range(0, count, step):
         heads = np.unravel_index(np.arange(start, min(start + step, count)), shape) if shape else ()
-        others = math.prod([factors[place].at(own) for place, own in zip(loops, heads, strict=False)], start=hopeful)
+        others = math.prod([factors[place].at(head) for place, head in zip(loops, heads, strict=False)], start=hopeful)
         for found in _cheapest_first(tableau.across(others, last), pool, tableau):
-            head, own = np.divmod(found, last.shape[1])
-            tiles = dict(zip(loops, [*(column[head] for column in heads), own], strict=False))
+            head, tail = np.divmod(found, last.shape[1])
+            tiles = dict(zip(loops, [*(column[head] for column in heads), tail], strict=False))
             grid = np.indices([len(found), *(sizes[place] for place in copies)]).reshape(len(copies) + 1, -1)
             choices = [tiles[p][grid[0]] if p in tiles else grid[1 + copies.index(p)] for p in range(len(sizes))]
             monomials = math.prod(

@@ -148,13 +148,13 @@ class _Traversal:
     def _fits(self, level: int, memories: Sequence[str], axis: _Axis, sizes: Any) -> Any:
         """AKG's sizes: a buffer is the tensor over floor(extent / tile), and none is ever released."""
         tiles = []
-        for k, own in enumerate(self.tiles):
+        for k, levels in enumerate(self.tiles):
             whole, granule = (
                 self.program.whole_tile(k),
                 self.program.granules[k] if self.program.matrix else 1,
             )
-            tile = sizes * axis.unit if k == axis.loop else own[level]
-            tiles.append([ceil_div(whole // granule, whole // tile) * granule] * len(own))
+            tile = sizes * axis.unit if k == axis.loop else levels[level]
+            tiles.append([ceil_div(whole // granule, whole // tile) * granule] * len(levels))
         fits = np.ones(np.shape(sizes), bool)
         for name in memories:
             bits = sum(

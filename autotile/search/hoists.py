@@ -80,10 +80,10 @@ class Hoists:
     def _orders(self) -> list[tuple[int, ...]]:
         band = self.program.band
         lacking = (frozenset(self.parallel) - indexing(self.loads[n]) for n in (*self.pinned, *self.free))
-        classes = [own for own in dict.fromkeys(lacking) if own][:_MAX_CLASSES]
+        classes = [lacked for lacked in dict.fromkeys(lacking) if lacked][:_MAX_CLASSES]
         pairs = [(a, b) for a, b in itertools.permutations(classes, 2) if not a & b and self.goal == "traffic"]
         orders = [band.order]
-        for outer, inner in (*((frozenset[int](), own) for own in classes), *pairs):
+        for outer, inner in (*((frozenset[int](), lacked) for lacked in classes), *pairs):
             moved = (k for *_, k in sorted((k in inner, k in outer, n, k) for n, k in enumerate(self.parallel)))
             orders.append(tuple(next(moved) if k in self.parallel else k for k in band.order))
 
@@ -103,10 +103,10 @@ class Hoists:
         loops = [pair for pair in path if self._open(pair)]
         for counted in itertools.combinations(loops, min(self.pinned[numbers[0]], len(loops))):
             passed = loops[: loops.index(counted[-1]) + 1] if counted else []
-            own = {pair: pair in counted for pair in passed}
-            possible = all(counts or self.structure.tiles[k][level] is None for (k, level), counts in own.items())
-            if possible and all(several.get(pair, counts) == counts for pair, counts in own.items()):
-                for rest, everything in self._given(paths, numbers[1:], several | own):
+            case = {pair: pair in counted for pair in passed}
+            possible = all(counts or self.structure.tiles[k][level] is None for (k, level), counts in case.items())
+            if possible and all(several.get(pair, counts) == counts for pair, counts in case.items()):
+                for rest, everything in self._given(paths, numbers[1:], several | case):
                     yield {numbers[0]: path.index(counted[-1]) + 1 if counted else 0, **rest}, everything
 
     def _chosen(self, paths: Mapping[int, list[TileLoop]], order: tuple[int, ...]) -> Iterator[dict[int, int]]:
@@ -119,14 +119,14 @@ class Hoists:
         for start, packing in itertools.product(range(len(parallel), -1, -1), (False, True)):
             depths = {}
             for number in self.free:
-                own = indexing(self.loads[number])
+                indexed_by = indexing(self.loads[number])
                 for depth, (k, level) in enumerate(paths[number], 1):
                     if not self._open((k, level)):
                         continue
                     dealt = k in parallel and not level
                     if dealt and k not in parallel[start:]:
                         break
-                    if k not in own:
+                    if k not in indexed_by:
                         depths[number] = depth
                     elif not packing or (dealt and not packs_parallel):
                         break

@@ -163,7 +163,7 @@ def _check_nested(program: Program, k: int, tiles: Sequence[int | None], divides
         raise InputError(f"{name} has no {program.levels[-1]} tile of its own: the epilogue runs after that loop")
     for tile in filter(None, tiles):
         if tile > above:
-            sizes = " and ".join(f"{own} in {level}" for own, level in zip(tiles, program.levels, strict=True) if own)
+            sizes = " and ".join(f"{n} in {level}" for n, level in zip(tiles, program.levels, strict=True) if n)
             raise InputError(f"the tiles of {name} are {sizes}; an inner tile cannot exceed the outer one")
         if divides and above % tile:
             raise InputError(f"the tiles of {name} must divide, and {tile} does not divide {above}")

@@ -237,7 +237,7 @@ class _Planner:
                 continue
             if not attempt.bands or needed <= attempt.pins:
                 attempts.append(attempt)
-                found = (own for own in (best, attempt) if own.bands)
+                found = (option for option in (best, attempt) if option.bands)
                 best = min(found, key=lambda a: (-len(a.pins & (self.wanted | met)), a.figure), default=best)
 
         if best.bands:

@@ -126,8 +126,8 @@ class Pool:
         model, groups = tableau.model, tableau.groups
         kept = np.flatnonzero(figures <= self.limit(model, tableau.goal))
         chosen = np.zeros((len(groups), len(kept)), np.int64)
-        chosen[: len(choices)] = [own[kept] for own in choices] if len(choices) else 0
-        columns = {v: column[:, own] for g, own in zip(groups, chosen, strict=True) for v, column in g.columns.items()}
+        chosen[: len(choices)] = [picks[kept] for picks in choices] if len(choices) else 0
+        columns = {v: column[:, at] for g, at in zip(groups, chosen, strict=True) for v, column in g.columns.items()}
         least = np.ceil(figures[kept] / MARGIN)
         for at in np.lexsort([*_preferences(columns, len(model.loops), len(columns))[::-1], least]):
             point, worst = point_of(groups, chosen[:, at].tolist()), self.worst

@@ -150,7 +150,7 @@ class Structures:
         tiles[loop] = tuple(tile or structure.program.granules[loop] for tile in tiles[loop])
         parts = parts | {loop: range(2, self.band.loops[loop].extent + 1)}
         spilling = self._hoisted(structs.replace(structure, tiles=tiles, extreme=True), parts, cores, True)
-        return (own for own in spilling if any((loop, 0) in buffer.packed for buffer in own.program.buffers))
+        return (option for option in spilling if any((loop, 0) in buffer.packed for buffer in option.program.buffers))
 
     def _hoisted(
         self, structure: Structure, parts: dict[int, range], cores: int, searched: bool

@@ -178,7 +178,7 @@ def _shares(model: Model, monomials: Sequence[Monomial], groups: Sequence[Group 
             parts[homes[term]] = (*parts.get(homes[term], ()), term)
         for place, part in parts.items():
             index[place][column] = kinds[place].setdefault(part, len(kinds[place]))
-    products = ([tuple([terms[term] for term in kind]) for kind in own] for own in kinds)
+    products = ([tuple([terms[term] for term in kind]) for kind in of_group] for of_group in kinds)
     return list(zip(products, np.array(index), strict=True))
 
 
