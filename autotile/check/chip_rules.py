@@ -18,11 +18,11 @@ from autotile.check.lowered import Lowered
 from autotile.check.tensors import RandomContents
 from autotile.check.trial import whole_box
 from autotile.ir.affine import Affine
-from autotile.ir.descriptors import Layout
 from autotile.ir.dtypes import DType
 from autotile.ir.expr import Const, Expr, Load, Op, identity, iterators, loads, walk
 from autotile.ir.kernel import Tensor
 from autotile.ir.spread import bounding
+from autotile.ir.strides import flat_address
 from autotile.ir.tile_program import Band, Body, Buffer, Compute, Copy, For, If, Let, Matmul, Node, Reduce, nodes
 from autotile.ir.trace import follow, start_values
 from autotile.targets.instructions import instruction, lacking, reserving_operator, scalar_unit_takes, vector_unit_takes
@@ -203,7 +203,7 @@ def _addresses(element: Load, tensor: Tensor, points: Evaluation) -> Any:
     for subscript, size in zip(element.subscripts, tensor.shape, strict=True):
         form = subscript if isinstance(subscript, Affine) else Affine.of((k, 1) for k in iterators(subscript))
         index.append(np.clip(points.value(form), 0, size - 1))
-    return Layout.of(tensor.shape, tensor.fractal).address(index)
+    return flat_address(tensor.shape, index, tensor.fractal)
 
 
 def _windows(band: Band, buffer: Buffer, block: int) -> list[dict[int, range]]:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from autotile.check.instructions import joined_by, of_kind, stored_tensor, stores, tiled_loops
-from autotile.ir.descriptors import Layout
 from autotile.ir.expr import Const, Load, identity, loads
+from autotile.ir.strides import row_major_strides
 from autotile.ir.tile_program import (
     Band,
     Buffer,
@@ -62,7 +62,7 @@ def alignment(band: Band, target: Target) -> Iterator[str]:
             yield f"at step {buffer.alloc}, element {buffer.pitch} of {buffer.name} starts a row off the {align} B grid"
     for buffer in band.buffers.values():
         direction = -1 if buffer.transposed else 1
-        if buffer.strides != (dense := Layout.of(buffer.shape[::direction]).strides[::direction]):
+        if buffer.strides != (dense := row_major_strides(buffer.shape[::direction])[::direction]):
             yield f"{buffer.name} has the strides {buffer.strides}, and its shape gives {dense}"
 
 

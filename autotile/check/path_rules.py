@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from autotile.check.instructions import buffer_of, of_kind, path_of
 from autotile.check.scopes import Scope, scoped_instructions
 from autotile.ir.affine import Affine
-from autotile.ir.descriptors import Layout
 from autotile.ir.expr import Expr, Load, iterators, loads
 from autotile.ir.isl import Isl, space
 from autotile.ir.kernel import Tensor
+from autotile.ir.strides import row_major_strides
 from autotile.ir.tile_program import Axis, Band, Buffer, Copy, Matmul
 from autotile.targets.schema import DDR, Target
 
@@ -65,7 +65,7 @@ def pitch(band: Band, target: Target, tensors: Mapping[str, Tensor]) -> Iterator
             continue
         near, far = (copy.write, copy.value) if copy.write.tensor in band.buffers else (copy.value, copy.write)
         if (tensor := tensors.get(far.tensor)) and not tensor.fractal:
-            steps = _steps(far, Layout.of(tensor.shape).strides), _steps(near, band.buffers[near.tensor].strides)
+            steps = _steps(far, row_major_strides(tensor.shape)), _steps(near, band.buffers[near.tensor].strides)
             if (widest := _widest_stride(copy, scope, *steps, limit)) > limit:
                 yield (
                     f"step {copy.step} moves rows of {tensor.name} that lie {widest} elements apart in one transfer, "

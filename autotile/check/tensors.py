@@ -13,12 +13,12 @@ import numpy as np
 from autotile.check.arrays import numpy_type
 from autotile.errors import InputError
 from autotile.ir.affine import Affine
-from autotile.ir.descriptors import Layout
 from autotile.ir.dtypes import Kind, limits
 from autotile.ir.expr import Load, Op, walk
 from autotile.ir.kernel import Kernel, Tensor
 from autotile.ir.promises import Scatter, scatter
 from autotile.ir.spread import bounding
+from autotile.ir.strides import flat_address
 
 MAX_INDEX = 64  # the random contents of an index tensor stay below this
 _FEW = 8  # elements of a tensor that may be a scale for all results
@@ -42,7 +42,7 @@ def allocate(tensor: Tensor) -> Any:
 def window(flat: Any, tensor: Tensor, box: Sequence[range]) -> tuple[Any, Any]:
     """An array and an index into it, which together give a box of the tensor's elements."""
     if tensor.fractal:
-        return flat, Layout.of(tensor.shape, True).address(np.ix_(*(np.arange(r.start, r.stop) for r in box)))
+        return flat, flat_address(tensor.shape, np.ix_(*(np.arange(r.start, r.stop) for r in box)), fractal=True)
     return flat.reshape(tensor.shape), (*(slice(r.start, r.stop) for r in box), ...)
 
 

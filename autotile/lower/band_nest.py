@@ -12,10 +12,10 @@ from msgspec import structs
 from autotile.ir import plan as plans
 from autotile.ir import tile_program as ir
 from autotile.ir.affine import ZERO, Affine, constant
-from autotile.ir.descriptors import Layout
 from autotile.ir.expr import Expr, Load, apply, iterators, loads, substitute
 from autotile.ir.isl import Isl
 from autotile.ir.kernel import Kernel, Tensor
+from autotile.ir.strides import row_major_strides
 from autotile.lower.buffers import Buffers
 from autotile.lower.computes import Interleaving, Points, in_tile, is_conditional
 from autotile.lower.conditions import Ranges
@@ -301,6 +301,6 @@ def _all_first(levels: Sequence[tuple[int, int]], at: Position) -> Expr:
 def _too_far_apart(far: Load, axes: Ranges, tensors: dict[str, Tensor], move: Move) -> Iterator[int]:
     """Yield the axes whose stride in DDR the path cannot take. Blocks are copied as they lie."""
     if move.region and move.path.max_pitch and not tensors[far.tensor].fractal:
-        terms = zip(far.subscripts, Layout.of(tensors[far.tensor].shape).strides, strict=True)
+        terms = zip(far.subscripts, row_major_strides(tensors[far.tensor].shape), strict=True)
         address = sum((index * stride for index, stride in terms if isinstance(index, Affine)), ZERO)
         yield from (k for k in axes if abs(dict(address.terms).get(k, 0)) > move.path.max_pitch)

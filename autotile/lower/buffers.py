@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from autotile.ir import plan as plans
 from autotile.ir import tile_program as ir
 from autotile.ir.affine import ZERO, Affine, iterator
-from autotile.ir.descriptors import Layout
 from autotile.ir.expr import Expr, Op, rewrite
+from autotile.ir.strides import row_major_strides
 from autotile.lower.scope import Scope
 from autotile.program.program import SLOT, Buffer, Point, Program
 
@@ -40,7 +40,7 @@ class Buffers:
             memory=buffer.memory,
             dtype=buffer.dtype,
             shape=tuple(shape[::direction]),
-            strides=Layout.of(shape).strides[::direction],
+            strides=row_major_strides(shape)[::direction],
             offset=given.offset,
             bytes=packed * int(buffer.tile_bytes(math.prod(stored))),
             copies=given.copies,

@@ -10,9 +10,9 @@ from typing import Any
 import islpy as isl
 
 from autotile.ir.affine import Affine
-from autotile.ir.descriptors import Layout
 from autotile.ir.isl import IN, OUT, PARAM, SET, Isl, affine_of, inequalities, set_text
 from autotile.ir.kernel import Access, Kernel, Statement, Tensor, relation_text
+from autotile.ir.strides import row_major_strides
 from autotile.polyhedral.footprint import reach
 from autotile.polyhedral.notation import isl_names
 
@@ -121,7 +121,7 @@ class _Region:
                 steps, dense = lattice
             else:
                 self.notes.append("To find gaps in the write is over isl's limits, so its box is loaded first.")
-        near = Layout.of(shape).strides
+        near = row_major_strides(shape)
         burst: int | str = 1
         levels: list[dict[str, int | str]] = []
         far: int | str = 1

@@ -12,10 +12,10 @@ from autotile.codegen.c.names import Names
 from autotile.codegen.c.runtime import value_type
 from autotile.codegen.c.values import Values, converted, grouped, literal, operation
 from autotile.ir.affine import ZERO, Affine, constant, iterator
-from autotile.ir.descriptors import Layout
 from autotile.ir.dtypes import DType, Kind, f64
 from autotile.ir.expr import Expr, Load, Op, iterators, loads, substitute
 from autotile.ir.kernel import BLOCK
+from autotile.ir.strides import row_major_strides
 from autotile.ir.tile_program import Axis, Band, Copy, Elementwise, Fill, Instruction, Reduce, TileProgram, View
 
 
@@ -170,7 +170,7 @@ class Instructions:
         else:
             tensor, name = self.program.tensors[load.tensor], self.names.of("tensor", load.tensor)
             base, linear = f"&{name}" if by_value(self.program, load.tensor) else name, ZERO
-            strides, fractal = Layout.of(tensor.shape).strides, tensor.fractal
+            strides, fractal = row_major_strides(tensor.shape), tensor.fractal
         others, irregular, clamped = [], set[int](), dict(view.clamped)
         for dim, (index, origin) in enumerate(zip(load.subscripts, view.origin, strict=True)):
             blocked = fractal and dim == len(strides) - 1
