@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 
@@ -83,3 +83,10 @@ def unknown(what: str, name: object, known: Iterable[str], place: Position | str
     else:
         hint = "there are none"
     return InputError(f"unknown {what} {name!r}; {hint}", place)
+
+
+def check_known(what: str, given: Iterable[str], known: Collection[str], place: Position | str | None = None) -> None:
+    """Raise `unknown` for the first of the given names that is not a known one."""
+    for name in given:
+        if name not in known:
+            raise unknown(what, name, known, place)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
-from autotile.errors import InputError, unknown
+from autotile.errors import InputError, check_known, unknown
 from autotile.frontends import tensor_expr as te
 from autotile.frontends.axis_splitting import split_axes
 from autotile.frontends.composite_graph import Application, Composite, Graph, OpDesc
@@ -23,8 +23,7 @@ _ASSIGNS = ("Assign", "InplaceAssign")
 
 
 def read_composite(description: Any, file: str, sizes: Mapping[str, int]) -> Kernel:
-    if sizes:
-        raise unknown("size", min(sizes), (), file)
+    check_known("size", sorted(sizes), (), file)
     try:
         composite = msgspec.convert(description, Composite, strict=False)
     except (msgspec.ValidationError, ValueError) as error:

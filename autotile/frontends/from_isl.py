@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import islpy as isl
 
-from autotile.errors import InputError, unknown
+from autotile.errors import InputError, check_known, unknown
 from autotile.frontends.arithmetic import Arithmetic, Types
 from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.builder import KernelBuilder, unique
@@ -48,14 +48,9 @@ def read_isl(
             raise InputError(f"{statement} needs one write, and has {len(references)}", "writes")
     outputs = {references[0][0] for references in written.values() if references}
     paths = reader.paths(schedule, domains) if schedule else {s: (k,) for k, s in enumerate(domains)}
-    for what, given, known in (
-        ("size", sizes, reader.parameters),
-        ("statement", reductions, domains),
-        ("tensor", [*shapes, *temporaries, *(() if isinstance(dtypes, str) else dtypes)], reader.shapes),
-    ):
-        for item in given:
-            if item not in known:
-                raise unknown(what, item, known)
+    check_known("size", sizes, reader.parameters)
+    check_known("statement", reductions, domains)
+    check_known("tensor", [*shapes, *temporaries, *(() if isinstance(dtypes, str) else dtypes)], reader.shapes)
 
     for tensor, accessed in sorted(reader.shapes.items()):
         if not isinstance(dtypes, str) and tensor not in dtypes:

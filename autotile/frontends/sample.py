@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from autotile.errors import InputError, unknown
+from autotile.errors import InputError, check_known
 from autotile.ir.bounds import checked_bounds, integer_array
 from autotile.ir.dtypes import Kind
 from autotile.ir.kernel import Kernel
@@ -38,10 +38,7 @@ def read_arrays(inputs: Inputs) -> dict[str, Any]:
 
 def with_sample(kernel: Kernel, arrays: Mapping[str, Any]) -> Kernel:
     """Return the kernel with the arrays that its ragged bounds read as its sample. Other arrays may be left out."""
-    parameters = [name for name, tensor in kernel.tensors.items() if tensor.role != "temporary"]
-    for name in arrays:
-        if name not in parameters:
-            raise unknown("tensor", name, parameters)
+    check_known("tensor", arrays, [name for name, tensor in kernel.tensors.items() if tensor.role != "temporary"])
     sample = {name: array.ravel().tolist() for name, array in checked_bounds(kernel, arrays).items()} if arrays else {}
     return structs.replace(kernel, sample=sample)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from autotile.errors import InputError, unknown
+from autotile.errors import InputError, check_known
 from autotile.frontends import tensor_expr as te
 from autotile.frontends.arithmetic import Arithmetic, Types
 from autotile.ir.affine import ZERO, constant, iterator
@@ -33,8 +33,7 @@ def read_tensors(outputs: Sequence[te.Tensor], sizes: Mapping[str, int]) -> Kern
             raise InputError(f"{tensor.name} is a placeholder; pass the result of te.compute")
     lowering = Lowering(sizes)
     stages = lowering.lower(needed(outputs), outputs)
-    if unused := sizes.keys() - lowering.sizes.keys():
-        raise unknown("size", min(unused), lowering.sizes)
+    check_known("size", sorted(sizes), lowering.sizes)
     return assemble(outputs[-1].name, lowering.tensors.values(), stages, lowering.sizes)
 
 

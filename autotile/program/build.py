@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from autotile.errors import CheckFailed, Infeasible, InputError, unknown
+from autotile.errors import CheckFailed, Infeasible, InputError, check_known
 from autotile.ir.formula import ceil_div
 from autotile.ir.kernel import Kernel
 from autotile.ir.mapping import USUAL_LAYOUT, BandMapping, Mapping
@@ -203,11 +203,6 @@ def check_listed_once(analysis: Analysis, statements: Iterable[str]) -> None:
     check_known("statement", listed, known)
     if wrong := [name for name in (*listed, *known) if listed[name] != 1]:
         raise InputError(f"it lists the statement {wrong[0]} {listed[wrong[0]]} times")
-
-
-def check_known(what: str, given: Iterable[str], known: Collection[str]) -> None:
-    if strange := [name for name in given if name not in known]:
-        raise unknown(what, strange[0], known)
 
 
 def check_same(what: str, given: Collection[str], expected: Collection[str]) -> None:

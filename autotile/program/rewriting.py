@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
-from autotile.errors import unknown
+from autotile.errors import check_known
 from autotile.ir.kernel import Kernel, Statement
 from autotile.ir.promises import with_distinct_indices
 from autotile.polyhedral.dependences import Analysis
@@ -35,8 +35,7 @@ class Rewritten(Analysis):
     """The analysis of a kernel after some of the `REWRITES`. Its `rewrites` are those that changed it."""
 
     def __init__(self, source: Kernel, target: Target, rewrites: Collection[str], off_cube: Collection[str] = ()):
-        if strange := sorted(set(rewrites).difference(REWRITES)):
-            raise unknown("rewrite", strange[0], REWRITES)
+        check_known("rewrite", sorted(rewrites), REWRITES)
         self.rewrites: tuple[str, ...] = ()
         self.off_cube = tuple(off_cube)
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from autotile.errors import InputError, unknown
+from autotile.errors import InputError, check_known, unknown
 from autotile.files import read_text, shipped
 from autotile.ir.dtypes import DTYPES
 from autotile.ir.expr import COMPARISONS, LOGIC, MATH
@@ -27,21 +27,8 @@ _MAX_BASES = 200
 _UNITS = {"": 1, "b": 1, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30}
 _REDUCTIONS = ("add", "mul", "max", "min")
 _OPERATORS = [
-    *(
-        "unary",
-        "binary",
-        "copy",
-        "fill",
-        "transpose",
-        "strided",
-        "cast",
-        "select",
-        "neg",
-        "abs",
-        "round",
-        "isnan",
-        "isinf",
-    ),
+    *("unary", "binary", "copy", "fill", "transpose", "strided"),
+    *("cast", "select", "neg", "abs", "round", "isnan", "isinf"),
     *("add", "sub", "mul", "div", "floordiv", "mod", "fmod", "pow", "max", "min", "complex", "real", "imag"),
     *("row_add", "row_mul", "row_max", "row_min", *MATH, *COMPARISONS, *LOGIC),
 ]
@@ -188,20 +175,14 @@ def _located(error: msgspec.ValidationError, table: dict[str, Any]) -> str:
 
 
 def _check_types(names: Iterable[str]) -> None:
-    for name in names:
-        if name not in DTYPES or DTYPES[name].name != name:
-            raise unknown("type", name, (t.name for t in DTYPES.values()))
+    check_known("type", names, [dtype.name for dtype in DTYPES.values()])
 
 
 def _check_chip_rules(target: Target) -> None:
     vector, atomics = target.vector, target.atomics or {}
     operators = [*_OPERATORS, "compare", "gather", "scatter", "other"]
-    for key in (*(vector.types or ()), *vector.reserved):
-        if key not in operators:
-            raise unknown("operator", key, operators)
-    for key in atomics:
-        if key not in _REDUCTIONS:
-            raise unknown("reduction", key, _REDUCTIONS)
+    check_known("operator", [*(vector.types or ()), *vector.reserved], operators)
+    check_known("reduction", atomics, _REDUCTIONS)
     for names in (*(vector.types or {}).values(), *atomics.values(), vector.scalar.types if vector.scalar else ()):
         _check_types(names)
     for key, (low, high) in vector.reserved.items():
@@ -219,9 +200,7 @@ def _check(target: Target) -> None:
         _check_types(name for key, rule in cube.types.items() for name in (key, rule.accumulator))
         if cube.bias in (vector.memory, cube.staging, cube.left, cube.right, cube.accumulator):
             raise InputError(f"cube.bias is {cube.bias}, which has another use")
-    for name in used:
-        if name not in target.memory:
-            raise unknown("memory", name, target.memory)
+    check_known("memory", used, target.memory)
     for name, memory in target.memory.items():
         if name not in used:
             raise InputError(f"no unit uses the memory {name}; they use {', '.join(dict.fromkeys(used))}")
@@ -242,15 +221,11 @@ def _check(target: Target) -> None:
     for key, path in target.path.items():
         if key.count("->") != 1:
             raise InputError(f'the path {key!r} is not written as "FROM->TO"')
-        for end in key.split("->"):
-            if end != DDR and end not in target.memory:
-                raise unknown("memory", end, [DDR, *target.memory])
+        check_known("memory", key.split("->"), [DDR, *target.memory])
         if path.bus is not None and path.bus not in target.bus_gbps:
             raise unknown("bus", path.bus, target.bus_gbps)
         _check_types(path.transposes or ())
-    for key in (*vector.cycles, *vector.scratch):
-        if key not in _OPERATORS:
-            raise unknown("operator", key, _OPERATORS)
+    check_known("operator", [*vector.cycles, *vector.scratch], _OPERATORS)
     _check_chip_rules(target)
     for key in ("unary", "binary"):
         if key not in vector.cycles:

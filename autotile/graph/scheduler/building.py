@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from autotile.errors import refusal, unknown
+from autotile.errors import check_known, refusal
 from autotile.graph.machine import Machine
 from autotile.graph.records import ContestGraph, Graph, Op, Tensor
 from autotile.graph.schedule import Fused
@@ -17,9 +17,7 @@ from autotile.targets.schema import DDR
 def check_sizes(graph: Graph, machine: Machine) -> None:
     """Refuse a graph whose tensors, or one operation's operands, cannot fit in any order."""
     tensors = {tensor.name: tensor for tensor in graph.tensors}
-    for name in dict.fromkeys(tensor.memory for tensor in graph.tensors):
-        if name != DDR and name not in machine.memory:
-            raise unknown("memory", name, [DDR, *machine.memory])
+    check_known("memory", (tensor.memory for tensor in graph.tensors), [DDR, *machine.memory])
     free = {name: memory.free for name, memory in machine.memory.items()}
     largest = {name: max(map(len, ranges), default=0) for name, ranges in free.items()}
     total = {name: sum(map(len, ranges)) for name, ranges in free.items()}
