@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import itertools
 from collections.abc import Mapping
-from functools import partial, reduce
 
 from msgspec import Struct, structs
 
@@ -20,7 +19,7 @@ from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.builder import MAX_LOOPS, KernelBuilder, reads_data, unique
 from autotile.ir.conversions import summand
 from autotile.ir.dtypes import f32, is_half, promote
-from autotile.ir.expr import MAX_DEPTH, Expr, Load, Op, apply, constraint, number, walk
+from autotile.ir.expr import MAX_DEPTH, Expr, Load, Op, apply, combined, constraint, loads, number
 from autotile.ir.isl import box_constraints, set_text
 from autotile.ir.kernel import Access, Kernel, Promises, Role, Tensor
 from autotile.ir.promises import with_promises
@@ -212,7 +211,7 @@ class _Reader:
 
     def check_guard(self, condition: Expr, first: int, depth: int) -> None:
         """Refuse a write to what the condition reads, except in the last statement: each one evaluates it again."""
-        read = {node.tensor for node in walk(condition) if isinstance(node, Load)}
+        read = {load.tensor for load in loads(condition)}
         guarded = self.builder.statements[first:] if read else []
         for statement in guarded:
             if statement.write.tensor in read and (statement is not guarded[-1] or len(statement.loops) > depth):
@@ -344,7 +343,7 @@ class _Reader:
     def total(self, terms: list[ast.expr]) -> Expr:
         """The sum of several terms in f32, as if each were added to a 16-bit sum on its own."""
         values = [self.scope.value(term) for term in terms]
-        return reduce(partial(apply, "add"), (summand(value, promote(value.dtype, f32)) for value in values))
+        return combined("add", (summand(value, promote(value.dtype, f32)) for value in values))
 
 
 def _added_terms(target: ast.expr, source: ast.expr) -> list[ast.expr]:

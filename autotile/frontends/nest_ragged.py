@@ -26,7 +26,7 @@ def bound(scope: Scope, node: ast.expr) -> Expr:
             raise InputError(f"the bound {text} is not an integer, affine in loops and sizes")
         if any(isinstance(part, Op) and part.op not in OPERATORS for part in parts):
             raise InputError(f"the bound {text} may only use + - * // % min and max")
-        if not all(isinstance(index, Affine) for load in loads for index in load.subscripts):
+        if not all(load.is_affine for load in loads):
             raise InputError(f"the bound {text} has a subscript that is itself read from data")
         if unmarked := next(_unmarked(scope, node), None):
             raise InputError(f"the bound {text} is not affine: it reads data, so write ragged({unmarked})")

@@ -10,22 +10,7 @@ from functools import reduce
 from typing import Any, NoReturn
 
 from autotile.errors import InputError
-from autotile.ir.dtypes import (
-    INTEGER,
-    REAL,
-    DType,
-    Kind,
-    bool_,
-    dtype_named,
-    f32,
-    i32,
-    i64,
-    limits,
-    promote,
-    survives,
-    u8,
-    u32,
-)
+from autotile.ir.dtypes import INTEGER, REAL, DType, Kind, bool_, dtype_named, f32, i32, i64, limits, promote, survives
 from autotile.ir.expr import LOGIC, signature
 
 _BITWISE = {"bitand": "and", "bitor": "or", "bitnot": "not"}  # each with the logical operator that it means on bools
@@ -170,7 +155,7 @@ def _never_negative(value: Node) -> bool:
     """Return True if the node's form alone shows that it is not negative."""
     if isinstance(value, Axis):
         return _never_negative(value.start)
-    return value.item >= 0 if value.op == "literal" else value.op == "size" or value.type in (bool_, u8, u32)
+    return value.item >= 0 if value.op == "literal" else value.op == "size" or value.type.unsigned
 
 
 def _shape(shape: Any) -> tuple[Any, ...]:

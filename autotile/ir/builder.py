@@ -79,8 +79,8 @@ class KernelBuilder:
         reads: dict[tuple[Load, str], None] = {}
         for root in (*write.subscripts, value, *([guard] if guard else [])):
             self._collect(root, domain, len(loops), reads, set())
-        accesses = [Access(load, where, True, False, _exact(load, guard)) for load, where in reads]
-        accesses.append(Access(write, domain, reduction is not None, True, _exact(write, guard)))
+        accesses = [Access(load, where, True, False, guard is None and load.is_affine) for load, where in reads]
+        accesses.append(Access(write, domain, reduction is not None, True, guard is None and write.is_affine))
         positions = positions or {}
         for access in accesses if self.checks_bounds else ():
             self.check_bounds(access, loops, positions.get(access.element))
@@ -192,7 +192,3 @@ def _check_indices(value: Expr, loops: Sequence[str], ranges: Sequence[range]) -
 
 def reads_data(value: Expr) -> bool:
     return any(isinstance(node, Load) for node in walk(value))
-
-
-def _exact(load: Load, guard: Expr | None) -> bool:
-    return guard is None and all(isinstance(s, Affine) for s in load.subscripts)

@@ -3,28 +3,36 @@
 from __future__ import annotations
 
 from autotile.ir.affine import Affine
-from autotile.ir.dtypes import DType, Kind, bf16, bool_, f16, f32, f64, i32, i64, is_half, promote, rounded, u8, u32
+from autotile.ir.dtypes import (
+    FLOAT_BITS,
+    DType,
+    Kind,
+    f32,
+    i32,
+    i64,
+    is_half,
+    promote,
+    rounded,
+)
 from autotile.ir.expr import Const, Expr, Load, Op, cast
 
 # Operators for which the low bits of the result depend only on the low bits of the operands.
 _MODULAR = ("add", "sub", "mul", "neg", "select")
-_FLOATS = {f16: (11, 5), bf16: (8, 8), f32: (24, 8), f64: (53, 11)}  # bits of precision and of exponent
 
 
 def holds(wide: DType, narrow: DType) -> bool:
     """Whether every value of `narrow` is one of `wide`."""
-    if narrow in _FLOATS:
-        return wide in _FLOATS and all(a >= b for a, b in zip(_FLOATS[wide], _FLOATS[narrow], strict=True))
+    if narrow in FLOAT_BITS:
+        return wide in FLOAT_BITS and all(a >= b for a, b in zip(FLOAT_BITS[wide], FLOAT_BITS[narrow], strict=True))
     if narrow.kind is Kind.COMPLEX or not narrow.bits:
         return wide == narrow
-    keeps_sign = narrow in (bool_, u8, u32) or wide not in (bool_, u8, u32)
-    return keeps_sign and _digits(wide) >= _digits(narrow)
+    return (narrow.unsigned or not wide.unsigned) and _digits(wide) >= _digits(narrow)
 
 
 def _digits(dtype: DType) -> int:
-    if dtype in _FLOATS:
-        return _FLOATS[dtype][0]
-    return dtype.bits - (dtype not in (u8, u32)) if dtype.kind is Kind.INT else 1
+    if dtype in FLOAT_BITS:
+        return FLOAT_BITS[dtype][0]
+    return dtype.bits - (not dtype.unsigned) if dtype.kind is Kind.INT else 1
 
 
 def unwidened(value: Expr) -> Expr:

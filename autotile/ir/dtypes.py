@@ -32,6 +32,10 @@ class DType(Struct, frozen=True, cache_hash=True):
     def __repr__(self) -> str:
         return self.name
 
+    @property
+    def unsigned(self) -> bool:
+        return self in (bool_, u8, u32)
+
     def settled(self) -> DType:
         """The type in which a value is stored if nothing else decides."""
         return self if self.bits else f32 if self.kind is Kind.FLOAT else i32
@@ -60,7 +64,8 @@ DTYPES |= {"int4": i4, "int8": i8, "uint8": u8, "int16": i16, "int32": i32, "uin
 # The common type of two types of one kind, where neither can hold all values of the other.
 _JOINS = {frozenset((f16, bf16)): f32} | {frozenset((signed, u8)): i16 for signed in (i4, i8)}
 _JOINS |= {frozenset((signed, u32)): i64 for signed in (i4, i8, i16, i32)}
-_HALVES = {f16: (11, 15), bf16: (8, 127)}  # bits of precision, and the greatest exponent
+FLOAT_BITS = {f16: (11, 5), bf16: (8, 8), f32: (24, 8), f64: (53, 11)}  # of precision, and of exponent
+_HALVES = frozenset((f16, bf16))
 
 
 def dtype_named(name: object) -> DType:
@@ -79,7 +84,7 @@ def limits(dtype: DType) -> tuple[int, int]:
     """The least and the greatest value of an integer type, or of bool."""
     if dtype.kind is Kind.BOOL:
         return 0, 1
-    least = 0 if dtype in (u8, u32) else -(1 << dtype.bits - 1)
+    least = 0 if dtype.unsigned else -(1 << dtype.bits - 1)
     return least, least + (1 << dtype.bits) - 1
 
 
@@ -91,7 +96,8 @@ def wrapped(value: Any, dtype: DType) -> Any:
 
 def rounded(value: float, half: DType) -> float:
     """The nearest f16 or bf16."""
-    digits, top = _HALVES[half]
+    digits, exponent_bits = FLOAT_BITS[half]
+    top = (1 << exponent_bits - 1) - 1  # the greatest exponent
     if not abs(value) < 2 ** (top + 1):
         return value * math.inf
     step = 2.0 ** (max(math.frexp(value)[1], 2 - top) - digits)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial, reduce
 from typing import Any, overload
 
 from msgspec import Struct
@@ -30,6 +30,10 @@ class Load(Struct, frozen=True, cache_hash=True):
     tensor: str
     subscripts: tuple[Expr, ...]
     dtype: DType
+
+    @property
+    def is_affine(self) -> bool:
+        return all(isinstance(index, Affine) for index in self.subscripts)
 
 
 class Op(Struct, frozen=True, cache_hash=True):
@@ -118,6 +122,11 @@ def apply(op: str, *args: Expr) -> Expr:
     if op == "select":
         operands.insert(0, cast(args[0], bool_))
     return Op(op, tuple(operands), result.settled())
+
+
+def combined(op: str, values: Iterable[Expr]) -> Expr:
+    """Return the values joined by a binary operator, from the left."""
+    return reduce(partial(apply, op), values)
 
 
 def untyped(op: str, args: tuple[Expr, ...]) -> Expr | None:

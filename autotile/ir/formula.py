@@ -247,12 +247,12 @@ _EXACT: Operations = {
 }
 
 
-def evaluate(values: Sequence[Number], given: Mapping[Formula, Any], operations: Operations = _EXACT) -> list[Any]:
+def evaluate(values: Sequence[Number], given: Mapping[Formula, Any]) -> list[Any]:
     """Return the values with `given` substituted for variables, without saturating. Other variables stay symbolic."""
     known: dict[Number, Any] = {}
     for node in nodes(values):
         if node.args:
-            known[node] = operations[node.op](*[known.get(arg, arg) for arg in node.args])
+            known[node] = _EXACT[node.op](*[known.get(arg, arg) for arg in node.args])
         else:
             known[node] = given.get(node, node)
     return [known.get(value, value) for value in values]

@@ -71,6 +71,21 @@ class Statement(Struct, frozen=True):
         return self.accesses[-1]
 
     @property
+    def inputs(self) -> list[str]:
+        """The tensor of each access but the write."""
+        return [access.tensor for access in self.accesses[:-1]]
+
+    @property
+    def tensors(self) -> list[str]:
+        """Each tensor that it reads or writes, once."""
+        return list(dict.fromkeys(access.tensor for access in self.accesses))
+
+    @property
+    def reduced(self) -> frozenset[int]:
+        """The loops that it reduces over, if it is a reduction."""
+        return frozenset(range(len(self.loops))) - self.indexing if self.reduction else frozenset()
+
+    @property
     def indexing(self) -> frozenset[int]:
         """The loops that decide which element is written, including the group loop of a loop between offsets."""
         between_offsets = (bound for bound in self.ragged if bound.consecutive is not None)

@@ -40,7 +40,7 @@ def _check_finite(kernel: Kernel, name: str) -> None:
         raise InputError(f"finite({name}): {unknown('tensor', name, kernel.tensors)}")
     if name in kernel.tensors and kernel.tensors[name].role == "output":
         others = (statement for statement in kernel.statements if statement.write.tensor != name)
-        if not any(access.tensor == name for statement in others for access in statement.accesses):
+        if not any(name in statement.inputs for statement in others):
             raise InputError(f"finite({name}): it is an output that nothing else is computed from; name an operand")
 
 

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from autotile.ir.affine import Affine, iterator
 from autotile.ir.dtypes import i64, wrapped
-from autotile.ir.expr import Const, Expr, Load, iterators, substitute, walk
+from autotile.ir.expr import Const, Expr, Load, iterators, loads, substitute
 
 OPERATORS: dict[str, Any] = {name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "mod")}
 OPERATORS |= {"min": np.minimum, "max": np.maximum, "cast": lambda values: values}
@@ -35,8 +35,7 @@ class Ragged(Struct, frozen=True, cache_hash=True, dict=True):
 
     @cached_property
     def reads(self) -> tuple[Load, ...]:
-        nodes = (node for bound in (self.start, self.stop) if bound for node in walk(bound))
-        return tuple(dict.fromkeys(node for node in nodes if isinstance(node, Load)))
+        return tuple(dict.fromkeys(load for bound in (self.start, self.stop) if bound for load in loads(bound)))
 
     @cached_property
     def groups(self) -> frozenset[int]:

@@ -41,8 +41,7 @@ def contraction(statement: Statement, depth: int = 0) -> Contraction | None:
     result = statement.write.element
     if not isinstance(a, Load) or not isinstance(b, Load) or a.dtype != b.dtype:
         return None
-    affine = all(isinstance(s, Affine) for load in (a, b, result) for s in load.subscripts)
-    if result.tensor in (a.tensor, b.tensor) or not affine or not one_to_one(statement):
+    if result.tensor in (a.tensor, b.tensor) or not a.is_affine or not b.is_affine or not one_to_one(statement):
         return None
     apart = set(range(depth)).union(*(bound.groups for bound in statement.ragged))
     in_a, in_b, in_result = (iterators(load) - apart for load in (a, b, result))

@@ -87,12 +87,6 @@ def common_depth(a: Statement, b: Statement) -> int:
     return sum(x == y for x, y in zip(a.nest, b.nest, strict=False))
 
 
-def reduced_iterators(statement: Statement) -> frozenset[int]:
-    if statement.reduction is None:
-        return frozenset()
-    return frozenset(range(len(statement.loops))) - statement.indexing
-
-
 _Roles = dict[str, list[Reference]]  # references in order, by role: read, write, or a reduction's operator
 
 
@@ -250,7 +244,7 @@ class Analysis:
         """Whether the instances that update one element differ in reduced loops alone."""
         statement = self.statements[update.statement]
         conflict = self._conflict(update, update, depth)
-        kept = set(range(depth, len(statement.loops))) - reduced_iterators(statement)
+        kept = set(range(depth, len(statement.loops))) - statement.reduced
         return conflict is not None and all(conflict.aligned(k, k) for k in kept)
 
     def _link(self, sources: list[Reference], sinks: list[Reference], depth: int) -> Iterator[Dependence]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.dtypes import Kind
-from autotile.ir.expr import Const, Expr, Load, Op, apply, constraint, rewrite, substitute, walk
+from autotile.ir.expr import Const, Expr, Load, Op, apply, constraint, loads, rewrite, substitute, walk
 from autotile.ir.isl import set_text
 from autotile.ir.kernel import relation_text
 from autotile.polyhedral.dependences import Analysis
@@ -73,7 +73,7 @@ class Exponents:
             match arm:
                 case Op("sub", (left, Load(self.top))):
                     yield left, when
-                case Op(_, args) if any(isinstance(node, Load) and node.tensor == self.top for node in walk(arm)):
+                case Op(_, args) if any(load.tensor == self.top for load in loads(arm)):
                     yield from (found for arg in args for found in self._weighted(arg, when))
 
     def _bounded(self, value: Expr, tests: _Tests) -> bool:

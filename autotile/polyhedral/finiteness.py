@@ -11,16 +11,10 @@ from typing import NamedTuple
 
 from autotile.ir.affine import Affine
 from autotile.ir.conversions import unwidened
-from autotile.ir.dtypes import DType, Kind
+from autotile.ir.dtypes import FLOAT_BITS, DType, Kind, f32
 from autotile.ir.expr import Const, Expr, Load, loads
-from autotile.polyhedral.scalars import Scalars
+from autotile.polyhedral.scalars import Scalars, magnitude_bound
 
-_LARGEST = {
-    "f16": 65504.0,
-    "bf16": (2 - 2**-7) * 2.0**127,
-    "f32": (2 - 2**-23) * 2.0**127,
-    "f64": 1.7976931348623157e308,
-}
 _ROUNDING = 1 + 2**-7  # no sum or product is rounded up by more
 _MAX_CHAIN = 8  # of temporaries that are computed from one another
 
@@ -54,12 +48,9 @@ class Finiteness:
     def _from_parts(self, value: Expr, index: int, chain: int) -> _Bound | None:
         if isinstance(value, Const):
             return _Bound(abs(value.value))
-        if isinstance(value, Affine):
-            ends = [max(-values.start, values.stop) for values in self.kernel.statements[index].ranges]
-            if not value.linear:
-                return _Bound(_largest(value.dtype))
-            return _Bound(Affine.of(((k, abs(c)) for k, c in value.terms), abs(value.const)).evaluate(ends))
-        if value.dtype.kind < Kind.FLOAT:
+        if isinstance(value, Affine) and value.linear:
+            return _Bound(magnitude_bound(value, self.kernel.statements[index].ranges))
+        if isinstance(value, Affine) or value.dtype.kind < Kind.FLOAT:
             return _Bound(_largest(value.dtype))
         if isinstance(value, Load):
             return self._from_writers(value.tensor, chain)
@@ -124,7 +115,8 @@ def _largest(dtype: DType) -> float:
         return 1
     if dtype.kind is Kind.INT:
         return 2.0 ** ((dtype.bits or 64) - dtype.name.startswith("i"))
-    return _LARGEST.get(dtype.name, _LARGEST["f32"])
+    digits, exponent_bits = FLOAT_BITS.get(dtype, FLOAT_BITS[f32])
+    return math.ldexp(1 - 2.0**-digits, 1 << exponent_bits - 1)
 
 
 def _promises(bounds: Iterable[_Bound]) -> frozenset[str]:

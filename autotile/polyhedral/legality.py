@@ -16,7 +16,7 @@ from autotile.ir.expr import iterators
 from autotile.ir.ragged import with_groups
 from autotile.polyhedral.alignment import align
 from autotile.polyhedral.band import Band, Loop, Member, outer_loops, reordered
-from autotile.polyhedral.dependences import Analysis, Dependence, reduced_iterators
+from autotile.polyhedral.dependences import Analysis, Dependence
 from autotile.polyhedral.online import online_maxima
 from autotile.polyhedral.ragged import lengths
 from autotile.polyhedral.repetition import unrepeatable, unsplittable
@@ -89,7 +89,7 @@ class _Nest:
             index: {loop: k for k, loop in self.loops[index].items() if len(self.ranges[loop]) > 1} for index in indices
         }
         self.reduces = {
-            index: {loops[k] for k in reduced_iterators(analysis.statements[index]) if k in loops}
+            index: {loops[k] for k in analysis.statements[index].reduced if k in loops}
             for index, loops in self.loops.items()
         }
         self.reduced = set().union(*self.reduces.values())

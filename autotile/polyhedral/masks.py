@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import random
 from collections.abc import Collection, Sequence
-from functools import partial, reduce
 
 import islpy as isl
 import numpy as np
 
 from autotile.ir.affine import ZERO
-from autotile.ir.expr import Expr, Op, apply, cast
+from autotile.ir.expr import Expr, Op, apply, cast, combined
 from autotile.ir.isl import IN, SET, contains, inequalities
 
 _SAMPLES = 256
@@ -31,7 +30,7 @@ def condition(points: isl.Set, context: isl.Set) -> Expr | None:
         return None
     parts = inequalities(points.compute_divs().coalesce().gist(context).coalesce(), IN)
     tests = [[apply("ge", side, ZERO) for side in part] for part in parts] or [[apply("lt", ZERO, ZERO)]]
-    return reduce(partial(apply, "or"), (reduce(partial(apply, "and"), part) for part in tests))
+    return combined("or", (combined("and", part) for part in tests))
 
 
 def zero_outside(value: Expr, points: isl.Set, context: isl.Set) -> Expr:

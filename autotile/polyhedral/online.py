@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from autotile.ir.affine import constant, iterator
 from autotile.ir.dtypes import Kind
-from autotile.ir.expr import Const, Expr, Load, Op, iterators, substitute, walk
+from autotile.ir.expr import Const, Expr, Load, Op, iterators, loads, substitute
 from autotile.ir.kernel import Statement
 from autotile.polyhedral.band import Online
 from autotile.polyhedral.contraction import is_zero_fill, written_box
-from autotile.polyhedral.dependences import Analysis, reduced_iterators
+from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.exponents import Exponents, Loops
 
 
@@ -52,7 +52,7 @@ class _Finder:
 
     def reduced(self, index: int) -> set[int]:
         statement, loops = self.statements[index], self.loops[index]
-        return {loops[k] for k in reduced_iterators(statement) if k in loops and len(statement.ranges[k]) > 1}
+        return {loops[k] for k in statement.reduced if k in loops and len(statement.ranges[k]) > 1}
 
     def fill(self, index: int, suits: Callable[[Statement], bool]) -> int:
         """Return the index of the statement that initialises a reduction's result. It must be the only other writer."""
@@ -75,15 +75,13 @@ class _Finder:
             statement = self.statements[index]
             if statement.guard and self.is_weighted(index, statement.guard):
                 raise _Unsuited
-            if any(access.tensor == self.top.tensor for access in statement.accesses[:-1]):
+            if self.top.tensor in statement.inputs:
                 readers.add(index)
             if not self.is_weighted(index, statement.value):
                 continue
             write = self.in_band(index, statement.write.element)
-            if (
-                not iterators(self.top) <= {self.loops[index].get(k) for k in statement.indexing}
-                or index == self.maximum
-            ):
+            indexing = {self.loops[index].get(k) for k in statement.indexing}
+            if index == self.maximum or not iterators(self.top) <= indexing:
                 raise _Unsuited
             if statement.reduction == "add" and loop in self.reduced(index):
                 sums[index] = self.fill(index, is_zero_fill)
@@ -92,7 +90,7 @@ class _Finder:
             else:
                 self.weighted[write.tensor] = write
         totals = {self.statements[index].write.tensor for index in sums}
-        early = any(access.tensor in totals for index in inside for access in self.statements[index].accesses[:-1])
+        early = any(totals.intersection(self.statements[index].inputs) for index in inside)
         if early or not sums or len(self.scales) != 1:
             raise _Unsuited
         if not all(Exponents(self.analysis, self.loops, self.writers, self.maximum, total).covered() for total in sums):
@@ -106,7 +104,7 @@ class _Finder:
     def is_weighted(self, index: int, value: Expr) -> bool:
         """Return True if the value is weighted, and False if it does not depend on the maximum. Otherwise raise."""
         tainted = {self.top.tensor, *self.weighted}
-        if not any(isinstance(node, Load) and node.tensor in tainted for node in walk(value)):
+        if not any(load.tensor in tainted for load in loads(value)):
             return False
         match value:
             case Load(tensor) if self.weighted.get(tensor) == self.in_band(index, value):

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from msgspec import Struct
 
 from autotile.ir.affine import Affine
-from autotile.ir.expr import Expr, Load, iterators, substitute, walk
+from autotile.ir.expr import Expr, Load, iterators, loads, substitute
 from autotile.ir.kernel import Tensor
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.contraction import contraction
@@ -63,8 +63,8 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band, single: Coll
     carried = {d.sink for d in band.carried if d.kind == "flow"}
     revisited = {d.sink for d in band.carried if d.kind != "anti"}
     fed = {d.sink for d in band.dependences if d.kind == "flow"}
-    loads = {r for r in forms if analysis.access(r).reads and (r not in covered or r in carried)}
-    loaded = {forms[reference][0] for reference in loads}
+    from_ddr = {r for r in forms if analysis.access(r).reads and (r not in covered or r in carried)}
+    loaded = {forms[reference][0] for reference in from_ddr}
     multiplies = any(contraction(member.statement) for member in band.members)  # a cube's transfers move boxes
     boxes: dict[object, Box] = {}
 
@@ -92,7 +92,7 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band, single: Coll
     found = []
     for (name, _), references in groups.items():
         tensor = analysis.kernel.tensors[name]
-        reads = [r for r in references if r in loads]
+        reads = [r for r in references if r in from_ddr]
         writes = [r for r in references if analysis.access(r).writes]
         escapes = writes and leaves(name)
         may_gather = _may_gather(band, {forms[r] for r in references}, references, fed, written, single)
@@ -104,7 +104,7 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band, single: Coll
             depth = band.depth(band.member[references[0].statement].slot)  # where its index is computed
         elif escapes:
             # Where data decides what is written, all that may be is stored, so it is loaded first.
-            reads += [r for r in writes if not analysis.access(r).exact and r not in loads]
+            reads += [r for r in writes if not analysis.access(r).exact and r not in from_ddr]
         found.append(
             Region(
                 tensor,
@@ -167,8 +167,8 @@ def _may_gather(
         not indices or any(k < len(band.loops) and k not in single for i in indices for k in iterators(i))
     ):
         return False  # two equal indices must meet in one place
-    changing = any(isinstance(node, Load) and node.tensor in written for index in indices for node in walk(index))
+    changing = any(load.tensor in written for index in indices for load in loads(index))
     if band.recurrence:  # all its transfers happen before any of its operations, or after all
-        plain = all(isinstance(i, Load) and all(isinstance(s, Affine) for s in i.subscripts) for i in indices)
+        plain = all(isinstance(index, Load) and index.is_affine for index in indices)
         return plain and not changing and not any(member.statement.guard for member in members)
     return not changing or len({reference.statement for reference in references}) == 1

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from autotile.ir.affine import Affine
 from autotile.ir.expr import Const, identity
 from autotile.ir.kernel import Statement
 from autotile.polyhedral.band import Online
 from autotile.polyhedral.contraction import written_box
-from autotile.polyhedral.dependences import Analysis, Conflict, Dependence, Reference, cover, reduced_iterators
+from autotile.polyhedral.dependences import Analysis, Conflict, Dependence, Reference, cover
 
 Uses = Mapping[int, Mapping[int, int]]  # per statement, from each band loop of several iterations to its iterator
 
@@ -23,7 +22,7 @@ def covered_reads(analysis: Analysis, dependences: Sequence[Dependence]) -> set[
 
     feeding: dict[Reference, list[Conflict]] = defaultdict(list)
     for d in dependences:
-        known = all(isinstance(index, Affine) for index in analysis.access(d.sink).subscripts)
+        known = analysis.access(d.sink).element.is_affine
         if d.kind == "flow" and known and analysis.access(d.source).exact and ragged(d.source) <= ragged(d.sink):
             feeding[d.sink].append(d.conflict)
     return {sink for sink, conflicts in feeding.items() if cover(conflicts)}
@@ -60,7 +59,7 @@ def unsplittable(
     statements, fills = analysis.statements, set()
     for index, used in uses.items():
         reduction = statements[index]
-        if used.get(loop) not in reduced_iterators(reduction):
+        if used.get(loop) not in reduction.reduced:
             continue
         tensor = reduction.write.tensor
         if not reduction.rectangular or not reduction.write.exact:
@@ -68,12 +67,10 @@ def unsplittable(
         early = {reader for found in online if found.maximum == index for reader in found.readers}
         if not early and analysis.kernel.tensors[tensor].role != "output" and analysis.readers[tensor] <= uses.keys():
             return f"the band itself needs the finished {tensor}"
-        others = [
-            i for i in uses if i != index and i not in early and any(a.tensor == tensor for a in statements[i].accesses)
-        ]
+        others = [i for i in uses if i != index and i not in early and tensor in statements[i].tensors]
         if others and others[0] < index and loop not in uses[others[0]] and _restarts(statements[others[0]], reduction):
             fills.add(others.pop(0))
-        if others or any(access.tensor == tensor for access in reduction.accesses[:-1]):
+        if others or tensor in reduction.inputs:
             return f"{statements[(others or [index])[0]].name} uses {tensor} in the same band"
     return next((reason for _, reason in unrepeatable(analysis, uses, dependences, [loop], fills)), None)
 

@@ -57,7 +57,7 @@ class Scalars:
         for writer in (statements[w] for w in writers):
             if writer.nest != nest or writer.write.element != load or writer.reduction or writer.guard:
                 return None
-            later = (w for access in writer.accesses[:-1] for w in self.writers.get(access.tensor, ()))
+            later = (w for name in writer.inputs for w in self.writers.get(name, ()))
             if any(w >= writers[0] and statements[w].nest[: len(nest)] == nest for w in later):
                 return None
         value = statements[writers[0]].value
@@ -87,6 +87,10 @@ def _index(value: Expr, ranges: Sequence[range]) -> Affine | None:
     form = form.args[0] if isinstance(form, Op) and form.op == "cast" else form
     if not isinstance(form, Affine) or not form.linear:
         return None
+    return form if magnitude_bound(form, ranges) < 1 << (value.dtype.bits - 1) else None
+
+
+def magnitude_bound(form: Affine, ranges: Sequence[range]) -> int:
+    """Return a bound on the absolute value of a linear form, whose loops run over these ranges."""
     furthest = [max(-values.start, values.stop) for values in ranges]
-    most = Affine.of(((k, abs(c)) for k, c in form.terms), abs(form.const)).evaluate(furthest)
-    return form if most < 1 << (value.dtype.bits - 1) else None
+    return int(Affine.of(((k, abs(c)) for k, c in form.terms), abs(form.const)).evaluate(furthest))

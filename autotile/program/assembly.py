@@ -12,7 +12,7 @@ from autotile.errors import InputError
 from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.builder import unique
 from autotile.ir.dtypes import DType
-from autotile.ir.expr import Expr, Load, substitute, walk
+from autotile.ir.expr import Expr, loads, substitute
 from autotile.ir.mapping import BandMapping
 from autotile.ir.pins import EVERY_BUFFER
 from autotile.polyhedral.band import Band, Member
@@ -28,8 +28,8 @@ SLOTS = 2
 
 
 def buffers_in(values: Iterable[Expr]) -> list[str]:
-    loads = (node for value in values if not isinstance(value, Affine) for node in walk(value))
-    return list(dict.fromkeys(node.tensor for node in loads if isinstance(node, Load)))
+    read = (load for value in values if not isinstance(value, Affine) for load in loads(value))
+    return list(dict.fromkeys(load.tensor for load in read))
 
 
 class Assembly:

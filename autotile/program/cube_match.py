@@ -83,7 +83,7 @@ def forms_in_band(band: Band) -> tuple[dict[str, list[Member]], dict[str, set[tu
     users: dict[str, list[Member]] = defaultdict(list)
     forms: dict[str, set[tuple[Expr, ...]]] = defaultdict(set)
     for member in band.members:
-        for tensor in dict.fromkeys(access.tensor for access in member.statement.accesses):
+        for tensor in member.statement.tensors:
             users[tensor].append(member)
         for access in member.statement.accesses:
             forms[access.tensor].add(_in_band(access.element, member, band))

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from autotile.ir.expr import identity
 from autotile.polyhedral.band import Member
-from autotile.polyhedral.dependences import Analysis, reduced_iterators
+from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.repetition import unsplittable
 from autotile.program.program import PART, Move, Operation, Program, Trips
 from autotile.targets.schema import DDR, Target, exact
@@ -50,7 +50,7 @@ def combined_loops(program: Program) -> list[int]:
 
 def reduces(member: Member, loop: int) -> bool:
     row = member.schedule[loop]
-    return row is not None and row.plain in reduced_iterators(member.statement)
+    return row is not None and row.plain in member.statement.reduced
 
 
 def split_reductions(program: Program) -> dict[str, Member]:

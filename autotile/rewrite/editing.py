@@ -92,18 +92,14 @@ def without_unread(kernel: Kernel, source: Kernel) -> Kernel:
 
     The tensors stay declared, since the source is run in the same memory to check a plan.
     """
-    was_read = {name for statement in source.statements for name in _inputs(statement)}
-    readers = Counter(name for statement in kernel.statements for name in _inputs(statement))
+    was_read = {name for statement in source.statements for name in statement.inputs}
+    readers = Counter(name for statement in kernel.statements for name in statement.inputs)
     kept = []
     for statement in reversed(kernel.statements):
         name = statement.write.tensor
         touched = name in was_read or name not in source.tensors
         if touched and not readers[name] and kernel.tensors[name].role == "temporary":
-            readers.subtract(_inputs(statement))
+            readers.subtract(statement.inputs)
         else:
             kept.append(statement)
     return structs.replace(kernel, statements=tuple(reversed(kept)))
-
-
-def _inputs(statement: Statement) -> list[str]:
-    return [access.tensor for access in statement.accesses[:-1]]

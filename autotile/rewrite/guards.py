@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from functools import partial, reduce
-
 from msgspec import structs
 
 from autotile.ir.affine import iterator
 from autotile.ir.builder import KernelBuilder
-from autotile.ir.expr import apply
+from autotile.ir.expr import apply, combined
 from autotile.ir.kernel import Kernel
 
 
@@ -21,7 +19,7 @@ def as_guards(kernel: Kernel) -> Kernel:
         tests = [apply("le", bound.start, iterator(bound.loop)) for bound in old.ragged if bound.start]
         tests += [apply("lt", iterator(bound.loop), bound.stop) for bound in old.ragged if bound.stop]
         if tests:
-            guard = reduce(partial(apply, "and"), [*tests, *([old.guard] if old.guard else [])])
+            guard = combined("and", [*tests, *([old.guard] if old.guard else [])])
             where = (old.loops, old.nest, old.domain)
             builder.add(*where, old.write.element, old.value, reduction=old.reduction, guard=guard, name=old.name)
         statements.append(structs.replace(builder.statements.pop(), position=old.position) if tests else old)

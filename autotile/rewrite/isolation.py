@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
 
 from msgspec import structs
 
 from autotile.ir.affine import ZERO, iterator
-from autotile.ir.expr import Expr, Load, apply, cast, iterators, substitute, walk
+from autotile.ir.expr import Expr, Load, apply, cast, combined, iterators, loads, substitute
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement, relation_text
 from autotile.polyhedral.contraction import factors_of, is_zero_fill, written_box
@@ -33,7 +32,7 @@ def start_products_at_zero(kernel: Kernel, wanted: Callable[[Statement], bool]) 
                 from_zero.add(index)
             else:
                 late.append(index)
-        last |= dict.fromkeys((access.tensor for access in statement.accesses), index)
+        last |= dict.fromkeys(statement.tensors, index)
     if not late:
         return kernel
 
@@ -56,10 +55,9 @@ def scaling_proof(finiteness: Finiteness, index: int, scales: Sequence[Expr]) ->
 def sum_depth(rewrite: Rewrite, index: int) -> int | None:
     """The outermost reduced loop in which no other statement touches the sum."""
     statements = rewrite.kernel.statements
-    result = statements[index].write.element
-    for depth in sorted(set(range(len(statements[index].loops))) - statements[index].indexing):
-        others = (statements[i] for i in rewrite.inside(index, depth) if i != index)
-        if not any(access.tensor == result.tensor for other in others for access in other.accesses):
+    result = statements[index].write.tensor
+    for depth in sorted(statements[index].reduced):
+        if not any(result in statements[other].tensors for other in rewrite.inside(index, depth) if other != index):
             return depth
     return None
 
@@ -85,7 +83,7 @@ def sum_apart(
             f"{product.name}_{suffix}", product.nest[:depth], loops, domain, write, value, reduction, ragged
         )
 
-    scaled = reduce(lambda a, b: apply("mul", a, b), scales, cast(partial, result.dtype))
+    scaled = combined("mul", [cast(partial, result.dtype), *scales])
     zero, add = around("zero", box, partial, ZERO, None), around("add", reached, result, scaled, "add")
     accesses = (*product.accesses[:-1], structs.replace(product.write, element=partial))
     rewrite.replaced[index] = structs.replace(product, accesses=accesses)
@@ -95,11 +93,10 @@ def sum_apart(
 
 def unscaled(statement: Statement, written: set[str]) -> tuple[Statement, list[Expr]]:
     """Split `C += alpha A B` into the statement `C += A B` and the factors that can be applied after the sum."""
-    reduced = set(range(len(statement.loops))) - statement.indexing
     factors = factors_of(statement.value) if statement.reduction == "add" else []
-    varying = [factor for factor in factors if iterators(factor) & reduced]
+    varying = [factor for factor in factors if iterators(factor) & statement.reduced]
     scales = [factor for factor in factors if factor not in varying]
-    stable = not any(isinstance(node, Load) and node.tensor in written for scale in scales for node in walk(scale))
+    stable = not any(load.tensor in written for scale in scales for load in loads(scale))
     if len(varying) != 2 or not scales or not stable or not all(isinstance(factor, Load) for factor in varying):
         return statement, []
     value = apply("mul", *(cast(factor, statement.write.element.dtype) for factor in varying))

@@ -11,17 +11,17 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial, reduce
+from functools import reduce
 
 import islpy as isl
 from msgspec import Struct, structs
 
 from autotile.errors import InputError
-from autotile.ir.affine import Affine, constant, iterator
+from autotile.ir.affine import constant, iterator
 from autotile.ir.builder import unique
 from autotile.ir.conversions import holds
 from autotile.ir.dtypes import DTYPES, DType
-from autotile.ir.expr import Expr, Load, apply, cast, iterators, loads, substitute
+from autotile.ir.expr import Expr, Load, apply, cast, combined, iterators, loads, substitute
 from autotile.ir.isl import IN, box_text
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.ir.promises import OPERAND
@@ -85,8 +85,7 @@ def stage_operands(
 def may_gain(statement: Statement, least: float = 0) -> bool:
     if statement.reduction != "add" or len(statement.loops) < 3 or math.prod(map(len, statement.ranges)) < least:
         return False
-    result = statement.write
-    return all(isinstance(index, Affine) for index in result.subscripts) and len(iterators(result.element)) > 1
+    return statement.write.element.is_affine and len(iterators(statement.write.element)) > 1
 
 
 class _Operand(Struct, frozen=True):
@@ -212,7 +211,7 @@ class _Stager:
         def ways(operand: _Operand, dtype: DType, name: str) -> Iterator[tuple[Load, _Operand, list[Axis] | None]]:
             if (value := exactly(operand.value, dtype)) is None:
                 return
-            if isinstance(value, Load) and all(isinstance(index, Affine) for index in value.subscripts):
+            if isinstance(value, Load) and value.is_affine:
                 yield value, operand, None
             value = substitute(value, places)
             axes = axes_of(value, ranges, operand.depth)
@@ -275,7 +274,7 @@ def _two_sides(parts: Sequence[Expr], ranges: Sequence[range]) -> list[Expr]:
     for part, used in zip(parts, loops, strict=True):
         side = spans.index(used) if used in spans else min((0, 1), key=lambda k: _size(ranges, used - spans[k]))
         sides[side].append(part)
-    return [reduce(partial(apply, "mul"), side) for side in sides]
+    return [combined("mul", side) for side in sides]
 
 
 def _multiplying(product: Statement, operands: Sequence[Load]) -> Statement:

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import reduce
 
 import islpy as isl
 from msgspec import Struct, structs
@@ -21,12 +21,12 @@ from msgspec import Struct, structs
 from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.builder import unique
 from autotile.ir.dtypes import f32, is_half, rounded
-from autotile.ir.expr import Const, Expr, Load, Op, apply, cast, iterators, loads, rewrite, substitute
+from autotile.ir.expr import Const, Expr, Load, Op, apply, cast, combined, iterators, loads, rewrite, substitute
 from autotile.ir.isl import SET, box_text, set_text
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.ir.ragged import Ragged
 from autotile.polyhedral.contraction import looks_like_product, one_to_one
-from autotile.polyhedral.dependences import common_depth, reduced_iterators
+from autotile.polyhedral.dependences import common_depth
 from autotile.rewrite.editing import Rewrite
 from autotile.rewrite.isolation import unscaled
 
@@ -41,7 +41,7 @@ def with_wide_sums(kernel: Kernel) -> Kernel:
     edit.builder.checks_bounds = False  # no new element is touched, and a tiling function's stand-in sizes would fail
     users: dict[str, list[int]] = defaultdict(list)
     for index, statement in enumerate(kernel.statements):
-        for name in dict.fromkeys(access.tensor for access in statement.accesses):
+        for name in statement.tensors:
             users[name].append(index)
     for name in summed:
         _Sum(edit, name, users[name]).widen()
@@ -72,7 +72,7 @@ class _Sum:
         first = self.statements[self.sums[0]]
         users = (self.statements[index] for index in self.users)
         operand = any(self._reads(user) and looks_like_product(user) for user in users)  # the cube needs its 16 bits
-        if len(self.sums) == 1 and not reduced_iterators(first) and one_to_one(first):
+        if len(self.sums) == 1 and not first.reduced and one_to_one(first):
             self._add_once(self.sums[0])
         elif self.tensor.role == "temporary" and not operand:
             self.edit.builder.tensors[self.tensor.name] = structs.replace(self.tensor, dtype=f32)
@@ -133,7 +133,7 @@ class _Sum:
             return
         scales = self._take_scales(first, places) if len(span) == 1 else []
         total = self._accumulate(span, nest)
-        result = apply("add", nest.element, reduce(partial(apply, "mul"), scales, cast(total, f32)))
+        result = apply("add", nest.element, combined("mul", [cast(total, f32), *scales]))
         self.edit.put_before(first, depth, self._new(first, "zero", depth, nest, total, ZERO))
         self.edit.put_after(last, depth, self._new(last, "add", depth, nest, nest.element, result))
 
@@ -205,7 +205,7 @@ class _Sum:
         return [access for access in statement.accesses if access.tensor == self.tensor.name]
 
     def _reads(self, statement: Statement) -> bool:
-        return any(access.tensor == self.tensor.name for access in statement.accesses[:-1])
+        return self.tensor.name in statement.inputs
 
     def _changes(self, value: Expr) -> bool:
         return any(self.edit.kernel.tensors[load.tensor].role != "input" for load in loads(value))

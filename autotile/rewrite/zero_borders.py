@@ -7,15 +7,13 @@ This gives the same results on the vector unit.
 from __future__ import annotations
 
 from contextlib import suppress
-from functools import partial, reduce
 
 from msgspec import structs
 
 from autotile.errors import InputError
-from autotile.ir.affine import Affine
 from autotile.ir.conversions import unwidened
 from autotile.ir.dtypes import Kind
-from autotile.ir.expr import Expr, apply, cast, iterators, loads
+from autotile.ir.expr import Expr, cast, combined, iterators, loads
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement
 from autotile.polyhedral.borders import border
@@ -43,8 +41,7 @@ def zero_borders(kernel: Kernel) -> Kernel:
 
 def _may_have_border(statement: Statement) -> bool:
     result = statement.write.element
-    affine = all(isinstance(index, Affine) for index in result.subscripts)
-    return result.dtype.kind >= Kind.FLOAT and affine and may_skip_terms(statement)
+    return result.dtype.kind >= Kind.FLOAT and result.is_affine and may_skip_terms(statement)
 
 
 def _varies_with(factor: Expr, statement: Statement, scalars: Scalars) -> frozenset[int]:
@@ -71,7 +68,7 @@ def _pad(rewrite: Rewrite, finiteness: Finiteness, index: int) -> None:
     domain = whole if whole.is_subset(domain) else domain.coalesce()
     # A select is cheaper before the factor is widened.
     masked = (cast(zero_outside(unwidened(factor), points, domain), factor.dtype) for factor, points in shadows)
-    value = reduce(partial(apply, "mul"), masked)
+    value = combined("mul", masked)
     padded = rewrite.statement(
         source.name, source.nest, source.loops, str(domain), source.write.element, value, "add", source.ragged
     )
