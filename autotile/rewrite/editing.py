@@ -4,15 +4,24 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from msgspec import structs
 
 from autotile.ir.builder import KernelBuilder, unique
 from autotile.ir.dtypes import DType
-from autotile.ir.expr import Expr, Load
+from autotile.ir.expr import Expr, Load, substitute
+from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement, Tensor
 from autotile.ir.ragged import Ragged
+from autotile.polyhedral.coordinates import Axis, nest_over
+from autotile.polyhedral.finiteness import Finiteness
+from autotile.polyhedral.scalars import Scalars
+
+
+def unused_loop_ids(kernel: Kernel) -> Iterator[int]:
+    return itertools.count(1 + max((loop for statement in kernel.statements for loop in statement.nest), default=-1))
 
 
 class Rewrite:
@@ -26,9 +35,14 @@ class Rewrite:
         self.replaced: dict[int, Statement] = {}
         self.assumed_finite = kernel.assumed_finite
         self._names = {statement.name for statement in kernel.statements}
-        self._loop_ids = itertools.count(1 + max(loop for statement in kernel.statements for loop in statement.nest))
+        self._loop_ids = unused_loop_ids(kernel)
+        self._precomputed: dict[object, str] = {}  # so that products in one loop share a temporary
         self._before: dict[int, list[tuple[int, Statement]]] = defaultdict(list)
         self._after: dict[int, list[tuple[int, Statement]]] = defaultdict(list)
+
+    @cached_property
+    def finiteness(self) -> Finiteness:
+        return Finiteness(Scalars(self.kernel, self.isl))
 
     def inside(self, index: int, depth: int) -> range:
         """Return the statements inside loop `depth` of statement `index`, or just itself if it has no such loop."""
@@ -70,6 +84,28 @@ class Rewrite:
 
     def put_after(self, index: int, depth: int, statement: Statement) -> None:
         self._after[self.inside(index, depth)[-1]].append((depth, statement))
+
+    def precomputed(
+        self, index: int, depth: int, user: Statement, value: Expr, axes: Sequence[Axis], names: tuple[str, str, str]
+    ) -> Load:
+        """Compute a value of `user` into a temporary ahead of loop `depth` of statement `index`, and return its load.
+
+        `names` are those of the temporary and of the new statement, and a suffix for the new loops.
+        """
+        tensor, statement, loop_suffix = names
+        element = Load(tensor, tuple(axis.subscript for axis in axes), value.dtype)
+        inner, places = nest_over(axes, user.ranges, depth)
+        value, write = substitute(value, places), substitute(element, places)
+        box = [*user.ranges[:depth], *(range(len(axis.values)) for axis in inner)]
+        key = (self.inside(index, depth)[0], depth, value, write.subscripts, user.ragged, *box)
+        if key not in self._precomputed:
+            name = self._precomputed[key] = self.temporary(tensor, value.dtype, [len(a.values) for a in axes])
+            loops = [*user.loops[:depth], *(user.loops[axis.longest] + loop_suffix for axis in inner)]
+            ragged = [bound.renumbered(places) for bound in user.ragged if places[bound.loop].terms]
+            domain, write = box_text(box), structs.replace(write, tensor=name)
+            fill = self.statement(statement, user.nest[:depth], loops, domain, write, value, ragged=ragged)
+            self.put_before(index, depth, fill)
+        return structs.replace(element, tensor=self._precomputed[key])
 
     def finished(self) -> Kernel:
         if not self.replaced and self.assumed_finite == self.kernel.assumed_finite:

@@ -11,8 +11,6 @@ from autotile.ir.expr import Expr, Load, apply, cast, combined, iterators, loads
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement, relation_text
 from autotile.polyhedral.contraction import factors_of, is_zero_fill, written_box
-from autotile.polyhedral.finiteness import Finiteness
-from autotile.polyhedral.scalars import Scalars
 from autotile.rewrite.editing import Rewrite
 
 
@@ -37,19 +35,18 @@ def start_products_at_zero(kernel: Kernel, wanted: Callable[[Statement], bool]) 
         return kernel
 
     rewrite = Rewrite(kernel)
-    finiteness = Finiteness(Scalars(kernel, rewrite.isl))
     for index in late:
         bare, scales = unscaled(kernel.statements[index], written)
-        proof = scaling_proof(finiteness, index, scales)
+        proof = scaling_proof(rewrite, index, scales)
         if proof is not None and (depth := sum_depth(rewrite, index)) is not None:
             rewrite.assumed_finite |= proof
             sum_apart(rewrite, index, depth, bare, scales, bare.domain)
     return rewrite.finished()
 
 
-def scaling_proof(finiteness: Finiteness, index: int, scales: Sequence[Expr]) -> frozenset[str] | None:
+def scaling_proof(rewrite: Rewrite, index: int, scales: Sequence[Expr]) -> frozenset[str] | None:
     """Return the promises that let these factors be applied after the sum, or None: inf times an empty sum is NaN."""
-    return finiteness.proof(scales, index) if finiteness.kernel.statements[index].may_be_empty else frozenset()
+    return rewrite.finiteness.proof(scales, index) if rewrite.kernel.statements[index].may_be_empty else frozenset()
 
 
 def sum_depth(rewrite: Rewrite, index: int) -> int | None:

@@ -14,6 +14,7 @@ from autotile.ir.expr import Const, Expr, Load, Op, apply, cast, identity, subst
 from autotile.ir.formula import round_up
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement, Tensor
+from autotile.rewrite.editing import unused_loop_ids
 
 _LOWEST = {"f16": -65504.0, "bf16": -3.38e38, "f32": -3.4e38, "f64": -1.7e308}
 
@@ -55,7 +56,7 @@ def joining(kernel: Kernel, partials: Sequence[Partial], depth: int, block_bytes
         workspace[name] = Tensor(name, tensor.dtype, shape, "input", tensor.fractal)
     builder.tensors = kernel.tensors | workspace
     names = {statement.name for statement in kernel.statements}
-    loop_ids = itertools.count(1 + max(loop for statement in kernel.statements for loop in statement.nest))
+    loop_ids = unused_loop_ids(kernel)
 
     for partial in sorted(partials, key=lambda partial: partial.maximum is not None):
         source, op = partial.statement, partial.statement.reduction or ""

@@ -26,11 +26,9 @@ from autotile.ir.isl import IN, box_text
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.ir.promises import OPERAND
 from autotile.polyhedral.borders import border
-from autotile.polyhedral.coordinates import Axis, axes_of, nest_over
+from autotile.polyhedral.coordinates import Axis, axes_of
 from autotile.polyhedral.factors import exactly
-from autotile.polyhedral.finiteness import Finiteness
 from autotile.polyhedral.masks import density, shadow, zero_outside
-from autotile.polyhedral.scalars import Scalars
 from autotile.polyhedral.terms import Terms, terms_of
 from autotile.rewrite.editing import Rewrite, without_unread
 from autotile.rewrite.isolation import scaling_proof, sum_apart, sum_depth, unscaled
@@ -74,7 +72,7 @@ def stage_operands(
     stager = _Stager(kernel, wanted, least, eager)
     for index in sums:
         product, scales = bare[index]
-        if wanted(product) and scaling_proof(stager.finiteness, index, scales) is not None:
+        if wanted(product) and scaling_proof(stager.rewrite, index, scales) is not None:
             continue
         with suppress(InputError):  # over the whole box, some access would lie outside its tensor
             stager.stage(index)
@@ -102,10 +100,8 @@ class _Stager:
     def __init__(self, kernel: Kernel, wanted: Callable[[Statement], bool], least: float, eager: bool) -> None:
         self.kernel, self.wanted, self.least, self.eager = kernel, wanted, least, eager
         self.rewrite = Rewrite(kernel)
-        self.isl = self.rewrite.isl
-        self.scalars = Scalars(kernel, self.isl)
-        self.finiteness = Finiteness(self.scalars)
-        self._staged: dict[object, str] = {}  # so that products in one loop share an operand
+        self.isl, self.finiteness = self.rewrite.isl, self.rewrite.finiteness
+        self.scalars = self.finiteness.scalars
 
     def stage(self, index: int) -> None:
         source = self.kernel.statements[index]
@@ -118,15 +114,10 @@ class _Stager:
         ranges, full = box
         kept = source.indexing
         scales = [f for f in parts if iterators(f) <= kept and not self._changes(f, index, depth)]
-        scales = [scale for scale in scales if scaling_proof(self.finiteness, index, [scale]) is not None]
-        assumed = set(scaling_proof(self.finiteness, index, scales) or ())
-        operands = [
-            _Operand(
-                value,
-                next(d for d in itertools.count(_inside_groups(source, value)) if not self._changes(value, index, d)),
-            )
-            for value in _two_sides([factor for factor in parts if factor not in scales], ranges)
-        ]
+        scales = [scale for scale in scales if scaling_proof(self.rewrite, index, [scale]) is not None]
+        assumed = set(scaling_proof(self.rewrite, index, scales) or ())
+        sides = _two_sides([factor for factor in parts if factor not in scales], ranges)
+        operands = [_Operand(value, self._outermost(value, index)) for value in sides]
         share = 1 if full else density(self.isl.set(counted), ranges)
         work = _size(ranges, range(len(ranges)))
         if not operands or share < MIN_DENSITY or work * share < self.least:
@@ -160,6 +151,12 @@ class _Stager:
         else:
             self.rewrite.replaced[index] = product
         self.rewrite.assumed_finite |= assumed
+
+    def _outermost(self, value: Expr, index: int) -> int:
+        """Return the outermost loop ahead of which an operand can be computed. Those that bound it stay around it."""
+        ragged = (bound for bound in self.kernel.statements[index].ragged if bound.loop in iterators(value))
+        first = max((k + 1 for bound in ragged for k in bound.groups), default=0)
+        return next(depth for depth in itertools.count(first) if not self._changes(value, index, depth))
 
     def _changes(self, value: Expr, index: int, depth: int) -> bool:
         """Whether one run of the statement's loop number `depth` writes an element that the value reads in it."""
@@ -234,32 +231,12 @@ class _Stager:
         """Return the element for the cube to read. If `axes` is given, add the statement that fills its temporary."""
         if axes is None:
             return element
-        depth, ranges = operand.depth, product.ranges
-        inner, places = nest_over(axes, ranges, depth)
-        value, write = substitute(operand.value, places), substitute(element, places)
-        box = [*ranges[:depth], *(range(len(axis.values)) for axis in inner)]
-        key = (self.rewrite.inside(index, depth)[0], depth, value, write.subscripts, product.ragged, *box)
-        if key not in self._staged:
-            shape = [len(axis.values) for axis in axes]
-            name = self.rewrite.temporary(_temporary_name(operand.value, product), element.dtype, shape)
-            loops = [*product.loops[:depth], *(product.loops[axis.longest] for axis in inner)]
-            domain, write = box_text(box), structs.replace(write, tensor=name)
-            ragged = [bound.renumbered(places) for bound in product.ragged if places[bound.loop].terms]
-            fill = self.rewrite.statement(
-                f"{product.name}_operand", product.nest[:depth], loops, domain, write, value, ragged=ragged
-            )
-            self.rewrite.put_before(index, depth, fill)
-            self._staged[key] = name
-        return structs.replace(element, tensor=self._staged[key])
+        names = (_temporary_name(operand.value, product), f"{product.name}_operand", "")
+        return self.rewrite.precomputed(index, operand.depth, product, operand.value, axes, names)
 
 
 def _temporary_name(operand: Expr, product: Statement) -> str:
     return max(loads(operand), key=lambda load: len(iterators(load)), default=product.write.element).tensor + OPERAND
-
-
-def _inside_groups(product: Statement, value: Expr) -> int:
-    """How many loops must stay around an operand, to bound its ragged ones."""
-    return max((k + 1 for bound in product.ragged if bound.loop in iterators(value) for k in bound.groups), default=0)
 
 
 def _two_sides(parts: Sequence[Expr], ranges: Sequence[range]) -> list[Expr]:

@@ -18,7 +18,6 @@ from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement
 from autotile.polyhedral.borders import border
 from autotile.polyhedral.dependences import common_depth
-from autotile.polyhedral.finiteness import Finiteness
 from autotile.polyhedral.masks import shadow, zero_outside
 from autotile.polyhedral.scalars import Scalars
 from autotile.polyhedral.terms import may_skip_terms, terms_of
@@ -31,10 +30,9 @@ def zero_borders(kernel: Kernel) -> Kernel:
     if not sums:
         return kernel
     rewrite = Rewrite(kernel)
-    finiteness = Finiteness(Scalars(kernel, rewrite.isl))
     for index in sums:
         with suppress(InputError):  # the result or the weights do not exist all along the border
-            _pad(rewrite, finiteness, index)
+            _pad(rewrite, index)
     padded = rewrite.finished()
     return without_unread(padded, kernel) if rewrite.replaced else padded
 
@@ -50,8 +48,8 @@ def _varies_with(factor: Expr, statement: Statement, scalars: Scalars) -> frozen
     return iterators(factor).union(range(max((common_depth(statement, writer) for writer in writers), default=0)))
 
 
-def _pad(rewrite: Rewrite, finiteness: Finiteness, index: int) -> None:
-    source, context = rewrite.kernel.statements[index], rewrite.isl
+def _pad(rewrite: Rewrite, index: int) -> None:
+    source, context, finiteness = rewrite.kernel.statements[index], rewrite.isl, rewrite.finiteness
     if not (terms := terms_of(finiteness.scalars, index)) or not (box := context.box(terms.counted)):
         return
     counted, whole = context.set(terms.counted), context.set(box_text(box[0]))
