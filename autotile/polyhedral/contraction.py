@@ -1,10 +1,10 @@
-"""Recognises matrix products from their access maps."""
+"""Recognises matrix products from their access maps, and which way round their operands lie."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
@@ -66,6 +66,16 @@ def is_matrix(load: Load, loops: Iterable[int]) -> bool:
     steps = stepped_dimensions(load)
     dims = [steps[k] for k in loops if k in steps]
     return None not in dims and len(set(dims)) == len(dims)
+
+
+def k_is_innermost(subscripts: Sequence[Expr], shape: Sequence[int], product: Contraction) -> bool:
+    """Return whether k is an operand's contiguous loop, as the cube wants, in an array of this shape."""
+    m, n, k = product.m, product.n, product.k
+    *_, last = (
+        index for index, size in zip(subscripts, shape, strict=True) if size > 1 or iterators(index) & {m, n, k}
+    )
+    steps = {loop: abs(step) for loop, step in last.terms} if isinstance(last, Affine) else {}
+    return k in iterators(last) and all(steps.get(k, 1) <= steps[side] for side in (m, n) if side in steps)
 
 
 def one_to_one(statement: Statement) -> bool:

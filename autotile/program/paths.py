@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from autotile.errors import Infeasible
-from autotile.polyhedral.contraction import contraction
-from autotile.polyhedral.orientation import k_is_innermost
+from autotile.polyhedral.contraction import contraction, k_is_innermost
 from autotile.program.program import Move, Program
 from autotile.targets.schema import DDR, Target
 

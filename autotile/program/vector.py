@@ -9,13 +9,14 @@ from typing import Literal
 from autotile.ir.affine import Affine
 from autotile.ir.builder import unique
 from autotile.ir.dtypes import DType
-from autotile.polyhedral.band import Member
+from autotile.ir.expr import Const, Load, Op, cast
+from autotile.polyhedral.band import Member, Online
 from autotile.polyhedral.regions import Box, Region
 from autotile.program.assembly import Assembly
 from autotile.program.granules import stored_spans
 from autotile.program.operations import StatementLowering
 from autotile.program.program import Route, TileLoop
-from autotile.program.rescaling import Rescaling
+from autotile.rewrite.joins import finite
 from autotile.targets.schema import DDR
 
 
@@ -117,3 +118,38 @@ def _store_bursts(box: Box) -> Literal["merged", "elements"]:
         if span.gathered or min(strides, default=1) > len(span.forms):
             return "elements"
     return "merged"
+
+
+class Rescaling:
+    """The operations of an online softmax that no statement asks for: they keep its sums in step with the maximum.
+
+    Weights are taken against the maximum raised to a finite number, so that a tile of -inf alone gives zeros.
+    """
+
+    def __init__(self, online: Online) -> None:
+        self.online = online
+        self.top: Load
+        self.previous: Load
+        self.shift: Load  # what stands for the maximum inside the loop
+        self.factor: Load
+
+    def before_maximum(self, lowering: VectorLowering, slot: int) -> None:
+        rows = lowering.statement(self.online.start, slot)
+        self.top = rows.result_buffer()
+        self.previous = rows.extra(finite(self.top))
+
+    def after_maximum(self, lowering: VectorLowering, slot: int) -> None:
+        rows, dtype = lowering.statement(self.online.start, slot), self.top.dtype
+        self.shift = rows.extra(finite(self.top), lasting=True)
+        fall = rows.extra(Op("sub", (self.previous, self.shift), dtype))
+        if self.online.scale != 1:
+            fall = rows.extra(Op("mul", (fall, Const(self.online.scale, dtype)), dtype))
+        self.factor = rows.extra(Op("exp", (fall,), dtype), lasting=True)
+
+    def rescale(self, lowering: VectorLowering, fill: int, slot: int, addend: Load | None = None) -> None:
+        """The sum that the statement `fill` starts; then add what the cube made of this tile."""
+        elements = lowering.statement(fill, slot)
+        total = elements.result_buffer()
+        elements.extra(Op("mul", (total, cast(self.factor, total.dtype)), total.dtype), total)
+        if addend:
+            elements.extra(Op("add", (total, addend), total.dtype), total)

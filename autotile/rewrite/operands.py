@@ -27,9 +27,8 @@ from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.ir.promises import OPERAND
 from autotile.polyhedral.borders import border
 from autotile.polyhedral.coordinates import Axis, axes_of
-from autotile.polyhedral.factors import exactly
 from autotile.polyhedral.masks import density, shadow, zero_outside
-from autotile.polyhedral.terms import Terms, terms_of
+from autotile.polyhedral.terms import Terms, exactly, terms_of
 from autotile.rewrite.editing import Rewrite, without_unread
 from autotile.rewrite.isolation import scaling_proof, sum_apart, sum_depth, unscaled
 from autotile.targets.schema import Target

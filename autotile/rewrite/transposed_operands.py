@@ -12,9 +12,8 @@ from msgspec import structs
 
 from autotile.ir.expr import Expr, Load, iterators, rewrite
 from autotile.ir.kernel import Kernel, Statement
-from autotile.polyhedral.contraction import Contraction
+from autotile.polyhedral.contraction import Contraction, k_is_innermost
 from autotile.polyhedral.coordinates import Axis, axes_of
-from autotile.polyhedral.orientation import k_is_innermost
 from autotile.rewrite.editing import Rewrite
 from autotile.targets.schema import Target
 
