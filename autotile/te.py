@@ -9,34 +9,5 @@
 Pass the output, or a list of outputs, to `autotile.tile`.
 """
 
-from autotile.frontends.tensor_expr import (
-    Tensor,
-    abs,
-    all,
-    any,
-    compute,
-    const,
-    cos,
-    erf,
-    exp,
-    if_then_else,
-    log,
-    max,
-    min,
-    placeholder,
-    power,
-    reduce_axis,
-    round,
-    rsqrt,
-    sigmoid,
-    sin,
-    sqrt,
-    sum,
-    tanh,
-    var,
-)
-
-__all__ = [
-    "Tensor", "abs", "all", "any", "compute", "const", "cos", "erf", "exp", "if_then_else", "log", "max", "min",
-    "placeholder", "power", "reduce_axis", "round", "rsqrt", "sigmoid", "sin", "sqrt", "sum", "tanh", "var",
-]  # fmt: skip
+from autotile.frontends.tensor_expr import *  # noqa: F403
+from autotile.frontends.tensor_expr import __all__ as __all__

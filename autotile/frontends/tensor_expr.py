@@ -13,6 +13,11 @@ from autotile.errors import InputError
 from autotile.ir.dtypes import INTEGER, REAL, DType, Kind, bool_, dtype_named, f32, i32, i64, limits, promote, survives
 from autotile.ir.expr import LOGIC, signature
 
+__all__ = [
+    "Tensor", "abs", "all", "any", "compute", "const", "cos", "erf", "exp", "if_then_else", "log", "max", "min",
+    "placeholder", "power", "reduce_axis", "round", "rsqrt", "sigmoid", "sin", "sqrt", "sum", "tanh", "var",
+]  # fmt: skip
+
 _BITWISE = {"bitand": "and", "bitor": "or", "bitnot": "not"}  # each with the logical operator that it means on bools
 
 
