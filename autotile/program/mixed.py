@@ -13,9 +13,9 @@ from autotile.polyhedral.regions import Box, Region
 from autotile.program.assembly import Assembly
 from autotile.program.cube import CubeLowering
 from autotile.program.mixed_match import CubeStage, MixedBand, VectorStage
-from autotile.program.program import PIECE, Move, Operation, Program, Route, Stage, Step, TileLoop
+from autotile.program.program import PIECE, Move, Operation, Program, Route, Stage, Step, TileLoop, fill_step
 from autotile.program.vector import VectorLowering
-from autotile.targets.schema import DDR, exact
+from autotile.targets.schema import DDR
 
 
 class MixedLowering:
@@ -212,18 +212,8 @@ class _VectorStage(VectorLowering):
         assembly, cube, name = self.assembly, self.mixed.cube, self.homes[id(region)]
         if self.mixed.stays(region) and self.unit.memory in (cube.left, cube.right) and self.mixed.has_tail(region):
             self.mixed.cleared[name] = 0
-            assembly.steps.append(
-                Operation(
-                    label=f"{name} = fill()",
-                    pipe=self.unit.pipe,
-                    buffers=(name,),
-                    slot=slot,
-                    around=assembly.around(slot, 0),
-                    dims=assembly.buffers[name].dims,
-                    start=exact(self.unit.start),
-                    per_element=self.unit.per_element("fill", region.tensor.dtype.bits),
-                )
-            )
+            dims, around = assembly.buffers[name].dims, assembly.around(slot, 0)
+            assembly.steps.append(fill_step(self.unit, name, dims, region.tensor.dtype, slot, around))
 
     def _from_cube(self, region: Region, stem: str) -> str:
         assembly, tensor, slot = self.assembly, region.tensor, self.stage.slot

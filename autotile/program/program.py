@@ -18,7 +18,7 @@ from autotile.ir.space import Scratch
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.regions import Box, Region
-from autotile.targets.schema import Path
+from autotile.targets.schema import Path, Vector, exact
 
 # A value for each variable of a band with n loops: n tuples of tiles, outermost level first; then n numbers of
 # parts, which matter only for `Program.shared` loops; then any that the solver adds.
@@ -160,6 +160,20 @@ class Operation(Step, frozen=True, kw_only=True):
     rescales: bool = False  # no statement asks for it
     method: Method = "vector"
     on_cube: bool = False
+
+
+def fill_step(unit: Vector, name: str, dims: Shape, dtype: DType, slot: int, around: frozenset[TileLoop]) -> Operation:
+    """Return the step that fills a buffer with its value in `Program.cleared`."""
+    return Operation(
+        label=f"{name} = fill()",
+        pipe=unit.pipe,
+        buffers=(name,),
+        slot=slot,
+        around=around,
+        dims=dims,
+        start=exact(unit.start),
+        per_element=unit.per_element("fill", dtype.bits),
+    )
 
 
 class InPlace(Struct, frozen=True):

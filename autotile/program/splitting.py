@@ -14,8 +14,8 @@ from autotile.ir.expr import identity
 from autotile.polyhedral.band import Member
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.repetition import unsplittable
-from autotile.program.program import PART, Move, Operation, Program, Trips
-from autotile.targets.schema import DDR, Target, exact
+from autotile.program.program import PART, Move, Program, Trips, fill_step
+from autotile.targets.schema import DDR, Target
 
 
 def why_not_split(analysis: Analysis, program: Program, loop: int) -> str | None:
@@ -84,8 +84,9 @@ def split(program: Program, loops: Collection[int], target: Target) -> Program:
                 steps[number] = structs.replace(step, combines=op) if atomic else structs.replace(step, partial=op)
                 stored.add(tensor)
             else:
-                cleared[step.buffers[0]] = identity(op, step.dtype)
-                steps[number] = _fill(step, target)
+                name = step.buffers[0]  # of an accumulator, which a part fills instead of loading it
+                cleared[name] = identity(op, step.dtype)
+                steps[number] = fill_step(target.vector, name, step.dims, step.dtype, step.slot, step.around)
                 flows[tensor] = flows[tensor][flows[tensor][0] == DDR :]
     # A target that says nothing of its atomics is taken to let the first part replace what is there.
     starting = (m for m in program.band.members if m.statement.write.tensor in stored and not m.statement.reduction)
@@ -98,18 +99,3 @@ def joining_of(program: Program) -> Literal["clear", "join"] | None:
     if any(isinstance(step, Move) and step.partial for step in program.steps):
         return "join"
     return "clear" if program.fills else None
-
-
-def _fill(load: Move, target: Target) -> Operation:
-    """What stands in for the load of an accumulator."""
-    unit = target.vector
-    return Operation(
-        label=f"{load.buffers[0]} = fill()",
-        pipe=unit.pipe,
-        buffers=load.buffers,
-        slot=load.slot,
-        around=load.around,
-        dims=load.dims,
-        start=exact(unit.start),
-        per_element=unit.per_element("fill", load.dtype.bits),
-    )
