@@ -21,7 +21,7 @@ from autotile.polyhedral.footprint import Footprints, Span
 from autotile.polyhedral.regions import Box, Region
 from autotile.program.lifetimes import in_place_operations, single_copy_lifetimes
 from autotile.program.program import Buffer, Bursts, Dim, Move, Program, Route, Shape, Step, TileLoop
-from autotile.program.scratch import in_band, scratch_buffers
+from autotile.program.scratch import scratch_buffers, terms_in_band
 from autotile.targets.schema import DDR, Path, Target
 
 SLOTS = 2
@@ -108,6 +108,11 @@ class Assembly:
         self.buffers[name] = Buffer(name, tensor, memory, dtype, box, dims, transposed)
         return name
 
+    def region_buffer(self, region: Region, memory: str, level: int, transposed: bool = False) -> str:
+        """Add a buffer for a region's box, and return its name."""
+        tensor = region.tensor
+        return self.buffer(tensor.name, tensor.name, memory, tensor.dtype, region.box, level, transposed)
+
     def in_band(self, member: Member, subscripts: tuple[Expr, ...]) -> tuple[Expr, ...]:
         key = (subscripts, member.iterators)
         if key not in self._subscripts:
@@ -177,7 +182,7 @@ class Assembly:
             steps.sort(key=lambda step: 2 * step.stores if isinstance(step, Move) else 1)
         moved = {step.buffers[0] for step in steps if isinstance(step, Move)}
         lives = single_copy_lifetimes(self.band, steps, self.resident)
-        scratch = in_band(mapping.scratch, self.band, self.buffers)
+        scratch = terms_in_band(mapping.scratch, self.band, self.buffers)
         hosts = {term.memory for term in scratch if mapping.queues}
         buffers, rings, hosted = [], [], []
         for name, buffer in self.buffers.items():

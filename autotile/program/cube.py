@@ -107,7 +107,7 @@ class CubeLowering:
         if key not in self.operands and tensor.name in assembly.layout.bypass:
             if not plain or box != region.box:
                 raise Infeasible(f"{tensor.name} cannot skip {self.cube.staging}: its matrix is gathered from there")
-            self.operands[key] = assembly.buffer(tensor.name, tensor.name, memory, tensor.dtype, box, 1)
+            self.operands[key] = assembly.region_buffer(region, memory, 1)
             assembly.flows.setdefault(tensor.name, [DDR, memory])
             # Only the way through the staging memory turns rows into blocks.
             # A stored plan may take a path that the target lacks. It is priced as that way is, for the checker to fail.
@@ -132,8 +132,7 @@ class CubeLowering:
     def _staged(self, region: Region, memory: str) -> str:
         assembly, staging, tensor = self.assembly, self.cube.staging, region.tensor
         if id(region) not in self.staged:
-            transposed = tensor.name in assembly.layout.transposed
-            name = assembly.buffer(tensor.name, tensor.name, staging, tensor.dtype, region.box, 0, transposed)
+            name = assembly.region_buffer(region, staging, 0, tensor.name in assembly.layout.transposed)
             self.staged[id(region)] = name
             assembly.resident.add(name)
             assembly.flows.setdefault(tensor.name, [DDR, staging, memory])

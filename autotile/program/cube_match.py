@@ -32,9 +32,14 @@ def cube_product(statement: Statement, target: Target, depth: int = 0) -> Contra
     return product if rule and _drains_to(statement.write.element, rule, target) else None
 
 
+def cube_products(band: Band, target: Target) -> dict[int, Contraction]:
+    """Return the band's products that the cube takes, by statement."""
+    found = {member.index: cube_product(member.statement, target, len(band.outer)) for member in band.members}
+    return {index: product for index, product in found.items() if product}
+
+
 def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | None:
-    found = {m.index: cube_product(m.statement, target, len(band.outer)) for m in band.members}
-    products = {index: product for index, product in found.items() if product}
+    products = cube_products(band, target)
     if not target.cube or not products or band.recurrence or band.mixed:
         return None
     roles = set()

@@ -22,6 +22,7 @@ class MixedLowering:
     def __init__(self, assembly: Assembly, match: MixedBand) -> None:
         assert assembly.target.cube
         self.assembly, self.match, self.cube = assembly, match, assembly.target.cube
+        self.cube_stages = [stage for stage in match.stages if isinstance(stage, CubeStage)]
         self.shared = VectorLowering(assembly, 0, 0)  # what all vector stages know
         # By the id of a region. Where the other unit finds it, and how a result is subscripted there.
         self.operands: dict[int, str] = {}
@@ -33,31 +34,28 @@ class MixedLowering:
 
     def program(self) -> Program:
         assembly, unit = self.assembly, self.assembly.target.vector
-        products = [stage for stage in self.match.stages if isinstance(stage, CubeStage)]
-        for stage in products:
-            m, n, k = stage.match.matrix
-            for loop, granule in zip((m, k, n), stage.match.rule.granule, strict=True):
+        products = [stage.match for stage in self.cube_stages]
+        for product in products:
+            m, n, k = product.matrix
+            for loop, granule in zip((m, k, n), product.rule.granule, strict=True):
                 assembly.granules[loop] = math.lcm(assembly.granules[loop], granule)
         stages = []
-        for number, own in enumerate(self.match.stages):
-            first = len(assembly.steps)
-            stages.append(_CubeStage(self, own).run() if isinstance(own, CubeStage) else _VectorStage(self, own).run())
-            turns = (
-                own.pieces[0] if isinstance(own, VectorStage) and own.pieces and self.cube.vector_cores > 1 else None
-            )
+        for number, stage in enumerate(self.match.stages):
+            first, turns = len(assembly.steps), None
+            if isinstance(stage, CubeStage):
+                stages.append(_CubeStage(self, stage).run())
+            else:
+                stages.append(_VectorStage(self, stage).run())
+                turns = stage.pieces[0] if stage.pieces and self.cube.vector_cores > 1 else None
             assembly.steps[first:] = [structs.replace(s, stage=number, turns=turns) for s in assembly.steps[first:]]
-        assembly.matrix, assembly.sides, assembly.pieces = products[0].match.matrix, products[0].match.sides, None
+        assembly.matrix, assembly.sides, assembly.pieces = products[0].matrix, products[0].sides, None
         assembly.resident |= {name for name, buffer in assembly.buffers.items() if buffer.memory != unit.memory}
         assembly.resident |= {n for s in assembly.steps if isinstance(s, Operation) and s.on_cube for n in s.buffers}
         # Stages overlap, so a transfer into bytes that another stage uses would wait for that stage.
-        if sum(isinstance(own, VectorStage) for own in self.match.stages) > 1:
+        if sum(isinstance(stage, VectorStage) for stage in self.match.stages) > 1:
             assembly.resident |= {step.buffers[0] for step in assembly.steps if isinstance(step, Move)}
         program = assembly.program((*self.cube.levels, unit.memory), self.cube.cores)
         return structs.replace(program, stages=tuple(stages), equal=frozenset(self.equal), cleared=self.cleared)
-
-    def ring(self, region: Region) -> str:
-        tensor = region.tensor
-        return self.assembly.buffer(tensor.name, tensor.name, DDR, tensor.dtype, region.box, 0)
 
     def forms(self, region: Region) -> tuple[Member, tuple[Expr, ...]]:
         """The statement that first writes a region, and its subscripts in the band's loops."""
@@ -66,31 +64,17 @@ class MixedLowering:
 
     def stays(self, region: Region) -> bool:
         """Whether the vector unit makes an operand in the memory from which the cube takes it."""
-        cube, stages = self.cube, (stage for stage in self.match.stages if isinstance(stage, CubeStage))
-        memories = {
-            memory
-            for stage in stages
-            for product in stage.match.products.values()
-            for load, memory in ((product.left, cube.left), (product.right, cube.right))
-            if load.tensor == region.tensor.name
-        }
-        made_in = self.assembly.target.vector.memory
+        cube, made_in = self.cube, self.assembly.target.vector.memory
+        products = [product for stage in self.cube_stages for product in stage.match.products.values()]
+        memories = {cube.left for product in products if product.left.tensor == region.tensor.name}
+        memories |= {cube.right for product in products if product.right.tensor == region.tensor.name}
         return id(region) in self.match.operands and (made_in == cube.staging or memories == {made_in})
 
     def has_tail(self, region: Region) -> bool:
         """Whether a tile of it can end within a granule of a loop that a product sums along."""
-        assembly, stages = self.assembly, (stage for stage in self.match.stages if isinstance(stage, CubeStage))
-        summed = {stage.match.matrix[2] for stage in stages}.intersection(k for s in region.box for k in s.loops)
-        return any(
-            assembly.band.loops[k].ragged or assembly.band.loops[k].extent % assembly.granules[k] for k in summed
-        )
-
-    def in_staging(self, region: Region) -> str:
-        tensor = region.tensor
-        self.staged[id(region)] = self.assembly.buffer(
-            tensor.name, tensor.name, self.cube.staging, tensor.dtype, region.box, 0
-        )
-        return self.staged[id(region)]
+        loops, granules = self.assembly.band.loops, self.assembly.granules
+        summed = {stage.match.matrix[2] for stage in self.cube_stages} & {k for span in region.box for k in span.loops}
+        return any(loops[k].ragged or loops[k].extent % granules[k] for k in summed)
 
 
 class _CubeStage(CubeLowering):
@@ -116,11 +100,10 @@ class _CubeStage(CubeLowering):
                 if self.in_vector_reach(region, source, mixed.forms(region)[1]):
                     mixed.in_place.add(id(region))
             else:
-                fill, forms = mixed.forms(region)
-                mixed.results[id(region)] = Load(ring := mixed.ring(region), forms, region.tensor.dtype)
-                assembly.move(
-                    source.tensor, ring, True, self.last, around, routes=[Route(fill, source.subscripts, forms)]
-                )
+                (fill, forms), ring = mixed.forms(region), assembly.region_buffer(region, DDR, 0)
+                mixed.results[id(region)] = Load(ring, forms, region.tensor.dtype)
+                routes = [Route(fill, source.subscripts, forms)]
+                assembly.move(source.tensor, ring, True, self.last, around, routes=routes)
                 assembly.flows[tensor].append(DDR)
             if self.last > self.innermost or source in mixed.results.values():  # it holds the whole of an outer tile
                 mixed.equal.update(stage.outputs)
@@ -133,7 +116,8 @@ class _CubeStage(CubeLowering):
         if id(region) not in self.staged:
             member, forms = self.mixed.forms(region)
             around, routes = assembly.around(member.slot, 0), [Route(member, forms, forms)]
-            assembly.move(self.mixed.in_staging(region), source, False, member.slot, around, routes=routes)
+            self.staged[id(region)] = assembly.region_buffer(region, self.cube.staging, 0)
+            assembly.move(self.staged[id(region)], source, False, member.slot, around, routes=routes)
         if (flow := assembly.flows[region.tensor.name])[-1] in (DDR, assembly.target.vector.memory):
             flow += [assembly.buffers[self.staged[id(region)]].memory, memory]
         return self.staged[id(region)]
@@ -151,7 +135,7 @@ class _VectorStage(VectorLowering):
         self.mixed, self.stage, shared = mixed, stage, mixed.shared
         self.written, self.temporaries, self.rescalings = shared.written, shared.temporaries, shared.rescalings
         self.homes = dict(shared.homes)
-        self.products = {m.index for own in mixed.match.stages if isinstance(own, CubeStage) for m in own.members}
+        self.products = {member.index for product in mixed.cube_stages for member in product.members}
 
     def run(self) -> Stage:
         assembly, stage, first = self.assembly, self.stage, len(self.assembly.steps)
@@ -189,17 +173,15 @@ class _VectorStage(VectorLowering):
 
     def home(self, region: Region, slot: int, gather: Sequence[Route] = ()) -> str:
         assembly, tensor, key = self.assembly, region.tensor, id(region)
-        if key not in self.homes and key in self.mixed.match.held:
-            name = assembly.buffer(tensor.name, tensor.name, self.unit.memory, tensor.dtype, region.box, 0)
-            self.homes[key] = self.mixed.shared.homes[key] = name
-            assembly.flows[tensor.name] = [self.unit.memory]
-            assembly.resident.add(name)
-            assembly.accumulators.add(name)
-            self._clear_padding(region, slot)
-        elif key not in self.homes and self.mixed.stays(region):
-            self.homes[key] = assembly.buffer(tensor.name, tensor.name, self.unit.memory, tensor.dtype, region.box, 0)
+        held = key in self.mixed.match.held
+        if key not in self.homes and (held or self.mixed.stays(region)):
+            name = self.homes[key] = assembly.region_buffer(region, self.unit.memory, 0)
             assembly.flows[tensor.name] = [self.unit.memory]
             self._clear_padding(region, slot)
+            if held:
+                self.mixed.shared.homes[key] = name
+                assembly.resident.add(name)
+                assembly.accumulators.add(name)
         elif key not in self.homes and key in self.mixed.results:
             self.homes[key] = self._from_cube(region, tensor.name)
             if region.store is not None:
@@ -238,10 +220,12 @@ class _VectorStage(VectorLowering):
             if key not in mixed.match.held:
                 assembly.slotted.add(self.homes[key])
         elif key in mixed.match.operands:
-            if direct := assembly.target.between(self.unit.memory, mixed.cube.staging):
-                assembly.slotted.add(mixed.in_staging(region))
-            mixed.operands[key] = mixed.staged[key] if direct else mixed.ring(region)
+            if assembly.target.between(self.unit.memory, mixed.cube.staging):
+                mixed.operands[key] = mixed.staged[key] = assembly.region_buffer(region, mixed.cube.staging, 0)
+                assembly.slotted.add(mixed.staged[key])
+            else:
+                mixed.operands[key] = assembly.region_buffer(region, DDR, 0)
+                assembly.flows[region.tensor.name].append(DDR)
             assembly.move(self.homes[key], mixed.operands[key], True, slot, self.around(slot), routes=self.written[key])
-            assembly.flows[region.tensor.name] += [] if direct else [DDR]
         if key not in mixed.match.held:
             super().store(region, slot)

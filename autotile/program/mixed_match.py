@@ -14,7 +14,7 @@ from msgspec import Struct
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.regions import Region
-from autotile.program.cube_match import CubeBand, accumulator_users, cube_product, forms_in_band, rider_of
+from autotile.program.cube_match import CubeBand, accumulator_users, cube_products, forms_in_band, rider_of
 from autotile.program.splitting import reduces
 from autotile.targets.schema import DDR, Target
 
@@ -62,8 +62,8 @@ def match_mixed(analysis: Analysis, target: Target, band: Band, regions: Sequenc
 class _Matcher:
     def __init__(self, analysis: Analysis, target: Target, band: Band, regions: Sequence[Region]) -> None:
         self.analysis, self.target, self.band, self.regions = analysis, target, band, regions
-        found = {member.index: cube_product(member.statement, target, len(band.outer)) for member in band.members}
-        self.products = {index: product for index, product in found.items() if product}
+        self.drains_to_ddr = bool(target.cube and target.between(target.cube.accumulator, DDR))
+        self.products = cube_products(band, target)
         self.long = [k for k in band.order if band.loops[k].extent > 1]
         self.fills = {index: fill for online in band.online for index, fill in online.sums}
         self.users, self.forms = forms_in_band(band)
@@ -79,10 +79,11 @@ class _Matcher:
         for name in dict.fromkeys(member.statement.write.tensor for member in products):
             self._accumulator(name)
         stages = list(self._stages())
-        sides = {k for stage in stages if isinstance(stage, CubeStage) for k in stage.match.matrix}
-        for stage in (stage for stage in stages if isinstance(stage, CubeStage)):
+        cube_stages = [stage for stage in stages if isinstance(stage, CubeStage)]
+        sides = {k for stage in cube_stages for k in stage.match.matrix}
+        for stage in cube_stages:
             _require(sides.intersection(stage.outputs + stage.reduced) <= set(stage.match.matrix))
-        _require(any(isinstance(stage, VectorStage) for stage in stages))
+        _require(len(cube_stages) < len(stages))
         held, operands = self._crossings(stages)
         stages += self._final_stores(held)
         self._check_turns(stages, held)
@@ -97,8 +98,7 @@ class _Matcher:
             self.on_cube.add(fill.index)
             rule = self.target.cube.types[self.products[own[0].index].left.dtype.name]
             rider = rider_of(self.analysis, self.target, self.band, rule, name, rest)
-            direct = self.target.between(self.target.cube.accumulator, DDR)
-            if rider and direct and self.users[rider.statement.write.tensor] == [rider]:
+            if rider and self.drains_to_ddr and self.users[rider.statement.write.tensor] == [rider]:
                 self.riders[name] = rider
                 self.on_cube.add(rider.index)
 
@@ -182,7 +182,7 @@ class _Matcher:
             if summed and not summed & self.fills.keys():
                 changed = writers - self.on_cube
                 _require(len({runs[index] for index in summed}) == 1 and (len(vector) == 1 or not changed))
-                _require(region.store is None or changed or (not vector and self._drains()))
+                _require(region.store is None or changed or (not vector and self.drains_to_ddr))
             elif summed or len(vector) > 1:
                 _require(region.load is None and not any(span.gathered for span in region.box))
                 held.append(region)
@@ -190,15 +190,11 @@ class _Matcher:
                 _require(all(band.depth(band.member[index].slot) <= region.depth for index in writers))
         return held, operands
 
-    def _drains(self) -> bool:
-        return bool(self.target.cube and self.target.between(self.target.cube.accumulator, DDR))
-
     def _final_stores(self, held: Sequence[Region]) -> Iterator[VectorStage]:
         first_writers: dict[int, list[Member]] = defaultdict(list)
         for region in (region for region in held if region.store is not None):
-            first_writers[2 * len(self.band.stepped) - region.depth].append(
-                self.band.member[region.references[0].statement]
-            )
+            slot = 2 * len(self.band.stepped) - region.depth
+            first_writers[slot].append(self.band.member[region.references[0].statement])
         for slot, members in first_writers.items():
             yield VectorStage(tuple(members), slot, self._pieces(members), stores=True)
 

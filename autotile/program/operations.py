@@ -177,10 +177,9 @@ class StatementLowering:
         if not any(span.gathered or not isinstance(index, Affine) for span, index in zip(region.box, far, strict=True)):
             return Route(self.member, far, far)
         far = tuple(map(self._address if self.member.serial else self._value, load.subscripts))
+        level = self.lowering.level(self.slot)
         near = tuple(
-            slot_of(span.loops, self.assembly.level_of(span, self.lowering.level(self.slot)))
-            if span.gathered
-            else index
+            slot_of(span.loops, self.assembly.level_of(span, level)) if span.gathered else index
             for span, index in zip(region.box, far, strict=True)
         )
         if near == far:  # the buffer holds the whole dimension, and moves as a box

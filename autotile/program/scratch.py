@@ -16,7 +16,7 @@ from autotile.targets.schema import DDR, Target
 UNBOUNDED = 1 << 50  # the size of a span that belongs to no tensor
 
 
-def in_band(terms: Iterable[Scratch], band: Band, buffers: Mapping[str, Buffer]) -> tuple[Scratch, ...]:
+def terms_in_band(terms: Iterable[Scratch], band: Band, buffers: Mapping[str, Buffer]) -> tuple[Scratch, ...]:
     """Those whose memory and loops the band has."""
     memories, loops = {own.memory for own in buffers.values()} - {DDR}, {loop.name for loop in band.loops}
     return tuple(term for term in terms if term.memory in memories and loops.issuperset(term.loops))

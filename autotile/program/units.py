@@ -10,7 +10,7 @@ from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints
 from autotile.polyhedral.regions import regions
-from autotile.program.cube_match import cube_product, match_cube
+from autotile.program.cube_match import cube_product, cube_products, match_cube
 from autotile.program.mixed_match import match_mixed
 from autotile.targets.schema import Target
 
@@ -22,11 +22,9 @@ class Units(Struct, frozen=True):
     def runs(self, band: Band) -> bool:
         """Fusion must not drag a product off the cube."""
         if band.mixed:
-            own = regions(self.analysis, Footprints(self.analysis.isl), band)
-            return match_mixed(self.analysis, self.target, band, own) is not None
-        return not self.products(list(band.member), len(band.outer)) or bool(
-            match_cube(self.analysis, self.target, band)
-        )
+            found = regions(self.analysis, Footprints(self.analysis.isl), band)
+            return match_mixed(self.analysis, self.target, band, found) is not None
+        return not cube_products(band, self.target) or match_cube(self.analysis, self.target, band) is not None
 
     def idles(self, band: Band) -> bool:
         """Whether it leaves a vector core unused: without stages, an epilogue runs on the first alone."""

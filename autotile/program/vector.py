@@ -53,8 +53,7 @@ class VectorLowering:
         if id(region) not in self.homes:
             assembly, tensor = self.assembly, region.tensor
             slot = self.transfer_slot(region, slot, False)
-            place = (self.unit.memory, tensor.dtype, region.box, self.level(slot), self.transposed(region))
-            name = assembly.buffer(tensor.name, tensor.name, *place)
+            name = assembly.region_buffer(region, self.unit.memory, self.level(slot), self.transposed(region))
             self.homes[id(region)] = name
             flow = assembly.flows.setdefault(tensor.name, [self.unit.memory])
             if region.carried:
@@ -102,9 +101,8 @@ class VectorLowering:
     def temporary(self, tensor: str, dtype: DType, box: Box, slot: int, lasting: bool = False) -> str:
         count = self.temporaries[tensor] = self.temporaries.get(tensor, -1) + 1
         name = unique(f"{tensor}_tmp{count}", self.assembly.analysis.kernel.tensors)
-        name = self.assembly.buffer(
-            name, name, self.unit.memory, dtype, box, self.held if lasting else self.level(slot)
-        )
+        level = self.held if lasting else self.level(slot)
+        name = self.assembly.buffer(name, name, self.unit.memory, dtype, box, level)
         if lasting and self.assembly.band.mixed:
             self.assembly.resident.add(name)
         return name
