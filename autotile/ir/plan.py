@@ -136,8 +136,8 @@ class Plan(Struct, frozen=True, omit_defaults=True):
         """With each clearing band before the one that it serves, and each with only its own cycles."""
         found: list[Band] = []
         for band in self.bands:
-            own_cycles = band.cycles - sum(small.cycles for small in band.clearing)
-            found += [*band.clearing, structs.replace(band, clearing=[], cycles=own_cycles)]
+            cycles = band.cycles - sum(small.cycles for small in band.clearing)
+            found += [*band.clearing, structs.replace(band, clearing=[], cycles=cycles)]
         return found
 
     def titles(self) -> list[str]:

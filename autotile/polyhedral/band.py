@@ -109,7 +109,7 @@ class Band(Struct, frozen=True, dict=True):
     @cached_property
     def groups(self) -> frozenset[int]:
         """The loops that ragged bounds depend on. Their tiles are 1."""
-        return frozenset(k for own in self.ragged for k in own.groups)
+        return frozenset(k for bound in self.ragged for k in bound.groups)
 
     @cached_property
     def names(self) -> tuple[str, ...]:

@@ -64,7 +64,7 @@ class Fusion:
         indices, depth = [member.index for member in band.members], len(band.outer)
         if band.recurrence:
             bands = self._distribute(indices, depth + 1)
-            return bands if all(follows_data(self.analysis, own) for own in bands) else None
+            return bands if all(follows_data(self.analysis, inner) for inner in bands) else None
         if band.mixed:
             return self._fuse(self._pieces(indices, depth), depth, _tileable, False)
         if _unconstrained(band):
@@ -132,7 +132,7 @@ class Fusion:
                 pieces = self._pieces([c[0] for c in run], depth)
                 self._check_starts(pieces[:1], "stays with the fill that starts it,")
                 pinned = [
-                    n for n, own in enumerate(pieces) if n and any(statements[i].name in self.starts for i in own)
+                    n for n, piece in enumerate(pieces) if n and any(statements[i].name in self.starts for i in piece)
                 ]
                 bands += self.fuse(_parted(pieces, pinned), depth)
         self._distributed[key] = bands
@@ -227,7 +227,7 @@ def components(
                 found[place[b]] = sorted([a, *found[place[b]]])
             else:
                 ahead[place[b]].append([a])
-    return [own for k, component in enumerate(found) for own in (*ahead[k], component) if own]
+    return [group for k, component in enumerate(found) for group in (*ahead[k], component) if group]
 
 
 def _parted(pieces: list[_Piece], places: Sequence[int]) -> Parting:
@@ -276,6 +276,10 @@ def ragged_bands(analysis: Analysis) -> Iterator[Band]:
     edges = [(d.source.statement, d.sink.statement) for d in dependences]
     for component in components(analysis.statements, indices, edges, 0):
         if any(analysis.statements[index].ragged for index in component):
-            own = [d for d in dependences if d.source.statement == d.sink.statement == component[0]]
-            cyclic = len(component) > 1 or any(d.kind != "reduction" for d in own)
-            yield recurrent_band(analysis, component, 0, ()) if cyclic else acyclic_band(analysis, component, 0, own)
+            on_itself = [d for d in dependences if d.source.statement == d.sink.statement == component[0]]
+            cyclic = len(component) > 1 or any(d.kind != "reduction" for d in on_itself)
+            yield (
+                recurrent_band(analysis, component, 0, ())
+                if cyclic
+                else acyclic_band(analysis, component, 0, on_itself)
+            )

@@ -59,14 +59,14 @@ def _by_memory(
         # With these ends and all sizes aligned, so is every offset.
         free = [range(r.start, end) for r in memory.free if (end := r.stop - r.stop % memory.start_align) > r.start]
         for in_scratch in (False, True):
-            own = [k for k in blocks if buffers[k].memory == name and buffers[k].in_scratch == in_scratch]
-            if (placed := place([blocks[k] for k in own], free)) is None:
+            here = [k for k in blocks if buffers[k].memory == name and buffers[k].in_scratch == in_scratch]
+            if (placed := place([blocks[k] for k in here], free)) is None:
                 yield name, None
                 break
-            offsets |= zip(own, placed, strict=True)
+            offsets |= zip(here, placed, strict=True)
             free = [
                 range(offsets[k], offsets[k] + sizes[k])
-                for k in sorted(own, key=lambda k: offsets[k])
+                for k in sorted(here, key=lambda k: offsets[k])
                 if not buffers[k].tensor
             ]
         else:

@@ -70,8 +70,8 @@ class Assembly:
         return self.region_of[Reference(member.index, len(member.statement.accesses) - 1)]
 
     def loop_box(self, loops: Sequence[int]) -> Box:
-        own = ((self.band.loops[k], iterator(k)) for k in loops)
-        return tuple(self.footprints.span(self.band, loop.extent, (index - loop.start,), False) for loop, index in own)
+        band, span = self.band, self.footprints.span
+        return tuple(span(band, band.loops[k].extent, (iterator(k) - band.loops[k].start,), False) for k in loops)
 
     def shape(self, box: Box, level: int, memory: str, dtype: DType, row_bytes: int | None = None) -> Shape:
         """Without the dimensions of size 1, and with rows padded to the memory's alignment."""
@@ -125,7 +125,7 @@ class Assembly:
         key = (outer, level, inner and tuple(inner))
         if key not in self._loops:
             levels = [outer, *[outer if inner is None else inner] * level]
-            self._loops[key] = frozenset((k, own) for own, loops in enumerate(levels) for k in loops)
+            self._loops[key] = frozenset((k, number) for number, loops in enumerate(levels) for k in loops)
         return self._loops[key]
 
     def move(

@@ -48,10 +48,10 @@ def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | Non
         member = band.member[index]
         if any(row is None and loop.extent > 1 for row, loop in zip(member.schedule, band.loops, strict=True)):
             return None
-        m, n, k = (member.iterators[own].plain for own in (product.m, product.n, product.k))
+        m, n, k = (member.iterators[i].plain for i in (product.m, product.n, product.k))
         roles.add((m, n, k, product.left.dtype))
-        rows = rows & {member.iterators[own].plain for own in product.rows}
-        columns = columns & {member.iterators[own].plain for own in product.columns}
+        rows = rows & {member.iterators[i].plain for i in product.rows}
+        columns = columns & {member.iterators[i].plain for i in product.columns}
     (m, n, k, dtype), *others = roles
     if others or m is None or n is None or k is None:
         return None
@@ -101,10 +101,10 @@ def accumulator_users(
     """The fill with zeros, the products and the other users, if they come in that order."""
     fill, *later = users
     rest = [member for member in later if member.index not in products]
-    own, depth = later[: len(later) - len(rest)], len(band.outer)
+    sums, depth = later[: len(later) - len(rest)], len(band.outer)
     every_run = all(m.statement.ranges[:depth] == fill.statement.ranges[:depth] for m in later)
-    in_order = is_zero_fill(fill.statement) and all(member.index in products for member in own)
-    return (fill, own, rest) if in_order and every_run else None
+    in_order = is_zero_fill(fill.statement) and all(member.index in products for member in sums)
+    return (fill, sums, rest) if in_order and every_run else None
 
 
 def rider_of(

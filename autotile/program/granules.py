@@ -60,7 +60,7 @@ def set_granules(assembly: Assembly) -> None:
 def dense_granule(band: Band, regions: Sequence[Region], dense: Sequence[int], target: Target) -> Any:
     """The fewest steps of a dense row's first loop that fill whole blocks of the narrowest type."""
     align = target.memory[target.vector.memory].align * 8
-    values = (own for m in band.members for own in (m.statement.value, m.statement.guard) if own)
+    values = (root for m in band.members for root in (m.statement.value, m.statement.guard) if root)
     types = [*(node.dtype for value in values for node in walk(value)), *(r.tensor.dtype for r in regions)]
     row = math.prod(band.loops[k].extent for k in dense[1:]) * min(t.settled().bits for t in types)
     return align // gcd(row, align)

@@ -57,10 +57,10 @@ def hoisted(program: Program, depths: Mapping[int, int]) -> Program:
     steps, shared, packed = list(program.steps), set(program.shared), {}
     for number, move in loads(program).items():
         if crossed := way_out(program, move)[: depths.get(number, 0)][::-1]:
-            own = indexing(move)
-            reused = {pair for pair in crossed if pair[0] not in own}
+            indexes = indexing(move)
+            reused = {pair for pair in crossed if pair[0] not in indexes}
             steps[number] = structs.replace(move, around=move.around - reused, hoisted=tuple(crossed))
-            packed[move.buffers[0]] = tuple(pair for pair in crossed if pair[0] in own)
+            packed[move.buffers[0]] = tuple(pair for pair in crossed if pair[0] in indexes)
             shared |= {k for k, level in crossed if not level and program.band.loops[k].kind == "parallel"}
     if not packed:
         return program
@@ -70,5 +70,5 @@ def hoisted(program: Program, depths: Mapping[int, int]) -> Program:
         else buffer
         for buffer in program.buffers
     )
-    in_place = tuple(own for own in program.in_place if buffers[own.operand].name not in packed)
+    in_place = tuple(operation for operation in program.in_place if buffers[operation.operand].name not in packed)
     return structs.replace(program, steps=tuple(steps), buffers=buffers, in_place=in_place, shared=frozenset(shared))

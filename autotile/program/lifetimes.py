@@ -55,7 +55,7 @@ def in_place_operations(
         crossing = {load.tensor for load in read if _moving(load, band) != _moving(action.write, band)}
         dying = [
             operand
-            for operand in (buffers[single[n]] for n in dict.fromkeys(own.tensor for own in read) if n in single)
+            for operand in (buffers[single[n]] for n in dict.fromkeys(load.tensor for load in read) if n in single)
             if operand.erase == number + 1
             and (operands is None or operand.name in operands)
             and operand.name not in crossing
@@ -77,8 +77,8 @@ def _moving(load: Load, band: Band) -> list[object]:
 
 def with_copies(program: Program, copies: Sequence[int]) -> tuple[list[Buffer], list[InPlace]]:
     """The buffers with their final lifetimes, and the operations that are then done in place."""
-    done = [own for own in program.in_place if copies[own.operand] == copies[own.result] == 1]
-    erased = {own.operand: own.step for own in done}
+    done = [operation for operation in program.in_place if copies[operation.operand] == copies[operation.result] == 1]
+    erased = {operation.operand: operation.step for operation in done}
     buffers = [
         structs.replace(buffer, copies=count, alloc=0, erase=len(program.steps))  # in flight across iterations
         if count > 1

@@ -142,11 +142,11 @@ class _VectorStage(VectorLowering):
         assembly.pieces = frozenset(stage.pieces)
         if stage.adds:
             for member in stage.members:
-                own = next(own for own in self.rescalings if member.index in dict(own.online.sums).values())
+                rescaling = next(r for r in self.rescalings if member.index in dict(r.online.sums).values())
                 region, forms = assembly.written(member), assembly.in_band(member, member.statement.write.subscripts)
                 addend = Load(self._from_cube(region, f"{region.tensor.name}_tile"), forms, region.tensor.dtype)
-                own.rescale(self, member.index, stage.slot, addend)
-                assembly.slotted.add(own.factor.tensor)  # the next tile's is made meanwhile
+                rescaling.rescale(self, member.index, stage.slot, addend)
+                assembly.slotted.add(rescaling.factor.tensor)  # the next tile's is made meanwhile
         elif stage.stores:
             for member in stage.members:
                 super().store(assembly.written(member), stage.slot)
@@ -159,8 +159,8 @@ class _VectorStage(VectorLowering):
     def _on_own_pipe(self, step: Step) -> Step:
         """Vector cores have transfer pipes of their own. Only the cube's accumulator is emptied by the cube's core."""
         drain = self.assembly.target.between(self.mixed.cube.accumulator, self.unit.memory)
-        own = isinstance(step, Move) and step.path is not drain
-        return structs.replace(step, pipe=f"{self.unit.pipe} {step.pipe}") if own else step
+        by_vector_core = isinstance(step, Move) and step.path is not drain
+        return structs.replace(step, pipe=f"{self.unit.pipe} {step.pipe}") if by_vector_core else step
 
     def level(self, slot: int) -> int:
         return PIECE

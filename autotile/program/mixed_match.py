@@ -7,7 +7,7 @@ one that several vector stages share is *held* in the vector unit's memory for t
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
@@ -93,10 +93,10 @@ class _Matcher:
         found = accumulator_users(self.band, self.users[name], self.products.keys())
         _require(found and len(self.forms[name]) == 1)
         assert found and self.target.cube
-        fill, own, rest = found
-        if not any(member.index in self.fills for member in own):
+        fill, sums, rest = found
+        if not any(member.index in self.fills for member in sums):
             self.on_cube.add(fill.index)
-            rule = self.target.cube.types[self.products[own[0].index].left.dtype.name]
+            rule = self.target.cube.types[self.products[sums[0].index].left.dtype.name]
             rider = rider_of(self.analysis, self.target, self.band, rule, name, rest)
             if rider and self.drains_to_ddr and self.users[rider.statement.write.tensor] == [rider]:
                 self.riders[name] = rider
@@ -126,7 +126,7 @@ class _Matcher:
 
     def _matrix(self, member: Member) -> tuple[int, int, int]:
         product = self.products[member.index]
-        m, n, k = (member.iterators[own].plain for own in (product.m, product.n, product.k))
+        m, n, k = (member.iterators[i].plain for i in (product.m, product.n, product.k))
         if m is None or n is None or k is None:
             raise _Unsuited
         return m, n, k
@@ -138,8 +138,8 @@ class _Matcher:
             return
         assert self.target.cube
         matrix, rule = self._matrix(first), self.target.cube.types[self.products[first.index].left.dtype.name]
-        own = [k for k in band.order if first.schedule[k]]
-        reduced = tuple(k for k in own if reduces(first, k))
+        loops = [k for k in band.order if first.schedule[k]]
+        reduced = tuple(k for k in loops if reduces(first, k))
         summed = [k in reduced for k in band.stepped]
         if online := first.index in self.fills:  # each tile's sum is drained, to be added to the rescaled total
             _require(len(band.stepped) == 1)
@@ -147,20 +147,22 @@ class _Matcher:
         _require(summed == sorted(summed))
         products = {member.index: self.products[member.index] for member in run}
         rows, columns = (
-            tuple(k for loop in side if (k := first.iterators[loop].plain) in own and k is not None)
+            tuple(k for loop in side if (k := first.iterators[loop].plain) in loops and k is not None)
             for side in (products[first.index].rows, products[first.index].columns)
         )
         match = CubeBand(matrix, (rows, columns), rule, products, self.riders, ())
-        outputs = tuple(k for k in own if k not in reduced)
+        outputs = tuple(k for k in loops if k not in reduced)
         yield CubeStage(match, tuple(run), outputs, reduced, len(band.stepped) + sum(summed))
         if online:
             fills = [band.member[self.fills[member.index]] for member in run]
             yield VectorStage(tuple(fills), first.slot, self._pieces(fills), adds=True)
 
-    def _pieces(self, members: Iterable[Member]) -> tuple[int, ...]:
+    def _pieces(self, members: Sequence[Member]) -> tuple[int, ...]:
         """Rows if they all have them, and else the reduction or the columns; then the other parallel loops."""
-        loops, own = self.band.loops, list(members)
-        free = [k for k in self.long if not loops[k].whole and all(m.schedule[k] and not reduces(m, k) for m in own)]
+        loops = self.band.loops
+        free = [
+            k for k in self.long if not loops[k].whole and all(m.schedule[k] and not reduces(m, k) for m in members)
+        ]
         matrices = [self._matrix(self.band.member[index]) for index in self.products]
         ranked = [matrix[place] for place in (0, 2, 1) for matrix in matrices]
         first = [k for k in ranked if k in free][:1]
@@ -206,8 +208,8 @@ class _Matcher:
             region = next(region for statements, region in groups if online.maximum in statements)
             groups.append(({online.maximum, *(index for pair in online.sums for index in pair)}, region))
         for statements, region in groups:
-            own = (s for s in stages if isinstance(s, VectorStage) and any(m.index in statements for m in s.members))
-            dealt, *others = {stage.pieces[:1] for stage in own}
+            users = (s for s in stages if isinstance(s, VectorStage) and any(m.index in statements for m in s.members))
+            dealt, *others = {stage.pieces[:1] for stage in users}
             rows = {span.loops for span in region.box if len(span.forms) == 1}
             _require(not others and (not dealt or dealt in rows))
 

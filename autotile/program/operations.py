@@ -49,12 +49,12 @@ class StatementLowering:
     def _layout(self, regions: Sequence[Region]) -> list[int]:
         """The statement's loops in the order of its largest buffer. The vector unit runs along the last."""
         loops = self.assembly.band.loops
-        own = [k for k, row in enumerate(self.member.schedule) if row is not None and loops[k].extent > 1]
+        long = [k for k, row in enumerate(self.member.schedule) if row is not None and loops[k].extent > 1]
         boxes = (
-            [k for span in region.box for k in sorted(span.loops, key=lambda k: loops[k].extent) if k in own]
+            [k for span in region.box for k in sorted(span.loops, key=lambda k: loops[k].extent) if k in long]
             for region in regions
         )
-        order = [*own, *max(boxes, key=lambda box: len(set(box)))]
+        order = [*long, *max(boxes, key=lambda box: len(set(box)))]
         return list(dict.fromkeys(reversed(order)))[::-1]
 
     def lower(self) -> Route:
@@ -142,16 +142,16 @@ class StatementLowering:
         self, op: str, operands: tuple[Expr, ...], kept: set[int], dtype: DType
     ) -> tuple[set[int], tuple[Expr, ...]]:
         """The loops and operands of a reduction along rows. Each takes a repeat, so short rows are folded first."""
-        assembly, own = self.assembly, [k for k in self.layout if k in kept or k == self.layout[-1]]
-        short = assembly.band.loops[own[-1]].extent * dtype.bits < 8 * (self.unit.repeat_bytes or 0)
-        foldable = short and len(own) < len(self.layout) and not assembly.band.recurrence
+        assembly, remaining = self.assembly, [k for k in self.layout if k in kept or k == self.layout[-1]]
+        short = assembly.band.loops[remaining[-1]].extent * dtype.bits < 8 * (self.unit.repeat_bytes or 0)
+        foldable = short and len(remaining) < len(self.layout) and not assembly.band.recurrence
         assembly.foldable |= foldable
         if not (foldable and assembly.layout.folded):
             return set(self.layout), operands
-        name = self.lowering.temporary(self.statement.write.tensor, dtype, assembly.loop_box(own), self.slot)
+        name = self.lowering.temporary(self.statement.write.tensor, dtype, assembly.loop_box(remaining), self.slot)
         row = Load(name, (), dtype)
         self._emit(op, (operands[0], row), set(self.layout), dtype, None)
-        return set(own), (*operands, row)
+        return set(remaining), (*operands, row)
 
     def _rearranged(self, value: Load) -> bool:
         """Whether an operand is first transposed: it lies across the unit's direction, or has gaps and no gather."""
@@ -197,9 +197,10 @@ class StatementLowering:
         return self.lowering.home(region, self.slot, gather)
 
     def _fetch(self, load: Load) -> Load:
-        for own in (own for own in self.lowering.rescalings if self.member.index in own.online.readers):
-            if load.tensor == self.assembly.band.member[own.online.maximum].statement.write.tensor:
-                return own.shift
+        for rescaling in self.lowering.rescalings:
+            maximum = self.assembly.band.member[rescaling.online.maximum].statement.write.tensor
+            if self.member.index in rescaling.online.readers and load.tensor == maximum:
+                return rescaling.shift
         route = self._route(self.operands[load], load)
         return Load(self._home(self.operands[load], route), route.near, load.dtype)
 

@@ -51,12 +51,12 @@ class Trips(Struct, frozen=True, cache_hash=True):
 
     def value(self, point: Any) -> Any:
         """For `point[variable][level]`, integers or arrays."""
-        own, parts = point[self.loop], 1 if self.parts is None else point[self.parts][0]
+        tiles, parts = point[self.loop], 1 if self.parts is None else point[self.parts][0]
         if self.sharing:
-            return ceil_div(ceil_div(own[0], own[self.level]), self.sharing)
+            return ceil_div(ceil_div(tiles[0], tiles[self.level]), self.sharing)
         if self.level > 0:
-            return ceil_div(own[self.level - 1], own[self.level])
-        return parts if self.level == PART else ceil_div(ceil_div(self.extent, own[0]), parts)
+            return ceil_div(tiles[self.level - 1], tiles[self.level])
+        return parts if self.level == PART else ceil_div(ceil_div(self.extent, tiles[0]), parts)
 
 
 class Dim(Struct, frozen=True, cache_hash=True):
@@ -258,8 +258,8 @@ class Program(Struct, frozen=True):
 
     def nested(self, loops: Iterable[TileLoop]) -> list[TileLoop]:
         """As they lie within a job: level by level, in the band's order, but an inner reduction last."""
-        order, own = self.band.order, self.band.loops
-        return sorted(loops, key=lambda p: (p[1], p[1] and own[p[0]].kind == "reduced", order.index(p[0])))
+        order, band_loops = self.band.order, self.band.loops
+        return sorted(loops, key=lambda p: (p[1], p[1] and band_loops[p[0]].kind == "reduced", order.index(p[0])))
 
     def tiles(self, loop: int, level: int = 0) -> Trips:
         """Whatever the parts."""
@@ -270,9 +270,11 @@ class Program(Struct, frozen=True):
         loop, level = pair
         if level > 0:
             return self.tiles(loop, level)
-        own = self.band.loops[loop]
+        band_loop = self.band.loops[loop]
         parts = len(self.band.loops) + loop if loop in self.shared else None
-        return Trips(loop, level, max(own.lengths.longest, 1) if sampled and own.lengths else own.extent, parts)
+        return Trips(
+            loop, level, max(band_loop.lengths.longest, 1) if sampled and band_loop.lengths else band_loop.extent, parts
+        )
 
     def counts(self, loops: Iterable[TileLoop], point: Point) -> dict[TileLoop, int]:
         """The trips of those that have several."""

@@ -18,7 +18,7 @@ UNBOUNDED = 1 << 50  # the size of a span that belongs to no tensor
 
 def terms_in_band(terms: Iterable[Scratch], band: Band, buffers: Mapping[str, Buffer]) -> tuple[Scratch, ...]:
     """Those whose memory and loops the band has."""
-    memories, loops = {own.memory for own in buffers.values()} - {DDR}, {loop.name for loop in band.loops}
+    memories, loops = {buffer.memory for buffer in buffers.values()} - {DDR}, {loop.name for loop in band.loops}
     return tuple(term for term in terms if term.memory in memories and loops.issuperset(term.loops))
 
 
@@ -28,13 +28,13 @@ def scratch_buffers(
     """A loop stands for its tile in that memory. The bytes run along the last one, and are padded as a row is."""
     numbers, taken = {loop.name: k for k, loop in enumerate(band.loops)}, set(buffers)
     for term in terms:
-        level = max(dim.level for own in buffers.values() if own.memory == term.memory for dim in own.dims)
+        level = max(dim.level for buffer in buffers.values() if buffer.memory == term.memory for dim in buffer.dims)
         loops: list[tuple[int, ...]] = [(numbers[name],) for name in term.loops] or [()]
         dims = []
-        for place, own in enumerate(loops, 1):
+        for place, along in enumerate(loops, 1):
             last = place == len(loops)
-            width = (iterator(0) if own else constant(1)) * (term.bytes if last else 1)
-            span = Span(UNBOUNDED, (ZERO,), own, (Piece((), width),))
-            dims.append(Dim(span, level, (1,) * len(own), target.memory[term.memory].align if last else 1))
+            width = (iterator(0) if along else constant(1)) * (term.bytes if last else 1)
+            span = Span(UNBOUNDED, (ZERO,), along, (Piece((), width),))
+            dims.append(Dim(span, level, (1,) * len(along), target.memory[term.memory].align if last else 1))
         taken.add(name := unique(f"scratch_local_{term.memory}", taken))
         yield Buffer(name, "", term.memory, u8, tuple(dim.span for dim in dims), tuple(dims), erase=steps)

@@ -20,10 +20,10 @@ from autotile.targets.schema import DDR, Target
 
 def why_not_split(analysis: Analysis, program: Program, loop: int) -> str | None:
     band = program.band
-    own = band.loops[loop]
-    if own.whole or own.kind == "sequential":
-        return f"it stays whole because {own.whole}" if own.whole else "it carries a dependence"
-    if own.kind == "parallel":
+    band_loop = band.loops[loop]
+    if band_loop.whole or band_loop.kind == "sequential":
+        return f"it stays whole because {band_loop.whole}" if band_loop.whole else "it carries a dependence"
+    if band_loop.kind == "parallel":
         return None
     if band.recurrence:
         return "it is a reduction inside a recurrence"

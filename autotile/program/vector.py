@@ -79,17 +79,17 @@ class VectorLowering:
         results = [self.assembly.written(member) for member in members]
         last = {id(region): member for region, member in zip(results, members, strict=True)}
         for member, region in zip(members, results, strict=True):
-            own = member.slot if slot is None else slot
+            member_slot = member.slot if slot is None else slot
             rescaling = next((one for one in self.rescalings if one.online.maximum == member.index), None)
             if rescaling:
-                rescaling.before_maximum(self, own)
-            self.written[id(region)].append(self.statement(member.index, own).lower())
+                rescaling.before_maximum(self, member_slot)
+            self.written[id(region)].append(self.statement(member.index, member_slot).lower())
             if rescaling:
-                rescaling.after_maximum(self, own)
+                rescaling.after_maximum(self, member_slot)
                 for fill in (fill for index, fill in rescaling.online.sums if self.rescaled_here(index)):
-                    rescaling.rescale(self, fill, own)
+                    rescaling.rescale(self, fill, member_slot)
             if last[id(region)] is member:
-                self.store(region, own)
+                self.store(region, member_slot)
 
     def statement(self, index: int, slot: int) -> StatementLowering:
         return StatementLowering(self, self.assembly.band.member[index], slot)

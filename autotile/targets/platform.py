@@ -64,15 +64,13 @@ class _Platform:
         return list(map(int, text.split(","))) if text else None
 
     def family(self) -> Table:
-        families: list[Table] = tomllib.loads(read_text(shipped("constraints/platforms", ".toml")["families"]))[
-            "family"
-        ]
+        file = shipped("constraints/platforms", ".toml")["families"]
+        families: list[Table] = tomllib.loads(read_text(file))["family"]
         fixpipe = bool(self.number("AICoreSpec", "support_fixpipe", 0)) or self.split
         to_vector = not fixpipe or "l0c2ub" in " ".join(self.sections.get("aicoreintrinsicdtypemap", {}).values())
-        known = [own for own in families if self.number("version", "NpuArch", 0) in own["arch"]]
-        return next(
-            iter(known or (own for own in families if (own["fixpipe"], own["to_vector"]) == (fixpipe, to_vector)))
-        )
+        known = [family for family in families if self.number("version", "NpuArch", 0) in family["arch"]]
+        alike = (family for family in families if (family["fixpipe"], family["to_vector"]) == (fixpipe, to_vector))
+        return known[0] if known else next(alike)
 
     @property
     def split(self) -> bool:
@@ -100,9 +98,11 @@ def read_platform(text: str, place: str, table_of: Callable[[str], Table]) -> Ta
         memory[cube[role]]["bytes"] = chip.number("AICoreSpec", f"{key}_size")
     if "bias" in cube:
         memory[cube["bias"]]["bytes"] = chip.number("AICoreSpec", "bt_size", memory[cube["bias"]]["bytes"])
-    own = memory[vector["memory"]]
-    own["bytes"] = chip.number("VectorCoreSpec", "ub_size", 0) * chip.split or chip.number("AICoreSpec", "ub_size")
-    own["align"] = chip.number("AICoreSpec", "ubblock_size", own["align"])
+    vector_memory = memory[vector["memory"]]
+    vector_memory["bytes"] = chip.number("VectorCoreSpec", "ub_size", 0) * chip.split or chip.number(
+        "AICoreSpec", "ub_size"
+    )
+    vector_memory["align"] = chip.number("AICoreSpec", "ubblock_size", vector_memory["align"])
     vector["repeat_bytes"] = 2 * chip.number("AICoreSpec", "vec_calc_size", vector["repeat_bytes"] // 2)
 
     if not chip.split:  # f32 has no granule even where the cube takes it, so its absence says nothing

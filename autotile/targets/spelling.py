@@ -17,7 +17,7 @@ _NAMED |= dict.fromkeys(("bus_gbps", "cycles", "scratch", "atomics", "reserved")
 
 def respelled(table: dict[str, Any], base: dict[str, Any], place: str) -> dict[str, Any]:
     paths = table["path"].values() if isinstance(table.get("path"), dict) else ()
-    buses = [own.get("bus") for own in paths if isinstance(own, dict)]  # a file's own may differ in case alone
+    buses = [path.get("bus") for path in paths if isinstance(path, dict)]  # these may differ in letter case alone
 
     def matched(given: dict[str, Any], known: Iterable[str], within: str) -> dict[str, Any]:
         spellings, found = {name.lower(): name for name in known}, {}
@@ -34,15 +34,15 @@ def respelled(table: dict[str, Any], base: dict[str, Any], place: str) -> dict[s
             return given
         found = matched(given, kind.__struct_fields__, within)
         for key, value in found.items():
-            own = inherited.get(key) if isinstance(inherited, dict) else None
+            in_base = inherited.get(key) if isinstance(inherited, dict) else None
             if key not in kind.__struct_fields__:
                 known = [within + name for name in (*kind.__struct_fields__, *["base"] * (kind is Target))]
                 raise unknown("key", within + key, known, place)
             if key in _NAMED and isinstance(value, dict):  # the items of `vector.types` are lists, and stay so
-                named = matched(value, own if isinstance(own, dict) else (), f"{within}{key}.")
+                named = matched(value, in_base if isinstance(in_base, dict) else (), f"{within}{key}.")
                 found[key] = {n: section(item, _NAMED[key], None, f"{within}{key}.{n}.") for n, item in named.items()}
             else:
-                found[key] = section(value, _SECTIONS.get(key), own, f"{within}{key}.")
+                found[key] = section(value, _SECTIONS.get(key), in_base, f"{within}{key}.")
         return found
 
     return dict(section(table, Target, base, ""))
