@@ -49,6 +49,11 @@ class Tensor(Part, frozen=True):
     def bytes(self) -> int:
         return -(-math.prod(self.shape) * self.type.bits // 8)
 
+    def first_element(self, buffer: Tensor) -> int:
+        """Return the element of its buffer at which it starts."""
+        shape = buffer.shape if len(self.offset) == len(buffer.shape) else self.shape
+        return sum(offset * math.prod(shape[axis + 1 :]) for axis, offset in enumerate(self.offset))
+
 
 class Op(Part, frozen=True):
     name: str

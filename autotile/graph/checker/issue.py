@@ -85,8 +85,7 @@ def check_cores(index: Index) -> Iterator[str]:
         # The cube runs a move into a vector core's memory, so a pin on that move can only mean its destination.
         elif pin is not None and pin != expected and not (pin in vectors and pin in owners):
             yield f"pin: {name} is on {issued.core}, but pinned to {pin}"
-    used = {issued.core for issued in index.schedule.ops if issued.pipe} | {
-        stay.core for stay in index.schedule.buffers
-    }
+    used = {issued.core for issued in index.schedule.ops if issued.pipe}
+    used |= {stay.core for stay in index.schedule.buffers}
     if vectors[-1] in used and vectors[0] not in used and all(op.core != vectors[-1] for op in index.graph.ops):
         yield f"core: {vectors[-1]} is used, but {vectors[0]} is not"

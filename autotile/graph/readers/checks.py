@@ -119,9 +119,7 @@ def _check_region(tensor: Tensor, buffer: Tensor, boxed: bool, place: str | None
     alike = len(tensor.shape) == len(buffer.shape) and tensor.type.bits == buffer.type.bits
     if alike and all(at + n <= size for at, n, size in zip(offset, tensor.shape, buffer.shape, strict=True)):
         return
-    start = 0
-    for at, size in zip(offset, buffer.shape, strict=True):
-        start = start * size + at
+    start = tensor.first_element(buffer)
     inside = all(at < max(size, 1) for at, size in zip(offset, buffer.shape, strict=True))
     fits = inside and start * buffer.type.bits + math.prod(tensor.shape) * tensor.type.bits <= 8 * buffer.bytes
     if not fits or (alike and boxed and tensor.bytes != buffer.bytes):

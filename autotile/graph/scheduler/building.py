@@ -108,9 +108,9 @@ class Builder:
             if not moves or self.contest or self.buffers[reads[0]].memory != machine.accumulator:
                 return None
             output = self.tensors[op.outputs[0]]
-            return (
-                None if machine.is_tight(output.memory) else copy(owners[writes[0]], DDR, output.memory, output.bytes)
-            )
+            if machine.is_tight(output.memory):
+                return None
+            return copy(owners[writes[0]], DDR, output.memory, output.bytes)
 
         buffers = []
         for b, (core, tensor) in enumerate(zip(owners, self.buffers, strict=True)):
@@ -168,9 +168,8 @@ class Builder:
         tight, free = self.machine.is_tight(memory), self.machine.memory[memory].free
         slots = self.machine.slots.get(memory)
         gate = 0 if self.gated and not tight else private_gate if self.gated or slots is not None else None
-        return Space(
-            core, memory, free, sum(map(len, free)), len(self.buffers) if slots is None else slots, tight, gate
-        )
+        most = len(self.buffers) if slots is None else slots
+        return Space(core, memory, free, sum(map(len, free)), most, tight, gate)
 
     def load_of(self, b: int) -> int | None:
         """The load that fills a buffer and can be repeated, because its source is not written after it."""

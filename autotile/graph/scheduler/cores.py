@@ -8,10 +8,10 @@ from itertools import combinations, product
 
 from autotile.errors import refusal
 from autotile.graph.scheduler.building import Builder
-from autotile.graph.scheduler.dependences import Partition
 from autotile.graph.scheduler.dual import adjacent_moves, fused_moves
 from autotile.graph.scheduler.issue import latency
 from autotile.graph.scheduler.problem import Problem
+from autotile.polyhedral.graphs import Partition
 
 Deal = tuple[int, ...]  # the core of each task that is not pinned
 
@@ -20,15 +20,17 @@ class Tasks:
     def __init__(self, builder: Builder, fuse: bool) -> None:
         self.builder, self.cores = builder, builder.machine.vector_cores
         self.pairs = adjacent_moves(builder) if fuse else []
-        self.task = Partition(len(builder.buffers))
+        self.task: dict[int, int] = {}  # by buffer. A task is known by its first buffer
         self.pinned: dict[int, int] = {}
         self.free: list[int] = []
         if len(self.cores) == 1:
             return
+        sharing = Partition[int]()
         for k in builder.order:
             operands = list(filter(builder.on_vector, builder.reads[k] + builder.writes[k]))
             for b in operands[1:]:
-                self.task.join(operands[0], b)
+                sharing.join(operands[0], b)
+        self.task = {b: group[0] for group in sharing.groups(range(len(builder.buffers))) for b in group}
         by: dict[int, str] = {}
         for k in builder.order:
             op, host = builder.graph.ops[k], builder.host(k)
@@ -40,9 +42,8 @@ class Tasks:
             if op.core in self.cores:
                 task, core = self.task[host], self.cores.index(op.core)
                 if self.pinned.setdefault(task, core) != core:
-                    raise refusal(
-                        "core_conflict", f"{by[task]} and {op.name} share buffers, and are pinned to two cores"
-                    )
+                    cause = f"{by[task]} and {op.name} share buffers, and are pinned to two cores"
+                    raise refusal("core_conflict", cause)
                 by.setdefault(task, op.name)
         tasks = {self.task[b] for b in range(len(builder.buffers)) if builder.on_vector(b)}
         self.free = sorted(tasks - set(self.pinned))

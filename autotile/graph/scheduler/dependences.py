@@ -38,14 +38,8 @@ def _common(a: range, b: range) -> range:
     return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
-def first_element(tensor: Tensor, buffer: Tensor) -> int:
-    """Where a tensor starts in its buffer."""
-    shape = buffer.shape if len(tensor.offset) == len(buffer.shape) else tensor.shape
-    return sum(offset * math.prod(shape[axis + 1 :]) for axis, offset in enumerate(tensor.offset))
-
-
 def _extent(tensor: Tensor, buffer: Tensor, reshaped: bool) -> Extent:
-    start = first_element(tensor, buffer)
+    start = tensor.first_element(buffer)
     offset = tensor.offset or (0,) * len(tensor.shape)
     box = tuple(range(low, low + count) for low, count in zip(offset, tensor.shape, strict=False))
     boxed = len(box) == len(buffer.shape) and all(r.stop <= n for r, n in zip(box, buffer.shape, strict=True))
@@ -135,22 +129,28 @@ class _Reads:
         return [k for k, part in self._parts[low:high] if part & extent]
 
 
-def _topological(graph: Graph, direct: Sequence[Collection[int]]) -> list[int]:
-    waiting = [len(before) for before in direct]
-    after = successors(direct)
+def topological_order(predecessors: Sequence[Collection[int]]) -> list[int]:
+    """Return the nodes breadth first, each after its predecessors. Those on or behind a cycle are left out."""
+    after, waiting = successors(predecessors), [len(before) for before in predecessors]
     order = [k for k, count in enumerate(waiting) if not count]
     for k in order:
         for other in after[k]:
             waiting[other] -= 1
             if not waiting[other]:
                 order.append(other)
-    if len(order) == len(direct):
+    return order
+
+
+def _topological(graph: Graph, direct: Sequence[Collection[int]]) -> list[int]:
+    """Return a topological order of the operations, or refuse the graph with one of its cycles."""
+    if len(order := topological_order(direct)) == len(direct):
         return order
+    stuck = set(range(len(direct))).difference(order)
     trail: dict[int, int] = {}
-    k = next(k for k, count in enumerate(waiting) if count)
+    k = min(stuck)
     while k not in trail:
         trail[k] = len(trail)
-        k = next(other for other in direct[k] if waiting[other])
+        k = next(other for other in direct[k] if other in stuck)
     names = [graph.ops[other].name for other in [*list(trail)[trail[k] :], k][::-1]]
     shown = names if len(names) <= 12 else [*names[:10], "...", names[-1]]
     raise refusal("cycle", f"each of these has to run before the next: {' -> '.join(shown)}")
@@ -162,21 +162,3 @@ def successors(predecessors: Sequence[Collection[int]]) -> list[list[int]]:
         for other in before:
             after[other].append(k)
     return after
-
-
-class Partition:
-    """Union-find. The least member stands for its set."""
-
-    def __init__(self, count: int) -> None:
-        self._parent = list(range(count))
-
-    def __getitem__(self, k: int) -> int:
-        parent = self._parent
-        while parent[k] != k:
-            parent[k] = parent[parent[k]]
-            k = parent[k]
-        return k
-
-    def join(self, a: int, b: int) -> None:
-        low, high = sorted((self[a], self[b]))
-        self._parent[high] = low

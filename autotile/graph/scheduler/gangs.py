@@ -12,8 +12,8 @@ from collections.abc import Iterable, Sequence
 from heapq import nlargest
 from itertools import accumulate, islice
 
-from autotile.graph.scheduler.dependences import Partition
 from autotile.graph.scheduler.orders import Skeleton
+from autotile.polyhedral.graphs import Partition
 
 _LOOK = 32  # how many users of a panel, or panels of a gang, a choice looks at
 
@@ -22,13 +22,13 @@ class Strands:
     def __init__(self, skeleton: Skeleton) -> None:
         self.skeleton = skeleton
         problem = skeleton.problem
-        joined = Partition(len(problem.steps))
+        joined = Partition[int]()
         first: dict[int, int] = {}
         for k in skeleton.anchors:
             for b in skeleton.touches[k]:
                 if not skeleton.loaded[b]:
                     joined.join(k, first.setdefault(b, k))
-        self.of = {k: joined[k] for k in skeleton.anchors}
+        self.of = {k: joined.find(k) for k in skeleton.anchors}
 
         # Strands that wait for one another, through DDR or at a barrier, are in different phases.
         phases: dict[int, int] = {}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from autotile.graph.scheduler.dependences import successors
+from autotile.graph.scheduler.dependences import successors, topological_order
 from autotile.graph.scheduler.problem import Problem
 
 
@@ -43,10 +43,10 @@ def in_order(tasks: Sequence[Task]) -> Timing:
         if pipe in last:
             previous[k], before[k] = last[pipe], [*before[k], last[pipe]]
         last[pipe] = k
-    after, waiting = successors(before), list(map(len, before))
+    order = topological_order(before)
+    assert len(order) == len(tasks), "the ranks contradict the dependences"
     starts, ends = [0] * len(tasks), [0] * len(tasks)
-    ready = [k for k, count in enumerate(waiting) if not count]
-    for k in ready:
+    for k in order:
         task = tasks[k]
         start = max(map(ends.__getitem__, task.after), default=0)
         if k in previous:
@@ -54,12 +54,7 @@ def in_order(tasks: Sequence[Task]) -> Timing:
         if task.behind is not None:
             start = max(start, starts[task.behind])
         starts[k], ends[k] = start, start + task.cycles
-        for other in after[k]:
-            waiting[other] -= 1
-            if not waiting[other]:
-                ready.append(other)
-    assert len(ready) == len(tasks), "the ranks contradict the dependences"
-    return _timing(tasks, starts, ready)
+    return _timing(tasks, starts, order)
 
 
 def out_of_order(tasks: Sequence[Task]) -> Timing:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from autotile.graph.records import VIEWS
 from autotile.graph.schedule import Goal, Issued, MemoryUse, PipeUse, Region, Schedule, Spill, Stay
-from autotile.graph.scheduler.dependences import Dependences, first_element
+from autotile.graph.scheduler.dependences import Dependences
 from autotile.graph.scheduler.problem import Problem
 from autotile.graph.scheduler.timeline import Timeline
 from autotile.targets.schema import DDR
@@ -183,7 +183,7 @@ def _regions(problem: Problem, ops: list[Issued], stays: list[Stay]) -> list[Reg
     for tensor in problem.graph.tensors:
         if tensor.memory != DDR and (homes := by_buffer.get(tensor.buffer)):
             buffer = problem.tensors[tensor.buffer]
-            within = first_element(tensor, buffer) * buffer.type.bits // 8
+            within = tensor.first_element(buffer) * buffer.type.bits // 8
             stay = next((stay for stay in homes if stay.last >= written.get(tensor.name, 0)), homes[-1])
             regions.append(Region(tensor.name, buffer.name, within, stay.offset + within))
     return regions

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
@@ -106,10 +106,6 @@ class State(NamedTuple):
     tally: Table
 
 
-def _table(rows: Iterable[tuple[float, ...]], record: np.dtype[np.void]) -> Table:
-    return np.array(list(rows), record)
-
-
 def tables_of(problem: Problem, feeders: Sequence[bool]) -> Tables:
     steps, buffers = problem.steps, problem.buffers
     feeds, lead = [step.pipe for step in steps], [0] * len(steps)
@@ -136,27 +132,16 @@ def tables_of(problem: Problem, feeders: Sequence[bool]) -> Tables:
     for buffer in buffers:
         weight[buffer.space][buffer.size] += buffer.size
     usual = [max(sizes, key=lambda size: (sizes[size], size)) for sizes in weight]
-    return Tables(
-        _table(rows, STEP),
-        np.array(edges, np.int64),
-        _table(uses, USE),
-        _table(
-            (
-                (b.space, b.size, b.exit, *b.save, *b.reload, -1, 2 * b.size < usual[b.space], count, 0, 0)
-                for b, count in zip(buffers, blockers, strict=True)
-            ),
-            BUFFER,
-        ),
-        _table(
-            (
-                (s.capacity, s.free[-1].stop if s.free else 0, s.slots, s.tight, -1 if s.gate is None else s.gate)
-                for s in problem.spaces
-            ),
-            SPACE,
-        ),
-        problem.graph.fixed_order,
-        problem.forgetful,
-    )
+    buffer_rows = [
+        (b.space, b.size, b.exit, *b.save, *b.reload, -1, 2 * b.size < usual[b.space], count, 0, 0)
+        for b, count in zip(buffers, blockers, strict=True)
+    ]
+    space_rows = [
+        (s.capacity, s.free[-1].stop if s.free else 0, s.slots, s.tight, -1 if s.gate is None else s.gate)
+        for s in problem.spaces
+    ]
+    arrays = np.array(rows, STEP), np.array(edges, np.int64), np.array(uses, USE), np.array(buffer_rows, BUFFER)
+    return Tables(*arrays, np.array(space_rows, SPACE), problem.graph.fixed_order, problem.forgetful)
 
 
 def initial_state(problem: Problem, tables: Tables) -> State:

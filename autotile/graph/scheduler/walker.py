@@ -26,11 +26,6 @@ class Candidate(NamedTuple):
     homes: Table  # for each buffer, the address that it takes if that is free, or -1
 
 
-class Figures(NamedTuple):
-    cycles: float
-    traffic: float
-
-
 class Residency(NamedTuple):
     overflow: int  # of the tight memories, in buffers
     peak: int
@@ -66,10 +61,10 @@ class Walker:
         self.work = len(candidate.order) + int(state.tally[0]["looked"]) // _LOOKS
         return fits, state
 
-    def figures(self, candidate: Candidate) -> Figures:
+    def figures(self, candidate: Candidate) -> tuple[float, float]:
         """Return the candidate's cycles and traffic, both infinite if a buffer finds no room."""
         fits, state = self._walk(candidate)
-        return Figures(*state.tally[["makespan", "traffic"]].item()) if fits else Figures(math.inf, math.inf)
+        return state.tally[["makespan", "traffic"]].item() if fits else (math.inf, math.inf)
 
     def events(self, candidate: Candidate) -> list[Event]:
         log = np.zeros(self._walk(candidate)[1].tally[0]["events"], EVENT)
