@@ -11,7 +11,7 @@ from autotile.frontends.nest import read_nest
 from autotile.frontends.source import load_kernel
 from autotile.graph.readers.source import load_graph
 from autotile.graph.schedule import Issued, Schedule, Stay
-from autotile.graph.verification import scheduled_run
+from autotile.graph.simulator import scheduled_run
 from autotile.options.keywords import space_of
 from autotile.pipeline import lower
 from autotile.search.plans import best_plans

@@ -86,7 +86,7 @@ def _verify_plan(request: Request, budget: float) -> Verification:
     found, plan = request.planned(check=False)
     checks = _checks(request, budget, found, plan)
     if request["scheduled"] and not any(check.faults for check in checks):
-        from autotile.graph.verification import verify_schedules
+        from autotile.graph.simulator import verify_schedules
 
         whole, effort = unrolling(found, plan, request["capacities"], request["fixed_order"]), request["effort"] or 1
         shares = map(whole.unrolled, range(whole.groups))

@@ -45,7 +45,7 @@ def _json(request: Request) -> str:
 
 
 def _graph(request: Request) -> str:
-    from autotile.graph.writers.records import graph_json
+    from autotile.graph.records import graph_json
 
     return graph_json(graph_of(request))
 

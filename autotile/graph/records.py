@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import math
+from collections.abc import Mapping
+from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from autotile.files import bare
@@ -109,3 +113,21 @@ class ContestGraph(Graph, frozen=True):
 def pipe_name(name: str) -> str:
     """Return a pipe's name as graphs spell it: in upper case, and FIXP for a target's FIXPIPE."""
     return bare(name).upper().replace("FIXPIPE", "FIXP")
+
+
+def graph_json(graph: Graph) -> str:
+    """Return the graph as JSON, with one tensor or operation per line. It reads back as an equal graph."""
+    fields = {"format": FORMAT, "name": graph.name} | msgspec.to_builtins(graph)
+    if isinstance(graph, ContestGraph):
+        fields["nodes"] = graph.nodes  # it marks the contest's rules, even if empty
+    lists = {key: list(fields.pop(key)) for key in ("tensors", "ops")}
+    return json_rows(fields | lists)
+
+
+def json_rows(fields: Mapping[str, Any]) -> str:
+    """Return a JSON object with a line for each field, and for each row of a list."""
+    lines = []
+    for key, value in fields.items():
+        rows = isinstance(value, list) and ",\n  ".join(map(json.dumps, value))
+        lines.append(f'"{key}": [\n  {rows}]' if rows else f'"{key}": {json.dumps(value)}')
+    return "{" + ",\n ".join(lines) + "}\n"

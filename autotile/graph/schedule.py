@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
+
+from autotile.graph.records import json_rows
 
 FORMAT = 1
 
@@ -121,8 +122,4 @@ class Schedule(Struct, frozen=True, kw_only=True):
 
     def to_json(self) -> str:
         """Return the schedule as JSON, with one row per line."""
-        lines = []
-        for key, value in msgspec.to_builtins(self).items():
-            rows = isinstance(value, list) and ",\n  ".join(map(json.dumps, value))
-            lines.append(f'"{key}": [\n  {rows}]' if rows else f'"{key}": {json.dumps(value)}')
-        return "{" + ",\n ".join(lines) + "}\n"
+        return json_rows(msgspec.to_builtins(self))

@@ -1,4 +1,4 @@
-"""Runs the schedules of a kernel's graphs: in their order, at their addresses, with their spills.
+"""Checks the schedules of a kernel's graphs by running them: in their order, at their addresses, with their spills.
 
 Memories and workspaces start full of junk, and a range turns to junk again when its buffer leaves it. Core groups
 take turns band by band, since they meet at every barrier.
@@ -15,6 +15,10 @@ import numpy as np
 from autotile.check.arrays import Fault, numpy_type
 from autotile.check.executor import JUNK, Executor, Traffic, core_order
 from autotile.check.lowered import Lowered
+from autotile.check.verification import Check, checked, compared
+from autotile.check.whole_run import WholeRun
+from autotile.graph.checker import check_schedule
+from autotile.graph.machine import Machine
 from autotile.graph.records import TYPES
 from autotile.graph.schedule import Issued, Schedule, Stay
 from autotile.graph.unroll.band_facts import Recurrence
@@ -146,3 +150,22 @@ class _Group:
 
 def _junk(size: int, narrow: bool) -> Any:
     return np.full(size << narrow, JUNK >> 4 * narrow, np.uint8)
+
+
+def scheduled_run(lowered: Lowered, groups: Scheduled) -> WholeRun:
+    """A run of the schedules, with the ragged bounds that their graphs were unrolled for."""
+    return WholeRun(lowered, lambda ddr: ScheduleSimulator(lowered, ddr, groups), groups[0][0].bounds)
+
+
+def verify_schedules(lowered: Lowered, groups: Scheduled) -> list[Check]:
+    """Check the schedules of all the core groups, by rule and in the simulator."""
+    graphs, schedules = [unrolled.graph for unrolled, _ in groups], [schedule for _, schedule in groups]
+    faults = (
+        f"core {number}: {fault}"
+        for number, (graph, schedule) in enumerate(zip(graphs, schedules, strict=True))
+        for fault in check_schedule(graph, Machine.of(graph, lowered.target, schedule.goal), schedule)
+    )
+    note = f"{len(graphs)} {'graphs' if len(graphs) > 1 else 'graph'} of {sum(len(g.ops) for g in graphs):,} operations"
+    note += f", spills {sum(len(s.spills) for s in schedules):,} ({sum(s.spill_bytes for s in schedules):,} B)"
+    results = compared("scheduled results", scheduled_run(lowered, groups), lowered.source, lambda: "all tiles")
+    return [checked("schedule rules", faults, note), results]

@@ -15,10 +15,9 @@ from autotile.errors import InputError
 from autotile.graph.readers import checks as graph_checks
 from autotile.graph.readers import source as reader
 from autotile.graph.readers.source import load_graph
-from autotile.graph.records import ContestGraph, Known
+from autotile.graph.records import ContestGraph, Known, graph_json
 from autotile.graph.schedule import Issued
 from autotile.graph.writers.contest import contest_files
-from autotile.graph.writers.records import graph_json
 from tests.random_graphs import random_contest_graph, random_graph
 
 STORED = Path(__file__).parents[1] / "stored" / "graph-1.json"

@@ -7,7 +7,7 @@ from msgspec import structs
 
 import autotile
 from autotile.frontends.source import shipped_kernels
-from autotile.graph.verification import verify_schedules
+from autotile.graph.simulator import verify_schedules
 from tests.checks import with_its_types
 from tests.planned_share import first_planned
 from tests.unrolled import Planned, planned_nest, planned_product, small_sizes

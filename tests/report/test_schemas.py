@@ -7,7 +7,7 @@ from jsonschema import Draft202012Validator
 
 import autotile
 from autotile.graph.readers.source import load_graph
-from autotile.graph.writers.records import graph_json
+from autotile.graph.records import graph_json
 from tests.samples import CONTEST, STORED, TEXTS
 
 ROOT = Path(__file__).parents[2]

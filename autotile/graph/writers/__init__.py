@@ -1,1 +1,1 @@
-"""Graphs and schedules as files."""
+"""Schedules in the formats of other tools."""
