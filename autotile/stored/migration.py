@@ -12,7 +12,7 @@ from itertools import takewhile
 
 from msgspec import structs
 
-from autotile.errors import CheckFailed, Error, InputError
+from autotile.errors import CheckFailed, Error, InputError, check_known
 from autotile.files import bare
 from autotile.ir import plan as plans
 from autotile.ir.formula import ceil_div
@@ -27,7 +27,6 @@ from autotile.program.build import (
     BuiltBand,
     build_band,
     builder_for,
-    check_known,
     check_listed_once,
     check_same,
     checked_program,
