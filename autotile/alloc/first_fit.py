@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
-from autotile.alloc.blocks import Block, Budget, Group, Piece, round_up
+from autotile.alloc.blocks import Block, Budget, Group, Piece
+from autotile.ir.formula import round_up
 
 ORDERS: list[Callable[[Block], tuple[int, int]]] = [
     lambda b: (-b.size, b.alloc),
@@ -15,7 +16,7 @@ ORDERS: list[Callable[[Block], tuple[int, int]]] = [
     lambda b: (b.alloc - b.erase, -b.size),
     lambda b: (-b.erase, -b.size),
 ]
-# Hops over occupied ranges for one block in a quick pass. With no limit, many live blocks take quadratic time..
+# Hops over occupied ranges for one block in a quick pass. With no limit, many live blocks take quadratic time.
 _HASTY_HOPS = 100
 _SPARE_HOPS = 3_000_000  # shared among the blocks of a group, where that gives each more than _HASTY_HOPS
 _HOPS_PER_STEP = 200

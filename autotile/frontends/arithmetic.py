@@ -68,9 +68,8 @@ class Arithmetic:
             operands = tuple(map(widened, operands))
         if op == "round" and common.kind <= Kind.INT:
             return converted(operands[0], common)
-        return Op(
-            op, (*condition, *(converted(arg, common) for arg in operands)), signature(op, [common] * len(args))[1]
-        )
+        result = signature(op, [common] * len(args))[1]
+        return Op(op, (*condition, *(converted(arg, common) for arg in operands)), result)
 
     def subscript(self, index: Expr, size: int) -> Expr:
         self.types.place += 1

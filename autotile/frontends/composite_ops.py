@@ -59,12 +59,12 @@ def _divide(a: te.Node, b: te.Node) -> te.Node:
     return a / b if max(a.type.kind, b.type.kind) > Kind.INT else (a - te.call("fmod", a, b)) // b
 
 
-def _accumulate(
-    op: Application, shape: tuple[int, ...], wide: DType, body: Element, loops: Sequence[str | None]
-) -> Value:
-    """Add the reduction in the type `wide`. If the result still needs a cast, it goes into a separate `_acc` tensor."""
-    name, fractal = op.result.tensor_name, op.result.fractal and "m" in loops
-    return op.graph.compute(name if wide == op.dtype else f"{name}_acc", shape, wide, body, fractal, loops)
+def _accumulate(op: Application, wide: DType, body: Element, loops: Sequence[str | None]) -> Value:
+    """Add the reduction in the type `wide`. If the result has another type, it is cast from a tensor named `_acc`."""
+    name, is_matmul = op.result.tensor_name, "m" in loops
+    fractal = op.result.fractal and is_matmul
+    total = op.graph.compute(name if wide == op.dtype else f"{name}_acc", op.shape, wide, body, fractal, loops)
+    return total if wide == op.dtype else op.compute(total.at, loops if is_matmul else None)
 
 
 def _reduce(kind: str, op: Application) -> Value:
@@ -80,8 +80,7 @@ def _reduce(kind: str, op: Application) -> Value:
         place = dict(zip(kept, index, strict=False)) | axes
         return te.reduction(kind, x.at([place[k] for k in range(rank)]), list(axes.values()))
 
-    total = _accumulate(op, op.shape, wide, body, [None if k in axes else f"d{k}" for k in kept] or [None])
-    return total if wide == op.dtype else op.compute(total.at)
+    return _accumulate(op, wide, body, [None if k in axes else f"d{k}" for k in kept] or [None])
 
 
 def _positive(x: te.Node) -> te.Node:
@@ -122,8 +121,7 @@ def _matmul(op: Application) -> Value:
         return te.sum(x * b.broadcast([*batch, k, n], (*shape[:-2], *b.shape[-2:])), axis=k)
 
     if not bias:
-        total = _accumulate(op, op.shape, wide, product, loops)
-        return total if wide == op.dtype else op.compute(total.at, loops)
+        return _accumulate(op, wide, product, loops)
     total = op.graph.compute(f"{op.result.tensor_name}_acc", op.shape, wide, product, blocked, loops)
     row = bias[0].reshaped((math.prod(bias[0].shape),))
     if not 0 <= shape[-1] - row.shape[0] < (op.shape[-1] if blocked else 1):
@@ -144,8 +142,7 @@ def _conv2d(op: Application) -> Value:
         pixel = x.at([n, row * stride[0] + r * dilation[0], column * stride[1] + s * dilation[1], c])
         return te.sum(pixel * w.at([o, r, s, c]), axis=[r, s, c])
 
-    total = _accumulate(op, op.shape, f32, body, [f"d{k}" for k in range(4)])
-    return total if op.dtype == f32 else op.compute(total.at)
+    return _accumulate(op, f32, body, [f"d{k}" for k in range(4)])
 
 
 def _reshape(op: Application) -> Value:

@@ -43,9 +43,8 @@ def read_isl(
     read, written = reader.references(reads, "reads", domains), reader.references(writes, "writes", domains)
     running = [statement for statement, points in domains.items() if not points.is_empty()]
     for statement in running:
-        references = written[statement]
-        if len(references) != 1:
-            raise InputError(f"{statement} needs one write, and has {len(references)}", "writes")
+        if len(written[statement]) != 1:
+            raise InputError(f"{statement} needs one write, and has {len(written[statement])}", "writes")
     outputs = {references[0][0] for references in written.values() if references}
     paths = reader.paths(schedule, domains) if schedule else {s: (k,) for k, s in enumerate(domains)}
     check_known("size", sizes, reader.parameters)
@@ -57,9 +56,8 @@ def read_isl(
             raise InputError(f"{tensor} has no type", "dtypes")
         dtype = dtype_named(dtypes if isinstance(dtypes, str) else dtypes[tensor])
         role: Role = "temporary" if tensor in temporaries else "output" if tensor in outputs else "input"
-        builder.declare(
-            Tensor(tensor, dtype, tuple(integer(n, f"a size of {tensor}") for n in shapes.get(tensor, accessed)), role)
-        )
+        shape = tuple(integer(size, f"a size of {tensor}") for size in shapes.get(tensor, accessed))
+        builder.declare(Tensor(tensor, dtype, shape, role))
 
     loop_ids: dict[tuple[int, ...], int] = {}
     for statement in sorted(running, key=paths.__getitem__):

@@ -60,11 +60,8 @@ def hull(scope: Scope, body: Sequence[ast.AST], counter: Affine) -> str | None:
                 return visit(test)
             case ast.Subscript(ast.Name(tensor)) if isinstance(variable := scope.names.get(tensor), Variable):
                 for index, size in zip(indices(node), variable.tensor.shape[len(variable.private) :], strict=False):
-                    if (
-                        (size or not scope.symbol)
-                        and (form := _form(scope, index))
-                        and form.iterators == counter.iterators
-                    ):
+                    form = _form(scope, index) if size or not scope.symbol else None  # an unknown size is 0
+                    if form and form.iterators == counter.iterators:
                         always[f"0 <= {form.text()} < {size}"] = None
         for child in ast.iter_child_nodes(node):
             visit(child)

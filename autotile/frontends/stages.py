@@ -123,9 +123,8 @@ class Lowering:
         subscripts = tuple(ZERO if axis is None else self._values[id(axis)] for axis in tensor.axes)
         write = Load(self._names[tensor.storage], subscripts, tensor.type)
         if op:
-            yield Stage(
-                tuple(loops[: len(kept)]), tuple(extents[: len(kept)]), write, literal(identity(op, tensor.type))
-            )
+            start_value = literal(identity(op, tensor.type))
+            yield Stage(tuple(loops[: len(kept)]), tuple(extents[: len(kept)]), write, start_value)
         yield Stage(tuple(loops), tuple(extents), write, self._value(body.args[0] if op else body, 0), op)
 
     def _integer(self, size: object) -> int:

@@ -119,10 +119,8 @@ def promised(first: Statement, a: Access, second: Statement, b: Access) -> str:
     for bound, other in itertools.product(first.ragged, second.ragged):
         if bound.limits != other.limits or bound.consecutive is None:
             continue
-        differing = [
-            f"i{bound.loop} != o{other.loop}",
-            *(f"i{k} != o{k}" for k in sorted(bound.groups - {bound.consecutive})),
-        ]
+        others = sorted(bound.groups - {bound.consecutive})
+        differing = [f"i{bound.loop} != o{other.loop}", *(f"i{k} != o{k}" for k in others)]
         found.append(f"({' or '.join(differing)} or i{bound.consecutive} = o{bound.consecutive})")
     if first.distinct and first is second and a.writes and b.writes:
         found += [f"i{k} = o{k}" for k in sorted(iterators(first.distinct))]

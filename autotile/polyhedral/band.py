@@ -134,9 +134,8 @@ def outer_loops(statements: Sequence[Statement], depth: int) -> tuple[Loop, ...]
     loops = []
     for k in range(depth):
         start = min(s.ranges[k].start for s in statements)
-        loops.append(
-            Loop(statements[0].loops[k], start, max(s.ranges[k].stop for s in statements) - start, "sequential")
-        )
+        stop = max(s.ranges[k].stop for s in statements)
+        loops.append(Loop(statements[0].loops[k], start, stop - start, "sequential"))
     return tuple(loops)
 
 

@@ -199,11 +199,8 @@ class Analysis:
         """Yield the dependences from a reference to one earlier in the text, carried by a loop around both."""
         for late, early in itertools.product(forms, repeat=2):
             for (role, sources), (other, sinks) in itertools.product(late.visible.items(), early.exposed.items()):
-                if (
-                    _ordered(role, other, late is early)
-                    and sources[-1] >= sinks[0]
-                    and self._conflict(sources[-1], sinks[0], depth)
-                ):
+                backward = _ordered(role, other, late is early) and sources[-1] >= sinks[0]
+                if backward and self._conflict(sources[-1], sinks[0], depth):
                     for source in sources:
                         yield from self._link([source], sinks[: bisect.bisect(sinks, source)], depth)
 
@@ -212,20 +209,16 @@ class Analysis:
         role = "write" if access.writes else "read"
         if relax and access.writes and statement.reduction and self._accumulates(new, depth):
             role = statement.reduction
-        current = history.open.setdefault(
-            ((access.domain, access.subscripts, statement.ragged), statement.nest), _Form()
-        )
+        key = (access.domain, access.subscripts, statement.ragged)
+        current = history.open.setdefault((key, statement.nest), _Form())
 
         earlier = [(roles, False) for roles in history.closed.values()]
         for roles, same_form in earlier + [(form.visible, form is current) for form in history.open.values()]:
             for other, references in roles.items():
                 if _ordered(role, other, same_form):
                     # What came before this form's last write already depends on that.
-                    start = (
-                        bisect.bisect_left(references, current.last_write)
-                        if current.last_write and access.writes
-                        else 0
-                    )
+                    since = current.last_write if access.writes else None
+                    start = bisect.bisect_left(references, since) if since else 0
                     yield from self._link(references[start:], [new], depth)
         if role not in ("read", "write"):
             for previous in [*current.visible[role][-1:], new]:
@@ -251,13 +244,10 @@ class Analysis:
         """Yield dependences from sources to sinks. Each side has one form, so an independent first pair settles all."""
         if not sources or not sinks or not self._conflict(sources[0], sinks[0], depth):
             return
-        for source in sources:
-            for sink in sinks:
-                if conflict := self._conflict(source, sink, depth):
-                    a, b = self.access(source), self.access(sink)
-                    yield Dependence(
-                        "flow" if a.writes and b.reads else "output" if a.writes else "anti", source, sink, conflict
-                    )
+        for source, sink in itertools.product(sources, sinks):
+            if conflict := self._conflict(source, sink, depth):
+                writes, reads = self.access(source).writes, self.access(sink).reads
+                yield Dependence("flow" if writes and reads else "output" if writes else "anti", source, sink, conflict)
 
     def _conflict(self, source: Reference, sink: Reference, depth: int) -> Conflict | None:
         first, second = self.statements[source.statement], self.statements[sink.statement]

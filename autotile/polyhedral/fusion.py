@@ -61,7 +61,7 @@ class Fusion:
         A mixed band falls into plain ones.
         Any other band is cut wherever staying fused keeps a loop whole or repeats a reduction.
         """
-        indices, depth = [member.index for member in band.members], len(band.outer)
+        indices, depth = list(band.member), len(band.outer)
         if band.recurrence:
             bands = self._distribute(indices, depth + 1)
             return bands if all(follows_data(self.analysis, inner) for inner in bands) else None
@@ -74,13 +74,13 @@ class Fusion:
 
     def seams(self, band: Band) -> list[Parting]:
         """Ways to part a band's statements: at any one place where their loops change, and around every reduction."""
-        pieces = [] if band.recurrence else self._pieces([member.index for member in band.members], len(band.outer))
+        pieces = [] if band.recurrence else self._pieces(list(band.member), len(band.outer))
         last = [band.member[piece[-1]] for piece in pieces]
         if band.mixed:  # without its prologue, without its epilogue, or between two products
             products = self.unit.products([member.index for member in last], len(band.outer))
             first, *later = (n for n, member in enumerate(last) if member.index in products)
             after = max(n for n, member in enumerate(last, 1) if member.slot == len(band.stepped))
-            between = [first + 1] * any(n > first + 1 for n in later)
+            between = [first + 1] if any(n > first + 1 for n in later) else []
             return [_parted(pieces, [n]) for n in (first, after, *between) if 0 < n < len(pieces)]
         loops = [[row is None for row in member.schedule] for member in last]
         places = [n for n in range(1, len(last)) if loops[n] != loops[n - 1]]
@@ -90,12 +90,12 @@ class Fusion:
             if n and (continues or last[n - 1].statement.reduction):
                 around.append(n)
             written.add(member.statement.write.tensor)
-        choices = [(n,) for n in places[:: len(places) // (_MAX_SEAMS + 1) + 1]] + [tuple(around)] * bool(around)
+        choices = [(n,) for n in places[:: len(places) // (_MAX_SEAMS + 1) + 1]] + ([tuple(around)] if around else [])
         return [_parted(pieces, choice) for choice in dict.fromkeys(choices)]
 
     def halve(self, band: Band) -> list[Band] | None:
         """For a band with more buffers than fit at any tile size."""
-        pieces = self._pieces([member.index for member in band.members], len(band.outer))
+        pieces = self._pieces(list(band.member), len(band.outer))
         half = len(pieces) // 2
         return None if band.recurrence or not half else self.fuse(_parted(pieces, [half]), len(band.outer))
 
@@ -140,8 +140,8 @@ class Fusion:
 
     def _check_starts(self, pieces: Sequence[_Piece], reason: str) -> None:
         for first, *rest in ([self.analysis.statements[index].name for index in piece] for piece in pieces):
-            for name in (name for name in rest if name in self.starts):
-                raise Infeasible(f"{name} cannot begin a band: it {reason} {first}")
+            if pinned := [name for name in rest if name in self.starts]:
+                raise Infeasible(f"{pinned[0]} cannot begin a band: it {reason} {first}")
 
     def _pieces(self, indices: Sequence[int], depth: int) -> list[_Piece]:
         """Single statements, but that a reduction takes along the fill that starts it."""
@@ -150,16 +150,12 @@ class Fusion:
         unread: set[int] = set()
         for index in indices:
             sources = {d.source.statement for d in self._incoming[depth, index]}
-            write = statements[index].write
-            fills = [
-                s for s in sorted(sources & unread) if written_box(statements[s]) == written_box(statements[index])
-            ]
+            statement = statements[index]
+            fills = [s for s in sorted(sources & unread) if written_box(statements[s]) == written_box(statement)]
             unread -= sources
-            pieces[index] = [
-                *(chain(*map(pieces.pop, fills[-1:])) if statements[index].reduction else ()),
-                index,
-            ]
-            if len(statements[index].accesses) == 1 and not write.reads:
+            fill = pieces.pop(fills[-1]) if fills and statement.reduction else []
+            pieces[index] = [*fill, index]
+            if not statement.inputs and not statement.write.reads:
                 unread.add(index)
         return list(pieces.values())
 
@@ -189,7 +185,7 @@ class Fusion:
 
     def reordered(self, band: Band, order: Sequence[str]) -> Band:
         """The same statements, under another pin of the order."""
-        indices, depth = [member.index for member in band.members], len(band.outer)
+        indices, depth = list(band.member), len(band.outer)
         if band.recurrence:
             return recurrent_band(self.analysis, sorted(indices), depth, order)
         return self._band(indices, depth, order, band.mixed)

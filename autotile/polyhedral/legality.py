@@ -124,9 +124,8 @@ class _Nest:
                 invariant = p not in indexed[0] and q not in indexed[1]
                 if p is not None and q is not None:
                     rescaled = (dependence.source.statement, dependence.sink.statement, loop) in early
-                    legal = (
-                        rescaled or (invariant and dependence.kind == "reduction") or dependence.conflict.aligned(p, q)
-                    )
+                    reorders = invariant and dependence.kind == "reduction"
+                    legal = rescaled or reorders or dependence.conflict.aligned(p, q)
                 else:
                     legal = invariant and (loop in self.reduced or (p is None and dependence.kind == "flow"))
                 if not legal:

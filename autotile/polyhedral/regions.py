@@ -73,9 +73,8 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band, single: Coll
         key = (tensor.shape, subscripts, may_gather)
         if key not in boxes:
             indices = (tuple(dict.fromkeys(column)) for column in zip(*subscripts, strict=True))
-            spans = [
-                footprints.span(band, *dimension, may_gather) for dimension in zip(tensor.shape, indices, strict=True)
-            ]
+            dimensions = zip(tensor.shape, indices, strict=True)
+            spans = [footprints.span(band, *dimension, may_gather) for dimension in dimensions]
             boxes[key] = _with_followers(spans)
             for span in (span for span in spans if not span.exact):
                 analysis.isl.notes[_inexact_note(tensor, span)] = None

@@ -65,9 +65,8 @@ def distinct_elements(statement: Statement, access: Access) -> int:
     count = math.prod(len(statement.ranges[k]) for k in used)
     if not statement.rectangular or access.domain != statement.domain or count > _MAX_POINTS:
         return 0
-    points = dict(
-        zip(used, np.ix_(*(np.arange(r.start, r.stop) for r in map(statement.ranges.__getitem__, used))), strict=True)
-    )
+    axes = (np.arange(statement.ranges[k].start, statement.ranges[k].stop) for k in used)
+    points = dict(zip(used, np.ix_(*axes), strict=True))
     flat = np.zeros((), np.int64)
     for values in (index.evaluate(points) for index in access.subscripts if isinstance(index, Affine)):
         flat = flat * (np.max(values) + 1) + values

@@ -179,7 +179,7 @@ class Assembly:
     def program(self, levels: tuple[str, ...], cores: int) -> Program:
         mapping, steps = self.mapping, sorted(self.steps, key=lambda step: step.slot)
         if self.band.recurrence:  # its operations interleave, so all loads come before them and all stores after
-            steps.sort(key=lambda step: 2 * step.stores if isinstance(step, Move) else 1)
+            steps.sort(key=lambda step: 1 if not isinstance(step, Move) else 2 if step.stores else 0)
         moved = {step.buffers[0] for step in steps if isinstance(step, Move)}
         lives = single_copy_lifetimes(self.band, steps, self.resident)
         scratch = terms_in_band(mapping.scratch, self.band, self.buffers)

@@ -40,7 +40,7 @@ class CubeLowering:
         m, n, k = match.matrix
         assembly.granules[m], assembly.granules[k], assembly.granules[n] = match.rule.granule
         self.multiply(assembly.around(self.innermost, 1, self.band.order))
-        levels = (*self.cube.levels, *[assembly.target.vector.memory] * bool(match.epilogue))
+        levels = (*self.cube.levels, assembly.target.vector.memory) if match.epilogue else self.cube.levels
         vector = VectorLowering(assembly, len(levels) - 1, len(levels) - 1, self.outputs)
         for name in self.accumulators:
             self.drain(name, vector.around(self.last), vector if len(self.route) > 2 else None)

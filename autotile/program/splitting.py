@@ -37,8 +37,8 @@ def why_not_split(analysis: Analysis, program: Program, loop: int) -> str | None
     }
     for online in band.online:
         wider = {k for index, _ in online.sums for k in uses[index]} - uses[online.maximum].keys()
-        for k in (k for k in sorted(wider) if not band.loops[k].whole and band.loops[k].kind == "parallel"):
-            return f"the tiles of {band.loops[k].name} would share one maximum"
+        if tiled := [k for k in wider if not band.loops[k].whole and band.loops[k].kind == "parallel"]:
+            return f"the tiles of {band.loops[min(tiled)].name} would share one maximum"
     return unsplittable(analysis, uses, band.dependences, loop, band.online)
 
 
@@ -87,7 +87,7 @@ def split(program: Program, loops: Collection[int], target: Target) -> Program:
                 name = step.buffers[0]  # of an accumulator, which a part fills instead of loading it
                 cleared[name] = identity(op, step.dtype)
                 steps[number] = fill_step(target.vector, name, step.dims, step.dtype, step.slot, step.around)
-                flows[tensor] = flows[tensor][flows[tensor][0] == DDR :]
+                flows[tensor] = flows[tensor][1:] if flows[tensor][0] == DDR else flows[tensor]
     # A target that says nothing of its atomics is taken to let the first part replace what is there.
     starting = (m for m in program.band.members if m.statement.write.tensor in stored and not m.statement.reduction)
     fills = tuple(starting) if atomic and target.atomics is not None else ()

@@ -26,15 +26,14 @@ _EXACT = {f16: 1 << 11, f32: 1 << 24}  # up to here a float holds every integer
 
 def with_vector_types(kernel: Kernel, target: Target, on_cube: Collection[str] = ()) -> Kernel:
     """Return the kernel with the operations that the vector unit lacks composed, except in the `on_cube` statements."""
+    if target.vector.types is None:
+        return kernel
 
     def composed(statement: Statement) -> Statement:
         composer = Composer(target.vector, () if kernel.any_size else statement.ranges)
-        return structs.replace(
-            statement, value=composer(statement.value), guard=statement.guard and composer(statement.guard)
-        )
+        value, guard = composer(statement.value), statement.guard and composer(statement.guard)
+        return structs.replace(statement, value=value, guard=guard)
 
-    if target.vector.types is None:
-        return kernel
     return structs.replace(kernel, statements=tuple(s if s.name in on_cube else composed(s) for s in kernel.statements))
 
 
@@ -46,10 +45,8 @@ def check_types(statement: Statement, target: Target) -> None:
         needed.append((statement.reduction, (accumulating_type(statement.reduction, statement.value.dtype, unit),)))
     for op, dtypes in needed:
         if not vector_unit_takes(unit, op, dtypes) and not scalar_unit_takes(unit, dtypes):
-            cause = (
-                f"{target.name} has no instruction for {lacking(unit, op, dtypes)}, which {statement.name} needs ({op})"
-            )
-            raise InputError(f"{cause}; use another type, such as f32, or another target", statement.position)
+            cause = f"{target.name} has no instruction for {lacking(unit, op, dtypes)}, which {statement.name} needs"
+            raise InputError(f"{cause} ({op}); use another type, such as f32, or another target", statement.position)
 
 
 def accumulating_type(op: str, dtype: DType, unit: Vector) -> DType:

@@ -89,7 +89,7 @@ def read_platform(text: str, place: str, table_of: Callable[[str], Table]) -> Ta
 
     cube["cores"] = chip.number("SoCInfo", "cube_core_cnt", 0) or chip.number("SoCInfo", "ai_core_cnt")
     vector["cores"] = chip.number("SoCInfo", "vector_core_cnt") if chip.split else cube["cores"]
-    cube["vector_cores"] = min(max(vector["cores"] // cube["cores"], 1), 2) * chip.split
+    cube["vector_cores"] = min(max(vector["cores"] // cube["cores"], 1), 2) if chip.split else 0
     clock = chip.number("AICoreSpec", "cube_freq")
     table |= {"clock_mhz": clock, "barrier": round(table["barrier"] * clock / table["clock_mhz"])}
     table["description"] = f"{name or 'A chip'}, from its CANN platform file"

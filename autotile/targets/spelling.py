@@ -36,7 +36,7 @@ def respelled(table: dict[str, Any], base: dict[str, Any], place: str) -> dict[s
         for key, value in found.items():
             in_base = inherited.get(key) if isinstance(inherited, dict) else None
             if key not in kind.__struct_fields__:
-                known = [within + name for name in (*kind.__struct_fields__, *["base"] * (kind is Target))]
+                known = [within + name for name in (*kind.__struct_fields__, *(["base"] if kind is Target else []))]
                 raise unknown("key", within + key, known, place)
             if key in _NAMED and isinstance(value, dict):  # the items of `vector.types` are lists, and stay so
                 named = matched(value, in_base if isinstance(in_base, dict) else (), f"{within}{key}.")

@@ -5,7 +5,8 @@ import pytest
 
 import autotile
 from autotile import Infeasible, InputError
-from autotile.alloc.placement import Block, place
+from autotile.alloc.blocks import Block
+from autotile.alloc.placement import place
 from autotile.check.simulator import Simulator
 from autotile.check.tensors import allocate
 from autotile.ir.tile_program import Copy

@@ -9,7 +9,8 @@ from msgspec import structs
 
 import autotile
 from autotile import BufferUsageTimetable, Infeasible, InputError
-from autotile.alloc.placement import Block, place
+from autotile.alloc.blocks import Block
+from autotile.alloc.placement import place
 from autotile.frontends.source import shipped_kernels
 from autotile.targets.reader import shipped_targets
 from tests.checks import REFUSED, check, verified

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from autotile.alloc.placement import Block, place
+from autotile.alloc.blocks import Block
+from autotile.alloc.placement import place
 from autotile.graph.scheduler.problem import Event, Happening, Problem
 
 _STEPS = 1000  # of the allocator's search, beyond first fit
