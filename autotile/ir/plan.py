@@ -17,7 +17,7 @@ from autotile.ir.mapping import Mapping
 from autotile.ir.timetable import BufferUsageTimetable
 
 FORMAT = 1
-REVISION = 2  # of the model that lays out buffers. Those of a plan from an earlier one are worked out anew
+REVISION = 2  # of the model that lays out buffers. An older plan's buffers are worked out again
 
 
 class Buffer(Struct, frozen=True, omit_defaults=True):
@@ -82,7 +82,7 @@ def addresses_of(bands: Iterable[Band]) -> Addresses:
 
 
 def with_clearing_inside(bands_as_run: Iterable[Band]) -> list[Band]:
-    """As a plan lists them, so that a band keeps its place whether or not it is split."""
+    """Return the bands with each clearing band inside the one it serves, so a split does not renumber them."""
     found: list[Band] = []
     clearing: list[Band] = []
     for band in bands_as_run:
@@ -123,17 +123,17 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     checksums: dict[str, str] = {}  # of `mapping` and `bands` as they were written, to tell which was edited
 
     def to_json(self) -> str:
-        """Laid out for reading: a field to a line, and a buffer to a line."""
+        """Return the plan as JSON, with a line for each field and for each buffer."""
         return _layout(msgspec.to_builtins(self), "")
 
     @property
     def numbered_bands(self) -> list[Band]:
-        """Those that pins count: all but the ones that only join."""
+        """The bands that pins refer to by number: all but those that only join."""
         return [band for band in self.bands if not band.role]
 
     @property
     def bands_as_run(self) -> list[Band]:
-        """With each clearing band before the one that it serves, and each with only its own cycles."""
+        """The bands in running order. A clearing band comes before the one it serves, and has its cycles apart."""
         found: list[Band] = []
         for band in self.bands:
             cycles = band.cycles - sum(small.cycles for small in band.clearing)
@@ -141,7 +141,7 @@ class Plan(Struct, frozen=True, omit_defaults=True):
         return found
 
     def titles(self) -> list[str]:
-        """Of `bands_as_run`. They are numbered as pins number them, without those that only clear or join."""
+        """Return a title for each of `bands_as_run`. As in pins, those that only clear or join have no number."""
         titles, count = [], 0
         for band in self.bands_as_run:
             beside = {"clear": f"Clearing for band {count}", "join": f"Joining after band {count - 1}"}

@@ -16,7 +16,7 @@ from autotile.polyhedral.dependences import Dependence
 
 
 class Lengths(Struct, frozen=True, cache_hash=True):
-    """Of a ragged loop, for its cost: each length in rising order, with the number of groups that have it."""
+    """The lengths at which a ragged loop is costed, in rising order, each with the number of groups that have it."""
 
     counts: tuple[tuple[int, int], ...]
 
@@ -140,6 +140,6 @@ def outer_loops(statements: Sequence[Statement], depth: int) -> tuple[Loop, ...]
 
 
 def reordered(order: Sequence[int], names: Sequence[str], pinned: Sequence[str]) -> tuple[int, ...]:
-    """The pinned loops take each other's places, and the rest keep theirs."""
+    """Return the order with the pinned loops rearranged among their places. The other loops keep theirs."""
     wanted = iter([names.index(name) for name in pinned if name in names])
     return tuple(next(wanted) if names[k] in pinned else k for k in order)

@@ -51,7 +51,7 @@ class Fusion:
         self._distributed: dict[tuple[int, ...], list[Band]] = {}
 
     def bands(self, depth: int = 0) -> list[Band]:
-        """As few as keep something to tile, inside so many outer loops."""
+        """Return the fewest bands that each keep a loop to tile, inside `depth` sequential outer loops."""
         return self._distribute(range(len(self.analysis.statements)), depth)
 
     def cut(self, band: Band) -> list[Band] | None:
@@ -94,7 +94,7 @@ class Fusion:
         return [_parted(pieces, choice) for choice in dict.fromkeys(choices)]
 
     def halve(self, band: Band) -> list[Band] | None:
-        """For a band with more buffers than fit at any tile size."""
+        """Cut a band in two, as is needed when its buffers fit at no tile size. Return None if it cannot be cut."""
         pieces = self._pieces(list(band.member), len(band.outer))
         half = len(pieces) // 2
         return None if band.recurrence or not half else self.fuse(_parted(pieces, [half]), len(band.outer))
@@ -144,7 +144,7 @@ class Fusion:
                 raise Infeasible(f"{pinned[0]} cannot begin a band: it {reason} {first}")
 
     def _pieces(self, indices: Sequence[int], depth: int) -> list[_Piece]:
-        """Single statements, but that a reduction takes along the fill that starts it."""
+        """Return the groups that are never parted: single statements, or a reduction with the fill that starts it."""
         statements = self.analysis.statements
         pieces: dict[int, _Piece] = {}
         unread: set[int] = set()
@@ -184,7 +184,7 @@ class Fusion:
         return bands
 
     def reordered(self, band: Band, order: Sequence[str]) -> Band:
-        """The same statements, under another pin of the order."""
+        """Return a band of the same statements, with its loops pinned in another order."""
         indices, depth = list(band.member), len(band.outer)
         if band.recurrence:
             return recurrent_band(self.analysis, sorted(indices), depth, order)
@@ -205,7 +205,7 @@ class Fusion:
 def components(
     statements: Sequence[Statement], indices: Sequence[int], edges: Sequence[tuple[int, int]], depth: int
 ) -> list[list[int]]:
-    """The strong components in order, but that a recurrence never parts a product from the zeros that start it."""
+    """Return the strong components in order, arranged so that no recurrence parts a product from its zero fill."""
     found = strong_components(indices, edges)
     if all(len(component) == 1 for component in found) and all(a != b or statements[a].reduction for a, b in edges):
         return found
@@ -266,7 +266,7 @@ def _unconstrained(band: Band) -> bool:
 
 
 def ragged_bands(analysis: Analysis) -> Iterator[Band]:
-    """Each statement in a ragged loop, alone or with its cycle. If these cannot follow the data, no band can."""
+    """Yield the smallest band of each statement in a ragged loop. If these cannot follow the data, no band can."""
     indices = range(len(analysis.statements))
     dependences = analysis.dependences(indices)
     edges = [(d.source.statement, d.sink.statement) for d in dependences]

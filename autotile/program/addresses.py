@@ -16,7 +16,7 @@ from autotile.targets.schema import Target
 
 
 def place_buffers(program: Program, point: Point, copies: Sequence[int], target: Target) -> list[int] | None:
-    """The offset of each buffer, if all find room."""
+    """Return the offset of each buffer, or None if they do not all fit."""
     offsets: dict[int, int] = {}
     for _, placed in _by_memory(program, point, copies, target):
         if placed is None:
@@ -56,7 +56,7 @@ def _by_memory(
         blocks[head] = blocks[head]._replace(erase=blocks.pop(operation.result).erase)
     for name, memory in target.memory.items():
         offsets: dict[int, int] = {}
-        # With these ends and all sizes aligned, so is every offset.
+        # The ends of the ranges and all sizes are aligned, so every offset will be.
         free = [range(r.start, end) for r in memory.free if (end := r.stop - r.stop % memory.start_align) > r.start]
         for in_scratch in (False, True):
             here = [k for k in blocks if buffers[k].memory == name and buffers[k].in_scratch == in_scratch]

@@ -74,10 +74,10 @@ class Assembly:
         return tuple(span(band, band.loops[k].extent, (iterator(k) - band.loops[k].start,), False) for k in loops)
 
     def shape(self, box: Box, level: int, memory: str, dtype: DType, row_bytes: int | None = None) -> Shape:
-        """Without the dimensions of size 1, and with rows padded to the memory's alignment."""
+        """Return the stored shape of a box: no dimensions of size 1, and rows padded to the memory's alignment."""
         align = self.target.memory[self.target.vector.memory if memory == DDR else memory].align
         pad = max((row_bytes or align) * 8 // dtype.bits, 1)
-        # Of the cube's own buffers, each holds one matrix, whatever else indexes its tensor.
+        # A buffer that the cube reads or writes holds one matrix, even if other loops index its tensor.
         sides: tuple[int, ...] | None = self.matrix if level and memory != self.target.vector.memory else None
         sides = sides and (*sides, *(k for side in self.merged for k in side.loops))
         key = (box, level, pad, sides, self.pieces)
@@ -140,7 +140,7 @@ class Assembly:
         performs: Member | None = None,
         path: Path | None = None,
     ) -> None:
-        """A transfer between the buffer `near` and either another buffer or a region of DDR."""
+        """Add a transfer between the buffer `near` and either another buffer or a region of DDR."""
         buffer, region = self.buffers[near], far if isinstance(far, Region) else None
         dims, level = buffer.dims, max((level for _, level in around), default=0)
         if isinstance(far, Region):

@@ -24,7 +24,7 @@ from autotile.targets.schema import Target
 
 
 class BandBuilder:
-    """Keeps every step of each build, since the mappings that a search tries differ only in their last few."""
+    """Caches each partly built Program, since the mappings that a search tries differ only in the last steps."""
 
     def __init__(self, analysis: Analysis, footprints: Footprints, target: Target, band: Band) -> None:
         self.analysis, self.footprints, self.target, self.band = analysis, footprints, target, band

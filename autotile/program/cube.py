@@ -85,7 +85,7 @@ class CubeLowering:
         return span
 
     def _matrix(self, member: Member, load: Load, sides: Box) -> tuple[Box, tuple[Expr, ...], bool]:
-        """The box of a cube's buffer and the subscripts into it. Last, whether those are the tensor's own.
+        """Return the box of a cube's buffer, the subscripts into it, and whether they are the tensor's subscripts.
 
         Otherwise the matrix is gathered on its way in or scattered on its way out, as by im2col.
         """
@@ -110,7 +110,7 @@ class CubeLowering:
             self.operands[key] = assembly.region_buffer(region, memory, 1)
             assembly.flows.setdefault(tensor.name, [DDR, memory])
             # Only the way through the staging memory turns rows into blocks.
-            # A stored plan may take a path that the target lacks. It is priced as that way is, for the checker to fail.
+            # A stored plan may use a path that the target lacks. Price it as the staging path: the checker rejects it.
             path = assembly.target.between(DDR, memory) or assembly.target.between(DDR, self.cube.staging)
             assembly.move(self.operands[key], region, False, self.innermost, inside, "pieces", path=path)
         elif key not in self.operands:
@@ -160,7 +160,7 @@ class CubeLowering:
         return alike and buffer.memory == self.assembly.target.vector.memory and region.load is None
 
     def drain(self, tensor: str, around: frozenset[TileLoop], vector: VectorLowering | None = None) -> None:
-        """Straight to DDR, or through the `vector` unit's memory."""
+        """Move an accumulator out: straight to DDR, or into the memory of the `vector` unit if that is given."""
         assembly, (region, source) = self.assembly, self.accumulators[tensor]
         member, rider = assembly.zeroed[source.tensor], self.match.riders.get(tensor)
         if rider:

@@ -26,7 +26,7 @@ class CubeBand(Struct, frozen=True):
 
 
 def cube_product(statement: Statement, target: Target, depth: int = 0) -> Contraction | None:
-    """The statement as a product, if the target's cube takes its types."""
+    """Return the statement as a product, or None if it is not one or the cube does not take its types."""
     product = contraction(statement, depth) if target.cube else None
     rule = target.cube.types.get(product.left.dtype.name) if target.cube and product else None
     return product if rule and _drains_to(statement.write.element, rule, target) else None
@@ -84,7 +84,7 @@ def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | Non
 
 
 def forms_in_band(band: Band) -> tuple[dict[str, list[Member]], dict[str, set[tuple[Expr, ...]]]]:
-    """By tensor, the members that use it, and their subscripts."""
+    """Return, for each tensor, the members that use it and the subscripts that they use."""
     users: dict[str, list[Member]] = defaultdict(list)
     forms: dict[str, set[tuple[Expr, ...]]] = defaultdict(set)
     for member in band.members:
@@ -98,7 +98,7 @@ def forms_in_band(band: Band) -> tuple[dict[str, list[Member]], dict[str, set[tu
 def accumulator_users(
     band: Band, users: Sequence[Member], products: Collection[int]
 ) -> tuple[Member, list[Member], list[Member]] | None:
-    """The fill with zeros, the products and the other users, if they come in that order."""
+    """Return an accumulator's zero fill, its products and its other users, or None unless they come in that order."""
     fill, *later = users
     rest = [member for member in later if member.index not in products]
     sums, depth = later[: len(later) - len(rest)], len(band.outer)
@@ -110,7 +110,7 @@ def accumulator_users(
 def rider_of(
     analysis: Analysis, target: Target, band: Band, rule: CubeType, name: str, rest: Sequence[Member]
 ) -> Member | None:
-    """The accumulator's one other user, if the move out of it can do that statement's work."""
+    """Return the accumulator's only other user, if that is a cast which the move out of it can perform."""
     private = analysis.kernel.tensors[name].role == "temporary" and analysis.readers[name] <= band.member.keys()
     if not private or len(rest) != 1:
         return None

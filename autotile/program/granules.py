@@ -67,10 +67,10 @@ def dense_granule(band: Band, regions: Sequence[Region], dense: Sequence[int], t
 
 
 def dense_rows(program: Program, target: Target, gainful: bool = True) -> Iterator[tuple[int, ...]]:
-    """Runs of loops that end every buffer which has any of them, where all but the first span whole dimensions.
+    """Yield the runs of loops that can be stored as one row, so that only the whole run needs padding.
 
-    The unit can run through such a tile as through one row, so only that row needs padding. That is `gainful`
-    if the rows would be padded otherwise, and a granule of them fits the memory.
+    A run ends every buffer that has any of its loops, and all but its first loop span whole dimensions. With
+    `gainful`, yield it only if its rows would otherwise be padded and a granule of them fits the memory.
     """
     band, memory = program.band, target.memory[target.vector.memory]
     if program.matrix or band.recurrence or band.ragged or any(region.tensor.fractal for region in program.regions):

@@ -32,7 +32,7 @@ def way_out(program: Program, move: Move) -> list[TileLoop]:
 
 
 def unhoistable(program: Program, tensor: str) -> str | None:
-    """Why the loads of a tensor must stay where they are, if they must."""
+    """Return why the loads of a tensor cannot be hoisted, or None if they can."""
     for member in program.band.members:
         if member.statement.write.tensor == tensor:
             return f"{member.statement.describe(member.statement.write)} writes it inside the tile loops"
@@ -50,7 +50,7 @@ def unhoistable(program: Program, tensor: str) -> str | None:
 
 
 def hoisted(program: Program, depths: Mapping[int, int]) -> Program:
-    """With the load of each of these steps above so many loops. Those that index it become packed dimensions.
+    """Return the program with each step's load hoisted over `depths[step]` loops, packed along those that index it.
 
     A parallel loop that is crossed runs within a job, so it is dealt to the cores in parts.
     """

@@ -14,7 +14,7 @@ from autotile.program.program import Buffer, InPlace, Operation, Program, Step
 
 
 def single_copy_lifetimes(band: Band, steps: Sequence[Step], resident: Collection[str]) -> dict[str, tuple[int, int]]:
-    """From the first use to the last, and throughout any loop whose next iteration needs the buffer."""
+    """Return each buffer's lifetime: from its first use to its last, and over any loop that needs it again."""
     uses: dict[str, list[int]] = defaultdict(list)
     for number, step in enumerate(steps):
         for name in step.buffers:

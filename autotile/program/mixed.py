@@ -24,7 +24,7 @@ class MixedLowering:
         self.assembly, self.match, self.cube = assembly, match, assembly.target.cube
         self.cube_stages = [stage for stage in match.stages if isinstance(stage, CubeStage)]
         self.shared = VectorLowering(assembly, 0, 0)  # what all vector stages know
-        # By the id of a region. Where the other unit finds it, and how a result is subscripted there.
+        # By the id of a region: the buffer in which the other unit finds it, with the subscripts for a result.
         self.operands: dict[int, str] = {}
         self.results: dict[int, Load] = {}
         self.staged: dict[int, str] = {}
@@ -123,7 +123,7 @@ class _CubeStage(CubeLowering):
         return self.staged[id(region)]
 
     def _reads_in_place(self, region: Region, sides: Box) -> bool:
-        """A load pads what it brings, and the vector unit clears its own memory. Pieces sent from there do neither."""
+        """Not if the vector unit sends pieces with a tail: unlike a load from DDR, that adds no padding."""
         mixed = self.mixed
         sent = mixed.operands.get(id(region)) == self.staged[id(region)] and not mixed.stays(region)
         return super()._reads_in_place(region, sides) and not (sent and mixed.has_tail(region))

@@ -158,7 +158,7 @@ class _Matcher:
             yield VectorStage(tuple(fills), first.slot, self._pieces(fills), adds=True)
 
     def _pieces(self, members: Sequence[Member]) -> tuple[int, ...]:
-        """Rows if they all have them, and else the reduction or the columns; then the other parallel loops."""
+        """Return the loops to tile further: the first of m, k and n that all members have, then parallel ones."""
         loops = self.band.loops
         free = [
             k for k in self.long if not loops[k].whole and all(m.schedule[k] and not reduces(m, k) for m in members)

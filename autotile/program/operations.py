@@ -58,7 +58,7 @@ class StatementLowering:
         return list(dict.fromkeys(reversed(order)))[::-1]
 
     def lower(self) -> Route:
-        """Gives the elements that the statement writes."""
+        """Add the statement's steps, and return the elements that it writes."""
         statement = self.statement
         value, element = statement.value, statement.write.element
         guard = statement.guard and self._value(statement.guard)
@@ -102,7 +102,7 @@ class StatementLowering:
             self._emit("cast", (action.write,), kept, result.dtype, narrowed)
 
     def _along_rows(self, op: str, operands: Sequence[Expr], loops: set[int], action: Action) -> None:
-        """With no instruction for that, each row is halved by elementwise ones, again and again, in scratch."""
+        """Reduce along rows. If no instruction does that, elementwise ones halve each row repeatedly in scratch."""
         dtype, row = action.write.dtype, self.layout[-1]
         if vector_unit_takes(self.unit, f"row_{op}", [dtype]) or not vector_unit_takes(self.unit, op, [dtype]):
             self._emit(f"row_{op}", operands, loops, dtype, action)
@@ -119,7 +119,7 @@ class StatementLowering:
         return Load(self._home(self.result, route), route.near, self.statement.write.element.dtype)
 
     def extra(self, value: Op, write: Load | None = None, lasting: bool = False) -> Load:
-        """One more operation on each instance of the statement, by default into a new buffer."""
+        """Add an operation on each instance of the statement, and return its result: `write`, or a new buffer."""
 
         def computed(node: Expr) -> Expr:
             return self._extra(node, tuple(map(computed, node.args))) if isinstance(node, Op) else node
@@ -187,7 +187,7 @@ class StatementLowering:
         return Route(self.member, near, far, guard)
 
     def _address(self, value: Expr) -> Expr:
-        """With no temporary: in a serial statement that holds one instance, and a transfer needs all of the tile's."""
+        """Return a serial statement's index without temporaries, which hold one instance and not the whole tile."""
         if isinstance(value, Op):
             return Op(value.op, tuple(map(self._address, value.args)), value.dtype)
         return self._fetch(value) if value in self.operands else self._value(value)
@@ -225,7 +225,7 @@ class StatementLowering:
         return self._into_temporary(fetched, self._loops(value)) if self._rearranged(value) else fetched
 
     def _into_temporary(self, value: Op | Load, loops: set[int]) -> Op | Load:
-        """An operator on buffers, or a transposition. A unit with no temporaries leaves it in a register."""
+        """Add an operation on buffers, or a transposition. A unit with no temporaries leaves it in a register."""
         op, operands = (value.op, value.args) if isinstance(value, Op) else ("transpose", (value,))
         action = None
         if self.unit.repeat_bytes:
@@ -236,7 +236,7 @@ class StatementLowering:
         return action.write if action else value
 
     def _needs_scalar_unit(self, op: str, dtypes: Sequence[DType], action: Action | None) -> bool:
-        """For want of the type, or of an instruction that follows indices from data along a row."""
+        """Whether the vector unit lacks the type, or cannot gather or scatter along a row as the action needs."""
         if not vector_unit_takes(self.unit, op, dtypes):
             return True
         nodes = (node for root in (action.write, action.value) for node in walk(root)) if action else ()

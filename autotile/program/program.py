@@ -37,7 +37,7 @@ def slot_of(loops: Iterable[int], level: int) -> Op:
 
 
 class Trips(Struct, frozen=True, cache_hash=True):
-    """The tiles of one level in one of the level above. With the variable `parts`, that above level 0 is a part."""
+    """How many tiles of one level lie in one of the level above. Above level 0 is a part, if `parts` is given."""
 
     loop: int
     level: int
@@ -50,7 +50,7 @@ class Trips(Struct, frozen=True, cache_hash=True):
         return (self.loop,) if self.parts is None else (self.loop, self.parts)
 
     def value(self, point: Any) -> Any:
-        """For `point[variable][level]`, integers or arrays."""
+        """Return the count at `point[variable][level]`, which holds integers or arrays."""
         tiles, parts = point[self.loop], 1 if self.parts is None else point[self.parts][0]
         if self.sharing:
             return ceil_div(ceil_div(tiles[0], tiles[self.level]), self.sharing)
@@ -68,7 +68,7 @@ class Dim(Struct, frozen=True, cache_hash=True):
     pad: int = 1
 
     def width(self, tiles: Any) -> Any:
-        """For `tiles[loop][level]`, integers or arrays."""
+        """Return the width for `tiles[loop][level]`, which holds integers or arrays."""
         sizes = {k: round_up(tiles[k][self.level], g) for k, g in zip(self.span.loops, self.granules, strict=True)}
         granule = self.granules[0] if len(self.granules) == 1 else math.lcm(*self.granules)
         return round_up(self.span.width(sizes, round_up(self.span.size, granule)), self.pad)
@@ -86,12 +86,12 @@ class Buffer(Struct, frozen=True):
     memory: str
     dtype: DType
     box: Box  # a span for each dimension of the tensor
-    dims: Shape  # those that are stored
-    transposed: bool = False  # they are the box's, reversed
+    dims: Shape  # the dimensions as they are stored
+    transposed: bool = False  # `dims` are in the reverse of the box's order
     packed: tuple[TileLoop, ...] = ()  # it holds a tile for each iteration of these
     copies: int = 1
     flexible: bool = False  # the solver may make do with one copy
-    alloc: int = 0  # with one copy; with more it lives throughout
+    alloc: int = 0  # the lifetime with one copy. With more, the buffer lives throughout
     erase: int = 0
     in_scratch: bool = False  # it takes its bytes from the scratch of its memory
     align: int = 1  # of the start of each tile in it, where padding its rows does not see to that
@@ -145,7 +145,7 @@ class Move(Step, frozen=True, kw_only=True):
     hoisted: tuple[TileLoop, ...] = ()  # the loops that it is moved above, outermost first
     combines: str | None = None  # an atomic store of partial results: the reduction that joins them to those in DDR
     partial: str | None = None  # a store of partial results to the workspace: the reduction that is to join them
-    ring: bool = False  # its far end is one
+    ring: bool = False  # its far end is a ring in DDR
     crosses: bool = False  # between the cube and the vector unit, by a ring or not
 
 
@@ -157,7 +157,7 @@ class Operation(Step, frozen=True, kw_only=True):
     per_element: Fraction
     serial: Shape = ()
     action: Action | None = None  # none if its result stays in a register
-    rescales: bool = False  # no statement asks for it
+    rescales: bool = False  # it keeps an online softmax in step, and belongs to no statement
     method: Method = "vector"
     on_cube: bool = False
 
@@ -188,7 +188,7 @@ class Stage(Struct, frozen=True):
     """What one unit does in its turn, in a tile of a mixed band."""
 
     members: tuple[Member, ...]
-    matrix: tuple[int, int, int] | None  # on the cube
+    matrix: tuple[int, int, int] | None  # the loops m, n and k, if the stage runs on the cube
     loops: tuple[int, ...]  # that it tiles further, outermost first
 
 
@@ -209,14 +209,14 @@ class Program(Struct, frozen=True):
     foldable: bool  # whether `Layout.folded` changes anything
     cleared: dict[str, float] = {}  # accumulators that start each part at this value, and not from DDR
     shared: frozenset[int] = frozenset()  # loops dealt in parts. Others go tile by tile if parallel, else not at all
-    scratch: tuple[Scratch, ...] = ()  # each has a buffer, of no tensor
+    scratch: tuple[Scratch, ...] = ()  # each term has a buffer that belongs to no tensor
     stages: tuple[Stage, ...] = ()  # of a mixed band. `matrix` is then its first product's
     rings: tuple[Buffer, ...] = ()  # in DDR, for each core
     equal: frozenset[int] = frozenset()  # loops of a mixed band that have one tile at both of the cube's levels
     single: frozenset[int] = frozenset()  # loops that have tiles of 1 for `Layout.rowwise`
     carried: frozenset[str] = frozenset()  # buffers that take one copy, since each tile reads what the last one stored
-    operators: frozenset[str] = frozenset()  # those of its vector instructions, for what they reserve
-    fills: tuple[Member, ...] = ()  # that a band before it must run too, so that atomic stores find them done
+    operators: frozenset[str] = frozenset()  # of its vector instructions, which may reserve memory
+    fills: tuple[Member, ...] = ()  # fills that an earlier band must run, so that atomic stores find them done
 
     @property
     def layout(self) -> Layout:
@@ -245,7 +245,7 @@ class Program(Struct, frozen=True):
         return int(round_up(extent, self.granules[loop])) if self.matrix else extent
 
     def levels_used(self, point: Point) -> int:
-        """An epilogue's level counts only if it is finer."""
+        """Return the number of tile levels. An epilogue's counts only if its tiles are smaller than the cube's."""
         coarse = (
             self.matrix and not self.stages and all(tiles[-1] == tiles[1] for tiles in point[: len(self.band.loops)])
         )
@@ -257,12 +257,12 @@ class Program(Struct, frozen=True):
         return [(k, PART if k in self.shared else 0) for k in dealt]
 
     def nested(self, loops: Iterable[TileLoop]) -> list[TileLoop]:
-        """As they lie within a job: level by level, in the band's order, but an inner reduction last."""
+        """Sort tile loops as they nest in a job: by level, then in the band's order, with inner reductions last."""
         order, band_loops = self.band.order, self.band.loops
         return sorted(loops, key=lambda p: (p[1], p[1] and band_loops[p[0]].kind == "reduced", order.index(p[0])))
 
     def tiles(self, loop: int, level: int = 0) -> Trips:
-        """Whatever the parts."""
+        """Return the count of a loop's tiles at a level, ignoring any split into parts."""
         return Trips(loop, level, self.band.loops[loop].extent, None, int(level == PIECE and self.band.mixed))
 
     def trips(self, pair: TileLoop, sampled: bool = False) -> Trips:
@@ -277,7 +277,7 @@ class Program(Struct, frozen=True):
         )
 
     def counts(self, loops: Iterable[TileLoop], point: Point) -> dict[TileLoop, int]:
-        """The trips of those that have several."""
+        """Return the trip count of each of these loops that runs more than once."""
         return {pair: count for pair in loops if (count := int(self.trips(pair).value(point))) > 1}
 
     def shape(self, buffer: Buffer, point: Point) -> list[int]:

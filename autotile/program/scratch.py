@@ -17,7 +17,7 @@ UNBOUNDED = 1 << 50  # the size of a span that belongs to no tensor
 
 
 def terms_in_band(terms: Iterable[Scratch], band: Band, buffers: Mapping[str, Buffer]) -> tuple[Scratch, ...]:
-    """Those whose memory and loops the band has."""
+    """Return the terms whose memory and loops the band has."""
     memories, loops = {buffer.memory for buffer in buffers.values()} - {DDR}, {loop.name for loop in band.loops}
     return tuple(term for term in terms if term.memory in memories and loops.issuperset(term.loops))
 
@@ -25,7 +25,7 @@ def terms_in_band(terms: Iterable[Scratch], band: Band, buffers: Mapping[str, Bu
 def scratch_buffers(
     terms: Iterable[Scratch], band: Band, buffers: Mapping[str, Buffer], target: Target, steps: int
 ) -> Iterator[Buffer]:
-    """A loop stands for its tile in that memory. The bytes run along the last one, and are padded as a row is."""
+    """Yield a buffer for each term, with a dimension for each loop's tile. The last holds the bytes, and is padded."""
     numbers, taken = {loop.name: k for k, loop in enumerate(band.loops)}, set(buffers)
     for term in terms:
         level = max(dim.level for buffer in buffers.values() if buffer.memory == term.memory for dim in buffer.dims)

@@ -54,14 +54,14 @@ def reduces(member: Member, loop: int) -> bool:
 
 
 def split_reductions(program: Program) -> dict[str, Member]:
-    """By the tensor of their results."""
+    """Return the reductions whose parts are stored apart, by the tensor of their results."""
     combined = combined_loops(program)
     members = (member for member in program.band.members if any(reduces(member, k) for k in combined))
     return {member.statement.write.tensor: member for member in members}
 
 
 def partial_results(program: Program, member: Member) -> list[Trips]:
-    """The counts whose product is how many a reduction has for each of its elements."""
+    """Return counts whose product is the number of partial results for each element of a reduction."""
     loops = (k for k in combined_loops(program) if reduces(member, k))
     return [program.trips((k, PART)) if k in program.shared else program.tiles(k) for k in loops]
 
@@ -95,7 +95,7 @@ def split(program: Program, loops: Collection[int], target: Target) -> Program:
 
 
 def joining_of(program: Program) -> Literal["clear", "join"] | None:
-    """The band that it needs beside it while a reduction has several parts."""
+    """Return the role of the extra band that a reduction in several parts needs, or None if it needs none."""
     if any(isinstance(step, Move) and step.partial for step in program.steps):
         return "join"
     return "clear" if program.fills else None

@@ -20,7 +20,7 @@ class Units(Struct, frozen=True):
     target: Target
 
     def runs(self, band: Band) -> bool:
-        """Fusion must not drag a product off the cube."""
+        """Whether the band can run with all its products on the cube. Fusion must not take one off it."""
         if band.mixed:
             found = regions(self.analysis, Footprints(self.analysis.isl), band)
             return match_mixed(self.analysis, self.target, band, found) is not None

@@ -29,7 +29,7 @@ class VectorLowering:
         self.unit = assembly.target.vector
         self.homes: dict[int, str] = {}  # buffers, by the id of their region
         self.written: dict[int, list[Route]] = defaultdict(list)
-        self.temporaries: dict[str, int] = {}  # the number of each tensor's last
+        self.temporaries: dict[str, int] = {}  # by tensor, the number of its last temporary
         self.rescalings = [Rescaling(online) for online in assembly.band.online]
 
     def level(self, slot: int) -> int:
@@ -42,7 +42,7 @@ class VectorLowering:
         return region.tensor.name in self.assembly.layout.transposed and not region.writes
 
     def transfer_slot(self, region: Region, slot: int, outward: bool) -> int:
-        """Outside the reductions that do not index the region."""
+        """Return the slot of a region's load or store, which lies outside the reductions that do not index it."""
         band = self.assembly.band
         if band.depth(slot) == region.depth:
             return slot
@@ -75,7 +75,7 @@ class VectorLowering:
             flow.append(DDR)
 
     def lower(self, members: Sequence[Member], slot: int | None = None) -> None:
-        """In their own slots, or all in the given one."""
+        """Add the steps of these statements: each in its slot, or all in `slot` if that is given."""
         results = [self.assembly.written(member) for member in members]
         last = {id(region): member for region, member in zip(results, members, strict=True)}
         for member, region in zip(members, results, strict=True):
@@ -145,7 +145,7 @@ class Rescaling:
         self.factor = rows.extra(Op("exp", (fall,), dtype), lasting=True)
 
     def rescale(self, lowering: VectorLowering, fill: int, slot: int, addend: Load | None = None) -> None:
-        """The sum that the statement `fill` starts; then add what the cube made of this tile."""
+        """Rescale the sum that the statement `fill` starts. Then add `addend`, the cube's sum for this tile."""
         elements = lowering.statement(fill, slot)
         total = elements.result_buffer()
         elements.extra(Op("mul", (total, cast(self.factor, total.dtype)), total.dtype), total)

@@ -39,7 +39,7 @@ def scalar_unit_takes(unit: Vector, dtypes: Sequence[DType]) -> bool:
 
 
 def lacking(unit: Vector, op: str, dtypes: Sequence[DType]) -> DType:
-    """The one of these types that is at fault."""
+    """Return the first of these types that the vector unit does not take for the operator."""
     return next((dtype for dtype in dtypes if not vector_unit_takes(unit, op, [dtype])), dtypes[0])
 
 

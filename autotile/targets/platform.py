@@ -22,7 +22,7 @@ _GRANULES = {"f16": "Default", "bf16": "Default", "i8": "DT_INT8", "i4": "DT_INT
 
 
 def installed(name: str) -> Path | None:
-    """In the installation that CANN's set_env.sh has announced."""
+    """Return the platform file of this name in the CANN installation that set_env.sh has set up, or None."""
     homes = filter(None, map(os.environ.get, ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")))
     files = (path for home in homes for path in sorted(Path(home).glob("*/data/platform_config/*.ini")))
     return next((path for path in files if path.name.lower() == name.lower()), None)
@@ -45,7 +45,7 @@ class _Platform:
         return bare(self.sections.get(section.lower(), {}).get(key.lower(), "")).strip("\"'")
 
     def number(self, section: str, key: str, default: int | None = None) -> int:
-        """The files write what a chip lacks as nothing or as 0."""
+        """Return a key's number. The files leave empty, or give as 0, what a chip lacks, so that means `default`."""
         text = self.text(section, key)
         if text and not re.fullmatch(r"[0-9]{1,15}", text):
             raise InputError(f"{key} in [{section}] is {text[:40]!r}, not a whole number", self.place)
@@ -81,7 +81,7 @@ class _Platform:
 
 
 def read_platform(text: str, place: str, table_of: Callable[[str], Table]) -> Table:
-    """As a target file would have it. `table_of` gives that of a shipped target."""
+    """Return the chip as the table of a target file. `table_of` gives the table of a shipped target."""
     chip = _Platform(text, place)
     family, name = chip.family(), chip.text("version", "SoC_version")
     table = table_of(name.lower() if name.lower() in family.get("variants", ()) else family["base"])
