@@ -103,6 +103,11 @@ def test_every_spelling_of_a_sum_is_wide(update, write):
     assert execute(program, {"X": np.ones(5000)})["Y"] == 5000
 
 
+def test_a_sum_needs_no_loop(write):
+    program, _ = verified(write("def f(X: f16[2], Y: f16[1]):\n Y[0] += X[0] * X[1]\n"))
+    assert execute(program, {"X": np.array([3.0, 4.0]), "Y": np.ones(1)})["Y"] == 13
+
+
 def test_the_rewrite_of_random_nests_agrees_with_the_reference():
     """All values are integers, so a sum in f32 is exact in any order, and one in bf16 is not."""
     rewritten, count = 0, int(os.environ.get("AUTOTILE_FUZZ", "30"))
