@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from autotile.ir.formula import round_up
-
 
 class Piece(NamedTuple):
     """A block's bytes [low, high) during [start, end)."""
@@ -61,6 +59,10 @@ class Group(NamedTuple):
     shapes: list[list[Piece]]
     grain: int  # every offset is a multiple of it, so the pieces are rounded up to it
     loads: list[int]  # the bytes that are live in each section
+
+
+def round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
 
 
 def groups(blocks: Sequence[Block]) -> list[Group]:

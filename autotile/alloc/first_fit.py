@@ -7,8 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
-from autotile.alloc.blocks import Block, Budget, Group, Piece
-from autotile.ir.formula import round_up
+from autotile.alloc.blocks import Block, Budget, Group, Piece, round_up
 
 ORDERS: list[Callable[[Block], tuple[int, int]]] = [
     lambda b: (-b.size, b.alloc),

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotile.alloc.blocks import Block, Budget, Group, groups
+from autotile.alloc.blocks import Block, Budget, Group, groups, round_up
 from autotile.alloc.first_fit import first_fit, misplaced_pin
-from autotile.ir.formula import round_up
 
 PLAN_STEPS = 200
 _SLICE = 400  # blocks in one slice of a long group

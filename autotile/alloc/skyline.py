@@ -14,8 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from autotile.alloc.blocks import Group
-from autotile.ir.formula import round_up
+from autotile.alloc.blocks import Group, round_up
 
 Ints = NDArray[np.int64]
 FAR = 1 << 61
