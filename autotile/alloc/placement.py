@@ -9,8 +9,6 @@ import numpy as np
 from autotile.alloc.blocks import Block, Budget, Group, groups, round_up
 from autotile.alloc.first_fit import first_fit, misplaced_pin
 
-__all__ = ["Block", "Budget", "place"]
-
 PLAN_STEPS = 200
 _SLICE = 400  # blocks in one slice of a long group
 _MOST_SLICES = 8  # the most slices that are searched together

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import islpy as isl
 
-from autotile.errors import InputError, unknown
+from autotile.errors import InputError, check_known, unknown
 from autotile.frontends.arithmetic import Arithmetic, Types
 from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.builder import KernelBuilder, unique
@@ -43,28 +43,21 @@ def read_isl(
     read, written = reader.references(reads, "reads", domains), reader.references(writes, "writes", domains)
     running = [statement for statement, points in domains.items() if not points.is_empty()]
     for statement in running:
-        references = written[statement]
-        if len(references) != 1:
-            raise InputError(f"{statement} needs one write, and has {len(references)}", "writes")
+        if len(written[statement]) != 1:
+            raise InputError(f"{statement} needs one write, and has {len(written[statement])}", "writes")
     outputs = {references[0][0] for references in written.values() if references}
     paths = reader.paths(schedule, domains) if schedule else {s: (k,) for k, s in enumerate(domains)}
-    for what, given, known in (
-        ("size", sizes, reader.parameters),
-        ("statement", reductions, domains),
-        ("tensor", [*shapes, *temporaries, *(() if isinstance(dtypes, str) else dtypes)], reader.shapes),
-    ):
-        for item in given:
-            if item not in known:
-                raise unknown(what, item, known)
+    check_known("size", sizes, reader.parameters)
+    check_known("statement", reductions, domains)
+    check_known("tensor", [*shapes, *temporaries, *(() if isinstance(dtypes, str) else dtypes)], reader.shapes)
 
     for tensor, accessed in sorted(reader.shapes.items()):
         if not isinstance(dtypes, str) and tensor not in dtypes:
             raise InputError(f"{tensor} has no type", "dtypes")
         dtype = dtype_named(dtypes if isinstance(dtypes, str) else dtypes[tensor])
         role: Role = "temporary" if tensor in temporaries else "output" if tensor in outputs else "input"
-        builder.declare(
-            Tensor(tensor, dtype, tuple(integer(n, f"a size of {tensor}") for n in shapes.get(tensor, accessed)), role)
-        )
+        shape = tuple(integer(size, f"a size of {tensor}") for size in shapes.get(tensor, accessed))
+        builder.declare(Tensor(tensor, dtype, shape, role))
 
     loop_ids: dict[tuple[int, ...], int] = {}
     for statement in sorted(running, key=paths.__getitem__):

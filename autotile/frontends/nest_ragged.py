@@ -26,7 +26,7 @@ def bound(scope: Scope, node: ast.expr) -> Expr:
             raise InputError(f"the bound {text} is not an integer, affine in loops and sizes")
         if any(isinstance(part, Op) and part.op not in OPERATORS for part in parts):
             raise InputError(f"the bound {text} may only use + - * // % min and max")
-        if not all(isinstance(index, Affine) for load in loads for index in load.subscripts):
+        if not all(load.is_affine for load in loads):
             raise InputError(f"the bound {text} has a subscript that is itself read from data")
         if unmarked := next(_unmarked(scope, node), None):
             raise InputError(f"the bound {text} is not affine: it reads data, so write ragged({unmarked})")
@@ -60,11 +60,8 @@ def hull(scope: Scope, body: Sequence[ast.AST], counter: Affine) -> str | None:
                 return visit(test)
             case ast.Subscript(ast.Name(tensor)) if isinstance(variable := scope.names.get(tensor), Variable):
                 for index, size in zip(indices(node), variable.tensor.shape[len(variable.private) :], strict=False):
-                    if (
-                        (size or not scope.symbol)
-                        and (form := _form(scope, index))
-                        and form.iterators == counter.iterators
-                    ):
+                    form = _form(scope, index) if size or not scope.symbol else None  # an unknown size is 0
+                    if form and form.iterators == counter.iterators:
                         always[f"0 <= {form.text()} < {size}"] = None
         for child in ast.iter_child_nodes(node):
             visit(child)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import math
+from collections.abc import Mapping
+from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from autotile.files import bare
@@ -48,6 +52,11 @@ class Tensor(Part, frozen=True):
     @property
     def bytes(self) -> int:
         return -(-math.prod(self.shape) * self.type.bits // 8)
+
+    def first_element(self, buffer: Tensor) -> int:
+        """Return the element of its buffer at which it starts."""
+        shape = buffer.shape if len(self.offset) == len(buffer.shape) else self.shape
+        return sum(offset * math.prod(shape[axis + 1 :]) for axis, offset in enumerate(self.offset))
 
 
 class Op(Part, frozen=True):
@@ -104,3 +113,21 @@ class ContestGraph(Graph, frozen=True):
 def pipe_name(name: str) -> str:
     """Return a pipe's name as graphs spell it: in upper case, and FIXP for a target's FIXPIPE."""
     return bare(name).upper().replace("FIXPIPE", "FIXP")
+
+
+def graph_json(graph: Graph) -> str:
+    """Return the graph as JSON, with one tensor or operation per line. It reads back as an equal graph."""
+    fields = {"format": FORMAT, "name": graph.name} | msgspec.to_builtins(graph)
+    if isinstance(graph, ContestGraph):
+        fields["nodes"] = graph.nodes  # it marks the contest's rules, even if empty
+    lists = {key: list(fields.pop(key)) for key in ("tensors", "ops")}
+    return json_rows(fields | lists)
+
+
+def json_rows(fields: Mapping[str, Any]) -> str:
+    """Return a JSON object with a line for each field, and for each row of a list."""
+    lines = []
+    for key, value in fields.items():
+        rows = isinstance(value, list) and ",\n  ".join(map(json.dumps, value))
+        lines.append(f'"{key}": [\n  {rows}]' if rows else f'"{key}": {json.dumps(value)}')
+    return "{" + ",\n ".join(lines) + "}\n"

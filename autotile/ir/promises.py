@@ -40,7 +40,7 @@ def _check_finite(kernel: Kernel, name: str) -> None:
         raise InputError(f"finite({name}): {unknown('tensor', name, kernel.tensors)}")
     if name in kernel.tensors and kernel.tensors[name].role == "output":
         others = (statement for statement in kernel.statements if statement.write.tensor != name)
-        if not any(access.tensor == name for statement in others for access in statement.accesses):
+        if not any(name in statement.inputs for statement in others):
             raise InputError(f"finite({name}): it is an output that nothing else is computed from; name an operand")
 
 
@@ -119,10 +119,8 @@ def promised(first: Statement, a: Access, second: Statement, b: Access) -> str:
     for bound, other in itertools.product(first.ragged, second.ragged):
         if bound.limits != other.limits or bound.consecutive is None:
             continue
-        differing = [
-            f"i{bound.loop} != o{other.loop}",
-            *(f"i{k} != o{k}" for k in sorted(bound.groups - {bound.consecutive})),
-        ]
+        others = sorted(bound.groups - {bound.consecutive})
+        differing = [f"i{bound.loop} != o{other.loop}", *(f"i{k} != o{k}" for k in others)]
         found.append(f"({' or '.join(differing)} or i{bound.consecutive} = o{bound.consecutive})")
     if first.distinct and first is second and a.writes and b.writes:
         found += [f"i{k} = o{k}" for k in sorted(iterators(first.distinct))]

@@ -16,7 +16,7 @@ from autotile.polyhedral.dependences import Dependence
 
 
 class Lengths(Struct, frozen=True, cache_hash=True):
-    """Of a ragged loop, for its cost: each length in rising order, with the number of groups that have it."""
+    """The lengths at which a ragged loop is costed, in rising order, each with the number of groups that have it."""
 
     counts: tuple[tuple[int, int], ...]
 
@@ -109,7 +109,7 @@ class Band(Struct, frozen=True, dict=True):
     @cached_property
     def groups(self) -> frozenset[int]:
         """The loops that ragged bounds depend on. Their tiles are 1."""
-        return frozenset(k for own in self.ragged for k in own.groups)
+        return frozenset(k for bound in self.ragged for k in bound.groups)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -134,13 +134,12 @@ def outer_loops(statements: Sequence[Statement], depth: int) -> tuple[Loop, ...]
     loops = []
     for k in range(depth):
         start = min(s.ranges[k].start for s in statements)
-        loops.append(
-            Loop(statements[0].loops[k], start, max(s.ranges[k].stop for s in statements) - start, "sequential")
-        )
+        stop = max(s.ranges[k].stop for s in statements)
+        loops.append(Loop(statements[0].loops[k], start, stop - start, "sequential"))
     return tuple(loops)
 
 
 def reordered(order: Sequence[int], names: Sequence[str], pinned: Sequence[str]) -> tuple[int, ...]:
-    """The pinned loops take each other's places, and the rest keep theirs."""
+    """Return the order with the pinned loops rearranged among their places. The other loops keep theirs."""
     wanted = iter([names.index(name) for name in pinned if name in names])
     return tuple(next(wanted) if names[k] in pinned else k for k in order)

@@ -51,7 +51,7 @@ class Fusion:
         self._distributed: dict[tuple[int, ...], list[Band]] = {}
 
     def bands(self, depth: int = 0) -> list[Band]:
-        """As few as keep something to tile, inside so many outer loops."""
+        """Return the fewest bands that each keep a loop to tile, inside `depth` sequential outer loops."""
         return self._distribute(range(len(self.analysis.statements)), depth)
 
     def cut(self, band: Band) -> list[Band] | None:
@@ -61,10 +61,10 @@ class Fusion:
         A mixed band falls into plain ones.
         Any other band is cut wherever staying fused keeps a loop whole or repeats a reduction.
         """
-        indices, depth = [member.index for member in band.members], len(band.outer)
+        indices, depth = list(band.member), len(band.outer)
         if band.recurrence:
             bands = self._distribute(indices, depth + 1)
-            return bands if all(follows_data(self.analysis, own) for own in bands) else None
+            return bands if all(follows_data(self.analysis, inner) for inner in bands) else None
         if band.mixed:
             return self._fuse(self._pieces(indices, depth), depth, _tileable, False)
         if _unconstrained(band):
@@ -74,13 +74,13 @@ class Fusion:
 
     def seams(self, band: Band) -> list[Parting]:
         """Ways to part a band's statements: at any one place where their loops change, and around every reduction."""
-        pieces = [] if band.recurrence else self._pieces([member.index for member in band.members], len(band.outer))
+        pieces = [] if band.recurrence else self._pieces(list(band.member), len(band.outer))
         last = [band.member[piece[-1]] for piece in pieces]
         if band.mixed:  # without its prologue, without its epilogue, or between two products
             products = self.unit.products([member.index for member in last], len(band.outer))
             first, *later = (n for n, member in enumerate(last) if member.index in products)
             after = max(n for n, member in enumerate(last, 1) if member.slot == len(band.stepped))
-            between = [first + 1] * any(n > first + 1 for n in later)
+            between = [first + 1] if any(n > first + 1 for n in later) else []
             return [_parted(pieces, [n]) for n in (first, after, *between) if 0 < n < len(pieces)]
         loops = [[row is None for row in member.schedule] for member in last]
         places = [n for n in range(1, len(last)) if loops[n] != loops[n - 1]]
@@ -90,12 +90,12 @@ class Fusion:
             if n and (continues or last[n - 1].statement.reduction):
                 around.append(n)
             written.add(member.statement.write.tensor)
-        choices = [(n,) for n in places[:: len(places) // (_MAX_SEAMS + 1) + 1]] + [tuple(around)] * bool(around)
+        choices = [(n,) for n in places[:: len(places) // (_MAX_SEAMS + 1) + 1]] + ([tuple(around)] if around else [])
         return [_parted(pieces, choice) for choice in dict.fromkeys(choices)]
 
     def halve(self, band: Band) -> list[Band] | None:
-        """For a band with more buffers than fit at any tile size."""
-        pieces = self._pieces([member.index for member in band.members], len(band.outer))
+        """Cut a band in two, as is needed when its buffers fit at no tile size. Return None if it cannot be cut."""
+        pieces = self._pieces(list(band.member), len(band.outer))
         half = len(pieces) // 2
         return None if band.recurrence or not half else self.fuse(_parted(pieces, [half]), len(band.outer))
 
@@ -132,7 +132,7 @@ class Fusion:
                 pieces = self._pieces([c[0] for c in run], depth)
                 self._check_starts(pieces[:1], "stays with the fill that starts it,")
                 pinned = [
-                    n for n, own in enumerate(pieces) if n and any(statements[i].name in self.starts for i in own)
+                    n for n, piece in enumerate(pieces) if n and any(statements[i].name in self.starts for i in piece)
                 ]
                 bands += self.fuse(_parted(pieces, pinned), depth)
         self._distributed[key] = bands
@@ -140,26 +140,22 @@ class Fusion:
 
     def _check_starts(self, pieces: Sequence[_Piece], reason: str) -> None:
         for first, *rest in ([self.analysis.statements[index].name for index in piece] for piece in pieces):
-            for name in (name for name in rest if name in self.starts):
-                raise Infeasible(f"{name} cannot begin a band: it {reason} {first}")
+            if pinned := [name for name in rest if name in self.starts]:
+                raise Infeasible(f"{pinned[0]} cannot begin a band: it {reason} {first}")
 
     def _pieces(self, indices: Sequence[int], depth: int) -> list[_Piece]:
-        """Single statements, but that a reduction takes along the fill that starts it."""
+        """Return the groups that are never parted: single statements, or a reduction with the fill that starts it."""
         statements = self.analysis.statements
         pieces: dict[int, _Piece] = {}
         unread: set[int] = set()
         for index in indices:
             sources = {d.source.statement for d in self._incoming[depth, index]}
-            write = statements[index].write
-            fills = [
-                s for s in sorted(sources & unread) if written_box(statements[s]) == written_box(statements[index])
-            ]
+            statement = statements[index]
+            fills = [s for s in sorted(sources & unread) if written_box(statements[s]) == written_box(statement)]
             unread -= sources
-            pieces[index] = [
-                *(chain(*map(pieces.pop, fills[-1:])) if statements[index].reduction else ()),
-                index,
-            ]
-            if len(statements[index].accesses) == 1 and not write.reads:
+            fill = pieces.pop(fills[-1]) if fills and statement.reduction else []
+            pieces[index] = [*fill, index]
+            if not statement.inputs and not statement.write.reads:
                 unread.add(index)
         return list(pieces.values())
 
@@ -188,8 +184,8 @@ class Fusion:
         return bands
 
     def reordered(self, band: Band, order: Sequence[str]) -> Band:
-        """The same statements, under another pin of the order."""
-        indices, depth = [member.index for member in band.members], len(band.outer)
+        """Return a band of the same statements, with its loops pinned in another order."""
+        indices, depth = list(band.member), len(band.outer)
         if band.recurrence:
             return recurrent_band(self.analysis, sorted(indices), depth, order)
         return self._band(indices, depth, order, band.mixed)
@@ -209,7 +205,7 @@ class Fusion:
 def components(
     statements: Sequence[Statement], indices: Sequence[int], edges: Sequence[tuple[int, int]], depth: int
 ) -> list[list[int]]:
-    """The strong components in order, but that a recurrence never parts a product from the zeros that start it."""
+    """Return the strong components in order, arranged so that no recurrence parts a product from its zero fill."""
     found = strong_components(indices, edges)
     if all(len(component) == 1 for component in found) and all(a != b or statements[a].reduction for a, b in edges):
         return found
@@ -227,7 +223,7 @@ def components(
                 found[place[b]] = sorted([a, *found[place[b]]])
             else:
                 ahead[place[b]].append([a])
-    return [own for k, component in enumerate(found) for own in (*ahead[k], component) if own]
+    return [group for k, component in enumerate(found) for group in (*ahead[k], component) if group]
 
 
 def _parted(pieces: list[_Piece], places: Sequence[int]) -> Parting:
@@ -270,12 +266,16 @@ def _unconstrained(band: Band) -> bool:
 
 
 def ragged_bands(analysis: Analysis) -> Iterator[Band]:
-    """Each statement in a ragged loop, alone or with its cycle. If these cannot follow the data, no band can."""
+    """Yield the smallest band of each statement in a ragged loop. If these cannot follow the data, no band can."""
     indices = range(len(analysis.statements))
     dependences = analysis.dependences(indices)
     edges = [(d.source.statement, d.sink.statement) for d in dependences]
     for component in components(analysis.statements, indices, edges, 0):
         if any(analysis.statements[index].ragged for index in component):
-            own = [d for d in dependences if d.source.statement == d.sink.statement == component[0]]
-            cyclic = len(component) > 1 or any(d.kind != "reduction" for d in own)
-            yield recurrent_band(analysis, component, 0, ()) if cyclic else acyclic_band(analysis, component, 0, own)
+            on_itself = [d for d in dependences if d.source.statement == d.sink.statement == component[0]]
+            cyclic = len(component) > 1 or any(d.kind != "reduction" for d in on_itself)
+            yield (
+                recurrent_band(analysis, component, 0, ())
+                if cyclic
+                else acyclic_band(analysis, component, 0, on_itself)
+            )

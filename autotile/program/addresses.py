@@ -16,7 +16,7 @@ from autotile.targets.schema import Target
 
 
 def place_buffers(program: Program, point: Point, copies: Sequence[int], target: Target) -> list[int] | None:
-    """The offset of each buffer, if all find room."""
+    """Return the offset of each buffer, or None if they do not all fit."""
     offsets: dict[int, int] = {}
     for _, placed in _by_memory(program, point, copies, target):
         if placed is None:
@@ -56,17 +56,17 @@ def _by_memory(
         blocks[head] = blocks[head]._replace(erase=blocks.pop(operation.result).erase)
     for name, memory in target.memory.items():
         offsets: dict[int, int] = {}
-        # With these ends and all sizes aligned, so is every offset.
+        # The ends of the ranges and all sizes are aligned, so every offset will be.
         free = [range(r.start, end) for r in memory.free if (end := r.stop - r.stop % memory.start_align) > r.start]
         for in_scratch in (False, True):
-            own = [k for k in blocks if buffers[k].memory == name and buffers[k].in_scratch == in_scratch]
-            if (placed := place([blocks[k] for k in own], free)) is None:
+            here = [k for k in blocks if buffers[k].memory == name and buffers[k].in_scratch == in_scratch]
+            if (placed := place([blocks[k] for k in here], free)) is None:
                 yield name, None
                 break
-            offsets |= zip(own, placed, strict=True)
+            offsets |= zip(here, placed, strict=True)
             free = [
                 range(offsets[k], offsets[k] + sizes[k])
-                for k in sorted(own, key=lambda k: offsets[k])
+                for k in sorted(here, key=lambda k: offsets[k])
                 if not buffers[k].tensor
             ]
         else:

@@ -12,7 +12,7 @@ from autotile.errors import InputError
 from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.builder import unique
 from autotile.ir.dtypes import DType
-from autotile.ir.expr import Expr, Load, substitute, walk
+from autotile.ir.expr import Expr, loads, substitute
 from autotile.ir.mapping import BandMapping
 from autotile.ir.pins import EVERY_BUFFER
 from autotile.polyhedral.band import Band, Member
@@ -21,15 +21,15 @@ from autotile.polyhedral.footprint import Footprints, Span
 from autotile.polyhedral.regions import Box, Region
 from autotile.program.lifetimes import in_place_operations, single_copy_lifetimes
 from autotile.program.program import Buffer, Bursts, Dim, Move, Program, Route, Shape, Step, TileLoop
-from autotile.program.scratch import in_band, scratch_buffers
+from autotile.program.scratch import scratch_buffers, terms_in_band
 from autotile.targets.schema import DDR, Path, Target
 
 SLOTS = 2
 
 
 def buffers_in(values: Iterable[Expr]) -> list[str]:
-    loads = (node for value in values if not isinstance(value, Affine) for node in walk(value))
-    return list(dict.fromkeys(node.tensor for node in loads if isinstance(node, Load)))
+    read = (load for value in values if not isinstance(value, Affine) for load in loads(value))
+    return list(dict.fromkeys(load.tensor for load in read))
 
 
 class Assembly:
@@ -70,14 +70,14 @@ class Assembly:
         return self.region_of[Reference(member.index, len(member.statement.accesses) - 1)]
 
     def loop_box(self, loops: Sequence[int]) -> Box:
-        own = ((self.band.loops[k], iterator(k)) for k in loops)
-        return tuple(self.footprints.span(self.band, loop.extent, (index - loop.start,), False) for loop, index in own)
+        band, span = self.band, self.footprints.span
+        return tuple(span(band, band.loops[k].extent, (iterator(k) - band.loops[k].start,), False) for k in loops)
 
     def shape(self, box: Box, level: int, memory: str, dtype: DType, row_bytes: int | None = None) -> Shape:
-        """Without the dimensions of size 1, and with rows padded to the memory's alignment."""
+        """Return the stored shape of a box: no dimensions of size 1, and rows padded to the memory's alignment."""
         align = self.target.memory[self.target.vector.memory if memory == DDR else memory].align
         pad = max((row_bytes or align) * 8 // dtype.bits, 1)
-        # Of the cube's own buffers, each holds one matrix, whatever else indexes its tensor.
+        # A buffer that the cube reads or writes holds one matrix, even if other loops index its tensor.
         sides: tuple[int, ...] | None = self.matrix if level and memory != self.target.vector.memory else None
         sides = sides and (*sides, *(k for side in self.merged for k in side.loops))
         key = (box, level, pad, sides, self.pieces)
@@ -108,6 +108,11 @@ class Assembly:
         self.buffers[name] = Buffer(name, tensor, memory, dtype, box, dims, transposed)
         return name
 
+    def region_buffer(self, region: Region, memory: str, level: int, transposed: bool = False) -> str:
+        """Add a buffer for a region's box, and return its name."""
+        tensor = region.tensor
+        return self.buffer(tensor.name, tensor.name, memory, tensor.dtype, region.box, level, transposed)
+
     def in_band(self, member: Member, subscripts: tuple[Expr, ...]) -> tuple[Expr, ...]:
         key = (subscripts, member.iterators)
         if key not in self._subscripts:
@@ -120,7 +125,7 @@ class Assembly:
         key = (outer, level, inner and tuple(inner))
         if key not in self._loops:
             levels = [outer, *[outer if inner is None else inner] * level]
-            self._loops[key] = frozenset((k, own) for own, loops in enumerate(levels) for k in loops)
+            self._loops[key] = frozenset((k, number) for number, loops in enumerate(levels) for k in loops)
         return self._loops[key]
 
     def move(
@@ -135,7 +140,7 @@ class Assembly:
         performs: Member | None = None,
         path: Path | None = None,
     ) -> None:
-        """A transfer between the buffer `near` and either another buffer or a region of DDR."""
+        """Add a transfer between the buffer `near` and either another buffer or a region of DDR."""
         buffer, region = self.buffers[near], far if isinstance(far, Region) else None
         dims, level = buffer.dims, max((level for _, level in around), default=0)
         if isinstance(far, Region):
@@ -174,10 +179,10 @@ class Assembly:
     def program(self, levels: tuple[str, ...], cores: int) -> Program:
         mapping, steps = self.mapping, sorted(self.steps, key=lambda step: step.slot)
         if self.band.recurrence:  # its operations interleave, so all loads come before them and all stores after
-            steps.sort(key=lambda step: 2 * step.stores if isinstance(step, Move) else 1)
+            steps.sort(key=lambda step: 1 if not isinstance(step, Move) else 2 if step.stores else 0)
         moved = {step.buffers[0] for step in steps if isinstance(step, Move)}
         lives = single_copy_lifetimes(self.band, steps, self.resident)
-        scratch = in_band(mapping.scratch, self.band, self.buffers)
+        scratch = terms_in_band(mapping.scratch, self.band, self.buffers)
         hosts = {term.memory for term in scratch if mapping.queues}
         buffers, rings, hosted = [], [], []
         for name, buffer in self.buffers.items():

@@ -40,7 +40,7 @@ class CubeLowering:
         m, n, k = match.matrix
         assembly.granules[m], assembly.granules[k], assembly.granules[n] = match.rule.granule
         self.multiply(assembly.around(self.innermost, 1, self.band.order))
-        levels = (*self.cube.levels, *[assembly.target.vector.memory] * bool(match.epilogue))
+        levels = (*self.cube.levels, assembly.target.vector.memory) if match.epilogue else self.cube.levels
         vector = VectorLowering(assembly, len(levels) - 1, len(levels) - 1, self.outputs)
         for name in self.accumulators:
             self.drain(name, vector.around(self.last), vector if len(self.route) > 2 else None)
@@ -85,7 +85,7 @@ class CubeLowering:
         return span
 
     def _matrix(self, member: Member, load: Load, sides: Box) -> tuple[Box, tuple[Expr, ...], bool]:
-        """The box of a cube's buffer and the subscripts into it. Last, whether those are the tensor's own.
+        """Return the box of a cube's buffer, the subscripts into it, and whether they are the tensor's subscripts.
 
         Otherwise the matrix is gathered on its way in or scattered on its way out, as by im2col.
         """
@@ -107,10 +107,10 @@ class CubeLowering:
         if key not in self.operands and tensor.name in assembly.layout.bypass:
             if not plain or box != region.box:
                 raise Infeasible(f"{tensor.name} cannot skip {self.cube.staging}: its matrix is gathered from there")
-            self.operands[key] = assembly.buffer(tensor.name, tensor.name, memory, tensor.dtype, box, 1)
+            self.operands[key] = assembly.region_buffer(region, memory, 1)
             assembly.flows.setdefault(tensor.name, [DDR, memory])
             # Only the way through the staging memory turns rows into blocks.
-            # A stored plan may take a path that the target lacks. It is priced as that way is, for the checker to fail.
+            # A stored plan may use a path that the target lacks. Price it as the staging path: the checker rejects it.
             path = assembly.target.between(DDR, memory) or assembly.target.between(DDR, self.cube.staging)
             assembly.move(self.operands[key], region, False, self.innermost, inside, "pieces", path=path)
         elif key not in self.operands:
@@ -132,8 +132,7 @@ class CubeLowering:
     def _staged(self, region: Region, memory: str) -> str:
         assembly, staging, tensor = self.assembly, self.cube.staging, region.tensor
         if id(region) not in self.staged:
-            transposed = tensor.name in assembly.layout.transposed
-            name = assembly.buffer(tensor.name, tensor.name, staging, tensor.dtype, region.box, 0, transposed)
+            name = assembly.region_buffer(region, staging, 0, tensor.name in assembly.layout.transposed)
             self.staged[id(region)] = name
             assembly.resident.add(name)
             assembly.flows.setdefault(tensor.name, [DDR, staging, memory])
@@ -161,7 +160,7 @@ class CubeLowering:
         return alike and buffer.memory == self.assembly.target.vector.memory and region.load is None
 
     def drain(self, tensor: str, around: frozenset[TileLoop], vector: VectorLowering | None = None) -> None:
-        """Straight to DDR, or through the `vector` unit's memory."""
+        """Move an accumulator out: straight to DDR, or into the memory of the `vector` unit if that is given."""
         assembly, (region, source) = self.assembly, self.accumulators[tensor]
         member, rider = assembly.zeroed[source.tensor], self.match.riders.get(tensor)
         if rider:

@@ -26,15 +26,20 @@ class CubeBand(Struct, frozen=True):
 
 
 def cube_product(statement: Statement, target: Target, depth: int = 0) -> Contraction | None:
-    """The statement as a product, if the target's cube takes its types."""
+    """Return the statement as a product, or None if it is not one or the cube does not take its types."""
     product = contraction(statement, depth) if target.cube else None
     rule = target.cube.types.get(product.left.dtype.name) if target.cube and product else None
     return product if rule and _drains_to(statement.write.element, rule, target) else None
 
 
+def cube_products(band: Band, target: Target) -> dict[int, Contraction]:
+    """Return the band's products that the cube takes, by statement."""
+    found = {member.index: cube_product(member.statement, target, len(band.outer)) for member in band.members}
+    return {index: product for index, product in found.items() if product}
+
+
 def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | None:
-    found = {m.index: cube_product(m.statement, target, len(band.outer)) for m in band.members}
-    products = {index: product for index, product in found.items() if product}
+    products = cube_products(band, target)
     if not target.cube or not products or band.recurrence or band.mixed:
         return None
     roles = set()
@@ -43,10 +48,10 @@ def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | Non
         member = band.member[index]
         if any(row is None and loop.extent > 1 for row, loop in zip(member.schedule, band.loops, strict=True)):
             return None
-        m, n, k = (member.iterators[own].plain for own in (product.m, product.n, product.k))
+        m, n, k = (member.iterators[i].plain for i in (product.m, product.n, product.k))
         roles.add((m, n, k, product.left.dtype))
-        rows = rows & {member.iterators[own].plain for own in product.rows}
-        columns = columns & {member.iterators[own].plain for own in product.columns}
+        rows = rows & {member.iterators[i].plain for i in product.rows}
+        columns = columns & {member.iterators[i].plain for i in product.columns}
     (m, n, k, dtype), *others = roles
     if others or m is None or n is None or k is None:
         return None
@@ -79,11 +84,11 @@ def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | Non
 
 
 def forms_in_band(band: Band) -> tuple[dict[str, list[Member]], dict[str, set[tuple[Expr, ...]]]]:
-    """By tensor, the members that use it, and their subscripts."""
+    """Return, for each tensor, the members that use it and the subscripts that they use."""
     users: dict[str, list[Member]] = defaultdict(list)
     forms: dict[str, set[tuple[Expr, ...]]] = defaultdict(set)
     for member in band.members:
-        for tensor in dict.fromkeys(access.tensor for access in member.statement.accesses):
+        for tensor in member.statement.tensors:
             users[tensor].append(member)
         for access in member.statement.accesses:
             forms[access.tensor].add(_in_band(access.element, member, band))
@@ -93,19 +98,19 @@ def forms_in_band(band: Band) -> tuple[dict[str, list[Member]], dict[str, set[tu
 def accumulator_users(
     band: Band, users: Sequence[Member], products: Collection[int]
 ) -> tuple[Member, list[Member], list[Member]] | None:
-    """The fill with zeros, the products and the other users, if they come in that order."""
+    """Return an accumulator's zero fill, its products and its other users, or None unless they come in that order."""
     fill, *later = users
     rest = [member for member in later if member.index not in products]
-    own, depth = later[: len(later) - len(rest)], len(band.outer)
+    sums, depth = later[: len(later) - len(rest)], len(band.outer)
     every_run = all(m.statement.ranges[:depth] == fill.statement.ranges[:depth] for m in later)
-    in_order = is_zero_fill(fill.statement) and all(member.index in products for member in own)
-    return (fill, own, rest) if in_order and every_run else None
+    in_order = is_zero_fill(fill.statement) and all(member.index in products for member in sums)
+    return (fill, sums, rest) if in_order and every_run else None
 
 
 def rider_of(
     analysis: Analysis, target: Target, band: Band, rule: CubeType, name: str, rest: Sequence[Member]
 ) -> Member | None:
-    """The accumulator's one other user, if the move out of it can do that statement's work."""
+    """Return the accumulator's only other user, if that is a cast which the move out of it can perform."""
     private = analysis.kernel.tensors[name].role == "temporary" and analysis.readers[name] <= band.member.keys()
     if not private or len(rest) != 1:
         return None

@@ -60,17 +60,17 @@ def set_granules(assembly: Assembly) -> None:
 def dense_granule(band: Band, regions: Sequence[Region], dense: Sequence[int], target: Target) -> Any:
     """The fewest steps of a dense row's first loop that fill whole blocks of the narrowest type."""
     align = target.memory[target.vector.memory].align * 8
-    values = (own for m in band.members for own in (m.statement.value, m.statement.guard) if own)
+    values = (root for m in band.members for root in (m.statement.value, m.statement.guard) if root)
     types = [*(node.dtype for value in values for node in walk(value)), *(r.tensor.dtype for r in regions)]
     row = math.prod(band.loops[k].extent for k in dense[1:]) * min(t.settled().bits for t in types)
     return align // gcd(row, align)
 
 
 def dense_rows(program: Program, target: Target, gainful: bool = True) -> Iterator[tuple[int, ...]]:
-    """Runs of loops that end every buffer which has any of them, where all but the first span whole dimensions.
+    """Yield the runs of loops that can be stored as one row, so that only the whole run needs padding.
 
-    The unit can run through such a tile as through one row, so only that row needs padding. That is `gainful`
-    if the rows would be padded otherwise, and a granule of them fits the memory.
+    A run ends every buffer that has any of its loops, and all but its first loop span whole dimensions. With
+    `gainful`, yield it only if its rows would otherwise be padded and a granule of them fits the memory.
     """
     band, memory = program.band, target.memory[target.vector.memory]
     if program.matrix or band.recurrence or band.ragged or any(region.tensor.fractal for region in program.regions):

@@ -32,7 +32,7 @@ def way_out(program: Program, move: Move) -> list[TileLoop]:
 
 
 def unhoistable(program: Program, tensor: str) -> str | None:
-    """Why the loads of a tensor must stay where they are, if they must."""
+    """Return why the loads of a tensor cannot be hoisted, or None if they can."""
     for member in program.band.members:
         if member.statement.write.tensor == tensor:
             return f"{member.statement.describe(member.statement.write)} writes it inside the tile loops"
@@ -50,17 +50,17 @@ def unhoistable(program: Program, tensor: str) -> str | None:
 
 
 def hoisted(program: Program, depths: Mapping[int, int]) -> Program:
-    """With the load of each of these steps above so many loops. Those that index it become packed dimensions.
+    """Return the program with each step's load hoisted over `depths[step]` loops, packed along those that index it.
 
     A parallel loop that is crossed runs within a job, so it is dealt to the cores in parts.
     """
     steps, shared, packed = list(program.steps), set(program.shared), {}
     for number, move in loads(program).items():
         if crossed := way_out(program, move)[: depths.get(number, 0)][::-1]:
-            own = indexing(move)
-            reused = {pair for pair in crossed if pair[0] not in own}
+            indexes = indexing(move)
+            reused = {pair for pair in crossed if pair[0] not in indexes}
             steps[number] = structs.replace(move, around=move.around - reused, hoisted=tuple(crossed))
-            packed[move.buffers[0]] = tuple(pair for pair in crossed if pair[0] in own)
+            packed[move.buffers[0]] = tuple(pair for pair in crossed if pair[0] in indexes)
             shared |= {k for k, level in crossed if not level and program.band.loops[k].kind == "parallel"}
     if not packed:
         return program
@@ -70,5 +70,5 @@ def hoisted(program: Program, depths: Mapping[int, int]) -> Program:
         else buffer
         for buffer in program.buffers
     )
-    in_place = tuple(own for own in program.in_place if buffers[own.operand].name not in packed)
+    in_place = tuple(operation for operation in program.in_place if buffers[operation.operand].name not in packed)
     return structs.replace(program, steps=tuple(steps), buffers=buffers, in_place=in_place, shared=frozenset(shared))

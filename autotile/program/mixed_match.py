@@ -7,14 +7,14 @@ one that several vector stages share is *held* in the vector unit's memory for t
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.regions import Region
-from autotile.program.cube_match import CubeBand, accumulator_users, cube_product, forms_in_band, rider_of
+from autotile.program.cube_match import CubeBand, accumulator_users, cube_products, forms_in_band, rider_of
 from autotile.program.splitting import reduces
 from autotile.targets.schema import DDR, Target
 
@@ -62,8 +62,8 @@ def match_mixed(analysis: Analysis, target: Target, band: Band, regions: Sequenc
 class _Matcher:
     def __init__(self, analysis: Analysis, target: Target, band: Band, regions: Sequence[Region]) -> None:
         self.analysis, self.target, self.band, self.regions = analysis, target, band, regions
-        found = {member.index: cube_product(member.statement, target, len(band.outer)) for member in band.members}
-        self.products = {index: product for index, product in found.items() if product}
+        self.drains_to_ddr = bool(target.cube and target.between(target.cube.accumulator, DDR))
+        self.products = cube_products(band, target)
         self.long = [k for k in band.order if band.loops[k].extent > 1]
         self.fills = {index: fill for online in band.online for index, fill in online.sums}
         self.users, self.forms = forms_in_band(band)
@@ -79,10 +79,11 @@ class _Matcher:
         for name in dict.fromkeys(member.statement.write.tensor for member in products):
             self._accumulator(name)
         stages = list(self._stages())
-        sides = {k for stage in stages if isinstance(stage, CubeStage) for k in stage.match.matrix}
-        for stage in (stage for stage in stages if isinstance(stage, CubeStage)):
+        cube_stages = [stage for stage in stages if isinstance(stage, CubeStage)]
+        sides = {k for stage in cube_stages for k in stage.match.matrix}
+        for stage in cube_stages:
             _require(sides.intersection(stage.outputs + stage.reduced) <= set(stage.match.matrix))
-        _require(any(isinstance(stage, VectorStage) for stage in stages))
+        _require(len(cube_stages) < len(stages))
         held, operands = self._crossings(stages)
         stages += self._final_stores(held)
         self._check_turns(stages, held)
@@ -92,13 +93,12 @@ class _Matcher:
         found = accumulator_users(self.band, self.users[name], self.products.keys())
         _require(found and len(self.forms[name]) == 1)
         assert found and self.target.cube
-        fill, own, rest = found
-        if not any(member.index in self.fills for member in own):
+        fill, sums, rest = found
+        if not any(member.index in self.fills for member in sums):
             self.on_cube.add(fill.index)
-            rule = self.target.cube.types[self.products[own[0].index].left.dtype.name]
+            rule = self.target.cube.types[self.products[sums[0].index].left.dtype.name]
             rider = rider_of(self.analysis, self.target, self.band, rule, name, rest)
-            direct = self.target.between(self.target.cube.accumulator, DDR)
-            if rider and direct and self.users[rider.statement.write.tensor] == [rider]:
+            if rider and self.drains_to_ddr and self.users[rider.statement.write.tensor] == [rider]:
                 self.riders[name] = rider
                 self.on_cube.add(rider.index)
 
@@ -126,7 +126,7 @@ class _Matcher:
 
     def _matrix(self, member: Member) -> tuple[int, int, int]:
         product = self.products[member.index]
-        m, n, k = (member.iterators[own].plain for own in (product.m, product.n, product.k))
+        m, n, k = (member.iterators[i].plain for i in (product.m, product.n, product.k))
         if m is None or n is None or k is None:
             raise _Unsuited
         return m, n, k
@@ -138,8 +138,8 @@ class _Matcher:
             return
         assert self.target.cube
         matrix, rule = self._matrix(first), self.target.cube.types[self.products[first.index].left.dtype.name]
-        own = [k for k in band.order if first.schedule[k]]
-        reduced = tuple(k for k in own if reduces(first, k))
+        loops = [k for k in band.order if first.schedule[k]]
+        reduced = tuple(k for k in loops if reduces(first, k))
         summed = [k in reduced for k in band.stepped]
         if online := first.index in self.fills:  # each tile's sum is drained, to be added to the rescaled total
             _require(len(band.stepped) == 1)
@@ -147,20 +147,22 @@ class _Matcher:
         _require(summed == sorted(summed))
         products = {member.index: self.products[member.index] for member in run}
         rows, columns = (
-            tuple(k for loop in side if (k := first.iterators[loop].plain) in own and k is not None)
+            tuple(k for loop in side if (k := first.iterators[loop].plain) in loops and k is not None)
             for side in (products[first.index].rows, products[first.index].columns)
         )
         match = CubeBand(matrix, (rows, columns), rule, products, self.riders, ())
-        outputs = tuple(k for k in own if k not in reduced)
+        outputs = tuple(k for k in loops if k not in reduced)
         yield CubeStage(match, tuple(run), outputs, reduced, len(band.stepped) + sum(summed))
         if online:
             fills = [band.member[self.fills[member.index]] for member in run]
             yield VectorStage(tuple(fills), first.slot, self._pieces(fills), adds=True)
 
-    def _pieces(self, members: Iterable[Member]) -> tuple[int, ...]:
-        """Rows if they all have them, and else the reduction or the columns; then the other parallel loops."""
-        loops, own = self.band.loops, list(members)
-        free = [k for k in self.long if not loops[k].whole and all(m.schedule[k] and not reduces(m, k) for m in own)]
+    def _pieces(self, members: Sequence[Member]) -> tuple[int, ...]:
+        """Return the loops to tile further: the first of m, k and n that all members have, then parallel ones."""
+        loops = self.band.loops
+        free = [
+            k for k in self.long if not loops[k].whole and all(m.schedule[k] and not reduces(m, k) for m in members)
+        ]
         matrices = [self._matrix(self.band.member[index]) for index in self.products]
         ranked = [matrix[place] for place in (0, 2, 1) for matrix in matrices]
         first = [k for k in ranked if k in free][:1]
@@ -182,7 +184,7 @@ class _Matcher:
             if summed and not summed & self.fills.keys():
                 changed = writers - self.on_cube
                 _require(len({runs[index] for index in summed}) == 1 and (len(vector) == 1 or not changed))
-                _require(region.store is None or changed or (not vector and self._drains()))
+                _require(region.store is None or changed or (not vector and self.drains_to_ddr))
             elif summed or len(vector) > 1:
                 _require(region.load is None and not any(span.gathered for span in region.box))
                 held.append(region)
@@ -190,15 +192,11 @@ class _Matcher:
                 _require(all(band.depth(band.member[index].slot) <= region.depth for index in writers))
         return held, operands
 
-    def _drains(self) -> bool:
-        return bool(self.target.cube and self.target.between(self.target.cube.accumulator, DDR))
-
     def _final_stores(self, held: Sequence[Region]) -> Iterator[VectorStage]:
         first_writers: dict[int, list[Member]] = defaultdict(list)
         for region in (region for region in held if region.store is not None):
-            first_writers[2 * len(self.band.stepped) - region.depth].append(
-                self.band.member[region.references[0].statement]
-            )
+            slot = 2 * len(self.band.stepped) - region.depth
+            first_writers[slot].append(self.band.member[region.references[0].statement])
         for slot, members in first_writers.items():
             yield VectorStage(tuple(members), slot, self._pieces(members), stores=True)
 
@@ -210,8 +208,8 @@ class _Matcher:
             region = next(region for statements, region in groups if online.maximum in statements)
             groups.append(({online.maximum, *(index for pair in online.sums for index in pair)}, region))
         for statements, region in groups:
-            own = (s for s in stages if isinstance(s, VectorStage) and any(m.index in statements for m in s.members))
-            dealt, *others = {stage.pieces[:1] for stage in own}
+            users = (s for s in stages if isinstance(s, VectorStage) and any(m.index in statements for m in s.members))
+            dealt, *others = {stage.pieces[:1] for stage in users}
             rows = {span.loops for span in region.box if len(span.forms) == 1}
             _require(not others and (not dealt or dealt in rows))
 

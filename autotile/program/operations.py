@@ -49,16 +49,16 @@ class StatementLowering:
     def _layout(self, regions: Sequence[Region]) -> list[int]:
         """The statement's loops in the order of its largest buffer. The vector unit runs along the last."""
         loops = self.assembly.band.loops
-        own = [k for k, row in enumerate(self.member.schedule) if row is not None and loops[k].extent > 1]
+        long = [k for k, row in enumerate(self.member.schedule) if row is not None and loops[k].extent > 1]
         boxes = (
-            [k for span in region.box for k in sorted(span.loops, key=lambda k: loops[k].extent) if k in own]
+            [k for span in region.box for k in sorted(span.loops, key=lambda k: loops[k].extent) if k in long]
             for region in regions
         )
-        order = [*own, *max(boxes, key=lambda box: len(set(box)))]
+        order = [*long, *max(boxes, key=lambda box: len(set(box)))]
         return list(dict.fromkeys(reversed(order)))[::-1]
 
     def lower(self) -> Route:
-        """Gives the elements that the statement writes."""
+        """Add the statement's steps, and return the elements that it writes."""
         statement = self.statement
         value, element = statement.value, statement.write.element
         guard = statement.guard and self._value(statement.guard)
@@ -102,7 +102,7 @@ class StatementLowering:
             self._emit("cast", (action.write,), kept, result.dtype, narrowed)
 
     def _along_rows(self, op: str, operands: Sequence[Expr], loops: set[int], action: Action) -> None:
-        """With no instruction for that, each row is halved by elementwise ones, again and again, in scratch."""
+        """Reduce along rows. If no instruction does that, elementwise ones halve each row repeatedly in scratch."""
         dtype, row = action.write.dtype, self.layout[-1]
         if vector_unit_takes(self.unit, f"row_{op}", [dtype]) or not vector_unit_takes(self.unit, op, [dtype]):
             self._emit(f"row_{op}", operands, loops, dtype, action)
@@ -119,7 +119,7 @@ class StatementLowering:
         return Load(self._home(self.result, route), route.near, self.statement.write.element.dtype)
 
     def extra(self, value: Op, write: Load | None = None, lasting: bool = False) -> Load:
-        """One more operation on each instance of the statement, by default into a new buffer."""
+        """Add an operation on each instance of the statement, and return its result: `write`, or a new buffer."""
 
         def computed(node: Expr) -> Expr:
             return self._extra(node, tuple(map(computed, node.args))) if isinstance(node, Op) else node
@@ -142,16 +142,16 @@ class StatementLowering:
         self, op: str, operands: tuple[Expr, ...], kept: set[int], dtype: DType
     ) -> tuple[set[int], tuple[Expr, ...]]:
         """The loops and operands of a reduction along rows. Each takes a repeat, so short rows are folded first."""
-        assembly, own = self.assembly, [k for k in self.layout if k in kept or k == self.layout[-1]]
-        short = assembly.band.loops[own[-1]].extent * dtype.bits < 8 * (self.unit.repeat_bytes or 0)
-        foldable = short and len(own) < len(self.layout) and not assembly.band.recurrence
+        assembly, remaining = self.assembly, [k for k in self.layout if k in kept or k == self.layout[-1]]
+        short = assembly.band.loops[remaining[-1]].extent * dtype.bits < 8 * (self.unit.repeat_bytes or 0)
+        foldable = short and len(remaining) < len(self.layout) and not assembly.band.recurrence
         assembly.foldable |= foldable
         if not (foldable and assembly.layout.folded):
             return set(self.layout), operands
-        name = self.lowering.temporary(self.statement.write.tensor, dtype, assembly.loop_box(own), self.slot)
+        name = self.lowering.temporary(self.statement.write.tensor, dtype, assembly.loop_box(remaining), self.slot)
         row = Load(name, (), dtype)
         self._emit(op, (operands[0], row), set(self.layout), dtype, None)
-        return set(own), (*operands, row)
+        return set(remaining), (*operands, row)
 
     def _rearranged(self, value: Load) -> bool:
         """Whether an operand is first transposed: it lies across the unit's direction, or has gaps and no gather."""
@@ -177,10 +177,9 @@ class StatementLowering:
         if not any(span.gathered or not isinstance(index, Affine) for span, index in zip(region.box, far, strict=True)):
             return Route(self.member, far, far)
         far = tuple(map(self._address if self.member.serial else self._value, load.subscripts))
+        level = self.lowering.level(self.slot)
         near = tuple(
-            slot_of(span.loops, self.assembly.level_of(span, self.lowering.level(self.slot)))
-            if span.gathered
-            else index
+            slot_of(span.loops, self.assembly.level_of(span, level)) if span.gathered else index
             for span, index in zip(region.box, far, strict=True)
         )
         if near == far:  # the buffer holds the whole dimension, and moves as a box
@@ -188,7 +187,7 @@ class StatementLowering:
         return Route(self.member, near, far, guard)
 
     def _address(self, value: Expr) -> Expr:
-        """With no temporary: in a serial statement that holds one instance, and a transfer needs all of the tile's."""
+        """Return a serial statement's index without temporaries, which hold one instance and not the whole tile."""
         if isinstance(value, Op):
             return Op(value.op, tuple(map(self._address, value.args)), value.dtype)
         return self._fetch(value) if value in self.operands else self._value(value)
@@ -198,9 +197,10 @@ class StatementLowering:
         return self.lowering.home(region, self.slot, gather)
 
     def _fetch(self, load: Load) -> Load:
-        for own in (own for own in self.lowering.rescalings if self.member.index in own.online.readers):
-            if load.tensor == self.assembly.band.member[own.online.maximum].statement.write.tensor:
-                return own.shift
+        for rescaling in self.lowering.rescalings:
+            maximum = self.assembly.band.member[rescaling.online.maximum].statement.write.tensor
+            if self.member.index in rescaling.online.readers and load.tensor == maximum:
+                return rescaling.shift
         route = self._route(self.operands[load], load)
         return Load(self._home(self.operands[load], route), route.near, load.dtype)
 
@@ -225,7 +225,7 @@ class StatementLowering:
         return self._into_temporary(fetched, self._loops(value)) if self._rearranged(value) else fetched
 
     def _into_temporary(self, value: Op | Load, loops: set[int]) -> Op | Load:
-        """An operator on buffers, or a transposition. A unit with no temporaries leaves it in a register."""
+        """Add an operation on buffers, or a transposition. A unit with no temporaries leaves it in a register."""
         op, operands = (value.op, value.args) if isinstance(value, Op) else ("transpose", (value,))
         action = None
         if self.unit.repeat_bytes:
@@ -236,7 +236,7 @@ class StatementLowering:
         return action.write if action else value
 
     def _needs_scalar_unit(self, op: str, dtypes: Sequence[DType], action: Action | None) -> bool:
-        """For want of the type, or of an instruction that follows indices from data along a row."""
+        """Whether the vector unit lacks the type, or cannot gather or scatter along a row as the action needs."""
         if not vector_unit_takes(self.unit, op, dtypes):
             return True
         nodes = (node for root in (action.write, action.value) for node in walk(root)) if action else ()

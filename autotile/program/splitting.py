@@ -12,18 +12,18 @@ from msgspec import structs
 
 from autotile.ir.expr import identity
 from autotile.polyhedral.band import Member
-from autotile.polyhedral.dependences import Analysis, reduced_iterators
+from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.repetition import unsplittable
-from autotile.program.program import PART, Move, Operation, Program, Trips
-from autotile.targets.schema import DDR, Target, exact
+from autotile.program.program import PART, Move, Program, Trips, fill_step
+from autotile.targets.schema import DDR, Target
 
 
 def why_not_split(analysis: Analysis, program: Program, loop: int) -> str | None:
     band = program.band
-    own = band.loops[loop]
-    if own.whole or own.kind == "sequential":
-        return f"it stays whole because {own.whole}" if own.whole else "it carries a dependence"
-    if own.kind == "parallel":
+    band_loop = band.loops[loop]
+    if band_loop.whole or band_loop.kind == "sequential":
+        return f"it stays whole because {band_loop.whole}" if band_loop.whole else "it carries a dependence"
+    if band_loop.kind == "parallel":
         return None
     if band.recurrence:
         return "it is a reduction inside a recurrence"
@@ -37,8 +37,8 @@ def why_not_split(analysis: Analysis, program: Program, loop: int) -> str | None
     }
     for online in band.online:
         wider = {k for index, _ in online.sums for k in uses[index]} - uses[online.maximum].keys()
-        for k in (k for k in sorted(wider) if not band.loops[k].whole and band.loops[k].kind == "parallel"):
-            return f"the tiles of {band.loops[k].name} would share one maximum"
+        if tiled := [k for k in wider if not band.loops[k].whole and band.loops[k].kind == "parallel"]:
+            return f"the tiles of {band.loops[min(tiled)].name} would share one maximum"
     return unsplittable(analysis, uses, band.dependences, loop, band.online)
 
 
@@ -50,18 +50,18 @@ def combined_loops(program: Program) -> list[int]:
 
 def reduces(member: Member, loop: int) -> bool:
     row = member.schedule[loop]
-    return row is not None and row.plain in reduced_iterators(member.statement)
+    return row is not None and row.plain in member.statement.reduced
 
 
 def split_reductions(program: Program) -> dict[str, Member]:
-    """By the tensor of their results."""
+    """Return the reductions whose parts are stored apart, by the tensor of their results."""
     combined = combined_loops(program)
     members = (member for member in program.band.members if any(reduces(member, k) for k in combined))
     return {member.statement.write.tensor: member for member in members}
 
 
 def partial_results(program: Program, member: Member) -> list[Trips]:
-    """The counts whose product is how many a reduction has for each of its elements."""
+    """Return counts whose product is the number of partial results for each element of a reduction."""
     loops = (k for k in combined_loops(program) if reduces(member, k))
     return [program.trips((k, PART)) if k in program.shared else program.tiles(k) for k in loops]
 
@@ -84,9 +84,10 @@ def split(program: Program, loops: Collection[int], target: Target) -> Program:
                 steps[number] = structs.replace(step, combines=op) if atomic else structs.replace(step, partial=op)
                 stored.add(tensor)
             else:
-                cleared[step.buffers[0]] = identity(op, step.dtype)
-                steps[number] = _fill(step, target)
-                flows[tensor] = flows[tensor][flows[tensor][0] == DDR :]
+                name = step.buffers[0]  # of an accumulator, which a part fills instead of loading it
+                cleared[name] = identity(op, step.dtype)
+                steps[number] = fill_step(target.vector, name, step.dims, step.dtype, step.slot, step.around)
+                flows[tensor] = flows[tensor][1:] if flows[tensor][0] == DDR else flows[tensor]
     # A target that says nothing of its atomics is taken to let the first part replace what is there.
     starting = (m for m in program.band.members if m.statement.write.tensor in stored and not m.statement.reduction)
     fills = tuple(starting) if atomic and target.atomics is not None else ()
@@ -94,22 +95,7 @@ def split(program: Program, loops: Collection[int], target: Target) -> Program:
 
 
 def joining_of(program: Program) -> Literal["clear", "join"] | None:
-    """The band that it needs beside it while a reduction has several parts."""
+    """Return the role of the extra band that a reduction in several parts needs, or None if it needs none."""
     if any(isinstance(step, Move) and step.partial for step in program.steps):
         return "join"
     return "clear" if program.fills else None
-
-
-def _fill(load: Move, target: Target) -> Operation:
-    """What stands in for the load of an accumulator."""
-    unit = target.vector
-    return Operation(
-        label=f"{load.buffers[0]} = fill()",
-        pipe=unit.pipe,
-        buffers=load.buffers,
-        slot=load.slot,
-        around=load.around,
-        dims=load.dims,
-        start=exact(unit.start),
-        per_element=unit.per_element("fill", load.dtype.bits),
-    )

@@ -9,13 +9,14 @@ from typing import Literal
 from autotile.ir.affine import Affine
 from autotile.ir.builder import unique
 from autotile.ir.dtypes import DType
-from autotile.polyhedral.band import Member
+from autotile.ir.expr import Const, Load, Op, cast
+from autotile.polyhedral.band import Member, Online
 from autotile.polyhedral.regions import Box, Region
 from autotile.program.assembly import Assembly
 from autotile.program.granules import stored_spans
 from autotile.program.operations import StatementLowering
 from autotile.program.program import Route, TileLoop
-from autotile.program.rescaling import Rescaling
+from autotile.rewrite.joins import finite
 from autotile.targets.schema import DDR
 
 
@@ -28,7 +29,7 @@ class VectorLowering:
         self.unit = assembly.target.vector
         self.homes: dict[int, str] = {}  # buffers, by the id of their region
         self.written: dict[int, list[Route]] = defaultdict(list)
-        self.temporaries: dict[str, int] = {}  # the number of each tensor's last
+        self.temporaries: dict[str, int] = {}  # by tensor, the number of its last temporary
         self.rescalings = [Rescaling(online) for online in assembly.band.online]
 
     def level(self, slot: int) -> int:
@@ -41,7 +42,7 @@ class VectorLowering:
         return region.tensor.name in self.assembly.layout.transposed and not region.writes
 
     def transfer_slot(self, region: Region, slot: int, outward: bool) -> int:
-        """Outside the reductions that do not index the region."""
+        """Return the slot of a region's load or store, which lies outside the reductions that do not index it."""
         band = self.assembly.band
         if band.depth(slot) == region.depth:
             return slot
@@ -52,8 +53,7 @@ class VectorLowering:
         if id(region) not in self.homes:
             assembly, tensor = self.assembly, region.tensor
             slot = self.transfer_slot(region, slot, False)
-            place = (self.unit.memory, tensor.dtype, region.box, self.level(slot), self.transposed(region))
-            name = assembly.buffer(tensor.name, tensor.name, *place)
+            name = assembly.region_buffer(region, self.unit.memory, self.level(slot), self.transposed(region))
             self.homes[id(region)] = name
             flow = assembly.flows.setdefault(tensor.name, [self.unit.memory])
             if region.carried:
@@ -75,21 +75,21 @@ class VectorLowering:
             flow.append(DDR)
 
     def lower(self, members: Sequence[Member], slot: int | None = None) -> None:
-        """In their own slots, or all in the given one."""
+        """Add the steps of these statements: each in its slot, or all in `slot` if that is given."""
         results = [self.assembly.written(member) for member in members]
         last = {id(region): member for region, member in zip(results, members, strict=True)}
         for member, region in zip(members, results, strict=True):
-            own = member.slot if slot is None else slot
+            member_slot = member.slot if slot is None else slot
             rescaling = next((one for one in self.rescalings if one.online.maximum == member.index), None)
             if rescaling:
-                rescaling.before_maximum(self, own)
-            self.written[id(region)].append(self.statement(member.index, own).lower())
+                rescaling.before_maximum(self, member_slot)
+            self.written[id(region)].append(self.statement(member.index, member_slot).lower())
             if rescaling:
-                rescaling.after_maximum(self, own)
+                rescaling.after_maximum(self, member_slot)
                 for fill in (fill for index, fill in rescaling.online.sums if self.rescaled_here(index)):
-                    rescaling.rescale(self, fill, own)
+                    rescaling.rescale(self, fill, member_slot)
             if last[id(region)] is member:
-                self.store(region, own)
+                self.store(region, member_slot)
 
     def statement(self, index: int, slot: int) -> StatementLowering:
         return StatementLowering(self, self.assembly.band.member[index], slot)
@@ -101,9 +101,8 @@ class VectorLowering:
     def temporary(self, tensor: str, dtype: DType, box: Box, slot: int, lasting: bool = False) -> str:
         count = self.temporaries[tensor] = self.temporaries.get(tensor, -1) + 1
         name = unique(f"{tensor}_tmp{count}", self.assembly.analysis.kernel.tensors)
-        name = self.assembly.buffer(
-            name, name, self.unit.memory, dtype, box, self.held if lasting else self.level(slot)
-        )
+        level = self.held if lasting else self.level(slot)
+        name = self.assembly.buffer(name, name, self.unit.memory, dtype, box, level)
         if lasting and self.assembly.band.mixed:
             self.assembly.resident.add(name)
         return name
@@ -117,3 +116,38 @@ def _store_bursts(box: Box) -> Literal["merged", "elements"]:
         if span.gathered or min(strides, default=1) > len(span.forms):
             return "elements"
     return "merged"
+
+
+class Rescaling:
+    """The operations of an online softmax that no statement asks for: they keep its sums in step with the maximum.
+
+    Weights are taken against the maximum raised to a finite number, so that a tile of -inf alone gives zeros.
+    """
+
+    def __init__(self, online: Online) -> None:
+        self.online = online
+        self.top: Load
+        self.previous: Load
+        self.shift: Load  # what stands for the maximum inside the loop
+        self.factor: Load
+
+    def before_maximum(self, lowering: VectorLowering, slot: int) -> None:
+        rows = lowering.statement(self.online.start, slot)
+        self.top = rows.result_buffer()
+        self.previous = rows.extra(finite(self.top))
+
+    def after_maximum(self, lowering: VectorLowering, slot: int) -> None:
+        rows, dtype = lowering.statement(self.online.start, slot), self.top.dtype
+        self.shift = rows.extra(finite(self.top), lasting=True)
+        fall = rows.extra(Op("sub", (self.previous, self.shift), dtype))
+        if self.online.scale != 1:
+            fall = rows.extra(Op("mul", (fall, Const(self.online.scale, dtype)), dtype))
+        self.factor = rows.extra(Op("exp", (fall,), dtype), lasting=True)
+
+    def rescale(self, lowering: VectorLowering, fill: int, slot: int, addend: Load | None = None) -> None:
+        """Rescale the sum that the statement `fill` starts. Then add `addend`, the cube's sum for this tile."""
+        elements = lowering.statement(fill, slot)
+        total = elements.result_buffer()
+        elements.extra(Op("mul", (total, cast(self.factor, total.dtype)), total.dtype), total)
+        if addend:
+            elements.extra(Op("add", (total, addend), total.dtype), total)

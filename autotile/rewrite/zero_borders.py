@@ -7,20 +7,17 @@ This gives the same results on the vector unit.
 from __future__ import annotations
 
 from contextlib import suppress
-from functools import partial, reduce
 
 from msgspec import structs
 
 from autotile.errors import InputError
-from autotile.ir.affine import Affine
 from autotile.ir.conversions import unwidened
 from autotile.ir.dtypes import Kind
-from autotile.ir.expr import Expr, apply, cast, iterators, loads
+from autotile.ir.expr import Expr, cast, combined, iterators, loads
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement
 from autotile.polyhedral.borders import border
 from autotile.polyhedral.dependences import common_depth
-from autotile.polyhedral.finiteness import Finiteness
 from autotile.polyhedral.masks import shadow, zero_outside
 from autotile.polyhedral.scalars import Scalars
 from autotile.polyhedral.terms import may_skip_terms, terms_of
@@ -33,18 +30,16 @@ def zero_borders(kernel: Kernel) -> Kernel:
     if not sums:
         return kernel
     rewrite = Rewrite(kernel)
-    finiteness = Finiteness(Scalars(kernel, rewrite.isl))
     for index in sums:
         with suppress(InputError):  # the result or the weights do not exist all along the border
-            _pad(rewrite, finiteness, index)
+            _pad(rewrite, index)
     padded = rewrite.finished()
     return without_unread(padded, kernel) if rewrite.replaced else padded
 
 
 def _may_have_border(statement: Statement) -> bool:
     result = statement.write.element
-    affine = all(isinstance(index, Affine) for index in result.subscripts)
-    return result.dtype.kind >= Kind.FLOAT and affine and may_skip_terms(statement)
+    return result.dtype.kind >= Kind.FLOAT and result.is_affine and may_skip_terms(statement)
 
 
 def _varies_with(factor: Expr, statement: Statement, scalars: Scalars) -> frozenset[int]:
@@ -53,8 +48,8 @@ def _varies_with(factor: Expr, statement: Statement, scalars: Scalars) -> frozen
     return iterators(factor).union(range(max((common_depth(statement, writer) for writer in writers), default=0)))
 
 
-def _pad(rewrite: Rewrite, finiteness: Finiteness, index: int) -> None:
-    source, context = rewrite.kernel.statements[index], rewrite.isl
+def _pad(rewrite: Rewrite, index: int) -> None:
+    source, context, finiteness = rewrite.kernel.statements[index], rewrite.isl, rewrite.finiteness
     if not (terms := terms_of(finiteness.scalars, index)) or not (box := context.box(terms.counted)):
         return
     counted, whole = context.set(terms.counted), context.set(box_text(box[0]))
@@ -71,7 +66,7 @@ def _pad(rewrite: Rewrite, finiteness: Finiteness, index: int) -> None:
     domain = whole if whole.is_subset(domain) else domain.coalesce()
     # A select is cheaper before the factor is widened.
     masked = (cast(zero_outside(unwidened(factor), points, domain), factor.dtype) for factor, points in shadows)
-    value = reduce(partial(apply, "mul"), masked)
+    value = combined("mul", masked)
     padded = rewrite.statement(
         source.name, source.nest, source.loops, str(domain), source.write.element, value, "add", source.ragged
     )

@@ -22,7 +22,7 @@ _GRANULES = {"f16": "Default", "bf16": "Default", "i8": "DT_INT8", "i4": "DT_INT
 
 
 def installed(name: str) -> Path | None:
-    """In the installation that CANN's set_env.sh has announced."""
+    """Return the platform file of this name in the CANN installation that set_env.sh has set up, or None."""
     homes = filter(None, map(os.environ.get, ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")))
     files = (path for home in homes for path in sorted(Path(home).glob("*/data/platform_config/*.ini")))
     return next((path for path in files if path.name.lower() == name.lower()), None)
@@ -45,7 +45,7 @@ class _Platform:
         return bare(self.sections.get(section.lower(), {}).get(key.lower(), "")).strip("\"'")
 
     def number(self, section: str, key: str, default: int | None = None) -> int:
-        """The files write what a chip lacks as nothing or as 0."""
+        """Return a key's number. The files leave empty, or give as 0, what a chip lacks, so that means `default`."""
         text = self.text(section, key)
         if text and not re.fullmatch(r"[0-9]{1,15}", text):
             raise InputError(f"{key} in [{section}] is {text[:40]!r}, not a whole number", self.place)
@@ -64,15 +64,13 @@ class _Platform:
         return list(map(int, text.split(","))) if text else None
 
     def family(self) -> Table:
-        families: list[Table] = tomllib.loads(read_text(shipped("constraints/platforms", ".toml")["families"]))[
-            "family"
-        ]
+        file = shipped("constraints/platforms", ".toml")["families"]
+        families: list[Table] = tomllib.loads(read_text(file))["family"]
         fixpipe = bool(self.number("AICoreSpec", "support_fixpipe", 0)) or self.split
         to_vector = not fixpipe or "l0c2ub" in " ".join(self.sections.get("aicoreintrinsicdtypemap", {}).values())
-        known = [own for own in families if self.number("version", "NpuArch", 0) in own["arch"]]
-        return next(
-            iter(known or (own for own in families if (own["fixpipe"], own["to_vector"]) == (fixpipe, to_vector)))
-        )
+        known = [family for family in families if self.number("version", "NpuArch", 0) in family["arch"]]
+        alike = (family for family in families if (family["fixpipe"], family["to_vector"]) == (fixpipe, to_vector))
+        return known[0] if known else next(alike)
 
     @property
     def split(self) -> bool:
@@ -83,7 +81,7 @@ class _Platform:
 
 
 def read_platform(text: str, place: str, table_of: Callable[[str], Table]) -> Table:
-    """As a target file would have it. `table_of` gives that of a shipped target."""
+    """Return the chip as the table of a target file. `table_of` gives the table of a shipped target."""
     chip = _Platform(text, place)
     family, name = chip.family(), chip.text("version", "SoC_version")
     table = table_of(name.lower() if name.lower() in family.get("variants", ()) else family["base"])
@@ -91,7 +89,7 @@ def read_platform(text: str, place: str, table_of: Callable[[str], Table]) -> Ta
 
     cube["cores"] = chip.number("SoCInfo", "cube_core_cnt", 0) or chip.number("SoCInfo", "ai_core_cnt")
     vector["cores"] = chip.number("SoCInfo", "vector_core_cnt") if chip.split else cube["cores"]
-    cube["vector_cores"] = min(max(vector["cores"] // cube["cores"], 1), 2) * chip.split
+    cube["vector_cores"] = min(max(vector["cores"] // cube["cores"], 1), 2) if chip.split else 0
     clock = chip.number("AICoreSpec", "cube_freq")
     table |= {"clock_mhz": clock, "barrier": round(table["barrier"] * clock / table["clock_mhz"])}
     table["description"] = f"{name or 'A chip'}, from its CANN platform file"
@@ -100,9 +98,11 @@ def read_platform(text: str, place: str, table_of: Callable[[str], Table]) -> Ta
         memory[cube[role]]["bytes"] = chip.number("AICoreSpec", f"{key}_size")
     if "bias" in cube:
         memory[cube["bias"]]["bytes"] = chip.number("AICoreSpec", "bt_size", memory[cube["bias"]]["bytes"])
-    own = memory[vector["memory"]]
-    own["bytes"] = chip.number("VectorCoreSpec", "ub_size", 0) * chip.split or chip.number("AICoreSpec", "ub_size")
-    own["align"] = chip.number("AICoreSpec", "ubblock_size", own["align"])
+    vector_memory = memory[vector["memory"]]
+    vector_memory["bytes"] = chip.number("VectorCoreSpec", "ub_size", 0) * chip.split or chip.number(
+        "AICoreSpec", "ub_size"
+    )
+    vector_memory["align"] = chip.number("AICoreSpec", "ubblock_size", vector_memory["align"])
     vector["repeat_bytes"] = 2 * chip.number("AICoreSpec", "vec_calc_size", vector["repeat_bytes"] // 2)
 
     if not chip.split:  # f32 has no granule even where the cube takes it, so its absence says nothing

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from autotile.errors import refusal, unknown
+from autotile.errors import check_known, refusal
 from autotile.graph.machine import Machine
 from autotile.graph.records import ContestGraph, Graph, Op, Tensor
 from autotile.graph.schedule import Fused
@@ -17,9 +17,7 @@ from autotile.targets.schema import DDR
 def check_sizes(graph: Graph, machine: Machine) -> None:
     """Refuse a graph whose tensors, or one operation's operands, cannot fit in any order."""
     tensors = {tensor.name: tensor for tensor in graph.tensors}
-    for name in dict.fromkeys(tensor.memory for tensor in graph.tensors):
-        if name != DDR and name not in machine.memory:
-            raise unknown("memory", name, [DDR, *machine.memory])
+    check_known("memory", (tensor.memory for tensor in graph.tensors), [DDR, *machine.memory])
     free = {name: memory.free for name, memory in machine.memory.items()}
     largest = {name: max(map(len, ranges), default=0) for name, ranges in free.items()}
     total = {name: sum(map(len, ranges)) for name, ranges in free.items()}
@@ -110,9 +108,9 @@ class Builder:
             if not moves or self.contest or self.buffers[reads[0]].memory != machine.accumulator:
                 return None
             output = self.tensors[op.outputs[0]]
-            return (
-                None if machine.is_tight(output.memory) else copy(owners[writes[0]], DDR, output.memory, output.bytes)
-            )
+            if machine.is_tight(output.memory):
+                return None
+            return copy(owners[writes[0]], DDR, output.memory, output.bytes)
 
         buffers = []
         for b, (core, tensor) in enumerate(zip(owners, self.buffers, strict=True)):
@@ -170,9 +168,8 @@ class Builder:
         tight, free = self.machine.is_tight(memory), self.machine.memory[memory].free
         slots = self.machine.slots.get(memory)
         gate = 0 if self.gated and not tight else private_gate if self.gated or slots is not None else None
-        return Space(
-            core, memory, free, sum(map(len, free)), len(self.buffers) if slots is None else slots, tight, gate
-        )
+        most = len(self.buffers) if slots is None else slots
+        return Space(core, memory, free, sum(map(len, free)), most, tight, gate)
 
     def load_of(self, b: int) -> int | None:
         """The load that fills a buffer and can be repeated, because its source is not written after it."""
