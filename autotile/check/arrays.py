@@ -19,25 +19,8 @@ Coordinates = dict[int, Any]  # for each variable an integer, or an array with a
 _NUMPY = {"f16": "float16", "f32": "float32", "f64": "float64", "bool": "bool", "complex64": "complex64"}
 _NUMPY |= {"i8": "int8", "u8": "uint8", "i16": "int16", "i32": "int32", "u32": "uint32", "i64": "int64"}
 
-OPERATORS: dict[str, Any] = {
-    name: getattr(np, name)
-    for name in (
-        "add",
-        "mod",
-        "fmod",
-        "abs",
-        "exp",
-        "log",
-        "sqrt",
-        "tanh",
-        "sin",
-        "cos",
-        "isnan",
-        "isinf",
-        "real",
-        "imag",
-    )
-}
+_NAMED_AS_IN_NUMPY = "add mod fmod abs exp log sqrt tanh sin cos isnan isinf real imag"
+OPERATORS: dict[str, Any] = {name: getattr(np, name) for name in _NAMED_AS_IN_NUMPY.split()}
 OPERATORS |= {"sub": np.subtract, "mul": np.multiply, "div": np.divide, "floordiv": np.floor_divide, "neg": np.negative}
 OPERATORS |= {"max": np.maximum, "min": np.minimum, "select": np.where, "round": np.rint, "cast": np.asarray}
 OPERATORS |= {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
@@ -159,12 +142,9 @@ class Evaluation:
         if isinstance(node, Const):
             return np.asarray(node.value).astype(numpy_type(node.dtype.settled()))
         if isinstance(node, Load):
-            view = self._view(node)
-            return (
-                np.asarray(self.arrays[node.tensor].data[self.index(node, used, reading=True)])
-                if view is None
-                else view
-            )
+            if (view := self._view(node)) is not None:
+                return view
+            return np.asarray(self.arrays[node.tensor].data[self.index(node, used, reading=True)])
         masks = [used] * len(node.args)
         if self.strict and node.op in ("select", "and", "or"):  # as in Python, only the chosen side counts
             first = self.value(node.args[0], used)
@@ -230,8 +210,7 @@ class Evaluation:
             self._assign_listed(write, value, reduction)
         else:
             result = self._reduced(write, value, reduction) if reduction else self.value(value)
-            view = self._view(write)
-            if view is not None:
+            if (view := self._view(write)) is not None:
                 view[...] = result
             else:
                 *index, result = np.broadcast_arrays(*self.index(write), result)
@@ -264,10 +243,8 @@ class Evaluation:
             partial = _contracted([self.value(arg) for arg in value.args], shape, folded, value)
         else:
             values = _widened(self.value(value), value.dtype)
-            spread = np.broadcast_to(
-                values,
-                [n if a in folded else m for a, (n, m) in enumerate(zip(shape, _padded(values, shape), strict=True))],
-            )
+            lengths = [shape[axis] if axis in folded else n for axis, n in enumerate(_padded(values, shape))]
+            spread = np.broadcast_to(values, lengths)
             partial = OPERATORS[reduction].reduce(spread, axis=folded, dtype=wide, keepdims=True)
         old = self.value(write)
         if reduction == "add" and old.dtype == partial.dtype:
@@ -300,8 +277,7 @@ def _contracted(factors: list[Any], shape: Sequence[int], folded: Sequence[int],
 
     result = np.matmul(stacked(a, rows, inner, columns), stacked(b, inner, columns, rows))
     order = batch + rows + columns + inner
-    result = result.reshape([1 if x in folded else max(a.shape[x], b.shape[x]) for x in order]).transpose(
-        np.argsort(order)
-    )
+    lengths = [1 if x in folded else max(a.shape[x], b.shape[x]) for x in order]
+    result = result.reshape(lengths).transpose(np.argsort(order))
     result = result.astype(np.int64) if product.dtype.kind is Kind.INT else result
     return result if repeats == 1 else result * repeats

@@ -11,12 +11,10 @@ import numpy as np
 from msgspec import structs
 
 from autotile.check.arrays import Evaluation
-from autotile.check.blocks import StoredBlocks
-from autotile.check.executor import place_of
+from autotile.check.executor import StoredBlocks, place_of
 from autotile.check.instructions import member_named, of_kind, path_of, stored_tensor, stores, tiled_loops
 from autotile.check.lowered import Lowered
-from autotile.check.tensors import RandomContents
-from autotile.check.trial import whole_box
+from autotile.check.tensors import RandomContents, whole_box
 from autotile.ir.affine import Affine
 from autotile.ir.descriptors import Layout
 from autotile.ir.dtypes import DType
@@ -63,11 +61,10 @@ def _instructions(band: Band, compute: Compute, unit: Vector) -> Iterator[tuple[
         along = [_along_row(band.buffers[load.tensor]) for load in loads(compute.value) if written <= loops_of(load)]
         rows = unit.repeat_bytes and any(loops and not loops & written for loops in along)
         yield f"row_{compute.reduction}" if rows and compute.method != "tree" else compute.reduction, [write.dtype]
-    elif (
-        unit.repeat_bytes and len(loads(write)) == 1 and (row := _along_row(band.buffers[write.tensor]) - member.serial)
-    ):
+    elif unit.repeat_bytes and len(loads(write)) == 1:
+        row = _along_row(band.buffers[write.tensor]) - member.serial
         for load in loads(compute.value):
-            if any(loads(index) and row <= loops_of(index) for index in load.subscripts):
+            if row and any(loads(index) and row <= loops_of(index) for index in load.subscripts):
                 yield "gather", [load.dtype]
 
 
@@ -220,7 +217,5 @@ def _windows(band: Band, buffer: Buffer, block: int) -> list[dict[int, range]]:
     first = {k: ends[k][0] if k in ends else trips[:1] for k, trips in enumerate(tiles) if not band.loops[k].ragged}
     first |= {k: tiles[k] for loop in band.loops if loop.ragged for k in loop.ragged.groups}
     last = first | {k: ends[k][-1] for k in ends if k in first}
-    return [
-        *(first | dict(zip(corners, corner, strict=True)) for corner in itertools.product(*(ends[k] for k in corners))),
-        last,
-    ]
+    combinations = itertools.product(*(ends[k] for k in corners))
+    return [*(first | dict(zip(corners, corner, strict=True)) for corner in combinations), last]

@@ -76,9 +76,8 @@ def earlier(left: Sequence[str], right: Sequence[str], or_equal: bool) -> str:
 
 def carried_at(conflict: Conflict, depth: int) -> bool:
     """Whether the loop at `depth` must run in order for this conflict's sake."""
-    if conflict.commutes and all(
-        depth not in iterators(a.element) for a in (conflict.first_access, conflict.second_access)
-    ):
+    accesses = conflict.first_access, conflict.second_access
+    if conflict.commutes and all(depth not in iterators(access.element) for access in accesses):
         return False
     pairs = conflict.pairs
     next_question(pairs.get_ctx())

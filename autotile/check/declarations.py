@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from autotile.check.slices import read_by
+from autotile.check.tensors import parameters
 from autotile.errors import InputError
 from autotile.ir.builder import KernelBuilder
 from autotile.ir.expr import loads, show
@@ -13,7 +14,7 @@ from autotile.ir.kernel import Kernel, Statement
 
 def parameter_faults(source: Kernel, planned: Kernel) -> Iterator[str]:
     """Yield how the planned kernel's parameters differ from the source's. If they do, the two cannot be compared."""
-    ours, theirs = ({n: t for n, t in k.tensors.items() if t.role != "temporary"} for k in (source, planned))
+    ours, theirs = parameters(source), parameters(planned)
     for name in ours | theirs:
         if name not in ours or name not in theirs:
             yield f"{name} is a parameter only {'in the source' if name in ours else 'as planned'}"
@@ -63,12 +64,10 @@ def _accesses(statement: Statement, builder: KernelBuilder) -> Iterator[str]:
         if (tensor := builder.tensors.get(load.tensor)) is None or tensor.dtype != load.dtype:
             yield f"takes {load.tensor} for a tensor of {load.dtype}, and there is none"
             return
-    where = (statement.loops, statement.nest, statement.domain)
+    where, write = (statement.loops, statement.nest, statement.domain), statement.write.element
     builder.statements.clear()
     try:
-        builder.add(
-            *where, statement.write.element, statement.value, reduction=statement.reduction, guard=statement.guard
-        )
+        builder.add(*where, write, statement.value, reduction=statement.reduction, guard=statement.guard)
     except InputError as error:
         yield f"is not valid: {error.cause}"
         return
@@ -79,11 +78,8 @@ def _accesses(statement: Statement, builder: KernelBuilder) -> Iterator[str]:
             missed = builder.isl.set(access.domain)
             for listed in statement.accesses:
                 covers = listed.reads >= access.reads and listed.writes >= access.writes
-                if (
-                    listed.element == access.element
-                    and covers
-                    and (access.exact or not (listed.exact and listed.writes))
-                ):
+                overclaims = listed.exact and listed.writes and not access.exact
+                if listed.element == access.element and covers and not overclaims:
                     missed = missed.subtract(builder.isl.set(listed.domain))
             if not missed.is_empty():
                 yield f"touches {show(access.element, statement.loops)} in a way that its accesses do not list"

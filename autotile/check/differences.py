@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autotile.check.trial import Box, Trial, part
+from autotile.check.tensors import Box
+from autotile.check.trial import Trial, part
 from autotile.ir.dtypes import Kind
 from autotile.ir.expr import Load, loads, walk
 from autotile.ir.kernel import Kernel, Statement, Tensor

@@ -14,7 +14,7 @@ from autotile.check.lowered import Lowered
 from autotile.check.promises import check_promises
 from autotile.check.reference import Reference
 from autotile.check.simulator import Simulator
-from autotile.check.tensors import allocate, window
+from autotile.check.tensors import allocate, elements, parameters, whole_box
 from autotile.check.whole_run import Machine
 from autotile.errors import InputError, unknown
 from autotile.ir.affine import Affine
@@ -24,6 +24,7 @@ from autotile.ir.isl import Isl
 from autotile.ir.kernel import Kernel, Tensor
 
 _KINDS = {"b": Kind.BOOL, "i": Kind.INT, "u": Kind.INT, "f": Kind.FLOAT, "c": Kind.COMPLEX}
+_WIDER = {"bf16": np.float32, "i4": np.int8}  # the types in which outputs are returned
 
 
 def archive_bytes(arrays: Mapping[str, Any]) -> bytes:
@@ -43,13 +44,11 @@ def execute(
 
     One that is not in `arrays` starts as zeros. bf16 comes back as float32, and i4 as int8.
     """
-    tensors = lowered.program.kernel.tensors
-    parameters = {name: tensor for name, tensor in tensors.items() if tensor.role != "temporary"}
-    if strangers := [name for name in arrays if name not in parameters]:
-        raise unknown("tensor", strangers[0], parameters)
+    tensors, known = lowered.program.kernel.tensors, parameters(lowered.program.kernel)
+    if strangers := [name for name in arrays if name not in known]:
+        raise unknown("tensor", strangers[0], known)
     read = (access.tensor for statement in lowered.source.statements for access in statement.accesses)
-    missing = [name for name in read if tensors[name].role == "input" and name not in arrays]
-    if missing:
+    if missing := [name for name in read if tensors[name].role == "input" and name not in arrays]:
         raise InputError(f"the array {missing[0]} is missing")
     checked_bounds(lowered.source, arrays)
 
@@ -64,11 +63,7 @@ def execute(
     except Fault as fault:
         raise InputError(str(fault)) from None
     outputs = {name: ddr[name].reshape(t.declared or t.shape) for name, t in tensors.items() if t.role == "output"}
-    wider = {"bf16": np.float32, "i4": np.int8}
-    return {
-        name: array.astype(wider.get(tensors[name].dtype.name, array.dtype), copy=False)
-        for name, array in outputs.items()
-    }
+    return {name: a.astype(_WIDER.get(tensors[name].dtype.name, a.dtype), copy=False) for name, a in outputs.items()}
 
 
 def _check_indices(kernel: Kernel, ddr: Mapping[str, Any]) -> None:
@@ -77,10 +72,8 @@ def _check_indices(kernel: Kernel, ddr: Mapping[str, Any]) -> None:
     if not all(isinstance(index, Affine) for index in subscripts):
         arrays = {}
         for name, tensor in kernel.tensors.items():
-            array, index = window(ddr[name], tensor, [range(size) for size in tensor.shape])
-            arrays[name] = Array(
-                array[index] if tensor.role == "input" else array[index].copy(), [0] * len(tensor.shape)
-            )
+            values = elements(ddr[name], tensor, whole_box(tensor))
+            arrays[name] = Array(values if tensor.role == "input" else values.copy(), [0] * values.ndim)
         Reference(kernel.statements, Isl(), strict=True).run(arrays)
 
 

@@ -8,18 +8,7 @@ from collections.abc import Iterator
 from autotile.check.instructions import joined_by, of_kind, stored_tensor, stores, tiled_loops
 from autotile.ir.descriptors import Layout
 from autotile.ir.expr import Const, Load, identity, loads
-from autotile.ir.tile_program import (
-    Band,
-    Buffer,
-    Compute,
-    Copy,
-    Fill,
-    For,
-    Instruction,
-    Map,
-    Matmul,
-    Member,
-)
+from autotile.ir.tile_program import Band, Buffer, Compute, Copy, Fill, For, Instruction, Map, Matmul, Member
 from autotile.targets.schema import DDR, Cube, Target
 
 
@@ -107,11 +96,8 @@ def _overwrites(band: Band, instruction: Instruction, operand: Buffer) -> bool:
     if not isinstance(instruction, Map) or instruction.guard:
         return False
     result = band.buffers[instruction.write.tensor]
-    if operand is result or (operand.memory, operand.offset, operand.bytes) != (
-        result.memory,
-        result.offset,
-        result.bytes,
-    ):
+    same_place = (operand.memory, operand.offset, operand.bytes) == (result.memory, result.offset, result.bytes)
+    if operand is result or not same_place:
         return False
     origins = {view.buffer: view.origin for view in instruction.views}
 

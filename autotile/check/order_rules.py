@@ -75,10 +75,10 @@ class OrderRules:
 
     def _when(self, band: Band, member: Member, instruction: Instruction, scope: Scope) -> isl.Map:
         """A compute runs the instances that its axes and mask give. Any other instruction runs those in its tile."""
-        exact = instruction if isinstance(instruction, Compute) and not instruction.padded else None
         compute = instruction if isinstance(instruction, Compute) else None
+        exact = compute is not None and not compute.padded
         points = (compute.axes, compute.mask, compute.instance) if compute else None
-        key = (scope, member.statement.domain, member.schedule, instruction.tile, points, exact is None)
+        key = (scope, member.statement.domain, member.schedule, instruction.tile, points, exact)
         if key not in self._maps:
             names = [f"p{k}" for k in range(len(member.statement.loops))]
             inner = scope.inside(compute.axes, compute.mask) if compute else scope
@@ -148,17 +148,8 @@ class OrderRules:
                 continue
             flows = conflict.first_access.writes and (combined or not conflict.second_access.writes)
             in_order = a.position < b.position
-            key = (
-                races,
-                id(conflict.pairs),
-                id(a.when),
-                id(b.when),
-                a.band.number,
-                b.band.number,
-                in_order,
-                flows,
-                conflict.commutes,
-            )
+            placed = id(a.when), id(b.when), a.band.number, b.band.number
+            key = (races, id(conflict.pairs), placed, in_order, flows, conflict.commutes)
             if key not in self._verdicts:
                 wrong = self._wrong(conflict, a, b, races, in_order, flows)
                 self._verdicts[key] = None if wrong is None or wrong.is_empty() else wrong
@@ -176,12 +167,8 @@ class OrderRules:
         self, conflict: Conflict, a: _Execution, b: _Execution, races: bool, in_order: bool, flows: bool
     ) -> isl.Map | None:
         """The pairs of instances that break the rule."""
-        shared = zip(
-            conflict.first.nest[: len(a.band.outer)],
-            conflict.second.nest[: len(b.band.outer)],
-            strict=False,
-        )
-        outer = sum(x == y for x, y in shared)
+        nests = conflict.first.nest[: len(a.band.outer)], conflict.second.nest[: len(b.band.outer)]
+        outer = sum(x == y for x, y in zip(*nests, strict=False))
         pairs = conflict.pairs
         for k in range(outer):  # these run in the source's order, with all cores meeting in between
             pairs = pairs.equate(IN, k, OUT, k)

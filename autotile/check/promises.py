@@ -16,8 +16,7 @@ from msgspec import structs
 
 from autotile.check.arrays import Array, Fault
 from autotile.check.reference import Reference
-from autotile.check.tensors import allocate, window
-from autotile.check.trial import whole_box
+from autotile.check.tensors import allocate, elements, parameters, whole_box
 from autotile.errors import InputError
 from autotile.ir.affine import Affine, constant
 from autotile.ir.builder import KernelBuilder, unique
@@ -33,11 +32,8 @@ Arrays = Mapping[str, Any]  # by tensor, in its type and shape
 
 def check_promises(source: Kernel, kernel: Kernel, ddr: Mapping[str, Any]) -> None:
     """Refuses flat arrays that break a promise on which `kernel`, the rewritten source, relies."""
-    arrays = {}
-    for name, tensor in kernel.tensors.items() if relied_on(kernel) else ():
-        if tensor.role != "temporary":
-            array, index = window(ddr[name], tensor, whole_box(tensor))
-            arrays[name] = array[index]
+    tensors = parameters(kernel) if relied_on(kernel) else {}
+    arrays = {name: elements(ddr[name], tensor, whole_box(tensor)) for name, tensor in tensors.items()}
     check_distinct(kernel, arrays)
     for promise in sorted(kernel.assumed_finite):
         # A tensor's second staged operand has a number after the name.

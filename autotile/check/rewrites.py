@@ -21,12 +21,11 @@ from msgspec import structs
 
 from autotile.check.arrays import Fault, numpy_type
 from autotile.check.differences import TOLERANCE, Judge, Result, reads_data, tolerance
-from autotile.check.fine_contents import enlarged, with_all_digits, with_nans
 from autotile.check.order_rules import coordinates
 from autotile.check.reference import Reference
-from autotile.check.slices import Slice, Slicer, hull, read_by
-from autotile.check.tensors import RandomContents
-from autotile.check.trial import Box, Trial, fill_with_junk, part, whole_box
+from autotile.check.slices import Slice, Slicer, hull, image, read_by
+from autotile.check.tensors import Box, RandomContents, parameters, whole_box
+from autotile.check.trial import Trial, fill_with_junk, part
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import DType, Kind, f32
 from autotile.ir.expr import Const, Expr, Load, Op, loads, rewrite, walk
@@ -55,7 +54,7 @@ class Rewrites:
         self.kernels, self.budget = (source, planned), budget
         self.isl, self.judge, self.contents = Isl(), Judge(), RandomContents(source)
         self.slicers = [Slicer(kernel, self.isl, max(self.contents.reach, _REACH)) for kernel in self.kernels]
-        self.parameters = {name: tensor for name, tensor in source.tensors.items() if tensor.role != "temporary"}
+        self.parameters = parameters(source)
         self.outputs = [name for name in self.parameters if self._rewritten(name)]
         self.integers = _plain_integers(source)
         self.unpromised = _may_hold_nans(self.slicers[0])
@@ -81,17 +80,9 @@ class Rewrites:
         """Whether anything that the tensor depends on has changed. Marks do not change what the reference computes."""
 
         def meaning(slicer: Slicer) -> list[object]:
+            tensors = slicer.kernel.tensors
             return [
-                (
-                    s.nest,
-                    s.domain,
-                    s.ragged,
-                    s.guard,
-                    s.reduction,
-                    s.value,
-                    s.write.element,
-                    slicer.kernel.tensors[s.write.tensor],
-                )
+                (s.nest, s.domain, s.ragged, s.guard, s.reduction, s.value, s.write.element, tensors[s.write.tensor])
                 for s in slicer.behind(name)
             ]
 
@@ -131,9 +122,8 @@ class Rewrites:
             box = []
             for k, (at, side, size) in enumerate(zip(point, sides, shape, strict=True)):
                 start = max(min(at - side // 2, size - side), 0)
-                box.append(
-                    range(min(self.slicers[0].reach, size)) if k in chosen else range(size)[start : start + side]
-                )
+                reachable = range(min(self.slicers[0].reach, size))
+                box.append(reachable if k in chosen else range(size)[start : start + side])
             return tuple(box)
 
         for point in points:
@@ -143,7 +133,8 @@ class Rewrites:
 
     def _points(self, name: str) -> list[tuple[int, ...]]:
         """The middle and corners of what is written, the ends of each statement's part, and where those differ."""
-        parts = [[slicer.written(statement) for statement in slicer.writers[name]] for slicer in self.slicers]
+        writers = (slicer.writers[name] for slicer in self.slicers)
+        parts = [[image(self.isl, self.isl.set(s.domain), s.write.element) for s in side] for side in writers]
         regions = [reduce(isl.Set.union, found) for found in parts if found]
         box = self.isl.ranges(regions[0])
         first, last = (tuple(values[end] for values in box) for end in (0, -1))
@@ -185,17 +176,16 @@ class Rewrites:
         start = {}
         for name, box in shared.items():
             tensor = self.parameters[name]
-            start[name] = with_all_digits(self.contents(tensor, box), tensor.dtype, self.generator)
+            start[name] = _with_all_digits(self.contents(tensor, box), tensor.dtype, self.generator)
         runs = [_Run("as planned", start, False, self.judge)]
         if self.tolerance > TOLERANCE["f32"]:
             runs.append(_Run("as planned, with both in f32", start, True, Judge()))
         if numbers := [name for name in shared if name in self.integers]:
-            large = {name: enlarged(start[name], self.parameters[name].dtype, self.generator) for name in numbers}
+            large = {name: _enlarged(start[name], self.parameters[name].dtype, self.generator) for name in numbers}
             runs.append(_Run("as planned, on large integers", start | large, False, Judge()))
         if floats := [name for name in shared if name in self.unpromised]:
-            runs.append(
-                _Run("as planned, with some NaNs", start | {n: with_nans(start[n]) for n in floats}, False, Judge())
-            )
+            spoilt = {name: _with_nans(start[name]) for name in floats}
+            runs.append(_Run("as planned, with some NaNs", start | spoilt, False, Judge()))
         for run in runs:
             if faults := list(self._run(run, wanted, slices, shared)):
                 yield from faults
@@ -276,3 +266,28 @@ def _in_f32(statement: Statement) -> Statement:
         guard=statement.guard and rewrite(statement.guard, widen),
         accesses=tuple(structs.replace(a, element=rewrite(a.element, widen)) for a in statement.accesses),
     )
+
+
+def _with_all_digits(values: Any, dtype: DType, generator: np.random.Generator) -> Any:
+    """Return the floats, each made larger by up to a sixteenth. Other types stay as they are.
+
+    Random contents are sixteenths and small integers, which would survive any cast, even a wrong one.
+    """
+    if dtype.kind < Kind.FLOAT:
+        return values
+    real = np.float64 if dtype.name == "f64" else np.float32
+    return (values * (1 + generator.random(np.shape(values), real) / 16)).astype(values.dtype)
+
+
+def _with_nans(values: Any) -> Any:
+    """A copy, with NaN for its first and last elements."""
+    values = np.array(values)
+    values.flat[[0, -1] if values.size else []] = np.nan
+    return values
+
+
+def _enlarged(values: Any, dtype: DType, generator: np.random.Generator) -> Any:
+    """Integers of the same signs, from all over their type's range."""
+    signed = dtype.name.startswith("i")
+    sizes = generator.integers(1, 1 << min(dtype.bits - signed, 62), np.shape(values), f"i{min(dtype.bits // 4, 8)}")
+    return np.where(values.astype(np.int8) < 0, -sizes, sizes).astype(values.dtype)

@@ -1,4 +1,4 @@
-"""The statements of a kernel as they might round if their sums ran in another order.
+"""How the order of a sum changes its rounding, and how sums in 16 bits drift.
 
 A plan may reorder a sum or a product, and nothing else that rounds. So only their terms are nudged, and by about
 as much as an order could matter: the square root of their number, in units of the last place, within limits.
@@ -9,20 +9,26 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 from msgspec import structs
 
 from autotile.check.arrays import Array, numpy_type
+from autotile.check.tensors import Contents
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import Kind, f32
 from autotile.ir.expr import Expr, Load, Op, cast, iterators
-from autotile.ir.kernel import Statement
+from autotile.ir.kernel import Statement, Tensor
 from autotile.ir.ragged import with_groups
+from autotile.ir.tile_program import Band, Member
 
 _FACTORS = 251  # random ones for each statement, which its instances share
 _LEAST_ULPS, _MOST_ULPS = 4, 64
+STRICTER = 1 / 4  # times the tolerance, on equal terms: it leaves two or three units in the last place
+_TERMS = (1.0, 0.09)  # the second is for sums that are exact on ones, or that overflow
 
 
 def reorderable(statement: Statement) -> bool:
@@ -68,3 +74,29 @@ def _scaled(value: Expr, table: Load) -> Expr:
         return Op("mul", (_scaled(value.args[0], table), cast(value.args[1], table.dtype)), table.dtype)
     index = Affine.of((k, 7 + 6 * k) for k in iterators(value)) % _FACTORS
     return Op("mul", (cast(value, table.dtype), structs.replace(table, subscripts=(index,))), table.dtype)
+
+
+def narrow_sums(band: Band) -> list[Member]:
+    """Return the float sums whose result, or any buffer of it, has fewer than 32 bits."""
+    narrow = {buffer.tensor for buffer in band.buffers.values() if buffer.dtype.bits < 32}
+    sums = (m for m in band.members if reorderable(m.statement) and m.statement.reduction == "add")
+    return [
+        member
+        for member in sums
+        if summed_loops(member.statement)
+        and (member.statement.write.tensor in narrow or member.statement.write.element.dtype.bits < 32)
+    ]
+
+
+def steady_contents(random: Contents) -> Iterator[Contents]:
+    """Return sets of contents on which a narrow sum drifts. In each, all floats have one value.
+
+    On random terms the roundings of such a sum mostly cancel. On equal terms they all lean one way.
+    """
+
+    def contents(term: float, tensor: Tensor, box: Sequence[range]) -> Any:
+        if tensor.dtype.kind < Kind.FLOAT:
+            return random(tensor, box)
+        return np.full([len(values) for values in box], term, numpy_type(tensor.dtype))
+
+    return (partial(contents, term) for term in _TERMS)

@@ -5,6 +5,7 @@ Those statements are the planner's. `rewrites.py` holds them to the source.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -13,27 +14,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import structs
 
-from autotile.check.arrays import Fault
+from autotile.check.arrays import Array, Fault
 from autotile.check.differences import Judge, Result, reads_data, tolerance
-from autotile.check.drift import STRICTER, narrow_sums, steady_contents
-from autotile.check.instructions import stored_tensor, stores
+from autotile.check.instructions import joined_by, stored_tensor, stores
 from autotile.check.lowered import Lowered
 from autotile.check.order_rules import coordinates
 from autotile.check.reference import Reference
-from autotile.check.rounding import summed_loops
+from autotile.check.rounding import STRICTER, narrow_sums, steady_contents, summed_loops
 from autotile.check.scopes import Scope
 from autotile.check.simulator import Simulator
-from autotile.check.slices import hull
-from autotile.check.split_samples import SplitSample
-from autotile.check.tensors import RandomContents, window
-from autotile.check.trial import Box, Contents, Trial, part, whole_box
+from autotile.check.slices import hull, image, instances, writing
+from autotile.check.tensors import Box, Contents, RandomContents, allocate, elements, whole_box, window
+from autotile.check.trial import Trial, part
 from autotile.check.whole_run import band_work, stored_by
 from autotile.ir.affine import Affine
-from autotile.ir.expr import iterators, loads
+from autotile.ir.expr import Const, identity, iterators, loads
 from autotile.ir.isl import Isl, set_text
-from autotile.ir.kernel import relation_text
+from autotile.ir.kernel import Tensor
 from autotile.ir.spread import bounding
-from autotile.ir.tile_program import PART, Band, For, If
+from autotile.ir.tile_program import PART, Band, For, If, TileProgram
 from autotile.ir.trace import Window
 
 _TRIPS = 4  # of a reduced loop, in one sample
@@ -84,7 +83,7 @@ class _Band:
         self.outermost = [tiles[0] for tiles in self.dimensions if tiles and tiles[1] == 0]
         self.names = {member.statement.name for member in self.band.members}
         self.statements = [s for s in (self.band.kernel or self.program.kernel).statements if s.name in self.names]
-        self.split = SplitSample(self.program, band, self.isl)
+        self.split = _SplitSample(self.program, band, self.isl)
         self.reference = Reference(self.statements, self.isl)
         read = (self.tensors[name] for name in bounding(self.statements))
         self.bounds = {tensor.name: samples.contents(tensor, whole_box(tensor)) for tensor in read}
@@ -158,10 +157,8 @@ class _Band:
             else:
                 length = _TRIPS
             first, start = max(last + 1 - length, 0), place[k].start if ragged else loop.start
-            trips[k], spans[k] = (
-                range(first, first + length),
-                range(start + first * tile, start + (first + length) * tile),
-            )
+            trips[k] = range(first, first + length)
+            spans[k] = range(start + first * tile, start + (first + length) * tile)
         return _Sample(outer, trips, *self._instances(outer, spans))
 
     def _place(self, outer: Sequence[int], groups: Mapping[int, int]) -> list[range]:
@@ -181,33 +178,25 @@ class _Band:
         """Return the instances within these values of the band's loops, and the boxes that they touch."""
         domains, boxes = {}, [(name, whole_box(self.tensors[name]), False) for name in self.bounds]
         for member in self.band.members:
-            statement, depth = member.statement, len(member.statement.loops)
-            inside = [f"i{k} = {value}" for k, value in enumerate(outer)]
-            inside += [f"{r.start} <= {row.text()} < {r.stop}" for k, r in spans.items() if (row := member.schedule[k])]
-            points = self.isl.set(statement.domain).intersect(self.isl.set(set_text(depth, inside)))
-            domains[statement.name] = str(points)
-            for access in statement.accesses if not points.is_empty() else ():
-                forms = [index if isinstance(index, Affine) else Affine() for index in access.subscripts]
-                reached = self.isl.ranges(points.apply(self.isl.map(relation_text(depth, forms))))
-                box = tuple(
-                    range(
-                        max(r.start - _MARGIN, 0),
-                        min(r.stop + (_MARGIN if isinstance(i, Affine) else self.samples.contents.reach), size),
-                    )
-                    for r, i, size in zip(reached, access.subscripts, self.tensors[access.tensor].shape, strict=True)
-                )
-                boxes.append((access.tensor, box, access.writes))
+            rows = ((member.schedule[k], values) for k, values in spans.items())
+            inside = [f"{values.start} <= {row.text()} < {values.stop}" for row, values in rows if row]
+            points = instances(self.isl, member.statement, inside, outer)
+            domains[member.statement.name] = str(points)
+            for access in member.statement.accesses if not points.is_empty() else ():
+                reached, box = self.isl.ranges(image(self.isl, points, access.element)), []
+                for r, index, size in zip(reached, access.subscripts, self.tensors[access.tensor].shape, strict=True):
+                    beyond = _MARGIN if isinstance(index, Affine) else self.samples.contents.reach
+                    box.append(range(max(r.start - _MARGIN, 0), min(r.stop + beyond, size)))
+                boxes.append((access.tensor, tuple(box), access.writes))
         return domains, boxes
 
     def _run(self, sample: _Sample, contents: Contents, judge: Judge, tolerance: float) -> Iterator[str]:
         trial = Trial(self.reference, {name: self.tensors[name] for name in self._used()}, sample.domains)
         has_first = not any(trips.start for trips in sample.trips.values())
-        starts = {
-            name: start for name, start in self.split.starts.items() if not has_first or name not in self.split.replaced
-        }
+        filled = self.split.starts.keys() - (self.split.replaced if has_first else ())
         for name, box in dict.fromkeys((name, box) for name, box, _ in sample.boxes):
             values = contents(self.tensors[name], box)
-            trial.fill(name, box, np.full_like(values, starts[name]) if name in starts else values)
+            trial.fill(name, box, np.full_like(values, self.split.starts[name]) if name in filled else values)
         ddr, hulls = trial.ddr(trial.tensors), dict[str, Box]()
         for name, box, _ in sample.boxes:
             hulls[name] = hull(hulls.get(name), box)
@@ -222,18 +211,11 @@ class _Band:
         arrays, compared = trial.arrays(), self._compared(sample)
         before = [part(arrays[name], box).copy() for name, box in compared]
         trial.run(arrays)
-        results = [
-            Result(
-                self.tensors[name],
-                box,
-                start,
-                self._found(ddr, name, box),
-                part(arrays[name], box),
-                self.subject,
-                stored_by([self.band], name),
-            )
-            for (name, box), start in zip(compared, before, strict=True)
-        ]
+        results = []
+        for (name, box), start in zip(compared, before, strict=True):
+            tensor, where = self.tensors[name], stored_by([self.band], name)
+            found, expected = elements(ddr[name], tensor, box), part(arrays[name], box)
+            results.append(Result(tensor, box, start, found, expected, self.subject, where))
         yield from judge.faults(results, trial, tolerance)
 
     def _used(self) -> set[str]:
@@ -244,11 +226,8 @@ class _Band:
 
     def _is_kept(self, name: str) -> bool:
         """Whether the tensor outlives the band, and so must reach DDR."""
-        return (
-            bool(self.band.role)
-            or self.tensors[name].role != "temporary"
-            or not self.samples.readers[name] <= self.names
-        )
+        read_later = not self.samples.readers[name] <= self.names
+        return bool(self.band.role) or self.tensors[name].role != "temporary" or read_later
 
     def _compared(self, sample: _Sample) -> list[tuple[str, Box]]:
         """The boxes that must be in DDR after the sample. What every tile computes anew, only the first stores."""
@@ -261,12 +240,62 @@ class _Band:
         written = dict.fromkeys((name, box) for name, box, writes in sample.boxes if writes)
         return [(name, box) for name, box in written if self._is_kept(name) and name not in elsewhere]
 
-    def _found(self, ddr: Mapping[str, Any], name: str, box: Box) -> Any:
-        """Return what the band left in these elements."""
-        array, index = window(ddr[name], self.tensors[name], box)
-        return np.asarray(array[index])
-
 
 def _is_after_first(loop: For, trips: Mapping[int, range]) -> bool:
     """Whether a sample with these trips leaves out the first iteration of a loop."""
     return loop.tiles is not None and loop.tiles[1] == 0 and trips[loop.tiles[0]].start > 0
+
+
+class _SplitSample:
+    """Lets a band that splits a reduction be sampled alone, without the band that clears or joins its results."""
+
+    def __init__(self, program: TileProgram, band: Band, context: Isl) -> None:
+        self.tensors, self.isl = program.kernel.tensors, context
+        parts = {stored_tensor(store): store for store, _ in stores(band) if joined_by(store)}
+        self.stores = {name: store for name, store in parts.items() if store.partial}
+        self.replaced = {name for name, store in parts.items() if store.first is not None}  # by their first parts
+        # What each result holds before the sample's parts reach it: the value of its fill.
+        self.starts: dict[str, float] = {}
+        for fill in (member.statement for member in band.members):
+            if fill.write.tensor in parts and not fill.reduction and isinstance(fill.value, Const):
+                self.starts[fill.write.tensor] = fill.value.value
+        joins = itertools.takewhile(lambda other: other.role == "join", program.bands[band.number + 1 :])
+        kernel = next(joins, band).kernel if self.stores else None
+        self.joining = kernel.statements if kernel else ()
+
+    def add_workspace(self, ddr: dict[str, Any], boxes: Mapping[str, Box]) -> None:
+        """Allocate the tensors of partial results, filled so that a part which the sample leaves out adds nothing."""
+        for name, store in self.stores.items():
+            workspace = self._workspace(name)
+            ddr[workspace.name] = allocate(workspace)
+            if name in boxes:
+                array, index = window(ddr[workspace.name], workspace, _of_all_parts(workspace, boxes[name]))
+                array[index] = self.starts.get(name, identity(joined_by(store) or "", workspace.dtype))
+
+    def join(self, ddr: Mapping[str, Any], boxes: Mapping[str, Box], outer: Sequence[int]) -> None:
+        """Runs the statements that join the parts in the reference, on these boxes of their results."""
+        results = {name: boxes[name] for name in self.stores if name in boxes}
+        held = dict(boxes) | {self._workspace(n).name: _of_all_parts(self._workspace(n), b) for n, b in results.items()}
+        bounds = {load.tensor for statement in self.joining for ragged in statement.ragged for load in ragged.reads}
+        arrays = {
+            name: Array(elements(ddr[name], self.tensors[name], box).copy(), [values.start for values in box])
+            for name, box in held.items()
+            if name in bounds or name in results or name not in boxes
+        }
+        domains = {
+            statement.name: str(instances(self.isl, statement, writing(statement, box), outer))
+            for statement in self.joining
+            if (box := results.get(statement.write.tensor)) is not None
+        }
+        if domains:
+            Reference(self.joining, self.isl).run(arrays, domains)
+        for name, box in results.items():
+            array, index = window(ddr[name], self.tensors[name], box)
+            array[index] = arrays[name].data
+
+    def _workspace(self, name: str) -> Tensor:
+        return self.tensors[self.stores[name].write.tensor]
+
+
+def _of_all_parts(workspace: Tensor, box: Box) -> Box:
+    return (range(workspace.shape[0]), *(box or (range(1),)))

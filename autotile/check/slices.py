@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import islpy as isl
 from msgspec import structs
 
-from autotile.check.trial import Box, whole_box
+from autotile.check.tensors import Box, whole_box
 from autotile.ir.affine import Affine
 from autotile.ir.expr import Expr, Load, Op, iterators, loads
 from autotile.ir.isl import Isl, box_constraints, set_text
@@ -46,6 +46,24 @@ def read_by(statement: Statement) -> list[Load]:
     return [load for root in roots for load in loads(root)] + [x for bound in statement.ragged for x in bound.reads]
 
 
+def writing(statement: Statement, box: Box) -> list[str]:
+    """Return the constraints under which the statement may write into the box."""
+    ends = zip(statement.write.subscripts, box, strict=True)
+    return [f"{r.start} <= {index.text()} < {r.stop}" for index, r in ends if isinstance(index, Affine)]
+
+
+def instances(context: Isl, statement: Statement, constraints: list[str], outer: Sequence[int] = ()) -> isl.Set:
+    """Return the statement's instances that meet the constraints, with its outermost loops at the `outer` values."""
+    fixed = [f"i{k} = {value}" for k, value in enumerate(outer)]
+    return context.set(statement.domain).intersect(context.set(set_text(len(statement.loops), fixed + constraints)))
+
+
+def image(context: Isl, points: isl.Set, load: Load) -> isl.Set:
+    """Return the elements that a load touches at these points, with 0 for a subscript from data."""
+    forms = [index if isinstance(index, Affine) else Affine() for index in load.subscripts]
+    return points.apply(context.map(relation_text(points.dim(isl.dim_type.set), forms)))
+
+
 class Slicer:
     def __init__(self, kernel: Kernel, context: Isl, reach: int) -> None:
         """A subscript that is read from inputs is taken to be below `reach`."""
@@ -62,10 +80,6 @@ class Slicer:
             waiting += read - names
             names |= read
         return [statement for statement in self.kernel.statements if statement.write.tensor in names]
-
-    def written(self, statement: Statement) -> isl.Set:
-        """The elements that it writes, with 0 for a subscript from data."""
-        return self._image(self.isl.set(statement.domain), statement.write.element)
 
     def slice(self, wanted: Mapping[str, Box]) -> Slice:
         needed, held = dict(wanted), dict(wanted)
@@ -93,26 +107,19 @@ class Slicer:
 
     def _writing(self, statement: Statement, box: Box) -> Statement | None:
         """The statement, in a box around its instances that may write these elements."""
-        ends = zip(statement.write.subscripts, box, strict=True)
-        inside = [f"{r.start} <= {index.text()} < {r.stop}" for index, r in ends if isinstance(index, Affine)]
         domain, depth = self.isl.set(statement.domain), len(statement.loops)
-        points = domain.intersect(self.isl.set(set_text(depth, inside)))
+        points = instances(self.isl, statement, writing(statement, box))
         if points.is_empty():
             return None
         ranges = self.isl.ranges(points)
         around = self.isl.set(set_text(depth, box_constraints(ranges)))
         full = around.is_subset(domain)
-        return structs.replace(
-            statement, domain=str(around if full else around.intersect(domain)), ranges=ranges, rectangular=full
-        )
-
-    def _image(self, points: isl.Set, load: Load) -> isl.Set:
-        forms = [index if isinstance(index, Affine) else Affine() for index in load.subscripts]
-        return points.apply(self.isl.map(relation_text(points.dim(isl.dim_type.set), forms)))
+        narrowed = around if full else around.intersect(domain)
+        return structs.replace(statement, domain=str(narrowed), ranges=ranges, rectangular=full)
 
     def _box(self, points: isl.Set, load: Load) -> Box:
         """Clipped to the tensor, as the reference clips a load in the arm that a condition does not choose."""
-        reached, shape = self.isl.ranges(self._image(points, load)), self.kernel.tensors[load.tensor].shape
+        reached, shape = self.isl.ranges(image(self.isl, points, load)), self.kernel.tensors[load.tensor].shape
         return tuple(
             range(min(max(r.start, 0), size - 1), max(min(r.stop, size), 1))
             if isinstance(index, Affine)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,16 @@ MAX_INDEX = 64  # the random contents of an index tensor stay below this
 _FEW = 8  # elements of a tensor that may be a scale for all results
 _NEED_POSITIVES = ("log", "sqrt", "rsqrt", "pow", "div", "floordiv", "mod", "fmod")
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)  # named from Python 3.13 on
+Box = tuple[range, ...]
+Contents = Callable[[Tensor, Sequence[range]], Any]
+
+
+def parameters(kernel: Kernel) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in kernel.tensors.items() if tensor.role != "temporary"}
+
+
+def whole_box(tensor: Tensor) -> Box:
+    return tuple(map(range, tensor.shape))
 
 
 def allocate(tensor: Tensor) -> Any:
@@ -44,6 +54,12 @@ def window(flat: Any, tensor: Tensor, box: Sequence[range]) -> tuple[Any, Any]:
     if tensor.fractal:
         return flat, Layout.of(tensor.shape, True).address(np.ix_(*(np.arange(r.start, r.stop) for r in box)))
     return flat.reshape(tensor.shape), (*(slice(r.start, r.stop) for r in box), ...)
+
+
+def elements(flat: Any, tensor: Tensor, box: Sequence[range]) -> Any:
+    """Return a box of the tensor's elements. It is a view, unless the tensor is stored in blocks."""
+    array, index = window(flat, tensor, box)
+    return np.asarray(array[index])
 
 
 class RandomContents:
@@ -72,9 +88,8 @@ class RandomContents:
                         if isinstance(index, Load):
                             self.rooms[index.tensor] = min(self.rooms.get(index.tensor, size), size)
         self.distinct = {name for name in kernel.promises.distinct if name in self.scatters or name in self.rooms}
-        counts = (
-            min(math.prod(self._spread(t)), self._room(t)) for t in map(kernel.tensors.__getitem__, self.distinct)
-        )
+        distinct = (kernel.tensors[name] for name in self.distinct)
+        counts = (min(math.prod(self._spread(tensor)), self._room(tensor)) for tensor in distinct)
         self.reach = max([MAX_INDEX, *counts])  # no index is as large
 
     def __call__(self, tensor: Tensor, box: Sequence[range]) -> Any:
@@ -86,9 +101,8 @@ class RandomContents:
             low = -(tensor.name in self.tested and dtype.kind == "i")  # -1 is how callers mark a slot as empty
             values = self.generator.integers(low, self.limits.get(tensor.name, 2), shape, np.int8).astype(dtype)
             for found in self.scatters.get(tensor.name, ()) if values.size else ():  # nothing says that they differ
-                first, last = (
-                    tuple(end if d in found.axes else slice(None) for d in range(len(shape))) for end in (0, -1)
-                )
+                first = tuple(0 if dim in found.axes else slice(None) for dim in range(len(shape)))
+                last = tuple(-1 if dim in found.axes else slice(None) for dim in range(len(shape)))
                 values[first] = values[last] = np.maximum(values[first], 0)
             return values
         low = -16 if self.signed and dtype.kind != "u" else 1

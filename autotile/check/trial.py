@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,15 +14,8 @@ from autotile.check.arrays import Array, numpy_type
 from autotile.check.executor import JUNK
 from autotile.check.reference import Reference
 from autotile.check.rounding import nudged
-from autotile.check.tensors import allocate, window
+from autotile.check.tensors import Box, allocate, whole_box, window
 from autotile.ir.kernel import Tensor
-
-Box = tuple[range, ...]
-Contents = Callable[[Tensor, Sequence[range]], Any]
-
-
-def whole_box(tensor: Tensor) -> Box:
-    return tuple(map(range, tensor.shape))
 
 
 def part(array: Array, box: Sequence[range]) -> Any:

@@ -98,10 +98,8 @@ def _decided(name: str, faults: Iterable[str], context: Isl) -> Check:
 
 def check_rewrites(source: Kernel, planned: Kernel, budget: float = BUDGET) -> Check:
     """Whether the kernel that was planned, which all other checks start from, computes what its source does."""
-    declared = checked(
-        "rewrites", itertools.chain(parameter_faults(source, planned), statement_faults(source, planned))
-    )
-    if declared.faults:
+    faults = itertools.chain(parameter_faults(source, planned), statement_faults(source, planned))
+    if (declared := checked("rewrites", faults)).faults:
         return declared
     rewrites = Rewrites(source, planned, budget / 10)  # it runs two kernels, several times
     if not rewrites.outputs:
@@ -130,9 +128,8 @@ def verify(lowered: Lowered, plan: Plan, budget: float = BUDGET) -> list[Check]:
         moved = sum(count for path, count in traffic.items() if DDR in path)
         agrees = moved == plan.ddr_bytes if plan.ddr_exact else moved <= plan.ddr_bytes
         paths = ", ".join(f"{a}->{b} {count:,} B" for (a, b), count in traffic.items())
-        checks.append(
-            Check("traffic", () if agrees else (f"{moved:,} B moved, and the plan says {plan.ddr_bytes:,}",), paths)
-        )
+        faults = () if agrees else (f"{moved:,} B moved, and the plan says {plan.ddr_bytes:,}",)
+        checks.append(Check("traffic", faults, paths))
     return checks
 
 

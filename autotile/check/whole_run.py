@@ -8,18 +8,16 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
-import numpy as np
-
 from autotile.check.arrays import Fault
 from autotile.check.differences import Judge, Result, reads_data, same_bits, tolerance
-from autotile.check.drift import STRICTER, narrow_sums, steady_contents
 from autotile.check.executor import Traffic
 from autotile.check.instructions import buffer_of, stored_tensor, stores
 from autotile.check.lowered import Lowered
 from autotile.check.reference import Reference
+from autotile.check.rounding import STRICTER, narrow_sums, steady_contents
 from autotile.check.simulator import Simulator
-from autotile.check.tensors import RandomContents, window
-from autotile.check.trial import Contents, Trial, fill_with_junk, whole_box
+from autotile.check.tensors import Contents, RandomContents, elements, parameters, whole_box
+from autotile.check.trial import Trial, fill_with_junk
 from autotile.ir.isl import Isl
 from autotile.ir.kernel import Statement
 from autotile.ir.tile_program import PART, Band, For
@@ -47,7 +45,7 @@ class WholeRun:
         self.source, self.nest, self.given = lowered.source, lowered.nest, given or {}
         self.machine = machine or partial(Simulator, lowered)
         self.reference = Reference(self.source.statements, Isl())
-        self.judge = Judge()
+        self.parameters, self.judge = parameters(self.source), Judge()
         self.bytes: Mapping[tuple[str, str], int] = {}  # that moved on each path
 
     def work(self) -> float:
@@ -61,7 +59,7 @@ class WholeRun:
         for statement in self.source.statements:
             writers[statement.write.tensor].append(statement)
         for name, statements in writers.items():
-            if self.source.tensors[name].role != "temporary":
+            if name in self.parameters:
                 self.judge.expect(name, reads_data(statements))
         random = RandomContents(self.source)
         faults = list(self._run(random, self.judge, tolerance(self.source)))
@@ -72,13 +70,12 @@ class WholeRun:
                 yield from (f"on equal terms, {fault}" for fault in drifts)
 
     def _run(self, contents: Contents, judge: Judge, allowed: float) -> Iterator[str]:
-        parameters = {name: tensor for name, tensor in self.source.tensors.items() if tensor.role != "temporary"}
         trial = Trial(self.reference, self.source.tensors)
-        for name, tensor in parameters.items():
+        for name, tensor in self.parameters.items():
             box = whole_box(tensor)
             trial.fill(name, box, self.given[name] if name in self.given else contents(tensor, box))
         ddr = trial.ddr(self.nest.tensors)
-        for name in ddr.keys() - parameters.keys():
+        for name in ddr.keys() - self.parameters.keys():
             fill_with_junk(ddr[name])
         simulator = self.machine(ddr)
         try:
@@ -90,10 +87,10 @@ class WholeRun:
         expected, results, bands = trial.arrays(), [], self.nest.bands
         trial.run(expected)
         for name, box, before in trial.pieces:
-            array, index = window(ddr[name], parameters[name], box)
-            found, wanted = np.asarray(array[index]), expected[name].data
-            if parameters[name].role != "input" or not same_bits(found, wanted):
-                results.append(Result(parameters[name], box, before, found, wanted, name, stored_by(bands, name)))
+            tensor = self.parameters[name]
+            found, wanted = elements(ddr[name], tensor, box), expected[name].data
+            if tensor.role != "input" or not same_bits(found, wanted):
+                results.append(Result(tensor, box, before, found, wanted, name, stored_by(bands, name)))
         yield from judge.faults(results, trial, allowed)
 
 
