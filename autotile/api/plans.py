@@ -72,14 +72,12 @@ def explain(kernel: object, target: TargetSource = None, **options: Unpack[Expla
     """
     from autotile.report.explain import explanation
     from autotile.report.second_opinion import second_opinion
-    from autotile.report.verdict import verdict
 
     request = Request(kernel, target, options)
     if request.has_range:
         return request.function().explain()
     found, plan = request.planned(check=False)
-    opinion = request.solver != "greedy" and second_opinion(found, request.space, request.solver)
-    judged = verdict(plan, opinion) if opinion else []
+    judged = [] if request.solver == "greedy" else second_opinion(found, plan, request.space, request.solver)
     lines = [explanation(found, plan, request["isl"]), *judged]
     if request["program"]:
         lines += ["", "Tile program", textwrap.indent(str(lower(found, plan).program), "  ")]

@@ -19,9 +19,10 @@ from autotile.frontends.source import load_kernel
 from autotile.ir.affine import Affine
 from autotile.ir.expr import show
 from autotile.ir.formula import Formulas, Number
-from autotile.ir.isl import PARAM, SET, Isl, affine_of, set_text
+from autotile.ir.isl import PARAM, Isl, affine_of
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.ir.pins import integer
+from autotile.report.symbolic import least_sizes, loop_range, out_of_bounds
 
 MAX_SIZE = (1 << 32) - 1
 MAX_RANGES = 6
@@ -117,25 +118,18 @@ class Ranges:
         return self.isl.set(f"{{ : {' and '.join(limits)} }}")
 
     def _example(self, sizes: isl.Set) -> str:
-        sizes = sizes.intersect(self.allowed).align_params(self.allowed.get_space())
-        point = sizes.from_params().move_dims(SET, 0, PARAM, 0, sizes.dim(PARAM)).lexmin().sample_point()
-        return ", ".join(f"{name}={point.get_coordinate_val(SET, k)}" for k, name in enumerate(self.builder.symbols))
+        values = least_sizes(sizes.intersect(self.allowed).align_params(self.allowed.get_space()))
+        return ", ".join(f"{name}={value}" for name, value in zip(self.builder.symbols, values, strict=True))
 
     def _show(self, statement: Statement, access: Access) -> str:
         names = [*statement.loops, *[""] * (FIRST_SYMBOL - len(statement.loops)), *self.builder.symbols]
         return show(access.element, names)
 
     def _check_bounds(self) -> None:
-        for statement in self.open.statements:
-            for access in statement.accesses:
-                pairs = zip(access.subscripts, self.builder.shape(access.tensor), strict=True)
-                limits = [f"0 <= {i.text()} < {size.text()}" for i, size in pairs if size and isinstance(i, Affine)]
-                inside = self.isl.set(set_text(len(statement.loops), limits))
-                outside = self.isl.set(access.domain).subtract(inside).params()
-                if not outside.is_disjoint(self.allowed):
-                    cause = f"{self._show(statement, access)} is out of bounds at {self._example(outside)}"
-                    cause += "; start the range at 1" if self.zeros else ""
-                    raise InputError(cause, statement.position)
+        for statement, access, outside in out_of_bounds(self.open, self.builder, self.isl):
+            if not outside.is_disjoint(self.allowed):
+                cause = f"{self._show(statement, access)} is out of bounds at {self._example(outside)}"
+                raise InputError(cause + ("; start the range at 1" if self.zeros else ""), statement.position)
 
     def _lengths(self) -> Iterator[Affine]:
         """Of every loop and dimension, in the symbols."""
@@ -145,8 +139,7 @@ class Ranges:
                 cause = f"this statement does not run at {self._example(idle)}; start the range above that"
                 raise InputError(cause, statement.position)
             for k, loop in enumerate(statement.loops):
-                extent = points.dim_max(k).sub(points.dim_min(k)).add_constant_val(isl.Val.one(self.isl.context))
-                yield self._rising(extent, f"the extent of {loop}", statement.position)
+                yield self._rising(loop_range(points, k)[1], f"the extent of {loop}", statement.position)
         used = {access.tensor for statement in self.open.statements for access in statement.accesses}
         for name in (name for name in self.open.tensors if name in used or not self.zeros):
             for size in filter(None, self.builder.shape(name)):

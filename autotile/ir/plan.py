@@ -150,7 +150,7 @@ class Plan(Struct, frozen=True, omit_defaults=True):
         return titles
 
     def _repr_html_(self) -> str:
-        from autotile.report.html.notebook import plan_html
+        from autotile.report.html.summary import plan_html
 
         return plan_html(self)
 

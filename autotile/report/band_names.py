@@ -1,8 +1,8 @@
-"""How reports name a band: by its lines in the source, and by what it writes."""
+"""How reports name a band (by its lines in the source, and by what it writes), sizes and long lists."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 from autotile.ir.plan import Band, Plan
@@ -25,3 +25,7 @@ def listed(names: Sequence[str], separator: str) -> str:
     if len(names) <= FEW:
         return separator.join(names)
     return f"{separator.join(names[: FEW - 2])} and {len(names) - FEW + 2:,} more"
+
+
+def sizes_text(sizes: Mapping[str, int]) -> str:
+    return " ".join(f"{name}={size}" for name, size in sizes.items())

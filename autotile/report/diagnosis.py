@@ -51,9 +51,8 @@ def diagnose(model: Model, has_pins: bool, index: int | None) -> str:
     names = [member.statement.name for member in model.program.band.members]
     band = f" in band {index} ({' '.join(names) if len(names) < 5 else f'{names[0]} to {names[-1]}'})" * several
     levels = model.program.levels_used(point)
-    tiles = " ".join(
-        f"{loop.name}={','.join(map(str, t[:levels]))}" for loop, t in zip(model.loops, point, strict=False)
-    )
+    smallest = zip(model.loops, point, strict=False)
+    tiles = " ".join(f"{loop.name}={','.join(map(str, sizes[:levels]))}" for loop, sizes in smallest)
     headline, *details = _cause(model, point)
     lines = [f"nothing fits{band}: {headline}"]
     lines.append(f"  at the smallest tiles{' that the pins allow' * has_pins}: {tiles or 'there is no loop'}")
@@ -88,11 +87,8 @@ def breach(model: Model, limit: Limit, value: Fraction) -> str:
 def _cause(model: Model, point: Point) -> Iterator[str]:
     """A headline, then details."""
     program, copies = model.program, model.copies.at(point)
-    limit, value = min(
-        model.broken(point),
-        key=lambda broken: broken[0].kind in ("structure", "whole blocks"),
-        default=(None, Fraction()),
-    )
+    broken = sorted(model.broken(point), key=lambda pair: pair[0].kind in ("structure", "whole blocks"))
+    limit, value = broken[0] if broken else (None, Fraction())
     if limit and limit.kind not in ("capacity", "scratch"):
         yield breach(model, limit, value)
         return
@@ -101,9 +97,8 @@ def _cause(model: Model, point: Point) -> Iterator[str]:
         yield model.unwritable(point) or "the search found no tiling that it could place"
         return
     memory = model.target.memory[name]
-    sized = [
-        own for own in zip(with_copies(program, copies)[0], program.sizes(point), strict=True) if own[0].memory == name
-    ]
+    buffers = zip(with_copies(program, copies)[0], program.sizes(point), strict=True)
+    sized = [(buffer, size) for buffer, size in buffers if buffer.memory == name]
     hosted = not (limit and limit.kind == "capacity") and any(buffer.in_scratch for buffer, _ in sized)
     own = {buffer.name: (buffer, size) for buffer, size in sized if buffer.in_scratch == hosted}
     table = BufferUsageTimetable((b.name, name, size * b.copies, b.alloc, b.erase) for b, size in own.values())
@@ -140,12 +135,10 @@ def advice(parts: Parts) -> str:
         return all(tile in rule.values for rule in rules if None in (rule.band, pin.band) or rule.band == pin.band)
 
     if pins and (nearest := nearest_pins(pins, granules, fits)):
-        lowered = [
-            tuple(next((n for n in range(size, 0, -1) if allowed(pin, n)), size) for size in pin.sizes)
-            for pin in nearest
-        ]
-        nearest = [structs.replace(pin, sizes=sizes) for pin, sizes in zip(nearest, lowered, strict=True)]
-        options = (f"--fix {pin.key}={','.join(map(str, pin.sizes))}" for pin in nearest)
+        options = []
+        for pin in nearest:
+            lowered = (next((n for n in range(size, 0, -1) if allowed(pin, n)), size) for size in pin.sizes)
+            options.append(f"--fix {pin.key}={','.join(map(str, lowered))}")
         return f"the nearest tiles that fit: {' '.join(options)}"
     if pins and fits(()):
         return "no smaller pins fit either, but the kernel does without them"

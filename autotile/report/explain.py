@@ -15,7 +15,7 @@ from autotile.polyhedral.contraction import looks_like_product
 from autotile.program.hoisting import loads
 from autotile.program.program import Program, TileLoop
 from autotile.program.splitting import combined_loops, joining_of, split_reductions
-from autotile.report.band_names import lines_and_writes
+from autotile.report.band_names import lines_and_writes, sizes_text
 from autotile.report.bounds import bounds
 from autotile.report.diagnosis import breach
 from autotile.report.margins import StepUp, done_in_place, steps_up
@@ -31,9 +31,7 @@ def explanation(planning: Planning, plan: Plan, with_isl: bool) -> str:
     for title, solution, band in zip(plan.titles(), planning.solutions, plan.bands_as_run, strict=True):
         inside = f", for each {', '.join(band.outer)}" if band.outer else ""
         lines += ["", f"{title}: {' '.join(band.statements)} ({lines_and_writes(plan, band)}){inside}"]
-        parts = (_loops(solution, band), _memories(solution, band, plan), _lanes(solution, band))
-        steps = table(*margins(solution, band, solution.model.first))
-        lines += [f"  {line}".rstrip() for part in (*parts, steps) for line in part]
+        lines += [f"  {line}".rstrip() for line in _band(solution, band, plan)]
     if with_isl:
         lines += _isl(planning, plan)
     return "\n".join(lines)
@@ -41,7 +39,7 @@ def explanation(planning: Planning, plan: Plan, with_isl: bool) -> str:
 
 def _header(plan: Plan) -> list[str]:
     """Return the first lines. The goal's figure leads, with what was proved of it."""
-    sizes = " ".join(f"{name}={size}" for name, size in plan.sizes.items())
+    sizes = sizes_text(plan.sizes)
     cycles = f"{plan.cycles:,} modelled cycles ({plan.time_us:,.1f} us with the launch)"
     traffic = f"{'' if plan.ddr_exact else 'At most '}{plan.ddr_bytes:,} B to and from DDR"
     traffic += f" ({plan.ring_bytes:,} B through rings)" if plan.ring_bytes else ""
@@ -88,19 +86,30 @@ def distances(planning: Planning, plan: Plan) -> Grid:
         ("floor / roofline", floor, "cycles", plan.cycles, roof),
         ("I/O", least.traffic, "B", plan.ddr_bytes, moved),
     ]
-    return (
-        ["lower bound", ">at least", ">this plan", "set by"],
-        (
-            [name, f"{bound:,} {unit}", f"{reached / bound:,.2f}x" if bound else "", why]
-            for name, bound, unit, reached, why in rows
-        ),
-    )
+    return ["lower bound", ">at least", ">this plan", "set by"], [
+        [name, f"{bound:,} {unit}", f"{reached / bound:,.2f}x" if bound else "", why]
+        for name, bound, unit, reached, why in rows
+    ]
 
 
-def _loops(solution: Solution, band: Band) -> Iterator[str]:
+def _band(solution: Solution, band: Band, plan: Plan) -> Iterator[str]:
     yield from band_notes(solution, band)
     yield from table(*loops(solution, band))
     yield from loop_notes(solution, band)
+    program, cube = solution.model.program, solution.model.target.cube
+    skips = dict.fromkeys(program.layout.bypass, f" (bypasses {cube.staging})") if cube else {}
+    yield from table(["tensor", "flow"], ([n, " -> ".join(flow) + skips.get(n, "")] for n, flow in band.flows.items()))
+    yield from table(*buffers(solution, band))
+    yield from table(*timetable(solution, band))
+    yield from table(
+        ["memory", ">peak", ">capacity", ">full"],
+        ([name, peak, plan.capacity[name], f"{peak / plan.capacity[name]:.0%}"] for name, peak in band.peak.items()),
+    )
+    busy, added = resources(solution)
+    rows = [[name, cycles, "binds" if binds else ""] for name, cycles, binds in busy]
+    rows += [[f"+ {name}", cycles, ""] for name, cycles in added]
+    yield from table(["resource", ">cycles", ""], [*rows, ["= band", band.cycles, ""]])
+    yield from table(*margins(solution, band))
 
 
 def band_notes(solution: Solution, band: Band) -> Iterator[str]:
@@ -123,20 +132,11 @@ def band_notes(solution: Solution, band: Band) -> Iterator[str]:
 
 
 def loops(solution: Solution, band: Band) -> Grid:
-    model, program = solution.model, solution.model.program
-    return (
-        ["loop", "kind", ">extent", *(f">{level} tile" for level in band.levels), ">core parts"],
-        (
-            [
-                o.name,
-                "reduced" if o.spilled else o.kind,
-                o.extent,
-                *band.tiles[o.name],
-                band.split.get(o.name, "by data" if o.ragged and o.kind == "parallel" else 1),
-            ]
-            for o in (model.loops[k] for k in program.band.order)
-        ),
-    )
+    rows = []
+    for loop in (solution.model.loops[k] for k in solution.model.program.band.order):
+        parts = band.split.get(loop.name, "by data" if loop.ragged and loop.kind == "parallel" else 1)
+        rows.append([loop.name, "reduced" if loop.spilled else loop.kind, loop.extent, *band.tiles[loop.name], parts])
+    return ["loop", "kind", ">extent", *(f">{level} tile" for level in band.levels), ">core parts"], rows
 
 
 def loop_notes(solution: Solution, band: Band) -> Iterator[str]:
@@ -151,11 +151,8 @@ def loop_notes(solution: Solution, band: Band) -> Iterator[str]:
         top, *sums = (program.band.member[i].statement.write.tensor for i in (online.maximum, *dict(online.sums)))
         yield f"After each tile of {model.loops[online.loop].name}, the new {top} rescales {', '.join(sums)}."
     results = ", ".join(split_reductions(program))
-    how = (
-        "go to the workspace, and the next band joins them"
-        if joining_of(program) == "join"
-        else "join by atomic stores"
-    )
+    joined = joining_of(program) == "join"
+    how = "go to the workspace, and the next band joins them" if joined else "join by atomic stores"
     for loop in (model.loops[k] for k in combined_loops(program)):
         if loop.spilled and band.tiles[loop.name][0] < loop.extent:
             yield f"{loop.name} runs outside a parallel loop, so its tiles' partial results for {results} {how}."
@@ -167,27 +164,12 @@ def loop_notes(solution: Solution, band: Band) -> Iterator[str]:
         yield f"Rows are dense: {', '.join(band.dense)} form one row, and only that is padded."
 
 
-def _memories(solution: Solution, band: Band, plan: Plan) -> Iterator[str]:
-    program, cube = solution.model.program, solution.model.target.cube
-    skips = dict.fromkeys(program.layout.bypass, f" (bypasses {cube.staging})") if cube else {}
-    yield from table(["tensor", "flow"], ([n, " -> ".join(flow) + skips.get(n, "")] for n, flow in band.flows.items()))
-    yield from table(*buffers(solution, band))
-    yield from table(*timetable(solution, band))
-    yield from table(
-        ["memory", ">peak", ">capacity", ">full"],
-        ([name, peak, plan.capacity[name], f"{peak / plan.capacity[name]:.0%}"] for name, peak in band.peak.items()),
-    )
-
-
 def buffers(solution: Solution, band: Band) -> Grid:
     notes = _buffer_notes(solution, band)
-    return (
-        ["buffer", "shape", ">bytes", ">copies", ">offset", ""],
-        (
-            [b.name, f"{b.dtype}{b.shape}", b.bytes, b.copies, b.offset, "; ".join(notes[b.name])]
-            for b in (*band.on_chip, *band.rings)
-        ),
-    )
+    return ["buffer", "shape", ">bytes", ">copies", ">offset", ""], [
+        [b.name, f"{b.dtype}{b.shape}", b.bytes, b.copies, b.offset, "; ".join(notes[b.name])]
+        for b in (*band.on_chip, *band.rings)
+    ]
 
 
 def timetable(solution: Solution, band: Band) -> Grid:
@@ -195,10 +177,8 @@ def timetable(solution: Solution, band: Band) -> Grid:
     for step, kind, name in band.timetable.events:
         events[step].append(f"{kind} {name}")
     steps = [(step.pipe, step.label) for step in solution.model.program.steps] + [("", "")]
-    return (
-        [">step", "timetable", "pipe", "does"],
-        ([number, "\n".join(events[number]), pipe, label] for number, (pipe, label) in enumerate(steps)),
-    )
+    rows = ([number, "\n".join(events[number]), pipe, label] for number, (pipe, label) in enumerate(steps))
+    return [">step", "timetable", "pipe", "does"], rows
 
 
 def _buffer_notes(solution: Solution, band: Band) -> dict[str, list[str]]:
@@ -219,13 +199,6 @@ def _buffer_notes(solution: Solution, band: Band) -> dict[str, list[str]]:
     return notes
 
 
-def _lanes(solution: Solution, band: Band) -> list[str]:
-    busy, added = resources(solution)
-    rows = [[name, cycles, "binds" if binds else ""] for name, cycles, binds in busy]
-    rows += [[f"+ {name}", cycles, ""] for name, cycles in added]
-    return table(["resource", ">cycles", ""], [*rows, ["= band", band.cycles, ""]])
-
-
 def resources(solution: Solution) -> tuple[list[tuple[str, int, bool]], list[tuple[str, int]]]:
     """Return each resource's cycles and whether it binds, busiest first, and the terms added to the busiest."""
     model = solution.model
@@ -238,7 +211,7 @@ def resources(solution: Solution) -> tuple[list[tuple[str, int, bool]], list[tup
     return [(lane.name, round(cycles * model.runs), cycles == max(lanes)) for lane, cycles in ranked], added
 
 
-def margins(solution: Solution, band: Band, first: bool) -> Grid:
+def margins(solution: Solution, band: Band) -> Grid:
     model = solution.model
     moved = model.ddr_bytes(solution.point)
 
@@ -260,7 +233,7 @@ def margins(solution: Solution, band: Band, first: bool) -> Grid:
         name = model.loops[step.loop].name
         return [name, " -> ".join(",".join(map(str, tiles)) for tiles in (band.tiles[name], step.tiles)), outcome(step)]
 
-    return ["loop", "one step up", "with all else the same"], map(row, steps_up(solution, band, first))
+    return ["loop", "one step up", "with all else the same"], map(row, steps_up(solution, band))
 
 
 def _change(new: int, old: int) -> str:

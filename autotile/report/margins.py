@@ -26,19 +26,20 @@ def done_in_place(program: Program, band: Band) -> tuple[InPlace, ...]:
     return tuple(own for own in program.in_place if band.on_chip[own.operand].erase == own.step)
 
 
-def free_model(solution: Solution, band: Band, first: bool) -> Model:
-    """The solver's own holds pinned tiles as constants, and limits that only tell its structures apart.
+def free_model(solution: Solution, band: Band) -> Model:
+    """Return the band's model with every tile free.
 
-    `first` is whether the band starts the kernel.
+    The solver's model holds pinned tiles as constants, and has limits that only tell its structures apart.
     """
-    own = solution.model
-    program = structs.replace(own.program, in_place=done_in_place(own.program, band))
-    return Model(Structure(program, [(None,) * len(program.levels)] * len(own.loops)), own.target, own.cores, first)
+    model = solution.model
+    program = structs.replace(model.program, in_place=done_in_place(model.program, band))
+    free = Structure(program, [(None,) * len(program.levels)] * len(model.loops))
+    return Model(free, model.target, model.cores, model.first)
 
 
-def steps_up(solution: Solution, band: Band, first: bool) -> Iterator[StepUp]:
+def steps_up(solution: Solution, band: Band) -> Iterator[StepUp]:
     """Every other decision stays as it is."""
-    model = free_model(solution, band, first)
+    model = free_model(solution, band)
     program = model.program
     for k in program.band.order:
         points = (_raised(model, solution.point, k, level, len(band.levels)) for level in range(len(band.levels)))
@@ -55,9 +56,8 @@ def _raised(model: Model, point: Point, k: int, level: int, levels: int) -> Poin
     program, old = model.program, point[k]
     tile = min((old[level] // program.granules[k] + 1) * program.granules[k], program.whole_tile(k))
     pieces = {j for stage in program.stages if not stage.matrix for j in stage.loops}
-    reduced = (
-        k not in pieces if program.stages else model.loops[k].kind == "reduced"
-    )  # it has no level of the vector unit
+    # Such a loop has no level on the vector unit.
+    reduced = k not in pieces if program.stages else model.loops[k].kind == "reduced"
     if k in program.band.groups | program.single or (level == 1 and k in program.equal):
         return None
     if tile <= old[level] or (program.matrix and level and (k not in program.multiplied or (level > 1 and reduced))):
@@ -65,9 +65,7 @@ def _raised(model: Model, point: Point, k: int, level: int, levels: int) -> Poin
 
     def following(last: int) -> Point:
         """Inner levels down to `last` follow if they were equal. So does any that the plan does not list."""
-        tiles = [
-            max(own, tile) if n <= level or (n <= last and own == old[level]) else own for n, own in enumerate(old)
-        ]
+        tiles = [max(t, tile) if n <= level or (n <= last and t == old[level]) else t for n, t in enumerate(old)]
         if k in program.equal:
             tiles[1] = tiles[0]
         tiles[levels:] = [tiles[levels - 1]] * (len(old) - levels)

@@ -97,9 +97,8 @@ class _Region:
         return form.text({int(key[1:]): name for key, name in self.symbols.items()})
 
     def fields(self, writes: bool) -> dict[str, Any]:
-        offsets, counts, shape = (
-            zip(*map(self._bounds, range(len(self.declared))), strict=True) if self.declared else ((), (), ())
-        )
+        dimensions = [self._bounds(dim) for dim in range(len(self.declared))]
+        offsets, counts, shape = zip(*dimensions, strict=True) if dimensions else ((), (), ())
         bounded = None not in shape
         points = self._named(self.elements).drop_unused_params()
         for k in range(points.dim(SET)):
@@ -130,12 +129,10 @@ class _Region:
             count = counts[dim] if step == 1 else _divided(counts[dim], step)
             stride, buffer_stride = _product(far, step), near[dim] * step
             inner = levels[0] if levels else {"count": burst, "stride": 1, "buffer_stride": 1}
+            adjacent = _product(inner["count"], inner["stride"]), _product(inner["count"], inner["buffer_stride"])
             if count == 1:
                 pass
-            elif (stride, buffer_stride) != (
-                _product(inner["count"], inner["stride"]),
-                _product(inner["count"], inner["buffer_stride"]),
-            ):
+            elif (stride, buffer_stride) != adjacent:
                 levels.insert(0, {"count": count, "stride": stride, "buffer_stride": buffer_stride})
             elif levels:
                 inner["count"] = _product(count, inner["count"])

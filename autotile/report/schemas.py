@@ -31,16 +31,12 @@ def program_schema() -> dict[str, Any]:
         kinds = part["discriminator"]["mapping"]
         name = "Node" if "band" in kinds else "Value"
         cases = [{"if": {"properties": {"kind": {"const": k}}}, "then": {"$ref": ref}} for k, ref in kinds.items()]
-        unions[name] = {
-            "type": "object",
-            "required": ["kind"],
-            "properties": {"kind": {"enum": [*kinds]}},
-            "allOf": cases,
-        }
+        kind = {"kind": {"enum": [*kinds]}}
+        unions[name] = {"type": "object", "required": ["kind"], "properties": kind, "allOf": cases}
         return {"$ref": f"#/$defs/{name}"}
 
-    schema = json.loads(json.dumps(schema), object_hook=by_kind)
-    return schema | {"$defs": schema["$defs"] | unions}
+    tagged: dict[str, Any] = json.loads(json.dumps(schema), object_hook=by_kind)
+    return tagged | {"$defs": tagged["$defs"] | unions}
 
 
 def graph_schema() -> dict[str, Any]:

@@ -16,8 +16,8 @@ from autotile.errors import InputError
 from autotile.frontends.open_nest import FIRST_SYMBOL, OpenBuilder
 from autotile.ir.affine import Affine, constant, extremum, iterator
 from autotile.ir.formula import ceil_div
-from autotile.ir.isl import PARAM, SET, affine_of, set_text
-from autotile.ir.kernel import Kernel, relation_text
+from autotile.ir.isl import PARAM, SET, Isl, affine_of, set_text
+from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.program.program import Dim, Point, Program, TileLoop
 from autotile.report.regions import expression
 
@@ -51,11 +51,13 @@ class Symbols:
     def _stand_ins(self, kernel: Kernel, large: int) -> dict[str, int]:
         """They keep accesses in bounds. Sizes that limit each other grow in turn, so that none stays at 1."""
         sizes = self._at_least([0] * len(self.names))
-        allowed = reduce(isl.Set.subtract, self._out_of_bounds(kernel), sizes)
+        allowed = reduce(
+            isl.Set.subtract, (wrong for *_, wrong in out_of_bounds(kernel, self.builder, self.isl)), sizes
+        )
         if allowed.is_empty():
             raise InputError(f"no values of {', '.join(self.names)} keep every access in bounds")
         lengths = [isl.PwAff.param_on_domain_id(sizes, sizes.get_dim_id(PARAM, k)) for k in range(len(self.names))]
-        lengths += [_range(points, k)[1] for points in self.domains.values() for k in range(points.dim(SET))]
+        lengths += [loop_range(points, k)[1] for points in self.domains.values() for k in range(points.dim(SET))]
         lengths = list({str(length): length for length in lengths}.values())
         for least in (1, 2, _SMALL, large):
             for number, length in enumerate(lengths):
@@ -64,16 +66,7 @@ class Symbols:
                 if not most.is_nan() and not most.is_neginfty():
                     wanted = wanted if most.is_infty() else min(wanted, most.to_python())
                     allowed = length.add_constant_val(_val(length, -wanted)).nonneg_set().intersect(allowed).coalesce()
-        values = allowed.from_params().move_dims(SET, 0, PARAM, 0, len(self.names)).lexmin().sample_point()
-        return {name: values.get_coordinate_val(SET, k).to_python() for k, name in enumerate(self.names)}
-
-    def _out_of_bounds(self, kernel: Kernel) -> Iterator[isl.Set]:
-        for statement in kernel.statements:
-            for access in statement.accesses:
-                pairs = zip(access.subscripts, self.builder.shape(access.tensor), strict=False)
-                limits = [f"0 <= {i.text()} < {size.text()}" for i, size in pairs if size and isinstance(i, Affine)]
-                inside = self.isl.set(set_text(len(statement.loops), limits))
-                yield self.isl.set(access.domain).subtract(inside).params()
+        return dict(zip(self.names, least_sizes(allowed), strict=True))
 
     def loop(self, program: Program, k: int) -> tuple[Affine, Affine]:
         """The start and the extent of one of a band's loops."""
@@ -83,9 +76,9 @@ class Symbols:
             if row and (domain := self.domains.get((statement.position, statement.nest))) is not None:
                 values.append(domain.apply(self.isl.map(relation_text(len(statement.loops), [row]))))
         if values:
-            start, extent = map(self._formula, _range(reduce(isl.Set.union, values), 0))
+            start, extent = map(self._formula, loop_range(reduce(isl.Set.union, values), 0))
         elif like := self.ranges.get(range(loop.start, loop.start + loop.extent)):  # a statement that a rewrite added
-            start, extent = map(self._formula, _range(*like))
+            start, extent = map(self._formula, loop_range(*like))
         else:
             stands_in = self.names and loop.extent**2 > _LARGE
             start, extent = constant(loop.start), self.term("?") if stands_in else constant(loop.extent)
@@ -167,7 +160,25 @@ class Formulas:
         return symbols.text(symbols.ceildiv(width, dim.pad) * dim.pad)
 
 
-def _range(points: isl.Set, k: int) -> tuple[isl.PwAff, isl.PwAff]:
+def out_of_bounds(kernel: Kernel, builder: OpenBuilder, context: Isl) -> Iterator[tuple[Statement, Access, isl.Set]]:
+    """Yield each access, with the sizes at which it leaves its tensor."""
+    for statement in kernel.statements:
+        for access in statement.accesses:
+            pairs = zip(access.subscripts, builder.shape(access.tensor), strict=False)
+            limits = [f"0 <= {i.text()} < {size.text()}" for i, size in pairs if size and isinstance(i, Affine)]
+            inside = context.set(set_text(len(statement.loops), limits))
+            yield statement, access, context.set(access.domain).subtract(inside).params()
+
+
+def least_sizes(sizes: isl.Set) -> list[int]:
+    """Return the lexicographically first values of a set of parameters."""
+    count = sizes.dim(PARAM)
+    point = sizes.from_params().move_dims(SET, 0, PARAM, 0, count).lexmin().sample_point()
+    return [point.get_coordinate_val(SET, k).to_python() for k in range(count)]
+
+
+def loop_range(points: isl.Set, k: int) -> tuple[isl.PwAff, isl.PwAff]:
+    """Return the start and the extent of a dimension."""
     low = points.dim_min(k)
     return low, points.dim_max(k).sub(low).add_constant_val(_val(low, 1))
 

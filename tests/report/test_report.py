@@ -26,9 +26,9 @@ from autotile.report.band_names import lines_and_writes
 from autotile.report.html import plan_page as plan_pages
 from autotile.report.html.boxes import Box, picture
 from autotile.report.html.landscape import Landscape
-from autotile.report.html.notebook import plan_html
 from autotile.report.html.schedule_page import schedule_page
 from autotile.report.html.style import BLUSH, FILLS, RED, SCOPE
+from autotile.report.html.summary import plan_html
 from autotile.search.plans import best_plans
 from tests.graph.test_schedule_rules import DUAL, SPILLED
 from tests.samples import STORED
@@ -125,7 +125,7 @@ def test_the_wall_is_where_the_memory_ends_and_reserved_bytes_count(explained, w
 def test_the_chosen_point_is_the_lowest_that_fits(case):
     planning, plan = planned(*case)
     for index, (solved, band) in enumerate(zip(planning.bands, plan.bands, strict=True)):
-        land = Landscape(solved.solutions[0], band, planning.goal, index == 0)
+        land = Landscape(solved.solutions[0], band, planning.goal)
         for loop in land.loops:
             curve = land.along(loop, 16)
             assert curve[land.chosen(loop)] == (solved.solutions[0].figure, (), False)

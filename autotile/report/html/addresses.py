@@ -59,10 +59,8 @@ def band_addresses(name: str, band: Band, target: Target, colours: dict[str, str
         ticks(axes.xaxis, [step + 0.5 for step in marks], [f"{step:.0f}" for step in marks])
         boxes = [box for buffer in buffers for box in _copies(buffer, colours.get(buffer.tensor, SAND))]
         highest = max((box.high for box in boxes), default=0)
-        boxes += [
-            Box(0, steps, low, high, RULE, f"reserved: [{low:,}, {high:,})", ("reserved",))
-            for low, high in memory.reserved
-        ]
+        for low, high in memory.reserved:
+            boxes.append(Box(0, steps, low, high, RULE, f"reserved: [{low:,}, {high:,})", ("reserved",)))
         draw_addresses(axes, boxes, memory.bytes, highest)
         share = band.peak[memory_name] / memory.bytes
         draw_title(chart, left + 58, 13, room, memory_name, f"peak {share:.0%}" if share >= 0.01 else "peak <1%")

@@ -34,9 +34,8 @@ def draw_boxes(axes: Axes, boxes: Sequence[Box]) -> None:
     roof = max(bottom, top)
     boxes = [box for box in boxes if box.right >= start and box.left <= end and box.low < roof]
     if len(boxes) > MOST_SHAPES:
-        axes.add_artist(
-            Raster(picture(boxes, (start, end), (bottom, top), int(axes.bbox.width), int(axes.bbox.height)))
-        )
+        pixels = picture(boxes, (start, end), (bottom, top), int(axes.bbox.width), int(axes.bbox.height))
+        axes.add_artist(Raster(pixels))
         return
     # Small ones last and at least a pixel or two, or a scalar beside a tile could not be seen.
     for box in sorted(boxes, key=lambda box: box.low - box.high):

@@ -35,9 +35,8 @@ def cost_chart(name: str, land: Landscape) -> Html:
     if left:
         _map(chart, land, {k: _around(land, k, curves[k]) for k in loops[:2]})
     planned = max(land.at({}).cost, 1)
-    top = min(
-        max(planned, *(sample.cost for curve in curves.values() for sample in curve.values())) * 1.2, planned * _DEAREST
-    )
+    dearest = max(planned, *(sample.cost for curve in curves.values() for sample in curve.values()))
+    top = min(dearest * 1.2, planned * _DEAREST)
     for n, (k, curve) in enumerate(curves.items()):
         x, y = left + n % columns * width + 62, n // columns * tall + 22
         _curve(chart.axes(x, y, width - 74, tall - 62), land, k, curve, top)

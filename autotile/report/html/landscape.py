@@ -29,9 +29,8 @@ class Sample(NamedTuple):
 class Landscape:
     """Tiles are those of the outermost level. Pins do not hold here, so that their price can be seen."""
 
-    def __init__(self, solution: Solution, band: Band, goal: Goal, first: bool) -> None:
-        """`first` is whether the band starts the kernel."""
-        self.model = free_model(solution, band, first)
+    def __init__(self, solution: Solution, band: Band, goal: Goal) -> None:
+        self.model = free_model(solution, band)
         self.program = self.model.program
         self.point, self.goal = solution.point, goal
         self._samples: dict[Point, Sample] = {}
@@ -40,10 +39,9 @@ class Landscape:
     def loops(self) -> list[int]:
         """The loops that have a choice of tiles: the sides of a product first, then those with most choice."""
         program = self.program
-        open_ = (k for k in program.band.order if not self.model.loops[k].whole and k not in program.dense[1:])
-        choices = {
-            k: ceil_div(program.whole_tile(k), program.granules[k]) for k in open_ if k not in program.band.groups
-        }
+        fixed = {*program.dense[1:], *program.band.groups}
+        free = (k for k in program.band.order if not self.model.loops[k].whole and k not in fixed)
+        choices = {k: ceil_div(program.whole_tile(k), program.granules[k]) for k in free}
         sides = (program.matrix or ())[:2]
         return sorted((k for k in choices if choices[k] > 1), key=lambda k: (k not in sides, -choices[k]))
 

@@ -46,7 +46,7 @@ def _band(planning: Planning, plan: Plan, index: int, colours: dict[str, str], c
         row(tiles, flows(band, colours), _loads(solution, band)),
     ]
     if charted:
-        parts.append(_costs(f"cost{index}", Landscape(solution, band, planning.goal, solution.model.first)))
+        parts.append(_costs(f"cost{index}", Landscape(solution, band, planning.goal)))
     else:
         parts.append(tag("p", f"Only the {MOST_CHARTED} bands that take longest have charts."))
     if charted and band.buffers:
@@ -58,7 +58,7 @@ def _band(planning: Planning, plan: Plan, index: int, colours: dict[str, str], c
         "Buffers": explain.buffers(solution, band),
         "Timetable": explain.timetable(solution, band),
         "Every resource": (["resource", ">cycles"], (use[:2] for use in explain.resources(solution)[0])),
-        "One step up in each tile": explain.margins(solution, band, solution.model.first),
+        "One step up in each tile": explain.margins(solution, band),
     }
     parts += [folded(title, row(card(title, body))) for title, grid in tables.items() if (body := table(*grid))]
     return tag("section", *parts)

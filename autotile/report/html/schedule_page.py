@@ -70,20 +70,14 @@ def _pipes(schedule: Schedule) -> Html:
         title = tag("span", name, " (busiest)", kind="at-binds") if top else name
         rows.append([title, bar((use.share, RED if top else BLUE)), use.busy, f"{use.share:.0%}"])
     about = f"the {MOST_ROWS} busiest of {len(schedule.pipes):,}" if len(schedule.pipes) > MOST_ROWS else ""
-    return card(
-        "Load per pipe", table(["pipe", "share of the time", ">cycles", ">busy"], rows, "at-loads"), about=about
-    )
+    loads = table(["pipe", "share of the time", ">cycles", ">busy"], rows, "at-loads")
+    return card("Load per pipe", loads, about=about)
 
 
 def _memories(schedule: Schedule) -> Html:
-    rows = (
-        [
-            f"{use.core} {use.memory}",
-            bar((use.mean_share, BLUE), (use.peak_share - use.mean_share, FILLS[0])),
-            f"{use.mean_share:.0%}",
-            f"{use.peak_share:.0%}",
-            size(use.capacity),
-        ]
-        for use in schedule.memories
-    )
+    rows = []
+    for use in schedule.memories:
+        filled = bar((use.mean_share, BLUE), (use.peak_share - use.mean_share, FILLS[0]))
+        shares = f"{use.mean_share:.0%}", f"{use.peak_share:.0%}"
+        rows.append([f"{use.core} {use.memory}", filled, *shares, size(use.capacity)])
     return card("Memories", table(["memory", "mean and peak", ">mean", ">peak", ">capacity"], rows, "at-loads"))

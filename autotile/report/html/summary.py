@@ -1,13 +1,15 @@
-"""The parts of a report that need only the Plan. The page and the notebook share them."""
+"""Reports that need only the Plan: what a notebook shows, and the parts that the plan's page shares with it."""
 
 from __future__ import annotations
 
 from itertools import cycle
 
 from autotile.ir.plan import Band, Plan
-from autotile.report.band_names import FEW, lines_and_writes, listed
-from autotile.report.html.markup import Html, bar, card, figure, folded, heading, join, row, size, table, tag
+from autotile.report.band_names import FEW, lines_and_writes, listed, sizes_text
+from autotile.report.html.markup import Html, bar, card, figure, folded, fragment, heading, join, row, size, table, tag
 from autotile.report.html.style import BLUE, FILLS
+
+_OPEN = 3  # with more bands than this, each starts folded
 
 
 def tensor_colours(plan: Plan) -> dict[str, str]:
@@ -18,7 +20,7 @@ def tensor_colours(plan: Plan) -> dict[str, str]:
 
 def headline(plan: Plan) -> Html:
     """Return the title, the main figures and the notes. A plan file from an earlier release has no time or floor."""
-    sizes = " ".join(f"{name}={value}" for name, value in plan.sizes.items())
+    sizes = sizes_text(plan.sizes)
     time = "not measured" if plan.time_us is None else f"{plan.time_us:,.1f} µs with the launch"
     traffic = f"with {size(plan.workspace_bytes)} of workspace" if plan.workspace_bytes else f"{plan.ddr_bytes:,} B"
     least = f"{plan.lower_bound:,} {'B' if plan.goal == 'traffic' else 'modelled cycles'}"
@@ -81,3 +83,30 @@ def flows(band: Band, colours: dict[str, str]) -> Html:
 
     rows = ([tensors(names), way(band.flows[names[0]])] for names in lines.values())
     return card("Flows", table(["tensor", "memories, in order"], rows))
+
+
+def plan_html(plan: Plan) -> str:
+    """Return the plan as Jupyter shows it: tables and bars."""
+    colours, titles = tensor_colours(plan), plan.titles()
+    pairs = zip(titles, plan.bands_as_run, strict=True)
+    bands = [join(band_heading(title, plan, band), _band(plan, band, colours)) for title, band in pairs]
+    if len(bands) > _OPEN:
+        bands = list(map(folded, titles, bands))
+    return str(fragment(headline(plan), overview(plan, linked=False), *bands))
+
+
+def _band(plan: Plan, band: Band, colours: dict[str, str]) -> Html:
+    tiles = table(
+        ["loop", ">extent", *(f">{level} tile" for level in band.levels), ">core parts"],
+        ([name, band.extents[name], *band.tiles[name], band.split.get(name, 1)] for name in band.order),
+    )
+    cores = tag("p", f"Cores: {band.cores}. Jobs a core: up to {band.tiles_per_core:,}.")
+    peaks = ((name, peak, plan.capacity[name]) for name, peak in band.peak.items())
+    filled = ([name, bar((peak / room, BLUE)), size(peak), size(room)] for name, peak, room in peaks)
+    memories = table(["memory", "full", ">peak", ">capacity"], filled, "at-loads")
+    buffers = table(
+        ["buffer", "shape", ">bytes", ">copies", ">offset", ">alloc", ">erase"],
+        ([b.name, f"{b.dtype}{b.shape}", b.bytes, b.copies, b.offset, b.alloc, b.erase] for b in band.buffers),
+    )
+    cards = row(card("Tiles", tiles, cores), flows(band, colours), card("Memories", memories))
+    return join(cards, folded("Buffers", row(card("Buffers", buffers))))
