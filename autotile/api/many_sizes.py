@@ -26,8 +26,7 @@ def common_tiles(kernel: object, target: TargetSource = None, **options: Unpack[
 
 
 def tiles_for_sizes(request: Request) -> dict[str, Any]:
-    from autotile.dynamic.common_report import common_fields
-    from autotile.dynamic.common_tiles import common_tiles
+    from autotile.dynamic.common_tiles import common_fields, common_tiles
 
     kernels = request.kernels()
     common = common_tiles(kernels, request.target, request.space, request.solver, request.goal)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from autotile.dynamic.band import Launch, SymbolicBand
@@ -13,6 +13,7 @@ from autotile.dynamic.seeds import Recipe, Seed
 from autotile.errors import Error, Infeasible
 from autotile.ir.space import PLAIN, Space
 from autotile.model.block_stores import store_cuts
+from autotile.report.band_names import sizes_text
 from autotile.report.diagnosis import explained
 from autotile.search.planner import plan_kernel
 from autotile.search.pool import Solution
@@ -56,9 +57,10 @@ class Anchors:
             if (key := self._solve(sizes, plain)) and (self.safe(key) or self.safe(self._gathered(sizes, key))):
                 self._recipes.clear()  # they stack better with more examples
                 return
-        raise next(iter(self.failures), None) or Infeasible(
-            f"no tiles can be proved to fit at every size up to {self._text(largest)}; narrow the ranges, or pin less"
-        )
+        if self.failures:
+            raise self.failures[0]
+        most = sizes_text(self._named(largest))
+        raise Infeasible(f"no tiles can be proved to fit at every size up to {most}; narrow the ranges, or pin less")
 
     def _gathered(self, sizes: Sizes, key: Key) -> Key:
         """The key with each loop dealt in parts that could leave a core less than a block: one part is always safe."""
@@ -73,9 +75,7 @@ class Anchors:
         return tuple(forms)
 
     def solve_samples(self) -> None:
-        corners = itertools.product(
-            *({own[0], own[1:2].start if len(own) > 1 else own[0], own[-1]} for own in self.box)
-        )
+        corners = itertools.product(*({*values[:2], values[-1]} for values in self.box))
         count = _ANCHORS[min(self.varying, len(_ANCHORS)) - 1]
         for sizes in dict.fromkeys([*sample(self.box, count), *sorted(corners)[:: 1 + 3 ** len(self.box) // 50]]):
             self._solve(sizes, self.launch.space)
@@ -84,15 +84,12 @@ class Anchors:
         ranges = self.launch.ranges
         return dict(zip(ranges.names, sizes, strict=True)) | dict.fromkeys(ranges.zeros, 0)
 
-    def _text(self, sizes: Sizes) -> str:
-        return " ".join(f"{name}={size}" for name, size in self._named(sizes).items())
-
     def _solve(self, sizes: Sizes, space: Space) -> Key | None:
         ranges, named = self.launch.ranges, self._named(sizes)
         try:
             planning = plan_kernel(ranges.read(named), self.launch.target, space, self.solver)
         except Infeasible as error:  # only the first failure is ever shown
-            self.failures.append(Infeasible(f"at {self._text(sizes)}, {error if self.failures else explained(error)}"))
+            self.failures.append(Infeasible(f"at {sizes_text(named)}, {error if self.failures else explained(error)}"))
             return None
         except Error as error:
             if not self.solved:
@@ -116,9 +113,8 @@ class Anchors:
         """None unless the key is a schedule of the kernel at every size."""
         try:
             statements = self.reading(key[0].ones).analysis.statements
-            if sorted(name for form in key for name in form.mapping.statements) != sorted(
-                own.name for own in statements
-            ):
+            listed = [name for form in key for name in form.mapping.statements]
+            if sorted(listed) != sorted(statement.name for statement in statements):
                 return None
             for form in (form for form in key if form not in self._recipes):
                 self._recipes[form] = None
@@ -146,8 +142,6 @@ class Anchors:
     def candidates(self) -> Iterator[tuple[Sizes, Candidate]]:
         """Each with the sizes that it came from."""
         for sizes, key, solutions in self.solved:
-            recipes: Sequence[Recipe] = self.recipes(key) or ()
-            for seeds in zip(
-                *(recipe.seeds(own) for recipe, own in zip(recipes, solutions, strict=False)), strict=True
-            ):
+            pairs = zip(self.recipes(key) or (), solutions, strict=False)
+            for seeds in zip(*(recipe.seeds(solution) for recipe, solution in pairs), strict=True):
                 yield sizes, Candidate(key, seeds)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from autotile.dynamic.forms import Form, Reading
+from autotile.dynamic.forms import Form, Reading, Substitution
 from autotile.dynamic.ranges import Ranges
 from autotile.dynamic.stacking import best_order, stack
 from autotile.errors import InputError
@@ -80,7 +80,7 @@ class SymbolicBand:
         """`examples` are solutions of this form."""
         self.launch, self.reading, self.form = launch, reading, form
         self.stand_in = reading.program(form.mapping)
-        self.program = program = reading.symbolic(self.stand_in)
+        self.program = program = Substitution(reading, self.stand_in).program()
         self.loops = program.band.loops
         self.pinned = pinned_tiles(self.stand_in, form.index, launch.space)
         self.cores = smaller(launch.cores, program.cores)

@@ -7,11 +7,10 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 
-from autotile.dynamic.description import description
+from autotile.codegen.c.names import Names, comment, identifier
 from autotile.dynamic.launch import CLOSE, KEEP, ROUNDS
-from autotile.dynamic.statements import code, places_of, routines
+from autotile.dynamic.statements import code, description, places_of, routines
 from autotile.dynamic.training import Tables
-from autotile.ir.builder import unique
 from autotile.ir.formula import CAP, Formula, Number, high, low
 
 MARK = "/* Written by autotile"
@@ -44,21 +43,6 @@ def _spell(node: Formula) -> str:
     return f"{_CALLS.get(node.op, node.op)}{'32' * narrow}({', '.join(['{}'] * len(node.args))})"
 
 
-def _identifier(name: str) -> str:
-    return "".join(c if c.isascii() and (c.isalnum() or c == "_") else f"u{ord(c):04x}" for c in name)
-
-
-def _identifiers(prefix: str, names: Iterable[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for name in dict.fromkeys(names):
-        found[name] = unique(prefix + _identifier(name), set(found.values()))
-    return found
-
-
-def _comment(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_ ,.:;()=+-]", "_", text)
-
-
 def _table(declaration: str, rows: Iterable[int | Sequence[int]]) -> str:
     items = (str(row) if isinstance(row, int) else f"{{{','.join(map(str, row))}}}" for row in rows)
     body = textwrap.fill(", ".join(items), 120, initial_indent="    ", subsequent_indent="    ", break_long_words=False)
@@ -69,21 +53,23 @@ class CSource:
     def __init__(self, tables: Tables) -> None:
         self.tables, self.launch = tables, tables.launch
         self.bands = [description(recipe.band) for recipe in tables.recipes]
-        self.name = f"{_identifier(self.launch.ranges.open.name)}_tiling"
+        self.name = f"{identifier(self.launch.ranges.open.name)}_tiling"
         self.macro = self.name.upper()
-        self.sizes = _identifiers("size_", self.launch.ranges.names)
-        self.sizes |= {"t": "size_t_"} if "t" in self.sizes else {}
-        self.loops = _identifiers(f"{self.macro}_LOOP_", (name for band in self.bands for name in band["tiles"]))
-        self.buffers = _identifiers(f"{self.macro}_BUFFER_", (b["name"] for own in self.bands for b in own["buffers"]))
-        self.title = f"{MARK}: the tiling function of {_comment(self.launch.title)}. */"
-        self.title += "".join(f"\n/* {text} */" for text in self.launch.ranges.open.promises.sentences(_comment))
+        names = Names(())
+        self.sizes = {name: names.of("size", f"size_{name}") for name in self.launch.ranges.names}
+        loops = (name for band in self.bands for name in band["tiles"])
+        self.loops = {name: f"{self.macro}_{names.of('loop', f'LOOP_{name}')}" for name in loops}
+        buffers = (buffer["name"] for band in self.bands for buffer in band["buffers"])
+        self.buffers = {name: f"{self.macro}_{names.of('buffer', f'BUFFER_{name}')}" for name in buffers}
+        self.title = f"{MARK}: the tiling function of {comment(self.launch.title)}. */"
+        self.title += "".join(f"\n/* {text} */" for text in self.launch.ranges.open.promises.sentences(comment))
         sizes = "".join(f"int64_t {own}, " for own in self.sizes.values())
         self.prototype = f"int {self.name}({sizes}int64_t cores, int64_t ub_bytes, {self.name}_t *out)"
 
     def _keys(self) -> Iterator[str]:
         for key, numbers in enumerate(self.tables.keys):
             for place, band in enumerate(self.tables.recipes[number].band for number in numbers):
-                yield f"   {f'key {key}' if not place else '':7}{_comment(band.summary())}"
+                yield f"   {f'key {key}' if not place else '':7}{comment(band.summary())}"
 
     def header(self) -> str:
         macro, launch, nl = self.macro, self.launch, "\n"
@@ -199,22 +185,19 @@ typedef struct {{
             own |= {"tail": band["tails"][loop], "split": band["split"].get(loop, 1)}
             out |= {f"out->loops[{self.loops[loop]}].{field}": value for field, value in own.items()}
         for buffer in band["buffers"]:
-            out |= {
-                f"out->buffers[{self.buffers[buffer['name']]}].{n}": buffer[n] for n in ("offset", "bytes", "copies")
-            }
+            entry = f"out->buffers[{self.buffers[buffer['name']]}]"
+            out |= {f"{entry}.{field}": buffer[field] for field in ("offset", "bytes", "copies")}
         yield c_function(f"void describe{number}(const int64_t *x, described_t *out)", out, places)
 
     def _entry(self) -> str:
         launch, macro = self.launch, self.macro
         lines = ["static result_t none; /* never written */", "int64_t x[STATE] = {0};", "*out = none;"]
-        for name, own in launch.ranges.ranges.items():
-            lines.append(
-                f"if ({self.sizes[name]} < {own[0]} || {self.sizes[name]} > {own[-1]}) return {macro}_OUT_OF_RANGE;"
-            )
+        for size, values in zip(self.sizes.values(), launch.ranges.ranges.values(), strict=True):
+            lines.append(f"if ({size} < {values[0]} || {size} > {values[-1]}) return {macro}_OUT_OF_RANGE;")
         lines.append(f"if (cores < 0 || ub_bytes < 0) return {macro}_OUT_OF_RANGE;")
-        values = [*self.sizes.values()]
-        values += [f"{own.name} && {own.name} < {own.high} ? {own.name} : {own.high}" for own in launch.inputs[-2:]]
-        lines += [f"x[{place}] = {value};" for place, value in enumerate(values)]
+        inputs = [*self.sizes.values()]
+        inputs += [f"{x.name} && {x.name} < {x.high} ? {x.name} : {x.high}" for x in (launch.cores, launch.ub_bytes)]
+        lines += [f"x[{place}] = {value};" for place, value in enumerate(inputs)]
         lines.append(f"return search(x, out) ? {macro}_OK : {macro}_NO_FIT;")
         return "\n    ".join([f"{self.prototype}\n{{", *lines]) + "\n}"
 
@@ -226,7 +209,7 @@ def c_function(
     lines = [f"const int64_t {name} = {text};" for name, text in definitions]
     lines += [f"{place} = {texts[value]};" for place, value in stores.items()]
     lines += [] if result is None else [f"return {texts[result]};"]
-    lines = ["(void)x;"] * (not any("x[" in line for line in lines)) + lines
+    lines = lines if any("x[" in line for line in lines) else ["(void)x;", *lines]
     return "\n    ".join([f"static {head}\n{{", *lines]) + "\n}"
 
 

@@ -11,15 +11,17 @@ import itertools
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
 from autotile.errors import Infeasible, InputError
 from autotile.ir.kernel import Kernel
+from autotile.ir.pins import NONE
 from autotile.ir.space import Allowed, Space
 from autotile.model.model import Goal
 from autotile.program.build import band_of
+from autotile.report.band_names import sizes_text
 from autotile.report.diagnosis import explained
 from autotile.search.planner import Planning, plan_kernel
 from autotile.search.solvers import Solver
@@ -83,11 +85,10 @@ def plan_like(model: Planning, kernel: Kernel, space: Space, solver: Solver, top
     """Return the kernel planned in the bands of another plan."""
     target, order = model.target, space.pins.order
     if not (analysis := next((s for s in stagings(kernel, target) if s.names == model.analysis.names), None)):
-        sizes = f"{_sizes(model.source)} and at {_sizes(kernel)}"
+        sizes = f"{sizes_text(model.source.sizes)} and at {sizes_text(kernel.sizes)}"
         raise _StagedApart(f"operands are staged for the cube in different ways at {sizes}; tile those apart")
-    bands = [
-        band_of(analysis, target, structs.replace(band.model.program.mapping, order=order)) for band in model.bands
-    ]
+    mappings = (structs.replace(band.model.program.mapping, order=order) for band in model.bands)
+    bands = [band_of(analysis, target, mapping) for mapping in mappings]
     return plan_kernel(kernel, target, space.pinning(cut=()), solver, top, model.goal, analysis, bands)
 
 
@@ -98,17 +99,13 @@ def common_tiles(
     optima = []
     for kernel in kernels:
         try:
-            own = (
-                plan_like(like, kernel, space, solver) if like else plan_kernel(kernel, target, space, solver, 1, goal)
-            )
-            optima.append(own)
+            if like:
+                optima.append(plan_like(like, kernel, space, solver))
+            else:
+                optima.append(plan_kernel(kernel, target, space, solver, 1, goal))
         except Infeasible as error:
-            raise Infeasible(f"at {_sizes(kernel)}, {explained(error)}") from None
+            raise Infeasible(f"at {sizes_text(kernel.sizes)}, {explained(error)}") from None
     return _Search(kernels, optima, space, solver).run()
-
-
-def _sizes(kernel: Kernel) -> str:
-    return " ".join(f"{name}={size}" for name, size in kernel.sizes.items())
 
 
 class _Node(NamedTuple):
@@ -142,9 +139,8 @@ class _Search:
                 break
             node = heapq.heappop(self.open)
             if taken % 4 == 0:  # an incumbent from one size's tiles, the largest size's first
-                self._dive(
-                    node, sorted(node.plans, key=attrgetter("figure"), reverse=True)[taken // 4 % len(node.plans)]
-                )
+                largest_first = sorted(node.plans, key=attrgetter("figure"), reverse=True)
+                self._dive(node, largest_first[taken // 4 % len(node.plans)])
             for half in self._halves(node):
                 self._visit(node.leader, {**node.box, **half}, node.plans, keep=True)
         if not self.best:
@@ -214,3 +210,44 @@ class _Search:
         *_, place, middle = max(gaps)
         whole = node.box.get(place, _ANY)
         return [{place: range(whole.start, middle + 1)}, {place: range(middle + 1, whole.stop)}]
+
+
+def common_fields(common: Common) -> dict[str, Any]:
+    """Return the tiles as JSON, with what each size loses by them. docs/guides/tuning.md describes the fields."""
+    first, bands, pins = common.plans[0], [], []
+    for index, band in enumerate(first.bands):
+        solutions = [own.bands[index].solutions[0] for own in common.plans]
+        count = max(own.model.program.levels_used(own.point) for own in solutions)
+        tiles: dict[str, list[int]] = {loop.name: [] for own in solutions for loop in own.model.loops}
+        for (number, loop, level), tile in sorted(common.tiles.items(), key=lambda item: item[0][2]):
+            if number == index and level < count:
+                tiles[loop].append(tile)
+        statements = [member.statement.name for member in band.model.program.band.members]
+        bands.append({"tiles": tiles, "levels": list(band.model.program.levels[:count]), "statements": statements})
+        prefix = f"{index}." * (len(first.bands) > 1)
+        pins += [f"--fix {prefix}{loop}={','.join(map(str, own))}" for loop, own in tiles.items()]
+    if any(bands_of(own) != bands_of(first) for own in common.optima):  # alone, some size would be cut otherwise
+        programs = [band.model.program for band in first.bands]
+        starts = (min(own.band.members, key=attrgetter("index")).statement.name for own in programs[1:])
+        pins += [f"--cut {','.join(starts) or NONE}", f"--mixed {'on' if any(p.stages for p in programs) else 'off'}"]
+    name = "cycles" if first.goal == "cycles" else "ddr_bytes"
+    proved = common.cost == common.lower_bound
+    return {
+        "kernel": first.source.name,
+        "target": first.target.name,
+        "status": "optimal" if proved else "feasible",
+        "goal": first.goal,
+        "cost": round(float(common.cost), 6),
+        "lower_bound": round(float(common.lower_bound), 6),
+        "bands": bands,
+        "pins": " ".join(pins),
+        "regrets": [
+            {
+                "sizes": dict(own.source.sizes),
+                name: own.figure,
+                "optimum": best.figure,
+                "regret": round(own.figure / (best.figure or 1) - 1, 6),
+            }
+            for own, best in zip(common.plans, common.optima, strict=True)
+        ],
+    }

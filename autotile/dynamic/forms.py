@@ -12,6 +12,7 @@ from autotile.dynamic.ranges import Ranges
 from autotile.errors import Infeasible, InputError
 from autotile.ir.formula import Number
 from autotile.ir.mapping import BandMapping
+from autotile.polyhedral.band import Loop
 from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.regions import Box
 from autotile.program.build import builder_for, checked_program
@@ -62,25 +63,18 @@ class Reading:
 
     def length(self, value: int) -> Any:
         if value >= _SUSPECT and value not in self.meanings:
-            raise InputError(
-                "a loop or a buffer of this kernel is no longer one of its own extents once it is scheduled"
-            )
+            cause = "is no longer one of its own extents once it is scheduled"
+            raise InputError(f"a loop or a buffer of this kernel {cause}")
         return self.meanings.get(value, value)
 
-    def symbolic(self, program: Program) -> Program:
-        """With formulas for its extents. Only what the model reads is replaced."""
-        return _Substitution(self, program).program()
 
+class Substitution:
+    """Puts formulas in place of the stand-in extents of a program. Only what the model reads is replaced."""
 
-class _Substitution:
     def __init__(self, reading: Reading, program: Program) -> None:
         self.reading, self.original = reading, program
         band = program.band
-        loops, outer = (
-            tuple(structs.replace(loop, extent=reading.length(loop.extent)) for loop in own)
-            for own in (band.loops, band.outer)
-        )
-        self.band = structs.replace(band, loops=loops, outer=outer)
+        self.band = structs.replace(band, loops=self._loops(band.loops), outer=self._loops(band.outer))
         self.granules = list(program.granules)
         if dense := program.dense:
             self.granules[dense[0]] = dense_granule(self.band, program.regions, dense, reading.target)
@@ -94,6 +88,9 @@ class _Substitution:
             buffers=tuple(structs.replace(buffer, dims=self._shape(buffer.dims)) for buffer in program.buffers),
             steps=tuple(map(self._step, program.steps)),
         )
+
+    def _loops(self, loops: Iterable[Loop]) -> tuple[Loop, ...]:
+        return tuple(structs.replace(loop, extent=self.reading.length(loop.extent)) for loop in loops)
 
     def _span(self, span: Span) -> Span:
         size: Number
@@ -122,7 +119,6 @@ class _Substitution:
         if isinstance(step, Operation):
             return structs.replace(step, dims=self._shape(step.dims), serial=self._shape(step.serial))
         assert isinstance(step, Move)
-        region = step.region and structs.replace(
-            step.region, load=self._box(step.region.load), store=self._box(step.region.store)
-        )
+        if region := step.region:
+            region = structs.replace(region, load=self._box(region.load), store=self._box(region.store))
         return structs.replace(step, dims=self._shape(step.dims), region=region)

@@ -52,7 +52,7 @@ class TilingFunction:
         return self._run("_tiling", cores, ub_bytes, sizes)
 
     def _run(self, name: str, cores: int | None, ub_bytes: int | None, sizes: dict[str, int]) -> Any:
-        for size in sorted(sizes.keys() ^ self.ranges.keys()):
+        if (size := min(sizes.keys() ^ self.ranges.keys(), default=None)) is not None:
             raise unknown("size", size, self.ranges) if size in sizes else InputError(f"the size {size} is missing")
         module, tables = self._module, self._module["_TABLES"]
         try:

@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from autotile.dynamic import launch
-from autotile.dynamic.description import description
 from autotile.dynamic.seeds import Recipe
-from autotile.dynamic.statements import code, places_of, routines
+from autotile.dynamic.statements import code, description, places_of, routines
 from autotile.dynamic.training import Tables
 from autotile.ir.formula import CAP, Formula, Number
 
@@ -58,17 +57,7 @@ def python_source(tables: Tables) -> str:
     entries = [f"{name!r}: {value!r}," for name, value in data.items()]
     entries += [f"'bands': [{', '.join(f'(_propose{n}, _squeeze{n}, _price{n}, _describe{n})' for n in bands)}],"]
     entries += ["'workspace': _workspace,"]
-    wrapped = (
-        textwrap.fill(
-            own,
-            120,
-            initial_indent="    ",
-            subsequent_indent="        ",
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-        for own in entries
-    )
+    wrapper = textwrap.TextWrapper(120, " " * 4, " " * 8, break_long_words=False, break_on_hyphens=False)
     names = ", ".join(ranges.names)
     about = f"The tiling function of {ranges.open.name} on {tables.launch.target.name}. Written by autotile."
     about = "\n".join([about, *ranges.open.promises.sentences()])
@@ -82,7 +71,7 @@ def python_source(tables: Tables) -> str:
         search.rstrip(),
         *(function for number in bands for function in _band(tables.recipes[number], number)),
         _function("_workspace", workspaces, {}, inputs),
-        "\n".join(["_TABLES = {", *wrapped, "}"]),
+        "\n".join(["_TABLES = {", *map(wrapper.fill, entries), "}"]),
     ]
     return "\n\n\n".join(parts) + "\n"
 

@@ -37,9 +37,9 @@ class Ranges:
         if not (read_again := self.builder.read_again):
             raise InputError("only a loop nest can have a range for a size")
         self._read_again: Callable[..., Kernel] = read_again
-        for name in sorted(set(ranges).difference(self.builder.symbols)):
-            raise unknown("size", name, [*self.builder.symbols, *self.open.sizes])
-        for name in (name for name in self.builder.symbols if name not in ranges):
+        if strange := set(ranges).difference(self.builder.symbols):
+            raise unknown("size", min(strange), [*self.builder.symbols, *self.open.sizes])
+        if name := next((name for name in self.builder.symbols if name not in ranges), None):
             raise InputError(f"{name} is not defined; if it is a size, give it a value or a range with -D {name}=...")
         self.isl = Isl()
         self.isl.parameters = self.builder.isl.parameters
@@ -62,9 +62,8 @@ class Ranges:
         self.names = [name for name in self.at_stand_ins(()).sizes if name in ranges]  # as the file defines them
         self.ranges = {name: ranges[name] for name in self.names}
         self.formulas = Formulas()
-        self.sizes = {
-            name: self.formulas.variable(name, self.running[name][0], ranges[name][-1]) for name in self.names
-        }
+        variable = self.formulas.variable
+        self.sizes = {name: variable(name, self.running[name][0], ranges[name][-1]) for name in self.names}
 
     def read(self, sizes: Mapping[str, int], builder: OpenBuilder | None = None) -> Kernel:
         return structs.replace(self._read_again(sizes, builder, self.types), any_size=True)
@@ -101,9 +100,8 @@ class Ranges:
         for length in self.lengths:
             formula = length.evaluate(sizes)
             if found.setdefault(length.evaluate(values), formula) != formula:
-                raise InputError(
-                    f"the extent {length.text(symbols)} cannot be told from another; rename or simplify it"
-                )
+                text = length.text(symbols)
+                raise InputError(f"the extent {text} cannot be told from another; rename or simplify it")
         return found
 
     def reworded(self, message: str) -> str:
@@ -143,27 +141,21 @@ class Ranges:
         used = {access.tensor for statement in self.open.statements for access in statement.accesses}
         for name in (name for name in self.open.tensors if name in used or not self.zeros):
             for size in filter(None, self.builder.shape(name)):
-                yield self._rising(self._function(size), f"a dimension of {name}", None) if size.terms else size
+                text = f"[{', '.join(self.isl.parameters)}] -> {{ [({size.text()})] }}"
+                yield self._rising(isl.PwAff(text, self.isl.context), f"a dimension of {name}") if size.terms else size
 
-    def _function(self, value: Affine) -> isl.PwAff:
-        return isl.PwAff.read_from_str(
-            self.isl.context, f"[{', '.join(self.isl.parameters)}] -> {{ [({value.text()})] }}"
-        )
-
-    def _rising(self, length: isl.PwAff, what: str, place: Position | None) -> Affine:
+    def _rising(self, length: isl.PwAff, what: str, place: Position | None = None) -> Affine:
         """One expression from the start of the ranges on, which never falls and is at least 1."""
-        onwards = self._where(
-            {name: (values[0], 0 if name in self.zeros else None) for name, values in self.running.items()}
-        )
+        starts = {name: (values[0], 0 if name in self.zeros else None) for name, values in self.running.items()}
+        onwards = self._where(starts)
         length = length.align_params(onwards.get_space()).intersect_params(onwards)
         for _, piece in length.coalesce().get_pieces():
             value = affine_of(piece, PARAM)
             if onwards.is_subset(isl.PwAff.from_aff(piece).eq_set(length)) and _grows(value):
                 if value.evaluate([self.running[name][0] for name in self.builder.symbols]) >= 1:
                     return value
-                raise InputError(
-                    f"{what} is below 1 at {self._example(self.allowed)}; start the range above that", place
-                )
+                where = self._example(self.allowed)
+                raise InputError(f"{what} is below 1 at {where}; start the range above that", place)
         raise InputError(f"{what} must be one expression that grows with the sizes, with no min or max", place)
 
     def _check_dependences(self, values: Mapping[str, int], ones: Sequence[str]) -> None:

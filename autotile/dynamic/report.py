@@ -56,20 +56,14 @@ def explanation(tables: Tables, notes: Sequence[str]) -> str:
 
 def _band(plan: BandPlan) -> Iterator[str]:
     band = plan.schedule()
-    yield from table(
-        ["loop", "kind", "extent", *(f"{level} tile" for level in band["levels"]), "core parts"],
-        (
-            [name, own["kind"], *map(text, (own["extent"], *own["tiles"], own["split"]))]
-            for name, own in band["loops"].items()
-        ),
-    )
+    loops = band["loops"].items()
+    rows = ([name, loop["kind"], *map(text, (loop["extent"], *loop["tiles"], loop["split"]))] for name, loop in loops)
+    yield from table(["loop", "kind", "extent", *(f"{level} tile" for level in band["levels"]), "core parts"], rows)
     merged = ", ".join(f"{name}T" for name in band["merged"]) or "none"
     yield from ("", f"Merged outer axes: {merged}. Block split: {text(band['tiles_per_core'])} jobs a core.")
     yield f"block_dim = {text(band['block_dim'])}"
-    yield from table(
-        ["buffer", "role", "vectorised axes", "shape", "strides", "bytes", "buffers", "depth"],
-        map(_buffer, band["buffers"]),
-    )
+    headings = ["buffer", "role", "vectorised axes", "shape", "strides", "bytes", "buffers", "depth"]
+    yield from table(headings, map(_buffer, band["buffers"]))
     yield from table([">step", "unit", "does"], ([n, own["unit"], own["does"]] for n, own in enumerate(band["steps"])))
 
     shown = [band["block_dim"], *(own["split"] for own in band["loops"].values())]

@@ -44,12 +44,10 @@ class Recipe:
         self.band, self.program = band, band.program
         self.dealt = [k for k, _ in self.program.jobs()]
         self.free = [k for k, pins in enumerate(band.pinned) if pins[0] is None]
-        self.pinned_parts = {
-            k: band.launch.space.pins.parts(band.form.index, band.loops[k].name) for k in self.program.shared
-        }
-        self.fillers = [
-            k for k in self.dealt if (not self.pinned_parts[k] if k in self.pinned_parts else k in self.free)
-        ]
+        pinned, shared = band.launch.space.pins, self.program.shared
+        self.pinned_parts = {k: pinned.parts(band.form.index, band.loops[k].name) for k in shared}
+        # The loops whose tiles or parts may be multiplied to fill the last wave.
+        self.fillers = [k for k in self.dealt if (not self.pinned_parts[k] if k in shared else k in self.free)]
         moves = (step for step in self.program.steps if isinstance(step, Move) and step.path.ragged_row > 1)
         rows = {k for move in moves for k in move.dims[-1].span.loops}
 

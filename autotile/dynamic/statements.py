@@ -1,24 +1,26 @@
-"""Formulas as straight-line code, for any language that can spell their operations."""
+"""What a tiling function computes for each band, and how its formulas become straight-line code in any language."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any
 
+from autotile.dynamic.band import SymbolicBand
 from autotile.dynamic.seeds import Recipe
-from autotile.ir.formula import Formula, Number, evaluate, nodes
+from autotile.ir.formula import Formula, Number, ceil_div, equal, evaluate, nodes, where
+from autotile.program.hoisting import loads
 
 _LONGEST = 80  # characters of an expression that is written where it is used
 
 
-class Code(NamedTuple):
-    definitions: list[tuple[str, str]]  # a name and its value
-    results: dict[Number, str]
+def code(
+    results: Sequence[Number], places: Mapping[Formula, int], spell: Callable[[Formula], str]
+) -> tuple[list[tuple[str, str]], dict[Number, str]]:
+    """Return the names to define, each with its value, and the text of each result.
 
-
-def code(results: Sequence[Number], places: Mapping[Formula, int], spell: Callable[[Formula], str]) -> Code:
-    """Variables lie in the array `x`. `spell` gives a template for a node's operands, with no outer brackets."""
+    Variables lie in the array `x`. `spell` gives a template for a node's operands, with no outer brackets.
+    """
     order = nodes(results)
     uses = Counter(arg for node in order for arg in node.args)
     uses.update(list(results) * 2)  # so that all results are known before any is stored in `x`
@@ -41,18 +43,63 @@ def code(results: Sequence[Number], places: Mapping[Formula, int], spell: Callab
             definitions.append((texts[node], text))
         else:
             texts[node], bare[node] = text if template.partition("(")[0].isidentifier() else f"({text})", text
-    return Code(definitions, {own: str(int(own)) if isinstance(own, int) else texts[own] for own in results})
+    return definitions, {own: str(int(own)) if isinstance(own, int) else texts[own] for own in results}
 
 
 def places_of(recipe: Recipe) -> dict[Formula, int]:
-    band = recipe.band
-    return {
-        variable: place
-        for place, variable in enumerate([*band.launch.inputs, *recipe.fields.values(), *band.variables])
-    }
+    """Return where each variable lies in `x`."""
+    variables = [*recipe.band.launch.inputs, *recipe.fields.values(), *recipe.band.variables]
+    return {variable: place for place, variable in enumerate(variables)}
 
 
 def routines(recipe: Recipe) -> dict[str, tuple[Number, Mapping[Formula, Number]]]:
     """What each returns, and what it stores in `x`."""
     (fits,) = evaluate([recipe.band.fits], recipe.proposal)
     return {"propose": (fits, recipe.proposal), "squeeze": recipe.squeeze, "price": (recipe.band.cost, {})}
+
+
+def description(band: SymbolicBand) -> dict[str, Any]:
+    """Return what a tiling function answers for a band: the fields of a plan's band, with a formula for each number."""
+    program, point, names = band.program, band.point, [loop.name for loop in band.loops]
+    return {
+        "tiles": {name: list(tiles) for name, tiles in zip(names, point, strict=False)},
+        "tails": {own.name: (own.extent - 1) % tiles[0] + 1 for own, tiles in zip(band.loops, point, strict=False)},
+        "levels": list(program.levels),
+        "extents": {loop.name: loop.extent for loop in band.loops},
+        "order": list(band.form.mapping.order),
+        "cores": ceil_div(band.jobs, band.waves),
+        "split": {names[pair[0]]: program.trips(pair).value(point) for pair in sorted(program.jobs())},
+        "tiles_per_core": band.waves,
+        "tiles_on_last_core": (band.jobs - 1) % band.waves + 1,
+        "statements": list(band.form.mapping.statements),
+        "outer": [loop.name for loop in program.band.outer],
+        "dense": list(program.layout.dense_row),
+        "buffers": _buffers(band),
+    }
+
+
+def _buffers(band: SymbolicBand) -> list[dict[str, Any]]:
+    program = band.program
+    single = [equal(count, 1) * 1 for count in band.copies]
+    overwritten = {own.operand: own for own in program.in_place}
+    crossed = {move.buffers[0]: move.hoisted for move in loads(program).values()}
+    found = []
+    for n, buffer in enumerate(program.buffers):
+        own = overwritten.get(n)
+        erase = where(single[own.result], own.step, buffer.erase) if own else buffer.erase
+        found.append(
+            {
+                "name": buffer.name,
+                "tensor": buffer.tensor,
+                "memory": buffer.memory,
+                "dtype": buffer.dtype.name,
+                "shape": band.shapes[n],
+                "bytes": band.sizes[n],
+                "copies": band.copies[n],
+                "hoist": sum(program.trips(pair).value(band.point) > 1 for pair in crossed.get(buffer.name, ())),
+                "alloc": where(single[n], buffer.alloc, 0),
+                "erase": where(single[n], erase, len(program.steps)),
+                "offset": band.placement[0][n],
+            }
+        )
+    return found

@@ -14,8 +14,7 @@ from autotile.dynamic.band import Launch
 from autotile.dynamic.cells import HOPELESS, Cell, Ints, divide, loss
 from autotile.dynamic.forms import Form, Key
 from autotile.dynamic.launch import CLOSE, picks_at
-from autotile.dynamic.moves import best_moves, widening_moves
-from autotile.dynamic.refining import refined
+from autotile.dynamic.moves import best_moves, refined, widening_moves
 from autotile.dynamic.sampling import Sizes, sample
 from autotile.dynamic.seeds import Recipe, Seed
 from autotile.errors import Error, InputError
@@ -72,12 +71,10 @@ def _train_case(launch: Launch, solver: Solver) -> Tables:
     except Error:  # a pin may name a loop or a buffer that is gone with its statements
         space, pins = launch.space, launch.space.pins
         copies = {name: n for name, n in pins.copies.items() if name in (EVERY_BUFFER, launch.target.vector.memory)}
-        unnamed = Space(
-            Pins(copies=copies, cores=pins.cores, in_place=pins.in_place, reuse=pins.reuse), rules=space.rules
-        )
-        if unnamed == space:
+        unnamed = Pins(copies=copies, cores=pins.cores, in_place=pins.in_place, reuse=pins.reuse)
+        if (looser := Space(unnamed, rules=space.rules)) == space:
             raise
-        return _train(launch._replace(space=unnamed), solver, 1)
+        return _train(launch._replace(space=looser), solver, 1)
 
 
 def _joined(tables: Tables, more: Tables, case: int) -> Tables:
