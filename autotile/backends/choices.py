@@ -7,10 +7,10 @@ from contextlib import suppress
 from fractions import Fraction
 from functools import partial
 from operator import attrgetter
+from typing import NamedTuple
 
-from autotile.backends.framework import Answer, Choice, Framework, statements
+from autotile.backends.framework import Answer, Choice, Framework, splits, statements
 from autotile.backends.rules import FrameworkRules
-from autotile.backends.splits import splits
 from autotile.dynamic.common_tiles import common_tiles, plan_like
 from autotile.errors import Error, Infeasible, InputError
 from autotile.ir.kernel import Kernel
@@ -47,11 +47,8 @@ def best_constants(
     try:
         # Every setting and size must share the bands, so those are settled first.
         like = _bands(largest, rules, variants, solver, goal)
-        printed = _printed(like, rules, space.pins)
-        if len(kernels) > 1:
-            choices = _for_all_sizes(like, kernels, rules, printed, variants, solver)
-        else:
-            choices = _for_one_size(like, rules, printed, variants, solver, top)
+        search = _Search(like, rules.framework, _printed(like, rules, space.pins), solver)
+        choices = search.for_all_sizes(kernels, variants) if len(kernels) > 1 else search.for_one_size(variants, top)
     except Infeasible as error:
         raise Infeasible(f"with the constants that {framework.name} takes, {explained(error)}") from None
     return Answer(kernels, target, like.analysis.kernel, [band.model.program for band in like.bands], choices)
@@ -114,107 +111,95 @@ def _printed(like: Planning, rules: FrameworkRules, pins: Pins) -> list[int]:
     return list(printed)
 
 
-def _for_one_size(
-    like: Planning, rules: FrameworkRules, printed: Collection[int], variants: Sequence[Space], solver: Solver, top: int
-) -> _Choices:
-    def ranked(settings: Sequence[Space], count: int) -> _Choices:
-        search = partial(_distinct, rules.framework, like, printed, solver, count)
-        found = _each_setting(search, settings, rules)
+class _Search(NamedTuple):
+    """Finds constants for the bands of one plan, under each of a framework's settings."""
+
+    like: Planning
+    framework: Framework
+    printed: Collection[int]  # the bands that the framework can express
+    solver: Solver
+
+    def for_one_size(self, variants: Sequence[Space], top: int) -> _Choices:
+        if top > 1 and variants[0].with_defaults().pins.split_reductions:
+            # A band's choices are constants of one kernel, so they all split as its best does.
+            parts = {
+                f"{index}.{split.name}": split.parts
+                for index, band in enumerate(self._ranked(variants, 1))
+                for choice in band
+                for split in splits(choice.solutions[0])
+                if choice.program.band.loops[split.loop].kind == "reduced"
+            }
+            variants = [space.pinning(split=space.pins.split | parts, split_reductions=False) for space in variants]
+        return self._ranked(variants, top)
+
+    def _ranked(self, settings: Sequence[Space], count: int) -> _Choices:
+        found = self._each_setting(partial(self._distinct, count), settings)
         merged = [[choice for choices in band for choice in choices] for band in zip(*found, strict=True)]
-        within = [[choice for choice in band if not rules.framework.loops_over_jobs(choice)] or band for band in merged]
+        within = [[choice for choice in band if not self.framework.loops_over_jobs(choice)] or band for band in merged]
         return [sorted(band, key=lambda c: (c.solutions[0].figure, c.solutions[0].cycles))[:count] for band in within]
 
-    if top > 1 and variants[0].with_defaults().pins.split_reductions:
-        # A band's choices are constants of one kernel, so they all split as its best does.
-        parts = {
-            f"{index}.{split.name}": split.parts
-            for index, band in enumerate(ranked(variants, 1))
-            for choice in band
-            for split in splits(choice.solutions[0])
-            if choice.program.band.loops[split.loop].kind == "reduced"
-        }
-        variants = [space.pinning(split=space.pins.split | parts, split_reductions=False) for space in variants]
-    return ranked(variants, top)
+    def for_all_sizes(self, kernels: Sequence[Kernel], variants: Sequence[Space]) -> _Choices:
+        optima: list[list[int]] = []  # of each search, at each size
 
+        def search(space: Space) -> _Choices:
+            common = common_tiles(kernels, self.like.target, space, self.solver, self.like.goal, self.like)
+            optima.append([planning.figure for planning in common.optima])
+            bands = zip(*([band.solutions[0] for band in planning.bands] for planning in common.plans), strict=True)
+            pins = space.with_defaults().pins
+            return [[_common_choice(each, pins)] if index in self.printed else [] for index, each in enumerate(bands)]
 
-def _for_all_sizes(
-    like: Planning,
-    kernels: Sequence[Kernel],
-    rules: FrameworkRules,
-    printed: Collection[int],
-    variants: Sequence[Space],
-    solver: Solver,
-) -> _Choices:
-    optima: list[list[int]] = []  # of each search, at each size
+        def rank(bands: _Choices) -> tuple[int, Fraction]:
+            choices = [choice for band in bands for choice in band]
+            figures = (sum(choice.solutions[size].figure for choice in choices) for size in range(len(kernels)))
+            least = (min(each) or 1 for each in zip(*optima, strict=True))
+            return sum(map(self.framework.loops_over_jobs, choices)), sum(map(Fraction, figures, least), Fraction())
 
-    def search(space: Space) -> _Choices:
-        common = common_tiles(kernels, like.target, space, solver, like.goal, like)
-        optima.append([planning.figure for planning in common.optima])
-        bands = zip(*([band.solutions[0] for band in planning.bands] for planning in common.plans), strict=True)
-        return [
-            [_common_choice(each, space.with_defaults().pins)] if index in printed else []
-            for index, each in enumerate(bands)
+        return min(self._each_setting(search, variants), key=rank)
+
+    def _each_setting(self, search: Callable[[Space], _Choices], settings: Sequence[Space]) -> list[_Choices]:
+        """Return what the search finds under each setting that fits. Raise if none does."""
+        found, unlimited, failures = [], [], []
+        for space in settings:
+            try:
+                unlimited.append(search(space))
+            except Infeasible as error:
+                failures.append(error)
+                continue
+            found.append(self._within_grid(unlimited[-1], search, space))
+        if not found:
+            raise failures[-1]
+        over = self.framework.loops_over_jobs
+        least = [
+            min((choice.figure for choices in band for choice in choices if over(choice)), default=0)
+            for band in zip(*unlimited, strict=True)
         ]
+        return [[[c._replace(unlimited=least[n]) for c in band] for n, band in enumerate(bands)] for bands in found]
 
-    def rank(bands: _Choices) -> tuple[int, Fraction]:
-        choices = [choice for band in bands for choice in band]
-        figures = (sum(choice.solutions[size].figure for choice in choices) for size in range(len(kernels)))
-        least = (min(each) or 1 for each in zip(*optima, strict=True))
-        return sum(map(rules.framework.loops_over_jobs, choices)), sum(map(Fraction, figures, least), Fraction())
+    def _within_grid(self, found: _Choices, search: Callable[[Space], _Choices], space: Space) -> _Choices:
+        """Search again where a band has more jobs than a grid has programs. The band keeps them if nothing else fits."""
+        limited: dict[int, int | None] = {}
+        for index in range(len(found)):
+            if any(map(self.framework.loops_over_jobs, found[index])):
+                stricter = limited | {index: self.framework.most_programs}
+                with suppress(Infeasible):
+                    found, limited = search(space.ruling(most_jobs=stricter)), stricter
+        return found
 
-    return min(_each_setting(search, variants, rules), key=rank)
-
-
-def _each_setting(
-    search: Callable[[Space], _Choices], settings: Sequence[Space], rules: FrameworkRules
-) -> list[_Choices]:
-    """What the search finds under those that fit. Raises if none does."""
-    found, unlimited, failures = [], [], []
-    for space in settings:
-        try:
-            unlimited.append(search(space))
-        except Infeasible as error:
-            failures.append(error)
-            continue
-        found.append(_within_grid(unlimited[-1], search, space, rules))
-    if not found:
-        raise failures[-1]
-    over = rules.framework.loops_over_jobs
-    least = [
-        min((choice.figure for choices in band for choice in choices if over(choice)), default=0)
-        for band in zip(*unlimited, strict=True)
-    ]
-    return [[[c._replace(unlimited=least[index]) for c in band] for index, band in enumerate(bands)] for bands in found]
-
-
-def _within_grid(found: _Choices, search: Callable[[Space], _Choices], space: Space, rules: FrameworkRules) -> _Choices:
-    """Searches again where a band has more jobs than a grid has programs. It keeps them if nothing else fits."""
-    limited: dict[int, int | None] = {}
-    for index in range(len(found)):
-        if any(map(rules.framework.loops_over_jobs, found[index])):
-            stricter = limited | {index: rules.framework.most_programs}
-            with suppress(Infeasible):
-                found, limited = search(space.ruling(most_jobs=stricter)), stricter
-    return found
-
-
-def _distinct(
-    framework: Framework, like: Planning, printed: Collection[int], solver: Solver, top: int, space: Space
-) -> _Choices:
-    """Each band's best. Plans may differ only in a level that is not written, so more may have to be asked for."""
-    count, pins = top, space.with_defaults().pins
-    while True:
-        planning = plan_like(like, like.source, space, solver, count)
-        found: _Choices = [[] for _ in planning.bands]
-        for index in printed:
-            distinct: dict[object, Choice] = {}
-            for solution in planning.bands[index].solutions:
-                choice = Choice(solution.model.program, _constants(solution, solution.point), pins, (solution,))
-                distinct.setdefault(framework.shown(choice), choice)
-            found[index] = list(distinct.values())
-        if all(len(found[index]) >= top or len(planning.bands[index].solutions) < count for index in printed):
-            return found
-        count *= 4
+    def _distinct(self, top: int, space: Space) -> _Choices:
+        """Return each band's best choices. Plans that differ only in a level that is not written count once."""
+        count, pins = top, space.with_defaults().pins
+        while True:
+            planning = plan_like(self.like, self.like.source, space, self.solver, count)
+            found: _Choices = [[] for _ in planning.bands]
+            for index in self.printed:
+                distinct: dict[object, Choice] = {}
+                for solution in planning.bands[index].solutions:
+                    choice = Choice(solution.model.program, _constants(solution, solution.point), pins, (solution,))
+                    distinct.setdefault(self.framework.shown(choice), choice)
+                found[index] = list(distinct.values())
+            if all(len(found[index]) >= top or len(planning.bands[index].solutions) < count for index in self.printed):
+                return found
+            count *= 4
 
 
 def _constants(solution: Solution, point: Point) -> Point:

@@ -10,17 +10,29 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from autotile.backends.splits import Split, how_parts_join, job_grid, splits
 from autotile.errors import InputError
-from autotile.ir.kernel import Kernel
+from autotile.ir.expr import Const
+from autotile.ir.kernel import Kernel, Statement
 from autotile.ir.pins import Pins
 from autotile.ir.space import PLAIN, Cap
 from autotile.program.program import Point, Program
-from autotile.program.splitting import reduces
+from autotile.program.splitting import combined_loops, joining_of, reduces, split_reductions
 from autotile.search.pool import Solution
 from autotile.targets.schema import Target
 
 BLOCK_BITS = 256  # all three align to 32 B
+_RESULTS = {"add": "sums", "mul": "products", "max": "maxima", "min": "minima"}
+
+
+class Split(NamedTuple):
+    """A loop that a plan deals in parts, for a kernel's author to write out."""
+
+    loop: int
+    name: str
+    parts: int
+    tiles: int  # in the longest part. They are consecutive
+    length: int  # of that part, in iterations
+    joins: bool  # the loop is a reduction
 
 
 class Choice(NamedTuple):
@@ -125,10 +137,8 @@ class Framework(ABC):
     def text(self, answer: Answer) -> Iterator[str]:
         first, several = answer.kernels[0], len(answer.programs) > 1
         sizes = {name: [kernel.sizes[name] for kernel in answer.kernels] for name in first.sizes}
-        listed = (
-            f"{safe(name)} = {' / '.join(map(str, own if len(set(own)) > 1 else own[:1]))}"
-            for name, own in sizes.items()
-        )
+        shown = {name: values if len(set(values)) > 1 else values[:1] for name, values in sizes.items()}
+        listed = (f"{safe(name)} = {' / '.join(map(str, values))}" for name, values in shown.items())
         yield ", ".join([f"{self.comment} {safe(first.name)} on {safe(answer.target.name)}", *listed])
         yield from (f"{self.comment} {text}" for text in first.promises.sentences(safe))
         for index, (program, choices) in enumerate(zip(answer.programs, answer.choices, strict=True)):
@@ -191,3 +201,39 @@ def statements(program: Program) -> str:
 
 def cycles(choice: Choice) -> str:
     return " / ".join(f"{solution.cycles:,}" for solution in choice.solutions) + " modelled cycles"
+
+
+def splits(solution: Solution) -> list[Split]:
+    program, point, found = solution.model.program, solution.point, []
+    combined = combined_loops(program)
+    for k, level in program.jobs():
+        loop, parts = program.band.loops[k], int(program.trips((k, level)).value(point))
+        if k in program.shared or (k in combined and parts > 1):
+            tiles = int(program.trips((k, 0)).value(point)) if k in program.shared else 1
+            found.append(Split(k, loop.name, parts, tiles, min(tiles * point[k][0], loop.extent), k in combined))
+    return found
+
+
+def job_grid(solution: Solution) -> int:
+    """The programs, if each job has one. A grid is set before the data is read, so a ragged loop counts in full."""
+    program = solution.model.program
+    return math.prod(program.counts(program.jobs(), solution.point).values())
+
+
+def how_parts_join(program: Program) -> str:
+    """A sentence, for a band that splits a reduction."""
+    results = {name: member.statement.reduction or "" for name, member in split_reductions(program).items()}
+    listed = " and ".join(f"{_RESULTS[reduction]} of {tensor}" for tensor, reduction in results.items())
+    if joining_of(program) == "join":
+        rescaled = ", each sum rescaled to the greatest maximum" if program.band.online else ""
+        return f"The partial {listed} go to a workspace, a slice for each part. A second kernel joins them{rescaled}."
+    if program.cleared and not program.fills:
+        return f"The partial {listed} join by atomic stores onto what the output holds."
+    fills = (member.statement for member in program.band.members if not member.statement.reduction)
+    starts = " and ".join(_start(fill) for fill in fills if fill.write.tensor in results)
+    return f"The partial {listed} join by atomic stores, so first fill {starts}."
+
+
+def _start(fill: Statement) -> str:
+    assert isinstance(fill.value, Const)  # or the reduction could not be split
+    return f"{fill.write.tensor} with {fill.value.value:g}"

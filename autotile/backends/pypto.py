@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec import structs
 
 from autotile.backends.bias import bias_of, in_bias_table
-from autotile.backends.framework import BLOCK_BITS, Answer, Choice, Framework, cycles, safe
-from autotile.backends.splits import Split
+from autotile.backends.framework import BLOCK_BITS, Answer, Choice, Framework, Split, cycles, safe
 from autotile.errors import InputError
 from autotile.ir.affine import Affine
 from autotile.ir.kernel import Kernel
@@ -122,9 +121,8 @@ def _axes(shaped: Buffer) -> list[tuple[int | None, int]]:
 def _reduced_bits(program: Program, target: Target) -> int:
     """Of the widest element that the vector unit reduces, or 0."""
     loops, bits = range(len(program.band.loops)), [0]
-    products = {
-        step.performs.index for step in program.steps if step.performs and target.cube and step.pipe == target.cube.pipe
-    }
+    on_cube = (step for step in program.steps if target.cube and step.pipe == target.cube.pipe)
+    products = {step.performs.index for step in on_cube if step.performs}
     for member in program.band.members:
         if member.index not in products and member.statement.reduction and any(reduces(member, k) for k in loops):
             total = accumulating_type(member.statement.reduction, member.statement.write.element.dtype, target.vector)

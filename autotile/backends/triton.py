@@ -9,8 +9,7 @@ from operator import attrgetter
 
 from msgspec import structs
 
-from autotile.backends.framework import Answer, Choice, Framework, cycles, safe
-from autotile.backends.splits import Split, job_grid, splits
+from autotile.backends.framework import Answer, Choice, Framework, Split, cycles, job_grid, safe, splits
 from autotile.errors import Infeasible, InputError, unknown
 from autotile.ir.formula import ceil_div
 from autotile.ir.pins import EVERY_BUFFER, NONE, Pins
@@ -42,8 +41,8 @@ class Triton(Framework):
 
     def check(self, programs: Mapping[int, Program], pins: Pins) -> None:
         known = [loop.name for program in programs.values() for loop in program.band.loops]
-        for name in sorted(self.blocks.keys() - known):
-            raise unknown("loop", name, known, "--block")
+        if strange := self.blocks.keys() - known:
+            raise unknown("loop", min(strange), known, "--block")
         for index, program in programs.items():
             _check_grid(program, index, pins)
             given, taken = given_tiles(program, index, pins), {_MULTIBUFFER: "the compiler's option"}
@@ -77,10 +76,10 @@ class Triton(Framework):
             comments = list(self.split_text(choice, answer, _programs_for_parts))
             if self.loops_over_jobs(choice):
                 cores = choice.solutions[0].model.cores
-                comments.append(f"# No blocks that fit keep within the limit of {_MOST_PROGRAMS:,} programs.")
-                comments.append(
-                    f"# Launch {cores} programs, and let each loop over range(tl.program_id(0), blocks, {cores})."
-                )
+                comments += [
+                    f"# No blocks that fit keep within the limit of {_MOST_PROGRAMS:,} programs.",
+                    f"# Launch {cores} programs, and let each loop over range(tl.program_id(0), blocks, {cores}).",
+                ]
             if comments != said:
                 yield from (f"    {line}" for line in comments or ["# With a program for each block:"])
                 said = comments

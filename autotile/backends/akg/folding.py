@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 
 from msgspec import structs
 
 from autotile.backends.akg.graph import Graph, Op
+from autotile.polyhedral.graphs import Partition
 
 Seam = tuple[str, int]  # between a tensor's axis and the one before it
 _KEPT: Seam = ("", 0)
@@ -17,7 +17,7 @@ _KEPT: Seam = ("", 0)
 
 def kept_seams(graph: Graph) -> dict[str, tuple[int, ...]] | None:
     """For each tensor, the axes that start a merged axis. None where AKG merges nothing at all."""
-    links: dict[Seam, list[Seam]] = defaultdict(list)
+    linked = Partition[Seam]()
     for op in graph.ops:
         if not (op.elementwise or op.reduces or op.name == "Transpose"):
             return None
@@ -26,15 +26,11 @@ def kept_seams(graph: Graph) -> dict[str, tuple[int, ...]] | None:
         if op.elementwise and not graph.rankless.isdisjoint((*op.inputs, op.result)):
             return None
         for one, other in _links(graph, op):
-            links[one].append(other)
-            links[other].append(one)
-    kept, stack = {_KEPT}, [_KEPT]
-    while stack:
-        found = set(links[stack.pop()]) - kept
-        kept |= found
-        stack += found
+            linked.join(one, other)
     names = dict.fromkeys(name for op in graph.ops for name in (*op.inputs, op.result))
-    seams = {name: tuple(k for k in range(len(graph.shapes[name])) if not k or (name, k) in kept) for name in names}
+    kept, seams = linked.find(_KEPT), {}
+    for name in names:
+        seams[name] = tuple(k for k in range(len(graph.shapes[name])) if not k or linked.find((name, k)) == kept)
     return seams if any(len(seams[name]) < len(graph.shapes[name]) for name in names) else None
 
 

@@ -39,9 +39,8 @@ class Op(Struct, frozen=True):
         return not (self.reduces or self.name in _IRREGULAR or self.name in ("Reshape", "Transpose"))
 
     def reading(self, names: dict[str, str]) -> Op:
-        return structs.replace(
-            self, operands=tuple(names.get(x, x) if isinstance(x, str) else x for x in self.operands)
-        )
+        operands = (names.get(x, x) if isinstance(x, str) else x for x in self.operands)
+        return structs.replace(self, operands=tuple(operands))
 
 
 class Graph(Struct):
@@ -134,10 +133,8 @@ def read_graph(composite: Composite) -> Graph:
         else:
             graph.shapes[result.tensor_name], graph.types[result.tensor_name] = result.extents, result.data_type
             _add(graph, op, operands)
-    graph.outputs += [
-        same.get(t.tensor_name, t.tensor_name) for t in composite.output_desc if t.tensor_name not in fake
-    ]
-    graph.outputs = list(dict.fromkeys(graph.outputs))
+    results = [same.get(t.tensor_name, t.tensor_name) for t in composite.output_desc if t.tensor_name not in fake]
+    graph.outputs = list(dict.fromkeys(graph.outputs + results))
     live = {op.result for op in graph.pruned().ops}
     graph.ops = [op for op in graph.ops if op.result in live]
     return graph
@@ -165,10 +162,8 @@ def _operand(graph: Graph, op: OpDesc, desc: TensorDesc, same: dict[str, str]) -
     if Op(op.name, (), "").elementwise and not desc.fractal and len(shape) < len(blocked) and math.prod(shape) > 1:
         # A plain row or column beside a FRACTAL_NZ operand is viewed in blocks.
         *batch, rows, columns = (1,) * (len(blocked) - 2 - len(shape)) + shape
-        n1, m1, m0, n0 = (
-            n if own > 1 else 1 for n, own in zip(blocked[-4:], (columns, rows, rows, columns), strict=True)
-        )
-        shape = (*batch, n1, m1, m0, n0)
+        sides = zip(blocked[-4:], (columns, rows, rows, columns), strict=True)
+        shape = (*batch, *(n if side > 1 else 1 for n, side in sides))
         if (rows > 1 and columns > 1) or math.prod(shape) != math.prod(desc.extents):
             return graph.derive("TransData", name, shape)
     return name if graph.shapes[name] == shape else graph.derive("Reshape", name, shape)

@@ -9,11 +9,10 @@ from msgspec import structs
 
 from autotile.backends.akg.dim import groups_text, matmul_groups
 from autotile.backends.akg.graph import Graph, Op
-from autotile.backends.akg.request import Request, Tiling
+from autotile.backends.akg.request import Request, Tiling, tile_pins
 from autotile.backends.akg.storage import peak_bytes
 from autotile.errors import Infeasible
 from autotile.ir.kernel import Kernel
-from autotile.ir.pins import TilePin
 from autotile.ir.plan import Band, Plan
 
 _BIAS_BYTES = 12  # an element: the product, the bias and their sum, all widened to 32 bits
@@ -45,7 +44,7 @@ def as_built(request: Request, kernel: Kernel) -> Request:
     loops = next(s.loops for s in kernel.statements if s.reduction and "k" in s.loops)
     batch = [name for name in loops if name not in ("m", "n", "k")]
     pinned = {pin.loop for pin in request.pins.fix}
-    ones = (TilePin(name, None, name, None, (1,)) for name in batch if name not in pinned)
+    ones = tile_pins({name: [1] for name in batch if name not in pinned})
     return request.plain().pinning(fix=(*ones, *request.pins.fix), order=request.pins.order or (*batch, "n", "m", "k"))
 
 
@@ -53,8 +52,8 @@ def price(request: Request, kernel: Kernel, tiles: Mapping[str, Sequence[int]], 
     """`tiles` has both levels of the cube. Raises Infeasible if the planner cannot place them."""
 
     def planned(sizes: Mapping[str, Sequence[int]]) -> Plan:
-        fix = tuple(TilePin(name, None, name, None, tuple(own)) for name, own in sizes.items())
-        return as_built(request.pinning(fix=fix, cores=cores or request.pins.cores), kernel).plans(kernel)[0]
+        pinned = request.pinning(fix=tile_pins(sizes), cores=cores or request.pins.cores)
+        return as_built(pinned, kernel).plans(kernel)[0]
 
     plan = planned(tiles)
     band = cube_band(plan)
@@ -75,12 +74,10 @@ def matmul_tilings(graph: Graph, product: Op, kernel: Kernel, request: Request, 
     # The result's tile is bounded through the accumulator, which holds the same elements in 32 bits.
     memories = request.target.memory
     smaller = structs.replace(memories[cube.accumulator], bytes=min(memories[cube.accumulator].bytes, 4 * area))
-    bounded = structs.replace(
-        built, target=structs.replace(request.target, memory=memories | {cube.accumulator: smaller})
-    )
+    target = structs.replace(request.target, memory=memories | {cube.accumulator: smaller})
     wanted = 4 * count - 3  # plans that differ only in their copies give one string
     try:
-        plans = bounded.plans(kernel, wanted)
+        plans = structs.replace(built, target=target).plans(kernel, wanted)
     except Infeasible:
         plans = built.plans(kernel, wanted)
 
@@ -98,7 +95,8 @@ def matmul_tilings(graph: Graph, product: Op, kernel: Kernel, request: Request, 
         groups = matmul_groups(band.extents, tiles)
         need = tiles["m"][1] * tiles["n"][1] * element_bytes(graph, product)
         memory = f"{need:,} B of {request.target.vector.memory}, which has {request.capacity:,} B"
-        warnings = (f"AKG may run out of memory: the pinned tiles need up to {memory}",) * (need > request.capacity)
+        warning = f"AKG may run out of memory: the pinned tiles need up to {memory}"
+        warnings = (warning,) if need > request.capacity else ()
         dim = groups_text([[(outer, inner) for _, outer, inner in groups]])
         tilings.append(Tiling({"dim": dim}, [[(extent, outer) for extent, outer, _ in groups]], [priced], warnings))
     return request.ranked(tilings)[:count]

@@ -60,9 +60,8 @@ def _merged_loop(
 ) -> tuple[Nest, int | None, list[tuple[str, int]]]:
     """The band and place of AKG's loop that holds this one, and all the loops that it holds."""
     extents = [len(r) for r in statement.ranges]
-    ops = [
-        (nest, op) for nest in nests for op in nest.graph.ops if math.prod(nest.graph.domain(op)) == math.prod(extents)
-    ]
+    every = ((nest, op) for nest in nests for op in nest.graph.ops)
+    ops = [(nest, op) for nest, op in every if math.prod(nest.graph.domain(op)) == math.prod(extents)]
     for nest, op in sorted(ops, key=lambda pair: pair[1].result != statement.write.tensor)[:1]:
         for place, (low, high) in zip(nest.places[op.result], _strides(nest.graph.domain(op)), strict=True):
             spans = zip(statement.loops, extents, _strides(extents), strict=True)

@@ -10,12 +10,12 @@ import msgspec
 from msgspec import structs
 
 from autotile.backends.akg.graph import Graph, Op
-from autotile.backends.akg.request import Request
+from autotile.backends.akg.request import Request, tile_pins
 from autotile.backends.akg.schedule import Nest
 from autotile.errors import Error
 from autotile.frontends.composite import read_composite
 from autotile.ir.kernel import Kernel, Statement
-from autotile.ir.pins import EVERY_BUFFER, TilePin
+from autotile.ir.pins import EVERY_BUFFER
 from autotile.ir.plan import Plan
 
 _WHOLE = 1 << 40
@@ -27,11 +27,9 @@ class Pricer:
         self.names = {name for statement in self.kernel.statements for name in statement.loops}
         self.places = [place for place in range(len(nest.loops)) if f"loop{place}" in self.names]
         moved = tuple(f"{name}_local" for name, tensor in self.kernel.tensors.items() if tensor.role != "temporary")
-        given = request.pins.copies.items()
+        kept = (EVERY_BUFFER, *request.target.memory)
         self.request = request.plain().pinning(
-            copies={
-                key: n for key, n in given if key in (EVERY_BUFFER, *request.target.memory) or key.startswith(moved)
-            },
+            copies={key: n for key, n in request.pins.copies.items() if key in kept or key.startswith(moved)},
             order=tuple(f"loop{place}" for place in self.places),
             split={f"loop{place}": 1 for place in self.places if not nest.loops[place].parallel},
         )
@@ -39,15 +37,11 @@ class Pricer:
 
     def plans(self, fixed: Mapping[int, int], cores: int, divide: Collection[int] = (), count: int = 1) -> list[Plan]:
         """The best plans with these tiles fixed, by place. There are none if the planner cannot run AKG's band."""
-        sizes = {f"loop{place}": fixed[place] for place in self.places if place in fixed}
-        sizes |= {name: _WHOLE for name in sorted(self.names) if name.startswith("inner")}
-        request = self.request.pinning(
-            fix=tuple(TilePin(name, None, name, None, (size,)) for name, size in sizes.items()),
-            cores=cores,
-            divide=tuple(f"loop{place}" for place in self.places if place in divide and place not in fixed),
-        )
+        tiles = {f"loop{place}": [fixed[place]] for place in self.places if place in fixed}
+        tiles |= {name: [_WHOLE] for name in sorted(self.names) if name.startswith("inner")}
+        dividing = tuple(f"loop{place}" for place in self.places if place in divide and place not in fixed)
         try:
-            return request.plans(self.kernel, count)
+            return self.request.pinning(fix=tile_pins(tiles), cores=cores, divide=dividing).plans(self.kernel, count)
         except Error as error:
             self.failure = str(error).splitlines()[0]
             return []
@@ -105,8 +99,5 @@ def _description(graph: Graph) -> dict[str, Any]:
         return {"name": name, "input_desc": [operands], "output_desc": [tensor(op.result)], "attr": axes}
 
     ops = list(map(entry, graph.ops))
-    return {
-        "op_desc": ops,
-        "input_desc": [list(inputs.values())],
-        "output_desc": [tensor(x) for x in sorted(set(outputs))],
-    }
+    results = [tensor(name) for name in sorted(set(outputs))]
+    return {"op_desc": ops, "input_desc": [list(inputs.values())], "output_desc": results}

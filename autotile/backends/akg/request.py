@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct, structs
 
 from autotile.ir.kernel import Kernel
-from autotile.ir.pins import Pins
+from autotile.ir.pins import Pins, TilePin
 from autotile.ir.plan import Plan
 from autotile.ir.space import PLAIN, Rules, Space
 from autotile.model.model import Goal
@@ -23,6 +23,10 @@ from autotile.targets.schema import Memory, Target
 # AKG has no mixed bands, keeps a scatter in order, and stages an operand only where that plainly gains.
 _RULES = Rules(Pins(mixed=False), without_rewrites=(STAGE_ALL,), scatters_in_order=True)
 _PLAIN_RULES = structs.replace(_RULES, defaults=structs.replace(PLAIN, cut=(), mixed=False))
+
+
+def tile_pins(tiles: Mapping[str, Sequence[int]]) -> tuple[TilePin, ...]:
+    return tuple(TilePin(loop, None, loop, None, tuple(sizes)) for loop, sizes in tiles.items())
 
 
 class Request(Struct, frozen=True):

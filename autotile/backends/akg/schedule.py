@@ -70,18 +70,11 @@ def nests(graph: Graph) -> list[Nest]:
     bands = list(outer_bands(schedule.get_root()))
     found = [_nest(graph, statements, band) for band in bands]
     starts = [bool(band.band_member_get_coincident(0)) for band in bands]
-    if len(found) == 1:
-        return found
     # Several bands share one core. Those that start with a sequential loop are tiled only if all do.
-    return [
-        Nest(
-            n.graph,
-            tuple(structs.replace(loop, parallel=False) for loop in n.loops),
-            n.places,
-            start or not any(starts),
-        )
-        for n, start in zip(found, starts, strict=True)
-    ]
+    for number, nest in enumerate(found) if len(found) > 1 else ():
+        loops = tuple(structs.replace(loop, parallel=False) for loop in nest.loops)
+        found[number] = structs.replace(nest, loops=loops, tiled=starts[number] or not any(starts))
+    return found
 
 
 def outer_bands(node: isl.ScheduleNode) -> Iterator[isl.ScheduleNode]:
@@ -165,14 +158,14 @@ def _same_element(graph: Graph, writer: Op, reader: Op, small: Mapping[int, int]
     """Between the last write of an element, at i, and a read of it, at j."""
     domain, shape = graph.domain(writer), graph.shapes[writer.result]
     written, read = graph.subscripts(writer, writer.result) or (), graph.subscripts(reader, writer.result)
-    last = [
-        f"i{k} = {small.get(n, n) - 1}" for k, n in enumerate(domain) if writer.reduces and k in writer.axes and n > 1
-    ]
+    reduced = ((k, n) for k, n in enumerate(domain) if writer.reduces and k in writer.axes and n > 1)
+    last = [f"i{k} = {small.get(n, n) - 1}" for k, n in reduced]
     if read is not None:
         return last + [f"i{i} = j{j}" for i, j in zip(written, read, strict=True) if i is not None]
     if reader.name != "Reshape":
         return last
-    spans = {(math.prod(own[k + 1 :]), n): k for own in [graph.domain(reader)] for k, n in enumerate(own)}
+    reshaped = graph.domain(reader)
+    spans = {(math.prod(reshaped[k + 1 :]), n): k for k, n in enumerate(reshaped)}
     kept = ((i, spans.get((math.prod(shape[k + 1 :]), shape[k]))) for k, i in enumerate(written))
     return last + [f"i{i} = j{j}" for i, j in kept if i is not None and j is not None]
 

@@ -10,6 +10,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 
 from msgspec import structs
 
@@ -40,8 +41,9 @@ class Search:
         # Loops whose order is isl's whim take one tile, which then means the same in any order.
         self.ties: list[list[int]] = []
         for place, column in enumerate(columns):
-            self.ties += [[]] * (not any(loop.tied for loop in column))
-            self.ties[-1] = [*self.ties[-1], place]
+            if not any(loop.tied for loop in column):
+                self.ties.append([])
+            self.ties[-1].append(place)
         self.units = [1] * len(columns)  # a partial tile of a row should be a multiple of this
         for place, unit in (end for nest in nests for end in row_ends(nest, self.block).items()):
             self.units[place] = max(self.units[place], unit)
@@ -66,11 +68,8 @@ class Search:
             return [structs.replace(tiling, warnings=(_TOO_LONG,)) for tiling in self.best(pins, count, shifts=False)]
         name = self.request.target.vector.memory
         need = f"{self._need(least):,} B of {name}, which has {self.request.capacity:,} B"
-        return [
-            self._tiling(
-                least, f"AKG may run out of memory: these tiles, the least that it can take, need up to {need}"
-            )
-        ]
+        warning = f"AKG may run out of memory: these tiles, the least that it can take, need up to {need}"
+        return [self._tiling(least, warning)]
 
     def untiled(self) -> Tiling | None:
         whole = self._completed({})
@@ -79,12 +78,9 @@ class Search:
     def _tiling(self, tiles: Tiles, *warnings: str) -> Tiling:
         plans = [pricer.price(tiles, self._cores(pricer.nest, tiles)) for pricer in self.pricers]
         tiles = tuple(min(tiles[place], max(self.extents[p] for p in tie)) for tie in self.ties for place in tie)
-        return Tiling(
-            {"dim": groups_text([[(tile, tile) for tile in tiles]])},
-            [[(loop.extent, min(loop.extent, t)) for loop, t in zip(n.loops, tiles, strict=False)] for n in self.nests],
-            plans,
-            warnings,
-        )
+        pairs = (zip(nest.loops, tiles, strict=False) for nest in self.nests)
+        bands = [[(loop.extent, min(loop.extent, tile)) for loop, tile in band] for band in pairs]
+        return Tiling({"dim": groups_text([[(tile, tile) for tile in tiles]])}, bands, plans, warnings)
 
     def _completed(self, tiles: Mapping[int, int]) -> Tiles:
         """Whole wherever nothing is said."""
@@ -92,6 +88,9 @@ class Search:
 
     def _need(self, tiles: Tiles) -> int:
         return max((tile_bytes(nest, tiles, self.block) for nest in self.nests), default=0)
+
+    def _need_with(self, tiles: dict[int, int], tie: Sequence[int], size: int) -> int:
+        return self._need(self._completed(tiles | dict.fromkeys(tie, size)))
 
     def _cores(self, nest: Nest, tiles: Tiles) -> int:
         return cores_used(nest, tiles, self.cores, self.block)
@@ -103,9 +102,7 @@ class Search:
             longest = max(self.extents[place] for place in tie)
             sizes = (size for k in range(longest.bit_length(), -1, -1) if (size := min(1 << k, longest)))
             least = dict.fromkeys(range(len(self.extents)), 1) | fixed
-            fit = [
-                n for n in sizes if self._need(self._completed(least | dict.fromkeys(tie, n))) <= self.request.capacity
-            ]
+            fit = [n for n in sizes if self._need_with(least, tie, n) <= self.request.capacity]
             options.append(list(dict.fromkeys(fit))[:4] or [1])
         for sizes_of_ties in itertools.islice(itertools.product(*options), _TIED_CHOICES):
             yield fixed | {place: size for tie, size in zip(ties, sizes_of_ties, strict=True) for place in tie}
@@ -113,10 +110,7 @@ class Search:
     def _proposals(self, fixed: dict[int, int], divide: Collection[int], count: int) -> Iterator[Tiles]:
         leaders = sorted((p for p in self.pricers if p.places), key=lambda p: -len(p.nest.graph.ops))[:_LEADERS]
         for pricer in leaders:
-
-            def solved(own: dict[int, int], cores: int, exact: Collection[int], pricer: Pricer = pricer) -> list[Tiles]:
-                return [self._completed(tiles_of(plan) | own) for plan in pricer.plans(own, cores, exact, count)]
-
+            solved = partial(self._solved, pricer, count)
             found = solved(fixed, self.cores, divide)
             yield from found or [self._completed(fixed)]
             spread = any(loop.parallel for loop in pricer.nest.loops) and self.cores > 1
@@ -130,6 +124,11 @@ class Search:
                     long_enough = (n for n in sizes[start:] if not 0 < self.extents[place] % n < self.units[place])
                     if size := next((n for n in long_enough if n >= self.units[place]), None):
                         yield from solved(fixed | {place: size}, self.cores, divide)
+
+    def _solved(
+        self, pricer: Pricer, count: int, fixed: dict[int, int], cores: int, divide: Collection[int]
+    ) -> list[Tiles]:
+        return [self._completed(tiles_of(plan) | fixed) for plan in pricer.plans(fixed, cores, divide, count)]
 
     def _sizes(self, tie: Sequence[int], divide: Collection[int]) -> Sequence[int]:
         """The tiles that loops may take together, in rising order. The last may exceed their extents."""
@@ -150,17 +149,11 @@ class Search:
             own = dict(enumerate(tiles))
             for tie in free[first:] + free[:first]:
                 sizes = self._sizes(tie, divide)
-
-                def need(size: int, own: dict[int, int] = own, tie: list[int] = tie) -> int:
-                    return self._need(self._completed(own | dict.fromkeys(tie, size)))
-
-                fitting = bisect.bisect_right(sizes, self.request.capacity, key=need)
+                fitting = bisect.bisect_right(sizes, self.request.capacity, key=partial(self._need_with, own, tie))
                 own |= dict.fromkeys(tie, min(own[tie[0]], sizes[max(fitting - 1, 0)]))
                 if fitting:
-                    yield self._completed(own)
-                    yield from (
-                        self._completed(own | dict.fromkeys(tie, n)) for n in self._even(tie, own[tie[0]], sizes)
-                    )
+                    for size in (own[tie[0]], *self._even(tie, own[tie[0]], sizes)):
+                        yield self._completed(own | dict.fromkeys(tie, size))
                     break
 
     def _even(self, tie: Sequence[int], most: int, sizes: Sequence[int]) -> Iterator[int]:

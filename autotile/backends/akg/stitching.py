@@ -6,11 +6,10 @@ from typing import Any
 
 from msgspec import structs
 
-from autotile.backends.akg.pieces import Peeler
+from autotile.backends.akg.pieces import Peeler, rewritten
 from autotile.backends.akg.pinning import Carried, carried
 from autotile.backends.akg.pricing import Pricer, tiles_of
 from autotile.backends.akg.request import Request, Tiling
-from autotile.backends.akg.rewrites import rewritten
 from autotile.backends.akg.schedule import Nest, nests
 from autotile.backends.akg.search import Search
 from autotile.backends.akg.storage import cores_used, row_ends

@@ -116,12 +116,8 @@ def _unpadded(nest: Nest, tiles: Sequence[int]) -> bool:
         domain = graph.domain(op)
         if any(n % tile for n, tile in zip(domain, nest.tile_of(op, tiles), strict=True)) or not op.elementwise:
             return False
-        longer = [k for k, n in enumerate(domain) if n > 1]
-        for name in op.inputs:
-            if (
-                longer
-                and longer[-1] in (graph.subscripts(op, name) or ())
-                and squeezed(graph.shapes[name]) != squeezed(domain)
-            ):
-                return False
+        last = max((k for k, n in enumerate(domain) if n > 1), default=-1)
+        rows = (name for name in op.inputs if last in (graph.subscripts(op, name) or ()))
+        if any(squeezed(graph.shapes[name]) != squeezed(domain) for name in rows):
+            return False
     return True
