@@ -18,6 +18,7 @@ from autotile.ir.plan import Plan
 from autotile.options.keywords import takes
 from autotile.options.table import PlanOptions, VerifyOptions
 from autotile.pipeline import lower
+from autotile.report.band_names import sizes_text
 from autotile.report.explain import table
 from autotile.search.planner import Planning
 from autotile.targets.reader import TargetSource
@@ -103,7 +104,7 @@ def _verify_function(request: Request, budget: float) -> Verification:
     function = request.function()
     rows, named = [], []
     for sizes, key, checks in trials(function, partial(_checks, request, budget)):
-        where = " ".join(f"{name}={size}" for name, size in sizes.items())
+        where = sizes_text(sizes)
         shown = worst([*(check for check in checks if check.name == "results"), *checks])
         note = shown.note if shown.name in ("results", "plan") else f"{shown.name}: {shown.note}".removesuffix(": ")
         rows.append([where, key, shown.verdict, note])

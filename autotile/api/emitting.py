@@ -8,8 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Unpack
 
-from autotile.api.many_sizes import tiles_for_sizes
-from autotile.api.plans import graph_of
+from autotile.api.plans import graph_of, tiles_for_sizes
 from autotile.api.request import Request
 from autotile.errors import InputError, unknown
 from autotile.json_text import json_text

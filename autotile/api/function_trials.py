@@ -30,15 +30,16 @@ def trials(
         chosen.update(itertools.product(*({values[end], 0} if 0 in given else {values[end]} for values, given in ends)))
     for sizes in sorted(chosen):
         named = dict(zip(function.ranges, sizes, strict=True))
-        if not function(**named).bands:
+        answer = function(**named)
+        if not answer.bands:
             yield named, 0, [_idle(function, named)]
             continue
         try:
             planning, plan = function.planned(**named)
         except InputError as error:
-            yield named, function(**named).key, [Check("plan", (), f"not checked: {error}", ran=False)]
-            continue
-        yield named, function(**named).key, checks(planning, plan)
+            yield named, answer.key, [Check("plan", (), f"not checked: {error}", ran=False)]
+        else:
+            yield named, answer.key, checks(planning, plan)
 
 
 def _idle(function: TilingFunction, sizes: dict[str, int]) -> Check:

@@ -1,21 +1,25 @@
-"""The functions that plan a kernel and return the plan: as it is, as a tile program, as a graph, or explained."""
+"""The functions that plan a kernel: at one size, at a list of sizes, or over ranges."""
 
 from __future__ import annotations
 
+import operator
 import textwrap
+from functools import reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack, overload
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from autotile.api.planning import unrolling
 from autotile.api.request import Request
 from autotile.files import write_bytes
 from autotile.ir.plan import Plan
+from autotile.ir.promises import relied_on
 from autotile.options.keywords import takes
 from autotile.options.table import ExplainOptions, PlanOptions, SearchOptions, TopOptions, UnrollOptions
 from autotile.pipeline import lower
 from autotile.targets.reader import TargetSource
 
 if TYPE_CHECKING:
+    from autotile.dynamic.function import TilingFunction
     from autotile.graph.records import Graph
     from autotile.ir.tile_program import TileProgram
 
@@ -86,3 +90,38 @@ def explain(kernel: object, target: TargetSource = None, **options: Unpack[Expla
 
         write_bytes(Path(request["html"]), plan_page(found, plan, judged).encode())
     return "\n".join(lines)
+
+
+@takes(SearchOptions)
+def common_tiles(kernel: object, target: TargetSource = None, **options: Unpack[SearchOptions]) -> dict[str, Any]:
+    """Return the constant tiles that fit several sizes at the least summed relative cost, with each size's regret.
+
+    The arguments are those of `tile`, but a size may be a list, as in `sizes={"T": [1, 16, 2048]}`.
+    """
+    return tiles_for_sizes(Request(kernel, target, options))
+
+
+def tiles_for_sizes(request: Request) -> dict[str, Any]:
+    from autotile.dynamic.common_tiles import common_fields, common_tiles
+
+    kernels = request.kernels()
+    common = common_tiles(kernels, request.target, request.space, request.solver, request.goal)
+    promises = reduce(operator.or_, (relied_on(planning.analysis.kernel) for planning in common.plans))
+    notes = request.notes_at_sizes(kernels, request.space)
+    more = {"distinct": list(promises.distinct), "finite": list(promises.finite), "notes": notes}
+    return common_fields(common) | {name: entries for name, entries in more.items() if entries}
+
+
+@takes(SearchOptions)
+def tiling_function(kernel: object, target: TargetSource = None, **options: Unpack[SearchOptions]) -> TilingFunction:
+    """Return a function that tiles a loop nest at any sizes within ranges, with no solver. Making it takes seconds.
+
+    The arguments are those of `tile`, but at least one size is a range: `(0, 65536)` with both ends, or a `range`.
+
+    Raises:
+        InputError: the kernel, the target or an option is wrong, or no one schedule serves the ranges.
+        Infeasible: at some size nothing fits.
+    """
+    request = Request(kernel, target, options)
+    request.sizes = {name: tuple(size) if isinstance(size, list) else size for name, size in request.sizes.items()}
+    return request.function()

@@ -6,8 +6,7 @@
 from autotile.api.analysis import pack, packing, regions
 from autotile.api.checking import Verification, run, verify
 from autotile.api.emitting import emit
-from autotile.api.many_sizes import common_tiles, tiling_function
-from autotile.api.plans import explain, tile, tile_program, unroll
+from autotile.api.plans import common_tiles, explain, tile, tile_program, tiling_function, unroll
 from autotile.errors import CheckFailed, Error, Infeasible, InputError
 from autotile.frontends.decorated import kernel
 from autotile.graph.scheduling import schedule

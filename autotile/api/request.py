@@ -21,6 +21,7 @@ from autotile.ir.space import Space
 from autotile.options.keywords import checked, space_of
 from autotile.options.table import OPTIONS, SearchOptions
 from autotile.pipeline import Planned
+from autotile.report.band_names import sizes_text
 from autotile.report.notes import notes_for
 from autotile.search.planner import Planning
 from autotile.targets.reader import TargetSource, load_target
@@ -119,7 +120,7 @@ class Request:
     def notes_at_sizes(self, kernels: Sequence[Kernel], space: Space) -> list[str]:
         """Tell and return the notes of the largest kernel that has any."""
         for kernel in sorted(kernels, key=lambda kernel: -sum(kernel.sizes.values())):
-            sizes = " ".join(f"{name}={size}" for name, size in kernel.sizes.items())
+            sizes = sizes_text(kernel.sizes)
             found = notes_for(kernel, self.target, space, self.solver, self.goal)
             if notes := [f"{note} That is at {sizes}." if sizes else note for note in found]:
                 self.tell(notes)
@@ -141,9 +142,8 @@ class Request:
         if not is_nest(self.source):
             raise InputError("only a loop nest can have a range for a size")
         if self.goal != "cycles" or self.space.pins.divide:
-            raise InputError(
-                "a tiling function minimises cycles, and its tiles need not divide: it takes no goal or divide"
-            )
+            cause = "a tiling function minimises cycles, and its tiles need not divide"
+            raise InputError(f"{cause}: it takes no goal or divide")
         space = at_launch(self.space)
         ranges = {name: size_range(name, size) for name, size in self.sizes.items() if not isinstance(size, int)}
         if taken := [name for name in RESERVED if name in ranges]:

@@ -1,4 +1,4 @@
-"""The commands that search for nothing: regions, packing, schema and list."""
+"""The commands that search for no tiles: pack, regions, packing, schema and list."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import argparse
 import ast
 import json
 from collections.abc import Sequence
+from pathlib import Path
 
-from autotile.api.analysis import packing, regions
-from autotile.cli.common import Command, output_option
-from autotile.cli.options import kernel_options, keywords
-from autotile.files import read_text
+from autotile.api.analysis import packer, packing, regions
+from autotile.cli.common import Command, kernel_options, keywords, output_option, print_note
+from autotile.files import read_stream, read_text, standard_input
 from autotile.frontends.source import shipped_kernels
 from autotile.options.table import PackingOptions, SizeOptions
 from autotile.report.explain import table
@@ -18,6 +18,14 @@ from autotile.targets.reader import default_target, load_target, shipped_targets
 
 
 def add_commands(command: Command) -> None:
+    pack = command("pack", "give each buffer of a CSV an offset, so that none that are live together overlap")
+    pack.set_defaults(run=_pack)
+    add = pack.add_argument
+    add("buffers", metavar="BUFFERS.csv", help="id,lower,upper,size as MiniMalloc writes them, or - for standard input")
+    add("--capacity", required=True, metavar="N", help='of the memory: bytes, or a size such as "192 KiB"')
+    add("--effort", type=float, default=1, metavar="X", help="search X times as long; 0 for first fit alone")
+    output_option(pack)
+
     regions = command("regions", "print the part of each tensor that the inner loops access")
     regions.set_defaults(run=_regions)
     kernel_options(regions, SizeOptions)
@@ -60,3 +68,16 @@ def _list(_: argparse.Namespace) -> str:
     default = {default_target(): " (the default)"}
     targets = [(name, load_target(name).description + default.get(name, "")) for name in shipped_targets()]
     return "\n".join([*table(["Kernels", ""], kernels)[1:], *table(["Targets", ""], targets)])
+
+
+def _pack(options: argparse.Namespace) -> str:
+    from autotile.alloc.buffer_csv import read_csv
+
+    run = packer(options.capacity, options.effort)
+    if options.buffers != "-":
+        table = read_csv(read_text(Path(options.buffers)), options.buffers)
+    else:
+        table = read_csv(read_stream(standard_input(), "<stdin>"), "<stdin>")
+    for warning in table.warnings:
+        print_note(warning)
+    return table.with_offsets(run(table.buffers))

@@ -12,8 +12,7 @@ from autotile.api.checking import run, verify
 from autotile.api.emitting import FORMATS, emit
 from autotile.api.plans import explain
 from autotile.api.request import Request
-from autotile.cli.common import Command, print_note, require_writable, write_result
-from autotile.cli.options import kernel_options, keywords
+from autotile.cli.common import Command, kernel_options, keywords, print_note, require_writable, write_result
 from autotile.errors import CheckFailed, InputError
 from autotile.files import read_text, write_bytes, write_together
 from autotile.options.table import EmitOptions, ExplainOptions, PlanOptions, TileOptions, VerifyOptions

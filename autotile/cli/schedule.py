@@ -26,13 +26,8 @@ def add_commands(command: Command) -> None:
     add("graph", metavar="GRAPH", help="JSON, gzipped or not; one of a pair of CSV files; or - for standard input")
     add("-t", "--target", help="a shipped target or a TOML file, for what the graph does not say of its machine")
     add("--goal", choices=["cycles", "traffic", "memory"], default="cycles", help="what to minimise (default: cycles)")
-    add(
-        "--effort",
-        type=int,
-        default=scheduling.EFFORT,
-        metavar="N",
-        help=f"how long to search, counted in steps: 1 is quickest (default: {scheduling.EFFORT})",
-    )
+    effort = f"how long to search, counted in steps: 1 is quickest (default: {scheduling.EFFORT})"
+    add("--effort", type=int, default=scheduling.EFFORT, metavar="N", help=effort)
     add("--no-fuse", action="store_true", help="do not fuse moves to the two vector cores")
     add("--format", choices=["json", "contest"], default="json", help="contest: its three files, into the folder -o")
     add("--trace", metavar="FILE", help="also write a Chrome trace, for Perfetto")
@@ -53,16 +48,10 @@ def _schedule(options: argparse.Namespace) -> str | None:
     if contest:
         require_contest(graph)
         folder = _folder(options.output)
+    settings = {"goal": options.goal, "effort": options.effort, "fuse": not options.no_fuse}
     with progress_bar("searching", "preparing (the first run compiles)") as progress, _no_collection():
         try:
-            result = scheduling.schedule(
-                graph,
-                options.target,
-                goal=options.goal,
-                effort=options.effort,
-                fuse=not options.no_fuse,
-                progress=progress,
-            )
+            result = scheduling.schedule(graph, options.target, progress=progress, **settings)
         except Error as error:
             raise scheduling.located(error, options.graph) from None
     if options.trace:

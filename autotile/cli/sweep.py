@@ -12,8 +12,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from autotile.cli.common import Command, print_note, progress_bar, write_standard_output
-from autotile.cli.options import add_flags, keywords
+from autotile.cli.common import Command, add_flags, keywords, print_note, progress_bar, write_standard_output
 from autotile.ir.pins import positive
 from autotile.options.forms import refuse_thousands
 from autotile.options.table import SweepOptions
@@ -24,30 +23,22 @@ if TYPE_CHECKING:
     from autotile.sweep.workers import Rows
 
 
+_EXAMPLE = "autotile sweep matmul -D M=48,777 -D 'N=128..8192*2' -t ascend910b3 -o rows.csv --plot n.png"
+
+
 def add_commands(command: Command) -> None:
     sweep = command("sweep", "plan kernels x sizes x targets x solvers, a row for each")
     sweep.set_defaults(run=_sweep)
-    sweep.epilog = (
-        "example: autotile sweep matmul -D M=48,777 -D 'N=128..8192*2' -t ascend910b3 -o rows.csv --plot n.png"
-    )
+    sweep.epilog = f"example: {_EXAMPLE}"
     add = sweep.add_argument
     add("kernels", nargs="+", metavar="KERNEL", help="a shipped kernel, a file, or a folder of them")
-    add(
-        "-D",
-        dest="sizes",
-        action="append",
-        metavar="NAME=SIZES",
-        help="a list, M=48,777, whose items may be ranges: 1..64, 128..1024+128 or 128..8192*2",
-    )
+    lists = "a list, M=48,777, whose items may be ranges: 1..64, 128..1024+128 or 128..8192*2"
+    add("-D", dest="sizes", action="append", metavar="NAME=SIZES", help=lists)
     add("--shapes", type=Path, metavar="FILE", help="a CSV with a column for each size and a row for each shape")
     add("-t", "--target", action="append", help="a shipped target, a TOML file or a CANN .ini file; may be repeated")
     add("--solver", action="append", choices=get_args(Solver), help="may be repeated (default: auto)")
-    add(
-        "-o",
-        "--output",
-        metavar="FILE",
-        help="CSV, or JSON Lines for .jsonl; the same command resumes an unfinished one",
-    )
+    rows = "CSV, or JSON Lines for .jsonl; the same command resumes an unfinished one"
+    add("-o", "--output", metavar="FILE", help=rows)
     add("--format", choices=["csv", "jsonl"], help="whatever the name of the file")
     add("--overwrite", action="store_true", help="start anew, whatever the file holds")
     add("--plot", type=Path, metavar="FILE", help="draw the goal's figure, as .png, .svg or .pdf")
@@ -70,10 +61,8 @@ def _sweep(options: argparse.Namespace) -> None:
     for warning in grid.warnings:
         print_note(warning)
     path = None if options.output in (None, "-") else Path(options.output)
-    lines = (
-        options.format == "jsonl" if options.format else path and path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    )
-    form = JsonLines() if lines else Csv(grid.size_names)
+    named = "jsonl" if path and path.suffix.lower() in (".jsonl", ".ndjson", ".json") else "csv"
+    form = JsonLines() if (options.format or named) == "jsonl" else Csv(grid.size_names)
     plot = options.plot and Plot(options.plot, grid.goal, {target.clock_mhz for target in grid.targets})
     statuses = Counter[str]()
     options.jobs = _cores() if options.jobs is None else positive(options.jobs, "--jobs")

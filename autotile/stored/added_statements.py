@@ -70,15 +70,7 @@ def with_added_statements(
         inner = [tuple(name for name in names if _is_between(analysis, name, band)) for names in (first, last)]
         choices = dict.fromkeys(itertools.product((tuple(first), inner[0]), (tuple(last), inner[1])))
         grown = max((_joined(analysis, band, *choice) for choice in choices), key=judge) if first or last else band
-        ahead, behind = (
-            [
-                apart
-                for name in names
-                if name not in grown.statements
-                for apart in _planned(analysis, target, name, band)
-            ]
-            for names in (first, last)
-        )
+        ahead, behind = (_apart(analysis, target, names, band, grown) for names in (first, last))
         yield from ((index, placed) for placed in (*ahead, grown, *behind))
 
 
@@ -102,9 +94,7 @@ def _is_between(analysis: Rewritten, name: str, band: plans.Band) -> bool:
     numbers = analysis.numbers
     tensors = {access.tensor for access in analysis.statements[numbers[name]].accesses}
     members = (numbers[member] for member in band.statements)
-    near = [
-        member for member in members if any(access.tensor in tensors for access in analysis.statements[member].accesses)
-    ]
+    near = [k for k in members if any(access.tensor in tensors for access in analysis.statements[k].accesses)]
     return bool(near) and min(near) < numbers[name] < max(near)
 
 
@@ -117,10 +107,13 @@ def _joined(analysis: Rewritten, band: plans.Band, first: Sequence[str], last: S
     return structs.replace(band, statements=names)
 
 
-def _planned(analysis: Rewritten, target: Target, name: str, served: plans.Band) -> list[plans.Band]:
-    """Inside as many of the served band's outer loops as it shares."""
-    numbers = analysis.numbers
-    shared = common_depth(analysis.statements[numbers[name]], analysis.statements[numbers[served.statements[0]]])
-    band = acyclic_band(analysis, [numbers[name]], min(shared, len(served.outer)), [], ())
-    space = Space(Pins(cores=served.max_cores))
-    return best_plans(plan_kernel(analysis.kernel, target, space, "auto", analysis=analysis, bands=[band]), 1)[0].bands
+def _apart(
+    analysis: Rewritten, target: Target, names: Sequence[str], served: plans.Band, grown: plans.Band
+) -> Iterator[plans.Band]:
+    """Yield a band for each statement that `grown` lacks, inside the outer loops that it shares with `served`."""
+    first, space = analysis.statements[analysis.numbers[served.statements[0]]], Space(Pins(cores=served.max_cores))
+    for number in (analysis.numbers[name] for name in names if name not in grown.statements):
+        depth = min(common_depth(analysis.statements[number], first), len(served.outer))
+        band = acyclic_band(analysis, [number], depth, [], ())
+        planning = plan_kernel(analysis.kernel, target, space, "auto", analysis=analysis, bands=[band])
+        yield from best_plans(planning, 1)[0].bands

@@ -208,13 +208,11 @@ def _hoists(program: Program, band: plans.Band, point: Point) -> dict[str, tuple
         if move.region and (count := counts.pop(buffer := move.buffers[0], 0)):
             if reason := unhoistable(program, move.region.tensor.name):
                 raise InputError(f"{buffer} cannot be hoisted: {reason}")
-            within = list(
-                program.counts((pair for pair in way_out(program, move) if pair not in program.jobs()), point)
-            )
+            loops = (pair for pair in way_out(program, move) if pair not in program.jobs())
+            within = list(program.counts(loops, point))
             if not 0 < count <= len(within):
-                raise InputError(
-                    f"the hoist of {buffer} must be from 0 to {len(within)}: no more loops run within a part"
-                )
+                cause = "no more loops run within a part"
+                raise InputError(f"the hoist of {buffer} must be from 0 to {len(within)}: {cause}")
             loop, level = within[count - 1]
             hoists[buffer] = (program.band.names[loop], level)
     if counts:

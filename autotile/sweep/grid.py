@@ -61,9 +61,8 @@ class Grid:
         self._stdin = kernel_text("-") if "-" in kernels else None
         self._tensors: dict[str, None] = {}  # of all the kernels
         read = bool(sizes or shapes or promises)
-        self.kernels = [
-            self._read(name, promises) if read else _Kernel(name, [], promises) for name in _expanded(kernels)
-        ]
+        given = _expanded(kernels)
+        self.kernels = [self._read(name, promises) if read else _Kernel(name, [], promises) for name in given]
         used = reduce(operator.or_, (kernel.promises for kernel in self.kernels))
         if unused := (promises - used).pairs():
             kind, name = unused[0]

@@ -85,16 +85,14 @@ def _most_varied(marks: list[_Mark]) -> str:
 def _over_size(axes: Axes, kernel: str, size: str, marks: list[_Mark], unit: str) -> None:
     """A line for each setting of the other sizes; where those are too many, a dot for each point."""
     marks = [mark for mark in marks if mark.sizes.get(size, 0) > 0]
-    varied = (
-        [name for name in marks[0].sizes if name != size and len({m.sizes[name] for m in marks}) > 1] if marks else []
-    )
+    others = (name for mark in marks[:1] for name in mark.sizes if name != size)
+    varied = [name for name in others if len({mark.sizes[name] for mark in marks}) > 1]
     labels = [" ".join([mark.series, *(f"{name}={mark.sizes[name]}" for name in varied)]) for mark in marks]
     lines, series = len(set(labels)) <= min(_LINES, len(labels) // 2), defaultdict(list)
     for label, mark in zip(labels, marks, strict=True):
         series[label if lines else mark.series].append((mark.sizes[size], mark.figure or math.nan))
     for label in dict.fromkeys(name if lines else m.series for name, m in zip(labels, marks, strict=True) if m.figure):
-        pairs = series[label]
-        axes.plot(*zip(*sorted(pairs), strict=True), ".-" if lines else ".", alpha=0.85, label=_literal(label))
+        axes.plot(*zip(*sorted(series[label]), strict=True), ".-" if lines else ".", alpha=0.85, label=_literal(label))
     if missing := sorted({mark.sizes[size] for mark in marks if not mark.figure}):
         axes.plot(missing, [0.02] * len(missing), "kx", transform=axes.get_xaxis_transform(), label="no plan")
     axes.set(title=_short(kernel), xlabel=_literal(size), ylabel=unit)

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -129,20 +130,11 @@ def on_dask(points: Iterator[Point], client: Any) -> Rows:
     window = _WINDOW * max(sum(client.nthreads().values()), 2)
     while True:
         try:
-            yield from _in_order(lambda point: client.submit(_Task(point), pure=False), points, begun, window)
+            # The point is bound into the function, so that Dask does not search it for tasks.
+            yield from _in_order(lambda point: client.submit(partial(solved, point), pure=False), points, begun, window)
             return
         except KilledWorker:
             yield (point := begun.popleft()[0]), failed(point, _DIED)
         except (Exception, asyncio.CancelledError) as error:
             cause = "the cluster failed, and the same command resumes; its workers need this autotile too"
             raise Error(f"{cause}: {error!r}") from None
-
-
-class _Task:
-    """Opaque, so that Dask does not search the point for tasks."""
-
-    def __init__(self, point: Point) -> None:
-        self.point = point
-
-    def __call__(self) -> Row:
-        return solved(self.point)
