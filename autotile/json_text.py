@@ -10,6 +10,6 @@ def json_text(value: Any, depth: int = 0) -> str:
     """Whatever fits on a line stays on one."""
     if len(line := json.dumps(value)) < 110 or not isinstance(value, dict | list):
         return line
-    pairs = value.items() if isinstance(value, dict) else ((None, own) for own in value)
-    items = (f"{json.dumps(name)}: " * (name is not None) + json_text(own, depth + 1) for name, own in pairs)
-    return line[0] + ",".join(f"\n{'  ' * (depth + 1)}{own}" for own in items) + f"\n{'  ' * depth}{line[-1]}"
+    pairs = value.items() if isinstance(value, dict) else ((None, item) for item in value)
+    items = (f"{json.dumps(name)}: " * (name is not None) + json_text(item, depth + 1) for name, item in pairs)
+    return line[0] + ",".join(f"\n{'  ' * (depth + 1)}{item}" for item in items) + f"\n{'  ' * depth}{line[-1]}"

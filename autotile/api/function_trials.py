@@ -19,7 +19,7 @@ _SAMPLES, _FOR_A_KEY = 400, 2
 def trials(
     function: TilingFunction, checks: Callable[[Planning, Plan], list[Check]]
 ) -> Iterator[tuple[dict[str, int], int, list[Check]]]:
-    """Sizes, the key that they get, and the checks."""
+    """Yield each point that is tried, with the key that it gets and its checks."""
     box = [range(max(values.start, 1), values.stop) for values in function.ranges.values()]
     by_key: dict[int, list[tuple[int, ...]]] = {}
     for sizes in sample(box, _SAMPLES):

@@ -16,7 +16,7 @@ _Sides = tuple[list[int], list[int]]  # of a tensor, the axes along m, and those
 
 
 def bias_of(kernel: Kernel, program: Program, target: Target) -> Load | None:
-    """That of the band's product, in whichever band it is added. None if the cube has no table to take it."""
+    """Return the bias of the band's product, whichever band adds it. None if the cube has no table for it."""
     if not program.matrix or not target.cube or not target.cube.bias:
         return None
     sums: dict[str, _Sides] = {}

@@ -49,7 +49,7 @@ class Catlass(Framework):
             yield Cap(f"with the bias {bias.tensor}, {staging}", bias.dtype.bits, row, room, beside=staging)
 
     def shown(self, choice: Choice) -> object:
-        return tuple(own[:2] for own in choice.constants)
+        return tuple(levels[:2] for levels in choice.constants)
 
     def band_text(self, choices: Sequence[Choice], answer: Answer, suffix: str) -> Iterator[str]:
         program, target = choices[0].program, answer.target
@@ -80,7 +80,7 @@ def _vector_stages(choice: Choice) -> Iterator[str]:
     m, n, k = program.matrix
     stages = [stage for stage in program.stages if stage.members]
     if stages and not stages[0].matrix:
-        yield f"a prologue of {_vector_tiles(choice, [own for own in (m, k, n) if own in stages[0].loops])}"
+        yield f"a prologue of {_vector_tiles(choice, [side for side in (m, k, n) if side in stages[0].loops])}"
     if len(program.levels) > 2 and not (stages and stages[-1].matrix):
         yield f"an epilogue of {_vector_tiles(choice, (m, n))}"
 

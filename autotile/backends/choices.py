@@ -55,7 +55,7 @@ def best_constants(
 
 
 def _bands(kernel: Kernel, rules: FrameworkRules, variants: Sequence[Space], solver: Solver, goal: Goal) -> Planning:
-    """A cut means rewriting the user's kernel, so there is none unless it is pinned, needed, or frees a split."""
+    """Return the plan whose bands all settings take. It is cut only if that is pinned, needed, or frees a split."""
 
     def plan(space: Space) -> Planning:
         planning = plan_kernel(kernel, rules.target, space, solver, 1, goal)
@@ -79,7 +79,7 @@ def _bands(kernel: Kernel, rules: FrameworkRules, variants: Sequence[Space], sol
 
 
 def _first_plan(settings: Sequence[Space], plan: Callable[[Space], Planning]) -> Planning:
-    """Under the first setting that fits. Mixed bands come before plain ones."""
+    """Return the plan under the first setting that fits, trying mixed bands before plain ones."""
     *attempts, last = settings
     for space in (space for space in attempts if space.pins.mixed is None):
         with suppress(Error):  # the user's pins may name separate bands
@@ -176,7 +176,7 @@ class _Search(NamedTuple):
         return [[[c._replace(unlimited=least[n]) for c in band] for n, band in enumerate(bands)] for bands in found]
 
     def _within_grid(self, found: _Choices, search: Callable[[Space], _Choices], space: Space) -> _Choices:
-        """Search again where a band has more jobs than a grid has programs. The band keeps them if nothing else fits."""
+        """Search again for each band with more jobs than a grid has programs. If nothing fits, it keeps its jobs."""
         limited: dict[int, int | None] = {}
         for index in range(len(found)):
             if any(map(self.framework.loops_over_jobs, found[index])):
@@ -208,7 +208,7 @@ def _constants(solution: Solution, point: Point) -> Point:
 
 
 def _common_choice(solutions: Sequence[Solution], pins: Pins) -> Choice:
-    """From one band's solution at each size."""
+    """Return the constants that serve one band's solutions at all the sizes."""
     best = max(solutions, key=lambda solution: (len(solution.model.loops), solution.cycles))
     if len({(s.model.program.levels, tuple(loop.name for loop in s.model.loops)) for s in solutions}) > 1:
         raise InputError("a band has other loops or another unit at some of these sizes; tile those apart")

@@ -20,7 +20,7 @@ from autotile.program.splitting import combined_loops, joining_of, reduces, spli
 from autotile.search.pool import Solution
 from autotile.targets.schema import Target
 
-BLOCK_BITS = 256  # all three align to 32 B
+BLOCK_BITS = 256  # CATLASS, PyPTO and Triton all align to 32 B
 _RESULTS = {"add": "sums", "mul": "products", "max": "maxima", "min": "minima"}
 
 
@@ -46,7 +46,7 @@ class Choice(NamedTuple):
 
     @property
     def figure(self) -> int:
-        """That of the goal, summed over the sizes."""
+        """The goal's figure, summed over the sizes."""
         return sum(solution.figure for solution in self.solutions)
 
 
@@ -70,14 +70,14 @@ class Framework(ABC):
 
     @abstractmethod
     def band_text(self, choices: Sequence[Choice], answer: Answer, suffix: str) -> Iterator[str]:
-        """`suffix` tells one band's names from another's."""
+        """Yield the lines for one band. `suffix` tells its names from those of the other bands."""
 
     @abstractmethod
     def check(self, programs: Mapping[int, Program], pins: Pins) -> None:
         """Refuses options that do not suit the bands to be printed, which are given by number."""
 
     def why_not(self, program: Program, target: Target) -> str | None:
-        """Why it cannot express a band."""
+        """Return why the framework cannot express a band, or None if it can."""
         band = program.band
         if any(row and len(row.terms) > 1 for member in band.members for row in member.schedule):
             return "its loops are skewed"
@@ -90,7 +90,7 @@ class Framework(ABC):
         return None
 
     def has_constants(self, program: Program) -> bool:
-        """For a band that it can express."""
+        """Whether a band that the framework can express has any constants to print."""
         return True
 
     def caps(self, kernel: Kernel, program: Program, target: Target) -> Iterator[Cap]:
@@ -98,7 +98,7 @@ class Framework(ABC):
         return iter(())
 
     def loops_over_jobs(self, choice: Choice) -> bool:
-        """Whether there are too many at some size for each to have a program."""
+        """Whether, at some size, there are more jobs than a grid has programs."""
         return self.most_programs is not None and max(map(job_grid, choice.solutions)) > self.most_programs
 
     def multiples(self, program: Program, target: Target) -> dict[int, int]:
@@ -112,11 +112,11 @@ class Framework(ABC):
         return {loop: math.lcm(granule, self.side_multiple(dtype.bits)) for loop, granule in sides.items()}
 
     def side_multiple(self, bits: int) -> int:
-        """Of each side of a product, besides the cube's granule."""
+        """Return what each side of a product must be a multiple of, besides the cube's granule."""
         return BLOCK_BITS // bits
 
     def shown(self, choice: Choice) -> object:
-        """Choices that agree in this are written alike."""
+        """Return the part of a choice that is printed. Choices that agree in it count as one."""
         return choice.constants
 
     def settings(self, pins: Pins, target: Target) -> list[Pins]:
@@ -174,23 +174,23 @@ class Framework(ABC):
         yield from (f"{self.comment} {prose(sentence)}" for sentence in dict.fromkeys(joins))
 
     def within_reach(self, target: Target) -> Target:
-        """The target without what the framework has no call for."""
+        """Return the target without the features that the framework has no way to use."""
         return target
 
     def ranked(self, blocks: Sequence[Sequence[str]]) -> Iterator[str]:
-        """The best is code, and the others are commented out."""
+        """Yield the first block as code, and the others commented out."""
         yield from blocks[0]
         for line in (line for block in blocks[1:] for line in block):
             yield line if line.startswith(self.comment) else f"{self.comment}   {line}"
 
 
 def safe(name: str) -> str:
-    """For a comment, which it must not end, continue, or turn into a declaration of encoding."""
+    """Return a name that cannot end or continue a comment, or turn it into a declaration of encoding."""
     return re.sub(r"[^\w .+-]", "_", name)
 
 
 def prose(sentence: str) -> str:
-    """The same for a sentence with names in it."""
+    """Return a sentence with names in it, made safe for a comment as `safe` does."""
     return re.sub(r"coding(?=:)", "coding ", re.sub(r"[^\w .,;:'+-]", "_", sentence))
 
 
@@ -215,13 +215,13 @@ def splits(solution: Solution) -> list[Split]:
 
 
 def job_grid(solution: Solution) -> int:
-    """The programs, if each job has one. A grid is set before the data is read, so a ragged loop counts in full."""
+    """Return how many programs give each job one. A ragged loop counts in full, as the grid is set beforehand."""
     program = solution.model.program
     return math.prod(program.counts(program.jobs(), solution.point).values())
 
 
 def how_parts_join(program: Program) -> str:
-    """A sentence, for a band that splits a reduction."""
+    """Return a sentence on how the partial results of a split reduction are joined."""
     results = {name: member.statement.reduction or "" for name, member in split_reductions(program).items()}
     listed = " and ".join(f"{_RESULTS[reduction]} of {tensor}" for tensor, reduction in results.items())
     if joining_of(program) == "join":

@@ -76,7 +76,7 @@ class PyPto(Framework):
         return found
 
     def within_reach(self, target: Target) -> Target:
-        """Its only atomic is `atomic_add`."""
+        """Return the target with no atomic but addition, since PyPTO has only `atomic_add`."""
         return structs.replace(target, atomics={"add": target.atomics.get("add", ())}) if target.atomics else target
 
     def band_text(self, choices: Sequence[Choice], answer: Answer, suffix: str) -> Iterator[str]:
@@ -119,7 +119,7 @@ def _axes(shaped: Buffer) -> list[tuple[int | None, int]]:
 
 
 def _reduced_bits(program: Program, target: Target) -> int:
-    """Of the widest element that the vector unit reduces, or 0."""
+    """Return the bits of the widest element that the vector unit reduces, or 0."""
     loops, bits = range(len(program.band.loops)), [0]
     on_cube = (step for step in program.steps if target.cube and step.pipe == target.cube.pipe)
     products = {step.performs.index for step in on_cube if step.performs}
@@ -140,13 +140,13 @@ def _has_prologue(program: Program, target: Target) -> bool:
 
 
 def _stride(span: Span) -> int:
-    """A shape counts elements, where a loop may count pairs."""
+    """Return the elements that one step of the span's loop passes. A shape counts elements, not iterations."""
     form = span.forms[0]
     return abs(dict(form.terms)[span.loops[0]]) if isinstance(form, Affine) and form.linear and not span.gathered else 1
 
 
 def _vector_buffers(program: Program, target: Target) -> list[Buffer]:
-    """None if the band needs no vector shape."""
+    """Return the vector unit's buffers, or none if the band needs no vector shape."""
     if program.matrix and len(program.levels) < 3:
         return []
     return [buffer for buffer in program.buffers if buffer.memory == target.vector.memory and buffer.tensor]

@@ -51,11 +51,11 @@ class Triton(Framework):
                 if free and self.blocks.get(loop.name) == NONE:
                     raise InputError(f"with no constant for {loop.name}, its tile must be pinned with --fix", "--block")
             for k, name in self._names(program).items():
-                own = program.band.loops[k].name
+                tiled = program.band.loops[k].name
                 if keyword.iskeyword(name) or name in taken:
                     other = taken.get(name, "a keyword")
-                    raise InputError(f"{name} would be both {other} and the tile of {own}; rename it with --block")
-                taken[name] = f"the tile of {own}"
+                    raise InputError(f"{name} would be both {other} and the tile of {tiled}; rename it with --block")
+                taken[name] = f"the tile of {tiled}"
 
     def side_multiple(self, bits: int) -> int:
         return 1
@@ -89,7 +89,7 @@ class Triton(Framework):
         yield "]"
 
     def _grid_text(self, choice: Choice) -> str:
-        """Nothing if each block simply has a program."""
+        """Return a remark on the size of the grid, or nothing if each block simply has a program."""
         grids = " / ".join(f"{job_grid(solution):,}" for solution in choice.solutions)
         if self.loops_over_jobs(choice):
             return f", {grids} blocks"
@@ -99,11 +99,11 @@ class Triton(Framework):
         return f", {grids} programs of {length}" if any(each) else ""
 
     def _names(self, program: Program) -> dict[int, str]:
-        """A loop around a product goes one value at a time, and has a constant only if the user names one."""
+        """Return the constants' names by loop. A loop around a product has one only if the user names it."""
         loops = program.band.loops
-        own = {k: f"BLOCK_{loops[k].name.upper()}" for k in program.matrix or range(len(loops))}
-        own |= {k: self.blocks[loop.name] for k, loop in enumerate(loops) if loop.name in self.blocks}
-        return {k: name for k, name in own.items() if name != NONE}
+        names = {k: f"BLOCK_{loops[k].name.upper()}" for k in program.matrix or range(len(loops))}
+        names |= {k: self.blocks[loop.name] for k, loop in enumerate(loops) if loop.name in self.blocks}
+        return {k: name for k, name in names.items() if name != NONE}
 
 
 def _programs_for_parts(program: Program, found: Sequence[Split]) -> str:

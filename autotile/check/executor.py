@@ -25,7 +25,7 @@ Traffic = Counter[tuple[str, str]]  # bytes, by path
 
 
 def core_order(band: Band) -> Sequence[int]:
-    """Last to first, so that a dependence on the order shows, unless a store relies on being the first."""
+    """Return the cores last to first, so that a dependence on their order shows, unless a store must be first."""
     rising = any(copy.first is not None for copy in of_kind(band, Copy))
     return range(band.cores)[:: 1 if rising else -1]
 

@@ -251,7 +251,7 @@ def _wide(dtype: DType) -> DType:
 
 
 def _in_f32(statement: Statement) -> Statement:
-    """With f32 for each narrower float. A constant keeps the value that its type gave it."""
+    """Return the statement with f32 for each narrower float. A constant keeps the value that its type gave it."""
 
     def widen(node: Expr) -> Expr:
         if not isinstance(node, Const | Load | Op) or _wide(node.dtype) == node.dtype:
@@ -280,14 +280,14 @@ def _with_all_digits(values: Any, dtype: DType, generator: np.random.Generator) 
 
 
 def _with_nans(values: Any) -> Any:
-    """A copy, with NaN for its first and last elements."""
+    """Return a copy with NaN for its first and last elements."""
     values = np.array(values)
     values.flat[[0, -1] if values.size else []] = np.nan
     return values
 
 
 def _enlarged(values: Any, dtype: DType, generator: np.random.Generator) -> Any:
-    """Integers of the same signs, from all over their type's range."""
+    """Return integers of the same signs, drawn from the whole range of their type."""
     signed = dtype.name.startswith("i")
     sizes = generator.integers(1, 1 << min(dtype.bits - signed, 62), np.shape(values), f"i{min(dtype.bits // 4, 8)}")
     return np.where(values.astype(np.int8) < 0, -sizes, sizes).astype(values.dtype)

@@ -30,7 +30,7 @@ class Candidate(NamedTuple):
 
 
 class Safe(NamedTuple):
-    """A key's last resorts, of which one for each band is proved to fit at every size."""
+    """The fallback seeds of a key. For each band, one of them is proved to fit at every size."""
 
     candidates: tuple[Candidate, Candidate]
     least_ub_bytes: int
@@ -49,13 +49,13 @@ class Anchors:
         self._recipes: dict[Form, Recipe | None] = {}
 
     def solve_largest(self) -> None:
-        """Raises unless some key fits at every size. The plainest structure at the largest sizes is the likeliest."""
+        """Raise unless some key fits at every size. The plainest structure at the largest sizes is tried for it."""
         space = self.launch.space
         plain = space.ruling(defaults=space.rules.defaults.over(PLAIN))
-        largest = tuple(own[-1] for own in self.box)
-        for sizes in (largest, tuple(own[-2:][0] for own in self.box)):  # rows that are round cannot be dense
+        largest = tuple(values[-1] for values in self.box)
+        for sizes in (largest, tuple(values[-2:][0] for values in self.box)):  # only unaligned rows can be dense
             if (key := self._solve(sizes, plain)) and (self.safe(key) or self.safe(self._gathered(sizes, key))):
-                self._recipes.clear()  # they stack better with more examples
+                self._recipes.clear()  # their buffers stack lower once there are more examples
                 return
         if self.failures:
             raise self.failures[0]
@@ -63,7 +63,7 @@ class Anchors:
         raise Infeasible(f"no tiles can be proved to fit at every size up to {most}; narrow the ranges, or pin less")
 
     def _gathered(self, sizes: Sizes, key: Key) -> Key:
-        """The key with each loop dealt in parts that could leave a core less than a block: one part is always safe."""
+        """Return the key, with each loop that could leave a core less than a block dealt in parts. One part is safe."""
         forms = []
         for form, recipe in zip(key, self.recipes(key) or (), strict=False):
             loops = recipe.band.loops
@@ -99,8 +99,8 @@ class Anchors:
         solutions = [band.solutions[0] for band in planning.bands]
         ones = tuple(name for name, size in named.items() if size == 1)
         # A loop of one iteration leaves the buffers, so a key for just that case may do far better.
-        subsets = [own for n in range(len(ones) + 1) for own in itertools.combinations(ones, n)]
-        keys = [tuple(Form.of(s.model.program, n, own) for n, s in enumerate(solutions)) for own in subsets]
+        subsets = [subset for n in range(len(ones) + 1) for subset in itertools.combinations(ones, n)]
+        keys = [tuple(Form.of(s.model.program, n, subset) for n, s in enumerate(solutions)) for subset in subsets]
         self.solved += [(sizes, key, solutions) for key in keys]
         return keys[0]
 
@@ -110,7 +110,7 @@ class Anchors:
         return self._readings[ones]
 
     def recipes(self, key: Key) -> list[Recipe] | None:
-        """None unless the key is a schedule of the kernel at every size."""
+        """Return a recipe for each band, or None if the key is not a legal schedule at every size."""
         try:
             statements = self.reading(key[0].ones).analysis.statements
             listed = [name for form in key for name in form.mapping.statements]
@@ -118,7 +118,7 @@ class Anchors:
                 return None
             for form in (form for form in key if form not in self._recipes):
                 self._recipes[form] = None
-                examples = [own[form.index] for _, k, own in self.solved if k[form.index : form.index + 1] == (form,)]
+                examples = [solutions[form.index] for _, solved, solutions in self.solved if form in solved]
                 band = SymbolicBand(self.launch, self.reading(form.ones), form, examples)
                 if band.program.levels == examples[0].model.program.levels:
                     self._recipes[form] = Recipe(band)
@@ -126,21 +126,21 @@ class Anchors:
             self.failures.append(type(error)(self.launch.ranges.reworded(str(error))))
             return None
         found = [self._recipes[form] for form in key]
-        return [own for own in found if own] if all(found) else None
+        return [recipe for recipe in found if recipe] if all(found) else None
 
     def safe(self, key: Key) -> Safe | None:
         found = []
         for recipe in self.recipes(key) or ():
             proofs = ((*pair, room) for pair in recipe.last_resorts() if (room := recipe.least_room(pair[1])))
             found.append(next(proofs, None))
-        proved = [own for own in found if own]
+        proved = [proof for proof in found if proof]
         if len(proved) < len(key):
             return None
         most, least, rooms = zip(*proved, strict=True)
         return Safe((Candidate(key, most), Candidate(key, least)), max(rooms))
 
     def candidates(self) -> Iterator[tuple[Sizes, Candidate]]:
-        """Each with the sizes that it came from."""
+        """Yield each candidate with the sizes that it came from."""
         for sizes, key, solutions in self.solved:
             pairs = zip(self.recipes(key) or (), solutions, strict=False)
             for seeds in zip(*(recipe.seeds(solution) for recipe, solution in pairs), strict=True):

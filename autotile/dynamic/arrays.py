@@ -31,7 +31,7 @@ _OPERATIONS: Operations = {
 
 
 class _Routine:
-    """Frees each array after its last use."""
+    """Evaluates formulas on arrays, and frees each array after its last use."""
 
     def __init__(self, results: Sequence[Number]) -> None:
         self.results = results
@@ -62,29 +62,29 @@ class Pricer:
         self.squeeze = _Routine([progress, *squeezed.values()])
 
     def __call__(self, seeds: Sequence[Seed], sizes: Floats) -> Floats:
-        """By seed and row of sizes, with all the cores and memory. Infinite where nothing fits."""
+        """Return the cost of each seed at each row of sizes, with all cores and memory. It is infinite if none fits."""
         table, shape = np.array(seeds, float).reshape(len(seeds), -1), (len(seeds), len(sizes))
         which, where = np.indices(shape).reshape(2, -1)
         return self.paired(table, which, sizes, where).reshape(shape)
 
     def paired(self, seeds: Floats, which: Any, sizes: Floats, where: Any) -> Floats:
-        """Of `seeds[which[n]]` at `sizes[where[n]]`, for each n."""
-        band, costs = self.recipe.band, np.full(len(which), np.inf)
+        """Return the cost of `seeds[which[n]]` at `sizes[where[n]]`, for each n."""
+        band, fields, costs = self.recipe.band, self.recipe.fields.values(), np.full(len(which), np.inf)
         ones = [band.launch.ranges.names.index(name) for name in band.form.ones]
         places = np.flatnonzero((sizes[:, ones] == 1).all(axis=1)[where])
         for start in range(0, len(places), _CHUNK):
             at = places[start : start + _CHUNK]
-            state = {own: column[which[at]] for own, column in zip(self.recipe.fields.values(), seeds.T, strict=True)}
-            state |= {own: column[where[at]] for own, column in zip(band.launch.inputs, sizes.T, strict=False)}
+            state = {field: column[which[at]] for field, column in zip(fields, seeds.T, strict=True)}
+            state |= {size: column[where[at]] for size, column in zip(band.launch.inputs, sizes.T, strict=False)}
             self._search(state, at, costs)
         return costs
 
     def _search(self, state: dict[Formula, Any], at: Any, costs: Floats) -> None:
         launch = self.recipe.band.launch
-        full = {own: float(own.high) for own in (launch.cores, launch.ub_bytes)}
+        full = {limit: float(limit.high) for limit in (launch.cores, launch.ub_bytes)}
 
         def kept(which: Any) -> dict[Formula, Any]:
-            return {variable: own[which] for variable, own in state.items()}
+            return {variable: values[which] for variable, values in state.items()}
 
         for _ in range(ROUNDS):
             state |= zip(self.recipe.proposal, self.propose(state | full, len(at)), strict=True)

@@ -63,7 +63,7 @@ class Launch(NamedTuple):
 
     @property
     def title(self) -> str:
-        sizes = " ".join(f"{name}={own[0]}..{own[-1]}" for name, own in self.ranges.ranges.items())
+        sizes = " ".join(f"{name}={values[0]}..{values[-1]}" for name, values in self.ranges.ranges.items())
         return f"{self.ranges.open.name} on {self.target.name}, {sizes}"
 
 
@@ -98,7 +98,7 @@ class SymbolicBand:
         return dict.fromkeys(self.launch.ranges.zeros, 0) | dict.fromkeys(self.form.ones, 1)
 
     def summary(self) -> str:
-        """What a device kernel must do to be this band."""
+        """Return one line that says what a device kernel must do to implement this band."""
         mapping, program, layout = self.form.mapping, self.program, self.program.layout
         stores = [(step.region.tensor.name, step) for step in program.steps if isinstance(step, Move) and step.region]
         sides = (side for side, merged in zip(program.sides, layout.merged, strict=True) if merged)
@@ -151,7 +151,7 @@ class SymbolicBand:
 
     @cached_property
     def shapes(self) -> list[list[Any]]:
-        """Of each buffer: the trips of the loops that it packs, then its tile."""
+        """The shape of each buffer: the trips of the loops that it packs, then its tile."""
         program = self.program
         return [
             [*(program.trips(pair).value(self.point) for pair in b.packed), *(dim.width(self.point) for dim in b.dims)]
@@ -167,7 +167,7 @@ class SymbolicBand:
         ]
 
     def room(self, memory: str) -> range:
-        """A stack cannot step over a reserved range, so it takes the largest free one."""
+        """Return the largest free range of a memory, since a stack of buffers cannot step over a reserved one."""
         return max(self.model.target.memory[memory].free, key=len, default=range(0))
 
     @cached_property
@@ -208,7 +208,7 @@ class SymbolicBand:
 
     @cached_property
     def cost(self) -> Any:
-        """In parts of a CYCLE."""
+        """The modelled cycles, in units of 1 / CYCLE."""
         return self.model.band_cycles(self.waves, partial(self._sum, scale=CYCLE), partial(reduce, larger))
 
     @cached_property
@@ -228,17 +228,17 @@ class SymbolicBand:
         return found
 
     def _most_results(self, tensor: str) -> Any:
-        """Each part of a reduction that is dealt has one, and each tile of any other that is stored apart."""
+        """Return the most partial results of a tensor: one for each part of a dealt loop, and each tile of another."""
         member = split_reductions(self.program)[tensor]
         loops = (k for k in combined_loops(self.program) if reduces(member, k))
         return math.prod(self._most_parts(k) if k in self.program.shared else self.loops[k].extent for k in loops)
 
     def _sum(self, poly: Poly, scale: int) -> Any:
-        """Times `scale`, with each coefficient rounded."""
+        """Return the polynomial times `scale` as a formula, with each coefficient rounded."""
         return sum(product * round(coefficient * scale) for product, coefficient in self.terms(poly).items())
 
     def terms(self, poly: Poly) -> dict[Number, Fraction]:
-        """Products, each with its coefficient."""
+        """Return the polynomial as products of formulas, each with its coefficient."""
         coefficients: dict[Number, Fraction] = {}
         for monomial, numerator in poly.parts.items():
             coefficient = Fraction(numerator, poly.denominator)

@@ -63,7 +63,7 @@ class CSource:
         self.buffers = {name: f"{self.macro}_{names.of('buffer', f'BUFFER_{name}')}" for name in buffers}
         self.title = f"{MARK}: the tiling function of {comment(self.launch.title)}. */"
         self.title += "".join(f"\n/* {text} */" for text in self.launch.ranges.open.promises.sentences(comment))
-        sizes = "".join(f"int64_t {own}, " for own in self.sizes.values())
+        sizes = "".join(f"int64_t {size}, " for size in self.sizes.values())
         self.prototype = f"int {self.name}({sizes}int64_t cores, int64_t ub_bytes, {self.name}_t *out)"
 
     def _keys(self) -> Iterator[str]:
@@ -73,7 +73,7 @@ class CSource:
 
     def header(self) -> str:
         macro, launch, nl = self.macro, self.launch, "\n"
-        ranges = ", ".join(f"{self.sizes[name]} {own[0]} to {own[-1]}" for name, own in launch.ranges.ranges.items())
+        ranges = ", ".join(f"{self.sizes[name]} {r[0]} to {r[-1]}" for name, r in launch.ranges.ranges.items())
         return f"""{self.title}
 #ifndef {macro}_H
 #define {macro}_H
@@ -90,10 +90,10 @@ extern "C" {{
 #define {macro}_LEAST_UB_BYTES {self.tables.least_ub_bytes} /* with so many, every size has a tiling */
 
 enum {{ {macro}_OK, {macro}_OUT_OF_RANGE, {macro}_NO_FIT }};
-enum {{{"".join(f"{nl}    {own}," for own in self.loops.values())}
+enum {{{"".join(f"{nl}    {loop}," for loop in self.loops.values())}
     {macro}_LOOPS
 }};
-enum {{{"".join(f"{nl}    {own}," for own in self.buffers.values())}
+enum {{{"".join(f"{nl}    {buffer}," for buffer in self.buffers.values())}
     {macro}_BUFFERS
 }};
 
@@ -127,7 +127,7 @@ typedef struct {{
 """
 
     def source(self, header: str | None = None) -> str:
-        """It includes the `header` file, or else holds its text."""
+        """Return the C file. It includes `header` if that is given, and otherwise holds the header's text."""
         tables, inputs = self.tables, {variable: place for place, variable in enumerate(self.launch.inputs)}
         fields = [len(recipe.fields) for recipe in tables.recipes]
         constants = {
@@ -160,7 +160,7 @@ typedef struct {{
             "    void (*describe)(const int64_t *, described_t *);\n} band_t;\n"
             f"static const band_t bands[] = {{{bands}\n}};",
             "/* How many bands, then those. */\n"
-            + _table(f"int keys[][{1 + max(map(len, tables.keys))}]", ([len(own), *own] for own in tables.keys)),
+            + _table(f"int keys[][{1 + max(map(len, tables.keys))}]", ([len(key), *key] for key in tables.keys)),
             "/* Two halves along an axis; or with an axis of -1, a run of picks. */\n"
             "typedef struct {\n    int axis;\n    uint32_t threshold;\n    int first, last;\n} cell_t;\n"
             + _table("cell_t cells[]", tables.cells),
@@ -181,9 +181,9 @@ typedef struct {{
             yield c_function(f"int64_t {name}{number}(int64_t *x)", stored, places, result)
         out = {f"out->{name}": band[name] for name in ("cores", "tiles_per_core", "tiles_on_last_core")}
         for loop, tiles in band["tiles"].items():
-            own = {f"tiles[{level}]": tile for level, tile in enumerate(tiles)}
-            own |= {"tail": band["tails"][loop], "split": band["split"].get(loop, 1)}
-            out |= {f"out->loops[{self.loops[loop]}].{field}": value for field, value in own.items()}
+            fields = {f"tiles[{level}]": tile for level, tile in enumerate(tiles)}
+            fields |= {"tail": band["tails"][loop], "split": band["split"].get(loop, 1)}
+            out |= {f"out->loops[{self.loops[loop]}].{field}": value for field, value in fields.items()}
         for buffer in band["buffers"]:
             entry = f"out->buffers[{self.buffers[buffer['name']]}]"
             out |= {f"{entry}.{field}": buffer[field] for field in ("offset", "bytes", "copies")}

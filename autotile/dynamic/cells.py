@@ -22,12 +22,12 @@ _TOLERANCE = 15
 
 
 def loss(excess: Any) -> Any:
-    """The worst size counts for more than the mean. In whole numbers, so that every machine chooses alike."""
+    """Return a sum of excesses in which the worst count most. It is an integer, so that all machines agree."""
     return (excess * (excess + 30)).sum(axis=-1)
 
 
 def cover(excess: Ints, most: int) -> tuple[list[int], Ints]:
-    """A few rows whose least is low in every column, and that least."""
+    """Return up to `most` rows whose minimum is low in every column, and that minimum."""
     chosen: list[int] = []
     reached = np.full(excess.shape[1], HOPELESS)
     while len(chosen) < most:
@@ -36,7 +36,7 @@ def cover(excess: Ints, most: int) -> tuple[list[int], Ints]:
             break
         chosen.append(int(losses.argmin()))
         reached = np.minimum(reached, excess[chosen[-1]])
-    for place in range(len(chosen) if len(chosen) > 1 else 0):  # an early choice was a compromise
+    for place in range(len(chosen) if len(chosen) > 1 else 0):  # choose each again, given the others
         others = excess[chosen[:place] + chosen[place + 1 :]].min(axis=0)
         chosen[place] = int(loss(np.minimum(excess, others)).argmin())
     return sorted(set(chosen)), excess[chosen].min(axis=0)
@@ -54,12 +54,12 @@ class Cell:
         self.halves: list[Cell] = []
 
     def cut(self, seeds: int) -> tuple[int, int]:
-        """The axis and the greatest size of the lower half, in the geometric middle. Long sides are preferred."""
+        """Return the best axis to halve, and its geometric middle, which ends the lower half. Long sides come first."""
         columns, found = np.array(self.sizes).T, []
-        octaves = [(own.stop // own.start).bit_length() for own in self.box]
-        for axis, own in enumerate(self.box):
-            if len(own) > 1:
-                threshold = min(math.isqrt(own[0] * own[-1]), own[-2])
+        octaves = [(side.stop // side.start).bit_length() for side in self.box]
+        for axis, side in enumerate(self.box):
+            if len(side) > 1:
+                threshold = min(math.isqrt(side[0] * side[-1]), side[-2])
                 lower = columns[axis] <= threshold
                 left = sum(loss(cover(self.excess[:, half], seeds)[1]) for half in (lower, ~lower) if half.any())
                 found.append(((int(left) + 1000) // (1 + octaves[axis]), axis, threshold))
@@ -67,21 +67,22 @@ class Cell:
 
 
 def divide(box: Sequence[range], homes: Sequence[tuple[Sizes, int]], excess: Excess, seeds: int) -> Cell:
-    """The cell that is served worst is halved first. `homes` has the sizes that each candidate came from."""
+    """Return the root of a tree of cells, halving the worst served first. `homes` has each candidate's sizes."""
     origins, numbers = np.array([sizes for sizes, _ in homes]), np.array([number for _, number in homes])
     root = Cell(box, np.unique(numbers), excess, seeds)
     pending, count = [(-root.worst, 0, root)], 1
     while pending and len(pending) < _MOST_CELLS and -pending[0][0] > _TOLERANCE:
         *_, cell = heapq.heappop(pending)
-        if all(len(own) == 1 for own in cell.box):
+        if all(len(side) == 1 for side in cell.box):
             continue
         cell.axis, cell.threshold = axis, threshold = cell.cut(seeds)
-        # What is among the best anywhere in the whole stays in the running, with all that was born nearby.
+        # Each half keeps the candidates that are among the best anywhere in the cell, and those from sizes near it.
         leaders = cell.shortlist[np.argsort(cell.excess, axis=0, kind="stable")[:2].ravel()]
         for side in (range(cell.box[axis].start, threshold + 1), range(threshold + 1, cell.box[axis].stop)):
-            half = [side if k == axis else own for k, own in enumerate(cell.box)]
-            near = ((origins * 2 >= [own[0] for own in half]) & (origins <= [2 * own[-1] for own in half])).all(axis=1)
-            own = Cell(half, np.unique(np.concatenate([leaders, numbers[near], cell.picks])), excess, seeds)
-            cell.halves.append(own)
-            heapq.heappush(pending, (-own.worst, count := count + 1, own))
+            half = [side if k == axis else values for k, values in enumerate(cell.box)]
+            lows, highs = np.array([(values[0], values[-1]) for values in half]).T
+            near = ((origins * 2 >= lows) & (origins <= highs * 2)).all(axis=1)
+            child = Cell(half, np.unique(np.concatenate([leaders, numbers[near], cell.picks])), excess, seeds)
+            cell.halves.append(child)
+            heapq.heappush(pending, (-child.worst, count := count + 1, child))
     return root

@@ -48,7 +48,7 @@ class Common(NamedTuple):
 
 
 def _constants(planning: Planning) -> dict[Place, range]:
-    """Those that give this plan's tiles: any that is large enough makes a loop whole."""
+    """Return the constants that give each of the plan's tiles. Any that is large enough makes a loop whole."""
     found = {}
     for index, band in enumerate(planning.bands):
         program, point = band.model.program, band.solutions[0].point
@@ -95,7 +95,7 @@ def plan_like(model: Planning, kernel: Kernel, space: Space, solver: Solver, top
 def common_tiles(
     kernels: Sequence[Kernel], target: Target, space: Space, solver: Solver, goal: Goal, like: Planning | None = None
 ) -> Common:
-    """`kernels` is one kernel at each size. All take the same bands: those of `like`, or the best for one of them."""
+    """Return the best tiles for one kernel at several sizes. All take the bands of `like`, or of one of them."""
     optima = []
     for kernel in kernels:
         try:
@@ -126,7 +126,7 @@ class _Search:
 
     def run(self) -> Common:
         bands = list(map(bands_of, self.optima))
-        leaders, refusals = [n for n, own in enumerate(bands) if bands.index(own) == n], []
+        leaders, refusals = [n for n, grouping in enumerate(bands) if bands.index(grouping) == n], []
         for leader in leaders:
             try:
                 self._visit(leader, {}, self.optima, keep=True)
@@ -148,20 +148,20 @@ class _Search:
         return self.best._replace(lower_bound=min([self.best.cost, *(node.bound for node in self.open)]))
 
     def _dive(self, node: _Node, model: Planning) -> None:
-        """A loop that is whole for that size stays open, and follows the larger ones."""
+        """Look for an incumbent: fix the tiles of `model`, then any still open, from the largest size down."""
         box, plans = node.box, node.plans
         for place in range(len(plans) + 1):
-            own = sorted(plans, key=attrgetter("figure"), reverse=True)[place - 1] if place else model
-            box = {**box, **{at: _both(values, box.get(at, _ANY)) for at, values in _constants(own).items()}}
+            guide = sorted(plans, key=attrgetter("figure"), reverse=True)[place - 1] if place else model
+            box = {**box, **{at: _both(values, box.get(at, _ANY)) for at, values in _constants(guide).items()}}
             if not (found := self._visit(node.leader, box, plans, keep=False)):
                 return
             plans = found
 
     def _visit(self, leader: int, box: Box, known: list[Planning], keep: bool) -> list[Planning] | None:
-        """The plans of a node that is still open."""
+        """Plan each size within the box, and return the plans unless that closes the node. `keep` queues it."""
         plans, bound = list(known), Fraction()
-        for number, own in enumerate(known):
-            if not _suits(own, box) or bands_of(own) != bands_of(self.optima[leader]):
+        for number, planning in enumerate(known):
+            if not _suits(planning, box) or bands_of(planning) != bands_of(self.optima[leader]):
                 if not (found := self._plan(number, leader, box)):
                     return None
                 plans[number] = found
@@ -169,12 +169,12 @@ class _Search:
         if self.best and bound >= self.best.cost:
             return None
         agreed = dict(box)
-        for place, values in (pair for own in plans for pair in _constants(own).items()):
+        for place, values in (pair for planning in plans for pair in _constants(planning).items()):
             agreed[place] = _both(values, agreed.get(place, _ANY))
         if all(agreed.values()) and all(_suits(planning, agreed) for planning in plans):
             cost = sum(Fraction(a.figure, b.figure or 1) for a, b in zip(plans, self.optima, strict=True))
             if not self.best or cost < self.best.cost:
-                tiles = {place: max(_constants(own).get(place, _ANY).start for own in plans) for place in agreed}
+                tiles = {place: max(_constants(plan).get(place, _ANY).start for plan in plans) for place in agreed}
                 self.best = Common(tiles, plans, self.optima, Fraction(cost), bound)
             return None
         if keep:
@@ -191,15 +191,15 @@ class _Search:
             return None
 
     def _halves(self, node: _Node) -> list[Box]:
-        """At the tile on which the sizes differ most.
+        """Return two boxes, cut at the tile on which the sizes differ most.
 
         If they agree, then some size has no room for a constant beyond its extent, and the cut is just below that.
         """
         gaps: list[tuple[bool, Fraction, int, Place, int]] = []
         each = list(map(_constants, node.plans))
-        for age, place in enumerate(dict.fromkeys(place for own in each for place in own)):
-            values = [own[place] for own in each if place in own]
-            low, high = min(own[-1] for own in values), max(own[0] for own in values)
+        for age, place in enumerate(dict.fromkeys(place for constants in each for place in constants)):
+            values = [constants[place] for constants in each if place in constants]
+            low, high = min(sizes[-1] for sizes in values), max(sizes[0] for sizes in values)
             least = max(min(sizes[0] for sizes in values), node.box.get(place, _ANY).start)
             if low < high:
                 gaps.append((True, Fraction(high, low), -age, place, (low + high - 1) // 2))
@@ -216,19 +216,19 @@ def common_fields(common: Common) -> dict[str, Any]:
     """Return the tiles as JSON, with what each size loses by them. docs/guides/tuning.md describes the fields."""
     first, bands, pins = common.plans[0], [], []
     for index, band in enumerate(first.bands):
-        solutions = [own.bands[index].solutions[0] for own in common.plans]
-        count = max(own.model.program.levels_used(own.point) for own in solutions)
-        tiles: dict[str, list[int]] = {loop.name: [] for own in solutions for loop in own.model.loops}
+        solutions = [planning.bands[index].solutions[0] for planning in common.plans]
+        count = max(solution.model.program.levels_used(solution.point) for solution in solutions)
+        tiles: dict[str, list[int]] = {loop.name: [] for solution in solutions for loop in solution.model.loops}
         for (number, loop, level), tile in sorted(common.tiles.items(), key=lambda item: item[0][2]):
             if number == index and level < count:
                 tiles[loop].append(tile)
         statements = [member.statement.name for member in band.model.program.band.members]
         bands.append({"tiles": tiles, "levels": list(band.model.program.levels[:count]), "statements": statements})
         prefix = f"{index}." * (len(first.bands) > 1)
-        pins += [f"--fix {prefix}{loop}={','.join(map(str, own))}" for loop, own in tiles.items()]
-    if any(bands_of(own) != bands_of(first) for own in common.optima):  # alone, some size would be cut otherwise
+        pins += [f"--fix {prefix}{loop}={','.join(map(str, levels))}" for loop, levels in tiles.items()]
+    if any(bands_of(best) != bands_of(first) for best in common.optima):  # alone, some size would be cut otherwise
         programs = [band.model.program for band in first.bands]
-        starts = (min(own.band.members, key=attrgetter("index")).statement.name for own in programs[1:])
+        starts = (min(program.band.members, key=attrgetter("index")).statement.name for program in programs[1:])
         pins += [f"--cut {','.join(starts) or NONE}", f"--mixed {'on' if any(p.stages for p in programs) else 'off'}"]
     name = "cycles" if first.goal == "cycles" else "ddr_bytes"
     proved = common.cost == common.lower_bound
@@ -243,11 +243,11 @@ def common_fields(common: Common) -> dict[str, Any]:
         "pins": " ".join(pins),
         "regrets": [
             {
-                "sizes": dict(own.source.sizes),
-                name: own.figure,
+                "sizes": dict(plan.source.sizes),
+                name: plan.figure,
                 "optimum": best.figure,
-                "regret": round(own.figure / (best.figure or 1) - 1, 6),
+                "regret": round(plan.figure / (best.figure or 1) - 1, 6),
             }
-            for own, best in zip(common.plans, common.optima, strict=True)
+            for plan, best in zip(common.plans, common.optima, strict=True)
         ],
     }

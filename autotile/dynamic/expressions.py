@@ -33,7 +33,7 @@ _OPERATIONS: Operations = {
 
 
 class gcd(sympy.Function):  # type: ignore[misc]
-    """SymPy's own is that of polynomials."""
+    """The gcd of integers. SymPy's function of that name is for polynomials."""
 
     @classmethod
     def eval(cls, a: Any, b: Any) -> Any:
@@ -41,38 +41,39 @@ class gcd(sympy.Function):  # type: ignore[misc]
 
 
 class Expressions:
-    """`where` defines each name in terms of the variables and of earlier names."""
+    """Converts formulas to SymPy. `where` defines each name in terms of the variables and of earlier names."""
 
     def __init__(self, inputs: Iterable[Formula], names: Mapping[Number, str]) -> None:
         self.where: dict[Any, Any] = {}
         self._names = dict(names)
-        padded = (own for own in names if isinstance(own, Formula) and own.op == "mul" and isinstance(own.args[1], int))
-        self._multiples = {own.args[0]: own for own in padded if own.args[0] not in names}
-        self._known = {own: sympy.Symbol(own.name) for own in inputs}
-        self._taken = {own.name for own in inputs}
+        products = (node for node in names if isinstance(node, Formula) and node.op == "mul")
+        padded = (node for node in products if isinstance(node.args[1], int))
+        self._multiples = {node.args[0]: node for node in padded if node.args[0] not in names}
+        self._known = {size: sympy.Symbol(size.name) for size in inputs}
+        self._taken = {size.name for size in inputs}
 
     def __call__(self, value: Number) -> Any:
         for node in (node for node in nodes([value]) if node not in self._known):
             found: Any = _OPERATIONS[node.op](*map(self._operand, node.args)) if node.args else None
             # Constants are folded, so 4 * P comes as 64 * ceil(S / 16).
-            own = self._multiples.get(node, node) if node.args else node
-            factor = 1 if own is node else own.args[1]
-            if name := self._names.get(own, own.name):
+            named = self._multiples.get(node, node) if node.args else node
+            factor = 1 if named is node else named.args[1]
+            if name := self._names.get(named, named.name):
                 self._taken.add(name := unique(name, self._taken))
-                self._known[own] = sympy.Symbol(name)
-                self.where |= {self._known[own]: found * factor} if node.args else {}
-            self._known[node] = self._known[own] / factor if name else found
+                self._known[named] = sympy.Symbol(name)
+                self.where |= {self._known[named]: found * factor} if node.args else {}
+            self._known[node] = self._known[named] / factor if name else found
         return self._operand(value)
 
     def _operand(self, value: Number) -> Any:
         return self._known[value] if isinstance(value, Formula) else sympy.Integer(value)
 
     def sums(self, value: Number) -> list[Any]:
-        """Maxima of sums of sizes, multiplied out: the value is the greatest of these, and none is within another."""
+        """Return sums whose maximum is the value, leaving out any that is plainly below another."""
         found: dict[Number, list[Any]] = {}
 
-        def of(own: Number) -> list[Any]:
-            return found.get(own) or [self(own)]
+        def of(part: Number) -> list[Any]:
+            return found.get(part) or [self(part)]
 
         for node in (node for node in nodes([value]) if node.op in ("add", "max") and node not in self._names):
             left, right = map(of, node.args)
@@ -91,21 +92,21 @@ class Expressions:
         for node in (node for node in order if node.args and node not in self._names and node not in self._known):
             weights[node] = 1 + sum(weights.get(arg, 0) for arg in node.args)
             if uses[node] > 1 and weights[node] > _SMALL:
-                self._names[node], weights[node] = f"u{sum(own[0] == 'u' for own in self._names.values())}", 0
+                self._names[node], weights[node] = f"u{sum(name[0] == 'u' for name in self._names.values())}", 0
 
 
 def _plainly_positive(difference: Any) -> bool:
-    """Every name and function here is at least 0."""
+    """Whether no term is negative, given that every name and function here is at least 0."""
     terms = sympy.Add.make_args(difference)
     return not any(term.could_extract_minus_sign() or term.has(sympy.KroneckerDelta) for term in terms)
 
 
 def definitions(where: Mapping[Any, Any], expressions: Iterable[Any]) -> dict[Any, Any]:
-    """Those of `where` that the expressions depend on."""
-    needed = set().union(*(own.free_symbols for own in expressions))
+    """Return the entries of `where` that the expressions depend on."""
+    needed = set().union(*(expression.free_symbols for expression in expressions))
     for name in reversed(list(where)):
         needed |= where[name].free_symbols if name in needed else set()
-    return {name: own for name, own in where.items() if name in needed}
+    return {name: value for name, value in where.items() if name in needed}
 
 
 class _Printer(StrPrinter):  # type: ignore[misc]
@@ -115,16 +116,16 @@ class _Printer(StrPrinter):  # type: ignore[misc]
         return f"[{self._print(lower)} <= {self._print(step.args[0] + lower)}]"
 
     def _print_KroneckerDelta(self, delta: Any) -> str:
-        return f"[{' == '.join(map(self._print, sorted(delta.args, key=lambda own: own.is_Number)))}]"
+        return f"[{' == '.join(map(self._print, sorted(delta.args, key=lambda arg: arg.is_Number)))}]"
 
-    def _print_ceiling(self, own: Any) -> str:
-        return f"ceil({self._print(own.args[0])})"
+    def _print_ceiling(self, call: Any) -> str:
+        return f"ceil({self._print(call.args[0])})"
 
-    def _print_Mod(self, own: Any) -> str:
-        return f"({' % '.join(self.parenthesize(arg, PRECEDENCE['Mul']) for arg in own.args)})"
+    def _print_Mod(self, call: Any) -> str:
+        return f"({' % '.join(self.parenthesize(arg, PRECEDENCE['Mul']) for arg in call.args)})"
 
-    def _print_Min(self, own: Any) -> str:
-        return f"{type(own).__name__.lower()}({self.stringify(own.args, ', ')})"
+    def _print_Min(self, call: Any) -> str:
+        return f"{type(call).__name__.lower()}({self.stringify(call.args, ', ')})"
 
     _print_Max = _print_Min
 
@@ -133,7 +134,7 @@ class _Printer(StrPrinter):  # type: ignore[misc]
 
 
 def text(expression: Any, decimal: bool = False) -> str:
-    """For a person: `[a <= b]` is 1 or 0. With `decimal`, the coefficients of its terms are rounded."""
+    """Return an expression for a person to read, with `[a <= b]` for 1 or 0. `decimal` rounds its coefficients."""
     if decimal:
         pairs = (term.as_coeff_Mul() for term in sympy.Add.make_args(expression))
         expression = sympy.Add(*((factor if factor.is_Integer else float(factor)) * rest for factor, rest in pairs))

@@ -45,7 +45,7 @@ Key = tuple[Form, ...]  # one variant of the kernel
 
 
 class Reading:
-    """The kernel at its stand-in sizes, but for those that are 1."""
+    """The kernel analysed at its stand-in sizes, except for the sizes in `ones`, which are 1."""
 
     def __init__(self, ranges: Ranges, ones: tuple[str, ...], target: Target) -> None:
         self.target = target
@@ -100,7 +100,7 @@ class Substitution:
             size = math.prod(self.band.loops[k].extent for k in span.loops)  # a side that several loops form
         else:
             size = self.reading.length(span.size)
-        if any(abs(side.const) >= _SUSPECT for own in span.pieces for side in (own.value, *own.conditions)):
+        if any(abs(side.const) >= _SUSPECT for piece in span.pieces for side in (piece.value, *piece.conditions)):
             raise InputError("two subscripts that share a buffer lie a run-time size apart")
         return structs.replace(span, size=size)
 

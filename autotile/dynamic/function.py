@@ -96,8 +96,8 @@ class TilingFunction:
             raise InputError(_READ_OTHERWISE) from None
         plan = best_plans(planning, 1)[0]
         for given, band in zip(answer.bands, plan.numbered_bands, strict=True):
-            room = {own.name: own.bytes for own in given.buffers}
-            if band.extents != given.extents or any(own.bytes > room[own.name] for own in band.buffers):
+            room = {buffer.name: buffer.bytes for buffer in given.buffers}
+            if band.extents != given.extents or any(buffer.bytes > room[buffer.name] for buffer in band.buffers):
                 raise InputError(_READ_OTHERWISE)
         return planning, plan
 
@@ -109,13 +109,13 @@ class TilingFunction:
         return symbolic_keys(self._tables)
 
     def to_json(self) -> str:
-        """`keys`, with each expression as text."""
+        """Return `keys` as JSON, with each expression as text."""
         from autotile.dynamic.report import plans_json
 
         return plans_json(self._tables, self.notes)
 
     def explain(self) -> str:
-        """`keys`, for a person."""
+        """Return `keys` as text for a person."""
         from autotile.dynamic.report import explanation
 
         return explanation(self._tables, self.notes)
@@ -125,7 +125,7 @@ class TilingFunction:
         return CSource(self._tables).header()
 
     def c_source(self, header: str | None = None) -> str:
-        """It includes the `header` file, or else holds the text of `c_header`."""
+        """Return the C file. It includes `header` if that is given, and otherwise holds the text of `c_header`."""
         return CSource(self._tables).source(header)
 
 

@@ -27,7 +27,7 @@ _LEAST_RATIO = 1.01  # a change for less would only tie the seed to one size
 
 
 def best_moves(pricer: Pricer, known: Iterable[Seed], seeds: Floats, sizes: Floats, bars: Floats) -> list[Seed]:
-    """In the order in which to try them, when `seeds[n]` is the best so far at `sizes[n]`, and must beat `bars[n]`."""
+    """Return moves in the order to try them. `seeds[n]` is the best so far at `sizes[n]`, and must beat `bars[n]`."""
     moves = list(dict.fromkeys([*_plain(pricer.recipe), *_borrowed(pricer.recipe, known)]))
     table, places = np.array(moves, float).reshape(len(moves), seeds.shape[1]), np.arange(len(sizes))
     seeds, costs = seeds.copy(), pricer.paired(seeds, places, sizes, places)
@@ -47,13 +47,13 @@ def best_moves(pricer: Pricer, known: Iterable[Seed], seeds: Floats, sizes: Floa
 
 
 def widening_moves(recipe: Recipe) -> list[Seed]:
-    """For fewer cores than the seeds were learnt with: a loop, and then each, takes tiles as large as may be."""
+    """Return moves for launches with fewer cores. They give one loop, and then all, the largest tiles."""
 
     def grown(loops: Iterable[int], filler: int) -> Seed:
-        own: dict[Field, int] = {("fill",): filler + 1}
+        change: dict[Field, int] = {("fill",): filler + 1}
         for k in loops:
-            own |= {("cap", k, 0): UNCAPPED, ("trips", k): 1, ("parts", k): 1}
-        return tuple(own.get(field, KEEP) for field in recipe.fields)
+            change |= {("cap", k, 0): UNCAPPED, ("trips", k): 1, ("parts", k): 1}
+        return tuple(change.get(field, KEEP) for field in recipe.fields)
 
     return list(dict.fromkeys(grown(loops, k) for k in recipe.fillers for loops in ([k], recipe.dealt)))
 
@@ -63,22 +63,23 @@ def _loop(field: Field) -> int | None:
 
 
 def _plain(recipe: Recipe) -> Iterator[Seed]:
-    """Tiles that are powers of two or whole, each loop to fill the cores, and each number of copies."""
+    """Return moves that set a tile to a power of two or the whole loop, choose the filler, or set the copies."""
     fields = recipe.fields
     changes: list[dict[Field, int]] = []
     for k in recipe.free:
         for tile in (*(16 << power for power in range(6)), UNCAPPED):
-            own = {("cap", k, 0): tile, ("trips", k): 1, ("multiple", k): tile if tile < UNCAPPED else 1}
-            changes += [own, {("cap", k, 1): tile}, own | {("cap", k, 1): UNCAPPED}]
-            changes += [own | {("cap", k, 1): UNCAPPED, ("fill",): other + 1} for other in recipe.fillers if other != k]
+            change = {("cap", k, 0): tile, ("trips", k): 1, ("multiple", k): tile if tile < UNCAPPED else 1}
+            uncapped = change | {("cap", k, 1): UNCAPPED}
+            changes += [change, {("cap", k, 1): tile}, uncapped]
+            changes += [uncapped | {("fill",): other + 1} for other in recipe.fillers if other != k]
     changes += [{("fill",): k + 1} for k in (-1, *recipe.fillers)]
-    copies = {field: own.high for field, own in fields.items() if field[0] == "copies"}
+    copies = {field: variable.high for field, variable in fields.items() if field[0] == "copies"}
     changes += [copies, *({field: count} for field, most in copies.items() for count in (1, most))]
-    return (tuple(own.get(field, KEEP) for field in fields) for own in changes if own.keys() & fields.keys())
+    return (tuple(change.get(field, KEEP) for field in fields) for change in changes if change.keys() & fields.keys())
 
 
 def _borrowed(recipe: Recipe, known: Iterable[Seed]) -> list[Seed]:
-    """The commonest parts of seeds: what they say of one loop, and what they say of all the others."""
+    """Return the commonest parts of known seeds: their fields for one loop, and those for all the other loops."""
     counts: Counter[Seed] = Counter()
     for seed in known:
         pairs = list(zip(recipe.fields, seed, strict=True))
@@ -89,7 +90,7 @@ def _borrowed(recipe: Recipe, known: Iterable[Seed]) -> list[Seed]:
 
 
 def refined(pricer: Pricer, seeds: Floats, sizes: Floats) -> Floats:
-    """A seed for each row of sizes, at least as good there as the given one."""
+    """Return a seed for each row of sizes that is at least as good there as the given one."""
     fields, rows = pricer.recipe.fields, np.arange(len(sizes))
     random = np.random.RandomState(0)  # NumPy keeps this generator's stream for good
     costs = pricer.paired(seeds, rows, sizes, rows)
@@ -98,10 +99,10 @@ def refined(pricer: Pricer, seeds: Floats, sizes: Floats) -> Floats:
         changed = random.randint(len(fields), size=(3, len(trials)))
         changed[1:] = np.where(random.randint(2, size=changed[1:].shape), changed[1:], -1)
         for column, (field, variable) in enumerate(fields.items()):
-            own = (changed == column).any(axis=0)
+            drawn = (changed == column).any(axis=0)
             granule = high(pricer.recipe.program.granules[field[1]]) if field[0] == "cap" else 1
-            values = _changed(field, trials[own, column], granule, variable, random)
-            trials[own, column] = np.clip(values, variable.low, variable.high)
+            values = _changed(field, trials[drawn, column], granule, variable, random)
+            trials[drawn, column] = np.clip(values, variable.low, variable.high)
         prices = pricer.paired(trials, np.arange(len(trials)), sizes, rows.repeat(_TRIALS)).reshape(-1, _TRIALS)
         best = prices.argmin(axis=1)
         better = prices[rows, best] * _LEAST_RATIO < costs

@@ -42,7 +42,7 @@ def python_source(tables: Tables) -> str:
     workspaces = [tables.workspace(key) for key in range(len(tables.keys))]
     inputs = {variable: place for place, variable in enumerate(tables.launch.inputs)}
     data = {
-        "ranges": {name: (own[0], own[-1]) for name, own in ranges.ranges.items()},
+        "ranges": {name: (values[0], values[-1]) for name, values in ranges.ranges.items()},
         "cores": tables.launch.cores.high,
         "ub_bytes": tables.launch.ub_bytes.high,
         "least_ub_bytes": tables.least_ub_bytes,
@@ -65,7 +65,7 @@ def python_source(tables: Tables) -> str:
         f"{ast.unparse(ast.Module([ast.Expr(ast.Constant(about))], []))}\n\nfrom __future__ import annotations\n\n"
         f"import operator\nfrom math import gcd\nfrom typing import Any\n\nCAP = {CAP}",
         f"def tiling({names}, *, cores=None, ub_bytes=None):\n"
-        f'    """{", ".join(f"{name}: {own[0]} to {own[-1]}" for name, own in ranges.ranges.items())}. '
+        f'    """{", ".join(f"{name}: {values[0]} to {values[-1]}" for name, values in ranges.ranges.items())}. '
         'Raises ValueError outside that."""\n'
         f"    return _tiling(_TABLES, _inputs(_TABLES, [{names}], cores, ub_bytes))",
         search.rstrip(),
@@ -95,7 +95,7 @@ def _function(name: str, result: Any, stores: Any, places: dict[Formula, int]) -
             return ("{%s}" if isinstance(value, dict) else "[%s]") % (inside if tall else ", ".join(items))
         return repr(value) if isinstance(value, str) else texts[value]
 
-    lines = [f"{own} = {text}" for own, text in definitions]
+    lines = [f"{local} = {text}" for local, text in definitions]
     lines += [f"x[{places[variable]}] = {texts[value]}" for variable, value in stores.items()]
     return "\n    ".join([f"def {name}(x):", *lines, f"return {literal(result, 0)}"])
 

@@ -45,7 +45,7 @@ class Ranges:
         self.isl.parameters = self.builder.isl.parameters
         self.zeros: tuple[str, ...] = ()  # the sizes that are 0. Each such case is planned apart
         self.running = {name: range(max(values.start, 1), values.stop) for name, values in ranges.items()}
-        self.allowed = self._where({name: (own[0], own[-1]) for name, own in self.running.items()})
+        self.allowed = self._where({name: (values[0], values[-1]) for name, values in self.running.items()})
         self._check_bounds()
         self.lengths = list(dict.fromkeys(self._lengths()))
 
@@ -57,7 +57,7 @@ class Ranges:
                 self.read(dict(zip(ranges, corner, strict=True)))
         self.types.fixed = True
 
-        base = max(_STAND_IN, 2 * max(own.stop for own in ranges.values()))
+        base = max(_STAND_IN, 2 * max(values.stop for values in ranges.values()))
         self.stand_ins = {name: base + 1 + 2018 * n**3 for n, name in enumerate(self.builder.symbols)}
         self.names = [name for name in self.at_stand_ins(()).sizes if name in ranges]  # as the file defines them
         self.ranges = {name: ranges[name] for name in self.names}
@@ -69,7 +69,7 @@ class Ranges:
         return structs.replace(self._read_again(sizes, builder, self.types), any_size=True)
 
     def zero_cases(self) -> Iterator[Ranges]:
-        """The ranges with some sizes at 0, for each choice of those with which a statement still runs."""
+        """Yield these ranges with some sizes at 0, for each such choice under which a statement still runs."""
         names = [name for name in self.names if 0 in self.ranges[name]]
         for zeros in (case for count in range(len(names)) for case in itertools.combinations(names, count + 1)):
             case = copy.copy(self)
@@ -84,7 +84,7 @@ class Ranges:
                 yield case
 
     def at_stand_ins(self, ones: Sequence[str]) -> Kernel:
-        """The sizes named in `ones` are 1."""
+        """Return the kernel at the stand-in sizes, except that those named in `ones` are 1."""
         values = self.stand_ins | dict.fromkeys(ones, 1)
         self._check_dependences(values, ones)
         builder = OpenBuilder(counting=True)
@@ -105,14 +105,15 @@ class Ranges:
         return found
 
     def reworded(self, message: str) -> str:
-        """With no stand-in in it."""
+        """Return the message with each stand-in replaced by the expression that it stands for."""
         symbols = self.builder.symbols
-        texts = {str(own.evaluate([self.stand_ins[n] for n in symbols])): own.text(symbols) for own in self.lengths}
+        values = [self.stand_ins[name] for name in symbols]
+        texts = {str(length.evaluate(values)): length.text(symbols) for length in self.lengths}
         return re.sub(r"\b\d{7,}\b", lambda found: texts.get(found[0], found[0]), message)
 
     def _where(self, bounds: Mapping[str, tuple[int, int | None]]) -> isl.Set:
-        pairs = ((own, bounds[name]) for own, name in zip(self.isl.parameters, self.builder.symbols, strict=True))
-        limits = (f"{low} <= {own}" + f" <= {high}" * (high is not None) for own, (low, high) in pairs)
+        pairs = zip(self.isl.parameters, (bounds[name] for name in self.builder.symbols), strict=True)
+        limits = (f"{low} <= {parameter}" + f" <= {high}" * (high is not None) for parameter, (low, high) in pairs)
         return self.isl.set(f"{{ : {' and '.join(limits)} }}")
 
     def _example(self, sizes: isl.Set) -> str:
@@ -130,8 +131,8 @@ class Ranges:
                 raise InputError(cause + ("; start the range at 1" if self.zeros else ""), statement.position)
 
     def _lengths(self) -> Iterator[Affine]:
-        """Of every loop and dimension, in the symbols."""
-        for statement in {own.domain: own for own in reversed(self.open.statements)}.values():
+        """Yield the extent of every loop and dimension, in terms of the symbols."""
+        for statement in {statement.domain: statement for statement in reversed(self.open.statements)}.values():
             points = self.isl.set(statement.domain).align_params(self.allowed.get_space())
             if not (idle := self.allowed.subtract(points.params())).is_empty():
                 cause = f"this statement does not run at {self._example(idle)}; start the range above that"
@@ -145,7 +146,7 @@ class Ranges:
                 yield self._rising(isl.PwAff(text, self.isl.context), f"a dimension of {name}") if size.terms else size
 
     def _rising(self, length: isl.PwAff, what: str, place: Position | None = None) -> Affine:
-        """One expression from the start of the ranges on, which never falls and is at least 1."""
+        """Return the length as one expression. Raise unless it is at least 1, and never falls as the sizes grow."""
         starts = {name: (values[0], 0 if name in self.zeros else None) for name, values in self.running.items()}
         onwards = self._where(starts)
         length = length.align_params(onwards.get_space()).intersect_params(onwards)
@@ -159,7 +160,7 @@ class Ranges:
         raise InputError(f"{what} must be one expression that grows with the sizes, with no min or max", place)
 
     def _check_dependences(self, values: Mapping[str, int], ones: Sequence[str]) -> None:
-        """What conflicts at any size does so at the stand-ins, and a read that a write covers there always is."""
+        """Raise if some size has a conflict that the stand-ins lack, or a read that only they cover with a write."""
         far = self._where({name: (value, value) for name, value in values.items()})
         near = self.allowed.intersect(self._where({name: (0, 1 if name in ones else None) for name in values}))
         uses: dict[str, dict[object, tuple[int, Statement, Access]]] = {}
@@ -167,8 +168,8 @@ class Ranges:
             for access in statement.accesses:
                 key = (access.domain, access.subscripts, access.writes)
                 uses.setdefault(access.tensor, {}).setdefault(key, (number, statement, access))
-        for own in uses.values():
-            for (first, writer, write), (second, user, use) in itertools.product(own.values(), repeat=2):
+        for accesses in uses.values():
+            for (first, writer, write), (second, user, use) in itertools.product(accesses.values(), repeat=2):
                 if not write.writes:
                     continue
                 meeting = self._relation(user, use).apply_range(self._relation(writer, write).reverse())
@@ -194,14 +195,14 @@ def _at(relation: isl.Map, sizes: isl.Set) -> isl.Map:
 
 
 def _grows(value: Affine) -> bool:
-    """Judged far out, where a quotient's steps no longer show."""
+    """Whether the value rises or stays with each size. It is tested at large sizes, to hide a quotient's steps."""
     count = max(value.iterators, default=0) + 1
     origin = value.evaluate([0] * count)
-    return all(value.evaluate([_STAND_IN * (k == own) for k in range(count)]) >= origin for own in range(count))
+    return all(value.evaluate([_STAND_IN * (k == axis) for k in range(count)]) >= origin for axis in range(count))
 
 
 def size_range(name: str, given: range | Sequence[int]) -> range:
-    """A pair includes both its ends."""
+    """Return the sizes that a range or a pair stands for. A pair includes both its ends."""
     if isinstance(given, range) and given.step == 1:
         return given
     if isinstance(given, range) or len(given) != 2:
@@ -214,7 +215,7 @@ def _check_limits(ranges: Mapping[str, range]) -> None:
         raise InputError("a tiling function needs a size that is a range, as in -D T=0..65536")
     if len(ranges) > MAX_RANGES:
         raise InputError(f"{len(ranges)} sizes are ranges, and the limit is {MAX_RANGES}")
-    for name, own in ranges.items():
-        if not 0 <= own.start < own.stop or not 1 < own.stop <= MAX_SIZE + 1:
+    for name, values in ranges.items():
+        if not 0 <= values.start < values.stop or not 1 < values.stop <= MAX_SIZE + 1:
             cause = "must ascend from 0 or more, and end between 1 and 2^32 - 1"
-            raise InputError(f"the range {own.start}..{own.stop - 1} of {name} {cause}")
+            raise InputError(f"the range {values.start}..{values.stop - 1} of {name} {cause}")

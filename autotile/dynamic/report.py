@@ -18,12 +18,12 @@ def plans_json(tables: Tables, notes: Sequence[str]) -> str:
 
     def plain(value: Any) -> Any:
         if isinstance(value, dict):
-            return {str(name): plain(own) for name, own in value.items()}
+            return {str(name): plain(item) for name, item in value.items()}
         if isinstance(value, list):
             return list(map(plain, value))
         return value if isinstance(value, int | str) else int(value) if value.is_Integer else str(value)
 
-    ranges = {name: [own[0], own[-1]] for name, own in launch.ranges.ranges.items()}
+    ranges = {name: [values[0], values[-1]] for name, values in launch.ranges.ranges.items()}
     head: dict[str, Any] = {"kernel": launch.ranges.open.name, "target": launch.target.name, "ranges": ranges}
     promises = launch.ranges.open.promises
     more = {"distinct": promises.distinct, "finite": promises.finite, "notes": notes}
@@ -49,8 +49,8 @@ def explanation(tables: Tables, notes: Sequence[str]) -> str:
         for index, number in enumerate(numbers):
             band = tables.recipes[number].band
             lines += ["", f"Key {key}{f', band {index}' * (len(numbers) > 1)}: {band.summary()}"]
-            own = _band(BandPlan(band)) if first.setdefault(number, key) == key else [f"As in key {first[number]}."]
-            lines += [f"  {line}".rstrip() for line in own]
+            body = _band(BandPlan(band)) if first.setdefault(number, key) == key else [f"As in key {first[number]}."]
+            lines += [f"  {line}".rstrip() for line in body]
     return "\n".join(lines)
 
 
@@ -64,10 +64,10 @@ def _band(plan: BandPlan) -> Iterator[str]:
     yield f"block_dim = {text(band['block_dim'])}"
     headings = ["buffer", "role", "vectorised axes", "shape", "strides", "bytes", "buffers", "depth"]
     yield from table(headings, map(_buffer, band["buffers"]))
-    yield from table([">step", "unit", "does"], ([n, own["unit"], own["does"]] for n, own in enumerate(band["steps"])))
-
-    shown = [band["block_dim"], *(own["split"] for own in band["loops"].values())]
-    shown += [width for own in band["buffers"] for width in own["shape"]]
+    steps = ([number, step["unit"], step["does"]] for number, step in enumerate(band["steps"]))
+    yield from table([">step", "unit", "does"], steps)
+    shown = [band["block_dim"], *(loop["split"] for loop in band["loops"].values())]
+    shown += [width for buffer in band["buffers"] for width in buffer["shape"]]
     cases = {"with all the copies": plan.copies(True), "with one copy of each": plan.copies(False)}
     for case, given in cases.items() if plan.copies(True) else [("", {})]:
         found = plan.limits(given)
@@ -80,14 +80,14 @@ def _band(plan: BandPlan) -> Iterator[str]:
     lanes: Mapping[str, Any] = found["lanes"] | {"plus": found["common"]}
     each = f", for each {', '.join(band['outer'])}" * bool(band["outer"])
     yield from ("", f"Modelled cycles{' with all the copies' * bool(plan.copies(True))}{each}: the greatest of")
-    yield from _wrapped(f"{name}: {text(own, decimal=True)}" for name, own in lanes.items())
+    yield from _wrapped(f"{name}: {text(cycles, decimal=True)}" for name, cycles in lanes.items())
     if where := definitions(plan.of.where, [*shown, *lanes.values()]):
-        yield from ("", "where", *_wrapped(f"{name} = {text(own)}" for name, own in where.items()))
+        yield from ("", "where", *_wrapped(f"{name} = {text(value)}" for name, value in where.items()))
 
 
-def _buffer(own: Mapping[str, Any]) -> list[str]:
-    layout = ", ".join(own["axes"]), f"{own['dtype']}[{_list(own['shape'])}]", _list(own["strides"])
-    return [own["name"], own["role"], *layout, *(text(own[name]) for name in ("bytes", "copies", "depth"))]
+def _buffer(buffer: Mapping[str, Any]) -> list[str]:
+    layout = ", ".join(buffer["axes"]), f"{buffer['dtype']}[{_list(buffer['shape'])}]", _list(buffer["strides"])
+    return [buffer["name"], buffer["role"], *layout, *(text(buffer[name]) for name in ("bytes", "copies", "depth"))]
 
 
 def _list(expressions: Iterable[Any]) -> str:

@@ -9,7 +9,7 @@ Sizes = tuple[int, ...]
 
 
 def sample(box: Sequence[range], count: int) -> list[Sizes]:
-    """The same on every machine: it uses only `random()`, whose stream Python keeps, and whole numbers."""
+    """Return up to `count` points. They are the same on every machine, as Python keeps the stream of `random()`."""
     draw = random.Random(repr(list(box))).random
 
     def below(limit: int) -> int:

@@ -70,7 +70,7 @@ class Recipe:
         return self.fields.get(field, 1)
 
     def _outer(self, k: int, count: Any) -> tuple[Any, Any]:
-        """A loop's tile and its share of the jobs. `count` is its parts if it has any, or else its least trips."""
+        """Return a loop's outer tile and its factor of the jobs. `count` is its parts, or else its fewest trips."""
         band, extent = self.band, self.band.loops[k].extent
         tile: Any = band.point[k][0]
         if k in self.free:
@@ -94,7 +94,7 @@ class Recipe:
             asked[k] = pinned or self._get("parts", k)
         counts = {k: self._outer(k, asked[k])[1] for k in self.dealt}
         fills = {k: equal(self._get("fill"), k + 1) for k in self.fillers}
-        others = math.prod(where(fills.get(k, 0), 1, own) for k, own in counts.items())
+        others = math.prod(where(fills.get(k, 0), 1, jobs) for k, jobs in counts.items())
         filled = larger(round_up(math.prod(counts.values()), band.cores) // others, 1)
 
         values: dict[Any, Any] = {}
@@ -102,15 +102,15 @@ class Recipe:
             most = self.program.cores if k in self.program.shared else high(band.loops[k].extent)
             tile, share = self._outer(k, where(fills.get(k, 0), smaller(filled, most), asked[k]))
             values |= {band.point[count + k][0]: share} if k in self.program.shared else {}
-            for level, (own, pin) in enumerate(zip(band.point[k], band.pinned[k], strict=True)):
+            for level, (unknown, pin) in enumerate(zip(band.point[k], band.pinned[k], strict=True)):
                 if level and pin is None:
                     cap = self._get("cap", k, level)
                     even = ceil_div(tile, ceil_div(tile, cap))
                     inner = where(cap >= UNCAPPED, tile, round_up(smaller(even, cap), self.program.granules[k]))
-                    tile = smaller(larger(inner, max(own or 1 for own in band.pinned[k][level:])), tile)
+                    tile = smaller(larger(inner, max(pinned or 1 for pinned in band.pinned[k][level:])), tile)
                 elif level:
-                    (tile,) = evaluate([own], values)
-                values |= {own: tile} if pin is None else {}
+                    (tile,) = evaluate([unknown], values)
+                values |= {unknown: tile} if pin is None else {}
         for side in off_granules(self.program):  # a loop that is a side by itself is cut between granules
             tiles = {k: (*evaluate(band.point[k], values),) for k in side.variables}
             for k in (k for k in side.variables if band.pinned[k][side.level] is None):
@@ -122,7 +122,7 @@ class Recipe:
 
     @cached_property
     def squeeze(self) -> tuple[Any, dict[Formula, Number]]:
-        """After tiles that do not fit: whether one can shrink, and the fields that then ask for a smaller one."""
+        """For tiles that do not fit: whether any can shrink, and new values of the fields that make it do so."""
         band, cube = self.band, bool(self.program.matrix)
         resident = (buffer.name for buffer in self.program.buffers if buffer.packed and buffer.flexible and cube)
         fields: dict[Formula, Number] = {}
@@ -143,23 +143,23 @@ class Recipe:
             cap = smaller(larger(cap // step, 1) * step, UNCAPPED)
             changes = [(("cap", k, level), 1 - outer, cap), (("cap", k, 0), outer, cap), (("multiple", k), outer, step)]
             for field, chosen, value in changes:
-                if (own := self.fields.get(field)) is not None:
-                    fields[own] = where(now * chosen, smaller(value, own.high), fields.get(own, own))
+                if (old := self.fields.get(field)) is not None:
+                    fields[old] = where(now * chosen, smaller(value, old.high), fields.get(old, old))
         done = self._drop_copies(band.model.copies.most, done, fields)
-        return done * band.serves, {own: value for own, value in fields.items() if value is not own}
+        return done * band.serves, {field: value for field, value in fields.items() if value is not field}
 
     def _drop_copies(self, variables: Iterable[int], done: Any, fields: dict[Formula, Number]) -> Any:
-        """Those in a memory that overflows, unless something has given way already. Returns whether anything has."""
+        """Drop to one copy in each memory that overflows, unless `done`. Return whether anything has now changed."""
         band, stuck = self.band, 1 - done
         full = {need.name: need.amount > need.room for need in band.needs[: len(band.placement[1])]}
         for variable in sorted(variables):
-            own = self.fields["copies", variable]
-            now = stuck * full[band.model.copies.memory[variable]] * (own > 1)
-            fields[own], done = where(now, 1, fields.get(own, own)), smaller(done + now, 1)
+            copies = self.fields["copies", variable]
+            now = stuck * full[band.model.copies.memory[variable]] * (copies > 1)
+            fields[copies], done = where(now, 1, fields.get(copies, copies)), smaller(done + now, 1)
         return done
 
     def _shrinkable(self) -> Iterator[tuple[int, int, list[Need], Any]]:
-        """In the order in which they give way: a loop and level, the needs that it answers to, and when."""
+        """Yield tiles in the order to shrink them: loop, level, the needs that use the tile, and a condition."""
         band, order, levels = self.band, self.program.band.order, range(len(self.program.levels))
         uses = {need: set(nodes([need.amount])) for need in band.needs if need.room != 0}
         free = [(k, level) for level in levels for k in order if band.pinned[k][level] is None]
@@ -174,28 +174,28 @@ class Recipe:
                 steps += [(p, [need for need in uses if need.name == buffer.memory], 1) for p in free if p in sides]
             steps += [(pair, flat, 1) for pair in free] + [(pair, uses, 1) for pair in deep]
         for (k, level), needs, when in [*steps, *((pair, uses, 1) for pair in free)]:
-            if own := [need for need in needs if band.point[k][level] in uses[need]]:
-                yield k, level, own, when
+            if affected := [need for need in needs if band.point[k][level] in uses[need]]:
+                yield k, level, affected, when
 
     def _seed(self, values: Mapping[Field, int]) -> Seed:
-        """A field that is left out asks for nothing."""
+        """Return the seed with these fields. One that is left out gets the value that constrains nothing."""
         defaults = {"cap": UNCAPPED, "fill": 0}
-        return tuple(min(values.get(f, defaults.get(f[0], 1)), own.high) for f, own in self.fields.items())
+        return tuple(min(values.get(f, defaults.get(f[0], 1)), limit.high) for f, limit in self.fields.items())
 
     def seeds(self, solution: Solution) -> list[Seed]:
-        """Ways to read one optimum: as sizes of tiles or as numbers of them, with a loop to fill the cores or none."""
+        """Return seeds that generalise one optimum: by tile sizes or tile counts, with or without a filler loop."""
         model, point, shared = solution.model, solution.point, self.program.shared
         places = {loop.name: k for k, loop in enumerate(model.loops)}
         copies = dict(zip((buffer.name for buffer in model.program.buffers), model.copies.at(point), strict=True))
         common: dict[Field, int] = {("copies", v): copies.get(b, 1) for b, v in self.band.model.copies.variable.items()}
         tile, trips, count = {}, {}, {}
         for k, loop in enumerate(self.band.loops):
-            own = places[loop.name]
-            tile[k], trips[k] = point[own][0], int(model.program.tiles(own).value(point))
+            place = places[loop.name]
+            tile[k], trips[k] = point[place][0], int(model.program.tiles(place).value(point))
             count[k] = trips[k] if loop.kind == "parallel" else 1
-            count[k] = common["parts", k] = point[len(places) + own][0] if own in model.program.shared else count[k]
+            count[k] = common["parts", k] = point[len(places) + place][0] if place in model.program.shared else count[k]
             common["multiple", k] = math.gcd(tile[k], 256) if trips[k] > 1 else 1
-            for level, (above, inner) in enumerate(itertools.pairwise(point[own]), 1):
+            for level, (above, inner) in enumerate(itertools.pairwise(point[place]), 1):
                 common["cap", k, level] = inner if inner < above or loop.kind == "reduced" else UNCAPPED
         one_wave = model.jobs(point) <= model.cores
 
@@ -218,7 +218,7 @@ class Recipe:
         ]
 
     def last_resorts(self) -> Iterator[tuple[Seed, Seed]]:
-        """Pairs with one copy of each buffer: a seed of tiles that are to be squeezed, and one of the least tiles."""
+        """Yield pairs of fallback seeds with one copy of each buffer: the largest tiles, to squeeze, and the least."""
         loops, most = self.band.loops, self._seed({("fill",): self.fillers[0] + 1} if self.fillers else {})
         for equal_levels, reductions_whole in itertools.product((False, True), repeat=2):
             values = {

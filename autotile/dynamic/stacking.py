@@ -20,8 +20,8 @@ _EXAMPLES = 24
 def chains(program: Program) -> list[Chain]:
     heads = list(range(len(program.buffers)))
     found: dict[int, list[int]] = {}
-    for own in program.in_place:
-        heads[own.result] = heads[own.operand]
+    for reuse in program.in_place:
+        heads[reuse.result] = heads[reuse.operand]
     for number, head in enumerate(heads):
         found.setdefault(head, []).append(number)
     return list(map(tuple, found.values()))
@@ -43,9 +43,9 @@ def stack(
     for chain in order:
         floors = []
         for number in chain:
-            own = buffers[number]
-            live = (n for n in ends if buffers[n].alloc < own.erase and own.alloc < buffers[n].erase)
-            below = (ends[n] for n in live if buffers[n].memory == own.memory)
+            current = buffers[number]
+            live = (n for n in ends if buffers[n].alloc < current.erase and current.alloc < buffers[n].erase)
+            below = (ends[n] for n in live if buffers[n].memory == current.memory)
             floors.append(where(single[number], reduce(larger, below, 0), 0))
         floor = reduce(larger, floors)
         for number in chain:
@@ -56,15 +56,15 @@ def stack(
 
 
 def best_order(program: Program, examples: Sequence[Solution]) -> list[Chain]:
-    """Of those that the allocator found for the examples, the one that stacks them all lowest."""
-    names, buffers, own = [buffer.name for buffer in program.buffers], program.buffers, chains(program)
+    """Return the order that stacks the examples lowest, of two simple ones and those that the allocator found."""
+    names, buffers, unsorted = [buffer.name for buffer in program.buffers], program.buffers, chains(program)
     alike = [s for s in examples if [buffer.name for buffer in s.model.program.buffers] == names]
     alike = alike[:: len(alike) // _EXAMPLES + 1]
     cases = [(s.model.program.sizes(s.point), s.model.copies.at(s.point)) for s in alike]
     orders = [
-        sorted(own, key=lambda chain: (-len(buffers[chain[0]].dims), -buffers[chain[0]].dtype.bits)),
-        sorted(own, key=lambda chain: buffers[chain[0]].alloc - buffers[chain[-1]].erase),
-        *(sorted(own, key=lambda chain: max(s.offsets[n] for n in chain)) for s in alike),
+        sorted(unsorted, key=lambda chain: (-len(buffers[chain[0]].dims), -buffers[chain[0]].dtype.bits)),
+        sorted(unsorted, key=lambda chain: buffers[chain[0]].alloc - buffers[chain[-1]].erase),
+        *(sorted(unsorted, key=lambda chain: max(s.offsets[n] for n in chain)) for s in alike),
     ]
     distinct = list(dict.fromkeys(map(tuple, orders)))
     heights = [[sum(stack(program, order, *case)[1].values()) for case in cases] for order in distinct]

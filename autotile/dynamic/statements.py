@@ -43,7 +43,7 @@ def code(
             definitions.append((texts[node], text))
         else:
             texts[node], bare[node] = text if template.partition("(")[0].isidentifier() else f"({text})", text
-    return definitions, {own: str(int(own)) if isinstance(own, int) else texts[own] for own in results}
+    return definitions, {result: str(int(result)) if isinstance(result, int) else texts[result] for result in results}
 
 
 def places_of(recipe: Recipe) -> dict[Formula, int]:
@@ -53,7 +53,7 @@ def places_of(recipe: Recipe) -> dict[Formula, int]:
 
 
 def routines(recipe: Recipe) -> dict[str, tuple[Number, Mapping[Formula, Number]]]:
-    """What each returns, and what it stores in `x`."""
+    """Return the routines of the launch search by name, each as its result and what it stores in `x`."""
     (fits,) = evaluate([recipe.band.fits], recipe.proposal)
     return {"propose": (fits, recipe.proposal), "squeeze": recipe.squeeze, "price": (recipe.band.cost, {})}
 
@@ -63,7 +63,7 @@ def description(band: SymbolicBand) -> dict[str, Any]:
     program, point, names = band.program, band.point, [loop.name for loop in band.loops]
     return {
         "tiles": {name: list(tiles) for name, tiles in zip(names, point, strict=False)},
-        "tails": {own.name: (own.extent - 1) % tiles[0] + 1 for own, tiles in zip(band.loops, point, strict=False)},
+        "tails": {loop.name: (loop.extent - 1) % tiles[0] + 1 for loop, tiles in zip(band.loops, point, strict=False)},
         "levels": list(program.levels),
         "extents": {loop.name: loop.extent for loop in band.loops},
         "order": list(band.form.mapping.order),
@@ -81,12 +81,12 @@ def description(band: SymbolicBand) -> dict[str, Any]:
 def _buffers(band: SymbolicBand) -> list[dict[str, Any]]:
     program = band.program
     single = [equal(count, 1) * 1 for count in band.copies]
-    overwritten = {own.operand: own for own in program.in_place}
+    overwritten = {reuse.operand: reuse for reuse in program.in_place}
     crossed = {move.buffers[0]: move.hoisted for move in loads(program).values()}
     found = []
     for n, buffer in enumerate(program.buffers):
-        own = overwritten.get(n)
-        erase = where(single[own.result], own.step, buffer.erase) if own else buffer.erase
+        reuse = overwritten.get(n)
+        erase = where(single[reuse.result], reuse.step, buffer.erase) if reuse else buffer.erase
         found.append(
             {
                 "name": buffer.name,

@@ -40,9 +40,8 @@ class BandPlan:
             padded = zip(buffer.dims, shape[len(buffer.packed) :], strict=True)
             names |= {width: "_".join(["P", *(self.names[k] for k in dim.span.loops)]) for dim, width in padded}
             names[copies] = f"c_{buffer.name.replace('_local', '')}"
-        kept: dict[Number, str] = {
-            own: name for own, name in names.items() if isinstance(own, Formula) and (own.args or name[0] == "c")
-        }
+        formulas = ((value, name) for value, name in names.items() if isinstance(value, Formula))
+        kept: dict[Number, str] = {value: name for value, name in formulas if value.args or name[0] == "c"}
         self.of = Expressions(band.launch.inputs, kept)
 
     def fields(self) -> dict[str, Any]:
@@ -104,7 +103,7 @@ class BandPlan:
             }
 
     def _role(self, buffer: Buffer) -> str:
-        """A queue hands a buffer from one unit to another."""
+        """Return the buffer's role in Autofuse, where a queue hands a buffer from one unit to another."""
         moves = [step for step in self.program.steps if isinstance(step, Move) and buffer.name in step.buffers]
         if moves and buffer.memory != self.band.launch.target.vector.memory:
             return "queue"
@@ -112,9 +111,9 @@ class BandPlan:
         return "+".join(sorted(roles)) or "scratch"
 
     def copies(self, most: bool) -> dict[Formula, int]:
-        """Values for the variables that say how many there are."""
+        """Return the most, or else 1, for each variable that is a number of copies."""
         copies: list[Any] = self.band.copies
-        return {own: own.high if most else 1 for own in copies if isinstance(own, Formula)}
+        return {count: count.high if most else 1 for count in copies if isinstance(count, Formula)}
 
     def limits(self, given: Mapping[Formula, int]) -> dict[str, Any]:
         band, of, count = self.band, self.of, len(self.band.placement[1])
@@ -123,19 +122,20 @@ class BandPlan:
         limits: dict[str, Any] = {}
         for place, (need, amount) in enumerate(zip(band.needs, amounts, strict=True)):
             if place < count or isinstance(evaluate([need.amount <= need.room], given)[0], Formula):
-                name = need.name + "'" * sum(own.rstrip("'") == need.name for own in limits)
+                name = need.name + "'" * sum(taken.rstrip("'") == need.name for taken in limits)
                 total = sympy.Max(*of.sums(amount), evaluate=False) if place < count else of(amount)
                 limits[name] = sympy.Le(total, of(need.room), evaluate=False)
         memories = {name: limits[name] for name in band.placement[1]}
-        tiles = dict.fromkeys(own for tiles in band.point[: len(self.names)] for own in tiles if own in band.variables)
+        every = (tile for levels in band.point[: len(self.names)] for tile in levels)
+        tiles = dict.fromkeys(tile for tile in every if tile in band.variables)
         largest = {of(tile): bound for tile in tiles if (bound := self._largest(tile, memories)) is not None}
-        return {"peak": {name: own.lhs for name, own in memories.items()}, "limits": limits, "largest": largest}
+        return {"peak": {name: limit.lhs for name, limit in memories.items()}, "limits": limits, "largest": largest}
 
     def _largest(self, variable: Formula, memories: Mapping[str, Any]) -> Any:
         """The bound that the memories set to a tile, given the others, if they are linear in it."""
         tile, bounds = self.of(variable), [self.of(variable.high if variable.within is None else variable.within)]
         for limit in memories.values():
-            if any(own.has(tile) for own in definitions(self.of.where, [limit]).values()):
+            if any(value.has(tile) for value in definitions(self.of.where, [limit]).values()):
                 return None
             for amount in limit.lhs.args if isinstance(limit.lhs, sympy.Max) else [limit.lhs]:
                 rest, growing = amount.as_independent(tile, as_Add=True)
@@ -157,8 +157,8 @@ class BandPlan:
 
         *each, common = (total(lane.per_wave, of(band.waves)) + total(lane.fixed, 1) for lane in lanes)
         found = {
-            lane.name: own
-            for lane, own in zip(lanes, each, strict=False)
+            lane.name: cycles
+            for lane, cycles in zip(lanes, each, strict=False)
             if any(total(condition, 1) != 0 for condition in lane.conditions)
         }
         waiting = of(model.waits) * sympy.Rational(exact(model.target.barrier))

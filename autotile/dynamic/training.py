@@ -27,7 +27,7 @@ from autotile.search.solvers import Solver
 MAX_KEYS = 8
 _SAMPLES = 600
 _REFINED, _POLISHED = 150, 400  # samples, times the square of the number of ranges
-_GAIN = 25  # thousandths at some size, for which a further key is worth compiling
+_GAIN = 25  # thousandths at some size, that a further key must gain to be worth compiling
 
 
 class Case(NamedTuple):
@@ -55,7 +55,7 @@ class Tables(NamedTuple):
 
 
 def train(launch: Launch, solver: Solver) -> Tables:
-    """Where a size is 0 the kernel has fewer statements, so each such case gets one key of its own."""
+    """Return the tables of a tiling function. A size of 0 removes statements, so each such case gets a key."""
     ranges, cases = launch.ranges, list(launch.ranges.zero_cases())
     tables = _train(launch, solver, max(MAX_KEYS - len(cases), 1))
     tables.cases.extend([Case(-1, 0, 0)] * ((1 << len(ranges.names)) - 1))
@@ -78,7 +78,7 @@ def _train_case(launch: Launch, solver: Solver) -> Tables:
 
 
 def _joined(tables: Tables, more: Tables, case: int) -> Tables:
-    """With `more` appended to each table, as that case."""
+    """Return the tables with those of `more` appended, as the entry `case` of `cases`."""
     bands, cells, picks, seeds = len(tables.recipes), len(tables.cells), len(tables.picks), len(tables.seeds)
     cases, (root, first, last) = list(tables.cases), more.cases[0]
     cases[case] = Case(root + cells, first + seeds, last + seeds)
@@ -115,9 +115,9 @@ class _Pool:
     def __init__(self, anchors: Anchors) -> None:
         self.anchors = anchors
         numbers: dict[Candidate, int] = {}
-        self.homes = [(sizes, numbers.setdefault(own, len(numbers))) for sizes, own in anchors.candidates()]
+        self.homes = [(sizes, numbers.setdefault(candidate, len(numbers))) for sizes, candidate in anchors.candidates()]
         self.candidates = list(numbers)
-        self.keys = list(dict.fromkeys(own.key for own in self.candidates))
+        self.keys = list(dict.fromkeys(candidate.key for candidate in self.candidates))
         self.recipes = {recipe.band.form: recipe for key in self.keys for recipe in anchors.recipes(key) or ()}
         self.pricers = {form: Pricer(recipe) for form, recipe in self.recipes.items()}
 
@@ -127,8 +127,8 @@ class _Pool:
             for form, seed in zip(*self.candidates[number], strict=True):
                 rows[form][seed].append(row)
         costs, columns = np.zeros((len(numbers), len(sizes))), np.array(sizes, float)
-        for form, own in rows.items():
-            for users, cost in zip(own.values(), self.pricers[form](list(own), columns), strict=True):
+        for form, by_seed in rows.items():
+            for users, cost in zip(by_seed.values(), self.pricers[form](list(by_seed), columns), strict=True):
                 costs[users] += cost
         return costs
 
@@ -148,21 +148,21 @@ class _Pool:
             starts = numbers[rows[costs[rows].argmin(axis=0)]]
             seeds, total, each = [], np.zeros(len(sizes)), np.arange(len(sizes))
             for form in key:
-                own = np.array([self.candidates[n].seeds[form.index] for n in starts], float).reshape(len(sizes), -1)
-                seeds.append(refined(self.pricers[form], own, columns))
+                initial = np.array([self.candidates[n].seeds[form.index] for n in starts], float)
+                seeds.append(refined(self.pricers[form], initial.reshape(len(sizes), -1), columns))
                 total += self.pricers[form].paired(seeds[-1], each, columns, each)
             for place in np.flatnonzero(total * 1.01 < best).tolist():
-                found[sizes[place]] = Candidate(key, tuple(tuple(map(int, own[place])) for own in seeds))
+                found[sizes[place]] = Candidate(key, tuple(tuple(map(int, table[place])) for table in seeds))
                 best[place] = total[place]
         known = {candidate: number for number, candidate in enumerate(self.candidates)}
         self.homes += [(home, known.setdefault(candidate, len(known))) for home, candidate in found.items()]
         self.candidates = list(known)
 
     def best_keys(self, most: int) -> tuple[list[Key], Safe]:
-        """First the best that is sure to fit; then whichever mends most."""
+        """Return the best key that is proved to fit, followed by those that gain most; and the first one's proof."""
         sizes = list(dict.fromkeys([*sample(self.anchors.box, _SAMPLES), *(sizes for sizes, _ in self.homes)]))
         excess = self.excess(np.arange(len(self.candidates)), sizes)
-        owners = np.array([self.keys.index(own.key) for own in self.candidates])
+        owners = np.array([self.keys.index(candidate.key) for candidate in self.candidates])
         by_key = np.array([excess[owners == number].min(axis=0) for number in range(len(self.keys))])
         ranked = np.argsort(loss(by_key), kind="stable").tolist()
         first, safe = next((number, safe) for number in ranked if (safe := self.anchors.safe(self.keys[number])))
@@ -186,7 +186,7 @@ def _flattened(pool: _Pool, keys: list[Key], safe: Safe, root: Cell) -> Tables:
     seeds: dict[tuple[int, ...], int] = {}
 
     def numbered(candidates: Sequence[Candidate]) -> list[int]:
-        rows = ((forms.index(form), *seed) for own in candidates for form, seed in zip(*own, strict=True))
+        rows = ((forms.index(form), *seed) for candidate in candidates for form, seed in zip(*candidate, strict=True))
         return list(dict.fromkeys(seeds.setdefault(row, len(seeds)) for row in rows))
 
     cases = [Case(0, 0, len(numbered(safe.candidates)))]
@@ -196,9 +196,9 @@ def _flattened(pool: _Pool, keys: list[Key], safe: Safe, root: Cell) -> Tables:
         if cell.halves:
             cells.append((cell.axis, cell.threshold, tree.index(cell.halves[0]), tree.index(cell.halves[1])))
         else:
-            own = numbered([pool.candidates[number] for number in cell.picks])
-            cells.append((-1, 0, len(picks), len(picks) + len(own)))
-            picks += own
+            run = numbered([pool.candidates[number] for number in cell.picks])
+            cells.append((-1, 0, len(picks), len(picks) + len(run)))
+            picks += run
     bands = [list(map(forms.index, key)) for key in keys]
     recipes = [pool.recipes[form] for form in forms]
     rows = list(seeds)
@@ -213,10 +213,11 @@ def _flattened(pool: _Pool, keys: list[Key], safe: Safe, root: Cell) -> Tables:
 
 
 def _contenders(tables: Tables, pool: _Pool) -> list[tuple[Floats, Floats, Floats]]:
-    """For each band, where its key comes close in the cells: its seeds, the sizes, and the cost that would win."""
+    """Return, for each band, its seeds at the sizes where its key nearly wins, those sizes, and the cost to beat."""
     samples = sample(pool.anchors.box, _POLISHED * pool.anchors.varying**2)
     sizes = np.array(samples, float)
-    pairs = np.array([(pick, place) for place, own in enumerate(samples) for pick in picks_at(tables._asdict(), own)])
+    picks = (picks_at(tables._asdict(), point) for point in samples)
+    pairs = np.array([(pick, place) for place, run in enumerate(picks) for pick in run])
     owners = np.array([row[0] for row in tables.seeds])[pairs[:, 0]]
     costs, seeds = [], []
     for number, recipe in enumerate(tables.recipes):

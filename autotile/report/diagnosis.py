@@ -28,7 +28,7 @@ _MAX_LISTED = 12
 
 @contextmanager
 def explaining_failure() -> Iterator[None]:
-    """Around a search whose failure the user may see."""
+    """Add the cause and advice to a failure of the search inside."""
     try:
         yield
     except Infeasible as error:
@@ -44,7 +44,7 @@ def explained(error: Infeasible) -> Infeasible:
 
 
 def diagnose(model: Model, has_pins: bool, index: int | None) -> str:
-    """`index` is the band's number, if the kernel has others."""
+    """Return why even the smallest tiles do not fit. `index` is the band's number, if the kernel has others."""
     several = index is not None
     options = least_points(model)
     point = next((p for p in options if all(limit.kind != "partial sums" for limit, _ in model.broken(p))), options[0])
@@ -85,7 +85,7 @@ def breach(model: Model, limit: Limit, value: Fraction) -> str:
 
 
 def _cause(model: Model, point: Point) -> Iterator[str]:
-    """A headline, then details."""
+    """Yield a headline, then lines of detail."""
     program, copies = model.program, model.copies.at(point)
     broken = sorted(model.broken(point), key=lambda pair: pair[0].kind in ("structure", "whole blocks"))
     limit, value = broken[0] if broken else (None, Fraction())
@@ -100,14 +100,15 @@ def _cause(model: Model, point: Point) -> Iterator[str]:
     buffers = zip(with_copies(program, copies)[0], program.sizes(point), strict=True)
     sized = [(buffer, size) for buffer, size in buffers if buffer.memory == name]
     hosted = not (limit and limit.kind == "capacity") and any(buffer.in_scratch for buffer, _ in sized)
-    own = {buffer.name: (buffer, size) for buffer, size in sized if buffer.in_scratch == hosted}
-    table = BufferUsageTimetable((b.name, name, size * b.copies, b.alloc, b.erase) for b, size in own.values())
+    counted = {buffer.name: (buffer, size) for buffer, size in sized if buffer.in_scratch == hosted}
+    table = BufferUsageTimetable((b.name, name, size * b.copies, b.alloc, b.erase) for b, size in counted.values())
     need, room = table.peak[name], sum(map(len, memory.free))
     room = sum(size for buffer, size in sized if not buffer.tensor) if hosted else room
     reserved = f" ({memory.bytes} B less {memory.bytes - room} B reserved)" if memory.reserved and not hosted else ""
     unplaced = "" if need > room else ", but not in ranges that hold each buffer whole"
     yield f"{'the scratch of ' * hosted}{name} needs {need} B and has {room} B{reserved}{unplaced}"
-    live = sorted((own[n] for n in table.live(name, table.peak_step[name])), key=lambda item: -item[0].copies * item[1])
+    live = [counted[buffer] for buffer in table.live(name, table.peak_step[name])]
+    live.sort(key=lambda item: -item[0].copies * item[1])
     yield f"  live in {name} at the peak:"
     for buffer, size in live[:_MAX_LISTED]:
         count = f"{buffer.copies} {'copy' if buffer.copies == 1 else 'copies'}"

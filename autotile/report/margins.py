@@ -23,7 +23,7 @@ class StepUp(Struct, frozen=True):
 
 
 def done_in_place(program: Program, band: Band) -> tuple[InPlace, ...]:
-    return tuple(own for own in program.in_place if band.on_chip[own.operand].erase == own.step)
+    return tuple(reuse for reuse in program.in_place if band.on_chip[reuse.operand].erase == reuse.step)
 
 
 def free_model(solution: Solution, band: Band) -> Model:
@@ -38,13 +38,13 @@ def free_model(solution: Solution, band: Band) -> Model:
 
 
 def steps_up(solution: Solution, band: Band) -> Iterator[StepUp]:
-    """Every other decision stays as it is."""
+    """Yield what the next larger tile of each loop and level would do, with every other decision kept."""
     model = free_model(solution, band)
     program = model.program
     for k in program.band.order:
         points = (_raised(model, solution.point, k, level, len(band.levels)) for level in range(len(band.levels)))
         for point in dict.fromkeys(filter(None, points)):
-            worst = sorted(model.broken(point), key=lambda own: own[1])
+            worst = sorted(model.broken(point), key=lambda pair: pair[1])
             broken = tuple({limit.name: (limit, value) for limit, value in worst}.values())
             fits = model.place(point) is not None
             figures = (model.cycles(point), model.ddr_bytes(point)) if fits else (None, None)
@@ -52,7 +52,7 @@ def steps_up(solution: Solution, band: Band) -> Iterator[StepUp]:
 
 
 def _raised(model: Model, point: Point, k: int, level: int, levels: int) -> Point | None:
-    """With the next granule at this level, and at those that must follow it. None if there is no larger tile."""
+    """Return the point with one more granule in a tile and the levels tied to it, or None if it cannot grow."""
     program, old = model.program, point[k]
     tile = min((old[level] // program.granules[k] + 1) * program.granules[k], program.whole_tile(k))
     pieces = {j for stage in program.stages if not stage.matrix for j in stage.loops}

@@ -28,7 +28,7 @@ def with_notes(planning: Planning, space: Space, solver: Solver) -> Planning:
 
 
 def notes_for(kernel: Kernel, target: Target, space: Space, solver: Solver, goal: Goal) -> tuple[str, ...]:
-    """For an answer that is not a plan. The kernel is planned only if it may lack a promise."""
+    """Return the notes for an answer that is not a plan. The kernel is planned only if it may lack a promise."""
     unstaged = any(map(_may_need_finite, kernel.statements))
     if not _missing(kernel, analyse(kernel, target).kernel if unstaged else kernel, target):
         return ()
@@ -39,7 +39,7 @@ def notes_for(kernel: Kernel, target: Target, space: Space, solver: Solver, goal
 
 
 def _missing(source: Kernel, planned: Kernel, target: Target) -> Promises:
-    """Those that the kernel does not make, and that the planner could use."""
+    """Return the promises that the kernel does not make, and that the planner could use."""
     scatters = (scatter(statement, source) for statement in source.statements)
     distinct = {found.index.tensor for found in scatters if found and found.count <= found.room}
     on_cube = (statement.name for statement in planned.statements if cube_product(statement, target))

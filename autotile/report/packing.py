@@ -52,7 +52,7 @@ def packed_loads(
         check_all_met(space, [packing.program for packing in bands], analysis.kernel, target)
     except (Infeasible, InputError) as error:
         raise type(error)(symbols.reworded(str(error))) from None
-    return [{"band": index, **entry} for index, own in enumerate(bands) for entry in own.entries()]
+    return [{"band": index, **entry} for index, band in enumerate(bands) for entry in band.entries()]
 
 
 class _Packing:
@@ -62,8 +62,8 @@ class _Packing:
         self.symbols, self.starts = symbols, [start for start, _ in ranges]
         # A tile that is not pinned is as large as the one above it, and no loop is dealt in parts.
         tiles = [
-            tuple(itertools.accumulate(own, lambda above, tile: tile or above, initial=program.whole_tile(k)))[1:]
-            for k, own in enumerate(pinned_tiles(program, index, space))
+            tuple(itertools.accumulate(pinned, lambda above, tile: tile or above, initial=program.whole_tile(k)))[1:]
+            for k, pinned in enumerate(pinned_tiles(program, index, space))
         ]
         self.point: Point = (*tiles, *[(1,)] * len(tiles))
         self.formulas = Formulas(symbols, program, self.point, [extent for _, extent in ranges])

@@ -40,7 +40,7 @@ def program_schema() -> dict[str, Any]:
 
 
 def graph_schema() -> dict[str, Any]:
-    """With the keys that the reader takes and does not keep."""
+    """Return the schema of a tile graph, including the keys that the reader accepts and ignores."""
     schema = _document(graph.ContestGraph, "autotile tile graph", "docs/reference/graph-format.md")
     schema["properties"] |= {key: {} for key in IGNORED} | {"format": {"const": graph.FORMAT}}
     tensor = schema["$defs"]["Tensor"]["properties"]

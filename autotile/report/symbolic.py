@@ -49,7 +49,7 @@ class Symbols:
         return self.isl.set(f"{{ : {' and '.join(limits)} }}")
 
     def _stand_ins(self, kernel: Kernel, large: int) -> dict[str, int]:
-        """They keep accesses in bounds. Sizes that limit each other grow in turn, so that none stays at 1."""
+        """Return large sizes that keep accesses in bounds. Those that limit each other grow in turn, so none is 1."""
         sizes = self._at_least([0] * len(self.names))
         allowed = reduce(
             isl.Set.subtract, (wrong for *_, wrong in out_of_bounds(kernel, self.builder, self.isl)), sizes
@@ -93,12 +93,12 @@ class Symbols:
         return self.term(f"({expression(function)})") if others else affine_of(value, PARAM)
 
     def size(self, tensor: str, dimension: int, known: int) -> Affine | None:
-        """None where the source does not declare it: a temporary is private to a loop, or a rewrite added it."""
+        """Return a dimension as the source declares it, or None for a private temporary or one that a rewrite added."""
         declared = self.builder.dimensions.get(tensor)
         if not declared:
             return constant(known) if tensor in self.builder.tensors or not self.names else None
-        own = {FIRST_SYMBOL + k: iterator(k) for k in range(len(self.builder.symbols))}
-        return size.substitute(own) if (size := declared[dimension]) else None
+        renumbered = {FIRST_SYMBOL + k: iterator(k) for k in range(len(self.builder.symbols))}
+        return size.substitute(renumbered) if (size := declared[dimension]) else None
 
     def term(self, text: str) -> Affine:
         self.names += [text] * (text not in self.names)
@@ -115,7 +115,7 @@ class Symbols:
         return value.text(self.names) if value.terms else value.const
 
     def reworded(self, message: str) -> str:
-        """With no stand-in in it."""
+        """Return the message with each stand-in replaced by the formula that it stands for."""
         return re.sub(r"(?<=\()\d+(?=\))|\b\d{7,}\b", lambda found: self.meanings.get(found[0], found[0]), message)
 
 

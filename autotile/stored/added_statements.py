@@ -30,7 +30,7 @@ class Verdict(IntEnum):
 def nearest_form(
     forms: Iterable[Rewritten], source: Kernel, target: Target, bands: Sequence[plans.Band]
 ) -> Rewritten | None:
-    """The one that adds the fewest statements to those of the bands, and gives each band the unit that it had."""
+    """Return the form that adds the fewest statements to the bands, and keeps each band on its unit."""
     listed = {name for band in bands for name in band.statements}
 
     def suits(form: Rewritten) -> bool:

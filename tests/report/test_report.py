@@ -124,7 +124,7 @@ def test_the_wall_is_where_the_memory_ends_and_reserved_bytes_count(explained, w
 )
 def test_the_chosen_point_is_the_lowest_that_fits(case):
     planning, plan = planned(*case)
-    for index, (solved, band) in enumerate(zip(planning.bands, plan.bands, strict=True)):
+    for solved, band in zip(planning.bands, plan.bands, strict=True):
         land = Landscape(solved.solutions[0], band, planning.goal)
         for loop in land.loops:
             curve = land.along(loop, 16)

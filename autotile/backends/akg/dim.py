@@ -14,13 +14,13 @@ Group = tuple[int, int, int]  # a loop's extent, and its outer and inner tile
 
 
 def dim_string(planning: Planning, plan: Plan) -> str:
-    """For the plan's own loops."""
+    """Return the string for the plan's loops as they are, not as AKG would reschedule them."""
     pairs = zip(planning.bands, plan.numbered_bands, strict=True)
     return groups_text([group[1:] for group in _groups(solved.model.program, band)] for solved, band in pairs)
 
 
 def groups_text(bands: Iterable[Sequence[tuple[int, int]]]) -> str:
-    """AKG wants a group even for a band of scalars."""
+    """Return the string for these tiles. A band of scalars gets one group too, since AKG wants it."""
     return " ".join(
         f"{index} {axis} {outer} {inner}"
         for index, groups in enumerate(bands)
@@ -30,7 +30,8 @@ def groups_text(bands: Iterable[Sequence[tuple[int, int]]]) -> str:
 
 def _groups(program: Program, band: Band) -> list[Group]:
     if not program.matrix:
-        return [(band.extents[name], own[0], own[-1]) for name, own in band.tiles.items() if band.extents[name] > 1]
+        groups = ((band.extents[name], tiles[0], tiles[-1]) for name, tiles in band.tiles.items())
+        return [group for group in groups if group[0] > 1]
     m, n, k = (program.band.loops[place].name for place in program.matrix)
     return matmul_groups(band.extents, band.tiles, (m, n, k), program.granules[program.matrix[2]])
 
@@ -41,7 +42,7 @@ def matmul_groups(
     sides: Sequence[str] = ("m", "n", "k"),
     depth: int = BLOCK,
 ) -> list[Group]:
-    """Batch, no, mo, mi, ni and ko, the outer ones in blocks. AKG has no axis for a loop of one iteration."""
+    """Return groups for the batch, no, mo, mi, ni and ko, the outer ones in blocks. Loops of 1 have none."""
 
     def in_blocks(name: str, block: int) -> list[Group]:
         extent, outer, inner = (ceil_div(size, block) for size in (extents[name], *tiles[name][:2]))

@@ -16,7 +16,7 @@ _KEPT: Seam = ("", 0)
 
 
 def kept_seams(graph: Graph) -> dict[str, tuple[int, ...]] | None:
-    """For each tensor, the axes that start a merged axis. None where AKG merges nothing at all."""
+    """Return, for each tensor, the axes that start a merged axis, or None if AKG merges nothing."""
     linked = Partition[Seam]()
     for op in graph.ops:
         if not (op.elementwise or op.reduces or op.name == "Transpose"):

@@ -51,7 +51,7 @@ class Graph(Struct):
     rankless: frozenset[str] = frozenset()  # scalars whose shape was written as []
 
     def emptied(self) -> Graph:
-        """The same tensors, for a pass to add its ops to."""
+        """Return a copy with the same tensors and no ops, for a pass to add its ops to."""
         return Graph(dict(self.shapes), dict(self.types), [], list(self.outputs), self.rankless)
 
     def derive(self, name: str, source: str, shape: Sequence[int], axes: Sequence[int] = (), dtype: str = "") -> str:
@@ -75,7 +75,7 @@ class Graph(Struct):
         return self.shapes[op.inputs[0] if op.reduces else op.result]
 
     def subscripts(self, op: Op, tensor: str) -> Axes | None:
-        """The op's loop along each axis of one of its tensors, None for an axis of 1. None if it is not that simple."""
+        """Return the op's loop along each axis of a tensor (None for an axis of 1), or None if it is irregular."""
         shape, domain = self.shapes[tensor], self.domain(op)
         loops: Sequence[int] = range(len(domain) - len(shape), len(domain))
         if tensor == op.result:
@@ -90,13 +90,13 @@ class Graph(Struct):
         return tuple(k if n > 1 else None for k, n in zip(loops, shape, strict=True))
 
     def keeping(self, ops: Sequence[Op]) -> Graph:
-        """Some of the ops. What the others read of them is an output."""
+        """Return the graph of just these ops. A result that the other ops read becomes an output."""
         made = {op.result for op in ops}
         wanted = {*self.outputs, *(name for op in self.ops if op.result not in made for name in op.inputs)}
         return structs.replace(self, ops=list(ops), outputs=[op.result for op in ops if op.result in wanted])
 
     def pruned(self) -> Graph:
-        """Only what the outputs need, in the order in which AKG computes it: depth first from each output."""
+        """Return the graph of the ops that the outputs need, in AKG's order: depth first from each output."""
         makers = {op.result: op for op in self.ops}
         ops: list[Op] = []
         stack: list[str | Op] = list(reversed(self.outputs))
@@ -114,7 +114,7 @@ def squeezed(shape: Iterable[int]) -> Shape:
 
 
 def read_graph(composite: Composite) -> Graph:
-    """Of a description that the front end has accepted. An assignment only makes its value an output."""
+    """Return the graph of a description that the front end accepts. An assignment only marks an output."""
     inputs = [desc for group in composite.input_desc or () for desc in group]
     declared = (*inputs, *(op.output_desc[0] for op in composite.op_desc))
     graph = Graph({}, {}, [], [], frozenset(desc.tensor_name for desc in declared if not desc.shape))
@@ -146,7 +146,7 @@ def _attribute(op: OpDesc, name: str) -> object:
 
 
 def _tensor(graph: Graph, value: str | TensorDesc, like: TensorDesc) -> str:
-    """A constant where a tensor must be is filled into one."""
+    """Return the name of a tensor that holds the value. For a constant, one is declared and filled."""
     if isinstance(value, str):
         return value
     name = graph.declare(like.tensor_name, like.extents, like.data_type)

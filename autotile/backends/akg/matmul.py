@@ -28,7 +28,7 @@ def cube_band(plan: Plan) -> Band | None:
 
 
 def element_bytes(graph: Graph, product: Op) -> int:
-    """In the vector unit's memory, for each element of the L0 tile of the result."""
+    """Return the bytes of the vector unit's memory that each element of the result's L0 tile needs."""
     elements = math.prod(graph.shapes[product.result])
 
     def size(op: Op, tensor: str | None, bits: int) -> int:
@@ -40,7 +40,7 @@ def element_bytes(graph: Graph, product: Op) -> int:
 
 
 def as_built(request: Request, kernel: Kernel) -> Request:
-    """AKG's order of loops, with one matrix of a batch at a time."""
+    """Return the request pinned to AKG's order of loops, with one matrix of a batch at a time."""
     loops = next(s.loops for s in kernel.statements if s.reduction and "k" in s.loops)
     batch = [name for name in loops if name not in ("m", "n", "k")]
     pinned = {pin.loop for pin in request.pins.fix}
@@ -49,7 +49,7 @@ def as_built(request: Request, kernel: Kernel) -> Request:
 
 
 def price(request: Request, kernel: Kernel, tiles: Mapping[str, Sequence[int]], cores: int | None = None) -> Plan:
-    """`tiles` has both levels of the cube. Raises Infeasible if the planner cannot place them."""
+    """Return the plan with these tiles, given for both levels of the cube. Raise Infeasible if they do not fit."""
 
     def planned(sizes: Mapping[str, Sequence[int]]) -> Plan:
         pinned = request.pinning(fix=tile_pins(sizes), cores=cores or request.pins.cores)
@@ -58,12 +58,12 @@ def price(request: Request, kernel: Kernel, tiles: Mapping[str, Sequence[int]], 
     plan = planned(tiles)
     band = cube_band(plan)
     if band and any(len({*band.tiles[name][1:]}) > 1 for name in "mn"):  # AKG has no finer tile for an epilogue
-        return planned({name: [*own, own[-1]] if name in ("m", "n") else own for name, own in tiles.items()})
+        return planned({name: [*sizes, sizes[-1]] if name in ("m", "n") else sizes for name, sizes in tiles.items()})
     return plan
 
 
 def matmul_tilings(graph: Graph, product: Op, kernel: Kernel, request: Request, count: int) -> list[Tiling] | None:
-    """None if the target does not run the product on a cube."""
+    """Return the best tilings, or None if the target does not run the product on a cube."""
     cube = request.target.cube
     if cube is None:
         return None

@@ -17,7 +17,7 @@ _BROADCASTING = {"BroadcastTo", "TensorAdd", "Add", "Sub", "Mul", "RealDiv", "Mi
 
 
 def cut(graph: Graph, stitches: Collection[str]) -> list[Graph]:
-    """After each op whose result the description's `buffer_stitch` names."""
+    """Return the graph cut after each op whose result the description's `buffer_stitch` names."""
     runs: list[list[Op]] = [[]]
     for op in graph.ops:
         runs[-1].append(op)
@@ -26,11 +26,11 @@ def cut(graph: Graph, stitches: Collection[str]) -> list[Graph]:
 
 
 def pieces(graph: Graph, stitches: Collection[str]) -> list[Graph]:
-    """As AKG's scheduler gets them where no `peeling` is given."""
+    """Return the pieces as AKG's scheduler gets them when no `peeling` is given."""
     parts = [without_reshapes(part) for part in cut(graph, stitches)]
     if len(parts) > 1:  # they share tensors, so axes are merged only if all are merged alike
         seams = [kept_seams(part) for part in parts]
-        alike = {(len(p.shapes[x]), own[x]) for p, own in zip(parts, seams, strict=True) if own for x in own}
+        alike = {(len(p.shapes[x]), kept[x]) for p, kept in zip(parts, seams, strict=True) if kept for x in kept}
         if not all(seams) or len(alike) > 1:
             return [rewritten(part) for part in parts]
     return [rewritten(folded(part)) for part in parts]

@@ -14,7 +14,7 @@ from autotile.ir.pins import Pins
 
 
 class Carried(Struct):
-    """By place in AKG's band."""
+    """The user's pins, by the place of each loop in AKG's band."""
 
     tiles: dict[int, int] = {}
     multiples: dict[int, int] = {}  # whole inner loops were pinned, and the loop merged around them was not
@@ -22,7 +22,7 @@ class Carried(Struct):
 
 
 def carried(pins: Pins, kernel: Kernel, nests: Sequence[Nest]) -> Carried:
-    """A merged loop takes the product of its parts' tiles. Parts inside a pinned one are whole unless pinned."""
+    """Return the pins for AKG's loops. A merged loop's tile is the product of its parts'; inner ones stay whole."""
     sizes = {pin.loop: pin.sizes[0] for pin in pins.fix}
     divide = {name.rpartition(".")[2] for name in pins.divide}
     result = Carried()

@@ -34,7 +34,7 @@ class _Stitch(Struct):
 def tilings(
     source: object, sizes: Mapping[str, int], request: Request, count: int = 1, peel: bool = False
 ) -> list[Tiling]:
-    """The best first. Without `peel`, the only attribute is `dim`."""
+    """Return up to `count` tilings, best first. Without `peel`, the only attribute is `dim`."""
     kernel, description = load_source(source, sizes)
     composite = None if description is None else msgspec.convert(description, Composite)
     graph = composite and read_graph(composite)
@@ -58,7 +58,7 @@ def stitches(composite: Composite) -> set[str]:
 
 
 def _on_own_loops(kernel: Kernel, request: Request, count: int) -> list[Tiling]:
-    """AKG does not read this kernel, so whoever writes it for AKG decides its loops."""
+    """Return tilings of autotile's loops, for a kernel whose loops in AKG are up to whoever writes it there."""
     plain = request.plain()
     planning = with_notes(plain.planning(kernel, count), plain.ruled, plain.solver)
     return [

@@ -51,7 +51,7 @@ class Pricer:
 
 
 def tiles_of(plan: Plan) -> dict[int, int]:
-    """By place. Where the planner tells two loops apart that AKG does not, the smaller tile counts."""
+    """Return the plan's tiles by place. Of two loops that AKG does not tell apart, the smaller tile counts."""
     tiles: dict[int, int] = {}
     for name, sizes in (item for band in plan.bands for item in band.tiles.items()):
         if match := re.match(r"loop(\d+)", name):
@@ -78,7 +78,7 @@ def _kernel(nest: Nest) -> Kernel:
 
 
 def _description(graph: Graph) -> dict[str, Any]:
-    """Broadcasts and reshapes are copies, as in AKG. An op with irregular subscripts is priced as a copy from DDR."""
+    """Return the graph as a composite. Broadcasts and reshapes are copies, and an irregular op a copy from DDR."""
     made = {op.result for op in graph.ops}
     inputs: dict[str, Any] = {}
     outputs = list(graph.outputs)

@@ -53,7 +53,7 @@ class Request(Struct, frozen=True):
         return sum(map(len, self.memory.free))
 
     def planning(self, kernel: Kernel, count: int = 1) -> Planning:
-        """AKG builds no band to transpose an operand: it leaves that to the path out of the staging memory."""
+        """Plan the kernel. AKG builds no band to transpose an operand, so the path from staging may transpose any."""
         target = self.target.transposing_any_type([self.target.cube.staging] if self.target.cube else [])
         with explaining_failure():
             return plan_kernel(kernel, target, self.ruled, self.solver, count, self.goal)
@@ -69,7 +69,7 @@ class Request(Struct, frozen=True):
         return structs.replace(self, rules=_PLAIN_RULES)
 
     def ranked(self, tilings: Iterable[Tiling]) -> list[Tiling]:
-        """Best first, with each set of attributes once."""
+        """Return the tilings best first, with each set of attributes once."""
 
         def cost(tiling: Tiling) -> tuple[float, float]:
             if tiling.cycles is None:

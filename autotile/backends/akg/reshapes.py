@@ -12,7 +12,7 @@ _ROUNDS = 10  # in each direction, as in AKG
 
 
 def without_reshapes(graph: Graph) -> Graph:
-    """The outputs' shapes are tried first, and then the inputs'. A reshape that neither removes stays as a copy."""
+    """Spread the outputs' shapes, then the inputs', to remove reshapes. One that remains stays as a copy."""
     for backward in (True, False):
         for _ in range(_ROUNDS):
             if not any(op.name == "Reshape" for op in graph.ops):
@@ -25,7 +25,7 @@ def without_reshapes(graph: Graph) -> Graph:
 
 
 def _burden(graph: Graph, backward: bool) -> tuple[int, bool, int]:
-    """The reshapes; whether one is stuck above an op that needs its shape; and the axes that they add."""
+    """Return what to minimise: how many reshapes, whether one is stuck above a fixed shape, and the axes added."""
     reshapes = [op for op in graph.ops if op.name == "Reshape"]
     stuck: set[str] = set()
     for op in reversed(graph.ops):
@@ -36,7 +36,7 @@ def _burden(graph: Graph, backward: bool) -> tuple[int, bool, int]:
 
 
 def _spread(graph: Graph, backward: bool) -> dict[str, Shape]:
-    """New shapes. The first op to ask for one decides."""
+    """Return new shapes for the tensors. The first op that asks for a shape decides it."""
     old = graph.shapes
     new: dict[str, Shape] = {}
     for op in () if backward else graph.ops:
@@ -51,7 +51,7 @@ def _spread(graph: Graph, backward: bool) -> dict[str, Shape]:
         if op.name == "Reshape":
             new.setdefault(op.inputs[0], shape)
         elif op.elementwise and (operands := _operand_shapes(graph, op, shape)) is not None:
-            new |= {x: own for x, own in operands.items() if x not in new and own != old[x]}
+            new |= {x: needed for x, needed in operands.items() if x not in new and needed != old[x]}
         elif not _takes_any_shape(graph, op):
             new |= {x: old[x] for x in op.inputs if x not in new}
     return new
@@ -62,16 +62,16 @@ def _takes_any_shape(graph: Graph, op: Op) -> bool:
 
 
 def _operand_shapes(graph: Graph, op: Op, shape: Shape) -> dict[str, Shape] | None:
-    """What the operands must be for the result to have this shape. None if it merges a broadcast axis with another."""
+    """Return the operands' shapes for a result of this shape, or None if it merges a broadcast axis with another."""
     result = graph.shapes[op.result]
     shapes = {}
     for name in op.inputs:
-        own = graph.shapes[name]
-        if shape == result or math.prod(own) == 1 < math.prod(shape):
-            shapes[name] = own
+        operand = graph.shapes[name]
+        if shape == result or math.prod(operand) == 1 < math.prod(shape):
+            shapes[name] = operand
             continue
         runs: list[tuple[int, bool]] = []  # of neighbouring axes that the operand has, or lacks
-        for n, has in zip(result, ((1,) * len(result) + own)[-len(result) :], strict=True):
+        for n, has in zip(result, ((1,) * len(result) + operand)[-len(result) :], strict=True):
             if n > 1:
                 runs.append((n * (runs.pop()[0] if runs and runs[-1][1] == (has > 1) else 1), has > 1))
         axes, left, kept = [], 1, True
@@ -87,7 +87,7 @@ def _operand_shapes(graph: Graph, op: Op, shape: Shape) -> dict[str, Shape] | No
 
 
 def _rebuilt(graph: Graph, new: dict[str, Shape]) -> Graph:
-    """With the new shapes, and a reshape wherever an op cannot follow them."""
+    """Return the graph with the new shapes, and with a reshape wherever an op cannot follow them."""
     result = graph.emptied()
     result.shapes |= new
     same: dict[str, str] = {}
@@ -114,7 +114,7 @@ def _rebuilt(graph: Graph, new: dict[str, Shape]) -> Graph:
         if shape == result.shapes[op.result]:
             result.ops.append(op.reading(names))
         else:
-            own = result.declare(op.result, shape, graph.types[op.result])
-            result.ops += [structs.replace(op.reading(names), result=own), Op("Reshape", (own,), op.result)]
+            unshaped = result.declare(op.result, shape, graph.types[op.result])
+            result.ops += [structs.replace(op.reading(names), result=unshaped), Op("Reshape", (unshaped,), op.result)]
     result.outputs = list(dict.fromkeys(same.get(name, name) for name in graph.outputs))
     return result

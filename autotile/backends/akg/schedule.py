@@ -95,7 +95,7 @@ def _bounds(statement: _Statement, letter: str) -> str:
 
 
 def _groups(graph: Graph) -> list[list[Op]]:
-    """Ops that hand each other whole tensors element by element move as one: isl's time is superlinear."""
+    """Return runs of elementwise ops that isl can schedule as one statement, since its time is superlinear."""
     makers = {op.result: op for op in graph.ops}
     depth: dict[str, int] = {}
     groups: dict[str, list[Op]] = {}
@@ -155,7 +155,7 @@ def _statements(graph: Graph) -> tuple[list[_Statement], list[str]]:
 
 
 def _same_element(graph: Graph, writer: Op, reader: Op, small: Mapping[int, int]) -> list[str]:
-    """Between the last write of an element, at i, and a read of it, at j."""
+    """Return the constraints between the last write of an element, at i, and a read of it, at j."""
     domain, shape = graph.domain(writer), graph.shapes[writer.result]
     written, read = graph.subscripts(writer, writer.result) or (), graph.subscripts(reader, writer.result)
     reduced = ((k, n) for k, n in enumerate(domain) if writer.reduces and k in writer.axes and n > 1)
@@ -177,8 +177,8 @@ def _nest(graph: Graph, statements: list[_Statement], band: isl.ScheduleNode) ->
     reduced = {
         place
         for s, row in rows
-        for place, (own, _) in enumerate(row)
-        if own is not None and any(op.reduces and s.axes[own] in op.axes for op in s.ops)
+        for place, (k, _) in enumerate(row)
+        if k is not None and any(op.reduces and s.axes[k] in op.axes for op in s.ops)
     }
 
     def open_order(p: int, q: int) -> bool:
@@ -191,7 +191,7 @@ def _nest(graph: Graph, statements: list[_Statement], band: isl.ScheduleNode) ->
     loops = []
     for place in range(count):
         uses = ((s, *row[place]) for s, row in rows)
-        spans = [(s.extents[own], s.small[own], shift) for s, own, shift in uses if own is not None]
+        spans = [(s.extents[k], s.small[k], shift) for s, k, shift in uses if k is not None]
         longest, small, _ = max(spans, default=(1, 2, 0))
         extent = max((n + -(-shift // (small - 1)) * (longest - 1) for n, _, shift in spans), default=1)
         parallel = all(coincident[: place + 1]) and place not in reduced
@@ -203,7 +203,7 @@ def _nest(graph: Graph, statements: list[_Statement], band: isl.ScheduleNode) ->
 
     places: dict[str, Axes] = {}
     for s, row in rows:
-        found = {s.axes[own]: place for place, (own, _) in enumerate(row[: len(loops)]) if own is not None}
+        found = {s.axes[k]: place for place, (k, _) in enumerate(row[: len(loops)]) if k is not None}
         places |= {op.result: tuple(map(found.get, range(len(graph.domain(op))))) for op in s.ops}
     return Nest(graph.keeping([op for op in graph.ops if op.result in places]), tuple(loops), places)
 
@@ -216,7 +216,7 @@ def _rows(band: isl.ScheduleNode) -> dict[int, list[tuple[int | None, int]]]:
         parts = members.get_at(place).get_pw_aff_list()
         for part in map(parts.get_at, range(parts.n_pw_aff())):
             aff = part.get_pieces()[0][1]
-            own = next((k for k in range(aff.dim(IN)) if not aff.get_coefficient_val(IN, k).is_zero()), None)
+            loop = next((k for k in range(aff.dim(IN)) if not aff.get_coefficient_val(IN, k).is_zero()), None)
             number = int(part.domain().get_tuple_name()[1:])
-            rows.setdefault(number, []).append((own, aff.get_constant_val().to_python()))
+            rows.setdefault(number, []).append((loop, aff.get_constant_val().to_python()))
     return rows

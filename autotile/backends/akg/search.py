@@ -38,7 +38,7 @@ class Search:
         columns = [[loop for loop in column if loop] for column in itertools.zip_longest(*(n.loops for n in nests))]
         self.extents = [max(loop.extent for loop in column) for column in columns]
         self.shifted = {place for place, column in enumerate(columns) if any(loop.shifted for loop in column)}
-        # Loops whose order is isl's whim take one tile, which then means the same in any order.
+        # Loops that isl may put in either order share one tile size, so that the string means the same either way.
         self.ties: list[list[int]] = []
         for place, column in enumerate(columns):
             if not any(loop.tied for loop in column):
@@ -83,7 +83,7 @@ class Search:
         return Tiling({"dim": groups_text([[(tile, tile) for tile in tiles]])}, bands, plans, warnings)
 
     def _completed(self, tiles: Mapping[int, int]) -> Tiles:
-        """Whole wherever nothing is said."""
+        """Return a tile for every loop. One that has none stays whole."""
         return tuple(tiles.get(place, max(self.extents[p] for p in tie)) for tie in self.ties for place in tie)
 
     def _need(self, tiles: Tiles) -> int:
@@ -140,20 +140,20 @@ class Search:
         return range(unit, longest + unit, unit)
 
     def _fitted(self, tiles: Tiles, fixed: Mapping[int, int], divide: Collection[int]) -> Iterator[Tiles]:
-        """The tiles if AKG can allocate them. Otherwise smaller ones, with each loop in turn giving way first."""
+        """Yield the tiles if AKG can allocate them, or else smaller ones, shrinking each loop first in turn."""
         if self._need(tiles) <= self.request.capacity:
             yield tiles
             return
         free = [tie for tie in self.ties if tie[0] not in fixed]
         for first in range(len(free)):
-            own = dict(enumerate(tiles))
+            shrunk = dict(enumerate(tiles))
             for tie in free[first:] + free[:first]:
                 sizes = self._sizes(tie, divide)
-                fitting = bisect.bisect_right(sizes, self.request.capacity, key=partial(self._need_with, own, tie))
-                own |= dict.fromkeys(tie, min(own[tie[0]], sizes[max(fitting - 1, 0)]))
+                fitting = bisect.bisect_right(sizes, self.request.capacity, key=partial(self._need_with, shrunk, tie))
+                shrunk |= dict.fromkeys(tie, min(shrunk[tie[0]], sizes[max(fitting - 1, 0)]))
                 if fitting:
-                    for size in (own[tie[0]], *self._even(tie, own[tie[0]], sizes)):
-                        yield self._completed(own | dict.fromkeys(tie, size))
+                    for size in (shrunk[tie[0]], *self._even(tie, shrunk[tie[0]], sizes)):
+                        yield self._completed(shrunk | dict.fromkeys(tie, size))
                     break
 
     def _even(self, tie: Sequence[int], most: int, sizes: Sequence[int]) -> Iterator[int]:

@@ -41,7 +41,7 @@ class Fused:
 
 
 def fused(peeler: Peeler, request: Request) -> Fused | None:
-    """None if there is nothing to peel."""
+    """Return the pieces as one band, or None if there is no axis to peel."""
     found = nests(rewritten(peeler.graph)) if peeler.axes else []
     wide = [nest for nest in found if any(nest.graph.domain(op) == peeler.shape for op in nest.graph.ops)]
     return band if wide and (band := Fused(peeler, wide[-1], request)).axes else None
@@ -59,14 +59,14 @@ def peeled(band: Fused, kernel: Kernel, count: int) -> list[Tiling]:
     ends = row_ends(band.nest, band.request.memory.align).items()
     long_enough = {p: _least_divisor(band.nest.loops[p].extent, unit) for p, unit in ends if p in band.axes} | fixed
     choices = [dict.fromkeys(band.axes, 1) | long_enough]  # if even this is too much, each piece tiles it
-    for own in [fixed, long_enough][: 1 + (long_enough != fixed)]:
-        choices += map(tiles_of, band.pricer.plans(own, band.cores, band.axes, count + _SPARE))
+    for given in [fixed, long_enough][: 1 + (long_enough != fixed)]:
+        choices += map(tiles_of, band.pricer.plans(given, band.cores, band.axes, count + _SPARE))
     parts = dict.fromkeys(tuple((place, tiles[place]) for place in band.axes) for tiles in choices)
     return band.request.ranked(_tiling(band, dict(tiles)) for tiles in parts)[:count]
 
 
 def _least_divisor(extent: int, least: int) -> int:
-    """Of those near `least`. Failing that, 1."""
+    """Return the least divisor from `least` up to 8 times that, or 1 if there is none."""
     return next((n for n in range(min(least, extent), 8 * least) if extent % n == 0), 1)
 
 
@@ -75,10 +75,10 @@ def _tiling(band: Fused, tiles: dict[int, int]) -> Tiling:
     peeling = " ".join(f"{axis} {n}" for axis, n in sorted(parts.items()) if n > 1)
     searches = [Search(nests(piece), band.request, cores=1) for piece in band.peeler.pieces(parts)]
     whole = [search.untiled() for search in searches]
-    own = [tiling or search.best(Carried())[0] for tiling, search in zip(whole, searches, strict=True)]
+    chosen = [tiling or search.best(Carried())[0] for tiling, search in zip(whole, searches, strict=True)]
     # An empty peeling still keeps AKG from looking one up.
     attributes: dict[str, Any] = {"peeling": peeling, "fold_dim": False}
-    attributes |= {f"sub_attr_{number}": tiling.attributes for number, tiling in enumerate(own, 1)}
-    warnings = tuple(dict.fromkeys(warning for tiling in own for warning in tiling.warnings))
+    attributes |= {f"sub_attr_{number}": tiling.attributes for number, tiling in enumerate(chosen, 1)}
+    warnings = tuple(dict.fromkeys(warning for tiling in chosen for warning in tiling.warnings))
     plan = band.price(tiles) if all(whole) else None  # tiled pieces pass their results through L1, which no plan does
-    return Tiling(attributes, [loops for tiling in own for loops in tiling.bands], [plan], warnings)
+    return Tiling(attributes, [loops for tiling in chosen for loops in tiling.bands], [plan], warnings)

@@ -57,13 +57,13 @@ def _scratch(graph: Graph, op: Op) -> list[int]:
 
 
 def tile_bytes(nest: Nest, tiles: Sequence[int], block: int) -> int:
-    """In the vector unit's memory, where each row takes whole blocks of `block` bytes."""
+    """Return the bytes that a tile needs in the vector unit's memory, where each row takes whole blocks."""
     graph = nest.graph
 
     def size(op: Op, tensor: str | None, bits: int) -> int:
-        own, domain = nest.tile_of(op, tiles), graph.domain(op)
+        tile, domain = nest.tile_of(op, tiles), graph.domain(op)
         loops = None if tensor is None else graph.subscripts(op, tensor)
-        *rows, length = [own[k] for k in loops or range(len(own)) if k is not None and domain[k] > 1] or [1]
+        *rows, length = [tile[k] for k in loops or range(len(tile)) if k is not None and domain[k] > 1] or [1]
         unit = max(block * 8 // min(bits, *map(graph.bits, (*op.inputs, op.result))), 1)
         return math.prod(rows) * -(-length // unit) * unit * bits // 8
 
@@ -81,7 +81,7 @@ def row_ends(nest: Nest, block: int) -> dict[int, int]:
 
 
 def cores_used(nest: Nest, tiles: Sequence[int], cores: int, block: int) -> int:
-    """AKG deals out one parallel loop after another. It uses one core if two could write to the same block."""
+    """Return the cores that AKG uses. It deals out one parallel loop after another, unless two share a block."""
     outputs = (op for op in nest.graph.ops if op.result in nest.graph.outputs)
     if any(_shortest_write(nest, op, tiles) * nest.graph.bits(op.result) < 8 * block for op in outputs):
         return 1
@@ -100,17 +100,17 @@ def cores_used(nest: Nest, tiles: Sequence[int], cores: int, block: int) -> int:
 
 
 def _shortest_write(nest: Nest, op: Op, tiles: Sequence[int]) -> int:
-    own, domain = nest.tile_of(op, tiles), nest.graph.domain(op)
+    tile, domain = nest.tile_of(op, tiles), nest.graph.domain(op)
     run = 1
     for k in reversed([k for k in nest.graph.subscripts(op, op.result) or () if k is not None]):
-        run *= domain[k] % own[k] or own[k]
-        if own[k] < domain[k] or not _unpadded(nest, tiles):
+        run *= domain[k] % tile[k] or tile[k]
+        if tile[k] < domain[k] or not _unpadded(nest, tiles):
             break
     return run
 
 
 def _unpadded(nest: Nest, tiles: Sequence[int]) -> bool:
-    """Short rows lie end to end if no tile is partial and no op starts again at each row."""
+    """Whether short rows lie end to end. They do if no tile is partial and no op starts again at each row."""
     graph = nest.graph
     for op in graph.ops:
         domain = graph.domain(op)
