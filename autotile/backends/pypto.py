@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec import structs
 
 from autotile.backends.bias import bias_of, in_bias_table
-from autotile.backends.framework import BLOCK_BITS, Answer, Choice, Framework, cycles, safe
-from autotile.backends.splits import Split
+from autotile.backends.framework import BLOCK_BITS, Answer, Choice, Framework, Split, cycles, safe
 from autotile.errors import InputError
 from autotile.ir.affine import Affine
 from autotile.ir.kernel import Kernel
@@ -77,7 +76,7 @@ class PyPto(Framework):
         return found
 
     def within_reach(self, target: Target) -> Target:
-        """Its only atomic is `atomic_add`."""
+        """Return the target with no atomic but addition, since PyPTO has only `atomic_add`."""
         return structs.replace(target, atomics={"add": target.atomics.get("add", ())}) if target.atomics else target
 
     def band_text(self, choices: Sequence[Choice], answer: Answer, suffix: str) -> Iterator[str]:
@@ -120,11 +119,10 @@ def _axes(shaped: Buffer) -> list[tuple[int | None, int]]:
 
 
 def _reduced_bits(program: Program, target: Target) -> int:
-    """Of the widest element that the vector unit reduces, or 0."""
+    """Return the bits of the widest element that the vector unit reduces, or 0."""
     loops, bits = range(len(program.band.loops)), [0]
-    products = {
-        step.performs.index for step in program.steps if step.performs and target.cube and step.pipe == target.cube.pipe
-    }
+    on_cube = (step for step in program.steps if target.cube and step.pipe == target.cube.pipe)
+    products = {step.performs.index for step in on_cube if step.performs}
     for member in program.band.members:
         if member.index not in products and member.statement.reduction and any(reduces(member, k) for k in loops):
             total = accumulating_type(member.statement.reduction, member.statement.write.element.dtype, target.vector)
@@ -142,13 +140,13 @@ def _has_prologue(program: Program, target: Target) -> bool:
 
 
 def _stride(span: Span) -> int:
-    """A shape counts elements, where a loop may count pairs."""
+    """Return the elements that one step of the span's loop passes. A shape counts elements, not iterations."""
     form = span.forms[0]
     return abs(dict(form.terms)[span.loops[0]]) if isinstance(form, Affine) and form.linear and not span.gathered else 1
 
 
 def _vector_buffers(program: Program, target: Target) -> list[Buffer]:
-    """None if the band needs no vector shape."""
+    """Return the vector unit's buffers, or none if the band needs no vector shape."""
     if program.matrix and len(program.levels) < 3:
         return []
     return [buffer for buffer in program.buffers if buffer.memory == target.vector.memory and buffer.tensor]

@@ -11,15 +11,17 @@ import itertools
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
 from autotile.errors import Infeasible, InputError
 from autotile.ir.kernel import Kernel
+from autotile.ir.pins import NONE
 from autotile.ir.space import Allowed, Space
 from autotile.model.model import Goal
 from autotile.program.build import band_of
+from autotile.report.band_names import sizes_text
 from autotile.report.diagnosis import explained
 from autotile.search.planner import Planning, plan_kernel
 from autotile.search.solvers import Solver
@@ -46,7 +48,7 @@ class Common(NamedTuple):
 
 
 def _constants(planning: Planning) -> dict[Place, range]:
-    """Those that give this plan's tiles: any that is large enough makes a loop whole."""
+    """Return the constants that give each of the plan's tiles. Any that is large enough makes a loop whole."""
     found = {}
     for index, band in enumerate(planning.bands):
         program, point = band.model.program, band.solutions[0].point
@@ -83,32 +85,27 @@ def plan_like(model: Planning, kernel: Kernel, space: Space, solver: Solver, top
     """Return the kernel planned in the bands of another plan."""
     target, order = model.target, space.pins.order
     if not (analysis := next((s for s in stagings(kernel, target) if s.names == model.analysis.names), None)):
-        sizes = f"{_sizes(model.source)} and at {_sizes(kernel)}"
+        sizes = f"{sizes_text(model.source.sizes)} and at {sizes_text(kernel.sizes)}"
         raise _StagedApart(f"operands are staged for the cube in different ways at {sizes}; tile those apart")
-    bands = [
-        band_of(analysis, target, structs.replace(band.model.program.mapping, order=order)) for band in model.bands
-    ]
+    mappings = (structs.replace(band.model.program.mapping, order=order) for band in model.bands)
+    bands = [band_of(analysis, target, mapping) for mapping in mappings]
     return plan_kernel(kernel, target, space.pinning(cut=()), solver, top, model.goal, analysis, bands)
 
 
 def common_tiles(
     kernels: Sequence[Kernel], target: Target, space: Space, solver: Solver, goal: Goal, like: Planning | None = None
 ) -> Common:
-    """`kernels` is one kernel at each size. All take the same bands: those of `like`, or the best for one of them."""
+    """Return the best tiles for one kernel at several sizes. All take the bands of `like`, or of one of them."""
     optima = []
     for kernel in kernels:
         try:
-            own = (
-                plan_like(like, kernel, space, solver) if like else plan_kernel(kernel, target, space, solver, 1, goal)
-            )
-            optima.append(own)
+            if like:
+                optima.append(plan_like(like, kernel, space, solver))
+            else:
+                optima.append(plan_kernel(kernel, target, space, solver, 1, goal))
         except Infeasible as error:
-            raise Infeasible(f"at {_sizes(kernel)}, {explained(error)}") from None
+            raise Infeasible(f"at {sizes_text(kernel.sizes)}, {explained(error)}") from None
     return _Search(kernels, optima, space, solver).run()
-
-
-def _sizes(kernel: Kernel) -> str:
-    return " ".join(f"{name}={size}" for name, size in kernel.sizes.items())
 
 
 class _Node(NamedTuple):
@@ -129,7 +126,7 @@ class _Search:
 
     def run(self) -> Common:
         bands = list(map(bands_of, self.optima))
-        leaders, refusals = [n for n, own in enumerate(bands) if bands.index(own) == n], []
+        leaders, refusals = [n for n, grouping in enumerate(bands) if bands.index(grouping) == n], []
         for leader in leaders:
             try:
                 self._visit(leader, {}, self.optima, keep=True)
@@ -142,9 +139,8 @@ class _Search:
                 break
             node = heapq.heappop(self.open)
             if taken % 4 == 0:  # an incumbent from one size's tiles, the largest size's first
-                self._dive(
-                    node, sorted(node.plans, key=attrgetter("figure"), reverse=True)[taken // 4 % len(node.plans)]
-                )
+                largest_first = sorted(node.plans, key=attrgetter("figure"), reverse=True)
+                self._dive(node, largest_first[taken // 4 % len(node.plans)])
             for half in self._halves(node):
                 self._visit(node.leader, {**node.box, **half}, node.plans, keep=True)
         if not self.best:
@@ -152,20 +148,20 @@ class _Search:
         return self.best._replace(lower_bound=min([self.best.cost, *(node.bound for node in self.open)]))
 
     def _dive(self, node: _Node, model: Planning) -> None:
-        """A loop that is whole for that size stays open, and follows the larger ones."""
+        """Look for an incumbent: fix the tiles of `model`, then any still open, from the largest size down."""
         box, plans = node.box, node.plans
         for place in range(len(plans) + 1):
-            own = sorted(plans, key=attrgetter("figure"), reverse=True)[place - 1] if place else model
-            box = {**box, **{at: _both(values, box.get(at, _ANY)) for at, values in _constants(own).items()}}
+            guide = sorted(plans, key=attrgetter("figure"), reverse=True)[place - 1] if place else model
+            box = {**box, **{at: _both(values, box.get(at, _ANY)) for at, values in _constants(guide).items()}}
             if not (found := self._visit(node.leader, box, plans, keep=False)):
                 return
             plans = found
 
     def _visit(self, leader: int, box: Box, known: list[Planning], keep: bool) -> list[Planning] | None:
-        """The plans of a node that is still open."""
+        """Plan each size within the box, and return the plans unless that closes the node. `keep` queues it."""
         plans, bound = list(known), Fraction()
-        for number, own in enumerate(known):
-            if not _suits(own, box) or bands_of(own) != bands_of(self.optima[leader]):
+        for number, planning in enumerate(known):
+            if not _suits(planning, box) or bands_of(planning) != bands_of(self.optima[leader]):
                 if not (found := self._plan(number, leader, box)):
                     return None
                 plans[number] = found
@@ -173,12 +169,12 @@ class _Search:
         if self.best and bound >= self.best.cost:
             return None
         agreed = dict(box)
-        for place, values in (pair for own in plans for pair in _constants(own).items()):
+        for place, values in (pair for planning in plans for pair in _constants(planning).items()):
             agreed[place] = _both(values, agreed.get(place, _ANY))
         if all(agreed.values()) and all(_suits(planning, agreed) for planning in plans):
             cost = sum(Fraction(a.figure, b.figure or 1) for a, b in zip(plans, self.optima, strict=True))
             if not self.best or cost < self.best.cost:
-                tiles = {place: max(_constants(own).get(place, _ANY).start for own in plans) for place in agreed}
+                tiles = {place: max(_constants(plan).get(place, _ANY).start for plan in plans) for place in agreed}
                 self.best = Common(tiles, plans, self.optima, Fraction(cost), bound)
             return None
         if keep:
@@ -195,15 +191,15 @@ class _Search:
             return None
 
     def _halves(self, node: _Node) -> list[Box]:
-        """At the tile on which the sizes differ most.
+        """Return two boxes, cut at the tile on which the sizes differ most.
 
         If they agree, then some size has no room for a constant beyond its extent, and the cut is just below that.
         """
         gaps: list[tuple[bool, Fraction, int, Place, int]] = []
         each = list(map(_constants, node.plans))
-        for age, place in enumerate(dict.fromkeys(place for own in each for place in own)):
-            values = [own[place] for own in each if place in own]
-            low, high = min(own[-1] for own in values), max(own[0] for own in values)
+        for age, place in enumerate(dict.fromkeys(place for constants in each for place in constants)):
+            values = [constants[place] for constants in each if place in constants]
+            low, high = min(sizes[-1] for sizes in values), max(sizes[0] for sizes in values)
             least = max(min(sizes[0] for sizes in values), node.box.get(place, _ANY).start)
             if low < high:
                 gaps.append((True, Fraction(high, low), -age, place, (low + high - 1) // 2))
@@ -214,3 +210,44 @@ class _Search:
         *_, place, middle = max(gaps)
         whole = node.box.get(place, _ANY)
         return [{place: range(whole.start, middle + 1)}, {place: range(middle + 1, whole.stop)}]
+
+
+def common_fields(common: Common) -> dict[str, Any]:
+    """Return the tiles as JSON, with what each size loses by them. docs/guides/tuning.md describes the fields."""
+    first, bands, pins = common.plans[0], [], []
+    for index, band in enumerate(first.bands):
+        solutions = [planning.bands[index].solutions[0] for planning in common.plans]
+        count = max(solution.model.program.levels_used(solution.point) for solution in solutions)
+        tiles: dict[str, list[int]] = {loop.name: [] for solution in solutions for loop in solution.model.loops}
+        for (number, loop, level), tile in sorted(common.tiles.items(), key=lambda item: item[0][2]):
+            if number == index and level < count:
+                tiles[loop].append(tile)
+        statements = [member.statement.name for member in band.model.program.band.members]
+        bands.append({"tiles": tiles, "levels": list(band.model.program.levels[:count]), "statements": statements})
+        prefix = f"{index}." * (len(first.bands) > 1)
+        pins += [f"--fix {prefix}{loop}={','.join(map(str, levels))}" for loop, levels in tiles.items()]
+    if any(bands_of(best) != bands_of(first) for best in common.optima):  # alone, some size would be cut otherwise
+        programs = [band.model.program for band in first.bands]
+        starts = (min(program.band.members, key=attrgetter("index")).statement.name for program in programs[1:])
+        pins += [f"--cut {','.join(starts) or NONE}", f"--mixed {'on' if any(p.stages for p in programs) else 'off'}"]
+    name = "cycles" if first.goal == "cycles" else "ddr_bytes"
+    proved = common.cost == common.lower_bound
+    return {
+        "kernel": first.source.name,
+        "target": first.target.name,
+        "status": "optimal" if proved else "feasible",
+        "goal": first.goal,
+        "cost": round(float(common.cost), 6),
+        "lower_bound": round(float(common.lower_bound), 6),
+        "bands": bands,
+        "pins": " ".join(pins),
+        "regrets": [
+            {
+                "sizes": dict(plan.source.sizes),
+                name: plan.figure,
+                "optimum": best.figure,
+                "regret": round(plan.figure / (best.figure or 1) - 1, 6),
+            }
+            for plan, best in zip(common.plans, common.optima, strict=True)
+        ],
+    }

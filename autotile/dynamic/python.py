@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from autotile.dynamic import launch
-from autotile.dynamic.description import description
 from autotile.dynamic.seeds import Recipe
-from autotile.dynamic.statements import code, places_of, routines
+from autotile.dynamic.statements import code, description, places_of, routines
 from autotile.dynamic.training import Tables
 from autotile.ir.formula import CAP, Formula, Number
 
@@ -43,7 +42,7 @@ def python_source(tables: Tables) -> str:
     workspaces = [tables.workspace(key) for key in range(len(tables.keys))]
     inputs = {variable: place for place, variable in enumerate(tables.launch.inputs)}
     data = {
-        "ranges": {name: (own[0], own[-1]) for name, own in ranges.ranges.items()},
+        "ranges": {name: (values[0], values[-1]) for name, values in ranges.ranges.items()},
         "cores": tables.launch.cores.high,
         "ub_bytes": tables.launch.ub_bytes.high,
         "least_ub_bytes": tables.least_ub_bytes,
@@ -58,17 +57,7 @@ def python_source(tables: Tables) -> str:
     entries = [f"{name!r}: {value!r}," for name, value in data.items()]
     entries += [f"'bands': [{', '.join(f'(_propose{n}, _squeeze{n}, _price{n}, _describe{n})' for n in bands)}],"]
     entries += ["'workspace': _workspace,"]
-    wrapped = (
-        textwrap.fill(
-            own,
-            120,
-            initial_indent="    ",
-            subsequent_indent="        ",
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-        for own in entries
-    )
+    wrapper = textwrap.TextWrapper(120, " " * 4, " " * 8, break_long_words=False, break_on_hyphens=False)
     names = ", ".join(ranges.names)
     about = f"The tiling function of {ranges.open.name} on {tables.launch.target.name}. Written by autotile."
     about = "\n".join([about, *ranges.open.promises.sentences()])
@@ -76,13 +65,13 @@ def python_source(tables: Tables) -> str:
         f"{ast.unparse(ast.Module([ast.Expr(ast.Constant(about))], []))}\n\nfrom __future__ import annotations\n\n"
         f"import operator\nfrom math import gcd\nfrom typing import Any\n\nCAP = {CAP}",
         f"def tiling({names}, *, cores=None, ub_bytes=None):\n"
-        f'    """{", ".join(f"{name}: {own[0]} to {own[-1]}" for name, own in ranges.ranges.items())}. '
+        f'    """{", ".join(f"{name}: {values[0]} to {values[-1]}" for name, values in ranges.ranges.items())}. '
         'Raises ValueError outside that."""\n'
         f"    return _tiling(_TABLES, _inputs(_TABLES, [{names}], cores, ub_bytes))",
         search.rstrip(),
         *(function for number in bands for function in _band(tables.recipes[number], number)),
         _function("_workspace", workspaces, {}, inputs),
-        "\n".join(["_TABLES = {", *wrapped, "}"]),
+        "\n".join(["_TABLES = {", *map(wrapper.fill, entries), "}"]),
     ]
     return "\n\n\n".join(parts) + "\n"
 
@@ -106,7 +95,7 @@ def _function(name: str, result: Any, stores: Any, places: dict[Formula, int]) -
             return ("{%s}" if isinstance(value, dict) else "[%s]") % (inside if tall else ", ".join(items))
         return repr(value) if isinstance(value, str) else texts[value]
 
-    lines = [f"{own} = {text}" for own, text in definitions]
+    lines = [f"{local} = {text}" for local, text in definitions]
     lines += [f"x[{places[variable]}] = {texts[value]}" for variable, value in stores.items()]
     return "\n    ".join([f"def {name}(x):", *lines, f"return {literal(result, 0)}"])
 

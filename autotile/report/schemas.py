@@ -31,21 +31,16 @@ def program_schema() -> dict[str, Any]:
         kinds = part["discriminator"]["mapping"]
         name = "Node" if "band" in kinds else "Value"
         cases = [{"if": {"properties": {"kind": {"const": k}}}, "then": {"$ref": ref}} for k, ref in kinds.items()]
-        unions[name] = {
-            "type": "object",
-            "required": ["kind"],
-            "properties": {"kind": {"enum": [*kinds]}},
-            "allOf": cases,
-        }
+        kind = {"kind": {"enum": [*kinds]}}
+        unions[name] = {"type": "object", "required": ["kind"], "properties": kind, "allOf": cases}
         return {"$ref": f"#/$defs/{name}"}
 
-    schema = json.loads(json.dumps(schema), object_hook=by_kind)
-    schema["$defs"] |= unions
-    return dict(schema)
+    tagged: dict[str, Any] = json.loads(json.dumps(schema), object_hook=by_kind)
+    return tagged | {"$defs": tagged["$defs"] | unions}
 
 
 def graph_schema() -> dict[str, Any]:
-    """With the keys that the reader takes and does not keep."""
+    """Return the schema of a tile graph, including the keys that the reader accepts and ignores."""
     schema = _document(graph.ContestGraph, "autotile tile graph", "docs/reference/graph-format.md")
     schema["properties"] |= {key: {} for key in IGNORED} | {"format": {"const": graph.FORMAT}}
     tensor = schema["$defs"]["Tensor"]["properties"]

@@ -14,7 +14,7 @@ from autotile.ir.pins import Pins
 
 
 class Carried(Struct):
-    """By place in AKG's band."""
+    """The user's pins, by the place of each loop in AKG's band."""
 
     tiles: dict[int, int] = {}
     multiples: dict[int, int] = {}  # whole inner loops were pinned, and the loop merged around them was not
@@ -22,7 +22,7 @@ class Carried(Struct):
 
 
 def carried(pins: Pins, kernel: Kernel, nests: Sequence[Nest]) -> Carried:
-    """A merged loop takes the product of its parts' tiles. Parts inside a pinned one are whole unless pinned."""
+    """Return the pins for AKG's loops. A merged loop's tile is the product of its parts'; inner ones stay whole."""
     sizes = {pin.loop: pin.sizes[0] for pin in pins.fix}
     divide = {name.rpartition(".")[2] for name in pins.divide}
     result = Carried()
@@ -60,9 +60,8 @@ def _merged_loop(
 ) -> tuple[Nest, int | None, list[tuple[str, int]]]:
     """The band and place of AKG's loop that holds this one, and all the loops that it holds."""
     extents = [len(r) for r in statement.ranges]
-    ops = [
-        (nest, op) for nest in nests for op in nest.graph.ops if math.prod(nest.graph.domain(op)) == math.prod(extents)
-    ]
+    every = ((nest, op) for nest in nests for op in nest.graph.ops)
+    ops = [(nest, op) for nest, op in every if math.prod(nest.graph.domain(op)) == math.prod(extents)]
     for nest, op in sorted(ops, key=lambda pair: pair[1].result != statement.write.tensor)[:1]:
         for place, (low, high) in zip(nest.places[op.result], _strides(nest.graph.domain(op)), strict=True):
             spans = zip(statement.loops, extents, _strides(extents), strict=True)

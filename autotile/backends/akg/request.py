@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct, structs
 
 from autotile.ir.kernel import Kernel
-from autotile.ir.pins import Pins
+from autotile.ir.pins import Pins, TilePin
 from autotile.ir.plan import Plan
 from autotile.ir.space import PLAIN, Rules, Space
 from autotile.model.model import Goal
@@ -23,6 +23,10 @@ from autotile.targets.schema import Memory, Target
 # AKG has no mixed bands, keeps a scatter in order, and stages an operand only where that plainly gains.
 _RULES = Rules(Pins(mixed=False), without_rewrites=(STAGE_ALL,), scatters_in_order=True)
 _PLAIN_RULES = structs.replace(_RULES, defaults=structs.replace(PLAIN, cut=(), mixed=False))
+
+
+def tile_pins(tiles: Mapping[str, Sequence[int]]) -> tuple[TilePin, ...]:
+    return tuple(TilePin(loop, None, loop, None, tuple(sizes)) for loop, sizes in tiles.items())
 
 
 class Request(Struct, frozen=True):
@@ -49,7 +53,7 @@ class Request(Struct, frozen=True):
         return sum(map(len, self.memory.free))
 
     def planning(self, kernel: Kernel, count: int = 1) -> Planning:
-        """AKG builds no band to transpose an operand: it leaves that to the path out of the staging memory."""
+        """Plan the kernel. AKG builds no band to transpose an operand, so the path from staging may transpose any."""
         target = self.target.transposing_any_type([self.target.cube.staging] if self.target.cube else [])
         with explaining_failure():
             return plan_kernel(kernel, target, self.ruled, self.solver, count, self.goal)
@@ -65,7 +69,7 @@ class Request(Struct, frozen=True):
         return structs.replace(self, rules=_PLAIN_RULES)
 
     def ranked(self, tilings: Iterable[Tiling]) -> list[Tiling]:
-        """Best first, with each set of attributes once."""
+        """Return the tilings best first, with each set of attributes once."""
 
         def cost(tiling: Tiling) -> tuple[float, float]:
             if tiling.cycles is None:
