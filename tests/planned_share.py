@@ -30,7 +30,7 @@ class Tally:
         return decorate
 
 
-def first_planned(draw, seed, *arguments, tries=6):
+def first_planned(draw, seed, *arguments, tries=12):
     """What `draw` gives for this seed, or for the first of a few that follow from it and have a plan."""
     for attempt in range(tries):
         if planned := draw(seed + attempt * 1_000_000, *arguments):

@@ -128,7 +128,7 @@ def integer(value: object, what: str) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise InputError(f"{what} must be an integer, not {value!r}")
     if abs(int(value)) > _MOST:
-        raise InputError(f"{what} is over the limit of 2^40")
+        raise InputError(f"{what} is over the limit of 2^62")
     return int(value)
 
 

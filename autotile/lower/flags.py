@@ -40,6 +40,7 @@ class Flag:
     primed: bool = False  # the wait is for an earlier iteration's signal, so the flag starts out set
     copies: int = 1
     turns: tuple[Affine, Affine] = (ZERO, ZERO)  # at the signal and at the wait
+    in_prologue: bool | None = None  # if it is only in a loop's prologue, or only in the loop
 
     @property
     def kind(self) -> object:

@@ -78,7 +78,7 @@ class _Trials:
         return flag.after and flag, pipe_on(flag.source, side), pipe_on(flag.to, side), copy
 
     def _run(self, tasks: Iterable[Task], context: Context, state: Unfinished) -> Unfinished:
-        side, loop, counters, _ = context
+        side, loop, counters, path = context
         values, state = {counter: turn for counter, turn in counters if counter is not None}, dict(state)
 
         def copy(turn: Affine, copies: int) -> int:
@@ -95,7 +95,7 @@ class _Trials:
                     state[holder] |= facts
 
         for task in tasks:
-            for flag in self.waits[task]:
+            for flag in (flag for flag in self.waits[task] if flag.in_prologue in (None, path[-1:] == ("prologue",))):
                 if not flag.after:
                     signal(flag)
                 event, to = self._event(flag, side, copy(flag.turns[1], flag.copies)), pipe_on(flag.to, side)

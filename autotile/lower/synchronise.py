@@ -119,7 +119,7 @@ class _Synchroniser:
         prime = [Signal(source=wait.source, to=wait.to, event=wait.event) for wait in unspent]
         return structs.replace(self.band, body=(*prime, *body, *drain))
 
-    def _body(self, body: Body, tasks: Iterator[Task]) -> Body:
+    def _body(self, body: Body, tasks: Iterator[Task], in_prologue: bool = False) -> Body:
         """Return the body with its signals and waits. Each of its nodes takes the next of the tasks."""
         written: list[Node] = []
         prologue = None
@@ -129,27 +129,28 @@ class _Synchroniser:
             elif isinstance(node, If) and node.phase == "ahead":
                 written.append(structs.replace(node, body=self._body(node.body, tasks)))
             else:
-                written += self._between_flags(next(tasks), prologue)
+                task = next(tasks)
+                written += [*self._waits(task, in_prologue), *self._with_signals(task, prologue)]
                 prologue = None
         return tuple(written)
 
-    def _waits(self, task: Task | None) -> Iterator[Node]:
-        for flag in self.waits[task]:
+    def _waits(self, task: Task | None, in_prologue: bool = False) -> Iterator[Node]:
+        for flag in (flag for flag in self.waits[task] if flag.in_prologue in (None, in_prologue)):
             event = self._event(flag, flag.turns[1])
             if not flag.after:
                 yield Signal(source=flag.source, to=flag.to, event=event)
             yield Wait(source=flag.source, to=flag.to, event=event)
 
-    def _between_flags(self, task: Task, prologue: If | None) -> Iterator[Node]:
-        yield from self._waits(task)
+    def _with_signals(self, task: Task, prologue: If | None) -> Iterator[Node]:
         node = task.node
-        if isinstance(node, For | If):
-            node = structs.replace(node, body=self._body(node.body, iter(task.tasks)))
         if prologue and isinstance(node, For):
             ahead = next(inner for inner in node.body if isinstance(inner, If) and inner.phase == "ahead")
-            yield structs.replace(prologue, body=first_iteration(node, ahead.body))
+            early = self._body(ahead.body, (inner for inner in task.tasks if inner.ahead), in_prologue=True)
+            yield structs.replace(prologue, body=first_iteration(node, early))
             yield from self._waits(task.gate)
-        yield node
+        yield (
+            structs.replace(node, body=self._body(node.body, iter(task.tasks))) if isinstance(node, For | If) else node
+        )
         for flag in self.signals[task]:
             yield Signal(source=flag.source, to=flag.to, event=self._event(flag, flag.turns[0]))
 
@@ -168,7 +169,9 @@ def _handshake(flag: Flag) -> Sequence[Flag]:
     a, b = sorted(
         (flag.source, flag.to), key=lambda pipe: (pipe.vector_core is None, pipe.name, repr(pipe.vector_core))
     )
-    return Flag(a, b, None, flag.before, flag.depth), Flag(b, a, None, flag.before, flag.depth)
+    places = (True, False) if flag.before.ahead else (None,)  # it may be needed in only one of the two
+    ways = ((a, b), (b, a))
+    return [Flag(*ends, None, flag.before, flag.depth, in_prologue=place) for place in places for ends in ways]
 
 
 def _without_first_waits(body: Body, primed: dict[Wait, None], counters: dict[int, Affine]) -> Iterator[Node]:
