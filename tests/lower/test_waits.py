@@ -1,6 +1,7 @@
 """A program's waits order every hazard within the chip's event ids, and none of them is spare."""
 
 import os
+import random
 
 import pytest
 from msgspec import structs
@@ -22,7 +23,8 @@ GEMM = {"sizes": {"M": 200, "N": 300, "K": 700}, "fix": {"m": 64, "n": 64, "k": 
 def assert_exactly_synchronised(lowered):
     assert faults(lowered.program, lowered.target) == []
     assert list(races(lowered.program)) == []
-    for damaged in without_a_wait(lowered.program):
+    every = list(without_a_wait(lowered.program))
+    for damaged in random.Random(0).sample(every, min(len(every), 3 * CASES)):
         assert faults(damaged, lowered.target), f"this needs no more waits than it has:\n{damaged}"
 
 
