@@ -64,8 +64,8 @@ class Request:
     def fixed_sizes(self) -> dict[str, int]:
         """The sizes, where each must be one number."""
         if self.has_range:
-            cause = "a range is for a tiling function: tiling_function(), or the commands tile, explain, verify, emit"
-            raise InputError(f"{cause}; give one size here")
+            takers = "tiling_function(), the commands tile, explain and verify, or emit --format tiling-c or tiling-py"
+            raise InputError(f"a range is for a tiling function: {takers}; give one size here")
         if self.has_list:
             cause = "a list of sizes is for common_tiles(), or the commands sweep and tile, whose `pins` serve here"
             raise InputError(f"{cause}; give one size here, as NAME=N")

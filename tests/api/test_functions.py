@@ -134,6 +134,7 @@ def test_notes_go_to_standard_error_for_a_stored_plan_too(command, cli, write, t
         ({"format": "json", "top": 2, "plan": "plan.json"}, "takes no --top"),
         ({"format": "tiling-c", "sizes": {"R": [1, 4096]}}, "no list"),
         ({"format": "graph", "sizes": {"R": [1, 4096]}}, "give one size"),
+        ({"format": "c", "sizes": {"R": (1, 4096)}}, "emit --format tiling-c"),
         ({"format": "json", "sizes": {"R": [1, 2.5]}}, "the size R must be an integer"),
     ],
 )
