@@ -103,6 +103,8 @@ def kernel_text(name: str) -> KernelText:
     if _SOURCE_TEXT.search(name) and not os.path.exists(name):
         text = read_stream(io.BytesIO(name.encode(errors="surrogatepass")), "<source>")
         return KernelText("<source>", text, None, False)
+    if not name.strip():
+        raise InputError("the kernel is empty; give a name, a path or source text")
     function, is_shipped = None, False
     before, _, after = name.rpartition(":")
     if before and after.isidentifier() and not os.path.exists(name):

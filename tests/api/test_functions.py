@@ -143,6 +143,11 @@ def test_options_that_do_not_suit_the_format(keywords, cause):
         autotile.emit(ROWS, **keywords)
 
 
+def test_empty_source_text_is_called_empty():
+    with pytest.raises(InputError, match="the kernel is empty"):
+        autotile.tile("")
+
+
 def test_source_text_is_taken_wherever_a_path_is(write):
     path = write(ROWS)
     for function in (autotile.regions, autotile.packing, autotile.unroll, autotile.common_tiles):
