@@ -73,7 +73,7 @@ def stored_plan(
     except InputError as error:
         raise InputError(error.cause, path) from None
     if target is None and stored.target not in shipped_targets():
-        raise InputError(f"it is for the target {stored.target}; pass that file with -t", path)
+        raise InputError(f"it is for the target {stored.target}; pass that with -t, or as target=", path)
     loaded = load_kernel(kernel, {**stored.sizes, **(sizes or {})})
     chip = load_target(stored.target if target is None else target)
     given = with_sample(loaded, arrays := read_arrays(inputs))

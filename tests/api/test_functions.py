@@ -148,6 +148,14 @@ def test_empty_source_text_is_called_empty():
         autotile.tile("")
 
 
+def test_a_plan_for_a_dict_target_asks_for_the_keyword():
+    target = {"base": "scratchpad", "memory": {"SRAM": {"bytes": 512}}}
+    plan = autotile.tile(ROWS, target)
+    with pytest.raises(InputError, match="target="):
+        autotile.verify(ROWS, plan=plan)
+    assert autotile.verify(ROWS, target, plan=plan).ok
+
+
 def test_source_text_is_taken_wherever_a_path_is(write):
     path = write(ROWS)
     for function in (autotile.regions, autotile.packing, autotile.unroll, autotile.common_tiles):
