@@ -2,8 +2,10 @@
 
 import copy
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 from types import MappingProxyType
 
 import msgspec
@@ -154,6 +156,13 @@ def test_a_plan_for_a_dict_target_asks_for_the_keyword():
     with pytest.raises(InputError, match="target="):
         autotile.verify(ROWS, plan=plan)
     assert autotile.verify(ROWS, target, plan=plan).ok
+
+
+def test_the_reference_names_every_field_of_the_tile_program():
+    root = Path(__file__).parents[2]
+    schema = json.loads((root / "schemas/program.schema.json").read_text())
+    fields = {name for record in (schema, *schema["$defs"].values()) for name in record.get("properties", ())}
+    assert fields <= set(re.findall(r"`(\w+)`", (root / "docs/reference/tile-program.md").read_text()))
 
 
 def test_source_text_is_taken_wherever_a_path_is(write):
