@@ -2,8 +2,10 @@
 
 import copy
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 from types import MappingProxyType
 
 import msgspec
@@ -134,12 +136,33 @@ def test_notes_go_to_standard_error_for_a_stored_plan_too(command, cli, write, t
         ({"format": "json", "top": 2, "plan": "plan.json"}, "takes no --top"),
         ({"format": "tiling-c", "sizes": {"R": [1, 4096]}}, "no list"),
         ({"format": "graph", "sizes": {"R": [1, 4096]}}, "give one size"),
+        ({"format": "c", "sizes": {"R": (1, 4096)}}, "emit --format tiling-c"),
         ({"format": "json", "sizes": {"R": [1, 2.5]}}, "the size R must be an integer"),
     ],
 )
 def test_options_that_do_not_suit_the_format(keywords, cause):
     with pytest.raises(InputError, match=cause):
         autotile.emit(ROWS, **keywords)
+
+
+def test_empty_source_text_is_called_empty():
+    with pytest.raises(InputError, match="the kernel is empty"):
+        autotile.tile("")
+
+
+def test_a_plan_for_a_dict_target_asks_for_the_keyword():
+    target = {"base": "scratchpad", "memory": {"SRAM": {"bytes": 512}}}
+    plan = autotile.tile(ROWS, target)
+    with pytest.raises(InputError, match="target="):
+        autotile.verify(ROWS, plan=plan)
+    assert autotile.verify(ROWS, target, plan=plan).ok
+
+
+def test_the_reference_names_every_field_of_the_tile_program():
+    root = Path(__file__).parents[2]
+    schema = json.loads((root / "schemas/program.schema.json").read_text())
+    fields = {name for record in (schema, *schema["$defs"].values()) for name in record.get("properties", ())}
+    assert fields <= set(re.findall(r"`(\w+)`", (root / "docs/reference/tile-program.md").read_text()))
 
 
 def test_source_text_is_taken_wherever_a_path_is(write):
