@@ -31,6 +31,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.simulation
 	$(BIN)/python -m benchmarks.graph_scaling
 	$(BIN)/python -m benchmarks.agreement
+	$(BIN)/python -m benchmarks.program_cycles
 	$(BIN)/python -m benchmarks.tiling_functions
 	$(BIN)/python -m benchmarks.sweeping
 

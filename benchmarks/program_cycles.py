@@ -94,6 +94,7 @@ def main() -> None:
     print("\n".join(table(["kernel", "target", "bands", ">plan", ">program", ">ratio"], rows)))
     for mixed, found in within.items():
         print(f"{'mixed' if mixed else 'plain'}: {sum(found)} of {len(found)} within {TOLERANCE:.0%}")
+    sys.exit(not all(within[True]))
 
 
 if __name__ == "__main__":

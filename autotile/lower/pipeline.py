@@ -36,6 +36,8 @@ from autotile.lower.accesses import (
     vector_core_of,
 )
 
+_MOST_COPIES = 8  # of a buffer that are used. No chip has an event id for each of more
+
 
 def pipeline(program: TileProgram) -> TileProgram:
     return each_band(program, lambda band: _Pipeline(band).band)
@@ -43,6 +45,8 @@ def pipeline(program: TileProgram) -> TileProgram:
 
 class _Pipeline:
     def __init__(self, band: Band) -> None:
+        buffers = {name: structs.replace(b, copies=min(b.copies, _MOST_COPIES)) for name, b in band.buffers.items()}
+        band = structs.replace(band, buffers=buffers)
         self.accesses, self.buffers, self.stages = Accesses(band), band.buffers, band.stages
         self.names = list(band.variables)
         self.counters: dict[int, int] = {}  # by the id of the loop or condition whose runs it counts

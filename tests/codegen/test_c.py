@@ -14,7 +14,8 @@ from autotile.check.execution import execute
 from autotile.check.verification import BUDGET
 from autotile.codegen.c import runtime
 from autotile.codegen.c.kernel import CKernel
-from autotile.codegen.c.trial import Compiled, Compiler, c_checks
+from autotile.codegen.c.trial import Compiler, c_checks
+from autotile.codegen.trial import Emitted
 from autotile.frontends.source import shipped_kernels
 from tests.checks import lowered, needs_c, with_its_types
 from tests.interpreter import run_python
@@ -53,7 +54,7 @@ def test_random_nests_agree_with_python(seed, target_file, tmp_path):
     run_python(text, expected)
     program, _ = lowered(text, target_file('base = "scratchpad"\nmemory.SRAM = { bytes = 400, copies = 2 }'))
     given = {name: array.astype(int) for name, array in arrays.items()}
-    for name, found in execute(program, given, partial(Compiled, Compiler(tmp_path), program.program)).items():
+    for name, found in execute(program, given, partial(Emitted, Compiler(tmp_path).run, program.program)).items():
         assert np.array_equal(found, expected[name]), text
 
 
@@ -159,10 +160,11 @@ def test_wrong_c_fails_verify(old, new, check, cause, monkeypatch):
     assert fault.startswith(check) and cause in fault
 
 
-def test_a_missing_compiler_is_bad_input(cli, monkeypatch):
-    monkeypatch.setenv("CC", "no-such-compiler")
+@pytest.mark.parametrize(("compiler", "cause"), [("no-such-compiler", "is not installed"), ('"', "cannot be read")])
+def test_a_missing_compiler_is_bad_input(compiler, cause, cli, monkeypatch):
+    monkeypatch.setenv("CC", compiler)
     result = cli("verify", "softmax", "-D", "R=2", "--backend", "c")
-    assert result.status == 2 and "no-such-compiler is not installed" in result.err
+    assert result.status == 2 and cause in result.err
 
 
 def test_every_helper_is_defined_after_those_that_it_calls(tmp_path):

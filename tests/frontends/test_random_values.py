@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from autotile.check.execution import execute
-from autotile.codegen.c.trial import Compiled, Compiler
+from autotile.codegen.c.trial import Compiler
+from autotile.codegen.trial import Emitted
 from tests.checks import lowered, needs_c
 from tests.typed_python import FLOATS, INTEGERS, Evaluator, Value, convert
 
@@ -150,7 +151,7 @@ def test_random_expressions_agree_with_plain_python(target, seeds, in_c, write, 
         arrays = {
             name: np.array(value.numbers, bool if value.type == "bool" else None) for name, value in inputs.items()
         }
-        outputs = execute(program, arrays, partial(Compiled, Compiler(tmp_path), program.program) if in_c else None)
+        outputs = execute(program, arrays, partial(Emitted, Compiler(tmp_path).run, program.program) if in_c else None)
         for k, (name, text, expected) in enumerate(found):
             known = [
                 (got, want) for got, want in zip(outputs[f"Y{k}"].tolist(), expected, strict=True) if want is not None

@@ -55,6 +55,11 @@ def test_a_band_shares_ids_when_the_chip_has_few(name, events):
     assert list(races(lowered.program)) == []
 
 
+def test_a_buffer_with_very_many_copies_uses_eight():
+    lowered, _ = verified("softmax", sizes={"R": 900, "C": 16}, fix={"r": 1}, copies={"X_local_UB": 1000}, cores=2)
+    assert lowered.program.bands[0].buffers["X_local_UB"].copies == 8
+
+
 def test_ids_beyond_the_chips_fail():
     lowered = Planned("matmul", **GEMM).lowered
     assert "the target has no event" in faults(lowered.program, structs.replace(lowered.target, events=1))[0]

@@ -7,33 +7,24 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from functools import partial, reduce
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from msgspec import structs
 
 from autotile.check.arrays import Fault
-from autotile.check.executor import JUNK, Traffic
+from autotile.check.executor import JUNK
 from autotile.check.lowered import Lowered
-from autotile.check.samples import Samples
-from autotile.check.verification import Check, compared
-from autotile.check.whole_run import WholeRun
+from autotile.check.verification import Check
 from autotile.codegen.c.instructions import by_value
 from autotile.codegen.c.kernel import CKernel
 from autotile.codegen.c.runtime import stored_type
+from autotile.codegen.trial import restore, results_check, save
 from autotile.errors import InputError
-from autotile.ir.affine import constant, extremum, iterator
-from autotile.ir.dtypes import i4
-from autotile.ir.expr import apply
-from autotile.ir.tile_program import Band, Body, For, If, Let, Node, TileProgram
-from autotile.ir.trace import Window, ragged_bounds, working_cores
+from autotile.ir.tile_program import TileProgram
 
 FLAGS = "-std=c99 -Wall -Wextra -Werror -O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-_MAX_BYTES = 4 << 30  # of the tensors of one run
 
 # Each tensor is a file, and gets a block of exactly its size, so that the sanitizer sees an access beyond it.
 _DRIVER = """\
@@ -71,13 +62,7 @@ def c_checks(lowered: Lowered, budget: float) -> list[Check]:
             compiler.executable(lowered.program)
         except Fault as fault:
             return [Check("C compiles", (str(fault),))]
-        whole = WholeRun(lowered, partial(Compiled, compiler, lowered.program))
-        if whole.work() <= budget:
-            results = compared("C results", whole, lowered.source, lambda: "all tiles")
-        else:
-            samples = Samples(lowered, partial(_run_sample, compiler, lowered.nest))
-            extent = "too large to run whole, so the same sample of tiles, without the pipeline"
-            results = compared("C results", samples, lowered.source, lambda: extent)
+        results = results_check("C results", compiler.run, lowered, budget)
     return [Check("C compiles", (), shlex.join(compiler.command)), results]
 
 
@@ -86,7 +71,11 @@ class Compiler:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._built = folder, dict[str, Path]()
-        self.command = shlex.split(f"{os.environ.get('CC') or 'cc'} {FLAGS} {os.environ.get('CFLAGS', '')}")
+        try:
+            compiler, flags = (shlex.split(os.environ.get(name, "")) for name in ("CC", "CFLAGS"))
+        except ValueError as error:
+            raise InputError(f"CC or CFLAGS cannot be read: {error}") from None
+        self.command = [*(compiler or ["cc"]), *FLAGS.split(), *flags]
         if not shutil.which(self.command[0]):
             raise InputError(f"--backend c needs a C compiler, and {self.command[0]} is not installed; set CC to one")
         (folder / "driver.c").write_text(_DRIVER)
@@ -114,18 +103,10 @@ class Compiler:
     def run(self, program: TileProgram, ddr: Mapping[str, Any]) -> None:
         """Run the program's kernel on these flat tensors, in place. Its workspace starts as junk."""
         tensors = [tensor for name, tensor in program.tensors.items() if name not in program.workspace]
-        if sum(ddr[tensor.name].nbytes for tensor in tensors) + program.workspace_bytes > _MAX_BYTES:
-            raise InputError(f"the tensors take more than {_MAX_BYTES >> 30} GiB")
-        paths = [self.folder / f"tensor{k}" for k in range(len(tensors) + bool(program.workspace_bytes))]
-        for tensor, path in zip(tensors, paths, strict=False):
-            stored = ddr[tensor.name].view(np.uint8)
-            (_in_pairs(stored) if tensor.dtype == i4 else stored).tofile(path)
-        if program.workspace_bytes:
-            np.full(program.workspace_bytes, JUNK, np.uint8).tofile(paths[-1])
-        self._call(self.executable(program), *(path.name for path in paths))
-        for tensor, path in zip(tensors, paths, strict=False):
-            stored, found = ddr[tensor.name].view(np.uint8), np.fromfile(path, np.uint8)
-            stored[:] = np.stack([found & 15, found >> 4], -1).ravel()[: len(stored)] if tensor.dtype == i4 else found
+        paths, workspace = save(tensors, ddr, self.folder), self.folder / "workspace"
+        np.full(program.workspace_bytes, JUNK, np.uint8).tofile(workspace)
+        self._call(self.executable(program), *(path.name for path in (*paths, workspace)))
+        restore(tensors, ddr, paths)
 
     def _call(self, *command: str | Path) -> None:
         """Raise the first error that the command prints, if it fails."""
@@ -135,51 +116,3 @@ class Compiler:
             lines = done.stderr.splitlines()
             errors = [line for line in lines if "error" in line.lower()] or lines
             raise Fault(errors[0] if errors else f"it exited with status {done.returncode}")
-
-
-def _in_pairs(halves: Any) -> Any:
-    even = np.append(halves & 15, np.zeros(len(halves) % 2, np.uint8))
-    return even[::2] | even[1::2] << 4
-
-
-class Compiled:
-    def __init__(self, compiler: Compiler, program: TileProgram, ddr: Mapping[str, Any]) -> None:
-        self.compiler, self.program, self.ddr = compiler, program, ddr
-        self.bytes: Traffic = Counter()  # compiled code counts none
-
-    def run(self) -> None:
-        self.compiler.run(self.program, self.ddr)
-
-
-def _run_sample(
-    compiler: Compiler, nest: TileProgram, ddr: Mapping[str, Any], band: Band, outer: Sequence[int], window: Window
-) -> None:
-    """Run the kernel of a program that has only these tiles of one band, and takes every tensor as a parameter."""
-    tests = [
-        apply("eq", iterator(band.core), constant(core))
-        for core in working_cores(band, outer, ragged_bounds(nest, ddr), window)
-    ]
-    if not tests:
-        return
-    working = reduce(partial(apply, "or"), tests)
-    around = [
-        Let(variable=nest.variables.index(loop.name), value=constant(value))
-        for loop, value in zip(band.outer, outer, strict=True)
-    ]
-    sample = structs.replace(band, body=(If(condition=working, body=_within(band.body, window)),))
-    tensors = {name: tensor for name, tensor in nest.tensors.items() if name in ddr}
-    rings = band.cores * band.ring_bytes
-    compiler.run(
-        structs.replace(nest, tensors=tensors, workspace={}, workspace_bytes=rings, body=(*around, sample)), ddr
-    )
-
-
-def _within(body: Body, window: Window) -> Body:
-    def narrowed(node: Node) -> Node:
-        if isinstance(node, For) and node.tiles and node.tiles[1] == 0 and node.tiles[0] in window:
-            wanted = window[node.tiles[0]]
-            start, stop = [node.start, constant(wanted.start)], [node.stop, constant(wanted.stop)]
-            node = structs.replace(node, start=extremum("max", start), stop=extremum("min", stop))
-        return structs.replace(node, body=_within(node.body, window)) if isinstance(node, For | If) else node
-
-    return tuple(map(narrowed, body))
