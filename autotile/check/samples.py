@@ -153,7 +153,7 @@ class _Band:
                 length = max(int((last + 1) / cut), 1)
                 cut = max(cut * length / (last + 1), 1)  # what is left for the next such loop
             elif k in spatial:
-                length = 2 if k == spatial[-1] and not whole else 1  # two in a row, so that the second finds what the first left
+                length = 2 if k == spatial[-1] and not whole else 1  # the second finds what the first left
             else:
                 length = _TRIPS
             first, start = max(last + 1 - length, 0), place[k].start if ragged else loop.start
