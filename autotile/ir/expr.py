@@ -200,16 +200,16 @@ def constraint(condition: Expr, names: Sequence[str] | None = None) -> str | Non
 
 def walk(value: Expr) -> Iterator[Expr]:
     """Yield each distinct subexpression, operands first."""
-    seen: set[Expr] = set()
+    found: dict[Expr, None] = {}
+    _visit(value, found)
+    return iter(found)
 
-    def visit(node: Expr) -> Iterator[Expr]:
-        if node not in seen:
-            seen.add(node)
-            for child in node.args if isinstance(node, Op) else getattr(node, "subscripts", ()):
-                yield from visit(child)
-            yield node
 
-    return visit(value)
+def _visit(node: Expr, found: dict[Expr, None]) -> None:
+    for child in node.args if isinstance(node, Op) else node.subscripts if isinstance(node, Load) else ():
+        if child not in found:
+            _visit(child, found)
+    found[node] = None
 
 
 def loads(value: Expr) -> list[Load]:
@@ -221,7 +221,7 @@ def iterators(value: Expr) -> frozenset[int]:
         return value.iterators
     if isinstance(value, Load):
         return frozenset().union(*map(iterators, value.subscripts))
-    return frozenset(i for node in walk(value) if isinstance(node, Affine) for i in node.iterators)
+    return frozenset().union(*[node.iterators for node in walk(value) if isinstance(node, Affine)])
 
 
 def rewrite(value: Expr, rule: Callable[[Expr], Expr]) -> Expr:

@@ -173,7 +173,7 @@ def ceil_div(a: Any, b: Any) -> Any:
 
 
 def round_up(a: Any, multiple: Any) -> Any:
-    if type(a) is Formula and type(multiple) is int and a.multiple % multiple == 0:
+    if type(multiple) is int and (multiple == 1 or (type(a) is Formula and a.multiple % multiple == 0)):
         return a
     return ceil_div(a, multiple) * multiple
 

@@ -146,7 +146,7 @@ class Poly:
         parts: dict[Monomial, int] = {}
         for a, x in self.parts.items():
             for b, y in other.parts.items():
-                monomial = tuple(sorted(a + b))
+                monomial = tuple(sorted(a + b)) if a and b else a or b
                 parts[monomial] = parts.get(monomial, 0) + x * y
         return Poly(parts, self.denominator * other.denominator)
 
