@@ -54,7 +54,8 @@ class BandMapping(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     beside: tuple[BandMapping, ...] = ()  # the bands that clear or join the results of a split reduction
 
     def __hash__(self) -> int:
-        return hash(msgspec.json.encode(self, order="deterministic"))
+        fields = msgspec.structs.astuple(self)
+        return hash(tuple(frozenset(field.items()) if isinstance(field, dict) else field for field in fields))
 
 
 class Mapping(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, kw_only=True):

@@ -24,7 +24,7 @@ def padding(program: Program, point: Point) -> tuple[dict[str, float], dict[int,
         if not action or not action.reduction or action.guard or not action.member.statement.rectangular:
             continue
         operands = _factors(action.value) if action.reduction == "add" else [action.value]
-        loaded = [own for own in operands if isinstance(own, Load) and own.tensor in buffers]
+        loaded = [each for each in operands if isinstance(each, Load) and each.tensor in buffers]
         neutral = {load.tensor: identity(action.reduction, load.dtype) for load in loaded}
         if len(loaded) < len(operands) or any(values.get(name, value) != value for name, value in neutral.items()):
             continue

@@ -9,6 +9,7 @@ from msgspec import structs
 import autotile
 from autotile import Infeasible, InputError, Plan, pipeline
 from autotile.frontends.source import load_kernel, shipped_kernels
+from autotile.ir.mapping import USUAL_LAYOUT, Layout
 from autotile.stored import decisions
 from tests.checks import with_its_types
 from tests.random_nests import random_nest
@@ -151,3 +152,10 @@ def test_an_unknown_rewrite_is_refused(stored):
     stored["mapping"]["rewrites"] = ["stage_operand"]
     with pytest.raises(InputError, match="did you mean 'stage_operands'"):
         reopened(stored)
+
+
+def test_equal_mappings_have_one_hash():
+    (band,) = autotile.tile("softmax").mapping.bands
+    spellings = [band, structs.replace(band, layout=Layout()), structs.replace(band, layout=USUAL_LAYOUT)]
+    spellings.append(structs.replace(band, tiles=dict(reversed(band.tiles.items()))))
+    assert len(set(spellings)) == 1
