@@ -8,6 +8,7 @@ import re
 import sys
 import threading
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,6 +23,11 @@ _PLAIN_NUMBER = re.compile(r"[+-]([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?"
 
 def shipped(folder: str, suffix: str) -> dict[str, Path]:
     """Return the shipped files by name. They lie inside the package in a wheel, and beside it in a checkout."""
+    return dict(_listed(folder, suffix))
+
+
+@cache
+def _listed(folder: str, suffix: str) -> dict[str, Path]:
     package = Path(__file__).parent
     root = package if (package / folder).is_dir() else package.parent
     return {path.stem: path for path in sorted((root / folder).glob(f"*{suffix}"))}

@@ -155,6 +155,10 @@ class KernelBuilder:
         if 0 in tensor.shape:
             raise InputError(f"{show(access.element, loops)} is out of bounds: {tensor.name} has no elements", place)
         affine = [(s, n) for s, n in zip(access.subscripts, tensor.shape, strict=True) if isinstance(s, Affine)]
+        box = self.box(access.domain)
+        intervals = Intervals(box[0] if box and box[1] else ())  # they settle most accesses far sooner than isl
+        if all(intervals.of(s).low >= 0 and intervals.of(s).high < n for s, n in affine):
+            return
         inside = self.isl.set(set_text(len(affine), (f"0 <= i{k} < {n}" for k, (_, n) in enumerate(affine))))
         relation = self.isl.map(relation_text(len(loops), [s for s, _ in affine]))
         outside = relation.intersect_domain(self.isl.set(access.domain)).subtract_range(inside).domain()
