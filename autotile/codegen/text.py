@@ -36,6 +36,18 @@ def program_text(program: TileProgram) -> str:
     return "\n".join(_Printer(program.variables, None).lines(program.body))
 
 
+def expression_text(value: Expr, names: Sequence[str]) -> str:
+    return _Printer(names, None).text(value)
+
+
+def band_title(band: Band) -> str:
+    tensors = ", ".join(dict.fromkeys(member.statement.write.tensor for member in band.members))
+    verb = {"clear": "clears", "join": "joins the parts of", None: "writes"}[band.role]
+    first, last = band.lines[:1], band.lines[-1:]
+    lines = "" if not first else f" (line {first[0]})" if first == last else f" (lines {first[0]} to {last[0]})"
+    return f"Band {band.number}{lines} {verb} {tensors}"
+
+
 def remainders(form: Affine) -> tuple[list[tuple[Floor, int]], Affine]:
     """Return the terms `n * (x % c)` that a form hides in `x - c * (x // c)`, and the rest of the form."""
     found = []

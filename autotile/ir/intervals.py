@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from autotile.ir.affine import Affine, Atom, Floor
+from autotile.ir.affine import Affine, Atom, Floor, constant, extremum, iterator
 from autotile.ir.dtypes import DType, Kind, i64, limits
 from autotile.ir.expr import Const, Expr, Op
 
+Ranges = Mapping[int, tuple[Affine, Affine]]  # [start, stop) of some variables
 _MAX_EXPONENT = 65  # at this exponent, any base but 0, 1 and -1 overflows 64 bits
 
 
@@ -106,3 +107,25 @@ def _product(a: Interval, b: Interval) -> Interval:
 
 def _hull(*values: int) -> Interval:
     return Interval(min(values), max(values))
+
+
+def ends(form: Affine, ranges: Ranges) -> tuple[Affine, Affine]:
+    """Return bounds on the least and the greatest value of a form. They are exact if it is `monotone`."""
+    low = high = constant(form.const)
+    for atom, coefficient in form.terms:
+        if isinstance(atom, int):
+            least, stop = ranges.get(atom, (iterator(atom), iterator(atom) + 1))
+            most = stop - 1
+        elif isinstance(atom, Floor):
+            least, most = (end // atom.divisor for end in ends(atom.dividend, ranges))
+        else:
+            least, most = (extremum(atom.op, side) for side in zip(*(ends(a, ranges) for a in atom.args), strict=True))
+        if coefficient < 0:
+            least, most = most, least
+        low, high = low + least * coefficient, high + most * coefficient
+    return low, high
+
+
+def never_negative(form: Affine, ranges: Ranges) -> bool:
+    low = ends(form, ranges)[0]
+    return not low.terms and low.const >= 0

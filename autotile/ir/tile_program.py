@@ -185,6 +185,7 @@ class For(Record, frozen=True, kw_only=True):
     body: Body
     tiles: tuple[int, int] | None = None  # the band's loop and the level, if it steps through tiles or parts
     branch: bool = False  # it packs a buffer, or runs an epilogue or a stage, beside the band's own nest
+    job: bool = False  # its iterations are dealt to the cores
     deals: bool = False  # the cores take turns at those of its iterations that have work
 
 

@@ -13,12 +13,12 @@ from autotile.ir import plan as plans
 from autotile.ir import tile_program as ir
 from autotile.ir.affine import ZERO, Affine, constant
 from autotile.ir.expr import Expr, Load, apply, iterators, loads, substitute
+from autotile.ir.intervals import Ranges
 from autotile.ir.isl import Isl
 from autotile.ir.kernel import Kernel, Tensor
 from autotile.ir.strides import row_major_strides
 from autotile.lower.buffers import Buffers
 from autotile.lower.computes import Interleaving, Points, in_tile, is_conditional
-from autotile.lower.conditions import Ranges
 from autotile.lower.copies import Elements, loaded_box, routed
 from autotile.lower.loops import TileLoops
 from autotile.lower.nests import Around, Mark, Outline, outline

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from autotile.ir.affine import ZERO, Affine, extremum, iterator
 from autotile.ir.expr import Expr, Op, iterators, walk
+from autotile.ir.intervals import Ranges, ends
 from autotile.ir.isl import IN, inequalities
 from autotile.ir.tile_program import For, Node
-from autotile.lower.conditions import Cases, Ranges, as_mask, ends, instances, restricted
+from autotile.lower.conditions import Cases, as_mask, instances, restricted
 from autotile.lower.scope import Scope
 from autotile.polyhedral.band import Member
 from autotile.program.program import Action, Operation

@@ -2,33 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from autotile.ir.affine import ZERO, Affine, Floor, constant, extremum, iterator
+from autotile.ir.affine import ZERO, Affine, Floor, extremum, iterator
 from autotile.ir.expr import Expr, apply
+from autotile.ir.intervals import Ranges
 from autotile.ir.isl import IN, Isl, inequalities
 from autotile.polyhedral.band import Member
 
-Ranges = Mapping[int, tuple[Affine, Affine]]  # [start, stop) of some variables
 Cases = Sequence[Sequence[Affine]]  # a condition: in one of the cases, every expression is at least 0
-
-
-def ends(form: Affine, ranges: Ranges) -> tuple[Affine, Affine]:
-    """Return bounds on the least and the greatest value of a form. They are exact if it is `monotone`."""
-    low = high = constant(form.const)
-    for atom, coefficient in form.terms:
-        if isinstance(atom, int):
-            least, stop = ranges.get(atom, (iterator(atom), iterator(atom) + 1))
-            most = stop - 1
-        elif isinstance(atom, Floor):
-            least, most = (end // atom.divisor for end in ends(atom.dividend, ranges))
-        else:
-            least, most = (extremum(atom.op, side) for side in zip(*(ends(a, ranges) for a in atom.args), strict=True))
-        if coefficient < 0:
-            least, most = most, least
-        low, high = low + least * coefficient, high + most * coefficient
-    return low, high
 
 
 def monotone(form: Affine, ranges: Ranges) -> bool:
@@ -46,11 +29,6 @@ def _signs(form: Affine, rising: bool) -> set[tuple[int, bool]]:
         else:
             found = found.union(*(_signs(a, sign) for a in ([atom.dividend] if isinstance(atom, Floor) else atom.args)))
     return found
-
-
-def never_negative(form: Affine, ranges: Ranges) -> bool:
-    low = ends(form, ranges)[0]
-    return not low.terms and low.const >= 0
 
 
 def instances(context: Isl, member: Member) -> Cases:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from autotile.errors import TooHard
 from autotile.ir.affine import ZERO, Affine, constant, iterator
 from autotile.ir.expr import Expr, iterators, substitute
-from autotile.lower.conditions import Ranges, instances, restricted
+from autotile.ir.intervals import Ranges
+from autotile.lower.conditions import instances, restricted
 from autotile.lower.scope import Scope
 from autotile.polyhedral.band import Member
 from autotile.polyhedral.masks import condition

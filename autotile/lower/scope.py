@@ -10,10 +10,11 @@ from autotile.ir.affine import ZERO, Affine, constant, extremum, iterator
 from autotile.ir.builder import unique
 from autotile.ir.dtypes import INTEGER
 from autotile.ir.expr import Expr, Load, Op, loads, substitute
+from autotile.ir.intervals import Ranges, ends, never_negative
 from autotile.ir.isl import PARAM, Isl, affine_of, inequalities
 from autotile.ir.kernel import Tensor
 from autotile.ir.tile_program import Buffer, For, Let, Node, Tile, View
-from autotile.lower.conditions import Ranges, as_mask, ends, monotone, never_negative
+from autotile.lower.conditions import as_mask, monotone
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.footprint import Span
 

@@ -50,7 +50,10 @@ class Position:
         deals = bool(self.band.ragged) and len(inner.loops.levels) == len(self.loops.jobs)
         inner._where(inner._read_bounds(), (lambda place: place._deal(fill)) if deals else fill)
         body = tuple(inner.scope.body)
-        loop = For(variable=variable, start=start, stop=stop, body=body, tiles=pair, branch=branch, deals=deals)
+        job = pair in self.loops.jobs
+        loop = For(
+            variable=variable, start=start, stop=stop, body=body, tiles=pair, branch=branch, job=job, deals=deals
+        )
         condition = header.condition and substitute(header.condition, self._variables)
         self.scope.body.append(If(condition=condition, body=(loop,)) if condition else loop)
 

@@ -12,7 +12,7 @@ from autotile.codegen.c.instructions import Instructions, Movement, by_value, tr
 from autotile.codegen.c.lines import Block, Line, Setting, pruned, words, wrapped, written
 from autotile.codegen.c.names import Names, comment
 from autotile.codegen.c.values import CALLED, IN_COMPLEX_H, Values
-from autotile.codegen.text import PHASES
+from autotile.codegen.text import PHASES, band_title
 from autotile.ir.affine import Affine, iterator
 from autotile.ir.expr import Const
 from autotile.ir.tile_program import (
@@ -195,7 +195,8 @@ class _Body:
         self._find_natural(band)
         core = self.values.names(band.core)
         body = [*self._tiles(band), *self._buffers(band), *self.lines(band.body, set())]
-        yield f"/* {_title(band)} */"
+        tiles = ", ".join(f"{loop.name}={':'.join(map(str, loop.tiles))}" for loop in band.loops)
+        yield f"/* {comment(band_title(band) + (f', in tiles of {tiles}' if tiles else ''))}. */"
         yield Block(f"for (int64_t {core} = 0; {core} < {band.cores}; {core}++)", body)
 
     def _find_natural(self, band: Band) -> None:
@@ -248,12 +249,3 @@ class _Body:
 
 def _listed(items: Sequence[str]) -> str:
     return items[0] if len(items) == 1 else f"{{{', '.join(items)}}}"
-
-
-def _title(band: Band) -> str:
-    tensors = ", ".join(dict.fromkeys(member.statement.write.tensor for member in band.members))
-    verb = {"clear": "clears", "join": "joins the parts of", None: "writes"}[band.role]
-    first, last = band.lines[:1], band.lines[-1:]
-    lines = "" if not first else f" (line {first[0]})" if first == last else f" (lines {first[0]} to {last[0]})"
-    tiles = ", ".join(f"{loop.name}={':'.join(map(str, loop.tiles))}" for loop in band.loops)
-    return comment(f"Band {band.number}{lines} {verb} {tensors}" + (f", in tiles of {tiles}." if tiles else "."))
