@@ -75,7 +75,8 @@ def _run_sample(
     run: Runner, nest: TileProgram, ddr: Mapping[str, Any], band: Band, outer: Sequence[int], window: Window
 ) -> None:
     """Run a program that has only these tiles of one band, and takes every tensor as a parameter."""
-    if sum(array.nbytes for array in ddr.values()) > _MAX_BYTES:
+    tensors = {name: tensor for name, tensor in nest.tensors.items() if name in ddr}
+    if sum(ddr[name].nbytes for name in tensors) > _MAX_BYTES:
         raise InputError(f"the tensors of band {band.number} take more than {_MAX_BYTES >> 30} GiB; try smaller sizes")
     cores = working_cores(band, outer, ragged_bounds(nest, ddr), window)
     if not cores:
@@ -89,10 +90,7 @@ def _run_sample(
         body = (
             For(variable=nest.variables.index(loop.name), start=constant(value), stop=constant(value + 1), body=body),
         )
-    tensors, rings = (
-        {name: tensor for name, tensor in nest.tensors.items() if name in ddr},
-        band.cores * band.ring_bytes,
-    )
+    rings = band.cores * band.ring_bytes
     run(structs.replace(nest, tensors=tensors, workspace={}, workspace_bytes=rings, body=body), ddr)
 
 
