@@ -33,6 +33,7 @@ _SUFFIXES = (".nest", ".py", ".info", ".json")
 _NEWER_KEYS = (
     *("Memory.address_align", "Path.transposes", "Path.block", "Path.max_pitch"),
     *("Vector.types", "Vector.scalar", "Vector.reserved", "Target.atomics", "Target.events", "Cube.cross_events"),
+    "Target.soc_version",
 )
 
 

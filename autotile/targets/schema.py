@@ -140,6 +140,7 @@ class Target(Section, frozen=True):
     overlap_loss: Cycles = 0
     barrier: Cycles = 0
     atomics: dict[str, tuple[str, ...]] | None = None  # by reduction, the types that a store can combine. None: all
+    soc_version: str = ""  # the chip's name to Huawei's compiler
     events: Count = 4  # event ids for signals from one pipe of a core to another
 
     @property
