@@ -1,11 +1,12 @@
 PYTHON ?= python3
+TRITON_PYTHON ?= python3.11
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 
 # Packages are installed without bytecode. If none could be written, each process would compile them anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench peers
+.PHONY: demo test test-all lint triton bench peers
 
 demo: .venv/installed
 	$(BIN)/autotile tile matmul_cast -t ascend910
@@ -21,6 +22,8 @@ lint: .venv/linters
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+triton: .venv/installed .triton/installed
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.planning
@@ -42,6 +45,13 @@ peers: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable '.[test]'
 	$(BIN)/python -m compileall -q autotile
+	touch $@
+
+# The toolchain needs Python 3.11 and an older NumPy, so it has an environment of its own.
+.triton/installed: pyproject.toml
+	$(TRITON_PYTHON) -m venv .triton
+	.triton/bin/python -c "import tomllib; print(*tomllib.load(open('$<', 'rb'))['project']['optional-dependencies']['triton'], sep='\n')" \
+		| .triton/bin/pip install --quiet --disable-pip-version-check --no-compile --requirement /dev/stdin
 	touch $@
 
 .venv/linters: .venv/installed
