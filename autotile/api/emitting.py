@@ -77,7 +77,7 @@ def _constants(request: Request, name: str) -> str:
     from autotile.backends.catlass import Catlass
     from autotile.backends.choices import best_constants
     from autotile.backends.pypto import PyPto
-    from autotile.backends.triton import Triton
+    from autotile.backends.triton.configs import Triton
 
     framework = {"catlass": Catlass(), "pypto": PyPto(), "triton": Triton(request["block"] or {})}[name]
     if request.has_range:

@@ -36,7 +36,7 @@ def bias_of(kernel: Kernel, program: Program, target: Target) -> Load | None:
 def in_bias_table(bias: Load, program: Program, target: Target) -> Cap:
     assert program.matrix and target.cube and target.cube.bias
     name, n = target.cube.bias, program.matrix[1]
-    return Cap(f"with the bias {bias.tensor}, {name}", _TABLE_BITS, ((n, 1),), target.memory[name].bytes)
+    return Cap(f"with the bias {bias.tensor}, {name}", ((_TABLE_BITS, ((n, 1),)),), target.memory[name].bytes)
 
 
 def _rows(statement: Statement, sums: dict[str, _Sides]) -> Iterator[Load]:

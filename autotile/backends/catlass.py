@@ -46,7 +46,7 @@ class Catlass(Framework):
             staging, row = target.cube.staging, ((program.matrix[1], 0),)
             room = sum(map(len, target.memory[staging].free))
             yield in_bias_table(bias, program, target)
-            yield Cap(f"with the bias {bias.tensor}, {staging}", bias.dtype.bits, row, room, beside=staging)
+            yield Cap(f"with the bias {bias.tensor}, {staging}", ((bias.dtype.bits, row),), room, beside=staging)
 
     def shown(self, choice: Choice) -> object:
         return tuple(levels[:2] for levels in choice.constants)

@@ -6,7 +6,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from msgspec import structs
 
@@ -66,6 +66,7 @@ class Framework(ABC):
     can_split = False
     equal_levels = False  # as in `Rules`
     nested = False
+    unpacked = False
     most_programs: int | None = None  # in one launch
 
     @abstractmethod
@@ -97,9 +98,22 @@ class Framework(ABC):
         """Its limits on a band's constants, beyond those of the target's memories."""
         return iter(())
 
+    def knowing(self, pins: Pins) -> Self:
+        """Return the framework with any rules that depend on the user's pins."""
+        return self
+
+    def copies(self, on_cube: bool, asked: Mapping[str, int], target: Target) -> Mapping[str, int]:
+        """Return the copies that a band really gets under a setting, in the form of `Pins.copies`."""
+        return asked
+
     def loops_over_jobs(self, choice: Choice) -> bool:
         """Whether, at some size, there are more jobs than a grid has programs."""
         return self.most_programs is not None and max(map(job_grid, choice.solutions)) > self.most_programs
+
+    def single_loops(self, program: Program) -> set[int]:
+        """Return the loops whose tiles are 1. By default those are the loops around a product."""
+        sides = program.multiplied if program.stages else program.matrix
+        return set(range(len(program.band.loops))).difference(sides) if sides else set()
 
     def multiples(self, program: Program, target: Target) -> dict[int, int]:
         """By loop, what its constants must be multiples of."""

@@ -60,7 +60,7 @@ class PyPto(Framework):
             axes = _axes(shaped)
             tiles = tuple((k, len(program.levels) - 1) for k, _ in axes if k is not None)
             bits *= math.prod(factor for _, factor in axes)
-            yield Cap("a reduction's tile, of at most 64 KB,", bits, tiles, _REDUCED_BYTES)
+            yield Cap("a reduction's tile, of at most 64 KB,", ((bits, tiles),), _REDUCED_BYTES)
 
     def side_multiple(self, bits: int) -> int:
         return math.lcm(_SIDE_MULTIPLE, super().side_multiple(bits))

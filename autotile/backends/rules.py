@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from msgspec import Struct, structs
 
@@ -27,7 +27,13 @@ class FrameworkRules(Struct, frozen=True):
     def spaces(self, space: Space) -> list[Space]:
         """Return the user's space under these rules, once for each setting that the framework can write out."""
         framework = self.framework
-        rules = ConstantRules(equal_levels=framework.equal_levels, nested=framework.nested, of_band=self.of_band)
+        rules = ConstantRules(
+            equal_levels=framework.equal_levels,
+            nested=framework.nested,
+            unpacked=framework.unpacked,
+            of_band=structs.replace(self, framework=framework.knowing(space.pins)).of_band,
+            copies=self.copies,
+        )
         settings = framework.settings(space.pins, self.target)
         return [structs.replace(space, rules=structs.replace(rules, defaults=defaults)) for defaults in settings]
 
@@ -38,6 +44,9 @@ class FrameworkRules(Struct, frozen=True):
         if not self.expresses(program):
             return None
         return BandRules(tuple(self._allowed(program)), tuple(self.framework.caps(kernel, program, self.target)))
+
+    def copies(self, on_cube: bool, asked: Mapping[str, int]) -> Mapping[str, int]:
+        return self.framework.copies(on_cube, asked, self.target)
 
     def check_pins(self, program: Program, band: int, pins: Pins) -> None:
         """Refuse a tile that is not among the allowed ones."""
@@ -51,11 +60,12 @@ class FrameworkRules(Struct, frozen=True):
 
     def _allowed(self, program: Program) -> Iterator[Allowed]:
         """Yield a rule for each loop that cannot take every tile."""
-        multiples = self.framework.multiples(program, self.target)
+        multiples, single = self.framework.multiples(program, self.target), self.framework.single_loops(program)
         for k, name in enumerate(program.band.names):
             step = multiples.get(k, 1)
-            if program.matrix and k not in (program.multiplied if program.stages else program.matrix):
-                yield Allowed(None, name, None, (1,), "1, as it is not a side of the product")
+            if k in single:
+                cause = "it is not a side of the product" if program.matrix else "its blocks would not be evenly spaced"
+                yield Allowed(None, name, None, (1,), f"1, as {cause}")
             elif self.powers:
                 powers = tuple(1 << bits for bits in range(_MOST_BITS) if (1 << bits) % step == 0)
                 in_words = f"a power of two and a multiple of {step}" if step > 1 else "a power of two"

@@ -45,11 +45,10 @@ class Allowed(Struct, frozen=True):
 
 
 class Cap(Struct, frozen=True):
-    """So many bits, times the constants of these tiles, must fit in `bytes`."""
+    """A sum of terms must fit in `bytes`. Each is so many bits, times the constants of some tiles."""
 
     name: str  # what needs them, for a refusal
-    bits: int
-    tiles: tuple[tuple[int, int], ...]  # each a loop of the band, and a level
+    terms: tuple[tuple[int, tuple[tuple[int, int], ...]], ...]  # a tile is a loop of the band, and a level
     bytes: int
     beside: str | None = None  # a memory whose buffers count too
 

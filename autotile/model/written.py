@@ -46,13 +46,12 @@ class Written(Struct, frozen=True):
 
     def bits(self, cap: Cap, program: Program, terms: Terms) -> Poly:
         """What a cap counts besides any buffers, for the search to prune by. `fault` has the last word."""
-        factors = [ONE * cap.bits]
-        for k, level in cap.tiles:
+
+        def constant(k: int, level: int) -> Poly:
             whole, given = program.whole_tile(k), self.given.get((k, level))
-            factors.append(
-                ONE * given if given else terms(_Constant((k,), level, whole, self._raised((k, level), whole)))
-            )
-        return product(factors)
+            return ONE * given if given else terms(_Constant((k,), level, whole, self._raised((k, level), whole)))
+
+        return sum((product([ONE * bits, *(constant(*tile) for tile in tiles)]) for bits, tiles in cap.terms), Poly())
 
     def constants(self, tiles: Point) -> Point:
         """The least that give these tiles."""
@@ -114,7 +113,7 @@ class Written(Struct, frozen=True):
         peaks = _peaks(program, point, constants, copies, target)
         needs = [(name, need, sum(map(len, target.memory[name].free))) for name, need in peaks.items()]
         for cap in self.caps:
-            bits = cap.bits * math.prod(constants[k][level] for k, level in cap.tiles)
+            bits = sum(each * math.prod(constants[k][level] for k, level in tiles) for each, tiles in cap.terms)
             needs.append((cap.name, int(round_up(bits, 8)) // 8 + (peaks[cap.beside] if cap.beside else 0), cap.bytes))
         for name, need, room in needs:
             if need > room:

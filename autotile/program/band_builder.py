@@ -35,6 +35,7 @@ class BandBuilder:
         self._mixed = match_mixed(analysis, target, band, self._regions) if band.mixed else None
         if band.mixed and not self._mixed:
             raise Infeasible("the cube and the vector unit cannot share these statements in this order")
+        self.suits_cube = bool(self._match or self._mixed)
         self._programs: dict[BandMapping, Program] = {}
 
     def program(self, mapping: BandMapping) -> Program:

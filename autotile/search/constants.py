@@ -26,7 +26,9 @@ class BandRules(NamedTuple):
 
 class ConstantRules(Rules, frozen=True, kw_only=True):
     of_band: Callable[[Kernel, Program], BandRules | None]  # None if the back end cannot express the band
+    copies: Callable[[bool, Mapping[str, int]], Mapping[str, int]]  # from those asked for, on the cube or off it
     nested: bool = False  # on the cube, an inner tile divides the outer one
+    unpacked: bool = False  # a hoisted load holds one tile, and no more
     most_jobs: Mapping[int, int] = field(default_factory=dict)  # by band
 
 

@@ -23,10 +23,10 @@ from autotile.search.failures import BadTiles
 
 def pinned_storage(builder: BandBuilder, space: Space) -> BandMapping:
     """Return the band's plainest mapping that has the kernel's needs, and the pins on how buffers are stored."""
-    pins, needs = space.pins, space.needs
+    pins, needs, rules = space.pins, space.needs, space.rules
     return structs.replace(
         builder.plain,
-        copies=pins.copies,
+        copies=rules.copies(builder.suits_cube, pins.copies) if isinstance(rules, ConstantRules) else pins.copies,
         in_place=None if pins.in_place else (),
         reuse=pins.reuse,
         scratch=needs.scratch,

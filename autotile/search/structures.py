@@ -20,6 +20,7 @@ from autotile.program.granules import dense_rows
 from autotile.program.paths import check_paths, skippable
 from autotile.program.program import Program
 from autotile.program.splitting import why_not_split
+from autotile.search.constants import ConstantRules
 from autotile.search.hoists import Hoists
 from autotile.search.pinning import pinned_mapping, pinned_tiles, ruled_tiles
 from autotile.targets.schema import DDR
@@ -50,17 +51,31 @@ class Structures:
                 if opened or layout.held == held:
                     forbidden = tuple(Several(program.tiles(k, layout.held), False) for k in opened[:1])
                     allowed, written = ruled_tiles(self.analysis.kernel, program, index, self.space)
+                    # A loop that must go one value at a time does so whatever its granule.
+                    single = {k for (k, _), values in allowed if written and values == (1,) and program.granules[k] > 1}
+                    tiles = [(1,) * len(levels) if k in single else levels for k, levels in enumerate(tiles)]
                     found += self._dealt(Structure(program, tiles, {}, divided, forbidden, False, allowed, written))
             except Error as error:
                 errors.setdefault(sum(layout.merged), error)
         if not found:
             raise errors[max(errors)] if errors else Infeasible("the pinned hoists contradict each other")
+        found = list(map(self._as_written, found)) if found[0].written else found
         narrowed = pins.fix or pins.hoist or pins.split or pins.divide or self.space.rules.allowed or found[0].written
         if self.goal == "traffic" and not self.target.cube and not narrowed:
             found += self._streaming(found[0].program.layout)
         # A bypass must not do away with a buffer that a pin names.
         named = [sum(b.name in pins.copies or b.name in pins.hoist for b in s.program.buffers) for s in found]
         return [structure for structure, count in zip(found, named, strict=True) if count == max(named)]
+
+    def _as_written(self, structure: Structure) -> Structure:
+        """Return the structure under the back end's rules for its hoisted loads and its parts."""
+        program, rules = structure.program, self.space.rules
+        if not (program.mapping.hoists or program.mapping.parts) or not isinstance(rules, ConstantRules):
+            return structure
+        packed = {pair for buffer in program.buffers for pair in buffer.packed if rules.unpacked}
+        forbidden = (*structure.forbidden, *(Several(program.trips(pair)) for pair in sorted(packed)))
+        written = ruled_tiles(self.analysis.kernel, program, self.index, self.space)[1]
+        return structs.replace(structure, forbidden=forbidden, written=written)
 
     def _laid_out(self, layout: Layout) -> Program:
         return self.builder.program(structs.replace(self.plain.mapping, layout=layout))

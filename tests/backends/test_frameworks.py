@@ -149,7 +149,7 @@ def test_triton_configs_are_the_best_whose_whole_blocks_fit(pasted, write):
     expected = [
         (pinned(nest, [{"t": t, "d": 8192}], cores=2, copies=copies, in_place=False)[0], t, copies > 1)
         for t, copies in itertools.product((1, 2, 4, 8), (1, 2))
-        if 2 * copies * t * 8192 * 4 <= 192 * KIB
+        if copies * t * 8192 * 4 < 192 * KIB  # the compiler computes in place
     ]
     assert configs(text)["configs"] == [
         {"ROWS": t, "BLOCK_D": 8192, "multibuffer": on} for _, t, on in sorted(expected)
@@ -361,11 +361,26 @@ def test_pypto_has_no_i4_product(cli, pasted, write):
     assert shapes(pasted(nest, "catlass"))
 
 
-@pytest.mark.parametrize("tokens", ["131072", "16,131072"])
+@pytest.mark.parametrize("tokens", ["98304", "16,98304"])
 def test_triton_keeps_within_its_grid(tokens, pasted):
     text = pasted("swiglu", "triton", T=tokens)
-    assert all(programs(config, T=131072, D=11008) <= MOST_PROGRAMS for config in configs(text)["configs"])
+    assert all(programs(config, T=98304, D=11008) <= MOST_PROGRAMS for config in configs(text)["configs"])
     assert "--split t=48" in text
+
+
+@pytest.mark.parametrize(
+    ("kernel", "pins", "sizes"),
+    [
+        ("layer_norm", "--fix t=5", {"D": 4096}),
+        ("rms_norm", "--fix t=3", {"D": 8192}),
+        ("softmax", "--fix r=4", {"C": 8192}),
+        ("scale_tokens", "--fix t=60 --fix d=1024 --scratch UB=2*t*d", {}),
+    ],
+)
+def test_triton_leaves_room_for_the_compilers_scratch_and_the_users(kernel, pins, sizes, cli):
+    options = [*pins.split(), "--copies", "1", "--cut", "none", *(f"-D{name}={size}" for name, size in sizes.items())]
+    result = cli("tile", kernel, "--format", "triton", *options)
+    assert result.status == 1 and "under Triton's compiler, UB needs" in result.err
 
 
 def test_triton_takes_the_best_blocks_within_its_grid(pasted):

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import keyword
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
+from typing import Self
 
 from msgspec import structs
 
 from autotile.backends.framework import Answer, Choice, Framework, Split, cycles, job_grid, safe, splits
+from autotile.backends.triton.blocks import row_multiples
+from autotile.backends.triton.memory import Terms, copies, is_staging, needs
 from autotile.errors import Infeasible, InputError, unknown
 from autotile.ir.formula import ceil_div
+from autotile.ir.kernel import Kernel
 from autotile.ir.pins import EVERY_BUFFER, NONE, Pins
+from autotile.ir.space import Cap
 from autotile.program.program import Program
 from autotile.search.pinning import given_tiles
 from autotile.targets.schema import Target
@@ -20,24 +26,31 @@ from autotile.targets.schema import Target
 _MULTIBUFFER = "multibuffer"
 _MOST_PROGRAMS = 65_535
 _WORTH_A_NOTE = 1.1
+_ROOM = 4  # times the vector unit's memory, which the planner's own buffers may take
 
 
 class Triton(Framework):
     name = "Triton"
     top = 5
     can_hoist = can_split = equal_levels = True
-    most_programs = _MOST_PROGRAMS
+    most_programs: int | None = _MOST_PROGRAMS
 
     def __init__(self, blocks: Mapping[str, str]) -> None:
         """`blocks` has the names of constants, by loop."""
         self.blocks = blocks
+        self.pins = Pins()
+
+    def knowing(self, pins: Pins) -> Self:
+        other = copy.copy(self)
+        other.pins = pins
+        return other
 
     def settings(self, pins: Pins, target: Target) -> list[Pins]:
         options = [{EVERY_BUFFER: 2}, {EVERY_BUFFER: 1}]
         if pins.copies and pins.copies not in options:
             raise InputError(f"Triton has one switch, {_MULTIBUFFER}, so it takes only --copies 1 or --copies 2")
         (plain,) = super().settings(pins, target)
-        return [structs.replace(plain, copies=copies) for copies in options if pins.copies in ({}, copies)]
+        return [structs.replace(plain, copies=option) for option in options if pins.copies in ({}, option)]
 
     def check(self, programs: Mapping[int, Program], pins: Pins) -> None:
         known = [loop.name for program in programs.values() for loop in program.band.loops]
@@ -57,6 +70,33 @@ class Triton(Framework):
                     raise InputError(f"{name} would be both {other} and the tile of {tiled}; rename it with --block")
                 taken[name] = f"the tile of {tiled}"
 
+    def multiples(self, program: Program, target: Target) -> dict[int, int]:
+        sides, rows = super().multiples(program, target), row_multiples(program, self.single_loops(program))
+        return {k: math.lcm(sides.get(k, 1), rows.get(k, 1)) for k in sides | rows}
+
+    def caps(self, kernel: Kernel, program: Program, target: Target) -> Iterator[Cap]:
+        for memory, terms in self.needs(kernel, program, target):
+            room = target.memory[memory].bytes // (_ROOM if memory == target.vector.memory else 1)
+            yield Cap(f"under Triton's compiler, {memory}", terms, room, memory if is_staging(target, memory) else None)
+
+    def needs(self, kernel: Kernel, program: Program, target: Target) -> Iterator[tuple[str, Terms]]:
+        multiples, tails = self.multiples(program, target), set[int]()
+        for k, loop in enumerate(program.band.loops):
+            pinned = [pin.sizes[0] for pin in self.pins.fix if pin.loop == loop.name and pin.band is None]
+            step = multiples.get(k, 1) if loop.whole or loop.name in self.pins.divide else next(iter(pinned), None)
+            even = step and loop.extent % step == 0
+            tails |= {k} if loop.ragged or kernel.any_size or not even else set()
+        return needs(program, target, self.single_loops(program), tails)
+
+    def copies(self, on_cube: bool, asked: Mapping[str, int], target: Target) -> Mapping[str, int]:
+        return copies(on_cube, asked.get(EVERY_BUFFER, 1), target)
+
+    def within_reach(self, target: Target) -> Target:
+        """The compiler lays out the vector unit's memory in its own way, so the caps take the place of its size."""
+        memory = target.memory[name := target.vector.memory]
+        roomy = structs.replace(memory, bytes=_ROOM * memory.bytes)
+        return structs.replace(target, memory=target.memory | {name: roomy})
+
     def side_multiple(self, bits: int) -> int:
         return 1
 
@@ -64,8 +104,11 @@ class Triton(Framework):
         return tuple(choice.constants[k][0] for k in self._names(choice.program))
 
     def band_text(self, choices: Sequence[Choice], answer: Answer, suffix: str) -> Iterator[str]:
-        yield f"configs{suffix} = ["
         best = choices[0]
+        if not best.program.matrix and any(choice.pins.copies[EVERY_BUFFER] > 1 for choice in choices):
+            cores = best.solutions[0].model.cores
+            yield f"# Only a loop is double-buffered: launch {cores} programs, and let each loop over its blocks."
+        yield f"configs{suffix} = ["
         if best.unlimited and best.figure > best.unlimited * _WORTH_A_NOTE:
             loop = max((best.program.band.loops[k] for k, _ in best.program.jobs()), key=attrgetter("extent"))
             ratio, cores = best.figure / best.unlimited, best.solutions[0].model.cores
