@@ -65,7 +65,10 @@ def verify(kernel: object, target: TargetSource = None, **options: Unpack[Verify
     request = Request(kernel, target, options)
     if not request["scheduled"]:
         request.refuse(["capacities", "fixed_order", "effort"], "goes with --scheduled")
-    result = (_verify_function if request.has_range else _verify_plan)(request, math.inf if request["full"] else BUDGET)
+    method = (
+        _verify_triton if request["backend"] == "triton" else _verify_function if request.has_range else _verify_plan
+    )
+    result = method(request, math.inf if request["full"] else BUDGET)
     if result.ok and result.doubts:
         request.tell([f"not all of the plan could be checked: {result.doubts[0]}"])
     return result
@@ -93,8 +96,18 @@ def _verify_plan(request: Request, budget: float) -> Verification:
         shares = map(whole.unrolled, range(whole.groups))
         groups = [(share, schedule(share.graph, found.target, goal=request.goal, effort=effort)) for share in shares]
         checks += verify_schedules(whole.lowered, groups)
+    return _listed(f"{plan.kernel} on {plan.target}", checks)
+
+
+def _verify_triton(request: Request, budget: float) -> Verification:
+    from autotile.api.triton_kernels import triton_checks
+
+    return _listed(*triton_checks(request, budget))
+
+
+def _listed(title: str, checks: Sequence[Check]) -> Verification:
     rows = ([check.name, check.verdict, check.note] for check in checks)
-    return Verification(checks, "\n".join([f"{plan.kernel} on {plan.target}", *table(["check", "", ""], rows)]))
+    return Verification(checks, "\n".join([title, *table(["check", "", ""], rows)]))
 
 
 def _verify_function(request: Request, budget: float) -> Verification:

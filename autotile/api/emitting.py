@@ -55,6 +55,12 @@ def _c(request: Request) -> str:
     return CKernel(request.result().lowered().program).source()
 
 
+def _triton(request: Request) -> str:
+    from autotile.api.triton_kernels import triton_source
+
+    return triton_source(request)
+
+
 def _mps(request: Request) -> str:
     from autotile.search.mps import mps_text
 
@@ -105,6 +111,7 @@ FORMATS = {
         "the tile program as JSON, for a back end",
     ),
     "c": Format(_c, ("plan",), "the kernel in C99"),
+    "triton": Format(_triton, ("plan",), "the kernel in Triton for Ascend, at fixed sizes or over ranges"),
     "graph": Format(_graph, ("plan", "core", "capacities", "fixed_order"), "one core's tile graph, for `schedule`"),
     "mps": Format(_mps, ("plan",), "the integer program of the plan's bands, for any solver"),
     "tiling-c": Format(

@@ -29,6 +29,7 @@ from autotile.targets.schema import Target
 
 if TYPE_CHECKING:
     from autotile.dynamic.function import TilingFunction
+    from autotile.dynamic.ranges import Ranges
 
 _MAX_SIZES = 64
 
@@ -64,7 +65,8 @@ class Request:
     def fixed_sizes(self) -> dict[str, int]:
         """The sizes, where each must be one number."""
         if self.has_range:
-            takers = "tiling_function(), the commands tile, explain and verify, or emit --format tiling-c or tiling-py"
+            formats = "emit --format triton, tiling-c or tiling-py"
+            takers = f"tiling_function(), the commands tile, explain and verify, or {formats}"
             raise InputError(f"a range is for a tiling function: {takers}; give one size here")
         if self.has_list:
             cause = "a list of sizes is for common_tiles(), or the commands sweep and tile, whose `pins` serve here"
@@ -80,10 +82,12 @@ class Request:
         for note in dict.fromkeys(notes) if self["on_note"] else ():
             self["on_note"](note)
 
+    def kernel(self) -> Kernel:
+        return with_sample(load_kernel(self.source, self.fixed_sizes), self.arrays)
+
     def search(self, top: int = 1) -> Planned:
         """Return the planner's result, with up to `top` plans."""
-        kernel = with_sample(load_kernel(self.source, self.fixed_sizes), self.arrays)
-        result = pipeline.plan(kernel, self.target, self.space, self.goal, self.solver, top)
+        result = pipeline.plan(self.kernel(), self.target, self.space, self.goal, self.solver, top)
         self.tell(result.plans[0].notes)
         return result
 
@@ -127,13 +131,15 @@ class Request:
                 return notes
         return []
 
-    def function(self) -> TilingFunction:
-        """Return the tiling function over the sizes that are ranges."""
-        from autotile.dynamic.band import Launch, at_launch
-        from autotile.dynamic.function import TilingFunction
-        from autotile.dynamic.python import RESERVED
+    def notes_over(self, ranges: Ranges, space: Space) -> list[str]:
+        """A promise may be of use only in the middle of a range: a scatter can outgrow its tensor."""
+        largest = {name: values[-1] for name, values in ranges.ranges.items()}
+        middle = {name: max(math.isqrt(max(values[0], 1) * values[-1]), 1) for name, values in ranges.ranges.items()}
+        return self.notes_at_sizes([ranges.read(at) for at in (largest, middle)], space)
+
+    def ranges(self) -> Ranges:
+        """Return the kernel over the sizes that are ranges."""
         from autotile.dynamic.ranges import Ranges, size_range
-        from autotile.dynamic.training import train
 
         unsuited = [name for name in OPTIONS if name not in (*SearchOptions.__annotations__, "full", "backend")]
         self.refuse([*unsuited, "inputs"], "is for a plan at fixed sizes, and not for a tiling function over a range")
@@ -144,14 +150,18 @@ class Request:
         if self.goal != "cycles" or self.space.pins.divide:
             cause = "a tiling function minimises cycles, and its tiles need not divide"
             raise InputError(f"{cause}: it takes no goal or divide")
-        space = at_launch(self.space)
         ranges = {name: size_range(name, size) for name, size in self.sizes.items() if not isinstance(size, int)}
-        if taken := [name for name in RESERVED if name in ranges]:
+        return Ranges(self.source, {name: size for name, size in self.sizes.items() if name not in ranges}, ranges)
+
+    def function(self) -> TilingFunction:
+        """Return the tiling function over the sizes that are ranges."""
+        from autotile.dynamic.band import Launch, at_launch
+        from autotile.dynamic.function import TilingFunction
+        from autotile.dynamic.python import RESERVED
+        from autotile.dynamic.training import train
+
+        if taken := [name for name in RESERVED if isinstance(self.sizes.get(name), tuple | range)]:
             raise InputError(f"a size cannot be called {taken[0]}, which the tiling function uses itself")
-        fixed = {name: size for name, size in self.sizes.items() if name not in ranges}
-        launch = Launch.of(Ranges(self.source, fixed, ranges), self.target, space)
-        tables = train(launch, self.solver)
-        # A promise may be of use only in the middle of a range: a scatter can outgrow its tensor.
-        largest = {name: values[-1] for name, values in ranges.items()}
-        middle = {name: max(math.isqrt(max(values[0], 1) * values[-1]), 1) for name, values in ranges.items()}
-        return TilingFunction(tables, self.notes_at_sizes([launch.ranges.read(at) for at in (largest, middle)], space))
+        space, ranges = at_launch(self.space), self.ranges()
+        tables = train(Launch.of(ranges, self.target, space), self.solver)
+        return TilingFunction(tables, self.notes_over(ranges, space))

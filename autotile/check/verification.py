@@ -68,20 +68,28 @@ def check_rules(lowered: Lowered) -> list[Check]:
     ):
         faults = (f"band {band.number}: {fault}" for band in bands for fault in rule(band, lowered.target))
         checks.append(checked(name, faults))
-    # A band that clears or joins runs a small kernel of its own.
-    kernels = {id(band.kernel): band.kernel for band in bands}.values()
-    orders = [OrderRules(k or nest.kernel, [band for band in bands if band.kernel is k], context) for k in kernels]
     waits = SyncRules(lowered.program, lowered.target)
     return [
         *checks,
         checked("whole blocks", chip_rules.whole_blocks(lowered)),
+        *check_loops(lowered),
+        _decided("hazards have waits", waits.hazards(), context),
+        _decided("no deadlock", waits.deadlocks(), context),
+    ]
+
+
+def check_loops(lowered: Lowered) -> list[Check]:
+    """Return the rules that hold wherever the buffers lie."""
+    nest, bands, context = lowered.nest, lowered.nest.bands, Isl()
+    # A band that clears or joins runs a small kernel of its own.
+    kernels = {id(band.kernel): band.kernel for band in bands}.values()
+    orders = [OrderRules(k or nest.kernel, [band for band in bands if band.kernel is k], context) for k in kernels]
+    return [
         checked("joins", chip_rules.joins(lowered)),
         _decided("bounds", BoundsRule(nest, context).faults(), context),
         _decided("every iteration once", (fault for order in orders for fault in order.coverage()), context),
         _decided("dependences", (fault for order in orders for fault in order.dependences()), context),
         _decided("cores do not race", (fault for order in orders for fault in order.races()), context),
-        _decided("hazards have waits", waits.hazards(), context),
-        _decided("no deadlock", waits.deadlocks(), context),
     ]
 
 

@@ -135,7 +135,7 @@ class GraphOptions(TypedDict, total=False):
 class VerifyOptions(PlanOptions, GraphOptions, total=False):
     full: Annotated[bool, Option(forms.FLAG, None,
         "run every tile, however large the kernel", default=False)]
-    backend: Annotated[str | None, Option(forms.choice(["c"]), None,
+    backend: Annotated[str | None, Option(forms.choice(["c", "triton"]), None,
         "also compile the kernel that `emit` writes in this format, and run it against the source")]
     scheduled: Annotated[bool, Option(forms.FLAG, None,
         "also schedule each core's tile graph, check it, and run all of them", default=False)]
