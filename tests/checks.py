@@ -13,11 +13,13 @@ from autotile import pipeline
 from autotile.api.planning import planning
 from autotile.check.execution import execute
 from autotile.check.verification import BUDGET, verify
+from autotile.codegen.triton.trial import toolchain_python
 from autotile.frontends.source import given_promises, promised
 from autotile.ir.dtypes import DTYPES
 from autotile.options.keywords import space_of
 from autotile.search.plans import best_plans
 
+needs_triton = pytest.mark.skipif(not toolchain_python(), reason="the Triton toolchain is absent; run `make triton`")
 needs_c = pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler is installed")
 REFUSED = set(itertools.product(("decode", "kv_cache", "rope_slice"), ("ascend910", "ascend310", "ascend310p")))
 

@@ -3,6 +3,7 @@
 - A block is saved as a file if the paragraph before it names one of its type. Every page has the README's files.
 - A `text` block, or a `csv` block with no name, is from the output of the commands before it, or of a benchmark.
 - Commands that take minutes or install something are only checked: their targets, options and files must exist.
+- Without its toolchain, a check of Triton must say how to get that.
 - A block that cannot run here follows a comment: <!-- not run: why -->.
 """
 
@@ -18,12 +19,14 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import autotile
 from autotile.alloc.buffer_csv import read_csv
+from autotile.codegen.triton.trial import toolchain_python
 from autotile.graph.readers.source import load_graph
 from autotile.sweep.sizes import read_shapes
 from tests.manual import PAGES, ROOT, broken_links, examples, links, pipeline, shows
@@ -163,6 +166,10 @@ class Reader:
                 assert all(re.search(rf"{option}(?![\w-])", manual.out) for option in arguments[1:])
                 return manual
         self.measuring &= inline
+        if "--backend triton" in " ".join(arguments) and not toolchain_python():
+            result, self.measuring = self.cli(*arguments), True  # what it would print is not checked
+            assert "make triton" in result.err
+            return SimpleNamespace(status=0, out="", err="")
         return self.cli(*(STAND_INS.get(word, word) if inline else word for word in arguments), stdin=stdin)
 
     def run_printf(self, text):
