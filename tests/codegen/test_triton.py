@@ -120,6 +120,33 @@ def test_scatters_recurrences_splits_and_hoists(kernel, options):
     assert_right(kernel, **options)
 
 
+TYPES = ["bool", "i8", "u8", "i16", "i32", "u32", "i64", "f16", "bf16", "f32"]
+OPERATIONS = """a + b; a - b; a * b; a / (abs(b) + 1); a // (abs(b) + 1); a % (abs(b) + 1); -a; min(a, b); max(a, b)
+a ** 2; round(a); a and b; a if not b else 0; a if a < b and not a == 0 or b >= 3 else b"""
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("target", ["ascend910b", "ascend950"])
+@pytest.mark.parametrize("dtype", TYPES)
+def test_every_operation_and_cast_of_every_type(dtype, target):
+    results = [(dtype, value) for value in re.split("; |\n", OPERATIONS)] + [(other, "a") for other in TYPES]
+    outputs = ", ".join(f"Y{n}: {result}[300]" for n, (result, _) in enumerate(results))
+    body = "; ".join(f"Y{n}[i] = " + re.sub(r"\b([ab])\b", r"\1[i]", value) for n, (_, value) in enumerate(results))
+    kernel = f"def f(a: {dtype}[300], b: {dtype}[300], {outputs}):\n for i in range(300):\n  {body}"
+    assert not autotile.verify(kernel, target, backend="triton").faults
+
+
+def test_powers_at_the_edges_are_numpys():
+    edges = np.array([-np.inf, -3, -1, -0.5, 0, 0.5, 1, 2, np.inf, np.nan], "f4")
+    x, y = (each.ravel() for each in np.meshgrid(edges, edges))
+    kernel = "def f(X: f32[100], Y: f32[100], Z: f32[100]):\n for i in range(100):\n  Z[i] = X[i] ** Y[i]"
+    planning, _, variant, _ = planned(kernel, CHIP)
+    program = Lowered(planning.source, CHIP, variant.nest, variant.nest)
+    found = execute(program, {"X": x, "Y": y}, partial(Emitted, machine(variant), variant.nest))["Z"]
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(found, x**y, rtol=1e-5)
+
+
 def test_an_atomic_product_leaves_room_for_what_the_compiler_adds():
     assert compile_fault("matmul_int8", CHIP, sizes={"M": 256, "N": 4096, "K": 4096}, copies=1, split={"k": 2}) is None
 

@@ -23,8 +23,9 @@ def round_to_even(x):
     return tl.where(tl.abs(x) < 8388608.0, x + shift - shift, x)
 
 def power(x, y):
-    size = tl.exp(y * tl.log(tl.abs(x)))
-    sign = tl.where(tl.floor(y) != y, float("nan"), 1 - 2 * (y - 2 * tl.floor(y / 2)))
-    return tl.where(y == 0, 1.0, tl.where(x < 0, sign * size, size))"""
+    size = tl.where((y == 0) | (tl.abs(x) == 1), 1.0, tl.exp(y * tl.log(tl.abs(x))))
+    odd = tl.floor(y / 2) != y / 2
+    sign = tl.where((tl.floor(y) != y) & (x > float("-inf")), float("nan"), 1.0)
+    return tl.where(x < 0, tl.where(odd & (tl.floor(y) == y), -size, sign * size), size)"""
 
 HELPERS = {re.findall(r"\w+", text)[1]: f"@triton.jit\n{text}" for text in _TEXT.split("\n\n")}

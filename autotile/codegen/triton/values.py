@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from autotile.errors import InputError
-from autotile.ir.dtypes import DType, Kind, bf16, bool_, f16, f32, i4, i32, i64, is_half, rounded
+from autotile.ir.dtypes import DType, Kind, bf16, bool_, f16, f32, i4, i32, i64, is_half, rounded, u32
 from autotile.ir.expr import COMPARISONS, MATH
 
 _TYPES = {"bool": "bool", "bf16": "bfloat16", "i4": "int8"}
@@ -81,6 +81,8 @@ def converted(value: Value, dtype: DType) -> Value:
         return converted(typed(value), dtype) if dtype.kind < value.dtype.kind else literal(value.number, dtype)
     if dtype == i4:
         raise Inexpressible("it has no arithmetic in i4")
+    if u32 in (value.dtype, dtype) and Kind.FLOAT in (value.dtype.kind, dtype.kind):  # the 910B has no such cast
+        return converted(converted(value, i64), dtype)
     text = f"({value.text} != 0)" if dtype == bool_ else f"{value.text}.to({triton_type(dtype)})"
     if value.dtype == bool_ and not value.axes:
         text = f"tl.cast({value.text}, {triton_type(dtype)})"
@@ -180,7 +182,7 @@ def _computed_in(op: str, operand: DType) -> DType | None:
         return f32
     if operand == bool_ and op not in ("and", "or", "not", "bitand", "bitor", "bitnot", "select"):
         return i32
-    return i64 if operand.name == "u32" and op in ("mod", "floordiv") else None
+    return i64 if operand == u32 and op in ("mod", "floordiv", "lt", "le", "gt", "ge") else None
 
 
 def _beyond(op: str, args: Sequence[Value], axis: int) -> float | None:

@@ -100,7 +100,7 @@ def verdict(kernel: Any, call: dict[str, Any], chip: str) -> dict[str, Any]:
             space, needed, room = overflow.groups()
             return {"error": f"{_MEMORIES.get(space, space)} needs {int(needed) // 8:,} B and has {int(room) // 8:,} B"}
         if errors := _ERROR.findall(log):
-            return {"error": errors[0]}
+            return {"error": next((error for error in errors if not error.startswith("Failed to run")), errors[0])}
     return {"error": "the compiler crashed"}
 
 
