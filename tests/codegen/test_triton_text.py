@@ -72,7 +72,7 @@ def test_the_launcher_takes_a_program_for_each_core_and_checks_shapes(load):
     module.softmax(x := shaped(4096, 1024), y := shaped(4096, 1024))
     ((_, grid, arguments, named),) = module.launches
     assert (grid, arguments, named["BLOCK_C"], named["multibuffer"]) == ((20,), (x, y), 1024, True)
-    with pytest.raises(ValueError, match="no tensors of the shapes"):
+    with pytest.raises(ValueError, match=r"\(4096, 1000\)\), and this kernel takes"):
         module.softmax(x, shaped(4096, 1000))
 
 

@@ -44,7 +44,7 @@ class Module:
     def __init__(self, tree: Tree, ranges: Mapping[str, range] = {}) -> None:
         self.tree, self.ranges = tree, ranges
         self.program, _, self.sizes = variants(tree)[-1]
-        self.names = Names([*HELPERS, "compiler_options", "shapes", *self.sizes.names.values()])
+        self.names = Names([*HELPERS, "compiler_options", *self.sizes.names.values()])
         self.launcher = self.names.fresh(self.program.kernel.name)
         self._globals = sorted(self.names.taken)
         self.parameters = {n: t for n, t in self.program.tensors.items() if n not in self.program.workspace}
@@ -170,8 +170,9 @@ class Module:
         shaped = {self.arguments[name]: stored_shape(t) for name, t in self.parameters.items() if t.shape}
         if shaped:
             yield f"shapes = {_tuple([f'tuple({name}.shape)' for name in shaped])}"
-            yield f"if shapes != {_tuple([_tuple(list(map(self.sizes.text, shape))) for shape in shaped.values()])}:"
-            yield '    raise ValueError(f"this kernel takes no tensors of the shapes {shapes}")'
+            yield f"expected = {_tuple([_tuple(list(map(self.sizes.text, shape))) for shape in shaped.values()])}"
+            yield "if shapes != expected:"
+            yield '    raise ValueError(f"the shapes are {shapes}, and this kernel takes {expected}")'
 
     def _described(self, tensor: Tensor) -> str:
         if is_number(tensor):

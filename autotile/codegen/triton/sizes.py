@@ -34,7 +34,7 @@ class Sizes(NamedTuple):
 
     @property
     def names(self) -> dict[str, str]:
-        names = Names([*HELPERS, "shapes"])
+        names = Names(HELPERS)
         return {name: names.fresh(name) for name in self.ranges}
 
     def form(self, number: int) -> Affine | None:

@@ -16,8 +16,9 @@ WIDTH = 120
 _INLINE_WIDTH = 96  # of an expression that takes in a temporary
 _NAME = re.compile(r"(?<![\w.'\"])(?<!['\"]-)[A-Za-z_]\w*\b(?!=[^=])")
 # Triton turns a kernel's parameters into keywords of its launch.
-_RESERVED = """tl triton os torch range float len tuple ValueError workspace WORKSPACE self grid warmup stream debug
-multibuffer num_warps num_stages num_ctas maxnreg device options kwargs excess_kwargs interpreter_builder"""
+_RESERVED = """tl triton os torch range float len tuple ValueError workspace WORKSPACE shapes expected self grid warmup
+stream debug multibuffer num_warps num_stages num_ctas maxnreg device options kwargs excess_kwargs
+interpreter_builder"""
 
 
 @dataclass(eq=False)
@@ -90,12 +91,26 @@ def tidied(body: list[Statement]) -> list[Statement]:
 
 
 def _needed(body: Sequence[Statement], names: set[str]) -> list[Statement]:
+    body = [s for place, s in enumerate(body) if not _is_overwritten(s, body[place + 1 :])]
     kept = (Block(s.variable, s.text, _needed(s.body, names)) if isinstance(s, Block) else s for s in body)
     return [
         s
         for s in kept
         if (names.intersection(names_in(s.name)) if isinstance(s, Assign) else isinstance(s, Call) or s.body)
     ]
+
+
+def _is_overwritten(value: Statement, later: Sequence[Statement]) -> bool:
+    """Whether the next statement that has the name sets it anew. Triton needs a value before a loop that sets it."""
+    if not isinstance(value, Assign) or not value.name.isidentifier():
+        return False
+    for statement in later:
+        inner = list(everything([statement]))
+        if any(value.name in names_in(each.text) for each in inner):
+            return False
+        if any(isinstance(each, Assign) and each.name == value.name for each in inner):
+            return isinstance(statement, Assign)
+    return False
 
 
 def _inline(body: list[Statement], once: set[str]) -> None:
