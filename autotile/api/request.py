@@ -69,8 +69,8 @@ class Request:
             takers = f"tiling_function(), the commands tile, explain and verify, or {formats}"
             raise InputError(f"a range is for a tiling function: {takers}; give one size here")
         if self.has_list:
-            cause = "a list of sizes is for common_tiles(), or the commands sweep and tile, whose `pins` serve here"
-            raise InputError(f"{cause}; give one size here, as NAME=N")
+            cause = "a list of sizes is for common_tiles(), and the commands sweep and tile"
+            raise InputError(f"{cause}; give one size here, as NAME=N, or a range where the command takes one")
         return self.sizes
 
     def refuse(self, keywords: Iterable[str], cause: str) -> None:
@@ -142,14 +142,14 @@ class Request:
         from autotile.dynamic.ranges import Ranges, size_range
 
         unsuited = [name for name in OPTIONS if name not in (*SearchOptions.__annotations__, "full", "backend")]
-        self.refuse([*unsuited, "inputs"], "is for a plan at fixed sizes, and not for a tiling function over a range")
+        self.refuse([*unsuited, "inputs"], "is for a plan at fixed sizes, and not for a range")
         if self.has_list:
-            raise InputError("a tiling function takes ranges of sizes, and no list")
+            raise InputError("a range of sizes does not go with a list")
         if not is_nest(self.source):
             raise InputError("only a loop nest can have a range for a size")
         if self.goal != "cycles" or self.space.pins.divide:
-            cause = "a tiling function minimises cycles, and its tiles need not divide"
-            raise InputError(f"{cause}: it takes no goal or divide")
+            option = "--divide" if self.space.pins.divide else f"--goal {self.goal}"
+            raise InputError(f"{option} is for fixed sizes: over a range, tiles minimise cycles and need not divide")
         ranges = {name: size_range(name, size) for name, size in self.sizes.items() if not isinstance(size, int)}
         return Ranges(self.source, {name: size for name, size in self.sizes.items() if name not in ranges}, ranges)
 

@@ -105,7 +105,7 @@ def _compiled(verdict: Verdict, ours: Mapping[str, int]) -> Check:
 
 
 def _trial(request: Request, ranges: Ranges, module: Module, variant: Variant, step: int, budget: float) -> Check:
-    """Run the module so far into a variant's sizes. If that takes too long, run the variant alone at smaller ones."""
+    """Run the module at a variant's least sizes plus `step`. If they are too large, run it alone at smaller ones."""
     cell = variant.sizes.ranges
     wider = {name: range(min(ranges.running[name].start, values.start), values.stop) for name, values in cell.items()}
     for among in (cell, wider):

@@ -36,7 +36,8 @@ from autotile.search.solvers import Solver
 from autotile.targets.schema import Target
 
 _COST_OF_A_MASK = 1.1  # the model does not see that a partial block of keys needs a select over every block of scores
-_WORTH_A_CUT = 0.9  # of a mixed band's figure. Bands apart need a workspace for all that passes between them
+# Bands apart need a workspace for all that passes between them, so they must cost at most this share of a mixed band.
+_WORTH_A_CUT = 0.9
 
 
 class Emitted(Triton):

@@ -26,7 +26,7 @@ from autotile.targets.schema import Target
 
 MAX_VARIANTS = 8
 _POINTS, _MOST_ON_AN_AXIS, _PLANNED = 40, 12, 14  # points that are priced in all and along one size, and planned
-_GAIN = 0.1  # summed over the points, that a further variant must gain to be worth compiling
+_GAIN = 0.1  # a further variant is compiled only if the shares that it saves at the points add up to this
 _UNPRICED = 4.0  # times the best, for a plan that runs at sizes where the model cannot rebuild it
 
 Point = tuple[int, ...]
