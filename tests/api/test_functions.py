@@ -129,14 +129,14 @@ def test_notes_go_to_standard_error_for_a_stored_plan_too(command, cli, write, t
 @pytest.mark.parametrize(
     ("keywords", "cause"),
     [
-        ({"format": "triton"}, "did you mean 'triton-config'"),
+        ({"format": "tritons"}, "did you mean 'triton'"),
         ({"format": None}, "unknown format"),
         ({"format": "akg", "plan": "plan.json"}, "--plan goes with --format json, "),
         ({"format": "json", "core": 1}, "--core goes with --format graph"),
         ({"format": "json", "top": 2, "plan": "plan.json"}, "takes no --top"),
-        ({"format": "tiling-c", "sizes": {"R": [1, 4096]}}, "no list"),
+        ({"format": "tiling-c", "sizes": {"R": [1, 4096]}}, "does not go with a list"),
         ({"format": "graph", "sizes": {"R": [1, 4096]}}, "give one size"),
-        ({"format": "c", "sizes": {"R": (1, 4096)}}, "emit --format tiling-c"),
+        ({"format": "c", "sizes": {"R": (1, 4096)}}, "emit --format triton, tiling-c"),
         ({"format": "json", "sizes": {"R": [1, 2.5]}}, "the size R must be an integer"),
     ],
 )

@@ -322,7 +322,7 @@ COPY = "def f(X: f32[{}], Y: f32[N]):\n for i in range({}):\n  Y[i] = {}"
         ("softmax", "tile -D R=1..5..9", "not (least, most)"),
         ("softmax", "tile -D Q=1..9", "unknown size 'Q'"),
         ("softmax", "tile -D R=1..9 --top 2", "--top is for a plan at fixed sizes"),
-        ("softmax", "tile -D R=1..9 --goal traffic", "minimises cycles"),
+        ("softmax", "tile -D R=1..9 --goal traffic", "tiles minimise cycles"),
         ("softmax", "verify -D R=1..9 --plan p.json", "--plan is for a plan at fixed sizes"),
         ("softmax", "run -D R=1..9 -o out.npz", "give one size here"),
         ("softmax", "emit -D R=1..9 --format graph", "give one size here"),
