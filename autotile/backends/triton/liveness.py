@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,7 @@ class _Block:
     lasting: bool = False  # it lives throughout
     padded: bool = False  # past the end of a partial tile it holds what a reduction needs
     readers: int = 0
+    loaded: bool = False
     over: list[_Block] = field(default_factory=list)  # the operands that it may overwrite
 
 
@@ -105,7 +107,10 @@ class Liveness:
             along_rows = [k for k in self.order if k in source][-1:] == list(folded)
             halves = along_rows and action.reduction != "mul"
             loops = [self.program.band.loops[k] for k in folded]
-            if folded and not (halves and loops[0].whole and loops[0].extent * wide <= _REPEAT_BITS):
+            row_bits = loops[0].extent * wide if halves and loops[0].whole else math.inf
+            if _REPEAT_BITS < row_bits < 2 * _REPEAT_BITS:  # half of a row is at least one repeat
+                self._scratch(axes, _REPEAT_BITS)
+            elif folded and row_bits > _REPEAT_BITS:
                 self._scratch(source, wide // 2 if halves else 2 * wide)
             self._scratch(axes, 2 * wide + (ROW_BITS if along_rows else 0))
             self._value(write)
@@ -139,7 +144,7 @@ class Liveness:
     def _load(self, element: Load) -> _Block:
         axes, bits, spacing = self._axes(element), max(element.dtype.bits, 8), self._spacing(element)
         block = self._block(axes, bits * min(spacing, 2) if spacing < 3 else ROW_BITS, moved=True)
-        block.first, block.padded = min(self.start, self.number), True
+        block.first, block.padded, block.loaded = min(self.start, self.number), True, True
         block.depth = self.loaded.get(element.tensor, self.depth)
         if element.dtype == i4:
             self._scratch(axes, 10 * 32)
@@ -167,6 +172,8 @@ class Liveness:
         elif node.op in COMPARISONS or not floats:
             spread = sum(block.axes != axes for block in blocks) + (not floats)
             scratch += spread * max(operand.bits, 32)
+            if floats and len(blocks) == 1 and node.op not in ("eq", "ne"):  # a literal is spread, outside the loops
+                self._block(axes, operand.bits, lasting=True)
         elif not any(block and block.axes == axes for block in operands[: 1 if node.op in ("div", "sub") else None]):
             scratch += bits  # the first operand must be a whole block
         self._scratch(axes, scratch)
@@ -176,7 +183,7 @@ class Liveness:
             self._scratch(block.axes, ROW_BITS if [k for k in self.order if k in axes][-1] not in block.axes else 0)
         result = self._block(axes, 8 if node.dtype == bool_ else bits)
         result.padded = node.op in KEEP_ZERO and all(block.padded and block.axes == axes for block in blocks)
-        if (node.op in _IN_PLACE and not widened) or node.op == "cast":
+        if (node.op in _IN_PLACE and not widened) or node.op in ("cast", *COMPARISONS):
             result.over = [block for block in blocks if block.axes == axes and block.bits >= bits]
         return result
 
@@ -229,7 +236,7 @@ class Liveness:
             free.sort(key=lambda each: not each.moved)  # such a one already has its second copy
             chain = next((each for each in free if not (self.registers and (each.moved or block.moved))), None)
             if not chain:
-                chain = _Block(block.axes, block.bits, block.first, block.last)
+                chain = _Block(block.axes, block.bits, block.first, block.last, loaded=block.loaded)
             chain.last, chain.moved, chain.lasting = block.last, chain.moved or block.moved, block.lasting
             chains[block] = chain
         return list(dict.fromkeys(chains.values()))
@@ -244,7 +251,9 @@ class Liveness:
         needs: dict[int, Counter[Axes]] = defaultdict(Counter)
         for chain in self._chains():
             bits = chain.bits * (2 if chain.moved and doubled else 1)
-            lasting = chain.lasting or (chain.moved and doubled and self.registers)
+            # With one copy, what a narrow load frees is too small for the 32-bit blocks that follow.
+            stranded = chain.loaded and chain.bits < 32 and not doubled
+            lasting = chain.lasting or stranded or (chain.moved and doubled and self.registers)
             for step in range(len(program.steps)) if lasting else range(chain.first, chain.last + 1):
                 needs[step][chain.axes] += -(-bits // 2) if halved in chain.axes else bits
         found: list[Counter[Axes]] = []
