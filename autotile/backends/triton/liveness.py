@@ -107,7 +107,7 @@ class Liveness:
             along_rows = [k for k in self.order if k in source][-1:] == list(folded)
             halves = along_rows and action.reduction != "mul"
             loops = [self.program.band.loops[k] for k in folded]
-            row_bits = loops[0].extent * wide if halves and loops[0].whole else math.inf
+            row_bits = loops[0].extent * wide if folded and halves and loops[0].whole else math.inf
             if _REPEAT_BITS < row_bits < 2 * _REPEAT_BITS:  # half of a row is at least one repeat
                 self._scratch(axes, _REPEAT_BITS)
             elif folded and row_bits > _REPEAT_BITS:
@@ -182,6 +182,8 @@ class Liveness:
                 self._block(axes, block.bits, lasting=True)
             self._scratch(block.axes, ROW_BITS if [k for k in self.order if k in axes][-1] not in block.axes else 0)
         result = self._block(axes, 8 if node.dtype == bool_ else bits)
+        if node.op == "cast" and blocks[0].loaded and bits > blocks[0].bits:  # it is written with the load
+            result.first = max(blocks[0].first, min(self.start, self.number))
         result.padded = node.op in KEEP_ZERO and all(block.padded and block.axes == axes for block in blocks)
         if (node.op in _IN_PLACE and not widened) or node.op in ("cast", *COMPARISONS):
             result.over = [block for block in blocks if block.axes == axes and block.bits >= bits]
@@ -249,10 +251,12 @@ class Liveness:
         rows = {stage.matrix[0] for stage in program.stages if stage.matrix}
         halved = min(rows) if len(rows) == 1 and not self.registers else None
         needs: dict[int, Counter[Axes]] = defaultdict(Counter)
-        for chain in self._chains():
+        chains = self._chains()
+        # With one copy, what a lone narrow load frees is too small for the 32-bit blocks that follow.
+        narrow = Counter(chain.axes for chain in chains if chain.loaded and chain.bits < 32 and not doubled)
+        for chain in chains:
             bits = chain.bits * (2 if chain.moved and doubled else 1)
-            # With one copy, what a narrow load frees is too small for the 32-bit blocks that follow.
-            stranded = chain.loaded and chain.bits < 32 and not doubled
+            stranded = chain.loaded and chain.bits < 32 and narrow[chain.axes] == 1
             lasting = chain.lasting or stranded or (chain.moved and doubled and self.registers)
             for step in range(len(program.steps)) if lasting else range(chain.first, chain.last + 1):
                 needs[step][chain.axes] += -(-bits // 2) if halved in chain.axes else bits
