@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
-import json
 import math
 import operator
 import os
@@ -24,17 +22,12 @@ from autotile.ir.space import Space
 from autotile.options.keywords import checked, space_of
 from autotile.options.table import SweepOptions
 from autotile.search.solvers import Solver
+from autotile.sweep.ids import digest, target_digests
 from autotile.sweep.points import Point
 from autotile.sweep.sizes import Shape, Values, read_shapes
-from autotile.targets.reader import is_shipped, load_target
+from autotile.targets.reader import load_target
 
 _SUFFIXES = (".nest", ".py", ".info", ".json")
-# The keys of a target that version 0.1.0 did not have. Its rows' ids lack them, where a file now inherits them.
-_NEWER_KEYS = (
-    *("Memory.address_align", "Path.transposes", "Path.block", "Path.max_pitch"),
-    *("Vector.types", "Vector.scalar", "Vector.reserved", "Target.atomics", "Target.events", "Cube.cross_events"),
-    "Target.soc_version",
-)
 
 
 class _Kernel(NamedTuple):
@@ -57,6 +50,7 @@ class Grid:
         self.goal = checked(options).get("goal", "cycles")
         promises = given_promises(options.get("distinct"), options.get("finite"))
         self.targets = list(map(load_target, targets))
+        self._digests = list(map(target_digests, self.targets))
         names = [target.name for target in self.targets]
         self.target_names = [n if names.count(n) == 1 else str(given) for n, given in zip(names, targets, strict=True)]
         self._stdin = kernel_text("-") if "-" in kernels else None
@@ -116,11 +110,7 @@ class Grid:
         pins, free = (msgspec.to_builtins(s.pins) | msgspec.to_builtins(s.needs) for s in (self.space, Space()))
         pinned = {name: value for name, value in pins.items() if value != free[name]}
         pinned |= {"promises": str(kernel.promises)} if kernel.promises else {}
-        common = _digest(kernel.name, source and not source.shipped and source.text, self.goal, pinned)
-        targets = [
-            [_digest(t.name)] if is_shipped(t) else [_digest(_stated(t, left_out)) for left_out in ((), _NEWER_KEYS)]
-            for t in self.targets
-        ]
+        common = digest(kernel.name, source and not source.shipped and source.text, self.goal, pinned)
         swept, radices = self.size_names if kernel.sizes is None else kernel.sizes, self._radices(kernel)
         for place in places:
             digits = []
@@ -134,7 +124,7 @@ class Grid:
             # Rows that were stored when the default solver was called scip serve for auto.
             names = ["auto", "scip"] if self.solvers[solver] == "auto" else [self.solvers[solver]]
             yield Point(
-                [_digest(common, sizes, chip, name) for chip in targets[target] for name in names],
+                [digest(common, sizes, chip, name) for chip in self._digests[target] for name in names],
                 kernel.name,
                 source,
                 sizes,
@@ -146,19 +136,6 @@ class Grid:
                 kernel.promises,
                 fault or shape.fault,
             )
-
-
-def _stated(value: object, left_out: Sequence[str]) -> object:
-    """Return a record as plain data, without the fields that have their defaults or are `left_out`."""
-    if isinstance(value, msgspec.Struct):
-        fields = (f for f in msgspec.structs.fields(value) if f"{type(value).__name__}.{f.name}" not in left_out)
-        value = {f.name: part for f in fields if (part := getattr(value, f.name)) not in (f.default, {})}
-    return {key: _stated(part, left_out) for key, part in value.items()} if isinstance(value, dict) else value
-
-
-def _digest(*parts: object) -> str:
-    """Return a short hash. It starts with a letter, so that a spreadsheet does not read it as a number."""
-    return "p" + hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:11]
 
 
 def _expanded(kernels: Sequence[str]) -> list[str]:

@@ -67,7 +67,7 @@ def test_rows_come_in_order_and_equal_the_plans(cli, tmp_path):
             kernel,
             solver,
             [band.tiles for band in plan.bands],
-            plan.bands[0].peak,
+            {name: peak for band in plan.bands_as_run for name, peak in band.peak.items()},
         )
         assert all(row[name] == getattr(plan, name) for name in ("target", "sizes", "status", "cycles", "ddr_bytes"))
     assert "modelled µs" in (tmp_path / "plot.svg").read_text("utf-8")
