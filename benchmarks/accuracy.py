@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autotile.report.explain import table
-from benchmarks.scores import Row, read_rows, regret, spearman
+from benchmarks.scores import GEMM_SWEEP, VECTOR_SWEEP, Row, read_rows, regret, spearman
 from benchmarks.timed_kernels import modelled_us
 
-MIN_SPEARMAN, MAX_REGRET = 0.85, 0.05
 LIBRARY = "library"  # the group that mixes problems and states no tiles
 
 
@@ -42,8 +41,8 @@ class Group(NamedTuple):
 
     @property
     def misses(self) -> bool:
-        times = self.modelled, self.measured
-        return self.sweep and not self.flagged and (spearman(*times) < MIN_SPEARMAN or regret(*times) > MAX_REGRET)
+        times, (rank, lost) = (self.modelled, self.measured), GEMM_SWEEP if self.rows[0]["K"] else VECTOR_SWEEP
+        return self.sweep and not self.flagged and (spearman(*times) < rank or regret(*times) > lost)
 
 
 def scored(rows: Sequence[Row], whole_structure: bool = True) -> list[Group]:

@@ -55,7 +55,7 @@ def core_cycles(band: Band, prices: StepCycles, values: list[int], bounds: Conte
 
 
 def program_cycles(planning: Planning, plan: Plan, every_core: bool = True) -> int:
-    """Return the sum over the runs of bands of the slowest core's cycles, with a barrier between them."""
+    """Return the sum over the runs of bands of the slowest core's cycles, with the model's starts and waits."""
     program = lower(planning, plan).program
     placed = zip((solution.model for solution in planning.solutions), plan.bands_as_run, strict=True)
     prices = [StepCycles(model, point_of(model.program, band), band.cores) for model, band in placed]
@@ -63,7 +63,9 @@ def program_cycles(planning: Planning, plan: Plan, every_core: bool = True) -> i
     for band, outer in band_runs(program):
         cores: Sequence[int] = range(band.cores) if every_core or band.ragged else (0, band.cores - 1)
         runs.append(max(core_cycles(band, prices[band.number], start_values(band, outer, k), bounds) for k in cores))
-    return sum(runs) + round(planning.target.barrier) * (len(runs) - 1)
+    models = [solution.model for solution in planning.solutions]
+    starts = sum(model.core_start * band.cores for model, band in zip(models, plan.bands_as_run, strict=True))
+    return sum(runs) + starts + round(sum(model.barrier for model in models))
 
 
 def main() -> None:

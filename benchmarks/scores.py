@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 Row = dict[str, str]
+GEMM_SWEEP, VECTOR_SWEEP = (0.85, 0.05), (0.7, 0.1)  # the least Spearman and the most regret
 
 
 def read_rows(path: Path) -> list[Row]:

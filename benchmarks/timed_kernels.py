@@ -12,7 +12,6 @@ from autotile import te
 from benchmarks.composites import composite, op, tensor
 from benchmarks.scores import Row, matrix_tiles
 
-CLOCK_MHZ = {"910B1": 1850, "910B2": 1800, "910B3": 1800, "910B4": 1500}
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 # The model leaves out the launch. Runs by CATLASS's tuner carry more fixed cost than profiled ones.
 LAUNCH_US, TUNER_LAUNCH_US = 2.3, 9.0
@@ -29,7 +28,8 @@ cube.types.f16.macs = 1e9
 path."L1->L0A" = { start = 0, rate = 1e9 }
 path."L1->L0B" = { start = 0, rate = 1e9 }
 path."L0C->DDR" = { start = 0, rate = 1e9 }
-path."UB->DDR" = { start = 0, rate = 1e9 }
+path."UB->DDR" = { start = 0, latency = 0, row = 0, rate = 1e9, off_grid_bytes = 0, off_block_bytes = 0 }
+path."DDR->UB".latency = 0  # no load waits for a buffer
 """
 
 
@@ -45,12 +45,12 @@ def modelled_us(row: Row, folder: Path, whole_structure: bool = True) -> float:
     cores = int(row["cores"] or 20)
     device = row["device"] if row["device"] != "A2" else "910B1" if cores in (24, 48) else "910B3"
     job = {"add": _add, "load-gm-ub": _load_to_ub, "load-gm-l1-nd2nz": _load_to_l1}.get(row["kernel"], _gemm)(row)
-    target, bandwidth = folder / "device.toml", "bus_gbps.DDR = 800" * (device == "910B4")
-    target.write_text(f'base = "ascend910b"\nclock_mhz = {CLOCK_MHZ[device]}\n{bandwidth}\n{job.chip}')
+    (path := folder / "device.toml").write_text(f'base = "ascend{device.lower()}"\n{job.chip}')
+    target = autotile.load_target(path)
     pins = job.pins | (job.structure if whole_structure else {})
     plan = autotile.tile(job.kernel, target, cores=cores, **pins)
     launch = TUNER_LAUNCH_US if row["group"].startswith(TUNER_GROUPS) else LAUNCH_US
-    return float(plan.cycles / CLOCK_MHZ[device] + launch)
+    return float(plan.cycles / target.clock_mhz + launch)
 
 
 def _gemm(row: Row) -> Job:

@@ -25,10 +25,11 @@ from autotile.program.splitting import combined_loops, reduces, split_reductions
 from autotile.rewrite.joins import workspace_name, workspace_shape
 from autotile.search.pinning import pinned_tiles
 from autotile.search.pool import Solution
-from autotile.targets.schema import Target
+from autotile.targets.schema import DDR, Target
 
 CYCLE = 1 << 24  # costs are whole numbers of this part of a cycle, so that C and Python rank alike
 _RATIO = 1 << 10
+_WORTH_A_CORE = 1 << 14  # bytes to clear or to join
 
 
 def at_launch(space: Space) -> Space:
@@ -209,7 +210,26 @@ class SymbolicBand:
     @cached_property
     def cost(self) -> Any:
         """The modelled cycles, in units of 1 / CYCLE."""
-        return self.model.band_cycles(self.waves, partial(self._sum, scale=CYCLE), partial(reduce, larger))
+        lanes = self.model.band_cycles(self.waves, partial(self._sum, scale=CYCLE), partial(reduce, larger))
+        return lanes + (self.model.core_start * smaller(self.jobs, self.cores) + self.beside) * CYCLE
+
+    @cached_property
+    def beside(self) -> Any:
+        """An estimate of the cycles of the band that clears or joins a split reduction, which has no formulas."""
+        target, size = self.model.target, 0
+        for step in self.program.steps:
+            if isinstance(step, Move) and step.region and (step.combines or step.partial):
+                tensor = step.region.tensor
+                once = math.prod(map(self.reading.length, tensor.shape)) * tensor.dtype.bits // 8
+                size += once * (1 + (self._most_results(tensor.name) if step.partial else 0))
+        if size == 0:
+            return 0
+        path = target.path[f"{target.vector.memory}->{DDR}"]
+        cores = smaller(ceil_div(size, _WORTH_A_CORE), target.vector.cores)
+        moving = ceil_div(size, cores * math.ceil(path.rate))
+        if path.bus:
+            moving = larger(moving, ceil_div(size, math.ceil(target.bus_rate(path.bus))))
+        return (2 * round(path.start + path.latency) + moving + round(target.core_start) * cores) * self.model.runs
 
     @cached_property
     def workspace(self) -> dict[str, Any]:

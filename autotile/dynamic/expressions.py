@@ -25,7 +25,7 @@ _OPERATIONS: Operations = {
     "mod": lambda a, b: sympy.Mod(a, b, evaluate=False),
     "min": lambda a, b: sympy.Min(a, b, evaluate=False),
     "max": lambda a, b: sympy.Max(a, b, evaluate=False),
-    "at_most": lambda a, b: sympy.Heaviside(b - a, 1, evaluate=False),
+    "at_most": lambda a, b: sympy.Heaviside(b - a, 1, evaluate=(b - a).is_Integer),
     "equal": lambda a, b: sympy.KroneckerDelta(a, b, evaluate=False),
     "where": lambda condition, a, b: condition * a + (1 - condition) * b,
     "gcd": lambda a, b: gcd(a, b),

@@ -12,6 +12,7 @@ from autotile.dynamic.ranges import Ranges
 from autotile.errors import Infeasible, InputError
 from autotile.ir.formula import Number
 from autotile.ir.mapping import BandMapping
+from autotile.ir.residence import residence
 from autotile.polyhedral.band import Loop
 from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.regions import Box
@@ -87,6 +88,7 @@ class Substitution:
             granules=tuple(self.granules),
             buffers=tuple(structs.replace(buffer, dims=self._shape(buffer.dims)) for buffer in program.buffers),
             steps=tuple(map(self._step, program.steps)),
+            residence=residence(self.reading.analysis.kernel, self.reading.length),
         )
 
     def _loops(self, loops: Iterable[Loop]) -> tuple[Loop, ...]:

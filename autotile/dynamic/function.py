@@ -61,7 +61,7 @@ class TilingFunction:
             raise (Infeasible if isinstance(error, module["NoTiling"]) else InputError)(str(error)) from None
 
     def cycles(self, /, *, cores: int | None = None, ub_bytes: int | None = None, **sizes: int) -> int:
-        """The modelled cycles of the answer, as the search reckons them."""
+        """The modelled cycles of the answer, as the search reckons them. It estimates a band that clears or joins."""
         if not self(cores=cores, ub_bytes=ub_bytes, **sizes).bands:
             return 0
         key, states = self._run("_search", cores, ub_bytes, sizes)

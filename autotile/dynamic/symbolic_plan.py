@@ -11,7 +11,7 @@ import sympy
 from autotile.dynamic.band import SymbolicBand
 from autotile.dynamic.expressions import Expressions, definitions
 from autotile.dynamic.training import Tables
-from autotile.ir.formula import Formula, Number, ceil_div, evaluate
+from autotile.ir.formula import Formula, Number, ceil_div, evaluate, smaller
 from autotile.model.algebra import Poly
 from autotile.program.hoisting import loads
 from autotile.program.program import Buffer, Move
@@ -156,6 +156,7 @@ class BandPlan:
             return sympy.Add(*(sympy.Rational(factor) * times * of(product) for product, factor in pairs))
 
         *each, common = (total(lane.per_wave, of(band.waves)) + total(lane.fixed, 1) for lane in lanes)
+        common += round(model.target.core_start) * of(smaller(band.jobs, band.cores))
         found = {
             lane.name: cycles
             for lane, cycles in zip(lanes, each, strict=False)

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from autotile.ir.formula import Formula, Number, equal
+from autotile.ir.formula import Formula, Number, equal, larger, smaller
 from autotile.program.program import Dim, Point, Trips
 
 
@@ -78,6 +78,44 @@ class OffGrid(OfDim, frozen=True):
 
 def off_grid(bits: Any, grid: int) -> Any:
     return (bits % grid > 0) & (grid % bits > 0)
+
+
+class Wasted(OfDim, frozen=True):
+    """The bytes that a row moves in vain. One that straddles lines of the grid fetches a line more, a very short one
+    takes the place of a longer, and a short one that is not in whole blocks is moved piece by piece."""
+
+    bits: int
+    pitch: Number  # between rows in DDR, in bits; 0 if there is only one row
+    grid_bits: int
+    block_bits: int
+    off_grid: int  # these three as in `Path`
+    off_block: int
+    least_row: int
+    stores: bool
+
+    def value(self, point: Any) -> Any:
+        span, row = self.dim.span, self.dim.width(point) * self.bits
+        unpadded = span.width({k: point[k][self.dim.level] for k in span.loops}, span.size) * self.bits
+        askew = (off_grid(row, self.grid_bits) + (self.pitch % self.grid_bits > 0) * 1) > 0
+        apart = unpadded < span.size * self.bits  # whole rows adjoin, and share the lines that they straddle
+        wasted = (askew & apart) * smaller(row // 8, self.off_grid)
+        if self.pitch == 0:
+            return wasted
+        wasted = larger(wasted, apart * (self.least_row - smaller(row // 8, self.least_row)))
+        broken = (unpadded % self.block_bits + self.pitch % self.block_bits) > 0
+        piecemeal = broken & (self.pitch > self.block_bits) & (row < self.grid_bits)
+        return wasted + (piecemeal if self.stores else piecemeal & apart) * self.off_block
+
+
+class Tail(Struct, frozen=True, cache_hash=True):
+    """1 if a loop's outermost tile leaves a partial one, else 0."""
+
+    variables: tuple[int]
+    extent: Number
+
+    def value(self, point: Any) -> Any:
+        tile = point[self.variables[0]][0]
+        return 0 if tile is self.extent else ((self.extent % tile > 0) & (tile < self.extent)) * 1
 
 
 class Several(Struct, frozen=True, cache_hash=True):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +14,20 @@ from msgspec import Struct
 from autotile.ir.affine import Affine
 from autotile.ir.expr import substitute
 from autotile.ir.formula import Formula, Number, ceil_div, larger, smaller
-from autotile.model.algebra import ONE, Dense, OffGrid, Poly, Several, Terms, Width, off_grid, product, total
+from autotile.model.algebra import (
+    ONE,
+    Dense,
+    OffGrid,
+    Poly,
+    Several,
+    Tail,
+    Terms,
+    Wasted,
+    Width,
+    off_grid,
+    product,
+    total,
+)
 from autotile.model.block_stores import short_share, store_cuts
 from autotile.model.copies import Copies
 from autotile.model.trips import expected_extents, in_all, in_job
@@ -43,6 +57,7 @@ class Time(Struct, frozen=True):
     latency: Poly  # in the first pass through the steps
     stalled: Poly = Poly()  # waiting for data that missed the cache
     on_bus: Poly = Poly()  # of the whole chip, in all jobs
+    by_rows: Poly = Poly()  # the bytes that their rows count for, besides their own
 
 
 class Cost:
@@ -64,32 +79,34 @@ class Cost:
         self._cuts = {move.label: cuts for move, cuts in store_cuts(program)}
 
         # Long kernels repeat a few kinds of step, so each kind is priced once.
-        self._kinds = [_kind(step) for step in program.steps]
+        awaited = _awaited(program)
+        self._kinds = [(_kind(step), number in awaited) for number, step in enumerate(program.steps)]
         examples = dict(zip(self._kinds, program.steps, strict=True))
-        self._times = {kind: self._time(step) for kind, step in examples.items()}
+        self._times = {kind: self._time(step, kind[1]) for kind, step in examples.items()}
         by_pipe, by_bus = defaultdict(list), defaultdict(list)
         for number, step in enumerate(program.steps):
             by_pipe[step.pipe].append(number)
-            if isinstance(step, Move) and step.path.bus:
-                by_bus[step.path.bus].append(number)
+            if bus := self.bus(step):
+                by_bus[bus].append(number)
         busy = {pipe: self._sum(steps, "busy") for pipe, steps in by_pipe.items()}
         self.pipes = {pipe: busy[pipe] + self._sum(steps, "stalled") for pipe, steps in by_pipe.items()}
 
         self.lanes = [Lane(pipe, load, Poly()) for pipe, load in self.pipes.items()]
         self.lanes += [Lane(f"{bus} bus", Poly(), self._sum(steps, "on_bus")) for bus, steps in by_bus.items()]
         if DDR in target.bus_gbps:
-            self.lanes.append(Lane(f"{DDR} bandwidth", Poly(), self.compulsory() / target.bus_rate(DDR)))
+            self.lanes.append(Lane(f"{DDR} bandwidth", Poly(), self.on_ddr(range(len(program.steps)))))
         self.lanes += self._turns()
         far_ends = {step.buffers[1] for step in program.steps if isinstance(step, Move) and step.crosses}
         if target.cube and any(buffer.name in far_ends and buffer.copies == 1 for buffer in program.buffers):
             units = (target.cube.pipe, target.vector.pipe)
             self.lanes.append(Lane(" in turns with ".join(units), total(self.pipes[pipe] for pipe in units), Poly()))
         self.lanes += self._turns_in_place()
-        meeting = self._combines * exact(target.barrier) * terms.given(cores > 1)
+        meeting = self._combines * exact(target.join_cycles) * terms.given(cores > 1)
+        fill, drains = self._fill_and_drain()
         self.common = Lane(
             "fill and imperfect overlap" + ", and joining the parts" * bool(meeting.parts),
-            total(busy.values()) * exact(target.overlap_loss),
-            self._sum(range(len(program.steps)), "latency") + meeting,
+            total(busy.values()) * exact(target.overlap_loss) + drains,
+            fill + meeting + self._tails(),
         )
 
     def time(self, number: int) -> Time:
@@ -104,7 +121,7 @@ class Cost:
         held = 1 if self.program.matrix else self.program.layout.held
         return [(k, level) for k, level in loops if level > (held if self.loops[k].kind == "parallel" else 0)]
 
-    def _time(self, step: Step) -> Time:
+    def _time(self, step: Step, awaited: bool) -> Time:
         trips = self.trips(step.around, step.turns)
         if isinstance(step, Operation):
             once = (self.terms.elements(step.dims) * step.per_element + step.start) * self.terms.elements(step.serial)
@@ -116,9 +133,12 @@ class Cost:
         if step.bursts != "blocks" and (factor := exact(path.ragged_row)) > 1:
             ragged = OffGrid(step.dims[-1], step.dtype.bits, path.grid * 8, factor.numerator, factor.denominator)
             slow *= self.terms(ragged) / factor.denominator
-        ways = bursts(step, self.terms, self.target) if path.row or path.bus_row or path.ragged_pitch > 1 else []
-        rows = total([when * count for when, count, _ in ways])
-        once = (rows * exact(path.row) + size / exact(path.rate)) * slow + _starts(step, self.terms) * exact(path.start)
+        in_rows = path.row or path.bus_row or path.ragged_pitch > 1 or path.minds_grid
+        ways = bursts(step, self.terms, self.target) if in_rows else []
+        rows, wasted = total([when * count for when, count, _ in ways]), self._wasted(step, ways)
+        once = (rows * exact(path.row) + (size + wasted) / exact(path.rate)) * slow
+        once += _starts(step, self.terms) * exact(path.start)
+        once += exact(path.latency) * awaited
         if cuts := self._cuts.get(step.label):  # the rest of a block is read first, and the store waits for it
             memory = self.target.memory[self.target.vector.memory]
             once += short_share(program, self.terms, cuts, of_tile=True) * exact(path.start + memory.handoff)
@@ -126,8 +146,8 @@ class Cost:
         if path.miss_rate and not step.ring:  # the reads that hoisting saves would have been hits
             reads = self.trips(step.around.union(step.hoisted))
             stalled = size * slow * reads * self._miss_share / exact(path.miss_rate)
-        on_bus = Poly()
-        if path.bus:
+        on_bus = by_rows = Poly()
+        if bus := self.bus(step):
             grid, extra = path.grid * 8, exact(path.ragged_pitch) - 1
             askew = [
                 self.terms.given(off_grid(pitch, grid)) * when * (size + n * exact(path.bus_row))
@@ -135,8 +155,9 @@ class Cost:
                 if pitch != 0
             ]
             runs = [*step.around, *((k, PART) for k in program.shared if (k, 0) not in step.around)]
-            on_bus = (size + rows * exact(path.bus_row) + total(askew) * extra) * slow
-            on_bus *= in_all(program, self.terms, runs) / self.target.bus_rate(path.bus)
+            everywhere, overhead = in_all(program, self.terms, runs), rows * exact(path.bus_row)
+            on_bus = (size + wasted + overhead + total(askew) * extra) * slow * everywhere / self.target.bus_rate(bus)
+            by_rows = overhead * everywhere if path.off_grid_bytes else by_rows
         latency = Poly()
         if not _feeds_unit(step):
             latency = once * self.trips(
@@ -145,11 +166,71 @@ class Cost:
         if step.combines:  # on several cores, the parts of one result take turns
             turns = product(map(self.terms, self._parts))
             latency *= turns * self.terms.given(self.cores > 1) + self.terms.given(self.cores <= 1)
-        return Time(once * trips, latency, stalled, on_bus)
+        return Time(once * trips, latency, stalled, on_bus, by_rows)
+
+    def _wasted(self, move: Move, ways: Sequence[tuple[Poly, Poly, int]]) -> Poly:
+        """The bytes that one run of a transfer moves in vain, since its bursts lie off the path's grid."""
+        path, dims = move.path, move.dims
+        if not any(path.waste) or move.ring or move.bursts not in ("rows", "merged"):
+            return Poly()
+        (when, count, pitch), *longer = ways
+        block = self.target.memory[self.target.vector.memory].align * 8
+        row = Wasted(dims[-1], move.dtype.bits, pitch, path.grid * 8, block, *path.waste, move.stores)
+        askew = (on * n * self.terms.given(apart % (path.grid * 8) > 0) for on, n, apart in longer)
+        return when * count * self.terms(row) + total(askew) * path.off_grid_bytes
+
+    def _fill_and_drain(self) -> tuple[Poly, Poly]:
+        """The cycles in which the pipeline is not full: once, and in each job."""
+        program, steps = self.program, dict(enumerate(self.program.steps))
+        rings = [number for number, step in steps.items() if isinstance(step, Move) and step.ring]
+        if not (rings and program.band.online):
+            return self._sum(steps, "latency"), Poly()
+        # An online softmax ends each tile of results before it begins the next, and waits for the cube's answers.
+        products = [number for number, step in steps.items() if isinstance(step, Operation) and step.on_cube]
+        others = (number for number, step in steps.items() if isinstance(step, Move) and not step.ring)
+        tiles = ((k, 0) for k in self.parallel if (k, 0) in program.products[-1].around)
+        return self._sum(others, "latency"), self._sum(rings + products, "latency") * self.trips(tiles)
+
+    def _tails(self) -> Poly:
+        """A margin that a tile must win by if it leaves a partial one, whose masks and branches the model omits."""
+        if not self.target.tail_loss or DDR not in self.target.bus_gbps:
+            return Poly()
+        loops = ((k, loop.extent) for k, loop in enumerate(self.loops) if not (loop.whole or loop.ragged))
+        tails = total(self.terms(Tail((k,), extent)) for k, extent in loops if extent != 1)
+        once = self.terms.given(self._bits(self.program.steps), 8) / self.target.bus_rate(DDR)
+        return tails * once * exact(self.target.tail_loss)
+
+    def bus(self, step: Step) -> str | None:
+        if not isinstance(step, Move):
+            return None
+        cache = self.target.cache
+        return cache.bus if step.ring and step.path.bus and cache and cache.bus else step.path.bus
+
+    def on_ddr(self, numbers: Iterable[int]) -> Poly:
+        """The cycles in which DDR serves these steps: everything once, less the share that the cache holds."""
+        program, by_cache = self.program, defaultdict[bool, list[int]](list)
+        for number in numbers:
+            if isinstance(move := program.steps[number], Move) and move.region:
+                by_cache[not (program.residence.cold_inputs and move.region.tensor.role == "input")].append(number)
+        moved = []
+        for cached, steps in by_cache.items():
+            once = self.terms.given(self._bits([program.steps[number] for number in steps]), 8)
+            moved.append((once + self._sum(steps, "by_rows")) * (self._uncached if cached else ONE))
+        return total(moved) / self.target.bus_rate(DDR)
+
+    @cached_property
+    def _uncached(self) -> Poly:
+        if not (held := self.target.cached_bytes):
+            return ONE
+        touched = larger(larger(self.program.residence.working_set, self._bits(self.program.steps) // 8), held)
+        return self.terms.given(touched - held, touched)
 
     def _sum(self, steps: Iterable[int], part: str) -> Poly:
         counts = Counter(self._kinds[number] for number in steps)
         return total([getattr(self._times[kind], part) * count for kind, count in counts.items()])
+
+    def _on_pipe(self, steps: Sequence[int]) -> Poly:
+        return self._sum(steps, "busy") + self._sum(steps, "stalled")
 
     def _turns(self) -> Iterator[Lane]:
         """A buffer with one copy makes its transfers take turns with the pipe that works on it."""
@@ -177,13 +258,17 @@ class Cost:
             turns = [wait for within, wait in mine if within]
             working = self.pipes[worker] + self._handoffs(waiting)
             name = f"{worker} in turns with {' and '.join(pipes)}"
-            moving, conditions = self._while_single(turns, ("busy", "stalled"))
+            moving, conditions = self._while_single(turns, self._on_pipe)
             yield Lane(name, working + moving, Poly(), conditions)
             # Pipes run side by side, but their transfers share a bus, which is idle while the unit works.
-            buses = {self._bus(n) for _, n in turns}
-            bus, _ = self._while_single([w for _, w in mine if self._bus(w[1]) in buses], ("on_bus",))
+            buses = {self.bus(program.steps[n]) for _, n in turns}
+            sharing = [w for _, w in mine if self.bus(program.steps[w[1]]) in buses]
+            bus, _ = self._while_single(sharing, partial(self._sum, part="on_bus"))
             if bus.parts:
                 yield Lane(f"{name}, at the rate of the bus", working, bus, conditions)
+            if bus.parts and self.target.cache and DDR in self.target.bus_gbps:
+                ddr, _ = self._while_single(sharing, self.on_ddr)
+                yield Lane(f"{name}, at the rate of {DDR}", working, ddr, conditions)
 
     def _turns_in_place(self) -> Iterator[Lane]:
         """Where one unit reads a buffer that the other writes, they take turns unless it has several copies."""
@@ -198,17 +283,16 @@ class Cost:
             )
             yield Lane(" in turns with ".join(units), total(self.pipes[p] for p in units) * single, Poly(), (single,))
 
-    def _bus(self, number: int) -> str | None:
-        step = self.program.steps[number]
-        return step.path.bus if isinstance(step, Move) else None
-
-    def _while_single(self, waits: Sequence[tuple[Buffer, int]], parts: Sequence[str]) -> tuple[Poly, tuple[Poly, ...]]:
+    def _while_single(
+        self, waits: Sequence[tuple[Buffer, int]], time: Callable[[Sequence[int]], Poly]
+    ) -> tuple[Poly, tuple[Poly, ...]]:
         """The time of those transfers whose buffers have one copy, and the conditions under which they do."""
         classes: dict[int | None, tuple[Poly, list[int]]] = {}
         for buffer, n in waits:
             classes.setdefault(self.copies.variable.get(buffer.name), (self.copies.single(buffer), []))[1].append(n)
-        times = [when * total([self._sum(steps, part) for part in parts]) for when, steps in classes.values()]
-        return total(times), tuple(when for when, _ in classes.values())
+        return total([when * time(steps) for when, steps in classes.values()]), tuple(
+            when for when, _ in classes.values()
+        )
 
     def _handoffs(self, waits: Sequence[tuple[Buffer, int]]) -> Poly:
         """One a turn, as often as the innermost of these buffers that has a single copy is moved."""
@@ -226,10 +310,9 @@ class Cost:
                 none_yet *= self.copies.single(buffer, False)
         return cycles
 
-    def compulsory(self, step: Step | None = None) -> Poly:
-        """The bytes of moving everything once, or all that one step moves."""
-        steps = [step] if step else self.program.steps
-        return self.terms.given(sum(self._whole(move, box) * bits for move, box, bits in _transfers(steps)), 8)
+    def _bits(self, steps: Iterable[Step]) -> Any:
+        """Of moving once all that these steps move."""
+        return sum(self._whole(move, box) * bits for move, box, bits in _transfers(steps))
 
     def _whole(self, move: Move, box: Box) -> Any:
         band, indexing = self.program.band, {k for span in box for k in span.loops}
@@ -296,6 +379,15 @@ def bursts(move: Move, terms: Terms, target: Target) -> list[tuple[Poly, Poly, i
         ways.append((dense * terms(Dense(dims[place], False)), terms.elements(dims[:place]), bits))
         dense *= terms(Dense(dims[place], True))
     return [*ways, (dense, ONE, 0)]
+
+
+def _awaited(program: Program) -> set[int]:
+    """Return the transfers whose latency shows: the first of each path in each loop. The others follow it at once."""
+    first: dict[object, int] = {}
+    for number, step in enumerate(program.steps):
+        if isinstance(step, Move) and step.path.latency:
+            first.setdefault((id(step.path), step.around), number)
+    return set(first.values())
 
 
 def _starts(move: Move, terms: Terms) -> Poly:

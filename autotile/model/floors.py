@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from fractions import Fraction
+from typing import Any
 
 from autotile.ir.affine import Affine
-from autotile.ir.kernel import Access, Statement
+from autotile.ir.kernel import Access, Kernel, Statement
+from autotile.ir.residence import residence
 from autotile.model.model import Goal
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.ragged import lengths
 from autotile.program.program import Operation, Program
+from autotile.rewrite.operands import may_gain
 from autotile.targets.schema import DDR, Target, exact
 
 
@@ -39,7 +42,7 @@ class Floors:
                 pending += points * float(step.per_element) / (program.cores if on_cube else target.vector.cores)
             if step.performs:
                 self.work[step.performs.index], pending = (step.pipe, pending), 0
-        self.rate = float(ddr_rate(target))
+        self.rates = tuple(map(float, ddr_rates(target, analysis.kernel)))
 
     def __call__(self, indices: Collection[int]) -> int:
         inside, tensors = set(indices), self.analysis.kernel.tensors
@@ -58,7 +61,11 @@ class Floors:
         pipes: dict[str, float] = {}
         for pipe, cycles in (self.work[index] for index in indices if index in self.work):
             pipes[pipe] = pipes.get(pipe, 0) + cycles
-        least = max([moved / self.rate, *pipes.values()]) + sum(pipes.values()) * self.target.overlap_loss
+        inputs = sum(n * tensors[name].dtype.bits for name, n in elements.items() if tensors[name].role == "input") // 8
+        least = (
+            max([moving_cycles(inputs, moved - inputs, self.rates), *pipes.values()])
+            + sum(pipes.values()) * self.target.overlap_loss
+        )
         return math.floor(least * (1 - 1e-9))
 
 
@@ -67,14 +74,26 @@ def vector_cores(target: Target) -> int:
     return max(target.vector.cores, target.cube.cores * max(target.cube.vector_cores, 1) if target.cube else 1)
 
 
-def ddr_rate(target: Target) -> Fraction:
-    """Return the most bytes that cross DDR in a cycle: its bandwidth, or what the pipes of all cores can carry."""
+def ddr_rates(target: Target, kernel: Kernel) -> tuple[Fraction, Fraction, Fraction]:
+    """Return the least cycles for a byte: on its way to or from a core; in DDR for an input; and there for another."""
     by_pipe: dict[str, float] = {}
-    for key, path in target.path.items():
-        if DDR in key.split("->"):
-            by_pipe[path.pipe] = max(by_pipe.get(path.pipe, 0), path.rate)
+    paths = {key: path for key, path in target.path.items() if DDR in key.split("->")}
+    for path in paths.values():
+        by_pipe[path.pipe] = max(by_pipe.get(path.pipe, 0), path.rate)
     carried = sum(map(exact, by_pipe.values()), Fraction()) * vector_cores(target)
-    return min(carried, target.bus_rate(DDR)) if DDR in target.bus_gbps else carried
+    buses = {path.bus for key, path in paths.items() if target.vector.memory in key.split("->")}
+    working_set, cold_inputs = residence(kernel)
+    on_cube = target.cube and (cold_inputs or any(map(may_gain, kernel.statements)))
+    if len(buses) == 1 and (bus := buses.pop()) and not on_cube:
+        carried = min(carried, target.bus_rate(bus))
+    cold = 1 / target.bus_rate(DDR) if DDR in target.bus_gbps else Fraction()
+    warm = cold * max(1 - Fraction(target.cached_bytes, max(working_set, 1)), Fraction())
+    return 1 / carried, cold if cold_inputs else warm, warm
+
+
+def moving_cycles(inputs: Any, others: Any, rates: Sequence[Any]) -> Any:
+    """Return the least cycles that so many bytes take, at the `ddr_rates`."""
+    return max((inputs + others) * rates[0], inputs * rates[1] + others * rates[2])
 
 
 def touched(analysis: Analysis, statement: Statement, access: Access) -> int:

@@ -74,6 +74,11 @@ class Model:
         return exact(self.target.barrier) * self.waits
 
     @cached_property
+    def core_start(self) -> Any:
+        """The cycles that each core with a job adds, over all runs. They are not in `band_cycles`."""
+        return round(self.target.core_start) * self.runs
+
+    @cached_property
     def cost(self) -> Cost:
         return Cost(self.program, self.target, self.cores, self.terms, self.copies)
 
@@ -109,7 +114,7 @@ class Model:
         return run * self.runs + self.waits * value(ONE * exact(self.target.barrier))
 
     def cycles(self, point: Point) -> int:
-        cycles: Fraction = self.band_cycles(*self._at(point))
+        cycles: Fraction = self.band_cycles(*self._at(point)) + self.core_start * min(self.jobs(point), self.cores)
         return math.ceil(cycles)
 
     def lane_cycles(self, point: Point) -> list[Fraction]:

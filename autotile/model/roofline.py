@@ -24,7 +24,7 @@ from autotile.ir.dtypes import DTYPES, DType, Kind
 from autotile.ir.expr import Expr, Load, Op, iterators, loads, walk
 from autotile.ir.isl import box_constraints, set_text
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
-from autotile.model.floors import ddr_rate, touched, vector_cores
+from autotile.model.floors import ddr_rates, moving_cycles, touched, vector_cores
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.masks import density
 from autotile.polyhedral.ragged import lengths
@@ -62,9 +62,9 @@ def roofline(kernel: Kernel, target: Target) -> Roofline:
             cycles[target.cube.pipe] += runs / macs
         elif work := _vector_cycles(statement, target.vector, only_terms=bool(factors)):
             cycles[target.vector.pipe] += runs * work / vector_cores(target)
-    read, written = _compulsory_bytes(analysis, statements)
-    cycles[DDR] = (read + written) / ddr_rate(target)
-    return Roofline(read, written, {name: math.floor(count) for name, count in cycles.items()})
+    inputs, updated, written = _compulsory_bytes(analysis, statements)
+    cycles[DDR] = moving_cycles(inputs, updated + written, ddr_rates(target, kernel))
+    return Roofline(inputs + updated, written, {name: math.floor(count) for name, count in cycles.items()})
 
 
 def _live_statements(analysis: Analysis) -> Iterator[tuple[Statement, list[Expr]]]:
@@ -153,22 +153,23 @@ def _price(unit: Vector, op: str, dtype: DType, binary: bool) -> Fraction:
     return min(least, exact(unit.scalar.cycles)) if unit.scalar else least
 
 
-def _compulsory_bytes(analysis: Analysis, statements: Collection[Statement]) -> tuple[Fraction, Fraction]:
-    """Return the bytes that these statements must read from DDR, and those that they must write there."""
+def _compulsory_bytes(analysis: Analysis, statements: Collection[Statement]) -> tuple[Fraction, Fraction, Fraction]:
+    """Return the bytes that these statements must read of inputs, those of outputs, and those that they must write."""
     tensors = analysis.kernel.tensors
     uses: dict[str, list[_Use]] = defaultdict(list)
     for statement in statements:
         for access in statement.accesses:
             if tensors[access.tensor].role != "temporary":
                 uses[access.tensor].append((statement, access))
-    read_bits = written_bits = 0
+    read_bits, written_bits = {True: 0, False: 0}, 0
     for name, found in uses.items():
         writes = [(s, a) for s, a in found if a.writes]
         written_bits += _elements(analysis, writes) * tensors[name].dtype.bits
         # What an output held before is surely needed if each write to it is an update.
         if all(any(a.reads and (a.element, a.domain) == (w.element, w.domain) for a in s.accesses) for s, w in writes):
-            read_bits += _elements(analysis, [(s, a) for s, a in found if a.reads]) * tensors[name].dtype.bits
-    return Fraction(read_bits, 8), Fraction(written_bits, 8)
+            count = _elements(analysis, [(s, a) for s, a in found if a.reads])
+            read_bits[tensors[name].role == "input"] += count * tensors[name].dtype.bits
+    return Fraction(read_bits[True], 8), Fraction(read_bits[False], 8), Fraction(written_bits, 8)
 
 
 def _elements(analysis: Analysis, uses: Sequence[_Use]) -> int:

@@ -41,7 +41,9 @@ class StepCycles:
         step = self.program.steps[number]
         alone, shared = self._times(number, values)
         cycles = alone + self.stretch[step.pipe] * (max([alone, *shared.values()]) - alone)
-        return cycles / self.cost.trips(step.around, step.turns).exact(values)
+        # One instruction on a pipe of the cube can serve both vector cores, so their pieces share its price.
+        for_both = isinstance(step, Move) and step.pipe == step.path.pipe
+        return cycles / self.cost.trips(step.around, None if for_both else step.turns).exact(values)
 
     def _times(self, number: int, values: Values) -> tuple[Fraction, dict[str, Fraction]]:
         """Return the cycles of all runs of a step in one job: on its pipe alone, and at its share of each bus."""
@@ -72,11 +74,11 @@ class StepCycles:
         """
         buses: dict[str, dict[int, Poly]] = defaultdict(dict)
         for number, step in enumerate(self.program.steps):
-            if isinstance(step, Move) and step.path.bus:
-                buses[f"{step.path.bus} bus"][number] = self.cost.time(number).on_bus
+            if bus := self.cost.bus(step):
+                buses[f"{bus} bus"][number] = self.cost.time(number).on_bus
             if isinstance(step, Move) and step.region and DDR in self.target.bus_gbps:
                 size = self.terms.elements(step.dims)
-                cycles = self.cost.compulsory(step).exact(self.whole) / self.target.bus_rate(DDR)
+                cycles = self.cost.on_ddr([number]).exact(self.whole)
                 buses[DDR][number] = size * cycles / size.exact(self.whole)
         loads: dict[int, dict[str, Poly]] = defaultdict(dict)
         longest = self.waves * max((busy.exact(self.whole) for busy in self.cost.pipes.values()), default=0)

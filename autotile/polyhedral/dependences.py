@@ -22,6 +22,7 @@ from autotile.ir.isl import IN, OUT, Isl, divides, next_question, space
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.ir.promises import promised
 from autotile.ir.ragged import Contents
+from autotile.ir.residence import Residence, residence
 from autotile.ir.spread import costed_bounds
 
 
@@ -146,6 +147,10 @@ class Analysis:
     def numbers(self) -> dict[str, int]:
         """The index of each statement, by name."""
         return {statement.name: number for number, statement in enumerate(self.statements)}
+
+    @cached_property
+    def residence(self) -> Residence:
+        return residence(self.kernel)
 
     @cached_property
     def sample(self) -> Contents:

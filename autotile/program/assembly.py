@@ -218,6 +218,7 @@ class Assembly:
             single=self.single,
             carried=frozenset(self.carried),
             operators=frozenset(self.operators),
+            residence=self.analysis.residence,
         )
 
     def _copies(self, buffer: Buffer, moved: bool) -> tuple[int, bool]:

@@ -297,7 +297,7 @@ class StatementLowering:
                 around=self.lowering.around(self.slot),
                 performs=self.member if final else None,
                 dims=assembly.shape(box, level, unit.memory, widest, row_bytes),
-                start=exact(unit.start),
+                start=unit.start_of(op, widest.bits),
                 per_element=per_element,
                 serial=assembly.shape(assembly.loop_box(serial), level, unit.memory, u8, 1) if serial else (),
                 action=action,

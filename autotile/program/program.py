@@ -14,6 +14,7 @@ from autotile.ir.dtypes import DType, i32
 from autotile.ir.expr import Expr, Load, Op
 from autotile.ir.formula import ceil_div, round_up
 from autotile.ir.mapping import BandMapping, Layout
+from autotile.ir.residence import Residence
 from autotile.ir.space import Scratch
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.footprint import Span
@@ -217,6 +218,7 @@ class Program(Struct, frozen=True):
     carried: frozenset[str] = frozenset()  # buffers that take one copy, since each tile reads what the last one stored
     operators: frozenset[str] = frozenset()  # of its vector instructions, which may reserve memory
     fills: tuple[Member, ...] = ()  # fills that an earlier band must run, so that atomic stores find them done
+    residence: Residence = Residence()  # of the whole kernel
 
     @property
     def layout(self) -> Layout:

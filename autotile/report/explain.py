@@ -75,7 +75,7 @@ def distances(planning: Planning, plan: Plan) -> Grid:
     """Return the plan's floor and the least traffic, each with how far the plan is from it and what sets it."""
     least = bounds(planning)
     (top, floor), *lower = sorted(least.roofs.items(), key=lambda roof: (-roof[1], roof[0]))
-    roof = "the compulsory bytes at the rate of DDR" if top == DDR else f"{top} at its peak on all cores"
+    roof = "the compulsory bytes, from DDR or its cache" if top == DDR else f"{top} at its peak on all cores"
     roof += "".join(f"; {name} needs {cycles:,}" for name, cycles in lower)
     moved = "compulsory: each input read and each output written once"
     if least.traffic > least.compulsory:
@@ -207,6 +207,8 @@ def resources(solution: Solution) -> tuple[list[tuple[str, int, bool]], list[tup
     ranked = sorted(zip(model.cost.lanes, lanes, strict=True), key=lambda item: (-item[1], item[0].name))
     ranked = [(lane, cycles) for lane, cycles in ranked if any(when.scaled(values) for when in lane.conditions)]
     added = [(model.cost.common.name, round(common * model.runs))]
+    started = model.core_start * min(model.jobs(solution.point), model.cores)
+    added += [("starting the cores", started)] if started else []
     added += [("waiting for all cores", round(model.barrier))] if model.barrier else []
     return [(lane.name, round(cycles * model.runs), cycles == max(lanes)) for lane, cycles in ranked], added
 

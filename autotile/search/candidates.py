@@ -193,7 +193,7 @@ class Space:
             for variable in variables:
                 linked.join(variables[0] % count, variable % count)
         moves = (step for step in program.steps if isinstance(step, Move))
-        ragged = [move for move in moves if move.path.ragged_row > 1 and move.bursts != "blocks"]
+        ragged = [move for move in moves if move.path.minds_grid and move.bursts != "blocks"]
         groups = []
         for loops in linked.groups(range(count)):
             ranges = tuple(

@@ -55,7 +55,8 @@ class Milp:
         self.wave_binaries: list[str] = []
         fixed, per_wave, jobs, limits = tableau.parts()
         waves = self._waves(jobs, tableau.model.cores) if per_wave.any() else _ONCE
-        lanes: list[Linear] = [{"figure": -1} for _ in fixed]
+        started = self._started(jobs, tableau.model.cores, tableau.core_start / unit) if tableau.core_start else {}
+        lanes: list[Linear] = [{"figure": -1, **started} for _ in fixed]
         points = _tangent_points(np.hstack([fixed, per_wave]), COST_TOLERANCE, reach)
         self._add_monomials("fixed", fixed / unit, lanes, points, _ONCE)
         self._add_monomials("waved", per_wave / unit, lanes, points, waves)
@@ -108,6 +109,25 @@ class Milp:
                 dict(zip(binaries, np.log(counts), strict=True)) | {"log_waves": -1}, "<=", 0
             )
         return fewest, most
+
+    def _started(self, jobs: Floats, cores: int, each: float) -> Linear:
+        """Return linear terms for `each` times the lesser of the jobs and the cores. The binary `all_cores` picks."""
+        monomial = int(jobs.argmax())
+        logs = [np.log(factor[monomial]) for factor in self.factors]
+        least = math.log(jobs[monomial]) + sum(row.min() for row in logs)
+        logs = [row - row.min() for row in logs]
+        spare = least + sum(row.max() for row in logs) - math.log(cores)
+        if least >= math.log(cores):
+            return {"": each * cores}
+        self.columns |= {"started": Column(), "log_started": Column(), "all_cores": Column(0, int(spare > 0), True)}
+        self.rows["few_cores"] = Row(
+            self._picked(logs) | {"log_started": -1, "all_cores": -max(spare, 0)}, "<=", -least
+        )
+        self.rows["every_core"] = Row({"all_cores": math.log(cores), "log_started": -1}, "<=", 0)
+        for count in np.unique(np.geomspace(1, cores, min(2 * cores, 64)).round()).tolist():
+            tangent = {"log_started": count, "started": -1}
+            self.rows[f"started.tangent{count:.0f}"] = Row(tangent, "<=", count * (math.log(count) - 1))
+        return {"started": each}
 
     def _add_monomials(self, kind: str, rows: Floats, sums: Sequence[Linear], points: Floats, waves: _Waves) -> None:
         """Add to each sum its row's monomials times the waves, as linear terms that never exceed them."""

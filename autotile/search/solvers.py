@@ -80,7 +80,9 @@ class _Search:
         """A lower bound on the points that matter and were not offered."""
         bound, started = math.inf, []
         for model in models:
-            if goal == "cycles" and model.barrier + model.target.barrier * _meets(model) > self.pool.limit(model, goal):
+            if goal == "cycles" and model.barrier + model.target.join_cycles * _meets(model) > self.pool.limit(
+                model, goal
+            ):
                 continue
             if most_bytes is not None and self.floors.get(model, math.inf) > most_bytes * MARGIN:
                 continue

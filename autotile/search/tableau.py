@@ -61,6 +61,11 @@ class Tableau(Struct, frozen=True):
     def sizes(self) -> list[int]:
         return [factor.table.shape[1] for factor in self.factors]
 
+    @property
+    def core_start(self) -> int:
+        """What each core with a job adds to the figure."""
+        return self.model.core_start if self.goal == "cycles" else 0
+
     def parts(self) -> tuple[Floats, Floats, Floats, Floats]:
         """Return the rows of the lanes' fixed cycles, those of their cycles per wave, the jobs' and the limits'."""
         n = self.lanes
@@ -87,6 +92,8 @@ class Tableau(Struct, frozen=True):
         n = self.lanes
         waves = np.ceil(values[3 * n] / (self.model.cores * MARGIN))
         figures: Floats = (values[:n] + np.maximum(waves * values[n : 2 * n], values[2 * n : 3 * n])).max(axis=0)
+        if self.core_start:
+            figures += self.core_start * np.minimum(np.ceil(values[3 * n] / MARGIN), self.model.cores)
         if len(values) > 3 * n + 1:
             figures[values[3 * n + 1 :].max(axis=0) > MARGIN] = np.inf
         return figures

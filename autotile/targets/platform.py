@@ -96,6 +96,8 @@ def read_platform(text: str, place: str, table_of: Callable[[str], Table]) -> Ta
 
     for role, key in {"staging": "l1", "left": "l0_a", "right": "l0_b", "accumulator": "l0_c"}.items():
         memory[cube[role]]["bytes"] = chip.number("AICoreSpec", f"{key}_size")
+    if "cache" in table:
+        table["cache"]["bytes"] = chip.number("SoCInfo", "l2_size", 0) or table["cache"]["bytes"]
     if "bias" in cube:
         memory[cube["bias"]]["bytes"] = chip.number("AICoreSpec", "bt_size", memory[cube["bias"]]["bytes"])
     vector_memory = memory[vector["memory"]]

@@ -61,6 +61,15 @@ def load_target(target: TargetSource = None) -> Target:
     return _built({"name": path.stem} | _read(path, ()), str(path))
 
 
+def is_read_for(file: Path, target: str) -> bool:
+    """Whether a target that loads is this file, or has it among its bases."""
+    try:
+        _read(_locate(target, Path(), None), (file.resolve(),))
+    except InputError:
+        return True
+    return False
+
+
 def is_shipped(target: Target) -> bool:
     """A user's file may take the name of a shipped target, so the name alone does not tell."""
     return target.name in shipped_targets() and target == load_target(target.name)
@@ -142,6 +151,8 @@ def _extended(table: dict[str, Any], folder: Path, place: str, children: tuple[P
             memory["bytes"] = parse_bytes(memory["bytes"], f"{place}: memory.{name}.bytes")
         if isinstance(memory, dict) and "bytes" not in memory and inherited and name not in inherited:
             raise unknown("memory", name, inherited, place)
+    if isinstance(cache := table.get("cache"), dict) and isinstance(cache.get("bytes"), str):
+        cache["bytes"] = parse_bytes(cache["bytes"], f"{place}: cache.bytes")
     return _merge(base, table)
 
 
@@ -225,7 +236,9 @@ def _check(target: Target) -> None:
         if path.bus is not None and path.bus not in target.bus_gbps:
             raise unknown("bus", path.bus, target.bus_gbps)
         _check_types(path.transposes or ())
-    check_known("operator", [*vector.cycles, *vector.scratch], _OPERATORS)
+    if target.cache and target.cache.bus:
+        check_known("bus", [target.cache.bus], target.bus_gbps)
+    check_known("operator", [*vector.cycles, *vector.starts, *vector.scratch], _OPERATORS)
     _check_chip_rules(target)
     for key in ("unary", "binary"):
         if key not in vector.cycles:

@@ -63,12 +63,25 @@ class Path(Section, frozen=True):
     grid: Count = 1
     ragged_row: Factor = 1
     ragged_pitch: Factor = 1
+    latency: Cycles = 0  # until the first bytes arrive, beyond `start`
+    off_grid_bytes: Offset = 0  # that a row off the grid wastes at most
+    off_block_bytes: Offset = 0  # that a row shorter than the grid wastes, if it is not in whole aligned blocks
+    least_row_bytes: Offset = 0  # that a row counts for, if it does not adjoin the next
     max_rows: Count | None = None
     max_row_bytes: Count | None = None
     casts: dict[str, tuple[str, ...]] = {}
     transposes: tuple[str, ...] | None = None  # the types that it can transpose on the way to the cube. None: any
     block: Count = 1  # in bytes. A store writes at least so many in a row
     max_pitch: Count | None = None  # in elements. Rows that lie further apart in DDR take a transfer each
+
+    @property
+    def waste(self) -> tuple[int, int, int]:
+        return self.off_grid_bytes, self.off_block_bytes, self.least_row_bytes
+
+    @property
+    def minds_grid(self) -> bool:
+        """Whether a tile's row costs more off the grid."""
+        return self.ragged_row > 1 or any(self.waste)
 
     def can_transpose(self, dtype: str) -> bool:
         return self.transposes is None or dtype in self.transposes
@@ -103,6 +116,14 @@ class Cube(Section, frozen=True):
     cross_events: Count = 11  # event ids for signals from one of these cores to another
 
 
+class Cache(Section, frozen=True):
+    """The cache in front of DDR, which all cores share."""
+
+    bytes: Count
+    share: Annotated[float, Meta(ge=0, le=1)] = 1  # of it, that holds a kernel's working set
+    bus: str | None = None  # that carries rings, which never leave the cache
+
+
 class Scalar(Section, frozen=True):
     """The unit that takes, element by element, what the vector unit cannot."""
 
@@ -117,6 +138,8 @@ class Vector(Section, frozen=True):
     cycles: dict[str, tuple[Cycles, Cycles]]  # per repeat, for types of up to 16 bits and for wider ones
     repeat_bytes: Count | None = None  # None: the unit works element by element and needs no temporaries
     start: Cycles = 0
+    starts: dict[str, tuple[Cycles, Cycles]] = {}  # by operator, in place of `start`, for the widths of `cycles`
+    issue: Rate = 1  # instructions in progress at once, by which `cycles` are divided
     scratch: dict[str, Count] = {}
     types: dict[str, tuple[str, ...]] | None = None  # by operator. None: every operator takes every type
     scalar: Scalar | None = None
@@ -124,8 +147,11 @@ class Vector(Section, frozen=True):
 
     def per_element(self, op: str, bits: int, binary: bool = False) -> Fraction:
         """The cycles of an operator for one element of so many bits."""
-        cycles = exact(self.cycles.get(op, self.cycles["binary" if binary else "unary"])[bits > 16])
+        cycles = exact(self.cycles.get(op, self.cycles["binary" if binary else "unary"])[bits > 16]) / exact(self.issue)
         return cycles * bits / (8 * self.repeat_bytes) if self.repeat_bytes else cycles
+
+    def start_of(self, op: str, bits: int) -> Fraction:
+        return exact(self.starts[op][bits > 16] if op in self.starts else self.start)
 
 
 class Target(Section, frozen=True):
@@ -138,7 +164,11 @@ class Target(Section, frozen=True):
     cube: Cube | None = None
     bus_gbps: dict[str, Rate] = {}
     overlap_loss: Cycles = 0
+    tail_loss: Cycles = 0
     barrier: Cycles = 0
+    join: Cycles | None = None  # the wait between the parts of a reduction and what clears or joins them
+    core_start: Cycles = 0
+    cache: Cache | None = None
     atomics: dict[str, tuple[str, ...]] | None = None  # by reduction, the types that a store can combine. None: all
     soc_version: str = ""  # the chip's name to Huawei's compiler
     events: Count = 4  # event ids for signals from one pipe of a core to another
@@ -147,6 +177,15 @@ class Target(Section, frozen=True):
     def tiled_memory(self) -> dict[str, Memory]:
         """The memories that plans put tiles in, which are all but the bias table."""
         return {name: memory for name, memory in self.memory.items() if not self.cube or name != self.cube.bias}
+
+    @property
+    def join_cycles(self) -> float:
+        return self.barrier if self.join is None else self.join
+
+    @property
+    def cached_bytes(self) -> int:
+        """The working set that stays in the cache."""
+        return round(self.cache.bytes * self.cache.share) if self.cache else 0
 
     def reserving(self, operators: Collection[str]) -> Target:
         """Return the target with the ranges that these operators overwrite marked as reserved."""

@@ -8,11 +8,11 @@ from typing import Any
 from msgspec import Struct
 
 from autotile.errors import InputError, unknown
-from autotile.targets.schema import Cube, CubeType, Memory, Path, Scalar, Target, Vector
+from autotile.targets.schema import Cache, Cube, CubeType, Memory, Path, Scalar, Target, Vector
 
-_SECTIONS: dict[str, type[Struct]] = {"cube": Cube, "vector": Vector, "scalar": Scalar}
+_SECTIONS: dict[str, type[Struct]] = {"cache": Cache, "cube": Cube, "vector": Vector, "scalar": Scalar}
 _NAMED: dict[str, type[Struct] | None] = {"memory": Memory, "path": Path, "types": CubeType}
-_NAMED |= dict.fromkeys(("bus_gbps", "cycles", "scratch", "atomics", "reserved"))
+_NAMED |= dict.fromkeys(("bus_gbps", "cycles", "starts", "scratch", "atomics", "reserved"))
 
 
 def respelled(table: dict[str, Any], base: dict[str, Any], place: str) -> dict[str, Any]:

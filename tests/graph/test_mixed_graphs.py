@@ -155,7 +155,7 @@ def test_each_pipe_keeps_the_order_of_the_program(attention):
 
 
 def test_a_fixed_order_keeps_the_overlap_of_the_program():
-    plan = autotile.tile("flash_attention", sizes={"H": 1, "S": 3072}, cores=12)
+    plan = autotile.tile("flash_attention", sizes={"H": 1, "S": 3072, "D": 128}, cores=12)
     graph = autotile.unroll("flash_attention", plan=plan, fixed_order=True)
     assert autotile.schedule(graph, effort=1).cycles == pytest.approx(plan.cycles, rel=0.15)
 

@@ -60,7 +60,7 @@ def test_cycles_come_from_the_target_and_a_tail_pays_for_its_own_size():
 def test_a_core_keeps_within_its_share_of_the_bus():
     planned = Planned("load_cast_store")
     busiest = sum(op.cycles for op in planned.groups()[0].graph.ops if (op.core, op.pipe) == ("vector0", "MTE2"))
-    assert busiest >= planned.plan.ddr_bytes / (1500 / 1.85)
+    assert busiest >= planned.plan.ddr_bytes / (1910 / 1.85)
 
 
 @pytest.mark.parametrize("in_place", [True, False])

@@ -108,7 +108,7 @@ def test_rows_shorter_than_a_block(write):
     )
     x = halves(6, 9)
     plan, outputs = simulate(write(nest), {"X": x}, fix={"r": 6, "c": 9})
-    assert [(b.shape, b.bytes) for b in plan.bands[0].buffers] == [([6, 16], 192)] * 2
+    assert [(b.shape, b.bytes) for b in plan.bands[0].buffers] == [([16, 9], 288)] * 2  # rows adjoin, in whole blocks
     assert np.array_equal(outputs["Y"], 2 * x)
 
 

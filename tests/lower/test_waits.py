@@ -96,6 +96,7 @@ def test_loads_run_ahead_only_with_a_second_copy():
     [
         *((name, "ascend910b", {}) for name in ("decode", "grouped", "matmul_bias_gelu", "swiglu_quant", "w4a8")),
         ("flash_attention", "ascend910b", {"H": 3}),
+        ("flash_attention", "ascend910b", {"H": 24, "S": 1024}),
         ("flash_attention", "ascend950", {"H": 2, "D": 128}),
     ],
 )

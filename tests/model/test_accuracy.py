@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from benchmarks.accuracy import LIBRARY, MAX_REGRET, MIN_SPEARMAN, scored
+from benchmarks.accuracy import LIBRARY, scored
 from benchmarks.scores import read_rows, regret, spearman
 
 
@@ -17,9 +17,8 @@ def groups(shared):
 
 
 def test_every_sweep_is_ranked_well(groups):
-    scores = {g.name: (spearman(g.modelled, g.measured), regret(g.modelled, g.measured)) for g in groups if g.sweep}
-    assert len(scores) == 11
-    assert {name: own for name, own in scores.items() if own[0] < MIN_SPEARMAN or own[1] > MAX_REGRET} == {}
+    assert sum(group.sweep for group in groups) == 11
+    assert [group.name for group in groups if group.misses] == []
 
 
 def test_the_median_error_is_within_a_tenth(groups):

@@ -21,12 +21,19 @@ def gemm_cycles(M, N, K, m, n, k, m0, n0, k0, e=2, c=4096, out=2, cores=24, mhz=
     phi = min(1, max(cores / t0, (M + N) / (t0 * (min(M, 128) + min(N, 256)))))
     step = sum(20 + u * (3 * rows + size / 400) for rows, size, u in copies)
     miss = phi * q * sum(u * size for _, size, u in copies) / 80
-    mte1 = q0 * (40 + m0 * k0 * e / 256 + n0 * k0 * e / 128)
+    mte1 = q0 * (4 + m0 * k0 * e / 256 + n0 * k0 * e / 128)
     cube, fix = q0 * (21 + m0 * n0 * k0 / c), d * (164 + 4 * m0 * n0 / 118)
     l2 = tiles * q * sum(u * (size + 128 * rows) for rows, size, u in copies) / (4.5e6 / mhz)
-    hbm = (e * (M * K + K * N) + out * M * N) / (1.6e6 / mhz)
+    inputs, result, ddr = e * (M * K + K * N), out * M * N, 1.25e6 / mhz
+    hbm = (inputs + result * uncached(inputs + result)) / ddr
+    tails = sum(tile < extent and extent % tile > 0 for tile, extent in ((m, M), (n, N), (k, K)))
     body = max(waves * (q * step + miss), l2, hbm, waves * (max(mte1, cube) + fix))
+    body += 33 * min(tiles, cores) + 0.01 * tails * (inputs + result) / ddr
     return body + 0.04 * waves * (q * step + mte1 + cube + fix) + step + (cube / q + fix) / d
+
+
+def uncached(working_set):
+    return max(1 - round(0.45 * (192 << 20)) / working_set, 0)
 
 
 @pytest.mark.parametrize(
@@ -55,13 +62,15 @@ def test_int8_gemm():
 def test_vector_add(tile, cores, write):
     nest = write("def add(X: f16[N], Y: f16[N], Z: f16[N]):\n for i in range(N):\n  Z[i] = X[i] + Y[i]\n")
     size, tiles = 2 * tile, 8192 * 8192 // tile
-    waves, loads, vector, store = math.ceil(tiles / cores), 2 * (20 + size / 51), 30 + 2 * size / 256, 20 + size / 79
-    body = max(waves * loads, waves * vector, tiles * 3 * (size + 16) / (1.5e6 / 1850))
-    rest = (0.04 * waves + 1) * (loads + vector + store)
+    waves, vector = math.ceil(tiles / cores), 30 + 2 * size / 256
+    loads, store = 200 + 2 * (20 + 3 + size / 51), 130 + 20 + 3 + size / 79  # the second load's latency is hidden
+    moved = tiles * 3 * (size + 16)
+    body = max(waves * loads, waves * vector, moved / (1.91e6 / 1850), moved * uncached(6 * 8192**2) / (1.25e6 / 1850))
+    rest = (0.04 * waves + 1) * (loads + vector + store) + 33 * cores
     options = {"sizes": {"N": 8192 * 8192}, "fix": {"i": tile}, "cores": cores}
     assert autotile.tile(nest, **options).cycles == math.ceil(body + rest)
     assert autotile.tile(nest, copies=1, **options).cycles == pytest.approx(
-        body + waves * (vector + 220) + rest, rel=0.25
+        body + waves * (vector + 90) + rest, rel=0.25
     )
     assert autotile.tile(nest, copies=1, **options).cycles > body + rest
 

@@ -28,7 +28,7 @@ def test_the_solver_takes_the_cheaper_way(sizes, mixed):
 
 
 def test_an_epilogue_that_stays_on_chip_can_use_both_vector_cores():
-    best, plain = (autotile.tile("matmul_bias_gelu", target="ascend950", mixed=own) for own in (None, False))
+    best, plain = (autotile.tile("matmul_bias_gelu", "ascend950", sizes={"K": 128}, mixed=own) for own in (None, False))
     assert len(best.bands) == 1 and best.bands[0].stages and not best.bands[0].rings and best.cycles < plain.cycles
     verified("matmul_bias_gelu", "ascend950", sizes={"M": 100, "N": 130, "K": 70}, mixed=True)
 

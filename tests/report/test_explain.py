@@ -97,7 +97,7 @@ def test_a_product_that_the_cube_cannot_take(explain, write):
 def test_the_roofline(explain):
     assert f"roofline {4096**3 // (24 * 4096):,} cycles" in (text := explain(GEMM)) and "Cube at its peak" in text
     assert f"{3 * 2 * 4096**2:,} B are compulsory" in text
-    assert "the compulsory bytes at the rate of DDR" in explain("load_cast_store")
+    assert "the compulsory bytes, from DDR or its cache" in explain("load_cast_store")
 
 
 @pytest.mark.parametrize("target", ["ascend910", "ascend910b", "scratchpad"])

@@ -93,8 +93,8 @@ def test_a_plans_page_has_its_figures_and_needs_nothing_else(explained):
     assert ["k", "reduced", "1,024", *map(str, band.tiles["k"]), "1"] in page.rows
     assert ["A ", "DDR → L1 → L0A"] in page.rows
     (binding,) = (row for row in page.rows if row[0].endswith(" (binds)"))
-    (added,) = (row for row in page.rows if row[0].startswith("+ "))
-    assert abs(sum(int(row[2].replace(",", "")) for row in (binding, added)) - plan.cycles) <= 1
+    added = [row for row in page.rows if row[0].startswith("+ ")]
+    assert abs(sum(int(row[2].replace(",", "")) for row in (binding, *added)) - plan.cycles) <= 1
 
     tips = page.texts["title"]
     ranges = [found.groups() for tip in tips if (found := re.match(r"(\w+).*\nbytes \[([\d,]+), ([\d,]+)\)", tip))]

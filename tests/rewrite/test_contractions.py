@@ -256,7 +256,8 @@ def test_left_alone(name, write):
 
 @pytest.mark.parametrize("target", CHIPS)
 def test_a_product_too_small_to_pay_for_a_band_is_left_alone(target, write):
-    assert not on_cube(autotile.tile(write(STAGED["narrowed"]), target))
+    (band,) = autotile.tile(write(STAGED["narrowed"]), target).bands
+    assert band.stages or band.levels == ["UB"]
 
 
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])

@@ -46,9 +46,9 @@ def test_the_smaller_operand_stays_resident(sizes, resident):
 
 
 def test_a_broadcast_operand_is_loaded_once_a_core():
-    plan = verified("layer_norm", sizes={"T": 2000, "D": 256}, cores=4)[1]
+    plan = verified("layer_norm", sizes={"T": 2000, "D": 4096}, cores=4)[1]
     assert buffers(plan)["Gamma_local_UB"].hoist == 1 and plan.bands[0].split == {"t": 4}
-    assert plan.ddr_bytes == 2 * 2 * 2000 * 256 + 4 * 2 * buffers(plan)["Gamma_local_UB"].bytes
+    assert plan.ddr_bytes == 2 * 2 * 2000 * 4096 + 4 * 2 * buffers(plan)["Gamma_local_UB"].bytes
 
 
 def test_one_copy_is_taken_where_two_do_not_fit():

@@ -83,7 +83,7 @@ def test_a_stored_plan_keeps_its_tiles(name, options, solved):
 
 
 def test_a_greedy_plans_structure_has_all_its_choices(solved):
-    solved(autotile.emit("softmax", format="mps", solver="greedy"), autotile.tile("softmax"))
+    solved(autotile.emit("softmax", format="mps", solver="greedy", cut=()), autotile.tile("softmax"))
 
 
 def test_tiles_whose_buffers_find_no_offsets_are_ruled_out(write, solved):
