@@ -15,9 +15,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BufferUsageTimetable", "CheckFailed", "Error", "Infeasible", "InputError", "Kernel", "Plan", "Target",
-    "Verification", "bf16", "bool_", "common_tiles", "complex64", "emit", "explain", "f16", "f32", "f64", "i4", "i8",
-    "i16", "i32", "i64", "kernel", "load_target", "pack", "packing", "regions", "run", "schedule", "te", "tile",
-    "tile_program", "tiling_function", "u8", "u32", "unroll", "verify",
+    "Verification", "bf16", "bool_", "calibrate", "common_tiles", "complex64", "emit", "explain", "f16", "f32", "f64",
+    "i4", "i8", "i16", "i32", "i64", "kernel", "load_target", "pack", "packing", "regions", "run", "schedule", "te",
+    "tile", "tile_program", "tiling_function", "u8", "u32", "unroll", "verify",
 ]  # fmt: skip
 
 if TYPE_CHECKING:

@@ -39,6 +39,8 @@ def read_text(path: Path) -> str:
             return read_stream(stream, str(path))
     except OSError as error:
         raise InputError(f"cannot read it: {error.strerror}", str(path)) from None
+    except UnicodeEncodeError:
+        raise InputError("cannot read it: this locale cannot spell its name", str(path)) from None
 
 
 def standard_input() -> BinaryIO:

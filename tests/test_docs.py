@@ -225,6 +225,7 @@ def reader(cli, write, tmp_path, monkeypatch):
         write(example.text, file_name(example))
     write(TEXTS["contest.json"], "GRAPH")
     write(TEXTS["buffers.csv"], "BUFFERS.csv")
+    write("kernel,sizes,time_us\n" + "".join(f"softmax,R={2**n},{n}\n" for n in range(5, 10)), "TIMINGS.csv")
     np.savez("I.npz", A=np.ones((32, 32), "f2"), B=np.ones((32, 32), "f2"), C=np.zeros((32, 32), "f4"))
     return Reader(cli, monkeypatch)
 

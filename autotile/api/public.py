@@ -4,6 +4,7 @@
 # mypy: implicit-reexport
 
 from autotile.api.analysis import pack, packing, regions
+from autotile.api.calibrating import calibrate
 from autotile.api.checking import Verification, run, verify
 from autotile.api.emitting import emit
 from autotile.api.plans import common_tiles, explain, tile, tile_program, tiling_function, unroll

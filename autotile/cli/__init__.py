@@ -23,7 +23,7 @@ exit status: 0 done, 1 nothing fits or a check failed, 2 bad input or usage"""
 
 @cache
 def _parser() -> argparse.ArgumentParser:
-    from autotile.cli import analysis, planning, schedule, sweep
+    from autotile.cli import analysis, calibrate, planning, schedule, sweep
 
     parser = argparse.ArgumentParser(
         prog="autotile",
@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, text: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False)
 
-    for group in (planning, sweep, schedule, analysis):
+    for group in (planning, sweep, calibrate, schedule, analysis):
         group.add_commands(command)
     return parser
 
