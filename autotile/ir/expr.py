@@ -177,6 +177,8 @@ def _affine(op: str, args: list[Affine]) -> Affine | None:
             if not b.const:
                 raise InputError("division by zero")
             return a // b.const if op == "floordiv" else a % b.const
+        case "abs":
+            return extremum("max", [a, a * -1])
         case "min" | "max":
             return extremum("min" if op == "min" else "max", args)
     return None
