@@ -25,6 +25,7 @@ from autotile.ir.expr import Expr, Load, Op, iterators, loads, walk
 from autotile.ir.isl import box_constraints, set_text
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.model.floors import ddr_rates, moving_cycles, touched, vector_cores
+from autotile.polyhedral.counting import count_points
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.masks import density
 from autotile.polyhedral.ragged import lengths
@@ -35,6 +36,7 @@ from autotile.rewrite.operands import may_gain
 from autotile.targets.schema import DDR, Target, Vector, exact
 
 _SAMPLING_ERROR = Fraction(1, 8)  # of `density`: at least four standard errors
+_MOST_COUNTED = 4  # accesses to one tensor. The pieces of their union multiply
 
 _Use = tuple[Statement, Access]
 
@@ -101,6 +103,8 @@ def _is_product(factors: Sequence[Expr]) -> bool:
 
 def _share(analysis: Analysis, domain: str, box: Sequence[range]) -> Fraction:
     """Return a share of the box that the domain fills at least."""
+    if (count := count_points(analysis.isl.set(domain))) is not None:
+        return Fraction(count, math.prod(map(len, box)))
     return max(Fraction(density(analysis.isl.set(domain), box)) - _SAMPLING_ERROR, Fraction())
 
 
@@ -173,7 +177,7 @@ def _compulsory_bytes(analysis: Analysis, statements: Collection[Statement]) -> 
 
 
 def _elements(analysis: Analysis, uses: Sequence[_Use]) -> int:
-    """Return how many elements of one tensor are touched at least. Counting is slow in isl, so only boxes are exact."""
+    """Return how many elements of one tensor are touched at least. It is exact for boxes, triangles and bands."""
     context = analysis.isl
     certain = list({(a.domain, a.subscripts, s.ragged): (s, a) for s, a in uses if a.exact}.values())
     count = max((touched(analysis, *use) for use in certain), default=0)
@@ -183,20 +187,21 @@ def _elements(analysis: Analysis, uses: Sequence[_Use]) -> int:
     if count and len(fixed) == 1 and one_loop_each(fixed[0][1].subscripts):
         return count
 
-    def box_size(some: Sequence[_Use]) -> int:
+    def size_of(some: Sequence[_Use]) -> int:
         parts = (context.set(a.domain).apply(context.map(relation_text(len(s.loops), a.subscripts))) for s, a in some)
         ranges = context.ranges(points := reduce(isl.Set.union, parts))
-        full = context.set(set_text(len(ranges), box_constraints(ranges))).is_subset(points)
-        return math.prod(map(len, ranges)) if full else 0
+        if context.set(set_text(len(ranges), box_constraints(ranges))).is_subset(points):
+            return math.prod(map(len, ranges))
+        return (len(some) <= _MOST_COUNTED and count_points(points)) or 0
 
     for some in [fixed, fixed[:1], fixed[1:2]] if len(fixed) > 1 else [fixed]:
-        size = context.attempt(partial(box_size, some), (index for _, a in some for index in a.subscripts))
+        size = context.attempt(partial(size_of, some), (index for _, a in some for index in a.subscripts))
         if size and some is fixed:
             return max(count, size)
         count = max(count, max(distinct_elements(*use) for use in some[:2]) if size is None else size)
     if count:
         return count
-    statement, access = fixed[0]  # such as a triangle
+    statement, access = fixed[0]
     in_box = touched(analysis, structs.replace(statement, domain=access.domain, rectangular=True), access)
     return math.floor(in_box * _share(analysis, access.domain, statement.ranges))
 
