@@ -50,7 +50,15 @@ def recurrent_band(analysis: Analysis, indices: Sequence[int], depth: int, pinne
         cause = f"The search for a skew of the recurrence from {statements[0].name} on is over isl's limits"
         analysis.isl.notes[f"{cause}, so its loops stay in the source's order."] = None
         return band
-    return skewed if skewed and _tiled(skewed) > _tiled(band) else band
+    if not skewed or _tiled(skewed) <= _tiled(band):
+        return band
+    # A skew that takes a loop from the cores is not worth it, unless an order names its loops.
+    own, new = ({loop.name for loop in each.loops} for each in (band, skewed))
+    return skewed if _parallel(skewed) >= _parallel(band) or new in (own, set(pinned_order)) else band
+
+
+def _parallel(band: Band) -> int:
+    return sum(loop.kind == "parallel" and loop.extent > 1 for loop in band.loops)
 
 
 def _tiled(band: Band) -> int:
