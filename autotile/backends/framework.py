@@ -64,6 +64,7 @@ class Framework(ABC):
     top = 1
     can_hoist = False
     can_split = False
+    respells = False  # whether autotile writes the loops, and so may change them
     equal_levels = False  # as in `Rules`
     nested = False
     unpacked = False

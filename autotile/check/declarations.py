@@ -41,9 +41,10 @@ def statement_faults(source: Kernel, planned: Kernel) -> Iterator[str]:
 def _marks(statement: Statement, source: Kernel) -> Iterator[str]:
     """Yield the marks that the source does not justify. Each of them lets the rules overlook a dependence."""
     if statement.running and not any(
-        s.running and (s.name == statement.name or s.write.tensor == statement.write.tensor) for s in source.statements
+        s.reduction == "max" and (s.name == statement.name or s.write.tensor == statement.write.tensor)
+        for s in source.statements
     ):
-        yield "is a running maximum, and in the source it is not"
+        yield "is a running maximum, and in the source it is no maximum"
     if statement.distinct and not _promised_distinct(statement, source):
         yield f"takes {show(statement.distinct, statement.loops)} to be distinct, which the source does not promise"
     offsets = {x.tensor for s in source.statements for r in s.ragged if r.consecutive is not None for x in r.reads}

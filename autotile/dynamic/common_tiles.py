@@ -21,6 +21,7 @@ from autotile.ir.pins import NONE
 from autotile.ir.space import Allowed, Space
 from autotile.model.model import Goal
 from autotile.program.build import band_of
+from autotile.program.rewriting import RESPELLINGS
 from autotile.report.band_names import sizes_text
 from autotile.report.diagnosis import explained
 from autotile.search.planner import Planning, plan_kernel
@@ -84,7 +85,8 @@ def bands_of(planning: Planning) -> list[set[str]]:
 def plan_like(model: Planning, kernel: Kernel, space: Space, solver: Solver, top: int = 1) -> Planning:
     """Return the kernel planned in the bands of another plan."""
     target, order = model.target, space.pins.order
-    if not (analysis := next((s for s in stagings(kernel, target) if s.names == model.analysis.names), None)):
+    forms = stagings(kernel, target, spelling=set(RESPELLINGS).intersection(model.analysis.rewrites))
+    if not (analysis := next((form for form in forms if form.names == model.analysis.names), None)):
         sizes = f"{sizes_text(model.source.sizes)} and at {sizes_text(kernel.sizes)}"
         raise _StagedApart(f"operands are staged for the cube in different ways at {sizes}; tile those apart")
     mappings = (structs.replace(band.model.program.mapping, order=order) for band in model.bands)

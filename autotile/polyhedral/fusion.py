@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from itertools import chain, groupby, pairwise
+from itertools import chain, groupby, pairwise, starmap
 from typing import Protocol
 
 from autotile.errors import Infeasible
@@ -50,9 +50,9 @@ class Fusion:
         self._incoming: dict[tuple[int, int], list[Dependence]] = defaultdict(list)  # by depth and sink
         self._distributed: dict[tuple[int, ...], list[Band]] = {}
 
-    def bands(self, depth: int = 0) -> list[Band]:
+    def bands(self, indices: range, depth: int = 0) -> list[Band]:
         """Return the fewest bands that each keep a loop to tile, inside `depth` sequential outer loops."""
-        return self._distribute(range(len(self.analysis.statements)), depth)
+        return self._distribute(indices, depth)
 
     def cut(self, band: Band) -> list[Band] | None:
         """The other way to run a band's statements, if there is one.
@@ -200,6 +200,13 @@ class Fusion:
         spills = bool(order) and not products  # the cube keeps its sums until they are finished
         staged = products if mixed else ()
         return acyclic_band(self.analysis, indices, depth, dependences, order, may_spill=spills, products=staged)
+
+
+def nests(statements: Sequence[Statement]) -> list[range]:
+    """Return the statements of each outermost loop. One that only fills goes with the next, which it may start."""
+    runs = (list(run) for _, run in groupby(range(len(statements)), lambda k: statements[k].nest[:1] or k))
+    ends = [run[-1] + 1 for run in runs if any(statements[k].inputs for k in run)]
+    return list(starmap(range, pairwise([0, *ends[:-1], len(statements)])))
 
 
 def components(

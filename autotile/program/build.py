@@ -52,7 +52,7 @@ class Built(NamedTuple):
 def build(kernel: Kernel, target: Target, mapping: Mapping) -> Built:
     """Return the rewritten kernel, and the buffers and steps of each band."""
     analysis = Rewritten(kernel, target, mapping.rewrites, mapping.off_cube)
-    return Built(kernel, analysis, target, _bands(analysis, target, mapping.bands, "mapping.bands"))
+    return Built(analysis.source, analysis, target, _bands(analysis, target, mapping.bands, "mapping.bands"))
 
 
 def _bands(analysis: Analysis, target: Target, mappings: Sequence[BandMapping], field: str) -> tuple[BuiltBand, ...]:

@@ -128,7 +128,7 @@ def band_notes(solution: Solution, band: Band) -> Iterator[str]:
                 "Other operands are staged on the vector unit first, but only where that gains."
             )
     if band.outer:
-        yield f"A dependence cycle runs through {', '.join(band.outer)}. A scratch array belongs inside its loop."
+        yield f"A dependence cycle runs through {', '.join(band.outer)}."
 
 
 def loops(solution: Solution, band: Band) -> Grid:

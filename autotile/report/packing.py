@@ -47,7 +47,8 @@ def packed_loads(
     analysis = analyse(symbols.kernel, target)
     footprints, bands = Footprints(analysis.isl), []
     try:
-        for index, band in enumerate(Fusion(analysis, Units(analysis, target), pins.order, ()).bands()):
+        fusion = Fusion(analysis, Units(analysis, target), pins.order, ())
+        for index, band in enumerate(fusion.bands(range(len(analysis.statements)))):
             bands.append(_Packing(symbols, BandBuilder(analysis, footprints, target, band), space, index))
         check_all_met(space, [packing.program for packing in bands], analysis.kernel, target)
     except (Infeasible, InputError) as error:

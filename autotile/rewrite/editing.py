@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 from msgspec import structs
@@ -78,6 +78,30 @@ class Rewrite:
         nest = [*shared, *itertools.islice(self._loop_ids, len(loops) - len(shared))]
         self.builder.add(loops, nest, domain, write, value, reduction=reduction, name=name, ragged=ragged)
         return self.builder.statements.pop()
+
+    def rebuilt(
+        self, statement: Statement, write: Load, value: Expr, reduction: str | None, guard: Expr | None
+    ) -> Statement:
+        """Return the statement with these parts, and with the box and accesses that they give."""
+        builder = self.builder
+        builder.add(statement.loops, statement.nest, statement.domain, write, value, reduction=reduction, guard=guard)
+        new = builder.statements.pop()
+        running = statement.running and reduction is not None
+        return structs.replace(
+            statement,
+            ranges=new.ranges,
+            value=new.value,
+            reduction=reduction,
+            guard=guard,
+            accesses=new.accesses,
+            running=running,
+        )
+
+    def mapped(self, statement: Statement, change: Callable[[Expr], Expr]) -> Statement:
+        """Return the statement with a change made to its write, its value and its guard."""
+        write, guard = change(statement.write.element), statement.guard and change(statement.guard)
+        assert isinstance(write, Load)
+        return self.rebuilt(statement, write, change(statement.value), statement.reduction, guard)
 
     def put_before(self, index: int, depth: int, statement: Statement) -> None:
         self._before[self.inside(index, depth)[0]].insert(0, (depth, statement))

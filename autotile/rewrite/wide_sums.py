@@ -86,7 +86,7 @@ class _Sum:
         element = statement.write.element
         if statement.value.dtype != element.dtype:
             total = apply("add", element, statement.value)
-            self.edit.replaced[index] = self._rebuilt(statement, element, total, None, statement.guard)
+            self.edit.replaced[index] = self.edit.rebuilt(statement, element, total, None, statement.guard)
 
     def _from_fill(self) -> bool:
         """If the last statement to touch the tensor before its sums sets all they touch, widen and return True."""
@@ -237,21 +237,10 @@ class _Sum:
             subscripts = tuple(rewrite(subscript, read) for subscript in write.subscripts)
             write = Load(accumulator, subscripts, f32) if summed else structs.replace(write, subscripts=subscripts)
             guard = statement.guard and rewrite(statement.guard, read)
-            self.edit.replaced[index] = self._rebuilt(statement, write, rewrite(value, read), reduction, guard)
-
-    def _rebuilt(
-        self, statement: Statement, write: Load, value: Expr, reduction: str | None, guard: Expr | None
-    ) -> Statement:
-        builder = self.edit.builder
-        builder.add(statement.loops, statement.nest, statement.domain, write, value, reduction=reduction, guard=guard)
-        new = builder.statements.pop()
-        running = statement.running and reduction is not None
-        return structs.replace(
-            statement, value=new.value, reduction=reduction, guard=guard, accesses=new.accesses, running=running
-        )
+            self.edit.replaced[index] = self.edit.rebuilt(statement, write, rewrite(value, read), reduction, guard)
 
     def _new(self, parent: int, suffix: str, depth: int, nest: _Nest, write: Load, value: Expr) -> Statement:
         source = self.statements[parent]
         name, shared = f"{source.name}_{suffix}", source.nest[:depth]
         new = self.edit.statement(name, shared, nest.loops, nest.domain, write, value, ragged=nest.ragged)
-        return structs.replace(self._rebuilt(new, write, value, None, nest.guard), position=source.position)
+        return structs.replace(self.edit.rebuilt(new, write, value, None, nest.guard), position=source.position)

@@ -48,8 +48,8 @@ class ExpressibleFusion(Fusion):
         self.rules, self.built = rules, built
         self.strict = False  # whether statements fuse only into what the back end can express
 
-    def bands(self, depth: int = 0) -> list[Band]:
-        usual = super().bands(depth)
+    def bands(self, indices: range, depth: int = 0) -> list[Band]:
+        usual = super().bands(indices, depth)
         self.strict = True
         return [piece for band in usual for piece in self._mended(band)]
 

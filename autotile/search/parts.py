@@ -33,10 +33,17 @@ class Cut(NamedTuple):
 
 
 class Parts:
-    """One grouping of a kernel's statements into bands, in a space whose pins include the back end's defaults."""
+    """One grouping of a kernel's statements, or of some of its nests, in a space with the back end's defaults."""
 
     def __init__(
-        self, analysis: Analysis, target: Target, space: Space, goal: Goal, mixes: bool = False, depth: int = 0
+        self,
+        analysis: Analysis,
+        target: Target,
+        space: Space,
+        goal: Goal,
+        mixes: bool = False,
+        depth: int = 0,
+        indices: range | None = None,
     ) -> None:
         self.analysis, self.target, self.space, self.pins, self.goal = analysis, target, space, space.pins, goal
         self.footprints = Footprints(analysis.isl)
@@ -47,7 +54,8 @@ class Parts:
             self.fusion = ExpressibleFusion(units, pins, mixes, space.rules, lambda band: self.built(band)[1])
         else:
             self.fusion = Fusion(analysis, units, pins.order, pins.cut or (), mixes)
-        self.bands = self.fusion.bands(depth)
+        self.indices = indices or range(len(analysis.statements))
+        self.bands = self.fusion.bands(self.indices, depth)
         self.barrier = target.barrier if goal == "cycles" else 0  # what a further band adds to the goal's figure
         # What remains if every pin on tiles and structure is dropped.
         self.loosest = Space(

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence, Set
+from contextlib import suppress
+from functools import partial
+from itertools import islice, product
 
 from msgspec import Struct, structs
 
@@ -14,9 +16,10 @@ from autotile.ir.plan import Addresses
 from autotile.ir.space import Space
 from autotile.model.model import Goal, Model
 from autotile.polyhedral.band import Band
+from autotile.polyhedral.fusion import nests
 from autotile.program.cube_match import cube_product
 from autotile.program.program import Operation, Program
-from autotile.program.rewriting import Rewritten
+from autotile.program.rewriting import VIEWS, Rewritten
 from autotile.rewrite.vector_types import check_types
 from autotile.search.failures import BadTiles, NothingFits, NothingToMix, after_cut, among_groupings, among_stagings
 from autotile.search.joins import Joins
@@ -24,14 +27,16 @@ from autotile.search.matching import Pin, band_pins, check_all_met, check_cuts, 
 from autotile.search.parts import Part, Parts
 from autotile.search.pool import Solution
 from autotile.search.solvers import Outcome, Solver
-from autotile.search.stagings import stagings
+from autotile.search.stagings import spellings, stagings
 from autotile.targets.schema import Target
+
+_MOST_NESTS = 3  # that one step of the shortest path plans together, as a product with its bias and its activation
 
 
 class Planning(Struct, frozen=True):
     """All that is known of a planned kernel. Plans and reports are made from it."""
 
-    source: Kernel  # as it was read; the analysis holds it as it was planned
+    source: Kernel  # as it was read, but for views; the analysis holds it as it was planned
     analysis: Rewritten
     target: Target
     goal: Goal
@@ -85,6 +90,9 @@ class _Attempt(Struct, frozen=True):
     def figure(self) -> int:
         return sum(band.solutions[0].figure for band in self.bands)
 
+    def __add__(self, later: _Attempt) -> _Attempt:
+        return _Attempt(self.bands + later.bands, self.lower_bound + later.lower_bound, self.pins | later.pins)
+
 
 def plan_kernel(
     kernel: Kernel,
@@ -103,7 +111,9 @@ def plan_kernel(
     space = space.with_defaults()
     if space.rules.scatters_in_order:
         kernel = structs.replace(kernel, promises=Promises(finite=kernel.promises.finite))
-    every = [analysis] if analysis else stagings(kernel, target, space.rules.without_rewrites)
+    without = space.rules.without_rewrites
+    forms = (form for spelling in spellings(kernel, without) for form in stagings(kernel, target, without, spelling))
+    every = [analysis] if analysis else forms
     best, chosen, bound = _Attempt(), None, math.inf
     failures: list[Error] = []
     for staging in islice(every, 1 if solver == "greedy" else None):
@@ -113,7 +123,7 @@ def plan_kernel(
                 if not cube_product(statement, target):
                     check_types(statement, target)
             cutoff = best.figure - 1 if best.bands else math.inf
-            attempt = _best_grouping(Parts(staging, target, space, goal), bands, solver, top, cutoff)
+            attempt = _best_bands(Parts(staging, target, space, goal), bands, solver, top, cutoff)
         except Error as error:
             failures.append(error)
             continue
@@ -122,20 +132,83 @@ def plan_kernel(
             best, chosen = attempt, staging
     if not chosen:
         raise among_stagings(failures)
-    return Planning(kernel, chosen, target, goal, best.bands, int(bound))
+    return Planning(chosen.source if VIEWS in chosen.rewrites else kernel, chosen, target, goal, best.bands, int(bound))
 
 
-def _best_grouping(plain: Parts, bands: list[Band] | None, solver: Solver, top: int, cutoff: float) -> _Attempt:
-    """Return the cheaper of the plain and the mixed grouping. Raise if neither fits and there is no cutoff."""
+def _best_bands(plain: Parts, bands: list[Band] | None, solver: Solver, top: int, cutoff: float) -> _Attempt:
+    """Return the best bands for all the statements. Raise if none fit and there is no cutoff."""
     plain.bands = bands or plain.bands
     mixed = [] if bands else _with_mixed_bands(plain, solver)
+    best, failure = _Attempt(), None
+    try:
+        best = _best_grouping(plain, mixed, solver, top, cutoff)
+    except Error as error:
+        failure = error
+    # Fusion takes the longest runs. Where one did not hold, no single cut of it need be good either.
+    taken = [set(band.model.program.band.member) for band in best.bands]
+    given_up = [band for parts in (plain, *mixed) for band in parts.bands if set(band.member) not in taken]
+    free = not bands and solver != "greedy" and plain.pins.cut != () and not plain.pins.mixed
+    runs = nests(plain.analysis.statements) if free and (not failure or band_pins(plain.pins)) else []
+    if any(sum(not band.member.keys().isdisjoint(run) for run in runs) > 1 for band in given_up):
+        with suppress(Error):
+            limit = best.figure - 1 if best.bands else cutoff
+            path = _checked(plain, _shortest_path(plain, runs, solver, top, limit))
+            if path.bands and best.pins <= path.pins:
+                return structs.replace(path, lower_bound=min(path.lower_bound, best.lower_bound))
+    if failure:
+        raise failure
+    return best
+
+
+def _checked(parts: Parts, attempt: _Attempt) -> _Attempt:
+    if attempt.bands:
+        check_all_met(parts.space, [band.model.program for band in attempt.bands], parts.analysis.kernel, parts.target)
+    return attempt
+
+
+def _shortest_path(whole: Parts, runs: Sequence[range], solver: Solver, top: int, cutoff: float) -> _Attempt:
+    """Return the cheapest way through the kernel's nests, each planned alone or with a few before it."""
+    wanted = band_pins(whole.pins)
+    rank = partial(_rank, wanted=wanted)
+    # The best way to the start of each nest. Where pins name bands, there is one for each count of bands so far.
+    paths = [{0: _Attempt(lower_bound=0)}]
+    for stop in range(1, len(runs) + 1):
+        found: dict[int, _Attempt] = {}
+        for start in (start for start in reversed(range(stop)[-_MOST_NESTS:]) if stop - start < len(runs)):
+            for parts, before in product(_joining(whole, runs[start], runs[stop - 1], solver), paths[start].values()):
+                limit = found[0].figure - 1 if 0 in found else cutoff
+                with suppress(Error):
+                    last = _Planner(parts, solver, top).sequence(parts.bands, len(before.bands), limit - before.figure)
+                    if last.bands:
+                        path = before + last
+                        count = len(path.bands) if wanted else 0
+                        found[count] = min(found.get(count, path), path, key=rank)
+        paths.append(found)
+    return min(paths[-1].values(), key=rank, default=_Attempt())
+
+
+def _joining(whole: Parts, first: range, last: range, solver: Solver) -> Iterator[Parts]:
+    """Yield the groupings of the nests from one to another in which some band reaches into both. Mixed ones lead."""
+    with suppress(Error):
+        plain = Parts(whole.analysis, whole.target, whole.space, whole.goal, indices=range(first.start, last.stop))
+        for parts in (*_with_mixed_bands(plain, solver), plain):
+            if any(all(not band.member.keys().isdisjoint(end) for end in (first, last)) for band in parts.bands):
+                yield parts
+
+
+def _rank(attempt: _Attempt, wanted: Set[Pin]) -> tuple[int, int]:
+    return -len(attempt.pins & wanted), attempt.figure
+
+
+def _best_grouping(plain: Parts, mixed: list[Parts], solver: Solver, top: int, cutoff: float) -> _Attempt:
+    """Return the cheaper of the plain and the mixed grouping. Raise if neither fits and there is no cutoff."""
     # Mixed bands come first, since they bound the rest, and plain ones win a tie. Greedy search has no mixed ones.
     options = mixed if mixed and plain.pins.mixed else [plain, *mixed] if solver == "greedy" else [*mixed, plain]
     best, bound = _Attempt(), math.inf
     failures: list[tuple[Parts, Error]] = []
     for parts in options:
         try:
-            attempt = _attempt(parts, solver, top, best.figure if best.bands else cutoff)
+            attempt = _checked(parts, _attempt(parts, solver, top, best.figure if best.bands else cutoff))
         except Error as error:
             failures.append((parts, error))
             continue
@@ -143,7 +216,7 @@ def _best_grouping(plain: Parts, bands: list[Band] | None, solver: Solver, top: 
         best = attempt if attempt.bands and (parts is plain or solver != "greedy") else best
     if not best.bands and cutoff == math.inf:
         raise among_groupings(failures)
-    return _Attempt(best.bands, bound)
+    return _Attempt(best.bands, bound, best.pins)
 
 
 def _with_mixed_bands(plain: Parts, solver: Solver) -> list[Parts]:
@@ -151,9 +224,9 @@ def _with_mixed_bands(plain: Parts, solver: Solver) -> list[Parts]:
     analysis, target, pins = plain.analysis, plain.target, plain.pins
     if pins.mixed and solver == "greedy":
         raise InputError("the greedy solver has no mixed bands")
-    products = any(cube_product(statement, target) for statement in analysis.statements)
+    products = any(cube_product(analysis.statements[index], target) for index in plain.indices)
     if pins.mixed is not False and products and (len(plain.bands) > 1 or plain.fusion.unit.idles(plain.bands[0])):
-        mixed = Parts(analysis, target, plain.space, plain.goal, mixes=True)
+        mixed = Parts(analysis, target, plain.space, plain.goal, mixes=True, indices=plain.indices)
         if any(band.mixed for band in mixed.bands):
             return [mixed]
     if pins.mixed:
@@ -171,8 +244,6 @@ def _attempt(parts: Parts, solver: Solver, top: int, cutoff: float) -> _Attempt:
     except BadTiles as error:
         error.parts = parts
         raise
-    if attempt.bands:
-        check_all_met(parts.space, [band.model.program for band in attempt.bands], parts.analysis.kernel, parts.target)
     return attempt
 
 
@@ -238,7 +309,7 @@ class _Planner:
             if not attempt.bands or needed <= attempt.pins:
                 attempts.append(attempt)
                 found = (option for option in (best, attempt) if option.bands)
-                best = min(found, key=lambda a: (-len(a.pins & (self.wanted | met)), a.figure), default=best)
+                best = min(found, key=partial(_rank, wanted=self.wanted | met), default=best)
 
         if best.bands:
             bounds = [a.lower_bound for a in attempts if not a.bands or a.figure >= best.figure]

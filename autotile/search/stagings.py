@@ -1,4 +1,4 @@
-"""The forms in which a kernel is planned: they differ in which sums of products are rewritten for the cube."""
+"""The forms in which a kernel is planned: they differ in spelling, and in which sums are rewritten for the cube."""
 
 from __future__ import annotations
 
@@ -10,7 +10,18 @@ from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.fusion import ragged_bands
 from autotile.polyhedral.ragged import follows_data
 from autotile.program.cube_match import cube_product
-from autotile.program.rewriting import GUARD_RAGGED, STAGE, STAGE_ALL, START_AT_ZERO, TRANSPOSE, Rewritten, normalise
+from autotile.program.rewriting import (
+    GUARD_RAGGED,
+    MAY_LOSE,
+    RESPELLINGS,
+    STAGE,
+    STAGE_ALL,
+    START_AT_ZERO,
+    TRANSPOSE,
+    Rewritten,
+    normalise,
+    respelled,
+)
 from autotile.rewrite.operands import may_gain
 from autotile.search.parts import Parts
 from autotile.targets.schema import Target
@@ -19,13 +30,22 @@ USUAL = frozenset({STAGE, START_AT_ZERO, TRANSPOSE})
 EAGER = USUAL - {STAGE} | {STAGE_ALL}
 
 
-def stagings(kernel: Kernel, target: Target, without: Collection[str] = ()) -> Iterator[Rewritten]:
+def spellings(kernel: Kernel, without: Collection[str] = ()) -> Iterator[tuple[str, ...]]:
+    """Yield the rewrites for each spelling that is tried: none; those that add no work; and all that apply."""
+    yield ()
+    found = respelled(kernel, () if kernel.any_size else set(RESPELLINGS).difference(without)).rewrites
+    yield from filter(None, dict.fromkeys([tuple(name for name in found if name not in MAY_LOSE), found]))
+
+
+def stagings(
+    kernel: Kernel, target: Target, without: Collection[str] = (), spelling: Collection[str] = ()
+) -> Iterator[Rewritten]:
     """Yield the kernel with the sums staged that plainly gain; then with all that can be, if those are more."""
-    usual = analyse(kernel, target, USUAL.difference(without))
+    usual = analyse(kernel, target, USUAL.difference(without).union(spelling))
     yield usual
     left_off = (s for s in usual.statements if may_gain(s) and not cube_product(s, target))
     if target.cube and STAGE_ALL not in without and any(left_off):
-        eager = analyse(kernel, target, EAGER.difference(without))
+        eager = analyse(kernel, target, EAGER.difference(without).union(spelling))
         if eager.names != usual.names:
             yield eager
 
@@ -36,7 +56,7 @@ def analyse(
     """Return the kernel after these rewrites. Ragged loops become conditions if no band could follow the data."""
     if not any(statement.ragged for statement in kernel.statements):
         return Rewritten(kernel, target, rewrites, off_cube)
-    source = Analysis(normalise(kernel))
+    source = Analysis(normalise(respelled(kernel, rewrites).kernel))
     if all(follows_data(source, band) for band in ragged_bands(source)):
         analysis = Rewritten(kernel, target, rewrites, off_cube)
         bands = list(ragged_bands(analysis))

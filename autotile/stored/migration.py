@@ -6,7 +6,7 @@ the plan is from an earlier model and that band now needs other buffers.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import takewhile
 
@@ -25,6 +25,7 @@ from autotile.polyhedral.regions import scattering_loops
 from autotile.program.band_builder import BandBuilder
 from autotile.program.build import (
     BuiltBand,
+    build,
     build_band,
     builder_for,
     check_listed_once,
@@ -39,17 +40,40 @@ from autotile.program.hoisting import loads, unhoistable, way_out
 from autotile.program.joins import parts_to_join, small_kernel
 from autotile.program.paths import skippable
 from autotile.program.program import Point, Program
-from autotile.program.rewriting import START_AT_ZERO, TRANSPOSE, Rewritten
+from autotile.program.rewriting import RESPELLINGS, START_AT_ZERO, TRANSPOSE, Rewritten
 from autotile.program.splitting import joining_of
 from autotile.search.pinning import held_level
 from autotile.search.placing import solution_of
-from autotile.search.stagings import analyse, stagings
+from autotile.search.stagings import USUAL, analyse, spellings, stagings
 from autotile.stored.added_statements import Verdict, nearest_form, with_added_statements
 from autotile.targets.schema import DDR, Target
 
 
 def migrate(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Mapping, plans.Addresses]:
     """Return the mapping that the plan's bands show, and the addresses that stand."""
+    if stored.mapping or stored.revision < plans.REVISION:
+        rewrites = stored.mapping.rewrites if stored.mapping else ()
+        return _migrated(kernel, target, stored, set(RESPELLINGS).intersection(rewrites))
+    found, failures = [], []
+    for spelling in spellings(kernel):
+        try:
+            found.append(_migrated(kernel, target, stored, spelling))
+        except Error as error:
+            failures.append(error)
+    if not found:
+        raise failures[0]
+    listed = {(buffer.name, len(buffer.shape)) for band in stored.bands for buffer in band.on_chip}
+
+    def strangers(mapping: Mapping) -> int:  # with no mapping, only the buffers tell the spelling
+        buffers = (buffer for band in build(kernel, target, mapping).bands for buffer in band.program.buffers)
+        return len({(buffer.name, len(buffer.dims)) for buffer in buffers} - listed)
+
+    return min(found, key=lambda each: strangers(each[0])) if len(found) > 1 else found[0]
+
+
+def _migrated(
+    kernel: Kernel, target: Target, stored: plans.Plan, spelling: Collection[str]
+) -> tuple[Mapping, plans.Addresses]:
     numbered = [(index, band) for index, band in enumerate(stored.bands) if band.role != "join"]
     older, bands = stored.revision < plans.REVISION, [band for _, band in numbered]
     listed = {name for band in bands for name in band.statements}
@@ -57,7 +81,8 @@ def migrate(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Mapping
     if analysis and len(analysis.names) > sum(len(band.statements) for band in bands):
         numbered = list(with_added_statements(analysis, kernel, target, bands, partial(_verdict, analysis, target)))
     if not analysis:
-        analysis = next((f for f in forms(kernel, target, bands) if f.names == listed), None) or analyse(kernel, target)
+        alike = (form for form in forms(kernel, target, bands, spelling) if form.names == listed)
+        analysis = next(alike, None) or analyse(kernel, target, USUAL.union(spelling))
     check_listed_once(analysis, (name for _, band in numbered for name in band.statements))
     mappings, standing = [], []
     for index, band in numbered:
@@ -71,15 +96,17 @@ def migrate(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Mapping
     return migrated, plans.addresses_of(standing)
 
 
-def forms(kernel: Kernel, target: Target, bands: Sequence[plans.Band] = ()) -> Iterator[Rewritten]:
+def forms(
+    kernel: Kernel, target: Target, bands: Sequence[plans.Band] = (), spelling: Collection[str] = ()
+) -> Iterator[Rewritten]:
     """Yield the kernel in each form that a stored plan may have, the likeliest first."""
-    yield from stagings(kernel, target)
-    yield from stagings(kernel, target, without=[TRANSPOSE])  # the plan leaves that to a path into the cube
+    yield from stagings(kernel, target, (), spelling)
+    yield from stagings(kernel, target, [TRANSPOSE], spelling)  # the plan leaves that to a path into the cube
     if bands:  # it may keep products on the vector unit, as the source has them
         prepared = {name for band in bands if len(band.levels) > 1 for name in band.statements}
         prepared |= {name.removesuffix("_zero") for band in bands for name in band.statements if name.endswith("_zero")}
         off_cube = [s.name for s in kernel.statements if s.reduction == "add" and s.name not in prepared]
-        yield analyse(kernel, target, [START_AT_ZERO], off_cube)
+        yield analyse(kernel, target, [START_AT_ZERO, *spelling], off_cube)
 
 
 def _verdict(analysis: Analysis, target: Target, band: plans.Band) -> Verdict:

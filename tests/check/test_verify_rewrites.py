@@ -315,7 +315,7 @@ def tensor(name, **changes):
     ("change", "fault"),
     [
         (statement(0, distinct=lambda s: s.write.subscripts[0]), "takes I[t] to be distinct"),
-        (statement(1, running=lambda s: True), "S1 is a running maximum"),
+        (statement(0, running=lambda s: True), "S0 is a running maximum"),
         (statement(1, accesses=lambda s: s.accesses[1:]), "S1 touches X[t, d] in a way"),
         (statement(0, accesses=lambda s: (*s.accesses[:-1], structs.replace(s.write, exact=True))), "touches Y["),
         (statement(1, ranges=lambda s: (range(8), range(7))), "another box"),

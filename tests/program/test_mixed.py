@@ -77,10 +77,12 @@ def test_parts_that_are_added_without_their_maxima_are_wrong(monkeypatch):
     assert failed(*lowered("flash_attention", **ATTENTION, split={"j": 3})) == {"results"}
 
 
-def test_a_plain_max_is_waited_for(write):
-    nest = write(shipped_kernels()["flash_attention"].read_text().replace("running_max", "max"))
+def test_a_plain_max_is_waited_for_only_if_no_rescaling_can_follow_it(write):
+    text = shipped_kernels()["flash_attention"].read_text().replace("running_max", "max")
+    options = {"sizes": {"H": 1, "S": 512}, "fix": {"j": 32}, "mixed": True, "cut": "none"}
+    assert autotile.tile(write(text), **options).cycles == autotile.tile("flash_attention", **options).cycles
     with pytest.raises(autotile.Infeasible, match="j cannot be tiled by 32"):
-        autotile.tile(nest, sizes={"H": 1, "S": 512}, fix={"j": 32}, mixed=True, cut="none")
+        autotile.tile(write(text.replace("exp(", "1 + exp(")), **options)
 
 
 def test_a_stored_plan_with_unequal_levels_is_refused(cli, write):

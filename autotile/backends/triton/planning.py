@@ -45,6 +45,7 @@ class Emitted(Triton):
 
     most_programs = None
     unpacked = True
+    respells = True
 
     def __init__(self) -> None:
         super().__init__({})

@@ -1,0 +1,53 @@
+"""Gives a sum the forms that the cube takes: one product a statement, and a maximum that it need not wait for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from msgspec import structs
+
+from autotile.ir.dtypes import Kind
+from autotile.ir.expr import Expr, Op, walk
+from autotile.ir.kernel import Kernel
+from autotile.polyhedral.contraction import looks_like_product
+from autotile.rewrite.editing import Rewrite
+
+
+def with_products_apart(kernel: Kernel) -> Kernel:
+    """Rewrite `C += A B + D E` as `C += A B; C += D E`."""
+    edit = Rewrite(kernel)
+    for index, statement in enumerate(kernel.statements):
+        if statement.reduction != "add" or statement.guard or statement.write.tensor in statement.inputs:
+            continue
+        first, *others = terms = list(_terms(statement.value))
+        if others and all(looks_like_product(structs.replace(statement, value=term)) for term in terms):
+            write, where = statement.write.element, (statement.nest, statement.loops, statement.domain)
+            edit.replaced[index] = edit.rebuilt(statement, write, first, "add", None)
+            for term in others:
+                new = edit.statement(f"{statement.name}_term", *where, write, term, "add", statement.ragged)
+                edit.put_after(index, len(statement.loops), structs.replace(new, position=statement.position))
+    return edit.finished()
+
+
+def _terms(value: Expr) -> Iterator[Expr]:
+    """An integer sum that is cast may have wrapped, so it stays whole."""
+    match value:
+        case Op("cast", (Op("add") as inner,), dtype) if dtype.kind is inner.dtype.kind is Kind.FLOAT:
+            yield from _terms(inner) if dtype.bits >= inner.dtype.bits else [value]
+        case Op("add", args):
+            yield from (term for arg in args for term in _terms(arg))
+        case _:
+            yield value
+
+
+def with_running_maxima(kernel: Kernel) -> Kernel:
+    """Mark each maximum that a product of exponentials follows. Fusion decides if the mark can be used."""
+    edit = Rewrite(kernel)
+    for index, statement in enumerate(kernel.statements):
+        if statement.reduction == "max" and statement.write.element.dtype.kind is Kind.FLOAT and not statement.running:
+            later = kernel.statements[index + 1 :]
+            readers = (each for each in later if statement.write.tensor in each.inputs)
+            exponential = any(isinstance(n, Op) and n.op == "exp" for each in readers for n in walk(each.value))
+            if exponential and any(map(looks_like_product, later)):
+                edit.replaced[index] = structs.replace(statement, running=True)
+    return edit.finished()
