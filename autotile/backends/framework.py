@@ -81,10 +81,8 @@ class Framework(ABC):
     def why_not(self, program: Program, target: Target) -> str | None:
         """Return why the framework cannot express a band, or None if it can."""
         band = program.band
-        if any(row and len(row.terms) > 1 for member in band.members for row in member.schedule):
-            return "its loops are skewed"
-        if not program.matrix and len(program.levels) > 1:
-            return "it has several levels of tiles off the cube"
+        if reason := why_not_as_blocks(program):
+            return reason
         for member in (step.performs for step in program.steps if step.performs and program.matrix):
             sums = [loop.name for k, loop in enumerate(band.loops) if loop.extent > 1 and reduces(member, k)]
             if len(sums) > 1:
@@ -252,3 +250,13 @@ def how_parts_join(program: Program) -> str:
 def _start(fill: Statement) -> str:
     assert isinstance(fill.value, Const)  # or the reduction could not be split
     return f"{fill.write.tensor} with {fill.value.value:g}"
+
+
+def why_not_as_blocks(program: Program) -> str | None:
+    """Return why a band's tiles are not plain blocks of its loops, or None if they are."""
+    band = program.band
+    if any(row and len(row.terms) > 1 for member in band.members for row in member.schedule):
+        return "its loops are skewed"
+    if not program.matrix and len(program.levels) > 1:
+        return "it has several levels of tiles off the cube"
+    return None

@@ -89,9 +89,9 @@ def _elementwise(formula: str, inputs: Sequence[Operand], output: Operand) -> st
     merged = [(has, math.prod(axis[0] for axis in run)) for has, run in runs] or [([False] * len(inputs), 1)]
     loops, tensors, elements = {f"i{k}": extent for k, (_, extent) in enumerate(merged)}, [], []
     for place, operand in enumerate(inputs):
-        own = [name for name, (has, _) in zip(loops, merged, strict=True) if has[place]]
-        tensors.append(operand.declared(f"X{place}", [loops[name] for name in own]))
-        elements.append(f"X{place}[{', '.join(own)}]" if own else f"X{place}")
+        indices = [name for name, (has, _) in zip(loops, merged, strict=True) if has[place]]
+        tensors.append(operand.declared(f"X{place}", [loops[name] for name in indices]))
+        elements.append(f"X{place}[{', '.join(indices)}]" if indices else f"X{place}")
     tensors.append(output.declared("Y", list(loops.values())))
     return _nest(tensors, loops, f"Y[{', '.join(loops)}] = {formula.format(*elements)}")
 

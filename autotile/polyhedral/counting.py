@@ -40,12 +40,14 @@ def _count_tied(loops: Sequence[int], bounds: Sequence[Affine], box: Sequence[ra
     *others, last = sorted(loops, key=lambda k: len(box[k]))
     if not others:
         return len(box[last])
-    own = [bound for bound in bounds if bound.iterators.intersection(loops)]
-    if math.prod(len(box[k]) for k in others) > _MAX_ROWS or any(abs(c) > _MAX_NUMBER for b in own for _, c in b.terms):
+    tying = [bound for bound in bounds if bound.iterators.intersection(loops)]
+    if math.prod(len(box[k]) for k in others) > _MAX_ROWS or any(
+        abs(c) > _MAX_NUMBER for b in tying for _, c in b.terms
+    ):
         return None
     values = dict(zip(others, np.meshgrid(*(np.arange(box[k].start, box[k].stop) for k in others)), strict=True))
     start, stop = (np.full(values[others[0]].shape, end) for end in (box[last].start, box[last].stop))
-    for bound in own:  # step * last + rest >= 0
+    for bound in tying:  # step * last + rest >= 0
         step, rest = dict(bound.terms).get(last, 0), bound.evaluate(values | {last: 0})
         if step > 0:
             start = np.maximum(start, -(rest // step))

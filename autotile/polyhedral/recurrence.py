@@ -53,8 +53,8 @@ def recurrent_band(analysis: Analysis, indices: Sequence[int], depth: int, pinne
     if not skewed or _tiled(skewed) <= _tiled(band):
         return band
     # A skew that takes a loop from the cores is not worth it, unless an order names its loops.
-    own, new = ({loop.name for loop in each.loops} for each in (band, skewed))
-    return skewed if _parallel(skewed) >= _parallel(band) or new in (own, set(pinned_order)) else band
+    names, new = ({loop.name for loop in each.loops} for each in (band, skewed))
+    return skewed if _parallel(skewed) >= _parallel(band) or new in (names, set(pinned_order)) else band
 
 
 def _parallel(band: Band) -> int:

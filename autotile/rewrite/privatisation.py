@@ -33,8 +33,8 @@ def with_private_scratch(kernel: Kernel) -> Kernel:
     def expand(node: Expr) -> Expr:
         if not isinstance(node, Load) or node.tensor not in private:
             return node
-        own = (iterator(k) - values.start for k, values in private[node.tensor].items())
-        return Load(node.tensor, (*own, *node.subscripts), node.dtype)
+        leading = (iterator(k) - values.start for k, values in private[node.tensor].items())
+        return Load(node.tensor, (*leading, *node.subscripts), node.dtype)
 
     for index in {index for name in private for index in users[name]}:
         edit.replaced[index] = edit.mapped(kernel.statements[index], partial(rewrite, rule=expand))

@@ -39,11 +39,11 @@ def _stated(value: object) -> Any:
     return {key: _stated(part) for key, part in value.items()} if isinstance(value, dict) else value
 
 
-def _rebased(own: Any, base: Any, old: Any) -> Any:
-    """Return `own` with what it shares with `base` taken from `old`. None stands for a missing key."""
-    if own == base:
+def _rebased(stated: Any, base: Any, old: Any) -> Any:
+    """Return `stated` with what it shares with `base` taken from `old`. None stands for a missing key."""
+    if stated == base:
         return old
-    if not all(isinstance(each, dict) for each in (own, base, old)):
-        return own
-    merged = {key: _rebased(own.get(key), base.get(key), old.get(key)) for key in {*own, *base, *old}}
+    if not all(isinstance(each, dict) for each in (stated, base, old)):
+        return stated
+    merged = {key: _rebased(stated.get(key), base.get(key), old.get(key)) for key in {*stated, *base, *old}}
     return {key: value for key, value in merged.items() if value is not None}

@@ -95,8 +95,8 @@ class Liveness:
         masked = guard or (not statement.rectangular and self._tensor(write) == statement.write.tensor)
         axes, bits = self._axes(write), write.dtype.bits
         if action.reduction:
-            own = {k for k, row in enumerate(action.member.schedule) if row} & self.loops
-            source, wide = Axes(own), max(bits, 32)
+            scheduled = {k for k, row in enumerate(action.member.schedule) if row} & self.loops
+            source, wide = Axes(scheduled), max(bits, 32)
             folded = source - axes
             if value:
                 self._use(value).readers += 1

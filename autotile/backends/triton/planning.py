@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from autotile.backends.framework import why_not_as_blocks
 from autotile.backends.rules import FrameworkRules
 from autotile.backends.triton.blocks import single_loops, why_not_beside_product
 from autotile.backends.triton.configs import Triton
@@ -59,12 +60,7 @@ class Emitted(Triton):
         ]
 
     def why_not(self, program: Program, target: Target) -> str | None:
-        band = program.band
-        if any(row and len(row.terms) > 1 for member in band.members for row in member.schedule):
-            return "its loops are skewed"
-        if not program.matrix and len(program.levels) > 1:
-            return "it has several levels of tiles off the cube"
-        return None
+        return why_not_as_blocks(program)
 
     def caps(self, kernel: Kernel, program: Program, target: Target) -> Iterator[Cap]:
         if reason := why_not_beside_product(program, self.single_loops(program)):
