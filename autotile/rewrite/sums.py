@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
+from autotile.ir.conversions import unwidened
 from autotile.ir.dtypes import Kind
-from autotile.ir.expr import Expr, Op, walk
+from autotile.ir.expr import Const, Expr, Load, Op, loads, rewrite, walk
 from autotile.ir.kernel import Kernel
 from autotile.polyhedral.contraction import looks_like_product
 from autotile.rewrite.editing import Rewrite
@@ -48,6 +49,28 @@ def with_running_maxima(kernel: Kernel) -> Kernel:
             later = kernel.statements[index + 1 :]
             readers = (each for each in later if statement.write.tensor in each.inputs)
             exponential = any(isinstance(n, Op) and n.op == "exp" for each in readers for n in walk(each.value))
-            if exponential and any(map(looks_like_product, later)):
+            if exponential and any(map(looks_like_product, later)) and _only_in_ratios(kernel, index):
                 edit.replaced[index] = structs.replace(statement, running=True)
     return edit.finished()
+
+
+def _only_in_ratios(kernel: Kernel, maximum: int) -> bool:
+    """Whether the sums that a maximum weights are only divided by one another.
+
+    Over a row of -inf the source's sums are NaN and online ones are 0, and only their ratios agree.
+    """
+    weighted, sums = {kernel.statements[maximum].write.tensor}, set[str]()
+    for statement in kernel.statements[maximum + 1 :]:
+        if not weighted.isdisjoint(statement.inputs):
+            (sums if statement.reduction == "add" else weighted).add(statement.write.tensor)
+
+    def is_sum(value: Expr) -> bool:
+        return isinstance(bare := unwidened(value), Load) and bare.tensor in sums
+
+    def hide(node: Expr) -> Expr:
+        ratio = isinstance(node, Op) and node.op == "div" and all(map(is_sum, node.args))
+        return Const(0.0, node.dtype) if ratio else node
+
+    values = (each for s in kernel.statements for each in (s.value, s.guard, *s.write.subscripts) if each)
+    escapes = any(load.tensor in sums for value in values for load in loads(rewrite(value, hide)))
+    return not escapes and all(kernel.tensors[name].role == "temporary" for name in sums)

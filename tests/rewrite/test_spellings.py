@@ -126,6 +126,14 @@ def test_a_transposed_convolution_reaches_the_cube():
     assert any("L0" in band.levels for band in autotile.tile(overlapping_sum(512)[0]).bands)
 
 
+@pytest.mark.parametrize("result", ["acc[v] / total", "acc[v]", "acc[v] / (total + 1)"])
+def test_a_row_of_minus_infinity_gives_the_sources_nan(result):
+    text = attention(64)[0].replace("acc[v] / total", result)
+    assert bool(respelled(load_kernel(text, {}), RESPELLINGS).rewrites) == (result == "acc[v] / total")
+    inputs = {"Q": np.full((64, 32), -np.inf), "K": np.ones((512, 32)), "V": np.ones((512, 32))}
+    assert np.isnan(autotile.run(text, inputs=inputs)["O"]).all()
+
+
 def layers(count):
     def layer(k):
         product = "s: f32 = 0", ("k:1024", f"s += T[{k}, m, k] * W{k}[k, n]")
