@@ -12,7 +12,6 @@ from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Pins
 from autotile.ir.space import Allowed, Space
 from autotile.program.program import Program
-from autotile.program.rewriting import RESPELLINGS
 from autotile.search.constants import BandRules, ConstantRules
 from autotile.search.pinning import given_tiles
 from autotile.targets.schema import Target
@@ -29,7 +28,7 @@ class FrameworkRules(Struct, frozen=True):
         """Return the user's space under these rules, once for each setting that the framework can write out."""
         framework = self.framework
         rules = ConstantRules(
-            without_rewrites=() if framework.respells else RESPELLINGS,
+            as_written=not framework.respells,
             equal_levels=framework.equal_levels,
             nested=framework.nested,
             unpacked=framework.unpacked,

@@ -12,7 +12,7 @@ from autotile.check.conflicts import Conflict, Conflicts, earlier
 from autotile.check.instructions import buffer_of, joined_by, stored_tensor, stores
 from autotile.check.scopes import Scope, scoped_instructions
 from autotile.ir.isl import IN, OUT, SET, Isl, next_question, space
-from autotile.ir.kernel import Kernel, Statement
+from autotile.ir.kernel import Kernel, Statement, relation_text
 from autotile.ir.tile_program import Band, Compute, For, Instruction, Member
 
 
@@ -48,6 +48,7 @@ class OrderRules:
         """The bands are those that run the kernel's statements."""
         self.kernel, self.bands, self.isl = kernel, bands, context
         self._maps: dict[object, isl.Map] = {}
+        self._domains: dict[int, isl.Set] = {}  # of those maps, by id
         self._verdicts: dict[object, isl.Map | None] = {}
         self.combined = {
             (band.number, stored_tensor(store)) for band in bands for store, _ in stores(band) if joined_by(store)
@@ -93,7 +94,7 @@ class OrderRules:
         return self._maps[key]
 
     def coverage(self) -> Iterator[str]:
-        """Every instance runs once. One that lacks a loop may run again in each of its tiles."""
+        """Every instance that matters runs once. One that lacks a loop may run again in each of its tiles."""
         seen: set[int] = set()
         for statement in self.kernel.statements:
             found = self.executions[statement.name]
@@ -104,12 +105,12 @@ class OrderRules:
             where = run.where
             if run.repeated and self._updates_in_place(run, statement.write.tensor):
                 yield f"{where}: {statement.name} updates {statement.write.tensor} again in each tile"
+            domain, reached = self.isl.set(statement.domain), self._reached(run)
+            if not (missed := self._missed(statement, reached)).is_empty():
+                yield f"{where}: {_instance(statement, coordinates(missed))} never runs"
             if id(run.when) in seen:
                 continue
             seen.add(id(run.when))
-            domain, reached = self.isl.set(statement.domain), run.when.domain()
-            if not (missed := domain.subtract(reached)).is_empty():
-                yield f"{where}: {_instance(statement, coordinates(missed))} never runs"
             twice = run.when.range_product(run.when)
             pairs = twice.range().unwrap()
             alike = pairs
@@ -121,6 +122,32 @@ class OrderRules:
                 yield f"{where}: {_instance(statement, repeated)} runs twice"
             if not (extra := reached.subtract(domain)).is_empty():
                 yield f"{where}: {_instance(statement, coordinates(extra))} runs, and the source has no such iteration"
+
+    def reached(self, name: str) -> isl.Set:
+        """Return the instances of a statement that the program runs."""
+        return self._reached(self.executions[name][0])
+
+    def _reached(self, run: _Execution) -> isl.Set:
+        if id(run.when) not in self._domains:
+            self._domains[id(run.when)] = run.when.domain()
+        return self._domains[id(run.when)]
+
+    def _missed(self, statement: Statement, reached: isl.Set) -> isl.Set:
+        """Return the instances that do not run, but for terms that change nothing and values that nothing reads."""
+        missed, name = self.isl.set(statement.support or statement.domain).subtract(reached), statement.write.tensor
+        if missed.is_empty() or self.kernel.tensors[name].role != "temporary":
+            return missed
+        writes = self.isl.map(relation_text(len(statement.loops), statement.write.subscripts))
+        needed = isl.Set.empty(missed.get_space())
+        for reader in self.kernel.statements:
+            own = reader.write if reader is statement else None
+            for access in (a for a in reader.accesses if a.reads and a.tensor == name and a is not own):
+                instances = self.isl.set(access.domain)
+                for run in self.executions[reader.name][:1]:
+                    instances = instances.intersect(self._reached(run))
+                elements = instances.apply(self.isl.map(relation_text(len(reader.loops), access.subscripts)))
+                needed = needed.union(elements.apply(writes.reverse()))
+        return missed.intersect(needed)
 
     def _updates_in_place(self, run: _Execution, tensor: str) -> bool:
         """Whether the band reads the tensor before it writes it, so that a second run would see the first's result."""

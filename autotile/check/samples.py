@@ -18,7 +18,7 @@ from autotile.check.arrays import Array, Fault
 from autotile.check.differences import Judge, Result, reads_data, tolerance
 from autotile.check.instructions import joined_by, stored_tensor, stores
 from autotile.check.lowered import Lowered
-from autotile.check.order_rules import coordinates
+from autotile.check.order_rules import OrderRules, coordinates
 from autotile.check.reference import Reference
 from autotile.check.rounding import STRICTER, narrow_sums, steady_contents, summed_loops
 from autotile.check.scopes import Scope
@@ -83,6 +83,7 @@ class _Band:
         self.outermost = [tiles[0] for tiles in self.dimensions if tiles and tiles[1] == 0]
         self.names = {member.statement.name for member in self.band.members}
         self.statements = [s for s in (self.band.kernel or self.program.kernel).statements if s.name in self.names]
+        self.order = OrderRules(band.kernel or self.program.kernel, [band], self.isl)
         self.split = _SplitSample(self.program, band, self.isl)
         self.reference = Reference(self.statements, self.isl)
         read = (self.tensors[name] for name in bounding(self.statements))
@@ -181,6 +182,8 @@ class _Band:
             rows = ((member.schedule[k], values) for k, values in spans.items())
             inside = [f"{values.start} <= {row.text()} < {values.stop}" for row, values in rows if row]
             points = instances(self.isl, member.statement, inside, outer)
+            if self.band.takes_turns and not self.band.ragged:  # the order rules judge what a strip leaves out
+                points = points.intersect(self.order.reached(member.statement.name))
             domains[member.statement.name] = str(points)
             for access in member.statement.accesses if not points.is_empty() else ():
                 reached, box = self.isl.ranges(image(self.isl, points, access.element)), []

@@ -19,11 +19,11 @@ class Scope:
     """Its dimensions i0, i1, ... are the loops around the band, the core, and then each For or axis around it."""
 
     def __init__(self, band: Band) -> None:
-        """The scope around the band's body. In a ragged band the loops hold every job, so core 0 stands for all."""
+        """The scope around the band's body. Where cores take turns at the jobs, core 0 stands for all."""
         self.loops: tuple[For, ...] = ()
         self.count = len(band.outer) + 1  # of dimensions
         self.constraints = [f"{loop.start} <= i{k} < {loop.start + loop.extent}" for k, loop in enumerate(band.outer)]
-        self.constraints.append(f"0 <= i{len(band.outer)} < {1 if band.ragged else band.cores}")
+        self.constraints.append(f"0 <= i{len(band.outer)} < {1 if band.takes_turns else band.cores}")
         self._values: dict[int, Affine | None] = {len(band.loops) + k: iterator(k) for k in range(self.count)}
         self._lets: dict[int, Affine] = {}  # that are not yet in terms of the dimensions
 

@@ -20,7 +20,7 @@ from autotile.ir.space import Rules, Space
 from autotile.model.algebra import Given, Poly
 from autotile.model.model import SAME, Model, Structure
 from autotile.program.program import Move
-from autotile.program.rewriting import RESPELLINGS, STAGE_ALL
+from autotile.program.rewriting import STAGE_ALL
 from autotile.program.splitting import combined_loops, reduces, split_reductions
 from autotile.rewrite.joins import workspace_name, workspace_shape
 from autotile.search.pinning import pinned_tiles
@@ -39,7 +39,7 @@ def at_launch(space: Space) -> Space:
     refused |= {key: True for key in pins.band_keys if key not in pins.split}
     if pin := next((text for text, given in refused.items() if given), None):
         raise InputError(f"a tiling function cannot take the pin {pin}")
-    return structs.replace(space, rules=Rules(Pins(mixed=False), without_rewrites=(STAGE_ALL, *RESPELLINGS)))
+    return structs.replace(space, rules=Rules(Pins(mixed=False), without_rewrites=(STAGE_ALL,), as_written=True))
 
 
 class Launch(NamedTuple):

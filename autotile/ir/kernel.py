@@ -65,6 +65,7 @@ class Statement(Struct, frozen=True):
     ragged: tuple[Ragged, ...] = ()
     running: bool = False  # a running maximum (online softmax): the sums that it weights need not wait for it
     distinct: Load | None = None  # the index that it scatters through, if that is promised not to repeat
+    support: str | None = None  # an isl set: the instances of a reduction whose terms may differ from its identity
 
     @property
     def write(self) -> Access:

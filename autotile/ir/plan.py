@@ -56,6 +56,7 @@ class Band(Struct, frozen=True, omit_defaults=True):
     dense: list[str] = []
     merged: list[str] = []
     single: list[str] = []
+    strip: list[str] = []  # two loops: each tile of the first runs only those tiles of the second that have work
     max_cores: int | None = None  # if a pin allowed fewer than the target has
     scratch: dict[str, str] = {}  # by memory, as the pin gave it
     ragged: list[str] = []  # loops whose `extents` are the most that they can have

@@ -246,6 +246,11 @@ class Band(Record, frozen=True, kw_only=True):
     def ragged(self) -> bool:
         return any(loop.ragged for loop in self.loops)
 
+    @property
+    def takes_turns(self) -> bool:
+        """Whether each core goes through all the jobs, and takes its turn at those with work."""
+        return self.ragged or any(isinstance(node, For) and node.deals for node, _ in nodes(self.body))
+
     def instructions(self) -> Iterator[tuple[Instruction, tuple[For | If, ...]]]:
         """In the order of the text, each with the loops and conditions around it."""
         return ((node, around) for node, around in nodes(self.body) if isinstance(node, Instruction))

@@ -131,7 +131,17 @@ class BandNest:
             _, step, _ = self._operation(node.step)
             assert step.action
             granules = self.program.granules if step.on_cube else self.granules.get(node.step)
-            at.scope.body.append(self._compute(at, node.step, in_tile(at.scope, step, step.action, granules)))
+            compute = self._compute(at, node.step, in_tile(at.scope, step, step.action, granules))
+            at.scope.body += self._in_partial_tiles(compute, at) if step.masks else [compute]
+
+    def _in_partial_tiles(self, compute: ir.Compute, at: Position) -> list[ir.If]:
+        """Return the instruction under that condition, together with those just before it that have the same."""
+        strip, body = self.program.strip, at.scope.body
+        assert strip
+        numbers = (at.value(at.loops.variable(k, 0)) if (k, 0) in at.loops.levels else ZERO for k in strip.loops)
+        condition = strip.is_partial(tuple(numbers), *(self.point[k][0] for k in strip.loops))
+        earlier = body.pop() if body and isinstance(body[-1], ir.If) and body[-1].condition == condition else None
+        return [ir.If(condition=condition, body=(*(earlier.body if isinstance(earlier, ir.If) else ()), compute))]
 
     def _side(self, number: int, at: Position) -> Affine | None:
         """Return the vector core whose turn it is, inside a loop at which they take turns."""

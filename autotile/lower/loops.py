@@ -14,6 +14,7 @@ from autotile.ir.affine import ZERO, Affine, constant, extremum, iterator
 from autotile.ir.expr import Expr, apply
 from autotile.ir.formula import ceil_div
 from autotile.ir.isl import IN, PARAM, SET, Isl, inequalities, set_text, space
+from autotile.polyhedral.strips import Strip
 from autotile.program.program import PART, PIECE, Point, Program, TileLoop
 
 _OPERATORS = {"add": "add", "sub": "sub", "mul": "mul", "minus": "neg", "min": "min", "max": "max"}
@@ -35,12 +36,12 @@ class Header(Struct, frozen=True):
 class TileLoops:
     """A nest of tile loops. Only a loop with several iterations is one. Jobs are dealt to the cores in runs.
 
-    Only the data tells which tiles of a ragged loop have work, so there jobs and parts take turns instead.
+    Only some tiles of a ragged loop or a strip have work, so there jobs and parts take turns instead.
     """
 
     def __init__(self, context: Isl, program: Program, point: Point, cores: int) -> None:
         self.isl, self.band, self.tiling = context, program.band, point
-        band = self.band
+        band, self.strip, self.takes_turns = self.band, program.strip, program.takes_turns
         self.trips = [int(program.tiles(k).value(point)) for k in range(len(band.loops))]
         # Where each part is one tile, the loop over the tiles is dealt itself. But each part of a ragged reduction
         # must run, and leave a result, even if it finds no tile.
@@ -57,11 +58,11 @@ class TileLoops:
         # An edited plan may tile a loop that must stay whole. It keeps its place, for the checker to see.
         if band.recurrence or any(band.loops[k].whole and not level for k, level in self.levels):
             self.levels.sort(key=lambda pair: (pair[1] > 0, band.order.index(pair[0])))
-        if band.ragged:  # a core's turn is settled before any of the job runs
+        if self.takes_turns:  # a core's turn is settled before any of the job runs
             self.levels.sort(key=lambda pair: pair not in self.jobs)
         total = math.prod(self.jobs.values())
         self.run = ceil_div(total, cores)
-        self.cores: int = min(cores, total) if band.ragged else ceil_div(total, self.run)
+        self.cores: int = min(cores, total) if self.takes_turns else ceil_div(total, self.run)
         self.first = len(band.outer) + 1  # the variable of the outermost tile loop
 
     def branch(self, depth: int, loops: Iterable[TileLoop]) -> TileLoops:
@@ -120,10 +121,11 @@ class TileLoops:
                 ahead = variable * self.jobs[k, PART] - self.variable(k, PART) * self.trips[k]
                 bounds.append(f"0 <= {ahead.text()} < {self.trips[k]}")
         flat = reduce(lambda sum_, pair: sum_ * self.jobs[pair] + self.variable(*pair), self.jobs, ZERO)
-        bounds += [] if band.ragged else [f"0 <= {(flat - iterator(self.first - 1) * self.run).text()} < {self.run}"]
+        if not self.takes_turns:
+            bounds.append(f"0 <= {(flat - iterator(self.first - 1) * self.run).text()} < {self.run}")
         everything = self.isl.set(set_text(count, known + bounds))
-        # Where a shifted tile lies in a triangle is known only from the data.
-        working = everything if band.ragged else everything.intersect(self._occupied(count))
+        # Where a shifted tile lies in a triangle is known only from the data, and a strip has bounds of its own.
+        working = everything if self.takes_turns else everything.intersect(self._occupied(count))
 
         headers = []
         context = self.isl.set(set_text(self.first, known))
@@ -132,10 +134,17 @@ class TileLoops:
             reached = working.project_out(SET, last + 1, count - last - 1)
             hull = isl.Set.from_basic_set(reached.remove_divs().simple_hull())
             domain = everything.project_out(SET, last + 1, count - last - 1).remove_divs().intersect(hull)
-            if place >= start:
+            if place >= start and self.strip and (loop, level) == (self.strip.loops[1], 0):
+                headers.append(Header(loop, level, *self._in_strip(self.strip), None))
+            elif place >= start:
                 headers.append(Header(loop, level, *self._bounds(domain, context, last)))
             context = domain
         return headers
+
+    def _in_strip(self, strip: Strip) -> tuple[Affine, Affine]:
+        outer, inner = strip.loops
+        row = self.variable(outer, 0) if (outer, 0) in self.levels else ZERO
+        return strip.bounds(row, self.tiling[outer][0], self.tiling[inner][0])
 
     def _occupied(self, count: int) -> isl.Set:
         """The tiles that hold an instance. Those of a triangular or skewed band are not all of them."""

@@ -32,7 +32,7 @@ class Position:
 
     def run(self, fill: Callable[[Position], None]) -> None:
         """Write the band's body. `fill` writes what lies inside."""
-        if self.band.ragged and self.loops.cores > 1:
+        if self.loops.takes_turns and self.loops.cores > 1:
             self.scope.body.append(Let(variable=self.scope.variables.made("", "job"), value=constant(-1)))
         self._where(self._read_bounds(), fill)
 
@@ -47,7 +47,7 @@ class Position:
         if k in self._bounds and level != PART:
             stop = extremum("min", [stop, inner._tiles_with_work(k, level, variable)])
         inner._narrow(k, level)
-        deals = bool(self.band.ragged) and len(inner.loops.levels) == len(self.loops.jobs)
+        deals = self.loops.takes_turns and len(inner.loops.levels) == len(self.loops.jobs)
         inner._where(inner._read_bounds(), (lambda place: place._deal(fill)) if deals else fill)
         body = tuple(inner.scope.body)
         job = pair in self.loops.jobs
@@ -70,7 +70,7 @@ class Position:
         self.scope.body.append(If(condition=conditions[0], body=tuple(inner.scope.body)))
 
     def _deal(self, fill: Callable[[Position], None]) -> None:
-        """Only the data tells which jobs have work, so every core counts them all and takes its turn."""
+        """Only some jobs have work, so every core counts them all and takes its turn."""
         if (cores := self.loops.cores) == 1:
             return fill(self)
         job = iterator(variable := self.scope.variables.made("", "job"))

@@ -192,6 +192,12 @@ class Poly:
         top, bottom = other.as_integer_ratio()
         return Poly({m: c * bottom for m, c in self.parts.items()}, self.denominator * top)
 
+    def replacing(self, old: Poly, new: Poly) -> Poly:
+        """Return the monomials that have the term `old`, each with `new` in its place."""
+        ((term,),) = old.parts
+        rest = {tuple(t for t in monomial if t != term): c for monomial, c in self.parts.items() if term in monomial}
+        return Poly(rest, self.denominator) * new
+
     def scaled(self, values: Mapping[int, int]) -> int:
         """The value times the denominator."""
         return sum([math.prod([values[t] for t in monomial], start=c) for monomial, c in self.parts.items()])
@@ -237,10 +243,11 @@ class Terms:
             if settled and not isinstance(value := term.value(self.settled), Formula):
                 poly = self._polys[term] = ONE * int(value)
             else:
-                poly = self._numbered(term)
+                poly = self.numbered(term)
         return poly
 
-    def _numbered(self, term: Term) -> Poly:
+    def numbered(self, term: Term) -> Poly:
+        """Return the term as one of its own, even if its variables are settled."""
         if term not in self._polys:
             self._polys[term] = Poly({(len(self.terms),): 1})
             self.terms.append(term)
@@ -249,8 +256,8 @@ class Terms:
     def given(self, top: Number, bottom: Number = 1) -> Poly:
         """Of the kernel's sizes and the number of cores. Where those are known, it is a constant."""
         if isinstance(bottom, Formula):
-            return self._numbered(Given(top, bottom))
-        return (self._numbered(Given(top)) if isinstance(top, Formula) else ONE * top) / bottom
+            return self.numbered(Given(top, bottom))
+        return (self.numbered(Given(top)) if isinstance(top, Formula) else ONE * top) / bottom
 
     def elements(self, dims: Iterable[Dim]) -> Poly:
         return product([self(Width(dim)) for dim in dims])

@@ -30,7 +30,7 @@ from autotile.model.algebra import (
 )
 from autotile.model.block_stores import short_share, store_cuts
 from autotile.model.copies import Copies
-from autotile.model.trips import expected_extents, in_all, in_job
+from autotile.model.trips import expected_extents, in_all, in_job, uneven
 from autotile.polyhedral.regions import Box
 from autotile.program.program import PART, Buffer, Move, Operation, Program, Step, TileLoop
 from autotile.program.splitting import combined_loops
@@ -108,13 +108,19 @@ class Cost:
             total(busy.values()) * exact(target.overlap_loss) + drains,
             fill + meeting + self._tails(),
         )
+        *self.lanes, self.common = map(self._on_busiest_core, (*self.lanes, self.common))
+
+    def _on_busiest_core(self, lane: Lane) -> Lane:
+        excess = uneven(self.program, self.terms, lane.per_wave)
+        return Lane(lane.name, lane.per_wave, lane.fixed + excess, lane.conditions) if excess.parts else lane
 
     def time(self, number: int) -> Time:
         return self._times[self._kinds[number]]
 
-    def trips(self, loops: Iterable[TileLoop], turns: int | None = None) -> Poly:
+    def trips(self, loops: Iterable[TileLoop], turns: int | None = None, masks: bool = False) -> Poly:
         """In one job, on one core."""
-        return in_job(self.program, self.terms, loops, turns, self.target.cube.vector_cores if self.target.cube else 1)
+        cores = self.target.cube.vector_cores if self.target.cube else 1
+        return in_job(self.program, self.terms, loops, turns, cores, masks)
 
     def _first_pass(self, loops: Iterable[TileLoop]) -> list[TileLoop]:
         """The pipeline is full after one tile of the accumulator, and one outermost tile of its reduction."""
@@ -122,7 +128,7 @@ class Cost:
         return [(k, level) for k, level in loops if level > (held if self.loops[k].kind == "parallel" else 0)]
 
     def _time(self, step: Step, awaited: bool) -> Time:
-        trips = self.trips(step.around, step.turns)
+        trips = self.trips(step.around, step.turns, step.masks)
         if isinstance(step, Operation):
             once = (self.terms.elements(step.dims) * step.per_element + step.start) * self.terms.elements(step.serial)
             return Time(once * trips, once * self.trips(self._first_pass(step.around), step.turns))
@@ -448,4 +454,4 @@ def _kind(step: Step) -> object:
             step.turns,
         )
     assert isinstance(step, Operation)
-    return step.pipe, step.dims, step.serial, step.around, step.turns, step.per_element.as_integer_ratio()
+    return step.pipe, step.dims, step.serial, step.around, step.turns, step.masks, step.per_element.as_integer_ratio()

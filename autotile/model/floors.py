@@ -14,6 +14,7 @@ from autotile.ir.residence import residence
 from autotile.model.model import Goal
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.ragged import lengths
+from autotile.polyhedral.strips import may_leave_tiles_empty
 from autotile.program.program import Operation, Program
 from autotile.rewrite.operands import may_gain
 from autotile.targets.schema import DDR, Target, exact
@@ -28,6 +29,7 @@ class Floors:
     def __init__(self, analysis: Analysis, target: Target, program: Program, goal: Goal) -> None:
         self.analysis, self.target, self.goal = analysis, target, goal
         self.work: dict[int, tuple[str, float]] = {}
+        self.skips = may_leave_tiles_empty(analysis, program.band)
         runs, pending = math.prod(loop.extent for loop in program.band.outer), 0.0
         for step in (step for step in program.steps if isinstance(step, Operation) and not program.band.recurrence):
             if step.rescales:
@@ -45,6 +47,8 @@ class Floors:
         self.rates = tuple(map(float, ddr_rates(target, analysis.kernel)))
 
     def __call__(self, indices: Collection[int]) -> int:
+        if self.skips:  # the work and the bytes below are those of whole boxes
+            return 0
         inside, tensors = set(indices), self.analysis.kernel.tensors
         statements = [self.analysis.statements[index] for index in indices]
         written = {statement.write.tensor for statement in statements}

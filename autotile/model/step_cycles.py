@@ -43,7 +43,7 @@ class StepCycles:
         cycles = alone + self.stretch[step.pipe] * (max([alone, *shared.values()]) - alone)
         # One instruction on a pipe of the cube can serve both vector cores, so their pieces share its price.
         for_both = isinstance(step, Move) and step.pipe == step.path.pipe
-        return cycles / self.cost.trips(step.around, None if for_both else step.turns).exact(values)
+        return cycles / self.cost.trips(step.around, None if for_both else step.turns, step.masks).exact(values)
 
     def _times(self, number: int, values: Values) -> tuple[Fraction, dict[str, Fraction]]:
         """Return the cycles of all runs of a step in one job: on its pipe alone, and at its share of each bus."""

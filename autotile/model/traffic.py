@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from autotile.ir.formula import equal
 from autotile.model.algebra import ONE, Poly, Term, Terms, Width, product, total
 from autotile.model.trips import in_all
 from autotile.polyhedral.band import Loop
+from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.regions import Box
 from autotile.polyhedral.traffic import elements_written, linked_spans, steps_by_one, swept
 from autotile.program.program import PART, Dim, Move, Program
@@ -58,11 +60,20 @@ def traffic(program: Program, terms: Terms, only_rings: bool = False) -> Poly:
     return total(moved) * math.prod(loop.extent for loop in program.band.outer) / 8
 
 
+def _level(span: Span, levels: Sequence[tuple[int, ...]]) -> int:
+    return min((max(levels[k], default=0) for k in span.loops), default=0)
+
+
 def _elements(program: Program, terms: Terms, move: Move, box: Box) -> Poly:
     loops = program.band.loops
     levels = [tuple(sorted(level for loop, level in move.around if loop == k)) for k in range(len(loops))]
     if not program.stages:  # a hoist may leave a gap, and the tiles within it still nest
         levels = [tuple(range(max(around, default=-1) + 1)) for around in levels]
+    if program.strip and all((k, 0) in move.around for k in program.tied):  # every tile in full
+        widths = (Width(Dim(span, _level(span, levels), (1,) * len(span.loops))) for span in box)
+        parts = ((k, PART) for k in program.shared if (k, 0) not in move.around)
+        runs = in_all(program, terms, (*move.around, *parts))
+        return product(map(terms, widths)) * runs * (2 if move.combines else 1)
     if move.region and move.stores and (count := elements_written(program.band, move.region)) is not None:
         if not move.combines and not move.partial:
             return ONE * count

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from autotile.ir.formula import ceil_div, larger
-from autotile.model.algebra import Poly, Terms, product
+from autotile.model.algebra import ONE, Poly, Terms, product
 from autotile.polyhedral.band import Lengths
+from autotile.polyhedral.strips import Strip
 from autotile.program.program import PART, Point, Program, TileLoop
 
 
@@ -26,6 +28,46 @@ class AllGroups(Struct, frozen=True, cache_hash=True):
         return larger(sum(ceil_div(length, tile) * count for length, count in self.lengths.counts), 1)
 
 
+_FINE = 1 << 10  # a mean is counted in so many parts of a tile
+
+
+class InStrip(Struct, frozen=True, cache_hash=True):
+    """A strip's tiles: all of them; or, in parts of a tile, the mean of a row, or the longest row's excess over it."""
+
+    strip: Strip
+    which: Literal["all", "mean", "excess"] = "all"
+    partial: bool = False  # only those that an edge passes through
+
+    @property
+    def variables(self) -> tuple[int, ...]:
+        return self.strip.loops
+
+    def value(self, point: Any) -> Any:
+        outer, inner = (point[k][0] for k in self.variables)
+        tiles = (self.strip.partial if self.partial else self.strip.tiles)(outer, inner)
+        if self.which == "all":
+            return tiles
+        mean = ceil_div(tiles * _FINE, ceil_div(self.strip.extents[0], outer))
+        return mean if self.which == "mean" else np.maximum(self.strip.longest(outer, inner) * _FINE - mean, 0)
+
+
+def uneven(program: Program, terms: Terms, per_job: Poly) -> Poly:
+    """What the busiest core takes beyond the mean of the jobs. It has the longest, and then they all take turns."""
+    if not program.strip:
+        return Poly()
+    return per_job.replacing(*(terms.numbered(InStrip(program.strip, which)) for which in ("mean", "excess")))
+
+
+def _without_strip(
+    program: Program, terms: Terms, loops: Iterable[TileLoop], partial: bool = False
+) -> tuple[Poly, list[TileLoop]]:
+    """Return the tiles of the strip, if both its loops are among these, and the other loops."""
+    loops, tied = list(loops), {(k, 0) for k in program.tied}
+    if not program.strip or not tied.issubset(loops):
+        return ONE, loops
+    return terms(InStrip(program.strip, partial=partial)), [pair for pair in loops if pair not in tied]
+
+
 def in_all(program: Program, terms: Terms, loops: Iterable[TileLoop]) -> Poly:
     """The iterations of these loops on all cores. Those of a ragged loop are the mean over its groups."""
 
@@ -34,27 +76,37 @@ def in_all(program: Program, terms: Terms, loops: Iterable[TileLoop]) -> Poly:
             return terms(AllGroups((k,), lengths)) / lengths.groups
         return terms(program.trips((k, level)) if level == PART else program.tiles(k, level))
 
-    return product([count(*pair) for pair in loops])
+    occupied, others = _without_strip(program, terms, loops)
+    return occupied * product([count(*pair) for pair in others])
 
 
 def job_count(program: Program, point: Point) -> int:
-    if not program.band.ragged:
+    if not program.takes_turns:
         return math.prod(program.counts(program.jobs(), point).values())
     return math.ceil(in_all(program, Terms(dict(enumerate(point))), program.jobs()).exact({}))
 
 
-def in_job(program: Program, terms: Terms, loops: Iterable[TileLoop], turns: int | None, cores: int) -> Poly:
-    """Their iterations in the longest job, on the busier of the `cores` that take `turns` at one loop's pieces."""
+def in_job(
+    program: Program, terms: Terms, loops: Iterable[TileLoop], turns: int | None, cores: int, masks: bool
+) -> Poly:
+    """Their iterations in one job, on the busier of the `cores` that take `turns` at one loop's pieces.
+
+    That job is the longest of a ragged loop, and the mean one of a strip. With `masks`, only the strip's
+    partial tiles count, unless each is a job.
+    """
     dealt = program.jobs()
 
     def count(pair: TileLoop) -> Poly:
         ragged = program.band.loops[pair[0]].ragged
         if ragged and pair[1] == 0 and not any(k in {pair[0], *ragged.groups} for k, _ in dealt):
             return in_all(program, terms, [pair])  # one job runs every group
+        if program.strip and pair == (program.tied[1], 0):
+            return terms.numbered(InStrip(program.strip, "mean", masks)) / _FINE
         trips = program.trips(pair, sampled=True)
         return terms(replace(trips, sharing=cores) if trips.sharing and trips.loop == turns else trips)
 
-    return product([count(pair) for pair in loops if pair not in dealt])
+    occupied, others = _without_strip(program, terms, (pair for pair in loops if pair not in dealt), masks)
+    return occupied * product(map(count, others))
 
 
 def expected_extents(program: Program, loops: Iterable[int]) -> list[Any]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from autotile.ir.affine import Affine
 from autotile.ir.conversions import unwidened
 from autotile.ir.dtypes import FLOAT_BITS, DType, Kind, f32
-from autotile.ir.expr import Const, Expr, Load, loads
+from autotile.ir.expr import Const, Expr, Load, Op, loads
 from autotile.polyhedral.scalars import Scalars, magnitude_bound
 
 _ROUNDING = 1 + 2**-7  # no sum or product is rounded up by more
@@ -39,9 +39,9 @@ class Finiteness:
     def _bound(self, value: Expr, index: int, chain: int) -> _Bound | None:
         if (key := (value, index, chain)) not in self._bounds:
             bound = self._from_parts(value, index, chain)
-            if not bound or not bound.magnitude <= _largest(value.dtype):
+            if not bound or not bound.magnitude <= largest(value.dtype):
                 name = self._promised_as(value, index)
-                bound = _Bound(_largest(value.dtype), frozenset([name])) if name else None
+                bound = _Bound(largest(value.dtype), frozenset([name])) if name else None
             self._bounds[key] = bound
         return self._bounds[key]
 
@@ -51,9 +51,13 @@ class Finiteness:
         if isinstance(value, Affine) and value.linear:
             return _Bound(magnitude_bound(value, self.kernel.statements[index].ranges))
         if isinstance(value, Affine) or value.dtype.kind < Kind.FLOAT:
-            return _Bound(_largest(value.dtype))
+            return _Bound(largest(value.dtype))
         if isinstance(value, Load):
             return self._from_writers(value.tensor, chain)
+        match value:
+            case Op("select", (Op("le", (Op("abs", (tested,)), Const(limit))), chosen, other)) if chosen == tested:
+                rest = self._bound(other, index, chain)
+                return rest and _Bound(max(limit, rest.magnitude), rest.promises)
         found = [self._bound(arg, index, chain) for arg in value.args]
         args = [bound for bound in found if bound]
         if len(args) < len(found):
@@ -110,7 +114,7 @@ def _magnitude(op: str, args: Sequence[float]) -> float:
     return math.inf
 
 
-def _largest(dtype: DType) -> float:
+def largest(dtype: DType) -> float:
     if dtype.kind is Kind.BOOL:
         return 1
     if dtype.kind is Kind.INT:

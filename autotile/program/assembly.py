@@ -19,6 +19,7 @@ from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.dependences import Analysis, Reference
 from autotile.polyhedral.footprint import Footprints, Span
 from autotile.polyhedral.regions import Box, Region
+from autotile.polyhedral.strips import Strip
 from autotile.program.lifetimes import in_place_operations, single_copy_lifetimes
 from autotile.program.program import Buffer, Bursts, Dim, Move, Program, Route, Shape, Step, TileLoop
 from autotile.program.scratch import scratch_buffers, terms_in_band
@@ -42,10 +43,11 @@ class Assembly:
         regions: Sequence[Region],
         mapping: BandMapping,
         single: frozenset[int],
+        strip: Strip | None,
     ) -> None:
         self.analysis, self.footprints, self.target, self.band = analysis, footprints, target, band
         self.regions, self.mapping, self.layout, self.single = regions, mapping, mapping.layout, single
-        self.dense = band.numbered(self.layout.dense_row)
+        self.dense, self.strip = band.numbered(self.layout.dense_row), strip
         self.region_of = {reference: region for region in self.regions for reference in region.references}
         self.granules = [1] * len(band.loops)
         self.matrix: tuple[int, int, int] | None = None
@@ -218,6 +220,7 @@ class Assembly:
             single=self.single,
             carried=frozenset(self.carried),
             operators=frozenset(self.operators),
+            strip=self.strip,
             residence=self.analysis.residence,
         )
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 from msgspec import structs
 
 from autotile.errors import Infeasible, InputError
@@ -10,6 +12,7 @@ from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints
 from autotile.polyhedral.regions import regions, scattering_loops
+from autotile.polyhedral.strips import Strip, find_strip
 from autotile.program.assembly import Assembly
 from autotile.program.cube import CubeLowering
 from autotile.program.cube_match import match_cube
@@ -38,6 +41,10 @@ class BandBuilder:
         self.suits_cube = bool(self._match or self._mixed)
         self._programs: dict[BandMapping, Program] = {}
 
+    @cached_property
+    def strip(self) -> Strip | None:
+        return find_strip(self.analysis, self.band)
+
     def program(self, mapping: BandMapping) -> Program:
         """Return the Program of a legal mapping, whose order differs from the band's only in its parallel loops."""
         if (program := self._programs.get(mapping)) is None:
@@ -60,7 +67,8 @@ class BandBuilder:
         vector, layout = self.target.vector, mapping.layout
         single = scattering_loops(self.band, self._regions) if layout.rowwise else frozenset()
         found = regions(self.analysis, self.footprints, self.band, single) if single else self._regions
-        assembly = Assembly(self.analysis, self.footprints, self.target, self.band, found, mapping, single)
+        strip = self.strip if layout.skips else None
+        assembly = Assembly(self.analysis, self.footprints, self.target, self.band, found, mapping, single, strip)
         if self._mixed:
             return MixedLowering(assembly, self._mixed).program()
         if layout.cube and self._match:

@@ -120,7 +120,8 @@ def checked_program(builder: BandBuilder, mapping: BandMapping) -> Program:
             raise InputError(f"{', '.join(layout.dense_row)} cannot form a dense row")
     for k in band.numbered(mapping.parts):
         loop = band.loops[k]
-        if loop.kind != "parallel" and (reason := why_not_split(builder.analysis, builder.program(plain), k)):
+        in_doubt = loop.kind != "parallel" or layout.skips
+        if in_doubt and (reason := why_not_split(builder.analysis, builder.program(plain), k)):
             raise InputError(f"{loop.name} is a {loop.kind} loop, and cannot be split over cores: {reason}")
     unhoisted = builder.program(structs.replace(mapping, hoists={}))
     loaded = {move.buffers[0]: move.region.tensor.name for move in loads(unhoisted).values() if move.region}
@@ -172,6 +173,7 @@ def mapping_at(program: Program, point: Point, copies: Sequence[int]) -> BandMap
         folded=layout.folded and program.foldable,
         merged=layout.merged if plain_cube and any(layout.merged) else USUAL_LAYOUT.merged,
         rowwise=bool(program.single),
+        skips=bool(program.strip),
         bypass=tuple(sorted(multiplied.intersection(layout.bypass))),
         transposed=tuple(sorted({buffer.tensor for buffer in buffers if buffer.transposed})),
     )

@@ -25,9 +25,9 @@ def indexing(move: Move) -> set[int]:
 
 
 def way_out(program: Program, move: Move) -> list[TileLoop]:
-    """The tile loops around a load, from the innermost outwards. It ends at a ragged loop or its groups."""
+    """The tile loops around a load, from the innermost outwards. It ends at one whose tiles vary, or decide that."""
     band = program.band
-    fixed = {(k, 0) for k in (*band.groups, *(ragged.loop for ragged in band.ragged))}
+    fixed = {(k, 0) for k in (*program.tied, *band.groups, *(ragged.loop for ragged in band.ragged))}
     return list(itertools.takewhile(lambda pair: pair not in fixed, program.nested(move.around)[::-1]))
 
 

@@ -9,7 +9,8 @@ from msgspec import structs
 
 from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.dtypes import DType, u8
-from autotile.ir.expr import Const, Expr, Load, Op, iterators, loads, walk
+from autotile.ir.expr import Const, Expr, Load, Op, constraint, iterators, loads, substitute, walk
+from autotile.ir.isl import box_constraints, set_text
 from autotile.polyhedral.band import Member
 from autotile.polyhedral.dependences import Reference
 from autotile.polyhedral.footprint import Piece, Span
@@ -62,6 +63,8 @@ class StatementLowering:
         statement = self.statement
         value, element = statement.value, statement.write.element
         guard = statement.guard and self._value(statement.guard)
+        unmasked = None if statement.reduction or guard else self._unmasked(value)
+        value = unmasked or value
         if statement.reduction:
             op, result = statement.reduction, self._value(value)
         elif isinstance(value, Op):
@@ -76,9 +79,37 @@ class StatementLowering:
             self._reduce(Action(self.member, write, result, op, guard), op)
         else:
             operands = result.args if isinstance(result, Op) else (result,)
-            loops = self._loops(element) | self._loops(value)
+            loops = self._loops(element) | self._loops(statement.value)
             self._emit(op, operands, loops, element.dtype, Action(self.member, write, result, None, guard))
+        if unmasked:
+            self._mask(statement.value, write, loops)
         return route
+
+    def _unmasked(self, value: Expr) -> Expr | None:
+        """If the value is a constant beyond the band's strip and something else within it, return that."""
+        band, strip, context = self.assembly.band, self.assembly.strip, self.assembly.analysis.isl
+        if not (strip and self.unit.repeat_bytes and isinstance(value, Op) and value.op == "select"):
+            return None
+        test, *arms = value.args
+        text = constraint(substitute(test, self.member.iterators))
+        if not text or not self._loops(test).issuperset(strip.loops):
+            return None
+        box = box_constraints(range(loop.start, loop.start + loop.extent) for loop in (*band.loops, *band.outer))
+        for (arm, other), fails in ((arms, f"not ({text})"), (arms[::-1], text)):
+            within = context.set(set_text(len(box), [*box, *strip.constraints(band), fails]))
+            if isinstance(other, Const) and within.is_empty():
+                return arm
+        return None
+
+    def _mask(self, select: Expr, result: Load, loops: set[int]) -> None:
+        """Put the constant into a result that was computed without it, in those tiles that need it."""
+        assert isinstance(select, Op)
+        steps, (test, *arms) = self.assembly.steps, select.args
+        first, known, self.values = len(steps), self.values, {}  # what is computed here is there only in those tiles
+        operands = (self._value(test), *(result if arm is self._unmasked(select) else arm for arm in arms))
+        masked = Action(self.member, result, Op("select", operands, result.dtype))
+        self._emit("select", operands, loops, result.dtype, masked)
+        steps[first:], self.values = [structs.replace(step, masks=True, performs=None) for step in steps[first:]], known
 
     def _reduce(self, action: Action, op: str) -> None:
         """Where the unit lacks the result's type, the result is widened for each tile, and narrowed again."""
@@ -217,6 +248,11 @@ class StatementLowering:
             return value.substitute(self.member.iterators)
         if isinstance(value, Const):
             return value
+        if isinstance(arm := self._unmasked(value), Op):
+            result = self._into_temporary(self._apply(arm), self._loops(value))
+            assert isinstance(result, Load)
+            self._mask(value, result, self._loops(value))
+            return result
         if isinstance(value, Op):
             return self._into_temporary(self._apply(value), self._loops(value))
         if value not in self.operands:  # in an arm of a condition that never holds

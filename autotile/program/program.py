@@ -19,6 +19,7 @@ from autotile.ir.space import Scratch
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.regions import Box, Region
+from autotile.polyhedral.strips import Strip
 from autotile.targets.schema import Path, Vector, exact
 
 # A value for each variable of a band with n loops: n tuples of tiles, outermost level first; then n numbers of
@@ -129,6 +130,7 @@ class Step(Struct, frozen=True, kw_only=True):
     performs: Member | None = None  # the statement that takes effect here
     stage: int | None = None  # of a mixed band
     turns: int | None = None  # the loop at whose pieces the vector cores take turns
+    masks: bool = False  # it runs only in the tiles that an edge of the band's strip passes through
 
 
 class Move(Step, frozen=True, kw_only=True):
@@ -218,6 +220,7 @@ class Program(Struct, frozen=True):
     carried: frozenset[str] = frozenset()  # buffers that take one copy, since each tile reads what the last one stored
     operators: frozenset[str] = frozenset()  # of its vector instructions, which may reserve memory
     fills: tuple[Member, ...] = ()  # fills that an earlier band must run, so that atomic stores find them done
+    strip: Strip | None = None  # for `Layout.skips`
     residence: Residence = Residence()  # of the whole kernel
 
     @property
@@ -228,6 +231,16 @@ class Program(Struct, frozen=True):
     def dense(self) -> tuple[int, ...]:
         """The loops that form a dense row."""
         return self.band.numbered(self.layout.dense_row)
+
+    @property
+    def tied(self) -> tuple[int, ...]:
+        """The loops of its strip. Their tiles are never dealt in parts, and no load leaves them."""
+        return self.strip.loops if self.strip else ()
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether its jobs differ in length, so that the cores take turns at them, and not a run each."""
+        return bool(self.band.ragged or self.strip)
 
     @property
     def multiplied(self) -> tuple[int, ...]:
@@ -255,7 +268,8 @@ class Program(Struct, frozen=True):
 
     def jobs(self) -> list[TileLoop]:
         """The loops whose iterations are dealt to the cores, outermost first."""
-        dealt = (k for k in self.band.order if k in self.shared or self.band.loops[k].kind == "parallel")
+        order = dict.fromkeys([*self.tied, *self.band.order])  # so that the jobs come in the order of their lengths
+        dealt = (k for k in order if k in self.shared or self.band.loops[k].kind == "parallel")
         return [(k, PART if k in self.shared else 0) for k in dealt]
 
     def nested(self, loops: Iterable[TileLoop]) -> list[TileLoop]:

@@ -13,10 +13,12 @@ from autotile.program.cube_match import cube_product
 from autotile.rewrite.guards import as_guards
 from autotile.rewrite.interchange import with_dense_products, with_ordered_loops_outside
 from autotile.rewrite.isolation import start_products_at_zero
+from autotile.rewrite.non_finite import with_non_finite_apart
 from autotile.rewrite.operands import break_even, stage_operands
 from autotile.rewrite.privatisation import with_private_scratch
 from autotile.rewrite.sums import with_products_apart, with_running_maxima
 from autotile.rewrite.transposed_operands import transpose_operands
+from autotile.rewrite.triangles import with_supports, with_whole_results
 from autotile.rewrite.vector_types import with_vector_types
 from autotile.rewrite.views import with_views
 from autotile.rewrite.wide_sums import with_wide_sums
@@ -36,9 +38,12 @@ _RESPELLINGS = {
     "dense_products": with_dense_products,
     "interchange_loops": with_ordered_loops_outside,
     "running_maxima": with_running_maxima,
+    "whole_results": with_whole_results,
+    "non_finite_apart": with_non_finite_apart,
 }
 RESPELLINGS = (VIEWS, *_RESPELLINGS)
-MAY_LOSE = ("dense_products", "running_maxima")  # they add work, so the others are tried without them too
+# These add work, so the others are tried without them too.
+MAY_LOSE = ("dense_products", "running_maxima", "non_finite_apart")
 REWRITES = (*RESPELLINGS, GUARD_RAGGED, STAGE, STAGE_ALL, START_AT_ZERO, TRANSPOSE)
 
 
@@ -84,6 +89,7 @@ class Rewritten(Analysis):
         kernel = zero_borders(kernel)
         kernel = optional(START_AT_ZERO, kernel, lambda k: start_products_at_zero(k, on_cube))
         kernel = optional(TRANSPOSE, kernel, lambda k: transpose_operands(k, target, lambda s: cube_product(s, target)))
+        kernel = with_supports(kernel)
         super().__init__(with_vector_types(kernel, target, [s.name for s in kernel.statements if on_cube(s)]))
 
 

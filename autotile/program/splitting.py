@@ -23,6 +23,8 @@ def why_not_split(analysis: Analysis, program: Program, loop: int) -> str | None
     band_loop = band.loops[loop]
     if band_loop.whole or band_loop.kind == "sequential":
         return f"it stays whole because {band_loop.whole}" if band_loop.whole else "it carries a dependence"
+    if loop in program.tied:
+        return "only some of its tiles run"
     if band_loop.kind == "parallel":
         return None
     if band.recurrence:

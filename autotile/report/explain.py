@@ -8,6 +8,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from autotile.ir.formula import ceil_div
 from autotile.ir.plan import Band, Plan
 from autotile.model.algebra import Values
 from autotile.polyhedral import notation
@@ -160,6 +161,10 @@ def loop_notes(solution: Solution, band: Band) -> Iterator[str]:
             yield f"{loop.name} is split in {parts} parts, whose partial results for {results} {how}."
     for k in sorted(model.structure.gathered):
         yield f"Stores write whole blocks, so each core takes a run of the tiles of {model.loops[k].name}."
+    if strip := program.strip:
+        (outer, inner), tiles = band.strip, [band.tiles[name][0] for name in band.strip]
+        every = math.prod(map(ceil_div, strip.extents, tiles))
+        yield f"Only {strip.tiles(*tiles):,} of the {every:,} tiles of {outer} and {inner} have work, and run."
     if band.dense:
         yield f"Rows are dense: {', '.join(band.dense)} form one row, and only that is padded."
 

@@ -7,13 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
+import islpy as isl
 from msgspec import structs
 
 from autotile.ir.builder import KernelBuilder, unique
 from autotile.ir.dtypes import DType
-from autotile.ir.expr import Expr, Load, substitute
-from autotile.ir.isl import box_text
-from autotile.ir.kernel import Kernel, Statement, Tensor
+from autotile.ir.expr import Expr, Load, loads, substitute
+from autotile.ir.isl import IN, box_text
+from autotile.ir.kernel import Kernel, Statement, Tensor, relation_text
 from autotile.ir.ragged import Ragged
 from autotile.polyhedral.coordinates import Axis, nest_over
 from autotile.polyhedral.finiteness import Finiteness
@@ -55,6 +56,29 @@ class Rewrite:
             while last + 1 < len(statements) and statements[last + 1].nest[: depth + 1] == nest:
                 last += 1
         return range(first, last + 1)
+
+    def changes(self, value: Expr, index: int, depth: int) -> bool:
+        """Whether one run of the statement's loop number `depth` writes an element that the value reads in it."""
+        statements = self.kernel.statements
+        reads = [(load, w) for load in loads(value) for w in self.finiteness.scalars.writers.get(load.tensor, ())]
+        inside = self.inside(index, depth) if reads else range(0)
+
+        def touched(statement: Statement, element: Load) -> isl.Map:
+            count = len(statement.loops)
+            relation = self.isl.map(relation_text(count, element.subscripts))
+            return relation.intersect_domain(self.isl.set(statement.domain)).project_out(IN, depth, count - depth)
+
+        return any(
+            not touched(statements[index], load).is_disjoint(touched(statements[w], statements[w].write.element))
+            for load, w in reads
+            if w in inside
+        )
+
+    def within(self, statement: Statement, domain: str) -> Statement:
+        """Return the statement over another domain, which is not empty."""
+        box = self.isl.box(domain)
+        assert box
+        return self.mapped(structs.replace(statement, domain=domain, rectangular=box[1]), lambda value: value)
 
     def temporary(self, name: str, dtype: DType, shape: Sequence[int]) -> str:
         name = unique(name, self.builder.tensors)

@@ -60,9 +60,12 @@ def sum_depth(rewrite: Rewrite, index: int) -> int | None:
 
 
 def sum_apart(
-    rewrite: Rewrite, index: int, depth: int, product: Statement, scales: Sequence[Expr], counted: str
+    rewrite: Rewrite, index: int, depth: int, product: Statement, scales: Sequence[Expr], counted: str, *more: Expr
 ) -> None:
-    """Sum `product` in a temporary, and after loop `depth` add it, scaled, to the results that `counted` reaches."""
+    """Sum `product` in a temporary, and after loop `depth` add it to the results that `counted` reaches.
+
+    It is first scaled, and `more` terms are added to it.
+    """
     result = product.write.element
     name = rewrite.temporary(f"{result.tensor}_product", result.dtype, rewrite.kernel.tensors[result.tensor].shape)
     partial = structs.replace(result, tensor=name)
@@ -80,7 +83,7 @@ def sum_apart(
             f"{product.name}_{suffix}", product.nest[:depth], loops, domain, write, value, reduction, ragged
         )
 
-    scaled = combined("mul", [cast(partial, result.dtype), *scales])
+    scaled = combined("add", [combined("mul", [cast(partial, result.dtype), *scales]), *more])
     zero, add = around("zero", box, partial, ZERO, None), around("add", reached, result, scaled, "add")
     accesses = (*product.accesses[:-1], structs.replace(product.write, element=partial))
     rewrite.replaced[index] = structs.replace(product, accesses=accesses)

@@ -22,8 +22,8 @@ from autotile.ir.builder import unique
 from autotile.ir.conversions import holds
 from autotile.ir.dtypes import DTYPES, DType
 from autotile.ir.expr import Expr, Load, apply, cast, combined, iterators, loads, substitute
-from autotile.ir.isl import IN, box_text
-from autotile.ir.kernel import Access, Kernel, Statement, relation_text
+from autotile.ir.isl import box_text
+from autotile.ir.kernel import Access, Kernel, Statement
 from autotile.ir.promises import OPERAND
 from autotile.polyhedral.borders import border
 from autotile.polyhedral.coordinates import Axis, axes_of
@@ -35,7 +35,7 @@ from autotile.targets.schema import Target
 
 MIN_REUSE = 8  # the fewest products for each element of either operand
 MIN_TERMS = 16  # the fewest terms in each sum, which may now pass through DDR on its way to an epilogue
-MIN_DENSITY = 1 / 8  # the least share of its box that the domain must fill: the cube multiplies the whole box
+MIN_DENSITY = 1 / 8  # the least share of its box that the domain must fill: the cube multiplies whole tiles
 MAX_GROWTH = 8  # the largest size of a temporary, relative to all the tensors that the statement touches
 
 _TYPES = sorted((t for t in dict.fromkeys(DTYPES.values()) if t.bits >= 8), key=lambda t: t.bits)
@@ -58,7 +58,7 @@ def stage_operands(
 ) -> Kernel:
     """Rewrite each sum of at least `least` products that is not `wanted` as it stands, and can be made so.
 
-    With `eager`, even one that has few terms, or uses an operand only a few times.
+    With `eager`, even one that has few terms, fills little of its box, or uses an operand only a few times.
     """
     sums = [index for index, statement in enumerate(kernel.statements) if may_gain(statement, least)]
     written = {statement.write.tensor for statement in kernel.statements} if sums else set()
@@ -112,17 +112,17 @@ class _Stager:
             return
         ranges, full = box
         kept = source.indexing
-        scales = [f for f in parts if iterators(f) <= kept and not self._changes(f, index, depth)]
+        scales = [f for f in parts if iterators(f) <= kept and not self.rewrite.changes(f, index, depth)]
         scales = [scale for scale in scales if scaling_proof(self.rewrite, index, [scale]) is not None]
         assumed = set(scaling_proof(self.rewrite, index, scales) or ())
-        sides = _two_sides([factor for factor in parts if factor not in scales], ranges)
+        sides = two_sides([factor for factor in parts if factor not in scales], ranges)
         operands = [_Operand(value, self._outermost(value, index)) for value in sides]
         share = 1 if full else density(self.isl.set(counted), ranges)
         work = _size(ranges, range(len(ranges)))
-        if not operands or share < MIN_DENSITY or work * share < self.least:
+        if not operands or work * share < self.least:
             return
         pays = max(MIN_TERMS * _size(ranges, kept), *(MIN_REUSE * _size(ranges, side.loops) for side in operands))
-        if work < pays and not self.eager:
+        if (work < pays or share < MIN_DENSITY) and not self.eager:
             return
 
         domain = box_text(ranges)
@@ -155,24 +155,7 @@ class _Stager:
         """Return the outermost loop ahead of which an operand can be computed. Those that bound it stay around it."""
         ragged = (bound for bound in self.kernel.statements[index].ragged if bound.loop in iterators(value))
         first = max((k + 1 for bound in ragged for k in bound.groups), default=0)
-        return next(depth for depth in itertools.count(first) if not self._changes(value, index, depth))
-
-    def _changes(self, value: Expr, index: int, depth: int) -> bool:
-        """Whether one run of the statement's loop number `depth` writes an element that the value reads in it."""
-        statements = self.kernel.statements
-        reads = [(load, w) for load in loads(value) for w in self.scalars.writers.get(load.tensor, ())]
-        inside = self.rewrite.inside(index, depth) if reads else range(0)
-
-        def touched(statement: Statement, element: Load) -> isl.Map:
-            count = len(statement.loops)
-            relation = self.isl.map(relation_text(count, element.subscripts))
-            return relation.intersect_domain(self.isl.set(statement.domain)).project_out(IN, depth, count - depth)
-
-        return any(
-            not touched(statements[index], load).is_disjoint(touched(statements[w], statements[w].write.element))
-            for load, w in reads
-            if w in inside
-        )
+        return next(depth for depth in itertools.count(first) if not self.rewrite.changes(value, index, depth))
 
     def _masked(self, operands: Sequence[_Operand], product: Statement, terms: Terms) -> tuple[list[_Operand], bool]:
         """Return the operands, zeroed wherever the source does not read them, and whether it updates every result.
@@ -238,7 +221,7 @@ def _temporary_name(operand: Expr, product: Statement) -> str:
     return max(loads(operand), key=lambda load: len(iterators(load)), default=product.write.element).tensor + OPERAND
 
 
-def _two_sides(parts: Sequence[Expr], ranges: Sequence[range]) -> list[Expr]:
+def two_sides(parts: Sequence[Expr], ranges: Sequence[range]) -> list[Expr]:
     """Group the factors into two operands: around the largest, and around the largest with a loop that it lacks."""
     loops = [iterators(part) for part in parts]
     by_size = sorted(loops, key=lambda used: -_size(ranges, used))

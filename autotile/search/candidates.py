@@ -210,6 +210,7 @@ class Space:
                     tuple((level, values) for (loop, level), values in structure.allowed if loop == k),
                     bool(structure.written and structure.written.nested) and pinned[k][1] != SAME,
                     model.loops[k].lengths,
+                    k in program.tied,
                 )
                 for k in loops
             )
@@ -272,6 +273,7 @@ class _Loop(NamedTuple):
     allowed: tuple[tuple[int, Sequence[int]], ...]  # levels, and the values that they may take
     nested: bool  # the second tile divides the first, so the smallest for a trip count may not do
     lengths: Lengths | None  # of a ragged loop, whose trip counts are not those of its extent
+    tied: bool  # a strip's edge meets fewer tiles where those of its two loops divide one another
 
     def candidates(self, count: int) -> Group:
         """`count` is the number of the band's loops."""
@@ -331,7 +333,7 @@ class _Loop(NamedTuple):
             [ceil_div(blocks, np.arange(1, min(root, most) + 1)), np.arange(ceil_div(blocks, most), root + 1)]
         )
         tiles = ceil_div(blocks, trips) * self.granule
-        found = [tiles]
+        found = [tiles, self.granule << np.arange(most.bit_length())] if self.tied else [tiles]
         for grid, halo in self.rows:
             sizes = np.array([n for n in range(1, min(grid, 1 << 16) + 1) if grid % n == 0])
             # A halo or padding widens the row, and it is the row that must suit the grid.

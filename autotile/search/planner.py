@@ -111,8 +111,8 @@ def plan_kernel(
     space = space.with_defaults()
     if space.rules.scatters_in_order:
         kernel = structs.replace(kernel, promises=Promises(finite=kernel.promises.finite))
-    without = space.rules.without_rewrites
-    forms = (form for spelling in spellings(kernel, without) for form in stagings(kernel, target, without, spelling))
+    without, tried = space.rules.without_rewrites, spellings(kernel, space.rules.as_written)
+    forms = (form for spelling in tried for form in stagings(kernel, target, without, spelling))
     every = [analysis] if analysis else forms
     best, chosen, bound = _Attempt(), None, math.inf
     failures: list[Error] = []

@@ -55,7 +55,7 @@ def _plan(planning: Planning, chosen: list[Solution], floor: int) -> plan.Plan:
                     size = ceil_div(math.prod(tensor.shape) * tensor.dtype.bits, 8)
                     workspace[tensor.name] = max(size, workspace.get(tensor.name, 0))
         boxes = not program.band.ragged and all(m.statement.rectangular for m in program.band.members)
-        exact = exact and (boxes or not program.rings)
+        exact = exact and (boxes or not program.rings) and not program.strip
         solutions.append(solution)
         band = _band(solution, planning.addresses.get(frozenset(program.mapping.statements), {}))
         lines = _lines(planning.source, band.statements)
@@ -133,7 +133,9 @@ def _band(solution: Solution, given: dict[str, plan.Buffer]) -> plan.Band:
         levels=list(program.levels[:levels]),
         extents={loop.name: loop.extent for loop in loops},
         order=list(program.mapping.order),
-        cores=min(model.cores, math.prod(counts.values())) if program.band.ragged else ceil_div(jobs, waves),
+        cores=min(model.cores, jobs if program.strip else math.prod(counts.values()))
+        if program.takes_turns
+        else ceil_div(jobs, waves),
         split=split,
         tiles_per_core=waves,
         statements=list(program.mapping.statements),
@@ -144,6 +146,7 @@ def _band(solution: Solution, given: dict[str, plan.Buffer]) -> plan.Band:
         peak={name: peak[name] for name in model.target.memory if name in peak},
         cycles=solution.cycles,
         single=[loops[k].name for k in sorted(program.single)],
+        strip=list(program.band.named(program.tied)),
         merged=[
             loops[k].name for side, on in zip(program.sides, program.layout.merged, strict=True) if on for k in side
         ],

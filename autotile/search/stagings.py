@@ -30,11 +30,14 @@ USUAL = frozenset({STAGE, START_AT_ZERO, TRANSPOSE})
 EAGER = USUAL - {STAGE} | {STAGE_ALL}
 
 
-def spellings(kernel: Kernel, without: Collection[str] = ()) -> Iterator[tuple[str, ...]]:
-    """Yield the rewrites for each spelling that is tried: none; those that add no work; and all that apply."""
+def spellings(kernel: Kernel, as_written: bool = False) -> Iterator[tuple[str, ...]]:
+    """Yield the rewrites of each spelling to try: none; then all that apply, with some of those that may lose."""
     yield ()
-    found = respelled(kernel, () if kernel.any_size else set(RESPELLINGS).difference(without)).rewrites
-    yield from filter(None, dict.fromkeys([tuple(name for name in found if name not in MAY_LOSE), found]))
+    found = respelled(kernel, () if kernel.any_size or as_written else RESPELLINGS).rewrites
+    doubtful = {name for name in found if name in MAY_LOSE}
+    each = [{name} for name in found if name in doubtful]
+    left_out = [doubtful, *(doubtful - one for one in each), *each, set()]
+    yield from filter(None, dict.fromkeys(tuple(name for name in found if name not in out) for out in left_out))
 
 
 def stagings(

@@ -41,7 +41,10 @@ class Structures:
         divided = frozenset(k for k, loop in enumerate(self.band.loops) if pins.divides(index, loop.name))
         found: list[Structure] = []
         errors: dict[int, Error] = {}
-        for layout in self._cube_layouts() if self.plain.matrix else self._vector_layouts():
+        layouts = list(self._cube_layouts() if self.plain.matrix else self._vector_layouts())
+        if not self.space.rules.as_written and self.builder.strip:
+            layouts += [structs.replace(layout, skips=True) for layout in layouts]
+        for layout in layouts:
             try:
                 program = self._laid_out(layout)
                 check_paths(program, self.target)
@@ -131,7 +134,7 @@ class Structures:
         parts = {}
         for k, count in given.items():
             most = _most_tiles(structure, k)
-            if count > 1 and (reason := why_not_split(self.analysis, program, k)):
+            if (count > 1 or k in program.tied) and (reason := why_not_split(self.analysis, program, k)):
                 raise Infeasible(f"{loops[k].name} cannot be split: {reason}")
             if count > most:
                 raise Infeasible(
@@ -142,7 +145,7 @@ class Structures:
         reduction = any(loops[k].kind == "reduced" for k in parts)
         found = list(self._hoisted(structure, parts, cores, not reduction or self.goal == "traffic"))
         short = _short_stores(structure, cores)
-        if unpinned := {k: counts for k, counts in short.items() if k not in parts}:
+        if unpinned := {k: counts for k, counts in short.items() if k not in parts and k not in program.tied}:
             in_parts = structs.replace(structure, gathered=frozenset(unpinned))
             found += self._hoisted(in_parts, unpinned | parts, cores, False)
 

@@ -187,6 +187,9 @@ def _layout(builder: BandBuilder, mapping: BandMapping, band: plans.Band) -> Lay
         raise InputError(f"`single` lists {', '.join(band.single)}, which are not the loops of a scatter that adds")
     folded = plain.foldable and not band.dense and len(band.on_chip) > len(plain.buffers)
     layout = structs.replace(layout, dense_row=tuple(band.dense), folded=folded, rowwise=bool(band.single))
+    if band.strip and (not builder.strip or builder.band.named(builder.strip.loops) != tuple(band.strip)):
+        raise InputError(f"`strip` lists {', '.join(band.strip)}, which are not the loops of a triangle or a strip")
+    layout = structs.replace(layout, skips=bool(band.strip))
     if not cube or not plain.matrix or mapping.mixed:
         return layout
     operands = {tensor for tensor, memory in skippable(plain, target).items() if (tensor, memory) in memories}

@@ -13,7 +13,7 @@ from autotile.ir.pins import Pins, TilePin
 from autotile.ir.plan import Plan
 from autotile.ir.space import PLAIN, Rules, Space
 from autotile.model.model import Goal
-from autotile.program.rewriting import RESPELLINGS, STAGE_ALL
+from autotile.program.rewriting import STAGE_ALL
 from autotile.report.diagnosis import explaining_failure
 from autotile.search.planner import Planning, plan_kernel
 from autotile.search.plans import best_plans
@@ -21,7 +21,7 @@ from autotile.search.solvers import Solver
 from autotile.targets.schema import Memory, Target
 
 # AKG has no mixed bands, keeps a scatter in order, and stages an operand only where that plainly gains.
-_RULES = Rules(Pins(mixed=False), without_rewrites=(STAGE_ALL, *RESPELLINGS), scatters_in_order=True)
+_RULES = Rules(Pins(mixed=False), without_rewrites=(STAGE_ALL,), as_written=True, scatters_in_order=True)
 _PLAIN_RULES = structs.replace(_RULES, defaults=structs.replace(PLAIN, cut=(), mixed=False))
 
 

@@ -102,9 +102,9 @@ class Unrolling:
 
         def in_core(band: Band, values: list[int]) -> int:
             body, counts = bodies[band.number], self.facts[band.number].is_operation
-            if not band.ragged:
+            if not band.takes_turns:
                 return _estimate(body, values, counts, MAX_OPS)
-            # Only a walk tells which tiles the data gives work, and to which core.
+            # Only a walk tells which tiles have work, and to which core.
             found = (node for node in follow(body, values, self.bounds) if counts(node, values))
             return sum(1 for _ in itertools.islice(found, MAX_OPS + 1))
 

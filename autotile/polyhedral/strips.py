@@ -1,0 +1,185 @@
+"""Finds the triangle or strip outside which a band's tiles have no work, and counts the tiles within it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from fractions import Fraction
+from functools import reduce
+from typing import Any, NamedTuple
+
+import islpy as isl
+import numpy as np
+from msgspec import Struct
+
+from autotile.errors import TooHard
+from autotile.ir.affine import ZERO, Affine, constant, extremum, iterator
+from autotile.ir.expr import Expr, apply, combined
+from autotile.ir.formula import ceil_div
+from autotile.ir.isl import IN, inequalities
+from autotile.ir.kernel import relation_text
+from autotile.polyhedral.band import Band, Member
+from autotile.polyhedral.counting import floor_sum
+from autotile.polyhedral.dependences import Analysis, Reference
+
+_MAX_AREA = 1 << 56  # times the largest coefficient, so that NumPy's integers do not overflow
+
+
+class Line(NamedTuple):
+    """`(slope * x + offset) // divisor`."""
+
+    slope: int
+    offset: int
+    divisor: int = 1
+
+    def at(self, x: int) -> Fraction:
+        return Fraction(self.slope * x + self.offset, self.divisor)
+
+    def in_tiles(self, outer: Any, inner: Any, highest: bool) -> Line:
+        """Return the line from the number of an outer tile to the lowest or highest inner tile that this one meets."""
+        corner = (outer - 1) * (highest == (self.slope > 0))
+        return Line(self.slope * outer, self.slope * corner + self.offset, self.divisor * inner)
+
+
+class Strip(Struct, frozen=True, cache_hash=True):
+    """At each value of one loop, another has work only from `first` to `last`. Both count from 0.
+
+    Every tile of the outer loop keeps at least one of the inner, so an accumulator always meets a product.
+    """
+
+    loops: tuple[int, int]  # the outer, and the inner
+    extents: tuple[int, int]
+    first: Line
+    last: Line
+
+    def _lines(self, outer: Any, inner: Any) -> tuple[Line, Line]:
+        return self.first.in_tiles(outer, inner, False), self.last.in_tiles(outer, inner, True)
+
+    def tiles(self, outer: Any, inner: Any) -> Any:
+        """Return how many tiles of these sizes have work. The sizes are integers or arrays."""
+        rows, columns = map(ceil_div, self.extents, (outer, inner))
+        first, last = (floor_sum(*line, rows, columns - 1) for line in self._lines(outer, inner))
+        return last - first + rows
+
+    def longest(self, outer: Any, inner: Any) -> Any:
+        """Return the most tiles with work in the first, the middle or the last row of tiles."""
+        rows, columns = map(ceil_div, self.extents, (outer, inner))
+
+        def length(row: Any) -> Any:
+            first, last = (np.clip((a * row + b) // c, 0, columns - 1) for a, b, c in self._lines(outer, inner))
+            return last - first + 1
+
+        return reduce(np.maximum, map(length, (0, rows // 2, rows - 1)))
+
+    def _whole(self, outer: Any, inner: Any) -> tuple[Line, Line]:
+        """Return the lines for [start, stop) of the tiles that lie wholly within it."""
+        first, last = self.first.in_tiles(outer, inner, True), self.last.in_tiles(outer, inner, False)
+        start = first._replace(offset=first.offset + first.divisor - self.first.divisor)
+        return start, last._replace(offset=last.offset + self.last.divisor)
+
+    def partial(self, outer: Any, inner: Any) -> Any:
+        """Return how many tiles an edge passes through, at most."""
+        rows, columns = map(ceil_div, self.extents, (outer, inner))
+        first, last = (floor_sum(*line, rows, columns - 1) for line in self._lines(outer, inner))
+        start, stop = (floor_sum(*line, rows, columns) for line in self._whole(outer, inner))
+        crossed = (start - first) * bool(self.first.slope) + (last + rows - stop) * bool(self.last.slope)
+        return np.clip(crossed, 1, last - first + rows)
+
+    def is_partial(self, tile: Sequence[Affine], outer: int, inner: int) -> Expr:
+        """Return the condition that an edge passes through the tile with these numbers."""
+        ends = zip(("lt", "ge"), self._whole(outer, inner), strict=True)
+        return combined("or", (apply(op, tile[1], (tile[0] * a + b) // c) for op, (a, b, c) in ends if a))
+
+    def constraints(self, band: Band) -> list[str]:
+        """Return it in isl's syntax, over the band's iterators."""
+        x, y = (iterator(k) - band.loops[k].start for k in self.loops)
+        first, last = (((x * a + b) // c).text() for a, b, c in (self.first, self.last))
+        return [f"{first} <= {y.text()} <= {last}"]
+
+    def bounds(self, row: Affine, outer: int, inner: int) -> tuple[Affine, Affine]:
+        """Return [start, stop) of the inner tiles with work, for the outer tile whose number is `row`."""
+        rows, columns = map(ceil_div, self.extents, (outer, inner))
+
+        def clamped(line: Line) -> Affine:
+            value, ends = (row * line.slope + line.offset) // line.divisor, (line.at(0), line.at(rows - 1))
+            value = extremum("max", [value, ZERO]) if min(ends) < 0 else value
+            return extremum("min", [value, constant(columns - 1)]) if max(ends) >= columns else value
+
+        first, last = map(clamped, self._lines(outer, inner))
+        return first, last + 1
+
+
+def may_leave_tiles_empty(analysis: Analysis, band: Band) -> bool:
+    """A quick test: whether a member, or a reader of what one writes, has instances that do not fill its box."""
+    written = {member.statement.write.tensor for member in band.members}
+    readers = (analysis.statements[index] for name in written for index in analysis.readers[name])
+    return any(
+        not statement.rectangular or statement.support or any(a.domain != statement.domain for a in statement.accesses)
+        for statement in (*(member.statement for member in band.members), *readers)
+    )
+
+
+def find_strip(analysis: Analysis, band: Band) -> Strip | None:
+    """Return the narrowest strip over two of the band's loops, or None if every tile may have work."""
+    if band.recurrence or band.ragged or analysis.kernel.any_size or not may_leave_tiles_empty(analysis, band):
+        return None
+    loops = band.loops
+    tiled = [k for k in band.order if loops[k].extent > 1 and not loops[k].whole and not loops[k].spilled]
+    found: list[Strip] = []
+    with suppress(TooHard), analysis.isl.limited():
+        found += filter(None, (_strip(analysis, band, pair) for pair in itertools.combinations(tiled, 2)))
+    return min(found, key=lambda strip: strip.tiles(1, 1) / strip.extents[0] / strip.extents[1], default=None)
+
+
+def _strip(analysis: Analysis, band: Band, pair: tuple[int, int]) -> Strip | None:
+    inside = {m.index: m for m in band.members if set(pair) <= set(band.enclosing(band.depth(m.slot)))}
+    shadows = []
+    for member in inside.values():
+        if (needed := _needed(analysis, member, pair, inside)) is not None:
+            rows = [row - band.loops[k].start for k in pair if (row := member.schedule[k])]
+            if len(rows) < 2:
+                return None
+            shadows.append(needed.apply(analysis.isl.map(relation_text(len(member.statement.loops), rows))))
+    if not shadows or (shadow := reduce(isl.Set.union, shadows)).is_empty():
+        return None
+    (sides,) = inequalities(isl.Set.from_basic_set(shadow.remove_divs().coalesce().simple_hull()), IN)
+    rows_count, columns_count = extents = band.loops[pair[0]].extent, band.loops[pair[1]].extent
+    slanted = [side for side in sides if len(side.terms) == 2]
+    slanted = [side for side in slanted if max(abs(c) for _, c in side.terms) * rows_count * columns_count < _MAX_AREA]
+    strips = [Strip(pair, extents, *lines) for lines in _between(slanted, extents)]
+    best = min(strips, key=lambda strip: int(strip.tiles(1, 1)))
+    return best if best is not strips[0] else None
+
+
+def _between(sides: Sequence[Affine], extents: tuple[int, int]) -> Iterator[tuple[Line, Line]]:
+    """Yield each pair of a lower and an upper edge that do not cross. Those of the whole box come first."""
+    lower, upper = [Line(0, 0)], [Line(0, extents[1] - 1)]
+    for side in sides:  # a x + b y + c >= 0
+        (_, a), (_, b) = side.terms
+        lower += [Line(-a, b - 1 - side.const, b)] if b > 0 else []
+        upper += [Line(a, side.const, -b)] if b < 0 else []
+    for first, last in itertools.product(lower, upper):
+        # An edge of the box is where the other is clamped, so it never crosses that.
+        if not (first.slope and last.slope) or all(first.at(x) <= last.at(x) for x in (0, extents[0] - 1)):
+            yield first, last
+
+
+def _needed(analysis: Analysis, member: Member, pair: tuple[int, int], inside: dict[int, Member]) -> isl.Set | None:
+    """Return the instances that must run. None means only those that the other members of the same tile read."""
+    statement, tensor = member.statement, member.statement.write.tensor
+    needed = analysis.isl.set(statement.support or statement.domain)
+    if analysis.kernel.tensors[tensor].role != "temporary" or not statement.write.element.is_affine:
+        return needed
+    across = any((row := member.schedule[k]) and row.plain in statement.reduced for k in pair)
+    reads = [
+        analysis.relation(Reference(index, number)).range()
+        for index in analysis.readers[tensor]
+        if across or index not in inside or index < member.index
+        for number, access in enumerate(analysis.statements[index].accesses)
+        if access.tensor == tensor and access.reads and not (index == member.index and access.writes)
+    ]
+    if not reads:
+        return None
+    writes = analysis.relation(Reference(member.index, len(statement.accesses) - 1))
+    return needed.intersect(writes.intersect_range(reduce(isl.Set.union, reads)).domain())

@@ -1,0 +1,58 @@
+"""Prepares sums over triangles and strips, so that a band can leave out the tiles that add nothing."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from msgspec import structs
+
+from autotile.errors import InputError, TooHard
+from autotile.ir.expr import Op, identity, iterators, walk
+from autotile.ir.isl import box_text
+from autotile.ir.kernel import Kernel
+from autotile.polyhedral.constants import Constants
+from autotile.polyhedral.contraction import is_zero_fill, looks_like_product, written_box
+from autotile.polyhedral.dependences import Analysis
+from autotile.polyhedral.masks import shadow
+from autotile.rewrite.editing import Rewrite
+
+
+def has_mask(kernel: Kernel) -> bool:
+    """A quick test: whether some value is chosen by a condition on two loops, or is set in a triangle."""
+    nodes = (node for statement in kernel.statements for node in walk(statement.value))
+    chosen = any(isinstance(node, Op) and node.op == "select" and len(iterators(node.args[0])) > 1 for node in nodes)
+    return chosen or not all(statement.rectangular for statement in kernel.statements)
+
+
+def with_supports(kernel: Kernel) -> Kernel:
+    """Give each reduction its `support`, if a mask makes its other terms change nothing."""
+    if kernel.any_size or not has_mask(kernel):
+        return kernel
+    edit, constants = Rewrite(kernel), Constants(Analysis(kernel))
+    for index, statement in enumerate(kernel.statements):
+        if statement.reduction and statement.reduced:
+            with suppress(TooHard), constants.isl.limited():
+                neutral = identity(statement.reduction, statement.write.element.dtype)
+                if region := constants.of(statement.value, index).get(neutral):
+                    support = constants.isl.set(statement.domain).subtract(region.points).coalesce()
+                    edit.replaced[index] = structs.replace(statement, support=str(support))
+                    edit.assumed_finite |= region.promises
+    return edit.finished()
+
+
+def with_whole_results(kernel: Kernel) -> Kernel:
+    """Let a product that sums into a triangle of a temporary fill all its box. Nothing reads the rest."""
+    edit = Rewrite(kernel)
+    for index, product in enumerate(kernel.statements):
+        name = product.write.tensor
+        if product.rectangular or kernel.tensors[name].role != "temporary" or not looks_like_product(product):
+            continue
+        first, *others = (k for k, statement in enumerate(kernel.statements) if statement.write.tensor == name)
+        fill, domain, box = kernel.statements[first], edit.isl.set(product.domain), box_text(product.ranges)
+        only_results = shadow(domain, product.indexing).intersect(edit.isl.set(box)).is_subset(domain)
+        once = len(fill.indexing) == len(fill.loops) and written_box(fill) == written_box(product)
+        plain = is_zero_fill(structs.replace(fill, rectangular=True)) and not (product.guard or product.ragged)
+        if others == [index] and only_results and once and plain:
+            with suppress(InputError):  # an operand does not reach that far
+                edit.replaced |= {first: edit.within(fill, box_text(fill.ranges)), index: edit.within(product, box)}
+    return edit.finished()
