@@ -29,6 +29,7 @@ class FrameworkRules(Struct, frozen=True):
         framework = self.framework
         rules = ConstantRules(
             as_written=not framework.respells,
+            launches_bands=True,
             equal_levels=framework.equal_levels,
             nested=framework.nested,
             unpacked=framework.unpacked,

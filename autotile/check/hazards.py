@@ -56,6 +56,9 @@ class _Access(NamedTuple):
     pieces: object = None  # the loop at which its vector core took turns with another
 
 
+_Running = dict[int, tuple[Band, bool]]  # by number, each with whether a core that goes on has drained its own pipes
+
+
 class SyncRules:
     """Each rule raises TooHard if it cannot judge a band."""
 
@@ -69,7 +72,7 @@ class SyncRules:
     def hazards(self) -> Iterator[str]:
         """Yield the accesses that may race, and the reads that do not find the data that they name."""
         unfenced: dict[str, None] = {}
-        _last_bands(self.program.body, set(), unfenced)
+        _last_bands(self.program.body, {}, unfenced)
         yield from unfenced
         for band, proof in zip(self.program.bands, self._proofs, strict=True):
             yield from (f"band {band.number}: {fault}" for fault in (*turn_faults(band), *proof.races(flags=False)))
@@ -80,18 +83,26 @@ class SyncRules:
             yield from (f"band {band.number}: {fault}" for fault in (*proof.misuses, *proof.races(flags=True)))
 
 
-def _last_bands(body: Body, running: set[int], faults: dict[str, None]) -> set[int]:
-    """Return the bands that may still run after the body. Note each band that starts while another does."""
+def _last_bands(body: Body, running: _Running, faults: dict[str, None]) -> _Running:
+    """Return the bands that may still run after the body. Note each band that starts while it must not."""
     for node in body:
         if isinstance(node, Band):
-            faults |= {f"no barrier separates band {node.number} from band {other}": None for other in running}
-            running = {node.number}
+            clashing = (n for n, (other, drained) in running.items() if not drained or _share_data(node, other))
+            faults |= {f"no barrier separates band {node.number} from band {other}": None for other in clashing}
+            running = running | {node.number: (node, False)}
         elif isinstance(node, Barrier):
-            running = set()
+            running = {number: (band, True) for number, (band, _) in running.items() if node.local}
         elif isinstance(node, For | If):
             for _ in range(2 if isinstance(node, For) else 1):
                 running = running | _last_bands(node.body, running, faults)
     return running
+
+
+def _share_data(band: Band, other: Band) -> bool:
+    """Whether one writes a tensor that the other uses, or both have rings, which lie in the same bytes."""
+    pairs = ((a.statement, b.statement) for a in band.members for b in other.members)
+    shared = (a.write.tensor in b.tensors or b.write.tensor in a.tensors for a, b in pairs)
+    return bool(band.ring_bytes and other.ring_bytes) or any(shared)
 
 
 class _Proof:

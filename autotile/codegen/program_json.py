@@ -116,7 +116,7 @@ class Wait(Signal):
 
 
 class Barrier(Tagged):
-    pass
+    local: bool = False
 
 
 class Let(Tagged):
@@ -236,7 +236,7 @@ class _Writer:
                 return Fill(self._pipe(node.pipe), list(map(self._view, node.views)), _number(node.value))
             case ir.Elementwise():
                 return self._elementwise(node)
-        return Barrier()
+        return Barrier(isinstance(node, ir.Barrier) and node.local)
 
     def _elementwise(self, node: ir.Elementwise) -> Node:
         axes = [Axis(self.names[axis.variable], self.expr(axis.start), self.expr(axis.stop)) for axis in node.axes]

@@ -99,7 +99,7 @@ class _Printer:
             case Instruction():
                 return self._instruction(node)
         assert isinstance(node, Barrier)
-        return "barrier()"
+        return "barrier(local)" if node.local else "barrier()"
 
     def _pipe(self, pipe: Pipe) -> str:
         return f"vector[{self.text(pipe.vector_core)}].{pipe.name}" if pipe.vector_core else pipe.name

@@ -39,7 +39,8 @@ def at_launch(space: Space) -> Space:
     refused |= {key: True for key in pins.band_keys if key not in pins.split}
     if pin := next((text for text, given in refused.items() if given), None):
         raise InputError(f"a tiling function cannot take the pin {pin}")
-    return structs.replace(space, rules=Rules(Pins(mixed=False), without_rewrites=(STAGE_ALL,), as_written=True))
+    rules = Rules(Pins(mixed=False), without_rewrites=(STAGE_ALL,), as_written=True, launches_bands=True)
+    return structs.replace(space, rules=rules)
 
 
 class Launch(NamedTuple):

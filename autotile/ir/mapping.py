@@ -42,6 +42,7 @@ class BandMapping(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     order: tuple[str, ...]  # the tile loops, outermost first
     outer: Annotated[int, Meta(ge=0)] = 0  # how many of the source's loops run sequentially around the band
     mixed: bool = False  # the cube and the vector unit both work in it, stage by stage
+    independent: bool = False  # it shares nothing with the bands since the last barrier, and does not wait for them
     layout: Layout = USUAL_LAYOUT
     tiles: abc.Mapping[str, tuple[int, ...]] = {}  # by loop, outermost level first
     parts: abc.Mapping[str, int | None] = {}  # by loop. A parallel loop that is not listed is dealt tile by tile

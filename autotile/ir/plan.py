@@ -53,6 +53,7 @@ class Band(Struct, frozen=True, omit_defaults=True):
     peak: dict[str, int]
     cycles: int
     lines: list[int] = []  # of its statements in the source, if that has lines
+    independent: bool = False  # no barrier comes before it
     dense: list[str] = []
     merged: list[str] = []
     single: list[str] = []

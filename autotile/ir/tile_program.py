@@ -161,7 +161,9 @@ class Wait(Record, frozen=True, kw_only=True):
 
 
 class Barrier(Record, frozen=True, kw_only=True):
-    """All cores finish all that they were given."""
+    """All cores finish all that they were given. At a `local` one, a core waits only for its own pipes."""
+
+    local: bool = False
 
 
 class Let(Record, frozen=True, kw_only=True):

@@ -102,7 +102,11 @@ class _Bands:
         cleared = any(band.role == "clear" for band in self.placed[:number][-1:])
         joined = any(band.role == "join" for band in self.placed[number + 1 : number + 2])
         writer = BandNest(self.kernel, self.target, program, self.placed[number], cleared, joined)
-        body = structs.replace(writer.written(self.isl, number, outer, self.tensors), kernel=small), Barrier()
+        local = any(band.independent for band in self.placed[number + 1 : number + 2])
+        body = (
+            structs.replace(writer.written(self.isl, number, outer, self.tensors), kernel=small),
+            Barrier(local=local),
+        )
         sides = []
         for name, loop in zip(outer, program.band.outer, strict=True):
             value, stop = iterator(self.variables.index(name)), loop.start + loop.extent

@@ -101,6 +101,7 @@ class Cost:
             units = (target.cube.pipe, target.vector.pipe)
             self.lanes.append(Lane(" in turns with ".join(units), total(self.pipes[pipe] for pipe in units), Poly()))
         self.lanes += self._turns_in_place()
+        self.lanes += [self._chain()] if program.band.stepwise else []
         meeting = self._combines * exact(target.join_cycles) * terms.given(cores > 1)
         fill, drains = self._fill_and_drain()
         self.common = Lane(
@@ -275,6 +276,16 @@ class Cost:
             if bus.parts and self.target.cache and DDR in self.target.bus_gbps:
                 ddr, _ = self._while_single(sharing, self.on_ddr)
                 yield Lane(f"{name}, at the rate of {DDR}", working, ddr, conditions)
+
+    def _chain(self) -> Lane:
+        """Each step of a recurrence waits for the last, so only the transfers that are no part of it overlap."""
+        program = self.program
+        carried = {region.tensor.name for region in program.regions if region.carried}
+        apart = (isinstance(s, Move) and s.region and s.region.tensor.name not in carried for s in program.steps)
+        chained = [n for n, aside in enumerate(apart) if not aside and not _feeds_unit(program.steps[n])]
+        handoff = exact(self.target.memory[self.target.vector.memory].handoff)
+        turns = self.trips((k, 0) for k in program.band.stepwise) * len(program.stages)
+        return Lane("the steps of the recurrence", self._on_pipe(chained) + turns * handoff, Poly())
 
     def _turns_in_place(self) -> Iterator[Lane]:
         """Where one unit reads a buffer that the other writes, they take turns unless it has several copies."""

@@ -6,71 +6,85 @@ import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 from autotile.ir.affine import Affine
+from autotile.ir.dtypes import bool_
+from autotile.ir.expr import Expr, Op
 from autotile.ir.kernel import Access, Kernel, Statement
 from autotile.ir.residence import residence
 from autotile.model.model import Goal
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.ragged import lengths
-from autotile.polyhedral.strips import may_leave_tiles_empty
+from autotile.polyhedral.strips import Strip
 from autotile.program.program import Operation, Program
 from autotile.rewrite.operands import may_gain
 from autotile.targets.schema import DDR, Target, exact
 
 
 class Floors:
-    """Called with the indices of some statements, returns a lower bound on the goal's figure for them.
+    """Called with the indices of some statements, returns a lower bound on the goal's figure for a band of them."""
 
-    The work is read off `program`, which runs all the statements fused: an operation takes no less in another band.
-    """
-
-    def __init__(self, analysis: Analysis, target: Target, program: Program, goal: Goal) -> None:
+    def __init__(self, analysis: Analysis, target: Target, goal: Goal) -> None:
         self.analysis, self.target, self.goal = analysis, target, goal
         self.work: dict[int, tuple[str, float]] = {}
-        self.skips = may_leave_tiles_empty(analysis, program.band)
-        runs, pending = math.prod(loop.extent for loop in program.band.outer), 0.0
-        for step in (step for step in program.steps if isinstance(step, Operation) and not program.band.recurrence):
-            if step.rescales:
+        self.shares: dict[int, float] = {}  # of its box that a statement runs at least, once that is known
+
+    @cached_property
+    def rates(self) -> tuple[float, ...]:
+        return tuple(map(float, ddr_rates(self.target, self.analysis.kernel)))
+
+    def learn(self, program: Program, strip: Strip | None) -> None:
+        """Read the work of its statements off a program: an operation takes no less in another band."""
+        band, target = program.band, self.target
+        share = strip.share if strip else 1
+        for member in band.members:
+            boxed = member.statement.rectangular and not member.statement.support
+            self.shares[member.index] = min(self.shares.get(member.index, 1), share if strip or boxed else 0)
+        runs, pending = math.prod(loop.extent for loop in band.outer), 0.0
+        for step in (step for step in program.steps if isinstance(step, Operation) and not band.recurrence):
+            if step.rescales or (strip and step.action and _may_mask(step.action.value)):
                 continue
-            on_cube = target.cube and step.pipe == target.cube.pipe
             loops = {k for dim in step.dims for k in dim.span.loops}
-            if on_cube and step.performs:
+            if step.on_cube and step.performs:
                 loops = {k for k, row in enumerate(step.performs.schedule) if row}
-            points = runs * math.prod(program.band.loops[k].mean_extent for k in loops)
+            points = runs * math.prod(band.loops[k].mean_extent for k in loops)
             # A reduction over short rows is left out, since a folded layout would make it faster.
             if not (program.foldable and step.action and step.action.reduction):
-                pending += points * float(step.per_element) / (program.cores if on_cube else target.vector.cores)
+                pending += points * float(step.per_element) / (program.cores if step.on_cube else target.vector.cores)
             if step.performs:
                 self.work[step.performs.index], pending = (step.pipe, pending), 0
-        self.rates = tuple(map(float, ddr_rates(target, analysis.kernel)))
 
     def __call__(self, indices: Collection[int]) -> int:
-        if self.skips:  # the work and the bytes below are those of whole boxes
-            return 0
         inside, tensors = set(indices), self.analysis.kernel.tensors
         statements = [self.analysis.statements[index] for index in indices]
         written = {statement.write.tensor for statement in statements}
         elements: Counter[str] = Counter()
-        for statement in statements:
+        for index, statement in zip(indices, statements, strict=True):
             for access in statement.accesses:
                 name = access.tensor
                 leaves = access.writes and (tensors[name].role == "output" or not self.analysis.readers[name] <= inside)
                 if leaves or name not in written:
-                    elements[name] = max(elements[name], touched(self.analysis, statement, access))
+                    count = touched(self.analysis, statement, access) * self.shares.get(index, 0)
+                    elements[name] = max(elements[name], math.floor(count))
         moved = sum(count * tensors[name].dtype.bits for name, count in elements.items()) // 8
         if self.goal == "traffic":
             return moved
         pipes: dict[str, float] = {}
-        for pipe, cycles in (self.work[index] for index in indices if index in self.work):
-            pipes[pipe] = pipes.get(pipe, 0) + cycles
+        for index in self.work.keys() & inside:
+            pipe, cycles = self.work[index]
+            pipes[pipe] = pipes.get(pipe, 0) + cycles * self.shares[index]
         inputs = sum(n * tensors[name].dtype.bits for name, n in elements.items() if tensors[name].role == "input") // 8
         least = (
             max([moving_cycles(inputs, moved - inputs, self.rates), *pipes.values()])
             + sum(pipes.values()) * self.target.overlap_loss
         )
         return math.floor(least * (1 - 1e-9))
+
+
+def _may_mask(value: Expr) -> bool:
+    return isinstance(value, Op) and (value.op == "select" or value.dtype == bool_)
 
 
 def vector_cores(target: Target) -> int:

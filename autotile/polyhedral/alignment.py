@@ -45,6 +45,22 @@ def align(statements: Sequence[Statement], depth: int) -> Alignment:
     return result
 
 
+def may_stretch(statements: Sequence[Statement], depth: int) -> bool:
+    """Whether they are elementwise, over boxes that differ in their loops' names or in where the outermost ends."""
+    if not all(s.rectangular and not s.reduction and not s.ragged and len(s.loops) > depth for s in statements):
+        return False
+    inner = {(s.ranges[depth].start, s.ranges[depth + 1 :]) for s in statements if len(s.ranges[depth]) > 1}
+    boxes = {(s.loops[depth:], s.ranges[depth:]) for s in statements}
+    return len(inner) == 1 < len(boxes) and all(len(s.ranges[depth]) > 1 for s in statements)
+
+
+def by_place(statements: Sequence[Statement], depth: int) -> Alignment:
+    """Match the loops of statements that `may_stretch`. The longest gives the band its loops."""
+    widest = max(range(len(statements)), key=lambda s: len(statements[s].ranges[depth]))
+    names, ranges = statements[widest].loops[depth:], statements[widest].ranges[depth:]
+    return Alignment(list(names), list(ranges), [{depth + k: k for k in range(len(names))} for _ in statements], widest)
+
+
 def _width(statement: Statement, depth: int) -> tuple[int, ...]:
     extents = [len(r) for r in statement.ranges[depth:]]
     return sum(n > 1 for n in extents), math.prod(extents), len(extents)

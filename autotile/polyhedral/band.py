@@ -14,6 +14,9 @@ from autotile.ir.kernel import Statement
 from autotile.ir.ragged import Ragged
 from autotile.polyhedral.dependences import Dependence
 
+# How statements form a band: plainly, with both units at work, over loops of unequal length, or as a recurrence.
+Way = Literal["plain", "mixed", "stretched", "cyclic"]
+
 
 class Lengths(Struct, frozen=True, cache_hash=True):
     """The lengths at which a ragged loop is costed, in rising order, each with the number of groups that have it."""
@@ -96,6 +99,12 @@ class Band(Struct, frozen=True, dict=True):
     recurrence: bool = False
     online: tuple[Online, ...] = ()
     mixed: bool = False  # the cube and the vector unit both work in it, stage by stage
+    stretched: bool = False  # some members end before its outermost loop does
+    stepwise: frozenset[int] = frozenset()  # the sequential loop of a mixed band, whose tiles are 1
+
+    @property
+    def way(self) -> Way:
+        return "cyclic" if self.recurrence else "mixed" if self.mixed else "stretched" if self.stretched else "plain"
 
     @cached_property
     def member(self) -> dict[int, Member]:

@@ -5,24 +5,23 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from itertools import chain, groupby, pairwise, starmap
+from itertools import chain, groupby, pairwise
 from typing import Protocol
 
 from autotile.errors import Infeasible
 from autotile.ir.builder import MAX_LOOPS
 from autotile.ir.kernel import Statement
-from autotile.polyhedral.band import Band
+from autotile.polyhedral.alignment import may_stretch
+from autotile.polyhedral.band import Band, Way
 from autotile.polyhedral.contraction import is_zero_fill, looks_like_product, written_box
 from autotile.polyhedral.dependences import Analysis, Dependence, common_depth
 from autotile.polyhedral.graphs import Partition, strong_components
-from autotile.polyhedral.legality import acyclic_band
+from autotile.polyhedral.legality import acyclic_band, stepwise_band
 from autotile.polyhedral.ragged import follows_data
 from autotile.polyhedral.recurrence import recurrent_band
 
 _Piece = list[int]  # statements that are never parted
 Parting = list[list[_Piece]]  # runs of pieces, no two of which share a band
-
-_MAX_SEAMS = 8  # of one band
 
 
 class Unit(Protocol):
@@ -49,6 +48,7 @@ class Fusion:
         self.analysis, self.unit, self.order, self.starts = analysis, unit, order, starts
         self._incoming: dict[tuple[int, int], list[Dependence]] = defaultdict(list)  # by depth and sink
         self._distributed: dict[tuple[int, ...], list[Band]] = {}
+        self._units: dict[tuple[int, ...], list[tuple[_Piece, bool]]] = {}
 
     def bands(self, indices: range, depth: int = 0) -> list[Band]:
         """Return the fewest bands that each keep a loop to tile, inside `depth` sequential outer loops."""
@@ -65,6 +65,8 @@ class Fusion:
         if band.recurrence:
             bands = self._distribute(indices, depth + 1)
             return bands if all(follows_data(self.analysis, inner) for inner in bands) else None
+        if band.stepwise:
+            return None
         if band.mixed:
             return self._fuse(self._pieces(indices, depth), depth, _tileable, False)
         if _unconstrained(band):
@@ -72,26 +74,40 @@ class Fusion:
         bands = self._fuse(self._pieces(indices, depth), depth, _unconstrained, False)
         return bands if len(bands) > 1 else None
 
-    def seams(self, band: Band) -> list[Parting]:
-        """Ways to part a band's statements: at any one place where their loops change, and around every reduction."""
-        pieces = [] if band.recurrence else self._pieces(list(band.member), len(band.outer))
-        last = [band.member[piece[-1]] for piece in pieces]
-        if band.mixed:  # without its prologue, without its epilogue, or between two products
-            products = self.unit.products([member.index for member in last], len(band.outer))
-            first, *later = (n for n, member in enumerate(last) if member.index in products)
-            after = max(n for n, member in enumerate(last, 1) if member.slot == len(band.stepped))
-            between = [first + 1] if any(n > first + 1 for n in later) else []
-            return [_parted(pieces, [n]) for n in (first, after, *between) if 0 < n < len(pieces)]
-        loops = [[row is None for row in member.schedule] for member in last]
-        places = [n for n in range(1, len(last)) if loops[n] != loops[n - 1]]
-        around, written = [], set()
-        for n, member in enumerate(last):
-            continues = member.statement.reduction and member.statement.write.tensor in written
-            if n and (continues or last[n - 1].statement.reduction):
-                around.append(n)
-            written.add(member.statement.write.tensor)
-        choices = [(n,) for n in places[:: len(places) // (_MAX_SEAMS + 1) + 1]] + ([tuple(around)] if around else [])
-        return [_parted(pieces, choice) for choice in dict.fromkeys(choices)]
+    def stepwise(self, band: Band) -> Band | None:
+        """Return a recurrence through products as a mixed band, in which each core steps through it for itself."""
+        indices, depth = sorted(band.member), len(band.outer)
+        if not band.recurrence or not (products := self.unit.products(indices, depth + 1)):
+            return None
+        found = stepwise_band(self.analysis, indices, depth, self.order, products)
+        return found if found and self._runs(found) else None
+
+    def ways(self, indices: Sequence[int], depth: int, cyclic: bool, mixes: bool | None) -> list[Way]:
+        """Return the ways in which these statements may form a band. A later one must be cheaper."""
+        if cyclic:
+            return ["cyclic"]
+        if self.unit.products(indices, depth):
+            return ["plain"] if mixes is False else ["plain", "mixed"]
+        return (
+            ["plain", "stretched"] if may_stretch([self.analysis.statements[i] for i in indices], depth) else ["plain"]
+        )
+
+    def joined(self, indices: list[int], depth: int, way: Way) -> Band | None:
+        """Return the statements as one band, or None if they cannot form one that way."""
+        if way == "cyclic":
+            return recurrent_band(self.analysis, indices, depth, self.order)
+        if way == "mixed" and (plain := self.joined(indices, depth, "plain")) and not self.unit.idles(plain):
+            return None
+        band = self._band(indices, depth, (), way)
+        if way == "stretched" and len(band.loops) == len(self._band(indices, depth, (), "plain").loops):
+            return None
+        if not _tileable(band) or not self._runs(band):
+            return None
+        return self._band(indices, depth, self.order, way) if self.order else band
+
+    def sources(self, index: int, depth: int) -> set[int]:
+        """Return the statements that one depends on, once its `units` are known."""
+        return {dependence.source.statement for dependence in self._incoming[depth, index]}
 
     def halve(self, band: Band) -> list[Band] | None:
         """Cut a band in two, as is needed when its buffers fit at no tile size. Return None if it cannot be cut."""
@@ -103,9 +119,26 @@ class Fusion:
         return [band for pieces in parting for band in self._fuse(pieces, depth, _tileable, self.mixes)]
 
     def _distribute(self, indices: Sequence[int], depth: int) -> list[Band]:
-        key = (depth, *indices)
-        if key in self._distributed:
-            return self._distributed[key]
+        if (key := (depth, *indices)) not in self._distributed:
+            bands: list[Band] = []
+            for cyclic, run in groupby(self.units(indices, depth), lambda unit: unit[1]):
+                pieces = [piece for piece, _ in run]
+                if cyclic:
+                    bands += [recurrent_band(self.analysis, piece, depth, self.order) for piece in pieces]
+                else:
+                    names = ({self.analysis.statements[index].name for index in piece} for piece in pieces)
+                    pinned = [n for n, own in enumerate(names) if n and not own.isdisjoint(self.starts)]
+                    bands += self.fuse(_parted(pieces, pinned), depth)
+            self._distributed[key] = bands
+        return self._distributed[key]
+
+    def units(self, indices: Sequence[int], depth: int) -> list[tuple[_Piece, bool]]:
+        """Return the pieces in the order in which they run, each with whether it is a dependence cycle."""
+        if (key := (depth, *sorted(indices))) not in self._units:
+            self._units[key] = list(self._ordered(indices, depth))
+        return self._units[key]
+
+    def _ordered(self, indices: Sequence[int], depth: int) -> Iterator[tuple[_Piece, bool]]:
         dependences = self.analysis.dependences(indices, depth)
         for dependence in dependences:
             self._incoming[depth, dependence.sink.statement].append(dependence)
@@ -122,21 +155,12 @@ class Fusion:
         for component in components(statements, indices, edges, depth):
             families[related.find(statements[component[0]].write.tensor)].append(component)
 
-        bands: list[Band] = []
         for cyclic, run in groupby(chain(*families.values()), key=lambda c: len(c) > 1 or c[0] in looped):
-            if cyclic:
-                cycles = list(run)
-                self._check_starts(cycles, "lies on a dependence cycle with")
-                bands += [recurrent_band(self.analysis, component, depth, self.order) for component in cycles]
-            else:
-                pieces = self._pieces([c[0] for c in run], depth)
-                self._check_starts(pieces[:1], "stays with the fill that starts it,")
-                pinned = [
-                    n for n, piece in enumerate(pieces) if n and any(statements[i].name in self.starts for i in piece)
-                ]
-                bands += self.fuse(_parted(pieces, pinned), depth)
-        self._distributed[key] = bands
-        return bands
+            members = list(run)
+            pieces = members if cyclic else self._pieces([c[0] for c in members], depth)
+            reason = "lies on a dependence cycle with" if cyclic else "stays with the fill that starts it,"
+            self._check_starts(pieces if cyclic else pieces[:1], reason)
+            yield from ((piece, cyclic) for piece in pieces)
 
     def _check_starts(self, pieces: Sequence[_Piece], reason: str) -> None:
         for first, *rest in ([self.analysis.statements[index].name for index in piece] for piece in pieces):
@@ -149,7 +173,7 @@ class Fusion:
         pieces: dict[int, _Piece] = {}
         unread: set[int] = set()
         for index in indices:
-            sources = {d.source.statement for d in self._incoming[depth, index]}
+            sources = self.sources(index, depth)
             statement = statements[index]
             fills = [s for s in sorted(sources & unread) if written_box(statements[s]) == written_box(statement)]
             unread -= sources
@@ -164,10 +188,10 @@ class Fusion:
 
         def attempt(start: int, count: int) -> Band | None:
             members = list(chain(*pieces[start : start + count]))
-            plain = self._band(members, depth, (), False)
+            plain = self._band(members, depth, (), "plain")
             runs = count == 1 or (acceptable(plain) and self._runs(plain))
             if mixes and self.unit.products(members, depth) and (not runs or self.unit.idles(plain)):
-                mixed = self._band(members, depth, (), True)
+                mixed = self._band(members, depth, (), "mixed")
                 if acceptable(mixed) and self._runs(mixed):
                     return mixed
             return plain if runs else None
@@ -179,7 +203,7 @@ class Fusion:
             if band is None:
                 count, band = _longest(len(pieces) - start, partial(attempt, start))
             members = list(chain(*pieces[start : start + count]))
-            bands.append(self._band(members, depth, self.order, band.mixed) if self.order else band)
+            bands.append(self._band(members, depth, self.order, band.way) if self.order else band)
             start += count
         return bands
 
@@ -188,25 +212,21 @@ class Fusion:
         indices, depth = list(band.member), len(band.outer)
         if band.recurrence:
             return recurrent_band(self.analysis, sorted(indices), depth, order)
-        return self._band(indices, depth, order, band.mixed)
+        if band.stepwise:
+            products = self.unit.products(sorted(indices), depth + 1)
+            return stepwise_band(self.analysis, sorted(indices), depth, order, products) or band
+        return self._band(indices, depth, order, band.way)
 
     def _runs(self, band: Band) -> bool:
         return follows_data(self.analysis, band) and self.unit.runs(band)
 
-    def _band(self, indices: list[int], depth: int, order: Sequence[str], mixed: bool) -> Band:
+    def _band(self, indices: list[int], depth: int, order: Sequence[str], way: Way) -> Band:
         inside = set(indices)
         dependences = [d for index in indices for d in self._incoming[depth, index] if d.source.statement in inside]
-        products = self.unit.products(indices, depth) if order or mixed else []
+        products = self.unit.products(indices, depth) if order or way == "mixed" else []
         spills = bool(order) and not products  # the cube keeps its sums until they are finished
-        staged = products if mixed else ()
-        return acyclic_band(self.analysis, indices, depth, dependences, order, may_spill=spills, products=staged)
-
-
-def nests(statements: Sequence[Statement]) -> list[range]:
-    """Return the statements of each outermost loop. One that only fills goes with the next, which it may start."""
-    runs = (list(run) for _, run in groupby(range(len(statements)), lambda k: statements[k].nest[:1] or k))
-    ends = [run[-1] + 1 for run in runs if any(statements[k].inputs for k in run)]
-    return list(starmap(range, pairwise([0, *ends[:-1], len(statements)])))
+        staged = products if way == "mixed" else ()
+        return acyclic_band(self.analysis, indices, depth, dependences, order, spills, staged, way == "stretched")
 
 
 def components(

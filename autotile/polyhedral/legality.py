@@ -14,7 +14,7 @@ from msgspec import structs
 from autotile.ir.affine import constant, iterator
 from autotile.ir.expr import iterators
 from autotile.ir.ragged import with_groups
-from autotile.polyhedral.alignment import align
+from autotile.polyhedral.alignment import align, by_place
 from autotile.polyhedral.band import Band, Loop, Member, outer_loops, reordered
 from autotile.polyhedral.dependences import Analysis, Dependence
 from autotile.polyhedral.online import online_maxima
@@ -30,44 +30,41 @@ def acyclic_band(
     pinned_order: Sequence[str] = (),
     may_spill: bool = False,
     products: Sequence[int] = (),
+    stretched: bool = False,
 ) -> Band:
     """Return the band of the statements `indices`, which are in a topological order of `dependences`.
 
     With `products` the band is mixed, and tiles only the loops that all of those statements have.
+    If it is `stretched`, the statements share their loops by place, whatever the length of the outermost.
     """
-    nest = _Nest(analysis, indices, depth, dependences, products)
-    order = reordered(nest.default_order(), nest.names, pinned_order)
-    nest.check_dependences()
-    nest.check_repeats()
-    nest.check_order(order, may_spill)
-    stepped, slots = nest.find_slots(order)
+    return _Nest(analysis, indices, depth, dependences, products, stretched).band(pinned_order, may_spill)
 
-    count = len(nest.names)
-    loops = [
-        Loop(
-            name, r.start, len(r), "reduced" if k in nest.reduced else "parallel", nest.whole.get(k), k in nest.spilled
-        )
-        for k, (name, r) in enumerate(zip(nest.names, nest.ranges, strict=True))
-    ]
-    members = []
-    for index in sorted(indices, key=slots.__getitem__):
-        statement, band_loop = analysis.statements[index], nest.loops[index]
-        places = [iterator(count + k) for k in range(depth)]
-        places += [
-            iterator(band_loop[k]) if k in band_loop else constant(statement.ranges[k].start)
-            for k in range(depth, len(statement.loops))
-        ]
-        rows = {loop: iterator(k) for k, loop in band_loop.items()}
-        members.append(Member(index, statement, tuple(places), tuple(map(rows.get, range(count))), slots[index]))
-        for bound in (bound for bound in statement.ragged if bound.loop in band_loop):
-            if not loops[k := band_loop[bound.loop]].ragged:
-                sampled = lengths(analysis, statement, bound)
-                loops[k] = structs.replace(loops[k], ragged=bound.renumbered(places), lengths=sampled)
-    outer = outer_loops([member.statement for member in members], depth)
-    online = tuple(maximum for maximum in nest.online if maximum.loop in stepped)
-    return Band(
-        tuple(loops), order, stepped, outer, tuple(members), tuple(dependences), (), False, online, bool(products)
-    )
+
+def stepwise_band(
+    analysis: Analysis, indices: Sequence[int], depth: int, pinned_order: Sequence[str], products: Sequence[int]
+) -> Band | None:
+    """Return a mixed band for a recurrence that only its outermost loop carries, or None if it is not one.
+
+    That loop runs one value at a time, inside the parallel loops, like a reduction whose result is the state.
+    """
+    statements = [analysis.statements[index] for index in indices]
+    if len({(s.nest[depth:][:1], s.ranges[depth:][:1]) for s in statements}) > 1 or any(s.ragged for s in statements):
+        return None
+    within = analysis.dependences(indices, depth + 1)
+    if any(d.kind != "reduction" and d.source.statement >= d.sink.statement for d in within):
+        return None
+    nest = _Nest(analysis, indices, depth, within, products, False)
+    steps = {loops.get(depth) for loops in nest.loops.values()}
+    if len(steps) > 1 or (step := steps.pop()) is None or len(nest.ranges[step]) == 1:
+        return None
+    every = analysis.dependences(indices, depth, relax=False)
+    carried = tuple(d for d in every if not d.conflict.aligned(depth, depth))
+    nest.step_through(step, carried)
+    band = nest.band(pinned_order, False)
+    if band.stepped[:1] != (step,) or band.online:
+        return None
+    loops = (structs.replace(loop, kind="sequential") if k == step else loop for k, loop in enumerate(band.loops))
+    return structs.replace(band, loops=tuple(loops), carried=carried, stepwise=frozenset([step]))
 
 
 class _Nest:
@@ -78,10 +75,12 @@ class _Nest:
         depth: int,
         dependences: Sequence[Dependence],
         products: Sequence[int],
+        stretched: bool,
     ) -> None:
         self.analysis, self.indices, self.dependences = analysis, indices, dependences
+        self.depth, self.mixed, self.stretched = depth, bool(products), stretched
         matching = sorted(indices)  # loops are matched in the source's order
-        alignment = align([analysis.statements[index] for index in matching], depth)
+        alignment = (by_place if stretched else align)([analysis.statements[index] for index in matching], depth)
         self.names, self.ranges = alignment.names, alignment.ranges
         self.loops = dict(zip(matching, alignment.loops, strict=True))
         # Per statement, from each band loop of more than one iteration to the statement's iterator.
@@ -101,6 +100,51 @@ class _Nest:
                     self.whole.setdefault(loop, f"{analysis.statements[widest].name} is not inside it")
         self.online = list(online_maxima(analysis, indices, self.loops))
 
+    def band(self, pinned_order: Sequence[str], may_spill: bool) -> Band:
+        order = reordered(self.default_order(), self.names, pinned_order)
+        self.check_dependences(self.dependences)
+        self.check_repeats()
+        self.check_order(order, may_spill)
+        stepped, slots = self.find_slots(order)
+        loops = [
+            Loop(name, r.start, len(r), "reduced" if k in self.reduced else "parallel", self.whole.get(k))
+            for k, (name, r) in enumerate(zip(self.names, self.ranges, strict=True))
+        ]
+        loops = [structs.replace(loop, spilled=True) if k in self.spilled else loop for k, loop in enumerate(loops)]
+        members = tuple(self._member(index, slots[index]) for index in sorted(self.indices, key=slots.__getitem__))
+        for member in members:
+            band_loop = self.loops[member.index]
+            for bound in (bound for bound in member.statement.ragged if bound.loop in band_loop):
+                if not loops[k := band_loop[bound.loop]].ragged:
+                    sampled = lengths(self.analysis, member.statement, bound)
+                    loops[k] = structs.replace(loops[k], ragged=bound.renumbered(member.iterators), lengths=sampled)
+        outer = outer_loops([member.statement for member in members], self.depth)
+        online = tuple(maximum for maximum in self.online if maximum.loop in stepped)
+        parts = tuple(loops), order, stepped, outer, members, tuple(self.dependences)
+        return Band(*parts, online=online, mixed=self.mixed, stretched=self.stretched)
+
+    def _member(self, index: int, slot: int) -> Member:
+        statement, band_loop, count = self.analysis.statements[index], self.loops[index], len(self.names)
+        places = [iterator(count + k) for k in range(self.depth)]
+        places += [
+            iterator(band_loop[k]) if k in band_loop else constant(statement.ranges[k].start)
+            for k in range(self.depth, len(statement.loops))
+        ]
+        rows = {loop: iterator(k) for k, loop in band_loop.items()}
+        return Member(index, statement, tuple(places), tuple(map(rows.get, range(count))), slot)
+
+    def step_through(self, loop: int, carried: Sequence[Dependence]) -> None:
+        """Run a loop in order. What it carries must stay within one tile of each of the others."""
+        self.reduced.add(loop)
+        self.check_dependences(carried)
+        for dependence in carried:  # a state that tiles share, or repeat, would be stepped by each of them
+            ends = (self.uses[dependence.source.statement], self.uses[dependence.sink.statement])
+            for other in (k for k in range(len(self.names)) if k not in self.reduced and not all(k in e for e in ends)):
+                self.whole.setdefault(other, f"of {self.analysis.describe(dependence)}")
+        self.whole.pop(loop, None)
+        for reduces in self.reduces.values():
+            reduces.discard(loop)
+
     def default_order(self) -> list[int]:
         """Reduced loops go last, and of those, the ones that more statements are inside go first."""
 
@@ -110,10 +154,10 @@ class _Nest:
 
         return sorted(range(len(self.names)), key=place)
 
-    def check_dependences(self) -> None:
+    def check_dependences(self, dependences: Sequence[Dependence]) -> None:
         """A dependence must stay within one tile, or pass through a value that the loop does not index."""
         early = {(online.maximum, reader, online.loop) for online in self.online for reader in online.readers}
-        for dependence in self.dependences:
+        for dependence in dependences:
             source, sink = self.uses[dependence.source.statement], self.uses[dependence.sink.statement]
             indexed = [
                 with_groups(iterators(self.analysis.access(r).element), self.analysis.statements[r.statement].ragged)

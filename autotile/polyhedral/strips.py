@@ -53,6 +53,11 @@ class Strip(Struct, frozen=True, cache_hash=True):
     first: Line
     last: Line
 
+    @property
+    def share(self) -> float:
+        """Of the box that it fills."""
+        return int(self.tiles(1, 1)) / self.extents[0] / self.extents[1]
+
     def _lines(self, outer: Any, inner: Any) -> tuple[Line, Line]:
         return self.first.in_tiles(outer, inner, False), self.last.in_tiles(outer, inner, True)
 
@@ -110,7 +115,7 @@ class Strip(Struct, frozen=True, cache_hash=True):
         return first, last + 1
 
 
-def may_leave_tiles_empty(analysis: Analysis, band: Band) -> bool:
+def _may_leave_tiles_empty(analysis: Analysis, band: Band) -> bool:
     """A quick test: whether a member, or a reader of what one writes, has instances that do not fill its box."""
     written = {member.statement.write.tensor for member in band.members}
     readers = (analysis.statements[index] for name in written for index in analysis.readers[name])
@@ -122,14 +127,14 @@ def may_leave_tiles_empty(analysis: Analysis, band: Band) -> bool:
 
 def find_strip(analysis: Analysis, band: Band) -> Strip | None:
     """Return the narrowest strip over two of the band's loops, or None if every tile may have work."""
-    if band.recurrence or band.ragged or analysis.kernel.any_size or not may_leave_tiles_empty(analysis, band):
+    if band.recurrence or band.ragged or analysis.kernel.any_size or not _may_leave_tiles_empty(analysis, band):
         return None
     loops = band.loops
     tiled = [k for k in band.order if loops[k].extent > 1 and not loops[k].whole and not loops[k].spilled]
     found: list[Strip] = []
     with suppress(TooHard), analysis.isl.limited():
         found += filter(None, (_strip(analysis, band, pair) for pair in itertools.combinations(tiled, 2)))
-    return min(found, key=lambda strip: strip.tiles(1, 1) / strip.extents[0] / strip.extents[1], default=None)
+    return min(found, key=lambda strip: strip.share, default=None)
 
 
 def _strip(analysis: Analysis, band: Band, pair: tuple[int, int]) -> Strip | None:
@@ -148,7 +153,7 @@ def _strip(analysis: Analysis, band: Band, pair: tuple[int, int]) -> Strip | Non
     slanted = [side for side in sides if len(side.terms) == 2]
     slanted = [side for side in slanted if max(abs(c) for _, c in side.terms) * rows_count * columns_count < _MAX_AREA]
     strips = [Strip(pair, extents, *lines) for lines in _between(slanted, extents)]
-    best = min(strips, key=lambda strip: int(strip.tiles(1, 1)))
+    best = min(strips, key=lambda strip: strip.share)
     return best if best is not strips[0] else None
 
 

@@ -24,7 +24,7 @@ _MAX_POINTS = 1 << 22  # the most points to enumerate for an exact count through
 
 def counted_exactly(analysis: Analysis, band: Band, region: Region, stores: bool) -> bool:
     """Return whether the region's loads, or its stores, are counted exactly. Otherwise the count is an upper bound."""
-    if band.ragged:
+    if band.ragged or band.stretched:
         return False
     for reference in region.references:
         member, access = band.member[reference.statement], analysis.access(reference)

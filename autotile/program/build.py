@@ -16,11 +16,12 @@ from autotile.errors import CheckFailed, Infeasible, InputError, check_known
 from autotile.ir.formula import ceil_div
 from autotile.ir.kernel import Kernel
 from autotile.ir.mapping import USUAL_LAYOUT, BandMapping, Mapping
+from autotile.polyhedral.alignment import may_stretch
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis, common_depth
 from autotile.polyhedral.footprint import Footprints
 from autotile.polyhedral.fusion import components
-from autotile.polyhedral.legality import acyclic_band
+from autotile.polyhedral.legality import acyclic_band, stepwise_band
 from autotile.polyhedral.ragged import follows_data
 from autotile.polyhedral.recurrence import recurrent_band
 from autotile.program.band_builder import BandBuilder
@@ -100,11 +101,23 @@ def band_of(analysis: Analysis, target: Target, mapping: BandMapping) -> Band:
         edges = [(d.source.statement, d.sink.statement) for d in dependences]
         if backward and len(components(analysis.statements, indices, edges, depth)) > 1:
             raise CheckFailed(f"the plan fails: the order of its statements breaks {analysis.describe(backward[0])}")
+        if mapping.mixed:
+            products = Units(analysis, target).products(sorted(indices), depth + 1)
+            if not (products and (band := stepwise_band(analysis, sorted(indices), depth, order, products))):
+                raise InputError("its statements are a recurrence that no mixed band can step through")
+            return band
         return recurrent_band(analysis, sorted(indices), depth, order)
     forward = [d for d in dependences if place[d.source.statement] <= place[d.sink.statement]]
     products = Units(analysis, target).products(indices, depth)
     staged = products if mapping.mixed else ()
-    return acyclic_band(analysis, indices, depth, forward, order, may_spill=not products, products=staged)
+    band = acyclic_band(analysis, indices, depth, forward, order, may_spill=not products, products=staged)
+    if (
+        len(order) < len(band.loops)
+        and len(order) == len(statements[0].loops) - depth
+        and may_stretch(statements, depth)
+    ):
+        return acyclic_band(analysis, indices, depth, forward, order, stretched=True)
+    return band
 
 
 def checked_program(builder: BandBuilder, mapping: BandMapping) -> Program:
@@ -155,6 +168,8 @@ def _tiles(program: Program, k: int, given: Sequence[int]) -> tuple[int, ...]:
         raise InputError(f"in this mixed band {loop.name} needs equal tiles in {' and '.join(program.levels[:2])}")
     if k in program.band.groups and tiles[0] > 1:
         raise InputError(f"the tile of {loop.name} must be 1: a ragged bound depends on it")
+    if k in program.band.stepwise and tiles[0] > 1:
+        raise InputError(f"the tile of {loop.name} must be 1: each step needs the results of the one before")
     if k in program.single and tiles[0] > 1:
         raise InputError(f"the tile of {loop.name} must be 1 while `single` lists it")
     return tuple(tiles)

@@ -135,6 +135,7 @@ class CubeLowering:
             name = assembly.region_buffer(region, staging, 0, tensor.name in assembly.layout.transposed)
             self.staged[id(region)] = name
             assembly.resident.add(name)
+            assembly.carried.update([name] if region.carried else [])
             assembly.flows.setdefault(tensor.name, [DDR, staging, memory])
             assembly.move(name, region, False, region.depth, assembly.around(region.depth, 0))
         return self.staged[id(region)]

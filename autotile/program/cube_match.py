@@ -34,7 +34,8 @@ def cube_product(statement: Statement, target: Target, depth: int = 0) -> Contra
 
 def cube_products(band: Band, target: Target) -> dict[int, Contraction]:
     """Return the band's products that the cube takes, by statement."""
-    found = {member.index: cube_product(member.statement, target, len(band.outer)) for member in band.members}
+    depth = len(band.outer) + len(band.stepwise)
+    found = {member.index: cube_product(member.statement, target, depth) for member in band.members}
     return {index: product for index, product in found.items() if product}
 
 

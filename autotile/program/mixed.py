@@ -12,7 +12,7 @@ from autotile.polyhedral.band import Member
 from autotile.polyhedral.regions import Box, Region
 from autotile.program.assembly import Assembly
 from autotile.program.cube import CubeLowering
-from autotile.program.mixed_match import CubeStage, MixedBand, VectorStage
+from autotile.program.mixed_match import CubeStage, MixedBand, VectorStage, is_extra
 from autotile.program.program import PIECE, Move, Operation, Program, Route, Stage, Step, TileLoop, fill_step
 from autotile.program.vector import VectorLowering
 from autotile.targets.schema import DDR
@@ -150,11 +150,16 @@ class _VectorStage(VectorLowering):
         elif stage.stores:
             for member in stage.members:
                 super().store(assembly.written(member), stage.slot)
+        elif stage.loads:
+            for region in map(assembly.written, stage.members):
+                name = self.home(region, stage.slot)
+                assembly.move(name, region, False, stage.slot, self.around(stage.slot), "merged")
+                assembly.flows[region.tensor.name].insert(0, DDR)
         else:
             self.lower(stage.members)
         if self.mixed.cube.vector_cores:
             assembly.steps[first:] = map(self._on_own_pipe, assembly.steps[first:])
-        return Stage(() if stage.adds or stage.stores else stage.members, None, stage.pieces)
+        return Stage(() if is_extra(stage) else stage.members, None, stage.pieces)
 
     def _on_own_pipe(self, step: Step) -> Step:
         """Vector cores have transfer pipes of their own. Only the cube's accumulator is emptied by the cube's core."""

@@ -28,13 +28,14 @@ class CubeStage(Struct, frozen=True):
 
 
 class VectorStage(Struct, frozen=True):
-    """It runs its `members`; or only rescales and adds to the online sums that they start; or only stores results."""
+    """It runs its `members`; or only rescales and adds to the online sums that they start; or only moves results."""
 
     members: tuple[Member, ...]
     slot: int
     pieces: tuple[int, ...]  # the loops that it tiles further. The vector cores take turns at the first
     adds: bool = False
     stores: bool = False
+    loads: bool = False  # the state of a recurrence, before its first step
 
 
 class MixedBand(Struct, frozen=True):
@@ -85,7 +86,7 @@ class _Matcher:
             _require(sides.intersection(stage.outputs + stage.reduced) <= set(stage.match.matrix))
         _require(len(cube_stages) < len(stages))
         held, operands = self._crossings(stages)
-        stages += self._final_stores(held)
+        stages = [*self._first_loads(held), *stages, *self._final_stores(held)]
         self._check_turns(stages, held)
         return MixedBand(tuple(stages), frozenset(map(id, held)), frozenset(map(id, operands)))
 
@@ -171,7 +172,7 @@ class _Matcher:
     def _crossings(self, stages: Sequence[CubeStage | VectorStage]) -> tuple[list[Region], list[Region]]:
         """The regions that are held, and those that cross to the cube."""
         band, held, operands = self.band, [], []
-        runs = {m.index: n for n, stage in enumerate(stages) for m in stage.members if not _extra(stage)}
+        runs = {m.index: n for n, stage in enumerate(stages) for m in stage.members if not is_extra(stage)}
         for region in (region for region in self.regions if region.writes):
             writers = {r.statement for r in region.references if self.analysis.access(r).writes}
             readers = {r.statement for r in region.references if not self.analysis.access(r).writes}
@@ -185,18 +186,26 @@ class _Matcher:
                 changed = writers - self.on_cube
                 _require(len({runs[index] for index in summed}) == 1 and (len(vector) == 1 or not changed))
                 _require(region.store is None or changed or (not vector and self.drains_to_ddr))
-            elif summed or len(vector) > 1:
-                _require(region.load is None and not any(span.gathered for span in region.box))
+            elif summed or len(vector) > 1 or (band.stepwise and region.carried and not region.depth):
+                state = band.stepwise and not region.depth and len(self.forms[region.tensor.name]) == 1
+                _require((region.load is None or state) and not any(span.gathered for span in region.box))
                 held.append(region)
             elif vector:
                 _require(all(band.depth(band.member[index].slot) <= region.depth for index in writers))
         return held, operands
 
+    def _first_writer(self, region: Region) -> Member:
+        return next(self.band.member[r.statement] for r in region.references if self.analysis.access(r).writes)
+
+    def _first_loads(self, held: Sequence[Region]) -> Iterator[VectorStage]:
+        if members := [self._first_writer(region) for region in held if region.load is not None]:
+            yield VectorStage(tuple(members), 0, self._pieces(members), loads=True)
+
     def _final_stores(self, held: Sequence[Region]) -> Iterator[VectorStage]:
         first_writers: dict[int, list[Member]] = defaultdict(list)
         for region in (region for region in held if region.store is not None):
             slot = 2 * len(self.band.stepped) - region.depth
-            first_writers[slot].append(self.band.member[region.references[0].statement])
+            first_writers[slot].append(self._first_writer(region))
         for slot, members in first_writers.items():
             yield VectorStage(tuple(members), slot, self._pieces(members), stores=True)
 
@@ -214,5 +223,6 @@ class _Matcher:
             _require(not others and (not dealt or dealt in rows))
 
 
-def _extra(stage: CubeStage | VectorStage) -> bool:
-    return isinstance(stage, VectorStage) and (stage.adds or stage.stores)
+def is_extra(stage: CubeStage | VectorStage) -> bool:
+    """Whether it runs none of its members."""
+    return isinstance(stage, VectorStage) and (stage.adds or stage.stores or stage.loads)

@@ -43,12 +43,3 @@ def among_groupings(failures: Sequence[tuple[Parts, Error]]) -> Error:
     parts = failures[0][0]
     deep = any(pin.level == parts.target.vector.memory or len(pin.sizes) > 2 for pin in parts.pins.fix)
     return next((failure for grouping, failure in failures if grouping.fusion.mixes == deep), failures[0][1])
-
-
-def after_cut(failure: Error | None, error: Error, seam: bool) -> Error | None:
-    """Return the failure to keep when a cut fails with `error`.
-
-    A cut that was needed says more than the fused band. A seam does only if it got past what that was refused for.
-    """
-    further = isinstance(error, BadTiles) and failure and not isinstance(failure, BadTiles)
-    return error if further or not seam else failure

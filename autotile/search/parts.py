@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
-from itertools import chain
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
-from autotile.errors import Error, Infeasible
+from autotile.errors import Error
 from autotile.ir.pins import Pins
 from autotile.ir.space import Space
 from autotile.model.floors import Floors
@@ -15,7 +13,7 @@ from autotile.model.model import Goal, Model
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints
-from autotile.polyhedral.fusion import Fusion, Parting
+from autotile.polyhedral.fusion import Fusion
 from autotile.program.band_builder import BandBuilder
 from autotile.program.program import Program
 from autotile.program.units import Units
@@ -26,14 +24,8 @@ from autotile.search.structures import Structures
 from autotile.targets.schema import Target
 
 
-class Cut(NamedTuple):
-    bands: Callable[[], Sequence[Band]]
-    floor: float = 0  # on what they cost
-    seam: bool = False  # otherwise it frees a loop that fusion keeps whole, or makes room
-
-
 class Parts:
-    """One grouping of a kernel's statements, or of some of its nests, in a space with the back end's defaults."""
+    """One grouping of a kernel's statements, in a space with the back end's defaults."""
 
     def __init__(
         self,
@@ -43,7 +35,6 @@ class Parts:
         goal: Goal,
         mixes: bool = False,
         depth: int = 0,
-        indices: range | None = None,
     ) -> None:
         self.analysis, self.target, self.space, self.pins, self.goal = analysis, target, space, space.pins, goal
         self.footprints = Footprints(analysis.isl)
@@ -54,8 +45,8 @@ class Parts:
             self.fusion = ExpressibleFusion(units, pins, mixes, space.rules, lambda band: self.built(band)[1])
         else:
             self.fusion = Fusion(analysis, units, pins.order, pins.cut or (), mixes)
-        self.indices = indices or range(len(analysis.statements))
-        self.bands = self.fusion.bands(self.indices, depth)
+        self.bands = self.fusion.bands(range(len(analysis.statements)), depth)
+        self.floors = Floors(analysis, target, goal)
         self.barrier = target.barrier if goal == "cycles" else 0  # what a further band adds to the goal's figure
         # What remains if every pin on tiles and structure is dropped.
         self.loosest = Space(
@@ -104,18 +95,15 @@ class Part:
         # The kernel is tried in plain bands anyway, so its only mixed band need not be cut into those.
         self.alone = band.mixed and sum(other.mixed for other in parts.bands) == 1
         self._builders = {parts.everywhere.pins.order: builder}  # by the pinned order
+        self.builder = builder
 
-    def models(self, space: Space, index: int) -> list[Model]:
-        """Return a model for each structure that it can take as band number `index`."""
+    def models(self, space: Space, index: int, first: bool = False) -> list[Model]:
+        """Return a model for each structure that it can take as band number `index`. The `first` waits for no other."""
         space = space.in_band(index)
         if (order := space.pins.order) not in self._builders:
             self._builders[order] = self.parts.builder(self.fusion.reordered(self.band, order))
         structures = Structures(self._builders[order], self.parts.goal, space, index).all()
-        return [Model(structure, self.parts.target, space.pins.cores, index == 0) for structure in structures]
-
-    @cached_property
-    def floors(self) -> Floors:
-        return Floors(self.parts.analysis, self.parts.target, self.program, self.parts.goal)
+        return [Model(structure, self.parts.target, space.pins.cores, first or not index) for structure in structures]
 
     @cached_property
     def cut(self) -> list[Band] | None:
@@ -128,20 +116,13 @@ class Part:
             None if self.band.mixed or self.fits(0, self.parts.loosest) else self.fusion.halve(self.band)
         )
 
-    def cuts(self, fits: bool, seams: bool) -> Iterator[Cut]:
-        if bands := self.cut if fits else self.fallback:
-            yield Cut(bands.copy)
-        for parting in self.fusion.seams(self.band) if seams else ():
-            floor = sum(self.floors(list(chain(*pieces))) for pieces in parting) + self.parts.barrier * (
-                len(parting) - 1
-            )
-            yield Cut(partial(self._parted, parting), floor, seam=True)
-
-    def _parted(self, parting: Parting) -> list[Band]:
-        bands = self.fusion.fuse(parting, len(self.band.outer))
-        if self.alone and not any(band.mixed for band in bands):
-            raise Infeasible("no band is left mixed")
-        return bands
+    def cuts(self, fits: bool, mixes: bool) -> Iterator[list[Band]]:
+        """Yield the other ways to run its statements. With `mixes`, a recurrence may become a mixed band."""
+        pins = self.parts.pins
+        if mixes and pins.mixed is not False and (band := self.fusion.stepwise(self.band)):
+            yield [band]
+        if pins.cut != () and (bands := self.cut if fits else self.fallback):
+            yield bands
 
     def fits(self, index: int, space: Space) -> bool:
         names = [loop.name for loop in self.band.outer]

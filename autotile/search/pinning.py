@@ -128,6 +128,8 @@ def _checked(program: Program, k: int, level: int, pin: TilePin, size: int) -> i
     tile = program.whole_tile(k) if size >= loop.extent else size
     if k in program.band.groups and tile > 1:
         raise BadTiles(f"{pin.key} cannot be tiled by {size}: a ragged bound depends on it, so its tile is 1")
+    if k in program.band.stepwise and tile > 1:
+        raise BadTiles(f"{pin.key} cannot be tiled by {size}: each step needs the results of the one before")
     if k in program.single and tile > 1:
         raise BadTiles(f"{pin.key} cannot be tiled by {size}: indices may repeat, so rows move one at a time")
     if program.matrix and tile % granule:
@@ -174,9 +176,8 @@ def _with_defaults(program: Program, k: int, given: Sequence[int | None]) -> tup
     """Where a level is not pinned: the only tile that it can have, SAME, or None for the solver to choose."""
     loop, whole, last = program.band.loops[k], program.whole_tile(k), len(given) - 1
     single = whole <= program.granules[k] or k in program.dense[1:]
-    defaults: list[int | None] = [
-        1 if k in program.band.groups | program.single else whole if loop.whole or single else None
-    ]
+    ones = program.band.groups | program.band.stepwise | program.single
+    defaults: list[int | None] = [1 if k in ones else whole if loop.whole or single else None]
     if program.matrix:
         merged = any(k in side and on for side, on in zip(program.sides, program.layout.merged, strict=True))
         # One product instruction covers its three sides, and one value of any other loop.

@@ -19,7 +19,7 @@ def place(built: Built, goal: Goal = "cycles", addresses: Addresses | None = Non
     target, given, solved = built.target, addresses or {}, []
     for index, band in enumerate(built.bands):
         with naming_band("bands", index):
-            solution = solution_of(band, target, goal, index == 0, given)
+            solution = solution_of(band, target, goal, index == 0 or band.program.mapping.independent, given)
             if band.small and (role := joining_of(band.program)):
                 small = (solution_of(other, target, goal, n == 0, given) for n, other in enumerate(band.beside))
                 solution = solution.with_bands(Beside(role, band.small, tuple(small)))

@@ -45,7 +45,9 @@ def _plan(planning: Planning, chosen: list[Solution], floor: int) -> plan.Plan:
     kernel = planning.analysis.kernel
     workspace: dict[str, int] = {}
     exact, solutions, bands = True, [], []
-    for solution, beside in (pair for main in chosen for pair in main.in_order()):
+    independent = [number > 0 and main.model.first for number, main in enumerate(chosen)]
+    runs = ((*run, independent[n] and not k) for n, main in enumerate(chosen) for k, run in enumerate(main.in_order()))
+    for solution, beside, alone in runs:
         program = solution.model.program
         for move in (step for step in program.steps if isinstance(step, Move)):
             if move.region:
@@ -59,9 +61,9 @@ def _plan(planning: Planning, chosen: list[Solution], floor: int) -> plan.Plan:
         solutions.append(solution)
         band = _band(solution, planning.addresses.get(frozenset(program.mapping.statements), {}))
         lines = _lines(planning.source, band.statements)
-        bands.append(structs.replace(band, lines=lines, role=beside.role if beside else None))
+        bands.append(structs.replace(band, lines=lines, independent=alone, role=beside.role if beside else None))
     promises, cycles = relied_on(kernel), sum(solution.cycles for solution in solutions)
-    analysis = planning.analysis
+    analysis, mappings = planning.analysis, tuple(map(_mapping, chosen, independent))
     described = plan.Plan(
         format=plan.FORMAT,
         kernel=kernel.name,
@@ -85,16 +87,17 @@ def _plan(planning: Planning, chosen: list[Solution], floor: int) -> plan.Plan:
         distinct=list(promises.distinct),
         finite=list(promises.finite),
         notes=list(planning.notes),
-        mapping=Mapping(rewrites=analysis.rewrites, off_cube=analysis.off_cube, bands=tuple(map(_mapping, chosen))),
+        mapping=Mapping(rewrites=analysis.rewrites, off_cube=analysis.off_cube, bands=mappings),
     )
     return structs.replace(described, checksums=plan.checksums(described))
 
 
-def _mapping(solution: Solution) -> BandMapping:
+def _mapping(solution: Solution, independent: bool = False) -> BandMapping:
     model, point = solution.model, solution.point
     return structs.replace(
         mapping_at(model.program, point, model.copies.at(point)),
         cores=model.cores if model.cores < model.program.cores else None,
+        independent=independent,
         beside=tuple(map(_mapping, solution.beside.solutions if solution.beside else ())),
     )
 
@@ -179,5 +182,6 @@ def _buffer(program: Program, point: Point, buffer: Buffer, size: int, offset: i
 
 def stage_text(program: Program, number: int) -> str:
     stage, steps = program.stages[number], [step for step in program.steps if step.stage == number]
-    work = "rescale and add" if any(isinstance(step, Operation) for step in steps) else "store"
+    moves = "store" if any(isinstance(step, Move) and step.stores for step in steps) else "load"
+    work = "rescale and add" if any(isinstance(step, Operation) for step in steps) else moves
     return f"{'cube' if stage.matrix else 'vector'}: {' '.join(m.statement.name for m in stage.members) or work}"

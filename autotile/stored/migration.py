@@ -144,6 +144,7 @@ def _read_band(
         tuple(band.order),
         len(band.outer),
         mixed=bool(band.stages),
+        independent=not band.role and [*band.clearing, band][0].independent,
         tiles={name: tuple(tiles) for name, tiles in band.tiles.items()},
         scratch=scratch_terms(band.scratch),
         queues=tuple(dict.fromkeys(buffer.tensor for buffer in band.buffers if band.in_scratch and buffer.tensor)),

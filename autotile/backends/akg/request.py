@@ -21,7 +21,13 @@ from autotile.search.solvers import Solver
 from autotile.targets.schema import Memory, Target
 
 # AKG has no mixed bands, keeps a scatter in order, and stages an operand only where that plainly gains.
-_RULES = Rules(Pins(mixed=False), without_rewrites=(STAGE_ALL,), as_written=True, scatters_in_order=True)
+_RULES = Rules(
+    Pins(mixed=False),
+    without_rewrites=(STAGE_ALL,),
+    as_written=True,
+    launches_bands=True,
+    scatters_in_order=True,
+)
 _PLAIN_RULES = structs.replace(_RULES, defaults=structs.replace(PLAIN, cut=(), mixed=False))
 
 

@@ -176,6 +176,8 @@ class _Body:
                 case Signal() | Wait():
                     ends = f"{self._pipe(node.source)}, {self._pipe(node.to)}, {self.values.affine(node.event)}"
                     yield f"{'set' if isinstance(node, Signal) else 'wait'}_flag({ends});"
+                case Barrier(local=True):
+                    yield from ("/* Each core waits for its own pipes here, and not for other cores. */", "")
                 case Barrier():
                     yield from ("/* All cores meet here. */", "")
                 case Instruction():

@@ -19,7 +19,7 @@ from autotile.graph.unroll.core_graph import BandRun, CoreGraph, Names, Work
 from autotile.ir.pins import integer, positive
 from autotile.ir.ragged import Contents
 from autotile.ir.spread import costed_bounds
-from autotile.ir.tile_program import Band, Body, For, If, Let, Node
+from autotile.ir.tile_program import Band, Barrier, Body, For, If, Let, Node
 from autotile.ir.trace import band_runs, follow, scalar, start_values
 from autotile.targets.reader import is_shipped, load_target, shipped_targets
 from autotile.targets.schema import DDR, Target
@@ -114,9 +114,12 @@ class Unrolling:
         """A barrier follows the operations that nothing else does, and precedes those that follow nothing."""
         last: dict[str, None] = {}
         barrier: tuple[str, ...] = ()
+        pairs = itertools.pairwise(self.program.body)
+        independent = {b.number for a, b in pairs if isinstance(a, Barrier) and a.local and isinstance(b, Band)}
         for run, (band, outer) in enumerate(band_runs(self.program)):
             if run:
-                barrier, cycles = (names.fresh(BARRIER),), math.ceil(self.target.barrier)
+                barrier = (names.fresh(BARRIER),)
+                cycles = 1 if band.number in independent else math.ceil(self.target.barrier)
                 yield Op(barrier[0], BARRIER, _BARRIER_PIPE, (), (), cycles, after=tuple(last)), None
                 last = dict.fromkeys(barrier)
             producers: dict[str, str] = {}

@@ -1,0 +1,59 @@
+"""The groups of statements between which a band may end, and the orders in which they may run."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence, Set
+from typing import NamedTuple
+
+from autotile.polyhedral.fusion import Fusion
+
+
+class Group(NamedTuple):
+    number: int
+    statements: list[int]
+    cyclic: bool  # a recurrence, which shares no band
+    pinned: bool  # a band must begin with it
+    nest: object  # its outermost loop
+    needs: frozenset[int] = frozenset()  # the groups that it depends on, by number
+
+
+def groups_of(fusion: Fusion, indices: Sequence[int], depth: int, bands: Collection[Set[int]]) -> list[Group]:
+    """Return them in fusion's order. Elementwise steps over the same loops stay together, unless `bands` part them."""
+    statements = fusion.analysis.statements
+    homes: dict[int, list[int]] = {index: [] for index in indices}
+    for number, members in enumerate(bands):
+        for index in members:
+            homes[index].append(number)
+
+    def loops(piece: Sequence[int]) -> object:
+        last = statements[piece[-1]]
+        return not last.reduction and (last.loops, last.ranges, homes[piece[-1]])
+
+    found: list[Group] = []
+    for piece, cyclic in fusion.units(indices, depth):
+        pinned = any(statements[index].name in fusion.starts for index in piece)
+        last = found[-1] if found and not (cyclic or pinned or found[-1].cyclic) else None
+        if last and loops(piece) and loops(piece) == loops(last.statements):
+            last.statements.extend(piece)
+        else:
+            found.append(Group(len(found), list(piece), cyclic, pinned, statements[piece[-1]].nest[depth:][:1]))
+    owner = {index: group.number for group in found for index in group.statements}
+    sources = ({owner[source] for index in g.statements for source in fusion.sources(index, depth)} for g in found)
+    return [g._replace(needs=frozenset(needs - {g.number})) for g, needs in zip(found, sources, strict=True)]
+
+
+def latest_first(groups: Sequence[Group]) -> list[Group]:
+    """Return another legal order: each loop nest goes ahead of the one before it, unless it depends on that."""
+    nests: list[list[Group]] = []
+    for group in groups:
+        if nests and nests[-1][-1].nest == group.nest:
+            nests[-1].append(group)
+        else:
+            nests.append([group])
+    order: list[Group] = []
+    while nests:
+        first = nests.pop(0)
+        numbers = {group.number for group in first}
+        order += nests.pop(0) if nests and all(numbers.isdisjoint(group.needs) for group in nests[0]) else []
+        order += first
+    return order

@@ -1,0 +1,173 @@
+"""Solves bands in a row, each fused or cut, and remembers what each kind of band costs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence, Set
+from functools import partial
+
+from msgspec import Struct
+
+from autotile.errors import Error, InputError
+from autotile.polyhedral.band import Band
+from autotile.polyhedral.likeness import Likeness
+from autotile.search.failures import NothingFits
+from autotile.search.fences import Running
+from autotile.search.joins import Joins
+from autotile.search.matching import Pin, band_pins, names_band, pins_met
+from autotile.search.parts import Part, Parts
+from autotile.search.solvers import Outcome, Solver
+
+
+class Start(Struct, frozen=True):
+    """What a band finds when it begins."""
+
+    index: int = 0  # its number
+    running: Running = Running()
+
+    def after(self, band: Band, waited: bool) -> Start:
+        return Start(self.index + 1, (Running() if waited else self.running).with_band(band))
+
+
+class Attempt(Struct, frozen=True):
+    """One way to run some statements. It has no bands if it does not fit, or costs more than it was allowed."""
+
+    bands: tuple[Outcome, ...] = ()
+    lower_bound: float = math.inf
+    pins: frozenset[Pin] = frozenset()
+
+    @property
+    def figure(self) -> int:
+        return sum(band.solutions[0].figure for band in self.bands)
+
+    def __add__(self, later: Attempt) -> Attempt:
+        return Attempt(self.bands + later.bands, self.lower_bound + later.lower_bound, self.pins | later.pins)
+
+    def end(self, start: Start) -> Start:
+        for band in self.bands:
+            start = start.after(band.model.program.band, not band.model.first)
+        return start
+
+
+def rank(attempt: Attempt, wanted: Set[Pin]) -> tuple[int, int]:
+    return -len(attempt.pins & wanted), attempt.figure
+
+
+Improver = Callable[["Attempts", Sequence[Band], Start, Attempt, float], Attempt]
+
+
+class Attempts:
+    """The attempts at one form of a kernel. `improved` looks for better cuts than those of some bands."""
+
+    def __init__(self, plain: Parts, solver: Solver, top: int, improved: Improver | None) -> None:
+        self.plain, self.pins, self.barrier = plain, plain.pins, plain.barrier
+        self.solver, self.top, self.improved = solver, top, improved
+        self.joins = Joins(plain.analysis, plain.target, plain.goal, plain.pins.cores)
+        self.wanted: set[Pin] = set()  # pins for whose sake a band is cut even at a cost
+        self._likeness = Likeness(plain.analysis, by_name=bool(plain.pins.names or plain.space.needs.queues))
+        self._numbered = bool(band_pins(plain.pins))
+        self._known: dict[Hashable, Attempt | Error] = {}
+
+    def waits(self, start: Start, statements: Sequence[int], mixed: bool, depth: int) -> bool:
+        """Whether a band of these statements needs a barrier before it."""
+        members = [self.plain.analysis.statements[index] for index in statements]
+        always = self.plain.space.rules.launches_bands or depth > 0
+        return start.index > 0 and (always or start.running.clashes(members, mixed))
+
+    def kind(self, statements: Sequence[int], way: Hashable, start: Start, waits: bool) -> Hashable:
+        """Return a key that is equal for bands that cost the same, as those of a network's layers do."""
+        return self._likeness(statements), way, start.index * self._numbered, waits
+
+    def known(self, kind: Hashable, cutoff: float) -> Attempt | None:
+        """Return what a band of this kind gives within the cutoff, if that is known. Its statements may be others."""
+        found = self._known.get(kind)
+        if isinstance(found, Error):
+            return Attempt()
+        if found and found.bands and found.figure > cutoff:
+            return Attempt(lower_bound=found.lower_bound)
+        return found if found and (found.bands or found.lower_bound > cutoff) else None
+
+    def remember(self, kind: Hashable, found: Attempt | Error) -> None:
+        self._known[kind] = found
+
+    def fused(self, part: Part, start: Start, cutoff: float) -> Attempt:
+        """Return the band as one. Raises if the pins allow it no structure."""
+        band, statements = part.band, sorted(part.band.member)
+        waits = self.waits(start, statements, band.mixed, len(band.outer))
+        kind = self.kind(statements, (len(band.outer), band.way), start, waits)
+        known = None if isinstance(self._known.get(kind), Error) else self.known(kind, cutoff)
+        if known and known.bands and sorted(known.bands[0].model.program.band.member) == statements:
+            return known
+        if known and not known.bands and cutoff < math.inf:
+            return known
+        try:
+            models = part.models(self.plain.space, start.index, not waits)
+            met = pins_met(self.pins, part.program, start.index) | pins_met(self.pins, models[0].program, start.index)
+            sharper = known.figure if known and known.bands and self.top == 1 else cutoff
+            outcome = self.joins.search(models, self.solver, self.top, sharper)
+        except Error as error:
+            self.remember(kind, error)
+            raise
+        self.remember(kind, attempt := Attempt((outcome,) if outcome.solutions else (), outcome.lower_bound, met))
+        return attempt
+
+    def sequence(self, parts: Parts, bands: Sequence[Band], start: Start, cutoff: float) -> Attempt:
+        """Return bands in a row. With no cutoff, a failure raises."""
+        floors = [self._floor(band) if cutoff < math.inf else 0 for band in bands]
+        found, ahead = Attempt(lower_bound=0), sum(floors)
+        if (least := ahead + self.barrier * self._barriers(bands, start)) > cutoff:
+            return Attempt(lower_bound=math.floor(least))
+        spent = 0
+        for band, floor in zip(bands, floors, strict=True):
+            ahead -= floor
+            attempt = self.best(parts[band], start, cutoff - spent - ahead)
+            if not attempt.bands:
+                return Attempt(lower_bound=found.lower_bound + attempt.lower_bound + ahead)
+            found, start, spent = found + attempt, attempt.end(start), spent + attempt.figure
+        return found
+
+    def _floor(self, band: Band) -> int:
+        runs = math.prod(loop.extent for loop in band.outer)
+        return math.floor(self.barrier * (runs - 1)) + (0 if band.recurrence else self.plain.floors(band.member))
+
+    def _barriers(self, bands: Sequence[Band], start: Start) -> int:
+        count = 0
+        for band in bands:
+            waits = self.waits(start, list(band.member), band.mixed, len(band.outer))
+            count, start = count + waits, start.after(band, waits)
+        return count
+
+    def best(self, part: Part, start: Start, cutoff: float) -> Attempt:
+        """Return the band fused, or cut in its natural way, whichever costs less."""
+        failure: Error | None = None
+        best, met = Attempt(), pins_met(self.pins, part.program, start.index)
+        try:
+            best = self.fused(part, start, cutoff)
+            met |= best.pins
+        except Error as error:
+            if isinstance(error, InputError) and not any(map(names_band, self.pins.fix)):
+                raise  # a pin with a band's number may suit the band that has it after a cut
+            failure = error
+        # A pinned loop must not become an outer one, nor a pinned buffer vanish.
+        needed = {pin for pin in met if not names_band(pin) or part.band.recurrence}
+        attempts = [best]
+        for bands in part.cuts(bool(best.bands), self.solver != "greedy"):
+            limit = best.figure - 1 if best.bands and self.wanted | met <= best.pins else cutoff
+            try:
+                attempt = self.sequence(part.parts, bands, start, limit)
+            except Error as error:
+                failure = failure if bands[0].stepwise else error
+                continue
+            if self.improved and bands[0].outer != part.band.outer:
+                attempt = self.improved(self, bands, start, attempt, limit)
+            if not attempt.bands or needed <= attempt.pins:
+                attempts.append(attempt)
+                found = (option for option in (best, attempt) if option.bands)
+                best = min(found, key=partial(rank, wanted=self.wanted | met), default=best)
+        if best.bands:
+            bounds = [a.lower_bound for a in attempts if not a.bands or a.figure >= best.figure]
+            return Attempt(best.bands, min(bounds), best.pins)
+        if cutoff < math.inf:
+            return Attempt(lower_bound=min(attempt.lower_bound for attempt in attempts))
+        several = len(part.band.members) < len(self.plain.analysis.statements)
+        raise failure or NothingFits(part.models(self.plain.space, start.index)[0], start.index if several else None)

@@ -1,0 +1,160 @@
+"""Chooses bands as a shortest path. A node is the statements that have run, and an edge is one band."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import accumulate, chain
+from operator import or_
+from typing import NamedTuple
+
+from autotile.errors import Error
+from autotile.polyhedral.band import Band, Way
+from autotile.polyhedral.groups import Group, groups_of, latest_first
+from autotile.search.attempts import Attempt, Attempts, Start
+from autotile.search.matching import band_pins
+
+_MAX_SPAN = 6  # groups in a band that fusion did not propose
+_MAX_ENDS = 64  # groups in one that it did, for each of its beginnings and ends to be tried
+
+
+class _Edge(NamedTuple):
+    source: int  # a set of groups, as bits
+    groups: tuple[Group, ...]
+    floor: int
+
+    @property
+    def statements(self) -> list[int]:
+        return [index for group in self.groups for index in group.statements]
+
+
+class _Path(NamedTuple):
+    """Its last step's bands may be those of other statements of the same kind, so that step is kept to solve again."""
+
+    figure: int
+    pins: frozenset[object]
+    end: Start
+    last: tuple[_Path, _Edge, Way] | None = None
+
+
+def with_best_cuts(attempts: Attempts, bands: Sequence[Band], start: Start, seed: Attempt, cutoff: float) -> Attempt:
+    """Return a cheaper way to run the statements of fusion's `bands` than `seed`, if there is one; or else that."""
+    search = _Search(attempts, bands, seed)
+    found = search.shortest(start, seed.figure - 1 if seed.bands else cutoff) if len(search.groups) > 1 else None
+    if not found or not found.bands or (seed.bands and not seed.pins <= found.pins):
+        return seed
+    return Attempt(found.bands, min(found.lower_bound, seed.lower_bound), found.pins)
+
+
+class _Search:
+    def __init__(self, attempts: Attempts, bands: Sequence[Band], seed: Attempt) -> None:
+        self.attempts, self.parts, self.fusion = attempts, attempts.plain, attempts.plain.fusion
+        self.depth, self.seed, self.numbered = len(bands[0].outer), seed, bool(band_pins(attempts.pins))
+        self.runs = math.prod(loop.extent for loop in bands[0].outer)
+        taken = [band.model.program.band for band in seed.bands]
+        self.proposed = {frozenset(band.member): band for band in (*taken, *bands) if len(band.outer) == self.depth}
+        self.groups = groups_of(self.fusion, sorted({*chain(*(b.member for b in bands))}), self.depth, self.proposed)
+        self._last: dict[int, set[int]] = defaultdict(set)  # by node, the groups that may have run last
+
+    def shortest(self, start: Start, cutoff: float) -> Attempt | None:
+        edges, everything = self._edges(), (1 << len(self.groups)) - 1
+        nodes = sorted(edges, key=lambda node: (node.bit_count(), node))
+        ahead: dict[int, float] = defaultdict(lambda: math.inf, {everything: 0})
+        for node in reversed(nodes):
+            for edge in edges[node]:
+                ahead[edge.source] = min(ahead[edge.source], edge.floor + ahead[node] + self._sure_wait(edge))
+        paths: dict[int, list[_Path]] = defaultdict(list, {0: [_Path(0, frozenset(), start)]})
+        for node in nodes:
+            for edge in edges[node]:
+                for path in paths[edge.source]:
+                    self._extend(path, edge, paths[node], cutoff - ahead[node])
+        best = min(paths[everything], key=lambda path: (-len(path.pins), path.figure), default=None)
+        return best and self._solved(best)
+
+    def _edges(self) -> dict[int, list[_Edge]]:
+        """Return the edges into each node. Those that fusion proposed come first, since they bound the rest."""
+        found: dict[int, dict[int, tuple[Group, ...]]] = defaultdict(dict)
+        for order in (self.groups, latest_first(self.groups)):
+            done = list(accumulate((1 << group.number for group in order), or_, initial=0))
+            for node, group in zip(done[1:], order, strict=True):
+                self._last[node].add(group.number)
+            for first, stop in self._spans(order):
+                run = tuple(order[first:stop])
+                if len(run) == 1 or not (any(group.cyclic for group in run) or any(g.pinned for g in run[1:])):
+                    found[done[stop]].setdefault(done[first], run)
+        return {node: [self._edge(*pair) for pair in runs.items()] for node, runs in found.items()}
+
+    def _spans(self, order: Sequence[Group]) -> Iterator[tuple[int, int]]:
+        place = {index: n for n, group in enumerate(order) for index in group.statements}
+        fused = [sorted({place[index] for index in members}) for members in self.proposed]
+        spans = [(places[0], places[-1] + 1) for places in fused if places[-1] - places[0] < len(places)]
+        yield from spans
+        for first, stop in (span for span in spans if span[1] - span[0] <= _MAX_ENDS):
+            yield from (span for n in range(first + 1, stop) for span in ((first, n), (n, stop)))
+        for stop in range(1, len(order) + 1):
+            yield from ((first, stop) for first in range(max(stop - _MAX_SPAN, 0), stop))
+
+    def _edge(self, source: int, groups: tuple[Group, ...]) -> _Edge:
+        floor = 0 if groups[0].cyclic else self.parts.floors([i for group in groups for i in group.statements])
+        return _Edge(source, groups, floor + math.floor(self.parts.barrier * (self.runs - 1)))
+
+    def _sure_wait(self, edge: _Edge) -> float:
+        """Return a barrier's cost, if the edge depends on each group that may come just before it."""
+        needs = frozenset().union(*(group.needs for group in edge.groups))
+        return self.parts.barrier * bool(edge.source and self._last[edge.source] <= needs)
+
+    def _extend(self, path: _Path, edge: _Edge, found: list[_Path], cutoff: float) -> None:
+        """Add the paths that end in this edge to those `found`, unless one there has all their pins and costs less."""
+        for way in self.fusion.ways(edge.statements, self.depth, edge.groups[0].cyclic, self.attempts.pins.mixed):
+            limit = min([cutoff, *(other.figure - 1 for other in found if self._has_all_pins(other))]) - path.figure
+            waits = self.attempts.waits(path.end, edge.statements, way == "mixed", self.depth)
+            if edge.floor + self.parts.barrier * waits > limit:
+                continue
+            manner = self.depth, "fused or cut" if way == "cyclic" else way
+            kind = self.attempts.kind(sorted(edge.statements), manner, path.end, waits)
+            if not (step := self.attempts.known(kind, limit)):
+                self.attempts.remember(kind, step := self._step(edge, way, path.end, limit))
+            if step.bands:
+                end = self._end(path.end, edge, step, waits)
+                new = _Path(path.figure + step.figure, path.pins | step.pins, end, (path, edge, way))
+                if not any(self._beats(other, new) for other in found):
+                    found[:] = [*(other for other in found if not self._beats(new, other)), new]
+
+    def _end(self, start: Start, edge: _Edge, step: Attempt, waits: bool) -> Start:
+        bands = [band.model.program.band for band in step.bands]
+        statements = [self.parts.analysis.statements[index] for index in edge.statements]
+        before = Start().running if waits else start.running
+        mixed, in_loop = any(band.mixed for band in bands), any(band.outer for band in bands)
+        return Start(start.index + len(bands), before.with_statements(statements, mixed, in_loop))
+
+    def _has_all_pins(self, path: _Path) -> bool:
+        pins = self.attempts.pins
+        return not self.numbered and (self.seed.pins <= path.pins if self.seed.bands else not (pins.fix or pins.names))
+
+    def _beats(self, path: _Path, other: _Path) -> bool:
+        alike = not self.numbered or path.end.index == other.end.index
+        return alike and path.pins >= other.pins and path.figure <= other.figure
+
+    def _step(self, edge: _Edge, way: Way, start: Start, cutoff: float) -> Attempt:
+        with suppress(Error):
+            band = self.proposed.get(frozenset(edge.statements))
+            if not band or band.way != way:
+                band = self.fusion.joined(edge.statements, self.depth, way)
+            if band:
+                solve = self.attempts.best if band.recurrence else self.attempts.fused
+                return solve(self.parts[band], start, cutoff)
+        return Attempt()
+
+    def _solved(self, path: _Path) -> Attempt | None:
+        steps: list[tuple[_Edge, Way]] = []
+        while path.last:
+            path, edge, way = path.last
+            steps.append((edge, way))
+        found, start = Attempt(lower_bound=0), path.end
+        for edge, way in reversed(steps):
+            if not (attempt := self._step(edge, way, start, math.inf)).bands:
+                return None
+            found, start = found + attempt, attempt.end(start)
+        return found
