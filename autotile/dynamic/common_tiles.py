@@ -21,7 +21,7 @@ from autotile.ir.pins import NONE
 from autotile.ir.space import Allowed, Space
 from autotile.model.model import Goal
 from autotile.program.build import band_of
-from autotile.program.rewriting import RESPELLINGS
+from autotile.program.respelling import RESPELLINGS
 from autotile.report.band_names import sizes_text
 from autotile.report.diagnosis import explained
 from autotile.search.planner import Planning, plan_kernel

@@ -80,7 +80,7 @@ class Cost:
 
         # Long kernels repeat a few kinds of step, so each kind is priced once.
         awaited = _awaited(program)
-        self._kinds = [(_kind(step), number in awaited) for number, step in enumerate(program.steps)]
+        self._kinds = [(_kind(step), awaited.get(number)) for number, step in enumerate(program.steps)]
         examples = dict(zip(self._kinds, program.steps, strict=True))
         self._times = {kind: self._time(step, kind[1]) for kind, step in examples.items()}
         by_pipe, by_bus = defaultdict(list), defaultdict(list)
@@ -128,7 +128,7 @@ class Cost:
         held = 1 if self.program.matrix else self.program.layout.held
         return [(k, level) for k, level in loops if level > (held if self.loops[k].kind == "parallel" else 0)]
 
-    def _time(self, step: Step, awaited: bool) -> Time:
+    def _time(self, step: Step, awaited: frozenset[TileLoop] | None) -> Time:
         trips = self.trips(step.around, step.turns, step.masks)
         if isinstance(step, Operation):
             once = (self.terms.elements(step.dims) * step.per_element + step.start) * self.terms.elements(step.serial)
@@ -145,7 +145,7 @@ class Cost:
         rows, wasted = total([when * count for when, count, _ in ways]), self._wasted(step, ways)
         once = (rows * exact(path.row) + (size + wasted) / exact(path.rate)) * slow
         once += _starts(step, self.terms) * exact(path.start)
-        once += exact(path.latency) * awaited
+        once += Poly() if awaited is None else self._apart(awaited) * exact(path.latency)
         if cuts := self._cuts.get(step.label):  # the rest of a block is read first, and the store waits for it
             memory = self.target.memory[self.target.vector.memory]
             once += short_share(program, self.terms, cuts, of_tile=True) * exact(path.start + memory.handoff)
@@ -174,6 +174,11 @@ class Cost:
             turns = product(map(self.terms, self._parts))
             latency *= turns * self.terms.given(self.cores > 1) + self.terms.given(self.cores <= 1)
         return Time(once * trips, latency, stalled, on_bus, by_rows)
+
+    def _apart(self, loops: frozenset[TileLoop]) -> Poly:
+        """0 if there are such loops and each has one iteration, so that the transfers around and in them adjoin."""
+        trips = [self.program.trips(pair) for pair in sorted(loops)]
+        return _any([(self.terms(Several(each)), self.terms(Several(each, False))) for each in trips]) if trips else ONE
 
     def _wasted(self, move: Move, ways: Sequence[tuple[Poly, Poly, int]]) -> Poly:
         """The bytes that one run of a transfer moves in vain, since its bursts lie off the path's grid."""
@@ -398,13 +403,21 @@ def bursts(move: Move, terms: Terms, target: Target) -> list[tuple[Poly, Poly, i
     return [*ways, (dense, ONE, 0)]
 
 
-def _awaited(program: Program) -> set[int]:
-    """Return the transfers whose latency shows: the first of each path in each loop. The others follow it at once."""
-    first: dict[object, int] = {}
+def _awaited(program: Program) -> dict[int, frozenset[TileLoop]]:
+    """Return the transfers whose latency shows: the first of each path in each loop. The others follow it at once.
+
+    Each comes with the loops that lie between it and the next such transfer within, if there is one.
+    """
+    first: dict[tuple[int, frozenset[TileLoop]], int] = {}
     for number, step in enumerate(program.steps):
         if isinstance(step, Move) and step.path.latency:
             first.setdefault((id(step.path), step.around), number)
-    return set(first.values())
+    return {
+        number: min(
+            (inner - around for way, inner in first if way == path and inner > around), key=len, default=frozenset()
+        )
+        for (path, around), number in first.items()
+    }
 
 
 def _starts(move: Move, terms: Terms) -> Poly:

@@ -14,8 +14,9 @@ from autotile.ir.kernel import Statement
 from autotile.ir.ragged import Ragged
 from autotile.polyhedral.dependences import Dependence
 
-# How statements form a band: plainly, with both units at work, over loops of unequal length, or as a recurrence.
-Way = Literal["plain", "mixed", "stretched", "cyclic"]
+# How statements form a band: plainly, with both units at work, over loops of unequal length, with its reduced loops
+# the other way round, or as a recurrence.
+Way = Literal["plain", "mixed", "stretched", "turned", "cyclic"]
 
 
 class Lengths(Struct, frozen=True, cache_hash=True):

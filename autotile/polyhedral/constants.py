@@ -13,7 +13,7 @@ from autotile.ir.dtypes import Kind
 from autotile.ir.expr import Const, Expr, Load, Op, constraint, loads
 from autotile.ir.isl import set_text
 from autotile.ir.kernel import relation_text
-from autotile.polyhedral.contraction import one_to_one
+from autotile.polyhedral.contraction import one_to_one, writes_once
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.finiteness import Finiteness
 from autotile.polyhedral.scalars import Scalars
@@ -108,7 +108,7 @@ class Constants:
         found = []
         for place, w in enumerate(writers):
             writer = self.statements[w]
-            once = len(writer.indexing) == len(writer.loops) and not (writer.reduction or writer.guard or writer.ragged)
+            once = writes_once(writer) and not (writer.reduction or writer.guard or writer.ragged)
             for number, (points, promises) in self.of(writer.value, w, chain).items() if once else ():
                 elements = points.apply(self._touched(w, writer.write.element))
                 for later in writers[place + 1 :]:

@@ -93,6 +93,12 @@ def one_to_one(statement: Statement) -> bool:
     return True
 
 
+def writes_once(statement: Statement) -> bool:
+    """Return whether no two instances write the same element."""
+    moving = {k for k, values in enumerate(statement.ranges) if len(values) != 1}
+    return one_to_one(statement) and moving <= statement.indexing
+
+
 def looks_like_product(statement: Statement) -> bool:
     """Return whether the statement sums a product in which two factors each have a loop that the other lacks."""
     loops = [iterators(factor) for factor in factors_of(statement.value)] if statement.reduction == "add" else []

@@ -88,9 +88,11 @@ class Fusion:
             return ["cyclic"]
         if self.unit.products(indices, depth):
             return ["plain"] if mixes is False else ["plain", "mixed"]
-        return (
-            ["plain", "stretched"] if may_stretch([self.analysis.statements[i] for i in indices], depth) else ["plain"]
-        )
+        statements = [self.analysis.statements[index] for index in indices]
+        if may_stretch(statements, depth):
+            return ["plain", "stretched"]
+        reduced = {frozenset(s.loops[k] for k in s.reduced if k >= depth) for s in statements} - {frozenset()}
+        return ["plain", "turned"] if len(reduced) > 1 and not self.order else ["plain"]
 
     def joined(self, indices: list[int], depth: int, way: Way) -> Band | None:
         """Return the statements as one band, or None if they cannot form one that way."""
@@ -101,6 +103,12 @@ class Fusion:
         band = self._band(indices, depth, (), way)
         if way == "stretched" and len(band.loops) == len(self._band(indices, depth, (), "plain").loops):
             return None
+        if way == "turned":  # of two reductions that clash, the one that is ordered first is tiled
+            reduced = [k for k in band.order if band.loops[k].kind == "reduced"]
+            turned = self._band(indices, depth, band.named(reversed(reduced)), "plain")
+            if set(turned.stepped) == set(band.stepped):
+                return None
+            band = turned
         if not _tileable(band) or not self._runs(band):
             return None
         return self._band(indices, depth, self.order, way) if self.order else band

@@ -14,7 +14,7 @@ from autotile.polyhedral.band import Band
 from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.regions import Box, Region
 from autotile.program.assembly import Assembly
-from autotile.program.program import Program
+from autotile.program.program import Program, Shape
 from autotile.targets.schema import Target
 
 
@@ -69,35 +69,37 @@ def dense_granule(band: Band, regions: Sequence[Region], dense: Sequence[int], t
 def dense_rows(program: Program, target: Target, gainful: bool = True) -> Iterator[tuple[int, ...]]:
     """Yield the runs of loops that can be stored as one row, so that only the whole run needs padding.
 
-    A run ends every buffer that has any of its loops, and all but its first loop span whole dimensions. With
-    `gainful`, yield it only if its rows would otherwise be padded and a granule of them fits the memory.
+    A run ends some buffer. Every buffer that has any of its loops has them all in a row, and all but the first span
+    whole dimensions. With `gainful`, yield it only if its rows would otherwise be padded and a granule of them fits
+    the memory.
     """
     band, memory = program.band, target.memory[target.vector.memory]
     if program.matrix or band.recurrence or band.ragged or any(region.tensor.fractal for region in program.regions):
         return
     buffers = [buffer for buffer in program.buffers if buffer.tensor]
-    shapes = {buffer.dims for buffer in buffers}
-    widest = max(buffers, key=lambda buffer: len(buffer.dims))
-    bits = min(buffer.dtype.bits for buffer in buffers)
-    row = 1
-    for count in range(2, len(widest.dims) + 1):
-        loops = [_lone_loop(dim.span) for dim in widest.dims[-count:]]
-        if None in loops or len(set(loops)) < count:
-            return
-        run = tuple(k for k in loops if k is not None)
-        row *= band.loops[run[1]].extent
-        padded = row * bits % (8 * memory.align) != 0
-        if gainful and not (padded and math.lcm(row * bits, 8 * memory.align) <= 8 * memory.bytes):
-            return
-        for dims in (dims for dims in shapes if any(k in run for dim in dims for k in dim.span.loops)):
-            spans = [dim.span for dim in dims]
-            if (
-                list(map(_lone_loop, spans[-count:])) != loops
-                or any(k in run for span in spans[:-count] for k in span.loops)
-                or any(span.size != band.loops[span.loops[0]].extent for span in spans[1 - count :])
-            ):
-                return
-        yield run
+    shapes = sorted(dict.fromkeys(buffer.dims for buffer in buffers), key=len, reverse=True)
+    bits, found = min(buffer.dtype.bits for buffer in buffers), set[tuple[int, ...]]()
+    for dims in shapes:
+        row = 1
+        for count in range(2, len(dims) + 1):
+            run = tuple(k for dim in dims[-count:] if (k := _lone_loop(dim.span)) is not None)
+            if len(set(run)) < count or not all(_in_a_row(run, other, band) for other in shapes):
+                break
+            row *= band.loops[run[1]].extent
+            padded = row * bits % (8 * memory.align) != 0
+            if gainful and not (padded and math.lcm(row * bits, 8 * memory.align) <= 8 * memory.bytes):
+                break
+            if run not in found:
+                found.add(run)
+                yield run
+
+
+def _in_a_row(run: tuple[int, ...], dims: Shape, band: Band) -> bool:
+    """Whether a buffer has none of these loops, or has them as neighbouring dimensions that are whole but the first."""
+    places = [place for place, dim in enumerate(dims) if not set(run).isdisjoint(dim.span.loops)]
+    spans = [dim.span for dim in dims[places[0] : places[-1] + 1]] if places else []
+    whole = all(span.size == band.loops[k].extent for span, k in zip(spans[1:], run[1:], strict=False))
+    return not spans or (tuple(map(_lone_loop, spans)) == run and whole)
 
 
 def _lone_loop(span: Span) -> int | None:

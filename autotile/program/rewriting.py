@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from typing import NamedTuple
 
 from autotile.errors import check_known
 from autotile.ir.kernel import Kernel, Statement
 from autotile.ir.promises import with_distinct_indices
 from autotile.polyhedral.dependences import Analysis
 from autotile.program.cube_match import cube_product
+from autotile.program.respelling import RESPELLINGS, respelled
 from autotile.rewrite.guards import as_guards
-from autotile.rewrite.interchange import with_dense_products, with_ordered_loops_outside
 from autotile.rewrite.isolation import start_products_at_zero
-from autotile.rewrite.non_finite import with_non_finite_apart
 from autotile.rewrite.operands import break_even, stage_operands
-from autotile.rewrite.privatisation import with_private_scratch
-from autotile.rewrite.sums import with_products_apart, with_running_maxima
 from autotile.rewrite.transposed_operands import transpose_operands
-from autotile.rewrite.triangles import with_supports, with_whole_results
+from autotile.rewrite.triangles import with_supports
 from autotile.rewrite.vector_types import with_vector_types
-from autotile.rewrite.views import with_views
 from autotile.rewrite.wide_sums import with_wide_sums
 from autotile.rewrite.zero_borders import zero_borders
 from autotile.targets.schema import Target
@@ -30,41 +25,12 @@ STAGE = "stage_operands"  # of the sums that plainly gain from the cube
 STAGE_ALL = "stage_all_operands"
 START_AT_ZERO = "start_products_at_zero"
 TRANSPOSE = "transpose_operands"
-VIEWS = "read_flat_subscripts"
-# These undo the way in which a kernel happens to be written.
-_RESPELLINGS = {
-    "privatise_scratch": with_private_scratch,
-    "part_products": with_products_apart,
-    "dense_products": with_dense_products,
-    "interchange_loops": with_ordered_loops_outside,
-    "running_maxima": with_running_maxima,
-    "whole_results": with_whole_results,
-    "non_finite_apart": with_non_finite_apart,
-}
-RESPELLINGS = (VIEWS, *_RESPELLINGS)
-# These add work, so the others are tried without them too.
-MAY_LOSE = ("dense_products", "running_maxima", "non_finite_apart")
 REWRITES = (*RESPELLINGS, GUARD_RAGGED, STAGE, STAGE_ALL, START_AT_ZERO, TRANSPOSE)
 
 
 def normalise(kernel: Kernel) -> Kernel:
     """Return the kernel with what its meaning implies made explicit: wide sums, and the promises of its scatters."""
     return with_distinct_indices(with_wide_sums(kernel))
-
-
-class Respelled(NamedTuple):
-    source: Kernel  # in its views, which have the shapes of the planned parameters
-    kernel: Kernel
-    rewrites: tuple[str, ...]  # those that changed it
-
-
-def respelled(source: Kernel, rewrites: Collection[str]) -> Respelled:
-    kernel = viewed = with_views(source) if VIEWS in rewrites else source
-    done = [] if viewed is source else [VIEWS]
-    for name, rewrite in _RESPELLINGS.items():
-        if name in rewrites and (changed := rewrite(kernel)) is not kernel:
-            kernel, done = changed, [*done, name]
-    return Respelled(viewed, kernel, tuple(done))
 
 
 class Rewritten(Analysis):

@@ -58,7 +58,7 @@ def _raised(model: Model, point: Point, k: int, level: int, levels: int) -> Poin
     pieces = {j for stage in program.stages if not stage.matrix for j in stage.loops}
     # Such a loop has no level on the vector unit.
     reduced = k not in pieces if program.stages else model.loops[k].kind == "reduced"
-    if k in program.band.groups | program.single or (level == 1 and k in program.equal):
+    if k in program.band.groups | program.band.stepwise | program.single or (level == 1 and k in program.equal):
         return None
     if tile <= old[level] or (program.matrix and level and (k not in program.multiplied or (level > 1 and reduced))):
         return None

@@ -34,6 +34,7 @@ class Rewrite:
         self.builder.tensors = dict(kernel.tensors)
         self.isl = self.builder.isl
         self.replaced: dict[int, Statement] = {}
+        self.dropped: set[int] = set()
         self.assumed_finite = kernel.assumed_finite
         self._names = {statement.name for statement in kernel.statements}
         self._loop_ids = unused_loop_ids(kernel)
@@ -162,7 +163,7 @@ class Rewrite:
         for index, statement in enumerate(self.kernel.statements):
             # Sorted by depth, so that none lands in the middle of a loop that it is not in.
             statements += [new for _, new in sorted(self._before[index], key=lambda pair: pair[0])]
-            statements.append(self.replaced.get(index, statement))
+            statements += [] if index in self.dropped else [self.replaced.get(index, statement)]
             statements += [new for _, new in sorted(self._after[index], key=lambda pair: -pair[0])]
         used = self.kernel.tensors.keys() | {statement.write.tensor for statement in statements}
         tensors = {name: tensor for name, tensor in self.builder.tensors.items() if name in used}

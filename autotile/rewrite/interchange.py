@@ -39,8 +39,9 @@ def with_dense_products(kernel: Kernel) -> Kernel:
             continue
         kept, result = sorted(statement.indexing), statement.write.element
         ranges, loops = [statement.ranges[k] for k in kept], [statement.loops[k] for k in kept]
-        name = edit.temporary(f"{result.tensor}_terms", result.dtype, list(map(len, ranges)))
-        terms = Load(name, tuple(iterator(k) - statement.ranges[k].start for k in kept), result.dtype)
+        dims = list(dict.fromkeys([*_overlapping_loops(statement), *kept]))  # each pass of the fold reads one plane
+        name = edit.temporary(f"{result.tensor}_terms", result.dtype, [len(statement.ranges[k]) for k in dims])
+        terms = Load(name, tuple(iterator(k) - statement.ranges[k].start for k in dims), result.dtype)
         places = [iterator(kept.index(k)) if k in kept else ZERO for k in range(len(statement.loops))]
         where, outside = ((), loops, box_text(ranges)), substitute(terms, places)
         edit.put_before(index, 0, edit.statement(f"{statement.name}_clear", *where, outside, ZERO))

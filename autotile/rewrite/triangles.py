@@ -11,7 +11,7 @@ from autotile.ir.expr import Op, identity, iterators, walk
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel
 from autotile.polyhedral.constants import Constants
-from autotile.polyhedral.contraction import is_zero_fill, looks_like_product, written_box
+from autotile.polyhedral.contraction import is_zero_fill, looks_like_product, writes_once, written_box
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.masks import shadow
 from autotile.rewrite.editing import Rewrite
@@ -50,7 +50,7 @@ def with_whole_results(kernel: Kernel) -> Kernel:
         first, *others = (k for k, statement in enumerate(kernel.statements) if statement.write.tensor == name)
         fill, domain, box = kernel.statements[first], edit.isl.set(product.domain), box_text(product.ranges)
         only_results = shadow(domain, product.indexing).intersect(edit.isl.set(box)).is_subset(domain)
-        once = len(fill.indexing) == len(fill.loops) and written_box(fill) == written_box(product)
+        once = writes_once(fill) and written_box(fill) == written_box(product)
         plain = is_zero_fill(structs.replace(fill, rectangular=True)) and not (product.guard or product.ragged)
         if others == [index] and only_results and once and plain:
             with suppress(InputError):  # an operand does not reach that far

@@ -25,16 +25,21 @@ def with_views(kernel: Kernel) -> Kernel:
     return kernel
 
 
+def index_tensors(kernel: Kernel) -> set[str]:
+    """Return those that subscripts and bounds read. Promises, samples and checks know them by their declared axes."""
+    bounds = (load for statement in kernel.statements for bound in statement.ragged for load in bound.reads)
+    indices = (index for statement in kernel.statements for access in statement.accesses for index in access.subscripts)
+    return {load.tensor for load in (*bounds, *(load for index in indices for load in loads(index)))}
+
+
 def _flat_dimensions(kernel: Kernel) -> Iterator[tuple[str, int, int, _Halves]]:
     """Yield a tensor, a dimension and a pitch, where every subscript stays within one row of that pitch."""
     uses: dict[tuple[str, int], list[_Use]] = defaultdict(list)
-    indices: set[str] = set()  # promises, samples and checks describe these by their declared axes
     for statement in kernel.statements:
-        indices.update(load.tensor for bound in statement.ragged for load in bound.reads)
         for access in statement.accesses:
             for dim, index in enumerate(access.subscripts):
                 uses[access.tensor, dim].append((index, statement))
-                indices.update(load.tensor for load in loads(index))
+    indices = index_tensors(kernel)
     for (name, dim), found in uses.items():
         tensor = kernel.tensors[name]
         pitches = sorted({pitch for index, _ in found for pitch in _pitches(index)}, reverse=True)

@@ -92,11 +92,11 @@ class Attempts:
 
     def fused(self, part: Part, start: Start, cutoff: float) -> Attempt:
         """Return the band as one. Raises if the pins allow it no structure."""
-        band, statements = part.band, sorted(part.band.member)
+        band, statements = part.band, list(part.band.member)
         waits = self.waits(start, statements, band.mixed, len(band.outer))
-        kind = self.kind(statements, (len(band.outer), band.way), start, waits)
+        kind = self.kind(statements, (len(band.outer), band.way, band.order), start, waits)
         known = None if isinstance(self._known.get(kind), Error) else self.known(kind, cutoff)
-        if known and known.bands and sorted(known.bands[0].model.program.band.member) == statements:
+        if known and known.bands and list(known.bands[0].model.program.band.member) == statements:
             return known
         if known and not known.bands and cutoff < math.inf:
             return known

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from operator import or_
 from typing import NamedTuple
 
@@ -75,16 +75,17 @@ class _Search:
 
     def _edges(self) -> dict[int, list[_Edge]]:
         """Return the edges into each node. Those that fusion proposed come first, since they bound the rest."""
-        found: dict[int, dict[int, tuple[Group, ...]]] = defaultdict(dict)
-        for order in (self.groups, latest_first(self.groups)):
+        found: dict[int, dict[tuple[int, ...], _Edge]] = defaultdict(dict)
+        for order in [self.groups] if self.fusion.starts else [self.groups, latest_first(self.groups)]:
             done = list(accumulate((1 << group.number for group in order), or_, initial=0))
             for node, group in zip(done[1:], order, strict=True):
                 self._last[node].add(group.number)
             for first, stop in self._spans(order):
                 run = tuple(order[first:stop])
                 if len(run) == 1 or not (any(group.cyclic for group in run) or any(g.pinned for g in run[1:])):
-                    found[done[stop]].setdefault(done[first], run)
-        return {node: [self._edge(*pair) for pair in runs.items()] for node, runs in found.items()}
+                    into, numbers = found[done[stop]], tuple(group.number for group in run)
+                    into[numbers] = into.get(numbers) or self._edge(done[first], run)
+        return {node: list(edges.values()) for node, edges in found.items()}
 
     def _spans(self, order: Sequence[Group]) -> Iterator[tuple[int, int]]:
         place = {index: n for n, group in enumerate(order) for index in group.statements}
@@ -112,8 +113,7 @@ class _Search:
             waits = self.attempts.waits(path.end, edge.statements, way == "mixed", self.depth)
             if edge.floor + self.parts.barrier * waits > limit:
                 continue
-            manner = self.depth, "fused or cut" if way == "cyclic" else way
-            kind = self.attempts.kind(sorted(edge.statements), manner, path.end, waits)
+            kind = self.attempts.kind(edge.statements, (self.depth, way), path.end, waits)
             if not (step := self.attempts.known(kind, limit)):
                 self.attempts.remember(kind, step := self._step(edge, way, path.end, limit))
             if step.bands:
@@ -140,7 +140,8 @@ class _Search:
     def _step(self, edge: _Edge, way: Way, start: Start, cutoff: float) -> Attempt:
         with suppress(Error):
             band = self.proposed.get(frozenset(edge.statements))
-            if not band or band.way != way:
+            in_order = all(a.number < b.number for a, b in pairwise(edge.groups))
+            if not (band and band.way == way and in_order):
                 band = self.fusion.joined(edge.statements, self.depth, way)
             if band:
                 solve = self.attempts.best if band.recurrence else self.attempts.fused

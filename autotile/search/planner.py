@@ -17,7 +17,7 @@ from autotile.model.model import Goal
 from autotile.polyhedral.band import Band
 from autotile.program.cube_match import cube_product
 from autotile.program.program import Operation, Program
-from autotile.program.rewriting import VIEWS, Rewritten
+from autotile.program.rewriting import Rewritten
 from autotile.rewrite.vector_types import check_types
 from autotile.search.attempts import Attempt, Attempts, Start
 from autotile.search.cuts import with_best_cuts
@@ -26,7 +26,7 @@ from autotile.search.matching import band_pins, check_all_met, check_cuts
 from autotile.search.parts import Parts
 from autotile.search.pool import Solution
 from autotile.search.solvers import Outcome, Solver
-from autotile.search.stagings import spellings, stagings
+from autotile.search.stagings import forms_to_plan
 from autotile.targets.schema import Target
 
 
@@ -93,9 +93,7 @@ def plan_kernel(
     space = space.with_defaults()
     if space.rules.scatters_in_order:
         kernel = structs.replace(kernel, promises=Promises(finite=kernel.promises.finite))
-    without, tried = space.rules.without_rewrites, spellings(kernel, space.rules.as_written)
-    forms = (form for spelling in tried for form in stagings(kernel, target, without, spelling))
-    every = [analysis] if analysis else forms
+    every = [analysis] if analysis else forms_to_plan(kernel, target, space.rules)
     best, chosen, bound = Attempt(), None, math.inf
     failures: list[Error] = []
     for staging in islice(every, 1 if solver == "greedy" else None):
@@ -114,7 +112,7 @@ def plan_kernel(
             best, chosen = attempt, staging
     if not chosen:
         raise among_stagings(failures)
-    return Planning(chosen.source if VIEWS in chosen.rewrites else kernel, chosen, target, goal, best.bands, int(bound))
+    return Planning(chosen.source, chosen, target, goal, best.bands, int(bound))
 
 
 def _best_bands(plain: Parts, bands: list[Band] | None, solver: Solver, top: int, cutoff: float) -> Attempt:

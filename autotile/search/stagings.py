@@ -5,22 +5,20 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from autotile.ir.kernel import Kernel
-from autotile.ir.space import Space
+from autotile.ir.space import Rules, Space
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.fusion import ragged_bands
 from autotile.polyhedral.ragged import follows_data
 from autotile.program.cube_match import cube_product
+from autotile.program.respelling import VIEWS, respelled, spellings
 from autotile.program.rewriting import (
     GUARD_RAGGED,
-    MAY_LOSE,
-    RESPELLINGS,
     STAGE,
     STAGE_ALL,
     START_AT_ZERO,
     TRANSPOSE,
     Rewritten,
     normalise,
-    respelled,
 )
 from autotile.rewrite.operands import may_gain
 from autotile.search.parts import Parts
@@ -30,14 +28,27 @@ USUAL = frozenset({STAGE, START_AT_ZERO, TRANSPOSE})
 EAGER = USUAL - {STAGE} | {STAGE_ALL}
 
 
-def spellings(kernel: Kernel, as_written: bool = False) -> Iterator[tuple[str, ...]]:
-    """Yield the rewrites of each spelling to try: none; then all that apply, with some of those that may lose."""
-    yield ()
-    found = respelled(kernel, () if kernel.any_size or as_written else RESPELLINGS).rewrites
-    doubtful = {name for name in found if name in MAY_LOSE}
-    each = [{name} for name in found if name in doubtful]
-    left_out = [doubtful, *(doubtful - one for one in each), *each, set()]
-    yield from filter(None, dict.fromkeys(tuple(name for name in found if name not in out) for out in left_out))
+def forms_to_plan(kernel: Kernel, target: Target, rules: Rules) -> Iterator[Rewritten]:
+    """Yield each staging of each spelling, once."""
+    seen: set[tuple[str, ...]] = set()
+    for spelling in [()] if rules.as_written else _without_flat_matrices(kernel, target):
+        for form in stagings(kernel, target, rules.without_rewrites, spelling):
+            if form.rewrites not in seen:
+                seen.add(form.rewrites)
+                yield form
+
+
+def _without_flat_matrices(kernel: Kernel, target: Target) -> Iterator[tuple[str, ...]]:
+    """The cube takes a matrix row by row. Left flat, it would be priced as one burst, which no path gives it."""
+    found = spellings(kernel, bool(target.cube))
+    multiplied = {
+        name for statement in kernel.statements if cube_product(statement, target) for name in statement.tensors
+    }
+    if multiplied and not kernel.any_size:
+        viewed = respelled(kernel, [VIEWS]).kernel
+        if any(viewed.tensors[name] != kernel.tensors[name] for name in multiplied):
+            next(found)
+    return found
 
 
 def stagings(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 from msgspec import structs
@@ -26,6 +27,7 @@ from autotile.search.pinning import pinned_mapping, pinned_tiles, ruled_tiles
 from autotile.targets.schema import DDR
 
 _MAX_SPLIT, _FEW_PARTS = 3, 4  # reduced loops whose split is tried, and the parts that all but the longest must allow
+_SHORT = 8  # a band is short if moving its tensors once takes under so many times the start of all cores
 
 
 class Structures:
@@ -116,15 +118,10 @@ class Structures:
         return tensor.fractal or tensor.shape[-1] * tensor.dtype.bits <= 8 * piece
 
     def _merges(self, loop: int, side: tuple[int, ...]) -> list[bool]:
-        """Several loops can form one side of the product. That is tried where its own, or one inside it, is short."""
-        assert self.target.cube
+        """Return whether the loops that could form one side of the product may, or must not."""
         loops = self.band.loops
-        pinned = any(pin.loop == loops[k].name for pin in self.pins.fix for k in side)
-        if any(loops[k].ragged for k in side):
-            return [False]
-        inner = (loops[k].extent for k in side if k == loop or (k > loop and loops[k].extent > 1))
-        short = min(inner) < max(self.target.cube.reference_tile)
-        return [False, True] if (short or pinned) and any(k != loop and loops[k].extent > 1 for k in side) else [False]
+        several = any(k != loop and loops[k].extent > 1 for k in side)
+        return [False, True] if several and not any(loops[k].ragged for k in side) else [False]
 
     def _dealt(self, structure: Structure) -> list[Structure]:
         """With the pinned splits; then with a reduction split too; and each with its hoists."""
@@ -149,6 +146,8 @@ class Structures:
             in_parts = structs.replace(structure, gathered=frozenset(unpinned))
             found += self._hoisted(in_parts, unpinned | parts, cores, False)
 
+        if not parts and (dealt := self._in_runs(structure, cores)):
+            found += self._hoisted(structure, dealt, cores, False)
         pays = cores > 1 if self.goal == "cycles" else not program.matrix
         if reduction or not pays or not pins.split_reductions or (program.layout.bypass and pins.bypass is None):
             return found
@@ -157,6 +156,17 @@ class Structures:
             if most_parts[k] >= (_FEW_PARTS if rank else 2) and not why_not_split(self.analysis, program, k):
                 found += self._split_reduction(structure, parts, k, cores)
         return found
+
+    def _in_runs(self, structure: Structure, cores: int) -> dict[int, range]:
+        """Each core takes time to start, so a short band may gain by fewer of them, each with a run of tiles."""
+        program, target = structure.program, self.target
+        if self.goal != "cycles" or program.takes_turns or self.space.rules.as_written or DDR not in target.bus_gbps:
+            return {}
+        bits = sum(math.prod(region.tensor.shape) * region.tensor.dtype.bits for region in program.regions)
+        if not self.pins.split_reductions or bits // 8 / target.bus_rate(DDR) > _SHORT * target.core_start * cores:
+            return {}
+        parallel = (k for k, loop in enumerate(self.band.loops) if loop.kind == "parallel" and not loop.spilled)
+        return {k: range(1, cores + 1) for k in parallel if _most_tiles(structure, k) > 1}
 
     def _split_reduction(
         self, structure: Structure, parts: dict[int, range], loop: int, cores: int

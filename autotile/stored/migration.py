@@ -40,11 +40,12 @@ from autotile.program.hoisting import loads, unhoistable, way_out
 from autotile.program.joins import parts_to_join, small_kernel
 from autotile.program.paths import skippable
 from autotile.program.program import Point, Program
-from autotile.program.rewriting import RESPELLINGS, START_AT_ZERO, TRANSPOSE, Rewritten
+from autotile.program.respelling import RESPELLINGS, spellings
+from autotile.program.rewriting import START_AT_ZERO, TRANSPOSE, Rewritten
 from autotile.program.splitting import joining_of
 from autotile.search.pinning import held_level
 from autotile.search.placing import solution_of
-from autotile.search.stagings import USUAL, analyse, spellings, stagings
+from autotile.search.stagings import USUAL, analyse, stagings
 from autotile.stored.added_statements import Verdict, nearest_form, with_added_statements
 from autotile.targets.schema import DDR, Target
 
@@ -55,7 +56,7 @@ def migrate(kernel: Kernel, target: Target, stored: plans.Plan) -> tuple[Mapping
         rewrites = stored.mapping.rewrites if stored.mapping else ()
         return _migrated(kernel, target, stored, set(RESPELLINGS).intersection(rewrites))
     found, failures = [], []
-    for spelling in spellings(kernel):
+    for spelling in spellings(kernel, bool(target.cube)):
         try:
             found.append(_migrated(kernel, target, stored, spelling))
         except Error as error:

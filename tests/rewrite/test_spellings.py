@@ -15,7 +15,7 @@ from autotile.check.execution import execute
 from autotile.check.verification import verify
 from autotile.frontends.source import load_kernel
 from autotile.ir.space import Space
-from autotile.program.rewriting import RESPELLINGS, respelled
+from autotile.program.respelling import RESPELLINGS, respelled
 from autotile.search.planner import plan_kernel
 from autotile.search.plans import best_plans
 from autotile.search.stagings import USUAL, analyse

@@ -1,0 +1,75 @@
+"""The rewrites that undo the way in which a kernel happens to be written, and which sets of them are tried."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+from autotile.ir.kernel import Kernel
+from autotile.rewrite.copies import with_scans_in_place, with_sums_in_place
+from autotile.rewrite.first_steps import with_first_steps_apart, with_first_steps_within
+from autotile.rewrite.interchange import with_dense_products, with_ordered_loops_outside
+from autotile.rewrite.loop_merging import with_merged_loops
+from autotile.rewrite.loop_splitting import with_split_loops
+from autotile.rewrite.non_finite import with_non_finite_apart
+from autotile.rewrite.privatisation import with_private_scratch
+from autotile.rewrite.sums import with_products_apart, with_running_maxima
+from autotile.rewrite.triangles import with_whole_results
+from autotile.rewrite.unit_loops import with_vectors_as_rows, without_unit_loops
+from autotile.rewrite.views import with_views
+
+VIEWS = "read_flat_subscripts"
+
+
+class Respelling(NamedTuple):
+    rewrite: Callable[[Kernel], Kernel]
+    may_lose: bool = False  # so the others are tried without it too
+    for_cube: bool = False  # it gains nothing on a target that has none
+    reshapes: bool = False  # it only changes coordinates, and the plan's tensors have its shapes. These come first
+
+
+RESPELLINGS = {
+    "split_loops": Respelling(with_split_loops, reshapes=True),
+    VIEWS: Respelling(with_views, reshapes=True),
+    "merge_loops": Respelling(with_merged_loops, may_lose=True, reshapes=True),
+    "vectors_as_rows": Respelling(with_vectors_as_rows, may_lose=True, for_cube=True, reshapes=True),
+    "drop_unit_loops": Respelling(without_unit_loops, may_lose=True),
+    "privatise_scratch": Respelling(with_private_scratch),
+    "sums_in_place": Respelling(with_sums_in_place),
+    "scans_in_place": Respelling(with_scans_in_place),
+    "first_steps_within": Respelling(with_first_steps_within, may_lose=True),
+    "first_steps_apart": Respelling(with_first_steps_apart, may_lose=True),
+    "part_products": Respelling(with_products_apart),
+    "dense_products": Respelling(with_dense_products, may_lose=True),
+    "interchange_loops": Respelling(with_ordered_loops_outside),
+    "running_maxima": Respelling(with_running_maxima, may_lose=True),
+    "whole_results": Respelling(with_whole_results, for_cube=True),
+    "non_finite_apart": Respelling(with_non_finite_apart, may_lose=True, for_cube=True),
+}
+_OPPOSITES = {"vectors_as_rows": "drop_unit_loops", "first_steps_within": "first_steps_apart"}
+
+
+class Respelled(NamedTuple):
+    source: Kernel  # after the rewrites that reshape, so that it has the shapes of the planned parameters
+    kernel: Kernel
+    rewrites: tuple[str, ...]  # those that changed it
+
+
+def respelled(source: Kernel, rewrites: Collection[str]) -> Respelled:
+    kernel, done = source, list[str]()
+    for name, respelling in RESPELLINGS.items():
+        undoes = any(_OPPOSITES.get(earlier) == name for earlier in done)
+        if name in rewrites and not undoes and (changed := respelling.rewrite(kernel)) is not kernel:
+            source, kernel, done = changed if respelling.reshapes else source, changed, [*done, name]
+    return Respelled(source, kernel, tuple(done))
+
+
+def spellings(kernel: Kernel, cube: bool) -> Iterator[tuple[str, ...]]:
+    """Yield the rewrites of each spelling to try: none; then all that apply, with some of those that may lose."""
+    yield ()
+    useful = [name for name, respelling in RESPELLINGS.items() if cube or not respelling.for_cube]
+    found = () if kernel.any_size else respelled(kernel, useful).rewrites
+    each = [{name} for name in found if RESPELLINGS[name].may_lose]
+    doubtful = set[str]().union(*each)
+    left_out = [doubtful, *(doubtful - one for one in each), *each, set()]
+    yield from filter(None, dict.fromkeys(tuple(name for name in found if name not in out) for out in left_out))
