@@ -61,7 +61,9 @@ def check(plan, reserved=None):
         assert sorted(band["tiles"]) == sorted(band["extents"]) == sorted(band["order"])
         assert all(t == sorted(t, reverse=True) and len(t) == len(band["levels"]) for t in band["tiles"].values())
         # An empty group is no job.
-        assert band["cores"] * band["tiles_per_core"] >= math.prod(band["split"].values()) or "ragged" in band
+        assert band["cores"] * band["tiles_per_core"] >= math.prod(band["split"].values()) or {"ragged", "strip"} & set(
+            band
+        )
         buffers = band["buffers"]
         assert len({b["name"] for b in buffers}) == len(buffers)
         for tensor, flow in band["flows"].items():

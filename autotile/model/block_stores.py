@@ -144,6 +144,8 @@ class _Store:
         cutting, indices = self._cutting(dim), [write[dim] for write in self.all]
         if not cutting:
             return []
+        if not self.band.recurrence and not all(member.statement.rectangular for member in self.writers):
+            return None  # a triangle's edge may leave any job a short piece of a row
         forms = [index for index in indices if isinstance(index, Affine) and index.linear]
         if len(forms) < len(indices) or any(form.terms != forms[0].terms for form in forms):
             return None

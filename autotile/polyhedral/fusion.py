@@ -117,6 +117,11 @@ class Fusion:
         """Return the statements that one depends on, once its `units` are known."""
         return {dependence.source.statement for dependence in self._incoming[depth, index]}
 
+    def apart(self, band: Band) -> list[Band] | None:
+        """Return a band for each piece, which takes the least memory, or None if there is only one."""
+        pieces = [] if band.recurrence or band.stepwise else self._pieces(sorted(band.member), len(band.outer))
+        return self.fuse([[piece] for piece in pieces], len(band.outer)) if len(pieces) > 1 else None
+
     def halve(self, band: Band) -> list[Band] | None:
         """Cut a band in two, as is needed when its buffers fit at no tile size. Return None if it cannot be cut."""
         pieces = self._pieces(list(band.member), len(band.outer))

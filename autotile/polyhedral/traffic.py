@@ -51,7 +51,9 @@ def counted_exactly(analysis: Analysis, band: Band, region: Region, stores: bool
 
 def elements_written(band: Band, region: Region) -> int | None:
     """Return how many elements the region's writes reach, or None if the loops' extents alone do not tell."""
-    if band.recurrence or band.ragged or any(span.gathered or not span.pieces for span in region.store or ()):
+    if band.recurrence or band.ragged or band.stepwise:
+        return None
+    if any(span.gathered or not span.pieces for span in region.store or ()):
         return None
     return sum(
         math.prod(band.loops[k].extent for k in {k for s in form for k in iterators(s)} if k < len(band.loops))

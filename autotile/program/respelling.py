@@ -18,7 +18,7 @@ from autotile.rewrite.triangles import with_whole_results
 from autotile.rewrite.unit_loops import with_vectors_as_rows, without_unit_loops
 from autotile.rewrite.views import with_views
 
-VIEWS = "read_flat_subscripts"
+VIEWS, MERGE = "read_flat_subscripts", "merge_loops"
 
 
 class Respelling(NamedTuple):
@@ -26,12 +26,13 @@ class Respelling(NamedTuple):
     may_lose: bool = False  # so the others are tried without it too
     for_cube: bool = False  # it gains nothing on a target that has none
     reshapes: bool = False  # it only changes coordinates, and the plan's tensors have its shapes. These come first
+    renames: bool = False  # the plan then lacks some of the source's loops
 
 
 RESPELLINGS = {
-    "split_loops": Respelling(with_split_loops, reshapes=True),
+    "split_loops": Respelling(with_split_loops, may_lose=True, reshapes=True, renames=True),
     VIEWS: Respelling(with_views, reshapes=True),
-    "merge_loops": Respelling(with_merged_loops, may_lose=True, reshapes=True),
+    MERGE: Respelling(with_merged_loops, may_lose=True, reshapes=True, renames=True),
     "vectors_as_rows": Respelling(with_vectors_as_rows, may_lose=True, for_cube=True, reshapes=True),
     "drop_unit_loops": Respelling(without_unit_loops, may_lose=True),
     "privatise_scratch": Respelling(with_private_scratch),

@@ -153,12 +153,12 @@ class Attempts:
         attempts = [best]
         for bands in part.cuts(bool(best.bands), self.solver != "greedy"):
             limit = best.figure - 1 if best.bands and self.wanted | met <= best.pins else cutoff
+            attempt = Attempt()
             try:
                 attempt = self.sequence(part.parts, bands, start, limit)
             except Error as error:
                 failure = failure if bands[0].stepwise else error
-                continue
-            if self.improved and bands[0].outer != part.band.outer:
+            if self.improved and len(bands[0].outer) > len(part.band.outer):
                 attempt = self.improved(self, bands, start, attempt, limit)
             if not attempt.bands or needed <= attempt.pins:
                 attempts.append(attempt)

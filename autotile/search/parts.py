@@ -75,14 +75,11 @@ class Parts:
         for part in (self[band] for band in bands):
             if part.fits(index, space):
                 index += 1
-            elif (
-                space.pins.cut != ()
-                and part.fallback
-                and (after := self._after(part.fallback, index, space)) is not None
-            ):
-                index = after
-            else:
+                continue
+            cuts = () if space.pins.cut == () else (part.fallback, self.fusion.apart(part.band))
+            if (after := next(filter(None, (self._after(cut, index, space) for cut in cuts if cut)), None)) is None:
                 return None
+            index = after
         return index
 
 

@@ -17,6 +17,7 @@ from autotile.model.model import Goal
 from autotile.polyhedral.band import Band
 from autotile.program.cube_match import cube_product
 from autotile.program.program import Operation, Program
+from autotile.program.respelling import RESPELLINGS
 from autotile.program.rewriting import Rewritten
 from autotile.rewrite.vector_types import check_types
 from autotile.search.attempts import Attempt, Attempts, Start
@@ -28,6 +29,8 @@ from autotile.search.pool import Solution
 from autotile.search.solvers import Outcome, Solver
 from autotile.search.stagings import forms_to_plan
 from autotile.targets.schema import Target
+
+_WORTH_NEW_NAMES = 0.95  # the share of the cost below which a plan may have other loops than the source
 
 
 class Planning(Struct, frozen=True):
@@ -93,7 +96,7 @@ def plan_kernel(
     space = space.with_defaults()
     if space.rules.scatters_in_order:
         kernel = structs.replace(kernel, promises=Promises(finite=kernel.promises.finite))
-    every = [analysis] if analysis else forms_to_plan(kernel, target, space.rules)
+    every = [analysis] if analysis else forms_to_plan(kernel, target, space)
     best, chosen, bound = Attempt(), None, math.inf
     failures: list[Error] = []
     for staging in islice(every, 1 if solver == "greedy" else None):
@@ -102,17 +105,22 @@ def plan_kernel(
             for statement in staging.statements if target.vector.types is not None and not bands else ():
                 if not cube_product(statement, target):
                     check_types(statement, target)
-            cutoff = best.figure - 1 if best.bands else math.inf
+            renames = _renames(staging) and chosen is not None and not _renames(chosen)
+            cutoff = math.floor(best.figure * (_WORTH_NEW_NAMES if renames else 1)) - 1 if best.bands else math.inf
             attempt = _best_bands(Parts(staging, target, space, goal), bands, solver, top, cutoff)
         except Error as error:
             failures.append(error)
             continue
-        bound = min(bound, attempt.lower_bound)
+        bound = min(bound, attempt.lower_bound) if attempt.bands or not renames else bound
         if attempt.bands:
             best, chosen = attempt, staging
     if not chosen:
         raise among_stagings(failures)
     return Planning(chosen.source, chosen, target, goal, best.bands, int(bound))
+
+
+def _renames(form: Rewritten) -> bool:
+    return any(RESPELLINGS[name].renames for name in form.rewrites if name in RESPELLINGS)
 
 
 def _best_bands(plain: Parts, bands: list[Band] | None, solver: Solver, top: int, cutoff: float) -> Attempt:

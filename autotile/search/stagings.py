@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from autotile.ir.kernel import Kernel
-from autotile.ir.space import Rules, Space
+from autotile.ir.space import Space
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.fusion import ragged_bands
 from autotile.polyhedral.ragged import follows_data
 from autotile.program.cube_match import cube_product
-from autotile.program.respelling import VIEWS, respelled, spellings
+from autotile.program.respelling import MERGE, VIEWS, respelled, spellings
 from autotile.program.rewriting import (
     GUARD_RAGGED,
     STAGE,
@@ -28,10 +28,12 @@ USUAL = frozenset({STAGE, START_AT_ZERO, TRANSPOSE})
 EAGER = USUAL - {STAGE} | {STAGE_ALL}
 
 
-def forms_to_plan(kernel: Kernel, target: Target, rules: Rules) -> Iterator[Rewritten]:
+def forms_to_plan(kernel: Kernel, target: Target, space: Space) -> Iterator[Rewritten]:
     """Yield each staging of each spelling, once."""
-    seen: set[tuple[str, ...]] = set()
+    rules, seen = space.rules, set[tuple[str, ...]]()
     for spelling in [()] if rules.as_written else _without_flat_matrices(kernel, target):
+        if MERGE in spelling and space.pins.dense is not None:  # the pin says how short rows lie
+            continue
         for form in stagings(kernel, target, rules.without_rewrites, spelling):
             if form.rewrites not in seen:
                 seen.add(form.rewrites)

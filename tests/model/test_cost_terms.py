@@ -35,8 +35,13 @@ def test_each_trip_of_a_loop_waits_for_its_load():
 
 @pytest.mark.parametrize(("rows", "cores"), [(1, 48), (4, 16), (64, 1)])
 def test_each_core_with_a_job_costs_its_start(rows, cores):
-    fix = {"r": rows, "c": 64}
-    assert cycles(SCALE, fix=fix) - cycles(SCALE, chip(core_start=0), fix=fix) == 33 * cores
+    pins = {"fix": {"r": rows, "c": 64}, "split": {"r": 64 // rows}}
+    assert cycles(SCALE, **pins) - cycles(SCALE, chip(core_start=0), **pins) == 33 * cores
+
+
+def test_a_short_band_starts_no_more_cores_than_pay():
+    fix = {"r": 1, "c": 64}
+    assert cycles(SCALE, fix=fix) <= 1.01 * min(cycles(SCALE, fix=fix, cores=cores) for cores in range(1, 49))
 
 
 def test_a_small_problem_takes_few_cores():

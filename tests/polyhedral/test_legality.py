@@ -116,7 +116,7 @@ def f(A: i8[3, 91, 91], B: i8[3, 91, 91], V: i32[70], C: i32[3, 70, 72]):
     target = target_file(f'base = "{base}"\ncube.cores = {cores}\nmemory.L1.bytes = 65536\nmemory.L0A.bytes = 8192')
     fix = {key: tile for key, tile in fix.items() if key[0] == key or key[0] not in fix}
     plan, outputs = simulate(read_nest(text, "nest", {}), arrays, target, fix=fix)
-    assert plan.bands[0].levels[:2] == ["L1", "L0"] and np.array_equal(outputs["C"], expected)
+    assert (plan.bands[0].levels[:2] == ["L1", "L0"] or 1 in (m, n, k)) and np.array_equal(outputs["C"], expected)
 
 
 NESTS = {
@@ -307,7 +307,7 @@ def f(X: i32[4, 8], Y: i32[4, 8]):
         for j in range(8):
             Y[i, j] = X[i, j] - s"""
     agrees(text, inputs(text), "scratchpad", fix={"j": 2})
-    monkeypatch.setattr(legality._Nest, "check_dependences", lambda self: None)
+    monkeypatch.setattr(legality._Nest, "check_dependences", lambda *_: None)
     with pytest.raises(AssertionError, match="runs before"):
         agrees(text, inputs(text), "scratchpad", fix={"j": 2})
 

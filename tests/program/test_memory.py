@@ -240,7 +240,7 @@ def test_a_scalar_declared_at_the_top_is_still_private(write):
 @pytest.mark.parametrize("index", ["(t + 1) % 200000", "t % 100000", "100000 * (t % 2)"])
 def test_a_subscript_that_jumps_far_is_gathered(index, write):
     nest = write(f"def f(X: f32[200000], Y: f32[200000]):\n for t in range(200000):\n  Y[t] = X[{index}]\n")
-    assert check(autotile.tile(nest)).ddr_bytes == 2 * 4 * 200000
+    assert check(autotile.tile(nest, fix={"t": 1000})).ddr_bytes == 2 * 4 * 200000  # a pin keeps the loop as it is
 
 
 def test_gathers_by_a_changing_index_are_kept_apart(write):

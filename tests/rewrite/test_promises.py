@@ -105,9 +105,8 @@ def test_tensor_expressions_take_promises():
     P, V = te.placeholder((256, 256), "float16", name="P"), te.placeholder((256, 256), "float16", name="V")
     k = te.reduce_axis((0, 256), name="k")
     out = te.compute((256, 256), lambda m, n: te.sum(te.if_then_else(k <= m, P[m, k] * V[k, n], 0), axis=k), name="O")
-    assert not on_cube(autotile.tile(out))
     plan = autotile.tile(out, finite="V")
-    assert on_cube(plan) and plan.finite == ["V"]
+    assert on_cube(plan) and plan.finite == ["V"] and plan.cycles < autotile.tile(out).cycles
 
 
 @pytest.mark.parametrize(

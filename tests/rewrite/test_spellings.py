@@ -10,29 +10,12 @@ import numpy as np
 import pytest
 
 import autotile
-from autotile import pipeline
-from autotile.check.execution import execute
-from autotile.check.verification import verify
 from autotile.frontends.source import load_kernel
-from autotile.ir.space import Space
 from autotile.program.respelling import RESPELLINGS, respelled
-from autotile.search.planner import plan_kernel
-from autotile.search.plans import best_plans
-from autotile.search.stagings import USUAL, analyse
+from benchmarks.spelled_kernels import nest
 from tests.checks import needs_c, needs_triton
 from tests.interpreter import run_python
-
-
-def nest(parameters, *blocks):
-    """A block is a line, or a tuple of loops such as "r:8 c:16" and the blocks within them."""
-
-    def lines(block, depth):
-        if isinstance(block, str):
-            return [" " * depth + block]
-        heads = [f"{' ' * k}for {loop.replace(':', ' in range(')}):" for k, loop in enumerate(block[0].split(), depth)]
-        return heads + [line for inner in block[1:] for line in lines(inner, depth + len(heads))]
-
-    return "\n".join([f"def kernel({parameters}):", *(line for block in blocks for line in lines(block, 1))]) + "\n"
+from tests.spelled import assert_agrees_with_python_when_respelled, contents
 
 
 def flat_product(n):
@@ -158,27 +141,6 @@ def test_no_cuts_between_nests_beat_the_optimum(text, starts):
     assert all(plan.cycles <= 1.01 * autotile.tile(text, cut=cut).cycles for cut in (starts, starts[:1], starts[1:]))
     tiles = {f"{k}.{loop}": sizes for k, band in enumerate(plan.bands) for loop, sizes in band.tiles.items()}
     assert autotile.tile(text, fix=tiles).cycles == plan.cycles
-
-
-def contents(kernel, seed=0):
-    random = np.random.default_rng(seed)
-    tensors = {name: tensor for name, tensor in kernel.tensors.items() if tensor.role != "temporary"}
-    numbers = {name: random.integers(0, 9, tensor.shape) for name, tensor in tensors.items()}
-    return {name: x.astype("i4") if tensors[name].dtype.name == "i32" else x / 8 - 0.5 for name, x in numbers.items()}
-
-
-def assert_agrees_with_python_when_respelled(text, target):
-    kernel, chip = load_kernel(text, {}), autotile.load_target(target)
-    analysis = analyse(kernel, chip, USUAL.union(RESPELLINGS))
-    planning = plan_kernel(kernel, chip, Space(), "auto", analysis=analysis)
-    plan = best_plans(planning, 1)[0]
-    lowered, expected = pipeline.lower(planning, plan), contents(kernel)
-    assert [check for check in verify(lowered, plan) if check.faults] == []
-    found = execute(lowered, contents(kernel))
-    with np.errstate(over="ignore"):
-        run_python(text, expected)
-    for name, values in found.items():
-        np.testing.assert_allclose(values, expected[name], rtol=5e-3, atol=5e-3)
 
 
 @pytest.mark.parametrize("target", ["ascend910b", "ascend910"])

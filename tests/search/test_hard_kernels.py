@@ -54,8 +54,8 @@ def f(A: i32[13, 13]):
 """
 
 
-def flat(size, *statements):
-    loops = "".join(f"    for i in range({size}):\n        {statement}\n" for statement in statements)
+def flat(size, *statements, start=0):
+    loops = "".join(f"    for i in range({start}, {size}):\n        {statement}\n" for statement in statements)
     return read_nest(f"def f(X: i32[{size}], Y: i32[{size}]):\n{loops}", "nest", {})
 
 
@@ -64,16 +64,25 @@ def flat(size, *statements):
     [(4620, FIVE, "ascend910b"), (4620, FIVE, "scratchpad"), (256, REVERSED_BITS, "ascend910")],
 )
 def test_a_flat_permutation_is_planned_with_a_note(size, index, target):
-    kernel, x = flat(size, f"Y[i] = X[{index}]"), np.arange(size) * 3
+    # From 0, the loop could be split into one for each digit.
+    kernel, x = flat(size, f"Y[i] = X[{index}]", start=1), np.arange(size) * 3
     plan, outputs = simulate(kernel, {"X": x, "Y": 0 * x}, target)
     assert np.array_equal(outputs["Y"], x[eval(index, {"i": np.arange(size)})])
     assert "the part of X" in plan.notes[0]
-    assert bounds(api.planning(kernel, target, None, space_of(), "cycles", "auto", 1)).compulsory == 8 * size
+    assert bounds(api.planning(kernel, target, None, space_of(), "cycles", "auto", 1)).compulsory == 8 * (size - 1)
+
+
+@pytest.mark.parametrize(("size", "index"), [(4620, FIVE), (151296, HEADS)])
+def test_a_flat_permutation_of_whole_digits_becomes_loops(size, index):
+    x = np.arange(size) * 3
+    plan, outputs = simulate(flat(size, f"Y[i] = X[{index}]"), {"X": x, "Y": 0 * x})
+    assert np.array_equal(outputs["Y"], x[eval(index, {"i": np.arange(size)})])
+    assert "split_loops" in plan.mapping.rewrites and not plan.notes
 
 
 @pytest.mark.parametrize(("size", "index"), [(151296, HEADS), (100003, "(i * 7919 + 13) % 100003")])
 def test_a_footprint_that_runs_out_of_steps_is_gathered(size, index):
-    _, plan = verified(flat(size, f"Y[i] = X[{index}]"), "ascend910b", budget=0)
+    _, plan = verified(flat(size, f"Y[i] = X[{index}]", start=1), "ascend910b", budget=0)
     assert "moved one by one" in plan.notes[0]
 
 
