@@ -105,7 +105,7 @@ def causal_attention(pick: Pick) -> tuple[dict[str, int], dict[str, str]]:
 
 def recurrent_layer(pick: Pick) -> tuple[dict[str, int], dict[str, str]]:
     tensors = "X: f16[T, B, N], W: f16[N, N], Y: f16[T + 1, B, N]"
-    step = "n:N", "s: f32 = 0", ("k:N", "s += Y[t, b, k] * W[n, k]"), "Y[t + 1, b, n] = f16(tanh(s + X[t, b, n]))"
+    step = "n:N", "s: f32 = 0", ("k:N", "s += Y[t, b, k] * W[n, k]"), "Y[t + 1, b, n] = f16(tanh(s / 4 + X[t, b, n]))"
     return {"T": pick(MEDIUM), "B": pick(MEDIUM + LONG), "N": pick(MEDIUM)}, {
         "time outside": nest(tensors, ("t:T b:B", step)),
         "batch outside": nest(tensors, ("b:B t:T", step)),

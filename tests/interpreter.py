@@ -33,7 +33,7 @@ def run_python(text, arrays):
 
     tree = ast.fix_missing_locations(Allocate().visit(ast.parse(text)))
     names = {"empty": np.empty, "i32": int, "i8": int, "f32": float, "f16": float, "bf16": float, "inf": math.inf}
-    names |= {"ragged": int, "running_max": max, "exp": np.exp, "sqrt": np.sqrt, "rsqrt": OPS["rsqrt"]}
+    names |= {"ragged": int, "running_max": max, "exp": np.exp, "tanh": np.tanh, "sqrt": np.sqrt, "rsqrt": OPS["rsqrt"]}
     names |= {"finite": lambda array: np.isfinite(array.astype(float)).all()}
     exec(compile(tree, "<nest>", "exec"), names)
     function = names[tree.body[-1].name]

@@ -28,7 +28,8 @@ from autotile.check.tensors import Box, Contents, RandomContents, allocate, elem
 from autotile.check.trial import Trial, part
 from autotile.check.whole_run import band_work, stored_by
 from autotile.ir.affine import Affine
-from autotile.ir.expr import Const, identity, iterators, loads
+from autotile.ir.dtypes import largest
+from autotile.ir.expr import Const, Expr, Op, identity, iterators, loads, walk
 from autotile.ir.isl import Isl, set_text
 from autotile.ir.kernel import Tensor
 from autotile.ir.spread import bounding
@@ -84,6 +85,7 @@ class _Band:
         self.names = {member.statement.name for member in self.band.members}
         self.statements = [s for s in (self.band.kernel or self.program.kernel).statements if s.name in self.names]
         self.order = OrderRules(band.kernel or self.program.kernel, [band], self.isl)
+        self.tested = {name for statement in self.statements for name in _tested_for_finiteness(statement.value)}
         self.split = _SplitSample(self.program, band, self.isl)
         self.reference = Reference(self.statements, self.isl)
         read = (self.tensors[name] for name in bounding(self.statements))
@@ -199,6 +201,7 @@ class _Band:
         filled = self.split.starts.keys() - (self.split.replaced if has_first else ())
         for name, box in dict.fromkeys((name, box) for name, box, _ in sample.boxes):
             values = contents(self.tensors[name], box)
+            values = _with_infinities(values, box) if name in self.tested else values
             trial.fill(name, box, np.full_like(values, self.split.starts[name]) if name in filled else values)
         ddr, hulls = trial.ddr(trial.tensors), dict[str, Box]()
         for name, box, _ in sample.boxes:
@@ -242,6 +245,20 @@ class _Band:
         }
         written = dict.fromkeys((name, box) for name, box, writes in sample.boxes if writes)
         return [(name, box) for name, box in written if self._is_kept(name) and name not in elsewhere]
+
+
+def _tested_for_finiteness(value: Expr) -> Iterator[str]:
+    """Yield the tensors of which the value asks if their elements are finite, by comparing them with the largest."""
+    for node in walk(value):
+        match node:
+            case Op("le", (tested, Const(limit))):
+                yield from (load.tensor for load in loads(tested) if limit == largest(load.dtype))
+
+
+def _with_infinities(values: Any, box: Box) -> Any:
+    """Return a copy with inf in every seventh diagonal of the tensor, so that such a test has both outcomes."""
+    diagonal = sum(np.ix_(*(np.arange(along.start, along.stop) for along in box)))
+    return np.where(diagonal % 7 == 0, np.asarray(np.inf, values.dtype), values)
 
 
 def _is_after_first(loop: For, trips: Mapping[int, range]) -> bool:

@@ -116,3 +116,13 @@ def promote(a: DType, b: DType) -> DType:
         high, low = (a, b) if a.kind > b.kind else (b, a)
         return high.settled() if low.bits else high
     return _JOINS.get(frozenset((a, b))) or (a if a.bits >= b.bits else b)
+
+
+def largest(dtype: DType) -> float:
+    """Return the largest finite magnitude of the type."""
+    if dtype.kind is Kind.BOOL:
+        return 1
+    if dtype.kind is Kind.INT:
+        return 2.0 ** ((dtype.bits or 64) - dtype.name.startswith("i"))
+    digits, exponent_bits = FLOAT_BITS.get(dtype, FLOAT_BITS[f32])
+    return math.ldexp(1 - 2.0**-digits, 1 << exponent_bits - 1)

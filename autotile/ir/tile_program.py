@@ -177,6 +177,7 @@ class Let(Record, frozen=True, kw_only=True):
 class If(Record, frozen=True, kw_only=True):
     condition: Expr
     phase: Literal["prologue", "ahead"] | None = None  # its place in a software pipeline
+    optional: bool = False  # where the condition fails, the body would change nothing
     body: Body
 
 

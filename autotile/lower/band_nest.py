@@ -141,7 +141,13 @@ class BandNest:
         numbers = (at.value(at.loops.variable(k, 0)) if (k, 0) in at.loops.levels else ZERO for k in strip.loops)
         condition = strip.is_partial(tuple(numbers), *(self.point[k][0] for k in strip.loops))
         earlier = body.pop() if body and isinstance(body[-1], ir.If) and body[-1].condition == condition else None
-        return [ir.If(condition=condition, body=(*(earlier.body if isinstance(earlier, ir.If) else ()), compute))]
+        return [
+            ir.If(
+                condition=condition,
+                optional=True,
+                body=(*(earlier.body if isinstance(earlier, ir.If) else ()), compute),
+            )
+        ]
 
     def _side(self, number: int, at: Position) -> Affine | None:
         """Return the vector core whose turn it is, inside a loop at which they take turns."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -44,11 +45,24 @@ class InStrip(Struct, frozen=True, cache_hash=True):
 
     def value(self, point: Any) -> Any:
         outer, inner = (point[k][0] for k in self.variables)
+        if not np.ndim(outer) and not np.ndim(inner):
+            return self.at(outer, inner)
+        # Candidates that differ only in their inner tiles share a value, and so do the structures of a band.
+        (rows, row), (columns, column) = (np.unique(tiles, return_inverse=True) for tiles in (outer, inner))
+        table = _table(self, tuple(rows.tolist()), tuple(columns.tolist()))
+        return table[row.reshape(np.shape(outer)), column.reshape(np.shape(inner))]
+
+    def at(self, outer: Any, inner: Any) -> Any:
         tiles = (self.strip.partial if self.partial else self.strip.tiles)(outer, inner)
         if self.which == "all":
             return tiles
         mean = ceil_div(tiles * _FINE, ceil_div(self.strip.extents[0], outer))
         return mean if self.which == "mean" else np.maximum(self.strip.longest(outer, inner) * _FINE - mean, 0)
+
+
+@lru_cache(maxsize=64)
+def _table(term: InStrip, outer: tuple[int, ...], inner: tuple[int, ...]) -> Any:
+    return term.at(np.array(outer)[:, None], np.array(inner))
 
 
 def uneven(program: Program, terms: Terms, per_job: Poly) -> Poly:

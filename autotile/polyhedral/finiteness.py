@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from autotile.ir.affine import Affine
 from autotile.ir.conversions import unwidened
-from autotile.ir.dtypes import FLOAT_BITS, DType, Kind, f32
+from autotile.ir.dtypes import Kind, largest
 from autotile.ir.expr import Const, Expr, Load, Op, loads
 from autotile.polyhedral.scalars import Scalars, magnitude_bound
 
@@ -112,15 +112,6 @@ def _magnitude(op: str, args: Sequence[float]) -> float:
         case "tanh" | "erf" | "sin" | "cos":
             return 1
     return math.inf
-
-
-def largest(dtype: DType) -> float:
-    if dtype.kind is Kind.BOOL:
-        return 1
-    if dtype.kind is Kind.INT:
-        return 2.0 ** ((dtype.bits or 64) - dtype.name.startswith("i"))
-    digits, exponent_bits = FLOAT_BITS.get(dtype, FLOAT_BITS[f32])
-    return math.ldexp(1 - 2.0**-digits, 1 << exponent_bits - 1)
 
 
 def _promises(bounds: Iterable[_Bound]) -> frozenset[str]:

@@ -19,7 +19,7 @@ from autotile.polyhedral.band import Band, Loop, Member, outer_loops, reordered
 from autotile.polyhedral.dependences import Analysis, Dependence
 from autotile.polyhedral.online import online_maxima
 from autotile.polyhedral.ragged import lengths
-from autotile.polyhedral.repetition import unrepeatable, unsplittable
+from autotile.polyhedral.repetition import covered_reads, unrepeatable, unsplittable
 
 
 def acyclic_band(
@@ -58,13 +58,25 @@ def stepwise_band(
     if len(steps) > 1 or (step := steps.pop()) is None or len(nest.ranges[step]) == 1:
         return None
     every = analysis.dependences(indices, depth, relax=False)
-    carried = tuple(d for d in every if not d.conflict.aligned(depth, depth))
+    scratch = _scratch(analysis, indices, within)
+    crossing = (d for d in every if not d.conflict.aligned(depth, depth))
+    carried = tuple(d for d in crossing if analysis.access(d.sink).tensor not in scratch)
     nest.step_through(step, carried)
     band = nest.band(pinned_order, False)
     if band.stepped[:1] != (step,) or band.online:
         return None
     loops = (structs.replace(loop, kind="sequential") if k == step else loop for k, loop in enumerate(band.loops))
     return structs.replace(band, loops=tuple(loops), carried=carried, stepwise=frozenset([step]))
+
+
+def _scratch(analysis: Analysis, indices: Sequence[int], within: Sequence[Dependence]) -> set[str]:
+    """Return the temporaries that only these statements use, and of which each step writes all that it reads."""
+    covered, statements = covered_reads(analysis, within), analysis.statements
+    accesses = (((index, n), access) for index in indices for n, access in enumerate(statements[index].accesses))
+    lasting = {access.tensor for reference, access in accesses if access.reads and reference not in covered}
+    written = {statements[index].write.tensor for index in indices} - lasting
+    temporaries = (name for name in written if analysis.kernel.tensors[name].role == "temporary")
+    return {name for name in temporaries if analysis.readers[name] <= set(indices)}
 
 
 class _Nest:

@@ -99,8 +99,9 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band, single: Coll
         whole = box(tensor, references, may_gather)
         indexing = {loop for span in whole for loop in span.loops}
         depth = max((place + 1 for place, loop in enumerate(band.stepped) if loop in indexing), default=0)
-        if band.stepwise and name in written and sum(other == name for other, _ in groups) > 1:
-            depth = max(depth, 1)  # its buffers meet in DDR, at every step
+        carries = bool(reads) and not revisited.isdisjoint(references)
+        if band.stepwise and name in written and not (carries and sum(other == name for other, _ in groups) == 1):
+            depth = max(depth, 1)  # only a state in one buffer stays on chip from step to step
         if any(span.gathered for span in whole):
             depth = band.depth(band.member[references[0].statement].slot)  # where its index is computed
         elif escapes:

@@ -187,7 +187,7 @@ class _Matcher:
                 _require(len({runs[index] for index in summed}) == 1 and (len(vector) == 1 or not changed))
                 _require(region.store is None or changed or (not vector and self.drains_to_ddr))
             elif summed or len(vector) > 1 or (band.stepwise and region.carried and not region.depth):
-                state = band.stepwise and not region.depth and len(self.forms[region.tensor.name]) == 1
+                state = band.stepwise and not region.depth
                 _require((region.load is None or state) and not any(span.gathered for span in region.box))
                 held.append(region)
             elif vector:

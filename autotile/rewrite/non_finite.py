@@ -16,14 +16,13 @@ import islpy as isl
 from autotile.errors import InputError, TooHard
 from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.conversions import unwidened
-from autotile.ir.dtypes import Kind, f16, f32
+from autotile.ir.dtypes import Kind, f16, f32, largest
 from autotile.ir.expr import Const, Expr, Load, apply, cast, combined, iterators, literal, substitute
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement
 from autotile.polyhedral.borders import border
 from autotile.polyhedral.constants import Constants
 from autotile.polyhedral.dependences import Analysis
-from autotile.polyhedral.finiteness import largest
 from autotile.polyhedral.masks import shadow, zero_outside
 from autotile.polyhedral.terms import terms_of
 from autotile.rewrite.editing import Rewrite
@@ -97,7 +96,9 @@ class _Product:
         made = [self._sum(name, [factor for factor in factors if factor != one]) for name, factors in sums.items()]
         count, signs = (total for total, _, _ in made)
         agreed = apply("select", apply("eq", apply("abs", signs), count), signs, Const(0.0, f32))
-        lost = apply("select", apply("gt", count, ZERO), apply("mul", agreed, literal(math.inf)), Const(0.0, f32))
+        lost = apply(
+            "select", apply("ge", count, literal(1.0)), apply("mul", agreed, literal(math.inf)), Const(0.0, f32)
+        )
         sum_apart(edit, self.index, depth, product, [], product.domain, cast(lost, dtype))
         for _, outermost, statements in made:
             for statement in reversed(statements):

@@ -34,21 +34,20 @@ def with_vectors_as_rows(kernel: Kernel) -> Kernel:
         )
     name = unique("row", {loop for statement in kernel.statements for loop in statement.loops})
 
-    def in_view(node: Expr, row: Affine, along: set[str]) -> Expr:
+    def in_view(row: Affine, node: Expr) -> Expr:
         if not isinstance(node, Load) or node.tensor not in viewed:
             return node
-        return Load(
-            node.tensor, (*node.subscripts[:-1], row if node.tensor in along else ZERO, node.subscripts[-1]), node.dtype
-        )
+        return Load(node.tensor, (*node.subscripts[:-1], row, node.subscripts[-1]), node.dtype)
 
+    results = {result.tensor for result, _ in products.values()}
     for index, statement in enumerate(kernel.statements):
-        depth, along = len(statement.loops), {vector.tensor for vector in products.get(index, ())}
-        if along:
+        depth, in_row = len(statement.loops), statement.write.tensor in results and len(statement.loops) < MAX_LOOPS
+        if in_row:
             domain = str(edit.isl.set(statement.domain).add_dims(SET, 1).fix_val(SET, depth, 0))
             loops, nest = (*statement.loops, name), (*statement.nest, next(ids))
             statement = structs.replace(statement, loops=loops, nest=nest, domain=domain)
         if any(load.tensor in viewed for load in _elements(statement)):
-            rule = partial(in_view, row=iterator(depth), along=along)
+            rule = partial(in_view, iterator(depth) if in_row else ZERO)
             edit.replaced[index] = edit.mapped(statement, partial(rewrite, rule=rule))
     return edit.finished()
 

@@ -53,6 +53,7 @@ class Liveness:
         self.held: dict[Expr, _Block] = {}  # by element of a buffer
         self.computed: dict[object, _Block] = {}  # equal expressions are computed once
         self.loaded: dict[str, int] = {}  # by buffer, the tile loops around its load
+        self.stored = {s.buffers[0] for s in program.steps if isinstance(s, Move) and s.stores and s.region}
         actions = [step.action for step in program.steps if isinstance(step, Operation) and step.action]
         written = [each.write for each in actions if each.member.statement.write.tensor == self._tensor(each.write)]
         products = [step.action.write for step in program.products if step.action]
@@ -115,7 +116,7 @@ class Liveness:
             self._scratch(axes, 2 * wide + (ROW_BITS if along_rows else 0))
             self._value(write)
             self.held[write].lasting = True
-        elif masked and (write.tensor in self.loaded or write in self.held or self._axes(write) == self.loops):
+        elif masked and (write.tensor in self.loaded or write in self.held or write.tensor in self.stored):
             self.held[write] = self._select(axes, bits, [value, self._value(write)])
         elif value and not isinstance(action.value, Load):
             self.held[write] = value

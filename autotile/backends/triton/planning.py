@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from typing import NamedTuple
 
 from msgspec import structs
@@ -91,8 +92,9 @@ def plans_for_triton(kernel: Kernel, target: Target, space: Space, solver: Solve
     framework, failures, found = Emitted(), list[Error](), False
     target = framework.within_reach(target)
     attempts = [(target, plainer) for plainer in _ever_plainer(space, kernel)]
-    for units, pinned in [*attempts, (structs.replace(target, cube=None), space)]:
+    for (units, pinned), respells in product([*attempts, (structs.replace(target, cube=None), space)], (True, False)):
         notes: tuple[str, ...] = ()
+        framework.respells = respells  # the cheapest spelling may be one that it cannot write
         if units is not target:
             if found or not framework.refusals:
                 break

@@ -17,9 +17,10 @@ from autotile.codegen.triton.values import Value
 from autotile.codegen.triton.variants import Variant
 from autotile.ir.affine import ZERO, Affine, constant
 from autotile.ir.dtypes import i32
+from autotile.ir.expr import Load
 from autotile.ir.formula import ceil_div
 from autotile.ir.intervals import ends
-from autotile.ir.tile_program import PART, Band, Body, For, If, Instruction, Let, Matmul, Node
+from autotile.ir.tile_program import PART, Band, Body, For, If, Instruction, Let, Map, Matmul, Node
 
 
 class Function(NamedTuple):
@@ -73,7 +74,7 @@ class BandWriter:
 
     def _body(self, body: Body, around: Around, dealt: Mapping[int, str] | None = None) -> None:
         """`dealt` has the job loops whose variables a loop over jobs has set, by id."""
-        for node in body:
+        for node in _without_branches_on_copies(body):
             if isinstance(node, Let):
                 self._let(node)
             elif isinstance(node, Instruction):
@@ -190,6 +191,13 @@ class BandWriter:
     def _stop(self, loop: For) -> str:
         whole = loop.tiles and loop.tiles[1] <= 0 and loop.stop == constant(self._most(loop))
         return self._count(loop) if whole else self.indices.scalar(loop.stop)
+
+
+def _without_branches_on_copies(body: Body) -> Iterator[Node]:
+    """Huawei's compiler fails on an `if` that may leave a product as it is, so such a mask goes over every tile."""
+    for before, node in zip((None, *body), body, strict=False):
+        copied = isinstance(before, Map) and isinstance(before.value, Load)
+        yield from node.body if copied and isinstance(node, If) and node.optional else [node]
 
 
 def _product(counts: Iterable[str]) -> str:
