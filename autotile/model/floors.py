@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from fractions import Fraction
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from autotile.ir.affine import Affine
@@ -15,6 +15,7 @@ from autotile.ir.expr import Expr, Op
 from autotile.ir.kernel import Access, Kernel, Statement
 from autotile.ir.residence import residence
 from autotile.model.model import Goal
+from autotile.polyhedral.contraction import looks_like_product
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.ragged import lengths
 from autotile.polyhedral.strips import Strip
@@ -28,6 +29,8 @@ class Floors:
 
     def __init__(self, analysis: Analysis, target: Target, goal: Goal) -> None:
         self.analysis, self.target, self.goal = analysis, target, goal
+        self.memory = target.vector.memory
+        self._multiplies = cache(lambda index: bool(target.cube) and looks_like_product(analysis.statements[index]))
         self.work: dict[int, tuple[str, float]] = {}
         self.shares: dict[int, float] = {}  # of its box that a statement runs at least, once that is known
 
@@ -57,30 +60,42 @@ class Floors:
                 self.work[step.performs.index], pending = (step.pipe, pending), 0
 
     def __call__(self, indices: Collection[int]) -> int:
-        inside, tensors = set(indices), self.analysis.kernel.tensors
-        statements = [self.analysis.statements[index] for index in indices]
-        written = {statement.write.tensor for statement in statements}
-        elements: Counter[str] = Counter()
-        for index, statement in zip(indices, statements, strict=True):
+        moved = self._moved(indices)
+        tensors, by_tensor = self.analysis.kernel.tensors, Counter[str]()
+        for (name, _), count in moved.items():
+            by_tensor[name] = max(by_tensor[name], count)
+        if self.goal == "traffic":
+            return by_tensor.total()
+        pipes: dict[str, float] = defaultdict(float)
+        for index in self.work.keys() & set(indices):
+            pipe, cycles = self.work[index]
+            pipes[pipe] += cycles * self.shares[index]
+        buses: dict[str, float] = defaultdict(float)
+        for (_, bus), count in moved.items():
+            buses[bus] += count / float(self.target.bus_rate(bus)) if bus else 0
+        inputs = sum(count for name, count in by_tensor.items() if tensors[name].role == "input")
+        longest = max([moving_cycles(inputs, by_tensor.total() - inputs, self.rates), *pipes.values(), *buses.values()])
+        return math.floor((longest + sum(pipes.values()) * self.target.overlap_loss) * (1 - 1e-9))
+
+    def _moved(self, indices: Collection[int]) -> dict[tuple[str, str], int]:
+        """Return the least bytes of each tensor that cross DDR, by the bus that they surely take, or "" for any."""
+        analysis, inside, tensors = self.analysis, set(indices), self.analysis.kernel.tensors
+        written = {analysis.statements[index].write.tensor for index in indices}
+        drained = {analysis.statements[index].write.tensor for index in indices if self._multiplies(index)}
+        moved: dict[tuple[str, str], int] = defaultdict(int)
+        for index in indices:
+            statement = analysis.statements[index]
+            by_cube = self._multiplies(index) or statement.write.tensor in drained
             for access in statement.accesses:
                 name = access.tensor
-                leaves = access.writes and (tensors[name].role == "output" or not self.analysis.readers[name] <= inside)
+                leaves = access.writes and (tensors[name].role == "output" or not analysis.readers[name] <= inside)
                 if leaves or name not in written:
-                    count = touched(self.analysis, statement, access) * self.shares.get(index, 0)
-                    elements[name] = max(elements[name], math.floor(count))
-        moved = sum(count * tensors[name].dtype.bits for name, count in elements.items()) // 8
-        if self.goal == "traffic":
-            return moved
-        pipes: dict[str, float] = {}
-        for index in self.work.keys() & inside:
-            pipe, cycles = self.work[index]
-            pipes[pipe] = pipes.get(pipe, 0) + cycles * self.shares[index]
-        inputs = sum(n * tensors[name].dtype.bits for name, n in elements.items() if tensors[name].role == "input") // 8
-        least = (
-            max([moving_cycles(inputs, moved - inputs, self.rates), *pipes.values()])
-            + sum(pipes.values()) * self.target.overlap_loss
-        )
-        return math.floor(least * (1 - 1e-9))
+                    rides = leaves and len(statement.inputs) == 1 and statement.inputs[0] in drained
+                    path = self.target.between(*((self.memory, DDR) if leaves else (DDR, self.memory)))
+                    key = name, (path.bus or "") if path and not by_cube and not rides else ""
+                    count = touched(analysis, statement, access) * self.shares.get(index, 0)
+                    moved[key] = max(moved[key], math.floor(count * tensors[name].dtype.bits / 8))
+        return moved
 
 
 def _may_mask(value: Expr) -> bool:

@@ -14,9 +14,10 @@ from autotile.polyhedral.dependences import Analysis
 class Likeness:
     """Called with the indices of some statements, returns a key. With `by_name`, their tensors' names count too."""
 
-    def __init__(self, analysis: Analysis, by_name: bool) -> None:
+    def __init__(self, analysis: Analysis, by_name: bool, forms: dict[Hashable, int]) -> None:
+        """Kernels that share the table of `forms` have keys that can be compared."""
         self.analysis, self.by_name = analysis, by_name
-        self._forms: dict[Hashable, int] = {}
+        self._forms = forms
         self._form = cache(self._numbered)
 
     def __call__(self, indices: Sequence[int]) -> Hashable:

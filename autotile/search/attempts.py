@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence, Set
 from functools import partial
 
 from msgspec import Struct
 
 from autotile.errors import Error, InputError
+from autotile.ir.residence import Residence
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.likeness import Likeness
 from autotile.search.failures import NothingFits
@@ -53,19 +55,37 @@ def rank(attempt: Attempt, wanted: Set[Pin]) -> tuple[int, int]:
     return -len(attempt.pins & wanted), attempt.figure
 
 
+class Experience:
+    """Lower bounds that the earlier forms of a kernel have shown. A larger working set only makes a band slower."""
+
+    def __init__(self) -> None:
+        self.forms: dict[Hashable, int] = {}
+        self._bounds: dict[Hashable, dict[Residence, float]] = defaultdict(dict)
+
+    def bound(self, kind: Hashable, now: Residence) -> float:
+        known = self._bounds.get(kind, {}).items()
+        return max((n for (size, cold), n in known if size <= now.working_set and cold == now.cold_inputs), default=0)
+
+    def learn(self, kind: Hashable, now: Residence, bound: float) -> None:
+        self._bounds[kind][now] = bound
+
+
 Improver = Callable[["Attempts", Sequence[Band], Start, Attempt, float], Attempt]
 
 
 class Attempts:
     """The attempts at one form of a kernel. `improved` looks for better cuts than those of some bands."""
 
-    def __init__(self, plain: Parts, solver: Solver, top: int, improved: Improver | None) -> None:
+    def __init__(
+        self, plain: Parts, solver: Solver, top: int, improved: Improver | None, experience: Experience
+    ) -> None:
         self.plain, self.pins, self.barrier = plain, plain.pins, plain.barrier
-        self.solver, self.top, self.improved = solver, top, improved
+        self.solver, self.top, self.improved, self.experience = solver, top, improved, experience
         self.joins = Joins(plain.analysis, plain.target, plain.goal, plain.pins.cores)
         self.wanted: set[Pin] = set()  # pins for whose sake a band is cut even at a cost
-        self._likeness = Likeness(plain.analysis, by_name=bool(plain.pins.names or plain.space.needs.queues))
-        self._numbered = bool(band_pins(plain.pins))
+        self.likeness = Likeness(plain.analysis, bool(plain.pins.names or plain.space.needs.queues), experience.forms)
+        self.numbered = bool(band_pins(plain.pins))
+        self._winners: dict[Hashable, int] = {}  # the place of each kind's best structure among its models
         self._known: dict[Hashable, Attempt | Error] = {}
 
     def waits(self, start: Start, statements: Sequence[int], mixed: bool, depth: int) -> bool:
@@ -73,10 +93,6 @@ class Attempts:
         members = [self.plain.analysis.statements[index] for index in statements]
         always = self.plain.space.rules.launches_bands or depth > 0
         return start.index > 0 and (always or start.running.clashes(members, mixed))
-
-    def kind(self, statements: Sequence[int], way: Hashable, start: Start, waits: bool) -> Hashable:
-        """Return a key that is equal for bands that cost the same, as those of a network's layers do."""
-        return self._likeness(statements), way, start.index * self._numbered, waits
 
     def known(self, kind: Hashable, cutoff: float) -> Attempt | None:
         """Return what a band of this kind gives within the cutoff, if that is known. Its statements may be others."""
@@ -94,7 +110,8 @@ class Attempts:
         """Return the band as one. Raises if the pins allow it no structure."""
         band, statements = part.band, list(part.band.member)
         waits = self.waits(start, statements, band.mixed, len(band.outer))
-        kind = self.kind(statements, (len(band.outer), band.way, band.order), start, waits)
+        alike = self.likeness(statements), len(band.outer), band.way, band.order, start.index * self.numbered
+        kind = alike, waits
         known = None if isinstance(self._known.get(kind), Error) else self.known(kind, cutoff)
         if known and known.bands and list(known.bands[0].model.program.band.member) == statements:
             return known
@@ -103,8 +120,10 @@ class Attempts:
         try:
             models = part.models(self.plain.space, start.index, not waits)
             met = pins_met(self.pins, part.program, start.index) | pins_met(self.pins, models[0].program, start.index)
-            sharper = known.figure if known and known.bands and self.top == 1 else cutoff
-            outcome = self.joins.search(models, self.solver, self.top, sharper)
+            winner = self._winners.get(alike) if self.top == 1 else None
+            outcome = self.joins.search(models if winner is None else [models[winner]], self.solver, self.top, cutoff)
+            if outcome.solutions and outcome.lower_bound == outcome.solutions[0].figure and self.solver != "greedy":
+                self._winners[alike] = next(n for n, m in enumerate(models) if m.structure is outcome.model.structure)
         except Error as error:
             self.remember(kind, error)
             raise

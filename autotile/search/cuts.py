@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate, chain, pairwise
 from operator import or_
@@ -14,16 +14,16 @@ from autotile.errors import Error
 from autotile.polyhedral.band import Band, Way
 from autotile.polyhedral.groups import Group, groups_of, latest_first
 from autotile.search.attempts import Attempt, Attempts, Start
-from autotile.search.matching import band_pins
 
-_MAX_SPAN = 6  # groups in a band that fusion did not propose
-_MAX_ENDS = 64  # groups in one that it did, for each of its beginnings and ends to be tried
+_MAX_SPAN = 4  # groups in a band that fusion did not propose, unless it is one or two whole loop nests
+_MAX_ENDS = 16  # groups in such a band or a nest, for each of its beginnings and ends to be tried
 
 
 class _Edge(NamedTuple):
     source: int  # a set of groups, as bits
     groups: tuple[Group, ...]
-    floor: int
+    likeness: Hashable
+    floors: dict[Way, float]  # on each way in which it may be a band, without a barrier before it
 
     @property
     def statements(self) -> list[int]:
@@ -41,8 +41,7 @@ class _Path(NamedTuple):
 
 def with_best_cuts(attempts: Attempts, bands: Sequence[Band], start: Start, seed: Attempt, cutoff: float) -> Attempt:
     """Return a cheaper way to run the statements of fusion's `bands` than `seed`, if there is one; or else that."""
-    search = _Search(attempts, bands, seed)
-    found = search.shortest(start, seed.figure - 1 if seed.bands else cutoff) if len(search.groups) > 1 else None
+    found = _Search(attempts, bands, seed).shortest(start, seed.figure - 1 if seed.bands else cutoff)
     if not found or not found.bands or (seed.bands and not seed.pins <= found.pins):
         return seed
     return Attempt(found.bands, min(found.lower_bound, seed.lower_bound), found.pins)
@@ -51,7 +50,7 @@ def with_best_cuts(attempts: Attempts, bands: Sequence[Band], start: Start, seed
 class _Search:
     def __init__(self, attempts: Attempts, bands: Sequence[Band], seed: Attempt) -> None:
         self.attempts, self.parts, self.fusion = attempts, attempts.plain, attempts.plain.fusion
-        self.depth, self.seed, self.numbered = len(bands[0].outer), seed, bool(band_pins(attempts.pins))
+        self.depth, self.seed, self.numbered = len(bands[0].outer), seed, attempts.numbered
         self.runs = math.prod(loop.extent for loop in bands[0].outer)
         taken = [band.model.program.band for band in seed.bands]
         self.proposed = {frozenset(band.member): band for band in (*taken, *bands) if len(band.outer) == self.depth}
@@ -64,7 +63,9 @@ class _Search:
         ahead: dict[int, float] = defaultdict(lambda: math.inf, {everything: 0})
         for node in reversed(nodes):
             for edge in edges[node]:
-                ahead[edge.source] = min(ahead[edge.source], edge.floor + ahead[node] + self._sure_wait(edge))
+                ahead[edge.source] = min(
+                    ahead[edge.source], min(edge.floors.values()) + ahead[node] + self._sure_wait(edge)
+                )
         paths: dict[int, list[_Path]] = defaultdict(list, {0: [_Path(0, frozenset(), start)]})
         for node in nodes:
             for edge in edges[node]:
@@ -91,15 +92,21 @@ class _Search:
         place = {index: n for n, group in enumerate(order) for index in group.statements}
         fused = [sorted({place[index] for index in members}) for members in self.proposed]
         spans = [(places[0], places[-1] + 1) for places in fused if places[-1] - places[0] < len(places)]
-        yield from spans
+        nests = [0, *(n for n in range(1, len(order)) if order[n].nest != order[n - 1].nest), len(order)]
+        spans += pairwise(nests)
+        yield from (*spans, *zip(nests, nests[2:], strict=False))
         for first, stop in (span for span in spans if span[1] - span[0] <= _MAX_ENDS):
             yield from (span for n in range(first + 1, stop) for span in ((first, n), (n, stop)))
         for stop in range(1, len(order) + 1):
             yield from ((first, stop) for first in range(max(stop - _MAX_SPAN, 0), stop))
 
     def _edge(self, source: int, groups: tuple[Group, ...]) -> _Edge:
-        floor = 0 if groups[0].cyclic else self.parts.floors([i for group in groups for i in group.statements])
-        return _Edge(source, groups, floor + math.floor(self.parts.barrier * (self.runs - 1)))
+        statements, cyclic = [index for group in groups for index in group.statements], groups[0].cyclic
+        floor = (0 if cyclic else self.parts.floors(statements)) + math.floor(self.parts.barrier * (self.runs - 1))
+        likeness, experience = self.attempts.likeness(statements), self.attempts.experience
+        ways = self.fusion.ways(statements, self.depth, cyclic, self.attempts.pins.mixed)
+        bounds = {way: experience.bound((likeness, self.depth, way), self.parts.analysis.residence) for way in ways}
+        return _Edge(source, groups, likeness, {way: max(floor, bound) for way, bound in bounds.items()})
 
     def _sure_wait(self, edge: _Edge) -> float:
         """Return a barrier's cost, if the edge depends on each group that may come just before it."""
@@ -108,14 +115,17 @@ class _Search:
 
     def _extend(self, path: _Path, edge: _Edge, found: list[_Path], cutoff: float) -> None:
         """Add the paths that end in this edge to those `found`, unless one there has all their pins and costs less."""
-        for way in self.fusion.ways(edge.statements, self.depth, edge.groups[0].cyclic, self.attempts.pins.mixed):
+        for way, floor in edge.floors.items():
             limit = min([cutoff, *(other.figure - 1 for other in found if self._has_all_pins(other))]) - path.figure
             waits = self.attempts.waits(path.end, edge.statements, way == "mixed", self.depth)
-            if edge.floor + self.parts.barrier * waits > limit:
+            if floor + self.parts.barrier * waits > limit or floor == math.inf:
                 continue
-            kind = self.attempts.kind(edge.statements, (self.depth, way), path.end, waits)
-            if not (step := self.attempts.known(kind, limit)):
+            alike = edge.likeness, self.depth, way
+            if not (step := self.attempts.known(kind := (alike, path.end.index * self.numbered, waits), limit)):
                 self.attempts.remember(kind, step := self._step(edge, way, path.end, limit))
+            if not self.numbered:
+                bound = step.lower_bound - math.ceil(self.parts.barrier) * waits
+                self.attempts.experience.learn(alike, self.parts.analysis.residence, max(floor, bound))
             if step.bands:
                 end = self._end(path.end, edge, step, waits)
                 new = _Path(path.figure + step.figure, path.pins | step.pins, end, (path, edge, way))
@@ -144,7 +154,7 @@ class _Search:
             if not (band and band.way == way and in_order):
                 band = self.fusion.joined(edge.statements, self.depth, way)
             if band:
-                solve = self.attempts.best if band.recurrence else self.attempts.fused
+                solve = self.attempts.best if len(edge.groups) == 1 else self.attempts.fused
                 return solve(self.parts[band], start, cutoff)
         return Attempt()
 

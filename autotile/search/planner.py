@@ -20,7 +20,7 @@ from autotile.program.program import Operation, Program
 from autotile.program.respelling import RESPELLINGS
 from autotile.program.rewriting import Rewritten
 from autotile.rewrite.vector_types import check_types
-from autotile.search.attempts import Attempt, Attempts, Start
+from autotile.search.attempts import Attempt, Attempts, Experience, Start
 from autotile.search.cuts import with_best_cuts
 from autotile.search.failures import BadTiles, NothingToMix, among_groupings, among_stagings
 from autotile.search.matching import band_pins, check_all_met, check_cuts
@@ -98,7 +98,7 @@ def plan_kernel(
         kernel = structs.replace(kernel, promises=Promises(finite=kernel.promises.finite))
     every = [analysis] if analysis else forms_to_plan(kernel, target, space)
     best, chosen, bound = Attempt(), None, math.inf
-    failures: list[Error] = []
+    failures, experience = list[Error](), Experience()
     for staging in islice(every, 1 if solver == "greedy" else None):
         try:
             check_cuts(space.pins, staging.kernel)
@@ -107,7 +107,7 @@ def plan_kernel(
                     check_types(statement, target)
             renames = _renames(staging) and chosen is not None and not _renames(chosen)
             cutoff = math.floor(best.figure * (_WORTH_NEW_NAMES if renames else 1)) - 1 if best.bands else math.inf
-            attempt = _best_bands(Parts(staging, target, space, goal), bands, solver, top, cutoff)
+            attempt = _best_bands(Parts(staging, target, space, goal), bands, solver, top, cutoff, experience)
         except Error as error:
             failures.append(error)
             continue
@@ -123,19 +123,22 @@ def _renames(form: Rewritten) -> bool:
     return any(RESPELLINGS[name].renames for name in form.rewrites if name in RESPELLINGS)
 
 
-def _best_bands(plain: Parts, bands: list[Band] | None, solver: Solver, top: int, cutoff: float) -> Attempt:
+def _best_bands(
+    plain: Parts, bands: list[Band] | None, solver: Solver, top: int, cutoff: float, experience: Experience
+) -> Attempt:
     """Return the best bands for all the statements. Raise if none fit and there is no cutoff."""
     plain.bands = bands or plain.bands
     mixed = [] if bands else _with_mixed_bands(plain, solver)
     searched = not bands and solver != "greedy" and plain.pins.cut != ()
-    attempts = Attempts(plain, solver, top, with_best_cuts if searched else None)
+    attempts = Attempts(plain, solver, top, with_best_cuts if searched else None, experience)
     fused = (*mixed, plain)[0]
     with suppress(Error):
         for part in (fused[band] for band in fused.bands):
             plain.floors.learn(part.program, part.builder.strip)
     seed, failure = Attempt(), None
-    try:
-        seed = _best_grouping(attempts, mixed, cutoff)
+    try:  # fusion's bands give the path a cutoff, and show which pins can be met
+        if not searched or cutoff == math.inf or plain.pins.fix or plain.pins.names or plain.pins.mixed:
+            seed = _best_grouping(attempts, mixed, cutoff)
     except Error as error:
         failure = error
     if searched and not (isinstance(failure, InputError) and not band_pins(plain.pins)):
@@ -169,6 +172,8 @@ def _best_grouping(attempts: Attempts, mixed: list[Parts], cutoff: float) -> Att
             continue
         bound = min(bound, attempt.lower_bound)
         best = attempt if attempt.bands and (parts is plain or solver != "greedy") else best
+        if best.bands and attempts.improved:  # the plain bands are then steps of a path
+            break
     if not best.bands and cutoff == math.inf:
         raise among_groupings(failures)
     return Attempt(best.bands, bound, best.pins)
