@@ -13,7 +13,7 @@ SHAPES = {
     "falling": ("0", "S - i", "i + j < S"),
     "blocks": ("0", "min(S, i // W * W + W)", "j // W <= i // W"),
 }
-DENSE = ("0", "S", "True")
+DENSE = ("0", "S", "j < S")
 
 
 def _keys(shape, style):
@@ -28,10 +28,11 @@ def attention(shape, style, maximum="running_max", **sizes):
         "select": [*dot, f"s[j] = dot if {shape[2]} else -inf"],
         "overwrite": [*dot, "s[j] = dot", f"if not ({shape[2]}): s[j] = -inf"],
     }[style]
+    weights = "p: f32 = exp((s[j] - top) * 0.125)", "total += p"
     body = (
         "s: f32[S]", "top: f32 = -inf", (_keys(shape, style), *scores, f"top = {maximum}(top, s[j])"),
         "total: f32 = 0", "acc: f32[D]", ("v:D", "acc[v] = 0"),
-        (_keys(shape, style), "p: f32 = exp((s[j] - top) * 0.125)", "total += p", ("v:D", "acc[v] += f16(p) * V[h, j, v]")),
+        (_keys(shape, style), *weights, ("v:D", "acc[v] += f16(p) * V[h, j, v]")),
         ("v:D", "O[h, i, v] = f16(acc[v] / total)"),
     )  # fmt: skip
     return with_sizes(sizes, nest(", ".join(f"{name}: f16[H, S, D]" for name in "QKVO"), ("h:H i:S", *body)))

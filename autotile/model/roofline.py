@@ -33,6 +33,8 @@ from autotile.polyhedral.scalars import Scalars
 from autotile.polyhedral.terms import may_skip_terms, terms_of
 from autotile.polyhedral.traffic import distinct_elements
 from autotile.rewrite.operands import may_gain
+from autotile.rewrite.triangles import without_masked_work
+from autotile.rewrite.unit_loops import with_vectors_as_rows
 from autotile.targets.schema import DDR, Target, Vector, exact
 
 _SAMPLING_ERROR = Fraction(1, 8)  # of `density`: at least four standard errors
@@ -54,7 +56,8 @@ class Roofline(Struct, frozen=True):
 
 def roofline(kernel: Kernel, target: Target) -> Roofline:
     """Return the roofline of a kernel as it was read, before any rewrite."""
-    analysis, statements = Analysis(kernel), []
+    needed = without_masked_work(with_vectors_as_rows(kernel) if target.cube else kernel)
+    analysis, statements = Analysis(needed), []
     cycles: dict[str, Fraction] = defaultdict(Fraction)
     for statement, factors in _live_statements(analysis):
         statements.append(statement)
@@ -65,7 +68,7 @@ def roofline(kernel: Kernel, target: Target) -> Roofline:
         elif work := _vector_cycles(statement, target.vector, only_terms=bool(factors)):
             cycles[target.vector.pipe] += runs * work / vector_cores(target)
     inputs, updated, written = _compulsory_bytes(analysis, statements)
-    cycles[DDR] = moving_cycles(inputs, updated + written, ddr_rates(target, kernel))
+    cycles[DDR] = moving_cycles(inputs, updated + written, ddr_rates(target, needed))
     return Roofline(inputs + updated, written, {name: math.floor(count) for name, count in cycles.items()})
 
 

@@ -71,8 +71,8 @@ def _elements(program: Program, terms: Terms, move: Move, box: Box) -> Poly:
         levels = [tuple(range(max(around, default=-1) + 1)) for around in levels]
     if program.strip and all((k, 0) in move.around for k in program.tied):  # every tile in full
         widths = (Width(Dim(span, _level(span, levels), (1,) * len(span.loops))) for span in box)
-        parts = ((k, PART) for k in program.shared if (k, 0) not in move.around)
-        runs = in_all(program, terms, (*move.around, *parts))
+        dealt = ((k, PART) for k in program.shared if (k, 0) not in move.around)
+        runs = in_all(program, terms, (*move.around, *dealt))
         return product(map(terms, widths)) * runs * (2 if move.combines else 1)
     if move.region and move.stores and (count := elements_written(program.band, move.region)) is not None:
         if not move.combines and not move.partial:

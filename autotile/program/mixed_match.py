@@ -140,7 +140,7 @@ class _Matcher:
         assert self.target.cube
         matrix, rule = self._matrix(first), self.target.cube.types[self.products[first.index].left.dtype.name]
         loops = [k for k in band.order if first.schedule[k]]
-        reduced = tuple(k for k in loops if reduces(first, k))
+        reduced = tuple(k for k in loops if reduces(first, k) and k not in band.stepwise)  # each step starts anew
         summed = [k in reduced for k in band.stepped]
         if online := first.index in self.fills:  # each tile's sum is drained, to be added to the rescaled total
             _require(len(band.stepped) == 1)

@@ -9,10 +9,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from autotile.ir.formula import ceil_div
+from autotile.ir.kernel import Statement
 from autotile.ir.plan import Band, Plan
 from autotile.model.algebra import Values
+from autotile.model.model import Model
 from autotile.polyhedral import notation
-from autotile.polyhedral.contraction import looks_like_product
+from autotile.polyhedral.contraction import contraction, looks_like_product
+from autotile.program.cube_match import cube_product
 from autotile.program.hoisting import loads
 from autotile.program.program import Program, TileLoop
 from autotile.program.splitting import combined_loops, joining_of, split_reductions
@@ -65,7 +68,7 @@ def _data_notes(planning: Planning, plan: Plan) -> Iterator[str]:
     yield from plan.notes
     if planning.analysis.kernel.guarded:
         yield "Tiles cannot follow its ragged bounds, so those loops run in full, under a condition."
-    running = {s.name for s in planning.analysis.statements if s.running}
+    running = {s.name for s in planning.source.statements if s.running}
     bands = (solved.model.program.band for solved in planning.bands)
     online = {band.member[softmax.maximum].statement.name for band in bands for softmax in band.online}
     for name in sorted(running - online):
@@ -122,14 +125,27 @@ def band_notes(solution: Solution, band: Band) -> Iterator[str]:
     if band.stages:
         yield f"Stages: {' | '.join(band.stages)}."
     if model.target.cube and not program.matrix:
-        for name in (m.statement.name for m in program.band.members if looks_like_product(m.statement)):
-            yield (
-                f"{name} is a sum of products that the cube cannot take. It needs m, n and k loops, and two loads "
-                f"of one type ({', '.join(model.target.cube.types)}) with affine subscripts in rectangular bounds. "
-                "Other operands are staged on the vector unit first, but only where that gains."
-            )
+        for statement in (m.statement for m in program.band.members if looks_like_product(m.statement)):
+            yield f"{statement.name} is a sum of products on the vector unit. {_why_off_cube(statement, model)}"
     if band.outer:
-        yield f"A dependence cycle runs through {', '.join(band.outer)}."
+        yield f"It runs once for each value of {', '.join(band.outer)}, since a dependence cycle lies inside."
+    if band.independent:
+        yield "It shares nothing with the bands since the last barrier, so it does not wait for them."
+
+
+def _why_off_cube(statement: Statement, model: Model) -> str:
+    assert model.target.cube
+    if model.program.band.recurrence:
+        return "It lies on a dependence cycle, and no plan that takes it to the cube is cheaper."
+    if cube_product(statement, model.target, len(model.program.band.outer)):
+        return "The cube could take it, but the plan does not start it from zero there."
+    types = model.target.cube.types
+    if (product := contraction(statement)) and product.left.dtype.name not in types:
+        return f"The cube takes {', '.join(types)}, and not {product.left.dtype}."
+    return (
+        f"The cube needs m, n and k loops, and two loads of one type ({', '.join(types)}) with affine subscripts "
+        "in rectangular bounds. Other operands are staged on the vector unit first, but only where that gains."
+    )
 
 
 def loops(solution: Solution, band: Band) -> Grid:
@@ -148,6 +164,8 @@ def loop_notes(solution: Solution, band: Band) -> Iterator[str]:
         shortest, longest = loop.lengths.counts[0][0], loop.lengths.longest
         taken = f"{shortest:,} to {longest:,}" if shortest < longest else f"{longest:,}"
         yield f"{loop.name} is ragged: it fits any length up to {loop.extent:,}, and is costed for {taken}."
+    for k in program.band.stepwise:
+        yield f"Each core steps through {model.loops[k].name} for itself, with no barrier."
     for online in program.band.online:
         top, *sums = (program.band.member[i].statement.write.tensor for i in (online.maximum, *dict(online.sums)))
         yield f"After each tile of {model.loops[online.loop].name}, the new {top} rescales {', '.join(sums)}."

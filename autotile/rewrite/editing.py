@@ -157,7 +157,7 @@ class Rewrite:
         return structs.replace(element, tensor=self._precomputed[key])
 
     def finished(self) -> Kernel:
-        if not self.replaced and self.assumed_finite == self.kernel.assumed_finite:
+        if not self.replaced and not self.dropped and self.assumed_finite == self.kernel.assumed_finite:
             return self.kernel
         statements: list[Statement] = []
         for index, statement in enumerate(self.kernel.statements):

@@ -47,7 +47,7 @@ class _Merger:
                 self.users[name].append(index)
 
     def closed(self, name: str) -> _Merger | None:
-        """Merge the tensor's last two dimensions, and all that this entails. Return None if something stands against."""
+        """Merge the tensor's last two dimensions, and all that this entails. Return None if that cannot be."""
         self.dims[name], pending = len(self.kernel.tensors[name].shape) - 2, [name]
         while pending:
             name = pending.pop()
@@ -62,7 +62,7 @@ class _Merger:
         return self if plain and free else None
 
     def _follow(self, index: int, name: str) -> bool:
-        """Find the loops that a statement has in the tensor's dimensions, and the dimensions that they have elsewhere."""
+        """Find the loops of a statement in the tensor's dimensions, and the dimensions that they have elsewhere."""
         statement = self.kernel.statements[index]
         elements = [load for value in _values(statement) for load in loads(value)]
         first = next(load for load in elements if load.tensor == name).subscripts[self.dims[name] :][:2]

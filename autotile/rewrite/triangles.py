@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+import islpy as isl
 from msgspec import structs
 
 from autotile.errors import InputError, TooHard
 from autotile.ir.expr import Op, identity, iterators, walk
 from autotile.ir.isl import box_text
-from autotile.ir.kernel import Kernel
+from autotile.ir.kernel import Access, Kernel, Promises, Statement, relation_text
+from autotile.ir.promises import all_finite
 from autotile.polyhedral.constants import Constants
 from autotile.polyhedral.contraction import is_zero_fill, looks_like_product, writes_once, written_box
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.masks import shadow
 from autotile.rewrite.editing import Rewrite
+from autotile.rewrite.sums import with_running_maxima
 
 
 def has_mask(kernel: Kernel) -> bool:
@@ -56,3 +59,30 @@ def with_whole_results(kernel: Kernel) -> Kernel:
             with suppress(InputError):  # an operand does not reach that far
                 edit.replaced |= {first: edit.within(fill, box_text(fill.ranges)), index: edit.within(product, box)}
     return edit.finished()
+
+
+def without_masked_work(kernel: Kernel) -> Kernel:
+    """Return the kernel with only the instances that its masks leave a use for, were all its floats finite."""
+    if kernel.any_size or not has_mask(kernel):
+        return kernel
+    trusting = structs.replace(kernel, promises=kernel.promises | Promises(finite=all_finite(kernel)))
+    edit = Rewrite(with_supports(with_running_maxima(trusting)))
+    read: dict[str, isl.Set] = {}  # by temporary, the elements that the statements seen so far need
+    for index, statement in reversed(list(enumerate(edit.kernel.statements))):
+        with suppress(TooHard), edit.isl.limited():
+            needed, name = edit.isl.set(statement.support or statement.domain), statement.write.tensor
+            earlier = any(name in other.inputs for other in kernel.statements[: index + 1])
+            if kernel.tensors[name].role == "temporary" and name in read and not earlier:
+                needed = needed.intersect(read[name].apply(_relation(edit, statement, statement.write).reverse()))
+            for access in statement.accesses[:-1]:
+                elements = needed.intersect(edit.isl.set(access.domain)).apply(_relation(edit, statement, access))
+                read[access.tensor] = read.get(access.tensor, elements).union(elements).coalesce()
+            if needed.is_empty():
+                edit.dropped.add(index)
+            elif not edit.isl.set(statement.domain).is_subset(needed):
+                edit.replaced[index] = edit.within(statement, str(needed.coalesce()))
+    return edit.finished()
+
+
+def _relation(edit: Rewrite, statement: Statement, access: Access) -> isl.Map:
+    return edit.isl.map(relation_text(len(statement.loops), access.subscripts))

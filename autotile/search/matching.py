@@ -85,7 +85,7 @@ def _check_tile_pin(pin: TilePin, programs: Sequence[Program]) -> None:
         raise unknown("level", pin.level, levels)
     if len(pin.sizes) > len(levels):
         raise InputError(f"the pin {pin.key} gives {len(pin.sizes)} tiles, and the levels are {', '.join(levels)}")
-    raise Infeasible(f"{pin.loop} cannot be tiled: it carries a dependence, and runs around the bands")
+    raise Infeasible(f"{pin.loop} cannot be tiled: a dependence cycle lies inside it, so it runs around the bands")
 
 
 def _check_needs(needs: Needs, programs: Sequence[Program], kernel: Kernel, target: Target) -> None:
@@ -123,7 +123,7 @@ def _without_effect(pins: Pins, programs: Sequence[Program]) -> Iterator[str]:
     """Yield a reason for each pin that names something real, and yet changed nothing."""
     for name, parts in pins.split.items():
         if parts > 1 and not any(name in program.band.names for program in programs):
-            yield f"{name} cannot be split: it carries a dependence, and runs around the bands"
+            yield f"{name} cannot be split: a dependence cycle lies inside it, so it runs around the bands"
     moves = [move for program in programs for move in loads(program).values()]
     for name in (name for name, count in pins.hoist.items() if count and name != EVERY_BUFFER):
         named = [move for move in moves if move.region and name in (move.region.tensor.name, move.buffers[0])]

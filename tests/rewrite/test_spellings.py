@@ -12,7 +12,8 @@ import pytest
 import autotile
 from autotile.frontends.source import load_kernel
 from autotile.program.respelling import RESPELLINGS, respelled
-from benchmarks.spelled_kernels import nest
+from benchmarks import spelled_kernels, spellings
+from benchmarks.spelled_kernels import nest, with_sizes
 from tests.checks import needs_c, needs_triton
 from tests.interpreter import run_python
 from tests.spelled import assert_agrees_with_python_when_respelled, contents
@@ -236,3 +237,48 @@ def test_a_view_needs_whole_rows(index, shape):
     text = nest("X: f32[64], Y: f32[7, 8]", ("r:7 c:8", f"Y[r, c] = X[{index}]"))
     assert respelled(load_kernel(text, {}), RESPELLINGS).kernel.tensors["X"].shape == shape
     assert_agrees_with_python_when_respelled(text, "ascend910b")
+
+
+@pytest.mark.parametrize("family", spelled_kernels.FAMILIES)
+def test_spellings_cost_alike_and_no_pin_gains(family):
+    trial = spellings.trial(family, 0)
+    assert max(trial.spellings) <= 1.1 and max(trial.pins) <= 1.01 and trial.above_floor
+
+
+@pytest.mark.parametrize("family", spelled_kernels.FAMILIES)
+def test_every_spelling_agrees_with_python(family):
+    draw = random.Random(family.__name__)
+    sizes, texts = family(lambda _: draw.choice([3, 5, 9]))
+    for text in texts.values():
+        assert_agrees_with_python_when_respelled(with_sizes(sizes, text), draw.choice(["ascend910b", "ascend910"]))
+
+
+def test_a_plan_has_the_sources_loops_unless_others_gain():
+    def permutation(channels, height, width):
+        tensors = f"X: f16[7, {channels}, {height}, {width}], Y: f16[7, {height}, {width}, {channels}]"
+        return nest(tensors, (f"n:7 h:{height} w:{width} c:{channels}", "Y[n, h, w, c] = X[n, c, h, w]"))
+
+    assert set(autotile.tile(permutation(197, 32, 2)).bands[0].tiles) == set("nhwc")
+    assert set(autotile.tile(permutation(64, 8, 7)).bands[0].tiles) == {"n", "h_w", "c"}
+    assert autotile.tile(permutation(64, 8, 7), fix={"h": 2}).bands[0].tiles["h"] == [2]
+
+
+@pytest.mark.parametrize(
+    ("tensors", "body"),
+    [
+        ("X: f32[5, 3], Y: f32[5, 3]", ("h:5 w:3", "Y[h, w] = X[h, w] + w")),  # a loop is a value
+        ("X: f32[5, 4], Y: f32[5, 3]", ("h:5 w:3", "Y[h, w] = X[h, w]")),  # its rows have gaps
+        ("X: f32[5, 3], Y: f32[3, 5]", ("h:5 w:3", "Y[w, h] = X[h, w]")),
+        ("X: f32[5, 3], Y: f32[5]", ("h:5 w:3", "Y[h] += X[h, w]")),
+    ],
+)
+def test_loops_merge_only_where_all_use_them_as_one(tensors, body):
+    assert not respelled(load_kernel(nest(tensors, body), {}), ["merge_loops"]).rewrites
+
+
+def test_a_report_blames_only_what_the_kernel_has():
+    step = "h:4 c:1,9 i:64 j:64 k:64", "X[h, c, i, j] += X[h, c - 1, i, k] * W[k, j]"
+    recurrence = nest("X: f32[4, 9, 64, 64], W: f32[64, 64]", step)
+    assert "It lies on a dependence cycle" in autotile.explain(recurrence, cut=())
+    product = "i:64 j:64 k:64", "C[i, j] += A[i, k] * B[k, j]"
+    assert "and not i32" in autotile.explain(nest("A: i32[64, 64], B: i32[64, 64], C: i32[64, 64]", product))

@@ -118,6 +118,7 @@ class Liveness:
             self.held[write].lasting = True
         elif masked and (write.tensor in self.loaded or write in self.held or write.tensor in self.stored):
             self.held[write] = self._select(axes, bits, [value, self._value(write)])
+            self._scratch(axes, 80 if self.program.matrix and write.tensor in self.stored else 0)
         elif value and not isinstance(action.value, Load):
             self.held[write] = value
         else:

@@ -61,6 +61,9 @@ class Emitted(Triton):
         ]
 
     def why_not(self, program: Program, target: Target) -> str | None:
+        carried = (region for region in program.regions if region.carried and program.band.stepwise)
+        if any(region.depth or any(len(span.forms) > 1 for span in region.box) for region in carried):
+            return "a state would pass through DDR within one launch, between units that nothing orders"
         return why_not_as_blocks(program)
 
     def caps(self, kernel: Kernel, program: Program, target: Target) -> Iterator[Cap]:

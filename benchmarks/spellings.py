@@ -1,0 +1,73 @@
+"""How far apart the spellings of one kernel are planned, and whether a pin beats a plan that is called optimal."""
+
+from __future__ import annotations
+
+import argparse
+import random
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import autotile
+from autotile.report.explain import table
+from benchmarks.spelled_kernels import FAMILIES, Family, with_sizes
+
+TARGETS = ("ascend910b", "ascend910b", "ascend950", "ascend910")
+MOST_APART, SHARE_APART, WORST_APART, MOST_GAIN = 1.1, 0.03, 1.5, 1.01
+
+
+class Trial(NamedTuple):
+    what: str
+    spellings: list[float]  # the cycles of each over those of the best, which is left out
+    pins: list[float]  # the cycles of one spelling over its cycles under each pin
+    above_floor: bool
+
+
+def pins_for(plan: autotile.Plan, draw: random.Random) -> Iterator[dict[str, Any]]:
+    """Yield a pin of each kind, on the loops and statements that the plan shows."""
+    band = max(plan.bands, key=lambda band: band.cycles)
+    loop, statements = draw.choice(list(band.tiles)), [name for each in plan.bands for name in each.statements]
+    yield {"fix": {loop: draw.choice([16, 64, 256, 2 * band.tiles[loop][0]])}}
+    yield {"order": draw.sample(band.order, len(band.order))}
+    yield {"split": {loop: draw.choice([2, 4, 8])}}
+    yield {"cores": draw.randint(1, band.cores)}
+    yield {"cut": draw.choice(statements)}
+    yield {"mixed": not band.stages}
+
+
+def trial(family: Family, seed: int) -> Trial:
+    draw = random.Random(f"{family.__name__} {seed}")
+    (sizes, texts), target = family(draw.choice), draw.choice(TARGETS)
+    plans = {name: autotile.tile(with_sizes(sizes, text), target) for name, text in texts.items()}
+    best, *others = sorted(plan.cycles for plan in plans.values())
+    name, gains = draw.choice(list(plans)), []
+    for pin in pins_for(plans[name], draw):
+        with suppress(autotile.Error):
+            gains.append(plans[name].cycles / autotile.tile(with_sizes(sizes, texts[name]), target, **pin).cycles)
+    above = all(plan.cycles >= (plan.floor or 0) for plan in plans.values())
+    return Trial(f"{family.__name__} {sizes} on {target}", [cycles / best for cycles in others], gains, above)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=6)
+    trials = [trial(family, seed) for seed in range(parser.parse_args().seeds) for family in FAMILIES]
+    apart, gains = [r for each in trials for r in each.spellings], [r for each in trials for r in each.pins]
+    rows = [
+        [name, len(ratios), f"{sum(ratio > limit for ratio in ratios)} over {limit}", f"{max(ratios):.3f}"]
+        for name, ratios, limit in (
+            ("spelling / best", apart, MOST_APART),
+            ("plan / pinned", gains, MOST_GAIN),
+        )
+    ]
+    print("\n".join(table(["modelled cycles", ">compared", ">beyond the target", ">worst"], rows)))
+    for each in trials:
+        if max(each.spellings) > MOST_APART or max(each.pins, default=1) > MOST_GAIN or not each.above_floor:
+            print(each)
+    far = sum(ratio > MOST_APART for ratio in apart) > SHARE_APART * len(apart) or max(apart) > WORST_APART
+    if far or max(gains) > MOST_GAIN or not all(each.above_floor for each in trials):
+        raise SystemExit("a target is missed")
+
+
+if __name__ == "__main__":
+    main()
