@@ -25,6 +25,7 @@ from autotile.calibration.calibration import with_factors
 from autotile.calibration.constants import spelled, value_of
 from autotile.calibration.fitting import Fit
 from autotile.calibration.pricing import Constant, Floats, Prices, Response, response
+from autotile.frontends.source import given_promises, promised
 from autotile.options.keywords import space_of
 from autotile.report.explain import table
 from autotile.search.planner import Planning
@@ -33,7 +34,7 @@ from benchmarks.scores import VECTOR_SWEEP, Row, read_rows, regret, spearman
 LONG_US = 20  # a shorter time is mostly the launch, and a floor in the vendor's kernels
 TOO_SLOW, MOST_TOO_SLOW = 1.25, 0.06
 MIN_SPREAD, (MIN_SPEARMAN, MAX_REGRET) = 1.1, VECTOR_SWEEP
-CAUSAL = "attention_causal"  # its nest costs the whole square, so it is scored and never fitted to
+CAUSAL = "attention_causal"  # scored apart, and never fitted to
 _DEVICES = {"A2-24": "ascend910b2", "950PR": "ascend950"}
 _LOAD, _STORE = ("path", "DDR->UB"), ("path", "UB->DDR")
 
@@ -103,8 +104,10 @@ def planned(row: Row, logs: Floats, folder: Path) -> Planning:
     if tiles:
         split = {key.removeprefix("split."): int(tiles.pop(key)) for key in list(tiles) if key.startswith("split.")}
         pins = {"fix": {k: int(n) for k, n in tiles.items()}, "split": split or "none", "cores": int(row["cores"])}
+    # The timed kernels skip masked tiles whatever V holds.
+    kernel = promised(text, given_promises(None, "V" if row["kernel"] == CAUSAL else None))
     return api.planning(
-        text, target, {k: int(n) for k, n in sizes.items()}, space_of(**pins), "cycles", "auto", 1, inputs
+        kernel, target, {k: int(n) for k, n in sizes.items()}, space_of(**pins), "cycles", "auto", 1, inputs
     )
 
 

@@ -21,11 +21,14 @@ def _keys(shape, style):
 
 
 def attention(shape, style, maximum="running_max", **sizes):
-    """`style` is "bounds", or a mask: "select" or "overwrite"."""
+    """`style` is "bounds", or one of the ways to write a mask."""
     dot = "dot: f32 = 0", ("d:D", "dot += Q[h, i, d] * K[h, j, d]")
     scores = {
         "bounds": ["s[j] = 0", ("d:D", "s[j] += Q[h, i, d] * K[h, j, d]")],
         "select": [*dot, f"s[j] = dot if {shape[2]} else -inf"],
+        "in place": ["s[j] = 0", ("d:D", "s[j] += Q[h, i, d] * K[h, j, d]"), f"s[j] = s[j] if {shape[2]} else -inf"],
+        "else": [*dot, f"if {shape[2]}: s[j] = dot", "else: s[j] = -inf"],
+        "after the sum": ["s[j] = 0", ("d:D", "s[j] += Q[h, i, d] * K[h, j, d]"), f"if not ({shape[2]}): s[j] = -inf"],
         "overwrite": [*dot, "s[j] = dot", f"if not ({shape[2]}): s[j] = -inf"],
     }[style]
     weights = "p: f32 = exp((s[j] - top) * 0.125)", "total += p"

@@ -21,7 +21,7 @@ from autotile.ir.affine import Affine
 from autotile.ir.builder import KernelBuilder
 from autotile.ir.conversions import holds, unwidened
 from autotile.ir.dtypes import DTYPES, DType, Kind
-from autotile.ir.expr import Expr, Load, Op, iterators, loads, walk
+from autotile.ir.expr import Expr, Load, Op, constraint, iterators, loads, walk
 from autotile.ir.isl import box_constraints, set_text
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.model.floors import ddr_rates, moving_cycles, touched, vector_cores
@@ -144,11 +144,16 @@ def _vector_cycles(statement: Statement, unit: Vector, only_terms: bool) -> Frac
     read = {access.element for access in statement.accesses}
     addresses = {node for load in loads(statement.value) for node in walk(load)}
     for node in walk(statement.value):
-        if isinstance(node, Op) and node.op != "cast" and node not in addresses:
+        if isinstance(node, Op) and node.op != "cast" and node not in addresses and not _is_mask(node):
             binary = sum(isinstance(arg, Op) or arg in read for arg in node.args) > 1
             lacking = set(range(len(ranges))) - iterators(node)
             cycles += _price(unit, node.op, node.dtype, binary) / math.prod(len(ranges[k]) for k in lacking)
     return cycles
+
+
+def _is_mask(node: Op) -> bool:
+    """Whether it is a condition on loops alone, or chooses by one. Most tiles can do without."""
+    return constraint(node.args[0] if node.op == "select" else node) is not None
 
 
 def _price(unit: Vector, op: str, dtype: DType, binary: bool) -> Fraction:

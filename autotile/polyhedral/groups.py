@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence, Set
 from typing import NamedTuple
 
+from autotile.ir.expr import iterators
+from autotile.ir.kernel import Statement
 from autotile.polyhedral.fusion import Fusion
+
+_SHORT_ROW = 32  # elements: a row of that many fills a block in any type
 
 
 class Group(NamedTuple):
@@ -27,7 +31,7 @@ def groups_of(fusion: Fusion, indices: Sequence[int], depth: int, bands: Collect
 
     def loops(piece: Sequence[int]) -> object:
         last = statements[piece[-1]]
-        return not last.reduction and (last.loops, last.ranges, homes[piece[-1]])
+        return not last.reduction and (last.loops, last.ranges, homes[piece[-1]], _pads_rows(last))
 
     found: list[Group] = []
     for piece, cyclic in fusion.units(indices, depth):
@@ -40,6 +44,13 @@ def groups_of(fusion: Fusion, indices: Sequence[int], depth: int, bands: Collect
     owner = {index: group.number for group in found for index in group.statements}
     sources = ({owner[source] for index in g.statements for source in fusion.sources(index, depth)} for g in found)
     return [g._replace(needs=frozenset(needs - {g.number})) for g, needs in zip(found, sources, strict=True)]
+
+
+def _pads_rows(statement: Statement) -> bool:
+    """Whether it broadcasts over short rows. Its band must then pad each row to a block, which the others need not."""
+    depth = len(statement.ranges)
+    short = depth > 1 and len(statement.ranges[-1]) < _SHORT_ROW
+    return short and any(0 < len(iterators(access.element)) < depth for access in statement.accesses)
 
 
 def latest_first(groups: Sequence[Group]) -> list[Group]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from functools import reduce
@@ -141,7 +141,7 @@ def _strip(analysis: Analysis, band: Band, pair: tuple[int, int]) -> Strip | Non
     inside = {m.index: m for m in band.members if set(pair) <= set(band.enclosing(band.depth(m.slot)))}
     shadows = []
     for member in inside.values():
-        if (needed := _needed(analysis, member, pair, inside)) is not None:
+        if (needed := _needed(analysis, member, pair, () if band.outer else inside)) is not None:
             rows = [row - band.loops[k].start for k in pair if (row := member.schedule[k])]
             if len(rows) < 2:
                 return None
@@ -170,7 +170,7 @@ def _between(sides: Sequence[Affine], extents: tuple[int, int]) -> Iterator[tupl
             yield first, last
 
 
-def _needed(analysis: Analysis, member: Member, pair: tuple[int, int], inside: dict[int, Member]) -> isl.Set | None:
+def _needed(analysis: Analysis, member: Member, pair: tuple[int, int], inside: Collection[int]) -> isl.Set | None:
     """Return the instances that must run. None means only those that the other members of the same tile read."""
     statement, tensor = member.statement, member.statement.write.tensor
     needed = analysis.isl.set(statement.support or statement.domain)
@@ -180,7 +180,7 @@ def _needed(analysis: Analysis, member: Member, pair: tuple[int, int], inside: d
     reads = [
         analysis.relation(Reference(index, number)).range()
         for index in analysis.readers[tensor]
-        if across or index not in inside or index < member.index
+        if across or index not in inside
         for number, access in enumerate(analysis.statements[index].accesses)
         if access.tensor == tensor and access.reads and not (index == member.index and access.writes)
     ]

@@ -14,7 +14,7 @@ from autotile.rewrite.loop_splitting import with_split_loops
 from autotile.rewrite.non_finite import with_non_finite_apart
 from autotile.rewrite.privatisation import with_private_scratch
 from autotile.rewrite.sums import with_products_apart, with_running_maxima
-from autotile.rewrite.triangles import with_whole_results
+from autotile.rewrite.triangles import with_masks_as_selects, with_whole_results
 from autotile.rewrite.unit_loops import with_vectors_as_rows, without_unit_loops
 from autotile.rewrite.views import with_views
 
@@ -43,6 +43,7 @@ RESPELLINGS = {
     "part_products": Respelling(with_products_apart),
     "dense_products": Respelling(with_dense_products, may_lose=True),
     "interchange_loops": Respelling(with_ordered_loops_outside),
+    "masks_as_selects": Respelling(with_masks_as_selects),
     "running_maxima": Respelling(with_running_maxima, may_lose=True),
     "whole_results": Respelling(with_whole_results, for_cube=True),
     "non_finite_apart": Respelling(with_non_finite_apart, may_lose=True, for_cube=True),

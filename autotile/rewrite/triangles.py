@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from itertools import pairwise
 
 import islpy as isl
 from msgspec import structs
 
 from autotile.errors import InputError, TooHard
 from autotile.ir.expr import Op, identity, iterators, walk
-from autotile.ir.isl import box_text
+from autotile.ir.isl import SET, box_text
 from autotile.ir.kernel import Access, Kernel, Promises, Statement, relation_text
 from autotile.ir.promises import all_finite
 from autotile.polyhedral.constants import Constants
 from autotile.polyhedral.contraction import is_zero_fill, looks_like_product, writes_once, written_box
 from autotile.polyhedral.dependences import Analysis
-from autotile.polyhedral.masks import shadow
+from autotile.polyhedral.masks import condition, shadow
 from autotile.rewrite.editing import Rewrite
 from autotile.rewrite.sums import with_running_maxima
 
@@ -43,6 +44,28 @@ def with_supports(kernel: Kernel) -> Kernel:
     return edit.finished()
 
 
+def with_masks_as_selects(kernel: Kernel) -> Kernel:
+    """Write `s = a; if j > i: s = -inf`, or the two arms of such an `if`, as `s = -inf if j > i else a`."""
+    edit = Rewrite(kernel)
+    for index, (first, second) in enumerate(pairwise(kernel.statements)):
+        element, depth = second.write.element, len(second.loops)
+        if second.rectangular or second.reduction or first.write.element != element or index in edit.replaced:
+            continue
+        plain = not any(s.guard or s.ragged or element.tensor in s.inputs for s in (first, second))
+        if not plain or first.nest[:depth] != second.nest or not writes_once(second) or index in edit.dropped:
+            continue
+        both = edit.isl.set(first.domain).project_out(SET, depth, len(first.loops) - depth)
+        both = both.union(edit.isl.set(second.domain)).coalesce()
+        (_, fills), test = edit.isl.box(str(both)) or ((), False), condition(edit.isl.set(second.domain), both)
+        merges = first.nest == second.nest and not first.reduction
+        if fills and test and len(iterators(test)) > 1 and (merges or first.rectangular):
+            value = Op("select", (test, second.value, first.value if merges else element), second.value.dtype)
+            whole = structs.replace(first if merges else second, domain=str(both), rectangular=True)
+            edit.replaced[index + (not merges)] = edit.rebuilt(whole, element, value, None, None)
+            edit.dropped.update([index + 1] if merges else [])
+    return edit.finished()
+
+
 def with_whole_results(kernel: Kernel) -> Kernel:
     """Let a product that sums into a triangle of a temporary fill all its box. Nothing reads the rest."""
     edit = Rewrite(kernel)
@@ -66,12 +89,12 @@ def without_masked_work(kernel: Kernel) -> Kernel:
     if kernel.any_size or not has_mask(kernel):
         return kernel
     trusting = structs.replace(kernel, promises=kernel.promises | Promises(finite=all_finite(kernel)))
-    edit = Rewrite(with_supports(with_running_maxima(trusting)))
+    edit = Rewrite(with_supports(with_running_maxima(with_masks_as_selects(trusting))))
     read: dict[str, isl.Set] = {}  # by temporary, the elements that the statements seen so far need
     for index, statement in reversed(list(enumerate(edit.kernel.statements))):
         with suppress(TooHard), edit.isl.limited():
             needed, name = edit.isl.set(statement.support or statement.domain), statement.write.tensor
-            earlier = any(name in other.inputs for other in kernel.statements[: index + 1])
+            earlier = any(name in other.inputs for other in edit.kernel.statements[:index])
             if kernel.tensors[name].role == "temporary" and name in read and not earlier:
                 needed = needed.intersect(read[name].apply(_relation(edit, statement, statement.write).reverse()))
             for access in statement.accesses[:-1]:

@@ -33,11 +33,11 @@ def dense(style):
     return autotile.tile(nests.attention(DENSE, style, **LONG)).cycles
 
 
-@pytest.mark.parametrize("style", ["bounds", "select"])
+@pytest.mark.parametrize("style", ["bounds", "select", "in place", "overwrite", "else", "after the sum"])
 @pytest.mark.parametrize(("shape", "share"), [("causal", 0.62), ("window", 0.3)])
 def test_masked_attention_costs_its_share_of_dense(shape, share, style):
     plan = autotile.tile(nests.attention(SHAPES[shape], style, **LONG), finite="V")
-    assert plan.floor <= plan.cycles <= share * dense(style)
+    assert plan.floor <= plan.cycles <= share * dense("bounds" if style == "bounds" else "overwrite")
     assert [band.strip for band in plan.bands] == [["i", "j"]] and plan.finite == ["V"]
 
 
@@ -110,6 +110,7 @@ def test_infinities_and_nans_reach_only_the_rows_that_they_do_in_python(seed):
     draw = random.Random(seed)
     family = [nests.triangular_operand, nests.attention, nests.triangular_operand, nests.triangular_result][seed % 4]
     shape, style = SHAPES[draw.choice(list(SHAPES))], draw.choice(["bounds", "select", "overwrite"])
+    style = draw.choice([style, "in place", "else", "after the sum"]) if family is nests.attention else style
     text = family(shape, style, H=1, S=draw.randint(33, 50), D=4, W=draw.randint(3, 20))
     arrays, finite = contents(load_kernel(text, {}), seed), draw.choice([None, None, "V"])
     for value in () if finite else (np.inf, -np.inf, np.nan, np.inf):
