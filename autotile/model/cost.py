@@ -2,36 +2,30 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import Any
 
 from msgspec import Struct
 
-from autotile.ir.affine import Affine
-from autotile.ir.expr import substitute
-from autotile.ir.formula import Formula, Number, ceil_div, larger, smaller
+from autotile.ir.formula import Number, larger
 from autotile.model.algebra import (
     ONE,
-    Dense,
     OffGrid,
     Poly,
     Several,
     Tail,
     Terms,
-    Wasted,
-    Width,
     off_grid,
     product,
     total,
 )
 from autotile.model.block_stores import short_share, store_cuts
 from autotile.model.copies import Copies
-from autotile.model.trips import expected_extents, in_all, in_job, uneven
-from autotile.polyhedral.regions import Box
+from autotile.model.transfers import awaited_transfers, bursts, starts, wasted_bytes
+from autotile.model.trips import in_all, in_job, uneven
+from autotile.model.volumes import bits_once, miss_share
 from autotile.program.program import PART, Buffer, Move, Operation, Program, Step, TileLoop
 from autotile.program.splitting import combined_loops
 from autotile.targets.schema import DDR, Target, exact
@@ -68,7 +62,7 @@ class Cost:
         self.loops = program.band.loops
         self.parallel = [k for k, loop in enumerate(self.loops) if loop.kind == "parallel"]
         self.jobs = in_all(program, terms, program.jobs())
-        self._miss_share = self._missing()
+        self._miss_share = miss_share(program, target, cores, terms)
         self._parts = [
             program.tiles(k) if self.loops[k].spilled else program.trips((k, PART)) for k in combined_loops(program)
         ]
@@ -79,7 +73,7 @@ class Cost:
         self._cuts = {move.label: cuts for move, cuts in store_cuts(program)}
 
         # Long kernels repeat a few kinds of step, so each kind is priced once.
-        awaited = _awaited(program)
+        awaited = awaited_transfers(program)
         self._kinds = [(_kind(step), awaited.get(number)) for number, step in enumerate(program.steps)]
         examples = dict(zip(self._kinds, program.steps, strict=True))
         self._times = {kind: self._time(step, kind[1]) for kind, step in examples.items()}
@@ -142,9 +136,12 @@ class Cost:
             slow *= self.terms(ragged) / factor.denominator
         in_rows = path.row or path.bus_row or path.ragged_pitch > 1 or path.minds_grid
         ways = bursts(step, self.terms, self.target) if in_rows else []
-        rows, wasted = total([when * count for when, count, _ in ways]), self._wasted(step, ways)
+        rows, wasted = (
+            total([when * count for when, count, _ in ways]),
+            wasted_bytes(step, ways, self.terms, self.target),
+        )
         once = (rows * exact(path.row) + (size + wasted) / exact(path.rate)) * slow
-        once += _starts(step, self.terms) * exact(path.start)
+        once += starts(step, self.terms) * exact(path.start)
         once += Poly() if awaited is None else self._apart(awaited) * exact(path.latency)
         if cuts := self._cuts.get(step.label):  # the rest of a block is read first, and the store waits for it
             memory = self.target.memory[self.target.vector.memory]
@@ -180,17 +177,6 @@ class Cost:
         trips = [self.program.trips(pair) for pair in sorted(loops)]
         return _any([(self.terms(Several(each)), self.terms(Several(each, False))) for each in trips]) if trips else ONE
 
-    def _wasted(self, move: Move, ways: Sequence[tuple[Poly, Poly, int]]) -> Poly:
-        """The bytes that one run of a transfer moves in vain, since its bursts lie off the path's grid."""
-        path, dims = move.path, move.dims
-        if not any(path.waste) or move.ring or move.bursts not in ("rows", "merged"):
-            return Poly()
-        (when, count, pitch), *longer = ways
-        block = self.target.memory[self.target.vector.memory].align * 8
-        row = Wasted(dims[-1], move.dtype.bits, pitch, path.grid * 8, block, *path.waste, move.stores)
-        askew = (on * n * self.terms.given(apart % (path.grid * 8) > 0) for on, n, apart in longer)
-        return when * count * self.terms(row) + total(askew) * path.off_grid_bytes
-
     def _fill_and_drain(self) -> tuple[Poly, Poly]:
         """The cycles in which the pipeline is not full: once, and in each job."""
         program, steps = self.program, dict(enumerate(self.program.steps))
@@ -209,7 +195,7 @@ class Cost:
             return Poly()
         loops = ((k, loop.extent) for k, loop in enumerate(self.loops) if not (loop.whole or loop.ragged))
         tails = total(self.terms(Tail((k,), extent)) for k, extent in loops if extent != 1)
-        once = self.terms.given(self._bits(self.program.steps), 8) / self.target.bus_rate(DDR)
+        once = self.terms.given(bits_once(self.program, self.program.steps), 8) / self.target.bus_rate(DDR)
         return tails * once * exact(self.target.tail_loss)
 
     def bus(self, step: Step) -> str | None:
@@ -226,7 +212,7 @@ class Cost:
                 by_cache[not (program.residence.cold_inputs and move.region.tensor.role == "input")].append(number)
         moved = []
         for cached, steps in by_cache.items():
-            once = self.terms.given(self._bits([program.steps[number] for number in steps]), 8)
+            once = self.terms.given(bits_once(self.program, [program.steps[number] for number in steps]), 8)
             moved.append((once + self._sum(steps, "by_rows")) * (self._uncached if cached else ONE))
         return total(moved) / self.target.bus_rate(DDR)
 
@@ -234,7 +220,9 @@ class Cost:
     def _uncached(self) -> Poly:
         if not (held := self.target.cached_bytes):
             return ONE
-        touched = larger(larger(self.program.residence.working_set, self._bits(self.program.steps) // 8), held)
+        touched = larger(
+            larger(self.program.residence.working_set, bits_once(self.program, self.program.steps) // 8), held
+        )
         return self.terms.given(touched - held, touched)
 
     def _sum(self, steps: Iterable[int], part: str) -> Poly:
@@ -332,130 +320,10 @@ class Cost:
                 none_yet *= self.copies.single(buffer, False)
         return cycles
 
-    def _bits(self, steps: Iterable[Step]) -> Any:
-        """Of moving once all that these steps move."""
-        return sum(self._whole(move, box) * bits for move, box, bits in _transfers(steps))
-
-    def _whole(self, move: Move, box: Box) -> Any:
-        band, indexing = self.program.band, {k for span in box for k in span.loops}
-        volume = _volume(box, expected_extents(self.program, indexing))
-        users = [band.member[reference.statement] for reference in move.region.references] if move.region else []
-        for k, loop in enumerate(band.loops):
-            # An empty group never reads what is its own, such as an idle expert's weights.
-            apart = loop.ragged and k not in indexing and loop.ragged.groups <= indexing
-            if apart and loop.lengths and all(member.schedule[k] for member in users):
-                return volume * loop.lengths.busy // loop.lengths.groups
-        return volume
-
-    def _missing(self) -> Poly:
-        """The share of reads that find their data outside the cache. It depends on the problem, not the tile."""
-        if not self.program.matrix or not self.target.cube:
-            return ONE
-        whole = expected_extents(self.program, range(len(self.loops)))
-        sparse = {k: n for k, loop in enumerate(self.loops) if (n := loop.lengths) and 0 < n.busy < n.groups}
-        for k, lengths in sparse.items():  # only the groups with rows have tiles
-            whole[k] = ceil_div(lengths.total, lengths.busy)
-        tile = [1 if k in self.parallel else extent for k, extent in enumerate(whole)]
-        for side, size in zip(self.program.sides, self.target.cube.reference_tile, strict=True):
-            left: Any = size  # all the loops that could form the side share the tile, so their spelling is no matter
-            for k in sorted(side, key=self._stride):
-                tile[k] = smaller(left, whole[k])
-                left = ceil_div(left, tile[k])
-        tiles = math.prod(map(ceil_div, whole, tile))
-        if sample := next(iter(sparse.values()), None):
-            tiles = ceil_div(tiles * sample.busy, sample.groups)
-        boxes = [(move, box) for move, box, _ in _transfers(self.program.steps) if move.path.miss_rate]
-        first, every = sum(self._whole(*pair) for pair in boxes), sum(_volume(box, tile) for _, box in boxes)
-        return (
-            self.terms.given(smaller(larger(self.cores * every, first), tiles * every), tiles * every) if boxes else ONE
-        )
-
-    def _stride(self, loop: int) -> tuple[int, int]:
-        """Orders the loops of a side as the product's result has them, innermost first."""
-        member = self.program.products[0].performs
-        assert member
-        for place, index in enumerate(reversed(member.statement.write.subscripts)):
-            form = substitute(index, member.iterators)
-            if isinstance(form, Affine) and loop in form.iterators:
-                return place, abs(dict(form.terms)[loop])
-        return len(member.statement.write.subscripts), 0
-
-
-def bursts(move: Move, terms: Terms, target: Target) -> list[tuple[Poly, Poly, int]]:
-    """The ways in which a transfer can fall into bursts: when, into how many, and how many bits apart in DDR."""
-    dims, bits = move.dims, move.dtype.bits
-    pitch = dims[-1].span.size * bits * (len(dims) > 1 and not move.ring)
-    if move.bursts == "blocks":
-        return []
-    if move.bursts == "pieces":
-        assert target.cube
-        return [(ONE, terms.elements(dims) * bits / (8 * target.memory[target.cube.left].align), pitch)]
-    if move.bursts != "merged" or any(dim.span.gathered for dim in dims):
-        return [
-            (ONE, terms.elements(dims if move.bursts == "elements" or dims[-1].span.gathered else dims[:-1]), pitch)
-        ]
-    # A burst runs on through every dimension that is dense, and ends in the first that is not.
-    ways, dense = [], ONE
-    for place in range(len(dims) - 1, 0, -1):
-        bits *= dims[place].span.size
-        ways.append((dense * terms(Dense(dims[place], False)), terms.elements(dims[:place]), bits))
-        dense *= terms(Dense(dims[place], True))
-    return [*ways, (dense, ONE, 0)]
-
-
-def _awaited(program: Program) -> dict[int, frozenset[TileLoop]]:
-    """Return the transfers whose latency shows: the first of each path in each loop. The others follow it at once.
-
-    Each comes with the loops that lie between it and the next such transfer within, if there is one.
-    """
-    first: dict[tuple[int, frozenset[TileLoop]], int] = {}
-    for number, step in enumerate(program.steps):
-        if isinstance(step, Move) and step.path.latency:
-            first.setdefault((id(step.path), step.around), number)
-    return {
-        number: min(
-            (inner - around for way, inner in first if way == path and inner > around), key=len, default=frozenset()
-        )
-        for (path, around), number in first.items()
-    }
-
-
-def _starts(move: Move, terms: Terms) -> Poly:
-    """One instruction for each gathered index, and for each step that is further in DDR than the path can stride."""
-    if not move.region:
-        return ONE
-    dims, limit = move.dims, move.path.max_pitch
-    starts = terms.elements(dim for dim in dims if dim.span.gathered)
-    if not limit or move.region.tensor.fractal:
-        return starts
-    far = [(math.prod(dim.span.size for dim in dims[place + 1 :]) > limit) * 1 for place in range(len(dims))]
-    for place, (dim, inner) in enumerate(pairwise(dims)):
-        if far[place] != 0 and not dim.span.gathered:
-            steps = terms(Width(dim))
-            if place + 2 < len(dims) and not inner.span.gathered:  # after a whole matrix, the rows go on at its pitch
-                joined = terms(Dense(inner, True)) + terms(Dense(inner, False)) * steps
-                steps = terms.given(far[place + 1]) * steps + terms.given(1 - far[place + 1]) * joined
-            starts *= terms.given(far[place]) * steps + terms.given(1 - far[place])
-    return starts
-
-
-def _transfers(steps: Iterable[Step]) -> Iterator[tuple[Move, Box, int]]:
-    for step in steps:
-        if isinstance(step, Move) and step.region:
-            yield step, (step.region.store if step.stores else step.region.load) or (), step.region.tensor.dtype.bits
-
 
 def _any(conditions: Sequence[tuple[Poly, Poly]]) -> Poly:
     """Each condition comes with its negation."""
     return total([product([no for _, no in conditions[:place]]) * yes for place, (yes, _) in enumerate(conditions)])
-
-
-def _volume(box: Box, tiles: list[int]) -> Any:
-    loops = [k for span in box for k in span.loops]
-    if len(set(loops)) < len(loops):  # a diagonal
-        return math.prod(tiles[k] for k in set(loops))
-    widths = (span.width(tiles) for span in box)
-    return math.prod(width if isinstance(width, Formula) else int(width) for width in widths)
 
 
 def _feeds_unit(step: Step) -> bool:

@@ -17,9 +17,10 @@ from autotile.ir.formula import ceil_div
 from autotile.model.algebra import ONE, ONE_OVER, Inverse, Poly, Several, Terms, Values, Width, product, total
 from autotile.model.block_stores import short_share, store_cuts
 from autotile.model.copies import Copies
-from autotile.model.cost import Cost, bursts
+from autotile.model.cost import Cost
 from autotile.model.sides import off_granules
 from autotile.model.traffic import traffic
+from autotile.model.transfers import bursts
 from autotile.model.trips import job_count
 from autotile.model.written import Written
 from autotile.program.addresses import place_buffers

@@ -1,0 +1,89 @@
+"""What shapes the price of one transfer: its bursts, its instructions, and whether its latency shows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+from autotile.model.algebra import (
+    ONE,
+    Dense,
+    Poly,
+    Terms,
+    Wasted,
+    Width,
+    total,
+)
+from autotile.program.program import Move, Program, TileLoop
+from autotile.targets.schema import Target
+
+
+def bursts(move: Move, terms: Terms, target: Target) -> list[tuple[Poly, Poly, int]]:
+    """The ways in which a transfer can fall into bursts: when, into how many, and how many bits apart in DDR."""
+    dims, bits = move.dims, move.dtype.bits
+    pitch = dims[-1].span.size * bits * (len(dims) > 1 and not move.ring)
+    if move.bursts == "blocks":
+        return []
+    if move.bursts == "pieces":
+        assert target.cube
+        return [(ONE, terms.elements(dims) * bits / (8 * target.memory[target.cube.left].align), pitch)]
+    if move.bursts != "merged" or any(dim.span.gathered for dim in dims):
+        return [
+            (ONE, terms.elements(dims if move.bursts == "elements" or dims[-1].span.gathered else dims[:-1]), pitch)
+        ]
+    # A burst runs on through every dimension that is dense, and ends in the first that is not.
+    ways, dense = [], ONE
+    for place in range(len(dims) - 1, 0, -1):
+        bits *= dims[place].span.size
+        ways.append((dense * terms(Dense(dims[place], False)), terms.elements(dims[:place]), bits))
+        dense *= terms(Dense(dims[place], True))
+    return [*ways, (dense, ONE, 0)]
+
+
+def awaited_transfers(program: Program) -> dict[int, frozenset[TileLoop]]:
+    """Return the transfers whose latency shows: the first of each path in each loop. The others follow it at once.
+
+    Each comes with the loops that lie between it and the next such transfer within, if there is one.
+    """
+    first: dict[tuple[int, frozenset[TileLoop]], int] = {}
+    for number, step in enumerate(program.steps):
+        if isinstance(step, Move) and step.path.latency:
+            first.setdefault((id(step.path), step.around), number)
+    return {
+        number: min(
+            (inner - around for way, inner in first if way == path and inner > around), key=len, default=frozenset()
+        )
+        for (path, around), number in first.items()
+    }
+
+
+def starts(move: Move, terms: Terms) -> Poly:
+    """One instruction for each gathered index, and for each step that is further in DDR than the path can stride."""
+    if not move.region:
+        return ONE
+    dims, limit = move.dims, move.path.max_pitch
+    starts = terms.elements(dim for dim in dims if dim.span.gathered)
+    if not limit or move.region.tensor.fractal:
+        return starts
+    far = [(math.prod(dim.span.size for dim in dims[place + 1 :]) > limit) * 1 for place in range(len(dims))]
+    for place, (dim, inner) in enumerate(pairwise(dims)):
+        if far[place] != 0 and not dim.span.gathered:
+            steps = terms(Width(dim))
+            if place + 2 < len(dims) and not inner.span.gathered:  # after a whole matrix, the rows go on at its pitch
+                joined = terms(Dense(inner, True)) + terms(Dense(inner, False)) * steps
+                steps = terms.given(far[place + 1]) * steps + terms.given(1 - far[place + 1]) * joined
+            starts *= terms.given(far[place]) * steps + terms.given(1 - far[place])
+    return starts
+
+
+def wasted_bytes(move: Move, ways: Sequence[tuple[Poly, Poly, int]], terms: Terms, target: Target) -> Poly:
+    """The bytes that one run of a transfer moves in vain, since its bursts lie off the path's grid."""
+    path, dims = move.path, move.dims
+    if not any(path.waste) or move.ring or move.bursts not in ("rows", "merged"):
+        return Poly()
+    (when, count, pitch), *longer = ways
+    block = target.memory[target.vector.memory].align * 8
+    row = Wasted(dims[-1], move.dtype.bits, pitch, path.grid * 8, block, *path.waste, move.stores)
+    askew = (on * n * terms.given(apart % (path.grid * 8) > 0) for on, n, apart in longer)
+    return when * count * terms(row) + total(askew) * path.off_grid_bytes
