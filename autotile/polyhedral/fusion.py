@@ -50,7 +50,7 @@ class Fusion:
         self._distributed: dict[tuple[int, ...], list[Band]] = {}
         self._units: dict[tuple[int, ...], list[tuple[_Piece, bool]]] = {}
 
-    def bands(self, indices: range, depth: int = 0) -> list[Band]:
+    def bands(self, indices: Sequence[int], depth: int = 0) -> list[Band]:
         """Return the fewest bands that each keep a loop to tile, inside `depth` sequential outer loops."""
         return self._distribute(indices, depth)
 
@@ -96,8 +96,6 @@ class Fusion:
 
     def joined(self, indices: list[int], depth: int, way: Way) -> Band | None:
         """Return the statements as one band, or None if they cannot form one that way."""
-        if way == "cyclic":
-            return recurrent_band(self.analysis, indices, depth, self.order)
         if way == "mixed" and (plain := self.joined(indices, depth, "plain")) and not self.unit.idles(plain):
             return None
         band = self._band(indices, depth, (), way)

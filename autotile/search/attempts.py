@@ -70,7 +70,7 @@ class Experience:
         self._bounds[kind][now] = bound
 
 
-Improver = Callable[["Attempts", Sequence[Band], Start, Attempt, float], Attempt]
+Improver = Callable[["Attempts", Sequence[Band], int, Start, Attempt, float], Attempt]
 
 
 class Attempts:
@@ -178,7 +178,7 @@ class Attempts:
             except Error as error:
                 failure = failure if bands[0].stepwise else error
             if self.improved and len(bands[0].outer) > len(part.band.outer):
-                attempt = self.improved(self, bands, start, attempt, limit)
+                attempt = self.improved(self, bands, len(bands[0].outer), start, attempt, limit)
             if not attempt.bands or needed <= attempt.pins:
                 attempts.append(attempt)
                 found = (option for option in (best, attempt) if option.bands)

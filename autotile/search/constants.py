@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import field
@@ -48,7 +48,7 @@ class ExpressibleFusion(Fusion):
         self.rules, self.built = rules, built
         self.strict = False  # whether statements fuse only into what the back end can express
 
-    def bands(self, indices: range, depth: int = 0) -> list[Band]:
+    def bands(self, indices: Sequence[int], depth: int = 0) -> list[Band]:
         usual = super().bands(indices, depth)
         self.strict = True
         return [piece for band in usual for piece in self._mended(band)]

@@ -39,19 +39,21 @@ class _Path(NamedTuple):
     last: tuple[_Path, _Edge, Way] | None = None
 
 
-def with_best_cuts(attempts: Attempts, bands: Sequence[Band], start: Start, seed: Attempt, cutoff: float) -> Attempt:
-    """Return a cheaper way to run the statements of fusion's `bands` than `seed`, if there is one; or else that."""
-    found = _Search(attempts, bands, seed).shortest(start, seed.figure - 1 if seed.bands else cutoff)
+def with_best_cuts(
+    attempts: Attempts, bands: Sequence[Band], depth: int, start: Start, seed: Attempt, cutoff: float
+) -> Attempt:
+    """Return the cheapest way to run the statements of `bands` in `depth` outer loops. `seed` wins a tie."""
+    found = _Search(attempts, bands, depth, seed).shortest(start, seed.figure - 1 if seed.bands else cutoff)
     if not found or not found.bands or (seed.bands and not seed.pins <= found.pins):
         return seed
     return Attempt(found.bands, min(found.lower_bound, seed.lower_bound), found.pins)
 
 
 class _Search:
-    def __init__(self, attempts: Attempts, bands: Sequence[Band], seed: Attempt) -> None:
+    def __init__(self, attempts: Attempts, bands: Sequence[Band], depth: int, seed: Attempt) -> None:
         self.attempts, self.parts, self.fusion = attempts, attempts.plain, attempts.plain.fusion
-        self.depth, self.seed, self.numbered = len(bands[0].outer), seed, attempts.numbered
-        self.runs = math.prod(loop.extent for loop in bands[0].outer)
+        self.depth, self.seed, self.numbered = depth, seed, attempts.numbered
+        self.runs = math.prod(loop.extent for loop in bands[0].outer[:depth])
         taken = [band.model.program.band for band in seed.bands]
         self.proposed = {frozenset(band.member): band for band in (*taken, *bands) if len(band.outer) == self.depth}
         self.groups = groups_of(self.fusion, sorted({*chain(*(b.member for b in bands))}), self.depth, self.proposed)
@@ -67,7 +69,7 @@ class _Search:
                     ahead[edge.source], min(edge.floors.values()) + ahead[node] + self._sure_wait(edge)
                 )
         paths: dict[int, list[_Path]] = defaultdict(list, {0: [_Path(0, frozenset(), start)]})
-        for node in nodes:
+        for node in (node for node in nodes if ahead[node] < math.inf):
             for edge in edges[node]:
                 for path in paths[edge.source]:
                     self._extend(path, edge, paths[node], cutoff - ahead[node])
@@ -152,6 +154,9 @@ class _Search:
             band = self.proposed.get(frozenset(edge.statements))
             in_order = all(a.number < b.number for a, b in pairwise(edge.groups))
             if not (band and band.way == way and in_order):
+                if way == "cyclic":  # a back end may take a recurrence only in pieces
+                    pieces = self.fusion.bands(edge.statements, self.depth)
+                    return self.attempts.sequence(self.parts, pieces, start, cutoff)
                 band = self.fusion.joined(edge.statements, self.depth, way)
             if band:
                 solve = self.attempts.best if len(edge.groups) == 1 else self.attempts.fused

@@ -144,7 +144,7 @@ def _best_bands(
     if searched and not (isinstance(failure, InputError) and not band_pins(plain.pins)):
         with suppress(Error):
             proposed = [band for parts in (*mixed, plain) for band in parts.bands]
-            if (path := _checked(plain, with_best_cuts(attempts, proposed, Start(), seed, cutoff))).bands:
+            if (path := _checked(plain, with_best_cuts(attempts, proposed, 0, Start(), seed, cutoff))).bands:
                 return path
     if failure:
         raise failure

@@ -69,7 +69,7 @@ def test_the_largest_block_is_near_the_compilers(seed):
     assert 0.8 * theirs <= ours <= theirs
 
 
-@pytest.mark.parametrize("seed", [16, 17, 39, 90, *range(100, 100 + CASES // 5)])
+@pytest.mark.parametrize("seed", [16, 17, 22, 39, 90, *range(100, 100 + CASES // 5), 150])
 def test_random_nests_agree_with_python(seed):
     text, arrays = random_nest(seed)
     expected = copy.deepcopy(arrays)

@@ -236,8 +236,9 @@ def q(X: bf16[1, 4096], W: bf16[32 * 128, 4096], Q: bf16[1, 32, 128]):
 def test_a_loop_that_is_a_side_by_itself_is_cut_between_granules(write):
     nest = write(HEADS)
     assert autotile.tile(nest).bands[0].tiles["e"][0] % 16 == 0
+    assert autotile.tile(nest, fix={"h": 1, "e": 43}).bands[0].levels == ["UB"]  # only the vector unit takes it
     with pytest.raises(InputError, match="the tile 43 of e is not a multiple of 16"):
-        autotile.tile(nest, fix={"h": 1, "e": 43})
+        autotile.tile(nest, fix={"h": 1, "e": (43, 43)})
     program, _ = lowered(nest, fix={"h": (2, 2), "e": 43, "d": 64})
     assert not broken_rules(program)
 

@@ -88,8 +88,8 @@ def test_the_bound_of_an_unfinished_search_for_traffic_is_in_bytes():
 
 def test_a_product_that_the_cube_cannot_take(explain, write):
     sizes = "-D M=64 -D N=64 -D K=64"
-    assert "the cube cannot take" in explain(f"{write(PRODUCT.format('i32', 'i32', 'i32', ''))} {sizes}")
-    assert "the cube cannot take" in explain(f"{write(PRODUCT.format('f16', 'i8', 'f32', ''))} {sizes} --mixed off")
+    assert "and not i32" in explain(f"{write(PRODUCT.format('i32', 'i32', 'i32', ''))} {sizes}")
+    assert "loads of one type" in explain(f"{write(PRODUCT.format('f16', 'i8', 'f32', ''))} {sizes} --mixed off")
     strided = PRODUCT.format("f16", "f16", "f32", "").replace("A[m, k]", "A[m // 2, k]")
     assert "Cores: 1 of 24 (cube" in explain(f"{write(strided)} {sizes} --cores 1")
 

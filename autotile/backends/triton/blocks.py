@@ -48,6 +48,17 @@ def single_loops(program: Program) -> set[int]:
     return {k for k in single if not band.loops[k].whole}
 
 
+def why_not_stored(program: Program) -> str | None:
+    """Return why a store is no block copy, if that is so along a loop that the band keeps whole."""
+    band, in_ddr = program.band, {tensor.name for tensor in moved_tensors(program)}
+    whole = {k for k, loop in enumerate(band.loops) if loop.whole and loop.extent > 1 and not band.recurrence}
+    for _, access, element in accesses(band):
+        strided = (_is_strided(index, iterators(index) & whole) for index in element.subscripts)
+        if access.writes and element.tensor in in_ddr and not all(strided):
+            return f"the elements of {element.tensor} that a tile stores are not evenly spaced"
+    return None
+
+
 def _is_strided(index: Expr, along: frozenset[int]) -> bool:
     steps = dict(index.terms) if isinstance(index, Affine) and index.linear else {}
     return all(steps.get(k, 0) > 0 for k in along)

@@ -13,7 +13,7 @@ from msgspec import structs
 
 from autotile.backends.framework import why_not_as_blocks
 from autotile.backends.rules import FrameworkRules
-from autotile.backends.triton.blocks import single_loops, why_not_beside_product
+from autotile.backends.triton.blocks import single_loops, why_not_beside_product, why_not_stored
 from autotile.backends.triton.configs import Triton
 from autotile.backends.triton.memory import is_staging
 from autotile.codegen.triton.module import Module
@@ -70,6 +70,8 @@ class Emitted(Triton):
         if reason := why_not_beside_product(program, self.single_loops(program)):
             self.refusals.append(reason)
             raise Infeasible(reason)  # so that the search tries other layouts and cuts
+        if reason := why_not_stored(program):
+            raise Infeasible(reason)
         return super().caps(kernel, program, target)
 
     def single_loops(self, program: Program) -> set[int]:
