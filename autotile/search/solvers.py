@@ -21,7 +21,7 @@ from autotile.search.tableau import MARGIN, Tableau, tableaux
 Solver = Literal["auto", "scip", "exhaustive", "greedy"]
 
 # For a band. Counted, not timed, so that a plan is the same on every machine.
-BOX_BUDGET = 2_000_000
+BOX_BUDGET = 10_000_000
 NODE_BUDGET = 20_000
 _NODE_BINARIES = 256  # a node counts once for every so many, since its LP grows with them
 _FIRST_BOXES = 8000

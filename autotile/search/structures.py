@@ -27,7 +27,9 @@ from autotile.search.pinning import pinned_mapping, pinned_tiles, ruled_tiles
 from autotile.targets.schema import DDR
 
 _MAX_SPLIT, _FEW_PARTS = 3, 4  # reduced loops whose split is tried, and the parts that all but the longest must allow
-_SHORT = 8  # a band is short if moving its tensors once takes under so many times the start of all cores
+# A band is short if moving its tensors once takes under so many times the start of all cores. Beyond that, fewer
+# cores gain under 1%. A product needs most of its cores however little it moves.
+_SHORT_VECTOR, _SHORT_CUBE = 64, 8
 
 
 class Structures:
@@ -163,7 +165,8 @@ class Structures:
         if self.goal != "cycles" or program.takes_turns or self.space.rules.as_written or DDR not in target.bus_gbps:
             return {}
         bits = sum(math.prod(region.tensor.shape) * region.tensor.dtype.bits for region in program.regions)
-        if not self.pins.split_reductions or bits // 8 / target.bus_rate(DDR) > _SHORT * target.core_start * cores:
+        short = (_SHORT_CUBE if program.matrix else _SHORT_VECTOR) * target.core_start * cores
+        if not self.pins.split_reductions or bits // 8 / target.bus_rate(DDR) > short:
             return {}
         parallel = (k for k, loop in enumerate(self.band.loops) if loop.kind == "parallel" and not loop.spilled)
         return {k: range(1, cores + 1) for k in parallel if _most_tiles(structure, k) > 1}
