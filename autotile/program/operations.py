@@ -44,7 +44,10 @@ class StatementLowering:
 
     def _loops(self, value: Expr) -> set[int]:
         loops = self.assembly.band.loops
-        places = (k for i in iterators(value) for k in self.member.iterators[i].iterators)
+        own = iterators(value)
+        places = {k for i in own for k in self.member.iterators[i].iterators}
+        # In a skewed band, one of the statement's iterators also moves loops that it cannot be read from.
+        places.update(k for k, row in enumerate(self.member.schedule) if row and not own.isdisjoint(row.iterators))
         return {k for k in places if k < len(loops) and loops[k].extent > 1}
 
     def _layout(self, regions: Sequence[Region]) -> list[int]:
