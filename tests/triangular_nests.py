@@ -26,6 +26,7 @@ def attention(shape, style, maximum="running_max", **sizes):
     scores = {
         "bounds": ["s[j] = 0", ("d:D", "s[j] += Q[h, i, d] * K[h, j, d]")],
         "select": [*dot, f"s[j] = dot if {shape[2]} else -inf"],
+        "added": [*dot, f"s[j] = dot + (0 if {shape[2]} else -inf)"],
         "in place": ["s[j] = 0", ("d:D", "s[j] += Q[h, i, d] * K[h, j, d]"), f"s[j] = s[j] if {shape[2]} else -inf"],
         "else": [*dot, f"if {shape[2]}: s[j] = dot", "else: s[j] = -inf"],
         "after the sum": ["s[j] = 0", ("d:D", "s[j] += Q[h, i, d] * K[h, j, d]"), f"if not ({shape[2]}): s[j] = -inf"],

@@ -114,7 +114,8 @@ def reductions(band: Band, _: Target) -> Iterator[str]:
     cleared = {fill.views[0].buffer: fill.value for fill in of_kind(band, Fill)}
     for store, around in stores(band) if not band.recurrence else ():
         tensor, joined = stored_tensor(store), joined_by(store)
-        open_loops = [k for member in _stored(band, store) for k in tiled_loops(around) if _reduces(member, k)]
+        loops = [k for k in tiled_loops(around) if k not in _resumed(band, store)]
+        open_loops = [k for member in _stored(band, store) for k in loops if _reduces(member, k)]
         if not open_loops and not joined:
             continue
         users = [m for m in band.members if any(access.tensor == tensor for access in m.statement.accesses)]
@@ -128,6 +129,14 @@ def reductions(band: Band, _: Target) -> Iterator[str]:
         neutral = identity(last.reduction, last.write.element.dtype)
         if len(starts) != 1 or starts[0] is None or (starts[0] != neutral and last.reduction not in ("max", "min")):
             yield f"step {store.step} combines parts of {tensor}, and they do not each start once, at {neutral}"
+
+
+def _resumed(band: Band, store: Copy) -> set[int]:
+    """The sequential loops in each step of which the stored buffer is first loaded from the same tensor."""
+    way_back = store.value.tensor, store.write.tensor
+    copies = ((node, around) for node, around in band.instructions() if isinstance(node, Copy))
+    back = (around for node, around in copies if (node.write.tensor, node.value.tensor) == way_back)
+    return {k for around in back for k in tiled_loops(around) if band.loops[k].kind == "sequential"}
 
 
 def _stored(band: Band, store: Copy) -> list[Member]:

@@ -32,11 +32,13 @@ from autotile.polyhedral.ragged import lengths
 from autotile.polyhedral.scalars import Scalars
 from autotile.polyhedral.terms import may_skip_terms, terms_of
 from autotile.polyhedral.traffic import distinct_elements
+from autotile.program.respelling import VIEWS, respelled
 from autotile.rewrite.operands import may_gain
 from autotile.rewrite.triangles import without_masked_work
-from autotile.rewrite.unit_loops import with_vectors_as_rows
 from autotile.targets.schema import DDR, Target, Vector, exact
 
+# These add no work, and let the cube take a sum that does not look like a product as it is written.
+_SHOWING_PRODUCTS = ("split_loops", VIEWS, "vectors_as_rows", "privatise_scratch", "offsets_in_bounds", "part_products")
 _SAMPLING_ERROR = Fraction(1, 8)  # of `density`: at least four standard errors
 _MOST_COUNTED = 4  # accesses to one tensor. The pieces of their union multiply
 
@@ -55,8 +57,8 @@ class Roofline(Struct, frozen=True):
 
 
 def roofline(kernel: Kernel, target: Target) -> Roofline:
-    """Return the roofline of a kernel as it was read, before any rewrite."""
-    needed = without_masked_work(with_vectors_as_rows(kernel) if target.cube else kernel)
+    """Return the roofline of a kernel as it was read, whichever rewrites its plan has."""
+    needed = without_masked_work(respelled(kernel, _SHOWING_PRODUCTS if target.cube else ()).kernel)
     analysis, statements = Analysis(needed), []
     cycles: dict[str, Fraction] = defaultdict(Fraction)
     for statement, factors in _live_statements(analysis):

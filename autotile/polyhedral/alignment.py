@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 
 from msgspec import Struct
 
@@ -21,10 +21,13 @@ class Alignment(Struct, frozen=True):
     widest: int  # the statement whose loops come first and give their names
 
 
-def align(statements: Sequence[Statement], depth: int) -> Alignment:
-    """Match loops, starting at the widest statement and following shared tensors. Matched loops have equal ranges."""
+def align(statements: Sequence[Statement], depth: int, states: Collection[str] = ()) -> Alignment:
+    """Match loops, starting at the widest statement and following shared tensors. Matched loops have equal ranges.
+
+    `states` pass from one step of a recurrence to the next, so they say no more of its loops than inputs do.
+    """
     widest = max(range(len(statements)), key=lambda s: _width(statements[s], depth))
-    written = {statement.write.tensor for statement in statements}
+    written = {statement.write.tensor for statement in statements}.difference(states)
     users: dict[str, list[int]] = defaultdict(list)
     for number, statement in enumerate(statements):
         for access in statement.accesses:

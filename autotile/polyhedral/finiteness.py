@@ -65,16 +65,19 @@ class Finiteness:
         return _Bound(_magnitude(value.op, [arg.magnitude for arg in args]), _promises(args))
 
     def _from_writers(self, tensor: str, chain: int) -> _Bound | None:
-        """Return a bound for a temporary that is only ever assigned finite values, or else None."""
+        """Return a bound for a temporary that is only ever given finite values or terms, or else None."""
         statements, writers = self.kernel.statements, self.scalars.writers.get(tensor, [])
         if self.kernel.tensors[tensor].role != "temporary" or chain == _MAX_CHAIN:
             return None
-        bounds = []
+        bounds, added = [], 0.0
         for w in writers:
-            if statements[w].reduction or not (bound := self._bound(statements[w].value, w, chain + 1)):
+            writer = statements[w]
+            if writer.reduction not in (None, "add") or not (bound := self._bound(writer.value, w, chain + 1)):
                 return None
             bounds.append(bound)
-        return _Bound(max((bound.magnitude for bound in bounds), default=math.inf), _promises(bounds))
+            if writer.reduction:  # rounding at most doubles what a term adds
+                added += 2 * bound.magnitude * math.prod(map(len, writer.ranges))
+        return _Bound(max((bound.magnitude for bound in bounds), default=math.inf) + added, _promises(bounds))
 
     def _promised_as(self, value: Expr, index: int) -> str | None:
         if isinstance(value, Load) and value.tensor in self.promised:

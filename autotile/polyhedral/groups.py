@@ -22,7 +22,7 @@ class Group(NamedTuple):
 
 
 def groups_of(fusion: Fusion, indices: Sequence[int], depth: int, bands: Collection[Set[int]]) -> list[Group]:
-    """Return them in fusion's order. Elementwise steps over the same loops stay together, unless `bands` part them."""
+    """Return them in fusion's order. A chain of elementwise steps stays together, unless `bands` part it."""
     statements = fusion.analysis.statements
     homes: dict[int, list[int]] = {index: [] for index in indices}
     for number, members in enumerate(bands):
@@ -34,12 +34,16 @@ def groups_of(fusion: Fusion, indices: Sequence[int], depth: int, bands: Collect
         return not last.reduction and (last.loops, last.ranges, homes[piece[-1]], _pads_rows(last))
 
     found: list[Group] = []
+    used: set[str] = set()  # the tensors of the last
     for piece, cyclic in fusion.units(indices, depth):
         pinned = any(statements[index].name in fusion.starts for index in piece)
         last = found[-1] if found and not (cyclic or pinned or found[-1].cyclic) else None
-        if last and loops(piece) and loops(piece) == loops(last.statements):
+        tensors = {name for index in piece for name in statements[index].tensors}
+        if last and loops(piece) and loops(piece) == loops(last.statements) and not used.isdisjoint(tensors):
             last.statements.extend(piece)
+            used |= tensors
         else:
+            used = tensors
             found.append(Group(len(found), list(piece), cyclic, pinned, statements[piece[-1]].nest[depth:][:1]))
     owner = {index: group.number for group in found for index in group.statements}
     sources = ({owner[source] for index in g.statements for source in fusion.sources(index, depth)} for g in found)

@@ -7,7 +7,7 @@ order. So legality is one question per loop, whether it may be tiled, and a loop
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec import structs
 
@@ -53,7 +53,8 @@ def stepwise_band(
     within = analysis.dependences(indices, depth + 1)
     if any(d.kind != "reduction" and d.source.statement >= d.sink.statement for d in within):
         return None
-    nest = _Nest(analysis, indices, depth, within, products, False)
+    passed = {analysis.access(d.sink).tensor for d in within}
+    nest = _Nest(analysis, indices, depth, within, products, False, {s.write.tensor for s in statements} - passed)
     steps = {loops.get(depth) for loops in nest.loops.values()}
     if len(steps) > 1 or (step := steps.pop()) is None or len(nest.ranges[step]) == 1:
         return None
@@ -88,11 +89,13 @@ class _Nest:
         dependences: Sequence[Dependence],
         products: Sequence[int],
         stretched: bool,
+        states: Collection[str] = (),
     ) -> None:
         self.analysis, self.indices, self.dependences = analysis, indices, dependences
         self.depth, self.mixed, self.stretched = depth, bool(products), stretched
         matching = sorted(indices)  # loops are matched in the source's order
-        alignment = (by_place if stretched else align)([analysis.statements[index] for index in matching], depth)
+        statements = [analysis.statements[index] for index in matching]
+        alignment = by_place(statements, depth) if stretched else align(statements, depth, states)
         self.names, self.ranges = alignment.names, alignment.ranges
         self.loops = dict(zip(matching, alignment.loops, strict=True))
         # Per statement, from each band loop of more than one iteration to the statement's iterator.
@@ -153,6 +156,10 @@ class _Nest:
             ends = (self.uses[dependence.source.statement], self.uses[dependence.sink.statement])
             for other in (k for k in range(len(self.names)) if k not in self.reduced and not all(k in e for e in ends)):
                 self.whole.setdefault(other, f"of {self.analysis.describe(dependence)}")
+            writer = dependence.source.statement
+            if dependence.kind == "flow":  # the state stays on chip whole while another product sums along it
+                for other in self.reduced.intersection(self.uses[writer]) - self.reduces[writer]:
+                    self.whole.setdefault(other, f"of {self.analysis.describe(dependence)}")
         self.whole.pop(loop, None)
         for reduces in self.reduces.values():
             reduces.discard(loop)

@@ -8,11 +8,13 @@ from typing import NamedTuple
 from autotile.ir.kernel import Kernel
 from autotile.rewrite.copies import with_scans_in_place, with_sums_in_place
 from autotile.rewrite.first_steps import with_first_steps_apart, with_first_steps_within
-from autotile.rewrite.interchange import with_dense_products, with_ordered_loops_outside
+from autotile.rewrite.interchange import with_dense_products, with_ordered_loops_outside, with_recurrences_apart
 from autotile.rewrite.loop_merging import with_merged_loops
 from autotile.rewrite.loop_splitting import with_split_loops
 from autotile.rewrite.non_finite import with_non_finite_apart
 from autotile.rewrite.privatisation import with_private_scratch
+from autotile.rewrite.skewing import with_gathered_sums, with_offsets_in_bounds
+from autotile.rewrite.states import with_states_by_step
 from autotile.rewrite.sums import with_products_apart, with_running_maxima
 from autotile.rewrite.triangles import with_masks_as_selects, with_whole_results
 from autotile.rewrite.unit_loops import with_vectors_as_rows, without_unit_loops
@@ -40,9 +42,13 @@ RESPELLINGS = {
     "scans_in_place": Respelling(with_scans_in_place),
     "first_steps_within": Respelling(with_first_steps_within, may_lose=True),
     "first_steps_apart": Respelling(with_first_steps_apart, may_lose=True),
+    "offsets_in_bounds": Respelling(with_offsets_in_bounds, may_lose=True, for_cube=True),
     "part_products": Respelling(with_products_apart),
     "dense_products": Respelling(with_dense_products, may_lose=True),
+    "gathered_sums": Respelling(with_gathered_sums, may_lose=True),
+    "recurrences_apart": Respelling(with_recurrences_apart, may_lose=True),
     "interchange_loops": Respelling(with_ordered_loops_outside),
+    "states_by_step": Respelling(with_states_by_step, may_lose=True, for_cube=True),
     "masks_as_selects": Respelling(with_masks_as_selects),
     "running_maxima": Respelling(with_running_maxima, may_lose=True),
     "whole_results": Respelling(with_whole_results, for_cube=True),

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection
+
 from msgspec import structs
 
 from autotile.errors import Error
+from autotile.ir.expr import Const, walk
 from autotile.ir.kernel import Kernel, Promises, Statement
 from autotile.ir.promises import all_finite, relied_on, scatter
 from autotile.ir.space import Space
 from autotile.model.model import Goal
-from autotile.polyhedral.contraction import factors_of
+from autotile.polyhedral.contraction import factors_of, looks_like_product
 from autotile.polyhedral.terms import may_skip_terms
 from autotile.program.cube_match import cube_product
+from autotile.rewrite.triangles import has_mask
 from autotile.search.planner import Planning, plan_kernel
 from autotile.search.solvers import Solver
 from autotile.search.stagings import EAGER, USUAL, analyse
 from autotile.targets.schema import Target
 
+_MASKS = {"offsets_in_bounds", "masks_as_selects", "running_maxima", "whole_results"}  # the rewrites that show a strip
 _MOST_TRIED_APART = 4  # promises: each takes one more plan
 
 
 def with_notes(planning: Planning, space: Space, solver: Solver) -> Planning:
     """Return the planning with advice on the promises that would make it faster."""
-    missing = _missing(planning.source, planning.analysis.kernel, planning.target)
+    missing = _missing(planning.source, planning.analysis.kernel, planning.target, planning.analysis.rewrites)
     missing = Promises(finite=missing.finite) if space.rules.scatters_in_order else missing
     return structs.replace(planning, advice=_on_promises(planning, missing, space, solver)) if missing else planning
 
@@ -38,17 +44,25 @@ def notes_for(kernel: Kernel, target: Target, space: Space, solver: Solver, goal
         return ()
 
 
-def _missing(source: Kernel, planned: Kernel, target: Target) -> Promises:
+def _missing(source: Kernel, planned: Kernel, target: Target, rewrites: Collection[str] = ()) -> Promises:
     """Return the promises that the kernel does not make, and that the planner could use."""
     scatters = (scatter(statement, source) for statement in source.statements)
     distinct = {found.index.tensor for found in scatters if found and found.count <= found.room}
     on_cube = (statement.name for statement in planned.statements if cube_product(statement, target))
     sums = {statement.name for statement in source.statements if _may_need_finite(statement)}
     finite: set[str] = set()
-    if sums and (sums.difference(on_cube) or any(map(_scales_ragged_sum, source.statements))):
+    masked = "non_finite_apart" in rewrites or _masks_scores(source)
+    if masked or (sums and (sums.difference(on_cube) or any(map(_scales_ragged_sum, source.statements)))):
         trusting = structs.replace(source, promises=Promises(finite=all_finite(source)))
-        finite.update(analyse(trusting, target, EAGER if target.cube else USUAL).kernel.assumed_finite)
+        for spelling in (set[str](), _MASKS) if masked else (set[str](),):
+            finite.update(analyse(trusting, target, (EAGER if target.cube else USUAL) | spelling).kernel.assumed_finite)
     return Promises.of(distinct.difference(source.promises.distinct), finite.difference(source.promises.finite))
+
+
+def _masks_scores(kernel: Kernel) -> bool:
+    values = (node for statement in kernel.statements for node in walk(statement.value))
+    hides = any(isinstance(node, Const) and node.value == -math.inf for node in values)
+    return hides and has_mask(kernel) and any(map(looks_like_product, kernel.statements))
 
 
 def _may_need_finite(statement: Statement) -> bool:

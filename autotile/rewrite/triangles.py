@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
-from itertools import pairwise
+from functools import partial
+from itertools import pairwise, permutations
 
 import islpy as isl
 from msgspec import structs
 
 from autotile.errors import InputError, TooHard
-from autotile.ir.expr import Op, identity, iterators, walk
+from autotile.ir.conversions import unwidened
+from autotile.ir.expr import Const, Expr, Op, identity, iterators, rewrite, walk
 from autotile.ir.isl import SET, box_text
 from autotile.ir.kernel import Access, Kernel, Promises, Statement, relation_text
 from autotile.ir.promises import all_finite
@@ -46,7 +49,7 @@ def with_supports(kernel: Kernel) -> Kernel:
 
 def with_masks_as_selects(kernel: Kernel) -> Kernel:
     """Write `s = a; if j > i: s = -inf`, or the two arms of such an `if`, as `s = -inf if j > i else a`."""
-    edit = Rewrite(kernel)
+    edit = Rewrite(kernel := _with_added_masks_as_selects(kernel))
     for index, (first, second) in enumerate(pairwise(kernel.statements)):
         element, depth = second.write.element, len(second.loops)
         if second.rectangular or second.reduction or first.write.element != element or index in edit.replaced:
@@ -63,6 +66,28 @@ def with_masks_as_selects(kernel: Kernel) -> Kernel:
             whole = structs.replace(first if merges else second, domain=str(both), rectangular=True)
             edit.replaced[index + (not merges)] = edit.rebuilt(whole, element, value, None, None)
             edit.dropped.update([index + 1] if merges else [])
+    return edit.finished()
+
+
+def _with_added_masks_as_selects(kernel: Kernel) -> Kernel:
+    """Write `a + (0 if j <= i else -inf)` as `a if j <= i else -inf`, where `a` is proved finite."""
+    edit = Rewrite(kernel)
+
+    def selected(index: int, node: Expr) -> Expr:
+        for score, mask in permutations(node.args) if isinstance(node, Op) and node.op == "add" else ():
+            match unwidened(mask):
+                case Op("select", (test, Const(a), Const(b))) if {a, b} == {0, -math.inf} and len(iterators(test)) > 1:
+                    if (proof := edit.finiteness.proof([score], index)) is not None:
+                        edit.assumed_finite |= proof
+                        arms = (score if arm == 0 else Const(arm, node.dtype) for arm in (a, b))
+                        return Op("select", (test, *arms), node.dtype)
+        return node
+
+    for index, statement in enumerate(kernel.statements if has_mask(kernel) else ()):
+        if (value := rewrite(statement.value, partial(selected, index))) != statement.value:
+            edit.replaced[index] = edit.rebuilt(
+                statement, statement.write.element, value, statement.reduction, statement.guard
+            )
     return edit.finished()
 
 

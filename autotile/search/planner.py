@@ -30,6 +30,7 @@ from autotile.search.solvers import Outcome, Solver
 from autotile.search.stagings import forms_to_plan
 from autotile.targets.schema import Target
 
+_NOTHING_TO_MIX = "no band can be mixed: that takes a product on the cube, and vector work on its tiles"
 _WORTH_NEW_NAMES = 0.95  # the share of the cost below which a plan may have other loops than the source
 
 
@@ -154,6 +155,8 @@ def _best_bands(
 def _checked(parts: Parts, attempt: Attempt) -> Attempt:
     if attempt.bands:
         check_all_met(parts.space, [band.model.program for band in attempt.bands], parts.analysis.kernel, parts.target)
+        if parts.pins.mixed and not any(band.model.program.stages for band in attempt.bands):
+            raise NothingToMix(_NOTHING_TO_MIX)
     return attempt
 
 
@@ -189,8 +192,8 @@ def _with_mixed_bands(plain: Parts, solver: Solver) -> list[Parts]:
         mixed = Parts(analysis, target, plain.space, plain.goal, mixes=True)
         if any(band.mixed for band in mixed.bands):
             return [mixed]
-    if pins.mixed:
-        raise NothingToMix("no band can be mixed: that takes a product on the cube, and vector work on its tiles")
+    if pins.mixed and not any(band.recurrence for band in plain.bands):  # which is mixed only once it is cut
+        raise NothingToMix(_NOTHING_TO_MIX)
     return []
 
 

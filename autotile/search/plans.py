@@ -15,7 +15,7 @@ from autotile.ir.space import scratch_text
 from autotile.ir.timetable import BufferUsageTimetable
 from autotile.model.roofline import roofline
 from autotile.polyhedral.notation import schedule_text
-from autotile.polyhedral.traffic import counted_exactly
+from autotile.polyhedral.traffic import counted_exactly, steps_by_one
 from autotile.program.build import mapping_at
 from autotile.program.lifetimes import with_copies
 from autotile.program.program import PART, Buffer, Move, Operation, Point, Program
@@ -57,7 +57,8 @@ def _plan(planning: Planning, chosen: list[Solution], floor: int) -> plan.Plan:
                     size = ceil_div(math.prod(tensor.shape) * tensor.dtype.bits, 8)
                     workspace[tensor.name] = max(size, workspace.get(tensor.name, 0))
         boxes = not program.band.ragged and all(m.statement.rectangular for m in program.band.members)
-        exact = exact and (boxes or not program.rings) and not program.strip
+        gaps = any(not steps_by_one(span) for ring in program.rings for span in ring.box)  # a ring is counted whole
+        exact = exact and (boxes or not program.rings) and not program.strip and not gaps
         solutions.append(solution)
         band = _band(solution, planning.addresses.get(frozenset(program.mapping.statements), {}))
         lines = _lines(planning.source, band.statements)

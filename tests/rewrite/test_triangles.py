@@ -23,7 +23,7 @@ from autotile.polyhedral.strips import Line, Strip
 from tests import triangular_nests as nests
 from tests.checks import lowered, needs_c, needs_triton
 from tests.spelled import assert_agrees_with_python_when_respelled, contents
-from tests.triangular_nests import DENSE, SHAPES
+from tests.triangular_nests import DENSE, SHAPES, attention
 
 LONG = {"H": 32, "S": 4096, "D": 128, "W": 512}
 
@@ -148,3 +148,12 @@ def test_back_ends_run_a_strip(shape, style, backend):
 @needs_triton
 def test_a_triangular_result_fits_under_tritons_compiler():
     assert autotile.verify(nests.triangular_result(SHAPES["causal"], "bounds", S=2048, D=1024), backend="triton").ok
+
+
+def test_an_added_mask_is_a_select_only_if_the_scores_are_finite():
+    added, chosen = (attention(SHAPES["causal"], style, H=8, S=1024, D=64) for style in ("added", "select"))
+    plan = autotile.tile(added, finite="V")
+    assert not any(band.strip for band in plan.bands) and "--finite K --finite Q" in plan.notes[0]
+    assert autotile.tile(added, finite="Q,K,V").cycles == autotile.tile(chosen, finite="V").cycles
+    small = attention(SHAPES["window"], "added", H=1, S=40, D=4, W=7)
+    assert assert_agrees_with_python_when_respelled(small, "ascend910b", finite="Q,K,V").finite

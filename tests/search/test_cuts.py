@@ -128,10 +128,31 @@ def test_a_recurrence_through_a_product_needs_no_barrier(name):
 def test_its_steps_agree_with_python(name, target):
     text = with_sizes({"T": 3, "B": 35, "N": 36}, RECURRENCES[name])
     chip = {"base": target, "barrier": 10**6}
-    assert steps_on_each_core(assert_agrees_with_python_when_respelled(text, chip))
+    bands = assert_agrees_with_python_when_respelled(text, chip).bands
+    assert any(band.stages for band in bands) and not any(band.outer for band in bands)
 
 
 @pytest.mark.parametrize("backend", [pytest.param("c", marks=needs_c), pytest.param("triton", marks=needs_triton)])
 @pytest.mark.parametrize("name", RECURRENCES)
 def test_back_ends_step_through_it(name, backend):
     assert autotile.verify(with_sizes({"T": 6, "B": 64, "N": 128}, RECURRENCES[name]), backend=backend).ok
+
+
+def test_unrelated_steps_over_the_same_loops_may_be_parted():
+    tensors = ", ".join(f"{name}: f32[700, 700]" for name in "ABCE")
+    text = nest(tensors, ("i:700 j:700", "C[j, i] = B[i, j] * 2"), ("i:700 j:700", "A[j, i] = E[i, j] + 1"))
+    assert autotile.tile(text).cycles <= autotile.tile(text, cut="S1").cycles
+
+
+def test_a_band_may_end_before_a_broadcast_over_short_rows():
+    tensors = "A: i64[N, 3], B: i64[N, 3], G: f32[3], Y: f32[N, 3]"
+    steps = "x: f32 = f32(i32(A[r, c] * B[r, c]))", "Y[r, c] = x * G[c]"
+    text = with_sizes({"N": 100_000}, nest(tensors, ("r:N c:3", *steps)))
+    assert autotile.tile(text).cycles <= autotile.tile(text, cut="S1").cycles
+
+
+def test_the_floor_sees_a_product_in_a_row_of_scratch():
+    tensors = "A: f16[300, 200], B: f16[200, 520], C: f32[300, 520]"
+    body = ("n:520", "row[n] = 0"), ("k:200 n:520", "row[n] += A[m, k] * B[k, n]"), ("n:520", "C[m, n] = row[n]")
+    plan = autotile.tile(nest(tensors, "row: f32[520]", ("m:300", *body)))
+    assert plan.floor <= plan.cycles
