@@ -62,7 +62,7 @@ def stepwise_band(
     scratch = _scratch(analysis, indices, within)
     crossing = (d for d in every if not d.conflict.aligned(depth, depth))
     carried = tuple(d for d in crossing if analysis.access(d.sink).tensor not in scratch)
-    nest.step_through(step, carried)
+    nest.step_through(step, carried, products)
     band = nest.band(pinned_order, False)
     if band.stepped[:1] != (step,) or band.online:
         return None
@@ -148,7 +148,7 @@ class _Nest:
         rows = {loop: iterator(k) for k, loop in band_loop.items()}
         return Member(index, statement, tuple(places), tuple(map(rows.get, range(count))), slot)
 
-    def step_through(self, loop: int, carried: Sequence[Dependence]) -> None:
+    def step_through(self, loop: int, carried: Sequence[Dependence], products: Sequence[int]) -> None:
         """Run a loop in order. What it carries must stay within one tile of each of the others."""
         self.reduced.add(loop)
         self.check_dependences(carried)
@@ -156,10 +156,9 @@ class _Nest:
             ends = (self.uses[dependence.source.statement], self.uses[dependence.sink.statement])
             for other in (k for k in range(len(self.names)) if k not in self.reduced and not all(k in e for e in ends)):
                 self.whole.setdefault(other, f"of {self.analysis.describe(dependence)}")
-            writer = dependence.source.statement
-            if dependence.kind == "flow":  # the state stays on chip whole while another product sums along it
-                for other in self.reduced.intersection(self.uses[writer]) - self.reduces[writer]:
-                    self.whole.setdefault(other, f"of {self.analysis.describe(dependence)}")
+        for index in products:  # each step finishes one product before the next reads it
+            for other in self.reduced.intersection(self.uses[index]) - self.reduces[index]:
+                self.whole.setdefault(other, f"{self.analysis.statements[index].name} has results along it")
         self.whole.pop(loop, None)
         for reduces in self.reduces.values():
             reduces.discard(loop)
