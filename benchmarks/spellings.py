@@ -14,6 +14,31 @@ from benchmarks.spelled_kernels import FAMILIES, Family, with_sizes
 
 TARGETS = ("ascend910b", "ascend910b", "ascend950", "ascend910")
 MOST_APART, SHARE_APART, WORST_APART, MOST_GAIN = 1.1, 0.03, 1.5, 1.01
+STRIPS = {"causal": ("i + 1", 0.62), "window of 512": ("max(0, i - 511), i + 1", 0.3)}  # their keys, and targets
+ATTENTION = """
+H, S, D = 32, 4096, 128
+def attention(Q: f16[H, S, D], K: f16[H, S, D], V: f16[H, S, D], O: f16[H, S, D]):
+    for h in range(H):
+        for i in range(S):
+            score: f32[S]
+            top: f32 = -inf
+            for j in range({keys}):
+                score[j] = 0
+                for d in range(D):
+                    score[j] += Q[h, i, d] * K[h, j, d]
+                top = max(top, score[j])
+            total: f32 = 0
+            acc: f32[D]
+            for v in range(D):
+                acc[v] = 0
+            for j in range({keys}):
+                p: f32 = exp((score[j] - top) * rsqrt(D))
+                total += p
+                for v in range(D):
+                    acc[v] += f16(p) * V[h, j, v]
+            for v in range(D):
+                O[h, i, v] = f16(acc[v] / total)
+"""
 
 
 class Trial(NamedTuple):
@@ -48,6 +73,19 @@ def trial(family: Family, seed: int) -> Trial:
     return Trial(f"{family.__name__} {sizes} on {target}", [cycles / best for cycles in others], gains, above)
 
 
+def strips_hold() -> bool:
+    """Print the cycles of attention over a triangle and a window, beside those over the whole square."""
+    dense = autotile.tile(ATTENTION.format(keys="S")).cycles
+    rows, hold = [], True
+    for name, (keys, most) in STRIPS.items():
+        text = ATTENTION.format(keys=keys)
+        promised, unpromised = (autotile.tile(text, finite=finite).cycles / dense for finite in ("V", None))
+        rows.append([name, f"{promised:.2f}", most, f"{unpromised:.2f}", 2 * most])
+        hold &= promised <= most and unpromised <= 2 * most
+    print("\n".join(table([f"over dense's {dense:,}", ">finite(V)", ">target", ">no promise", ">target"], rows)))
+    return hold
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=6)
@@ -65,7 +103,7 @@ def main() -> None:
         if max(each.spellings) > MOST_APART or max(each.pins, default=1) > MOST_GAIN or not each.above_floor:
             print(each)
     far = sum(ratio > MOST_APART for ratio in apart) > SHARE_APART * len(apart) or max(apart) > WORST_APART
-    if far or max(gains) > MOST_GAIN or not all(each.above_floor for each in trials):
+    if not strips_hold() or far or max(gains) > MOST_GAIN or not all(each.above_floor for each in trials):
         raise SystemExit("a target is missed")
 
 
