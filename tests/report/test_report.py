@@ -252,7 +252,7 @@ def test_same_bytes_and_no_global_state(explained, tmp_path):
 
 
 def test_a_plan_in_a_notebook():
-    plan = msgspec.structs.replace(autotile.tile("softmax", fix={"r": 4}), kernel=HOSTILE)
+    plan = msgspec.structs.replace(autotile.tile("softmax", fix={"r": 4}, split="none"), kernel=HOSTILE)
     markup = plan._repr_html_()
     page = Page(markup)
     assert markup == plan_html(plan) and ["r", "4,096", "4", "1,024"] in page.rows
