@@ -48,7 +48,8 @@ def softmax_chain(count: int) -> te.Tensor:
     def stage(x: te.Tensor) -> te.Tensor:
         k = te.reduce_axis((0, 512))
         total = te.compute((1024,), lambda i: te.sum(x[i, k], axis=k))
-        return te.compute((1024, 512), lambda i, j: te.exp(x[i, j]) / total[i])
+        share: te.Tensor = te.compute((1024, 512), lambda i, j: te.exp(x[i, j]) / total[i])
+        return share
 
     x = te.placeholder((1024, 512))
     for _ in range(count // 3):

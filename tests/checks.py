@@ -5,14 +5,21 @@ import json
 import math
 import re
 import shutil
+import tempfile
+from functools import partial
+from pathlib import Path
 
+import numpy as np
 import pytest
 from msgspec import structs
 
+import autotile
 from autotile import pipeline
 from autotile.api.planning import planning
 from autotile.check.execution import execute
 from autotile.check.verification import BUDGET, verify
+from autotile.codegen.c.trial import Compiler
+from autotile.codegen.trial import Emitted
 from autotile.codegen.triton.trial import toolchain_python
 from autotile.frontends.source import given_promises, promised
 from autotile.ir.dtypes import DTYPES
@@ -49,6 +56,20 @@ def simulate(kernel, arrays, target=None, **options):
     """The plan, verified, and what it computes from these arrays."""
     program, plan = verified(kernel, target, **options)
     return plan, execute(program, arrays)
+
+
+def emitted_alike(kernel, target=None, inputs=None, triton=True, **options):
+    """Whichever of the C and the Triton can be run here give the source's results. The C also runs on `inputs`."""
+    backends = ["c"] * bool(shutil.which("cc")) + ["triton"] * bool(triton and toolchain_python())
+    for backend in backends:
+        result = autotile.verify(kernel, target, backend=backend, **options)
+        assert result.ok, result
+    if inputs and "c" in backends:
+        program, _ = lowered(kernel, target, **options)
+        with tempfile.TemporaryDirectory() as folder:
+            found = execute(program, inputs, partial(Emitted, Compiler(Path(folder)).run, program.program))
+        for name, expected in execute(program, inputs).items():
+            np.testing.assert_array_equal(found[name], expected, name)
 
 
 def check(plan, reserved=None):

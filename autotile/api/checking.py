@@ -130,7 +130,7 @@ def run(kernel: object, target: TargetSource = None, **options: Unpack[PlanOptio
     """Execute the plan in the simulator, and return the outputs as NumPy arrays, by name.
 
     The arguments are those of `tile`. `inputs` has every tensor that the kernel reads, and is left unchanged.
-    An output starts from its array in `inputs`, or else from zeros. bf16 comes back as float32, and i4 as int8.
+    An output starts from its array in `inputs`, or from zeros. Types that NumPy lacks come back as float32 or int8.
     """
     from autotile.check.execution import execute
 

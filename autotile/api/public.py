@@ -11,7 +11,27 @@ from autotile.api.plans import common_tiles, explain, tile, tile_program, tiling
 from autotile.errors import CheckFailed, Error, Infeasible, InputError
 from autotile.frontends.decorated import kernel
 from autotile.graph.scheduling import schedule
-from autotile.ir.dtypes import bf16, bool_, complex64, f16, f32, f64, i4, i8, i16, i32, i64, u8, u32
+from autotile.ir.dtypes import (
+    bf16,
+    bool_,
+    complex64,
+    e8m0,
+    f4e2m1,
+    f8e4m3,
+    f8e5m2,
+    f16,
+    f32,
+    f64,
+    i4,
+    i8,
+    i16,
+    i32,
+    i64,
+    u8,
+    u16,
+    u32,
+    u64,
+)
 from autotile.ir.kernel import Kernel
 from autotile.ir.plan import Plan
 from autotile.ir.timetable import BufferUsageTimetable

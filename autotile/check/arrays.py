@@ -10,23 +10,22 @@ import numpy as np
 
 from autotile.ir.affine import Affine
 from autotile.ir.conversions import unwidened
-from autotile.ir.dtypes import DType, Kind
+from autotile.ir.dtypes import LONG_NAMES, MINIFLOATS, DType, Kind, bf16, i4, u64
 from autotile.ir.expr import Const, Expr, Load, Op, iterators, loads
 
 Place = Sequence[range]  # the values of each variable
 Coordinates = dict[int, Any]  # for each variable an integer, or an array with an entry for each point
 
-_NUMPY = {"f16": "float16", "f32": "float32", "f64": "float64", "bool": "bool", "complex64": "complex64"}
-_NUMPY |= {"i8": "int8", "u8": "uint8", "i16": "int16", "i32": "int32", "u32": "uint32", "i64": "int64"}
-
-_NAMED_AS_IN_NUMPY = "add mod fmod abs exp log sqrt tanh sin cos isnan isinf real imag"
+NOT_IN_NUMPY = {i4: np.int8} | dict.fromkeys((bf16, *MINIFLOATS), np.float32)  # each with a type that holds it
+_NAMED_AS_IN_NUMPY = "add mod fmod abs exp log sqrt tanh sin cos isnan isinf real imag exp2 log2 expm1 log1p floor ceil"
 OPERATORS: dict[str, Any] = {name: getattr(np, name) for name in _NAMED_AS_IN_NUMPY.split()}
 OPERATORS |= {"sub": np.subtract, "mul": np.multiply, "div": np.divide, "floordiv": np.floor_divide, "neg": np.negative}
 OPERATORS |= {"max": np.maximum, "min": np.minimum, "select": np.where, "round": np.rint, "cast": np.asarray}
 OPERATORS |= {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 OPERATORS |= {"eq": np.equal, "ne": np.not_equal, "and": np.logical_and, "or": np.logical_or, "not": np.logical_not}
 OPERATORS |= {"rsqrt": lambda x: 1 / np.sqrt(x), "erf": np.vectorize(math.erf, otypes=[float])}
-OPERATORS |= {"bitand": np.bitwise_and, "bitor": np.bitwise_or, "bitnot": np.invert}
+OPERATORS |= {"bitand": np.bitwise_and, "bitor": np.bitwise_or, "bitxor": np.bitwise_xor, "bitnot": np.invert}
+OPERATORS |= {"shl": np.left_shift, "shr": np.right_shift}
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -41,24 +40,26 @@ OPERATORS |= {"pow": _power, "complex": lambda a, b: a + 1j * b}
 
 
 def numpy_type(dtype: DType) -> np.dtype[Any]:
-    """An i4 takes a whole byte here."""
-    if dtype.name in _NUMPY:
-        return np.dtype(_NUMPY[dtype.name])
+    """A type of 4 bits takes a whole byte here."""
+    if dtype not in NOT_IN_NUMPY:
+        return np.dtype(LONG_NAMES[dtype])
     import ml_dtypes
 
-    other: np.dtype[Any] = np.dtype({"bf16": ml_dtypes.bfloat16, "i4": ml_dtypes.int4}[dtype.name])
+    other: np.dtype[Any] = np.dtype(getattr(ml_dtypes, LONG_NAMES[dtype]))
     return other
 
 
 def _widened(values: Any, dtype: DType) -> Any:
-    """Half floats are computed in f32 and rounded, as vector units do; NumPy's own are slow."""
-    if dtype.name == "i4":
+    """Narrow floats are computed in f32 and rounded, as vector units do; NumPy's own are slow."""
+    if dtype == i4:
         return values.astype(np.int8)
-    return values.astype(np.float32) if dtype.kind is Kind.FLOAT and dtype.bits == 16 else values
+    return values.astype(np.float32) if dtype.kind is Kind.FLOAT and 0 < dtype.bits <= 16 else values
 
 
 def _summing_type(dtype: DType) -> type:
-    return {Kind.FLOAT: np.float64, Kind.COMPLEX: np.complex128}.get(dtype.kind, np.int64)
+    return {Kind.FLOAT: np.float64, Kind.COMPLEX: np.complex128}.get(
+        dtype.kind, np.uint64 if dtype == u64 else np.int64
+    )
 
 
 def strided(data: Any, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Any:
@@ -150,7 +151,7 @@ class Evaluation:
             first = self.value(node.args[0], used)
             masks[1:] = [used & (first != (node.op == "or")), used & ~first][: len(masks) - 1]
         args = [self.value(arg, mask) for arg, mask in zip(node.args, masks, strict=True)]
-        if node.op not in ("cast", "select") or (node.op == "cast" and node.args[0].dtype.name in ("bf16", "i4")):
+        if node.op not in ("cast", "select") or (node.op == "cast" and node.args[0].dtype in NOT_IN_NUMPY):
             args = [_widened(values, arg.dtype) for values, arg in zip(args, node.args, strict=True)]
         return np.asarray(OPERATORS[node.op](*args)).astype(numpy_type(node.dtype), copy=False)
 
@@ -279,5 +280,5 @@ def _contracted(factors: list[Any], shape: Sequence[int], folded: Sequence[int],
     order = batch + rows + columns + inner
     lengths = [1 if x in folded else max(a.shape[x], b.shape[x]) for x in order]
     result = result.reshape(lengths).transpose(np.argsort(order))
-    result = result.astype(np.int64) if product.dtype.kind is Kind.INT else result
+    result = result.astype(_summing_type(product.dtype)) if product.dtype.kind is Kind.INT else result
     return result if repeats == 1 else result * repeats

@@ -15,6 +15,7 @@ from autotile.ir.kernel import Kernel, Statement, Tensor
 
 # By the narrowest floating type that the kernel computes in. Integers must be equal.
 TOLERANCE = {"bf16": 4e-2, "f16": 5e-3, "f32": 1e-4, "complex64": 1e-4, "f64": 1e-10}
+TOLERANCE |= {"f8e4m3": 0.13, "f8e5m2": 0.26, "f4e2m1": 0.51, "e8m0": 0.51}  # a sum may round to the next value
 _RERUNS = 8  # of the reference with its sums nudged, at most
 _LEEWAY = 16  # a difference is put down to rounding if it is at most this many times what nudging did to that element
 

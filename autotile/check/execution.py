@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from autotile.check.arrays import Array, Fault, numpy_type
+from autotile.check.arrays import NOT_IN_NUMPY, Array, Fault, numpy_type
 from autotile.check.lowered import Lowered
 from autotile.check.promises import check_promises
 from autotile.check.reference import Reference
@@ -19,12 +19,11 @@ from autotile.check.whole_run import Machine
 from autotile.errors import InputError, unknown
 from autotile.ir.affine import Affine
 from autotile.ir.bounds import checked_bounds
-from autotile.ir.dtypes import Kind
+from autotile.ir.dtypes import MINIFLOATS, Kind
 from autotile.ir.isl import Isl
 from autotile.ir.kernel import Kernel, Tensor
 
 _KINDS = {"b": Kind.BOOL, "i": Kind.INT, "u": Kind.INT, "f": Kind.FLOAT, "c": Kind.COMPLEX}
-_WIDER = {"bf16": np.float32, "i4": np.int8}  # the types in which outputs are returned
 
 
 def archive_bytes(arrays: Mapping[str, Any]) -> bytes:
@@ -42,7 +41,7 @@ def execute(
 ) -> dict[str, Any]:
     """Return the outputs that the simulator gives, or else another `machine`.
 
-    One that is not in `arrays` starts as zeros. bf16 comes back as float32, and i4 as int8.
+    One that is not in `arrays` starts as zeros. A type that NumPy lacks comes back as float32 or int8.
     """
     tensors, known = lowered.program.kernel.tensors, parameters(lowered.program.kernel)
     if strangers := [name for name in arrays if name not in known]:
@@ -63,7 +62,7 @@ def execute(
     except Fault as fault:
         raise InputError(str(fault)) from None
     outputs = {name: ddr[name].reshape(t.declared or t.shape) for name, t in tensors.items() if t.role == "output"}
-    return {name: a.astype(_WIDER.get(tensors[name].dtype.name, a.dtype), copy=False) for name, a in outputs.items()}
+    return {name: a.astype(NOT_IN_NUMPY.get(tensors[name].dtype, a.dtype), copy=False) for name, a in outputs.items()}
 
 
 def _check_indices(kernel: Kernel, ddr: Mapping[str, Any]) -> None:
@@ -81,8 +80,8 @@ def _flat(tensor: Tensor, array: Any) -> Any:
     shape, dtype = tensor.declared or tensor.shape, numpy_type(tensor.dtype)
     if array.shape != shape and not array.size == 1 == np.prod(shape):
         raise InputError(f"the array {tensor.name} has shape {list(array.shape)}, not {list(shape)}")
-    if tensor.dtype.name == "bf16" and array.dtype.kind == "V" and array.itemsize == 2:
-        array = array.view(dtype)  # numpy.savez keeps bf16 as raw pairs of bytes
+    if tensor.dtype in NOT_IN_NUMPY and array.dtype in (dtype, np.dtype(f"V{dtype.itemsize}")):
+        array = array.view(dtype)  # numpy.savez keeps such a type as raw bytes
     elif array.dtype.kind not in _KINDS or _KINDS[array.dtype.kind] > tensor.dtype.kind:
         raise InputError(f"the array {tensor.name} holds {array.dtype}, not {tensor.dtype}")
     with np.errstate(all="ignore"):
@@ -90,6 +89,11 @@ def _flat(tensor: Tensor, array: Any) -> Any:
     if converted.dtype != array.dtype:
         # A float may be rounded, but not to infinity.
         lost = converted != array if tensor.dtype.kind is Kind.INT else np.isfinite(array) & ~np.isfinite(converted)
+        if tensor.dtype in MINIFLOATS:  # one with no inf or NaN would turn those into numbers
+            found = converted.astype(np.float32)
+            lost |= (
+                ~(np.abs(array) <= MINIFLOATS[tensor.dtype]) & (found != array) & ~(np.isnan(array) & np.isnan(found))
+            )
         if lost.any():
             at = np.unravel_index(lost.argmax(), lost.shape)
             element = f"{tensor.name}[{', '.join(map(str, at))}]" if at else tensor.name

@@ -168,7 +168,7 @@ def gemm_rules(band: Band, target: Target) -> Iterator[str]:
     products, cube = of_kind(band, Matmul), target.cube
     if not products or not cube:
         return
-    operands = {view.buffer for product in products for view in product.views[1:]}
+    operands = {view.buffer for product in products for view in product.views[1:3]}
     for copy in of_kind(band, Copy):
         if copy.write.tensor in operands and copy.pad != 0:
             yield f"step {copy.step} pads the tail of {copy.write.tensor} with {copy.pad}, not 0"
@@ -183,11 +183,16 @@ def gemm_rules(band: Band, target: Target) -> Iterator[str]:
 
 
 def _product_faults(band: Band, product: Matmul, cube: Cube) -> Iterator[str]:
-    result, left, right = (band.buffers[view.buffer] for view in product.views)
+    result, left, right, *scales = (band.buffers[view.buffer] for view in product.views)
+    if (rule := (cube.scaled if scales else cube.types).get(left.dtype.name)) is None:
+        yield f"step {product.step} multiplies {left.dtype}{' with scales' * bool(scales)}, and the cube cannot"
+        return
+    if any(scale.memory != cube.staging for scale in scales):
+        yield f"step {product.step} has scales that do not lie in {cube.staging}"
     if (result.memory, left.memory, right.memory) != (cube.accumulator, cube.left, cube.right):
         yield f"step {product.step} multiplies buffers that the cube cannot reach"
     m, n, k = product.sides
-    for side, granule in zip((m, k, n), cube.types[left.dtype.name].granule, strict=True):
+    for side, granule in zip((m, k, n), rule.granule, strict=True):
         name, tiles = " x ".join(band.loops[loop].name for loop in side), band.loops[side[0]].tiles[:2]
         if len(side) > 1:  # only the matrix is padded
             yield from _lone_tiles(band, side, granule)

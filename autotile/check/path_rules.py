@@ -33,7 +33,7 @@ def _transposes(band: Band, copy: Copy, products: Sequence[Matmul], target: Targ
     if path_of(band, copy) == (DDR, target.cube.staging):
         return written.transposed
     for product in products:
-        if any(view.buffer == written.name for view in product.views[1:]):
+        if any(view.buffer == written.name for view in product.views[1:3]):
             source, read = band.buffers.get(copy.value.tensor), copy.value
             if not source:  # the buffer lies as its tensor does
                 source, read = written, next(load for load in loads(product.value) if load.tensor == written.name)

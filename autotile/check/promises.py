@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ from autotile.ir.dtypes import DType, bool_, i64
 from autotile.ir.expr import Expr, Load, apply, literal, loads
 from autotile.ir.isl import Isl
 from autotile.ir.kernel import Kernel, Statement, Tensor
-from autotile.ir.promises import OPERAND, relied_on
+from autotile.ir.promises import OPERAND, relied_on, slot
 from autotile.ir.spread import bounding
 
 Arrays = Mapping[str, Any]  # by tensor, in its type and shape
@@ -46,21 +47,28 @@ def check_promises(source: Kernel, kernel: Kernel, ddr: Mapping[str, Any]) -> No
 
 def check_distinct(kernel: Kernel, arrays: Arrays) -> None:
     """Raise if a promise of distinct indices is broken. A scatter is skipped if an input that it needs is absent."""
-    for statement in kernel.statements:
-        if statement.distinct and (cause := _repeated(kernel, statement, statement.distinct, arrays)):
-            raise InputError(f"the plan relies on distinct({statement.distinct.tensor}), and {cause}")
+    users: dict[tuple[Load, object], list[tuple[Statement, Load]]] = defaultdict(list)
+    for statement, access in ((s, access) for s in kernel.statements for access in s.accesses):
+        if statement.distinct and (through := slot(statement, access)):
+            users[statement.distinct, (access.tensor, through)].append((statement, access.element))
+    for (index, _), found in users.items():
+        is_written = any(element == statement.write.element for statement, element in found)
+        if is_written and (cause := _repeated(kernel, found, index, arrays)):
+            raise InputError(f"the plan relies on distinct({index.tensor}), and {cause}")
 
 
-def _repeated(kernel: Kernel, statement: Statement, index: Load, arrays: Arrays) -> str | None:
-    """Describe a repeated index, if there is one: an element whose first and last writes use different indices."""
+def _repeated(kernel: Kernel, users: Sequence[tuple[Statement, Load]], index: Load, arrays: Arrays) -> str | None:
+    """Describe a repeated index, if there is one: an element whose first and last users have different indices."""
     probes, shape = _Probes(kernel), kernel.tensors[index.tensor].shape
-    place, size, written = constant(0), math.prod(shape), statement.write.element
+    place, size, written = constant(0), math.prod(shape), users[0][1]
     for subscript, extent in zip(index.subscripts, shape, strict=True):
         assert isinstance(subscript, Affine)
         place = place * extent + subscript
     names = [probes.declare(i64, kernel.tensors[written.tensor].shape) for _ in range(2)]
     for name, count in zip(names, (place + 1, constant(size) - place), strict=True):  # from either end; 0 is none
-        probes.before(statement, Load(name, written.subscripts, i64), count)
+        for statement, element in users:
+            where = next(access.domain for access in statement.accesses if access.element == element)
+            probes.before(structs.replace(statement, domain=where), Load(name, element.subscripts, i64), count)
     if not (found := probes.run(arrays)):
         return None
     from_start, from_end = (found[name].ravel() for name in names)
@@ -107,7 +115,7 @@ class _Probes:
 
     def before(self, statement: Statement, element: Load, value: Expr) -> None:
         """Each instance of the statement first raises the element to at least the value."""
-        where, name = (statement.loops, statement.nest, statement.domain), f"{element.tensor} of {statement.name}"
+        where, name = (statement.loops, statement.nest, statement.domain), f"probe {sum(map(len, self.ahead.values()))}"
         self.builder.add(*where, element, value, reduction="max", guard=statement.guard, name=name)
         probe = structs.replace(self.builder.statements.pop(), ragged=statement.ragged)
         self.ahead.setdefault(statement.name, []).append(probe)

@@ -13,7 +13,7 @@ import numpy as np
 from autotile.check.arrays import numpy_type
 from autotile.errors import InputError
 from autotile.ir.affine import Affine
-from autotile.ir.dtypes import Kind, limits
+from autotile.ir.dtypes import Kind, e8m0, limits
 from autotile.ir.expr import Load, Op, walk
 from autotile.ir.kernel import Kernel, Tensor
 from autotile.ir.promises import Scatter, scatter
@@ -22,7 +22,7 @@ from autotile.ir.strides import flat_address
 
 MAX_INDEX = 64  # the random contents of an index tensor stay below this
 _FEW = 8  # elements of a tensor that may be a scale for all results
-_NEED_POSITIVES = ("log", "sqrt", "rsqrt", "pow", "div", "floordiv", "mod", "fmod")
+_NEED_POSITIVES = ("log", "log2", "log1p", "sqrt", "rsqrt", "pow", "div", "floordiv", "mod", "fmod")
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)  # named from Python 3.13 on
 Box = tuple[range, ...]
 Contents = Callable[[Tensor, Sequence[range]], Any]
@@ -105,8 +105,8 @@ class RandomContents:
                 last = tuple(-1 if dim in found.axes else slice(None) for dim in range(len(shape)))
                 values[first] = values[last] = np.maximum(values[first], 0)
             return values
-        low = -16 if self.signed and dtype.kind != "u" else 1
-        table = np.arange(low, 17) if kind is Kind.INT else np.arange(low, 17) / 16
+        low = -16 if self.signed and dtype.kind != "u" and tensor.dtype != e8m0 else 1
+        table = np.arange(low, 17) if kind is Kind.INT else np.arange(low, 17) / (16 if tensor.dtype.bits > 4 else 4)
         if math.prod(tensor.shape) <= _FEW and tensor.dtype.bits > 4:  # a scale of 0 or 1 would hide a fault
             table = table[~np.isin(np.abs(table), (0, 1))]
         table = (table + 1j * table[::-1] if kind is Kind.COMPLEX else table).astype(dtype)

@@ -19,7 +19,6 @@ from autotile.check.verification import Check, compared
 from autotile.check.whole_run import WholeRun
 from autotile.errors import InputError
 from autotile.ir.affine import constant, extremum, iterator
-from autotile.ir.dtypes import i4
 from autotile.ir.expr import apply
 from autotile.ir.kernel import Tensor
 from autotile.ir.tile_program import Band, Body, For, If, Node, TileProgram
@@ -54,11 +53,11 @@ class Emitted:
 
 
 def save(tensors: Sequence[Tensor], ddr: Mapping[str, Any], folder: Path) -> list[Path]:
-    """Write each tensor to a file, with two of i4 in a byte."""
+    """Write each tensor to a file, with two of a 4-bit type in a byte."""
     paths = [folder / f"tensor{k}" for k in range(len(tensors))]
     for tensor, path in zip(tensors, paths, strict=True):
         stored = ddr[tensor.name].view(np.uint8)
-        if tensor.dtype == i4:
+        if tensor.dtype.bits == 4:
             halves = np.append(stored & 15, np.zeros(len(stored) % 2, np.uint8))
             stored = halves[::2] | halves[1::2] << 4
         stored.tofile(path)
@@ -68,7 +67,7 @@ def save(tensors: Sequence[Tensor], ddr: Mapping[str, Any], folder: Path) -> lis
 def restore(tensors: Sequence[Tensor], ddr: Mapping[str, Any], paths: Sequence[Path]) -> None:
     for tensor, path in zip(tensors, paths, strict=True):
         stored, found = ddr[tensor.name].view(np.uint8), np.fromfile(path, np.uint8)
-        stored[:] = np.stack([found & 15, found >> 4], -1).ravel()[: len(stored)] if tensor.dtype == i4 else found
+        stored[:] = np.stack([found & 15, found >> 4], -1).ravel()[: len(stored)] if tensor.dtype.bits == 4 else found
 
 
 def _run_sample(

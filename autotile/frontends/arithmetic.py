@@ -9,12 +9,29 @@ from autotile.errors import InputError
 from autotile.ir.affine import Affine
 from autotile.ir.builder import KernelBuilder
 from autotile.ir.conversions import converted, widened
-from autotile.ir.dtypes import DType, Kind, bool_, f32, i32, i64, is_half, promote, survives, u32
-from autotile.ir.expr import COMPARISONS, LOGIC, Const, Expr, Load, Op, cast, number, signature, untyped
-from autotile.ir.intervals import Intervals
+from autotile.ir.dtypes import MINIFLOATS, DType, Kind, bool_, f32, i32, i64, is_half, promote, survives, u32, u64
+from autotile.ir.expr import (
+    BITWISE,
+    COMPARISONS,
+    LOGIC,
+    MAX_CONSTANT_BITS,
+    ROUNDINGS,
+    SHIFTS,
+    Const,
+    Expr,
+    Load,
+    Op,
+    cast,
+    literal,
+    number,
+    signature,
+    untyped,
+)
+from autotile.ir.intervals import Interval, Intervals
 from autotile.ir.isl import set_text
 
-_CHOOSING = ("min", "max", "select", "round", *COMPARISONS)  # they need no more room than their operands
+_CHOOSING = ("min", "max", "select", *ROUNDINGS, *COMPARISONS)  # they need no more room than their operands
+_WRAPPING = ("add", "sub", "mul", "neg", *BITWISE)  # the low bits of their results do not depend on a sign
 
 
 class Types:
@@ -54,6 +71,13 @@ class Arithmetic:
         self.types.place += 1
         if op in LOGIC:
             return Op(op, tuple(cast(arg, bool_) for arg in args), bool_)
+        if op in (*BITWISE, *SHIFTS):
+            if any(arg.dtype.kind > Kind.INT for arg in args):
+                raise InputError("&, |, ^, ~, << and >> take integers or conditions, not floats")
+            if op in SHIFTS:
+                return self._shift(op, args[0], args[1], indexing)
+            if all(arg.dtype == bool_ for arg in args):
+                return self.apply(BITWISE[op], *args)
         try:
             plain = untyped(op, args)
         except InputError:
@@ -66,10 +90,28 @@ class Arithmetic:
         common = self.types.choose(lambda: self._common(op, operands, indexing))
         if indexing and common == i64:
             operands = tuple(map(widened, operands))
-        if op == "round" and common.kind <= Kind.INT:
+        if op in ROUNDINGS and common.kind <= Kind.INT:
             return converted(operands[0], common)
         result = signature(op, [common] * len(args))[1]
         return Op(op, (*condition, *(converted(arg, common) for arg in operands)), result)
+
+    def _shift(self, op: str, value: Expr, count: Expr, indexing: bool) -> Expr:
+        """A chip's shift takes counts below the type's width. Python's takes any, and moves all bits out."""
+        if (known := number(count)) is not None:
+            if known < 0:
+                raise InputError("the count of a shift is at least 0")
+            if isinstance(value, Affine):
+                factor = 1 << min(int(known), MAX_CONSTANT_BITS - 1 if op == "shr" else MAX_CONSTANT_BITS)
+                return self.apply("mul" if op == "shl" else "floordiv", value, literal(factor))
+        counts = self.intervals.of(count)
+        dtype = self.types.choose(lambda: self._shifted_in(op, value, count, indexing))
+        last, value = literal(dtype.bits - 1), converted(value, dtype)
+        within = count if counts.low >= 0 else self.apply("max", count, literal(0))
+        within = within if counts.high < dtype.bits else self.apply("min", within, last)
+        shifted = Op(op, (value, converted(within, dtype)), dtype)
+        if counts.high < dtype.bits or (op == "shr" and not dtype.unsigned):
+            return shifted
+        return Op("select", (self.apply("le", count, last), shifted, Const(0, dtype)), dtype)
 
     def subscript(self, index: Expr, size: int) -> Expr:
         self.types.place += 1
@@ -81,7 +123,7 @@ class Arithmetic:
         """Return whether `total = op(total, value)` is a reduction: converting the value first changes nothing."""
         self.types.place += 1
         dtype = total.dtype
-        if op not in ("add", "mul", "max", "min") or value.dtype.kind > dtype.kind:
+        if op not in ("add", "mul", "max", "min") or value.dtype.kind > dtype.kind or dtype in MINIFLOATS:
             return False
 
         def needed() -> DType:
@@ -107,6 +149,8 @@ class Arithmetic:
         return common.settled()
 
     def _integer(self, op: str, operands: Sequence[Expr], common: DType, indexing: bool) -> DType:
+        if common == u64:
+            return self._with_u64(op, operands, indexing)
         indices = [operand for operand in operands if isinstance(operand, Affine)]
         for index in indices:
             if not index.terms and not self.intervals.of(index).fits(i64):
@@ -119,11 +163,31 @@ class Arithmetic:
         if op in _CHOOSING or (op in ("floordiv", "mod") and (number(operands[1]) or 0) > 0):
             return common
         if common == u32:
-            return i64 if indexing else u32
+            return i64 if indexing and op not in BITWISE else u32
         if common == i64 or any(self._data_bits(operand) >= i32.bits for operand in operands):
             return promote(common, i32)
         exact = self.intervals.unwrapped(op, operands)
         return i64 if (indexing or indices or op == "pow") and exact and not exact.fits(i32) else i32
+
+    def _shifted_in(self, op: str, value: Expr, count: Expr, indexing: bool) -> DType:
+        """The count has no say in the type, but a shift of narrow data or of a literal widens rather than wraps."""
+        if self._data_bits(value) >= i32.bits:
+            return value.dtype
+        values, counts = self.intervals.of(value), self.intervals.of(count)
+        most = min(max(counts.high, 0), i64.bits) if op == "shl" else 0
+        fits = Interval(values.low << most, values.high << most).fits(i32) and value.dtype.bits <= i32.bits
+        return i32 if fits else u64 if value.dtype == u64 else i64
+
+    def _with_u64(self, op: str, operands: Sequence[Expr], indexing: bool) -> DType:
+        """No type holds both a u64 and a negative number."""
+        for operand in operands:
+            if isinstance(operand, Affine) and not operand.terms and operand.const >> u64.bits > 0:
+                raise InputError(f"the integer {operand.const} needs over 64 bits")
+            if op not in _WRAPPING and self.intervals.of(operand).low < 0:
+                raise InputError(
+                    "a u64 meets an integer that may be negative; cast one of them, as in i64(x) or u64(y)"
+                )
+        return i64 if indexing and op in ("sub", "neg") else u64
 
     def _never_negative(self, exponent: Expr) -> bool:
         if self.intervals.of(exponent).low >= 0 or (isinstance(exponent, Op) and exponent.op == "abs"):

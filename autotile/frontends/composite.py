@@ -50,7 +50,7 @@ def _kernel(composite: Composite) -> Kernel:
     outputs: list[te.Tensor] = []
     for number, op in enumerate(ops):
         try:
-            outputs += _run(op, graph, results, targets)
+            outputs += [tensor for part in op.parts() for tensor in _run(part, graph, results, targets)]
         except InputError as error:
             raise InputError(error.cause, f"op_desc[{number}] ({op.name})") from None
     for desc in composite.output_desc:
@@ -85,7 +85,7 @@ def _run(op: OpDesc, graph: Graph, results: set[str], targets: set[str]) -> list
     elif op.name == "Custom":
         raise InputError("a Custom op carries a program of its own, which autotile does not read")
     else:
-        raise unknown("op", op.name, [*OPERATORS, *_ASSIGNS])
+        raise unknown("op", op.name, [*OPERATORS, *_ASSIGNS, "Split"])
 
     wanted = name in results and not application.flag("fake_output")
     # A view of a tensor that is overwritten later must keep the old contents.

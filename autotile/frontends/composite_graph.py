@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -47,13 +47,36 @@ class Attribute(Struct, frozen=True):
 
 class OpDesc(Struct, frozen=True):
     name: str
-    output_desc: Annotated[list[TensorDesc], Meta(min_length=1, max_length=1)]
+    output_desc: Annotated[list[TensorDesc], Meta(min_length=1)]
     input_desc: list[list[TensorDesc]] | None = None
     attr: list[Attribute] | dict[str, Any] | None = None
 
     @property
     def operands(self) -> list[TensorDesc]:
         return [tensor for group in self.input_desc or () for tensor in group]
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        given = self.attr or {}
+        return given if isinstance(given, dict) else {each.name: each.value for each in given}
+
+    def parts(self) -> Iterator[OpDesc]:
+        """Yield ops of one result each. Those of a Split are slices."""
+        if self.name != "Split":
+            if len(self.output_desc) > 1:
+                raise InputError(f"it has one result, not {len(self.output_desc)}")
+            yield self
+            return
+        application = Application(self, Graph(False), [])
+        shape = self.operands[0].extents if self.operands else ()
+        axis, start = application.axes("axis", len(shape), 0)[0], 0
+        lengths = [result.extents[axis] if len(result.extents) == len(shape) else 0 for result in self.output_desc]
+        if sum(lengths) != shape[axis]:
+            raise InputError(f"the results do not add up to {list(shape)}")
+        for result, length in zip(self.output_desc, lengths, strict=True):
+            begin, end = ([0] * axis + [start], [*shape[:axis], start := start + length])
+            bounds = {"begin": begin, "end": end, "strides": [1] * len(end)}
+            yield OpDesc("StridedSlice", [result], [self.operands[:1]], bounds)
 
 
 class Composite(Struct, frozen=True):
@@ -100,6 +123,11 @@ class Value(Struct, frozen=True):
         if any(extent not in (1, size) for extent, size, _ in pairs):
             raise InputError(f"shape {list(self.shape)} does not broadcast to {list(shape)}")
         return self.at([i if extent == size else 0 for extent, size, i in pairs])
+
+    def padded(self, index: Index, fill: Any = 0) -> te.Node:
+        """The element, or `fill` where the index lies outside."""
+        inside = [(i >= 0) & (i < size) for i, size in zip(map(te.node, index), self.shape, strict=True)]
+        return te.if_then_else(te.all(*inside), self.at(index), fill)
 
     def reshaped(self, shape: tuple[int, ...]) -> Value:
         if shape == self.shape:
@@ -199,8 +227,7 @@ class Application:
         """Return an attribute by name, or the constant operand that replaces it in format version 2."""
         if operand is not None and operand < len(self.operands) and self.op.operands[operand].value is not UNSET:
             return self.op.operands[operand].value
-        given = self.op.attr or {}
-        value = (given if isinstance(given, dict) else {a.name: a.value for a in given}).get(name, default)
+        value = self.op.attributes.get(name, default)
         if value is UNSET:
             raise InputError(f"the attribute {name} is missing")
         return value
@@ -212,6 +239,9 @@ class Application:
             if count in (0, len(values)):
                 return values
         raise InputError(f"{name} is {value!r}, not {count or 'a list of'} integers")
+
+    def number(self, name: str) -> float:
+        return _number(TensorDesc(name, [], "", value=self.attribute(name)))
 
     def flag(self, name: str) -> bool:
         """Return a boolean attribute, False by default. Some writers quote it, so "false" must not count as true."""
@@ -231,3 +261,10 @@ class Application:
     def compute(self, element: Element, loops: Sequence[str | None] | None = None) -> Value:
         name = self.result.tensor_name
         return self.graph.compute(name, self.shape, self.dtype, element, self.result.fractal, loops)
+
+    def accumulate(self, wide: DType, body: Element, loops: Sequence[str | None]) -> Value:
+        """Add a reduction in the type `wide`. If the result has another type, it is cast from a tensor named `_acc`."""
+        name, is_matmul = self.result.tensor_name, "m" in loops
+        fractal, same = self.result.fractal and is_matmul, wide == self.dtype
+        total = self.graph.compute(name if same else f"{name}_acc", self.shape, wide, body, fractal, loops)
+        return total if same else self.compute(total.at, loops if is_matmul else None)

@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from autotile.errors import InputError
 from autotile.frontends import tensor_expr as te
 from autotile.frontends.composite_graph import (
     Application,
-    Element,
     Index,
     Value,
     fractal_index,
     logical_index,
     logical_shape,
 )
-from autotile.ir.dtypes import DType, Kind, f32, i32
+from autotile.frontends.composite_windows import conv2d, pool2d
+from autotile.ir.dtypes import Kind, f32, i32
 
 Operator = Callable[[Application], Value]
-
-
-def _padded(x: Value, index: Index, fill: Any = 0) -> te.Node:
-    inside = [(i >= 0) & (i < size) for i, size in zip(map(te.node, index), x.shape, strict=True)]
-    return te.if_then_else(te.all(*inside), x.at(index), fill)
 
 
 def _elementwise(function: Callable[..., te.Node], arity: int | None) -> Operator:
@@ -39,13 +33,20 @@ def _elementwise(function: Callable[..., te.Node], arity: int | None) -> Operato
                 full = logical_shape(op.shape)
                 sizes = zip(x.shape, full[-len(x.shape) :], strict=False)
                 grown = tuple(n if 1 < size < n and n - size < op.shape[-1] else size for size, n in sizes)
-                wide = x if grown == x.shape else Value(grown, partial(_padded, x))
+                wide = x if grown == x.shape else Value(grown, x.padded)
                 return wide.broadcast(logical_index(index), full)
             return x.broadcast(index, op.shape)
 
         return op.compute(lambda index: function(*(element(x, index) for x in operands)))
 
     return operator
+
+
+def _clip(op: Application) -> Value:
+    if len(op.operands) == 3:
+        return _elementwise(lambda x, low, high: te.min(te.max(x, low), high), 3)(op)
+    low, high = op.number("min_value"), op.number("max_value")
+    return _elementwise(lambda x: te.min(te.max(x, low), high), 1)(op)
 
 
 def _total(*terms: te.Node) -> te.Node:
@@ -57,14 +58,6 @@ def _total(*terms: te.Node) -> te.Node:
 def _divide(a: te.Node, b: te.Node) -> te.Node:
     """Return a / b. Integers are divided exactly, truncating towards zero."""
     return a / b if max(a.type.kind, b.type.kind) > Kind.INT else (a - te.call("fmod", a, b)) // b
-
-
-def _accumulate(op: Application, wide: DType, body: Element, loops: Sequence[str | None]) -> Value:
-    """Add the reduction in the type `wide`. If the result has another type, it is cast from a tensor named `_acc`."""
-    name, is_matmul = op.result.tensor_name, "m" in loops
-    fractal = op.result.fractal and is_matmul
-    total = op.graph.compute(name if wide == op.dtype else f"{name}_acc", op.shape, wide, body, fractal, loops)
-    return total if wide == op.dtype else op.compute(total.at, loops if is_matmul else None)
 
 
 def _reduce(kind: str, op: Application) -> Value:
@@ -80,7 +73,7 @@ def _reduce(kind: str, op: Application) -> Value:
         place = dict(zip(kept, index, strict=False)) | axes
         return te.reduction(kind, x.at([place[k] for k in range(rank)]), list(axes.values()))
 
-    return _accumulate(op, wide, body, [None if k in axes else f"d{k}" for k in kept] or [None])
+    return op.accumulate(wide, body, [None if k in axes else f"d{k}" for k in kept] or [None])
 
 
 def _positive(x: te.Node) -> te.Node:
@@ -121,28 +114,13 @@ def _matmul(op: Application) -> Value:
         return te.sum(x * b.broadcast([*batch, k, n], (*shape[:-2], *b.shape[-2:])), axis=k)
 
     if not bias:
-        return _accumulate(op, wide, product, loops)
+        return op.accumulate(wide, product, loops)
     total = op.graph.compute(f"{op.result.tensor_name}_acc", op.shape, wide, product, blocked, loops)
     row = bias[0].reshaped((math.prod(bias[0].shape),))
     if not 0 <= shape[-1] - row.shape[0] < (op.shape[-1] if blocked else 1):
         raise InputError(f"the bias has {row.shape[0]} elements for {shape[-1]} columns")
-    element = row.at if row.shape[0] == shape[-1] else partial(_padded, row)
+    element = row.at if row.shape[0] == shape[-1] else row.padded
     return op.compute(lambda i: total.at(i) + element((logical_index(i) if blocked else i)[-1:]), loops)
-
-
-def _conv2d(op: Application) -> Value:
-    x, w = op.take(2)
-    if {len(x.shape), len(w.shape), len(op.shape)} != {4} or any(op.integers("pad_list", [])):
-        raise InputError("only NHWC convolutions without padding are read")
-    stride, dilation = ([1, 1, *op.integers(name, [])][-2:] for name in ("stride", "dilation"))
-    r, s, c = (te.reduce_axis((0, w.shape[k]), f"d{k + 3}") for k in (1, 2, 3))
-
-    def body(index: Index) -> te.Node:
-        n, row, column, o = index
-        pixel = x.at([n, row * stride[0] + r * dilation[0], column * stride[1] + s * dilation[1], c])
-        return te.sum(pixel * w.at([o, r, s, c]), axis=[r, s, c])
-
-    return _accumulate(op, f32, body, [f"d{k}" for k in range(4)])
 
 
 def _reshape(op: Application) -> Value:
@@ -175,7 +153,7 @@ def _trans_data(op: Application) -> Value:
     (x,) = op.take(1)
     formats = op.attribute("src_format"), op.attribute("dst_format")
     if formats[1] == "FRACTAL_NZ" and len(op.shape) == len(x.shape) + 2 >= 4:
-        element = x.at if logical_shape(op.shape) == x.shape else partial(_padded, x)
+        element = x.at if logical_shape(op.shape) == x.shape else x.padded
         return op.compute(lambda index: element(logical_index(index)))
     if formats[0] == "FRACTAL_NZ" and len(x.shape) == len(op.shape) + 2 >= 4:
         return op.compute(lambda index: x.at(fractal_index(index)))
@@ -187,7 +165,7 @@ def _pad(op: Application) -> Value:
     head, tail = (op.integers(name, count=len(x.shape)) for name in ("head", "tail"))
     op.expect([sum(sizes) for sizes in zip(head, x.shape, tail, strict=True)])
     fill = op.attribute("pad_val", 0)
-    return op.compute(lambda index: _padded(x, [i - h for i, h in zip(index, head, strict=True)], fill))
+    return op.compute(lambda index: x.padded([i - h for i, h in zip(index, head, strict=True)], fill))
 
 
 def _slice(op: Application) -> Value:
@@ -259,6 +237,7 @@ def _one_hot(op: Application) -> Value:
 
 
 _UNARY = {name: name.lower() for name in ("Neg", "Abs", "Exp", "Log", "Sqrt", "Rsqrt", "Tanh", "Sin", "Cos")}
+_UNARY |= {"Expm1": "expm1", "Log1p": "log1p", "Floor": "floor", "Ceil": "ceil"}
 _UNARY |= {"Erf": "erf", "Round": "round", "IsNan": "isnan", "IsInf": "isinf", "LogicalNot": "not"}
 _UNARY |= {"CReal": "real", "CImag": "imag"}
 _BINARY = {"Add": "add", "TensorAdd": "add", "Sub": "sub", "Mul": "mul"}
@@ -274,7 +253,9 @@ OPERATORS: dict[str, Operator] = {
     "AddN": _elementwise(_total, None),
     "Cast": _elementwise(lambda x: x, 1),  # every result is converted to its declared type
     "Reciprocal": _elementwise(lambda x: 1 / x, 1),
-    "Expm1": _elementwise(lambda x: te.exp(x) - 1, 1),
+    "Relu": _elementwise(lambda x: te.max(x, 0), 1),
+    "ReLU": _elementwise(lambda x: te.max(x, 0), 1),
+    "Clip": _clip,
     "Sign": _elementwise(lambda x: (x > 0).astype(x.type) - (x < 0).astype(x.type), 1),
     "IsFinite": _elementwise(lambda x: abs(x) < math.inf, 1),
     "ZerosLike": _elementwise(lambda _: te.const(0), 1),
@@ -288,7 +269,8 @@ OPERATORS: dict[str, Operator] = {
     "ElemAny": _any,
     "MatMul": _matmul,
     "BatchMatMul": _matmul,
-    "Conv2D": _conv2d,
+    "Conv2D": conv2d,
+    "Pool2D": pool2d,
     "Reshape": _reshape,
     "ExpandDims": _reshape,
     "EquivFormat": _reshape,

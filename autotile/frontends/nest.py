@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import ast
 import itertools
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 from msgspec import Struct, structs
 
 from autotile.errors import InputError, Position, unknown
 from autotile.frontends.arithmetic import Arithmetic, Types
+from autotile.frontends.nest_conditions import Implications, affine_part, assignments, is_overwritten, keeps_place
 from autotile.frontends.nest_ragged import bound, hull
 from autotile.frontends.nest_syntax import parse_nest, plain_spaces
 from autotile.frontends.nest_values import OPERATORS, Scope, Variable, called
 from autotile.frontends.open_nest import OpenBuilder
 from autotile.frontends.privatisation import privatised
 from autotile.ir.affine import Affine, constant, iterator
-from autotile.ir.builder import MAX_LOOPS, KernelBuilder, reads_data, unique
-from autotile.ir.conversions import summand
-from autotile.ir.dtypes import f32, is_half, promote
-from autotile.ir.expr import MAX_DEPTH, Expr, Load, Op, apply, combined, constraint, loads, number
+from autotile.ir.builder import MAX_LOOPS, KernelBuilder, OutOfBounds, reads_data, unique
+from autotile.ir.conversions import converted, summand
+from autotile.ir.dtypes import DType, bool_, f32, is_half, promote
+from autotile.ir.expr import MAX_DEPTH, Const, Expr, Load, Op, apply, combined, constraint, loads, number
 from autotile.ir.isl import box_constraints, set_text
 from autotile.ir.kernel import Access, Kernel, Promises, Role, Tensor
 from autotile.ir.promises import with_promises
@@ -103,9 +106,12 @@ class _Reader:
         self.bounding: dict[str, Position] = {}  # the tensors in ragged bounds
         self.promises: list[tuple[Promises, ast.expr]] = []
         self.conditions = 0  # how many `if`s are open
+        self.assignments = Counter[str]()  # to each name in the text
+        self.scalars: dict[Load, Expr] = {}  # those that are set once, from inputs
 
     def read(self, function: ast.FunctionDef) -> Kernel:
         arguments = function.args
+        self.assignments.update(name for name, _ in assignments(function.body))
         with self.scope.at(function):
             if arguments.vararg or arguments.kwarg or arguments.defaults or any(arguments.kw_defaults):
                 raise InputError("parameters are tensors, with no defaults, * or **")
@@ -132,10 +138,12 @@ class _Reader:
         return kernel
 
     def declare(self, name: str, annotation: ast.expr, role: Role, context: _Context) -> None:
-        """Declare a tensor. It gets one more dimension per enclosing loop, to be private to the iteration."""
         if name in self.scope.names:
             raise InputError(f"{name} is already defined")
-        dtype, shape = self.scope.annotation(annotation)
+        self.scope.names[name] = self.private(name, *self.scope.annotation(annotation), role, context)
+
+    def private(self, name: str, dtype: DType, shape: Sequence[Affine], role: Role, context: _Context) -> Variable:
+        """Declare a tensor. It gets one more dimension per enclosing loop, to be private to the iteration."""
         box = self.builder.box(context.domain)
         ranges = box[0] if box else [range(1)] * len(context.loops)
         implied = {ragged.consecutive for ragged in context.ragged}  # a row belongs to one group
@@ -147,7 +155,7 @@ class _Reader:
             self.builder.declare_open(tensor, [*(constant(n) if n else None for n in extents), *shape])
         else:
             self.builder.declare(tensor)
-        self.scope.names[name] = Variable(tensor, private)
+        return Variable(tensor, private)
 
     def block(self, body: list[ast.stmt], context: _Context) -> None:
         defined = len(self.scope.names)
@@ -164,18 +172,15 @@ class _Reader:
                 self.loop(node, context)
             case ast.If(test, body, orelse):
                 with self.scope.at(test):
-                    condition = self.scope.condition(test)
-                    holds, fails = context.under(condition), context.under(apply("not", condition))
-                first = len(self.builder.statements)
+                    holds, fails = self.branches(node, self.scope.condition(test), context)
                 self.conditions += 1
                 self.block(body, holds)
                 self.block(orelse, fails)
                 self.conditions -= 1
-                self.check_guard(condition, first, len(context.loops))
             case ast.AnnAssign(ast.Name(name) as target, annotation, value):
                 self.declare(name, annotation, "temporary", context)
                 if value is not None:
-                    self.assign(target, None, value, context)
+                    self.assign(target, None, value, context, once=self.assignments[name] == 1)
             case ast.Assign([target], value):
                 self.assign(target, None, value, context)
             case ast.AugAssign(target, op, value) if type(op) in OPERATORS:
@@ -209,17 +214,15 @@ class _Reader:
         variable = self.scope.names.get(node.id)
         return variable.tensor.name if isinstance(variable, Variable) else node.id
 
-    def check_guard(self, condition: Expr, first: int, depth: int) -> None:
-        """Refuse a write to what the condition reads, except in the last statement: each one evaluates it again."""
-        read = {load.tensor for load in loads(condition)}
-        guarded = self.builder.statements[first:] if read else []
-        for statement in guarded:
-            if statement.write.tensor in read and (statement is not guarded[-1] or len(statement.loops) > depth):
-                raise InputError(
-                    f"{statement.write.tensor} is written under a condition that reads it; "
-                    "store the condition in a bool first",
-                    statement.position,
-                )
+    def branches(self, node: ast.If, condition: Expr, context: _Context) -> tuple[_Context, _Context]:
+        """Each statement evaluates its guard anew, so a condition that the branches change is kept in a bool."""
+        if not is_overwritten(node):
+            return context.under(condition), context.under(apply("not", condition))
+        kept, affine = self.private("condition", bool_, (), "temporary", context), affine_part(condition)
+        element = Load(kept.tensor.name, kept.private, bool_)
+        value = Op("select", (affine, condition, Const(False, bool_)), bool_) if affine else condition
+        self.add(element, value, context, self.scope.position(node.test))
+        return (context.under(affine) if affine else context).under(element), context.under(apply("not", element))
 
     def loop(self, node: ast.For, context: _Context) -> None:
         match node:
@@ -295,7 +298,8 @@ class _Reader:
             self.builder.check_bounds(Access(load, context.domain, True, False, True), context.loops, place)
         return found
 
-    def assign(self, target: ast.expr, op: str | None, source: ast.expr, context: _Context) -> None:
+    def assign(self, target: ast.expr, op: str | None, source: ast.expr, context: _Context, once: bool = False) -> None:
+        """Set `once` if nothing else writes the target."""
         scope = self.scope
         if isinstance(target, ast.Name) and target.id not in scope.names:
             raise InputError(f"{target.id} is not declared; give it a type, as in `{target.id}: f32 = ...`")
@@ -318,19 +322,30 @@ class _Reader:
         commutes = op is not None and scope.arithmetic.commutes(op, write, value)
         if op is not None and not commutes:
             value, op = scope.arithmetic.apply(op, write, value), None
-        count = len(self.builder.statements)
-        self.builder.add(
-            context.loops,
-            context.nest,
-            context.domain,
-            write,
-            value,
-            reduction=op,
-            guard=context.guard,
-            positions=scope.references | {write: position},
-            ragged=context.ragged,
-            running=running and commutes,
-        )
+        if op in ("max", "min") and keeps_place(self.builder.statements, context.nest, write, value):
+            beats = scope.arithmetic.apply("gt" if op == "max" else "lt", value, write)
+            value, op = scope.arithmetic.apply("select", beats, value, write), None  # Python's own, which skips a NaN
+        self.add(write, value, context, position, op, running and commutes and op is not None)
+        if once and all(load in self.scalars or load.tensor not in self.assignments for load in loads(value)):
+            self.scalars[write] = converted(value, write.dtype)
+
+    def add(
+        self,
+        write: Load,
+        value: Expr,
+        context: _Context,
+        position: Position,
+        op: str | None = None,
+        running: bool = False,
+    ) -> None:
+        count, positions = len(self.builder.statements), self.scope.references | {write: position}
+        add = partial(self.builder.add, reduction=op, guard=context.guard, ragged=context.ragged, running=running)
+        try:
+            add(context.loops, context.nest, context.domain, write, value, positions=positions)
+        except OutOfBounds:  # unless a condition on data rules those instances out
+            known = Implications(self.builder.isl, len(context.loops), context.domain, context.ragged, self.scalars)
+            context = context.under(implied) if context.guard and (implied := known.of(context.guard)) else context
+            add(context.loops, context.nest, context.domain, write, known.narrowed(value), positions=positions)
         for statement in self.builder.statements[count:]:
             for access in statement.accesses:
                 always = statement.rectangular and access.domain == statement.domain and access.exact
@@ -338,7 +353,7 @@ class _Reader:
                 if access.reads and unset and always and len(context.constraints) == len(context.loops):
                     raise InputError(f"{access.tensor} is read before anything is written to it")
         self.written.add(write.tensor)
-        scope.references.clear()
+        self.scope.references.clear()
 
     def total(self, terms: list[ast.expr]) -> Expr:
         """The sum of several terms in f32, as if each were added to a 16-bit sum on its own."""

@@ -27,7 +27,7 @@ _PERHAPS_BEFORE_KEYWORD = re.compile(rf"[0-9](?=[a-zA-Z_.])[a-fA-F_.xXjJ]*{_KEYW
 _FIRST_CODE = re.compile(r"^([ \t]*)[^\s#]", re.M)
 _MAX_DIGITS = 3000  # Python cannot print a much longer number, even in a message
 _LONG_NUMBER = re.compile(rf"(?<!\w)[0-9]\w{{{_MAX_DIGITS}}}")
-_ARITHMETIC = ("+", "-", "*", "/", "//", "%", "**")
+_ARITHMETIC = ("+", "-", "*", "/", "//", "%", "**", "&", "|", "^", "<<", ">>")
 _ASSIGNMENTS = ("=", *(f"{operator}=" for operator in _ARITHMETIC))
 
 
@@ -39,7 +39,7 @@ def parse_nest(text: str, file: str, function: str | None = None) -> list[ast.st
     # Under an `if`, indented text parses with its columns unchanged.
     source = f"if 1:\n{source}" if indented else source
     try:
-        if sum(map(source.count, "=+-*/%")) > MAX_STATEMENTS or _LONG_NUMBER.search(source):
+        if sum(map(source.count, "=+-*/%&|^<>")) > MAX_STATEMENTS or _LONG_NUMBER.search(source):
             with contextlib.suppress(tokenize.TokenError, IndentationError):  # the parser gives a better message
                 _check_limits(source, function)
         body = _parse(source).body

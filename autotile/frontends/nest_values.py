@@ -19,7 +19,7 @@ from autotile.ir.affine import Affine
 from autotile.ir.builder import check_subscript, reads_data
 from autotile.ir.conversions import converted, widened
 from autotile.ir.dtypes import DTYPES, DType, Kind, bool_, dtype_named
-from autotile.ir.expr import MATH, MAX_CONSTANT_BITS, MAX_DEPTH, Expr, Load, cast, literal, number
+from autotile.ir.expr import MATH, MAX_DEPTH, ROUNDINGS, Expr, Load, cast, literal, number
 from autotile.ir.kernel import Tensor
 
 OPERATORS: dict[type[ast.AST], str] = {
@@ -30,6 +30,12 @@ OPERATORS: dict[type[ast.AST], str] = {
     ast.Pow: "pow",
     ast.FloorDiv: "floordiv",
     ast.Mod: "mod",
+    ast.BitAnd: "bitand",
+    ast.BitOr: "bitor",
+    ast.BitXor: "bitxor",
+    ast.LShift: "shl",
+    ast.RShift: "shr",
+    ast.Invert: "bitnot",
     ast.USub: "neg",
     ast.Not: "not",
     ast.And: "and",
@@ -41,7 +47,8 @@ OPERATORS: dict[type[ast.AST], str] = {
     ast.Eq: "eq",
     ast.NotEq: "ne",
 }
-_UNARY = ("abs", "round", *MATH)
+_UNARY = ("abs", "sigmoid", *ROUNDINGS, *MATH)
+_CONSTANTS = ("inf", "pi", "e")  # of math, or of NumPy or torch
 
 
 class Variable(Struct, frozen=True):
@@ -155,22 +162,22 @@ class Scope:
                 return literal(given)
             case ast.Name(name):
                 return self._name(name, node)
-            case ast.Attribute(ast.Name(), "inf"):
-                return literal(math.inf)
+            case ast.Attribute(ast.Name(), name) if name in _CONSTANTS:
+                return literal(getattr(math, name))
+            case ast.Call(ast.Name("float"), [ast.Constant(str(text))], []):
+                return _float(text)
             case ast.Subscript(ast.Name(name)):
                 return self._element(name, indices(node), node, depth)
             case ast.Subscript(ast.Subscript()):
                 raise InputError("write an element as X[i, j], not X[i][j]")
             case ast.BinOp(left, op, right) if type(op) in OPERATORS:
                 return apply(OPERATORS[type(op)], value(left), value(right))
-            case ast.BinOp(left, ast.LShift() | ast.RShift() as op, right):
-                return _shift(op, number(value(left)), number(value(right)))
             case ast.UnaryOp(ast.UAdd(), operand):
                 return value(operand)
             case ast.UnaryOp(ast.Not(), operand):
                 return apply("not", self.condition(operand, depth))
-            case ast.UnaryOp(ast.USub(), operand):
-                return apply("neg", value(operand))
+            case ast.UnaryOp(ast.USub() | ast.Invert() as op, operand):
+                return apply(OPERATORS[type(op)], value(operand))
             case ast.BoolOp(op, operands):
                 return self._chain(OPERATORS[type(op)], list(map(value, operands)), indexing)
             case ast.Compare(left, ops, others) if all(type(op) in OPERATORS for op in ops):
@@ -200,6 +207,8 @@ class Scope:
             return self._chain(name, args, indexing)
         if name == "running_max":
             raise InputError("running_max is written as `x = running_max(x, v)`")
+        if name.startswith("float8_"):
+            dtype_named(name)  # it knows the types that are mistaken for ours
         if name not in (*DTYPES, *_UNARY, "ragged"):
             raise unknown("function", name, ["max", "min", "running_max", "ragged", *_UNARY, *DTYPES])
         if len(args) != 1:
@@ -210,7 +219,12 @@ class Scope:
             return widened(args[0])
         if name in DTYPES:
             return converted(args[0], DTYPES[name])
-        return self.arithmetic.apply(name, args[0], indexing=indexing)
+        apply = partial(self.arithmetic.apply, indexing=indexing)
+        if name == "sigmoid":
+            return apply(
+                "div", literal(1), apply("add", literal(1), apply("exp", apply("mul", literal(-1.0), args[0])))
+            )
+        return apply(name, args[0])
 
     def _name(self, name: str, node: ast.expr) -> Expr:
         found = self.names.get(name)
@@ -256,9 +270,8 @@ def called(node: ast.expr) -> str:
     return node.attr if isinstance(node, ast.Attribute) else ast.unparse(node)
 
 
-def _shift(op: ast.operator, value: float | None, count: float | None) -> Expr:
-    """Fold a shift of constants, as in the size `1 << 20`."""
-    if not isinstance(value, int) or not isinstance(count, int) or count < 0:
-        raise InputError("a shift takes two constant integers, the second at least 0")
-    count = min(count, MAX_CONSTANT_BITS)  # any further gives the same result, or the same refusal
-    return literal(value << count if isinstance(op, ast.LShift) else value >> count)
+def _float(text: str) -> Expr:
+    try:
+        return literal(float(text))
+    except ValueError:
+        raise InputError(f'{text!r:.40} is not a number; infinity is float("inf")') from None

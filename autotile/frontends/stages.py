@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 from msgspec import Struct
 
@@ -14,7 +15,20 @@ from autotile.ir.affine import ZERO, constant, iterator
 from autotile.ir.builder import KernelBuilder, unique
 from autotile.ir.conversions import converted
 from autotile.ir.dtypes import Kind, bool_
-from autotile.ir.expr import MAX_DEPTH, Const, Expr, Load, apply, cast, identity, literal, number
+from autotile.ir.expr import (
+    MAX_DEPTH,
+    SHIFTS,
+    Const,
+    Expr,
+    Load,
+    apply,
+    cast,
+    iterators,
+    literal,
+    loads,
+    number,
+    replaced,
+)
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Role, Tensor
 
@@ -25,16 +39,19 @@ class Stage(Struct, frozen=True):
     write: Load
     value: Expr
     reduction: str | None = None
+    joins: bool = False  # it runs in the loops of the stage before it
 
 
-def read_tensors(outputs: Sequence[te.Tensor], sizes: Mapping[str, int]) -> Kernel:
-    for tensor in outputs:
-        if tensor.body is None:
-            raise InputError(f"{tensor.name} is a placeholder; pass the result of te.compute")
+def read_tensors(arguments: Sequence[te.Tensor], sizes: Mapping[str, int]) -> Kernel:
+    """The computed ones are the outputs. If the arguments hold inputs too, they give the order of the parameters."""
+    if not (outputs := [tensor for tensor in arguments if tensor.body is not None]):
+        raise InputError(f"{arguments[-1].name} is a placeholder; pass the result of te.compute")
     lowering = Lowering(sizes)
-    stages = lowering.lower(needed(outputs), outputs)
+    stages = lowering.lower(needed(arguments), outputs)
     check_known("size", sorted(sizes), lowering.sizes)
-    return assemble(outputs[-1].name, lowering.tensors.values(), stages, lowering.sizes)
+    listed = [lowering.names[tensor] for tensor in arguments if len(outputs) < len(arguments)]
+    tensors = [lowering.tensors[name] for name in dict.fromkeys([*listed, *lowering.tensors])]
+    return assemble(outputs[-1].name, tensors, stages, lowering.sizes)
 
 
 def needed(outputs: Sequence[te.Tensor]) -> list[te.Tensor]:
@@ -45,10 +62,11 @@ def needed(outputs: Sequence[te.Tensor]) -> list[te.Tensor]:
     while stack:
         item, finished = stack.pop()
         if finished and isinstance(item, te.Tensor):
-            order.append(item)
+            order += item.siblings or [item]
         elif id(item) not in seen:
             seen.add(id(item))
             if isinstance(item, te.Tensor):
+                seen.update(map(id, item.siblings))
                 stack += [(item, True)] + ([] if item.body is None else [(item.body, False)])
             else:
                 stack += [(item.item, False)] if item.op == "load" else []
@@ -61,9 +79,10 @@ def assemble(name: str, tensors: Iterable[Tensor], stages: Sequence[Stage], size
     for tensor in tensors:
         builder.declare(tensor)
     loop_ids = itertools.count()
+    nest: list[int] = []
     for stage in stages:
         domain = box_text([range(n) for n in stage.extents])
-        nest = [next(loop_ids) for _ in stage.loops]
+        nest = nest if stage.joins else [next(loop_ids) for _ in stage.loops]
         try:
             with builder.isl.limited():
                 builder.add(stage.loops, nest, domain, stage.write, stage.value, reduction=stage.reduction)
@@ -77,7 +96,7 @@ class Lowering:
         self.given = sizes
         self.sizes: dict[str, int] = {}
         self.tensors: dict[str, Tensor] = {}
-        self._names: dict[te.Tensor, str] = {}
+        self.names: dict[te.Tensor, str] = {}
         self._values: dict[int, Expr] = {}  # by id: nodes overload ==
         self._builder = KernelBuilder()
         self._enter([])
@@ -93,7 +112,7 @@ class Lowering:
             role: Role = "output" if tensor in results else "input" if tensor.body is None else "temporary"
             # Default names repeat by the thousand, so count them rather than search from 1 each time.
             count = taken[tensor.name] = taken.get(tensor.name, -1) + 1
-            name = self._names[tensor] = unique(f"{tensor.name}_{count}" if count else tensor.name, self.tensors)
+            name = self.names[tensor] = unique(f"{tensor.name}_{count}" if count else tensor.name, self.tensors)
             shape = tuple(self._integer(size) for size in tensor.shape)
             self.tensors[name] = Tensor(name, tensor.type, shape, role, tensor.fractal)
         stages: list[Stage] = []
@@ -106,9 +125,9 @@ class Lowering:
 
     def _stages(self, tensor: te.Tensor) -> Iterator[Stage]:
         body = tensor.body
-        if body is None:
+        if body is None or tensor in tensor.siblings[1:]:
             return
-        op, reduced = body.item if body.op == "reduce" else (None, [])
+        op, reduced = body.item if body.op == "reduce" else (None, body.item[0].axes if tensor.siblings else [])
         kept = [axis for axis in tensor.axes if axis is not None]
         self._values = {}
         self._enter([])
@@ -121,11 +140,35 @@ class Lowering:
             extents.append(self._integer(axis.stop) - start)
         self._enter(extents)
         subscripts = tuple(ZERO if axis is None else self._values[id(axis)] for axis in tensor.axes)
-        write = Load(self._names[tensor.storage], subscripts, tensor.type)
-        if op:
-            start_value = literal(identity(op, tensor.type))
-            yield Stage(tuple(loops[: len(kept)]), tuple(extents[: len(kept)]), write, start_value)
-        yield Stage(tuple(loops), tuple(extents), write, self._value(body.args[0] if op else body, 0), op)
+        write = Load(self.names[tensor.storage], subscripts, tensor.type)
+        outer = partial(Stage, tuple(loops[: len(kept)]), tuple(extents[: len(kept)]))
+        inner = partial(Stage, tuple(loops), tuple(extents))
+        starts = body.item[0].starts if tensor.siblings else body.args[1:] if op else ()
+        totals = [Load(self.names[each], subscripts, each.type) for each in tensor.siblings] or [write]
+        for total, value in zip(totals, (self._value(each, 0) for each in starts), strict=False):
+            if any(k >= len(kept) for k in iterators(value)):
+                raise InputError("what a reduction starts from cannot depend on its axes")
+            yield outer(total, value)
+        if tensor.siblings:
+            steps = self._folded(body.item[0], totals, extents)
+            yield from (inner(total, step, joins=place > 0) for place, (total, step) in enumerate(steps))
+        else:
+            yield inner(write, self._value(body.args[0] if op else body, 0), op)
+
+    def _folded(self, fold: te.Fold, totals: Sequence[Load], extents: Sequence[int]) -> Iterator[tuple[Load, Expr]]:
+        """Yield the assignments of one step, in an order in which each sees the totals from before that step."""
+        self._values |= {id(node): total for node, total in zip(fold.totals, totals, strict=True)}
+        left = {total: self._value(step, 0) for total, step in zip(totals, fold.steps, strict=True)}
+        while left:
+            free = (t for t in left if all(t not in loads(step) for other, step in left.items() if other != t))
+            if total := next(free, None):
+                yield total, left.pop(total)
+                continue
+            read = next(t for t in left if any(t in loads(step) for other, step in left.items() if other != t))
+            name = unique(f"{read.tensor}_before", self.tensors)
+            self.tensors[name] = Tensor(name, read.dtype, tuple(extents), "temporary")
+            yield (before := Load(name, tuple(map(iterator, range(len(extents)))), read.dtype)), read
+            left = {each: replaced(step, {read: before}) for each, step in left.items()}
 
     def _integer(self, size: object) -> int:
         value = size if type(size) is int else number(self._evaluate(te.node(size), 0))
@@ -141,7 +184,7 @@ class Lowering:
         return self._values[id(node)]
 
     def _evaluate(self, node: te.Node, depth: int) -> Expr:
-        if node.op == "reduce":
+        if node.op in ("reduce", "fold"):
             raise InputError("a reduction must be the whole body of its compute; finish in a second compute")
         args = [self._value(arg, depth + 1) for arg in node.args]
         match node.op:
@@ -152,13 +195,15 @@ class Lowering:
                     raise InputError(f"{node.item} has no value; pass sizes={{{node.item!r}: ...}}")
                 return literal(self.sizes.setdefault(node.item, self.given[node.item]))
             case "load":
-                return Load(self._names[node.item.storage], tuple(map(_subscript, args)), node.type)
+                return Load(self.names[node.item.storage], tuple(map(_subscript, args)), node.type)
             case "cast":
                 return cast(args[0], node.type)
         if isinstance(node, te.Axis):
             raise InputError(f"{node.name} is not an axis of this compute or of its reduction")
         operands = args[1:] if node.op == "select" else args
-        if not all(operand.dtype.bits for operand in operands):
+        if node.op in SHIFTS and args[0].dtype.bits:
+            return converted(self._arithmetic.apply(node.op, *args), node.type)
+        if node.op in SHIFTS or not all(operand.dtype.bits for operand in operands):
             return self._arithmetic.apply(node.op, *args)
         if node.type.kind is Kind.INT and all(operand.dtype == bool_ for operand in operands):
             return apply(node.op, *(converted(operand, node.type) for operand in operands))

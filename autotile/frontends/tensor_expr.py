@@ -7,18 +7,41 @@ import inspect
 import numbers
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from autotile.errors import InputError
-from autotile.ir.dtypes import INTEGER, REAL, DType, Kind, bool_, dtype_named, f32, i32, i64, limits, promote, survives
-from autotile.ir.expr import LOGIC, signature
+from autotile.ir.dtypes import (
+    INTEGER,
+    LONG_NAMES,
+    REAL,
+    DType,
+    Kind,
+    bool_,
+    computed,
+    dtype_named,
+    f32,
+    i32,
+    i64,
+    largest,
+    limits,
+    promote,
+    survives,
+)
+from autotile.ir.expr import BITWISE, LOGIC, NEGATIONS, SHIFTS, identity, signature
 
 __all__ = [
-    "Tensor", "abs", "all", "any", "compute", "const", "cos", "erf", "exp", "if_then_else", "log", "max", "min",
-    "placeholder", "power", "reduce_axis", "round", "rsqrt", "sigmoid", "sin", "sqrt", "sum", "tanh", "var",
+    "Select", "Tensor", "abs", "all", "any", "ceil", "comm_reducer", "compute", "const", "cos", "erf", "exp", "exp2",
+    "expm1", "floor", "floordiv", "floormod", "if_then_else", "indexdiv", "indexmod", "isinf", "isnan", "log", "log1p",
+    "log2", "max", "max_value", "min", "min_value", "placeholder", "power", "reduce_axis", "round", "rsqrt", "sigmoid",
+    "sin", "size_var", "sqrt", "sum", "tanh", "var",
 ]  # fmt: skip
 
-_BITWISE = {"bitand": "and", "bitor": "or", "bitnot": "not"}  # each with the logical operator that it means on bools
+_TVM_NAMES = {"float": "f32", "int": "i32", "uint": "u32", "uint1": "bool"}
+_TVM_NAMES |= {"e4m3_float8": "f8e4m3", "e5m2_float8": "f8e5m2", "e2m1_float4": "f4e2m1"}
+
+
+def _dtype(name: object) -> DType:
+    return dtype_named(_TVM_NAMES.get(name, name) if isinstance(name, str) else name)
 
 
 def _binary(op: str, swapped: bool = False) -> Callable[[Node, Any], Node]:
@@ -33,10 +56,10 @@ class Node:
 
     @property
     def dtype(self) -> str:
-        return self.type.settled().name
+        return LONG_NAMES[self.type.settled()]
 
     def astype(self, dtype: object) -> Node:
-        return Node("cast", [self], dtype_named(dtype))
+        return Node("cast", [self], _dtype(dtype))
 
     __add__, __radd__ = _binary("add"), _binary("add", True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
@@ -48,6 +71,9 @@ class Node:
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
     __and__, __rand__ = _binary("bitand"), _binary("bitand", True)
     __or__, __ror__ = _binary("bitor"), _binary("bitor", True)
+    __xor__, __rxor__ = _binary("bitxor"), _binary("bitxor", True)
+    __lshift__, __rlshift__ = _binary("shl"), _binary("shl", True)
+    __rshift__, __rrshift__ = _binary("shr"), _binary("shr", True)
     equal = _binary("eq")
     __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
     __hash__ = object.__hash__
@@ -72,9 +98,23 @@ class Axis(Node):
         super().__init__("axis", (), INTEGER)
         self.name, self.start, self.stop = name, node(start), node(stop)
 
+    @property
+    def var(self) -> Axis:
+        """TVM tells an axis from its variable."""
+        return self
+
 
 class ReduceAxis(Axis):
     """A loop from `reduce_axis`."""
+
+
+class Fold(NamedTuple):
+    """A reduction of several values at once, or by a function of the user's."""
+
+    axes: Sequence[Axis]
+    starts: Sequence[Node]
+    totals: Sequence[Node]  # they stand for the results so far
+    steps: Sequence[Node]  # the next value of each
 
 
 class Tensor:
@@ -87,10 +127,11 @@ class Tensor:
         self.axes, self.body = tuple(axes), body  # an axis of None is a dimension of 1 with no loop
         self.storage = self  # another tensor, if this one is computed in its place
         self.fractal = False
+        self.siblings: Sequence[Tensor] = ()  # all the results of its fold
 
     @property
     def dtype(self) -> str:
-        return self.type.name
+        return LONG_NAMES[self.type]
 
     @property
     def ndim(self) -> int:
@@ -129,10 +170,10 @@ def node(value: object) -> Node:
 def call(op: str, *args: object) -> Node:
     operands = [node(arg) for arg in args]
     kind = builtins.max(operand.type.kind for operand in operands)
-    if op in _BITWISE and kind > Kind.INT:
-        raise InputError("&, | and ~ take integers or conditions, not floats")
-    if op in _BITWISE and kind is Kind.BOOL:
-        op = _BITWISE[op]
+    if op in (*BITWISE, *SHIFTS) and kind > Kind.INT:
+        raise InputError("&, |, ^, ~, << and >> take integers or conditions, not floats")
+    if op in BITWISE and kind is Kind.BOOL:
+        op = BITWISE[op]
     return Node(op, operands, signature(op, [_promoted(op, operands)] * len(operands))[1])
 
 
@@ -169,21 +210,46 @@ def _shape(shape: Any) -> tuple[Any, ...]:
 
 def placeholder(shape: Any, dtype: object = "float32", name: str = "placeholder") -> Tensor:
     """An input tensor."""
-    return Tensor(name, _shape(shape), dtype_named(dtype))
+    return Tensor(name, _shape(shape), _dtype("float32" if dtype is None else dtype))
 
 
-def compute(shape: Any, fcompute: Callable[..., object], name: str = "compute", tag: str = "") -> Tensor:
-    """The tensor whose elements `fcompute` gives. Its parameters name the loops; `tag` is ignored."""
+def compute(
+    shape: Any,
+    fcompute: Callable[..., object],
+    name: str = "compute",
+    tag: str = "",
+    attrs: object = None,
+    varargs_names: Sequence[str] | None = None,
+) -> Any:
+    """The tensor whose elements `fcompute` gives, or a tuple of tensors if it gives several values.
+
+    Its parameters name the loops. `tag` and `attrs` are hints to TVM's schedules, and are ignored.
+    """
     shape = _shape(shape)
     parameters = inspect.signature(fcompute).parameters.values()
     names = [p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
     if builtins.any(p.kind is p.VAR_POSITIONAL for p in parameters):
-        names += [f"i{k}" for k in range(len(names), len(shape))]
+        names += varargs_names or [f"i{k}" for k in range(len(names), len(shape))]
     if len(names) != len(shape):
         raise InputError(f"{name} has {len(shape)} dimensions, and its function takes {len(names)}")
     axes = [Axis(axis, 0, extent) for axis, extent in zip(names, shape, strict=True)]
-    body = node(fcompute(*axes))
-    return Tensor(name, shape, body.type.settled(), axes, body)
+    given = fcompute(*axes)
+    bodies = [node(body) for body in given] if isinstance(given, tuple | list) else [node(given)]
+    names = [f"{name}_v{k}" for k in range(len(bodies))] if len(bodies) > 1 else [name]
+    tensors = tuple(
+        Tensor(own, shape, body.type.settled(), axes, body) for own, body in zip(names, bodies, strict=False)
+    )
+    if folds := [body.item for body in bodies if body.op == "fold"]:
+        fold = folds[0][0]
+        if [(id(each), place) for each, place in folds] != [(id(fold), k) for k in range(len(bodies))] or len(
+            bodies
+        ) != len(fold.steps):
+            raise InputError(f"{name} must give all the results of one reducer, in their order")
+        for tensor in tensors:
+            tensor.siblings = tensors
+    if not tensors:
+        raise InputError(f"the function of {name} gives no value")
+    return tensors if len(tensors) > 1 else tensors[0]
 
 
 def reduce_axis(dom: tuple[object, object], name: str = "rv") -> Axis:
@@ -202,34 +268,93 @@ def const(value: float, dtype: object = None) -> Node:
     return node(value) if dtype is None else node(value).astype(dtype)
 
 
-def reduction(op: str, value: object, axis: Axis | Sequence[Axis] | None) -> Node:
+def size_var(name: str = "size", dtype: object = "int32") -> Node:
+    return var(name, dtype)
+
+
+def max_value(dtype: object) -> Node:
+    """The largest finite value of a type."""
+    named = _dtype(dtype)
+    return const(largest(named) if named.kind >= Kind.FLOAT else limits(named)[1], named)
+
+
+def min_value(dtype: object) -> Node:
+    named = _dtype(dtype)
+    return const(-largest(named) if named.kind >= Kind.FLOAT else limits(named)[0], named)
+
+
+def _axes(axis: Axis | Sequence[Axis] | None) -> list[Axis]:
     axes = list(axis) if isinstance(axis, tuple | list) else [axis]
     if not builtins.all(isinstance(a, ReduceAxis) for a in axes):
         raise InputError("a reduction needs axis=, from te.reduce_axis")
-    term = node(value)
+    return [a for a in axes if isinstance(a, Axis)]
+
+
+def reduction(
+    op: str, value: object, axis: Axis | Sequence[Axis] | None, where: object = None, init: object = None
+) -> Node:
+    """Its arguments are the term, and what it starts from."""
+    axes, term = _axes(axis), node(value)
     if op in ("add", "mul") and term.type.kind is Kind.BOOL:  # a sum of conditions counts them
         term = term.astype("int32")
-    return Node("reduce", [term], term.type.settled(), (op, axes))
+    dtype = computed(term.type.settled())
+    neutral = const(identity(op, dtype), dtype)
+    start = neutral if init is None else node(init[0] if isinstance(init, tuple | list) and init else init)
+    return Node("reduce", [term if where is None else if_then_else(where, term, neutral), start], dtype, (op, axes))
 
 
-def sum(expr: object, axis: Axis | Sequence[Axis], where: object = None) -> Node:
-    return reduction("add", expr if where is None else if_then_else(where, expr, 0), axis)
+def sum(expr: object, axis: Axis | Sequence[Axis], where: object = None, init: object = None) -> Node:
+    return reduction("add", expr, axis, where, init)
 
 
-def _extremum(op: str, expr: object, other: Any) -> Node:
-    """Return a reduction if `other` is an axis, as TVM allows, or else a binary max or min."""
-    reduces = other is None or isinstance(other, list | tuple | ReduceAxis)
-    return reduction(op, expr, other) if reduces else call(op, expr, other)
+def _extremum(op: str) -> Callable[..., Node]:
+    def extremum(expr: object, *others: Any, axis: Any = None, where: object = None, init: object = None) -> Node:
+        """The extreme value over `axis`, or of several values."""
+        if axis is None and others and not isinstance(others[0], list | tuple | ReduceAxis):
+            return reduce(_binary(op), others, node(expr))
+        axis, where, init = (*others, *(axis, where, init)[len(others) :])[:3]
+        return reduction(op, expr, axis, where, init)
+
+    return extremum
 
 
-def max(expr: object, other: object = None, *, axis: Axis | Sequence[Axis] | None = None) -> Node:
-    """The largest value over `axis`, or the larger of two values."""
-    return _extremum("max", expr, other) if axis is None else reduction("max", expr, axis)
+max, min = _extremum("max"), _extremum("min")
 
 
-def min(expr: object, other: object = None, *, axis: Axis | Sequence[Axis] | None = None) -> Node:
-    """The smallest value over `axis`, or the smaller of two values."""
-    return _extremum("min", expr, other) if axis is None else reduction("min", expr, axis)
+def comm_reducer(fcombine: Callable[[Any, Any], Any], fidentity: Callable[..., Any], name: str = "reduce") -> Any:
+    """Return a function like `sum`, which reduces one value or a tuple of them by a commutative `fcombine`."""
+
+    def nodes(given: object, count: int, what: str) -> list[Node]:
+        found = [node(each) for each in (given if isinstance(given, tuple | list) else [given])]
+        if len(found) != count:
+            raise InputError(f"{what} of {name} gives {len(found)} values for {count}")
+        return found
+
+    def reducer(expr: object, axis: Axis | Sequence[Axis], where: object = None, init: object = None) -> Any:
+        several = isinstance(expr, tuple | list)
+        terms = [node(each) for each in (expr if isinstance(expr, tuple | list) else [expr])]
+        totals = [Node("total", (), computed(term.type.settled())) for term in terms]
+        given = fidentity(*(total.dtype for total in totals)) if init is None else init
+        starts = nodes(given, len(terms), "the identity" if init is None else "init")
+        steps = nodes(fcombine(totals, terms) if several else fcombine(totals[0], terms[0]), len(terms), "the function")
+        operands = sorted(map(id, steps[0].args)) == sorted(map(id, (totals[0], terms[0])))
+        if len(terms) == 1 and operands and steps[0].op in ("add", "mul", "max", "min"):
+            return reduction(steps[0].op, terms[0], axis, where, starts[0])
+        steps = [_taking(step, total) for step, total in zip(steps, totals, strict=True)]
+        if where is not None:
+            steps = [if_then_else(where, step, total) for step, total in zip(steps, totals, strict=True)]
+        fold = Fold(_axes(axis), starts, totals, steps)
+        results = tuple(Node("fold", [*starts, *steps], total.type, (fold, k)) for k, total in enumerate(totals))
+        return results if several else results[0]
+
+    return reducer
+
+
+def _taking(step: Node, total: Node) -> Node:
+    """Turn a test for keeping the total into one for replacing it. They differ on NaN, where neither commutes."""
+    if step.op == "select" and step.args[1] is total and (test := step.args[0]).op in NEGATIONS:
+        return if_then_else(call(NEGATIONS[test.op], *test.args), step.args[2], total)
+    return step
 
 
 def if_then_else(condition: object, true: object, false: object) -> Node:
@@ -259,3 +384,8 @@ def _unary(op: str) -> Callable[[object], Node]:
 
 abs, round, exp, log, sqrt = map(_unary, ("abs", "round", "exp", "log", "sqrt"))
 rsqrt, tanh, erf, sin, cos = map(_unary, ("rsqrt", "tanh", "erf", "sin", "cos"))
+exp2, log2, expm1, log1p = map(_unary, ("exp2", "log2", "expm1", "log1p"))
+floor, ceil, isnan, isinf = map(_unary, ("floor", "ceil", "isnan", "isinf"))
+indexdiv = floordiv = _binary("floordiv")
+indexmod = floormod = _binary("mod")
+Select = if_then_else

@@ -23,6 +23,10 @@ class NothingRuns(InputError):
     """At these sizes the kernel has no statement to plan."""
 
 
+class OutOfBounds(InputError):
+    """An access leaves its tensor."""
+
+
 def unique(name: str, taken: Mapping[str, object] | set[str]) -> str:
     """`name`, or the first of name_1, name_2, ... that is free."""
     candidate, count = name, 0
@@ -167,7 +171,7 @@ class KernelBuilder:
             at = [point.get_coordinate_val(SET, k).to_python() for k in range(len(loops))]
             index = [str(s.evaluate(at)) if isinstance(s, Affine) else "?" for s in access.subscripts]
             where = ", ".join(f"{loop} = {value}" for loop, value in zip(loops, at, strict=True))
-            raise InputError(
+            raise OutOfBounds(
                 f"{show(access.element, loops)} is out of bounds: {f'at {where} ' if where else ''}"
                 f"it is [{', '.join(index)}], and {tensor.name} has shape {list(tensor.shape)}",
                 place,

@@ -5,8 +5,11 @@ from __future__ import annotations
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import (
     FLOAT_BITS,
+    MINIFLOATS,
     DType,
     Kind,
+    e8m0,
+    f4e2m1,
     f32,
     i32,
     i64,
@@ -17,11 +20,13 @@ from autotile.ir.dtypes import (
 from autotile.ir.expr import Const, Expr, Load, Op, cast
 
 # Operators for which the low bits of the result depend only on the low bits of the operands.
-_MODULAR = ("add", "sub", "mul", "neg", "select")
+_MODULAR = ("add", "sub", "mul", "neg", "select", "bitand", "bitor", "bitxor", "bitnot")
 
 
 def holds(wide: DType, narrow: DType) -> bool:
     """Whether every value of `narrow` is one of `wide`."""
+    if wide in MINIFLOATS:
+        return wide == narrow or (narrow == f4e2m1 and wide.bits == 8 and wide != e8m0)
     if narrow in FLOAT_BITS:
         return wide in FLOAT_BITS and all(a >= b for a, b in zip(FLOAT_BITS[wide], FLOAT_BITS[narrow], strict=True))
     if narrow.kind is Kind.COMPLEX or not narrow.bits:
@@ -63,7 +68,7 @@ def widened(value: Expr) -> Expr:
             return Const(number, i64)
         case Op("cast", (Affine() as index,), dtype) if dtype == i32:
             return cast(index, i64)
-        case Op(op, args, dtype) if dtype == i32 and op != "cast":
+        case Op(op, args, dtype) if dtype == i32 and op not in ("cast", "shl", "shr"):
             first = 1 if op == "select" else 0
             return Op(op, (*args[:first], *map(widened, args[first:])), i64)
     return converted(value, i64)

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from autotile.errors import unknown
+from autotile.errors import InputError, unknown
 
 
 class Kind(IntEnum):
@@ -34,7 +34,7 @@ class DType(Struct, frozen=True, cache_hash=True):
 
     @property
     def unsigned(self) -> bool:
-        return self in (bool_, u8, u32)
+        return self.kind is Kind.BOOL or self.name[0] == "u"
 
     def settled(self) -> DType:
         """The type in which a value is stored if nothing else decides."""
@@ -46,9 +46,15 @@ i4 = DType("i4", 4, Kind.INT)
 i8 = DType("i8", 8, Kind.INT)
 u8 = DType("u8", 8, Kind.INT)
 i16 = DType("i16", 16, Kind.INT)
+u16 = DType("u16", 16, Kind.INT)
 i32 = DType("i32", 32, Kind.INT)
 u32 = DType("u32", 32, Kind.INT)
 i64 = DType("i64", 64, Kind.INT)
+u64 = DType("u64", 64, Kind.INT)
+f4e2m1 = DType("f4e2m1", 4, Kind.FLOAT)
+f8e4m3 = DType("f8e4m3", 8, Kind.FLOAT)
+f8e5m2 = DType("f8e5m2", 8, Kind.FLOAT)
+e8m0 = DType("e8m0", 8, Kind.FLOAT)
 f16 = DType("f16", 16, Kind.FLOAT)
 bf16 = DType("bf16", 16, Kind.FLOAT)
 f32 = DType("f32", 32, Kind.FLOAT)
@@ -57,23 +63,38 @@ complex64 = DType("complex64", 64, Kind.COMPLEX)
 INTEGER = DType("int", 0, Kind.INT)
 REAL = DType("float", 0, Kind.FLOAT)
 
-DTYPES = {t.name: t for t in (f16, bf16, f32, f64, i4, i8, u8, i16, i32, u32, i64, bool_, complex64)}
-DTYPES |= {"float16": f16, "bfloat16": bf16, "float32": f32, "float64": f64, "bool_": bool_}
-DTYPES |= {"int4": i4, "int8": i8, "uint8": u8, "int16": i16, "int32": i32, "uint32": u32, "int64": i64}
+# As NumPy, ml_dtypes, PyTorch and TVM call them.
+LONG_NAMES = {f16: "float16", bf16: "bfloat16", f32: "float32", f64: "float64", i4: "int4", i8: "int8", u8: "uint8"}
+LONG_NAMES |= {i16: "int16", u16: "uint16", i32: "int32", u32: "uint32", i64: "int64", u64: "uint64"}
+LONG_NAMES |= {f8e4m3: "float8_e4m3fn", f8e5m2: "float8_e5m2", f4e2m1: "float4_e2m1fn", e8m0: "float8_e8m0fnu"}
+LONG_NAMES |= {bool_: "bool", complex64: "complex64"}
+DTYPES = {t.name: t for t in LONG_NAMES} | {name: t for t, name in LONG_NAMES.items()} | {"bool_": bool_}
 
+# The largest value of each. They are only stored and multiplied on the cube: all other arithmetic is in f32.
+MINIFLOATS = {f4e2m1: 6.0, f8e4m3: 448.0, f8e5m2: 57344.0, e8m0: 2.0**127}
 # The common type of two types of one kind, where neither can hold all values of the other.
 _JOINS = {frozenset((f16, bf16)): f32} | {frozenset((signed, u8)): i16 for signed in (i4, i8)}
-_JOINS |= {frozenset((signed, u32)): i64 for signed in (i4, i8, i16, i32)}
+_JOINS |= {frozenset((signed, u16)): i32 for signed in (i4, i8, i16)}
+_JOINS |= {frozenset((signed, u32)): i64 for signed in (i4, i8, i16, i32)} | {frozenset((i64, u64)): u64}
+_JOINS |= {frozenset((a, b)): f32 for a in MINIFLOATS for b in MINIFLOATS if a != b} | {frozenset((e8m0, f16)): f32}
 FLOAT_BITS = {f16: (11, 5), bf16: (8, 8), f32: (24, 8), f64: (53, 11)}  # of precision, and of exponent
+FLOAT_BITS |= {f4e2m1: (2, 2), f8e4m3: (4, 4), f8e5m2: (3, 5), e8m0: (1, 8)}
 _HALVES = frozenset((f16, bf16))
 
 
 def dtype_named(name: object) -> DType:
-    """The type for one of our names, TVM's, or a NumPy type."""
-    text = getattr(name, "name", None) or getattr(name, "__name__", None) or str(name)
+    """The type for one of our names or the `LONG_NAMES`, or for a type of NumPy or PyTorch."""
+    text = (getattr(name, "name", None) or getattr(name, "__name__", None) or str(name)).removeprefix("torch.")
+    if text == "float8_e4m3":
+        raise InputError("float8_e4m3, with infinities, is a type that no target has; did you mean 'float8_e4m3fn'?")
     if text not in DTYPES:
         raise unknown("type", text, DTYPES)
     return DTYPES[text]
+
+
+def computed(dtype: DType) -> DType:
+    """The type in which an operand of this type enters an operation."""
+    return f32 if dtype in MINIFLOATS else dtype
 
 
 def is_half(dtype: DType) -> bool:
@@ -124,5 +145,7 @@ def largest(dtype: DType) -> float:
         return 1
     if dtype.kind is Kind.INT:
         return 2.0 ** ((dtype.bits or 64) - dtype.name.startswith("i"))
+    if dtype in MINIFLOATS:
+        return MINIFLOATS[dtype]
     digits, exponent_bits = FLOAT_BITS.get(dtype, FLOAT_BITS[f32])
     return math.ldexp(1 - 2.0**-digits, 1 << exponent_bits - 1)

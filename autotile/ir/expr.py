@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any, overload
 
@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from autotile.errors import InputError
 from autotile.ir.affine import Affine, constant, extremum
-from autotile.ir.dtypes import REAL, DType, Kind, bool_, complex64, f32, limits, promote, wrapped
+from autotile.ir.dtypes import MINIFLOATS, REAL, DType, Kind, bool_, complex64, computed, f32, limits, promote, wrapped
 
 MAX_DEPTH = 200
 MAX_CONSTANT_BITS = 128
@@ -45,8 +45,13 @@ class Op(Struct, frozen=True, cache_hash=True):
 Expr = Affine | Const | Load | Op
 
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=", "ne": "!="}
+NEGATIONS = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}  # unless an operand is NaN
 LOGIC = ("and", "or", "not")
-MATH = ("exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos")
+MATH = ("exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos", "exp2", "log2", "expm1", "log1p")
+EXPONENTIALS = {"exp": 1.0, "exp2": math.log(2)}  # each with the logarithm of its base
+ROUNDINGS = ("round", "floor", "ceil")  # they keep their operand's type
+BITWISE = {"bitand": "and", "bitor": "or", "bitxor": "ne", "bitnot": "not"}  # each with its meaning for conditions
+SHIFTS = ("shl", "shr")  # the count is at least 0, and less than the width of the type
 _RESULTS = dict.fromkeys([*COMPARISONS, "isnan", "isinf"], bool_)
 _RESULTS |= {"complex": complex64, "real": f32, "imag": f32}
 
@@ -59,6 +64,12 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "max": max,
     "abs": abs,
     "round": round,
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "bitand": operator.and_,
+    "bitor": operator.or_,
+    "bitxor": operator.xor,
+    "bitnot": operator.invert,
     "rsqrt": lambda x: 1 / math.sqrt(x),
 }
 
@@ -67,7 +78,7 @@ def signature(op: str, dtypes: Sequence[DType]) -> tuple[DType, DType]:
     """The type to which an operator's operands are converted, and the type of its result."""
     if op in LOGIC:
         return bool_, bool_
-    common = reduce(promote, dtypes[1:] if op == "select" else dtypes)
+    common = reduce(promote, map(computed, dtypes[1:] if op == "select" else dtypes))
     if (op == "div" or op in MATH) and common.kind < Kind.FLOAT:
         common = promote(common, REAL)
     return common, _RESULTS.get(op, common)
@@ -104,6 +115,8 @@ def cast(value: Expr, dtype: DType) -> Expr:
     if value.dtype == dtype:
         return value
     known = number(value)
+    if dtype in MINIFLOATS:
+        return Op("cast", (cast(value, f32),), dtype)  # as in ml_dtypes and on the chips
     if known is None:
         return Op("cast", (value,), dtype)
     if dtype.kind is Kind.INT and not math.isfinite(known):
@@ -177,11 +190,24 @@ def _affine(op: str, args: list[Affine]) -> Affine | None:
             if not b.const:
                 raise InputError("division by zero")
             return a // b.const if op == "floordiv" else a % b.const
+        case "bitnot":
+            return a * -1 - 1
+        case "bitand" | "bitor" | "bitxor" if not a.terms or not b.terms:
+            both = _masked(a, b.const) if a.terms else _masked(b, a.const)
+            return both if op == "bitand" else a + b - both * (1 if op == "bitor" else 2)
         case "abs":
             return extremum("max", [a, a * -1])
         case "min" | "max":
             return extremum("min" if op == "min" else "max", args)
     return None
+
+
+def _masked(index: Affine, mask: int) -> Affine:
+    """Return `index & mask`. Each run of ones in the mask is a difference of two remainders."""
+    if mask < 0:
+        return index - _masked(index, ~mask)
+    edges = [1 << bit for bit in range(mask.bit_length() + 1) if (mask ^ mask << 1) >> bit & 1]
+    return sum((index % high - index % low for low, high in zip(edges[::2], edges[1::2], strict=True)), constant(0))
 
 
 def constraint(condition: Expr, names: Sequence[str] | None = None) -> str | None:
@@ -237,6 +263,11 @@ def rewrite(value: Expr, rule: Callable[[Expr], Expr]) -> Expr:
         else:
             done[node] = rule(node)
     return done[value]
+
+
+def replaced(value: Expr, parts: Mapping[Any, Expr]) -> Expr:
+    """The value with each of these parts replaced."""
+    return rewrite(value, lambda node: parts.get(node, node))
 
 
 @overload

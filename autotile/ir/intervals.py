@@ -70,7 +70,7 @@ class Intervals:
 
 def _result(op: str, a: Interval, b: Interval) -> Interval | None:
     match op:
-        case "cast" | "select" | "round":
+        case "cast" | "select" | "round" | "floor" | "ceil":
             return _hull(*a, *b)
         case "add":
             return Interval(a.low + b.low, a.high + b.high)
@@ -94,6 +94,15 @@ def _result(op: str, a: Interval, b: Interval) -> Interval | None:
             return Interval(min(b.low + 1, 0), max(b.high - 1, 0))
         case "fmod":
             return Interval(min(a.low, 0), max(a.high, 0))
+        case "shl" | "shr" if 0 <= b.low <= b.high < _MAX_EXPONENT:
+            return _hull(*(x << y if op == "shl" else x >> y for x in a for y in b))
+        case "bitnot":
+            return Interval(-a.high - 1, -a.low - 1)
+        case "bitand" if a.low >= 0 or b.low >= 0:
+            return Interval(0, min(side.high for side in (a, b) if side.low >= 0))
+        case "bitand" | "bitor" | "bitxor":
+            room = 1 << max(end.bit_length() for end in (*a, *b))
+            return Interval(0 if a.low >= 0 and b.low >= 0 else -room, room - 1)
         case "pow":
             most = max(a.magnitude, 1) ** min(max(b.high, 0), _MAX_EXPONENT)
             even = b.low == b.high and b.low % 2 == 0

@@ -63,9 +63,12 @@ class Statement(Struct, frozen=True):
     accesses: tuple[Access, ...]  # the write comes last
     position: Position | None
     ragged: tuple[Ragged, ...] = ()
-    running: bool = False  # a running maximum (online softmax): the sums that it weights need not wait for it
+    running: bool = False  # a running extremum: the sums that it weights, or that find its place, need not wait for it
     distinct: Load | None = None  # the index that it scatters through, if that is promised not to repeat
     support: str | None = None  # an isl set: the instances of a reduction whose terms may differ from its identity
+    unordered: bool = False  # a reduction inside a recurrence takes its terms all at once, and not one by one
+    atomic: frozenset[int] | None = None  # each tile's share joins DDR atomically, so these reduced loops are parallel
+    paged: bool = False  # a product whose operands are read through a table of pages, straight into the cube's memory
 
     @property
     def write(self) -> Access:

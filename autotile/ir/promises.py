@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 from autotile.errors import InputError, unknown
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import Kind, limits
-from autotile.ir.expr import Const, Expr, Load, Op, iterators
+from autotile.ir.expr import Const, Expr, Load, Op, iterators, loads
 from autotile.ir.kernel import Access, Kernel, Promises, Statement
 
 OPERAND = "_operand"  # the suffix of a temporary that holds a cube operand computed from the named tensor
@@ -62,9 +62,10 @@ class Scatter(Struct, frozen=True):
     room: int  # how many different indices both the index type and the written tensor allow
 
 
-def scatter(statement: Statement, kernel: Kernel) -> Scatter | None:
-    """Describe an assignment to `X[I[t]]` or `X[I[t] // c, I[t] % c]`. Return None if no two indices can collide."""
-    write, shape = statement.write, kernel.tensors[statement.write.tensor].shape
+def scatter(statement: Statement, kernel: Kernel, access: Access | None = None) -> Scatter | None:
+    """Describe a write, or this access, to `X[I[t]]` or `X[I[t] // c, I[t] % c]`. None: no two indices can collide."""
+    write = access or statement.write
+    shape = kernel.tensors[write.tensor].shape
     index: Expr | None
     match [(sub, size) for sub, size in zip(write.subscripts, shape, strict=True) if not isinstance(sub, Affine)]:
         case [(index, room)]:
@@ -79,7 +80,7 @@ def scatter(statement: Statement, kernel: Kernel) -> Scatter | None:
         if index.dtype.bits <= index.args[0].dtype.bits:
             return None
         index = index.args[0]
-    if statement.reduction or not isinstance(index, Load) or kernel.tensors[index.tensor].role != "input":
+    if not isinstance(index, Load) or kernel.tensors[index.tensor].role != "input":
         return None
     if not all(isinstance(sub, Affine) and (sub.plain is not None or not sub.terms) for sub in index.subscripts):
         return None
@@ -101,16 +102,30 @@ def check_room(kernel: Kernel) -> None:
 
 
 def with_distinct_indices(kernel: Kernel) -> Kernel:
-    """Return the kernel with `distinct` set on each scatter whose indices are promised not to repeat."""
+    """Return the kernel with `distinct` set wherever a scattered tensor is reached through promised indices."""
     if not kernel.promises.distinct:
         return kernel
 
+    def promised_index(statement: Statement, access: Access) -> Load | None:
+        found = None if access.element.is_affine else scatter(statement, kernel, access)
+        return found.index if found and found.index.tensor in kernel.promises.distinct else None
+
+    scattered = {(s.write.tensor, promised_index(s, s.write)) for s in kernel.statements}
+
     def marked(statement: Statement) -> Statement:
-        found = scatter(statement, kernel)
-        kept = found and found.index.tensor in kernel.promises.distinct
-        return structs.replace(statement, distinct=found.index) if found and kept else statement
+        found = ((access.tensor, promised_index(statement, access)) for access in reversed(statement.accesses))
+        index = next((index for name, index in found if index and (name, index) in scattered), None)
+        return structs.replace(statement, distinct=index) if index else statement
 
     return structs.replace(kernel, statements=tuple(map(marked, kernel.statements)))
+
+
+def slot(statement: Statement, access: Access) -> tuple[Expr | None, ...] | None:
+    """Return the subscripts that move with a statement's distinct index, if the access goes through that."""
+    index = statement.distinct
+    if not index or not any(index in loads(subscript) for subscript in access.subscripts):
+        return None
+    return tuple(each if loads(each) or iterators(each) & iterators(index) else None for each in access.subscripts)
 
 
 def promised(first: Statement, a: Access, second: Statement, b: Access) -> str:
@@ -122,6 +137,6 @@ def promised(first: Statement, a: Access, second: Statement, b: Access) -> str:
         others = sorted(bound.groups - {bound.consecutive})
         differing = [f"i{bound.loop} != o{other.loop}", *(f"i{k} != o{k}" for k in others)]
         found.append(f"({' or '.join(differing)} or i{bound.consecutive} = o{bound.consecutive})")
-    if first.distinct and first is second and a.writes and b.writes:
+    if first.distinct and (through := slot(first, a)) and through == slot(second, b):
         found += [f"i{k} = o{k}" for k in sorted(iterators(first.distinct))]
     return " and ".join(found) or "true"

@@ -139,7 +139,7 @@ class Reduce(Compute, frozen=True, kw_only=True):
 
 
 class Matmul(Reduce, frozen=True, kw_only=True):
-    """On the cube. Its views are the accumulator, the left matrix and the right."""
+    """On the cube. Its views are the accumulator, the left matrix, the right, and any scales."""
 
     sides: tuple[tuple[int, ...], ...]  # the axes that form m, n and k
 

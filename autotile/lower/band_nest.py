@@ -11,7 +11,7 @@ from msgspec import structs
 
 from autotile.ir import plan as plans
 from autotile.ir import tile_program as ir
-from autotile.ir.affine import ZERO, Affine, constant
+from autotile.ir.affine import ZERO, Affine, constant, extremum, iterator
 from autotile.ir.expr import Expr, Load, apply, iterators, loads, substitute
 from autotile.ir.intervals import Ranges
 from autotile.ir.isl import Isl
@@ -51,7 +51,8 @@ class BandNest:
         self.buffers = Buffers(program, self.point, placed)
         self.pads, self.granules = padding(program, self.point)
         # The cube multiplies whole granules, so what lies beyond a tail must add nothing.
-        self.pads = {name: 0.0 for step in program.products for name in step.buffers[1:]} | self.pads
+        self.pads = {name: 0.0 for step in program.products for name in step.buffers[1:3]} | self.pads
+        self.pads |= {name: 1.0 for step in program.products for name in step.buffers[3:]}
 
     def written(self, context: Isl, number: int, outer: Sequence[str], tensors: dict[str, Tensor]) -> ir.Band:
         """`outer` names the loops around it, and `tensors` are all that lie in DDR."""
@@ -169,6 +170,7 @@ class BandNest:
             return
         # The accumulator of an online sum holds one tile's share, and the fill itself is the vector unit's.
         shares = fill and any(fill.index == start for each in self.band.online for _, start in each.sums)
+        shares = shares or (fill and fill.statement.atomic is not None)  # an atomic sum has no fill
         side = self._side(number, at)
         for core in map(constant, range(self.vector_cores)) if private and not side and not fill else [side]:
             scope.body.append(
@@ -246,6 +248,9 @@ class BandNest:
         ]
         if move.region and not move.stores:
             found = [loaded_box(scope, far, move.region.load or (), self.buffers.slots[near], routes)]
+            if move.pages and move.pages.loop in found[0].axes:
+                scope.body.append(self._by_page(number, move, found[0], at))
+                return
         else:
             box = (move.region.store or ()) if move.region else self.buffers.boxes[near]
             found = list(routed(scope, far, box, routes, bool(move.combines)))
@@ -260,6 +265,18 @@ class BandNest:
         copies = tuple(self._copy(number, move, far, elements, at) for elements in found)
         scope.body += [ir.If(condition=_all_first(repeating, at), body=copies)] if repeating else copies
 
+    def _by_page(self, number: int, move: Move, rows: Elements, at: Position) -> ir.For:
+        """Return a loop over the pages that a tile has rows of, with one transfer for each."""
+        assert move.pages and move.region
+        (k, size), scope = move.pages, at.scope
+        (start, stop), variable = rows.axes[k], scope.variables.made(scope.variables.names[k], "page")
+        first = iterator(variable) * size
+        axes = {**rows.axes, k: (extremum("max", [start, first]), extremum("min", [stop, first + size]))}
+        in_page = [first if j == k else iterator(j) for j in range(len(scope.variables.names))]
+        far = (iterator(k) - first if each == iterator(k) % size else substitute(each, in_page) for each in rows.far)
+        copy = self._copy(number, move, move.region.tensor.name, rows._replace(axes=axes, far=tuple(far)), at)
+        return ir.For(variable=variable, start=start // size, stop=(stop + size - 1) // size, body=(copy,))
+
     def _copy(self, number: int, move: Move, tensor: str, elements: Elements, at: Position) -> ir.Copy:
         scope, side, reduction = at.scope, self._side(number, at), move.combines or move.partial
         near = Load(move.buffers[0], elements.near, scope.buffers[move.buffers[0]].dtype)
@@ -268,7 +285,7 @@ class BandNest:
         if joined_later:
             subscripts = (self._part(tensor, at), *(far.subscripts or (ZERO,)))
             far = Load(workspace_name(self.kernel, tensor), subscripts, far.dtype)
-        elif reduction and not self.cleared and near.tensor not in self.program.cleared:
+        elif reduction and not (self.cleared or near.tensor in self.program.cleared or move.adds_to_contents):
             indexing = {k for route in move.routes for index in route.near for k in iterators(index)}
             first = _all_first([(k, level) for k, level in at.loops.levels if k not in indexing], at)
         write, value = (far, near) if move.stores else (near, far)

@@ -130,7 +130,9 @@ class Cost:
         assert isinstance(step, Move)
         path, program = step.path, self.program
         size = self.terms.elements(step.dims) * step.dtype.bits / 8
-        slow = self._combines + 1 if step.combines else ONE  # partial results are read and written again
+        slow = (
+            (ONE if step.adds_to_contents else self._combines) + 1 if step.combines else ONE
+        )  # DDR is read, and written again
         if step.bursts != "blocks" and (factor := exact(path.ragged_row)) > 1:
             ragged = OffGrid(step.dims[-1], step.dtype.bits, path.grid * 8, factor.numerator, factor.denominator)
             slow *= self.terms(ragged) / factor.denominator
@@ -236,6 +238,7 @@ class Cost:
         """A buffer with one copy makes its transfers take turns with the pipe that works on it."""
         program = self.program
         single = {buffer.name: buffer for buffer in program.buffers if buffer.copies == 1 or buffer.flexible}
+        single = {name: buffer for name, buffer in single.items() if name not in program.relayed}
         moves: dict[str, list[int]] = defaultdict(list)
         workers: dict[str, dict[str, None]] = defaultdict(dict)
         for number, step in enumerate(program.steps):
@@ -341,8 +344,10 @@ def _kind(step: Step) -> object:
             step.around,
             step.hoisted,
             step.combines,
+            step.adds_to_contents,
             step.label if step.path.block > 1 else None,
             step.ring,
+            step.pages,
             step.turns,
         )
     assert isinstance(step, Operation)

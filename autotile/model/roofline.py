@@ -34,6 +34,7 @@ from autotile.polyhedral.terms import may_skip_terms, terms_of
 from autotile.polyhedral.traffic import distinct_elements
 from autotile.program.respelling import VIEWS, respelled
 from autotile.rewrite.operands import may_gain
+from autotile.rewrite.scaled_sums import exact_factors
 from autotile.rewrite.triangles import without_masked_work
 from autotile.targets.schema import DDR, Target, Vector, exact
 
@@ -58,7 +59,8 @@ class Roofline(Struct, frozen=True):
 
 def roofline(kernel: Kernel, target: Target) -> Roofline:
     """Return the roofline of a kernel as it was read, whichever rewrites its plan has."""
-    needed = without_masked_work(respelled(kernel, _SHOWING_PRODUCTS if target.cube else ()).kernel)
+    showing = [*_SHOWING_PRODUCTS, *["scaled_terms"] * bool(target.cube.scaled)] if target.cube else []
+    needed = without_masked_work(respelled(kernel, showing).kernel)
     analysis, statements = Analysis(needed), []
     cycles: dict[str, Fraction] = defaultdict(Fraction)
     for statement, factors in _live_statements(analysis):
@@ -86,7 +88,8 @@ def _live_statements(analysis: Analysis) -> Iterator[tuple[Statement, list[Expr]
         if statement.write.tensor not in live:
             continue
         terms = terms_of(scalars, index) if may_gain(statement) or may_skip_terms(statement) else None
-        factors = terms.factors if terms and (may_skip_terms(statement) or _is_product(terms.factors)) else []
+        factors = [each for factor in (terms.factors if terms else ()) for each in exact_factors(factor)]
+        factors = factors if may_skip_terms(statement) or _is_product(factors) else []
         if terms and factors:
             value = scalars.expanded(statement.value, index)
             if (value, terms.counted) != (statement.value, statement.domain):
@@ -128,12 +131,23 @@ def _macs_a_cycle(statement: Statement, factors: Sequence[Expr], target: Target)
     """Return the chip's best rate for a sum of these factors, or None if the cube cannot take it in any type."""
     if not target.cube or not may_gain(statement) or not _is_product(factors):
         return None
-    operands = [f.dtype for f in map(unwidened, factors) if isinstance(f, Load) and iterators(f) - statement.indexing]
-    types = target.cube.types.items()
+    loaded = [f for f in map(unwidened, factors) if isinstance(f, Load) and iterators(f) - statement.indexing]
+    operands = [load.dtype for load in loaded if not _is_scale(load, loaded, statement)]
+    types = (*target.cube.types.items(), *target.cube.scaled.items())
     rates = [rule.macs for name, rule in types if all(holds(DTYPES[name], dtype) for dtype in operands)]
     if not rates or not (on_vector := _vector_cycles(statement, target.vector, only_terms=True)):
         return None
     return max(exact(max(rates)) * target.cube.cores, vector_cores(target) / on_vector)
+
+
+def _is_scale(load: Load, factors: Sequence[Load], statement: Statement) -> bool:
+    """Whether it has one value for a group of terms, and so may be applied to their sum."""
+
+    def stepped(factor: Load) -> set[int]:
+        forms = (index for index in factor.subscripts if isinstance(index, Affine))
+        return {k for form in forms for k, _ in form.terms if isinstance(k, int)} - statement.indexing
+
+    return sum(stepped(load) < stepped(other) for other in factors) >= 2
 
 
 def _vector_cycles(statement: Statement, unit: Vector, only_terms: bool) -> Fraction:

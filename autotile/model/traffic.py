@@ -74,7 +74,8 @@ def _elements(program: Program, terms: Terms, move: Move, box: Box) -> Poly:
         dealt = ((k, PART) for k in program.shared if (k, 0) not in move.around)
         runs = in_all(program, terms, (*move.around, *dealt))
         return product(map(terms, widths)) * runs * (2 if move.combines else 1)
-    if move.region and move.stores and (count := elements_written(program.band, move.region)) is not None:
+    once = move.stores and not move.adds_to_contents
+    if move.region and once and (count := elements_written(program.band, move.region)) is not None:
         if not move.combines and not move.partial:
             return ONE * count
         indexing = {k for span in move.region.box for k in span.loops}
@@ -106,4 +107,4 @@ def _elements(program: Program, terms: Terms, move: Move, box: Box) -> Poly:
             factors.append(terms(Swept(loops, (), (k,), (levels[k],))))
         elif k in program.shared:
             factors.append(terms(program.trips((k, PART))))
-    return product(factors) * (2 if move.combines and program.band.ragged else 1)
+    return product(factors) * (2 if move.adds_to_contents or (move.combines and program.band.ragged) else 1)

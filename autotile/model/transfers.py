@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+from autotile.ir.affine import ZERO, iterator
 from autotile.model.algebra import (
     ONE,
     Dense,
@@ -15,7 +16,9 @@ from autotile.model.algebra import (
     Width,
     total,
 )
-from autotile.program.program import Move, Program, TileLoop
+from autotile.polyhedral.footprint import Piece, Span
+from autotile.program.program import Dim, Move, Program, TileLoop
+from autotile.program.scratch import UNBOUNDED
 from autotile.targets.schema import Target
 
 
@@ -63,7 +66,7 @@ def starts(move: Move, terms: Terms) -> Poly:
     if not move.region:
         return ONE
     dims, limit = move.dims, move.path.max_pitch
-    starts = terms.elements(dim for dim in dims if dim.span.gathered)
+    starts = terms.elements(_indices(move))
     if not limit or move.region.tensor.fractal:
         return starts
     far = [(math.prod(dim.span.size for dim in dims[place + 1 :]) > limit) * 1 for place in range(len(dims))]
@@ -75,6 +78,17 @@ def starts(move: Move, terms: Terms) -> Poly:
                 steps = terms.given(far[place + 1]) * steps + terms.given(1 - far[place + 1]) * joined
             starts *= terms.given(far[place]) * steps + terms.given(1 - far[place])
     return starts
+
+
+def _indices(move: Move) -> Iterator[Dim]:
+    """Yield dimensions whose elements are the gathered indices. A page's rows share one."""
+    for dim in (dim for dim in move.dims if dim.span.gathered):
+        if not move.pages:
+            yield dim
+            continue
+        for k in dim.span.loops:
+            rows = move.pages.rows if k == move.pages.loop else 1
+            yield Dim(Span(UNBOUNDED, (ZERO,), (k,), (Piece((), (iterator(0) + rows - 1) // rows),)), dim.level, (1,))
 
 
 def wasted_bytes(move: Move, ways: Sequence[tuple[Poly, Poly, int]], terms: Terms, target: Target) -> Poly:

@@ -23,7 +23,7 @@ from autotile.targets.schema import Target
 
 def bits_once(program: Program, steps: Iterable[Step]) -> Any:
     """Of moving once all that these steps move."""
-    return sum(_whole(program, move, box) * bits for move, box, bits in _transfers(steps))
+    return sum(_whole(program, move, box) * bits * (1 + move.adds_to_contents) for move, box, bits in _transfers(steps))
 
 
 def _whole(program: Program, move: Move, box: Box) -> Any:

@@ -77,7 +77,7 @@ class Online(Struct, frozen=True):
     loop: int
     maximum: int
     start: int  # the fill of the maximum
-    scale: float  # the weights are exp(scale (v - maximum))
+    scale: float | None  # the weights are exp(scale (v - maximum)). None: only terms where v is the maximum count
     sums: tuple[tuple[int, int], ...]  # each with its fill
     readers: frozenset[int]  # of the maximum so far
 

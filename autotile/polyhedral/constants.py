@@ -10,7 +10,7 @@ import islpy as isl
 
 from autotile.ir.conversions import unwidened
 from autotile.ir.dtypes import Kind
-from autotile.ir.expr import Const, Expr, Load, Op, constraint, loads
+from autotile.ir.expr import EXPONENTIALS, Const, Expr, Load, Op, constraint, loads
 from autotile.ir.isl import set_text
 from autotile.ir.kernel import relation_text
 from autotile.polyhedral.contraction import one_to_one, writes_once
@@ -55,7 +55,7 @@ class Constants:
             case Load(tensor) if chain < _MAX_CHAIN and self.analysis.kernel.tensors[tensor].role == "temporary":
                 writers = {w: self.statements[w] for w in self.scalars.writers[tensor]}
                 return all(not s.reduction and self.is_weight(s.value, w, chain + 1) for w, s in writers.items())
-        return isinstance(value, Op) and value.op == "exp" and any(map(self._is_maximum, loads(value)))
+        return isinstance(value, Op) and value.op in EXPONENTIALS and any(map(self._is_maximum, loads(value)))
 
     def _is_maximum(self, value: Expr) -> bool:
         load = unwidened(value)
@@ -72,7 +72,7 @@ class Constants:
                 for arm, holds in ((first, text), (second, f"not ({text})")):
                     for number, (points, promises) in self.of(arm, index, chain).items():
                         yield number, Region(points.intersect(self.isl.set(set_text(depth, [holds]))), promises)
-            case Op("cast" | "neg" | "exp" | "add" | "sub" | "mul" | "div", args):
+            case Op("cast" | "neg" | "exp" | "exp2" | "add" | "sub" | "mul" | "div", args):
                 for place, arg in enumerate(args):
                     for number, (points, promises) in self.of(arg, index, chain).items():
                         if found := self._through(value, place, number, index):
@@ -87,7 +87,7 @@ class Constants:
                 return number, nothing
             case "neg":
                 return -number, nothing
-            case "exp" if number < 0:
+            case "exp" | "exp2" if number < 0:
                 return 0, nothing
             case "mul" | "div" if factor and (node.op == "mul" or not place):
                 return number * math.copysign(1, factor), nothing

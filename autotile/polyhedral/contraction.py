@@ -6,12 +6,13 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from autotile.ir.affine import Affine
-from autotile.ir.dtypes import Kind, promote
-from autotile.ir.expr import Const, Expr, Load, Op, iterators
+from autotile.ir.affine import Affine, Floor, iterator
+from autotile.ir.dtypes import Kind, e8m0, promote
+from autotile.ir.expr import Const, Expr, Load, Op, iterators, loads
 from autotile.ir.kernel import Statement
+from autotile.polyhedral.pages import pages_of
 
 
 class Contraction(Struct, frozen=True):
@@ -24,6 +25,8 @@ class Contraction(Struct, frozen=True):
     k: int
     rows: tuple[int, ...]  # m, and the other loops that could be m
     columns: tuple[int, ...]
+    scales: tuple[Load, ...] = ()  # of the left and the right matrix, each with a value for a group of k (MX)
+    group: int = 0
 
 
 def contraction(statement: Statement, depth: int = 0) -> Contraction | None:
@@ -37,18 +40,22 @@ def contraction(statement: Statement, depth: int = 0) -> Contraction | None:
         return None
     if not isinstance(product, Op) or product.op != "mul":
         return None
-    a, b = map(_uncast, product.args)
+    (a, b), scales = _unscaled(product)
     result = statement.write.element
     if not isinstance(a, Load) or not isinstance(b, Load) or a.dtype != b.dtype:
         return None
-    if result.tensor in (a.tensor, b.tensor) or not a.is_affine or not b.is_affine or not one_to_one(statement):
+    if result.tensor in (a.tensor, b.tensor) or not one_to_one(statement):
+        return None
+    if not all(load.is_affine or (statement.paged and pages_of(load.subscripts)) for load in (a, b)):
         return None
     apart = set(range(depth)).union(*(bound.groups for bound in statement.ragged))
     in_a, in_b, in_result = (iterators(load) - apart for load in (a, b, result))
     rows, columns = tuple(sorted(in_a & in_result - in_b)), tuple(sorted(in_b & in_result - in_a))
 
+    loaded = a, b, result
+
     def merit(loops: tuple[int, ...]) -> tuple[bool, int, tuple[int, ...]]:
-        plain = all(is_matrix(load, loops) for load in (a, b, result))
+        plain = all(is_matrix(load, loops) for load in loaded)
         return plain, math.prod(len(statement.ranges[k]) for k in loops), loops
 
     triples = list(itertools.product(rows, columns, sorted(in_a & in_b - in_result)))
@@ -56,9 +63,32 @@ def contraction(statement: Statement, depth: int = 0) -> Contraction | None:
         return None
     m, n, k = max(triples, key=merit)
     place = {i: dim for dim, index in enumerate(result.subscripts) for i in iterators(index)}
-    if place[m] <= place[n]:
-        return Contraction(a, b, m, n, k, rows, columns)
-    return Contraction(b, a, n, m, k, columns, rows)
+    if place[m] > place[n]:
+        a, b, m, n, rows, columns = b, a, n, m, columns, rows
+    found = Contraction(a, b, m, n, k, rows, columns)
+    return _with_scales(found, scales) if scales else found
+
+
+def _unscaled(product: Op) -> tuple[Sequence[Expr], Sequence[Load]]:
+    """Return the two operands of a product, and the two powers of two that scale them, if it has those."""
+    factors = factors_of(product) if any(load.dtype == e8m0 for load in loads(product)) else []
+    scales = [factor for factor in factors if isinstance(factor, Load) and factor.dtype == e8m0 and factor.is_affine]
+    if len(factors) == 4 and len(scales) == 2:
+        return [factor for factor in factors if factor not in scales], scales
+    return list(map(_uncast, product.args)), ()
+
+
+def _with_scales(product: Contraction, scales: Sequence[Load]) -> Contraction | None:
+    """Each scale must have the loops of its operand, with `k // group` in place of k."""
+    left, right = sorted(scales, key=lambda scale: product.n in iterators(scale))
+    along = [index for scale in scales for index in scale.subscripts if product.k in iterators(index)]
+    match along:
+        case [Affine(((Floor(_, group), 1),)), _] if set(along) == {iterator(product.k) // group}:
+            pairs = ((left, product.left), (right, product.right))
+            alike = all(iterators(scale) == iterators(operand) for scale, operand in pairs)
+            plain = is_matrix(left, [product.m]) and is_matrix(right, [product.n])
+            return structs.replace(product, scales=(left, right), group=group) if alike and plain else None
+    return None
 
 
 def is_matrix(load: Load, loops: Iterable[int]) -> bool:

@@ -257,6 +257,8 @@ class Analysis:
     def _conflict(self, source: Reference, sink: Reference, depth: int) -> Conflict | None:
         first, second = self.statements[source.statement], self.statements[sink.statement]
         a, b = self.access(source), self.access(sink)
+        if a.writes and b.writes and not a.element.is_affine and _both_atomic(first, second):
+            return None
         shared, ahead = common_depth(first, second), source.statement < sink.statement
         holds = promised(first, a, second, b)
         key = (a.domain, a.subscripts, b.domain, b.subscripts, shared, ahead, depth, holds)
@@ -268,6 +270,10 @@ class Analysis:
             pairs = self.relation(source).apply_range(self.relation(sink).reverse()).intersect(before)
             self._conflicts[key] = None if pairs.is_empty() else Conflict(self.isl, pairs, a, b, ahead)
         return self._conflicts[key]
+
+
+def _both_atomic(first: Statement, second: Statement) -> bool:
+    return first.atomic is not None and second.atomic is not None and first.reduction == second.reduction
 
 
 def _equal(count: int) -> list[str]:

@@ -106,7 +106,7 @@ def _magnitude(op: str, args: Sequence[float]) -> float:
             return max(args)
         case "select":
             return max(args[1:])
-        case "round":
+        case "round" | "floor" | "ceil":
             return float(math.ceil(args[0]))
         case "add" | "sub":
             return sum(args) * _ROUNDING

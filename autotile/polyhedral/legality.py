@@ -13,6 +13,7 @@ from msgspec import structs
 
 from autotile.ir.affine import constant, iterator
 from autotile.ir.expr import iterators
+from autotile.ir.kernel import Statement
 from autotile.ir.ragged import with_groups
 from autotile.polyhedral.alignment import align, by_place
 from autotile.polyhedral.band import Band, Loop, Member, outer_loops, reordered
@@ -80,6 +81,11 @@ def _scratch(analysis: Analysis, indices: Sequence[int], within: Sequence[Depend
     return {name for name in temporaries if analysis.readers[name] <= set(indices)}
 
 
+def _reduced_on_chip(statement: Statement, mixed: bool) -> frozenset[int]:
+    """Only a mixed band needs to send a sum off in every tile. Any other can order its loops to suit the sum."""
+    return statement.reduced - statement.atomic if mixed and statement.atomic else statement.reduced
+
+
 class _Nest:
     def __init__(
         self,
@@ -103,7 +109,7 @@ class _Nest:
             index: {loop: k for k, loop in self.loops[index].items() if len(self.ranges[loop]) > 1} for index in indices
         }
         self.reduces = {
-            index: {loops[k] for k in analysis.statements[index].reduced if k in loops}
+            index: {loops[k] for k in _reduced_on_chip(analysis.statements[index], self.mixed) if k in loops}
             for index, loops in self.loops.items()
         }
         self.reduced = set().union(*self.reduces.values())

@@ -41,5 +41,5 @@ class Likeness:
             return structs.replace(node, tensor=places.get(node.tensor, "")) if isinstance(node, Load) else node
 
         values = tuple(value and rewrite(value, renamed) for value in (s.write.element, s.value, s.guard, s.distinct))
-        form = (s.loops, s.domain, s.support, s.reduction, s.running, s.ragged, values)
+        form = (s.loops, s.domain, s.support, s.reduction, s.running, s.unordered, s.atomic, s.paged, s.ragged, values)
         return self._forms.setdefault(form, len(self._forms))

@@ -2,21 +2,28 @@
 
 A value is *weighted* if raising the maximum `x` by `d` multiplies it by `exp(-c d)`, as it does `exp(c (v - x))`.
 A sum of weighted values can start with the maximum so far, and be rescaled whenever that rises.
+
+So too for argmax. A reduction over the places at which `v == x` starts anew whenever the maximum rises.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar, cast
 
 from autotile.ir.affine import constant, iterator
+from autotile.ir.conversions import unwidened
 from autotile.ir.dtypes import Kind
-from autotile.ir.expr import Const, Expr, Load, Op, iterators, loads, substitute
+from autotile.ir.expr import EXPONENTIALS, Const, Expr, Load, Op, iterators, loads, substitute
 from autotile.ir.kernel import Statement
 from autotile.polyhedral.band import Online
 from autotile.polyhedral.contraction import is_zero_fill, written_box
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.exponents import Exponents, Loops
+
+Value = TypeVar("Value", bound=Expr)
 
 
 class _Unsuited(Exception):
@@ -31,6 +38,17 @@ def online_maxima(analysis: Analysis, indices: Sequence[int], loops: Loops) -> I
             continue
 
 
+def matched(term: Expr, extremum: str) -> tuple[Expr, Load, Const] | None:
+    """Return `v`, the extremum `x` and `c`, for a term `a if v == x else c`."""
+    match term:
+        case Op("select", (Op("eq", sides), chosen, Const() as otherwise)):
+            for value, top in (map(unwidened, sides), map(unwidened, sides[::-1])):
+                apart = all(load.tensor != extremum for part in (value, chosen) for load in loads(part))
+                if isinstance(top, Load) and top.tensor == extremum and apart:
+                    return value, top, otherwise
+    return None
+
+
 class _Finder:
     def __init__(self, analysis: Analysis, indices: Sequence[int], loops: Loops, maximum: int) -> None:
         self.analysis, self.statements, self.indices = analysis, analysis.statements, indices
@@ -42,13 +60,13 @@ class _Finder:
         self.weighted: dict[str, Load] = {}
         self.scales: set[float] = set()
 
-    def in_band(self, index: int, load: Load) -> Load:
+    def in_band(self, index: int, load: Value) -> Value:
         statement, loops = self.statements[index], self.loops[index]
         places = [
             constant(values.start) if len(values) == 1 else iterator(loops.get(k, -1 - k))
             for k, values in enumerate(statement.ranges)
         ]
-        return substitute(load, places)
+        return cast(Value, substitute(load, places))
 
     def reduced(self, index: int) -> set[int]:
         statement, loops = self.statements[index], self.loops[index]
@@ -60,7 +78,7 @@ class _Finder:
         first, *rest = self.writers[statement.write.tensor]
         fill = self.statements[first]
         alike = written_box(fill) == written_box(statement) and statement.write.exact | bool(statement.guard)
-        if rest != [index] or not alike or not suits(fill) or statement.write.element.dtype.kind is not Kind.FLOAT:
+        if rest != [index] or not alike or not suits(fill):
             raise _Unsuited
         return first
 
@@ -70,6 +88,10 @@ class _Finder:
             raise _Unsuited
         (loop,) = along
         inside = [index for index in self.indices if loop in self.loops[index].values()]
+        if found := self.places(inside, loop):
+            return Online(loop, self.maximum, start, None, tuple(found.items()), frozenset(found))
+        if self.statements[self.maximum].reduction != "max" or self.top.dtype.kind is not Kind.FLOAT:
+            raise _Unsuited
         sums, readers = {}, set()
         for index in inside:
             statement = self.statements[index]
@@ -83,7 +105,7 @@ class _Finder:
             indexing = {self.loops[index].get(k) for k in statement.indexing}
             if index == self.maximum or not iterators(self.top) <= indexing:
                 raise _Unsuited
-            if statement.reduction == "add" and loop in self.reduced(index):
+            if statement.reduction == "add" and loop in self.reduced(index) and write.dtype.kind is Kind.FLOAT:
                 sums[index] = self.fill(index, is_zero_fill)
             elif statement.reduction or self.writers[write.tensor] != [index] or not self.private(write.tensor, inside):
                 raise _Unsuited
@@ -97,6 +119,25 @@ class _Finder:
             raise _Unsuited
         return Online(loop, self.maximum, start, self.scales.pop(), tuple(sums.items()), frozenset(readers))
 
+    def places(self, inside: Sequence[int], loop: int) -> dict[int, int]:
+        """Return the reductions over the extremum's places, each with its fill, if nothing else reads it early."""
+        extremum, found = self.statements[self.maximum], {}
+        taken = self.in_band(self.maximum, unwidened(extremum.value))
+        for index in (index for index in inside if self.top.tensor in self.statements[index].inputs):
+            statement = self.statements[index]
+            parts = matched(statement.value, self.top.tensor) if statement.reduction in ("max", "min") else None
+            if not parts or statement.guard or extremum.guard or self.reduced(index) != {loop}:
+                return {}
+            same = (self.in_band(index, parts[0]), self.in_band(index, parts[1])) == (taken, self.top)
+            covers = (statement.domain, statement.ragged) == (extremum.domain, extremum.ragged)
+            covers &= self.loops[index] == self.loops[self.maximum] and statement.indexing == extremum.indexing
+            changed = any(w > self.maximum for load in loads(parts[0]) for w in self.writers.get(load.tensor, ()))
+            early = any(statement.write.tensor in self.statements[other].inputs for other in inside)
+            if not same or not covers or changed or early:
+                return {}
+            found[index] = self.fill(index, partial(_fills_with, parts[2]))
+        return found
+
     def private(self, tensor: str, inside: Sequence[int]) -> bool:
         temporary = self.analysis.kernel.tensors[tensor].role == "temporary"
         return temporary and self.analysis.readers[tensor] <= set(inside)
@@ -109,8 +150,8 @@ class _Finder:
         match value:
             case Load(tensor) if self.weighted.get(tensor) == self.in_band(index, value):
                 return True
-            case Op("exp", (exponent,)):
-                self.scales.add(self.slope(index, exponent))
+            case Op(op, (exponent,)) if op in EXPONENTIALS:
+                self.scales.add(self.slope(index, exponent) * EXPONENTIALS[op])
                 return True
             case Op(op, args) if value.dtype.kind is Kind.FLOAT:
                 found = [self.is_weighted(index, arg) for arg in args]
@@ -136,6 +177,10 @@ class _Finder:
             case Op("div", (rest, Const(divisor))) if divisor > 0:
                 return self.slope(index, rest) / divisor
         raise _Unsuited
+
+
+def _fills_with(value: Const, fill: Statement) -> bool:
+    return fill.value == value and fill.rectangular and not fill.guard and not fill.reduction
 
 
 def _uncast(value: Expr) -> Expr:

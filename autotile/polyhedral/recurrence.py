@@ -248,5 +248,6 @@ def _carrying_loops(analysis: Analysis, dependences: Sequence[Dependence], depth
                 if not pairs.is_subset(same):
                     levels[d.conflict].add(k)
                 pairs = same
-        found.update(source.nest[k] for k in levels[d.conflict])
+        commutes = source is sink and source.unordered and d.source == d.sink
+        found.update(source.nest[k] for k in levels[d.conflict] if not (commutes and k in source.reduced))
     return found

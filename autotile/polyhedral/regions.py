@@ -10,7 +10,8 @@ from msgspec import Struct
 from autotile.ir.affine import Affine
 from autotile.ir.expr import Expr, Load, iterators, loads, substitute
 from autotile.ir.kernel import Tensor
-from autotile.polyhedral.band import Band
+from autotile.ir.promises import slot
+from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.contraction import contraction
 from autotile.polyhedral.dependences import Analysis, Reference
 from autotile.polyhedral.footprint import Footprints, Span
@@ -30,6 +31,7 @@ class Region(Struct, frozen=True):
     writes: tuple[tuple[Expr, ...], ...]
     depth: int  # how many stepped loops enclose its transfers
     carried: bool  # a tile reads what an earlier one stored, so it cannot be fetched ahead
+    combines: str | None = None  # the reduction by which its store joins DDR atomically. It then starts afresh
 
 
 def regions(analysis: Analysis, footprints: Footprints, band: Band, single: Collection[int] = ()) -> list[Region]:
@@ -93,7 +95,9 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band, single: Coll
         tensor = analysis.kernel.tensors[name]
         reads = [r for r in references if r in from_ddr]
         writes = [r for r in references if analysis.access(r).writes]
-        escapes = writes and leaves(name)
+        statement = analysis.statements[references[0].statement]
+        combines = statement.reduction if writes and statement.atomic is not None else None
+        reads, escapes = [] if combines else reads, writes and leaves(name)
         may_gather = _may_gather(band, {forms[r] for r in references}, references, fed, written, single)
         may_gather &= not multiplies or not all(analysis.access(r).exact for r in references)
         whole = box(tensor, references, may_gather)
@@ -104,7 +108,7 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band, single: Coll
             depth = max(depth, 1)  # only a state in one buffer stays on chip from step to step
         if any(span.gathered for span in whole):
             depth = band.depth(band.member[references[0].statement].slot)  # where its index is computed
-        elif escapes:
+        elif escapes and not combines:
             # Where data decides what is written, all that may be is stored, so it is loaded first.
             reads += [r for r in writes if not analysis.access(r).exact and r not in from_ddr]
         found.append(
@@ -117,9 +121,22 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band, single: Coll
                 tuple(dict.fromkeys(forms[r][1] for r in writes)),
                 depth,
                 bool(reads) and not revisited.isdisjoint(references),
+                combines,
             )
         )
     return found
+
+
+def keeps_atomics_apart(band: Band) -> bool:
+    """Whether nothing else in the band touches what is stored atomically, of which a tile sees only its share."""
+    statements = [member.statement for member in band.members]
+    joined = {(s.write.tensor, s.reduction) for s in statements if s.atomic is not None}
+    return all(
+        s.atomic is not None and (s.write.tensor, s.reduction) == pair and pair[0] not in s.inputs
+        for pair in joined
+        for s in statements
+        if pair[0] in s.tensors
+    )
 
 
 def _inexact_note(tensor: Tensor, span: Span) -> str:
@@ -151,6 +168,11 @@ def scattering_loops(band: Band, found: Sequence[Region]) -> frozenset[int]:
     return frozenset() if any(band.loops[k].whole for k in inner) else inner
 
 
+def _is_steady(member: Member, guard: Expr, written: set[str]) -> bool:
+    """Whether a guard has one value all through the steps of a recurrence, so that a store after them can test it."""
+    return member.carrying.isdisjoint(iterators(guard)) and all(load.tensor not in written for load in loads(guard))
+
+
 def _may_gather(
     band: Band,
     forms: set[Form],
@@ -163,14 +185,20 @@ def _may_gather(
     (_, subscripts), *others = forms
     indices = [index for index in subscripts if not isinstance(index, Affine)]
     members = [band.member[reference.statement] for reference in references]
-    if others or len({member.slot for member in members}) > 1:
+    slots = {slot(m.statement, m.statement.accesses[r.access]) for m, r in zip(members, references, strict=True)}
+    distinct = len(slots) == 1 and None not in slots and all(set(indices) <= set(other) for _, other in others)
+    if (others and not distinct) or len({member.slot for member in members}) > 1:
         return False
-    if not fed.isdisjoint(references) and (
-        not indices or any(k < len(band.loops) and k not in single for i in indices for k in iterators(i))
+    if (
+        not distinct
+        and not fed.isdisjoint(references)
+        and (not indices or any(k < len(band.loops) and k not in single for i in indices for k in iterators(i)))
     ):
         return False  # two equal indices must meet in one place
     changing = any(load.tensor in written for index in indices for load in loads(index))
     if band.recurrence:  # all its transfers happen before any of its operations, or after all
         plain = all(isinstance(index, Load) and index.is_affine for index in indices)
-        return plain and not changing and not any(member.statement.guard for member in members)
+        guards = [(member, member.statement.guard) for member in members if member.statement.guard]
+        steady = distinct and all(_is_steady(member, guard, written) for member, guard in guards)
+        return plain and not changing and (steady or not guards)
     return not changing or len({reference.statement for reference in references}) == 1

@@ -18,6 +18,7 @@ from autotile.ir.pins import EVERY_BUFFER
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.dependences import Analysis, Reference
 from autotile.polyhedral.footprint import Footprints, Span
+from autotile.polyhedral.pages import pages_of
 from autotile.polyhedral.regions import Box, Region
 from autotile.polyhedral.strips import Strip
 from autotile.program.lifetimes import in_place_operations, single_copy_lifetimes
@@ -64,6 +65,7 @@ class Assembly:
         self.foldable = False
         self.operators: set[str] = set()
         self.zeroed: dict[str, Member] = {}
+        self.cleared: dict[str, float] = {}
         self._subscripts: dict[object, tuple[Expr, ...]] = {}
         self._shapes: dict[object, Shape] = {}
         self._loops: dict[object, frozenset[TileLoop]] = {}
@@ -162,7 +164,7 @@ class Assembly:
             Move(
                 label=f"{goal} = {origin}",
                 pipe=path.pipe,
-                buffers=(near, *(buffers_in(indices) if isinstance(far, Region) else [far])),
+                buffers=(near, *(filter(self.buffers.get, buffers_in(indices)) if isinstance(far, Region) else [far])),
                 slot=slot,
                 around=around,
                 path=path,
@@ -173,6 +175,8 @@ class Assembly:
                 stores=outward,
                 routes=tuple(routes),
                 performs=performs,
+                pages=pages_of(routes[0].far) if region and routes and routes[0].member.statement.paged else None,
+                combines=region.combines if region and outward else None,
                 ring=not region and DDR in (source, destination),
                 crosses=not region and (self.pieces is not None or DDR in (source, destination)),
             )
@@ -215,6 +219,7 @@ class Assembly:
             in_place_operations(self.band, steps, buffers, mapping.in_place) if mapping.reuse else (),
             self.zeroed,
             self.foldable,
+            cleared=self.cleared,
             scratch=scratch,
             rings=tuple(rings),
             single=self.single,

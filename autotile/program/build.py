@@ -24,6 +24,7 @@ from autotile.polyhedral.fusion import components
 from autotile.polyhedral.legality import acyclic_band, stepwise_band
 from autotile.polyhedral.ragged import follows_data
 from autotile.polyhedral.recurrence import recurrent_band
+from autotile.polyhedral.regions import keeps_atomics_apart
 from autotile.program.band_builder import BandBuilder
 from autotile.program.granules import dense_rows
 from autotile.program.hoisting import loads, unhoistable
@@ -82,6 +83,8 @@ def builder_for(analysis: Analysis, target: Target, mapping: BandMapping) -> Ban
     band = band_of(analysis, target, mapping)
     if not follows_data(analysis, band):
         raise InputError("its statements do not agree on the bounds of a ragged loop")
+    if not keeps_atomics_apart(band):
+        raise InputError("one of its statements uses a tensor that another stores atomically")
     check_same("loop", mapping.order, band.names)
     return BandBuilder(analysis, Footprints(analysis.isl), target, band)
 
@@ -180,7 +183,7 @@ def mapping_at(program: Program, point: Point, copies: Sequence[int]) -> BandMap
     mapping, layout, names = program.mapping, program.layout, program.band.names
     buffers, in_place = with_copies(program, copies)
     plain_cube = bool(program.matrix) and not program.stages
-    operands = {name for step in program.products for name in step.buffers[1:]}
+    operands = {name for step in program.products for name in step.buffers[1:3]}
     multiplied = {buffer.tensor for buffer in buffers if buffer.name in operands and plain_cube}
     layout = structs.replace(
         layout,

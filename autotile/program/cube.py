@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from autotile.errors import Infeasible
 from autotile.ir.dtypes import DTYPES
-from autotile.ir.expr import Expr, Load, Op
+from autotile.ir.expr import Expr, Load, Op, cast
 from autotile.polyhedral.band import Member
 from autotile.polyhedral.contraction import is_matrix
 from autotile.polyhedral.dependences import Reference
@@ -58,12 +58,16 @@ class CubeLowering:
             left = self._operand(member, product.left, self.cube.left, (rows, depth), inside)
             right = self._operand(member, product.right, self.cube.right, (depth, columns), inside)
             result = self._accumulator(member, (rows, columns))
-            value = Op("mul", (left, right), result.dtype)
+            scales = [self._scale(member, scale) for scale in product.scales]
+            sides: list[Expr] = [left, right]
+            for place, scale in enumerate(scales):
+                sides[place] = Op("mul", (cast(sides[place], result.dtype), cast(scale, result.dtype)), result.dtype)
+            value = Op("mul", tuple(sides), result.dtype)
             assembly.steps.append(
                 Operation(
                     label=f"{result.tensor} += {left.tensor} x {right.tensor}",
                     pipe=self.cube.pipe,
-                    buffers=(result.tensor, left.tensor, right.tensor),
+                    buffers=tuple(load.tensor for load in (result, left, right, *scales)),
                     performs=member,
                     action=Action(member, result, value, "add"),
                     slot=self.innermost,
@@ -97,10 +101,18 @@ class CubeLowering:
         spans = (self.assembly.footprints.span(self.band, n, (f,), False) for n, f in zip(shape, forms, strict=True))
         return tuple(spans), forms, True
 
+    def _region(self, member: Member, load: Load) -> Region:
+        number = [access.element for access in member.statement.accesses].index(load)
+        return self.assembly.region_of[Reference(member.index, number)]
+
+    def _scale(self, member: Member, load: Load) -> Load:
+        """Scales are counted in the staging memory. From there they go with their operand, to a place beside it."""
+        name = self._staged(self._region(member, load), self.cube.staging)
+        return Load(name, self.assembly.in_band(member, load.subscripts), load.dtype)
+
     def _operand(self, member: Member, load: Load, memory: str, sides: Box, inside: frozenset[TileLoop]) -> Load:
         assembly = self.assembly
-        number = [access.element for access in member.statement.accesses].index(load)
-        region = assembly.region_of[Reference(member.index, number)]
+        region = self._region(member, load)
         tensor, forms = region.tensor, assembly.in_band(member, load.subscripts)
         box, subscripts, plain = self._matrix(member, load, sides)
         key = (tensor.name, forms, memory)
@@ -120,7 +132,8 @@ class CubeLowering:
                 self.operands[key] = source
             else:
                 self.operands[key] = assembly.buffer(source, tensor.name, memory, tensor.dtype, box, 1)
-                routes = [Route(member, subscripts, forms)]
+                staged = zip(region.box, forms, strict=True)
+                routes = [Route(member, subscripts, tuple(slot_of(s.loops, 0) if s.gathered else f for s, f in staged))]
                 assembly.move(self.operands[key], source, False, self.innermost, inside, routes=routes)
         return Load(self.operands[key], subscripts, tensor.dtype)
 
@@ -137,7 +150,9 @@ class CubeLowering:
             assembly.resident.add(name)
             assembly.carried.update([name] if region.carried else [])
             assembly.flows.setdefault(tensor.name, [DDR, staging, memory])
-            assembly.move(name, region, False, region.depth, assembly.around(region.depth, 0))
+            member, far = self.band.member[region.references[0].statement], tuple(s.forms[0] for s in region.box)
+            routes = [Route(member, (), far)] if any(span.gathered for span in region.box) else []
+            assembly.move(name, region, False, region.depth, assembly.around(region.depth, 0), routes=routes)
         return self.staged[id(region)]
 
     def _accumulator(self, member: Member, sides: Box) -> Load:

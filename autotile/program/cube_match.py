@@ -28,8 +28,15 @@ class CubeBand(Struct, frozen=True):
 def cube_product(statement: Statement, target: Target, depth: int = 0) -> Contraction | None:
     """Return the statement as a product, or None if it is not one or the cube does not take its types."""
     product = contraction(statement, depth) if target.cube else None
-    rule = target.cube.types.get(product.left.dtype.name) if target.cube and product else None
+    rule = target.cube.rule(product.left.dtype.name, product.group) if target.cube and product else None
     return product if rule and _drains_to(statement.write.element, rule, target) else None
+
+
+def rule_of(product: Contraction, target: Target) -> CubeType:
+    """Return the cube's rule for a product that it takes."""
+    rule = target.cube and target.cube.rule(product.left.dtype.name, product.group)
+    assert rule
+    return rule
 
 
 def cube_products(band: Band, target: Target) -> dict[int, Contraction]:
@@ -50,10 +57,10 @@ def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | Non
         if any(row is None and loop.extent > 1 for row, loop in zip(member.schedule, band.loops, strict=True)):
             return None
         m, n, k = (member.iterators[i].plain for i in (product.m, product.n, product.k))
-        roles.add((m, n, k, product.left.dtype))
+        roles.add((m, n, k, rule_of(product, target), product.left.dtype))
         rows = rows & {member.iterators[i].plain for i in product.rows}
         columns = columns & {member.iterators[i].plain for i in product.columns}
-    (m, n, k, dtype), *others = roles
+    (m, n, k, rule, _), *others = roles
     if others or m is None or n is None or k is None:
         return None
     if any(loop.whole and loop.kind != "reduced" for loop in band.loops):
@@ -61,11 +68,15 @@ def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | Non
 
     users, forms = forms_in_band(band)
     written = {member.statement.write.tensor for member in band.members}
-    if any(load.tensor in written for product in products.values() for load in (product.left, product.right)):
+    if any(
+        load.tensor in written
+        for product in products.values()
+        for load in (product.left, product.right, *product.scales)
+    ):
         return None
 
     reduced = [place for place, loop in enumerate(band.loops) if loop.kind == "reduced" and loop.extent > 1]
-    rule, on_cube, riders = target.cube.types[dtype.name], set(products), {}
+    on_cube, riders = set(products), {}
     for name in dict.fromkeys(band.member[index].statement.write.tensor for index in products):
         if not (parted := accumulator_users(band, users[name], products.keys())) or len(forms[name]) > 1:
             return None
@@ -101,6 +112,8 @@ def accumulator_users(
 ) -> tuple[Member, list[Member], list[Member]] | None:
     """Return an accumulator's zero fill, its products and its other users, or None unless they come in that order."""
     fill, *later = users
+    if fill.statement.atomic is not None:  # its share starts from zero, so the first product stands for the fill
+        return (fill, list(users), []) if all(member.index in products for member in users) else None
     rest = [member for member in later if member.index not in products]
     sums, depth = later[: len(later) - len(rest)], len(band.outer)
     every_run = all(m.statement.ranges[:depth] == fill.statement.ranges[:depth] for m in later)

@@ -12,7 +12,7 @@ from autotile.polyhedral.band import Member
 from autotile.polyhedral.regions import Box, Region
 from autotile.program.assembly import Assembly
 from autotile.program.cube import CubeLowering
-from autotile.program.mixed_match import CubeStage, MixedBand, VectorStage, is_extra
+from autotile.program.mixed_match import CubeStage, MixedBand, VectorStage, adds_atomically, is_extra
 from autotile.program.program import PIECE, Move, Operation, Program, Route, Stage, Step, TileLoop, fill_step
 from autotile.program.vector import VectorLowering
 from autotile.targets.schema import DDR
@@ -29,7 +29,6 @@ class MixedLowering:
         self.results: dict[int, Load] = {}
         self.staged: dict[int, str] = {}
         self.in_place: set[int] = set()  # results that the vector unit reads in the accumulator
-        self.cleared: dict[str, float] = {}
         self.equal = {k for k, loop in enumerate(assembly.band.loops) if loop.kind == "parallel" and not loop.whole}
 
     def program(self) -> Program:
@@ -55,7 +54,35 @@ class MixedLowering:
         if sum(isinstance(stage, VectorStage) for stage in self.match.stages) > 1:
             assembly.resident |= {step.buffers[0] for step in assembly.steps if isinstance(step, Move)}
         program = assembly.program((*self.cube.levels, unit.memory), self.cube.cores)
-        return structs.replace(program, stages=tuple(stages), equal=frozenset(self.equal), cleared=self.cleared)
+        program = structs.replace(program, stages=tuple(stages), equal=frozenset(self.equal))
+        return self._relayed(program) if adds_atomically(assembly.band) else program
+
+    def _relayed(self, program: Program) -> Program:
+        """Let the products hand the cube's small memories on, since so many have no room there side by side.
+
+        Each is one instruction for a tile, and keeps its bytes until the next has run. So the transfers of one
+        overlap the work of the next, as two copies would.
+        """
+        stages = [step.stage for step in program.products]
+        places = {stage: [n for n, step in enumerate(program.steps) if step.stage == stage] for stage in stages}
+        lives = {}
+        for step, following in zip(program.products, [*stages[1:], stages[-1]], strict=True):
+            for name in step.buffers[:3]:
+                users = {(other.stage, other.slot) for other in program.steps if name in other.buffers}
+                if len(users) == 1:
+                    lives[name] = places[step.stage][0], places[following][-1] + 1
+        relayed = {b.name for b in program.buffers if b.name in lives and (b.flexible or b.copies == 1)}
+        relayed -= {
+            b.name for b in program.buffers if b.memory in (self.cube.staging, self.assembly.target.vector.memory)
+        }
+        buffers = tuple(
+            structs.replace(b, copies=1, flexible=False, alloc=lives[b.name][0], erase=lives[b.name][1])
+            if b.name in relayed and program.mapping.reuse
+            else b
+            for b in program.buffers
+        )
+        equal = program.equal.union(*(stage.matrix or () for stage in program.stages))
+        return structs.replace(program, buffers=buffers, equal=equal, relayed=frozenset(relayed))
 
     def forms(self, region: Region) -> tuple[Member, tuple[Expr, ...]]:
         """The statement that first writes a region, and its subscripts in the band's loops."""
@@ -198,7 +225,7 @@ class _VectorStage(VectorLowering):
         """If the cube multiplies an operand where it is made, no transfer puts zeros after its tail."""
         assembly, cube, name = self.assembly, self.mixed.cube, self.homes[id(region)]
         if self.mixed.stays(region) and self.unit.memory in (cube.left, cube.right) and self.mixed.has_tail(region):
-            self.mixed.cleared[name] = 0
+            assembly.cleared[name] = 0
             dims, around = assembly.buffers[name].dims, assembly.around(slot, 0)
             assembly.steps.append(fill_step(self.unit, name, dims, region.tensor.dtype, slot, around))
 

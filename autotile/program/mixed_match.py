@@ -14,7 +14,7 @@ from msgspec import Struct
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.regions import Region
-from autotile.program.cube_match import CubeBand, accumulator_users, cube_products, forms_in_band, rider_of
+from autotile.program.cube_match import CubeBand, accumulator_users, cube_products, forms_in_band, rider_of, rule_of
 from autotile.program.splitting import reduces
 from autotile.targets.schema import DDR, Target
 
@@ -74,8 +74,9 @@ class _Matcher:
     def match(self) -> MixedBand:
         band, products = self.band, [self.band.member[index] for index in self.products]
         _require(products and not band.recurrence)
-        for k in self.long:  # only a product's sums stay on chip while a loop runs
-            _require(any(reduces(m, k) if band.loops[k].kind == "reduced" else m.schedule[k] for m in products))
+        _require(all(any(member.schedule[k] for member in products) for k in self.long))
+        scales = {scale.tensor for product in self.products.values() for scale in product.scales}
+        _require(scales.isdisjoint(member.statement.write.tensor for member in band.members))
         _require(all(member.slot == len(band.stepped) for member in products))
         for name in dict.fromkeys(member.statement.write.tensor for member in products):
             self._accumulator(name)
@@ -93,11 +94,11 @@ class _Matcher:
     def _accumulator(self, name: str) -> None:
         found = accumulator_users(self.band, self.users[name], self.products.keys())
         _require(found and len(self.forms[name]) == 1)
-        assert found and self.target.cube
+        assert found
         fill, sums, rest = found
         if not any(member.index in self.fills for member in sums):
             self.on_cube.add(fill.index)
-            rule = self.target.cube.types[self.products[sums[0].index].left.dtype.name]
+            rule = rule_of(self.products[sums[0].index], self.target)
             rider = rider_of(self.analysis, self.target, self.band, rule, name, rest)
             if rider and self.drains_to_ddr and self.users[rider.statement.write.tensor] == [rider]:
                 self.riders[name] = rider
@@ -117,13 +118,13 @@ class _Matcher:
         if member.slot != run[0].slot or (member.index in self.products) != (run[0].index in self.products):
             return False
         if member.index in self.products:
-            return self._roles(member) == self._roles(run[0])
+            return self._roles(member) == self._roles(run[0]) and not adds_atomically(self.band)
         return self._pieces([*run, member])[:1] == self._pieces(run)[:1] == self._pieces([member])[:1]
 
     def _roles(self, member: Member) -> tuple[object, ...]:
         product = self.products[member.index]
         kinds = [(row is None, reduces(member, k)) for k, row in enumerate(member.schedule)]
-        return self._matrix(member), product.left.dtype, kinds, member.index in self.fills
+        return self._matrix(member), product.left.dtype, product.group, kinds, member.index in self.fills
 
     def _matrix(self, member: Member) -> tuple[int, int, int]:
         product = self.products[member.index]
@@ -137,8 +138,7 @@ class _Matcher:
         if first.index not in self.products:
             yield VectorStage(tuple(run), first.slot, self._pieces(run))
             return
-        assert self.target.cube
-        matrix, rule = self._matrix(first), self.target.cube.types[self.products[first.index].left.dtype.name]
+        matrix, rule = self._matrix(first), rule_of(self.products[first.index], self.target)
         loops = [k for k in band.order if first.schedule[k]]
         reduced = tuple(k for k in loops if reduces(first, k) and k not in band.stepwise)  # each step starts anew
         summed = [k in reduced for k in band.stepped]
@@ -221,6 +221,11 @@ class _Matcher:
             dealt, *others = {stage.pieces[:1] for stage in users}
             rows = {span.loops for span in region.box if len(span.forms) == 1}
             _require(not others and (not dealt or dealt in rows))
+
+
+def adds_atomically(band: Band) -> bool:
+    """Whether some product of the band sends its sums off in every tile. Each product then has a stage to itself."""
+    return any(member.statement.atomic for member in band.members)
 
 
 def is_extra(stage: CubeStage | VectorStage) -> bool:

@@ -312,8 +312,8 @@ class StatementLowering:
         box = assembly.loop_box([k for k in self.layout if k in loops and k not in serial])
         if tree:
             box += (Span(2, (ZERO,), (), ()),)
-        dtypes = instruction(Op(op, tuple(operands), dtype))[1]
-        scalar = unit.scalar if not tree and self._needs_scalar_unit(op, dtypes, action) else None
+        entry, dtypes = instruction(Op(op, tuple(operands), dtype))
+        scalar = unit.scalar if not tree and self._needs_scalar_unit(entry, dtypes, action) else None
         method: Method
         row_bytes: int | None
         if scalar:

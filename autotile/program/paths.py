@@ -18,7 +18,7 @@ def check_paths(program: Program, target: Target) -> None:
         assert cube and step.performs
         product = contraction(step.performs.statement, len(program.band.outer))
         assert product
-        for name, load in zip(step.buffers[1:], (product.left, product.right), strict=True):
+        for name, load in zip(step.buffers[1:3], (product.left, product.right), strict=True):
             move = fills.get(name)
             if not move or (buffers[name].memory == cube.staging and (move.region or move.ring)):
                 continue  # the cube reads it where it is staged
@@ -43,5 +43,5 @@ def check_paths(program: Program, target: Target) -> None:
 def skippable(program: Program, target: Target) -> dict[str, str]:
     """The operands that have a staging memory to skip, each with the memory in which the cube reads it."""
     assert target.cube
-    read = {name for step in program.products for name in step.buffers[1:]}
+    read = {name for step in program.products for name in step.buffers[1:3]}
     return {b.tensor: b.memory for b in program.buffers if b.name in read and b.memory != target.cube.staging}

@@ -18,6 +18,7 @@ from autotile.ir.residence import Residence
 from autotile.ir.space import Scratch
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.footprint import Span
+from autotile.polyhedral.pages import Pages
 from autotile.polyhedral.regions import Box, Region
 from autotile.polyhedral.strips import Strip
 from autotile.targets.schema import Path, Vector, exact
@@ -149,7 +150,13 @@ class Move(Step, frozen=True, kw_only=True):
     combines: str | None = None  # an atomic store of partial results: the reduction that joins them to those in DDR
     partial: str | None = None  # a store of partial results to the workspace: the reduction that is to join them
     ring: bool = False  # its far end is a ring in DDR
+    pages: Pages | None = None  # it gathers a page at a time, and not a row
     crosses: bool = False  # between the cube and the vector unit, by a ring or not
+
+    @property
+    def adds_to_contents(self) -> bool:
+        """Whether it is the atomic store of a statement that is marked so, and not only of a reduction's parts."""
+        return self.stores and self.region is not None and self.region.combines is not None
 
 
 class Operation(Step, frozen=True, kw_only=True):
@@ -218,6 +225,7 @@ class Program(Struct, frozen=True):
     equal: frozenset[int] = frozenset()  # loops of a mixed band that have one tile at both of the cube's levels
     single: frozenset[int] = frozenset()  # loops that have tiles of 1 for `Layout.rowwise`
     carried: frozenset[str] = frozenset()  # buffers that take one copy, since each tile reads what the last one stored
+    relayed: frozenset[str] = frozenset()  # buffers whose transfers overlap the next product, though they have one copy
     operators: frozenset[str] = frozenset()  # of its vector instructions, which may reserve memory
     fills: tuple[Member, ...] = ()  # fills that an earlier band must run, so that atomic stores find them done
     strip: Strip | None = None  # for `Layout.skips`
@@ -251,7 +259,7 @@ class Program(Struct, frozen=True):
 
     @property
     def products(self) -> list[Operation]:
-        """The cube's operations. Their buffers are the accumulator, the left matrix and the right."""
+        """The cube's operations. Their buffers are the accumulator, the left matrix, the right, and any scales."""
         return [step for step in self.steps if isinstance(step, Operation) and step.on_cube]
 
     def whole_tile(self, loop: int) -> int:

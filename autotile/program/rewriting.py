@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from functools import partial
 
 from autotile.errors import check_known
 from autotile.ir.kernel import Kernel, Statement
@@ -10,9 +11,11 @@ from autotile.ir.promises import with_distinct_indices
 from autotile.polyhedral.dependences import Analysis
 from autotile.program.cube_match import cube_product
 from autotile.program.respelling import RESPELLINGS, respelled
+from autotile.rewrite.direct_products import with_atomic_products, with_paged_operands
 from autotile.rewrite.guards import as_guards
 from autotile.rewrite.isolation import start_products_at_zero
 from autotile.rewrite.operands import break_even, stage_operands
+from autotile.rewrite.scatters import SCATTERS
 from autotile.rewrite.transposed_operands import transpose_operands
 from autotile.rewrite.triangles import with_supports
 from autotile.rewrite.vector_types import with_vector_types
@@ -23,9 +26,10 @@ from autotile.targets.schema import Target
 GUARD_RAGGED = "guard_ragged_loops"
 STAGE = "stage_operands"  # of the sums that plainly gain from the cube
 STAGE_ALL = "stage_all_operands"
+PAGES, ATOMIC_PRODUCTS = "paged_operands", "atomic_products"
 START_AT_ZERO = "start_products_at_zero"
 TRANSPOSE = "transpose_operands"
-REWRITES = (*RESPELLINGS, GUARD_RAGGED, STAGE, STAGE_ALL, START_AT_ZERO, TRANSPOSE)
+REWRITES = (*RESPELLINGS, GUARD_RAGGED, *SCATTERS, PAGES, STAGE, STAGE_ALL, ATOMIC_PRODUCTS, START_AT_ZERO, TRANSPOSE)
 
 
 def normalise(kernel: Kernel) -> Kernel:
@@ -43,6 +47,10 @@ class Rewritten(Analysis):
         def on_cube(statement: Statement) -> bool:
             return statement.name not in off_cube and cube_product(statement, target) is not None
 
+        def adds_in_ddr(statement: Statement) -> bool:
+            atomic = target.has_atomic("add", statement.write.element.dtype.name)
+            return on_cube(statement) and atomic and len(target.drain()) == 2
+
         def optional(name: str, kernel: Kernel, rewrite: Callable[[Kernel], Kernel]) -> Kernel:
             changed = rewrite(kernel) if name in rewrites else kernel
             self.rewrites += () if changed is kernel else (name,)
@@ -50,9 +58,13 @@ class Rewritten(Analysis):
 
         self.source, kernel, self.rewrites = respelled(source, rewrites)
         kernel = optional(GUARD_RAGGED, normalise(kernel), as_guards)
+        for name, scattered in SCATTERS.items():
+            kernel = optional(name, kernel, partial(scattered, target=target))
+        kernel = optional(PAGES, kernel, with_paged_operands)
         kernel = optional(STAGE, kernel, lambda k: stage_operands(k, on_cube, _least_products(k, target)))
         kernel = optional(STAGE_ALL, kernel, lambda k: stage_operands(k, on_cube, eager=True))
         kernel = zero_borders(kernel)
+        kernel = optional(ATOMIC_PRODUCTS, kernel, lambda k: with_atomic_products(k, adds_in_ddr))
         kernel = optional(START_AT_ZERO, kernel, lambda k: start_products_at_zero(k, on_cube))
         kernel = optional(TRANSPOSE, kernel, lambda k: transpose_operands(k, target, lambda s: cube_product(s, target)))
         kernel = with_supports(kernel)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints
-from autotile.polyhedral.regions import regions
+from autotile.polyhedral.regions import keeps_atomics_apart, regions
 from autotile.program.cube_match import cube_product, cube_products, match_cube
 from autotile.program.mixed_match import match_mixed
 from autotile.targets.schema import Target
@@ -21,6 +21,8 @@ class Units(Struct, frozen=True):
 
     def runs(self, band: Band) -> bool:
         """Whether the band can run with all its products on the cube. Fusion must not take one off it."""
+        if not keeps_atomics_apart(band):
+            return False
         if band.mixed:
             found = regions(self.analysis, Footprints(self.analysis.isl), band)
             return match_mixed(self.analysis, self.target, band, found) is not None

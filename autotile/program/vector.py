@@ -8,14 +8,14 @@ from typing import Literal
 
 from autotile.ir.affine import Affine
 from autotile.ir.builder import unique
-from autotile.ir.dtypes import DType
-from autotile.ir.expr import Const, Load, Op, cast
+from autotile.ir.dtypes import DType, bool_
+from autotile.ir.expr import Const, Load, Op, cast, identity
 from autotile.polyhedral.band import Member, Online
 from autotile.polyhedral.regions import Box, Region
 from autotile.program.assembly import Assembly
 from autotile.program.granules import stored_spans
 from autotile.program.operations import StatementLowering
-from autotile.program.program import Route, TileLoop
+from autotile.program.program import Route, TileLoop, fill_step
 from autotile.rewrite.joins import finite
 from autotile.targets.schema import DDR
 
@@ -58,6 +58,9 @@ class VectorLowering:
             flow = assembly.flows.setdefault(tensor.name, [self.unit.memory])
             if region.carried:
                 assembly.carried.add(name)
+            if region.combines:
+                assembly.cleared[name], dims = identity(region.combines, tensor.dtype), assembly.buffers[name].dims
+                assembly.steps.append(fill_step(self.unit, name, dims, tensor.dtype, slot, self.around(slot)))
             if region.load is not None:
                 assembly.move(name, region, False, slot, self.around(slot), "merged", gather)
                 if flow[0] == self.unit.memory:
@@ -119,7 +122,7 @@ def _store_bursts(box: Box) -> Literal["merged", "elements"]:
 
 
 class Rescaling:
-    """The operations of an online softmax that no statement asks for: they keep its sums in step with the maximum.
+    """The operations that no statement asks for, which keep online sums and argmax in step with their maximum.
 
     Weights are taken against the maximum raised to a finite number, so that a tile of -inf alone gives zeros.
     """
@@ -134,10 +137,14 @@ class Rescaling:
     def before_maximum(self, lowering: VectorLowering, slot: int) -> None:
         rows = lowering.statement(self.online.start, slot)
         self.top = rows.result_buffer()
-        self.previous = rows.extra(finite(self.top))
+        copy = Op("cast", (self.top,), self.top.dtype)
+        self.previous = rows.extra(copy if self.online.scale is None else finite(self.top))
 
     def after_maximum(self, lowering: VectorLowering, slot: int) -> None:
         rows, dtype = lowering.statement(self.online.start, slot), self.top.dtype
+        if self.online.scale is None:
+            self.shift, self.factor = self.top, rows.extra(Op("eq", (self.previous, self.top), bool_), lasting=True)
+            return
         self.shift = rows.extra(finite(self.top), lasting=True)
         fall = rows.extra(Op("sub", (self.previous, self.shift), dtype))
         if self.online.scale != 1:
@@ -148,6 +155,9 @@ class Rescaling:
         """Rescale the sum that the statement `fill` starts. Then add `addend`, the cube's sum for this tile."""
         elements = lowering.statement(fill, slot)
         total = elements.result_buffer()
+        if self.online.scale is None:  # the places that were found are those of a value that is now beaten
+            elements.extra(Op("select", (self.factor, total, elements.statement.value), total.dtype), total)
+            return
         elements.extra(Op("mul", (total, cast(self.factor, total.dtype)), total.dtype), total)
         if addend:
             elements.extra(Op("add", (total, addend), total.dtype), total)

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 
 from msgspec import structs
 
 from autotile.errors import InputError
 from autotile.ir.affine import Affine, constant, iterator
-from autotile.ir.expr import Const, Expr, Load, Op, apply, iterators, rewrite, substitute
+from autotile.ir.expr import Const, Load, Op, apply, iterators, replaced, substitute
 from autotile.ir.kernel import Kernel, Statement
 from autotile.polyhedral.contraction import writes_once, written_box
 from autotile.polyhedral.dependences import common_depth
@@ -90,7 +89,7 @@ def with_scans_in_place(kernel: Kernel) -> Kernel:
         )
         value = Op(step.reduction, (state, step.value), state.dtype) if step.reduction else step.value
         with suppress(InputError):
-            value = rewrite(value, partial(_instead, state, before))
+            value = replaced(value, {state: before})
             if value.dtype == step.value.dtype and (step.reduction != "add" or state.dtype.bits >= 32):
                 edit.replaced[others[1]] = edit.rebuilt(step, result, value, None, None)
                 edit.dropped |= {others[0], index}
@@ -102,7 +101,3 @@ def _same_outer_loops(fill: Statement, step: Statement) -> bool:
     shared = set(range(common_depth(fill, step)))
     pairs = zip(fill.write.subscripts, step.write.subscripts, strict=True)
     return all(a == b for a, b in pairs if (iterators(a) | iterators(b)) & shared)
-
-
-def _instead(old: Expr, new: Expr, node: Expr) -> Expr:
-    return new if node == old else node

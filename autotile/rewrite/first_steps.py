@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 
 from msgspec import structs
 
@@ -36,10 +36,8 @@ def with_first_steps_apart(kernel: Kernel) -> Kernel:
         tests = [node.args[0] for node in selects if constraint(node.args[0]) and len(iterators(node.args[0])) == 1]
         if not tests or len(values := statement.ranges[t := min(iterators(tests[0]))]) < 2:
             continue
-        boxes = [
-            box_text([*statement.ranges[:t], part, *statement.ranges[t + 1 :]]) for part in (values[:1], values[1:])
-        ]
-        first, rest = (rewrite(statement.value, partial(_settled, edit, len(statement.loops), box)) for box in boxes)
+        parts = [[*statement.ranges[:t], part, *statement.ranges[t + 1 :]] for part in (values[:1], values[1:])]
+        (first, rest), boxes = (settled(edit, statement.value, box) for box in parts), list(map(box_text, parts))
         if tests[0] not in walk(rest):
             write, where = statement.write.element, (statement.nest, statement.loops)
             start = edit.statement(f"{statement.name}_first", *where, boxes[0], write, first)
@@ -48,12 +46,16 @@ def with_first_steps_apart(kernel: Kernel) -> Kernel:
     return edit.finished()
 
 
-def _settled(edit: Rewrite, depth: int, box: str, node: Expr) -> Expr:
-    """Return the arm of a select that is taken all over the box, or else the node."""
-    if not isinstance(node, Op) or node.op != "select" or not (text := constraint(node.args[0])):
-        return node
-    points, holds = edit.isl.set(box), edit.isl.set(set_text(depth, [text]))
-    return node.args[1] if points.is_subset(holds) else node.args[2] if points.is_disjoint(holds) else node
+def settled(edit: Rewrite, value: Expr, box: Sequence[range]) -> Expr:
+    """Return the value with each select replaced by its arm, if one is taken all over the box."""
+
+    def rule(node: Expr) -> Expr:
+        if not isinstance(node, Op) or node.op != "select" or not (text := constraint(node.args[0])):
+            return node
+        points, holds = edit.isl.set(box_text(box)), edit.isl.set(set_text(len(box), [text]))
+        return node.args[1] if points.is_subset(holds) else node.args[2] if points.is_disjoint(holds) else node
+
+    return rewrite(value, rule)
 
 
 def with_first_steps_within(kernel: Kernel) -> Kernel:

@@ -22,7 +22,7 @@ def start_products_at_zero(kernel: Kernel, wanted: Callable[[Statement], bool]) 
     from_zero: set[int] = set()
     for index, statement in enumerate(kernel.statements):
         bare, scales = unscaled(statement, written)
-        if wanted(bare):
+        if wanted(bare) and statement.atomic is None:
             previous = last.get(statement.write.tensor, index)
             before = kernel.statements[previous]
             continues = previous in from_zero and before.nest == statement.nest
@@ -100,5 +100,8 @@ def unscaled(statement: Statement, written: set[str]) -> tuple[Statement, list[E
     if len(varying) != 2 or not scales or not stable or not all(isinstance(factor, Load) for factor in varying):
         return statement, []
     value = apply("mul", *(cast(factor, statement.write.element.dtype) for factor in varying))
-    accesses = (*(a for a in statement.accesses[:-1] if a.element in varying), statement.write)
+    accesses = (
+        *(a for a in statement.accesses[:-1] if any(a.element in loads(factor) for factor in varying)),
+        statement.write,
+    )
     return structs.replace(statement, value=value, accesses=accesses), scales

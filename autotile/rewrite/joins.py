@@ -26,7 +26,7 @@ class Partial(Struct, frozen=True):
     parts: int
     continues: bool  # it adds to what its tensor already holds, with no fill before it
     maximum: Load | None = None  # for an online sum, the maximum that weights it, in the statement's iterators
-    scale: float = 1  # the weights are then exp(scale (v - maximum))
+    scale: float | None = 1  # as in `Online`
 
 
 def clearing(kernel: Kernel, fills: Sequence[Statement]) -> Kernel:
@@ -71,8 +71,13 @@ def joining(kernel: Kernel, partials: Sequence[Partial], depth: int, block_bytes
             start = Const(identity(op, result.dtype), result.dtype)
             builder.add(loops, nest[:-1], domain, result, start, name=name, ragged=ragged)
         value: Expr = _of_part(kernel, result, part)
-        if partial.maximum:
-            top = substitute(partial.maximum, places)
+        top = partial.maximum and substitute(partial.maximum, places)
+        if top and partial.scale is None:
+            assert isinstance(source.value, Op)
+            otherwise = source.value.args[2]
+            holds = apply("eq", _of_part(kernel, top, part), top)
+            value = apply("select", holds, value, otherwise)
+        elif top and partial.scale:
             fall = apply("sub", _of_part(kernel, top, part), finite(top))
             fall = fall if partial.scale == 1 else apply("mul", fall, Const(partial.scale, top.dtype))
             value = Op("mul", (value, cast(apply("exp", fall), value.dtype)), value.dtype)

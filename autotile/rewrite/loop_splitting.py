@@ -10,14 +10,14 @@ from autotile.ir.affine import Affine, Floor, constant, iterator
 from autotile.ir.builder import MAX_LOOPS, unique
 from autotile.ir.expr import Expr, rewrite, substitute
 from autotile.ir.intervals import Intervals
-from autotile.ir.isl import box_text
+from autotile.ir.isl import box_constraints, set_text
 from autotile.ir.kernel import Kernel, Statement
 from autotile.rewrite.editing import Rewrite, unused_loop_ids
 
 
 def with_split_loops(kernel: Kernel) -> Kernel:
     while found := next(_divided_loops(kernel), None):
-        kernel = _split(kernel, *found)
+        kernel = split_loop(kernel, *found)
     return kernel
 
 
@@ -44,9 +44,9 @@ def _divided_loops(kernel: Kernel) -> Iterator[tuple[list[int], int, int]]:
 def _places(statement: Statement, k: int, length: int) -> tuple[list[Affine], list[range]]:
     """Return the statement's iterators in terms of its new loops, and the ranges of those."""
     places = [iterator(n + (n > k)) for n in range(len(statement.loops))]
-    places[k] = iterator(k) * length + iterator(k + 1)
+    places[k] = iterator(k) * length + iterator(k + 1) + statement.ranges[k].start
     ranges = list(statement.ranges)
-    ranges[k : k + 1] = range(len(ranges[k]) // length), range(length)
+    ranges[k : k + 1] = range(-(-len(ranges[k]) // length)), range(length)
     return places, ranges
 
 
@@ -62,7 +62,8 @@ def _simplified(form: Affine, ranges: Sequence[range]) -> Affine:
     return total
 
 
-def _split(kernel: Kernel, inside: Sequence[int], k: int, length: int) -> Kernel:
+def split_loop(kernel: Kernel, inside: Sequence[int], k: int, length: int) -> Kernel:
+    """Return the kernel with loop `k` of these statements, which all fill their boxes, cut into runs of `length`."""
     edit, inner = Rewrite(kernel), next(unused_loop_ids(kernel))
     taken = {name for statement in kernel.statements for name in statement.loops}
     names = [unique(f"{kernel.statements[inside[0]].loops[k]}_{part}", taken) for part in ("outer", "inner")]
@@ -74,5 +75,8 @@ def _split(kernel: Kernel, inside: Sequence[int], k: int, length: int) -> Kernel
             return rewrite(substitute(value, places), lambda n: _simplified(n, ranges) if isinstance(n, Affine) else n)
 
         loops, nest = (*old.loops[:k], *names, *old.loops[k + 1 :]), (*old.nest[: k + 1], inner, *old.nest[k + 1 :])
-        edit.replaced[index] = edit.mapped(structs.replace(old, loops=loops, nest=nest, domain=box_text(ranges)), moved)
+        tail = [f"{places[k].text()} < {old.ranges[k].stop}"] if len(old.ranges[k]) % length else []
+        domain = set_text(len(ranges), [*box_constraints(ranges), *tail])
+        new = structs.replace(old, loops=loops, nest=nest, domain=domain, rectangular=not tail)
+        edit.replaced[index] = edit.mapped(new, moved)
     return edit.finished()

@@ -190,7 +190,7 @@ class _Stager:
         def ways(operand: _Operand, dtype: DType, name: str) -> Iterator[tuple[Load, _Operand, list[Axis] | None]]:
             if (value := exactly(operand.value, dtype)) is None:
                 return
-            if isinstance(value, Load) and value.is_affine:
+            if isinstance(value, Load) and (value.is_affine or product.paged):
                 yield value, operand, None
             value = substitute(value, places)
             axes = axes_of(value, ranges, operand.depth)
@@ -238,7 +238,7 @@ def two_sides(parts: Sequence[Expr], ranges: Sequence[range]) -> list[Expr]:
 
 def _multiplying(product: Statement, operands: Sequence[Load]) -> Statement:
     value = apply("mul", *(cast(operand, product.write.element.dtype) for operand in operands))
-    reads = (Access(operand, product.domain, True, False, True) for operand in operands)
+    reads = (Access(load, product.domain, True, False, load.is_affine) for each in operands for load in loads(each))
     return structs.replace(product, value=value, accesses=(*reads, product.write))
 
 

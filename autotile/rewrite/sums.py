@@ -1,16 +1,19 @@
-"""Gives a sum the forms that the cube takes: one product a statement, and a maximum that it need not wait for."""
+"""Gives a reduction its fastest form: one product a statement, no wait for a maximum, and no order among its terms."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from msgspec import structs
 
 from autotile.ir.conversions import unwidened
 from autotile.ir.dtypes import Kind
-from autotile.ir.expr import Const, Expr, Load, Op, loads, rewrite, walk
+from autotile.ir.expr import EXPONENTIALS, Const, Expr, Load, Op, loads, rewrite, walk
 from autotile.ir.kernel import Kernel
 from autotile.polyhedral.contraction import looks_like_product
+from autotile.polyhedral.graphs import strong_components
+from autotile.polyhedral.online import matched
 from autotile.rewrite.editing import Rewrite
 
 
@@ -42,15 +45,44 @@ def _terms(value: Expr) -> Iterator[Expr]:
 
 
 def with_running_maxima(kernel: Kernel) -> Kernel:
-    """Mark each maximum that a product of exponentials follows. Fusion decides if the mark can be used."""
+    """Mark each maximum that a product of exponentials follows, and each extremum whose place is then looked for.
+
+    Fusion decides if the mark can be used.
+    """
     edit = Rewrite(kernel)
     for index, statement in enumerate(kernel.statements):
         if statement.reduction == "max" and statement.write.element.dtype.kind is Kind.FLOAT and not statement.running:
             later = kernel.statements[index + 1 :]
             readers = (each for each in later if statement.write.tensor in each.inputs)
-            exponential = any(isinstance(n, Op) and n.op == "exp" for each in readers for n in walk(each.value))
+            exponential = any(isinstance(n, Op) and n.op in EXPONENTIALS for each in readers for n in walk(each.value))
             if exponential and any(map(looks_like_product, later)) and _only_in_ratios(kernel, index):
                 edit.replaced[index] = structs.replace(statement, running=True)
+        if statement.reduction in ("max", "min") and not statement.running and _is_looked_for(kernel, index):
+            edit.replaced[index] = structs.replace(statement, running=True)
+    return edit.finished()
+
+
+def _is_looked_for(kernel: Kernel, extremum: int) -> bool:
+    """Whether a reduction picks the terms that equal it. To subtract a running one would be an online softmax."""
+    name = kernel.statements[extremum].write.tensor
+    readers = [statement for statement in kernel.statements[extremum + 1 :] if name in statement.inputs]
+    looks = any(reader.reduction in ("max", "min") and matched(reader.value, name) for reader in readers)
+    return looks and not any(isinstance(n, Op) and n.op == "sub" for reader in readers for n in walk(reader.value))
+
+
+def with_unordered_reductions(kernel: Kernel) -> Kernel:
+    """Mark each reduction whose result leads back to its terms, within one loop nest, as a round of top-k does."""
+    edit = Rewrite(kernel)
+    for _, run in itertools.groupby(enumerate(kernel.statements), lambda pair: pair[1].nest[:1] or pair[0]):
+        nest = dict(run)
+        numbers = {name: n for n, name in enumerate({name: 0 for s in nest.values() for name in s.tensors})}
+        edges = [(numbers[name], numbers[s.write.tensor]) for s in nest.values() for name in s.inputs]
+        cycles = [set(found) for found in strong_components(range(len(numbers)), edges) if len(found) > 1]
+        for index, statement in nest.items():
+            read, written = {numbers[name] for name in statement.inputs}, numbers[statement.write.tensor]
+            inner = any(k and len(statement.ranges[k]) > 1 for k in statement.reduced)
+            if inner and any(written in cycle and cycle & (read - {written}) for cycle in cycles):
+                edit.replaced[index] = structs.replace(statement, unordered=True)
     return edit.finished()
 
 

@@ -16,7 +16,7 @@ from autotile.ir.dtypes import DType, Kind, bf16, bool_, f16, f32, i32, rounded
 from autotile.ir.expr import COMPARISONS, Const, Expr, Op, walk
 from autotile.ir.intervals import Interval, Intervals
 from autotile.ir.kernel import Kernel, Statement
-from autotile.targets.instructions import instruction, lacking, scalar_unit_takes, vector_unit_takes
+from autotile.targets.instructions import SHIFT, SHIFT_EACH, instruction, lacking, scalar_unit_takes, vector_unit_takes
 from autotile.targets.schema import Target, Vector
 
 _CHOOSING = ("max", "min", "select", "abs", "neg")  # their results need no rounding
@@ -94,6 +94,11 @@ class Composer:
             return self._converted(node.args[0], node.dtype) if not self._takes(op, *dtypes) else node
         if self._takes(op, *dtypes):
             return node
+        if op == "bitxor":
+            either, both = (Op(name, node.args, node.dtype) for name in ("bitor", "bitand"))
+            return Op("bitand", (either, Op("bitnot", (both,), node.dtype)), node.dtype)
+        if op in (SHIFT, SHIFT_EACH):
+            return self._shifted(node) or node
         if dtypes[0] == bf16:
             return self._through(f32, node, op in _CHOOSING) or node
         if dtypes[0].kind <= Kind.INT and op in COMPARISONS:
@@ -125,7 +130,7 @@ class Composer:
             return Op(node.op, args, bool_)
         return self._narrowed(Op(node.op, args, wide), node.dtype, exact)
 
-    def _narrowed(self, value: Op, dtype: DType, exact: bool) -> Expr:
+    def _narrowed(self, value: Expr, dtype: DType, exact: bool) -> Expr:
         if value.dtype == dtype:
             return value
         narrowed = Op("cast", (value,), dtype)
@@ -145,6 +150,19 @@ class Composer:
             if fits and (exact or wide == i32) and (found := self._through(wide, node, exact)):
                 return found
         return None
+
+    def _shifted(self, node: Op) -> Expr | None:
+        """Return a shift in i32; or one with a count for each element as a shift by each bit of that count."""
+        if node.dtype.bits < i32.bits and self._takes(SHIFT, i32) and (operands := self._operands(node, i32)):
+            return self._narrowed(self._composed(Op(node.op, tuple(operands), i32)), node.dtype, node.op == "shr")
+        (value, count), dtype = node.args, node.dtype
+        if dtype != i32 or not self._takes(SHIFT, dtype):
+            return None
+        most = min(self.intervals.of(self._source_operands(node)[1]).high, dtype.bits - 1)
+        for step in (Const(1 << bit, dtype) for bit in range(most.bit_length())):
+            moves = self._composed(Op("eq", (Op("bitand", (count, step), dtype), step), bool_))
+            value = Op("select", (moves, Op(node.op, (value, step), dtype), value), dtype)
+        return value
 
     def _absolute(self, node: Op) -> Expr | None:
         """Return `abs(x)` as `max(x, -x)` in i32, which wraps around as `abs` does, or None."""

@@ -12,7 +12,9 @@ from autotile.polyhedral.ragged import follows_data
 from autotile.program.cube_match import cube_product
 from autotile.program.respelling import MERGE, VIEWS, respelled, spellings
 from autotile.program.rewriting import (
+    ATOMIC_PRODUCTS,
     GUARD_RAGGED,
+    PAGES,
     STAGE,
     STAGE_ALL,
     START_AT_ZERO,
@@ -20,7 +22,9 @@ from autotile.program.rewriting import (
     Rewritten,
     normalise,
 )
+from autotile.rewrite.direct_products import crossing_sums, may_read_pages
 from autotile.rewrite.operands import may_gain
+from autotile.rewrite.scatters import SCATTERS, is_adding_scatter
 from autotile.search.parts import Parts
 from autotile.targets.schema import Target
 
@@ -31,13 +35,30 @@ EAGER = USUAL - {STAGE} | {STAGE_ALL}
 def forms_to_plan(kernel: Kernel, target: Target, space: Space) -> Iterator[Rewritten]:
     """Yield each staging of each spelling, once."""
     rules, seen = space.rules, set[tuple[str, ...]]()
+    ways = [
+        (),
+        *(
+            (name,)
+            for name in _alternatives(kernel, target)
+            if not rules.as_written and name not in rules.without_rewrites
+        ),
+    ]
     for spelling in [()] if rules.as_written else _without_flat_matrices(kernel, target):
         if MERGE in spelling and space.pins.dense is not None:  # the pin says how short rows lie
             continue
-        for form in stagings(kernel, target, rules.without_rewrites, spelling):
-            if form.rewrites not in seen:
-                seen.add(form.rewrites)
-                yield form
+        for way in ways:
+            for form in stagings(kernel, target, rules.without_rewrites, (*spelling, *way)):
+                if form.rewrites not in seen:
+                    seen.add(form.rewrites)
+                    yield form
+
+
+def _alternatives(kernel: Kernel, target: Target) -> Iterator[str]:
+    """Yield the rewrites that depend on the target and may apply. Each is tried alone."""
+    if not kernel.any_size:
+        yield from SCATTERS if any(map(is_adding_scatter, kernel.statements)) else ()
+        yield from [PAGES] if target.cube and may_read_pages(kernel) else ()
+        yield from [ATOMIC_PRODUCTS] if target.cube and any(crossing_sums(kernel)) else ()
 
 
 def _without_flat_matrices(kernel: Kernel, target: Target) -> Iterator[tuple[str, ...]]:

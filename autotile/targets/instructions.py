@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import DType, Kind, bool_, f32
-from autotile.ir.expr import COMPARISONS, LOGIC, Op
+from autotile.ir.expr import COMPARISONS, LOGIC, ROUNDINGS, SHIFTS, Const, Op
 from autotile.targets.schema import Vector
 
 # These work on bits, whatever they stand for.
 _UNTYPED = ("copy", "fill", "transpose", "complex", "real", "imag", "bitand", "bitor", "bitnot", *LOGIC)
 # The entry that stands in for an operator with none of its own. After these comes `other`.
 _STAND_INS = dict.fromkeys([*COMPARISONS, "isnan", "isinf"], "compare") | {"neg": "sub", "ne": "eq"}
+SHIFT, SHIFT_EACH = "shift", "shift_each"  # by one count, and by a count for each element
 
 
 def instruction(node: Op) -> tuple[str, tuple[DType, ...]]:
@@ -20,11 +21,13 @@ def instruction(node: Op) -> tuple[str, tuple[DType, ...]]:
     operands = [arg.dtype for arg in node.args[node.op == "select" :] if not isinstance(arg, Affine)]
     if node.op == "cast":
         return node.op, (*operands, node.dtype)
+    if node.op in SHIFTS:
+        return SHIFT if isinstance(node.args[1], Const) else SHIFT_EACH, (node.dtype,)
     return node.op, (operands[0] if operands else f32 if node.dtype == bool_ else node.dtype,)
 
 
 def vector_unit_takes(unit: Vector, op: str, dtypes: Sequence[DType]) -> bool:
-    if unit.types is None or op in _UNTYPED or (op == "round" and dtypes[0].kind <= Kind.INT):
+    if unit.types is None or op in _UNTYPED or (op in ROUNDINGS and dtypes[0].kind <= Kind.INT):
         return True
     while op not in unit.types and op in _STAND_INS:
         op = _STAND_INS[op]

@@ -18,7 +18,7 @@ from autotile.targets.schema import DDR
 
 Table = dict[str, Any]
 
-_GRANULES = {"f16": "Default", "bf16": "Default", "i8": "DT_INT8", "i4": "DT_INT4", "f32": "DT_FLOAT"}
+_GRANULES = {"f16": "Default", "bf16": "Default", "i8": "DT_INT8", "u8": "DT_UINT8", "i4": "DT_INT4", "f32": "DT_FLOAT"}
 
 
 def installed(name: str) -> Path | None:
@@ -112,7 +112,7 @@ def read_platform(text: str, place: str, table_of: Callable[[str], Table]) -> Ta
     if not chip.number("SoCInfo", "support_bf16", int(chip.split)):
         cube["types"].pop("bf16", None)
     for dtype, rule in cube["types"].items():
-        if granule := chip.granule(_GRANULES[dtype]):
+        if dtype in _GRANULES and (granule := chip.granule(_GRANULES[dtype])):
             rule |= {"granule": granule, "macs": rule["macs"] * math.prod(granule) / math.prod(rule["granule"])}
     m, k, n = cube["types"]["f16"]["granule"]  # operands start at whole blocks, and a smaller cube has smaller ones
     for role, block in {"left": 2 * m * k, "right": 2 * k * n, "accumulator": 4 * m * n}.items():

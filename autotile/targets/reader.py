@@ -17,7 +17,8 @@ import msgspec
 from autotile.errors import InputError, check_known, unknown
 from autotile.files import read_text, shipped
 from autotile.ir.dtypes import DTYPES
-from autotile.ir.expr import COMPARISONS, LOGIC, MATH
+from autotile.ir.expr import BITWISE, COMPARISONS, LOGIC, MATH, ROUNDINGS, SHIFTS
+from autotile.targets.instructions import SHIFT, SHIFT_EACH
 from autotile.targets.schema import DDR, Target
 from autotile.targets.spelling import respelled
 
@@ -28,7 +29,7 @@ _UNITS = {"": 1, "b": 1, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30}
 _REDUCTIONS = ("add", "mul", "max", "min")
 _OPERATORS = [
     *("unary", "binary", "copy", "fill", "transpose", "strided"),
-    *("cast", "select", "neg", "abs", "round", "isnan", "isinf"),
+    *("cast", "select", "neg", "abs", "isnan", "isinf", *ROUNDINGS, *BITWISE, *SHIFTS),
     *("add", "sub", "mul", "div", "floordiv", "mod", "fmod", "pow", "max", "min", "complex", "real", "imag"),
     *("row_add", "row_mul", "row_max", "row_min", *MATH, *COMPARISONS, *LOGIC),
 ]
@@ -191,7 +192,7 @@ def _check_types(names: Iterable[str]) -> None:
 
 def _check_chip_rules(target: Target) -> None:
     vector, atomics = target.vector, target.atomics or {}
-    operators = [*_OPERATORS, "compare", "gather", "scatter", "other"]
+    operators = [*_OPERATORS, "compare", "gather", "scatter", "other", SHIFT, SHIFT_EACH]
     check_known("operator", [*(vector.types or ()), *vector.reserved], operators)
     check_known("reduction", atomics, _REDUCTIONS)
     for names in (*(vector.types or {}).values(), *atomics.values(), vector.scalar.types if vector.scalar else ()):
@@ -208,7 +209,7 @@ def _check(target: Target) -> None:
     if cube:
         used += [cube.staging, cube.left, cube.right, cube.accumulator, *([cube.bias] if cube.bias else [])]
         routes += [(DDR, cube.staging, cube.left), (cube.staging, cube.right), target.drain()]
-        _check_types(name for key, rule in cube.types.items() for name in (key, rule.accumulator))
+        _check_types(name for key, rule in (cube.types | cube.scaled).items() for name in (key, rule.accumulator))
         if cube.bias in (vector.memory, cube.staging, cube.left, cube.right, cube.accumulator):
             raise InputError(f"cube.bias is {cube.bias}, which has another use")
     check_known("memory", used, target.memory)

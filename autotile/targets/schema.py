@@ -99,6 +99,10 @@ class CubeType(Section, frozen=True):
     accumulator: str
 
 
+class ScaledType(CubeType, frozen=True):
+    group: Count  # the elements along k that share one scale in e8m0
+
+
 class Cube(Section, frozen=True):
     cores: Count
     pipe: str
@@ -114,6 +118,13 @@ class Cube(Section, frozen=True):
     bias: str | None = None  # the bias table, which holds one buffer at a time. Only tile graphs use it
     vector_cores: Annotated[int, Meta(ge=0, le=2)] = 0  # beside each cube core. 0: the two units share one core
     cross_events: Count = 11  # event ids for signals from one of these cores to another
+    scaled: dict[str, ScaledType] = {}  # the types of operands that it scales itself (MX)
+
+    def rule(self, dtype: str, group: int = 0) -> CubeType | None:
+        """Return how it multiplies operands of a type, which have a scale for each `group` if that is given."""
+        if not group:
+            return self.types.get(dtype)
+        return scaled if (scaled := self.scaled.get(dtype)) and scaled.group == group else None
 
 
 class Cache(Section, frozen=True):

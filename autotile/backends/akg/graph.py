@@ -16,7 +16,7 @@ Axes = tuple[int | None, ...]
 
 _ALIASES = {"ExpandDims": "Reshape", "EquivFormat": "Reshape", "ElemAny": "ReduceMax"}
 _IRREGULAR = {"MatMul", "BatchMatMul", "Conv2D", "Tile", "TransData", "PadAkg", "UnPadAkg", "StridedSlice"}
-_IRREGULAR |= {"Concat", "Gather", "OneHot"}
+_IRREGULAR |= {"Concat", "Gather", "OneHot", "Pool2D"}
 
 
 class Op(Struct, frozen=True):
@@ -116,20 +116,21 @@ def squeezed(shape: Iterable[int]) -> Shape:
 def read_graph(composite: Composite) -> Graph:
     """Return the graph of a description that the front end accepts. An assignment only marks an output."""
     inputs = [desc for group in composite.input_desc or () for desc in group]
-    declared = (*inputs, *(op.output_desc[0] for op in composite.op_desc))
+    ops = [part for op in composite.op_desc for part in op.parts()]
+    declared = (*inputs, *(op.output_desc[0] for op in ops))
     graph = Graph({}, {}, [], [], frozenset(desc.tensor_name for desc in declared if not desc.shape))
     same: dict[str, str] = {}
     fake = set()
     for desc in inputs:
         graph.shapes[desc.tensor_name], graph.types[desc.tensor_name] = desc.extents, desc.data_type
-    for op in composite.op_desc:
+    for op in ops:
         result = op.output_desc[0]
         operands = [_operand(graph, op, desc, same) for desc in op.operands]
         if op.name in ("Assign", "InplaceAssign"):
             values = [_tensor(graph, value, op.operands[0]) for value in operands[1:3]]
             graph.outputs.append(values[0])
             same[result.tensor_name] = values[-1]
-            fake |= {result.tensor_name} if _attribute(op, "fake_output") else set()
+            fake |= {result.tensor_name} if op.attributes.get("fake_output") else set()
         else:
             graph.shapes[result.tensor_name], graph.types[result.tensor_name] = result.extents, result.data_type
             _add(graph, op, operands)
@@ -138,11 +139,6 @@ def read_graph(composite: Composite) -> Graph:
     live = {op.result for op in graph.pruned().ops}
     graph.ops = [op for op in graph.ops if op.result in live]
     return graph
-
-
-def _attribute(op: OpDesc, name: str) -> object:
-    given = op.attr or {}
-    return (given if isinstance(given, dict) else {a.name: a.value for a in given}).get(name)
 
 
 def _tensor(graph: Graph, value: str | TensorDesc, like: TensorDesc) -> str:
@@ -179,10 +175,10 @@ def _add(graph: Graph, desc: OpDesc, operands: list[str | TensorDesc]) -> None:
     op, shape = structs.replace(op, operands=(source,)), graph.shapes[source]
     if op.reduces or op.name == "Transpose":
         # Format version 2 has the attribute as a second operand.
-        given = desc.operands[1].value if len(operands) > 1 else _attribute(desc, "axis" if op.reduces else "perm")
+        given = desc.operands[1].value if len(operands) > 1 else desc.attributes.get("axis" if op.reduces else "perm")
         listed = [given] if isinstance(given, int) else given if isinstance(given, list) else []
         axes = [axis % len(shape) for axis in listed if desc.name != "ElemAny"] or list(range(len(shape)))
-        atomic = bool(_attribute(desc, "enable_atomic_add"))
+        atomic = bool(desc.attributes.get("enable_atomic_add"))
         op = structs.replace(op, axes=tuple(sorted(set(axes)) if op.reduces else axes), atomic=atomic)
         if op.reduces and all(shape[axis] == 1 for axis in axes) and math.prod(shape) == 1:
             op = Op("BroadcastTo", (source,), op.result)

@@ -20,7 +20,7 @@ ROW_BITS = 256  # for each row of a value that is broadcast along rows
 _REPEAT_BITS = 2048  # a row of up to this is reduced by one instruction
 # The 32-bit blocks that an operation needs beside its operands and its result.
 _SCRATCH = {"rsqrt": 1, "isnan": 1, "isinf": 2, "erf": 2, "sin": 4, "cos": 4, "tanh": 5, "round": 6}
-_SCRATCH |= {"floordiv": 9, "mod": 9, "fmod": 10, "pow": 10}
+_SCRATCH |= {"floordiv": 9, "mod": 9, "fmod": 10, "pow": 10, "log1p": 4, "expm1": 4, "exp2": 1, "log2": 2}
 _IN_PLACE = {"add", "sub", "mul", "div", "min", "max", "neg", "abs", "exp", "log", "sqrt", "rsqrt", "erf", "cast"}
 
 Axes = frozenset[int]

@@ -98,7 +98,7 @@ class CKernel:
             lines.append(f"  {self.workspace}: {size} bytes, with any contents")
         lines += [
             "",
-            "Tensors are row-major. f16 and bf16 are given as their bits, and i4 two to a byte, low half first.",
+            "Tensors are row-major. Narrow floats go as their bits, and 4-bit types two to a byte, low half first.",
             "The cores of a band run one after another here. They share the static memories below, so only one",
             "thread at a time may call the function.",
             *program.promises.sentences(comment),

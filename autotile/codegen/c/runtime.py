@@ -6,10 +6,10 @@ import textwrap
 from collections.abc import Iterable
 
 from autotile.codegen.c.lines import words
-from autotile.ir.dtypes import DTYPES, DType, Kind, bool_, i4, i64, is_half
+from autotile.ir.dtypes import DTYPES, MINIFLOATS, DType, Kind, bool_, i4, i64
 
 _STORED = {"f16": "uint16_t", "bf16": "uint16_t", "f32": "float", "f64": "double", "complex64": "float _Complex"}
-_STORED |= {"bool": "uint8_t", "i4": "uint8_t"}
+_STORED |= {"bool": "uint8_t", "i4": "uint8_t"} | {dtype.name: "uint8_t" for dtype in MINIFLOATS}
 
 _FUNCTIONS = {
     "int64_t smaller(int64_t a, int64_t b)": "return a < b ? a : b;",
@@ -61,25 +61,59 @@ _FUNCTIONS = {
     "uint16_t to_bf16(float x)": """\
         const uint32_t bits = bits_of(x);
         return (uint16_t)(isnan(x) ? bits >> 16 | 0x40 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);""",
-    "float round_f16(float x)": "return from_f16(to_f16(x));",
-    "float round_bf16(float x)": "return from_bf16(to_bf16(x));",
+    "float from_mini(int code, int digits, int least)": """\
+        const int exponent = code >> digits, fraction = code & ((1 << digits) - 1);
+        return ldexpf((float)(fraction | (exponent > 0) << digits), least + exponent - (exponent > 0));""",
+    "int to_mini(float size, int digits, int least)": """\
+        int exponent;  /* `least` is that of the smallest step, and `digits` follow the point */
+        frexpf(size, &exponent);
+        const int step = size == 0 || exponent - 1 - digits < least ? least : exponent - 1 - digits;
+        return ((step - least) << digits) + (int)rintf(ldexpf(size, -step));""",
+    "float from_f8e4m3(uint8_t x)": "return (x & 127) == 127 ? NAN : (x & 128 ? -1 : 1) * from_mini(x & 127, 3, -9);",
+    "uint8_t to_f8e4m3(float x)": """\
+        return (uint8_t)((bits_of(x) >> 24 & 128) | (fabsf(x) <= 464 ? to_mini(fabsf(x), 3, -9) : 127));""",
+    "float from_f8e5m2(uint8_t x)": "return from_f16((uint16_t)(x << 8));",
+    "uint8_t to_f8e5m2(float x)": """\
+        const int size = isnan(x) ? 126 : fabsf(x) < 61440 ? to_mini(fabsf(x), 2, -16) : 124;
+        return (uint8_t)((bits_of(x) >> 24 & 128) | size);""",
+    "float from_f4e2m1(uint8_t x)": "return (x & 8 ? -1 : 1) * from_mini(x & 7, 1, -1);",
+    "uint8_t to_f4e2m1(float x)": """\
+        if (isnan(x)) return signbit(x) ? 0 : 8;
+        return (uint8_t)((bits_of(x) >> 28 & 8) | (fabsf(x) < 6 ? to_mini(fabsf(x), 1, -1) : 7));""",
+    "float from_e8m0(uint8_t x)": "return x == 255 ? NAN : ldexpf(1, x - 127);",
+    "uint8_t to_e8m0(float x)": """\
+        const uint32_t bits = bits_of(x);
+        return (uint8_t)(x > 0 && !isinf(x) ? (bits + (bits < 0x800000 ? 0x1FFFFF : 0x400000)) >> 23 : 255);""",
     "int64_t wrap_bool(int64_t x)": "return x != 0;",
     "int64_t wrap_i4(int64_t x)": "return ((x & 15) ^ 8) - 8;",
-    "int64_t get_i4(const void *base, int64_t at)": "return wrap_i4(((const uint8_t *)base)[at / 2] >> at % 2 * 4);",
-    "void set_i4(void *base, int64_t at, int64_t value)": """\
+    "uint8_t get_half_byte(const void *base, int64_t at)": "return ((const uint8_t *)base)[at / 2] >> at % 2 * 4 & 15;",
+    "void set_half_byte(void *base, int64_t at, int64_t value)": """\
         uint8_t *const pair = (uint8_t *)base + at / 2;
         *pair = (uint8_t)(at % 2 ? (*pair & 0x0F) | (value & 15) << 4 : (*pair & 0xF0) | (value & 15));""",
+    "int64_t shift_left(int64_t a, int64_t count)": "return (int64_t)((uint64_t)a << (count & 63));",
+    "int64_t shift_right(int64_t a, int64_t count)": "return a < 0 ? ~(~a >> (count & 63)) : a >> (count & 63);",
+    "int64_t shr_u64(uint64_t a, uint64_t count)": "return (int64_t)(a >> (count & 63));",
+    "int64_t min_u64(uint64_t a, uint64_t b)": "return (int64_t)(a < b ? a : b);",
+    "int64_t max_u64(uint64_t a, uint64_t b)": "return (int64_t)(a > b ? a : b);",
+    "int64_t floordiv_u64(uint64_t a, uint64_t b)": "return (int64_t)(b ? a / b : 0);",
+    "int64_t mod_u64(uint64_t a, uint64_t b)": "return (int64_t)(b ? a % b : 0);",
+    "int64_t to_u64(double x)": "return x >= 0x1p63 && x < 0x1p64 ? (int64_t)(uint64_t)x : to_integer(x);",
 }
 
 
 def stored_type(dtype: DType) -> str:
-    """Return the C type of an element in memory. Two of i4 share one."""
+    """Return the C type of an element in memory. Two of a 4-bit type share one."""
     return _STORED.get(dtype.name) or f"{'uint' if dtype.name[0] == 'u' else 'int'}{dtype.bits}_t"
 
 
 def value_type(dtype: DType) -> str:
     """Return the C type in which values are computed."""
-    return "int64_t" if dtype.kind <= Kind.INT else "float" if is_half(dtype) else stored_type(dtype)
+    return "int64_t" if dtype.kind <= Kind.INT else "float" if is_narrow(dtype) else stored_type(dtype)
+
+
+def is_narrow(dtype: DType) -> bool:
+    """Whether it is a float that C lacks, and holds as its bits."""
+    return dtype.kind is Kind.FLOAT and 0 < dtype.bits < 32
 
 
 def _of_type(dtype: DType) -> Iterable[tuple[str, str]]:
@@ -87,9 +121,15 @@ def _of_type(dtype: DType) -> Iterable[tuple[str, str]]:
     stored, value = stored_type(dtype), value_type(dtype)
     if dtype.kind is Kind.INT and dtype not in (i4, i64):
         yield f"int64_t wrap_{dtype}(int64_t x)", f"return ({stored})x;"
-    if dtype != i4:
-        read = f"from_{dtype}(x)" if is_half(dtype) else "x != 0" if dtype == bool_ else "x"
-        write = f"to_{dtype}(value)" if is_half(dtype) else "value" if stored == value else f"({stored})value"
+    if is_narrow(dtype):
+        yield f"float round_{dtype}(float x)", f"return from_{dtype}(to_{dtype}(x));"
+    if dtype.bits == 4:
+        read, write = ("wrap_i4", "value") if dtype == i4 else (f"from_{dtype}", f"to_{dtype}(value)")
+        yield f"{value} get_{dtype}(const void *base, int64_t at)", f"return {read}(get_half_byte(base, at));"
+        yield f"void set_{dtype}(void *base, int64_t at, {value} value)", f"set_half_byte(base, at, {write});"
+    else:
+        read = f"from_{dtype}(x)" if is_narrow(dtype) else "x != 0" if dtype == bool_ else "x"
+        write = f"to_{dtype}(value)" if is_narrow(dtype) else "value" if stored == value else f"({stored})value"
         yield (
             f"{value} get_{dtype}(const void *base, int64_t at)",
             f"{stored} x;\nmemcpy(&x, (const char *)base + at * sizeof x, sizeof x);\nreturn {read};",

@@ -6,24 +6,26 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
+from autotile.codegen.c.runtime import is_narrow
 from autotile.codegen.text import remainders, signed_sum
 from autotile.errors import InputError
 from autotile.ir.affine import Affine, Atom, Floor
-from autotile.ir.dtypes import DType, Kind, bool_, f32, f64, i64, is_half, limits, rounded, u32
-from autotile.ir.expr import COMPARISONS, MATH, Const, Expr, Load, Op
+from autotile.ir.dtypes import DType, Kind, bool_, f32, f64, i64, is_half, limits, rounded, u32, u64, wrapped
+from autotile.ir.expr import COMPARISONS, MATH, ROUNDINGS, Const, Expr, Load, Op
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&&", "or": "||", "bitand": "&", "bitor": "|"}
-_INFIX |= COMPARISONS | {"eq": "=="}
+_INFIX |= COMPARISONS | {"eq": "==", "bitxor": "^"}
 _ON_INTEGERS = {"min": "smaller", "max": "larger", "floordiv": "floor_div", "mod": "floor_mod", "fmod": "trunc_mod"}
-_ON_INTEGERS |= {"pow": "pow_i64", "abs": "abs_i64"}
+_ON_INTEGERS |= {"pow": "pow_i64", "abs": "abs_i64", "shl": "shift_left", "shr": "shift_right"}
+_ON_U64 = {name: f"{name}_u64" for name in ("shr", "min", "max", "floordiv", "mod")} | {"fmod": "mod_u64", "abs": ""}
 _ON_FLOATS = {"min": "minimum", "max": "maximum", "floordiv": "float_div", "mod": "float_mod", "pow": "pow"}
-_LIBM = {name: name for name in (*MATH, "fmod") if name != "rsqrt"} | {"abs": "fabs", "round": "rint"}
+_LIBM = {name: name for name in (*MATH, "fmod", "floor", "ceil") if name != "rsqrt"} | {"abs": "fabs", "round": "rint"}
 _ON_COMPLEX = {"real": "crealf", "imag": "cimagf", "abs": "cabsf", "pow": "cpowf"}
 _ON_COMPLEX |= {name: f"c{name}f" for name in ("exp", "log", "sqrt", "tanh", "sin", "cos")}
 
 IN_COMPLEX_H = set(_ON_COMPLEX.values())
 CALLED = {*_LIBM.values(), *(f"{name}f" for name in _LIBM.values()), *IN_COMPLEX_H}
-CALLED |= {"pow", "isnan", "isinf", "memcpy", "memmove"}
+CALLED |= {"ldexpf", "frexpf", "signbit", "pow", "isnan", "isinf", "memcpy", "memmove"}
 
 
 def grouped(text: str) -> str:
@@ -38,7 +40,8 @@ def grouped(text: str) -> str:
 
 def literal(value: float, dtype: DType) -> str:
     if dtype.kind <= Kind.INT:
-        return "INT64_MIN" if value == -(2**63) else str(int(value))
+        bits = wrapped(int(value), i64)  # a u64 is held in an int64_t too
+        return "INT64_MIN" if bits == -(2**63) else str(bits)
     value = rounded(value, dtype) if is_half(dtype) and not math.isnan(value) else float(value)
     single = dtype != f64
     if math.isnan(value):
@@ -127,6 +130,8 @@ def operation(node: Op, args: list[str], stored: bool = False) -> str:
         operands = args
     if op in COMPARISONS and operand == bool_:
         operands = [f"wrap_bool({arg})" for arg in args]
+    if op in COMPARISONS and operand == u64:  # with its top bit flipped, the order of a u64 is that of an i64
+        operands = [f"({each} ^ INT64_MIN)" for each in operands]
     if op in (*COMPARISONS, "and", "or"):
         return f" {_INFIX[op]} ".join(operands)
     if op in ("isnan", "isinf"):
@@ -135,7 +140,11 @@ def operation(node: Op, args: list[str], stored: bool = False) -> str:
         return f"to_complex({', '.join(args)})"
     if operand.kind <= Kind.INT and dtype.kind <= Kind.INT:
         exact = _on_integers(node, args, operands)
-        within = op in ("min", "max", "mod", "fmod", "round", "bitand", "bitor") or dtype == i64 or not dtype.bits
+        within = (
+            op in ("min", "max", "mod", "fmod", "shr", "bitand", "bitor", "bitxor", *ROUNDINGS)
+            or dtype.bits == 64
+            or not dtype.bits
+        )
         return exact if within or (stored and dtype != bool_) else f"wrap_{dtype}({exact})"
     exact = _on_floats(op, operand, args, operands)
     return f"round_{dtype}({exact})" if is_half(dtype) and not stored else exact
@@ -143,14 +152,16 @@ def operation(node: Op, args: list[str], stored: bool = False) -> str:
 
 def _on_integers(node: Op, args: list[str], operands: list[str]) -> str:
     op = node.op
-    wide = node.dtype == i64 or (op == "mul" and node.dtype == u32) or all(isinstance(a, Const) for a in node.args)
+    wide = node.dtype.bits == 64 or (op == "mul" and node.dtype == u32) or all(isinstance(a, Const) for a in node.args)
     if op == "neg":
         return f"sub_i64(0, {args[0]})" if wide else f"-{operands[0]}"
     if op in ("add", "sub", "mul") and wide:
         return f"{op}_i64({', '.join(args)})"
+    if op in _ON_U64 and node.dtype == u64:
+        return f"{_ON_U64[op]}({', '.join(args)})"
     if op in _ON_INTEGERS:
         return f"{_ON_INTEGERS[op]}({', '.join(args)})"
-    return args[0] if op == "round" else f"~{operands[0]}" if op == "bitnot" else f" {_INFIX[op]} ".join(operands)
+    return args[0] if op in ROUNDINGS else f"~{operands[0]}" if op == "bitnot" else f" {_INFIX[op]} ".join(operands)
 
 
 def _on_floats(op: str, dtype: DType, args: list[str], operands: list[str]) -> str:
@@ -179,17 +190,18 @@ def converted(text: str, source: DType, dtype: DType, stored: bool = False) -> s
     if source.kind is Kind.COMPLEX:
         return converted(f"crealf({text})", f32, dtype, stored)
     if dtype.kind is Kind.INT:
-        whole = f"to_integer({text})" if source.kind is Kind.FLOAT else text
+        whole = f"to_{'u64' if dtype == u64 else 'integer'}({text})" if source.kind is Kind.FLOAT else text
         if source == bool_:
             return f"wrap_bool({text})"
         holds = source.kind is Kind.INT and source.bits and _within(limits(source), limits(dtype))
-        return whole if holds or stored or dtype == i64 else f"wrap_{dtype}({whole})"
+        return whole if holds or stored or dtype.bits == 64 else f"wrap_{dtype}({whole})"
+    text = f"(uint64_t){grouped(text)}" if source == u64 else text
     if dtype == f64:
         return f"(double){grouped(text)}"
-    single = text if is_half(source) or source == f32 else f"(float){grouped(text)}"
+    single = text if is_narrow(source) or source == f32 else f"(float){grouped(text)}"
     if dtype.kind is Kind.COMPLEX:
         return f"to_complex({single}, 0)"
-    return f"round_{dtype}({single})" if is_half(dtype) and not stored else single
+    return f"round_{dtype}({single})" if is_narrow(dtype) and not stored else single
 
 
 def _within(inner: tuple[int, int], outer: tuple[int, int]) -> bool:

@@ -18,6 +18,14 @@ def tanh(x):
     e = tl.exp(2 * tl.minimum(x, 10.0, tl.PropagateNan.ALL))
     return tl.where(tl.abs(x) < 0.02, x - x * x * x / 3, (e - 1) / (e + 1))
 
+def log1p(x):
+    near = x * (1 - x * (0.5 - x * (1 / 3 - x * 0.25)))
+    return tl.where(tl.abs(x) < 0.03, near, tl.log(1 + x))
+
+def expm1(x):
+    near = x * (1 + x * (0.5 + x * (1 / 6 + x / 24)))
+    return tl.where(tl.abs(x) < 0.05, near, tl.exp(x) - 1)
+
 def round_to_even(x):
     shift = tl.where(x < 0, -8388608.0, 8388608.0)  # from 2**23 on, a float32 has no fraction
     return tl.where(tl.abs(x) < 8388608.0, x + shift - shift, x)

@@ -7,14 +7,36 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from autotile.errors import InputError
-from autotile.ir.dtypes import DType, Kind, bf16, bool_, f16, f32, i4, i32, i64, is_half, rounded, u32
-from autotile.ir.expr import COMPARISONS, MATH
+from autotile.ir.dtypes import (
+    LONG_NAMES,
+    DType,
+    Kind,
+    bf16,
+    bool_,
+    complex64,
+    e8m0,
+    f4e2m1,
+    f8e4m3,
+    f8e5m2,
+    f16,
+    f32,
+    f64,
+    i4,
+    i8,
+    i32,
+    i64,
+    is_half,
+    rounded,
+    u32,
+)
+from autotile.ir.expr import BITWISE, COMPARISONS, MATH, ROUNDINGS
 
-_TYPES = {"bool": "bool", "bf16": "bfloat16", "i4": "int8"}
+_TYPES = {bool_: "int1", i4: "int8", f8e4m3: "float8e4nv", f8e5m2: "float8e5"}  # where Triton has a name of its own
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "bitand": "&", "bitor": "|"}
-_INFIX |= COMPARISONS | {"eq": "=="}
+_INFIX |= COMPARISONS | {"eq": "==", "bitxor": "^", "shl": "<<", "shr": ">>"}
 _CALLS = {"min": "tl.minimum", "max": "tl.maximum", "abs": "tl.abs", "select": "tl.where", "mod": "floor_mod"}
-_CALLS |= {name: f"tl.{name}" for name in MATH} | {"tanh": "tanh", "round": "round_to_even", "pow": "power"}
+_CALLS |= {name: f"tl.{name}" for name in (*MATH, "floor", "ceil")} | {"round": "round_to_even", "pow": "power"}
+_CALLS |= {name: name for name in ("tanh", "log1p", "expm1")}
 _REDUCTIONS = {"add": "tl.sum({}, {})", "max": "tl.max({}, {})", "min": "tl.min({}, {})"}
 _REDUCTIONS |= {"mul": "tl.reduce({}, {}, multiply)"}
 KEEP_ZERO = ("cast", "mul", "neg", "abs", "sqrt")  # so the padding of their operands serves a sum
@@ -39,15 +61,14 @@ class Value(NamedTuple):
 
 
 def type_name(dtype: DType) -> str:
-    """Return the name that Triton, torch and NumPy share. Two of i4 lie in one int8."""
-    if dtype.kind is Kind.COMPLEX or dtype.name == "f64":
+    """Return the name that torch and NumPy share. Two of i4 lie in one int8."""
+    if dtype in (complex64, f64, f4e2m1, e8m0):
         raise Inexpressible(f"it has no type {dtype}")
-    stem = {"f": "float", "i": "int", "u": "uint"}.get(dtype.name[0])
-    return _TYPES.get(dtype.name) or f"{stem}{dtype.bits}"
+    return LONG_NAMES[i8 if dtype == i4 else dtype]
 
 
 def triton_type(dtype: DType) -> str:
-    return "tl.int1" if dtype == bool_ else f"tl.{type_name(dtype)}"
+    return f"tl.{_TYPES.get(dtype) or type_name(dtype)}"
 
 
 def literal(number: float, dtype: DType) -> Value:
@@ -137,7 +158,7 @@ class Operations:
     def _composed(self, op: str, args: Sequence[Value], dtype: DType) -> Value | None:
         """Return an operation that is written in terms of others, if this is one."""
         first, last, floats = args[0], args[-1], args[-1].dtype.kind is Kind.FLOAT
-        if op == "round" and not floats:
+        if op in ROUNDINGS and not floats:
             return first
         if op in ("isnan", "isinf") and not floats:
             return literal(0, bool_)
@@ -178,9 +199,9 @@ def _computed_in(op: str, operand: DType) -> DType | None:
     """Return the wider type that Triton takes for this operation, or needs."""
     if operand == bf16 and op != "select":
         return f32
-    if operand == f16 and op in ("div", "mod", "pow", "round", *MATH):
+    if operand == f16 and op in ("div", "mod", "pow", *ROUNDINGS, *MATH):
         return f32
-    if operand == bool_ and op not in ("and", "or", "not", "bitand", "bitor", "bitnot", "select"):
+    if operand == bool_ and op not in ("and", "or", "not", "select", *BITWISE):
         return i32
     return i64 if operand == u32 and op in ("mod", "floordiv", "lt", "le", "gt", "ge") else None
 
