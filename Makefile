@@ -30,6 +30,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.ilp
 	$(BIN)/python -m benchmarks.production
 	$(BIN)/python -m benchmarks.spellings
+	$(BIN)/python -m benchmarks.twins
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.hard_kernels
 	$(BIN)/python -m benchmarks.simulation

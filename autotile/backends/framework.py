@@ -114,6 +114,10 @@ class Framework(ABC):
         sides = program.multiplied if program.stages else program.matrix
         return set(range(len(program.band.loops))).difference(sides) if sides else set()
 
+    def divided(self, program: Program) -> dict[int, int]:
+        """Return, for some loops, a length that their tiles must divide."""
+        return {}
+
     def multiples(self, program: Program, target: Target) -> dict[int, int]:
         """By loop, what its constants must be multiples of."""
         if not program.matrix or not target.cube:

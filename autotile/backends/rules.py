@@ -74,3 +74,6 @@ class FrameworkRules(Struct, frozen=True):
                 yield Allowed(None, name, None, powers, in_words)
             elif step > 1:
                 yield Allowed(None, name, None, range(step, 1 << _MOST_BITS, step), f"a multiple of {step}")
+        for k, length in self.framework.divided(program).items():
+            divisors = tuple(tile for tile in range(1, length + 1) if length % tile == 0)
+            yield Allowed(None, program.band.names[k], None, divisors, f"a divisor of {length}")

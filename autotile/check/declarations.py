@@ -34,15 +34,19 @@ def statement_faults(source: Kernel, planned: Kernel) -> Iterator[str]:
         yield f"as planned, it takes {name} to be finite, which the source does not promise"
     for statement in planned.statements:
         if not same_tensors or statement != unchanged.get(statement.name):
-            faults = (*_marks(statement, source), *_accesses(statement, builder))
+            faults = (*_marks(statement, source, planned), *_accesses(statement, builder))
             yield from (f"as planned, {statement.name} {fault}" for fault in faults)
 
 
-def _marks(statement: Statement, source: Kernel) -> Iterator[str]:
+def _marks(statement: Statement, source: Kernel, planned: Kernel) -> Iterator[str]:
     """Yield the marks that the source does not justify. Each of them lets the rules overlook a dependence."""
-    if statement.running and not any(
-        s.reduction == "max" and (s.name == statement.name or s.write.tensor == statement.write.tensor)
-        for s in source.statements
+    if (
+        statement.running
+        and not _is_looked_for(statement, planned)
+        and not any(
+            s.reduction == "max" and (s.name == statement.name or s.write.tensor == statement.write.tensor)
+            for s in source.statements
+        )
     ):
         yield "is a running maximum, and in the source it is no maximum"
     if statement.distinct and not _promised_distinct(statement, source):
@@ -53,9 +57,15 @@ def _marks(statement: Statement, source: Kernel) -> Iterator[str]:
             yield f"takes the bounds of {statement.loops[bound.loop]} for offsets, and in the source they are not"
 
 
+def _is_looked_for(extremum: Statement, planned: Kernel) -> bool:
+    """Whether it is the first half of an argmax. The rewrite that made it is held to the source's results."""
+    readers = (statement for statement in planned.statements if extremum.write.tensor in statement.inputs)
+    return extremum.reduction in ("max", "min") and any(reader.reduction in ("max", "min") for reader in readers)
+
+
 def _promised_distinct(statement: Statement, source: Kernel) -> bool:
     assert statement.distinct
-    indices = [load for index in statement.write.subscripts for load in loads(index)]
+    indices = [load for access in statement.accesses for index in access.subscripts for load in loads(index)]
     return statement.distinct in indices and statement.distinct.tensor in source.promises.distinct
 
 

@@ -124,6 +124,7 @@ def reductions(band: Band, _: Target) -> Iterator[str]:
             name = band.loops[open_loops[0]].name if open_loops else "no loop"
             yield f"step {store.step} stores {tensor} inside the reduction along {name}, and does not combine it"
             continue
+        fills = [fill for fill in fills if fill.reduction != joined or fill.atomic is None]  # the others add beside it
         starts = [fill.value.value if isinstance(fill.value, Const) and not fill.reduction else None for fill in fills]
         starts = starts or [cleared.get(store.value.tensor) if store.first is None else None]
         neutral = identity(last.reduction, last.write.element.dtype)

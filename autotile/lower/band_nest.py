@@ -265,17 +265,24 @@ class BandNest:
         copies = tuple(self._copy(number, move, far, elements, at) for elements in found)
         scope.body += [ir.If(condition=_all_first(repeating, at), body=copies)] if repeating else copies
 
-    def _by_page(self, number: int, move: Move, rows: Elements, at: Position) -> ir.For:
-        """Return a loop over the pages that a tile has rows of, with one transfer for each."""
+    def _by_page(self, number: int, move: Move, rows: Elements, at: Position) -> ir.Node:
+        """Return one transfer for each page that a tile has rows of: in a loop, unless no tile has more than one."""
         assert move.pages and move.region
-        (k, size), scope = move.pages, at.scope
-        (start, stop), variable = rows.axes[k], scope.variables.made(scope.variables.names[k], "page")
-        first = iterator(variable) * size
-        axes = {**rows.axes, k: (extremum("max", [start, first]), extremum("min", [stop, first + size]))}
+        (k, size), scope, loop = move.pages, at.scope, self.band.loops[move.pages.loop]
+        (start, stop), tile = rows.axes[k], self.point[k][0]
+        within = not (size % tile or loop.start % tile or (loop.ragged and loop.ragged.start))
+        page = start // size if within else iterator(variable := scope.variables.made(scope.variables.names[k], "page"))
+        first, axes = page * size, dict(rows.axes)
+        if not within:
+            axes[k] = extremum("max", [start, first]), extremum("min", [stop, first + size])
         in_page = [first if j == k else iterator(j) for j in range(len(scope.variables.names))]
         far = (iterator(k) - first if each == iterator(k) % size else substitute(each, in_page) for each in rows.far)
         copy = self._copy(number, move, move.region.tensor.name, rows._replace(axes=axes, far=tuple(far)), at)
-        return ir.For(variable=variable, start=start // size, stop=(stop + size - 1) // size, body=(copy,))
+        return (
+            copy
+            if within
+            else ir.For(variable=variable, start=start // size, stop=(stop + size - 1) // size, body=(copy,))
+        )
 
     def _copy(self, number: int, move: Move, tensor: str, elements: Elements, at: Position) -> ir.Copy:
         scope, side, reduction = at.scope, self._side(number, at), move.combines or move.partial

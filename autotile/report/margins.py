@@ -60,6 +60,8 @@ def _raised(model: Model, point: Point, k: int, level: int, levels: int) -> Poin
     reduced = k not in pieces if program.stages else model.loops[k].kind == "reduced"
     if k in program.band.groups | program.band.stepwise | program.single or (level == 1 and k in program.equal):
         return None
+    if k in program.equal and k not in program.multiplied:  # one product covers one value of it
+        return None
     if tile <= old[level] or (program.matrix and level and (k not in program.multiplied or (level > 1 and reduced))):
         return None
 

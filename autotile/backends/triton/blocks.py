@@ -12,6 +12,7 @@ from autotile.ir.dtypes import bool_, i4
 from autotile.ir.expr import Expr, Load, Op, iterators, substitute, walk
 from autotile.ir.kernel import Access, Tensor
 from autotile.polyhedral.band import Band, Member
+from autotile.polyhedral.pages import pages_of
 from autotile.program.program import Move, Operation, Program
 
 
@@ -28,7 +29,8 @@ def single_loops(program: Program) -> set[int]:
     if band.recurrence:  # whose statements are written as in the source, with a load for each step
         single = {k for k in loops if band.loops[k].kind != "parallel"}
     for member, access, element in accesses(band):
-        moving = [iterators(index) & loops for index in element.subscripts]
+        pages = pages_of(element.subscripts) if member.statement.paged and program.matrix else None
+        moving = [iterators(index) & loops - set(pages[:1] if pages else ()) for index in element.subscripts]
         for index, along in zip(element.subscripts, moving, strict=True):
             if not _is_strided(index, along):
                 # A gather of single elements stays a block, so that what follows it is one instruction.
@@ -68,6 +70,14 @@ def _is_plain(index: Expr) -> bool:
     return isinstance(index, Affine) and len(index.terms) <= 1
 
 
+def paged_loops(program: Program) -> dict[int, int]:
+    """Return the loops that run through pages, each with a length that its blocks must divide to lie within one."""
+    found: dict[int, int] = {}
+    for k, rows in (step.pages for step in program.steps if isinstance(step, Move) and step.pages):
+        found[k] = math.gcd(found.get(k, program.band.loops[k].start), rows)
+    return found
+
+
 def moved_tensors(program: Program) -> list[Tensor]:
     return [step.region.tensor for step in program.steps if isinstance(step, Move) and step.region]
 
@@ -86,6 +96,8 @@ def why_not_beside_product(program: Program, single: set[int]) -> str | None:
     """Return why the compiler cannot move some block of a band that is on the cube, or None if it can move all."""
     if not program.matrix:
         return None
+    if any(loop.ragged and loop.ragged.start for k, loop in enumerate(program.band.loops) if k in paged_loops(program)):
+        return "a block may lie across two pages"
     if packed := [tensor.name for tensor in moved_tensors(program) if tensor.dtype == i4]:
         return f"its compiler cannot unpack {packed[0]}, in i4, beside a product"
     for access, element in spaced_blocks(program, single):

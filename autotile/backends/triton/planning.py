@@ -13,7 +13,7 @@ from msgspec import structs
 
 from autotile.backends.framework import why_not_as_blocks
 from autotile.backends.rules import FrameworkRules
-from autotile.backends.triton.blocks import single_loops, why_not_beside_product, why_not_stored
+from autotile.backends.triton.blocks import paged_loops, single_loops, why_not_beside_product, why_not_stored
 from autotile.backends.triton.configs import Triton
 from autotile.backends.triton.memory import is_staging
 from autotile.codegen.triton.module import Module
@@ -73,6 +73,9 @@ class Emitted(Triton):
         if reason := why_not_stored(program):
             raise Infeasible(reason)
         return super().caps(kernel, program, target)
+
+    def divided(self, program: Program) -> dict[int, int]:
+        return paged_loops(program)
 
     def single_loops(self, program: Program) -> set[int]:
         return super().single_loops(program) | single_loops(program)
