@@ -25,10 +25,12 @@ from autotile.frontends.source import given_promises, promised
 from autotile.ir.dtypes import DTYPES
 from autotile.options.keywords import space_of
 from autotile.search.plans import best_plans
+from autotile.targets.reader import shipped_targets
 
 needs_triton = pytest.mark.skipif(not toolchain_python(), reason="the Triton toolchain is absent; run `make triton`")
 needs_c = pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler is installed")
 REFUSED = set(itertools.product(("decode", "kv_cache", "rope_slice"), ("ascend910", "ascend310", "ascend310p")))
+REFUSED |= {("matmul_mx", name) for name in shipped_targets() if name not in ("ascend950", "scratchpad")}
 
 
 def lowered(kernel, target=None, sizes=None, goal="cycles", inputs=None, distinct=None, finite=None, **pins):
@@ -119,7 +121,7 @@ def without_verdict(lines):
 
 
 def with_its_types(kernel, target):
-    """The target, unless it lacks the bf16 that a shipped kernel computes in. Then the test is skipped."""
+    """The target, unless it lacks a type that a shipped kernel computes in. Then the test is skipped."""
     if (kernel, target) in REFUSED:
-        pytest.skip(f"{target} has no bf16")
+        pytest.skip(f"{target} lacks a type of {kernel}")
     return target

@@ -23,6 +23,7 @@ from autotile.ir.expr import (
     Load,
     apply,
     cast,
+    identity,
     iterators,
     literal,
     loads,
@@ -143,7 +144,9 @@ class Lowering:
         write = Load(self.names[tensor.storage], subscripts, tensor.type)
         outer = partial(Stage, tuple(loops[: len(kept)]), tuple(extents[: len(kept)]))
         inner = partial(Stage, tuple(loops), tuple(extents))
-        starts = body.item[0].starts if tensor.siblings else body.args[1:] if op else ()
+        starts = body.item[0].starts if tensor.siblings else ()
+        if op:
+            starts = body.args[1:] or [te.node(identity(op, tensor.type))]
         totals = [Load(self.names[each], subscripts, each.type) for each in tensor.siblings] or [write]
         for total, value in zip(totals, (self._value(each, 0) for each in starts), strict=False):
             if any(k >= len(kept) for k in iterators(value)):

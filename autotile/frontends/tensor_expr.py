@@ -293,14 +293,14 @@ def _axes(axis: Axis | Sequence[Axis] | None) -> list[Axis]:
 def reduction(
     op: str, value: object, axis: Axis | Sequence[Axis] | None, where: object = None, init: object = None
 ) -> Node:
-    """Its arguments are the term, and what it starts from."""
+    """Its arguments are the term, and what it starts from if that is given."""
     axes, term = _axes(axis), node(value)
     if op in ("add", "mul") and term.type.kind is Kind.BOOL:  # a sum of conditions counts them
         term = term.astype("int32")
     dtype = computed(term.type.settled())
-    neutral = const(identity(op, dtype), dtype)
-    start = neutral if init is None else node(init[0] if isinstance(init, tuple | list) and init else init)
-    return Node("reduce", [term if where is None else if_then_else(where, term, neutral), start], dtype, (op, axes))
+    term = term if where is None else if_then_else(where, term, const(identity(op, dtype), dtype))
+    starts = [] if init is None else init[:1] if isinstance(init, tuple | list) else [init]
+    return Node("reduce", [term, *map(node, starts)], dtype, (op, axes))
 
 
 def sum(expr: object, axis: Axis | Sequence[Axis], where: object = None, init: object = None) -> Node:

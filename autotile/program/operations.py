@@ -205,6 +205,14 @@ class StatementLowering:
         rows = [index for index, span in zip(value.subscripts, box, strict=False) if span.size > 1][-1:]
         return any(isinstance(index, Affine) and abs(dict(index.terms).get(self.layout[-1], 0)) > 1 for index in rows)
 
+    def _is_column(self, value: Expr) -> bool:
+        """Whether a step of a recurrence along rows takes one element from each of several."""
+        if not isinstance(value, Load) or not self.unit.repeat_bytes or not self.member.serial:
+            return False
+        spans = [span for span in self.assembly.buffers[value.tensor].box if span.size > 1 and span.loops]
+        across = any(not self.member.serial.issuperset(span.loops) for span in spans)
+        return across and self.layout[-1] in self.member.serial and self.layout[-1] in spans[-1].loops
+
     def _route(self, region: Region, load: Load, guard: Expr | None = None) -> Route:
         """In a gathered dimension, the place in the buffer follows the loops and not the index."""
         far = self.assembly.in_band(self.member, load.subscripts)
@@ -322,7 +330,8 @@ class StatementLowering:
             assembly.operators.add(reserving_operator(op, dtypes))
             method = "tree" if tree else "vector"
             row_bytes = unit.repeat_bytes if op.startswith("row_") else None  # at least one repeat for each row
-            strided = {load for load in (*tensors, *([action.write] if action else [])) if self._strided(load)}
+            ends = (*tensors, *([action.write] if action else []))
+            strided = {load for load in ends if self._strided(load) or self._is_column(load)}
             per_element = unit.per_element(op, widest.bits, binary=len(tensors) > 1 or op.startswith("row_"))
             per_element += sum(unit.per_element("strided", load.dtype.bits) for load in strided)
         names = ", ".join(operand.tensor if isinstance(operand, Load) else "a register" for operand in tensors)

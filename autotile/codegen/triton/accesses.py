@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from autotile.codegen.triton.indices import LARGE, BlockAxis, Indices
-from autotile.codegen.triton.values import Inexpressible, Value, along, converted, literal
+from autotile.codegen.triton.values import Inexpressible, Value, along, converted, literal, type_name
 from autotile.ir.affine import ZERO, Affine, constant, iterator
 from autotile.ir.dtypes import bool_, i4, i8, i32, i64
 from autotile.ir.expr import Expr, Load, iterators
@@ -101,6 +101,7 @@ class Accesses:
         return not self.indices.holds(index, ranges), not self.indices.holds(constant(size - 1) - index, ranges)
 
     def _is_strided(self, box: Box) -> bool:
+        type_name(box.tensor.dtype)  # it refuses a type that Triton lacks
         if box.tensor.fractal:
             raise Inexpressible(f"{box.tensor.name} is in FRACTAL_NZ")
         for index, size in zip(box.subscripts, box.tensor.shape, strict=True):

@@ -9,15 +9,12 @@ from typing import NamedTuple
 from autotile.errors import InputError
 from autotile.ir.dtypes import (
     LONG_NAMES,
+    MINIFLOATS,
     DType,
     Kind,
     bf16,
     bool_,
     complex64,
-    e8m0,
-    f4e2m1,
-    f8e4m3,
-    f8e5m2,
     f16,
     f32,
     f64,
@@ -31,7 +28,7 @@ from autotile.ir.dtypes import (
 )
 from autotile.ir.expr import BITWISE, COMPARISONS, MATH, ROUNDINGS
 
-_TYPES = {bool_: "int1", i4: "int8", f8e4m3: "float8e4nv", f8e5m2: "float8e5"}  # where Triton has a name of its own
+_TYPES = {bool_: "int1", i4: "int8"}  # where Triton has a name of its own
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "bitand": "&", "bitor": "|"}
 _INFIX |= COMPARISONS | {"eq": "==", "bitxor": "^", "shl": "<<", "shr": ">>"}
 _CALLS = {"min": "tl.minimum", "max": "tl.maximum", "abs": "tl.abs", "select": "tl.where", "mod": "floor_mod"}
@@ -62,7 +59,7 @@ class Value(NamedTuple):
 
 def type_name(dtype: DType) -> str:
     """Return the name that torch and NumPy share. Two of i4 lie in one int8."""
-    if dtype in (complex64, f64, f4e2m1, e8m0):
+    if dtype in (complex64, f64, *MINIFLOATS):  # its compiler for Ascend refuses fp8
         raise Inexpressible(f"it has no type {dtype}")
     return LONG_NAMES[i8 if dtype == i4 else dtype]
 

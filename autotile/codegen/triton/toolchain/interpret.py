@@ -1,7 +1,7 @@
 """Calls a module's launcher in Triton's interpreter, on tensors that are files.
 
-The interpreter is mended first. It computes on the bits of bf16 and fp8 as if they were integers, in products and
-atomics too. It checks no address, widens sums of integers, and lacks `~` for masks and `%` for floats.
+The interpreter is mended first. It computes on the bits of bf16 as if they were integers, in products and atomics too.
+It checks no address, widens sums of integers, and lacks `~` for masks and `%` for floats.
 """
 
 from __future__ import annotations
@@ -19,7 +19,6 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
 
 _BF16 = np.dtype(ml_dtypes.bfloat16)
-_NARROW = {"bf16": _BF16, "fp8e4nv": np.dtype(ml_dtypes.float8_e4m3fn), "fp8e5": np.dtype(ml_dtypes.float8_e5m2)}
 _COMBINED = {
     "ADD": np.add,
     "FADD": np.add,
@@ -66,7 +65,7 @@ def mend() -> None:
     reduce, atomic = ReduceOps.apply_impl, InterpreterBuilder.create_atomic_rmw
 
     def held_as(dtype: Any) -> Any:
-        return _NARROW[name] if (name := str(dtype.scalar)) in _NARROW else numpy_type(dtype)
+        return _BF16 if dtype.scalar == tl.bfloat16 else numpy_type(dtype)
 
     def masked_load(_: Any, pointers: Any, mask: Any, other: Any, *hints: Any) -> Any:
         """What is masked off, and has no `other`, is junk on a chip."""
@@ -108,7 +107,6 @@ def mend() -> None:
         "create_atomic_rmw": combined,
         "create_dot": dot,
         "cast_impl": lambda _, value, dtype: TensorHandle(value.data.astype(held_as(dtype)), dtype.scalar),
-        "create_fp_to_fp": lambda builder, value, dtype, rounding: builder.cast_impl(value, dtype),
         "get_bf16": lambda _, value: TensorHandle(np.array([value], _BF16), tl.bfloat16),
         "get_int1_ty": lambda _: tl.int1,
         "get_all_ones_value": lambda _, dtype: TensorHandle(~np.zeros(1, held_as(dtype)), dtype.scalar),
