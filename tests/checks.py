@@ -33,6 +33,9 @@ REFUSED = set(itertools.product(("decode", "kv_cache", "rope_slice"), ("ascend91
 REFUSED |= {("matmul_mx", name) for name in shipped_targets() if name not in ("ascend950", "scratchpad")}
 
 
+LONG_ROWS = ("argmax", "cumsum")  # their sources step through too many elements to be run in order
+
+
 def lowered(kernel, target=None, sizes=None, goal="cycles", inputs=None, distinct=None, finite=None, **pins):
     kernel = promised(kernel, given_promises(distinct, finite))
     found = planning(kernel, target, sizes, space_of(**pins), goal, "auto", 1, inputs)
@@ -116,8 +119,8 @@ def without_lines(plan):
 
 
 def without_verdict(lines):
-    """The lines of `explain` but for what the pins cost, which a stored plan cannot say."""
-    return re.sub(r"\n\nThe pins cost.*(\n+  .*)*", "", "\n".join(lines)).splitlines()
+    """The lines of `explain` but for what pins cost and a promise would gain, which a stored plan cannot say."""
+    return re.sub(r"\n\nThe pins cost.*(\n+  .*)*|\nIf the indices in .*", "", "\n".join(lines)).splitlines()
 
 
 def with_its_types(kernel, target):

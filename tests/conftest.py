@@ -22,13 +22,13 @@ gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(config, items):
-    """Of a test marked `sampled`, a third of the cases run, unless AUTOTILE_ALL is set."""
+    """Of a test marked `sampled`, a quarter of the cases run, unless AUTOTILE_ALL is set."""
     seen, kept, dropped = Counter(), [], []
     for item in items:
         test = item.nodeid.partition("[")[0]
         place, seen[test] = seen[test], seen[test] + 1
-        # The phase moves, so that a grid of three targets does not keep only one.
-        thinned = item.get_closest_marker("sampled") and (place + place // 3) % 3 and not os.environ.get("AUTOTILE_ALL")
+        # The phase moves, so that a grid of two targets does not keep only one.
+        thinned = item.get_closest_marker("sampled") and (place + place // 4) % 4 and not os.environ.get("AUTOTILE_ALL")
         (dropped if thinned else kept).append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept

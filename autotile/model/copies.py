@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from autotile.model.algebra import ONE, Poly, Single, Terms, product, total
 from autotile.program.program import Buffer, Move, Point, Program, Shape, TileLoop
 
-_MAX_VARIABLES = 4  # of one memory
+_MAX_VARIABLES, _MAX_IN_ALL = 4, 10  # of one memory, and of a band
 
 # A shape; the variable that must say one copy; and the variable that must say several, for a result to go elsewhere.
 _Claim = tuple[Shape, tuple[TileLoop, ...], int | None, int | None]
@@ -27,6 +27,7 @@ class Copies:
         flexible: dict[str, list[Buffer]] = defaultdict(list)
         for buffer in (buffer for buffer in program.buffers if buffer.flexible):
             flexible[buffer.memory].append(buffer)
+        many = sum(min(len(in_memory), _MAX_VARIABLES) for in_memory in flexible.values()) > _MAX_IN_ALL
         self.variable: dict[str, int] = {}
         self.most: dict[int, int] = {}  # by variable
         self.memory: dict[int, str] = {}
@@ -34,7 +35,8 @@ class Copies:
             first = 2 * len(program.band.loops) + len(self.most)
             kinds: dict[object, int] = {}
             for buffer in sorted(in_memory, key=lambda buffer: -len(buffer.dims)):
-                kind: object = (buffer.dims, buffer.name in stored) if len(in_memory) > _MAX_VARIABLES else buffer.name
+                alike = many or len(in_memory) > _MAX_VARIABLES
+                kind: object = (buffer.dims, buffer.name in stored) if alike else buffer.name
                 if program.stages:
                     kind = buffer.name in stepping
                 self.variable[buffer.name] = first + kinds.setdefault(kind, min(len(kinds), _MAX_VARIABLES - 1))

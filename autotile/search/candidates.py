@@ -193,7 +193,7 @@ class Space:
             for variable in variables:
                 linked.join(variables[0] % count, variable % count)
         moves = (step for step in program.steps if isinstance(step, Move))
-        ragged = [move for move in moves if move.path.minds_grid and move.bursts != "blocks"]
+        ragged = [move for move in moves if (move.path.minds_grid or move.path.block > 1) and move.bursts != "blocks"]
         groups = []
         for loops in linked.groups(range(count)):
             ranges = tuple(
@@ -365,7 +365,8 @@ def _rows(model: Model, moves: Sequence[Move], loop: int, least: Point) -> Itera
     for step in moves:
         if loop in (row := step.dims[-1]).span.loops:
             widest = [tiles if k == loop else (program.whole_tile(k),) * len(tiles) for k, tiles in enumerate(least)]
-            grid = 8 * step.path.grid // math.gcd(8 * step.path.grid, step.dtype.bits)
+            bits = 8 * (step.path.grid if step.path.minds_grid else step.path.block)
+            grid = bits // math.gcd(bits, step.dtype.bits)
             yield grid, int(row.width(widest)) - least[loop][0]
 
 

@@ -14,6 +14,7 @@ from autotile.ir.kernel import Kernel, Promises
 from autotile.ir.plan import Addresses
 from autotile.ir.space import Space
 from autotile.model.model import Goal
+from autotile.model.roofline import roofline
 from autotile.polyhedral.band import Band
 from autotile.program.cube_match import cube_product
 from autotile.program.program import Operation, Program
@@ -117,6 +118,9 @@ def plan_kernel(
             best, chosen = attempt, staging
     if not chosen:
         raise among_stagings(failures)
+    if solver == "greedy":  # it tries one form and no cuts, so its bound says nothing of the others
+        roof = roofline(chosen.source, target)
+        bound = min(bound, roof.floor if goal == "cycles" else math.floor(roof.read_bytes + roof.written_bytes))
     return Planning(chosen.source, chosen, target, goal, best.bands, int(bound))
 
 

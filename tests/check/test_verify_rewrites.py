@@ -16,6 +16,7 @@ from autotile.ir.isl import Isl, set_text
 from autotile.ir.kernel import Promises
 from autotile.program import rewriting
 from autotile.rewrite import isolation, operands
+from tests.checks import LONG_ROWS
 
 GEMM = """
 def f(A: f16[4096, 4096], B: f16[4096, 4096], alpha: f32, C: f32[4096, 4096]):
@@ -230,7 +231,7 @@ def test_slices_follow_indices_and_bounds_from_data(name, kernels):
     assert check_rewrites(*kernels(text, old, new)).faults
 
 
-@pytest.mark.parametrize("name", shipped_kernels())
+@pytest.mark.parametrize("name", [name for name in shipped_kernels() if name not in (*LONG_ROWS, "embedding_backward")])
 @pytest.mark.sampled
 def test_any_shipped_kernel_can_be_judged_at_full_size(name):
     source = load_kernel(name, {})

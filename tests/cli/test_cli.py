@@ -135,7 +135,7 @@ def test_isl_can_read_what_explain_prints(cli, name):
     instances = isl.UnionSet("{}")
     for line in domains.strip().splitlines():
         instances = instances.union(isl.UnionSet(line))
-    maps = [isl.UnionMap(relation) for relation in re.findall(r"\{.*\}", rest)]
+    maps = [isl.UnionMap(relation) for relation in re.findall(r"\{.*\}", rest.split("joining after")[0])]
     assert not any(relation.intersect_domain(instances).is_empty() for relation in maps)
 
 

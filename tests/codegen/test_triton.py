@@ -58,18 +58,21 @@ def test_shipped_kernels_compile_as_planned(name, target):
 
 
 @pytest.mark.parametrize("seed", range(CASES))
+@pytest.mark.sampled
 def test_random_kernels_compile_as_planned_and_are_right(seed):
     assert compile_fault(random_kernel(seed)[1], CHIP) is None
     assert_right(random_kernel(seed, small=True)[1])
 
 
 @pytest.mark.parametrize("seed", [12, 16, 48])
+@pytest.mark.sampled
 def test_the_largest_block_is_near_the_compilers(seed):
     ours, theirs = largest_blocks(random_kernel(seed)[1], 1 + seed // 15 % 2, CHIP)
     assert 0.8 * theirs <= ours <= theirs
 
 
 @pytest.mark.parametrize("seed", [16, 17, 22, 39, 90, *range(100, 100 + CASES // 5), 150])
+@pytest.mark.sampled
 def test_random_nests_agree_with_python(seed):
     text, arrays = random_nest(seed)
     expected = copy.deepcopy(arrays)

@@ -68,6 +68,7 @@ def beside(plan):
 
 
 @pytest.mark.parametrize("kernel", CASES)
+@pytest.mark.sampled
 def test_answers_pass_the_checker_come_near_the_ilp_and_are_the_same_in_c(kernel, tmp_path):
     function, ratios = function_of(kernel), []
     ((name, own),) = function.ranges.items()

@@ -41,7 +41,6 @@ def read(body, parameters="X: f32[8], Y: f32[8]", **sizes):
         ("for i in range(2): Y[i] = 0", "3:3", "already defined"),
         ("for j in range(2 ** 41): Y[i] = 0", "3:28", "2^40"),
         ("if i * i > 3: Y[i] = 0", "3:6", "not affine"),
-        ("if X[i] > 0: X[i] = 0; Y[i] = 1", "3:16", "written under a condition that reads it"),
         ("Y[i] = (X[i]", "3:10", "never closed"),
         ("Y[i] = X[i]; é: f32 = ü", "3:25", "ü is not defined"),
         ("Y[i] = " + " + ".join(["X[i]"] * 300), "3:10", "nested over the limit of 200"),

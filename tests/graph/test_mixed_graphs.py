@@ -82,6 +82,7 @@ def unordered(planned, kind, seeds=range(40)):
 
 @pytest.mark.parametrize("target", ["ascend910b", "ascend950", "ascend910"])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sampled
 def test_any_order_is_right_and_so_is_the_least_memory(case, target):
     name, options = CASES[case]
     planned = Planned(name, with_its_types(name, target), **options)

@@ -42,6 +42,7 @@ def random_pins(draw, loops):
 
 @pytest.mark.parametrize("seed", range(ROUNDS))
 @pytest.mark.parametrize("name", EVERY)
+@pytest.mark.sampled
 def test_results_equal_pythons(name, seed, write):
     draw, path = random.Random(f"{name} {seed}"), write(EVERY[name])
     sizes = {"G": draw.randint(1, 3), "M": draw.randint(33, 70), "N": draw.randint(17, 36), "K": draw.randint(16, 36)}

@@ -49,6 +49,7 @@ def test_pipes_that_run_freely_meet_the_faults_that_the_checker_finds():
 
 @pytest.mark.parametrize("events", [1, 2, 3])
 @pytest.mark.parametrize("name", ["matmul_bias_gelu", "matmul_cast"])
+@pytest.mark.sampled
 def test_a_band_shares_ids_when_the_chip_has_few(name, events):
     target = {"base": "ascend910b", "events": events, "cube": {"cross_events": events + 1}}
     lowered, _ = verified(name, target, **GEMM, copies=3)

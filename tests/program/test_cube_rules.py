@@ -135,9 +135,9 @@ def f(A: i8[24, 40, 3], B: i8[80, 3, 20], C: i32[24, 20]):
                     C[m, n] += A[m, c, r] * B[2 * c, r, n]
 """
 CHANGED_EACH_STEP = """
-def f(A: i8[24, 40], B: i8[40, 20], C: i32[3, 24, 20]):
+def f(A: i8[2400, 40], B: i8[40, 20], C: i32[3, 2400, 20]):
     for t in range(3):
-        for m in range(24):
+        for m in range(2400):
             for n in range(20):
                 C[t, m, n] = 0
                 for k in range(40):

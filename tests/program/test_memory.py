@@ -25,7 +25,7 @@ def buffers(plan, band=0):
 @pytest.mark.sampled
 def test_every_shipped_kernel_is_optimal_on_every_target(name, target):
     if (name, target) in REFUSED:
-        with pytest.raises(autotile.InputError, match=f"{target} has no instruction for bf16"):
+        with pytest.raises(autotile.InputError, match=f"{target} has no instruction for (bf16|f8e4m3)"):
             autotile.tile(name, target)
     else:
         assert check(autotile.tile(name, target)).status == "optimal"

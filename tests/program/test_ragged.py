@@ -30,6 +30,8 @@ def f(X: f32[50], P: i32[6], Q: {type}[6], Y: f32[5]):
             Y[g] += X[j]
 """
 
+NO_ATOMICS = 'base = "ascend910b"\natomics.add = []'
+
 
 @pytest.mark.parametrize(
     ("loop", "body", "cause"),
@@ -154,8 +156,9 @@ def test_groups_that_run_in_order_are_costed_for_their_own_lengths(write):
 def test_a_ragged_recurrence_that_cannot_fit_runs_under_conditions(cli, write):
     guarded = "if Loc[m] >= 0: Y[Loc[m], n] +="  # whose rows cannot move one at a time
     path = write(RAGGED["experts' results added to their tokens"].replace("Y[Loc[m], n] +=", guarded))
-    assert "Tiles cannot follow its ragged bounds" not in cli("explain", path, "-D", "M=1024").out
-    assert "Tiles cannot follow its ragged bounds" in cli("explain", path, "-D", "M=65536").out
+    chip = write(NO_ATOMICS, "chip.toml")
+    assert "Tiles cannot follow its ragged bounds" not in cli("explain", path, "-D", "M=1024", "-t", chip).out
+    assert "Tiles cannot follow its ragged bounds" in cli("explain", path, "-D", "M=65536", "-t", chip).out
 
 
 @pytest.mark.parametrize("rows", [8, 5000])
@@ -166,13 +169,13 @@ def test_a_scatter_that_adds_holds_its_tensor_or_moves_a_row_at_a_time(rows, cli
                 for n in range(20):
                     Y[Tok[m], n] += X[m, n]
     """)
-    (band,) = autotile.tile(path).bands
+    (band,) = autotile.tile(path, chip := write(NO_ATOMICS, "chip.toml")).bands
     assert not band.outer and band.single == (["m"] if rows > 8 else [])
     values, tokens = np.arange(1200.0).reshape(60, 20), np.arange(60) // 3 % 7
     np.savez(tmp_path / "in.npz", X=values, Tok=tokens, Y=np.zeros((rows, 20)))
-    cli("tile", path, "-o", tmp_path / "plan.json")
+    cli("tile", path, "-t", chip, "-o", tmp_path / "plan.json")
     files = ["--inputs", tmp_path / "in.npz", "--outputs", tmp_path / "out.npz", "--plan", tmp_path / "plan.json"]
-    assert cli("run", path, *files).status == 0
+    assert cli("run", path, "-t", chip, *files).status == 0
     np.add.at(expected := np.zeros((rows, 20)), tokens, values)
     np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["Y"], expected)
 

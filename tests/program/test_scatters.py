@@ -64,7 +64,7 @@ def test_cores_that_interleave_columns_store_only_their_own(write):
         for t in range(16):
             for h in range(4):
                 for d in range(64):
-                    Y[J[t], 64 * h + d] += X[t, h, d]
+                    Y[J[t], 64 * h + d] = 2 * Y[J[t], 64 * h + d] + X[t, h, d]
     """)
     program, plan = lowered(nest, fix={"t": 16, "h": 2, "d": 16})
     run = WholeRun(program)

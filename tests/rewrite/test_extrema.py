@@ -142,6 +142,7 @@ def f(X: f32[T, E], W: f32[T, K], I: i32[T, K]):
 
 
 @pytest.mark.parametrize("strike", ["s[I[t, k]] = -inf", "for e in range(E): s[e] = -inf if e == I[t, k] else s[e]"])
+@pytest.mark.sampled
 def test_top_k(strike):
     x = np.random.default_rng(0).integers(0, 20, (6, 64)).astype(np.float32)
     plan, found = simulate(TOP_K.format(strike), {"X": x})

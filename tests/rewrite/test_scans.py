@@ -61,7 +61,7 @@ def test_other_types_and_chips(dtype, target):
 
 
 def test_it_is_emitted():
-    emitted_alike(source("inclusive"), inputs={"X": small_integers(4096)})
+    emitted_alike(source("inclusive", 1024), inputs={"X": small_integers(1024)})
 
 
 def test_a_term_that_the_loop_changes_stays_in_order():

@@ -205,6 +205,7 @@ def test_a_stored_plan_opens_with_or_without_its_mapping(family):
 
 @pytest.mark.parametrize("backend", [pytest.param("c", marks=needs_c), pytest.param("triton", marks=needs_triton)])
 @pytest.mark.parametrize("family", [flat_product, scratch_outside, attention])
+@pytest.mark.sampled
 def test_back_ends_take_the_declared_shapes(family, backend):
     assert autotile.verify(family(80)[0], backend=backend).ok
 

@@ -35,6 +35,7 @@ def dense(style):
 
 @pytest.mark.parametrize("style", ["bounds", "select", "in place", "overwrite", "else", "after the sum"])
 @pytest.mark.parametrize(("shape", "share"), [("causal", 0.62), ("window", 0.3)])
+@pytest.mark.sampled
 def test_masked_attention_costs_its_share_of_dense(shape, share, style):
     plan = autotile.tile(nests.attention(SHAPES[shape], style, **LONG), finite="V")
     assert plan.floor <= plan.cycles <= share * dense("bounds" if style == "bounds" else "overwrite")
@@ -106,6 +107,7 @@ def test_the_checker_misses_no_tile_with_work():
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("AUTOTILE_FUZZ", 14))))
+@pytest.mark.sampled
 def test_infinities_and_nans_reach_only_the_rows_that_they_do_in_python(seed):
     draw = random.Random(seed)
     family = [nests.triangular_operand, nests.attention, nests.triangular_operand, nests.triangular_result][seed % 4]
@@ -140,6 +142,7 @@ def test_a_plan_with_a_strip_gains_and_opens_again(family):
 
 @pytest.mark.parametrize("backend", [pytest.param("c", marks=needs_c), pytest.param("triton", marks=needs_triton)])
 @pytest.mark.parametrize(("shape", "style"), [("causal", "select"), ("window", "bounds")])
+@pytest.mark.sampled
 def test_back_ends_run_a_strip(shape, style, backend):
     text = nests.attention(SHAPES[shape], style, H=2, S=300, D=64, W=70)
     assert autotile.verify(text, backend=backend, finite="V", fix={"i": 64, "j": 64}, mixed=True).ok

@@ -40,6 +40,7 @@ def flows(plan):
     ("dtype", "target"),
     [("f8e4m3", "ascend950"), ("f8e5m2", "ascend950"), ("u8", "ascend910"), ("u8", "ascend310p"), ("i4", "ascend310p")],
 )
+@pytest.mark.sampled
 def test_the_cube_takes_the_type(dtype, target):
     text, arrays, exact = product(PLAIN, dtype, k=1024, c="f32" if dtype[0] == "f" else "i32")
     plan, found = simulate(text, arrays, target)
@@ -62,6 +63,7 @@ def test_the_cube_applies_mx_scales_itself(body, dtype):
     ("body", "dtype", "target"),
     [(NESTED, "i8", "ascend950"), (FLAT, "i8", "ascend910b"), (FLAT, "f8e4m3", "ascend950")],
 )
+@pytest.mark.sampled
 def test_other_scales_take_one_mixed_band(body, dtype, target):
     text, arrays, exact = product(body, dtype, g=128, k=512)
     plan, found = simulate(text, arrays, target, mixed=True)

@@ -127,13 +127,14 @@ def test_a_recurrence_through_a_product_needs_no_barrier(name):
 @pytest.mark.parametrize("name", RECURRENCES)
 def test_its_steps_agree_with_python(name, target):
     text = with_sizes({"T": 3, "B": 35, "N": 36}, RECURRENCES[name])
-    chip = {"base": target, "barrier": 10**6}
+    chip = {"base": target, "barrier": 10**6, "vector": {"cores": 1}}
     bands = assert_agrees_with_python_when_respelled(text, chip).bands
     assert any(band.stages for band in bands) and not any(band.outer for band in bands)
 
 
 @pytest.mark.parametrize("backend", [pytest.param("c", marks=needs_c), pytest.param("triton", marks=needs_triton)])
 @pytest.mark.parametrize("name", RECURRENCES)
+@pytest.mark.sampled
 def test_back_ends_step_through_it(name, backend):
     assert autotile.verify(with_sizes({"T": 6, "B": 64, "N": 128}, RECURRENCES[name]), backend=backend).ok
 

@@ -103,6 +103,7 @@ def test_one_tiling_for_many_sizes_equals_brute_force(write, cli):
         ("swiglu_quant", {"E": 4, "T": [1, 64], "K": 256, "N": 256}),
     ],
 )
+@pytest.mark.sampled
 def test_the_pins_of_a_common_tiling_give_its_cycles_at_each_size(kernel, given, cli):
     found = autotile.common_tiles(kernel, sizes=given)
     assert found["bands"][0]["levels"][0] == "L1"

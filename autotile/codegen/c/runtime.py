@@ -83,7 +83,7 @@ _FUNCTIONS = {
     "float from_e8m0(uint8_t x)": "return x == 255 ? NAN : ldexpf(1, x - 127);",
     "uint8_t to_e8m0(float x)": """\
         const uint32_t bits = bits_of(x);
-        return (uint8_t)(x > 0 && !isinf(x) ? (bits + (bits < 0x800000 ? 0x1FFFFF : 0x400000)) >> 23 : 255);""",
+        return (uint8_t)(x > 0 && !isinf(x) ? (bits + (bits < 0x800000 ? 0x200000 : 0x400000)) >> 23 : 255);""",
     "int64_t wrap_bool(int64_t x)": "return x != 0;",
     "int64_t wrap_i4(int64_t x)": "return ((x & 15) ^ 8) - 8;",
     "uint8_t get_half_byte(const void *base, int64_t at)": "return ((const uint8_t *)base)[at / 2] >> at % 2 * 4 & 15;",
