@@ -115,8 +115,9 @@ def _with_copies(kernel: Kernel, index: int) -> Kernel:
     return edit.finished()
 
 
+ATOMIC_SCATTERS, PRIVATE_SCATTERS = "atomic_scatters", "private_scatters"
 SCATTERS = {
-    "atomic_scatters": with_atomic_scatters,
+    ATOMIC_SCATTERS: with_atomic_scatters,
     "compared_scatters": with_compared_scatters,
-    "private_scatters": with_private_scatters,
+    PRIVATE_SCATTERS: with_private_scatters,
 }

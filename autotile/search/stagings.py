@@ -24,25 +24,20 @@ from autotile.program.rewriting import (
 )
 from autotile.rewrite.direct_products import crossing_sums, may_read_pages
 from autotile.rewrite.operands import may_gain
-from autotile.rewrite.scatters import SCATTERS, is_adding_scatter
+from autotile.rewrite.scatters import ATOMIC_SCATTERS, PRIVATE_SCATTERS, SCATTERS, is_adding_scatter
 from autotile.search.parts import Parts
 from autotile.targets.schema import Target
 
 USUAL = frozenset({STAGE, START_AT_ZERO, TRANSPOSE})
 EAGER = USUAL - {STAGE} | {STAGE_ALL}
+_SPLITTING = (ATOMIC_SCATTERS, PRIVATE_SCATTERS, ATOMIC_PRODUCTS)  # several cores add to one result
 
 
 def forms_to_plan(kernel: Kernel, target: Target, space: Space) -> Iterator[Rewritten]:
     """Yield each staging of each spelling, once."""
     rules, seen = space.rules, set[tuple[str, ...]]()
-    ways = [
-        (),
-        *(
-            (name,)
-            for name in _alternatives(kernel, target)
-            if not rules.as_written and name not in rules.without_rewrites
-        ),
-    ]
+    barred = {*rules.without_rewrites, *(_SPLITTING if space.pins.split_reductions is False else ())}
+    ways = [(), *((name,) for name in _alternatives(kernel, target) if not rules.as_written and name not in barred)]
     for spelling in [()] if rules.as_written else _without_flat_matrices(kernel, target):
         if MERGE in spelling and space.pins.dense is not None:  # the pin says how short rows lie
             continue

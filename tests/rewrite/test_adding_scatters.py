@@ -43,6 +43,13 @@ def test_a_chip_without_the_atomic_does_not_use_it():
     assert "atomic_scatters" not in plan.mapping.rewrites
 
 
+@pytest.mark.parametrize("kernel", ["embedding_backward", "attention_backward"])
+def test_split_none_leaves_no_atomic_store(kernel):
+    sizes = {"D": 64} | ({"H": 2, "S": 256} if "attention" in kernel else {})
+    free, pinned = (autotile.tile_program(kernel, sizes=sizes, split=split).to_json() for split in (None, "none"))
+    assert '"combine"' in free and '"combine"' not in pinned
+
+
 def test_a_sum_in_16_bits_is_still_rounded_once():
     text = ROWS.format(line="W[Id[t], d] += G[t, d]", dtype="f16").replace("5000", "900")
     arrays = {"G": np.full((600, 40), 0.25), "Id": np.full(600, 7), "W": np.full((900, 40), 1024.0)}
