@@ -20,7 +20,7 @@ from tests.random_nests import random_nest
 ROOMY = 1 << 21
 SMALL = {  # where sizes depend on each other, or the rule below would be slow or leave the cube idle
     "matmul_mx": {"M": 37, "N": 55, "K": 160},
-    "top_k": {"T": 37, "E": 55, "K": 3},
+    "top_k": {"T": 9, "E": 40, "K": 3},
     "paged_attention": {"B": 3, "H": 20, "D": 32, "PAGES": 9, "PAGE": 32, "MOST": 3},
     "decode": {"B": 2, "H": 20, "P": 70, "DK": 48, "DV": 32},
     "flash_attention": {"B": 1, "H": 2, "S": 70, "D": 32},

@@ -79,7 +79,7 @@ def carried_at(conflict: Conflict, depth: int) -> bool:
     accesses = conflict.first_access, conflict.second_access
     if conflict.commutes and all(depth not in iterators(access.element) for access in accesses):
         return False
-    if conflict.commutes and conflict.first is conflict.second and not accesses[0].element.is_affine:
+    if conflict.commutes and not any(access.element.is_affine for access in accesses):
         return False  # NumPy adds at repeated indices
     pairs = conflict.pairs
     next_question(pairs.get_ctx())

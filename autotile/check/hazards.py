@@ -112,6 +112,7 @@ class _Proof:
         self.bits: dict[_Access, int] = {}
         self.labels: dict[_Access, str] = {}
         self.unfinished: dict[_Access, int] = defaultdict(int)  # all that may be, when it starts
+        self.flags_to: dict[Queue, set[str]] = defaultdict(set)  # those that only this pipe waits for
         self.heads: dict[object, States] = defaultdict(dict)
         everything = [node for node, _ in nodes(band.body)]
         self.tests = {test for node in everything if isinstance(node, For) for test in _tests(node)}
@@ -265,6 +266,8 @@ class _Proof:
         flag = "event {} from {} to {}".format(event, *(_name(("core", q[1]) if crosses else q) for q in queues))
         if not 0 <= event < (self.target.cube.cross_events if crosses and self.target.cube else self.target.events):
             self.misuses[f"the target has no {flag}"] = None
+        if not crosses:
+            self.flags_to[to].add(flag)
         if (flag in flags) == isinstance(node, Signal):
             self.misuses[f"{flag} is set twice" if flag in flags else f"the wait for {flag} may hang"] = None
         elif isinstance(node, Signal):
@@ -273,6 +276,8 @@ class _Proof:
         else:
             pending = dict(pending)
             pending[to] &= pending.pop(flag)
+            for other in flags & self.flags_to[to] - {flag}:  # or a join of two states would bring finished work back
+                pending[other] &= pending[to]
             cleared = _Access(to, flag, 0, 1, True), "the wait for its previous signal"
             return (known, flags - {flag}), self._start([cleared], to, pending)
         return state, pending

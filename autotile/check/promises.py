@@ -79,7 +79,7 @@ def _repeated(kernel: Kernel, users: Sequence[tuple[Statement, Load]], index: Lo
     places = first[twice[0]], last[twice[0]]
     where = " and ".join(str(list(map(int, np.unravel_index(at, shape)))) for at in places)
     value = arrays[index.tensor].flat[places[0]]
-    return f"{index.tensor} holds the index {value} twice, at {where}, so two writes to {written.tensor} would meet"
+    return f"{index.tensor} holds the index {value} twice, at {where}, so two iterations would meet in {written.tensor}"
 
 
 def _not_finite(kernel: Kernel, name: str, arrays: Arrays) -> str | None:

@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 
 from autotile.errors import InputError, Position, unknown
 from autotile.frontends.arithmetic import Arithmetic, Types
-from autotile.frontends.nest_conditions import Implications, affine_part, assignments, is_overwritten, keeps_place
+from autotile.frontends.nest_conditions import Implications, assignments, is_overwritten, keeps_place
 from autotile.frontends.nest_ragged import bound, hull
 from autotile.frontends.nest_syntax import parse_nest, plain_spaces
 from autotile.frontends.nest_values import OPERATORS, Scope, Variable, called
@@ -214,11 +214,14 @@ class _Reader:
         variable = self.scope.names.get(node.id)
         return variable.tensor.name if isinstance(variable, Variable) else node.id
 
+    def known(self, context: _Context) -> Implications:
+        return Implications(self.builder.isl, len(context.loops), context.domain, context.ragged, self.scalars)
+
     def branches(self, node: ast.If, condition: Expr, context: _Context) -> tuple[_Context, _Context]:
         """Each statement evaluates its guard anew, so a condition that the branches change is kept in a bool."""
         if not is_overwritten(node):
             return context.under(condition), context.under(apply("not", condition))
-        kept, affine = self.private("condition", bool_, (), "temporary", context), affine_part(condition)
+        kept, affine = self.private("condition", bool_, (), "temporary", context), self.known(context).of(condition)
         element = Load(kept.tensor.name, kept.private, bool_)
         value = Op("select", (affine, condition, Const(False, bool_)), bool_) if affine else condition
         self.add(element, value, context, self.scope.position(node.test))
@@ -343,7 +346,7 @@ class _Reader:
         try:
             add(context.loops, context.nest, context.domain, write, value, positions=positions)
         except OutOfBounds:  # unless a condition on data rules those instances out
-            known = Implications(self.builder.isl, len(context.loops), context.domain, context.ragged, self.scalars)
+            known = self.known(context)
             context = context.under(implied) if context.guard and (implied := known.of(context.guard)) else context
             add(context.loops, context.nest, context.domain, write, known.narrowed(value), positions=positions)
         for statement in self.builder.statements[count:]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from autotile.ir.affine import ZERO, Affine, constant, iterator
 from autotile.ir.conversions import unwidened
-from autotile.ir.dtypes import Kind, bool_
+from autotile.ir.dtypes import Kind, bool_, i32, i64
 from autotile.ir.expr import (
     COMPARISONS,
     LOGIC,
@@ -28,7 +28,7 @@ from autotile.ir.isl import IN, SET, Isl, inequalities, set_text
 from autotile.ir.kernel import Statement
 from autotile.ir.ragged import Ragged
 
-_MOST_BETWEEN = 8  # statements, from such a question to the new maximum
+_MOST_BETWEEN = 8  # statements, from an argmax's comparison to its new maximum
 
 
 def is_overwritten(node: ast.If) -> bool:
@@ -55,14 +55,6 @@ def keeps_place(earlier: Sequence[Statement], nest: tuple[int, ...], best: Load,
     nodes = (node for each in beside for root in (each.value, each.guard) if root for node in walk(root))
     sides = (set(map(unwidened, node.args)) for node in nodes if isinstance(node, Op) and node.op in NEGATIONS)
     return len(iterators(best)) < len(nest) and {best, unwidened(value)} in sides
-
-
-def affine_part(condition: Expr) -> Expr | None:
-    """Return those terms of a conjunction that read no data."""
-    if constraint(condition):
-        return condition
-    parts = map(affine_part, condition.args) if isinstance(condition, Op) and condition.op == "and" else ()
-    return combined("and", found) if (found := [part for part in parts if part]) else None
 
 
 class Implications:
@@ -127,9 +119,9 @@ class Implications:
                 return constant(int(number))
             case Load() if value in self.scalars:
                 return self._form(self.scalars[value])
-            case Op("cast", (inner,), dtype) if inner.dtype.kind is Kind.INT and dtype.bits >= max(
-                inner.dtype.bits, 32
-            ):
+            case Op("cast", (Affine() as form,), dtype) if dtype in (i32, i64):
+                return form
+            case Op("cast") if (inner := unwidened(value)) is not value and inner.dtype.kind is Kind.INT:
                 return self._form(inner)
             case Op("add" | "sub" as op, (left, right), dtype) if not dtype.unsigned:
                 return self._form(left) + self._form(right) * (1 if op == "add" else -1)

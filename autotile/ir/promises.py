@@ -62,29 +62,32 @@ class Scatter(Struct, frozen=True):
     room: int  # how many different indices both the index type and the written tensor allow
 
 
-def scatter(statement: Statement, kernel: Kernel, access: Access | None = None) -> Scatter | None:
-    """Describe a write, or this access, to `X[I[t]]` or `X[I[t] // c, I[t] % c]`. None: no two indices can collide."""
-    write = access or statement.write
-    shape = kernel.tensors[write.tensor].shape
-    index: Expr | None
-    match [(sub, size) for sub, size in zip(write.subscripts, shape, strict=True) if not isinstance(sub, Affine)]:
-        case [(index, room)]:
+def _sole_index(access: Access) -> Load | None:
+    """Return `I[t]` for `X[I[t]]` or `X[I[t] // c, I[t] % c]`, in which different indices reach different elements."""
+    match [sub for sub in access.subscripts if not isinstance(sub, Affine)]:
+        case [index]:
             pass
-        case [(Op("floordiv", (index, Const(step)) as args), pages), (Op("mod", same), size)] if (
-            same == args and 0 < step <= size
-        ):
-            room = pages * int(step)
+        case [Op("floordiv", (index, Const(step)) as args), Op("mod", same)] if same == args and step > 0:
+            pass
         case _:
             return None
     while isinstance(index, Op) and index.op == "cast" and Kind.INT is index.dtype.kind is index.args[0].dtype.kind:
         if index.dtype.bits <= index.args[0].dtype.bits:
             return None
         index = index.args[0]
-    if not isinstance(index, Load) or kernel.tensors[index.tensor].role != "input":
+    return index if isinstance(index, Load) else None
+
+
+def scatter(statement: Statement, kernel: Kernel, access: Access | None = None) -> Scatter | None:
+    """Describe an access through an index, by default the write. Return None if no two indices can collide."""
+    access = access or statement.write
+    if not (index := _sole_index(access)) or kernel.tensors[index.tensor].role != "input":
         return None
+    sizes = zip(access.subscripts, kernel.tensors[access.tensor].shape, strict=True)
+    room = math.prod(size for sub, size in sizes if not isinstance(sub, Affine))
     if not all(isinstance(sub, Affine) and (sub.plain is not None or not sub.terms) for sub in index.subscripts):
         return None
-    apart = {sub.plain for sub in write.subscripts if isinstance(sub, Affine)}
+    apart = {sub.plain for sub in access.subscripts if isinstance(sub, Affine)}
     axes = tuple(dim for dim, sub in enumerate(index.subscripts) if iterators(sub) - apart)
     count = math.prod(len(statement.ranges[k]) for k in iterators(index) - apart)
     values = limits(index.dtype)[1] + 1
@@ -123,7 +126,7 @@ def with_distinct_indices(kernel: Kernel) -> Kernel:
 def slot(statement: Statement, access: Access) -> tuple[Expr | None, ...] | None:
     """Return the subscripts that move with a statement's distinct index, if the access goes through that."""
     index = statement.distinct
-    if not index or not any(index in loads(subscript) for subscript in access.subscripts):
+    if not index or index != _sole_index(access):
         return None
     return tuple(each if loads(each) or iterators(each) & iterators(index) else None for each in access.subscripts)
 

@@ -159,7 +159,7 @@ class StatementLowering:
             return self._extra(node, tuple(map(computed, node.args))) if isinstance(node, Op) else node
 
         composed = Composer(self.unit)(value)
-        assert isinstance(composed, Op)
+        composed = composed if isinstance(composed, Op) else value  # a copy, which works in any type
         return self._extra(composed, tuple(map(computed, composed.args)), write, lasting)
 
     def _extra(self, node: Op, operands: tuple[Expr, ...], write: Load | None = None, lasting: bool = False) -> Load:

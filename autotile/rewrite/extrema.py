@@ -47,9 +47,8 @@ class _Update(NamedTuple):
     """A statement that sets its element to `value` where all the tests hold, and otherwise leaves it."""
 
     number: int
-    tests: frozenset[Expr]
+    tests: dict[Expr, int]  # each with the statement at which it is evaluated
     value: Expr
-    since: int  # the first statement at which one of the tests is evaluated
 
 
 class _Search(NamedTuple):
@@ -83,39 +82,43 @@ def _may_keep_best(statement: Statement) -> bool:
 
 def _update(edit: Rewrite, index: int) -> _Update:
     statements, writers = edit.kernel.statements, edit.finiteness.scalars.writers
-    statement, since = statements[index], [index]
+    statement, found = statements[index], dict[Expr, int]()
 
-    def tests(condition: Expr, holds: bool) -> Iterator[Expr]:
+    def tests(condition: Expr, holds: bool, at: int = index) -> Iterator[tuple[Expr, int]]:
         match condition:
             case Op("and", args) if holds:
-                yield from (test for arg in args for test in tests(arg, True))
+                yield from (test for arg in args for test in tests(arg, True, at))
             case Op("select", (first, second, Const(False))) if holds:
-                yield from (*tests(first, True), *tests(second, True))
+                yield from (*tests(first, True, at), *tests(second, True, at))
             case Op("not", (inner,)):
-                yield from tests(inner, not holds)
+                yield from tests(inner, not holds, at)
             case Op(op, args) if op in NEGATIONS and not holds and edit.finiteness.proof(args, index) == frozenset():
-                yield Op(NEGATIONS[op], args, bool_)
+                yield Op(NEGATIONS[op], args, bool_), at
             case Load(tensor) if len(writers[tensor]) == 1 and _sets_just_before(writers[tensor][0], condition):
-                since.append(writers[tensor][0])
-                yield from tests(statements[since[-1]].value, holds)
+                yield from tests(statements[writers[tensor][0]].value, holds, writers[tensor][0])
             case _:
-                yield condition if holds else apply("not", condition)
+                yield condition if holds else apply("not", condition), at
+
+    def take(condition: Expr, holds: bool) -> None:
+        for test, at in tests(condition, holds):
+            found[test] = max(at, found.get(test, at))
 
     def _sets_just_before(writer: int, element: Load) -> bool:
         source = statements[writer]
         alike = (source.nest, source.write.element, source.reduction) == (statement.nest, element, None)
         always = edit.isl.set(statement.domain).is_subset(edit.isl.set(source.domain)) if alike else False
-        return writer < index and always and (not source.guard or set(tests(source.guard, True)) <= set(found))
+        return (
+            writer < index and always and (not source.guard or dict(tests(source.guard, True)).keys() <= found.keys())
+        )
 
-    found: list[Expr] = []
-    for test in tests(statement.guard, True) if statement.guard else ():
-        found.append(test)
+    if statement.guard:
+        take(statement.guard, True)
     value, element = statement.value, statement.write.element
     while isinstance(value, Op) and value.op == "select" and element in map(unwidened, value.args[1:]):
         taken = unwidened(value.args[2]) == element
-        found += tests(value.args[0], taken)
+        take(value.args[0], taken)
         value = value.args[1 if taken else 2]
-    return _Update(index, frozenset(found), value, min(since))
+    return _Update(index, found, value)
 
 
 def _search(edit: Rewrite, index: int) -> _Search | None:
@@ -129,16 +132,15 @@ def _search(edit: Rewrite, index: int) -> _Search | None:
     if sides not in ((candidate, element), (element, candidate)):
         return None
     beside = (n for n in edit.inside(index, len(keeper.loops) - 1) if n != index and _may_follow(statements[n], keeper))
-    others = [update for update in map(partial(_update, edit), beside) if update.tests == best.tests]
+    others = [update for update in map(partial(_update, edit), beside) if update.tests.keys() == best.tests.keys()]
     group = {update.number for update in (best, *others)}
     kept = {statements[n].write.tensor for n in group}
-    valid = sorted(best.tests - {test}, key=repr)
+    valid = sorted(best.tests.keys() - {test}, key=repr)
     inputs = _read(best.value, *valid)
-    if len(kept) < len(group) or kept & inputs or any(update.since > index for update in others):
+    if len(kept) < len(group) or kept & inputs or any(update.tests[test] > index for update in others):
         return None
-    first = min(update.since for update in (best, *others))
-    between = (statements[n].write.tensor for n in range(first + 1, max(group)))
-    conditions = {update.since for update in (best, *others)} - group
+    conditions = {at for update in (best, *others) for at in update.tests.values()} - group
+    between = (statements[n].write.tensor for n in range(min(conditions | group) + 1, max(group)))
     flags = {statements[n].write.tensor for n in conditions}
     if inputs.intersection(between) or any(edit.kernel.tensors[name].role != "temporary" for name in flags):
         return None
@@ -244,9 +246,9 @@ class _Reductions:
 
     def _fill(self, index: int) -> int | None:
         """Return the statement that sets the elements of an update just before each search, if there is one."""
-        statements = self.edit.kernel.statements
-        update, start = statements[index], self.edit.inside(index, self.search.depth).start
-        number = next((n for n in reversed(range(start)) if update.write.tensor in statements[n].tensors), None)
+        edit, statements = self.edit, self.edit.kernel.statements
+        update, search = statements[index], edit.inside(index, self.search.depth)
+        number = next((n for n in reversed(range(search.start)) if update.write.tensor in statements[n].tensors), None)
         if number is None or (fill := statements[number]).reduction or fill.guard or not fill.rectangular:
             return None
         shared = set(range(common_depth(fill, update)))
@@ -254,6 +256,11 @@ class _Reductions:
         alike = all(a == b for a, b in pairs if (iterators(a) | iterators(b)) & shared)
         once = update.indexing >= set(range(len(shared), self.search.depth))
         same = written_box(fill) == written_box(update) and fill.ranges[: len(shared)] == update.ranges[: len(shared)]
+        around = edit.inside(index, len(shared)) if len(shared) < self.search.depth else search
+        for later in (statements[n] for n in range(search.stop, around.stop)):  # it runs before the next search
+            touched = {access.element for access in later.accesses if access.tensor == update.write.tensor}
+            own = touched == {update.write.element} and common_depth(later, update) > max(update.indexing, default=0)
+            once &= own or not touched
         return number if alike and once and same else None
 
     def _extreme(self, top: Load, floor: Const) -> tuple[Load, Load]:

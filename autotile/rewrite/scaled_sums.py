@@ -69,18 +69,21 @@ def exact_factors(value: Expr) -> list[Expr]:
 
 
 def with_scaled_terms(kernel: Kernel) -> Kernel:
-    """The reverse, over one loop, where the scales are the powers of two that a cube can apply itself."""
+    """Undo `with_group_sums`, over one loop, where the scales are the powers of two that a cube can apply itself."""
     edit, statements = Rewrite(kernel), kernel.statements
     for index, (fill, product, total) in enumerate(zip(statements, statements[1:], statements[2:], strict=False), 1):
         group, g = product.write.element, len(total.loops) - 1
         scales = [factor for factor in factors_of(total.value) if factor != group]
-        if len(scales) != 2 or not all(isinstance(scale, Load) and scale.dtype == e8m0 for scale in scales):
+        if (len(scales), len(factors_of(total.value))) != (2, 3) or not all(
+            isinstance(scale, Load) and scale.dtype == e8m0 for scale in scales
+        ):
             continue
         alone = [n for n, s in enumerate(statements) if group.tensor in s.tensors] == [*edit.inside(index, g)]
         nested = fill.nest == total.nest == product.nest[:-1] and len(edit.inside(index, g)) == 3
         private = kernel.tensors[group.tensor].role == "temporary" and fill.write.element == group
         sums = _is_plain_sum(product) and _is_plain_sum(total) and product.reduced == {g + 1} and g in total.reduced
-        if not (alone and nested and private and sums and is_zero_fill(fill) and group in loads(total.value)):
+        alike = fill.rectangular and fill.ranges == total.ranges == product.ranges[:-1]
+        if not (alone and nested and private and sums and alike and is_zero_fill(fill)):
             continue
         groups, steps = product.ranges[g:]
         if groups.start or steps.start or group.dtype != f32 or any(bound.loop >= g for bound in product.ragged):

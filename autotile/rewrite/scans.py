@@ -15,7 +15,7 @@ from msgspec import structs
 from autotile.errors import InputError
 from autotile.ir.affine import ZERO, iterator
 from autotile.ir.builder import MAX_LOOPS
-from autotile.ir.dtypes import f32, is_half
+from autotile.ir.dtypes import Kind, f32, is_half
 from autotile.ir.expr import Const, Expr, Load, Op, cast, identity, iterators, loads, replaced, substitute
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement
@@ -53,6 +53,8 @@ def _with_running_total(kernel: Kernel, index: int) -> Kernel:
     shifted = {substitute(element, [iterator(k) - int(k == v) for k in range(count)]): v for v in step.indexing}
     earlier = next((load for load in loads(step.value) if load in shifted), None)
     if not earlier or is_half(element.dtype) or len(step.ranges[v := shifted[earlier]]) < _SHORTEST:
+        return kernel
+    if not step.indexing.issuperset(range(v, count)):
         return kernel
     edit, values = Rewrite(kernel), step.ranges[v]
     value = Op(step.reduction, (element, step.value), element.dtype) if step.reduction else step.value
@@ -110,6 +112,10 @@ def _blocked(kernel: Kernel, index: int) -> Kernel | None:
     if not step.reduced or len(values := step.ranges[v := max(step.reduced)]) < _SHORTEST:
         return None
     edit, state = Rewrite(kernel), step.write.element
+    if (
+        step.reduction == "mul" and state.dtype.kind >= Kind.FLOAT
+    ):  # a block's product may overflow where no prefix does
+        return None
     inside = [kernel.statements[n] for n in edit.inside(index, v)]
     readers = [statement for statement in inside if state.tensor in statement.inputs]
     if not readers or step in readers or sum(each.write.tensor == state.tensor for each in inside) > 1:

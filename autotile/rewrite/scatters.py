@@ -15,6 +15,7 @@ from autotile.ir.dtypes import i32
 from autotile.ir.expr import Const, Load, Op, apply, identity, iterators
 from autotile.ir.isl import SET, box_text, set_text
 from autotile.ir.kernel import Kernel, Statement
+from autotile.ir.promises import slot
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.graphs import strong_components
 from autotile.rewrite.editing import Rewrite, unused_loop_ids
@@ -25,7 +26,7 @@ _MOST_COMPARED = 2048  # places. With more, comparing takes longer than a transf
 
 
 def is_adding_scatter(statement: Statement) -> bool:
-    scatters = not statement.write.element.is_affine and not statement.distinct
+    scatters = not statement.write.element.is_affine and not slot(statement, statement.write)
     return bool(statement.reduction) and scatters and statement.write.tensor not in statement.inputs
 
 

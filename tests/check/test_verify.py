@@ -8,7 +8,7 @@ from msgspec import structs
 
 from autotile import InputError
 from autotile.check.verification import verify
-from autotile.frontends.source import shipped_kernels
+from autotile.frontends.source import load_kernel, shipped_kernels
 from autotile.ir.affine import iterator
 from autotile.ir.tile_program import Axis, Compute, Copy, For, Let, Map
 from autotile.polyhedral import legality
@@ -41,7 +41,7 @@ def test_shipped_kernels_verify_at_full_size(name, target):
 @pytest.mark.parametrize("name", shipped_kernels())
 @pytest.mark.sampled
 def test_shipped_kernels_move_the_bytes_that_their_plans_say(name, target):
-    sizes, target = lowered(name)[0].source.sizes, with_its_types(name, target)
+    sizes, target = load_kernel(name, {}).sizes, with_its_types(name, target)
     small = {size: 5 + 2 * k if len(sizes) > 3 else 37 + 18 * k for k, size in enumerate(sizes)}
     small |= {"rope_slice": {"W": 100, "R": 64}, "matmul_mx": {"K": 96}, "top_k": {"K": 3}}.get(name, {})
     # Under a condition, or where data decides, the count is an upper bound.

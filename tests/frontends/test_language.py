@@ -136,6 +136,8 @@ def f(X: f32[40, 8], Off: i32[5], Y: f32[40, 8]):
         ("if t - w >= Off[b]: Y[t, d] += X[t - w, d]", -1),
         ("if t - first >= w: Y[t, d] += X[t - w, d]", -1),
         ("Y[t, d] += 0 if Off[b] > t - w else X[t - w, d]", -1),
+        ("if t - w >= Off[b] and t - w >= i32(u32(-9 - Off[0])) + 9: Y[t, d] += X[t - w, d]", -1),
+        ("if t - w >= Off[b] and X[t - w, d] > -Y[t, d] - 1: Y[t, d] += X[t - w, d]; Y[t, d] += 0", -1),
         ("if t + w < Off[b + 1]: Y[t, d] += X[t + w, d]", 1),
     ],
 )

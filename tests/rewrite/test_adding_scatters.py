@@ -133,3 +133,11 @@ def test_slots_that_are_read_and_written_back(guard):
     slots[2] = slots[1]
     with pytest.raises(InputError, match=r"holds the index .* twice"):
         autotile.run(SLOTS.format(guard), inputs=arrays)
+
+
+@pytest.mark.parametrize(("index", "owner"), [("Id[t] // 512", lambda i: i // 512), ("Id[Id[t] % 8]", None)])
+def test_an_index_that_is_derived_from_a_promised_one_may_repeat(index, owner):
+    line = f"assert distinct(Id); W[Id[t], d] = G[t, d]; Z[{index}, d] += W[Id[t], d]"
+    text, ids = ROWS.format(line=line, dtype="f32").replace("):", ", Z: f32[V, D]):", 1), DRAW.permutation(5000)[:600]
+    np.add.at(expected := np.zeros((5000, 40)), owner(ids) if owner else ids[ids % 8], G)
+    np.testing.assert_array_equal(autotile.run(text, inputs={"G": G, "Id": ids})["Z"], expected)

@@ -164,3 +164,21 @@ def test_tvms_argmax():
     assert "extrema_as_reductions" in plan.mapping.rewrites
     np.testing.assert_array_equal(found["T_v0"], given.argmax(1))
     np.testing.assert_array_equal(found["T_v1"], given.max(1))
+
+
+@pytest.mark.parametrize("after", ["if t < T - 1: B[t + 1] = B[t]", "I[t] += I[T - 1 - t] if t < 2 else 0"])
+def test_a_start_that_other_rows_touch(after):
+    assert_right(source("if").replace("= 0\n", "= 0\n    for t in range(T):\n") + "\n        " + after, inputs())
+
+
+def test_a_comparison_after_the_update_sees_the_new_best():
+    body = "ok: bool = M[t, v] > 0\nif ok and X[t, v] > B[t]: B[t] = X[t, v]\nif ok and X[t, v] > B[t]: I[t] = v"
+    text = source("if").partition(" " * 12 + "if")[0] + textwrap.indent(body, " " * 12)
+    assert not simulate(text, inputs())[1]["I"].any()
+
+
+@pytest.mark.parametrize(("dtype", "target"), [("u32", "ascend910b"), ("i64", "ascend910")])
+def test_a_type_that_the_vector_unit_cannot_convert(dtype, target):
+    x = np.abs(inputs(np.int32)["X"])
+    found = simulate(source("if", x=dtype, start="0"), {"X": x}, target, fix={"v": 64})[1]
+    np.testing.assert_array_equal(found["I"], x.argmax(1))

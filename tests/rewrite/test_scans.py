@@ -71,3 +71,21 @@ def test_a_term_that_the_loop_changes_stays_in_order():
 
 def test_a_pin_on_the_loop_keeps_it():
     assert autotile.tile(source("inclusive"), fix={"v": 512}).bands[-1].tiles["v"] == [512]
+
+
+def test_a_product_stays_zero_although_a_block_would_overflow():
+    text = source("inclusive").replace("= 0", "= 1").replace("+=", "*=")
+    assert not simulate(text, {"X": np.tile(np.minimum(np.arange(4096), 1) * 3.0, (2, 1))})[1]["Y"].any()
+
+
+def test_an_inner_loop_that_overwrites_the_element_is_no_scan_of_its_own():
+    text = """
+def f(X: f32[2, 1024], Y: f32[1024], Z: f32[2, 1024]):
+    for v in range(1, 1024):
+        for q in range(2):
+            Y[v] = Y[v - 1] + X[q, v]
+            Z[q, v] = Y[v]
+"""
+    x = small_integers(1024)
+    x[:, 0] = 0
+    np.testing.assert_array_equal(simulate(text, {"X": x, "Y": np.zeros(1024)})[1]["Z"], x[1].cumsum() - x[1] + x)

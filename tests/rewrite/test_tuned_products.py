@@ -72,6 +72,15 @@ def test_other_scales_take_one_mixed_band(body, dtype, target):
     emitted_alike(text, target, arrays, triton=dtype == "i8", mixed=True)
 
 
+@pytest.mark.parametrize("last", ["if g < 2: a += p * As[m, g] * Bs[g, n]", "a += p * As[m, g] * Bs[g, n] * p"])
+def test_the_cube_scales_no_sum_that_is_used_in_another_way(last):
+    text, arrays, _ = product(NESTED.replace("a += p * As[m, g] * Bs[g, n]", last), "f8e4m3", "e8m0", k=128)
+    sums = np.einsum("mgk,gkn->gmn", arrays["A"].reshape(40, 4, 32), arrays["B"].reshape(4, 32, 72))
+    scaled = sums * arrays["As"].T[:, :, None] * arrays["Bs"][:, None]
+    expected = (scaled[:2] if "if" in last else scaled * sums).sum(0)
+    np.testing.assert_allclose(simulate(text, arrays, "ascend950")[1]["C"], expected, 1e-6)
+
+
 def close(found, expected):
     np.testing.assert_allclose(found, expected, atol=0.02 * np.abs(expected).max())
 
