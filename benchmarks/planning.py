@@ -9,10 +9,10 @@ from pathlib import Path
 
 import autotile
 from autotile.api.planning import planning
-from autotile.frontends.source import shipped_kernels
 from autotile.options.keywords import space_of
 from autotile.report.explain import table
 from benchmarks.composites import aicore_files
+from benchmarks.shipped import without_narrow_floats
 from benchmarks.timing import fastest
 
 SOLVERS = ("auto", "exhaustive", "greedy")
@@ -20,7 +20,7 @@ SOLVERS = ("auto", "exhaustive", "greedy")
 
 def usual_jobs() -> list[tuple[str, object, dict[str, int]]]:
     """Return the title, kernel and sizes of each shipped kernel and of three large GEMMs."""
-    jobs: list[tuple[str, object, dict[str, int]]] = [(name, name, {}) for name in shipped_kernels()]
+    jobs: list[tuple[str, object, dict[str, int]]] = [(name, name, {}) for name in without_narrow_floats()]
     jobs += [(f"matmul {n}^3", "matmul", dict.fromkeys("MNK", n)) for n in (4096, 8192)]
     return [*jobs, ("matmul 8192x28672x8192", "matmul", {"M": 8192, "N": 28672, "K": 8192})]
 

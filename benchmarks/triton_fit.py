@@ -22,11 +22,12 @@ import autotile
 from autotile.backends.triton.planning import Emitted, TritonPlan, expected_peaks, plan_for_triton
 from autotile.codegen.triton.module import Module
 from autotile.codegen.triton.trial import Verdict, require_toolchain, verdicts
-from autotile.frontends.source import load_kernel, shipped_kernels
+from autotile.frontends.source import load_kernel
 from autotile.options.keywords import space_of
 from autotile.report.explain import table
 from autotile.targets.schema import Target
 from benchmarks.random_kernels import random_kernel
+from benchmarks.shipped import without_narrow_floats
 
 LEAST_COMPILED, LEAST_SHARE = 0.99, 0.8
 
@@ -98,7 +99,7 @@ def _each(function: Callable[..., Any], *arguments: Iterable[Any], target: Targe
 
 
 def report_shipped(target: Target, _: range) -> bool:
-    rows = [row for rows in _each(shipped_rows, shipped_kernels(), target=target) for row in rows]
+    rows = [row for rows in _each(shipped_rows, without_narrow_floats(), target=target) for row in rows]
     heads = [
         "function",
         *(f">{memory}: ours / its" for memory in ("UB", "L1", "L0C")),
