@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from autotile.check.arrays import numpy_type
 from autotile.errors import InputError
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import Kind, e8m0, limits
-from autotile.ir.expr import Load, Op, walk
+from autotile.ir.expr import COMPARISONS, NEGATIONS, Expr, Load, Op, number, walk
 from autotile.ir.kernel import Kernel, Tensor
 from autotile.ir.promises import Scatter, scatter
 from autotile.ir.spread import bounding
@@ -62,6 +62,20 @@ def elements(flat: Any, tensor: Tensor, box: Sequence[range]) -> Any:
     return np.asarray(array[index])
 
 
+def _empty_marks(test: Expr) -> Iterator[tuple[str, int]]:
+    """Yield the negative value that callers put in an empty slot, if this test looks for one: -1, or as it says."""
+    if not isinstance(test, Op) or test.op not in COMPARISONS:
+        return
+    for side, other in (test.args, test.args[::-1]):
+        while isinstance(side, Op) and side.op == "cast":
+            side = side.args[0]
+        if isinstance(side, Load) and side.dtype.name[0] == "i" and (value := number(other)) is not None:
+            if test.op in NEGATIONS and value in (0, -1):
+                yield side.tensor, -1
+            elif limits(side.dtype)[0] <= value < 0:
+                yield side.tensor, int(value)
+
+
 class RandomContents:
     """Sixteenths and small integers, so that most sums are exact. Negative ones too, where the kernel allows."""
 
@@ -75,7 +89,7 @@ class RandomContents:
         for found in (found for statement in kernel.statements if (found := scatter(statement, kernel))):
             self.scatters.setdefault(found.index.tensor, []).append(found)
         self.rooms: dict[str, int] = {}  # of the tensors whose elements are subscripts as they are
-        self.tested = {node.tensor for node in guards if isinstance(node, Load)}
+        self.empty = {name: mark for node in guards for name, mark in _empty_marks(node)}
         for statement in kernel.statements:
             for node in (n for root in (statement.value, statement.write.element) for n in walk(root)):
                 if isinstance(node, Op) and node.op in _NEED_POSITIVES:
@@ -98,8 +112,9 @@ class RandomContents:
             whole = self._bounds(tensor) if tensor.name in self.bounding else self._permutation(tensor)
             return whole[tuple(slice(values.start, values.stop) for values in box)].astype(dtype)
         if tensor.name in self.limits or kind is Kind.BOOL:
-            low = -(tensor.name in self.tested and dtype.kind == "i")  # -1 is how callers mark a slot as empty
+            low = -(tensor.name in self.empty)
             values = self.generator.integers(low, self.limits.get(tensor.name, 2), shape, np.int8).astype(dtype)
+            values[values < 0] = self.empty.get(tensor.name, 0)
             for found in self.scatters.get(tensor.name, ()) if values.size else ():  # nothing says that they differ
                 first = tuple(0 if dim in found.axes else slice(None) for dim in range(len(shape)))
                 last = tuple(-1 if dim in found.axes else slice(None) for dim in range(len(shape)))
@@ -128,11 +143,11 @@ class RandomContents:
         return values.reshape(tensor.shape)
 
     def _permutation(self, tensor: Tensor) -> Any:
-        """Return distinct indices. Some are -1, for an empty slot, if a condition looks for that."""
+        """Return distinct indices. Some mark an empty slot, if a condition looks for that."""
         shape, room = self._spread(tensor), self._room(tensor)
         values = np.random.default_rng(0).permutation(math.prod(shape))
-        if tensor.name in self.tested and tensor.dtype.name.startswith("i"):
-            values = np.where((values % 5 == 1) | (values >= room), -1, values)
+        if tensor.name in self.empty:
+            values = np.where((values % 5 == 1) | (values >= room), self.empty[tensor.name], values)
         elif len(values) > room:
             if any(found.count > room for found in self.scatters.get(tensor.name, ())):
                 raise InputError(f"random indices in {tensor.name} cannot be distinct: there are only {room} places")

@@ -38,7 +38,15 @@ def online_maxima(analysis: Analysis, indices: Sequence[int], loops: Loops) -> I
             continue
 
 
-def matched(term: Expr, extremum: str) -> tuple[Expr, Load, Const] | None:
+def is_looked_for(statements: Sequence[Statement], index: int) -> bool:
+    """Whether a statement takes an extremum, and a later reduction picks the terms that equal it."""
+    if statements[index].reduction not in ("max", "min"):
+        return False
+    name, later = statements[index].write.tensor, statements[index + 1 :]
+    return any(each.reduction in ("max", "min") and _matched(each.value, name) for each in later)
+
+
+def _matched(term: Expr, extremum: str) -> tuple[Expr, Load, Const] | None:
     """Return `v`, the extremum `x` and `c`, for a term `a if v == x else c`."""
     match term:
         case Op("select", (Op("eq", sides), chosen, Const() as otherwise)):
@@ -92,6 +100,8 @@ class _Finder:
             return Online(loop, self.maximum, start, None, tuple(found.items()), frozenset(found))
         if self.statements[self.maximum].reduction != "max" or self.top.dtype.kind is not Kind.FLOAT:
             raise _Unsuited
+        if is_looked_for(self.statements, self.maximum):  # then its mark is for the places alone
+            raise _Unsuited
         sums, readers = {}, set()
         for index in inside:
             statement = self.statements[index]
@@ -125,7 +135,7 @@ class _Finder:
         taken = self.in_band(self.maximum, unwidened(extremum.value))
         for index in (index for index in inside if self.top.tensor in self.statements[index].inputs):
             statement = self.statements[index]
-            parts = matched(statement.value, self.top.tensor) if statement.reduction in ("max", "min") else None
+            parts = _matched(statement.value, self.top.tensor) if statement.reduction in ("max", "min") else None
             if not parts or statement.guard or extremum.guard or self.reduced(index) != {loop}:
                 return {}
             same = (self.in_band(index, parts[0]), self.in_band(index, parts[1])) == (taken, self.top)

@@ -13,7 +13,7 @@ from autotile.ir.expr import EXPONENTIALS, Const, Expr, Load, Op, loads, rewrite
 from autotile.ir.kernel import Kernel
 from autotile.polyhedral.contraction import looks_like_product
 from autotile.polyhedral.graphs import strong_components
-from autotile.polyhedral.online import matched
+from autotile.polyhedral.online import is_looked_for
 from autotile.rewrite.editing import Rewrite
 
 
@@ -57,17 +57,9 @@ def with_running_maxima(kernel: Kernel) -> Kernel:
             exponential = any(isinstance(n, Op) and n.op in EXPONENTIALS for each in readers for n in walk(each.value))
             if exponential and any(map(looks_like_product, later)) and _only_in_ratios(kernel, index):
                 edit.replaced[index] = structs.replace(statement, running=True)
-        if statement.reduction in ("max", "min") and not statement.running and _is_looked_for(kernel, index):
+        if not statement.running and is_looked_for(kernel.statements, index):
             edit.replaced[index] = structs.replace(statement, running=True)
     return edit.finished()
-
-
-def _is_looked_for(kernel: Kernel, extremum: int) -> bool:
-    """Whether a reduction picks the terms that equal it. To subtract a running one would be an online softmax."""
-    name = kernel.statements[extremum].write.tensor
-    readers = [statement for statement in kernel.statements[extremum + 1 :] if name in statement.inputs]
-    looks = any(reader.reduction in ("max", "min") and matched(reader.value, name) for reader in readers)
-    return looks and not any(isinstance(n, Op) and n.op == "sub" for reader in readers for n in walk(reader.value))
 
 
 def with_unordered_reductions(kernel: Kernel) -> Kernel:

@@ -58,6 +58,20 @@ def test_shipped_kernels_compile_as_planned(name, target):
     assert compile_fault(name, autotile.load_target(target)) is None
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if not done:\n    Out[r, p] = A[r, p] + 16777217\n    if Out[r, p] < 0: done = True",
+        "if Id[r] != -100: Out[r, Id[r]] = p",
+        "Out[r, p] = A[r, p] > 0 and f32(Id[r]) >= 0",
+    ],
+    ids=["a stored value that is compared", "an ignored index", "a test of a scalar"],
+)
+def test_conditions_on_data(body):
+    head = "def f(A: i32[60, 5], Id: i32[60], Out: i32[60, 5]):\n for r in range(60):\n  done: bool = False\n"
+    assert_right(f"{head}  for p in range(5):\n   {body}", fix={"r": 1} if "f32" in body else {})
+
+
 @pytest.mark.parametrize("seed", range(CASES))
 @pytest.mark.sampled
 def test_random_kernels_compile_as_planned_and_are_right(seed):

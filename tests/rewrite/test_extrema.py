@@ -182,3 +182,8 @@ def test_a_type_that_the_vector_unit_cannot_convert(dtype, target):
     x = np.abs(inputs(np.int32)["X"])
     found = simulate(source("if", x=dtype, start="0"), {"X": x}, target, fix={"v": 64})[1]
     np.testing.assert_array_equal(found["I"], x.argmax(1))
+
+
+def test_a_best_value_that_a_later_sum_uses_is_still_found_in_one_pass():
+    text = source("if") + "\n        for v in range(V):\n            M[t, v] = 9 * exp(X[t, v] - B[t])"
+    assert autotile.tile(text, sizes={"T": 256, "V": 1 << 17}).workspace_bytes < 1 << 16

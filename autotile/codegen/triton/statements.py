@@ -120,7 +120,7 @@ def _inline(body: list[Statement], once: set[str]) -> None:
         elif isinstance(statement, Assign) and statement.name in once:
             place = next((n for n, other in enumerate(body) if other is statement), len(body))
             if user := _movable_to(statement, body[place + 1 :]):
-                _merge(statement, user, body, place)
+                _merge(statement, user, body, place, once)
         elif isinstance(statement, Assign):
             _join_updates(statement, body)
 
@@ -135,7 +135,7 @@ def _join_updates(first: Assign, body: list[Statement]) -> None:
             body.remove(first)
 
 
-def _merge(value: Assign, user: Statement, body: list[Statement], place: int) -> None:
+def _merge(value: Assign, user: Statement, body: list[Statement], place: int, once: set[str]) -> None:
     converts = isinstance(user, Assign) and re.fullmatch(rf"{value.name}\.to\([\w.]+\)", user.text)
     if isinstance(user, Assign) and (user.name, user.text) == (f"{value.name}_2", value.name):
         alias = user.name
@@ -144,11 +144,14 @@ def _merge(value: Assign, user: Statement, body: list[Statement], place: int) ->
             if isinstance(later, Assign) and later.name == alias:
                 later.name = value.name
         body.remove(user)
+        once.remove(value.name)
         return
     text = _plain(_replaced(user.text, value.name, f"({value.text})"))
     if converts and isinstance(user, Assign) and not value.temporary and _says_no_more(user, value):
         for later in everything(body):  # the converted value takes the name of the one that it came from
             later.text = _replaced(later.text, user.name, value.name)
+        if user.name not in once:
+            once.remove(value.name)
         user.name, user.temporary = value.name, False
     elif not (value.temporary and (converts or len(text) <= _INLINE_WIDTH or value.text.isidentifier())):
         return

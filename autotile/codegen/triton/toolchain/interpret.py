@@ -1,7 +1,8 @@
 """Calls a module's launcher in Triton's interpreter, on tensors that are files.
 
 The interpreter is mended first. It computes on the bits of bf16 as if they were integers, in products and atomics too.
-It checks no address, widens sums of integers, and lacks `~` for masks and `%` for floats.
+It checks no address, widens sums of integers, spreads a comparison of two floats as a float, and lacks `~` for masks
+and `%` for floats.
 """
 
 from __future__ import annotations
@@ -108,6 +109,7 @@ def mend() -> None:
         "create_dot": dot,
         "cast_impl": lambda _, value, dtype: TensorHandle(value.data.astype(held_as(dtype)), dtype.scalar),
         "get_bf16": lambda _, value: TensorHandle(np.array([value], _BF16), tl.bfloat16),
+        "create_splat": lambda _, value, shape: TensorHandle(np.full(shape, value.data.flat[0]), value.dtype.scalar),
         "get_int1_ty": lambda _: tl.int1,
         "get_all_ones_value": lambda _, dtype: TensorHandle(~np.zeros(1, held_as(dtype)), dtype.scalar),
         "create_mod": InterpreterBuilder.create_frem,
