@@ -15,6 +15,11 @@ from autotile.report.explain import table
 
 TOLERANCE = 0.15
 SMALLER = {
+    "attention_backward": "attention_backward:H=24,S=256",
+    "causal_attention": "causal_attention:H=6,S=1024",
+    "window_attention": "window_attention:H=6,S=1024",
+    "matmul_group_scaled": "matmul_group_scaled:M=1024,N=1024,G=8",
+    "embedding_backward": "embedding_backward:T=1024",
     "flash_attention": "flash_attention:H=6,S=1024",
     "grouped": "grouped:M=2048,N=1024,K=1024",
     "swiglu_quant": "swiglu_quant:E=12,K=1024,N=1024",

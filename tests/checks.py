@@ -119,8 +119,10 @@ def without_lines(plan):
 
 
 def without_verdict(lines):
-    """The lines of `explain` but for what pins cost and a promise would gain, which a stored plan cannot say."""
-    return re.sub(r"\n\nThe pins cost.*(\n+  .*)*|\nIf the indices in .*", "", "\n".join(lines)).splitlines()
+    """The lines of `explain` but for those about other plans and reasons, which a stored plan cannot give."""
+    return re.sub(
+        r"\n\nThe pins cost.*(\n+  .*)*|\n(If the indices in|  Stores write whole) .*", "", "\n".join(lines)
+    ).splitlines()
 
 
 def with_its_types(kernel, target):

@@ -14,7 +14,7 @@ from autotile.check.arrays import numpy_type
 from autotile.errors import InputError
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import Kind, e8m0, limits
-from autotile.ir.expr import COMPARISONS, NEGATIONS, Expr, Load, Op, number, walk
+from autotile.ir.expr import COMPARISONS, NEGATIONS, Const, Expr, Load, Op, number, walk
 from autotile.ir.kernel import Kernel, Tensor
 from autotile.ir.promises import Scatter, scatter
 from autotile.ir.spread import bounding
@@ -69,7 +69,8 @@ def _empty_marks(test: Expr) -> Iterator[tuple[str, int]]:
     for side, other in (test.args, test.args[::-1]):
         while isinstance(side, Op) and side.op == "cast":
             side = side.args[0]
-        if isinstance(side, Load) and side.dtype.name[0] == "i" and (value := number(other)) is not None:
+        value = other.value if isinstance(other, Const) else number(other)
+        if isinstance(side, Load) and side.dtype.name[0] == "i" and value is not None:
             if test.op in NEGATIONS and value in (0, -1):
                 yield side.tensor, -1
             elif limits(side.dtype)[0] <= value < 0:

@@ -33,7 +33,7 @@ def failures(kernel, options, corrupt, budget=np.inf):
 @pytest.mark.sampled
 def test_shipped_kernels_verify_at_full_size(name, target):
     checks = verify(*lowered(name, with_its_types(name, target)), budget=0)
-    doubts = [("rewrites", "inconclusive")] if name in LONG_ROWS else []
+    doubts = [("rewrites", "inconclusive")] if name in LONG_ROWS and target != "scratchpad" else []
     assert [(check.name, check.verdict) for check in checks if check.verdict != "ok"] == doubts
 
 
@@ -47,7 +47,9 @@ def test_shipped_kernels_move_the_bytes_that_their_plans_say(name, target):
     # Under a condition, or where data decides, the count is an upper bound.
     bounded = name in ("resnet_conv", "kv_cache", "grouped", "swiglu_quant", "decode")
     exact = verified(name, target, np.inf, sizes=small)[1].ddr_exact
-    assert exact != bounded or (not exact and name.endswith(("_attention", "_backward", "top_k")))  # by their plans
+    assert exact != bounded or (
+        not exact and name.endswith(("_attention", "_backward", "top_k", "argmax"))
+    )  # by their plans
 
 
 @pytest.mark.parametrize("budget", [0, np.inf], ids=["sampled", "whole"])

@@ -130,7 +130,7 @@ def test_explain(cli):
 @pytest.mark.parametrize("name", shipped_kernels())
 @pytest.mark.sampled
 def test_isl_can_read_what_explain_prints(cli, name):
-    text = cli("explain", name, "--isl").out
+    text = cli("explain", name, "--isl", "-t", "ascend950" if name == "matmul_mx" else "ascend910b").out
     domains, rest = text.split("\nDomains\n")[1].split("\nAccesses: reads\n")
     instances = isl.UnionSet("{}")
     for line in domains.strip().splitlines():

@@ -44,7 +44,7 @@ def library(source, folder):
 @pytest.mark.parametrize("target", ["ascend910b", "ascend910", "ascend950"])
 @pytest.mark.parametrize("name", shipped_kernels())
 def test_shipped_kernels(name, target):
-    assert "all tiles" in assert_right(lowered(name, with_its_types(name, target), small_sizes(name))[0])
+    assert "all tiles" in assert_right(lowered(name, with_its_types(name, target), small_sizes(name))[0], 10 * BUDGET)
 
 
 @pytest.mark.parametrize("seed", range(CASES))

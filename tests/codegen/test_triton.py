@@ -17,9 +17,9 @@ from autotile.codegen.trial import Emitted, results_check
 from autotile.codegen.triton import trial
 from autotile.codegen.triton.module import Module
 from autotile.dynamic.ranges import Ranges
-from autotile.frontends.source import shipped_kernels
 from autotile.ir.space import Space
 from benchmarks.random_kernels import FAMILIES, random_kernel
+from benchmarks.shipped import without_narrow_floats
 from benchmarks.triton_fit import compile_fault, largest_blocks, planned
 from tests.checks import lowered, needs_triton
 from tests.indexed_nests import INDEXED
@@ -30,7 +30,7 @@ from tests.serving_nests import NESTS
 from tests.unrolled import small_sizes
 
 pytestmark = needs_triton
-SHIPPED = [name for name in shipped_kernels() if name != "matmul_mx"]  # the compiler has no fp8
+SHIPPED = without_narrow_floats()
 CASES = int(os.environ.get("AUTOTILE_FUZZ", len(FAMILIES)))
 CHIP = autotile.load_target("ascend910b")
 

@@ -10,7 +10,7 @@ import pytest
 import autotile
 from autotile.codegen.triton import trial
 from autotile.codegen.triton.helpers import HELPERS
-from autotile.frontends.source import shipped_kernels
+from benchmarks.shipped import without_narrow_floats
 
 ROWS = "def f(X: {t}[64, 64], Y: {t}[64, 64]):\n for r in range(64):\n  for c in range(64):\n   {body}"
 
@@ -50,7 +50,7 @@ def shaped(*shape):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("name", shipped_kernels())
+@pytest.mark.parametrize("name", without_narrow_floats())
 def test_a_module_imports_only_triton_and_has_no_dead_or_unknown_name(name):
     tree = ast.parse(emitted(name))
     imported = {alias.name for node in tree.body if isinstance(node, ast.Import) for alias in node.names}
