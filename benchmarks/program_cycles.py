@@ -18,7 +18,7 @@ from autotile.ir.plan import Plan
 from autotile.ir.ragged import Contents
 from autotile.ir.space import Space
 from autotile.ir.spread import costed_bounds
-from autotile.ir.tile_program import Band, Compute, Fill, Instruction, Pipe, Signal, Wait
+from autotile.ir.tile_program import Band, Compute, Copy, Fill, Instruction, Pipe, Signal, Wait
 from autotile.ir.trace import band_runs, follow, start_values
 from autotile.lower.band_nest import point_of
 from autotile.model.step_cycles import StepCycles
@@ -35,7 +35,7 @@ def core_cycles(band: Band, prices: StepCycles, values: list[int], bounds: Conte
     free: Counter[object] = Counter()  # when each pipe is
     flags: dict[object, int] = {}  # when each was set
     charged: dict[int, object] = {}  # the tile that each step of a recurrence last paid for
-    cube = prices.target.cube
+    cube, previous = prices.target.cube, None
 
     def queue(pipe: Pipe) -> object:
         return pipe.name, pipe.vector_core and pipe.vector_core.evaluate(values)
@@ -48,9 +48,10 @@ def core_cycles(band: Band, prices: StepCycles, values: list[int], bounds: Conte
             free[queue(node.to)] = max(free[queue(node.to)], ready)
         elif isinstance(node, Instruction) and not (isinstance(node, Fill) and cube and node.pipe.name == cube.pipe):
             tile = [(start.evaluate(values), stop.evaluate(values)) for start, stop in node.tile]
-            if not (band.recurrence and isinstance(node, Compute) and charged.get(node.step) == tile):
+            next_page = isinstance(node, Copy) and previous == (node.step, tile)  # the price is for all its pages
+            if not next_page and not (band.recurrence and isinstance(node, Compute) and charged.get(node.step) == tile):
                 free[queue(node.pipe)] += prices(node.step, tuple(max(int(stop - start), 1) for start, stop in tile))
-            charged[node.step] = tile
+            charged[node.step], previous = tile, (node.step, tile)
     return max(free.values(), default=0)
 
 

@@ -102,7 +102,7 @@ class Tasks:
             first = first.body[0] if task.sides > 1 and isinstance(first, If) else first
             if isinstance(first, Let) and first.variable in self._periods and not isinstance(node, Band):
                 task.counter, task.period = first.variable, self._periods[first.variable]
-            self.bodies.append(_strongest(_hazards(task.tasks, depth, repeats)))
+            self.bodies.append(_across_phases(list(_hazards(task.tasks, depth, repeats))))
         return task
 
     def _mark_apart(self, task: Task, tensors: set[object]) -> None:
@@ -145,6 +145,24 @@ def _hazards(tasks: Sequence[Task], depth: int, repeats: bool) -> Iterator[Flag]
                 recent[access.place, access.vector_core].clear()
         for access in task.accesses:
             recent[access.place, access.vector_core][access.pipe, access.writes] = task, access.turn
+
+
+def _across_phases(flags: list[Flag]) -> list[Flag]:
+    """Where work that runs ahead shares bytes with the rest, signals and waits would not pair up. Handshakes do."""
+    across = [flag for flag in flags if flag.copies == 1 and flag.after and flag.after.ahead != flag.before.ahead]
+    distinct = {(flag.source, flag.to, flag.before): flag for flag in across}
+    others = _strongest(flag for flag in flags if flag not in across)
+    return [*others, *(each for flag in distinct.values() for each in handshake(flag))]
+
+
+def handshake(flag: Flag) -> Sequence[Flag]:
+    """Return a signal each way just before the flag's wait. The answer makes their ids safe to use again at once."""
+    a, b = sorted(
+        (flag.source, flag.to), key=lambda pipe: (pipe.vector_core is None, pipe.name, repr(pipe.vector_core))
+    )
+    places = (True, False) if flag.before.ahead else (None,)  # it may be needed in only one of the two
+    ways = ((a, b), (b, a))
+    return [Flag(*ends, None, flag.before, flag.depth, in_prologue=place) for place in places for ends in ways]
 
 
 def _strongest(flags: Iterator[Flag]) -> list[Flag]:

@@ -52,6 +52,8 @@ class _Pipeline:
         self.counters: dict[int, int] = {}  # by the id of the loop or condition whose runs it counts
         self.turns = {name: self._counter(around) for name, around in _homes(band).items()}
         self.on_cube = {self._stage(node) for node, _ in band.instructions() if isinstance(node, Matmul)}
+        products = (node for node, _ in band.instructions() if isinstance(node, Matmul))
+        self.relayed = {v.buffer for node in products for v in node.views if buffers[v.buffer].copies == 1}
         self.ordered = contested(a for node in band.body for a in self.accesses.of(node)) - band.buffers.keys()
         starts = [Let(variable=counter, value=constant(-1)) for counter in self.counters.values()]
         self.band = structs.replace(band, variables=tuple(self.names), body=(*starts, *self._rewritten(band.body)))
@@ -94,9 +96,8 @@ class _Pipeline:
 
         def movable(wanted: set[int]) -> set[int]:
             wanted = {n for n in wanted if unknown.isdisjoint(_variables(body[n]))}
-            return _independent(
-                {n for n in wanted if self.ordered.isdisjoint(a.name for a in touched[n])}, touched, turn
-            )
+            wanted = {n for n in wanted if self.ordered.isdisjoint(a.name for a in touched[n])}
+            return _independent(wanted, touched, turn, self.relayed)
 
         filling = {n for n, node in enumerate(body) if isinstance(node, Copy) and touched[n][0].turn == turn}
         place = next(n for n, node in enumerate(body) if not isinstance(node, Let))
@@ -182,10 +183,11 @@ def _variables(node: Node) -> set[int]:
     return found
 
 
-def _independent(wanted: set[int], touched: Sequence[Sequence[Access]], turn: Affine) -> set[int]:
+def _independent(wanted: set[int], touched: Sequence[Sequence[Access]], turn: Affine, relayed: set[str]) -> set[int]:
     """Return the most of the wanted nodes that can run an iteration before the others.
 
     They may only hand data forward to the others, in buffers that move on to another copy with each `turn`.
+    Products take turns at the bytes of the `relayed` buffers in any order.
     """
     users = defaultdict(list)
     for n, accesses in enumerate(touched):
@@ -194,7 +196,7 @@ def _independent(wanted: set[int], touched: Sequence[Sequence[Access]], turn: Af
 
     def clash(n: int, access: Access, k: int, other: Access) -> bool:
         if access.name != other.name:  # they share bytes at different times
-            return access.pipe.name != other.pipe.name
+            return access.pipe.name != other.pipe.name and not {access.name, other.name} <= relayed
         return (access.writes or other.writes) and not (access.turn == turn and n < k)
 
     while stuck := {

@@ -7,7 +7,7 @@ than the chip has, neighbours merge, and failing that they share one id.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
@@ -18,7 +18,7 @@ from autotile.ir.affine import Affine, constant
 from autotile.ir.expr import literal
 from autotile.ir.tile_program import Band, Body, For, If, Let, Node, Pipe, Signal, TileProgram, Wait
 from autotile.lower.accesses import each_band, substituted, trips_of
-from autotile.lower.flags import Flag, Task, Tasks, pipe_on, signal_place
+from autotile.lower.flags import Flag, Task, Tasks, handshake, pipe_on, signal_place
 from autotile.lower.pipeline import first_iteration
 from autotile.lower.redundancy import necessary
 from autotile.targets.schema import Target
@@ -101,7 +101,7 @@ class _Synchroniser:
         for flag in [] if pairs else sorted(flags, key=lambda flag: (flag.depth, flag.primed, flag.copies)):
             if excess > 0:
                 gone.add(flag)
-                added += _handshake(flag)
+                added += handshake(flag)
                 excess -= flag.copies
         self.flags = [*(flag for flag in self.flags if flag not in gone), *added]
 
@@ -162,16 +162,6 @@ def _can_merge(first: Flag, second: Flag) -> bool:
     """Return whether the later signal of the two still comes before the earlier wait."""
     last = max(signal_place(first), signal_place(second))
     return first.primed or last < first.before.number
-
-
-def _handshake(flag: Flag) -> Sequence[Flag]:
-    """Return a signal each way just before the flag's wait. The answer makes their ids safe to use again at once."""
-    a, b = sorted(
-        (flag.source, flag.to), key=lambda pipe: (pipe.vector_core is None, pipe.name, repr(pipe.vector_core))
-    )
-    places = (True, False) if flag.before.ahead else (None,)  # it may be needed in only one of the two
-    ways = ((a, b), (b, a))
-    return [Flag(*ends, None, flag.before, flag.depth, in_prologue=place) for place in places for ends in ways]
 
 
 def _without_first_waits(body: Body, primed: dict[Wait, None], counters: dict[int, Affine]) -> Iterator[Node]:

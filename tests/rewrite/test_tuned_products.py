@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import autotile
+from autotile.ir.tile_program import Matmul
 from tests.checks import emitted_alike, simulate
 
 DRAW = np.random.default_rng(0)
@@ -118,3 +119,9 @@ def test_pages_go_straight_to_the_cube(tile, target):
         close(found["O"][b], weights @ values / weights.sum(1, keepdims=True))
     assert ("j_page" in str(autotile.tile_program("paged_attention", target, **options))) == (tile > 32)
     emitted_alike("paged_attention", target, triton=tile == 16, **options)
+
+
+def test_the_backward_pass_has_first_products_that_run_ahead_of_the_vector_unit():
+    (band,) = autotile.tile_program("attention_backward", sizes={"H": 24, "S": 512}, fix={"i": 128, "j": 64}).bands
+    ahead = (node for node, around in band.instructions() if any(getattr(a, "phase", "") == "ahead" for a in around))
+    assert [node.statement for node in ahead if isinstance(node, Matmul)] == ["S2", "S3"]
