@@ -14,9 +14,9 @@ from autotile.ir.space import Space
 from autotile.model.model import Goal
 from autotile.program.build import build
 from autotile.report.diagnosis import explaining_failure
-from autotile.report.notes import with_notes
+from autotile.report.notes import plan_with_notes
 from autotile.search.placing import place
-from autotile.search.planner import Planning, plan_kernel
+from autotile.search.planner import Planning
 from autotile.search.plans import best_plans
 from autotile.search.solvers import Solver
 from autotile.targets.schema import Target
@@ -53,8 +53,7 @@ def search(kernel: Kernel, target: Target, space: Space, goal: Goal, solver: Sol
     """Return the best mappings of each band, with notes on what would make them faster."""
     check_room(kernel)
     with explaining_failure():
-        planning = plan_kernel(kernel, target, space, solver, top, goal)
-    return with_notes(planning, space, solver)
+        return plan_with_notes(kernel, target, space, solver, top, goal)
 
 
 def lower(planning: Planning, plan: Plan) -> Lowered:

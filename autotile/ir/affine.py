@@ -7,7 +7,7 @@ their analysis. `x % c` is kept as `x - c * (x // c)`, which makes `16 * (x // 1
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 from typing import Any, Literal
 
 import numpy as np
@@ -91,7 +91,7 @@ class Affine(Struct, frozen=True, cache_hash=True, dict=True):
                 count, bits = count + part.weight[0], max(bits, part.weight[1])
         return count, bits
 
-    @property
+    @cached_property
     def plain(self) -> int | None:
         """The iterator `i`, if this is `i + const`."""
         match self.terms:
@@ -100,6 +100,8 @@ class Affine(Struct, frozen=True, cache_hash=True, dict=True):
         return None
 
     def substitute(self, values: Sequence[Affine] | Mapping[int, Affine]) -> Affine:
+        if (position := self.plain) is not None:
+            return values[position] + self.const if self.const else values[position]
         total = Affine((), self.const)
         for atom, coefficient in self.terms:
             if isinstance(atom, int):
@@ -122,7 +124,7 @@ class Affine(Struct, frozen=True, cache_hash=True, dict=True):
             else:
                 pick = np.minimum if atom.op == "min" else np.maximum
                 value = reduce(pick, [arg.evaluate(values) for arg in atom.args])
-            total = total + coefficient * value
+            total = total + (value if coefficient == 1 else coefficient * value)
         return total
 
     def text(self, names: Sequence[str] | Mapping[int, str] | None = None) -> str:
@@ -140,6 +142,7 @@ class Affine(Struct, frozen=True, cache_hash=True, dict=True):
 ZERO = Affine()
 
 
+@cache
 def iterator(position: int) -> Affine:
     return Affine(((position, 1),))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, overload
 
 from msgspec import Struct
@@ -24,16 +24,20 @@ class Const(Struct, frozen=True, cache_hash=True):
     dtype: DType
 
 
-class Load(Struct, frozen=True, cache_hash=True):
+class Load(Struct, frozen=True, cache_hash=True, dict=True):
     """An element of a tensor. A subscript that is not Affine is read from data."""
 
     tensor: str
     subscripts: tuple[Expr, ...]
     dtype: DType
 
-    @property
+    @cached_property
     def is_affine(self) -> bool:
         return all(isinstance(index, Affine) for index in self.subscripts)
+
+    @cached_property
+    def iterators(self) -> frozenset[int]:
+        return frozenset().union(*map(iterators, self.subscripts))
 
 
 class Op(Struct, frozen=True, cache_hash=True):
@@ -245,10 +249,8 @@ def loads(value: Expr) -> list[Load]:
 
 
 def iterators(value: Expr) -> frozenset[int]:
-    if isinstance(value, Affine):
+    if isinstance(value, Affine | Load):
         return value.iterators
-    if isinstance(value, Load):
-        return frozenset().union(*map(iterators, value.subscripts))
     return frozenset().union(*[node.iterators for node in walk(value) if isinstance(node, Affine)])
 
 

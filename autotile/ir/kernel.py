@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
@@ -48,7 +49,7 @@ class Access(Struct, frozen=True):
         return self.element.subscripts
 
 
-class Statement(Struct, frozen=True):
+class Statement(Struct, frozen=True, dict=True, cache_hash=True):
     """`write = value`, or for a reduction `write = reduction(write, value)`, at each point of `domain`."""
 
     name: str
@@ -74,22 +75,22 @@ class Statement(Struct, frozen=True):
     def write(self) -> Access:
         return self.accesses[-1]
 
-    @property
+    @cached_property
     def inputs(self) -> list[str]:
         """The tensor of each access but the write."""
         return [access.tensor for access in self.accesses[:-1]]
 
-    @property
+    @cached_property
     def tensors(self) -> list[str]:
         """Each tensor that it reads or writes, once."""
         return list(dict.fromkeys(access.tensor for access in self.accesses))
 
-    @property
+    @cached_property
     def reduced(self) -> frozenset[int]:
         """The loops that it reduces over, if it is a reduction."""
         return frozenset(range(len(self.loops))) - self.indexing if self.reduction else frozenset()
 
-    @property
+    @cached_property
     def indexing(self) -> frozenset[int]:
         """The loops that decide which element is written, including the group loop of a loop between offsets."""
         between_offsets = (bound for bound in self.ragged if bound.consecutive is not None)

@@ -93,7 +93,7 @@ class Model:
         unwanted += [Limit("structure", "", self.terms(term), 0) for term in off_granules(self.program)]
         instructions = [*self._instructions(), *self._whole_blocks()]
         rules = [*self._gemm_rule(), *self._framework()]
-        return [*rules, *unwanted, *self._capacities(), *self._scratch(), *instructions]
+        return [*rules, *unwanted, *self.capacities, *self._scratch(), *instructions]
 
     def narrowed(self, poly: Poly, bound: int) -> Model:
         """The same problem with one more limit. The two share their terms."""
@@ -174,6 +174,14 @@ class Model:
         if written.most_jobs:
             jobs = product([self.terms(self.program.trips(pair)) for pair in self.program.jobs()])
             yield Limit("instruction", "programs in one launch", jobs, written.most_jobs)
+
+    @cached_property
+    def capacities(self) -> list[Limit]:
+        return list(self._capacities())
+
+    def overflows(self, point: Point) -> bool:
+        values = Values(self.terms, point)
+        return any(limit.poly.scaled(values) > limit.bound * limit.poly.denominator for limit in self.capacities)
 
     def _capacities(self) -> Iterator[Limit]:
         for name in dict.fromkeys(buffer.memory for buffer in self.program.buffers):

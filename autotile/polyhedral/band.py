@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Literal
 from msgspec import Struct
 
 from autotile.ir.affine import Affine
+from autotile.ir.expr import Expr, Load, substitute
 from autotile.ir.kernel import Statement
 from autotile.ir.ragged import Ragged
 from autotile.polyhedral.dependences import Dependence
@@ -124,6 +126,35 @@ class Band(Struct, frozen=True, dict=True):
     @cached_property
     def names(self) -> tuple[str, ...]:
         return tuple(loop.name for loop in self.loops)
+
+    @cached_property
+    def users(self) -> dict[str, list[Member]]:
+        """By tensor."""
+        found = defaultdict(list)
+        for member in self.members:
+            for tensor in member.statement.tensors:
+                found[tensor].append(member)
+        return found
+
+    @cached_property
+    def forms(self) -> dict[str, set[tuple[Expr, ...]]]:
+        """The `subscripts` by which the members use each tensor."""
+        found = defaultdict(set)
+        for member in self.members:
+            for access in member.statement.accesses:
+                found[access.tensor].add(self.subscripts(access.element, member))
+        return found
+
+    def subscripts(self, load: Load, member: Member) -> tuple[Expr, ...]:
+        """In the band's loops, with loops of one iteration written as the constants they are."""
+        places = member.iterators
+        if fixed := self._fixed:
+            places = tuple(fixed.get(index.plain, index) for index in places)
+        return tuple([substitute(index, places) for index in load.subscripts])
+
+    @cached_property
+    def _fixed(self) -> dict[int | None, Affine]:
+        return {k: Affine((), loop.start) for k, loop in enumerate(self.loops) if loop.extent == 1}
 
     def named(self, loops: Iterable[int]) -> tuple[str, ...]:
         return tuple(self.names[k] for k in loops)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import chain, groupby, pairwise
-from typing import Protocol
+from typing import Protocol, Self
 
 from autotile.errors import Infeasible
 from autotile.ir.builder import MAX_LOOPS
@@ -41,14 +42,20 @@ class Fusion:
         unit: Unit,
         order: Sequence[str] = (),
         starts: Collection[str] = (),
-        mixes: bool = False,
     ) -> None:
-        """Each statement named in `starts` begins a band. With `mixes`, bands are mixed wherever that might gain."""
-        self.mixes = mixes
+        """Each statement named in `starts` begins a band."""
+        self.mixes = False
         self.analysis, self.unit, self.order, self.starts = analysis, unit, order, starts
         self._incoming: dict[tuple[int, int], list[Dependence]] = defaultdict(list)  # by depth and sink
         self._distributed: dict[tuple[int, ...], list[Band]] = {}
         self._units: dict[tuple[int, ...], list[tuple[_Piece, bool]]] = {}
+        self._formed: dict[tuple[object, ...], Band] = {}
+
+    def mixing(self) -> Self:
+        """Return a fusion whose bands are mixed wherever that might gain. The two share what they know."""
+        other = copy.copy(self)
+        other.mixes, other._distributed = True, {}
+        return other
 
     def bands(self, indices: Sequence[int], depth: int = 0) -> list[Band]:
         """Return the fewest bands that each keep a loop to tile, inside `depth` sequential outer loops."""
@@ -232,12 +239,15 @@ class Fusion:
         return follows_data(self.analysis, band) and self.unit.runs(band)
 
     def _band(self, indices: list[int], depth: int, order: Sequence[str], way: Way) -> Band:
+        if band := self._formed.get(key := (depth, way, tuple(order), *indices)):
+            return band
         inside = set(indices)
         dependences = [d for index in indices for d in self._incoming[depth, index] if d.source.statement in inside]
         products = self.unit.products(indices, depth) if order or way == "mixed" else []
         spills = bool(order) and not products  # the cube keeps its sums until they are finished
         staged = products if way == "mixed" else ()
-        return acyclic_band(self.analysis, indices, depth, dependences, order, spills, staged, way == "stretched")
+        band = acyclic_band(self.analysis, indices, depth, dependences, order, spills, staged, way == "stretched")
+        return self._formed.setdefault(key, band)
 
 
 def components(

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
 from autotile.ir.affine import Affine
-from autotile.ir.expr import Expr, Load, Op, iterators, substitute
+from autotile.ir.expr import Load, Op, iterators
 from autotile.ir.kernel import Statement
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.contraction import Contraction, contraction, is_zero_fill
@@ -66,7 +65,7 @@ def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | Non
     if any(loop.whole and loop.kind != "reduced" for loop in band.loops):
         return None
 
-    users, forms = forms_in_band(band)
+    users, forms = band.users, band.forms
     written = {member.statement.write.tensor for member in band.members}
     if any(
         load.tensor in written
@@ -95,18 +94,6 @@ def match_cube(analysis: Analysis, target: Target, band: Band) -> CubeBand | Non
     return CubeBand((m, n, k), (tuple(sorted(rows)), tuple(sorted(columns))), rule, products, riders, epilogue)
 
 
-def forms_in_band(band: Band) -> tuple[dict[str, list[Member]], dict[str, set[tuple[Expr, ...]]]]:
-    """Return, for each tensor, the members that use it and the subscripts that they use."""
-    users: dict[str, list[Member]] = defaultdict(list)
-    forms: dict[str, set[tuple[Expr, ...]]] = defaultdict(set)
-    for member in band.members:
-        for tensor in member.statement.tensors:
-            users[tensor].append(member)
-        for access in member.statement.accesses:
-            forms[access.tensor].add(_in_band(access.element, member, band))
-    return users, forms
-
-
 def accumulator_users(
     band: Band, users: Sequence[Member], products: Collection[int]
 ) -> tuple[Member, list[Member], list[Member]] | None:
@@ -128,20 +115,9 @@ def rider_of(
     private = analysis.kernel.tensors[name].role == "temporary" and analysis.readers[name] <= band.member.keys()
     if not private or len(rest) != 1:
         return None
-    (users, forms), result = forms_in_band(band), rest[0].statement.write.tensor
-    alone = users[result][0] is rest[0] and len(forms[result]) == 1
+    result = rest[0].statement.write.tensor
+    alone = band.users[result][0] is rest[0] and len(band.forms[result]) == 1
     return rest[0] if alone and _rides(rest[0], band, rule, target) else None
-
-
-def _in_band(load: Load, member: Member, band: Band) -> tuple[Expr, ...]:
-    """Subscripts in the band's loops, with loops of one iteration written as the constants they are."""
-    places = [
-        Affine((), band.loops[k].start)
-        if (k := index.plain) is not None and k < len(band.loops) and band.loops[k].extent == 1
-        else index
-        for index in member.iterators
-    ]
-    return tuple(substitute(index, places) for index in load.subscripts)
 
 
 def _drains_to(result: Load, rule: CubeType, target: Target) -> bool:
@@ -158,7 +134,7 @@ def _rides(member: Member, band: Band, rule: CubeType, target: Target) -> bool:
     if not isinstance(source, Load) or statement.reduction or not statement.rectangular or not statement.write.exact:
         return False
     layouts = [
-        [index.terms if isinstance(index, Affine) else None for index in _in_band(load, member, band)]
+        [index.terms if isinstance(index, Affine) else None for index in band.subscripts(load, member)]
         for load in (source, statement.write.element)
     ]
     same = [t for t in layouts[0] if t != ()] == [t for t in layouts[1] if t != ()]

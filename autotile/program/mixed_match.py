@@ -14,7 +14,7 @@ from msgspec import Struct
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.regions import Region
-from autotile.program.cube_match import CubeBand, accumulator_users, cube_products, forms_in_band, rider_of, rule_of
+from autotile.program.cube_match import CubeBand, accumulator_users, cube_products, rider_of, rule_of
 from autotile.program.splitting import reduces
 from autotile.targets.schema import DDR, Target
 
@@ -67,7 +67,7 @@ class _Matcher:
         self.products = cube_products(band, target)
         self.long = [k for k in band.order if band.loops[k].extent > 1]
         self.fills = {index: fill for online in band.online for index, fill in online.sums}
-        self.users, self.forms = forms_in_band(band)
+        self.users, self.forms = band.users, band.forms
         self.riders: dict[str, Member] = {}
         self.on_cube = set(self.products)
 

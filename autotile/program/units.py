@@ -4,28 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from msgspec import Struct
-
+from autotile.errors import Infeasible
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints
-from autotile.polyhedral.regions import keeps_atomics_apart, regions
+from autotile.polyhedral.regions import keeps_atomics_apart
+from autotile.program.band_builder import BandBuilder
 from autotile.program.cube_match import cube_product, cube_products, match_cube
-from autotile.program.mixed_match import match_mixed
 from autotile.targets.schema import Target
 
 
-class Units(Struct, frozen=True):
-    analysis: Analysis
-    target: Target
+class Units:
+    def __init__(self, analysis: Analysis, target: Target) -> None:
+        self.analysis, self.target, self.footprints = analysis, target, Footprints(analysis.isl)
+        self._builders: dict[int, BandBuilder] = {}  # by the id of the band
+
+    def builder(self, band: Band) -> BandBuilder:
+        if id(band) not in self._builders:
+            self._builders[id(band)] = BandBuilder(self.analysis, self.footprints, self.target, band)
+        return self._builders[id(band)]
 
     def runs(self, band: Band) -> bool:
         """Whether the band can run with all its products on the cube. Fusion must not take one off it."""
         if not keeps_atomics_apart(band):
             return False
         if band.mixed:
-            found = regions(self.analysis, Footprints(self.analysis.isl), band)
-            return match_mixed(self.analysis, self.target, band, found) is not None
+            try:
+                return bool(self.builder(band))
+            except Infeasible:
+                return False
         return not cube_products(band, self.target) or match_cube(self.analysis, self.target, band) is not None
 
     def idles(self, band: Band) -> bool:

@@ -17,6 +17,7 @@ from autotile.polyhedral.contraction import factors_of, looks_like_product
 from autotile.polyhedral.terms import may_skip_terms
 from autotile.program.cube_match import cube_product
 from autotile.rewrite.triangles import has_mask
+from autotile.search.attempts import Experience
 from autotile.search.planner import Planning, plan_kernel
 from autotile.search.solvers import Solver
 from autotile.search.stagings import EAGER, USUAL, analyse
@@ -26,11 +27,18 @@ _MASKS = {"offsets_in_bounds", "masks_as_selects", "running_maxima", "whole_resu
 _MOST_TRIED_APART = 4  # promises: each takes one more plan
 
 
-def with_notes(planning: Planning, space: Space, solver: Solver) -> Planning:
+def plan_with_notes(kernel: Kernel, target: Target, space: Space, solver: Solver, top: int, goal: Goal) -> Planning:
+    experience = Experience()
+    planning = plan_kernel(kernel, target, space, solver, top, goal, experience=experience)
+    return with_notes(planning, space, solver, experience if top == 1 else None)
+
+
+def with_notes(planning: Planning, space: Space, solver: Solver, experience: Experience | None = None) -> Planning:
     """Return the planning with advice on the promises that would make it faster."""
     missing = _missing(planning.source, planning.analysis.kernel, planning.target, planning.analysis.rewrites)
     missing = Promises(finite=missing.finite) if space.rules.scatters_in_order else missing
-    return structs.replace(planning, advice=_on_promises(planning, missing, space, solver)) if missing else planning
+    advice = _on_promises(planning, missing, space, solver, experience or Experience()) if missing else None
+    return planning if advice is None else structs.replace(planning, advice=advice)
 
 
 def notes_for(kernel: Kernel, target: Target, space: Space, solver: Solver, goal: Goal) -> tuple[str, ...]:
@@ -39,7 +47,7 @@ def notes_for(kernel: Kernel, target: Target, space: Space, solver: Solver, goal
     if not _missing(kernel, analyse(kernel, target).kernel if unstaged else kernel, target):
         return ()
     try:
-        return with_notes(plan_kernel(kernel, target, space, solver, 1, goal), space, solver).notes
+        return plan_with_notes(kernel, target, space, solver, 1, goal).notes
     except Error:  # the pins suit only that answer's bands
         return ()
 
@@ -73,21 +81,25 @@ def _scales_ragged_sum(statement: Statement) -> bool:
     return statement.may_be_empty and len(factors_of(statement.value)) > 2
 
 
-def _on_promises(planning: Planning, missing: Promises, space: Space, solver: Solver) -> tuple[str, ...]:
+def _on_promises(
+    planning: Planning, missing: Promises, space: Space, solver: Solver, experience: Experience
+) -> tuple[str, ...]:
     source = planning.source
 
-    def planned(promises: Promises) -> Planning | None:
+    def planned(promises: Promises, most: int) -> Planning | None:
         kernel = structs.replace(source, promises=source.promises | promises)
         try:
-            return plan_kernel(kernel, planning.target, space, solver, 1, planning.goal)
-        except Error:  # the pins suit only the bands that it has now
+            return plan_kernel(
+                kernel, planning.target, space, solver, 1, planning.goal, experience=experience, most=most
+            )
+        except Error:  # it gains too little, or the pins suit only the bands that it has now
             return None
 
-    if not (better := planned(missing)) or 10 * planning.figure <= 11 * better.figure:
+    if not (better := planned(missing, (10 * planning.figure - 1) // 11)):
         return ()
     needed = relied_on(better.analysis.kernel) - source.promises
     for promise in needed.each() if len(needed.each()) <= _MOST_TRIED_APART else ():
-        if (rest := needed - promise) and (found := planned(rest)) and found.figure <= better.figure:
+        if (rest := needed - promise) and planned(rest, better.figure):
             needed = rest
     unit = "modelled cycles" if planning.goal == "cycles" else "B to and from DDR"
     flags = " ".join(f"--{kind} {name}" for kind, name in needed.pairs())

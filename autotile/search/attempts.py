@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence, Set
 from functools import partial
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from autotile.errors import Error, InputError
 from autotile.ir.residence import Residence
+from autotile.model.model import Model
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.likeness import Likeness
 from autotile.search.failures import NothingFits
@@ -56,13 +57,16 @@ def rank(attempt: Attempt, wanted: Set[Pin]) -> tuple[int, int]:
 
 
 class Experience:
-    """Lower bounds that the earlier forms of a kernel have shown. A larger working set only makes a band slower."""
+    """What the forms of one kernel have shown of each kind of band, under one target, space and goal."""
 
     def __init__(self) -> None:
         self.forms: dict[Hashable, int] = {}
+        self.winners: dict[Residence, dict[Hashable, int]] = defaultdict(dict)  # the best structure's place
+        self.attempts: dict[Residence, dict[Hashable, Attempt | Error]] = defaultdict(dict)
         self._bounds: dict[Hashable, dict[Residence, float]] = defaultdict(dict)
 
     def bound(self, kind: Hashable, now: Residence) -> float:
+        """A larger working set only makes a band slower."""
         known = self._bounds.get(kind, {}).items()
         return max((n for (size, cold), n in known if size <= now.working_set and cold == now.cold_inputs), default=0)
 
@@ -85,8 +89,9 @@ class Attempts:
         self.wanted: set[Pin] = set()  # pins for whose sake a band is cut even at a cost
         self.likeness = Likeness(plain.analysis, bool(plain.pins.names or plain.space.needs.queues), experience.forms)
         self.numbered = bool(band_pins(plain.pins))
-        self._winners: dict[Hashable, int] = {}  # the place of each kind's best structure among its models
-        self._known: dict[Hashable, Attempt | Error] = {}
+        residence = plain.analysis.residence
+        self._winners, self._known = experience.winners[residence], experience.attempts[residence]
+        self._own: dict[Hashable, Attempt] = {}  # by kind and statements
 
     def waits(self, start: Start, statements: Sequence[int], mixed: bool, depth: int) -> bool:
         """Whether a band of these statements needs a barrier before it."""
@@ -113,22 +118,33 @@ class Attempts:
         alike = self.likeness(statements), len(band.outer), band.way, band.order, start.index * self.numbered
         kind = alike, waits
         known = None if isinstance(self._known.get(kind), Error) else self.known(kind, cutoff)
-        if known and known.bands and list(known.bands[0].model.program.band.member) == statements:
-            return known
+        if known and known.bands and (own := self._own.get((kind, *statements))):
+            return own
         if known and not known.bands and cutoff < math.inf:
             return known
         try:
             models = part.models(self.plain.space, start.index, not waits)
             met = pins_met(self.pins, part.program, start.index) | pins_met(self.pins, models[0].program, start.index)
             winner = self._winners.get(alike) if self.top == 1 else None
-            outcome = self.joins.search(models if winner is None else [models[winner]], self.solver, self.top, cutoff)
+            tried = models if winner is None else [models[winner]]
+            outcome = self._copied(known.bands[0], *tried) if known and known.bands and winner is not None else None
+            outcome = outcome or self.joins.search(tried, self.solver, self.top, cutoff)
             if outcome.solutions and outcome.lower_bound == outcome.solutions[0].figure and self.solver != "greedy":
                 self._winners[alike] = next(n for n, m in enumerate(models) if m.structure is outcome.model.structure)
         except Error as error:
             self.remember(kind, error)
             raise
         self.remember(kind, attempt := Attempt((outcome,) if outcome.solutions else (), outcome.lower_bound, met))
+        self._own[kind, *statements] = attempt
         return attempt
+
+    def _copied(self, solved: Outcome, model: Model) -> Outcome | None:
+        """Return the answer for a band of the same kind as this model's, if their buffers agree one by one."""
+        (alone,) = (each for each, beside in solved.solutions[0].in_order() if not beside)
+        if _outline(model) != _outline(solved.model):
+            return None
+        solution = self.joins.completed(alone._replace(model=model, beside=None))
+        return Outcome([solution], solved.lower_bound) if solution.figure == solved.solutions[0].figure else None
 
     def sequence(self, parts: Parts, bands: Sequence[Band], start: Start, cutoff: float) -> Attempt:
         """Return bands in a row. With no cutoff, a failure raises."""
@@ -190,3 +206,9 @@ class Attempts:
             return Attempt(lower_bound=min(attempt.lower_bound for attempt in attempts))
         several = len(part.band.members) < len(self.plain.analysis.statements)
         raise failure or NothingFits(part.models(self.plain.space, start.index)[0], start.index if several else None)
+
+
+def _outline(model: Model) -> object:
+    program, variables = model.program, model.copies.variable
+    buffers = [(structs.replace(b, name="", tensor=""), variables.get(b.name)) for b in program.buffers]
+    return buffers, [(step.pipe, step.around) for step in program.steps], program.in_place, program.strip

@@ -174,6 +174,14 @@ def least_points(model: Model) -> list[Point]:
     return [completed(model, tiling, True) for tiling in tilings]
 
 
+def never_fits(model: Model) -> bool:
+    """Whether its least tiles overflow, and larger ones only take more. That is quick to see, unlike its cost."""
+    buffers = model.program.buffers
+    grows = all(not b.packed and all(_grows(dim.span) for dim in b.dims) for b in buffers)
+    tilings = (least_tiles(model.program, pinned) for pinned in cases(model))
+    return grows and all(model.overflows(completed(model, tiling, True)) for tiling in tilings)
+
+
 class Space:
     """The structures of a band differ in little, so they share their candidates, and the values of terms on them."""
 

@@ -41,14 +41,13 @@ def allowed_in(rules: Rules, kernel: Kernel, program: Program) -> tuple[Allowed,
 class ExpressibleFusion(Fusion):
     """Cuts a band that the back end cannot express, where that helps."""
 
-    def __init__(
-        self, units: Units, pins: Pins, mixes: bool, rules: ConstantRules, built: Callable[[Band], Program]
-    ) -> None:
-        super().__init__(units.analysis, units, pins.order, pins.cut or (), mixes)
+    def __init__(self, units: Units, pins: Pins, rules: ConstantRules, built: Callable[[Band], Program]) -> None:
+        super().__init__(units.analysis, units, pins.order, pins.cut or ())
         self.rules, self.built = rules, built
         self.strict = False  # whether statements fuse only into what the back end can express
 
     def bands(self, indices: Sequence[int], depth: int = 0) -> list[Band]:
+        self.strict = False
         usual = super().bands(indices, depth)
         self.strict = True
         return [piece for band in usual for piece in self._mended(band)]

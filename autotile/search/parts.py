@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -12,7 +13,6 @@ from autotile.model.floors import Floors
 from autotile.model.model import Goal, Model
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
-from autotile.polyhedral.footprint import Footprints
 from autotile.polyhedral.fusion import Fusion
 from autotile.program.band_builder import BandBuilder
 from autotile.program.program import Program
@@ -33,18 +33,17 @@ class Parts:
         target: Target,
         space: Space,
         goal: Goal,
-        mixes: bool = False,
         depth: int = 0,
     ) -> None:
         self.analysis, self.target, self.space, self.pins, self.goal = analysis, target, space, space.pins, goal
-        self.footprints = Footprints(analysis.isl)
         self.everywhere = space.in_band(None)
         pins, units = self.everywhere.pins, Units(analysis, target)
+        self.builder = units.builder
         self.fusion: Fusion
         if isinstance(space.rules, ConstantRules):
-            self.fusion = ExpressibleFusion(units, pins, mixes, space.rules, lambda band: self.built(band)[1])
+            self.fusion = ExpressibleFusion(units, pins, space.rules, lambda band: self.built(band)[1])
         else:
-            self.fusion = Fusion(analysis, units, pins.order, pins.cut or (), mixes)
+            self.fusion = Fusion(analysis, units, pins.order, pins.cut or ())
         self.bands = self.fusion.bands(range(len(analysis.statements)), depth)
         self.floors = Floors(analysis, target, goal)
         self.barrier = target.barrier if goal == "cycles" else 0  # what a further band adds to the goal's figure
@@ -54,8 +53,12 @@ class Parts:
         )
         self._parts: dict[int, Part] = {}
 
-    def builder(self, band: Band) -> BandBuilder:
-        return BandBuilder(self.analysis, self.footprints, self.target, band)
+    def mixing(self) -> Parts:
+        """Return the grouping in which bands are mixed wherever that might gain."""
+        other = copy.copy(self)
+        other.fusion, other._parts = self.fusion.mixing(), {}
+        other.bands = other.fusion.bands(range(len(self.analysis.statements)))
+        return other
 
     def built(self, band: Band) -> tuple[BandBuilder, Program]:
         """Return the band's builder, and its plainest program."""

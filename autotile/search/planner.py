@@ -9,7 +9,7 @@ from itertools import islice
 
 from msgspec import Struct, structs
 
-from autotile.errors import Error, InputError
+from autotile.errors import Error, Infeasible, InputError
 from autotile.ir.kernel import Kernel, Promises
 from autotile.ir.plan import Addresses
 from autotile.ir.space import Space
@@ -90,17 +90,20 @@ def plan_kernel(
     goal: Goal = "cycles",
     analysis: Rewritten | None = None,
     bands: list[Band] | None = None,
+    experience: Experience | None = None,
+    most: float = math.inf,
 ) -> Planning:
     """Return the `top` best mappings of each band, for the kernel's best staging and grouping.
 
     If an `analysis` is given, it is the only staging to try, and its `bands` take the place of fusion's.
+    Searches that differ only in the kernel's promises may share an `experience`. A plan must cost at `most` so much.
     """
     space = space.with_defaults()
     if space.rules.scatters_in_order:
         kernel = structs.replace(kernel, promises=Promises(finite=kernel.promises.finite))
     every = [analysis] if analysis else forms_to_plan(kernel, target, space)
     best, chosen, bound = Attempt(), None, math.inf
-    failures, experience = list[Error](), Experience()
+    failures, experience = list[Error](), experience or Experience()
     for staging in islice(every, 1 if solver == "greedy" else None):
         try:
             check_cuts(space.pins, staging.kernel)
@@ -108,7 +111,7 @@ def plan_kernel(
                 if not cube_product(statement, target):
                     check_types(statement, target)
             renames = _renames(staging) and chosen is not None and not _renames(chosen)
-            cutoff = math.floor(best.figure * (_WORTH_NEW_NAMES if renames else 1)) - 1 if best.bands else math.inf
+            cutoff = math.floor(best.figure * (_WORTH_NEW_NAMES if renames else 1)) - 1 if best.bands else most
             attempt = _best_bands(Parts(staging, target, space, goal), bands, solver, top, cutoff, experience)
         except Error as error:
             failures.append(error)
@@ -117,7 +120,7 @@ def plan_kernel(
         if attempt.bands:
             best, chosen = attempt, staging
     if not chosen:
-        raise among_stagings(failures)
+        raise among_stagings(failures) if most == math.inf else Infeasible(f"no plan costs at most {most:,}")
     if solver == "greedy":  # it tries one form and no cuts, so its bound says nothing of the others
         roof = roofline(chosen.source, target)
         bound = min(bound, roof.floor if goal == "cycles" else math.floor(roof.read_bytes + roof.written_bytes))
@@ -193,7 +196,7 @@ def _with_mixed_bands(plain: Parts, solver: Solver) -> list[Parts]:
         raise InputError("the greedy solver has no mixed bands")
     products = any(cube_product(statement, target) for statement in analysis.statements)
     if pins.mixed is not False and products and (len(plain.bands) > 1 or plain.fusion.unit.idles(plain.bands[0])):
-        mixed = Parts(analysis, target, plain.space, plain.goal, mixes=True)
+        mixed = plain.mixing()
         if any(band.mixed for band in mixed.bands):
             return [mixed]
     if pins.mixed and not any(band.recurrence for band in plain.bands):  # which is mixed only once it is cut

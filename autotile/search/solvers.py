@@ -11,7 +11,7 @@ from msgspec import Struct
 from autotile.model.model import Goal, Model
 from autotile.program.splitting import combined_loops
 from autotile.search.branch_and_bound import BranchAndBound
-from autotile.search.candidates import Space, least_points
+from autotile.search.candidates import Space, least_points, never_fits
 from autotile.search.exhaustive import enumerate_all
 from autotile.search.greedy import greedy_point
 from autotile.search.pool import Pool, Solution
@@ -85,6 +85,8 @@ class _Search:
             ):
                 continue
             if most_bytes is not None and self.floors.get(model, math.inf) > most_bytes * MARGIN:
+                continue
+            if len(model.program.stages) > 1 and self.solver != "exhaustive" and never_fits(model):
                 continue
             limit = math.inf if self.solver == "exhaustive" else self.pool.limit(model, goal)
             for tableau in tableaux(model, self.space, goal, most_bytes, limit):
