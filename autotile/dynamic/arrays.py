@@ -10,7 +10,7 @@ import numpy as np
 from autotile.dynamic.launch import ROUNDS
 from autotile.dynamic.seeds import Recipe, Seed
 from autotile.ir.formula import Formula, Number, Operations, nodes
-from autotile.search.candidates import Floats
+from autotile.search.matrices import Floats
 
 _CHUNK = 1 << 14  # so that the arrays stay in the cache
 

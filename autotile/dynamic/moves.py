@@ -18,7 +18,7 @@ from autotile.dynamic.cells import loss
 from autotile.dynamic.launch import KEEP
 from autotile.dynamic.seeds import UNCAPPED, Field, Recipe, Seed
 from autotile.ir.formula import Formula, high
-from autotile.search.candidates import Floats
+from autotile.search.matrices import Floats
 
 _CANDIDATES = 150
 _GAIN = 25  # thousandths at one size, for which a further move is worth its time

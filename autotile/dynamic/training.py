@@ -21,7 +21,7 @@ from autotile.errors import Error, InputError
 from autotile.ir.formula import CAP, Number, high
 from autotile.ir.pins import EVERY_BUFFER, Pins
 from autotile.ir.space import Space
-from autotile.search.candidates import Floats
+from autotile.search.matrices import Floats
 from autotile.search.solvers import Solver
 
 MAX_KEYS = 8

@@ -7,6 +7,7 @@ Boxes that can match the incumbent are cut into smaller ones, hundreds at a time
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import reduce
 from operator import imul
 from typing import NamedTuple
@@ -14,11 +15,12 @@ from typing import NamedTuple
 import numpy as np
 
 from autotile.search.branching import Ints
-from autotile.search.candidates import Floats
+from autotile.search.matrices import Floats, multiplied
 from autotile.search.pool import Pool
-from autotile.search.tableau import Tableau
+from autotile.search.tableau import Factor, Tableau
 
-_DIVE, _BATCH = 256, 1500  # boxes made at once: on the way to a first point, and after. More would leave the cache
+_DIVE, _BATCH = 256, 1500  # boxes made at once: on the way to a first point, and after
+_AT_ONCE = 1 << 14  # monomials of boxes. More leave the cache, and take fresh pages from the system each time
 _FEW = 256  # so few boxes are cut again at once: bounding them would cost more than it saves
 
 
@@ -31,6 +33,37 @@ class _Boxes(NamedTuple):
         return _Boxes(self.cuts, self.runs[:, kept], self.bounds[kept])
 
 
+class _Depth:
+    """Bounds the boxes that have had the same cuts. The monomials that are 0 in all of them are left out."""
+
+    def __init__(self, rows: Floats, factors: Sequence[Factor]) -> None:
+        common = np.ones(rows.shape[1])  # of the groups that are still one run
+        for factor in factors:
+            if factor.table.shape[1] == 1:
+                common *= factor.table.take(factor.index)
+        (live,) = common.nonzero()
+        self.rows = rows.take(live, axis=1) * common.take(live)
+        self.varying = [(k, f.table, f.index.take(live)) for k, f in enumerate(factors) if f.table.shape[1] > 1]
+        self.spread: dict[int, Floats] = {}  # by group, its factors with a row for each run
+
+    def values(self, runs: Ints) -> Floats:
+        """Of each row of the tableau, for each box."""
+        step, found = max(_AT_ONCE // self.rows.shape[1], 1), []
+        for start in range(0, runs.shape[1], step):
+            factors = (
+                self._factors(k, table, index, runs[k, start : start + step]) for k, table, index in self.varying
+            )
+            found.append(multiplied(self.rows, reduce(imul, factors).T))
+        return found[0] if len(found) == 1 else np.concatenate(found, axis=1)
+
+    def _factors(self, place: int, table: Floats, index: Ints, runs: Ints) -> Floats:
+        if place not in self.spread:
+            if table.shape[1] * len(index) > 2 * _AT_ONCE:
+                return table.take(runs, axis=1).T.take(index, axis=1)
+            self.spread[place] = table.T.take(index, axis=1)
+        return self.spread[place].take(runs, axis=0)
+
+
 class BranchAndBound:
     def __init__(self, tableau: Tableau, pool: Pool) -> None:
         self.tableau, self.pool = tableau, pool
@@ -40,6 +73,7 @@ class BranchAndBound:
         idle = [not factor.index[priced].any() for factor in tableau.factors]
         self.cuts = sorted(cuts, key=lambda item: (idle[item[0]], item[1].turn))
         self.factors = [[factor.least() for factor in tableau.factors]]  # after each cut
+        self.depths: dict[int, _Depth] = {}
         self.stack = [_Boxes(0, np.zeros((len(tableau.factors), 1), np.int64), np.zeros(1))]
         self.boxes = 0  # bounded so far
         self.floor = math.inf  # of the boxes that are done with
@@ -87,15 +121,9 @@ class BranchAndBound:
         runs, made = boxes.runs[:, alive[:width]], boxes.cuts
         while made == boxes.cuts or (made < len(self.cuts) and runs.shape[1] * self.cuts[made][1].fan <= 2 * _FEW):
             runs, made = self._cut(runs, made), made + 1
-        # Groups that are still one run give the same factor to every box.
-        common, varying = np.ones(1), []
-        for factor, of_group in zip(self.factors[made], runs, strict=True):
-            if factor.table.shape[1] == 1:
-                common = common * factor.table.take(factor.index)
-            else:
-                varying.append((factor, of_group))
-        monomials = reduce(imul, (factor.at(run) for factor, run in varying))  # one at a time, to stay in the cache
-        self.stack.append(_Boxes(made, runs, tableau.combined((tableau.rows * common) @ monomials)))
+        if made not in self.depths:
+            self.depths[made] = _Depth(tableau.rows, self.factors[made])
+        self.stack.append(_Boxes(made, runs, tableau.combined(self.depths[made].values(runs))))
         self.boxes += runs.shape[1]
         return True
 

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from autotile.ir.affine import Affine
 from autotile.ir.formula import ceil_div, round_up
@@ -24,8 +23,8 @@ from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.graphs import Partition
 from autotile.program.program import Move, Point, Program, Shape
 from autotile.search.branching import Cut, Ints, arranged
+from autotile.search.matrices import Floats
 
-Floats = NDArray[np.float64]
 Products = Sequence[tuple[Term, ...]]
 
 MAX_CANDIDATES = 1 << 16  # of one group; beyond it each loop's are thinned evenly

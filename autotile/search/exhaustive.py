@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from autotile.search.branching import Ints
-from autotile.search.candidates import Floats
+from autotile.search.matrices import Floats
 from autotile.search.pool import Pool
 from autotile.search.tableau import Factor, Tableau
 

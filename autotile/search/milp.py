@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from autotile.search.candidates import Floats
+from autotile.search.matrices import Floats
 from autotile.search.tableau import MARGIN, Tableau
 
 COST_TOLERANCE = 0.002  # the share by which the tangents may underestimate a lane

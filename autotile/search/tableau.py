@@ -17,7 +17,8 @@ from msgspec import Struct, structs
 from autotile.model.algebra import ONE, Monomial, Poly, Term
 from autotile.model.model import Goal, Model
 from autotile.search.branching import Ints
-from autotile.search.candidates import Floats, Grid, Group, Space, cases
+from autotile.search.candidates import Grid, Group, Space, cases
+from autotile.search.matrices import Floats, multiplied
 
 MARGIN = 1 + 1e-12
 
@@ -80,11 +81,11 @@ class Tableau(Struct, frozen=True):
 
     def figures(self, monomials: Floats) -> Floats:
         """Of the goal, for each column. Infinite where a limit breaks."""
-        return self.combined(self.rows @ monomials)
+        return self.combined(multiplied(self.rows, monomials))
 
     def across(self, heads: Floats, last: Floats) -> Floats:
         """Return the figure of each column of `heads` times each column of `last`, flat, with `last` fastest."""
-        values = (self.rows[:, None, :] * heads.T).reshape(-1, len(last)) @ last
+        values = multiplied((self.rows[:, None, :] * heads.T).reshape(-1, len(last)), last)
         return self.combined(values.reshape(len(self.rows), -1))
 
     def combined(self, values: Floats) -> Floats:
@@ -133,8 +134,8 @@ def _listed(
             listed.append(group)
             continue
         others = math.prod(least[:place] + least[place + 1 :], start=blank.ones())
-        rows = (blank.rows * others.T) @ np.eye(len(products))[index]  # by row and product
-        bounds = np.concatenate([blank.combined(rows @ table) for table in group.tables(products)])
+        rows = multiplied(blank.rows * others.T, np.eye(len(products))[index])  # by row and product
+        bounds = np.concatenate([blank.combined(multiplied(rows, table)) for table in group.tables(products)])
         kept = np.flatnonzero(np.isfinite(bounds) & (bounds <= limit))
         if not len(kept):
             return None
