@@ -223,7 +223,7 @@ def cycles(choice: Choice) -> str:
 def splits(solution: Solution) -> list[Split]:
     program, point, found = solution.model.program, solution.point, []
     combined = combined_loops(program)
-    for k, level in program.jobs():
+    for k, level in program.jobs:
         loop, parts = program.band.loops[k], int(program.trips((k, level)).value(point))
         if k in program.shared or (k in combined and parts > 1):
             tiles = int(program.trips((k, 0)).value(point)) if k in program.shared else 1
@@ -234,7 +234,7 @@ def splits(solution: Solution) -> list[Split]:
 def job_grid(solution: Solution) -> int:
     """Return how many programs give each job one. A ragged loop counts in full, as the grid is set beforehand."""
     program = solution.model.program
-    return math.prod(program.counts(program.jobs(), solution.point).values())
+    return math.prod(program.counts(program.jobs, solution.point).values())
 
 
 def how_parts_join(program: Program) -> str:

@@ -17,7 +17,7 @@ from autotile.errors import InputError
 from autotile.ir.formula import Formula, Number, ceil_div, equal, larger, round_up, smaller
 from autotile.ir.pins import Pins
 from autotile.ir.space import Rules, Space
-from autotile.model.algebra import Given, Poly
+from autotile.model.algebra import Given, Poly, terms_of
 from autotile.model.model import SAME, Model, Structure
 from autotile.program.program import Move
 from autotile.program.rewriting import STAGE_ALL
@@ -202,7 +202,7 @@ class SymbolicBand:
 
     @cached_property
     def jobs(self) -> Any:
-        return math.prod(self.program.trips(pair).value(self.point) for pair in self.program.jobs())
+        return math.prod(self.program.trips(pair).value(self.point) for pair in self.program.jobs)
 
     @cached_property
     def waves(self) -> Any:
@@ -264,7 +264,7 @@ class SymbolicBand:
         for monomial, numerator in poly.parts.items():
             coefficient = Fraction(numerator, poly.denominator)
             product: Number = 1
-            for term in (self.model.terms.terms[number] for number in monomial):
+            for term in (self.model.terms.terms[number] for number in terms_of(monomial)):
                 value = term.value(self.point)
                 if isinstance(term, Given) and term.bottom != 1:  # a share of a whole
                     value, coefficient = smaller(value * _RATIO // term.bottom, _RATIO), coefficient / _RATIO

@@ -42,7 +42,7 @@ _WHOLE = 1 << 12  # the share of a need that there is room for, in fixed point
 class Recipe:
     def __init__(self, band: SymbolicBand) -> None:
         self.band, self.program = band, band.program
-        self.dealt = [k for k, _ in self.program.jobs()]
+        self.dealt = [k for k, _ in self.program.jobs]
         self.free = [k for k, pins in enumerate(band.pinned) if pins[0] is None]
         pinned, shared = band.launch.space.pins, self.program.shared
         self.pinned_parts = {k: pinned.parts(band.form.index, band.loops[k].name) for k in shared}

@@ -68,7 +68,7 @@ def description(band: SymbolicBand) -> dict[str, Any]:
         "extents": {loop.name: loop.extent for loop in band.loops},
         "order": list(band.form.mapping.order),
         "cores": ceil_div(band.jobs, band.waves),
-        "split": {names[pair[0]]: program.trips(pair).value(point) for pair in sorted(program.jobs())},
+        "split": {names[pair[0]]: program.trips(pair).value(point) for pair in sorted(program.jobs)},
         "tiles_per_core": band.waves,
         "tiles_on_last_core": (band.jobs - 1) % band.waves + 1,
         "statements": list(band.form.mapping.statements),

@@ -61,7 +61,7 @@ class BandPlan:
             "order": list(band.form.mapping.order),
             "levels": list(self.program.levels),
             "loops": {self.names[k]: self._loop(k) for k in self.program.band.order},
-            "merged": [self.names[k] for k, _ in self.program.jobs()],
+            "merged": [self.names[k] for k, _ in self.program.jobs],
             "jobs": of(band.jobs),
             "tiles_per_core": of(band.waves),
             "block_dim": of(ceil_div(band.jobs, band.waves)),
@@ -72,7 +72,7 @@ class BandPlan:
 
     def _loop(self, k: int) -> dict[str, Any]:
         band, loop = self.band, self.band.loops[k]
-        dealt = [pair for pair in self.program.jobs() if pair[0] == k]
+        dealt = [pair for pair in self.program.jobs if pair[0] == k]
         return {
             "kind": loop.kind,
             "extent": self.of(loop.extent),

@@ -45,7 +45,7 @@ class TileLoops:
         self.trips = [int(program.tiles(k).value(point)) for k in range(len(band.loops))]
         # Where each part is one tile, the loop over the tiles is dealt itself. But each part of a ragged reduction
         # must run, and leave a result, even if it finds no tile.
-        counts = program.counts(program.jobs(), point)
+        counts = program.counts(program.jobs, point)
         tiled = [k for k, loop in enumerate(band.loops) if not (loop.ragged and loop.kind == "reduced")]
         self.jobs = {(k, 0 if k in tiled and n == self.trips[k] else level): n for (k, level), n in counts.items()}
         used = {pair for step in program.steps for pair in step.around} - self.jobs.keys()

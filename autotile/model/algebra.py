@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -159,7 +160,27 @@ class Single(Struct, frozen=True, cache_hash=True):
         return _indicator(equal(point[self.variable][0], 1), self.wanted)
 
 
-Monomial = tuple[int, ...]  # numbers of terms, ascending
+Monomial = int  # each term's exponent has its own bits, so that a product of monomials is a sum
+_BITS = 6
+
+
+def of_term(number: int) -> Monomial:
+    return 1 << _BITS * number
+
+
+def mask_of(number: int) -> int:
+    """The bits of that term's exponent."""
+    return of_term(number + 1) - of_term(number)
+
+
+@lru_cache(maxsize=1 << 12)
+def terms_of(monomial: Monomial) -> tuple[int, ...]:
+    """The numbers of its terms, ascending."""
+    found = []
+    while monomial:
+        found.append(number := (monomial.bit_length() - 1) // _BITS)
+        monomial -= 1 << _BITS * number
+    return tuple(found[::-1])
 
 
 class Poly:
@@ -171,21 +192,25 @@ class Poly:
         self.parts, self.denominator = parts or {}, denominator
 
     def __add__(self, other: Poly | Fraction | int) -> Poly:
-        return total([self, other if isinstance(other, Poly) else ONE * other])
+        other = other if isinstance(other, Poly) else ONE * other
+        return total([self, other]) if self.parts and other.parts else self if self.parts else other
 
     def __mul__(self, other: Poly | Fraction | int) -> Poly:
         if not isinstance(other, Poly):
             top, bottom = other.as_integer_ratio()
-            if top == bottom:
+            if top == bottom or not self.parts:
                 return self
             return Poly({m: c * top for m, c in self.parts.items()} if top else {}, self.denominator * bottom)
         if self is ONE or other is ONE:
             return other if self is ONE else self
+        few, many = (self.parts, other.parts) if len(self.parts) < len(other.parts) else (other.parts, self.parts)
+        if len(few) == 1:
+            ((a, x),) = few.items()
+            return Poly({a + b: x * y for b, y in many.items()}, self.denominator * other.denominator)
         parts: dict[Monomial, int] = {}
         for a, x in self.parts.items():
             for b, y in other.parts.items():
-                monomial = tuple(sorted(a + b)) if a and b else a or b
-                parts[monomial] = parts.get(monomial, 0) + x * y
+                parts[a + b] = parts.get(a + b, 0) + x * y
         return Poly(parts, self.denominator * other.denominator)
 
     def __truediv__(self, other: Fraction | int) -> Poly:
@@ -194,19 +219,19 @@ class Poly:
 
     def replacing(self, old: Poly, new: Poly) -> Poly:
         """Return the monomials that have the term `old`, each with `new` in its place."""
-        ((term,),) = old.parts
-        rest = {tuple(t for t in monomial if t != term): c for monomial, c in self.parts.items() if term in monomial}
+        (mask,) = (mask_of(*terms_of(monomial)) for monomial in old.parts)
+        rest = {monomial & ~mask: c for monomial, c in self.parts.items() if monomial & mask}
         return Poly(rest, self.denominator) * new
 
     def scaled(self, values: Mapping[int, int]) -> int:
         """The value times the denominator."""
-        return sum([math.prod([values[t] for t in monomial], start=c) for monomial, c in self.parts.items()])
+        return sum([math.prod([values[t] for t in terms_of(m)], start=c) for m, c in self.parts.items()])
 
     def exact(self, values: Mapping[int, int]) -> Fraction:
         return Fraction(self.scaled(values), self.denominator)
 
 
-ONE = Poly({(): 1})
+ONE = Poly({0: 1})
 
 
 def total(polys: Iterable[Poly]) -> Poly:
@@ -216,9 +241,11 @@ def total(polys: Iterable[Poly]) -> Poly:
     denominator = math.lcm(*[poly.denominator for poly in polys])
     parts: dict[Monomial, int] = {}
     for poly in polys:
-        scale = denominator // poly.denominator
+        if (scale := denominator // poly.denominator) == 1 and not parts:
+            parts.update(poly.parts)
+            continue
         for monomial, c in poly.parts.items():
-            parts[monomial] = parts.get(monomial, 0) + c * scale
+            parts[monomial] = parts[monomial] + c * scale if monomial in parts else c * scale
     return Poly(parts, denominator)
 
 
@@ -236,6 +263,7 @@ class Terms:
         self.settled = settled
         self.terms: list[Term] = []
         self._polys: dict[Term, Poly] = {}
+        self._volumes: dict[tuple[Dim, ...], Poly] = {}
 
     def __call__(self, term: Term) -> Poly:
         if (poly := self._polys.get(term)) is None:
@@ -249,7 +277,7 @@ class Terms:
     def numbered(self, term: Term) -> Poly:
         """Return the term as one of its own, even if its variables are settled."""
         if term not in self._polys:
-            self._polys[term] = Poly({(len(self.terms),): 1})
+            self._polys[term] = Poly({of_term(len(self.terms)): 1})
             self.terms.append(term)
         return self._polys[term]
 
@@ -260,7 +288,9 @@ class Terms:
         return (self.numbered(Given(top)) if isinstance(top, Formula) else ONE * top) / bottom
 
     def elements(self, dims: Iterable[Dim]) -> Poly:
-        return product([self(Width(dim)) for dim in dims])
+        if (poly := self._volumes.get(dims := tuple(dims))) is None:
+            poly = self._volumes[dims] = product([self(Width(dim)) for dim in dims])
+        return poly
 
 
 class Values(dict[int, int]):

@@ -82,7 +82,7 @@ class _Store:
         assert move.region and move.region.store is not None
         self.band, self.tensor, self.block = program.band, move.region.tensor, 8 * move.path.block
         self.sizes = [span.size for span in move.region.store]
-        self.dealt = {k for k, _ in program.jobs() if self.band.loops[k].extent != 1 and not self.band.loops[k].whole}
+        self.dealt = {k for k, _ in program.jobs if self.band.loops[k].extent != 1 and not self.band.loops[k].whole}
         self.writers = [m for m in self.band.members if m.statement.write.tensor == self.tensor.name]
         self.mine = move.region.writes
         # Those of every store to the tensor, in the band's iterators.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -60,8 +60,11 @@ class Cost:
     def __init__(self, program: Program, target: Target, cores: Number, terms: Terms, copies: Copies) -> None:
         self.program, self.target, self.cores, self.terms, self.copies = program, target, cores, terms, copies
         self.loops = program.band.loops
+        self._trips: dict[object, Poly] = {}
+        self._sums: dict[object, Poly] = {}
+        self._bits = [bits_once(program, [step]) for step in program.steps]
         self.parallel = [k for k, loop in enumerate(self.loops) if loop.kind == "parallel"]
-        self.jobs = in_all(program, terms, program.jobs())
+        self.jobs = in_all(program, terms, program.jobs)
         self._miss_share = miss_share(program, target, cores, terms)
         self._parts = [
             program.tiles(k) if self.loops[k].spilled else program.trips((k, PART)) for k in combined_loops(program)
@@ -74,9 +77,9 @@ class Cost:
 
         # Long kernels repeat a few kinds of step, so each kind is priced once.
         awaited = awaited_transfers(program)
-        self._kinds = [(_kind(step), awaited.get(number)) for number, step in enumerate(program.steps)]
-        examples = dict(zip(self._kinds, program.steps, strict=True))
-        self._times = {kind: self._time(step, kind[1]) for kind, step in examples.items()}
+        first: dict[object, int] = {}
+        self._kinds = [first.setdefault((_kind(step), awaited.get(n)), n) for n, step in enumerate(program.steps)]
+        self._times = {n: self._time(program.steps[n], awaited.get(n)) for n in first.values()}
         by_pipe, by_bus = defaultdict(list), defaultdict(list)
         for number, step in enumerate(program.steps):
             by_pipe[step.pipe].append(number)
@@ -114,8 +117,10 @@ class Cost:
 
     def trips(self, loops: Iterable[TileLoop], turns: int | None = None, masks: bool = False) -> Poly:
         """In one job, on one core."""
-        cores = self.target.cube.vector_cores if self.target.cube else 1
-        return in_job(self.program, self.terms, loops, turns, cores, masks)
+        if (key := (frozenset(loops), turns, masks)) not in self._trips:
+            cores = self.target.cube.vector_cores if self.target.cube else 1
+            self._trips[key] = in_job(self.program, self.terms, sorted(key[0]), turns, cores, masks)
+        return self._trips[key]
 
     def _first_pass(self, loops: Iterable[TileLoop]) -> list[TileLoop]:
         """The pipeline is full after one tile of the accumulator, and one outermost tile of its reduction."""
@@ -197,7 +202,7 @@ class Cost:
             return Poly()
         loops = ((k, loop.extent) for k, loop in enumerate(self.loops) if not (loop.whole or loop.ragged))
         tails = total(self.terms(Tail((k,), extent)) for k, extent in loops if extent != 1)
-        once = self.terms.given(bits_once(self.program, self.program.steps), 8) / self.target.bus_rate(DDR)
+        once = self.terms.given(sum(self._bits), 8) / self.target.bus_rate(DDR)
         return tails * once * exact(self.target.tail_loss)
 
     def bus(self, step: Step) -> str | None:
@@ -214,7 +219,7 @@ class Cost:
                 by_cache[not (program.residence.cold_inputs and move.region.tensor.role == "input")].append(number)
         moved = []
         for cached, steps in by_cache.items():
-            once = self.terms.given(bits_once(self.program, [program.steps[number] for number in steps]), 8)
+            once = self.terms.given(sum(self._bits[number] for number in steps), 8)
             moved.append((once + self._sum(steps, "by_rows")) * (self._uncached if cached else ONE))
         return total(moved) / self.target.bus_rate(DDR)
 
@@ -222,14 +227,14 @@ class Cost:
     def _uncached(self) -> Poly:
         if not (held := self.target.cached_bytes):
             return ONE
-        touched = larger(
-            larger(self.program.residence.working_set, bits_once(self.program, self.program.steps) // 8), held
-        )
+        touched = larger(larger(self.program.residence.working_set, sum(self._bits) // 8), held)
         return self.terms.given(touched - held, touched)
 
     def _sum(self, steps: Iterable[int], part: str) -> Poly:
-        counts = Counter(self._kinds[number] for number in steps)
-        return total([getattr(self._times[kind], part) * count for kind, count in counts.items()])
+        kinds = [self._kinds[number] for number in steps]
+        if (key := (part, *kinds)) not in self._sums:
+            self._sums[key] = total([getattr(self._times[k], part) * kinds.count(k) for k in dict.fromkeys(kinds)])
+        return self._sums[key]
 
     def _on_pipe(self, steps: Sequence[int]) -> Poly:
         return self._sum(steps, "busy") + self._sum(steps, "stalled")

@@ -172,7 +172,7 @@ class Model:
             for buffers in self.copies.peaks(cap.beside) if cap.beside else [Poly()]:
                 yield Limit("framework", cap.name, (bits + buffers) / 8, cap.bytes)
         if written.most_jobs:
-            jobs = product([self.terms(self.program.trips(pair)) for pair in self.program.jobs()])
+            jobs = product([self.terms(self.program.trips(pair)) for pair in self.program.jobs])
             yield Limit("instruction", "programs in one launch", jobs, written.most_jobs)
 
     @cached_property

@@ -96,8 +96,8 @@ def in_all(program: Program, terms: Terms, loops: Iterable[TileLoop]) -> Poly:
 
 def job_count(program: Program, point: Point) -> int:
     if not program.takes_turns:
-        return math.prod(program.counts(program.jobs(), point).values())
-    return math.ceil(in_all(program, Terms(dict(enumerate(point))), program.jobs()).exact({}))
+        return math.prod(program.counts(program.jobs, point).values())
+    return math.ceil(in_all(program, Terms(dict(enumerate(point))), program.jobs).exact({}))
 
 
 def in_job(
@@ -108,7 +108,7 @@ def in_job(
     That job is the longest of a ragged loop, and the mean one of a strip. With `masks`, only the strip's
     partial tiles count, unless each is a job.
     """
-    dealt = program.jobs()
+    dealt = program.jobs
 
     def count(pair: TileLoop) -> Poly:
         ragged = program.band.loops[pair[0]].ragged

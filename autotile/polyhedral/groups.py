@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence, Set
 from typing import NamedTuple
 
-from autotile.ir.expr import iterators
+from autotile.ir.expr import Load, Op, iterators
 from autotile.ir.kernel import Statement
 from autotile.polyhedral.fusion import Fusion
 
@@ -39,7 +39,10 @@ def groups_of(fusion: Fusion, indices: Sequence[int], depth: int, bands: Collect
         pinned = any(statements[index].name in fusion.starts for index in piece)
         last = found[-1] if found and not (cyclic or pinned or found[-1].cyclic) else None
         tensors = {name for index in piece for name in statements[index].tensors}
-        if last and loops(piece) and loops(piece) == loops(last.statements) and not used.isdisjoint(tensors):
+        if last and homes[piece[0]] == homes[last.statements[-1]] and _only_converts(fusion, piece, last, depth):
+            last.statements.extend(piece)
+            used = set()
+        elif last and loops(piece) and loops(piece) == loops(last.statements) and not used.isdisjoint(tensors):
             last.statements.extend(piece)
             used |= tensors
         else:
@@ -48,6 +51,17 @@ def groups_of(fusion: Fusion, indices: Sequence[int], depth: int, bands: Collect
     owner = {index: group.number for group in found for index in group.statements}
     sources = ({owner[source] for index in g.statements for source in fusion.sources(index, depth)} for g in found)
     return [g._replace(needs=frozenset(needs - {g.number})) for g, needs in zip(found, sources, strict=True)]
+
+
+def _only_converts(fusion: Fusion, piece: Sequence[int], product: Group, depth: int) -> bool:
+    """Whether it narrows a product's result, which nothing else reads. A cut between the two only moves more bytes."""
+    analysis, total = fusion.analysis, product.statements[-1]
+    name, statement = analysis.statements[total].write.tensor, analysis.statements[piece[0]]
+    match statement.value:
+        case Op("cast", (Load(tensor, _, wide),), narrow) if tensor == name and narrow.bits <= wide.bits:
+            private = analysis.kernel.tensors[name].role == "temporary" and analysis.readers[name] == {total, *piece}
+            return private and not statement.reduction and bool(fusion.unit.products([total], depth))
+    return False
 
 
 def _pads_rows(statement: Statement) -> bool:

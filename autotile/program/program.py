@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -202,7 +203,7 @@ class Stage(Struct, frozen=True):
     loops: tuple[int, ...]  # that it tiles further, outermost first
 
 
-class Program(Struct, frozen=True):
+class Program(Struct, frozen=True, dict=True):
     band: Band
     mapping: BandMapping  # that it was built from
     levels: tuple[str, ...]
@@ -240,7 +241,7 @@ class Program(Struct, frozen=True):
         """The loops that form a dense row."""
         return self.band.numbered(self.layout.dense_row)
 
-    @property
+    @cached_property
     def tied(self) -> tuple[int, ...]:
         """The loops of its strip. Their tiles are never dealt in parts, and no load leaves them."""
         return self.strip.loops if self.strip else ()
@@ -257,7 +258,7 @@ class Program(Struct, frozen=True):
         later = (k for stage in self.stages for k in stage.matrix or ())
         return tuple(dict.fromkeys([*(self.matrix or ()), *merged, *later]))
 
-    @property
+    @cached_property
     def products(self) -> list[Operation]:
         """The cube's operations. Their buffers are the accumulator, the left matrix, the right, and any scales."""
         return [step for step in self.steps if isinstance(step, Operation) and step.on_cube]
@@ -274,6 +275,7 @@ class Program(Struct, frozen=True):
         )
         return 2 if coarse else len(self.levels)
 
+    @cached_property
     def jobs(self) -> list[TileLoop]:
         """The loops whose iterations are dealt to the cores, outermost first."""
         order = dict.fromkeys([*self.tied, *self.band.order])  # so that the jobs come in the order of their lengths

@@ -129,7 +129,7 @@ def _band(solution: Solution, given: dict[str, plan.Buffer]) -> plan.Band:
     peak = BufferUsageTimetable((b.name, b.memory, b.bytes * b.copies, b.alloc, b.erase) for b in buffers).peak
     levels, jobs = program.levels_used(point), model.jobs(point)
     waves = ceil_div(jobs, model.cores)
-    counts = program.counts(sorted(program.jobs()), point)
+    counts = program.counts(sorted(program.jobs), point)
     split = {loops[k].name: count for (k, level), count in counts.items() if level == PART or not loops[k].ragged}
     split |= {loops[k].name: point[len(loops) + k][0] for k in sorted(program.shared) if loops[k].ragged}
     return plan.Band(

@@ -49,6 +49,8 @@ def search(
     space: Space | None = None,
 ) -> Outcome:
     """Searches of one band may share a `space`."""
+    if solver != "exhaustive" and all(model.program.stages and never_fits(model) for model in models):
+        return Outcome([], math.inf)
     run = _Search(Pool(models, goal, top, cutoff), solver, space or Space())
     pool = run.pool
     if solver == "greedy" and not models[0].program.stages:
@@ -85,8 +87,6 @@ class _Search:
             ):
                 continue
             if most_bytes is not None and self.floors.get(model, math.inf) > most_bytes * MARGIN:
-                continue
-            if len(model.program.stages) > 1 and self.solver != "exhaustive" and never_fits(model):
                 continue
             limit = math.inf if self.solver == "exhaustive" else self.pool.limit(model, goal)
             for tableau in tableaux(model, self.space, goal, most_bytes, limit):

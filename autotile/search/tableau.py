@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from msgspec import Struct, structs
 
-from autotile.model.algebra import ONE, Monomial, Poly, Term
+from autotile.model.algebra import ONE, Monomial, Poly, Term, mask_of, terms_of
 from autotile.model.model import Goal, Model
 from autotile.search.branching import Ints
 from autotile.search.candidates import Grid, Group, Space, cases
@@ -153,16 +154,16 @@ def _rows(model: Model, goal: Goal, most_bytes: int | None) -> tuple[Floats, int
         jobs, lanes = model.cost.jobs, [*model.cost.lanes, model.cost.common]
         fixed, waved = [lane.fixed for lane in lanes], [lane.per_wave for lane in lanes]
     ((of_jobs, count),) = jobs.parts.items()
-    times_jobs = {m: tuple(sorted(m + of_jobs)) for m in dict.fromkeys(m for poly in waved for m in poly.parts)}
-    others = (m for poly in (*fixed, jobs, *(poly for poly, _ in limits)) for m in poly.parts)
-    monomials = list(dict.fromkeys([(), *times_jobs, *times_jobs.values(), *others]))
+    times_jobs = {m: m + of_jobs for poly in waved for m in poly.parts}
+    others = chain(*(poly.parts for poly in (*fixed, jobs, *(poly for poly, _ in limits))))
+    monomials = list(dict.fromkeys([0, *times_jobs, *times_jobs.values(), *others]))
     columns = {monomial: column for column, monomial in enumerate(monomials)}
 
     def row(poly: Poly) -> Floats:
-        coefficients = [0.0] * len(columns)
+        coefficients, denominator = np.zeros(len(columns)), poly.denominator
         for monomial, numerator in poly.parts.items():
-            coefficients[columns[monomial]] = numerator / poly.denominator
-        return np.array(coefficients)
+            coefficients[columns[monomial]] = numerator / denominator
+        return coefficients
 
     # The waves are not known yet. With the imaginary unit in their place, their coefficients stay apart.
     costs = row(model.traffic)[None] if goal == "traffic" else model.band_cycles(1j, row, np.array)
@@ -177,27 +178,25 @@ def _rows(model: Model, goal: Goal, most_bytes: int | None) -> tuple[Floats, int
 
 def _shares(model: Model, monomials: Sequence[Monomial], groups: Sequence[Group | Grid]) -> list[_Share]:
     terms, home = model.terms.terms, {v: place for place, group in enumerate(groups) for v in group.columns}
-    homes = [home[term.variables[0]] for term in terms]
-    kinds: list[dict[Monomial, int]] = [{(): 0} for _ in groups]
-    index = [[0] * len(monomials) for _ in groups]
-    for column, monomial in enumerate(monomials):
-        parts: dict[int, Monomial] = {}
-        for term in monomial:
-            parts[homes[term]] = (*parts.get(homes[term], ()), term)
-        for place, part in parts.items():
-            index[place][column] = kinds[place].setdefault(part, len(kinds[place]))
-    products = ([tuple([terms[term] for term in kind]) for kind in of_group] for of_group in kinds)
-    return list(zip(products, np.array(index), strict=True))
+    masks, shares = [0] * len(groups), []
+    for number, term in enumerate(terms):
+        masks[home[term.variables[0]]] |= mask_of(number)
+    for mask in masks:
+        parts = [monomial & mask for monomial in monomials]
+        kinds = {part: kind for kind, part in enumerate(dict.fromkeys(parts))}
+        products = [tuple([terms[number] for number in terms_of(part)]) for part in kinds]
+        shares.append((products, np.array([kinds[part] for part in parts])))
+    return shares
 
 
 def _tableau(
     model: Model, goal: Goal, rows: Floats, lanes: int, shares: Sequence[_Share], groups: Sequence[Group]
 ) -> Tableau:
-    factors, most, settled = [], np.ones(rows.shape[1]), np.ones(rows.shape[1])
+    varying, most, settled = [], np.ones(rows.shape[1]), np.ones(rows.shape[1])
     for group, (products, index) in zip(groups, shares, strict=True):
         table = group.table(products)
         if len(group) > 1:
-            factors.append(Factor(table, index))
+            varying.append(Factor(table, index))
             most *= table.max(axis=1).take(index)
         else:
             settled *= table.take(index)
@@ -207,7 +206,7 @@ def _tableau(
     needed = rows @ most > 1
     needed[: 3 * lanes + 1] = True
     live = rows[needed].any(axis=0) & (most > 0)
-    kept = tuple(Factor(factor.table, factor.index[live]) for factor in factors)
+    kept = tuple(Factor(factor.table, factor.index[live]) for factor in varying)
     return Tableau(model, goal, rows[needed][:, live], lanes, tuple(groups), kept)
 
 

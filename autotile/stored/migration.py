@@ -239,7 +239,7 @@ def _hoists(program: Program, band: plans.Band, point: Point) -> dict[str, tuple
         if move.region and (count := counts.pop(buffer := move.buffers[0], 0)):
             if reason := unhoistable(program, move.region.tensor.name):
                 raise InputError(f"{buffer} cannot be hoisted: {reason}")
-            loops = (pair for pair in way_out(program, move) if pair not in program.jobs())
+            loops = (pair for pair in way_out(program, move) if pair not in program.jobs)
             within = list(program.counts(loops, point))
             if not 0 < count <= len(within):
                 cause = "no more loops run within a part"

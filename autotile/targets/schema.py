@@ -25,6 +25,11 @@ def exact(figure: float) -> Fraction:
     return Fraction(repr(figure))
 
 
+@lru_cache(maxsize=64)
+def _per_cycle(gbps: float, mhz: float) -> Fraction:
+    return exact(gbps) * 1000 / exact(mhz)
+
+
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
@@ -232,7 +237,7 @@ class Target(Section, frozen=True):
         return fill and _local_copy(fill.pipe, fill.rate, fill.start)
 
     def bus_rate(self, bus: str) -> Fraction:
-        return exact(self.bus_gbps[bus]) * 1000 / exact(self.clock_mhz)
+        return _per_cycle(self.bus_gbps[bus], self.clock_mhz)
 
     def drain(self) -> tuple[str, ...]:
         """The memories that a cube result passes on its way out."""

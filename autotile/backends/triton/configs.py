@@ -110,7 +110,7 @@ class Triton(Framework):
             yield f"# Only a loop is double-buffered: launch {cores} programs, and let each loop over its blocks."
         yield f"configs{suffix} = ["
         if best.unlimited and best.figure > best.unlimited * _WORTH_A_NOTE:
-            loop = max((best.program.band.loops[k] for k, _ in best.program.jobs()), key=attrgetter("extent"))
+            loop = max((best.program.band.loops[k] for k, _ in best.program.jobs), key=attrgetter("extent"))
             ratio, cores = best.figure / best.unlimited, best.solutions[0].model.cores
             yield f"    # The limit of {_MOST_PROGRAMS:,} programs costs {ratio:.2f}x here."
             yield f"    # For programs that each loop over several blocks, give --split {safe(loop.name)}={cores}."
@@ -151,7 +151,7 @@ class Triton(Framework):
 
 def _programs_for_parts(program: Program, found: Sequence[Split]) -> str:
     listed = " and ".join(f"{split.name} in {split.parts:,} part{'s' if split.parts > 1 else ''}" for split in found)
-    others = [program.band.loops[k] for k, _ in program.jobs() if all(k != split.loop for split in found)]
+    others = [program.band.loops[k] for k, _ in program.jobs if all(k != split.loop for split in found)]
     tiled = ", ".join(loop.name for loop in others if loop.extent > 1 and not loop.whole)
     grid = f"each part and each block of {tiled}" if tiled else "each part"
     names = " and ".join(split.name for split in found)
@@ -161,7 +161,7 @@ def _programs_for_parts(program: Program, found: Sequence[Split]) -> str:
 def _check_grid(program: Program, index: int, pins: Pins) -> None:
     """Refuses pins that alone make too many programs."""
     given, counts = given_tiles(program, index, pins), {}
-    for k, _ in program.jobs():
+    for k, _ in program.jobs:
         loop = program.band.loops[k]
         if parts := pins.parts(index, loop.name):
             counts[loop.name] = parts
