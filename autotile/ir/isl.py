@@ -26,6 +26,7 @@ MAX_STEPS = 1_000_000  # for one question
 # Eliminating divisions from subscripts makes isl's numbers grow, so each step is slower than the last. Common
 # subscripts take under 12,000 steps. One with more than _MAX_DIVISIONS would not finish, and is not tried.
 _MAX_DIVISION_STEPS, _MAX_DIVISIONS = 15_000, 2
+_MOST_MAPS = 512  # that a thread keeps between kernels
 SET, IN, OUT, PARAM, DIV = (getattr(isl.dim_type, n) for n in ("set", "in_", "out", "param", "div"))
 
 _Answer = TypeVar("_Answer")
@@ -115,6 +116,7 @@ def within_limits() -> Iterator[None]:
     try:
         yield
     except isl.Error as error:
+        _THREAD.maps.clear()  # isl simplifies in place, and may have stopped halfway
         # isl's parser reports running out as a syntax error.
         if "maximal number of operations" not in str(error) and "read_from_str" not in str(error):
             raise
@@ -128,6 +130,7 @@ class _Thread(threading.local):
 
     def __init__(self) -> None:
         self.context = isl.Context()
+        self.maps: dict[str, isl.Map] = {}  # few of them name a size, so one kernel's serve the next
 
 
 _THREAD = _Thread()
@@ -143,7 +146,9 @@ class Isl:
         self.answers: dict[object, Any] = {}  # a cache in which callers keep the answers to costly questions
         self.notes: dict[str, None] = {}  # messages for the user, in order, on fallbacks that a limit forced
         self._sets: dict[str, isl.Set] = {}
-        self._maps: dict[str, isl.Map] = {}
+        self._maps: dict[str, isl.Map] = {} if fresh else _THREAD.maps
+        if len(self._maps) > _MOST_MAPS:
+            self._maps.clear()
         self._boxes: dict[str, tuple[tuple[range, ...], bool] | None] = {}
 
     @contextmanager
@@ -181,9 +186,10 @@ class Isl:
 
     def _parsed(self, kind: type[_Parsed], known: dict[str, _Parsed], text: str) -> _Parsed:
         next_question(self.context)
+        if self.parameters and text.startswith("{"):
+            text = f"[{', '.join(self.parameters)}] -> {text}"
         if text not in known:
-            declared = f"[{', '.join(self.parameters)}] -> " if self.parameters and text.startswith("{") else ""
-            known[text] = kind.read_from_str(self.context, declared + text)
+            known[text] = kind.read_from_str(self.context, text)
         return known[text]
 
     def box(self, text: str) -> tuple[tuple[range, ...], bool] | None:

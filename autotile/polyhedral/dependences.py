@@ -11,13 +11,14 @@ import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Literal, NamedTuple
 
 import islpy as isl
 from msgspec import Struct
 
 from autotile.ir.affine import Affine
+from autotile.ir.expr import Expr
 from autotile.ir.isl import IN, OUT, Isl, divides, next_question, space
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.ir.promises import promised
@@ -40,7 +41,9 @@ class Conflict:
         self.subscripts = (*earlier.subscripts, *later.subscripts)
         affine = all(isinstance(index, Affine) for index in self.subscripts)
         self._repeats = ahead and affine and (earlier.domain, earlier.subscripts) == (later.domain, later.subscripts)
-        self._aligned: dict[tuple[int, int], bool] = {}
+        pairs_of = zip(earlier.subscripts, later.subscripts, strict=True)
+        plain = ((a, b) for a, b in pairs_of if isinstance(a, Affine) and isinstance(b, Affine) and a.const == b.const)
+        self._aligned: dict[tuple[int | None, int | None], bool] = {(a.plain, b.plain): True for a, b in plain}
 
     @cached_property
     def covers(self) -> bool:
@@ -138,6 +141,7 @@ class Analysis:
                 if access.reads:
                     self.readers[access.tensor].add(index)
         self._conflicts: dict[object, Conflict | None] = {}
+        self._dependences: dict[object, list[Dependence]] = {}
 
     @cached_property
     def names(self) -> frozenset[str]:
@@ -175,6 +179,11 @@ class Analysis:
 
         With `relax`, the updates of a reduction are not ordered among themselves.
         """
+        if (key := (depth, relax, *statements)) not in self._dependences:
+            self._dependences[key] = self._found(statements, depth, relax)
+        return self._dependences[key]
+
+    def _found(self, statements: Sequence[int], depth: int, relax: bool) -> list[Dependence]:
         written = {self.statements[index].write.tensor for index in statements}
         # Accesses that differ in a subscript that is always constant never meet, as in an unrolled loop.
         varying = {
@@ -260,16 +269,26 @@ class Analysis:
         if a.writes and b.writes and not a.element.is_affine and _both_atomic(first, second):
             return None
         shared, ahead = common_depth(first, second), source.statement < sink.statement
+        pinned = _pinned(a.subscripts, b.subscripts)
+        carrying = [k for k in range(depth, shared) if k not in pinned]
+        if not carrying and not ahead:
+            return None
         holds = promised(first, a, second, b)
         key = (a.domain, a.subscripts, b.domain, b.subscripts, shared, ahead, depth, holds)
         if key not in self._conflicts:
-            levels = [[*_equal(k), f"i{k} < o{k}"] for k in range(depth, shared)] + ([_equal(shared)] if ahead else [])
+            levels = [[*_equal(k), f"i{k} < o{k}"] for k in carrying] + ([_equal(shared)] if ahead else [])
             order = " or ".join(f"({' and '.join(level) or 'true'})" for level in levels) or "false"
             ends = f"{space(len(first.loops))} -> {space(len(second.loops), 'o')}"
             before = self.isl.map(f"{{ {ends} : ({order}) and {holds} }}")
             pairs = self.relation(source).apply_range(self.relation(sink).reverse()).intersect(before)
             self._conflicts[key] = None if pairs.is_empty() else Conflict(self.isl, pairs, a, b, ahead)
         return self._conflicts[key]
+
+
+@lru_cache(maxsize=1024)
+def _pinned(first: tuple[Expr, ...], second: tuple[Expr, ...]) -> frozenset[int | None]:
+    """Return the iterators that are equal wherever the two elements are, as is plain to see without isl."""
+    return frozenset(a.plain for a, b in zip(first, second, strict=True) if a == b and isinstance(a, Affine))
 
 
 def _both_atomic(first: Statement, second: Statement) -> bool:

@@ -127,11 +127,13 @@ class Fusion:
         pieces = [] if band.recurrence or band.stepwise else self._pieces(sorted(band.member), len(band.outer))
         return self.fuse([[piece] for piece in pieces], len(band.outer)) if len(pieces) > 1 else None
 
-    def halve(self, band: Band) -> list[Band] | None:
-        """Cut a band in two, as is needed when its buffers fit at no tile size. Return None if it cannot be cut."""
+    def divisible(self, band: Band) -> bool:
+        return not band.recurrence and len(self._pieces(list(band.member), len(band.outer))) > 1
+
+    def halve(self, band: Band) -> list[Band]:
+        """Cut a `divisible` band in two, as is needed when its buffers fit at no tile size."""
         pieces = self._pieces(list(band.member), len(band.outer))
-        half = len(pieces) // 2
-        return None if band.recurrence or not half else self.fuse(_parted(pieces, [half]), len(band.outer))
+        return self.fuse(_parted(pieces, [len(pieces) // 2]), len(band.outer))
 
     def fuse(self, parting: Parting, depth: int) -> list[Band]:
         return [band for pieces in parting for band in self._fuse(pieces, depth, _tileable, self.mixes)]

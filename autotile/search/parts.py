@@ -112,9 +112,9 @@ class Part:
     @cached_property
     def fallback(self) -> list[Band] | None:
         """What to try if the band does not fit. It is halved only if no tiles would, whatever the pins."""
-        return self.cut or (
-            None if self.band.mixed or self.fits(0, self.parts.loosest) else self.fusion.halve(self.band)
-        )
+        if self.cut or self.band.mixed or not self.fusion.divisible(self.band):
+            return self.cut
+        return None if self.fits(0, self.parts.loosest) else self.fusion.halve(self.band)
 
     def cuts(self, fits: bool, mixes: bool) -> Iterator[list[Band]]:
         """Yield the other ways to run its statements. With `mixes`, a recurrence may become a mixed band."""
