@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from autotile.dynamic.band import Launch, SymbolicBand
@@ -13,13 +14,16 @@ from autotile.dynamic.seeds import Recipe, Seed
 from autotile.errors import Error, Infeasible
 from autotile.ir.space import PLAIN, Space
 from autotile.model.block_stores import store_cuts
+from autotile.program.respelling import respelled
 from autotile.report.band_names import sizes_text
 from autotile.report.diagnosis import explained
-from autotile.search.planner import plan_kernel
+from autotile.search.planner import Planning, plan_kernel
 from autotile.search.pool import Solution
 from autotile.search.solvers import Solver
+from autotile.search.stagings import USUAL, analyse
 
-_ANCHORS = (48, 200, 400)  # for one range, for two, and for more
+_ANCHORS = (48, 100, 100)  # for one range, for two, and for more
+_WITH_ONES = ("drop_unit_loops",)  # so that a product with a vector may leave the cube
 
 
 class Candidate(NamedTuple):
@@ -45,7 +49,7 @@ class Anchors:
         self.varying = max(len(self.box) - len(ranges.zeros), 1)
         self.solved: list[tuple[Sizes, Key, list[Solution]]] = []
         self.failures: list[Error] = []
-        self._readings: dict[tuple[str, ...], Reading] = {}
+        self._readings: dict[object, Reading] = {}
         self._recipes: dict[Form, Recipe | None] = {}
 
     def solve_largest(self) -> None:
@@ -85,9 +89,10 @@ class Anchors:
         return dict(zip(ranges.names, sizes, strict=True)) | dict.fromkeys(ranges.zeros, 0)
 
     def _solve(self, sizes: Sizes, space: Space) -> Key | None:
-        ranges, named = self.launch.ranges, self._named(sizes)
+        named = self._named(sizes)
         try:
-            planning = plan_kernel(ranges.read(named), self.launch.target, space, self.solver)
+            kernel = self.launch.ranges.read(named)
+            planning = plan_kernel(kernel, self.launch.target, space, self.solver)
         except Infeasible as error:  # only the first failure is ever shown
             self.failures.append(Infeasible(f"at {sizes_text(named)}, {error if self.failures else explained(error)}"))
             return None
@@ -96,30 +101,44 @@ class Anchors:
                 raise
             self.failures.append(error)  # a pin may name what the kernel lacks at this size
             return None
-        solutions = [band.solutions[0] for band in planning.bands]
         ones = tuple(name for name, size in named.items() if size == 1)
         # A loop of one iteration leaves the buffers, so a key for just that case may do far better.
         subsets = [subset for n in range(len(ones) + 1) for subset in itertools.combinations(ones, n)]
-        keys = [tuple(Form.of(s.model.program, n, subset) for n, s in enumerate(solutions)) for subset in subsets]
-        self.solved += [(sizes, key, solutions) for key in keys]
+        keys = self._nominated(sizes, planning, subsets, ())
+        if ones and respelled(kernel, _WITH_ONES).rewrites:
+            with suppress(Error):
+                analysis = analyse(kernel, planning.target, USUAL.union(_WITH_ONES))
+                better = plan_kernel(
+                    kernel, planning.target, space, self.solver, analysis=analysis, most=planning.figure
+                )
+                self._nominated(sizes, better, subsets[1:], _WITH_ONES)
         return keys[0]
 
-    def reading(self, ones: tuple[str, ...]) -> Reading:
-        if ones not in self._readings:
-            self._readings[ones] = Reading(self.launch.ranges, ones, self.launch.target)
-        return self._readings[ones]
+    def _nominated(
+        self, sizes: Sizes, planning: Planning, subsets: list[tuple[str, ...]], spelling: tuple[str, ...]
+    ) -> list[Key]:
+        solutions = [band.solutions[0] for band in planning.bands]
+        programs = list(enumerate(solution.model.program for solution in solutions))
+        keys = [tuple(Form.of(program, n, ones, spelling) for n, program in programs) for ones in subsets]
+        self.solved += [(sizes, key, solutions) for key in keys]
+        return keys
+
+    def reading(self, form: Form) -> Reading:
+        if (key := (form.ones, form.spelling)) not in self._readings:
+            self._readings[key] = Reading(self.launch.ranges, *key, self.launch.target)
+        return self._readings[key]
 
     def recipes(self, key: Key) -> list[Recipe] | None:
         """Return a recipe for each band, or None if the key is not a legal schedule at every size."""
         try:
-            statements = self.reading(key[0].ones).analysis.statements
+            statements = self.reading(key[0]).analysis.statements
             listed = [name for form in key for name in form.mapping.statements]
             if sorted(listed) != sorted(statement.name for statement in statements):
                 return None
             for form in (form for form in key if form not in self._recipes):
                 self._recipes[form] = None
                 examples = [solutions[form.index] for _, solved, solutions in self.solved if form in solved]
-                band = SymbolicBand(self.launch, self.reading(form.ones), form, examples)
+                band = SymbolicBand(self.launch, self.reading(form), form, examples)
                 if band.program.levels == examples[0].model.program.levels:
                     self._recipes[form] = Recipe(band)
         except Error as error:

@@ -21,7 +21,7 @@ from autotile.program.granules import dense_granule
 from autotile.program.paths import check_paths
 from autotile.program.program import Dim, Move, Operation, Program, Shape, Step
 from autotile.program.scratch import UNBOUNDED
-from autotile.search.stagings import analyse
+from autotile.search.stagings import USUAL, analyse
 from autotile.targets.schema import Target
 
 _SUSPECT = 1 << 18  # an extent this large that the source does not have was made from stand-ins
@@ -31,10 +31,11 @@ class Form(Struct, frozen=True, cache_hash=True):
     ones: tuple[str, ...]  # it serves only where these sizes are 1
     index: int
     mapping: BandMapping  # with its numbers open
+    spelling: tuple[str, ...] = ()  # the rewrites that those sizes allow
 
     @staticmethod
-    def of(program: Program, index: int, ones: tuple[str, ...]) -> Form:
-        return Form(ones, index, program.mapping).dealing(program.band.named(program.shared))
+    def of(program: Program, index: int, ones: tuple[str, ...], spelling: tuple[str, ...]) -> Form:
+        return Form(ones, index, program.mapping, spelling).dealing(program.band.named(program.shared))
 
     def dealing(self, loops: Iterable[str]) -> Form:
         """Return the form with these loops dealt in parts too."""
@@ -48,9 +49,9 @@ Key = tuple[Form, ...]  # one variant of the kernel
 class Reading:
     """The kernel analysed at its stand-in sizes, except for the sizes in `ones`, which are 1."""
 
-    def __init__(self, ranges: Ranges, ones: tuple[str, ...], target: Target) -> None:
+    def __init__(self, ranges: Ranges, ones: tuple[str, ...], spelling: tuple[str, ...], target: Target) -> None:
         self.target = target
-        self.analysis = analyse(ranges.at_stand_ins(ones), target)
+        self.analysis = analyse(ranges.at_stand_ins(ones), target, USUAL.union(spelling))
         self.meanings = ranges.meanings(ones)
 
     def program(self, mapping: BandMapping) -> Program:
