@@ -46,8 +46,9 @@ def in_c(function: TilingFunction, calls: Sequence[Sequence[int]], folder: Path)
 def in_python(function: TilingFunction, calls: Sequence[Sequence[int]]) -> list[list[int]]:
     layout, answers = CSource(function._tables), []
     levels = max(len(band["levels"]) for band in layout.bands)
-    band_size = 3 + max(len(layout.loops), 1) * (levels + 2) + 3 * len(layout.buffers)
-    size = 5 + band_size * max(map(len, function._tables.keys))
+    band_size = 4 + max(len(layout.loops), 1) * (levels + 2) + 3 * len(layout.buffers)
+    end_of_bands = 5 + band_size * max(map(len, function._tables.keys))
+    size = end_of_bands + 2 * max(len(layout.temporaries), 1)
     for *sizes, cores, room in calls:
         try:
             found = function(
@@ -58,11 +59,14 @@ def in_python(function: TilingFunction, calls: Sequence[Sequence[int]]) -> list[
             continue
         words = [0, found.key, found.block_dim, found.workspace_bytes, len(found.bands)]
         for band in found.bands:
-            words += [band.cores, band.tiles_per_core, band.tiles_on_last_core]
+            words += [band.cores, band.tiles_per_core, band.tiles_on_last_core, band.ring_bytes]
             for loop in layout.loops or [""]:
                 words += [*band.tiles.get(loop, ()), *[0] * levels][:levels]
                 words += [band.tails[loop], band.split.get(loop, 1)] if loop in band.tiles else [0, 0]
-            placed = {own.name: [own.offset, own.bytes, own.copies] for own in band.buffers}
+            placed = {own.name: [own.offset, own.bytes, own.copies] for own in (*band.buffers, *band.rings)}
             words += [word for name in layout.buffers for word in placed.get(name, (0, 0, 0))]
+        words += [0] * (end_of_bands - len(words))
+        places = {name: [own.offset, own.bytes] for name, own in found.workspace.items()}
+        words += [word for name in layout.temporaries for word in places.get(name, (0, 0))]
         answers.append(words + [0] * (size - len(words)))
     return answers

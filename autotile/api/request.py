@@ -12,7 +12,7 @@ from autotile import pipeline
 from autotile.api.planning import check_stored, stored_plan
 from autotile.errors import InputError
 from autotile.frontends.sample import read_arrays, with_sample
-from autotile.frontends.source import given_promises, is_nest, load_kernel, promised
+from autotile.frontends.source import given_promises, load_kernel, promised, takes_ranges
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import integer
 from autotile.ir.plan import Plan
@@ -145,8 +145,8 @@ class Request:
         self.refuse([*unsuited, "inputs"], "is for a plan at fixed sizes, and not for a range")
         if self.has_list:
             raise InputError("a range of sizes does not go with a list")
-        if not is_nest(self.source):
-            raise InputError("only a loop nest can have a range for a size")
+        if not takes_ranges(self.source):
+            raise InputError("only a loop nest or tensor expressions can have a range for a size")
         if self.goal != "cycles" or self.space.pins.divide:
             option = "--divide" if self.space.pins.divide else f"--goal {self.goal}"
             raise InputError(f"{option} is for fixed sizes: over a range, tiles minimise cycles and need not divide")

@@ -15,11 +15,10 @@ from autotile.dynamic.ranges import Ranges
 from autotile.dynamic.stacking import best_order, stack
 from autotile.errors import InputError
 from autotile.ir.formula import Formula, Number, ceil_div, equal, larger, round_up, smaller
-from autotile.ir.pins import Pins
 from autotile.ir.space import Rules, Space
 from autotile.model.algebra import Given, Poly, terms_of
 from autotile.model.model import SAME, Model, Structure
-from autotile.program.program import Move
+from autotile.program.program import Move, Stage
 from autotile.program.rewriting import STAGE_ALL
 from autotile.program.splitting import combined_loops, reduces, split_reductions
 from autotile.rewrite.joins import workspace_name, workspace_shape
@@ -35,11 +34,11 @@ _WORTH_A_CORE = 1 << 14  # bytes to clear or to join
 def at_launch(space: Space) -> Space:
     """Return the space under the rules of a tiling function. Refuse the pins that it cannot keep at every size."""
     pins = space.pins
-    refused = {"--mixed on": pins.mixed, "--queues": space.needs.queues}
+    refused: dict[str, object] = {"--queues": space.needs.queues}
     refused |= {key: True for key in pins.band_keys if key not in pins.split}
     if pin := next((text for text, given in refused.items() if given), None):
         raise InputError(f"a tiling function cannot take the pin {pin}")
-    rules = Rules(Pins(mixed=False), without_rewrites=(STAGE_ALL,), as_written=True, launches_bands=True)
+    rules = Rules(without_rewrites=(STAGE_ALL,), as_written=True, launches_bands=True)
     return structs.replace(space, rules=rules)
 
 
@@ -77,6 +76,11 @@ class Need(NamedTuple):
     room: Number
 
 
+class Temporary(NamedTuple):
+    bits: int  # of an element
+    bytes: Number
+
+
 class SymbolicBand:
     def __init__(self, launch: Launch, reading: Reading, form: Form, examples: Sequence[Solution]) -> None:
         """`examples` are solutions of this form."""
@@ -109,6 +113,7 @@ class SymbolicBand:
             "for each": [loop.name for loop in program.band.outer],
             "order": mapping.order,
             "levels": program.levels,
+            "stages": list(map(_stage_text, program.stages)),
             "one side of the matrix": [" x ".join(self.loops[k].name for k in side) for side in sides],
             "dense row": layout.dense_row,
             "a row at a time along": [self.loops[k].name for k in sorted(program.single)],
@@ -120,7 +125,7 @@ class SymbolicBand:
             "bypass": sorted(layout.bypass),
             "transposed": sorted(layout.transposed),
             "folded": ["short rows are reduced last"] if layout.folded else [],
-            "workspace": list(self.workspace),
+            "workspace": list(self.temporaries),
             "only for": [f"{name}={size}" for name, size in self.only_for.items()],
         }
         return "; ".join(f"{what} {', '.join(names)}" for what, names in said.items() if names)
@@ -233,19 +238,34 @@ class SymbolicBand:
         return (2 * round(path.start + path.latency) + moving + round(target.core_start) * cores) * self.model.runs
 
     @cached_property
-    def workspace(self) -> dict[str, Any]:
-        """The bytes of each temporary that passes through DDR, and of the most parts that a result may be stored in."""
+    def rings(self) -> list[tuple[list[Any], Any, Any]]:
+        """The shape of each ring, the bytes of one of its slots, and where it ends in a core's share."""
+        found, end = [], 0
+        for ring in self.program.rings:
+            shape = [dim.width(self.point) for dim in ring.dims]
+            size = math.prod(shape) * ring.dtype.bits // 8
+            found.append((shape, size, end := end + size * ring.copies))
+        return found
+
+    @property
+    def ring_bytes(self) -> Any:
+        """Of one core."""
+        return self.rings[-1][2] if self.rings else 0
+
+    @cached_property
+    def temporaries(self) -> dict[str, Temporary]:
+        """Each tensor that passes through DDR, and the most parts that a result may be stored in."""
         found = {}
         for step in self.program.steps:
             if isinstance(step, Move) and step.region:
                 tensor = step.region.tensor
-                shape = [self.reading.length(size) for size in tensor.shape]
+                shape, bits = [self.reading.length(size) for size in tensor.shape], tensor.dtype.bits
                 if tensor.role == "temporary":
-                    found[tensor.name] = ceil_div(math.prod(shape) * tensor.dtype.bits, 8)
+                    found[tensor.name] = Temporary(bits, ceil_div(math.prod(shape) * bits, 8))
                 if step.partial:
                     slices = workspace_shape(shape, tensor.dtype, self._most_results(tensor.name), step.path.block)
                     name = workspace_name(self.reading.analysis.kernel, tensor.name)
-                    found[name] = ceil_div(math.prod(slices) * tensor.dtype.bits, 8)
+                    found[name] = Temporary(bits, ceil_div(math.prod(slices) * bits, 8))
         return found
 
     def _most_results(self, tensor: str) -> Any:
@@ -274,3 +294,7 @@ class SymbolicBand:
                     coefficient *= int(value)
             coefficients[product] = coefficients.get(product, 0) + coefficient
         return coefficients
+
+
+def _stage_text(stage: Stage) -> str:
+    return " ".join(["cube" if stage.matrix else "vector", *(member.statement.name for member in stage.members)])

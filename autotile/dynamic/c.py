@@ -59,8 +59,10 @@ class CSource:
         self.sizes = {name: names.of("size", f"size_{name}") for name in self.launch.ranges.names}
         loops = (name for band in self.bands for name in band["tiles"])
         self.loops = {name: f"{self.macro}_{names.of('loop', f'LOOP_{name}')}" for name in loops}
-        buffers = (buffer["name"] for band in self.bands for buffer in band["buffers"])
+        buffers = (buffer["name"] for band in self.bands for buffer in (*band["buffers"], *band["rings"]))
         self.buffers = {name: f"{self.macro}_{names.of('buffer', f'BUFFER_{name}')}" for name in buffers}
+        stored = (name for key in range(len(tables.keys)) for name in tables.temporaries(key))
+        self.temporaries = {name: f"{self.macro}_{names.of('temporary', f'TEMPORARY_{name}')}" for name in stored}
         self.title = f"{MARK}: the tiling function of {comment(self.launch.title)}. */"
         self.title += "".join(f"\n/* {text} */" for text in self.launch.ranges.open.promises.sentences(comment))
         sizes = "".join(f"int64_t {size}, " for size in self.sizes.values())
@@ -96,10 +98,14 @@ enum {{{"".join(f"{nl}    {loop}," for loop in self.loops.values())}
 enum {{{"".join(f"{nl}    {buffer}," for buffer in self.buffers.values())}
     {macro}_BUFFERS
 }};
+enum {{{"".join(f"{nl}    {temporary}," for temporary in self.temporaries.values())}
+    {macro}_TEMPORARIES
+}};
 
 /* The entries of a loop or buffer that the band does not have are 0. */
 typedef struct {{
     int64_t cores, tiles_per_core, tiles_on_last_core;
+    int64_t ring_bytes; /* of each core, from the start of the workspace. A ring's offset is within those */
     struct {{
         int64_t tiles[{max(len(band["levels"]) for band in self.bands)}]; /* from the outermost level in */
         int64_t tail;     /* the length of the last outermost tile */
@@ -113,6 +119,9 @@ typedef struct {{
 typedef struct {{
     int64_t key, block_dim, workspace_bytes, band_count;
     {self.name}_band_t bands[{max(map(len, self.tables.keys))}];
+    struct {{
+        int64_t offset, bytes; /* both 0 if the key does not have it */
+    }} workspace[{max(len(self.temporaries), 1)}];
 }} {self.name}_t;
 
 /* Takes {ranges}. Where sizes of 0 leave nothing to run, it gives one core and no band.
@@ -128,10 +137,11 @@ typedef struct {{
 
     def source(self, header: str | None = None) -> str:
         """Return the C file. It includes `header` if that is given, and otherwise holds the header's text."""
-        tables, inputs = self.tables, {variable: place for place, variable in enumerate(self.launch.inputs)}
+        tables = self.tables
         fields = [len(recipe.fields) for recipe in tables.recipes]
         constants = {
-            "INPUTS": len(inputs),
+            "INPUTS": len(self.launch.inputs),
+            "TEMPORARIES": max(len(self.temporaries), 1),
             "STATE": max(len(places_of(recipe)) for recipe in tables.recipes),
             "FIELDS": max(*fields, 1),
             "KEEP": KEEP,
@@ -142,8 +152,7 @@ typedef struct {{
             "ROUNDS": ROUNDS,
         }
         functions = [function for number in range(len(tables.recipes)) for function in self._band(number)]
-        workspaces = {f"out[{key}]": tables.workspace(key) for key in range(len(tables.keys))}
-        functions.append(c_function("void workspace(const int64_t *x, int64_t *out)", workspaces, inputs))
+        functions.append(self._workspace())
         bands = "".join(
             f"\n    {{{fields[n]}, {{{', '.join(map(str, ends))}}}, propose{n}, squeeze{n}, price{n}, describe{n}}},"
             for n, ends in enumerate(tables.moves)
@@ -173,18 +182,29 @@ typedef struct {{
         ]
         return "\n\n".join(parts) + "\n"
 
+    def _workspace(self) -> str:
+        stores = {
+            f"out[{key}][{self.temporaries[name]}][{field}]": value
+            for key in range(len(self.tables.keys))
+            for name, place in self.tables.temporaries(key).items()
+            for field, value in enumerate(place)
+        }
+        head = "void workspace(const int64_t *x, int64_t out[KEYS][TEMPORARIES][2])"
+        inputs = {variable: place for place, variable in enumerate(self.launch.inputs)}
+        return c_function(head, stores or {"out[0][0][0]": 0}, inputs)
+
     def _band(self, number: int) -> Iterator[str]:
         recipe, band = self.tables.recipes[number], self.bands[number]
         places = places_of(recipe)
         for name, (result, stores) in routines(recipe).items():
             stored = {f"x[{places[variable]}]": value for variable, value in stores.items()}
             yield c_function(f"int64_t {name}{number}(int64_t *x)", stored, places, result)
-        out = {f"out->{name}": band[name] for name in ("cores", "tiles_per_core", "tiles_on_last_core")}
+        out = {f"out->{name}": band[name] for name in ("cores", "tiles_per_core", "tiles_on_last_core", "ring_bytes")}
         for loop, tiles in band["tiles"].items():
             fields = {f"tiles[{level}]": tile for level, tile in enumerate(tiles)}
             fields |= {"tail": band["tails"][loop], "split": band["split"].get(loop, 1)}
             out |= {f"out->loops[{self.loops[loop]}].{field}": value for field, value in fields.items()}
-        for buffer in band["buffers"]:
+        for buffer in (*band["buffers"], *band["rings"]):
             entry = f"out->buffers[{self.buffers[buffer['name']]}]"
             out |= {f"{entry}.{field}": buffer[field] for field in ("offset", "bytes", "copies")}
         yield c_function(f"void describe{number}(const int64_t *x, described_t *out)", out, places)

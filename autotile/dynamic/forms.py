@@ -88,6 +88,7 @@ class Substitution:
             band=self.band,
             granules=tuple(self.granules),
             buffers=tuple(structs.replace(buffer, dims=self._shape(buffer.dims)) for buffer in program.buffers),
+            rings=tuple(structs.replace(ring, dims=self._shape(ring.dims)) for ring in program.rings),
             steps=tuple(map(self._step, program.steps)),
             residence=residence(self.reading.analysis.kernel, self.reading.length),
         )

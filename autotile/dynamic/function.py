@@ -17,6 +17,7 @@ from autotile.ir import plan as plans
 from autotile.ir.kernel import Kernel
 from autotile.ir.mapping import BandMapping, Mapping
 from autotile.program.build import build
+from autotile.program.program import Program
 from autotile.program.rewriting import STAGE, STAGE_ALL, Rewritten
 from autotile.search.placing import place
 from autotile.search.planner import Planning
@@ -94,7 +95,9 @@ class TilingFunction:
             planning = place(build(kernel, launch.target, mapping), "cycles", addresses)
         except InputError:
             raise InputError(_READ_OTHERWISE) from None
-        plan = best_plans(planning, 1)[0]
+        plan, programs = best_plans(planning, 1)[0], (band.model.program for band in planning.bands)
+        if list(map(_outline, programs)) != [_outline(band.program) for band in bands]:
+            raise InputError(_READ_OTHERWISE)
         for given, band in zip(answer.bands, plan.numbered_bands, strict=True):
             room = {buffer.name: buffer.bytes for buffer in given.buffers}
             if band.extents != given.extents or any(buffer.bytes > room[buffer.name] for buffer in band.buffers):
@@ -127,6 +130,11 @@ class TilingFunction:
     def c_source(self, header: str | None = None) -> str:
         """Return the C file. It includes `header` if that is given, and otherwise holds the text of `c_header`."""
         return CSource(self._tables).source(header)
+
+
+def _outline(program: Program) -> object:
+    """An answer's lifetimes count these steps, and its tiles are whole granules along these loops."""
+    return [step.pipe for step in program.steps], program.band.named(program.matrix or ())
 
 
 def _filled_in(band: SymbolicBand, answer: Any, cores: int) -> BandMapping:

@@ -60,16 +60,22 @@ static void polish(const int64_t *totals, int64_t least, int64_t *x, best_t *bes
 
 static void answer(int key, const int64_t *x, const best_t *best, result_t *out)
 {
-    int64_t workspaces[KEYS];
+    int64_t places[KEYS][TEMPORARIES][2] = {{{0}}}, rings = 0;
     int i;
-    workspace(x, workspaces);
     out->key = key;
-    out->workspace_bytes = workspaces[key];
     out->band_count = keys[key][0];
     for (i = 0; i < keys[key][0]; i++) {
         const int number = keys[key][1 + i];
         bands[number].describe(best->state[number], &out->bands[i]);
         if (out->bands[i].cores > out->block_dim) out->block_dim = out->bands[i].cores;
+        if (out->bands[i].cores * out->bands[i].ring_bytes > rings) rings = out->bands[i].cores * out->bands[i].ring_bytes;
+    }
+    workspace(x, places);
+    out->workspace_bytes = rings;
+    for (i = 0; i < TEMPORARIES; i++) {
+        if (!places[key][i][1]) continue;
+        out->workspace[i].offset = rings + places[key][i][0];
+        out->workspace_bytes += out->workspace[i].bytes = places[key][i][1];
     }
 }
 

@@ -99,14 +99,17 @@ def _inputs(tables: Any, sizes: list[Any], cores: Any, ub_bytes: Any) -> list[in
 
 def _tiling(tables: Any, inputs: list[int]) -> Tiling:
     if _case(tables, inputs)[0] < 0:
-        return Tiling(key=0, block_dim=1, workspace_bytes=0, tiles={}, tails={}, split={}, buffers=[], bands=[])
+        nothing = Tiling(tiles={}, tails={}, split={}, buffers=[], bands=[])
+        return Tiling(nothing, key=0, block_dim=1, workspace_bytes=0, workspace={})
     key, states = _search(tables, inputs)
     bands = [Tiling(tables["bands"][number][3](x)) for number, x in zip(tables["keys"][key], states)]  # noqa: B905
     for band in bands:
         band["split"] = {loop: parts for loop, parts in band["split"].items() if parts > 1}
-        band["buffers"] = [Tiling(buffer) for buffer in band["buffers"]]
+        band.update({field: list(map(Tiling, band[field])) for field in ("buffers", "rings")})
     found = Tiling(key=key, block_dim=max(band["cores"] for band in bands))
-    found["workspace_bytes"] = tables["workspace"](inputs)[key]
+    rings, places = max(band["cores"] * band["ring_bytes"] for band in bands), tables["workspace"](inputs)[key]
+    found["workspace"] = {name: Tiling(offset=rings + offset, bytes=size) for name, (offset, size) in places.items()}
+    found["workspace_bytes"] = rings + sum(size for _, size in places.values())
     if len(bands) == 1:
         found.update(bands[0])
     found["bands"] = bands

@@ -39,7 +39,7 @@ def python_source(tables: Tables) -> str:
     ranges, bands = tables.launch.ranges, range(len(tables.recipes))
     search = inspect.getsource(launch)
     search = search[search.index("ROUNDS") :].replace("  # noqa: B905", "")
-    workspaces = [tables.workspace(key) for key in range(len(tables.keys))]
+    workspaces = [{name: list(at) for name, at in tables.temporaries(key).items()} for key in range(len(tables.keys))]
     inputs = {variable: place for place, variable in enumerate(tables.launch.inputs)}
     data = {
         "ranges": {name: (values[0], values[-1]) for name, values in ranges.ranges.items()},

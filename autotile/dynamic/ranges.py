@@ -35,7 +35,7 @@ class Ranges:
         self.builder = OpenBuilder(list(ranges), counting=True)
         self.open = load_kernel(source, sizes, self.builder)
         if not (read_again := self.builder.read_again):
-            raise InputError("only a loop nest can have a range for a size")
+            raise InputError("only a loop nest or tensor expressions can have a range for a size")
         self._read_again: Callable[..., Kernel] = read_again
         if strange := set(ranges).difference(self.builder.symbols):
             raise unknown("size", min(strange), [*self.builder.symbols, *self.open.sizes])

@@ -75,6 +75,17 @@ def description(band: SymbolicBand) -> dict[str, Any]:
         "outer": [loop.name for loop in program.band.outer],
         "dense": list(program.layout.dense_row),
         "buffers": _buffers(band),
+        "ring_bytes": band.ring_bytes,
+        "rings": [
+            {
+                "name": ring.name,
+                "shape": shape,
+                "bytes": size,
+                "copies": ring.copies,
+                "offset": end - size * ring.copies,
+            }
+            for ring, (shape, size, end) in zip(program.rings, band.rings, strict=True)
+        ],
     }
 
 

@@ -67,7 +67,8 @@ class BandPlan:
             "block_dim": of(ceil_div(band.jobs, band.waves)),
             "steps": [{"does": step.label, "unit": step.pipe} for step in self.program.steps],
             "buffers": list(self._buffers()),
-            "workspace": {name: of(size) for name, size in band.workspace.items()},
+            "workspace": {name: of(each.bytes) for name, each in band.temporaries.items()},
+            "ring_bytes": of(band.ring_bytes),
         }
 
     def _loop(self, k: int) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -49,9 +50,16 @@ class Tables(NamedTuple):
     moves: list[tuple[int, int, int]]  # each band's run of them: its start, its end, and its end for fewer cores
     least_ub_bytes: int
 
+    def temporaries(self, key: int) -> dict[str, tuple[Number, Number]]:
+        """Return each one's offset after the rings, and its bytes. The widest types come first, so all are aligned."""
+        found = {name: each for band in self.keys[key] for name, each in self.recipes[band].band.temporaries.items()}
+        names = sorted(found, key=lambda name: -found[name].bits)
+        offsets = itertools.accumulate((found[name].bytes for name in names), initial=0)
+        return {name: (offset, found[name].bytes) for name, offset in zip(names, offsets, strict=False)}
+
     def workspace(self, key: int) -> Number:
-        sizes = {name: size for band in self.keys[key] for name, size in self.recipes[band].band.workspace.items()}
-        return sum(sizes.values())
+        """The bytes of those."""
+        return sum(size for _, size in self.temporaries(key).values())
 
 
 def train(launch: Launch, solver: Solver) -> Tables:
@@ -105,7 +113,7 @@ def _train(launch: Launch, solver: Solver, most_keys: int) -> Tables:
     pool.refine(keys)
     seeds = max(pool.recipes[form].tries for key in keys for form in key)
     tables = _flattened(pool, keys, safe, divide(anchors.box, pool.homes, pool.excess, seeds))
-    counts = [*map(tables.workspace, range(len(keys))), *(recipe.band.jobs for recipe in tables.recipes)]
+    counts = [*map(tables.workspace, range(len(tables.keys))), *(recipe.band.jobs for recipe in tables.recipes)]
     if max(map(high, counts)) >= CAP:
         raise InputError("the ranges allow over 2^61 tiles or bytes of workspace; narrow them")
     return tables

@@ -51,11 +51,12 @@ def promised(source: object, promises: Promises) -> object:
     return Promised(read, promises) if promises else read
 
 
-def is_nest(source: object) -> bool:
-    """Whether what `promised` returned is a loop nest, the only kind of kernel whose sizes may be unknown."""
+def takes_ranges(source: object) -> bool:
+    """Whether what `promised` returned is a loop nest or tensor expressions, whose sizes may be unknown."""
     if isinstance(source, Promised):
-        return is_nest(source.source)
-    return isinstance(source, KernelFunction) or (isinstance(source, KernelText) and not is_json(source.text))
+        return takes_ranges(source.source)
+    written = isinstance(source, KernelFunction | te.Tensor | list | tuple)
+    return not is_json(source.text) if isinstance(source, KernelText) else written
 
 
 def shipped_kernels() -> dict[str, Path]:
@@ -83,9 +84,9 @@ def load_source(source: object, sizes: Mapping[str, int], builder: OpenBuilder |
         case KernelFunction():
             return source.read(sizes, builder), None
         case te.Tensor():
-            return read_tensors([source], sizes), None
+            return read_tensors([source], sizes, builder), None
         case list() | tuple() if source and all(isinstance(item, te.Tensor) for item in source):
-            return read_tensors(source, sizes), None
+            return read_tensors(source, sizes, builder), None
         case dict():
             from autotile.frontends.composite import read_composite
 

@@ -11,10 +11,11 @@ from msgspec import Struct
 from autotile.errors import InputError, check_known
 from autotile.frontends import tensor_expr as te
 from autotile.frontends.arithmetic import Arithmetic, Types
-from autotile.ir.affine import ZERO, constant, iterator
+from autotile.frontends.open_nest import FIRST_SYMBOL, OpenBuilder
+from autotile.ir.affine import ZERO, Affine, constant, iterator
 from autotile.ir.builder import KernelBuilder, unique
 from autotile.ir.conversions import converted
-from autotile.ir.dtypes import Kind, bool_
+from autotile.ir.dtypes import DType, Kind, bool_
 from autotile.ir.expr import (
     MAX_DEPTH,
     SHIFTS,
@@ -27,32 +28,45 @@ from autotile.ir.expr import (
     iterators,
     literal,
     loads,
-    number,
     replaced,
 )
-from autotile.ir.isl import box_text
+from autotile.ir.isl import set_text
 from autotile.ir.kernel import Kernel, Role, Tensor
+
+Size = int | Affine  # the latter in unknown sizes
 
 
 class Stage(Struct, frozen=True):
     loops: tuple[str, ...]
-    extents: tuple[int, ...]
+    extents: tuple[Size, ...]
     write: Load
     value: Expr
     reduction: str | None = None
     joins: bool = False  # it runs in the loops of the stage before it
 
+    @property
+    def lengths(self) -> list[int]:
+        """The extents, where all sizes are known."""
+        return [size if isinstance(size, int) else size.const for size in self.extents]
 
-def read_tensors(arguments: Sequence[te.Tensor], sizes: Mapping[str, int]) -> Kernel:
+
+def read_tensors(
+    arguments: Sequence[te.Tensor],
+    sizes: Mapping[str, int],
+    builder: OpenBuilder | None = None,
+    types: Types | None = None,
+) -> Kernel:
     """The computed ones are the outputs. If the arguments hold inputs too, they give the order of the parameters."""
     if not (outputs := [tensor for tensor in arguments if tensor.body is not None]):
         raise InputError(f"{arguments[-1].name} is a placeholder; pass the result of te.compute")
-    lowering = Lowering(sizes)
+    if builder:
+        builder.read_again = lambda more, *rest: read_tensors(arguments, {**sizes, **more}, *rest)
+    lowering = Lowering(sizes, builder, types)
     stages = lowering.lower(needed(arguments), outputs)
     check_known("size", sorted(sizes), lowering.sizes)
     listed = [lowering.names[tensor] for tensor in arguments if len(outputs) < len(arguments)]
     tensors = [lowering.tensors[name] for name in dict.fromkeys([*listed, *lowering.tensors])]
-    return assemble(outputs[-1].name, tensors, stages, lowering.sizes)
+    return assemble(outputs[-1].name, tensors, stages, lowering.sizes, builder)
 
 
 def needed(outputs: Sequence[te.Tensor]) -> list[te.Tensor]:
@@ -75,14 +89,23 @@ def needed(outputs: Sequence[te.Tensor]) -> list[te.Tensor]:
     return order
 
 
-def assemble(name: str, tensors: Iterable[Tensor], stages: Sequence[Stage], sizes: Mapping[str, int]) -> Kernel:
-    builder = KernelBuilder()
+def assemble(
+    name: str,
+    tensors: Iterable[Tensor],
+    stages: Sequence[Stage],
+    sizes: Mapping[str, int],
+    given: OpenBuilder | None = None,
+) -> Kernel:
+    builder = given or KernelBuilder()
     for tensor in tensors:
-        builder.declare(tensor)
+        if given and tensor.name in given.dimensions:
+            given.declare_open(tensor, given.dimensions[tensor.name])
+        else:
+            builder.declare(tensor)
     loop_ids = itertools.count()
     nest: list[int] = []
     for stage in stages:
-        domain = box_text([range(n) for n in stage.extents])
+        domain = _domain(stage.extents)
         nest = nest if stage.joins else [next(loop_ids) for _ in stage.loops]
         try:
             with builder.isl.limited():
@@ -92,19 +115,31 @@ def assemble(name: str, tensors: Iterable[Tensor], stages: Sequence[Stage], size
     return builder.kernel(name, sizes)
 
 
+def _domain(extents: Sequence[Size]) -> str:
+    return set_text(len(extents), (f"0 <= i{k} < {(ZERO + size).text()}" for k, size in enumerate(extents)))
+
+
 class Lowering:
-    def __init__(self, sizes: Mapping[str, int]) -> None:
-        self.given = sizes
+    def __init__(
+        self, sizes: Mapping[str, int], builder: OpenBuilder | None = None, types: Types | None = None
+    ) -> None:
+        """With a `builder`, sizes may be unknown."""
+        self.given, self.open, self.types = sizes, builder, types or Types()
         self.sizes: dict[str, int] = {}
         self.tensors: dict[str, Tensor] = {}
         self.names: dict[te.Tensor, str] = {}
         self._values: dict[int, Expr] = {}  # by id: nodes overload ==
-        self._builder = KernelBuilder()
+        self._builder, self.types.place = builder or KernelBuilder(), 0
         self._enter([])
 
-    def _enter(self, extents: Sequence[int]) -> None:
-        domain = box_text([range(n) for n in extents])
-        self._arithmetic = Arithmetic(self._builder, len(extents), domain, Types())
+    def _enter(self, extents: Sequence[Size]) -> None:
+        self._arithmetic = Arithmetic(self._builder, len(extents), _domain(extents), self.types)
+
+    def _declare(self, name: str, dtype: DType, shape: Sequence[Size], role: Role, fractal: bool = False) -> None:
+        known = tuple(size if isinstance(size, int) else 0 for size in shape)
+        self.tensors[name] = Tensor(name, dtype, known, role, fractal)
+        if self.open and known != tuple(shape):
+            self.open.dimensions[name] = [ZERO + size for size in shape]
 
     def lower(self, tensors: Sequence[te.Tensor], outputs: Iterable[te.Tensor]) -> list[Stage]:
         results = {tensor.storage for tensor in outputs}
@@ -114,8 +149,7 @@ class Lowering:
             # Default names repeat by the thousand, so count them rather than search from 1 each time.
             count = taken[tensor.name] = taken.get(tensor.name, -1) + 1
             name = self.names[tensor] = unique(f"{tensor.name}_{count}" if count else tensor.name, self.tensors)
-            shape = tuple(self._integer(size) for size in tensor.shape)
-            self.tensors[name] = Tensor(name, tensor.type, shape, role, tensor.fractal)
+            self._declare(name, tensor.type, list(map(self._size, tensor.shape)), role, tensor.fractal)
         stages: list[Stage] = []
         for tensor in tensors:
             try:
@@ -133,12 +167,12 @@ class Lowering:
         self._values = {}
         self._enter([])
         loops: list[str] = []
-        extents: list[int] = []
+        extents: list[Size] = []
         for position, axis in enumerate(kept + reduced):
-            start = self._integer(axis.start)
+            start = self._size(axis.start)
             self._values[id(axis)] = iterator(position) + start
             loops.append(unique(axis.name, set(loops)))
-            extents.append(self._integer(axis.stop) - start)
+            extents.append(_plain(ZERO + self._size(axis.stop) - start))
         self._enter(extents)
         subscripts = tuple(ZERO if axis is None else self._values[id(axis)] for axis in tensor.axes)
         write = Load(self.names[tensor.storage], subscripts, tensor.type)
@@ -149,7 +183,7 @@ class Lowering:
             starts = body.args[1:] or [te.node(identity(op, tensor.type))]
         totals = [Load(self.names[each], subscripts, each.type) for each in tensor.siblings] or [write]
         for total, value in zip(totals, (self._value(each, 0) for each in starts), strict=False):
-            if any(k >= len(kept) for k in iterators(value)):
+            if any(len(kept) <= k < FIRST_SYMBOL for k in iterators(value)):
                 raise InputError("what a reduction starts from cannot depend on its axes")
             yield outer(total, value)
         if tensor.siblings:
@@ -158,7 +192,7 @@ class Lowering:
         else:
             yield inner(write, self._value(body.args[0] if op else body, 0), op)
 
-    def _folded(self, fold: te.Fold, totals: Sequence[Load], extents: Sequence[int]) -> Iterator[tuple[Load, Expr]]:
+    def _folded(self, fold: te.Fold, totals: Sequence[Load], extents: Sequence[Size]) -> Iterator[tuple[Load, Expr]]:
         """Yield the assignments of one step, in an order in which each sees the totals from before that step."""
         self._values |= {id(node): total for node, total in zip(fold.totals, totals, strict=True)}
         left = {total: self._value(step, 0) for total, step in zip(totals, fold.steps, strict=True)}
@@ -169,15 +203,15 @@ class Lowering:
                 continue
             read = next(t for t in left if any(t in loads(step) for other, step in left.items() if other != t))
             name = unique(f"{read.tensor}_before", self.tensors)
-            self.tensors[name] = Tensor(name, read.dtype, tuple(extents), "temporary")
+            self._declare(name, read.dtype, extents, "temporary")
             yield (before := Load(name, tuple(map(iterator, range(len(extents)))), read.dtype)), read
             left = {each: replaced(step, {read: before}) for each, step in left.items()}
 
-    def _integer(self, size: object) -> int:
-        value = size if type(size) is int else number(self._evaluate(te.node(size), 0))
-        if not isinstance(value, int):
+    def _size(self, size: object) -> Size:
+        value = constant(size) if type(size) is int else self._evaluate(te.node(size), 0)
+        if not isinstance(value, Affine) or any(k < FIRST_SYMBOL for k in value.iterators):
             raise InputError("a size is an integer, or made of te.var")
-        return value
+        return _plain(value)
 
     def _value(self, node: te.Node, depth: int) -> Expr:
         if depth > MAX_DEPTH:
@@ -194,6 +228,8 @@ class Lowering:
             case "literal":
                 return literal(node.item)
             case "size":
+                if self.open and (node.item in self.open.unknown or node.item not in self.given):
+                    return self.open.symbol(node.item)
                 if node.item not in self.given:
                     raise InputError(f"{node.item} has no value; pass sizes={{{node.item!r}: ...}}")
                 return literal(self.sizes.setdefault(node.item, self.given[node.item]))
@@ -215,3 +251,7 @@ class Lowering:
 
 def _subscript(index: Expr) -> Expr:
     return constant(int(index.value)) if isinstance(index, Const) and index.dtype.kind is Kind.INT else index
+
+
+def _plain(size: Affine) -> Size:
+    return size if size.terms else size.const

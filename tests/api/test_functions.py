@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import autotile
-from autotile import InputError, te
+from autotile import InputError
 from autotile.api.emitting import FORMATS
 from tests.samples import COMPOSITE
 
@@ -178,10 +178,9 @@ def test_source_text_is_taken_wherever_a_path_is(write):
         autotile.tile(ROWS.replace("* X", "* Z"))
 
 
-def test_a_range_needs_a_nest():
-    A = te.placeholder((te.var("n"), 128), name="A")
-    with pytest.raises(InputError, match="only a loop nest can have a range"):
-        autotile.tiling_function(te.compute(A.shape, lambda i, j: A[i, j] * 2, name="B"), sizes={"n": (1, 4096)})
+def test_a_composite_takes_no_range():
+    with pytest.raises(InputError, match="only a loop nest or tensor expressions can have a range"):
+        autotile.tiling_function(COMPOSITE, sizes={"n": (1, 4096)})
 
 
 def test_a_target_from_a_dict_is_that_of_its_file(write):

@@ -15,6 +15,7 @@ import pytest
 import sympy
 
 import autotile
+from autotile import te
 from autotile.api.function_trials import trials
 from autotile.check.execution import execute
 from autotile.check.verification import check_rules, verify
@@ -59,6 +60,7 @@ def checked(function, simulate=False, **arguments):
         )
         for ours, theirs in zip(given.buffers, band.buffers, strict=True):
             assert (ours.offset, ours.copies) == (theirs.offset, theirs.copies) and ours.bytes >= theirs.bytes
+        assert [(r.name, r.offset, r.bytes) for r in given.rings] == [(r.name, r.offset, r.bytes) for r in band.rings]
     return plan, program
 
 
@@ -93,6 +95,35 @@ def test_answers_pass_the_checker_come_near_the_ilp_and_are_the_same_in_c(kernel
         calls = [(size, 0, 0) for size in sizes] + [(5, -1, 0), (5, 0, -1), (5, 1 << 62, 1 << 62)]
         calls += [(size, draw.randint(1, 50), 1 << draw.randint(0, 18)) for size in sizes]
         assert in_c(function, calls, tmp_path) == in_python(function, calls)
+
+
+def test_attention_gets_mixed_bands_with_their_rings(tmp_path):
+    fixed = {"H": 4, "D": 32}
+    function = autotile.tiling_function("flash_attention", sizes=fixed | {"S": (1, 4096)})
+    for size in (70, 1000, 4096):
+        plan, _ = checked(function, simulate=size < 100, S=size)
+        assert (
+            plan.bands[0].stages
+            and plan.cycles <= 1.15 * autotile.tile("flash_attention", sizes=fixed | {"S": size}).cycles
+        )
+    calls = [(size, 0, 0) for size in range(1, 4096, 97)]
+    assert not shutil.which("cc") or in_c(function, calls, tmp_path) == in_python(function, calls)
+
+
+def test_tensor_expressions_take_ranges_and_their_temporaries_get_places(tmp_path):
+    n = te.var("n")
+    X, k = te.placeholder((n, 200), "float16", name="X"), te.reduce_axis((0, n), name="k")
+    half = te.compute((n, 200), lambda i, j: te.exp(X[i, j]), name="half")
+    total = te.compute((200,), lambda j: te.sum(half[k, j].astype("float32"), axis=k), name="total")
+    Y = te.compute((n, 200), lambda i, j: half[i, j].astype("float32") * n / total[j], name="Y")
+    function = autotile.tiling_function([X, Y], sizes={"n": (0, 100_000)}, split="none", cut="S1,S3")
+    for size in (1, 333, 100_000):
+        _, lowered = checked(function, simulate=size < 1000, n=size)
+        places = {name: (place.offset, place.bytes) for name, place in function(n=size).workspace.items()}
+        assert places == {"total": (0, 800), "half": (800, 400 * size)}
+        assert {name: offset for name, (offset, _) in places.items()} == lowered.program.workspace
+    calls = [(size, 0, 0) for size in (0, 1, 77, 99_999)]
+    assert not shutil.which("cc") or in_c(function, calls, tmp_path) == in_python(function, calls)
 
 
 def test_a_new_token_count_needs_no_solver(cli, tmp_path):
