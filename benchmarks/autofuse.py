@@ -39,6 +39,8 @@ def _case(recipe: Recipe, number: int, state: int) -> tuple[list[str], str]:
         values |= dict.fromkeys(band.point[k], unknown(k))
         if k in deep:
             values[band.point[k][0]] = larger(unknown(k), values[band.point[k][1]])
+    tiles = (own for levels in band.point[: len(band.loops)] for own in levels if own in band.variables)
+    values |= {own: own.low for own in tiles if own not in values}  # the inner tiles of a loop that stays whole
     trips = dict(
         zip(recipe.dealt, evaluate([program.tiles(k).value(band.point) for k in recipe.dealt], values), strict=True)
     )

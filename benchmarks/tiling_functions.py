@@ -31,8 +31,10 @@ RANGES = {
     "layer_norm": {"T": 65536, "D": 16384},
     "scale_tokens": {"T": 70000, "D": 16384},
     "matmul": {"M": 65536, "N": 16384, "K": 16384},
+    "flash_attention": {"S": 8192},
+    "grouped": {"M": 16384},
 }
-MEDIAN, WORST, KEYS, SLOWER = 1.02, 1.15, 8, 3
+MEDIAN, WORST, KEYS, SLOWER = 1.02, 1.15, 8, 2
 _PRIMES = (2, 3, 7, 13, 17, 31, 47, 97, 127, 257, 509, 1021, 2053, 4093, 8191, 16381, 32749, 65521)
 _EDGES = (15, 16, 17, 23, 24, 25, 47, 48, 49, 255, 256, 1024)
 _SIMULATED = 25  # one in so many

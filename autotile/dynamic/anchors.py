@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 from autotile.dynamic.band import Launch, SymbolicBand
@@ -12,9 +13,11 @@ from autotile.dynamic.forms import Form, Key, Reading
 from autotile.dynamic.sampling import Sizes, sample
 from autotile.dynamic.seeds import Recipe, Seed
 from autotile.errors import Error, Infeasible
+from autotile.ir.kernel import Kernel
 from autotile.ir.space import PLAIN, Space
 from autotile.model.block_stores import store_cuts
 from autotile.program.respelling import respelled
+from autotile.program.rewriting import ATOMIC_PRODUCTS, PAGES
 from autotile.report.band_names import sizes_text
 from autotile.report.diagnosis import explained
 from autotile.search.planner import Planning, plan_kernel
@@ -25,6 +28,9 @@ from autotile.search.stagings import USUAL, analyse
 _ANCHORS = (48, 200, 400)  # for one range, for two, and for more
 _ON_CUBE = 100  # at most. Each takes longer there, and more gain nothing
 _WITH_ONES = ("drop_unit_loops",)  # so that a product with a vector may leave the cube
+_AT_ANY_SIZE = ((PAGES,), ("group_sums", "groups_first"), ("running_maxima",))
+
+_Subsets = list[tuple[str, ...]]  # of the sizes that are 1
 
 
 class Candidate(NamedTuple):
@@ -108,18 +114,29 @@ class Anchors:
         # A loop of one iteration leaves the buffers, so a key for just that case may do far better.
         subsets = [subset for n in range(len(ones) + 1) for subset in itertools.combinations(ones, n)]
         keys = self._nominated(sizes, planning, subsets, ())
+        for spelling in self.spellings:
+            self._try(sizes, kernel, space, spelling, subsets, planning.figure)
         if ones and respelled(kernel, _WITH_ONES).rewrites:
-            with suppress(Error):
-                analysis = analyse(kernel, planning.target, USUAL.union(_WITH_ONES))
-                better = plan_kernel(
-                    kernel, planning.target, space, self.solver, analysis=analysis, most=planning.figure
-                )
-                self._nominated(sizes, better, subsets[1:], _WITH_ONES)
+            self._try(sizes, kernel, space, _WITH_ONES, subsets[1:], planning.figure)
         return keys[0]
 
-    def _nominated(
-        self, sizes: Sizes, planning: Planning, subsets: list[tuple[str, ...]], spelling: tuple[str, ...]
-    ) -> list[Key]:
+    @cached_property
+    def spellings(self) -> list[tuple[str, ...]]:
+        """Those rewrites that hold at every size, and change this kernel."""
+        kernel, target = self.launch.ranges.read(self._named(tuple(side[-1] for side in self.box))), self.launch.target
+        tried = [*_AT_ANY_SIZE, *([(ATOMIC_PRODUCTS,)] if self.launch.space.pins.split_reductions else [])]
+        return [each for each in tried if set(each) & set(analyse(kernel, target, USUAL.union(each)).rewrites)]
+
+    def _try(
+        self, sizes: Sizes, kernel: Kernel, space: Space, spelling: tuple[str, ...], subsets: _Subsets, most: int
+    ) -> None:
+        """Nominate the keys of another spelling, if that costs at `most` so much."""
+        with suppress(Error):
+            analysis = analyse(kernel, target := self.launch.target, USUAL.union(spelling))
+            planning = plan_kernel(kernel, target, space, self.solver, analysis=analysis, most=most)
+            self._nominated(sizes, planning, subsets, spelling)
+
+    def _nominated(self, sizes: Sizes, planning: Planning, subsets: _Subsets, spelling: tuple[str, ...]) -> list[Key]:
         solutions = [band.solutions[0] for band in planning.bands]
         programs = list(enumerate(solution.model.program for solution in solutions))
         keys = [tuple(Form.of(program, n, ones, spelling) for n, program in programs) for ones in subsets]

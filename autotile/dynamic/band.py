@@ -109,6 +109,7 @@ class SymbolicBand:
         stores = [(step.region.tensor.name, step) for step in program.steps if isinstance(step, Move) and step.region]
         sides = (side for side, merged in zip(program.sides, layout.merged, strict=True) if merged)
         said = {
+            "rewritten by": self.form.spelling,
             "statements": mapping.statements,
             "for each": [loop.name for loop in program.band.outer],
             "order": mapping.order,
@@ -117,6 +118,7 @@ class SymbolicBand:
             "one side of the matrix": [" x ".join(self.loops[k].name for k in side) for side in sides],
             "dense row": layout.dense_row,
             "a row at a time along": [self.loops[k].name for k in sorted(program.single)],
+            "ragged, with jobs dealt to the cores in turn": [loop.name for loop in self.loops if loop.ragged],
             "dealt in parts": list(mapping.parts),
             "parts combined in DDR": [f"{name} by {store.combines}" for name, store in stores if store.combines],
             "with several parts, all cores first run": [member.statement.name for member in program.fills],
@@ -207,7 +209,15 @@ class SymbolicBand:
 
     @cached_property
     def jobs(self) -> Any:
-        return math.prod(self.program.trips(pair).value(self.point) for pair in self.program.jobs)
+        """With a ragged loop, for an even spread."""
+        return math.prod(self.program.trips(pair, sampled=True).value(self.point) for pair in self.program.jobs)
+
+    @cached_property
+    def working_cores(self) -> Any:
+        """With a ragged loop, as many as any spread could keep busy."""
+        if not self.program.takes_turns:
+            return ceil_div(self.jobs, self.waves)
+        return smaller(math.prod(self.program.trips(pair).value(self.point) for pair in self.program.jobs), self.cores)
 
     @cached_property
     def waves(self) -> Any:

@@ -10,10 +10,10 @@ from msgspec import Struct, structs
 
 from autotile.dynamic.ranges import Ranges
 from autotile.errors import Infeasible, InputError
-from autotile.ir.formula import Number
+from autotile.ir.formula import Number, ceil_div
 from autotile.ir.mapping import BandMapping
 from autotile.ir.residence import residence
-from autotile.polyhedral.band import Loop
+from autotile.polyhedral.band import Lengths, Loop
 from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.regions import Box
 from autotile.program.build import builder_for, checked_program
@@ -31,7 +31,7 @@ class Form(Struct, frozen=True, cache_hash=True):
     ones: tuple[str, ...]  # it serves only where these sizes are 1
     index: int
     mapping: BandMapping  # with its numbers open
-    spelling: tuple[str, ...] = ()  # the rewrites that those sizes allow
+    spelling: tuple[str, ...] = ()  # its rewrites, besides the usual ones
 
     @staticmethod
     def of(program: Program, index: int, ones: tuple[str, ...], spelling: tuple[str, ...]) -> Form:
@@ -94,7 +94,15 @@ class Substitution:
         )
 
     def _loops(self, loops: Iterable[Loop]) -> tuple[Loop, ...]:
-        return tuple(structs.replace(loop, extent=self.reading.length(loop.extent)) for loop in loops)
+        return tuple(map(self._loop, loops))
+
+    def _loop(self, loop: Loop) -> Loop:
+        """A ragged loop is costed for an even spread, as at a fixed size."""
+        extent = self.reading.length(loop.extent)
+        if not (lengths := loop.lengths):
+            return structs.replace(loop, extent=extent)
+        length = ceil_div(extent, ceil_div(loop.extent, max(lengths.longest, 1)))
+        return structs.replace(loop, extent=extent, lengths=Lengths(((length, lengths.groups),)))
 
     def _span(self, span: Span) -> Span:
         size: Number

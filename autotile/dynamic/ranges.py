@@ -47,6 +47,7 @@ class Ranges:
         self.running = {name: range(max(values.start, 1), values.stop) for name, values in ranges.items()}
         self.allowed = self._where({name: (values[0], values[-1]) for name, values in self.running.items()})
         self._check_bounds()
+        self._check_groups()
         self.lengths = list(dict.fromkeys(self._lengths()))
 
         # One kernel serves all sizes, so each operation has the widest type that any end of the ranges needs.
@@ -129,6 +130,16 @@ class Ranges:
             if not outside.is_disjoint(self.allowed):
                 cause = f"{self._show(statement, access)} is out of bounds at {self._example(outside)}"
                 raise InputError(cause + ("; start the range at 1" if self.zeros else ""), statement.position)
+
+    def _check_groups(self) -> None:
+        """A ragged loop is costed group by group, so their number must be known."""
+        for statement in self.open.statements:
+            points = self.isl.set(statement.domain)
+            for bound in statement.ragged:
+                lengths = (self._rising(loop_range(points, k)[1], "the number of groups") for k in bound.groups)
+                if any(load.tensor in self.builder.dimensions for load in bound.reads) or any(n.terms for n in lengths):
+                    cause = f"the ragged loop {statement.loops[bound.loop]} needs a fixed number of groups"
+                    raise InputError(f"{cause}; give the most, and leave the spare ones empty", statement.position)
 
     def _lengths(self) -> Iterator[Affine]:
         """Yield the extent of every loop and dimension, in terms of the symbols."""

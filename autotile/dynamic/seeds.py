@@ -71,7 +71,7 @@ class Recipe:
 
     def _outer(self, k: int, count: Any) -> tuple[Any, Any]:
         """Return a loop's outer tile and its factor of the jobs. `count` is its parts, or else its fewest trips."""
-        band, extent = self.band, self.band.loops[k].extent
+        band, extent = self.band, self.program.trips((k, 0), sampled=True).extent
         tile: Any = band.point[k][0]
         if k in self.free:
             cap, shared = self._get("cap", k, 0), k in self.program.shared
@@ -191,7 +191,8 @@ class Recipe:
         tile, trips, count = {}, {}, {}
         for k, loop in enumerate(self.band.loops):
             place = places[loop.name]
-            tile[k], trips[k] = point[place][0], int(model.program.tiles(place).value(point))
+            tile[k] = point[place][0]
+            trips[k] = ceil_div(model.program.trips((place, 0), sampled=True).extent, tile[k])
             count[k] = trips[k] if loop.kind == "parallel" else 1
             count[k] = common["parts", k] = point[len(places) + place][0] if place in model.program.shared else count[k]
             common["multiple", k] = math.gcd(tile[k], 256) if trips[k] > 1 else 1

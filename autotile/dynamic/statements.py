@@ -8,7 +8,7 @@ from typing import Any
 
 from autotile.dynamic.band import SymbolicBand
 from autotile.dynamic.seeds import Recipe
-from autotile.ir.formula import Formula, Number, ceil_div, equal, evaluate, nodes, where
+from autotile.ir.formula import Formula, Number, equal, evaluate, nodes, where
 from autotile.program.hoisting import loads
 
 _LONGEST = 80  # characters of an expression that is written where it is used
@@ -67,12 +67,13 @@ def description(band: SymbolicBand) -> dict[str, Any]:
         "levels": list(program.levels),
         "extents": {loop.name: loop.extent for loop in band.loops},
         "order": list(band.form.mapping.order),
-        "cores": ceil_div(band.jobs, band.waves),
+        "cores": band.working_cores,
         "split": {names[pair[0]]: program.trips(pair).value(point) for pair in sorted(program.jobs)},
         "tiles_per_core": band.waves,
         "tiles_on_last_core": (band.jobs - 1) % band.waves + 1,
         "statements": list(band.form.mapping.statements),
         "outer": [loop.name for loop in program.band.outer],
+        "ragged": [loop.name for loop in band.loops if loop.ragged],
         "dense": list(program.layout.dense_row),
         "buffers": _buffers(band),
         "ring_bytes": band.ring_bytes,

@@ -11,7 +11,7 @@ import sympy
 from autotile.dynamic.band import SymbolicBand
 from autotile.dynamic.expressions import Expressions, definitions
 from autotile.dynamic.training import Tables
-from autotile.ir.formula import Formula, Number, ceil_div, evaluate, smaller
+from autotile.ir.formula import Formula, Number, evaluate, smaller
 from autotile.model.algebra import Poly
 from autotile.program.hoisting import loads
 from autotile.program.program import Buffer, Move
@@ -64,7 +64,7 @@ class BandPlan:
             "merged": [self.names[k] for k, _ in self.program.jobs],
             "jobs": of(band.jobs),
             "tiles_per_core": of(band.waves),
-            "block_dim": of(ceil_div(band.jobs, band.waves)),
+            "block_dim": of(band.working_cores),
             "steps": [{"does": step.label, "unit": step.pipe} for step in self.program.steps],
             "buffers": list(self._buffers()),
             "workspace": {name: of(each.bytes) for name, each in band.temporaries.items()},

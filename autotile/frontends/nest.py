@@ -155,7 +155,7 @@ class _Reader:
             self.builder.declare_open(tensor, [*(constant(n) if n else None for n in extents), *shape])
         else:
             self.builder.declare(tensor)
-        return Variable(tensor, private)
+        return Variable(tensor, private, tuple(shape))
 
     def block(self, body: list[ast.stmt], context: _Context) -> None:
         defined = len(self.scope.names)
@@ -245,8 +245,6 @@ class _Reader:
         counter, ragged = iterator(len(context.loops)), context.ragged
         if isinstance(start, Affine) and isinstance(stop, Affine):
             self.scope.names[name], limits = self.affine_range(counter, start, stop, step)
-        elif isinstance(self.builder, OpenBuilder) and self.builder.unknown:
-            raise InputError("a kernel with a ragged loop takes fixed sizes, and its plan then fits any contents")
         elif step != 1:
             raise InputError("the step of a ragged loop is 1")
         else:
@@ -281,6 +279,8 @@ class _Reader:
             raise InputError(
                 f"nothing limits the ragged loop {name}: some tensor of known size needs it as a subscript"
             )
+        if isinstance(self.builder, OpenBuilder) and self.builder.unknown:
+            return limit
         if not (box := self.builder.box(set_text(depth + 1, [*box_constraints([range(1)] * depth), limit]))):
             if self.builder.has_empty:
                 return f"0 <= i{depth} < 0"

@@ -59,10 +59,10 @@ def hull(scope: Scope, body: Sequence[ast.AST], counter: Affine) -> str | None:
                 branches.extend(arm if isinstance(arm, list) else [arm] for arm in (node.body, node.orelse))
                 return visit(test)
             case ast.Subscript(ast.Name(tensor)) if isinstance(variable := scope.names.get(tensor), Variable):
-                for index, size in zip(indices(node), variable.tensor.shape[len(variable.private) :], strict=False):
-                    form = _form(scope, index) if size or not scope.symbol else None  # an unknown size is 0
+                for index, size in zip(indices(node), variable.shape, strict=False):
+                    form = _form(scope, index) if scope.unknown or not size.terms else None
                     if form and form.iterators == counter.iterators:
-                        always[f"0 <= {form.text()} < {size}"] = None
+                        always[f"0 <= {form.text()} < {size.text()}"] = None
         for child in ast.iter_child_nodes(node):
             visit(child)
 

@@ -54,6 +54,7 @@ _CONSTANTS = ("inf", "pi", "e")  # of math, or of NumPy or torch
 class Variable(Struct, frozen=True):
     tensor: Tensor
     private: tuple[Affine, ...]  # leading subscripts that the source does not write
+    shape: tuple[Affine, ...]  # as it was declared
 
 
 class Scope:

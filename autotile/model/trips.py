@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from autotile.ir.formula import ceil_div, larger
+from autotile.ir.formula import ceil_div, larger, smaller
 from autotile.model.algebra import ONE, Poly, Terms, product
 from autotile.polyhedral.band import Lengths
 from autotile.polyhedral.strips import Strip
@@ -132,7 +132,7 @@ def expected_extents(program: Program, loops: Iterable[int]) -> list[Any]:
         if not loop.ragged or not loop.lengths:
             return loop.extent
         apart = math.prod(program.band.loops[g].extent for g in loop.ragged.groups & spanned)
-        rows = ceil_div(loop.lengths.total, apart) if loop.ragged.start else math.ceil(loop.mean_extent)
-        return min(max(rows, 1), loop.extent)
+        rows = ceil_div(loop.lengths.total, apart if loop.ragged.start else loop.lengths.groups)
+        return smaller(larger(rows, 1), loop.extent)
 
     return [extent(k) for k in range(len(program.band.loops))]

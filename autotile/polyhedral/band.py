@@ -33,7 +33,7 @@ class Lengths(Struct, frozen=True, cache_hash=True):
     @property
     def busy(self) -> int:
         """The groups that are not empty."""
-        return sum(count for length, count in self.counts if length)
+        return sum(count for length, count in self.counts if length != 0)
 
     @property
     def total(self) -> int:

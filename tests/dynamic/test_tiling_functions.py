@@ -110,6 +110,17 @@ def test_attention_gets_mixed_bands_with_their_rings(tmp_path):
     assert not shutil.which("cc") or in_c(function, calls, tmp_path) == in_python(function, calls)
 
 
+def test_a_ragged_loop_takes_a_range_for_its_rows():
+    fixed = {"N": 256, "K": 128}
+    function = autotile.tiling_function("grouped", sizes=fixed | {"M": (0, 8192)})
+    for size in (13, 300, 8192):
+        planning, plan = function.planned(M=size)
+        checks = verify(lower(planning, plan), plan)
+        assert not any(own.faults for own in checks) and function(M=size).ragged == ["m"]
+        assert (function(M=size).block_dim, function(M=size).tiles) == (plan.bands[0].cores, plan.bands[0].tiles)
+        assert plan.cycles <= 1.15 * autotile.tile("grouped", sizes=fixed | {"M": size}).cycles
+
+
 def test_tensor_expressions_take_ranges_and_their_temporaries_get_places(tmp_path):
     n = te.var("n")
     X, k = te.placeholder((n, 200), "float16", name="X"), te.reduce_axis((0, n), name="k")

@@ -185,8 +185,8 @@ def test_a_group_is_one_tile(cli):
     assert result.status == 1 and "a ragged bound depends on it" in result.err
 
 
-def test_a_range_of_sizes_is_refused(cli):
-    assert "takes fixed sizes" in cli("tile", "grouped", "-D", "M=1..4096").err
+def test_the_number_of_groups_takes_no_range(cli):
+    assert "needs a fixed number of groups" in cli("tile", "grouped", "-D", "G=1..64").err
 
 
 def test_repeated_slots_keep_their_order_or_are_refused(cli, tmp_path):
