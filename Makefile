@@ -27,6 +27,7 @@ triton: .venv/installed .triton/installed
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.planning
+	$(BIN)/python -m benchmarks.against 24f2425
 	$(BIN)/python -m benchmarks.ilp
 	$(BIN)/python -m benchmarks.production
 	$(BIN)/python -m benchmarks.spellings

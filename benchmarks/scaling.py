@@ -84,7 +84,7 @@ def cold_starts(peaks: list[float]) -> Iterator[Row]:
     for arguments in ("matmul_cast", "matmul -D M=4096 -D N=4096 -D K=4096", "softmax"):
         command = [sys.executable, "-m", "autotile", "tile", *arguments.split()]
         before, after = fastest([bare, partial(run, command, peaks)], 9)
-        yield f"cold `tile {arguments}` over a bare import", before, after, 2.5
+        yield f"cold `tile {arguments}` over a bare import", before, after, 2
 
 
 def main() -> None:
@@ -93,8 +93,8 @@ def main() -> None:
         rows = [*cold_starts(peaks), *growth(Path(folder))]  # cold first: a child's peak starts at its parent's
     cells = ([what, f"{a * 1e3:.0f}", f"{b * 1e3:.0f}", f"{b / a:.2f}", str(most)] for what, a, b, most in rows)
     print("\n".join(table(["", ">base ms", ">ms", ">ratio", ">target"], cells)))
-    print(f"peak memory of a cold run: {max(peaks):.0f} MB (target 300)")
-    sys.exit(max(peaks) >= 300 or any(after > most * before for _, before, after, most in rows))
+    print(f"peak memory of a cold run: {max(peaks):.0f} MB (target 150)")
+    sys.exit(max(peaks) >= 150 or any(after > most * before for _, before, after, most in rows))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ runs the source's loop for itself.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from msgspec import structs
@@ -31,13 +31,27 @@ _LONGEST_BLOCK = 128  # so that a tile holds enough blocks to fill the vector un
 def with_blocked_scans(kernel: Kernel) -> Kernel:
     """The scan of the blocks' totals is cut in turn, if it is long."""
     tried: set[str] = set()
-    while step := next((s for s in kernel.statements if s.name not in tried and _may_scan(s)), None):
-        tried.add(step.name)
-        with suppress(InputError):
-            running = _with_running_total(kernel, kernel.statements.index(step))
-            index = next(n for n, statement in enumerate(running.statements) if statement.name == step.name)
-            kernel = _blocked(running, index) or kernel
+    while names := [name for name in _read_on_the_way(kernel) if name not in tried]:
+        tried.update(names)
+        for name in names:
+            with suppress(InputError):
+                running = _with_running_total(kernel, _number(kernel, name))
+                kernel = _blocked(running, _number(running, name)) or kernel
     return kernel
+
+
+def _number(kernel: Kernel, name: str) -> int:
+    if (index := next((n for n, statement in enumerate(kernel.statements) if statement.name == name), None)) is None:
+        raise InputError(f"{name} is gone")
+    return index
+
+
+def _read_on_the_way(kernel: Kernel) -> Iterator[str]:
+    """Yield the steps whose result is read inside the loop that they may scan."""
+    read = {(name, loop) for statement in kernel.statements for name in statement.inputs for loop in statement.nest}
+    for step in filter(_may_scan, kernel.statements):
+        if step.write.tensor in step.inputs or (step.write.tensor, step.nest[max(step.reduced)]) in read:
+            yield step.name
 
 
 def _may_scan(step: Statement) -> bool:
