@@ -165,7 +165,7 @@ def _compared(a: Number, b: Number) -> Number:
 
 
 def _open(*values: object) -> bool:
-    return any(isinstance(value, Formula) for value in values)
+    return Formula in map(type, values)
 
 
 def ceil_div(a: Any, b: Any) -> Any:
@@ -186,8 +186,8 @@ def equal(a: Any, b: Any) -> Any:
 
 def smaller(a: Any, b: Any) -> Any:
     if isinstance(a, int) and isinstance(b, int):
-        return min(a, b)
-    if not _open(a, b):
+        return a if a < b else b
+    if type(a) is not Formula and type(b) is not Formula:
         return np.minimum(a, b)
     if _at_most(a, b) or _at_most(b, a):
         return a if _at_most(a, b) else b

@@ -10,10 +10,11 @@ isl's allocations and pivots. They are counted and not timed, so that every mach
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, TypeVar
 
 import islpy as isl
@@ -29,6 +30,7 @@ _MAX_DIVISION_STEPS, _MAX_DIVISIONS = 15_000, 2
 _MOST_MAPS = 512  # that a thread keeps between kernels
 SET, IN, OUT, PARAM, DIV = (getattr(isl.dim_type, n) for n in ("set", "in_", "out", "param", "div"))
 
+_BOUNDS = re.compile(r"\((?:i\d+ >= (-?\d+) and|(-?\d+) <=) i\d+ < (-?\d+)\)")
 _Answer = TypeVar("_Answer")
 _Parsed = TypeVar("_Parsed", isl.Set, isl.Map)
 
@@ -49,6 +51,16 @@ def box_constraints(ranges: Iterable[range]) -> list[str]:
 def box_text(ranges: Sequence[range]) -> str:
     """The set of [i0, i1, ...] in which each iterator runs over its range."""
     return set_text(len(ranges), box_constraints(ranges))
+
+
+@lru_cache(maxsize=256)
+def plain_box(text: str) -> tuple[range, ...] | None:
+    """Return the ranges of a set that is written as one for each iterator, none of them empty. Most domains are."""
+    bounds = _BOUNDS.findall(text)
+    ranges = tuple(range(int(start or first), int(stop)) for start, first, stop in bounds)
+    as_loops = (f"i{k} >= {r.start} and i{k} < {r.stop}" for k, r in enumerate(ranges))
+    written = text == set_text(len(ranges), as_loops) or text == box_text(ranges)
+    return ranges if written and all(r.start < r.stop for r in ranges) else None
 
 
 def affine_of(aff: isl.Aff, kind: isl.dim_type) -> Affine:
@@ -194,6 +206,8 @@ class Isl:
 
     def box(self, text: str) -> tuple[tuple[range, ...], bool] | None:
         """The ranges that bound a set, and whether it fills them. None if it is empty."""
+        if (ranges := plain_box(text)) is not None:
+            return ranges, True
         if text not in self._boxes:
             points = self.set(text)
             if points.is_empty():

@@ -8,15 +8,17 @@ as linear rows in `milp`, and as formulas of run-time sizes in `dynamic`.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from fractions import Fraction
-from functools import lru_cache
-from typing import Any, Protocol
+from functools import lru_cache, reduce
+from operator import mul, or_
+from types import MappingProxyType
+from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
 
 from autotile.ir.formula import Formula, Number, equal, larger, smaller
-from autotile.program.program import Dim, Point, Trips
+from autotile.program.program import Dim, Trips
 
 
 class Term(Protocol):
@@ -188,34 +190,35 @@ class Poly:
 
     __slots__ = ("denominator", "parts")
 
-    def __init__(self, parts: Mapping[Monomial, int] | None = None, denominator: int = 1) -> None:
-        self.parts, self.denominator = parts or {}, denominator
+    def __init__(self, parts: Mapping[Monomial, int] = MappingProxyType({}), denominator: int = 1) -> None:
+        self.parts, self.denominator = parts, denominator
 
     def __add__(self, other: Poly | Fraction | int) -> Poly:
-        other = other if isinstance(other, Poly) else ONE * other
-        return total([self, other]) if self.parts and other.parts else self if self.parts else other
+        if not isinstance(other, Poly):
+            other = constant(other)
+        return total((self, other)) if self.parts and other.parts else self if self.parts else other
 
     def __mul__(self, other: Poly | Fraction | int) -> Poly:
+        if other is ONE or not self.parts:
+            return self
         if not isinstance(other, Poly):
             top, bottom = other.as_integer_ratio()
-            if top == bottom or not self.parts:
-                return self
+            if top == 1:
+                return self if bottom == 1 else Poly(self.parts, self.denominator * bottom)
             return Poly({m: c * top for m, c in self.parts.items()} if top else {}, self.denominator * bottom)
-        if self is ONE or other is ONE:
-            return other if self is ONE else self
+        if self is ONE or not other.parts:
+            return other
         few, many = (self.parts, other.parts) if len(self.parts) < len(other.parts) else (other.parts, self.parts)
-        if len(few) == 1:
-            ((a, x),) = few.items()
-            return Poly({a + b: x * y for b, y in many.items()}, self.denominator * other.denominator)
         parts: dict[Monomial, int] = {}
-        for a, x in self.parts.items():
-            for b, y in other.parts.items():
-                parts[a + b] = parts.get(a + b, 0) + x * y
+        for a, x in few.items():
+            for b, y in many.items():
+                b += a
+                parts[b] = parts[b] + x * y if b in parts else x * y
         return Poly(parts, self.denominator * other.denominator)
 
     def __truediv__(self, other: Fraction | int) -> Poly:
         top, bottom = other.as_integer_ratio()
-        return Poly({m: c * bottom for m, c in self.parts.items()}, self.denominator * top)
+        return Poly((self * bottom).parts, self.denominator * top)
 
     def replacing(self, old: Poly, new: Poly) -> Poly:
         """Return the monomials that have the term `old`, each with `new` in its place."""
@@ -223,15 +226,20 @@ class Poly:
         rest = {monomial & ~mask: c for monomial, c in self.parts.items() if monomial & mask}
         return Poly(rest, self.denominator) * new
 
-    def scaled(self, values: Mapping[int, int]) -> int:
+    def scaled(self, values: Values) -> int:
         """The value times the denominator."""
-        return sum([math.prod([values[t] for t in terms_of(m)], start=c) for m, c in self.parts.items()])
+        return int(sum(map(mul, map(values.__getitem__, self.parts), self.parts.values())))
 
-    def exact(self, values: Mapping[int, int]) -> Fraction:
+    def exact(self, values: Values) -> Fraction:
         return Fraction(self.scaled(values), self.denominator)
 
 
 ONE = Poly({0: 1})
+
+
+def constant(value: Fraction | int) -> Poly:
+    top, bottom = value.as_integer_ratio()
+    return ONE if top == bottom else Poly({0: top} if top else {}, bottom)
 
 
 def total(polys: Iterable[Poly]) -> Poly:
@@ -250,26 +258,33 @@ def total(polys: Iterable[Poly]) -> Poly:
 
 
 def product(polys: Iterable[Poly]) -> Poly:
-    result = ONE
-    for poly in polys:
-        result *= poly
-    return result
+    return reduce(mul, polys, ONE)
+
+
+_Kept = TypeVar("_Kept")
 
 
 class Terms:
-    """Numbers the terms of one model. A term of variables that are settled becomes a constant."""
+    """Numbers the terms of some models of one band. A term of variables that are settled becomes a constant."""
 
     def __init__(self, settled: Mapping[int, tuple[int, ...]]) -> None:
         self.settled = settled
         self.terms: list[Term] = []
         self._polys: dict[Term, Poly] = {}
         self._volumes: dict[tuple[Dim, ...], Poly] = {}
+        self._kept: dict[Hashable, Any] = {}
+
+    def kept(self, key: Hashable, work: Callable[[], _Kept]) -> _Kept:
+        """Return what `work` gives, which the key must decide. The structures of a band have most steps in common."""
+        if (found := self._kept.get(key)) is None:
+            found = self._kept[key] = work()
+        return found
 
     def __call__(self, term: Term) -> Poly:
         if (poly := self._polys.get(term)) is None:
             settled = all(variable in self.settled for variable in term.variables)
             if settled and not isinstance(value := term.value(self.settled), Formula):
-                poly = self._polys[term] = ONE * int(value)
+                poly = self._polys[term] = constant(int(value))
             else:
                 poly = self.numbered(term)
         return poly
@@ -281,11 +296,16 @@ class Terms:
             self.terms.append(term)
         return self._polys[term]
 
+    def among(self, monomials: Iterable[Monomial]) -> dict[int, Term]:
+        """Return the terms that these have, by number."""
+        every = reduce(or_, monomials)
+        return {number: term for number, term in enumerate(self.terms) if every >> _BITS * number & mask_of(0)}
+
     def given(self, top: Number, bottom: Number = 1) -> Poly:
         """Of the kernel's sizes and the number of cores. Where those are known, it is a constant."""
         if isinstance(bottom, Formula):
             return self.numbered(Given(top, bottom))
-        return (self.numbered(Given(top)) if isinstance(top, Formula) else ONE * top) / bottom
+        return (self.numbered(Given(top)) if isinstance(top, Formula) else constant(top)) / bottom
 
     def elements(self, dims: Iterable[Dim]) -> Poly:
         if (poly := self._volumes.get(dims := tuple(dims))) is None:
@@ -293,12 +313,17 @@ class Terms:
         return poly
 
 
-class Values(dict[int, int]):
-    """Of the terms at one point, each worked out when it is first needed."""
+class Values(dict[Monomial, Any]):
+    """Of the monomials at one point, each worked out when it is first needed."""
 
-    def __init__(self, terms: Terms, point: Point) -> None:
-        self.terms, self.point = terms.terms, point
+    def __init__(self, terms: Terms, point: Any) -> None:
+        self.terms, self.point, self[0] = terms.terms, point, 1
 
-    def __missing__(self, number: int) -> int:
-        value = self[number] = int(self.terms[number].value(self.point))
+    def __missing__(self, monomial: Monomial) -> Any:
+        number = (monomial.bit_length() - 1) // _BITS
+        last = 1 << _BITS * number
+        value = self[monomial] = self.of(self.terms[number]) if monomial == last else self[last] * self[monomial - last]
         return value
+
+    def of(self, term: Term) -> Any:
+        return int(term.value(self.point))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from operator import itemgetter
 
 from autotile.model.algebra import ONE, Poly, Single, Terms, product, total
 from autotile.program.program import Buffer, Move, Point, Program, Shape, TileLoop
@@ -60,15 +61,20 @@ class Copies:
     def _elements(self, dims: Shape, packed: tuple[TileLoop, ...]) -> Poly:
         return self.terms.elements(dims) * product([self.terms(self.program.trips(pair)) for pair in packed])
 
-    def peaks(self, memory: str, in_scratch: bool = False) -> Iterator[Poly]:
+    def peaks(self, memory: str, in_scratch: bool = False) -> list[Poly]:
         """In bits, for each set of buffers that are live together and that no other set contains."""
+        program = self.program
+        held = tuple((n, b) for n, b in enumerate(program.buffers) if b.memory == memory and b.in_scratch == in_scratch)
+        variables = (self.variable.get(buffer.name) for _, buffer in held)
+        packed = (program.trips(pair) for _, buffer in held for pair in buffer.packed)
+        return self.terms.kept((held, program.in_place, *variables, *packed), lambda: list(self._peaks(held)))
+
+    def _peaks(self, held: Iterable[tuple[int, Buffer]]) -> Iterator[Poly]:
         buffers = self.program.buffers
         in_place = {overwrite.operand: overwrite for overwrite in self.program.in_place}
         lasting: Counter[_Claim] = Counter()  # bits an element, if each buffer has as many copies as it may
         events: list[tuple[int, int, _Claim]] = []
-        for number, buffer in enumerate(buffers):
-            if buffer.memory != memory or buffer.in_scratch != in_scratch:
-                continue
+        for number, buffer in held:
             claim: _Claim = (buffer.dims, buffer.packed, self.variable.get(buffer.name), None)
             bits, erase = buffer.dtype.bits, buffer.erase
             if buffer.copies > 1:
@@ -81,18 +87,16 @@ class Copies:
                     events += [(erase, bits, (*claim[:3], result)), (erase + 1, -bits, (*claim[:3], result))]
             events += [(buffer.alloc, bits, claim), (erase, -bits, claim)]
 
-        live: Counter[_Claim] = Counter()
-        peaks: list[Counter[_Claim]] = []
+        live: dict[_Claim, int] = defaultdict(int)
+        peaks: list[dict[_Claim, int]] = []
         rising = False
-        for _, bits, claim in sorted(events, key=lambda event: event[:2]):
-            if rising and bits < 0 and not any(live <= peak for peak in peaks):
-                peaks = [peak for peak in peaks if not peak <= live] + [+live]
+        for _, bits, claim in sorted(events, key=itemgetter(0, 1)):
+            if rising and bits < 0 and not any(_within(live, peak) for peak in peaks):
+                peaks = [peak for peak in peaks if not _within(peak, live)] + [{c: n for c, n in live.items() if n}]
             rising = bits > 0
             live[claim] += bits
-        if lasting and not peaks:
-            peaks.append(Counter())
-        for peak in peaks:
-            yield total([self._claimed(claim, peak[claim], lasting[claim]) for claim in {**peak, **lasting}])
+        for peak in peaks or [{}] * bool(lasting):
+            yield total([self._claimed(claim, peak.get(claim, 0), lasting[claim]) for claim in {**peak, **lasting}])
 
     def _claimed(self, claim: _Claim, single: int, several: int) -> Poly:
         """Written so that a variable which is still open gives the bound of one copy, and not of none."""
@@ -106,3 +110,7 @@ class Copies:
         else:
             bits = self.terms(Single(variable, False)) * (several - single) + single
         return self._elements(dims, packed) * bits
+
+
+def _within(claims: dict[_Claim, int], others: dict[_Claim, int]) -> bool:
+    return all(bits <= others.get(claim, 0) for claim, bits in claims.items())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,18 +12,16 @@ from msgspec import Struct
 from autotile.ir.formula import Number, larger
 from autotile.model.algebra import (
     ONE,
-    OffGrid,
     Poly,
     Several,
     Tail,
     Terms,
-    off_grid,
     product,
     total,
 )
 from autotile.model.block_stores import short_share, store_cuts
 from autotile.model.copies import Copies
-from autotile.model.transfers import awaited_transfers, bursts, starts, wasted_bytes
+from autotile.model.transfers import awaited_transfers, transfer
 from autotile.model.trips import in_all, in_job, uneven
 from autotile.model.volumes import bits_once, miss_share
 from autotile.program.program import PART, Buffer, Move, Operation, Program, Step, TileLoop
@@ -62,10 +60,13 @@ class Cost:
         self.loops = program.band.loops
         self._trips: dict[object, Poly] = {}
         self._sums: dict[object, Poly] = {}
-        self._bits = [bits_once(program, [step]) for step in program.steps]
+        # The structures of a band share their regions, and these two depend on little else.
+        moves = {n: step for n, step in enumerate(program.steps) if isinstance(step, Move) and step.region}
+        keys = {n: (id(move.region), move.stores, id(move.path)) for n, move in moves.items()}
+        self._bits = {n: terms.kept(keys[n], partial(bits_once, program, move)) for n, move in moves.items()}
+        self._miss_share = terms.kept((cores, *keys.values()), partial(miss_share, program, target, cores, terms))
         self.parallel = [k for k, loop in enumerate(self.loops) if loop.kind == "parallel"]
         self.jobs = in_all(program, terms, program.jobs)
-        self._miss_share = miss_share(program, target, cores, terms)
         self._parts = [
             program.tiles(k) if self.loops[k].spilled else program.trips((k, PART)) for k in combined_loops(program)
         ]
@@ -122,58 +123,48 @@ class Cost:
             self._trips[key] = in_job(self.program, self.terms, sorted(key[0]), turns, cores, masks)
         return self._trips[key]
 
-    def _first_pass(self, loops: Iterable[TileLoop]) -> list[TileLoop]:
+    def _first_pass(self, around: frozenset[TileLoop], turns: int | None, hoisted: Sequence[TileLoop] = ()) -> Poly:
         """The pipeline is full after one tile of the accumulator, and one outermost tile of its reduction."""
-        held = 1 if self.program.matrix else self.program.layout.held
-        return [(k, level) for k, level in loops if level > (held if self.loops[k].kind == "parallel" else 0)]
+        if (key := ("first", around, turns, hoisted)) not in self._trips:
+            held = 1 if self.program.matrix else self.program.layout.held
+            loops = [(k, level) for k, level in around if level > (held if self.loops[k].kind == "parallel" else 0)]
+            self._trips[key] = self.trips(around.intersection(hoisted).union(loops), turns)
+        return self._trips[key]
+
+    def _everywhere(self, around: frozenset[TileLoop]) -> Poly:
+        """On all cores."""
+        if around not in self._trips:
+            runs = [*around, *((k, PART) for k in self.program.shared if (k, 0) not in around)]
+            self._trips[around] = in_all(self.program, self.terms, runs)
+        return self._trips[around]
+
+    def _once(self, step: Operation) -> Poly:
+        return (self.terms.elements(step.dims) * step.per_element + step.start) * self.terms.elements(step.serial)
 
     def _time(self, step: Step, awaited: frozenset[TileLoop] | None) -> Time:
         trips = self.trips(step.around, step.turns, step.masks)
         if isinstance(step, Operation):
-            once = (self.terms.elements(step.dims) * step.per_element + step.start) * self.terms.elements(step.serial)
-            return Time(once * trips, once * self.trips(self._first_pass(step.around), step.turns))
+            once = self.terms.kept(_price(step), partial(self._once, step))
+            return Time(once * trips, once * self._first_pass(step.around, step.turns))
         assert isinstance(step, Move)
-        path, program = step.path, self.program
-        size = self.terms.elements(step.dims) * step.dtype.bits / 8
-        slow = (
-            (ONE if step.adds_to_contents else self._combines) + 1 if step.combines else ONE
-        )  # DDR is read, and written again
-        if step.bursts != "blocks" and (factor := exact(path.ragged_row)) > 1:
-            ragged = OffGrid(step.dims[-1], step.dtype.bits, path.grid * 8, factor.numerator, factor.denominator)
-            slow *= self.terms(ragged) / factor.denominator
-        in_rows = path.row or path.bus_row or path.ragged_pitch > 1 or path.minds_grid
-        ways = bursts(step, self.terms, self.target) if in_rows else []
-        rows, wasted = (
-            total([when * count for when, count, _ in ways]),
-            wasted_bytes(step, ways, self.terms, self.target),
-        )
-        once = (rows * exact(path.row) + (size + wasted) / exact(path.rate)) * slow
-        once += starts(step, self.terms) * exact(path.start)
+        path, program, alone = step.path, self.program, transfer(step, self.terms, self.target)
+        # DDR is read, and written again.
+        slow = (ONE if step.adds_to_contents else self._combines) + 1 if step.combines else ONE
+        once = alone.moving * slow + alone.starting
         once += Poly() if awaited is None else self._apart(awaited) * exact(path.latency)
         if cuts := self._cuts.get(step.label):  # the rest of a block is read first, and the store waits for it
             memory = self.target.memory[self.target.vector.memory]
             once += short_share(program, self.terms, cuts, of_tile=True) * exact(path.start + memory.handoff)
         stalled = Poly()
         if path.miss_rate and not step.ring:  # the reads that hoisting saves would have been hits
-            reads = self.trips(step.around.union(step.hoisted))
-            stalled = size * slow * reads * self._miss_share / exact(path.miss_rate)
+            reads = self.trips(step.around.union(step.hoisted)) * self._miss_share / exact(path.miss_rate)
+            stalled = alone.missed * (slow * reads)
         on_bus = by_rows = Poly()
         if bus := self.bus(step):
-            grid, extra = path.grid * 8, exact(path.ragged_pitch) - 1
-            askew = [
-                self.terms.given(off_grid(pitch, grid)) * when * (size + n * exact(path.bus_row))
-                for when, n, pitch in ways
-                if pitch != 0
-            ]
-            runs = [*step.around, *((k, PART) for k in program.shared if (k, 0) not in step.around)]
-            everywhere, overhead = in_all(program, self.terms, runs), rows * exact(path.bus_row)
-            on_bus = (size + wasted + overhead + total(askew) * extra) * slow * everywhere / self.target.bus_rate(bus)
-            by_rows = overhead * everywhere if path.off_grid_bytes else by_rows
-        latency = Poly()
-        if not _feeds_unit(step):
-            latency = once * self.trips(
-                {*self._first_pass(step.around), *step.around.intersection(step.hoisted)}, step.turns
-            )
+            everywhere = self._everywhere(step.around)
+            on_bus = alone.on_bus * (slow * everywhere / self.target.bus_rate(bus))
+            by_rows = alone.by_rows * everywhere if path.off_grid_bytes else by_rows
+        latency = Poly() if _feeds_unit(step) else once * self._first_pass(step.around, step.turns, step.hoisted)
         if step.combines:  # on several cores, the parts of one result take turns
             turns = product(map(self.terms, self._parts))
             latency *= turns * self.terms.given(self.cores > 1) + self.terms.given(self.cores <= 1)
@@ -192,7 +183,7 @@ class Cost:
             return self._sum(steps, "latency"), Poly()
         # An online softmax ends each tile of results before it begins the next, and waits for the cube's answers.
         products = [number for number, step in steps.items() if isinstance(step, Operation) and step.on_cube]
-        others = (number for number, step in steps.items() if isinstance(step, Move) and not step.ring)
+        others = [number for number, step in steps.items() if isinstance(step, Move) and not step.ring]
         tiles = ((k, 0) for k in self.parallel if (k, 0) in program.products[-1].around)
         return self._sum(others, "latency"), self._sum(rings + products, "latency") * self.trips(tiles)
 
@@ -202,7 +193,7 @@ class Cost:
             return Poly()
         loops = ((k, loop.extent) for k, loop in enumerate(self.loops) if not (loop.whole or loop.ragged))
         tails = total(self.terms(Tail((k,), extent)) for k, extent in loops if extent != 1)
-        once = self.terms.given(sum(self._bits), 8) / self.target.bus_rate(DDR)
+        once = self.terms.given(sum(self._bits.values()), 8) / self.target.bus_rate(DDR)
         return tails * once * exact(self.target.tail_loss)
 
     def bus(self, step: Step) -> str | None:
@@ -211,28 +202,31 @@ class Cost:
         cache = self.target.cache
         return cache.bus if step.ring and step.path.bus and cache and cache.bus else step.path.bus
 
-    def on_ddr(self, numbers: Iterable[int]) -> Poly:
+    def on_ddr(self, numbers: Sequence[int]) -> Poly:
         """The cycles in which DDR serves these steps: everything once, less the share that the cache holds."""
+        if (key := ("on DDR", *numbers)) in self._sums:
+            return self._sums[key]
         program, by_cache = self.program, defaultdict[bool, list[int]](list)
         for number in numbers:
             if isinstance(move := program.steps[number], Move) and move.region:
                 by_cache[not (program.residence.cold_inputs and move.region.tensor.role == "input")].append(number)
         moved = []
         for cached, steps in by_cache.items():
-            once = self.terms.given(sum(self._bits[number] for number in steps), 8)
-            moved.append((once + self._sum(steps, "by_rows")) * (self._uncached if cached else ONE))
-        return total(moved) / self.target.bus_rate(DDR)
+            if (share := self._uncached if cached else ONE).parts:
+                once = self.terms.given(sum(self._bits[number] for number in steps), 8)
+                moved.append((once + self._sum(steps, "by_rows")) * share)
+        return self._sums.setdefault(key, total(moved) / self.target.bus_rate(DDR))
 
     @cached_property
     def _uncached(self) -> Poly:
         if not (held := self.target.cached_bytes):
             return ONE
-        touched = larger(larger(self.program.residence.working_set, sum(self._bits) // 8), held)
+        touched = larger(larger(self.program.residence.working_set, sum(self._bits.values()) // 8), held)
         return self.terms.given(touched - held, touched)
 
-    def _sum(self, steps: Iterable[int], part: str) -> Poly:
-        kinds = [self._kinds[number] for number in steps]
-        if (key := (part, *kinds)) not in self._sums:
+    def _sum(self, steps: Collection[int], part: str) -> Poly:
+        if (key := (part, *steps)) not in self._sums:
+            kinds = [self._kinds[number] for number in steps]
             self._sums[key] = total([getattr(self._times[k], part) * kinds.count(k) for k in dict.fromkeys(kinds)])
         return self._sums[key]
 
@@ -356,4 +350,9 @@ def _kind(step: Step) -> object:
             step.turns,
         )
     assert isinstance(step, Operation)
-    return step.pipe, step.dims, step.serial, step.around, step.turns, step.masks, step.per_element.as_integer_ratio()
+    return step.pipe, step.around, step.turns, step.masks, _price(step)
+
+
+def _price(step: Operation) -> Hashable:
+    """All that decides the cycles of one run. A Fraction is slow to hash."""
+    return step.dims, step.serial, step.per_element.as_integer_ratio(), step.start.as_integer_ratio()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from fractions import Fraction
 from functools import cached_property, partial, reduce
 from operator import or_
@@ -14,13 +14,13 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from autotile.ir.formula import ceil_div
-from autotile.model.algebra import ONE, ONE_OVER, Inverse, Poly, Several, Terms, Values, Width, product, total
+from autotile.model.algebra import ONE, ONE_OVER, Inverse, Poly, Several, Terms, Values, Width, product
 from autotile.model.block_stores import short_share, store_cuts
 from autotile.model.copies import Copies
 from autotile.model.cost import Cost
 from autotile.model.sides import off_granules
 from autotile.model.traffic import traffic
-from autotile.model.transfers import bursts
+from autotile.model.transfers import transfer
 from autotile.model.trips import job_count
 from autotile.model.written import Written
 from autotile.program.addresses import place_buffers
@@ -31,6 +31,8 @@ Goal = Literal["cycles", "traffic"]
 
 Pinned = Sequence[tuple[int | None, ...]]  # per loop and level: the tile, SAME, or None if it is free
 SAME = 0  # as the tile of the level above
+
+Shared = dict[Hashable, Terms]  # by the models of one band
 
 
 class Structure(Struct, frozen=True):
@@ -57,7 +59,9 @@ class Limit(Struct, frozen=True):
 
 
 class Model:
-    def __init__(self, structure: Structure, target: Target, cores: int | None, first: bool) -> None:
+    def __init__(
+        self, structure: Structure, target: Target, cores: int | None, first: bool, shared: Shared | None = None
+    ) -> None:
         """`first` is whether the band starts the kernel, and so waits for no other."""
         self.structure, self.program = structure, structure.program
         self.target = target.reserving(self.program.operators)
@@ -65,10 +69,13 @@ class Model:
         self.cores = min(self.program.cores, cores or self.program.cores)
         settled = {k: tuple(t or 0 for t in tiles) for k, tiles in enumerate(structure.tiles) if all(tiles)}
         settled |= {len(self.loops) + k: (parts[0],) for k, parts in structure.parts.items() if len(parts) == 1}
-        self.terms = Terms(settled)
-        self.copies = Copies(self.program, self.terms)
+        self.terms = ({} if shared is None else shared).setdefault(frozenset(settled.items()), Terms(settled))
         self.runs = math.prod(loop.extent for loop in self.program.band.outer)
         self.first, self.waits = first, self.runs - first
+
+    @cached_property
+    def copies(self) -> Copies:
+        return Copies(self.program, self.terms)
 
     @cached_property
     def barrier(self) -> Fraction:
@@ -115,17 +122,20 @@ class Model:
         return run * self.runs + self.waits * value(ONE * exact(self.target.barrier))
 
     def cycles(self, point: Point) -> int:
-        cycles: Fraction = self.band_cycles(*self._at(point)) + self.core_start * min(self.jobs(point), self.cores)
-        return math.ceil(cycles)
+        values, jobs, scale = Values(self.terms, point), self.jobs(point), self._denominator
+        scaled = self.band_cycles(ceil_div(jobs, self.cores), lambda p: p.scaled(values) * (scale // p.denominator))
+        return int(ceil_div(scaled, scale) + self.core_start * min(jobs, self.cores))
+
+    @cached_property
+    def _denominator(self) -> int:
+        """In so many parts of a cycle, all is counted in integers."""
+        polys = (poly for lane in (*self.cost.lanes, self.cost.common) for poly in (lane.per_wave, lane.fixed))
+        return math.lcm(exact(self.target.barrier).denominator, *(poly.denominator for poly in polys))
 
     def lane_cycles(self, point: Point) -> list[Fraction]:
         """Return the cycles of each lane in one run of the band, and last those that are common to all."""
-        waves, value = self._at(point)
+        waves, value = ceil_div(self.jobs(point), self.cores), partial(Poly.exact, values=Values(self.terms, point))
         return [lane.cycles(waves, value) for lane in (*self.cost.lanes, self.cost.common)]
-
-    def _at(self, point: Point) -> tuple[int, Callable[[Poly], Fraction]]:
-        """Return the waves at a point, and a function that evaluates polynomials there."""
-        return ceil_div(self.jobs(point), self.cores), partial(Poly.exact, values=Values(self.terms, point))
 
     def ddr_bytes(self, point: Point) -> int:
         return math.ceil(self.traffic.exact(Values(self.terms, point)))
@@ -216,7 +226,7 @@ class Model:
                 if (key := (id(path), step.dims, step.dtype, step.bursts)) not in seen:
                     seen.add(key)
                     if path.max_rows and not any(dim.span.gathered for dim in step.dims):
-                        rows = total([when * count for when, count, _ in bursts(step, self.terms, self.target)])
+                        rows = transfer(step, self.terms, self.target).rows
                         yield Limit("instruction", f"rows in the transfer {step.label}", rows, path.max_rows)
                     if path.max_row_bytes:
                         row = self.terms(Width(step.dims[-1])) * step.dtype.bits / 8

@@ -6,7 +6,7 @@ from collections import defaultdict
 from fractions import Fraction
 
 from autotile.ir.formula import ceil_div
-from autotile.model.algebra import OfDim, Poly, Terms, Values
+from autotile.model.algebra import OfDim, Poly, Term, Terms, Values
 from autotile.model.copies import Copies
 from autotile.model.cost import Cost
 from autotile.model.model import Model
@@ -113,7 +113,5 @@ class _EdgeValues(Values):
         super().__init__(terms, point)
         self.edge = edge
 
-    def __missing__(self, number: int) -> int:
-        term = self.terms[number]
-        value = self[number] = int(term.value(self.edge if isinstance(term, OfDim) else self.point))
-        return value
+    def of(self, term: Term) -> int:
+        return int(term.value(self.edge if isinstance(term, OfDim) else self.point))

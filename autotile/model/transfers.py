@@ -5,24 +5,67 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from autotile.ir.affine import ZERO, iterator
 from autotile.model.algebra import (
     ONE,
     Dense,
+    OffGrid,
     Poly,
     Terms,
     Wasted,
     Width,
+    off_grid,
     total,
 )
 from autotile.polyhedral.footprint import Piece, Span
 from autotile.program.program import Dim, Move, Program, TileLoop
 from autotile.program.scratch import UNBOUNDED
-from autotile.targets.schema import Target
+from autotile.targets.schema import Target, exact
 
 
-def bursts(move: Move, terms: Terms, target: Target) -> list[tuple[Poly, Poly, int]]:
+class Transfer(NamedTuple):
+    """What one run of a move takes, wherever it stands in the loops."""
+
+    rows: Poly
+    starting: Poly  # cycles
+    moving: Poly  # cycles on its pipe
+    missed: Poly  # the bytes that wait if they miss the cache
+    on_bus: Poly  # the bytes that it counts for there
+    by_rows: Poly  # of those, the ones that its rows add
+
+
+def transfer(move: Move, terms: Terms, target: Target) -> Transfer:
+    far = move.region and move.region.tensor.fractal
+    kind = id(move.path), move.dims, move.dtype.bits, move.bursts, move.ring, move.pages, move.stores, far
+    return terms.kept(kind, lambda: _transfer(move, terms, target))
+
+
+def _transfer(move: Move, terms: Terms, target: Target) -> Transfer:
+    path, size, slow = move.path, terms.elements(move.dims) * move.dtype.bits / 8, ONE
+    if move.bursts != "blocks" and path.ragged_row > 1:
+        top, bottom = exact(path.ragged_row).as_integer_ratio()
+        slow = terms(OffGrid(move.dims[-1], move.dtype.bits, path.grid * 8, top, bottom)) / bottom
+    in_rows = path.row or path.bus_row or path.ragged_pitch > 1 or path.minds_grid or path.max_rows
+    ways = _bursts(move, terms, target) if in_rows else []
+    rows, sent = total([when * count for when, count, _ in ways]), size + _wasted_bytes(move, ways, terms, target)
+    by_rows, askew = rows * exact(path.bus_row), Poly()
+    for when, count, pitch in ways if path.ragged_pitch > 1 else ():
+        if pitch != 0:
+            off = terms.given(off_grid(pitch, path.grid * 8)) * (exact(path.ragged_pitch) - 1)
+            askew += off * when * (size + count * exact(path.bus_row))
+    return Transfer(
+        rows,
+        _starts(move, terms) * exact(path.start),
+        (rows * exact(path.row) + sent / exact(path.rate)) * slow,
+        size * slow,
+        total([sent, by_rows, askew]) * slow,
+        by_rows,
+    )
+
+
+def _bursts(move: Move, terms: Terms, target: Target) -> list[tuple[Poly, Poly, int]]:
     """The ways in which a transfer can fall into bursts: when, into how many, and how many bits apart in DDR."""
     dims, bits = move.dims, move.dtype.bits
     pitch = dims[-1].span.size * bits * (len(dims) > 1 and not move.ring)
@@ -61,7 +104,7 @@ def awaited_transfers(program: Program) -> dict[int, frozenset[TileLoop]]:
     }
 
 
-def starts(move: Move, terms: Terms) -> Poly:
+def _starts(move: Move, terms: Terms) -> Poly:
     """One instruction for each gathered index, and for each step that is further in DDR than the path can stride."""
     if not move.region:
         return ONE
@@ -91,7 +134,7 @@ def _indices(move: Move) -> Iterator[Dim]:
             yield Dim(Span(UNBOUNDED, (ZERO,), (k,), (Piece((), (iterator(0) + rows - 1) // rows),)), dim.level, (1,))
 
 
-def wasted_bytes(move: Move, ways: Sequence[tuple[Poly, Poly, int]], terms: Terms, target: Target) -> Poly:
+def _wasted_bytes(move: Move, ways: Sequence[tuple[Poly, Poly, int]], terms: Terms, target: Target) -> Poly:
     """The bytes that one run of a transfer moves in vain, since its bursts lie off the path's grid."""
     path, dims = move.path, move.dims
     if not any(path.waste) or move.ring or move.bursts not in ("rows", "merged"):

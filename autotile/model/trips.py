@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from autotile.ir.formula import ceil_div, larger, smaller
-from autotile.model.algebra import ONE, Poly, Terms, product
+from autotile.model.algebra import ONE, Poly, Terms, Values, product
 from autotile.polyhedral.band import Lengths
 from autotile.polyhedral.strips import Strip
 from autotile.program.program import PART, Point, Program, TileLoop
@@ -97,7 +97,8 @@ def in_all(program: Program, terms: Terms, loops: Iterable[TileLoop]) -> Poly:
 def job_count(program: Program, point: Point) -> int:
     if not program.takes_turns:
         return math.prod(program.counts(program.jobs, point).values())
-    return math.ceil(in_all(program, Terms(dict(enumerate(point))), program.jobs).exact({}))
+    terms = Terms({})
+    return math.ceil(in_all(program, terms, program.jobs).exact(Values(terms, point)))
 
 
 def in_job(

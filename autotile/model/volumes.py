@@ -21,9 +21,9 @@ from autotile.program.program import Move, Program, Step
 from autotile.targets.schema import Target
 
 
-def bits_once(program: Program, steps: Iterable[Step]) -> Any:
-    """Of moving once all that these steps move."""
-    return sum(_whole(program, move, box) * bits * (1 + move.adds_to_contents) for move, box, bits in _transfers(steps))
+def bits_once(program: Program, move: Move) -> Any:
+    """Of moving once all that it moves to or from DDR."""
+    return sum(_whole(program, move, box) * bits * (1 + move.adds_to_contents) for _, box, bits in _transfers([move]))
 
 
 def _whole(program: Program, move: Move, box: Box) -> Any:

@@ -30,7 +30,7 @@ class Contraction(Struct, frozen=True):
     group: int = 0
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def contraction(statement: Statement, depth: int = 0) -> Contraction | None:
     """Return the statement as a matrix product, or None if it is not one.
 
@@ -110,7 +110,7 @@ def k_is_innermost(subscripts: Sequence[Expr], shape: Sequence[int], product: Co
     return k in iterators(last) and all(steps.get(k, 1) <= steps[side] for side in (m, n) if side in steps)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def one_to_one(statement: Statement) -> bool:
     """Return whether different values of the loops in the written subscripts always give different elements."""
     seen: set[int] = set()
@@ -132,7 +132,7 @@ def writes_once(statement: Statement) -> bool:
     return one_to_one(statement) and moving <= statement.indexing
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def looks_like_product(statement: Statement) -> bool:
     """Return whether the statement sums a product in which two factors each have a loop that the other lacks."""
     loops = [iterators(factor) for factor in factors_of(statement.value)] if statement.reduction == "add" else []

@@ -19,7 +19,7 @@ from msgspec import Struct
 
 from autotile.ir.affine import Affine
 from autotile.ir.expr import Expr
-from autotile.ir.isl import IN, OUT, Isl, divides, next_question, space
+from autotile.ir.isl import IN, OUT, Isl, divides, next_question, plain_box, space
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.ir.promises import promised
 from autotile.ir.ragged import Contents
@@ -32,23 +32,74 @@ class Reference(NamedTuple):
     access: int
 
 
+class _Order(NamedTuple):
+    """Which instances of one statement run before which of another."""
+
+    depths: tuple[int, int]
+    shared: int  # loops
+    carrying: tuple[int, ...]  # those of them in which two instances that meet may first differ
+    ahead: bool  # the earlier statement also comes first in the source text
+    holds: str  # what promises add, in isl's syntax
+
+
+def _relation(context: Isl, access: Access, depth: int) -> isl.Map:
+    return context.map(relation_text(depth, access.subscripts)).intersect_domain(context.set(access.domain))
+
+
+def _common_box(earlier: Access, later: Access, order: _Order) -> tuple[range, ...] | None:
+    """Return the ranges of the shared loops, if each iteration of those has both accesses touch the same elements.
+
+    That is so at any size where each subscript is a loop of its own, with the same range on both sides. Most are.
+    """
+    first, second, shared = plain_box(earlier.domain), plain_box(later.domain), order.shared
+    if first is None or second is None or first[:shared] != second[:shared] or order.holds != "true":
+        return None
+    loops = []
+    for a, b in zip(earlier.subscripts, later.subscripts, strict=True):
+        if not (isinstance(a, Affine) and isinstance(b, Affine)) or a.const != b.const:
+            return None
+        if (p := a.plain) is not None and (q := b.plain) is not None:
+            if first[p] != second[q] or (p != q and min(p, q) < shared):
+                return None
+            loops.append((p, q))
+        elif a.terms or b.terms:
+            return None
+    return first[:shared] if all(len(set(side)) == len(loops) for side in zip(*loops, strict=True)) else None
+
+
 class Conflict:
     """The pairs (earlier instance, later instance) of two accesses that touch the same element."""
 
-    def __init__(self, context: Isl, pairs: isl.Map, earlier: Access, later: Access, ahead: bool) -> None:
-        """`ahead` says that the earlier access also comes first in the source text."""
-        self.isl, self.pairs, self.later = context, pairs, later
+    def __init__(self, context: Isl, earlier: Access, later: Access, order: _Order) -> None:
+        self.isl, self.earlier, self.later, self._order = context, earlier, later, order
         self.subscripts = (*earlier.subscripts, *later.subscripts)
         affine = all(isinstance(index, Affine) for index in self.subscripts)
-        self._repeats = ahead and affine and (earlier.domain, earlier.subscripts) == (later.domain, later.subscripts)
+        same = affine and (earlier.domain, earlier.subscripts) == (later.domain, later.subscripts)
+        self._box = _common_box(earlier, later, order)
+        self._repeats = order.ahead and (same or self._box is not None)
         pairs_of = zip(earlier.subscripts, later.subscripts, strict=True)
         plain = ((a, b) for a, b in pairs_of if isinstance(a, Affine) and isinstance(b, Affine) and a.const == b.const)
         self._aligned: dict[tuple[int | None, int | None], bool] = {(a.plain, b.plain): True for a, b in plain}
 
     @cached_property
+    def pairs(self) -> isl.Map:
+        (first, second), shared, carrying, ahead, holds = self._order
+        levels = [[*_equal(k), f"i{k} < o{k}"] for k in carrying] + ([_equal(shared)] if ahead else [])
+        order = " or ".join(f"({' and '.join(level) or 'true'})" for level in levels) or "false"
+        before = self.isl.map(f"{{ {space(first)} -> {space(second, 'o')} : ({order}) and {holds} }}")
+        source, sink = _relation(self.isl, self.earlier, first), _relation(self.isl, self.later, second)
+        return source.apply_range(sink.reverse()).intersect(before)
+
+    @property
+    def exists(self) -> bool:
+        if self._box is None:
+            return not self.pairs.is_empty()
+        return self._order.ahead or any(len(self._box[k]) > 1 for k in self._order.carrying)
+
+    @cached_property
     def covers(self) -> bool:
         """Whether every instance of the later access surely has an earlier one."""
-        return self._repeats or _covered([self])
+        return self._repeats or (self._box is None and _covered([self]))
 
     def aligned(self, source: int, sink: int) -> bool:
         """Whether the distance between these two iterators is always 0."""
@@ -165,8 +216,7 @@ class Analysis:
 
     def relation(self, reference: Reference) -> isl.Map:
         """The access map."""
-        access, depth = self.access(reference), len(self.statements[reference.statement].loops)
-        return self.isl.map(relation_text(depth, access.subscripts)).intersect_domain(self.isl.set(access.domain))
+        return _relation(self.isl, self.access(reference), len(self.statements[reference.statement].loops))
 
     def describe(self, dependence: Dependence) -> str:
         source, sink = (
@@ -270,18 +320,16 @@ class Analysis:
             return None
         shared, ahead = common_depth(first, second), source.statement < sink.statement
         pinned = _pinned(a.subscripts, b.subscripts)
-        carrying = [k for k in range(depth, shared) if k not in pinned]
+        carrying = tuple([k for k in range(depth, shared) if k not in pinned])
         if not carrying and not ahead:
             return None
         holds = promised(first, a, second, b)
         key = (a.domain, a.subscripts, b.domain, b.subscripts, shared, ahead, depth, holds)
         if key not in self._conflicts:
-            levels = [[*_equal(k), f"i{k} < o{k}"] for k in carrying] + ([_equal(shared)] if ahead else [])
-            order = " or ".join(f"({' and '.join(level) or 'true'})" for level in levels) or "false"
-            ends = f"{space(len(first.loops))} -> {space(len(second.loops), 'o')}"
-            before = self.isl.map(f"{{ {ends} : ({order}) and {holds} }}")
-            pairs = self.relation(source).apply_range(self.relation(sink).reverse()).intersect(before)
-            self._conflicts[key] = None if pairs.is_empty() else Conflict(self.isl, pairs, a, b, ahead)
+            conflict = Conflict(
+                self.isl, a, b, _Order((len(first.loops), len(second.loops)), shared, carrying, ahead, holds)
+            )
+            self._conflicts[key] = conflict if conflict.exists else None
         return self._conflicts[key]
 
 

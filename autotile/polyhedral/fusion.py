@@ -34,6 +34,8 @@ class Unit(Protocol):
 
     def products(self, indices: Sequence[int], depth: int) -> list[int]: ...
 
+    def keeps_whole(self, product: int, depth: int) -> bool: ...
+
 
 class Fusion:
     def __init__(

@@ -54,13 +54,13 @@ def groups_of(fusion: Fusion, indices: Sequence[int], depth: int, bands: Collect
 
 
 def _only_converts(fusion: Fusion, piece: Sequence[int], product: Group, depth: int) -> bool:
-    """Whether it narrows a product's result, which nothing else reads. A cut between the two only moves more bytes."""
+    """Whether it narrows a product's result, which nothing else reads. Only a split sum gains by a cut there."""
     analysis, total = fusion.analysis, product.statements[-1]
     name, statement = analysis.statements[total].write.tensor, analysis.statements[piece[0]]
     match statement.value:
         case Op("cast", (Load(tensor, _, wide),), narrow) if tensor == name and narrow.bits <= wide.bits:
             private = analysis.kernel.tensors[name].role == "temporary" and analysis.readers[name] == {total, *piece}
-            return private and not statement.reduction and bool(fusion.unit.products([total], depth))
+            return private and not statement.reduction and fusion.unit.keeps_whole(total, depth)
     return False
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from autotile.errors import Infeasible
@@ -15,7 +16,9 @@ from autotile.targets.schema import Target
 
 
 class Units:
-    def __init__(self, analysis: Analysis, target: Target) -> None:
+    def __init__(self, analysis: Analysis, target: Target, pinned: bool = False) -> None:
+        """`pinned` is whether a pin may ask for a sum in parts."""
+        self.pinned = pinned
         self.analysis, self.target, self.footprints = analysis, target, Footprints(analysis.isl)
         self._builders: dict[int, BandBuilder] = {}  # by the id of the band
 
@@ -43,3 +46,11 @@ class Units:
     def products(self, indices: Sequence[int], depth: int) -> list[int]:
         """Those of the statements that the cube takes."""
         return [index for index in indices if cube_product(self.analysis.statements[index], self.target, depth)]
+
+    def keeps_whole(self, product: int, depth: int) -> bool:
+        """Whether the statement is a product with results enough for all cores, so that its sum need not be split."""
+        statement, cube = self.analysis.statements[product], self.target.cube
+        if self.pinned or not cube or statement.ragged or not self.products([product], depth):
+            return False
+        results = math.prod(len(statement.ranges[k]) for k in statement.indexing if k >= depth)
+        return results >= cube.cores * math.prod(cube.reference_tile)

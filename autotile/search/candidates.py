@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import bisect
 import math
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ import numpy as np
 
 from autotile.ir.affine import Affine
 from autotile.ir.formula import ceil_div, round_up
-from autotile.model.algebra import Term
+from autotile.model.algebra import Monomial, Term, Terms, Values, terms_of
 from autotile.model.model import SAME, Model, Pinned
 from autotile.polyhedral.band import Lengths
 from autotile.polyhedral.footprint import Span
@@ -25,7 +26,7 @@ from autotile.program.program import Move, Point, Program, Shape
 from autotile.search.branching import Cut, Ints, arranged
 from autotile.search.matrices import Floats
 
-Products = Sequence[tuple[Term, ...]]
+Products = Sequence[Monomial]
 
 MAX_CANDIDATES = 1 << 16  # of one group; beyond it each loop's are thinned evenly
 _MAX_LISTED = 1 << 12  # a group of several loops that has more is a grid, until the hopeless ones are dropped
@@ -39,27 +40,44 @@ class Group:
         """In the form that terms take: `columns[variable][level]` has a value for each candidate."""
         self.columns, self.cuts = columns, cuts
         self._count = len(next(iter(columns.values()))[0])
-        self._products: dict[tuple[Term, ...], Floats] = {(): np.ones(self._count)}
+        self._terms: dict[Term, Floats] = {}
+        self._products: dict[Terms, _Products] = {}
 
     def __len__(self) -> int:
         return self._count
 
-    def product(self, terms: tuple[Term, ...]) -> Floats:
+    def values(self, term: Term) -> Floats:
         """For each candidate."""
-        if (found := self._products.get(terms)) is None:
-            last = terms[0].value(self.columns) if len(terms) == 1 else self.product(terms[-1:])
-            found = self._products[terms] = self.product(terms[:-1]) * last
+        if (found := self._terms.get(term)) is None:
+            found = self._terms[term] = np.empty(self._count)
+            found[:] = term.value(self.columns)
         return found
 
-    def table(self, products: Products) -> Floats:
+    def table(self, terms: Terms, products: Products) -> Floats:
         """By product and candidate. A small group keeps its products for the next structure."""
-        if self._count <= _MAX_LISTED or len(self.columns) <= 2:
-            return np.array([self.product(terms) for terms in products])
-        terms = {term for terms in products for term in terms}
-        return _table({term: term.value(self.columns) for term in terms}, products, self._count)
+        if self._count > _MAX_LISTED:
+            return _table({n: self.values(term) for n, term in terms.among(products).items()}, products, self._count)
+        if terms not in self._products:
+            self._products = {terms: _Products(terms, self)}
+        return np.array(list(map(self._products[terms].__getitem__, products)))
+
+    def least(self, terms: Terms, products: Products) -> Floats:
+        """Of each product, as a column."""
+        return self.table(terms, products).min(axis=1, keepdims=True)
 
     def keeping(self, kept: Any) -> Group:
         return Group({variable: column[:, kept] for variable, column in self.columns.items()})
+
+
+class _Products(Values):
+    """For each candidate of a group."""
+
+    def __init__(self, terms: Terms, group: Group) -> None:
+        super().__init__(terms, weakref.proxy(group))
+        self[0] = np.ones(len(group))
+
+    def of(self, term: Term) -> Any:
+        return self.point.values(term)
 
 
 class Grid:
@@ -79,17 +97,17 @@ class Grid:
     def __len__(self) -> int:
         return math.prod(self.shape)
 
-    def _values(self, products: Products) -> dict[Term, Any]:
-        return {term: term.value(self.columns) for term in {term for terms in products for term in terms}}
+    def _values(self, terms: Terms, products: Products) -> dict[int, Any]:
+        return {number: term.value(self.columns) for number, term in terms.among(products).items()}
 
-    def least(self, products: Products) -> Floats:
+    def least(self, terms: Terms, products: Products) -> Floats:
         """A lower bound on each product, as a column."""
-        least = {term: np.min(values) for term, values in self._values(products).items()}
-        return np.array([[math.prod((least[term] for term in terms), start=1.0)] for terms in products])
+        least = {number: np.min(values) for number, values in self._values(terms, products).items()}
+        return np.array([[math.prod(map(least.__getitem__, terms_of(each)), start=1.0)] for each in products])
 
-    def tables(self, products: Products) -> Iterator[Floats]:
+    def tables(self, terms: Terms, products: Products) -> Iterator[Floats]:
         """By product and candidate, a run of the candidates at a time."""
-        values = {term: np.broadcast_to(found, self.shape) for term, found in self._values(products).items()}
+        values = {n: np.broadcast_to(found, self.shape) for n, found in self._values(terms, products).items()}
         lead = next(k for k in range(len(self.shape)) if math.prod(self.shape[k + 1 :]) <= _MAX_LISTED)
         step = 2 * _MAX_LISTED // math.prod(self.shape[lead + 1 :])
         for head in np.ndindex(self.shape[:lead]):
@@ -105,11 +123,11 @@ class Grid:
         return _arranged(Group(columns), model)
 
 
-def _table(values: Mapping[Term, Any], products: Products, count: int) -> Floats:
+def _table(values: Mapping[int, Any], products: Products, count: int) -> Floats:
     table = np.ones((len(products), count))
-    for row, terms in zip(table, products, strict=True):
-        for term in terms:
-            row *= values[term]
+    for row, monomial in zip(table, products, strict=True):
+        for number in terms_of(monomial):
+            row *= values[number]
     return table
 
 
@@ -188,15 +206,15 @@ class Space:
         self._groups: dict[object, Group | Grid] = {}
         self._widths: dict[tuple[Shape, Point], list[int]] = {}
 
-    def groups(self, model: Model, pinned: Pinned) -> list[Group | Grid]:
-        """Of the terms that the model has so far."""
+    def groups(self, model: Model, pinned: Pinned, terms: Mapping[int, Term]) -> list[Group | Grid]:
+        """Variables that one of these terms links are in one group."""
         program, structure, count = model.program, model.structure, len(model.loops)
         least = least_tiles(program, pinned)
         most = self._most(model, pinned, least)
         # Off the cube a tile may have any size, and few divisors are aligned.
         granules = [1 if k in structure.divided and not program.matrix else g for k, g in enumerate(program.granules)]
         linked = Partition[int]()
-        for variables in {term.variables for term in model.terms.terms if len(term.variables) > 1}:
+        for variables in {term.variables for term in terms.values() if len(term.variables) > 1}:
             for variable in variables:
                 linked.join(variables[0] % count, variable % count)
         moves = (step for step in program.steps if isinstance(step, Move))

@@ -10,7 +10,7 @@ from autotile.errors import Error
 from autotile.ir.pins import Pins
 from autotile.ir.space import Space
 from autotile.model.floors import Floors
-from autotile.model.model import Goal, Model
+from autotile.model.model import Goal, Model, Shared
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.fusion import Fusion
@@ -37,7 +37,8 @@ class Parts:
     ) -> None:
         self.analysis, self.target, self.space, self.pins, self.goal = analysis, target, space, space.pins, goal
         self.everywhere = space.in_band(None)
-        pins, units = self.everywhere.pins, Units(analysis, target)
+        pins = self.everywhere.pins
+        units = Units(analysis, target, bool(self.pins.split or self.pins.order or self.pins.fix))
         self.builder = units.builder
         self.fusion: Fusion
         if isinstance(space.rules, ConstantRules):
@@ -103,7 +104,8 @@ class Part:
         if (order := space.pins.order) not in self._builders:
             self._builders[order] = self.parts.builder(self.fusion.reordered(self.band, order))
         structures = Structures(self._builders[order], self.parts.goal, space, index).all()
-        return [Model(structure, self.parts.target, space.pins.cores, first or not index) for structure in structures]
+        shared: Shared = {}
+        return [Model(each, self.parts.target, space.pins.cores, first or not index, shared) for each in structures]
 
     @cached_property
     def cut(self) -> list[Band] | None:

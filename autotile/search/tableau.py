@@ -8,14 +8,14 @@ over a run of candidates it is a lower bound. Floating point only ever prunes, w
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 from msgspec import Struct, structs
 
-from autotile.model.algebra import ONE, Monomial, Poly, Term, mask_of, terms_of
+from autotile.model.algebra import ONE, Monomial, Poly, Term, mask_of
 from autotile.model.model import Goal, Model
 from autotile.search.branching import Ints
 from autotile.search.candidates import Grid, Group, Space, cases
@@ -23,7 +23,7 @@ from autotile.search.matrices import Floats, multiplied
 
 MARGIN = 1 + 1e-12
 
-_Share = tuple[list[tuple[Term, ...]], Ints]  # the products of one group's terms, and which each monomial has
+_Share = tuple[list[Monomial], Ints]  # the products of one group's terms, and which each monomial has
 
 
 class Factor(Struct, frozen=True):
@@ -112,8 +112,9 @@ def tableaux(
 ) -> list[Tableau]:
     """One for each side of the GEMM rule: bounds that mix the two are weak. Points over `limit` may be left out."""
     rows, lanes, monomials = _rows(model, goal, most_bytes)
-    options = [groups for pinned in cases(model) if all(map(len, groups := space.groups(model, pinned)))]
-    shares = _shares(model, monomials, options[0]) if options else []
+    used = model.terms.among(monomials)
+    options = [groups for pinned in cases(model) if all(map(len, groups := space.groups(model, pinned, used)))]
+    shares = _shares(used, monomials, options[0]) if options else []
     blank = Tableau(model, goal, rows, lanes, (), ())
     listed = (_listed(blank, shares, groups, limit) for groups in options)
     return [_tableau(model, goal, rows, lanes, shares, groups) for groups in listed if groups is not None]
@@ -125,10 +126,8 @@ def _listed(
     """With each grid cut down to the candidates that may fit and stay within the limit. None if none may."""
     if len(listed := [group for group in groups if isinstance(group, Group)]) == len(groups):
         return listed
-    least = [
-        (group.least(products) if isinstance(group, Grid) else group.table(products).min(axis=1, keepdims=True))[index]
-        for group, (products, index) in zip(groups, shares, strict=True)
-    ]
+    terms = blank.model.terms
+    least = [group.least(terms, products)[index] for group, (products, index) in zip(groups, shares, strict=True)]
     listed = []
     for place, (group, (products, index)) in enumerate(zip(groups, shares, strict=True)):
         if isinstance(group, Group):
@@ -136,7 +135,7 @@ def _listed(
             continue
         others = math.prod(least[:place] + least[place + 1 :], start=blank.ones())
         rows = multiplied(blank.rows * others.T, np.eye(len(products))[index])  # by row and product
-        bounds = np.concatenate([blank.combined(multiplied(rows, table)) for table in group.tables(products)])
+        bounds = np.concatenate([blank.combined(multiplied(rows, table)) for table in group.tables(terms, products)])
         kept = np.flatnonzero(np.isfinite(bounds) & (bounds <= limit))
         if not len(kept):
             return None
@@ -160,9 +159,9 @@ def _rows(model: Model, goal: Goal, most_bytes: int | None) -> tuple[Floats, int
     columns = {monomial: column for column, monomial in enumerate(monomials)}
 
     def row(poly: Poly) -> Floats:
-        coefficients, denominator = np.zeros(len(columns)), poly.denominator
-        for monomial, numerator in poly.parts.items():
-            coefficients[columns[monomial]] = numerator / denominator
+        coefficients = np.zeros(len(columns))
+        if poly.parts:
+            coefficients[[columns[m] for m in poly.parts]] = [c / poly.denominator for c in poly.parts.values()]
         return coefficients
 
     # The waves are not known yet. With the imaginary unit in their place, their coefficients stay apart.
@@ -176,16 +175,15 @@ def _rows(model: Model, goal: Goal, most_bytes: int | None) -> tuple[Floats, int
     return np.concatenate([costs.real, costs.imag, spread, scaled]), len(costs), monomials
 
 
-def _shares(model: Model, monomials: Sequence[Monomial], groups: Sequence[Group | Grid]) -> list[_Share]:
-    terms, home = model.terms.terms, {v: place for place, group in enumerate(groups) for v in group.columns}
+def _shares(terms: Mapping[int, Term], monomials: Sequence[Monomial], groups: Sequence[Group | Grid]) -> list[_Share]:
+    home = {variable: place for place, group in enumerate(groups) for variable in group.columns}
     masks, shares = [0] * len(groups), []
-    for number, term in enumerate(terms):
+    for number, term in terms.items():
         masks[home[term.variables[0]]] |= mask_of(number)
     for mask in masks:
-        parts = [monomial & mask for monomial in monomials]
-        kinds = {part: kind for kind, part in enumerate(dict.fromkeys(parts))}
-        products = [tuple([terms[number] for number in terms_of(part)]) for part in kinds]
-        shares.append((products, np.array([kinds[part] for part in parts])))
+        kinds: dict[Monomial, int] = {}
+        index = np.array([kinds.setdefault(monomial & mask, len(kinds)) for monomial in monomials])
+        shares.append((list(kinds), index))
     return shares
 
 
@@ -194,7 +192,7 @@ def _tableau(
 ) -> Tableau:
     varying, most, settled = [], np.ones(rows.shape[1]), np.ones(rows.shape[1])
     for group, (products, index) in zip(groups, shares, strict=True):
-        table = group.table(products)
+        table = group.table(model.terms, products)
         if len(group) > 1:
             varying.append(Factor(table, index))
             most *= table.max(axis=1).take(index)

@@ -62,7 +62,7 @@ def test_calls_leave_no_objects_behind(through_scip):
         gc.collect()
         return len(gc.get_objects())
 
-    first = count_after(range(100, 110))
+    first = count_after(range(100, 160))  # by now the bounded caches are full
     assert count_after(range(200, 260)) - first < 30
 
 

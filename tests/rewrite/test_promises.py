@@ -337,7 +337,7 @@ def test_a_promise_that_saves_little_gets_no_note(write):
 
 
 def test_a_kernel_that_lacks_no_promise_is_planned_once(monkeypatch):
-    monkeypatch.delattr(notes, "plan_kernel")
+    monkeypatch.delattr(notes, "_on_promises")
     monkeypatch.delattr(notes, "analyse")
     for name, sizes in (("kv_cache", {}), ("grouped", {}), ("resnet_conv", {"N": 1, "H": 14, "W": 14})):
         assert not autotile.tile(name, sizes=sizes).notes
