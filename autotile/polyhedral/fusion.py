@@ -34,7 +34,7 @@ class Unit(Protocol):
 
     def products(self, indices: Sequence[int], depth: int) -> list[int]: ...
 
-    def keeps_whole(self, product: int, depth: int) -> bool: ...
+    def keeps_whole(self, index: int, depth: int) -> bool: ...
 
 
 class Fusion:
@@ -168,16 +168,11 @@ class Fusion:
         looped = {a for (a, b), d in zip(edges, dependences, strict=True) if a == b and d.kind != "reduction"}
 
         # Statements that share no tensor, however indirectly, should not come between those that do.
-        related = Partition[str]()
-        statements = self.analysis.statements
-        for index in indices:
-            for access in statements[index].accesses:
-                related.join(statements[index].write.tensor, access.tensor)
-        families: dict[str, list[list[int]]] = defaultdict(list)
+        statements, related = self.analysis.statements, defaultdict[str, list[list[int]]](list)
+        family = families(statements, indices)
         for component in components(statements, indices, edges, depth):
-            families[related.find(statements[component[0]].write.tensor)].append(component)
-
-        for cyclic, run in groupby(chain(*families.values()), key=lambda c: len(c) > 1 or c[0] in looped):
+            related[family[component[0]]].append(component)
+        for cyclic, run in groupby(chain(*related.values()), key=lambda c: len(c) > 1 or c[0] in looped):
             members = list(run)
             pieces = members if cyclic else self._pieces([c[0] for c in members], depth)
             reason = "lies on a dependence cycle with" if cyclic else "stays with the fill that starts it,"
@@ -252,6 +247,15 @@ class Fusion:
         staged = products if way == "mixed" else ()
         band = acyclic_band(self.analysis, indices, depth, dependences, order, spills, staged, way == "stretched")
         return self._formed.setdefault(key, band)
+
+
+def families(statements: Sequence[Statement], indices: Sequence[int]) -> dict[int, str]:
+    """Return a name for each statement, which is the same for those that share a tensor, however indirectly."""
+    related = Partition[str]()
+    for index in indices:
+        for name in statements[index].tensors:
+            related.join(statements[index].write.tensor, name)
+    return {index: related.find(statements[index].write.tensor) for index in indices}
 
 
 def components(

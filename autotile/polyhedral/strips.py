@@ -119,10 +119,9 @@ def _may_leave_tiles_empty(analysis: Analysis, band: Band) -> bool:
     """A quick test: whether a member, or a reader of what one writes, has instances that do not fill its box."""
     written = {member.statement.write.tensor for member in band.members}
     readers = (analysis.statements[index] for name in written for index in analysis.readers[name])
-    return any(
-        not statement.rectangular or statement.support or any(a.domain != statement.domain for a in statement.accesses)
-        for statement in (*(member.statement for member in band.members), *readers)
-    )
+    statements = (*(member.statement for member in band.members), *readers)
+    narrowed = (analysis.isl.box(a.domain) for s in statements for a in s.accesses if a.domain != s.domain)
+    return any(not s.rectangular or s.support for s in statements) or any(box and not box[1] for box in narrowed)
 
 
 def find_strip(analysis: Analysis, band: Band) -> Strip | None:

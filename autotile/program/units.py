@@ -11,8 +11,8 @@ from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints
 from autotile.polyhedral.regions import keeps_atomics_apart
 from autotile.program.band_builder import BandBuilder
-from autotile.program.cube_match import cube_product, cube_products, match_cube
-from autotile.targets.schema import Target
+from autotile.program.cube_match import cube_product, cube_products, match_cube, rule_of
+from autotile.targets.schema import DDR, Target
 
 
 class Units:
@@ -47,10 +47,17 @@ class Units:
         """Those of the statements that the cube takes."""
         return [index for index in indices if cube_product(self.analysis.statements[index], self.target, depth)]
 
-    def keeps_whole(self, product: int, depth: int) -> bool:
-        """Whether the statement is a product with results enough for all cores, so that its sum need not be split."""
-        statement, cube = self.analysis.statements[product], self.target.cube
-        if self.pinned or not cube or statement.ragged or not self.products([product], depth):
+    def keeps_whole(self, index: int, depth: int) -> bool:
+        """Whether the statement is a product that cannot gain by a split sum, if another band must then finish it.
+
+        A split saves one wave of tiles at most. It costs a barrier, and the sums are cleared, added to and read.
+        """
+        target, statement = self.target, self.analysis.statements[index]
+        if self.pinned or statement.ragged or not (target.cube and (product := cube_product(statement, target, depth))):
             return False
-        results = math.prod(len(statement.ranges[k]) for k in statement.indexing if k >= depth)
-        return results >= cube.cores * math.prod(cube.reference_tile)
+        extents = {k: len(values) for k, values in enumerate(statement.ranges) if k >= depth}
+        terms, results = (math.prod(extents.get(k, 1) for k in ks) for ks in (statement.reduced, statement.indexing))
+        path, rule = target.path[f"{target.vector.memory}->{DDR}"], rule_of(product, target)
+        rate = min(path.rate * target.vector.cores, float(target.bus_rate(path.bus)) if path.bus else math.inf)
+        passing = 3 * results * statement.write.element.dtype.bits / 8 / rate
+        return target.barrier + passing >= math.prod(target.cube.reference_tile) * terms / rule.macs

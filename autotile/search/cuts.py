@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from autotile.errors import Error
 from autotile.polyhedral.band import Band, Way
+from autotile.polyhedral.fusion import families
 from autotile.polyhedral.groups import Group, groups_of, latest_first
 from autotile.search.attempts import Attempt, Attempts, Start
 
@@ -85,10 +86,20 @@ class _Search:
                 self._last[node].add(group.number)
             for first, stop in self._spans(order):
                 run = tuple(order[first:stop])
-                if len(run) == 1 or not (any(group.cyclic for group in run) or any(g.pinned for g in run[1:])):
+                if len(run) == 1 or self._may_share_band(run):
                     into, numbers = found[done[stop]], tuple(group.number for group in run)
                     into[numbers] = into.get(numbers) or self._edge(done[first], run)
         return {node: list(edges.values()) for node, edges in found.items()}
+
+    def _may_share_band(self, groups: Sequence[Group]) -> bool:
+        """Products that share no tensor, however indirectly, would only take turns at the cube."""
+        if any(group.cyclic for group in groups) or any(group.pinned for group in groups[1:]):
+            return False
+        indices = [index for group in groups for index in group.statements]
+        products = self.fusion.unit.products(indices, self.depth)
+        if len(products) < 2 or frozenset(indices) in self.proposed:
+            return True
+        return len({*map(families(self.fusion.analysis.statements, indices).__getitem__, products)}) == 1
 
     def _spans(self, order: Sequence[Group]) -> Iterator[tuple[int, int]]:
         place = {index: n for n, group in enumerate(order) for index in group.statements}
