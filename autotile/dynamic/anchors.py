@@ -25,7 +25,7 @@ from autotile.search.pool import Solution
 from autotile.search.solvers import Solver
 from autotile.search.stagings import USUAL, analyse
 
-_ANCHORS = (48, 200, 400)  # for one range, for two, and for more
+_ANCHORS = (48, 200, 400)  # for one range or a case of empty sizes, for two ranges, and for more
 _ON_CUBE = 100  # at most. Each takes longer there, and more gain nothing
 _WITH_ONES = ("drop_unit_loops",)  # so that a product with a vector may leave the cube
 _AT_ANY_SIZE = ((PAGES,), ("group_sums", "groups_first"), ("running_maxima",))
@@ -87,7 +87,7 @@ class Anchors:
 
     def solve_samples(self) -> None:
         corners = itertools.product(*({*values[:2], values[-1]} for values in self.box))
-        count = _ANCHORS[min(self.varying, len(_ANCHORS)) - 1]
+        count = _ANCHORS[0 if self.launch.ranges.zeros else min(self.varying, len(_ANCHORS)) - 1]
         if any(solution.model.program.matrix for _, _, solutions in self.solved for solution in solutions):
             count = min(count, _ON_CUBE)
         for sizes in dict.fromkeys([*sample(self.box, count), *sorted(corners)[:: 1 + 3 ** len(self.box) // 50]]):

@@ -38,7 +38,7 @@ def at_launch(space: Space) -> Space:
     refused |= {key: True for key in pins.band_keys if key not in pins.split}
     if pin := next((text for text, given in refused.items() if given), None):
         raise InputError(f"a tiling function cannot take the pin {pin}")
-    rules = Rules(without_rewrites=(STAGE_ALL,), as_written=True, launches_bands=True)
+    rules = Rules(without_rewrites=(STAGE_ALL,), as_written=True, deals_runs=True, launches_bands=True)
     return structs.replace(space, rules=rules)
 
 
@@ -209,8 +209,11 @@ class SymbolicBand:
 
     @cached_property
     def jobs(self) -> Any:
-        """With a ragged loop, for an even spread."""
-        return math.prod(self.program.trips(pair, sampled=True).value(self.point) for pair in self.program.jobs)
+        """With a ragged loop, for an even spread. An empty group has none."""
+        jobs = math.prod(self.program.trips(pair, sampled=True).value(self.point) for pair in self.program.jobs)
+        for lengths in (self.loops[k].lengths for k, level in self.program.jobs if level == 0):
+            jobs = larger(ceil_div(jobs * lengths.busy, lengths.groups), 1) if lengths else jobs
+        return jobs
 
     @cached_property
     def working_cores(self) -> Any:
@@ -286,7 +289,11 @@ class SymbolicBand:
 
     def _sum(self, poly: Poly, scale: int) -> Any:
         """Return the polynomial times `scale` as a formula, with each coefficient rounded."""
-        return sum(product * round(coefficient * scale) for product, coefficient in self.terms(poly).items())
+        by_coefficient: dict[int, Number] = {}  # so that each is multiplied once
+        for product, coefficient in self.terms(poly).items():
+            rounded = round(coefficient * scale)
+            by_coefficient[rounded] = by_coefficient.get(rounded, 0) + product
+        return sum(products * rounded for rounded, products in by_coefficient.items())
 
     def terms(self, poly: Poly) -> dict[Number, Fraction]:
         """Return the polynomial as products of formulas, each with its coefficient."""

@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from autotile.dynamic.ranges import Ranges
 from autotile.errors import Infeasible, InputError
-from autotile.ir.formula import Number, ceil_div
+from autotile.ir.formula import Number, ceil_div, smaller
 from autotile.ir.mapping import BandMapping
 from autotile.ir.residence import residence
 from autotile.polyhedral.band import Lengths, Loop
@@ -99,10 +99,13 @@ class Substitution:
     def _loop(self, loop: Loop) -> Loop:
         """A ragged loop is costed for an even spread, as at a fixed size."""
         extent = self.reading.length(loop.extent)
-        if not (lengths := loop.lengths):
+        if not (lengths := loop.lengths) or isinstance(extent, int):
             return structs.replace(loop, extent=extent)
-        length = ceil_div(extent, ceil_div(loop.extent, max(lengths.longest, 1)))
-        return structs.replace(loop, extent=extent, lengths=Lengths(((length, lengths.groups),)))
+        sharing = min(ceil_div(loop.extent, max(lengths.longest, 1)), lengths.groups)  # so many groups share the rows
+        busy = smaller(extent, sharing) * (lengths.groups // sharing)
+        return structs.replace(
+            loop, extent=extent, lengths=Lengths(((ceil_div(extent, sharing), busy),), lengths.groups)
+        )
 
     def _span(self, span: Span) -> Span:
         size: Number

@@ -12,7 +12,7 @@ import numpy as np
 from autotile.dynamic.anchors import Anchors, Candidate, Safe
 from autotile.dynamic.arrays import Pricer
 from autotile.dynamic.band import Launch
-from autotile.dynamic.cells import HOPELESS, Cell, Ints, divide, loss
+from autotile.dynamic.cells import Cell, Ints, divide, excess_of, loss
 from autotile.dynamic.forms import Form, Key
 from autotile.dynamic.launch import CLOSE, picks_at
 from autotile.dynamic.moves import best_moves, refined, widening_moves
@@ -112,7 +112,7 @@ def _train(launch: Launch, solver: Solver, most_keys: int) -> Tables:
     pool.homes = [(sizes, number) for sizes, number in pool.homes if pool.candidates[number].key in keys]
     pool.refine(keys)
     seeds = max(pool.recipes[form].tries for key in keys for form in key)
-    tables = _flattened(pool, keys, safe, divide(anchors.box, pool.homes, pool.excess, seeds))
+    tables = _flattened(pool, keys, safe, divide(anchors.box, pool.homes, pool.costs, seeds))
     counts = [*map(tables.workspace, range(len(tables.keys))), *(recipe.band.jobs for recipe in tables.recipes)]
     if max(map(high, counts)) >= CAP:
         raise InputError("the ranges allow over 2^61 tiles or bytes of workspace; narrow them")
@@ -134,16 +134,11 @@ class _Pool:
         for row, number in enumerate(numbers.tolist()):
             for form, seed in zip(*self.candidates[number], strict=True):
                 rows[form][seed].append(row)
-        costs, columns = np.zeros((len(numbers), len(sizes))), np.array(sizes, float)
+        costs, columns = np.zeros((len(numbers), len(sizes))), np.array(sizes, float).reshape(-1, len(self.anchors.box))
         for form, by_seed in rows.items():
             for users, cost in zip(by_seed.values(), self.pricers[form](list(by_seed), columns), strict=True):
                 costs[users] += cost
         return costs
-
-    def excess(self, numbers: Ints, sizes: Sequence[Sizes]) -> Ints:
-        costs = self.costs(numbers, sizes)
-        best = np.minimum(costs.min(axis=0), np.finfo(float).max)
-        return np.asarray(np.minimum((costs / best - 1) * 1000, HOPELESS), np.int64)
 
     def refine(self, keys: Sequence[Key]) -> None:
         """At many sizes, improves each key's best candidate, and keeps the result if it beats all that there are."""
@@ -169,7 +164,7 @@ class _Pool:
     def best_keys(self, most: int) -> tuple[list[Key], Safe]:
         """Return the best key that is proved to fit, followed by those that gain most; and the first one's proof."""
         sizes = list(dict.fromkeys([*sample(self.anchors.box, _SAMPLES), *(sizes for sizes, _ in self.homes)]))
-        excess = self.excess(np.arange(len(self.candidates)), sizes)
+        excess = excess_of(self.costs(np.arange(len(self.candidates)), sizes))
         owners = np.array([self.keys.index(candidate.key) for candidate in self.candidates])
         by_key = np.array([excess[owners == number].min(axis=0) for number in range(len(self.keys))])
         ranked = np.argsort(loss(by_key), kind="stable").tolist()

@@ -43,7 +43,7 @@ def miss_share(program: Program, target: Target, cores: Number, terms: Terms) ->
     if not program.matrix or not target.cube:
         return ONE
     whole = expected_extents(program, range(len(program.band.loops)))
-    sparse = {k: n for k, loop in enumerate(program.band.loops) if (n := loop.lengths) and 0 < n.busy < n.groups}
+    sparse = {k: n for k, loop in enumerate(program.band.loops) if (n := loop.lengths) and n.busy not in (0, n.groups)}
     for k, lengths in sparse.items():  # only the groups with rows have tiles
         whole[k] = ceil_div(lengths.total, lengths.busy)
     tile = [1 if loop.kind == "parallel" else extent for loop, extent in zip(program.band.loops, whole, strict=True)]

@@ -25,10 +25,7 @@ class Lengths(Struct, frozen=True, cache_hash=True):
     """The lengths at which a ragged loop is costed, in rising order, each with the number of groups that have it."""
 
     counts: tuple[tuple[int, int], ...]
-
-    @property
-    def groups(self) -> int:
-        return sum(count for _, count in self.counts)
+    groups: int  # those that `counts` lacks are empty
 
     @property
     def busy(self) -> int:

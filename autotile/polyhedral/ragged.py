@@ -22,8 +22,8 @@ def lengths(analysis: Analysis, statement: Statement, ragged: Ragged) -> Lengths
     start, stop = ragged.bounds(analysis.sample, group_points(statement, ragged))
     values = statement.ranges[ragged.loop]
     found = np.ravel(np.maximum(np.minimum(stop, values.stop) - np.maximum(start, values.start), 0))
-    unmet = math.prod(len(statement.ranges[k]) for k in ragged.groups) - len(found)
-    return Lengths(tuple(sorted((Counter(found.tolist()) + Counter({0: unmet})).items())))
+    groups = math.prod(len(statement.ranges[k]) for k in ragged.groups)
+    return Lengths(tuple(sorted((Counter(found.tolist()) + Counter({0: groups - len(found)})).items())), groups)
 
 
 def following_data(analysis: Analysis, band: Band, shared: int) -> Band:

@@ -161,8 +161,9 @@ class Structures:
 
     def _in_runs(self, structure: Structure, cores: int) -> dict[int, range]:
         """Each core takes time to start, so a short band may gain by fewer of them, each with a run of tiles."""
-        program, target = structure.program, self.target
-        if self.goal != "cycles" or program.takes_turns or self.space.rules.as_written or DDR not in target.bus_gbps:
+        program, target, rules = structure.program, self.target, self.space.rules
+        able = rules.deals_runs or not rules.as_written
+        if self.goal != "cycles" or program.takes_turns or not able or DDR not in target.bus_gbps:
             return {}
         bits = sum(math.prod(region.tensor.shape) * region.tensor.dtype.bits for region in program.regions)
         short = (_SHORT_CUBE if program.matrix else _SHORT_VECTOR) * target.core_start * cores
