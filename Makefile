@@ -25,21 +25,13 @@ lint: .venv/linters
 
 triton: .venv/installed .triton/installed
 
+BENCHMARKS := planning 'against 24f2425 --at-least 2' ilp production spellings twins scaling hard_kernels simulation \
+	graph_scaling agreement program_cycles tiling_functions sweeping
+
+# All run, even after one has missed a target.
 bench: .venv/installed
-	$(BIN)/python -m benchmarks.planning
-	$(BIN)/python -m benchmarks.against 24f2425
-	$(BIN)/python -m benchmarks.ilp
-	$(BIN)/python -m benchmarks.production
-	$(BIN)/python -m benchmarks.spellings
-	$(BIN)/python -m benchmarks.twins
-	$(BIN)/python -m benchmarks.scaling
-	$(BIN)/python -m benchmarks.hard_kernels
-	$(BIN)/python -m benchmarks.simulation
-	$(BIN)/python -m benchmarks.graph_scaling
-	$(BIN)/python -m benchmarks.agreement
-	$(BIN)/python -m benchmarks.program_cycles
-	$(BIN)/python -m benchmarks.tiling_functions
-	$(BIN)/python -m benchmarks.sweeping
+	@for each in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$each || missed="$$missed $${each%% *}"; done; \
+		test -z "$$missed" || { echo "missed a target:$$missed"; exit 1; }
 
 peers: .venv/installed
 	$(BIN)/python -m benchmarks.peers $(ARGS)

@@ -60,16 +60,17 @@ def measure(kernel: str, options: argparse.Namespace, folder: Path) -> tuple[lis
     start, greatest = time.perf_counter(), RANGES[kernel]
     function = autotile.tiling_function(kernel, options.target, sizes={n: (0, end) for n, end in greatest.items()})
     seconds, race = time.perf_counter() - start, Race(function, folder)
-    sizes, ours, greedy, faults = trial_sizes(greatest, options.count, options.seed), [], [], []
-    for place, own in enumerate(sizes):
+    sizes, faults = trial_sizes(greatest, options.count, options.seed), []
+    ratios = {}
+    for place, own in enumerate(dict.fromkeys(sizes)):  # in one range, small sizes come up many times
         named = dict(zip(greatest, own, strict=True))
         planning, plan = function.planned(**named)
         program = lower(planning, plan)
         checks = check_rules(program) if place % _SIMULATED else verify(program, plan)
         faults += [f"at {named}, {check.name}: {fault}" for check in checks for fault in check.faults]
         best = autotile.tile(kernel, options.target, sizes=named).cycles
-        ours.append(plan.cycles / best)
-        greedy.append(race.greedy_cycles(own) / best)
+        ratios[own] = plan.cycles / best, race.greedy_cycles(own) / best
+    ours, greedy = zip(*map(ratios.__getitem__, sizes), strict=True)
     calls = [(*own, 0, 0) for own in sizes]
     faults += ["C and Python differ"] * (in_c(function, calls, folder) != in_python(function, calls))
 

@@ -63,7 +63,8 @@ class Group:
 
     def least(self, terms: Terms, products: Products) -> Floats:
         """Of each product, as a column."""
-        return self.table(terms, products).min(axis=1, keepdims=True)
+        least: Floats = self.table(terms, products).min(axis=1, keepdims=True)
+        return least
 
     def keeping(self, kept: Any) -> Group:
         return Group({variable: column[:, kept] for variable, column in self.columns.items()})

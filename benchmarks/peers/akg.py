@@ -31,7 +31,7 @@ WITHOUT_DEPENDENCIES = "mindspore-ascend==1.8.1"
 
 TARGET = "ascend910"  # AKG's default chip
 _ROUNDS = 3
-_MOST_TIME = {"file": 2, "matmul": 1}  # autotile's median over AKG's
+_MOST_TIME = 0.4  # autotile's median over AKG's
 
 Kind = Literal["file", "matmul"]
 Description = dict[str, Any]
@@ -218,10 +218,10 @@ def _acceptance(records: Sequence[Record]) -> Iterator[str]:
 
 def misses(records: Sequence[Record]) -> Iterator[str]:
     """The targets that autotile does not meet."""
-    for kind, most in _MOST_TIME.items():
+    for kind in ("file", "matmul"):
         _, ours, akgs = _times([record for record in records if record.kind == kind])
-        if ours > most * akgs:
-            yield f"the median {kind} takes {ours / akgs:.2f} times AKG's tiling pass, not at most {most}"
+        if ours > _MOST_TIME * akgs:
+            yield f"the median {kind} takes {ours / akgs:.2f} times AKG's tiling pass, not at most {_MOST_TIME}"
     for record in records:
         if not record.optimal:
             yield f"the plan of {record.name} is not proved optimal"

@@ -13,8 +13,7 @@ from benchmarks.peers.problems import Answer, Problem
 from benchmarks.peers.worker import Mapper, PeerError
 
 OURS, BRUTE_FORCE = "autotile", "brute force"
-TIMED_PEERS = (ACCELFORGE.name, ZIGZAG.name)
-MAX_TIME_SHARE = 0.1  # of each timed peer's, on one buffer
+LEAST_SPEED_UP = {ACCELFORGE.name: 25, ZIGZAG.name: 10}  # at the median, on one buffer
 
 Results = dict[Problem, dict[str, Answer]]
 
@@ -51,7 +50,7 @@ def by_machine(results: Results) -> dict[str, Results]:
 
 def lines(results: Results) -> Iterator[str]:
     for title, own in by_machine(results).items():
-        peers = [name for name in (BRUTE_FORCE, *TIMED_PEERS) if any(name in answers for answers in own.values())]
+        peers = [name for name in (BRUTE_FORCE, *LEAST_SPEED_UP) if any(name in answers for answers in own.values())]
         headings = [f">{name} {column}" for name in peers for column in ("bytes", "s")]
         rows = [[problem.shape, *_cells(answers, peers)] for problem, answers in own.items()]
         yield f"{title}. In brackets, a peer's figure over autotile's."
@@ -92,5 +91,8 @@ def misses(results: Results) -> Iterator[str]:
                     f"{place(problem)}: {name} moves {theirs.ddr_bytes:,} B with {theirs.mapping}, "
                     f"and {OURS} {ours.ddr_bytes:,} B with {ours.mapping}"
                 )
-            if name in TIMED_PEERS and not problem.cube and ours.cpu_s > MAX_TIME_SHARE * theirs.cpu_s:
-                yield f"{place(problem)}: {OURS} takes {ours.cpu_s / theirs.cpu_s:.0%} of {name}'s CPU time"
+    plain = [answers for problem, answers in results.items() if not problem.cube and OURS in answers]
+    for name, least in LEAST_SPEED_UP.items():
+        ratios = [answers[name].cpu_s / answers[OURS].cpu_s for answers in plain if name in answers]
+        if ratios and (median := statistics.median(ratios)) < least:
+            yield f"on one buffer {OURS} is {median:.1f} times as fast as {name} at the median, not {least}"
