@@ -99,13 +99,13 @@ class Substitution:
     def _loop(self, loop: Loop) -> Loop:
         """A ragged loop is costed for an even spread, as at a fixed size."""
         extent = self.reading.length(loop.extent)
-        if not (lengths := loop.lengths) or isinstance(extent, int):
+        if not (lengths := loop.lengths) or not (ragged := loop.ragged) or isinstance(extent, int):
             return structs.replace(loop, extent=extent)
-        sharing = min(ceil_div(loop.extent, max(lengths.longest, 1)), lengths.groups)  # so many groups share the rows
+        sharing = lengths.groups if ragged.start and ragged.stop else 1  # so many groups share the rows
+        sharing = sharing if ragged.consecutive is None else self.original.band.loops[ragged.consecutive].extent
+        length = smaller(ceil_div(extent, sharing), max(lengths.longest, 1))  # a bound or a narrow type may cap it
         busy = smaller(extent, sharing) * (lengths.groups // sharing)
-        return structs.replace(
-            loop, extent=extent, lengths=Lengths(((ceil_div(extent, sharing), busy),), lengths.groups)
-        )
+        return structs.replace(loop, extent=extent, lengths=Lengths(((length, busy),), lengths.groups))
 
     def _span(self, span: Span) -> Span:
         size: Number

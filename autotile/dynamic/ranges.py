@@ -136,7 +136,8 @@ class Ranges:
         for statement in self.open.statements:
             points = self.isl.set(statement.domain)
             for bound in statement.ragged:
-                lengths = (self._rising(loop_range(points, k)[1], "the number of groups") for k in bound.groups)
+                groups = (k for k in bound.groups if k < FIRST_SYMBOL)
+                lengths = (self._rising(loop_range(points, k)[1], "the number of groups") for k in groups)
                 if any(load.tensor in self.builder.dimensions for load in bound.reads) or any(n.terms for n in lengths):
                     cause = f"the ragged loop {statement.loops[bound.loop]} needs a fixed number of groups"
                     raise InputError(f"{cause}; give the most, and leave the spare ones empty", statement.position)

@@ -11,7 +11,7 @@ import numpy as np
 
 from autotile.dynamic.anchors import Anchors, Candidate, Safe
 from autotile.dynamic.arrays import Pricer
-from autotile.dynamic.band import Launch
+from autotile.dynamic.band import Launch, Temporary
 from autotile.dynamic.cells import Cell, Ints, divide, excess_of, loss
 from autotile.dynamic.forms import Form, Key
 from autotile.dynamic.launch import CLOSE, picks_at
@@ -19,7 +19,7 @@ from autotile.dynamic.moves import best_moves, refined, widening_moves
 from autotile.dynamic.sampling import Sizes, sample
 from autotile.dynamic.seeds import Recipe, Seed
 from autotile.errors import Error, InputError
-from autotile.ir.formula import CAP, Number, high
+from autotile.ir.formula import CAP, Number, high, larger
 from autotile.ir.pins import EVERY_BUFFER, Pins
 from autotile.ir.space import Space
 from autotile.search.matrices import Floats
@@ -52,7 +52,9 @@ class Tables(NamedTuple):
 
     def temporaries(self, key: int) -> dict[str, tuple[Number, Number]]:
         """Return each one's offset after the rings, and its bytes. The widest types come first, so all are aligned."""
-        found = {name: each for band in self.keys[key] for name, each in self.recipes[band].band.temporaries.items()}
+        found: dict[str, Temporary] = {}
+        for name, each in (pair for band in self.keys[key] for pair in self.recipes[band].band.temporaries.items()):
+            found[name] = Temporary(each.bits, larger(each.bytes, found.get(name, each).bytes))
         names = sorted(found, key=lambda name: -found[name].bits)
         offsets = itertools.accumulate((found[name].bytes for name in names), initial=0)
         return {name: (offset, found[name].bytes) for name, offset in zip(names, offsets, strict=False)}

@@ -234,6 +234,13 @@ class Lowering:
                     raise InputError(f"{node.item} has no value; pass sizes={{{node.item!r}: ...}}")
                 return literal(self.sizes.setdefault(node.item, self.given[node.item]))
             case "load":
+                if any(
+                    max(iterators(a), default=0) >= FIRST_SYMBOL and not (isinstance(a, Affine) or loads(a))
+                    for a in args
+                ):
+                    raise InputError(
+                        f"a subscript of {node.item.name} is not affine in the loops and the unknown sizes"
+                    )
                 return Load(self.names[node.item.storage], tuple(map(_subscript, args)), node.type)
             case "cast":
                 return cast(args[0], node.type)

@@ -118,7 +118,7 @@ class Attempts:
         alike = self.likeness(statements), len(band.outer), band.way, band.order, start.index * self.numbered
         kind = alike, waits
         known = None if isinstance(self._known.get(kind), Error) else self.known(kind, cutoff)
-        if known and known.bands and (own := self._own.get((kind, *statements))):
+        if known and known.bands and (own := self._own.get((kind, *statements))) and own.bands:
             return own
         if known and not known.bands and cutoff < math.inf:
             return known

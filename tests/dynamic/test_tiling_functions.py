@@ -113,7 +113,7 @@ def test_attention_gets_mixed_bands_with_their_rings(tmp_path):
 def test_a_ragged_loop_takes_a_range_for_its_rows():
     fixed = {"N": 256, "K": 128}
     function = autotile.tiling_function("grouped", sizes=fixed | {"M": (0, 8192)})
-    for size in (13, 300, 8192):
+    for size in (1, 13, 300, 8192):  # with one row, most groups are empty
         planning, plan = function.planned(M=size)
         checks = verify(lower(planning, plan), plan)
         assert not any(own.faults for own in checks) and function(M=size).ragged == ["m"]
@@ -345,6 +345,20 @@ def test_emit_writes_c_and_a_header_that_cpp_can_use(cli, write, tmp_path):
     refused = cli(*command, "-o", tmp_path / "mine.c")
     assert refused.status == 2 and f"{header}: the header would replace this" in refused.err
     assert (tmp_path / "mine.h").read_text() == "/* mine */" and not (tmp_path / "mine.c").exists()
+
+
+@pytest.mark.parametrize("bound", ["min(ragged(Len[g]), 100)", "min(ragged(Len[g]), M)"])
+def test_a_ragged_loop_is_priced_at_its_own_length(bound):
+    nest = "def f(X: f32[4, M, 64], Len: i32[4], Y: f32[4, M, 64]):\n for g in range(4):\n"
+    nest += f"  for m in range({bound}):\n   for d in range(64):\n    Y[g, m, d] = X[g, m, d] * 2"
+    function = autotile.tiling_function(nest, sizes={"M": (1, 100_000)})
+    assert function.cycles(M=100_000) == pytest.approx(autotile.tile(nest, sizes={"M": 100_000}).cycles, rel=0.05)
+
+
+def test_a_subscript_must_be_affine_in_a_range():
+    source = te.placeholder((n := te.var("n"),), name="X")
+    with pytest.raises(autotile.InputError, match="a subscript of X is not affine"):
+        autotile.tiling_function(te.compute((n,), lambda i: source[(i + 1) % n]), sizes={"n": (1, 99)})
 
 
 def test_tile_explain_and_verify_take_a_range(cli):
