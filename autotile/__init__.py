@@ -15,10 +15,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BufferUsageTimetable", "CheckFailed", "Error", "Infeasible", "InputError", "Kernel", "Plan", "Target",
-    "Verification", "bf16", "bool_", "calibrate", "common_tiles", "complex64", "e8m0", "emit", "explain", "f4e2m1",
-    "f8e4m3", "f8e5m2", "f16", "f32", "f64", "i4", "i8", "i16", "i32", "i64", "kernel", "load_target", "pack",
-    "packing", "regions", "run", "schedule", "te", "tile", "tile_program", "tiling_function", "u8", "u16", "u32",
-    "u64", "unroll", "verify",
+    "Verification", "bf16", "blocks", "bool_", "calibrate", "choose_blocks", "common_tiles", "complex64", "e8m0",
+    "emit", "explain", "f4e2m1", "f8e4m3", "f8e5m2", "f16", "f32", "f64", "i4", "i8", "i16", "i32", "i64", "kernel",
+    "load_target", "pack", "packing", "regions", "run", "schedule", "te", "tile", "tile_program", "tiling_function",
+    "u8", "u16", "u32", "u64", "unroll", "verify",
 ]  # fmt: skip
 
 if TYPE_CHECKING:

@@ -4,6 +4,7 @@
 # mypy: implicit-reexport
 
 from autotile.api.analysis import pack, packing, regions
+from autotile.api.blocks import blocks, choose_blocks
 from autotile.api.calibrating import calibrate
 from autotile.api.checking import Verification, run, verify
 from autotile.api.emitting import emit

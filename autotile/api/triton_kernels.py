@@ -15,14 +15,12 @@ from autotile.check.verification import Check, check_loops, check_rewrites, comp
 from autotile.check.whole_run import WholeRun
 from autotile.codegen.trial import Emitted, results_check
 from autotile.codegen.triton.module import Module
-from autotile.codegen.triton.trial import Verdict, interpret, require_toolchain, verdicts
+from autotile.codegen.triton.trial import Verdict, chip_of, interpret, require_toolchain, verdicts
 from autotile.codegen.triton.variants import Variant, variants
 from autotile.dynamic.ranges import Ranges
-from autotile.errors import InputError
 from autotile.ir.space import Space
 from autotile.ir.tile_program import TileProgram
 from autotile.report.band_names import sizes_text
-from autotile.targets.schema import Target
 
 _WITH_TAILS = 67  # a size, or a step past a threshold, that no block divides
 _PATIENCE = 10  # times the budget, for a module over ranges, which cannot be run on sample tiles
@@ -64,7 +62,7 @@ def triton_checks(request: Request, budget: float) -> tuple[str, list[Check]]:
 
 def _checks_of_plan(request: Request, budget: float) -> tuple[str, list[Check]]:
     planning, plan, variant, _ = planned = _planned(request)
-    found = verdicts(Module(variant), _chip(planning.target))
+    found = verdicts(Module(variant), chip_of(planning.target))
 
     def run(nest: TileProgram, ddr: Mapping[str, Any]) -> None:
         interpret(Module(variant._replace(nest=nest)), nest, ddr)
@@ -79,19 +77,13 @@ def _checks_of_plan(request: Request, budget: float) -> tuple[str, list[Check]]:
 
 
 def _checks_over_ranges(request: Request, budget: float) -> tuple[str, list[Check]]:
-    chip, ranges = _chip(request.target), request.ranges()
+    chip, ranges = chip_of(request.target), request.ranges()
     module = _over_ranges(request, ranges)
     checks = [_compiled(verdict, {}) for verdict in verdicts(module, chip)]
     for variant in variants(module.tree):
         trials = (_trial(request, ranges, module, variant, step, budget) for step in (0, _WITH_TAILS))
         checks += {check.name: check for check in trials}.values()
     return f"{module.program.kernel.name} on {request.target.name}", checks
-
-
-def _chip(target: Target) -> str:
-    if not target.soc_version:
-        raise InputError(f"{target.name} has no soc_version for Huawei's compiler, which knows the 910B and the 950")
-    return target.soc_version
 
 
 def _compiled(verdict: Verdict, ours: Mapping[str, int]) -> Check:

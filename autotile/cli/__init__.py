@@ -12,6 +12,7 @@ from autotile import __version__
 _EXAMPLES = """\
 examples:
   autotile tile matmul_cast -t ascend910 -D M=512
+  autotile blocks add.py:add --arg 'x=f16[4096]' --arg n=4096 --choose BLOCK --grid 'cdiv(n, BLOCK)'
   autotile tile Fused_Softmax.info --format akg
   autotile explain softmax --fix r=4 --isl
   autotile verify layer_norm --plan edited.json
@@ -23,7 +24,7 @@ exit status: 0 done, 1 nothing fits or a check failed, 2 bad input or usage"""
 
 @cache
 def _parser() -> argparse.ArgumentParser:
-    from autotile.cli import analysis, calibrate, planning, schedule, sweep
+    from autotile.cli import analysis, blocks, calibrate, planning, schedule, sweep
 
     parser = argparse.ArgumentParser(
         prog="autotile",
@@ -39,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, text: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False)
 
-    for group in (planning, sweep, calibrate, schedule, analysis):
+    for group in (planning, blocks, sweep, calibrate, schedule, analysis):
         group.add_commands(command)
     return parser
 

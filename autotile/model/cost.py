@@ -97,7 +97,9 @@ class Cost:
         far_ends = {step.buffers[1] for step in program.steps if isinstance(step, Move) and step.crosses}
         if target.cube and any(buffer.name in far_ends and buffer.copies == 1 for buffer in program.buffers):
             units = (target.cube.pipe, target.vector.pipe)
-            self.lanes.append(Lane(" in turns with ".join(units), total(self.pipes[pipe] for pipe in units), Poly()))
+            self.lanes.append(
+                Lane(" in turns with ".join(units), total(self.pipes.get(p, Poly()) for p in units), Poly())
+            )
         self.lanes += self._turns_in_place()
         self.lanes += [self._chain()] if program.band.stepwise else []
         meeting = self._combines * exact(target.join_cycles) * terms.given(cores > 1)

@@ -179,6 +179,17 @@ def _blocks(value: object, name: str) -> dict[str, str]:
     return dict(given)
 
 
+def _read_assignments(entries: Sequence[str], flag: str) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for entry in entries:
+        name, equals, text = (part.strip() for part in entry.partition("="))
+        if not equals or not name.isidentifier():
+            raise InputError("write it as NAME=VALUE", f"{flag} {entry}")
+        if values.setdefault(name, text) != text:
+            raise InputError(f"it contradicts {flag} {name}={values[name]}", f"{flag} {entry}")
+    return values
+
+
 FLAG = Form({"action": "store_true"}, check=lambda value, _: bool(value))
 NEGATIVE_FLAG = Form({"action": "store_false"}, check=_switch)
 SWITCH = Form({"choices": ("on", "off")}, lambda word, _: word == "on", _switch)
@@ -197,3 +208,5 @@ SCRATCH = Form(_REPEATED, _read_scratch, lambda value, _: scratch_terms(value))
 CAPACITIES = Form(_REPEATED, lambda entries, flag: _settings(entries, flag, "MEMORY=BYTES"))
 SIZES = Form(_REPEATED, _read_sizes, _sizes)
 BLOCKS = Form(_REPEATED, _read_blocks, _blocks)
+ASSIGNMENTS = Form(_REPEATED, _read_assignments, lambda value, name: _of_type(Mapping, value, name, "a mapping"))
+FORMULAS = Form(_REPEATED, check=lambda value, _: value if isinstance(value, list | tuple) else [value])

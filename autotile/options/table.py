@@ -14,6 +14,7 @@ from autotile.model.model import Goal
 from autotile.options import forms
 from autotile.search.solvers import Solver
 
+Formula = str | int | Callable[[dict[str, Any]], Any]  # a function takes the arguments by name
 FileName = str | os.PathLike[str]
 GivenPlan = Plan | FileName | dict[str, Any]  # a string may also be the JSON itself
 
@@ -148,11 +149,31 @@ class UnrollOptions(PlanOptions, GraphOptions, total=False):
         "whose share the tile graph is: a cube core with its vector cores, or one coupled core", default=0)]
 
 
-class ConstantOptions(TypedDict, total=False):
-    """With the formats for CATLASS, PyPTO and Triton."""
-
+class PowerOptions(TypedDict, total=False):
     powers_of_two: Annotated[bool, Option(forms.FLAG, None,
         "take no other constants than powers of two", default=False)]
+
+
+class BlockOptions(TopOptions, PowerOptions, total=False):
+    arg: Annotated[Mapping[str, Any] | None, Option(forms.ASSIGNMENTS, "NAME=VALUE",
+        "an argument of the launch: 'X=bf16[4096,7168]', n=7168, bias=None; for a block, its author's value")]
+    choose: Annotated[Names, Option(forms.NAMES, "BLOCK",
+        "a tl.constexpr to choose")]
+    grid: Annotated[Formula | Sequence[Formula] | None, Option(forms.FORMULAS, "FORMULA",
+        "one axis of the grid, over arguments and blocks, as in 'cdiv(n, BLOCK)'")]
+    derive: Annotated[Mapping[str, Formula] | None, Option(forms.ASSIGNMENTS, "NAME=FORMULA",
+        "an argument that the host computes from the blocks")]
+    require: Annotated[Formula | Sequence[Formula] | None, Option(forms.FORMULAS, "CONDITION",
+        "what the blocks must also meet, as in 'BLOCK >= 32'")]
+    vary: Annotated[Names, Option(forms.NAMES, "BLOCK",
+        "choose it though it changes what is stored, such as partial sums; the host must allow for that")]
+    check: Annotated[bool, Option(forms.FLAG, None,
+        "have Huawei's compiler confirm each choice", default=False)]
+
+
+class ConstantOptions(PowerOptions, total=False):
+    """With the formats for CATLASS, PyPTO and Triton."""
+
     block: Annotated[Mapping[str, str] | None, Option(forms.BLOCKS, "LOOP=NAME",
         "for Triton, the constant that holds a loop's tile (default: BLOCK_<LOOP>); none leaves it out")]
 # fmt: on
@@ -172,4 +193,4 @@ def entries(*classes: type) -> dict[str, Option]:
     return {name: o._replace(flag=o.flag or "--" + name.replace("_", "-")) for name, o in options.items()}
 
 
-OPTIONS = entries(PackingOptions, ExplainOptions, VerifyOptions, EmitOptions)
+OPTIONS = entries(PackingOptions, ExplainOptions, VerifyOptions, EmitOptions, BlockOptions)

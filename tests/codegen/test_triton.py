@@ -258,7 +258,7 @@ def test_the_configs_in_the_guide_are_double_buffered_in_its_kernel(tmp_path):
     (kernel,) = (example.text for example in examples(page) if "@triton.jit" in example.text)
     blocks = re.findall(r"'ROWS': (\d+), 'COLS': (\d+), 'multibuffer': True", page)
     calls = [
-        {"name": "scale", "arguments": [*["float16"] * 3, 2, 2, *map(int, each)], "multibuffer": True}
+        {"name": "scale", "arguments": [*[{"pointer": "float16"}] * 3, 2, 2, *map(int, each)], "multibuffer": True}
         for each in blocks
     ]
     found = trial._run("compile", SimpleNamespace(source=lambda: kernel), tmp_path, chip=CHIP.soc_version, calls=calls)

@@ -24,7 +24,7 @@ from autotile.search.pinning import given_tiles
 from autotile.targets.schema import Target
 
 _MULTIBUFFER = "multibuffer"
-_MOST_PROGRAMS = 65_535
+MOST_PROGRAMS = 65_535
 _WORTH_A_NOTE = 1.1
 _ROOM = 4  # times the vector unit's memory, which the planner's own buffers may take
 
@@ -33,7 +33,7 @@ class Triton(Framework):
     name = "Triton"
     top = 5
     can_hoist = can_split = equal_levels = True
-    most_programs: int | None = _MOST_PROGRAMS
+    most_programs: int | None = MOST_PROGRAMS
 
     def __init__(self, blocks: Mapping[str, str]) -> None:
         """`blocks` has the names of constants, by loop."""
@@ -112,7 +112,7 @@ class Triton(Framework):
         if best.unlimited and best.figure > best.unlimited * _WORTH_A_NOTE:
             loop = max((best.program.band.loops[k] for k, _ in best.program.jobs), key=attrgetter("extent"))
             ratio, cores = best.figure / best.unlimited, best.solutions[0].model.cores
-            yield f"    # The limit of {_MOST_PROGRAMS:,} programs costs {ratio:.2f}x here."
+            yield f"    # The limit of {MOST_PROGRAMS:,} programs costs {ratio:.2f}x here."
             yield f"    # For programs that each loop over several blocks, give --split {safe(loop.name)}={cores}."
         said: list[str] = []
         for choice in choices:
@@ -120,7 +120,7 @@ class Triton(Framework):
             if self.loops_over_jobs(choice):
                 cores = choice.solutions[0].model.cores
                 comments += [
-                    f"# No blocks that fit keep within the limit of {_MOST_PROGRAMS:,} programs.",
+                    f"# No blocks that fit keep within the limit of {MOST_PROGRAMS:,} programs.",
                     f"# Launch {cores} programs, and let each loop over range(tl.program_id(0), blocks, {cores}).",
                 ]
             if comments != said:
@@ -167,10 +167,10 @@ def _check_grid(program: Program, index: int, pins: Pins) -> None:
             counts[loop.name] = parts
         elif (k, 0) in given and k not in program.shared:
             counts[loop.name] = int(ceil_div(loop.extent, given[k, 0][1]))
-    if (programs := math.prod(counts.values())) > _MOST_PROGRAMS:
+    if (programs := math.prod(counts.values())) > MOST_PROGRAMS:
         longest = max(counts, key=counts.__getitem__)
         raise Infeasible(
             f"the pins of {', '.join(counts)} make at least {programs:,} programs, and a grid has at most "
-            f"{_MOST_PROGRAMS:,}; pin larger blocks, or let each program loop over several, as with "
+            f"{MOST_PROGRAMS:,}; pin larger blocks, or let each program loop over several, as with "
             f"--split {longest}={min(program.cores, counts[longest])}"
         )

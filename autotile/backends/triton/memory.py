@@ -10,13 +10,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from autotile.backends.triton.blocks import block_loops, spaced_blocks
-from autotile.backends.triton.liveness import ROW_BITS, Axes, Liveness
+from autotile.backends.triton.ledger import ROW_BITS, Axes
+from autotile.backends.triton.liveness import Liveness
 from autotile.ir.expr import Load, iterators
 from autotile.ir.pins import EVERY_BUFFER
 from autotile.program.program import Move, Program
 from autotile.targets.schema import Target
 
-_SPARE_BYTES = 1024  # for scalars, and the rounding of small buffers
+SPARE_BYTES = 1024  # for scalars, and the rounding of small buffers
 
 Terms = tuple[tuple[int, tuple[tuple[int, int], ...]], ...]  # as in `Cap`
 
@@ -46,7 +47,7 @@ def needs(program: Program, target: Target, single: set[int], tails: set[int]) -
     In the memory that stages the cube's operands, that is what it holds beside them.
     """
     loops = block_loops(program) - single
-    lasting = Counter({Axes(): 8 * _SPARE_BYTES})
+    lasting = Counter({Axes(): 8 * SPARE_BYTES})
     for _, element in spaced_blocks(program, single) if program.matrix else ():  # they pass through the vector unit
         lasting[iterators(element) & loops] += ROW_BITS + 2 * element.dtype.bits
     if target.cube and not program.stages and _stores_atomically(program):  # by way of the vector unit, too

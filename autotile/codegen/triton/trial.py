@@ -24,6 +24,7 @@ from autotile.codegen.triton.variants import variant_at
 from autotile.errors import InputError
 from autotile.ir.dtypes import Kind
 from autotile.ir.tile_program import TileProgram
+from autotile.targets.schema import Target
 
 _SCRIPTS = Path(__file__).parent / "toolchain"
 _BESIDE_THE_SOURCE = Path(__file__).parents[3] / ".triton"  # where `make triton` puts it
@@ -56,28 +57,39 @@ def toolchain_python() -> str | None:
     return sys.executable if importlib.util.find_spec("ascendnpuir") else None
 
 
-def require_toolchain() -> str:
+def require_toolchain(option: str = "--backend triton") -> str:
     if not (python := toolchain_python()):
         raise InputError(
-            "--backend triton needs triton-ascend and Huawei's compiler. In a clone, run `make triton`. Otherwise "
+            f"{option} needs triton-ascend and Huawei's compiler. In a clone, run `make triton`. Otherwise "
             f"install autotile's extra `triton` under Python 3.11; if that is another environment, set {_VARIABLE} "
             "to its python"
         )
     return python
 
 
+def chip_of(target: Target) -> str:
+    if not target.soc_version:
+        raise InputError(f"{target.name} has no soc_version for Huawei's compiler, which knows the 910B and the 950")
+    return target.soc_version
+
+
 def verdicts(module: Module, chip: str) -> list[Verdict]:
     """Return the verdict on each of the module's calls."""
+    found = compiler_verdicts(module.source(), chip, list(map(_signature, module.calls)))
+    return [Verdict(call, **verdict) for call, verdict in zip(module.calls, found, strict=True)]
+
+
+def compiler_verdicts(source: str, chip: str, calls: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Return the fields of a `Verdict` for each call of a function of that module."""
     with tempfile.TemporaryDirectory() as folder:
-        found = _run("compile", module, Path(folder), chip=chip, calls=list(map(_signature, module.calls)))
-    return [Verdict(call, **verdict) for call, verdict in zip(module.calls, json.loads(found), strict=True)]
+        return list(json.loads(_run("compile", source, Path(folder), chip=chip, calls=calls)))
 
 
 def _signature(call: Call) -> dict[str, Any]:
     """Return a call with a type in place of each tensor, and some number for each scalar."""
     function, tensors = call.function, call.variant.nest.kernel.tensors
     arguments = [
-        (2.0 if tensor.dtype.kind is Kind.FLOAT else 2) if is_number(tensor) else type_name(tensor.dtype)
+        (2.0 if tensor.dtype.kind is Kind.FLOAT else 2) if is_number(tensor) else {"pointer": type_name(tensor.dtype)}
         for tensor in map(tensors.__getitem__, function.tensors)
     ]
     arguments += [2] * len(function.sizes + function.outer) + list(function.constants.values())
@@ -107,13 +119,13 @@ def interpret(module: Module, program: TileProgram, ddr: Mapping[str, Any]) -> N
             else {"file": str(path), "dtype": type_name(tensor.dtype), "shape": stored_shape(tensor)}
             for tensor, path in zip(given, paths, strict=True)
         ]
-        _run("interpret", module, folder, launcher=module.launcher, tensors=arguments, workspace=workspace)
+        _run("interpret", module.source(), folder, launcher=module.launcher, tensors=arguments, workspace=workspace)
         restore(given, ddr, paths)
 
 
-def _run(script: str, module: Module, folder: Path, **request: object) -> str:
+def _run(script: str, source: str, folder: Path, **request: object) -> str:
     """Return the last line that the script prints."""
-    (path := folder / "emitted.py").write_text(module.source(), encoding="utf-8")
+    (path := folder / "emitted.py").write_text(source, encoding="utf-8")
     command = [require_toolchain(), "-I", str(_SCRIPTS / f"{script}.py"), str(path)]
     environment = os.environ | {"TRITON_INTERPRET": str(int(script == "interpret")), "TRITON_CACHE_DIR": str(folder)}
     try:

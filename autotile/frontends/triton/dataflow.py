@@ -95,6 +95,11 @@ def movers(value: Int) -> frozenset[Part]:
     )
 
 
+def _blocks_moving(value: Int | None) -> set[str]:
+    parts = (value or 0, *(arg for atom in atoms(value or 0) for arg in atom.args))
+    return {name for part in parts for name, _ in movers(part)}
+
+
 def bounds_above(mask: Int, place: int) -> bool:
     """Whether the mask fails from some lane on."""
     rising = (dict(slopes(atom.args[0])).get(place) for atom in conjuncts(mask) if atom.op == "negative")
@@ -120,6 +125,9 @@ class Dataflow:
         value, constant = tile.index, float(tile.index) if isinstance(tile.index, int) else None
         if tile.dtype == bool_:  # the check of the accesses covers their masks
             value = sum(of_atom(atom) for atom in conjuncts(value) if _along_any_lane(atom) not in self._masks)
+        for counter in atoms(value, "counter").intersection(self.trace.loops):  # a loop's variable is one origin
+            start = self.trace.loops[counter].start
+            value -= start if blocks_in(start) - blocks_in(*tile.shape) and _has_terms(value, start) else 0
         found, rest = origins(value, tile.shape)
         places = range(len(tile.shape))[::-1]
         pads = (
@@ -148,6 +156,8 @@ class Dataflow:
             return flows[0]
         if op == "add":
             flows = self._completed(operands, flows)
+            if len(flows) == 1:
+                return flows[0]
         spoiled, dims = frozenset().union(*(flow.spoiled for flow in flows)), []
         for back in range(len(shape), 0, -1):
             each = [_lanes(flow, tile, back, op) for flow, tile in zip(flows, operands, strict=True)]
@@ -173,8 +183,8 @@ class Dataflow:
             shifts = not isinstance(lacks, str | None) and index is not None and not blocks_in(index - lacks)
             if carries or (shifts and not operands[other].flow):
                 kept = frozenset(entry for entry in flows[own].spoiled if not entry[1].endswith(_WITHIN))
-                pair = flows[own]._replace(spoiled=kept), Flow(flows[other].dims)
-                return [pair[own], pair[other]]
+                pair = flows[own]._replace(spoiled=kept, lacks=None), Flow(flows[other].dims)
+                return [pair[own], pair[other]] if carries else [pair[0]]
         return flows
 
     def reduced(self, op: str, tile: Tile, axes: Sequence[int], place: Position) -> Flow:
@@ -262,7 +272,9 @@ class Dataflow:
             else:
                 dims[axis] = lanes._replace(pad=start.pad if lanes.pad is carried else None)
         # A program's share of the work may itself depend on the block.
-        shares = (part for part in inside if own and part[0] in loop.blocks and part[1].key < loop.counter.key)
+        shares = {part for part in inside if own and part[0] in loop.blocks and part[1].key < loop.counter.key}
+        if any(other.stop == loop.start and not blocks_in(other.start) for other in self.trace.loops.values()):
+            shares -= movers(loop.start)  # it goes on where a loop from a fixed place has stopped
         parts = (flow.parts - own).union(shares)
         cumulative = bool(carried and self.of(carried.operands[0]).cumulative)
         return Flow(tuple(dims), None, parts, flow.kind if parts else None, cumulative, spoiled, None, flow.positive)
@@ -277,6 +289,13 @@ class Dataflow:
         self.keep(spoiled)
         return frozenset(counter for _, counter in flow.parts)
 
+    def finish(self) -> None:
+        """A loop that ends at a program's own tile covers a staircase, unless a mask makes a triangle of it."""
+        if not any(tile.op in COMPARISONS and crosses(tile.operands) for tile in self.trace.tiles):
+            for loop in self.trace.loops.values():
+                ends = _blocks_moving(loop.stop) - _blocks_moving(loop.start)
+                self.keep((name, "a loop ends at a program's own tile, and no mask evens that out") for name in ends)
+
     def keep(self, spoiled: Iterable[tuple[str, str]]) -> None:
         for name, cause in sorted(spoiled):
             self.trace.kept.setdefault(name, cause)
@@ -288,6 +307,16 @@ _WITHIN = "within each tile"
 def used(flow: Flow, verb: str, place: Position) -> frozenset[tuple[str, str]]:
     """Return what is spoiled if the value is taken to be finished."""
     return flow.spoiled | _spoiling((name for name, _ in flow.parts), f"{verb} a partial result", place)
+
+
+def _has_terms(value: Int, part: Int) -> bool:
+    return terms(part).items() <= terms(value).items()
+
+
+def crosses(operands: Sequence[Tile]) -> bool:
+    """Whether they are indices along different dimensions, as in a causal mask."""
+    lanes = [atoms(operand.index or 0, "lane") for operand in operands]
+    return len(lanes) == 2 and all(lanes) and lanes[0].isdisjoint(lanes[1])
 
 
 def _along_any_lane(condition: Atom) -> Int:

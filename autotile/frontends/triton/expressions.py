@@ -1,4 +1,4 @@
-"""Evaluates the expressions of a Triton kernel. Constants are Python's own values, and all else is a tile or a pointer."""
+"""Evaluates the expressions of a Triton kernel. Constants are Python's own values; the rest are tiles and pointers."""
 
 from __future__ import annotations
 

@@ -136,6 +136,7 @@ class Interpreter(Evaluator):
         blocks = tracer.trace.blocks_behind(stop - start, step)
 
         def iteration(loop: Loop) -> None:
+            loop.start, loop.stop = start, stop
             self.variables[name] = tracer.index(start + step * of_atom(loop.counter), i32)
             self._body(body)
 

@@ -1,4 +1,4 @@
-"""A launch of a Triton kernel: its arguments, its grid and the blocks to choose. Tracing it runs the kernel on shapes."""
+"""A launch of a Triton kernel: its arguments, its grid and the blocks to choose."""
 
 from __future__ import annotations
 
@@ -97,6 +97,7 @@ class Launch(NamedTuple):
             elif not is_constexpr(parameter) and isinstance(value, Tile) and value.dtype == INTEGER:
                 values[parameter.arg] = tracer.cast(value, i32)
         host.run(self.kernel, values)
+        tracer.dataflow.finish()
         if all(access.kind == "load" for access in tracer.trace.accesses):
             raise InputError("with these arguments the kernel stores nothing", self.kernel.place())
         return tracer.trace

@@ -109,6 +109,12 @@ def atoms(value: Int, op: str | None = None) -> frozenset[Atom]:
     return value.atoms if op is None else frozenset(atom for atom in value.atoms if atom.op == op)
 
 
+def factors(value: Int) -> Iterator[list[Atom]]:
+    """Yield the atoms of each term, nested ones included."""
+    for part in (value, *(arg for atom in atoms(value) for arg in atom.args)):
+        yield from ([atom for atom, _ in monomial] for monomial in terms(part))
+
+
 def block(name: str) -> Atom:
     return Atom("block", key=name)
 

@@ -32,6 +32,8 @@ class Loop:
     blocks: frozenset[str]  # that decide what one iteration covers
     of_grid: bool = False
     unrolled: bool = False
+    start: Int = 0  # of its variable
+    stop: Int | None = None
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ from typing import Any
 
 from autotile.errors import InputError, Position
 from autotile.frontends.triton import symbols
-from autotile.frontends.triton.dataflow import Dataflow, Flow, Lanes, bounds_above, origins
+from autotile.frontends.triton.dataflow import Dataflow, Flow, Lanes, bounds_above, crosses, origins
 from autotile.frontends.triton.padding import Pad, as_filler
 from autotile.frontends.triton.symbols import Atom, Int, Point, atoms, call, lane, less, negation, of_atom
 from autotile.frontends.triton.trace import Access, Loop, Pointer, Shape, Tile, Trace
@@ -140,6 +140,7 @@ class Tracer:
     def _elementwise(self, op: str, operands: Sequence[Tile], dtype: DType, index: Int | None) -> Tile:
         shape = self.broadcast(*(operand.shape for operand in operands))
         plain = index is not None and not any(operand.flow for operand in operands)
+        plain &= not (op in COMPARISONS and crosses(operands))  # their difference would hide where each tile lies
         flow = None if plain else self.dataflow.elementwise(op, operands, shape, self.place)
         return self.add(op, operands, dtype, shape, index=index, flow=flow)
 
@@ -195,6 +196,10 @@ class Tracer:
         self.trace.accesses.append(access)
         self.dataflow.masking(holds)
         self.dataflow.keep(self.dataflow.unfinished(sum([address, access.mask, *(loop.trips for loop in self.loops)])))
+        for factors in (symbols.factors(address), symbols.factors(access.mask)):
+            numbered = (atom for each in factors if any(atom.op == "data" for atom in each) for atom in each)
+            cause = f"line {self.place.line} multiplies it by a number that is read from a tensor"
+            self.dataflow.keep((atom.key, cause) for atom in numbered if atom.op == "block")
         by_address, by_mask = origins(address, shape)[0], origins(holds, shape)[0]
         gathered = {}
         for atom in atoms(address, "data"):

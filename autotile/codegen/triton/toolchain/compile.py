@@ -34,16 +34,24 @@ _SECONDS = 120
 _TRIES = 4  # on a busy machine it sometimes crashes on a mixed kernel that it otherwise builds
 
 
+def received(argument: Any) -> Any:
+    if not isinstance(argument, dict):
+        return tuple(argument) if isinstance(argument, list) else argument
+    if "pointer" in argument:
+        return SimpleNamespace(dtype=argument["pointer"], data_ptr=lambda: 0)
+    return getattr(triton.language, argument["type"])
+
+
 def linalg(kernel: Any, arguments: list[Any], chip: str) -> str:
     """Run Triton's stages as a launch would, up to the one that asks the driver for a device."""
     backend = ascend.AscendBackend(GPUTarget("npu", chip, 0))
-    given = [SimpleNamespace(dtype=each, data_ptr=lambda: 0) if isinstance(each, str) else each for each in arguments]
+    given = list(map(received, arguments))
     hints = backend.get_attrs_descriptor(kernel.params, given)
     types, constants = {}, {}
     for parameter, value in zip(kernel.params, given, strict=True):
         if not parameter.is_constexpr:
-            types[parameter.name] = mangle_type(value)
-        if parameter.is_constexpr or parameter.num in hints.get_constants():
+            types[parameter.name] = "*i8" if value is None else mangle_type(value)
+        if parameter.is_constexpr or value is None or parameter.num in hints.get_constants():
             constants[parameter.name] = value
     options, context = backend.parse_options({"compile_on_910_95": "950" in chip}), ir.context()
     ir.load_dialects(context)
