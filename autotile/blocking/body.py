@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from autotile.frontends.triton.symbols import Int, atoms, slopes
-from autotile.frontends.triton.trace import Access, Tile, Trace
+from autotile.frontends.triton.trace import Loop, Tile, Trace
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}  # as the second operand
 
@@ -17,6 +17,7 @@ class Walk(NamedTuple):
 
     strides: dict[int, Int]
     computed: frozenset[int]  # those whose addresses are not evenly spaced
+    carried: bool  # a loop advances its pointers
 
     @property
     def row(self) -> int | None:
@@ -36,11 +37,18 @@ class Walk(NamedTuple):
         return not self.computed and self.row is None and any(stride != 0 for stride in self.strides.values())
 
 
-def walk_of(access: Access) -> Walk:
-    last, steps = len(access.shape) - 1, dict(slopes(access.address))
-    inner = (each for atom in atoms(access.address) for arg in atom.args for each in atoms(arg, "lane"))
-    strides = {k: steps.get(last - k, 0) for k, length in enumerate(access.shape) if length != 1}
-    return Walk(strides, frozenset(last - each.key for each in inner).intersection(strides))
+def _walk(tile: Tile) -> Walk:
+    assert tile.access
+    shape, address, offset = tile.access.shape, tile.access.address, tile.operands[tile.op == "store"]
+    last, steps = len(shape) - 1, dict(slopes(address))
+    inner = (each for atom in atoms(address) for arg in atom.args for each in atoms(arg, "lane"))
+    strides = {k: steps.get(last - k, 0) for k, length in enumerate(shape) if length != 1}
+    carried = offset.op == "add" and len(offset.operands) == 1
+    return Walk(strides, frozenset(last - each.key for each in inner).intersection(strides), carried)
+
+
+def in_loop(tile: Tile) -> bool:
+    return any(not loop.of_grid and not loop.unrolled and loop.trips != 1 for loop in tile.loops)
 
 
 def lengths(tile: Tile) -> tuple[Int, ...]:
@@ -55,13 +63,15 @@ def is_transposition(tile: Tile) -> bool:
 class Body:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.walks = {access: walk_of(access) for access in trace.accesses}
+        self.walks = {tile.access: _walk(tile) for tile in trace.tiles if tile.access}
         self._same: dict[Tile, Tile | None] = {}
         seen: dict[object, Tile] = {}
         for tile in trace.tiles:
             self._same[tile] = self._merged(tile, seen)
         live = self._live()
         self.tiles = [tile for tile in trace.tiles if tile in live]
+        self.numbers = {tile: number for number, tile in enumerate(self.tiles)}
+        self._ends = {loop: number for tile, number in self.numbers.items() for loop in tile.loops}
         self.readers: dict[Tile, list[Tile]] = defaultdict(list)
         for tile in self.tiles:
             for operand in filter(None, self.operands(tile)):
@@ -72,14 +82,24 @@ class Body:
 
     def operands(self, tile: Tile) -> list[Tile | None]:
         """Return the tiles that it reads as values, with None for a scalar. A regular address is no value."""
-        given = tile.operands
-        if access := tile.access:
-            value, (offset, *mask) = given[: tile.op == "store"], given[tile.op == "store" :]
-            # Indices are worked out one at a time, unless they come from data or a loop carries them.
-            held = self.walks[access].computed and (offset.flow or len(offset.operands) == 1 != len(lengths(offset)))
-            masks = self.walks[access].by_element or any(each.flow for each in mask)
-            given = (*value, *[offset] * bool(held), *(mask if masks else ()))
-        return [self._same[each] for each in given]
+        if not tile.access:
+            return [self._same[each] for each in tile.operands]
+        value, (offset, *mask) = tile.operands[: tile.op == "store"], tile.operands[tile.op == "store" :]
+        # Addresses are worked out one at a time, from whatever data they need.
+        data = (self.trace.data[atom.key] for atom in atoms(offset.index or 0, "data") if atom.args)
+        indices = sorted((each for each in data if each in self._same), key=lambda each: each.place.line)
+        return [self._same[each] for each in (*value, *indices, *(mask if self.masks(tile) else ()))]
+
+    def masks(self, tile: Tile) -> bool:
+        """Whether the mask of an access is computed for each element, and not turned into the bounds of a transfer."""
+        assert tile.access
+        mask = tile.operands[1 + (tile.op == "store") :]
+        return bool(mask and lengths(mask[0]) and (mask[0].flow or self.walks[tile.access].computed))
+
+    def until(self, loops: Sequence[Loop], reader: Tile) -> int:
+        """Return the last step that needs a value which is made inside these loops, for one of its readers."""
+        around = (loop for loop in reader.loops if not loop.of_grid and loop not in loops)
+        return next((self._ends[loop] for loop in around), self.numbers[reader])
 
     def _merged(self, tile: Tile, seen: dict[object, Tile]) -> Tile | None:
         """Return the tile that holds its value, or None if one number does."""
@@ -146,15 +166,12 @@ class Body:
         """Return the loads that only products read, which pass the vector unit by, and their transpositions."""
         found: set[Tile] = set()
         for tile in reversed(self.tiles):
-            plain = tile.op == "load" and tile.access and not self.walks[tile.access].computed
-            plain = plain and tile.access and not self.walks[tile.access].spaced and not self.operands(tile)
+            walk = self.walks[tile.access] if tile.op == "load" and tile.access else None
+            plain = walk and not (walk.computed or walk.spaced or self.masks(tile))
             readers = self.readers[tile]
             if (plain or is_transposition(tile)) and readers and all(r.op == "dot" or r in found for r in readers):
                 found.add(tile)
         return found
-
-    def on_vector_unit(self) -> Iterator[Tile]:
-        return (tile for tile in self.tiles if tile not in self.accumulated and tile not in self.staged)
 
     def source(self, operand: Tile) -> Tile | None:
         """Return the tile that a product's operand is read from, before any transposition."""

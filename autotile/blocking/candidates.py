@@ -10,6 +10,7 @@ import numpy as np
 
 from autotile.backends.triton.ledger import ROW_BITS
 from autotile.blocking.body import Body, lengths
+from autotile.blocking.memory import FRACTAL
 from autotile.blocking.roles import Meaning
 from autotile.blocking.steps import TYPICAL
 from autotile.frontends.triton.symbols import blocks_in
@@ -17,7 +18,6 @@ from autotile.ir.formula import ceil_div, round_up
 
 _MOST = 20_000  # combinations
 _LARGEST = 1 << 20  # elements in a tile, as Triton allows
-_FRACTAL = 16
 
 
 def combinations(meaning: Meaning, body: Body, cores: int, powers_of_two: bool) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def _granule(body: Body, name: str) -> int:
     least = max((len(lengths(tile)) for tile in body.tiles if name in blocks_in(*tile.shape)), default=0)
     granules = [ROW_BITS // max(tile.dtype.bits, 8) for tile in widest if len(lengths(tile)) == least]
     sides = (side for product in body.products for operand in product.operands for side in operand.shape[-2:])
-    return math.lcm(*granules, _FRACTAL if name in blocks_in(*sides) else 1)
+    return math.lcm(*granules, FRACTAL if name in blocks_in(*sides) else 1)
 
 
 def _divisors(number: int) -> Iterator[int]:

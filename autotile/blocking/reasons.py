@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from autotile.backends.triton.configs import MOST_PROGRAMS
-from autotile.blocking.body import Body
+from autotile.blocking.body import Body, lengths
 from autotile.blocking.boxes import at
 from autotile.blocking.memory import Holding
 from autotile.blocking.search import Form, Search
 from autotile.frontends.triton.symbols import Point, atoms
+from autotile.ir.dtypes import bool_, i8, u8
 from autotile.report.explain import table
 
 _SHOWN = 8  # tiles
@@ -80,5 +81,9 @@ def costly_forms(body: Body) -> Iterator[str]:
             yield f"{start}{name} is gathered {way} on the scalar unit. Gather whole rows if you can."
         elif walk.spaced and len(walk.strides) > 1:
             yield f"{start}no dimension of {name} has a stride of 1, so each element takes 32 B of UB and a burst."
+    for tile in (tile for tile in body.tiles if tile.op == "cast" and tile.dtype in (i8, u8)):
+        if len(lengths(tile)) > 1 and tile.operands[0].dtype != bool_:
+            cure = 'Cast one row at a time, or with overflow_mode="saturate"'
+            yield f"Line {tile.place.line}: a cast of several rows to 8 bits takes 400 B of UB a column. {cure}."
     for tile in (tile for tile in body.tiles if tile.op == "scan" and tile.axes[0] == len(tile.shape) - 1):
         yield f"Line {tile.place.line}: a scan along the last axis is priced as running on the scalar unit."

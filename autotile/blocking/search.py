@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autotile.backends.triton.configs import MOST_PROGRAMS
-from autotile.blocking.body import Body
+from autotile.blocking.body import Body, in_loop
 from autotile.blocking.boxes import at
 from autotile.blocking.candidates import combinations
 from autotile.blocking.coverage import SAMPLES, Coverage
-from autotile.blocking.memory import Memories, in_loop
+from autotile.blocking.memory import Memories
 from autotile.blocking.roles import Meaning
 from autotile.blocking.steps import Priced
 from autotile.frontends.triton.launch import Launch
 from autotile.targets.schema import Target
 
-_AS_GOOD = 1.01  # of blocks within this of the best, those that leave most room come first
+# The vector unit's use is an estimate, so blocks must gain 1% for all of its room, and more for its last quarter.
+_FOR_ROOM, _SAFE_USE, _FOR_RISK = 0.01, 0.75, 0.3
 _DISTINCT = 1.2  # a further choice differs by this factor in some block
 _MOST_FAILURES = 64  # blocks in a row that change the result, before only powers of two are tried
 
@@ -86,8 +87,8 @@ class Search:
                 rows += self._rows(self.form(variant), {name: column[own] for name, column in blocks.items()})
             if not left.any():
                 break
-        table = np.unique(np.hstack(rows), axis=1) if rows else np.zeros((len(self.names) + 3, 0))
-        self._table = table[:, np.lexsort((table[-1], table[-2]))]  # the blocks, multibuffer, cycles and use
+        table = np.unique(np.hstack(rows), axis=1) if rows else np.zeros((len(self.names) + 4, 0))
+        self._table = table[1:, np.argsort(table[0], kind="stable")]  # the blocks, multibuffer, cycles and use
 
     def form(self, variant: Coverage) -> Form:
         if variant not in self._forms:
@@ -114,8 +115,10 @@ class Search:
         blocks = {name: column[allowed] for name, column in blocks.items()}
         point, share, ones = at(form.trace, blocks, 0), form.miss_share(blocks), np.ones(allowed.sum())
         for multibuffer in form.settings:
-            cycles, use = form.priced[multibuffer].cycles(blocks, share), form.memories[multibuffer].use(point)
-            yield np.vstack([*blocks.values(), ones * multibuffer, ones * cycles, ones * use])
+            cycles, memories = ones * form.priced[multibuffer].cycles(blocks, share), form.memories[multibuffer]
+            estimated = memories.vector_use(point)
+            rank = cycles * (1 + _FOR_ROOM * estimated + _FOR_RISK * np.maximum(estimated - _SAFE_USE, 0))
+            yield np.vstack([rank, *blocks.values(), ones * multibuffer, cycles, ones * memories.use(point)])
 
     def _option(self, column: Any) -> Option:
         *values, multibuffer, cycles, use = column.tolist()
@@ -138,9 +141,8 @@ class Search:
         """Return the best choices that differ. `room` is the most use without `multibuffer`, and with it."""
         table = self._table[:, self._table[-1] <= np.where(self._table[-3], room[1], room[0])]
         found: list[Option] = []
-        while len(found) < count and (best := next(self._valid(table), None)):
-            near = table[:, table[-2] <= best.cycles * _AS_GOOD]
-            found.append(chosen := next(self._valid(near[:, np.argsort(near[-1], kind="stable")]), best))
+        while len(found) < count and (chosen := next(self._valid(table), None)):
+            found.append(chosen)
             factors = table[:-3] / np.array(list(chosen.blocks.values()))[:, None]
             differs = (np.maximum(factors, 1 / factors) >= _DISTINCT).any(axis=0)
             table = table[:, differs & (table[-2] >= chosen.cycles)]

@@ -13,9 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from autotile.blocking.body import Body, is_transposition, lengths
+from autotile.blocking.body import Body, in_loop, is_transposition, lengths
 from autotile.blocking.boxes import at, boxes_of
-from autotile.blocking.memory import in_loop
 from autotile.errors import InputError
 from autotile.frontends.triton import trace as traced
 from autotile.frontends.triton.symbols import Int, Point, atoms, call, substitute
@@ -281,7 +280,7 @@ class Priced:
             for k, (o, held) in enumerate(operands)
         )
         args += args * (len(args) == 1 and tile.op == "add")
-        for node in walk(Composer(unit)(Op(tile.op, args, tile.dtype.settled()))):
+        for node in walk(Composer(unit)(Op("cast" if tile.op == "saturate" else tile.op, args, tile.dtype.settled()))):
             if isinstance(node, Op):
                 widest = max([node.dtype, *(arg.dtype for arg in node.args)], key=lambda dtype: dtype.bits)
                 binary = sum(not isinstance(arg, Const) for arg in node.args) > 1

@@ -62,7 +62,10 @@ def launches(small=False):
         "spaced": launch("spaced_scale", {"X": table, "Y": table, "n": flat // 3, "step": 3}, "BLOCK", [cores]),
         "bias": launch("add_bias", {"X": half, "Bias": f"f16[{n}]", "Y": half, **line, "width": n}, "BLOCK", tiles),
         "quantise": launch(
-            "quantise", {"X": half, "Q": f"i8[{rows},{n}]", "Scales": f"f32[{rows}]", **both}, "ROWS", [cores]
+            "quantise",
+            {"X": half, "Q": f"i8[{rows},{n}]", "Scales": f"f32[{rows}]", "rows": rows, "n": min(n, 256)},
+            "ROWS",
+            [cores],
         ),
         "gelu": launch("gelu_with_mask", {"X": half, "Keep": f"i8[{flat}]", "Y": half, **line}, "BLOCK", [cores]),
         "product": product(),

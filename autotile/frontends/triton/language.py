@@ -115,13 +115,16 @@ class Language:
     def pointer_type(self, element_ty: Any, *_: Any) -> PointerType:
         return PointerType(_dtype(element_ty))
 
-    def cast(self, input: Any, dtype: Any, fp_downcast_rounding: Any = None, bitcast: Any = False, **_: Any) -> Any:
+    def cast(self, input: Any, dtype: Any, fp_downcast_rounding: Any = None, bitcast: Any = False, **hints: Any) -> Any:
         tracer = self._tracer
         if isinstance(dtype, PointerType):
             known = input if isinstance(input, Pointer) else Pointer(Tensor("an address", i64), tracer.cast(input, i64))
             return known._replace(tensor=known.tensor._replace(dtype=dtype.element_ty))
         if not bitcast:
-            return tracer.cast(input, _dtype(dtype))
+            found = tracer.cast(input, _dtype(dtype))
+            if found is not input and found.op == "cast" and hints.get("overflow_mode") == "saturate":
+                found.op = "saturate"
+            return found
         tile = tracer.tile(input)
         flow = tracer.dataflow.elementwise("bitcast", [tile], tile.shape, tracer.place)
         return tracer.add("view", [tile], _dtype(dtype), tile.shape, flow=flow, axes=tuple(range(len(tile.shape))))
