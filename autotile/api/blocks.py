@@ -15,7 +15,8 @@ from autotile.options.table import BlockOptions
 from autotile.targets.reader import TargetSource, load_target
 
 if TYPE_CHECKING:
-    from autotile.blocking.choosing import Blocks, Config
+    from autotile.blocking.choosing import Blocks
+    from autotile.blocking.search import Config
     from autotile.frontends.triton.launch import Launch
 
 _TOP = 5
@@ -28,6 +29,10 @@ def blocks(kernel: object, target: TargetSource = None, **options: Unpack[BlockO
 
     The kernel is "FILE:FUNCTION", which is parsed and never run, or a function under `@triton.jit`.
     """
+    return _chosen(launch_of(kernel, options), target, checked(options))
+
+
+def launch_of(kernel: object, options: Mapping[str, Any]) -> Launch:
     from autotile.frontends.triton.arguments import argument
     from autotile.frontends.triton.launch import Launch, formula
     from autotile.frontends.triton.live import calling, function_of
@@ -41,15 +46,14 @@ def blocks(kernel: object, target: TargetSource = None, **options: Unpack[BlockO
     def rule(flag: str, value: Any) -> Any:
         return calling(value, {}) if callable(value) else formula(str(value), f"{flag} {value}")
 
-    launch = Launch(
+    return Launch(
         function,
         {name: argument(name, value) for name, value in given.get("arg", {}).items()},
         given["choose"],
         [rule("--grid", axis) for axis in given["grid"]],
         {name: rule("--derive", value) for name, value in given.get("derive", {}).items()},
         {f"`{' '.join(str(text).split())}`": rule("--require", text) for text in given.get("require", ())},
-    )
-    return _chosen(launch.checked(), target, given)
+    ).checked()
 
 
 def _chosen(launch: Launch, target: TargetSource, given: Mapping[str, Any]) -> Blocks:
@@ -94,6 +98,9 @@ class ChosenBlocks:
         self.arg_names = [parameter.arg for parameter in self._function.parameters]
         self._key = [key] if isinstance(key, str) else key
         check_known("argument", [*options["choose"], *(self._key or ())], self.arg_names, self._function.place())
+        self._heuristics: dict[str, Any] = {}  # of `triton.heuristics` below this decorator
+        while hasattr(fn, "fn"):
+            self._heuristics, fn = self._heuristics | getattr(fn, "values", {}), fn.fn
         self.best_config: Config | None = None
         self._configs: OrderedDict[object, Config] = OrderedDict()  # by key, and by all that a launch gives
         self._lock = Lock()
@@ -119,24 +126,27 @@ class ChosenBlocks:
         scalars = {n: float if isinstance(v, float) else v for n, v in given.items() if n not in tensors}
         keyed = types, *((n, v) for n, v in scalars.items() if self._key is None or n in self._key)
 
-        def whole(config: Config) -> object:
-            """The grid may depend on more than the arguments."""
-            launch = self._launch(given, tensors, grid) if hasattr(self.fn, "values") else None
-            derived = {name: launch.values(config.blocks)[name] for name in launch.derived} if launch else {}
-            sizes = grid({**derived, **given, **config.blocks}) if callable(grid) else grid
-            return keyed, tuple(scalars.items()), tuple(sizes)
-
-        if (usual := self._configs.get(keyed)) and (config := self._configs.get(exact := whole(usual))):
+        usual = self._configs.get(keyed)
+        if usual and (config := self._configs.get(self._whole_key(keyed, given, scalars, grid, usual))):
             self._configs.move_to_end(keyed)
             return config
         launch = self._launch(given, tensors, grid)
         fine = usual and allows(launch, usual.blocks, usual.multibuffer, load_target(self._target))
         config = usual if usual and fine else _chosen(launch, self._target, self._options)[0]
-        self._configs[exact if usual else whole(config)] = config
-        self._configs.setdefault(keyed, config)
+        self._configs[self._whole_key(keyed, given, scalars, grid, self._configs.setdefault(keyed, config))] = config
         while len(self._configs) > _REMEMBERED:
             self._configs.popitem(last=False)
         return config
+
+    def _whole_key(
+        self, key: object, given: Mapping[str, Any], scalars: Mapping[str, Any], grid: Any, usual: Config
+    ) -> object:
+        """The grid and the heuristics may depend on more than the scalars."""
+        values = {**given, **usual.blocks}
+        for name, rule in self._heuristics.items():
+            values[name] = rule(values)
+        derived = tuple(values[name] for name in self._heuristics)
+        return key, tuple(scalars.items()), derived, tuple(grid(values) if callable(grid) else grid)
 
     def _launch(self, given: Mapping[str, Any], tensors: Mapping[str, str], grid: Any) -> Launch:
         from autotile.frontends.triton.arguments import argument
@@ -144,10 +154,7 @@ class ChosenBlocks:
         from autotile.frontends.triton.live import calling
 
         values = {n: v if isinstance(v, str) else argument(tensors.get(n, n), v) for n, v in given.items()}
-        derived, inner = {}, self.fn
-        while hasattr(inner, "fn"):  # `triton.heuristics` below this decorator
-            derived |= {name: calling(rule, given) for name, rule in getattr(inner, "values", {}).items()}
-            inner = inner.fn
+        derived = {name: calling(rule, given) for name, rule in self._heuristics.items()}
         required = {f"`{text}`": formula(text, f"require={text!r}") for text in self._options["require"]}
         axes = calling(grid if callable(grid) else lambda _: tuple(grid), given)
         return Launch(self._function, values, self._options["choose"], [axes], derived, required).checked()

@@ -99,14 +99,12 @@ def _straightened(trace: Trace, value: Int, limits: list[Int]) -> Int:
 
 
 def _origin(trace: Trace, atom: Atom) -> Int:
-    """Return the addresses from which a tile of integers was read, in the lanes that it has now."""
+    """Return the elements that a tile of integers stands for, in the lanes that it has now."""
     tile = trace.data[atom.key]
-    own = [lane(place) for place, length in enumerate(reversed(tile.shape)) if length != 1]
-    if not tile.access:
-        sources = [each.index for each in tile.operands if each.index is not None and each.shape == tile.shape]
-        sources = sources[:1] if tile.op == "carried" else sources
-        found = sum(sources) if sources and tile.op != "result" else sum(map(of_atom, own))
-    return substitute(tile.access.address if tile.access else found, dict(zip(own, atom.args, strict=True)))
+    places = [place for place, length in enumerate(reversed(tile.shape)) if length != 1]
+    starts = (tile.flow.dims[-1 - place].origin or 0 if tile.flow else 0 for place in places)
+    found = tile.access.address if tile.access else sum(starts) + sum(of_atom(lane(place)) for place in places)
+    return substitute(found, dict(zip(map(lane, places), atom.args, strict=True)))
 
 
 def _bound(limit: Int) -> Bound | None:

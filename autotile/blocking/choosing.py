@@ -10,18 +10,12 @@ from msgspec import Struct, to_builtins
 from autotile.backends.triton.configs import MOST_PROGRAMS
 from autotile.blocking.reasons import costly_forms, named, of_given_blocks, overflow
 from autotile.blocking.roles import Meaning
-from autotile.blocking.search import Search
+from autotile.blocking.search import Config, Search
 from autotile.blocking.steps import TYPICAL
 from autotile.errors import Infeasible
 from autotile.frontends.triton.launch import Launch
 from autotile.frontends.triton.symbols import atoms
 from autotile.targets.schema import Target
-
-
-class Config(Struct, frozen=True):
-    blocks: dict[str, int]
-    multibuffer: bool
-    cycles: int  # modelled
 
 
 class Blocks(Struct, frozen=True):

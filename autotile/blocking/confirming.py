@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from autotile.blocking.reasons import named
-from autotile.blocking.search import Option, Search
+from autotile.blocking.search import Config, Option, Search
 from autotile.codegen.triton.trial import compiler_verdicts
 from autotile.errors import CheckFailed
 from autotile.frontends.triton.excerpt import KERNEL, excerpt, spelled_type
@@ -19,7 +19,7 @@ _BEYOND = 1.5  # blocks up to this far over the estimated room are worth a try, 
 _BACK_OFF = 0.9  # of the room that refused blocks were estimated to need
 
 
-def faults(launch: Launch, options: Sequence[Option], chip: str) -> list[str | None]:
+def faults(launch: Launch, options: Sequence[Option | Config], chip: str) -> list[str | None]:
     """Return why the compiler refuses each, or None where it compiles with its buffering."""
     calls = []
     for option in options:

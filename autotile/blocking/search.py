@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from autotile.backends.triton.configs import MOST_PROGRAMS
 from autotile.blocking.body import Body, in_loop
@@ -23,11 +24,20 @@ from autotile.targets.schema import Target
 
 # The vector unit's use is an estimate, so blocks must gain 1% for all of its room, and more for its last quarter.
 _FOR_ROOM, _SAFE_USE, _FOR_RISK = 0.01, 0.75, 0.3
+_FOR_ONE_COPY = 1.03  # where the bus binds, the model sees nothing in a second copy, and a chip may
 _DISTINCT = 1.2  # a further choice differs by this factor in some block
 _MOST_FAILURES = 64  # blocks in a row that change the result, before only powers of two are tried
 
 
+class Config(Struct, frozen=True):
+    blocks: dict[str, int]
+    multibuffer: bool
+    cycles: int  # modelled
+
+
 class Option(NamedTuple):
+    """A configuration with the room that it needs."""
+
     blocks: dict[str, int]
     multibuffer: bool
     cycles: int
@@ -118,6 +128,7 @@ class Search:
             cycles, memories = ones * form.priced[multibuffer].cycles(blocks, share), form.memories[multibuffer]
             estimated = memories.vector_use(point)
             rank = cycles * (1 + _FOR_ROOM * estimated + _FOR_RISK * np.maximum(estimated - _SAFE_USE, 0))
+            rank *= 1 if multibuffer else _FOR_ONE_COPY
             yield np.vstack([rank, *blocks.values(), ones * multibuffer, cycles, ones * memories.use(point)])
 
     def _option(self, column: Any) -> Option:

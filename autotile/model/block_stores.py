@@ -72,7 +72,7 @@ def short_share(program: Program, terms: Terms, cuts: Sequence[Cut], of_tile: bo
 def store_cuts(program: Program) -> Iterator[tuple[Move, list[Cut]]]:
     """For each store, from the innermost loop outwards. An atomic one pads its blocks with what changes nothing."""
     stores = [s for s in program.steps if isinstance(s, Move) and s.region and s.stores and s.path.block > 1]
-    for move in (move for move in stores if not move.combines):
+    for move in (move for move in stores if not move.combines and program.band.members):
         if cuts := _Store(program, move).cuts():
             yield move, cuts
 

@@ -19,9 +19,11 @@ from autotile.frontends.triton.symbols import (
     atoms,
     blocks_in,
     conjuncts,
+    is_static,
     lane,
     of_atom,
     of_terms,
+    rewritten,
     slopes,
     substitute,
     terms,
@@ -134,8 +136,20 @@ class Dataflow:
             self._pad_of_mask(tile.index, p) if tile.dtype == bool_ and constant is None else constant for p in places
         )
         cause = "computes with the block itself, or with the number of a tile"
-        spoiled = _spoiling(self.trace.blocks_behind(rest), cause, tile.place) | self.unfinished(tile.index)
+        spoiled = _spoiling(
+            self.trace.blocks_behind(rewritten(rest, self._row_of_tiles)), cause, tile.place
+        ) | self.unfinished(tile.index)
         return Flow(tuple(map(Lanes, map(found.get, places), pads)), constant, spoiled=spoiled)
+
+    def _row_of_tiles(self, atom: Atom) -> int | None:
+        """Where rows and their tiles share one counter, its quotient by the tiles in a row is free of the blocks."""
+        for loop in self.trace.loops.values() if atom.op == "floordiv" and is_static(atom.args[1]) else ():
+            total, (value, count) = loop.trips if loop.stop is None else loop.stop, atom.args
+            if loop.counter in atoms(value) and not blocks_in(value) and len(terms(count)) == 1:
+                rows = substitute(total, {each: 1 for factor in terms(count) for each, _ in factor})
+                if isinstance(rows, int) and rows * count == total * sum(terms(count).values()):
+                    return 0
+        return None
 
     @staticmethod
     def _pad_of_mask(mask: Int, place: int) -> Pad:

@@ -24,7 +24,7 @@ import triton.language as tl
 import triton.language as tl_0
 from triton.language.extra.ascend import libdevice
 extra_0 = types.ModuleType("triton.language.extra_0")
-vars(extra_0).update(vars(libdevice) | vars(tl))
+extra_0.__getattr__ = lambda name: getattr(tl if hasattr(tl, name) else libdevice, name)
 """
 _TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 

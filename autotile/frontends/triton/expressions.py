@@ -159,6 +159,8 @@ class Evaluator:
                 return tuple(n if isinstance(n, int) else self.tracer.index(n) for n in self.language.shape_of(owner))
             case ((Tile() | Pointer()), "T"):
                 return self.language.trans(owner)
+            case BlockPointer(descriptor=True), "load" | "store":
+                return partial(self.call, Library(f"{name}_tensor_descriptor"), owner)
             case _, "value":
                 return owner
         if isinstance(owner, Tile | Pointer | BlockPointer | int | float) and self.language.function(name):

@@ -25,6 +25,7 @@ from autotile.frontends.triton.symbols import (
     substitute,
 )
 from autotile.frontends.triton.trace import BlockPointer, Loop, Pointer, Tile
+from autotile.frontends.triton.tracer import MAX_TILES
 from autotile.ir.dtypes import bool_, i32
 
 _MAX_CALLS = 32  # inside one another
@@ -140,7 +141,24 @@ class Interpreter(Evaluator):
             self.variables[name] = tracer.index(start + step * of_atom(loop.counter), i32)
             self._body(body)
 
-        self._loop(partial(tracer.enter, trips, blocks, unrolled=values.unrolled), iteration, body)
+        as_loop = partial(self._loop, partial(tracer.enter, trips, blocks, unrolled=values.unrolled), iteration, body)
+        if not (values.unrolled and all(isinstance(each, int) for each in (start, stop, step))) or self._runs(as_loop):
+            as_loop()
+            return
+        for self.variables[name] in range(start, stop, step)[:MAX_TILES]:  # type: ignore[arg-type]
+            self._body(body)
+
+    def _runs(self, attempt: Callable[[], object]) -> bool:
+        """Whether a `static_range` can do without its variable as a constant."""
+        before = dict(self.variables)
+        try:
+            with self.tracer.trial():
+                attempt()
+        except InputError:
+            return False
+        finally:
+            self.variables = before
+        return True
 
     def _while(self, test: ast.expr, body: Sequence[ast.stmt]) -> None:
         tracer = self.tracer

@@ -337,6 +337,15 @@ class Language:
             raise InputError("a block pointer needs a length, a stride and an offset for each dimension")
         return found
 
+    def make_tensor_descriptor(self, base: Any, shape: Any, strides: Any, block_shape: Any, *_: Any) -> BlockPointer:
+        return self.make_block_ptr(base, shape, strides, (0,) * len(shape), block_shape)._replace(descriptor=True)
+
+    def load_tensor_descriptor(self, desc: Any, offsets: Any) -> Tile:
+        return self.load(self.advance(desc, offsets), boundary_check=tuple(range(len(offsets))))
+
+    def store_tensor_descriptor(self, desc: Any, offsets: Any, value: Any) -> None:
+        self.store(self.advance(desc, offsets), value, boundary_check=tuple(range(len(offsets))))
+
     def advance(self, base: Any, offsets: Any) -> BlockPointer:
         if not isinstance(base, BlockPointer):
             raise InputError(f"{describe(base)} is no block pointer")

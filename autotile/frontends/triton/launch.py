@@ -57,6 +57,12 @@ class Launch(NamedTuple):
         numbers = {name: v.index if v.value is None else v.value for name, v in found.items() if isinstance(v, Tile)}
         return found | numbers | {name: v.tensor for name, v in found.items() if isinstance(v, Pointer)}
 
+    def programs(self, blocks: Mapping[str, int]) -> tuple[int, ...]:
+        """Return the grid at these blocks."""
+        host = Interpreter(tracer := Tracer({}, self.kernel.place()), self.kernel, {})
+        values = self._on_host(host, blocks)
+        return tuple(_static(tracer, axis, "the grid") for rule in self.grid for axis in _as_tuple(rule(host, values)))
+
     def _on_host(self, host: Interpreter, blocks: Mapping[str, Any]) -> dict[str, Any]:
         found = {**self.arguments, **blocks}
         found |= {name: Pointer(v, host.tracer.index(0, i32)) for name, v in found.items() if isinstance(v, Tensor)}

@@ -79,6 +79,7 @@ class BlockPointer(NamedTuple):
     strides: tuple[Tile, ...]
     offsets: tuple[Tile, ...]
     shape: Shape
+    descriptor: bool = False  # each access gives the offsets, and checks every bound
 
 
 class PointerType(NamedTuple):

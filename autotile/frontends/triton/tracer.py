@@ -233,8 +233,10 @@ class Tracer:
     def scope(self) -> Iterator[None]:
         """The loops that are entered inside, and the conditions that are added, end with it."""
         outer = self.loops, self.condition
-        yield
-        self.loops, self.condition = outer
+        try:
+            yield
+        finally:
+            self.loops, self.condition = outer
 
     @contextmanager
     def trial(self) -> Iterator[None]:
@@ -242,10 +244,12 @@ class Tracer:
         trace = self.trace
         marks = len(trace.tiles), len(trace.accesses)
         saved = dict(trace.loops), dict(trace.kept), dict(trace.exact), set(trace.reduced)
-        with self.scope():
-            yield
-        del trace.tiles[marks[0] :], trace.accesses[marks[1] :]
-        trace.loops, trace.kept, trace.exact, trace.reduced = saved
+        try:
+            with self.scope():
+                yield
+        finally:
+            del trace.tiles[marks[0] :], trace.accesses[marks[1] :]
+            trace.loops, trace.kept, trace.exact, trace.reduced = saved
 
 
 def _truth(value: Int) -> Int:
