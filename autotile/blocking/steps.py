@@ -125,7 +125,8 @@ class Priced:
             zeroed={},
             foldable=False,
             shared=frozenset([_GRID]),
-            residence=Residence(self._working_set, bool(cube), miss_share),
+            residence=Residence(self._working_set, bool(cube)),
+            miss_share=miss_share,
         )
 
     def _variable(self, key: object) -> int:

@@ -84,7 +84,7 @@ def progress_bar(doing: str, before: str = "starting", shown: bool = True) -> It
 
 def kernel_options(parser: argparse.ArgumentParser, options: type, default_target: str | None = None) -> None:
     """Add KERNEL, -o and the flags of a class of the table. A command with no default target has no -t."""
-    kinds = "a loop nest (FILE or FILE:function), an AKG composite file, - for standard input, or a shipped kernel"
+    kinds = "a loop nest (FILE or FILE:function), a .pt2 or AKG composite file, - for standard input, or a shipped one"
     parser.add_argument("kernel", metavar="KERNEL", help=kinds)
     if default_target:
         text = f"a shipped target, a TOML file or a CANN .ini file (default: {default_target})"

@@ -32,6 +32,7 @@ class KernelText(Struct, frozen=True):
     text: str
     function: str | None
     shipped: bool
+    exported: bool = False  # the text is the graph of a program from `torch.export`
 
 
 class Promised(Struct, frozen=True):
@@ -47,16 +48,24 @@ def given_promises(distinct: Names, finite: Names) -> Promises:
 
 def promised(source: object, promises: Promises) -> object:
     """Return the kernel with these promises. A file is read now, since standard input cannot be read twice."""
-    read = kernel_text(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
+    read = _as_text(source)
     return Promised(read, promises) if promises else read
 
 
+def _as_text(source: object) -> object:
+    if type(source).__name__ == "ExportedProgram":
+        from autotile.frontends.torch.archive import graph_of_program
+
+        return KernelText("<exported program>", graph_of_program(source), None, False, True)
+    return kernel_text(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
+
+
 def takes_ranges(source: object) -> bool:
-    """Whether what `promised` returned is a loop nest or tensor expressions, whose sizes may be unknown."""
+    """Whether what `promised` returned may have unknown sizes, as all but composites and built Kernels may."""
     if isinstance(source, Promised):
         return takes_ranges(source.source)
     written = isinstance(source, KernelFunction | te.Tensor | list | tuple)
-    return not is_json(source.text) if isinstance(source, KernelText) else written
+    return source.exported or not is_json(source.text) if isinstance(source, KernelText) else written
 
 
 def shipped_kernels() -> dict[str, Path]:
@@ -70,7 +79,7 @@ def load_kernel(source: object, sizes: Mapping[str, int], builder: OpenBuilder |
 
 def load_source(source: object, sizes: Mapping[str, int], builder: OpenBuilder | None = None) -> tuple[Kernel, Any]:
     """Return the kernel, and the composite description that it was read from, if any."""
-    match source:
+    match source := _as_text(source):
         case Promised(inner, promises):
             kernel, description = load_source(inner, sizes, builder)
             if builder and (read_again := builder.read_again):
@@ -91,11 +100,10 @@ def load_source(source: object, sizes: Mapping[str, int], builder: OpenBuilder |
             from autotile.frontends.composite import read_composite
 
             return read_composite(source, "<composite>", sizes), source
-        case str() | os.PathLike():
-            return _read(kernel_text(os.fspath(source)), sizes, builder)
         case KernelText():
             return _read(source, sizes, builder)
     hint = "; put @autotile.kernel above it" if callable(source) else ""
+    hint = "; pass torch.export.export(module, example_inputs)" if hasattr(source, "state_dict") else hint
     raise InputError(f"a {type(source).__name__} is not a kernel{hint}")
 
 
@@ -119,6 +127,10 @@ def kernel_text(name: str) -> KernelText:
         raise InputError("this is no file's name", repr(name))
     elif name.isidentifier() and not os.path.exists(name):
         raise unknown("kernel or file", name, known)
+    elif name.lower().endswith(".pt2"):
+        from autotile.frontends.torch.archive import graph_in_file
+
+        return KernelText(name, graph_in_file(name), None, False, True)
     else:
         text = read_text(Path(name))
     return KernelText(name, text, function, is_shipped)
@@ -126,6 +138,10 @@ def kernel_text(name: str) -> KernelText:
 
 def _read(source: KernelText, sizes: Mapping[str, int], builder: OpenBuilder | None) -> tuple[Kernel, Any]:
     name, text, function = source.file, source.text, source.function
+    if source.exported:
+        from autotile.frontends.torch.reader import read_exported
+
+        return read_exported(text, name, sizes, builder), None
     if not is_json(text):
         return read_nest(text, name, sizes, function, builder=builder), None
 

@@ -55,14 +55,20 @@ def read_tensors(
     sizes: Mapping[str, int],
     builder: OpenBuilder | None = None,
     types: Types | None = None,
+    order: Sequence[te.Tensor] = (),
 ) -> Kernel:
-    """The computed ones are the outputs. If the arguments hold inputs too, they give the order of the parameters."""
+    """The computed ones are the outputs. If the arguments hold inputs too, they give the order of the parameters.
+
+    Each tensor is computed just before its first reader, unless all are given in an `order`.
+    """
     if not (outputs := [tensor for tensor in arguments if tensor.body is not None]):
         raise InputError(f"{arguments[-1].name} is a placeholder; pass the result of te.compute")
     if builder:
-        builder.read_again = lambda more, *rest: read_tensors(arguments, {**sizes, **more}, *rest)
+        builder.read_again = lambda more, again=None, held=None: read_tensors(
+            arguments, {**sizes, **more}, again, held, order
+        )
     lowering = Lowering(sizes, builder, types)
-    stages = lowering.lower(needed(arguments), outputs)
+    stages = lowering.lower(order or needed(arguments), outputs)
     check_known("size", sorted(sizes), lowering.sizes)
     listed = [lowering.names[tensor] for tensor in arguments if len(outputs) < len(arguments)]
     tensors = [lowering.tensors[name] for name in dict.fromkeys([*listed, *lowering.tensors])]

@@ -157,6 +157,7 @@ class Kernel(Struct, frozen=True):
     assumed_finite: frozenset[str] = frozenset()  # the tensors whose `finite` promise a rewrite has relied on
     guarded: bool = False  # whether its ragged loops were turned into conditions
     any_size: bool = False  # whether it stands for a range of sizes, so that no rewrite may rely on its extents
+    modules: dict[str, str] = {}  # by tensor, the PyTorch module that computes it
 
     @staticmethod
     def from_isl(

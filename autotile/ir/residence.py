@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 from autotile.ir.expr import Expr, Op, iterators, walk
@@ -18,7 +17,6 @@ class Residence(NamedTuple):
     working_set: Any = 0  # the bytes of the parameters that the kernel uses; a formula in a tiling function
     # The inputs of a kernel with a weighted sum are mostly weights or cached keys, which no recent kernel has touched.
     cold_inputs: bool = False
-    miss_share: Fraction | None = None  # of a product's reads, where the band's loops do not show their reuse
 
 
 def residence(kernel: Kernel, length: Callable[[int], Any] = int) -> Residence:

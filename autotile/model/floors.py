@@ -115,7 +115,7 @@ def ddr_rates(target: Target, kernel: Kernel) -> tuple[Fraction, Fraction, Fract
         by_pipe[path.pipe] = max(by_pipe.get(path.pipe, 0), path.rate)
     carried = sum(map(exact, by_pipe.values()), Fraction()) * vector_cores(target)
     buses = {path.bus for key, path in paths.items() if target.vector.memory in key.split("->")}
-    working_set, cold_inputs, _ = residence(kernel)
+    working_set, cold_inputs = residence(kernel)
     on_cube = target.cube and (cold_inputs or any(map(may_gain, kernel.statements)))
     if len(buses) == 1 and (bus := buses.pop()) and not on_cube:
         carried = min(carried, target.bus_rate(bus))

@@ -42,8 +42,8 @@ def miss_share(program: Program, target: Target, cores: Number, terms: Terms) ->
     """The share of reads that find their data outside the cache. It depends on the problem, not the tile."""
     if not program.matrix or not target.cube:
         return ONE
-    if program.residence.miss_share is not None:
-        return ONE * program.residence.miss_share
+    if program.miss_share is not None:
+        return ONE * program.miss_share
     whole = expected_extents(program, range(len(program.band.loops)))
     sparse = {k: n for k, loop in enumerate(program.band.loops) if (n := loop.lengths) and n.busy not in (0, n.groups)}
     for k, lengths in sparse.items():  # only the groups with rows have tiles

@@ -231,6 +231,7 @@ class Program(Struct, frozen=True, dict=True):
     fills: tuple[Member, ...] = ()  # fills that an earlier band must run, so that atomic stores find them done
     strip: Strip | None = None  # for `Layout.skips`
     residence: Residence = Residence()  # of the whole kernel
+    miss_share: Fraction | None = None  # of a product's reads, where the band's loops do not show their reuse
 
     @property
     def layout(self) -> Layout:

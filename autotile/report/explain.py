@@ -19,7 +19,7 @@ from autotile.program.cube_match import cube_product
 from autotile.program.hoisting import loads
 from autotile.program.program import Program, TileLoop
 from autotile.program.splitting import combined_loops, joining_of, split_reductions
-from autotile.report.band_names import lines_and_writes, sizes_text
+from autotile.report.band_names import lines_and_writes, listed, sizes_text
 from autotile.report.bounds import bounds
 from autotile.report.diagnosis import breach
 from autotile.report.margins import StepUp, done_in_place, steps_up
@@ -32,6 +32,7 @@ Grid = tuple[Sequence[str], Iterable[Sequence[object]]]  # headings and rows, fo
 
 def explanation(planning: Planning, plan: Plan, with_isl: bool) -> str:
     lines = [*_header(plan), *_data_notes(planning, plan), *table(*distances(planning, plan))]
+    lines += table(*shares(planning, plan)) if planning.source.modules else []
     for title, solution, band in zip(plan.titles(), planning.solutions, plan.bands_as_run, strict=True):
         inside = f", for each {', '.join(band.outer)}" if band.outer else ""
         lines += ["", f"{title}: {' '.join(band.statements)} ({lines_and_writes(plan, band)}){inside}"]
@@ -94,6 +95,18 @@ def distances(planning: Planning, plan: Plan) -> Grid:
         [name, f"{bound:,} {unit}", f"{reached / bound:,.2f}x" if bound else "", why]
         for name, bound, unit, reached, why in rows
     ]
+
+
+def shares(planning: Planning, plan: Plan) -> Grid:
+    """Return each band's part of the time, with the modules whose results it computes."""
+    rows, modules = [], planning.source.modules
+    for title, solution, band in zip(plan.titles(), planning.solutions, plan.bands_as_run, strict=True):
+        program = solution.model.program
+        written = (modules.get(member.statement.write.tensor, "") for member in program.band.members)
+        unit = "both" if program.stages else "cube" if program.matrix else "vector"
+        names = listed([name for name in dict.fromkeys(written) if name], ", ")
+        rows.append([title, band.cycles, f"{band.cycles / plan.cycles:.1%}", unit, names])
+    return ["time by band", ">cycles", ">share", "unit", "modules"], rows
 
 
 def _band(solution: Solution, band: Band, plan: Plan) -> Iterator[str]:

@@ -59,7 +59,10 @@ def row_sums(X, S, rows, n, BLOCK: tl.constexpr):
 
 
 def main():
-    grids = (lambda meta: (triton.cdiv(meta["n"], meta["BLOCK"]),), lambda meta: (math.ceil(meta["n"] / meta["BLOCK"]),))
+    grids = (
+        lambda meta: (triton.cdiv(meta["n"], meta["BLOCK"]),),
+        lambda meta: (math.ceil(meta["n"] / meta["BLOCK"]),),
+    )
     for n, grid in zip((100_003, 98_304), grids, strict=True):
         x, y = np.arange(n + 8, dtype="f4"), np.zeros(n + 8, "f4")
         double[grid](Array(x), Array(y), n)

@@ -1,0 +1,1 @@
+"""Reads programs from `torch.export`, as tensor expressions. Only a live program needs PyTorch."""
