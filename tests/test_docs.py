@@ -27,6 +27,7 @@ import pytest
 import autotile
 from autotile.alloc.buffer_csv import read_csv
 from autotile.codegen.triton.trial import toolchain_python
+from autotile.frontends.triton.source import kernel_in
 from autotile.graph.readers.source import load_graph
 from autotile.sweep.sizes import read_shapes
 from tests.manual import PAGES, ROOT, broken_links, examples, links, pipeline, shows
@@ -102,7 +103,9 @@ class Reader:
 
     def on_python(self, example):
         path = self.saved(example)
-        if any(isinstance(node, ast.Import | ast.ImportFrom) for node in ast.parse(example.text).body):
+        if "@triton.jit" in example.text:
+            assert kernel_in(str(path))
+        elif any(isinstance(node, ast.Import | ast.ImportFrom) for node in ast.parse(example.text).body):
             plan = runpy.run_path(str(path)).get("plan")
             assert plan is None or plan.status == "optimal"
         else:

@@ -39,7 +39,7 @@ def _pool(meaning: Meaning, body: Body, name: str, cores: int, steps: int, power
     role, value = meaning.roles[name], meaning.reference[name]
     if role.kind == "kept":
         return [value]
-    extents, granule = meaning.extents(name, TYPICAL) or [value], _granule(body, name)
+    extents, granule = meaning.extents(name, TYPICAL) or [value], granule_of(body, name)
     top = 1 << (max(extents[-1], role.extent) - 1).bit_length()
     powers = {1 << k for k in range(top.bit_length())}
     if role.kind == "divides":
@@ -61,7 +61,7 @@ def _counts(cores: int, steps: int) -> set[int]:
     return {count * each for count in range(1, 2 * steps + 1) for each in (1, cores)} if steps else set()
 
 
-def _granule(body: Body, name: str) -> int:
+def granule_of(body: Body, name: str) -> int:
     """Rows come in whole blocks of 32 B, and the sides of a product in whole fractals."""
     rows = (tile for tile in body.tiles if lengths(tile) and name in blocks_in(lengths(tile)[-1]))
     widest = [tile for tile in rows if tile.access]

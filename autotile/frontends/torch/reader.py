@@ -36,7 +36,8 @@ def read_exported(text: str, file: str, sizes: Mapping[str, int], builder: OpenB
         reader = _Reader(msgspec.convert(description, Program))
         live = set(needed(parameters := reader.parameters()))
         order = [tensor for tensor in reader.graph.tensors if tensor in live]
-        kernel = read_tensors(parameters, reader.sizes.values(sizes), builder, order=order)
+        known = {n: v for n, v in reader.sizes.values(sizes).items() if not builder or n not in builder.unknown}
+        kernel = read_tensors(parameters, known, builder, order=order)
     return structs.replace(kernel, name=reader.name, modules=reader.graph.modules)
 
 
