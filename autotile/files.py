@@ -10,7 +10,7 @@ import threading
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 from autotile.errors import InputError, Position
 
@@ -49,7 +49,7 @@ def standard_input() -> BinaryIO:
     return sys.stdin.buffer
 
 
-def read_stream(stream: BinaryIO, name: str) -> str:
+def read_stream(stream: IO[bytes], name: str) -> str:
     """Return the text, from UTF-8, -16 or -32, with plain newlines. A Markdown fence around it becomes blank lines."""
     data = stream.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:

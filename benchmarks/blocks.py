@@ -105,9 +105,7 @@ def main() -> None:
     times = statistics.median(row.seconds / row.bisection for row in rows if row.bisection)
     cycles = [row.cycles for row in rows if row.cycles]
     print(f"{sum(row.compiles for row in rows)} of {len(rows)} first choices compile with their buffering")
-    print(
-        f"largest block over the compiler's: median {statistics.median(sizes):.2f}, {min(sizes):.2f} to {max(sizes):.2f}"
-    )
+    print(f"largest over the compiler's: median {statistics.median(sizes):.2f}, {min(sizes):.2f} to {max(sizes):.2f}")
     print(f"time over bisection: median {times:.3f}")
     print(
         f"modelled cycles over the author's, on {len(cycles)}: geometric mean {statistics.geometric_mean(cycles):.2f}"

@@ -87,7 +87,7 @@ class Search:
         body = self.form(meaning.traced).body
         cores = target.cube.cores if target.cube and body.products else target.vector.cores
         blocks = combinations(meaning, body, cores, powers_of_two)
-        rows, left = [], np.ones(len(blocks[self.names[0]]), bool)
+        rows, left = list[Any](), np.ones(len(blocks[self.names[0]]), bool)
         for place in range(len(left))[::-1]:
             if left[place] and (variant := meaning.variant({n: int(column[place]) for n, column in blocks.items()})):
                 point, own = at(variant.trace, blocks, 0), left.copy()

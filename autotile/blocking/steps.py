@@ -301,7 +301,8 @@ class Priced:
         unit = self.target.vector
         each = exact(unit.scalar.cycles) if scalar and unit.scalar else unit.per_element(op, dtype.bits, binary)
         dims = self._shape(self._share(sides), dtype.bits, unit.repeat_bytes if op.startswith("row_") else None)
-        fields = self._place(tile, True) | {"dims": dims, "start": unit.start_of(op, dtype.bits), "per_element": each}
+        fields = self._place(tile, True)
+        fields.update(dims=dims, start=unit.start_of(op, dtype.bits), per_element=each)
         self._steps.append(Operation(label="", pipe=unit.pipe, buffers=tuple(buffers), **fields))
 
 

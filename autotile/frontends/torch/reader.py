@@ -65,7 +65,7 @@ class _Reader:
         for spec in (fields for each in self.module.signature.input_specs for fields in each.values()):
             for name in _tensors(spec.get("arg")):
                 self._input(name, next((v for key, v in spec.items() if key.endswith("_name") and v), name))
-        results = []
+        results: list[str] = []
         for kind, spec in (pair for each in self.module.signature.output_specs for pair in each.items()):
             if kind != "user_output":
                 raise InputError(f"it has a {kind.replace('_', ' ')}; only programs that return their results are read")

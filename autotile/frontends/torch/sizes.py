@@ -63,7 +63,7 @@ class Sizes:
                 self._formulas[value] = te.var(self._names[symbol])
                 return value
             case ast.Call(ast.Name("Pow"), [base, ast.Call(ast.Name("Integer"), [ast.Constant(2 | 3 | 4 as power)])]):
-                return self._applied(operator.mul, [self._value(base)] * power)
+                return self._applied(operator.mul, [self._value(base)] * int(power.real))
             case ast.Call(ast.Name(name), args) if name in _FUNCTIONS:
                 return self._applied(_FUNCTIONS[name], list(map(self._value, args)))
         raise InputError(f"a size is {ast.unparse(node):.60}, which is no sum, product or quotient")

@@ -206,7 +206,7 @@ class Language:
     view = reshape
 
     def ravel(self, x: Any, can_reorder: Any = False) -> Tile:
-        return self._rearranged("reshape", [x], (math.prod(self.shape_of(x)),))  # type: ignore[type-var]
+        return self._rearranged("reshape", [x], (math.prod(self.shape_of(x)),))
 
     def join(self, a: Any, b: Any) -> Tile:
         return self._rearranged("transpose", [a, b], (*self._tracer.broadcast(self.shape_of(a), self.shape_of(b)), 2))

@@ -103,7 +103,7 @@ class _Open:
     __floordiv__, __rfloordiv__ = partialmethod(_with, "floordiv"), partialmethod(_with, "floordiv", swapped=True)
     __lt__, __le__ = partialmethod(_with, "lt"), partialmethod(_with, "le")
     __gt__, __ge__ = partialmethod(_with, "gt"), partialmethod(_with, "ge")
-    __eq__, __ne__ = partialmethod(_with, "eq"), partialmethod(_with, "ne")  # type: ignore[assignment]
+    __eq__, __ne__ = partialmethod(_with, "eq"), partialmethod(_with, "ne")
 
     def __neg__(self) -> Any:
         return self._with("mul", -1)

@@ -111,7 +111,7 @@ class Module:
 
     @cached_property
     def _bindings(self) -> dict[str, list[tuple[ast.stmt, str]]]:
-        found = defaultdict(list)
+        found: dict[str, list[tuple[ast.stmt, str]]] = defaultdict(list)
         for node in _top_level(self.tree.body):
             match node:
                 case (

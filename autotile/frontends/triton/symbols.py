@@ -51,7 +51,8 @@ class Symbolic:
         found: dict[Monomial, int] = {}
         for b, y in terms(other).items():
             for a, x in self.terms.items():
-                found[both] = found.get(both := _times(a, b), 0) + x * y
+                both = _times(a, b)
+                found[both] = found.get(both, 0) + x * y
         return of_terms(found)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -201,7 +202,7 @@ def rewritten(value: Int, rule: Callable[[Atom], Int | None]) -> Int:
         return call(atom.op, *args) if atom.op in _OPERATORS else of_atom(Atom(atom.op, args, atom.key))
 
     return sum(
-        math.prod((new(atom) for atom, power in monomial for _ in range(power)), start=coefficient)  # type: ignore
+        math.prod((new(atom) for atom, power in monomial for _ in range(power)), start=coefficient)
         for monomial, coefficient in terms(value).items()
     )
 

@@ -201,7 +201,7 @@ class Tracer:
             cause = f"line {self.place.line} multiplies it by a number that is read from a tensor"
             self.dataflow.keep((atom.key, cause) for atom in numbered if atom.op == "block")
         by_address, by_mask = origins(address, shape)[0], origins(holds, shape)[0]
-        gathered = {}
+        gathered: dict[int, Lanes] = {}
         for atom in atoms(address, "data"):
             source = self.trace.data[atom.key]
             long = (
