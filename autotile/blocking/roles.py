@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from autotile.blocking.boxes import at, extents
 from autotile.blocking.coverage import SAMPLES, Coverage, Covered, TooManyTiles
+from autotile.blocking.hazards import hazards
 from autotile.errors import InputError
 from autotile.frontends.triton.launch import Launch
 from autotile.frontends.triton.symbols import atoms
@@ -18,7 +19,7 @@ _USUAL = 64  # a block at which to look at a kernel first
 
 
 class Role(NamedTuple):
-    """What a block may be: anything; a multiple of others; a divisor of `extent`; `extent` or more; or as given."""
+    """What a block may be: anything; only some values; a divisor of `extent`; `extent` or more; or as given."""
 
     kind: Literal["free", "tied", "divides", "covers", "kept"]
     extent: int = 0
@@ -27,7 +28,7 @@ class Role(NamedTuple):
     def __str__(self) -> str:
         return {
             "free": "is free",
-            "tied": "must suit the other blocks",
+            "tied": "takes only some values",
             "divides": f"must divide {self.extent:,}",
             "covers": f"must cover {self.extent:,}",
             "kept": f"is kept at {self.extent:,}",
@@ -43,6 +44,7 @@ class Meaning:
         self.variants: list[Coverage] = []
         self._attempts = 0
         self._references: dict[tuple[int, ...], Covered | None] = {}
+        self.reference: dict[str, int] = {}
         first = self._first()
         with suppress(InputError):  # a branch on a block may hide its extent
             self._traced(dict.fromkeys(launch.blocks, 1))
@@ -54,6 +56,8 @@ class Meaning:
         for _ in range(2):  # one block may be the extent of another
             self.reference = {name: launch.authors.get(name) or self._whole(name) for name in launch.blocks}
         self.traced = self.variant(self.reference) or self._traced(self.reference)
+        for variant in self.variants:
+            self._keep_hazards(variant)
         self.roles = {name: self._role(name) for name in launch.blocks}
 
     def _first(self) -> dict[str, int]:
@@ -65,7 +69,14 @@ class Meaning:
         if not (found := self._known(blocks)):
             self._attempts += 1
             self.variants.append(found := Coverage(self.launch.trace(blocks)))
+            if self.reference:
+                self._keep_hazards(found)
         return found
+
+    def _keep_hazards(self, variant: Coverage) -> None:
+        point = at(variant.trace, self.reference, SAMPLES[0])
+        for name, cause in hazards(variant.trace, point, lambda n: max(self.extents(n, SAMPLES[0]), default=1 << 40)):
+            variant.trace.kept.setdefault(name, cause)
 
     def _known(self, blocks: Mapping[str, int]) -> Coverage | None:
         for variant in self.variants:

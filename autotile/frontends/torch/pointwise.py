@@ -13,7 +13,7 @@ from autotile.frontends import tensor_expr as te
 from autotile.frontends.torch.call import Call
 from autotile.frontends.torch.values import Index, Value, converted, whole
 from autotile.frontends.torch.views import reshaped
-from autotile.ir.dtypes import bool_, promote, u8
+from autotile.ir.dtypes import Kind, bool_, promote, u8, wrapped
 from autotile.ir.expr import COMPARISONS, MATH
 
 Operator = Callable[..., Any]
@@ -60,6 +60,8 @@ def _clamped(call: Call, x: Value, min: Any = None, max: Any = None) -> Value:
 
 
 def _compared(op: str, call: Call, x: Value, other: Any) -> Value:
+    if type(other) is int and x.dtype.kind is Kind.INT and x.dtype.bits < 32:  # PyTorch converts the number
+        other = wrapped(other, x.dtype)
     return call.mapped(
         partial(te.call, op), x, other, dtype=promote(x.dtype, other.dtype) if isinstance(other, Value) else None
     )
@@ -108,6 +110,7 @@ def _count(call: Call, x: Value, dims: Sequence[int]) -> Any:
 
 def _reduction(op: str, call: Call, x: Value, dim: Any = None, **_: Any) -> Value:
     dims = sorted({call.axis(k, x) for k in ([dim] if isinstance(dim, int) else dim or ())}) or range(len(x.shape))
+    dims = [] if op in ("any", "all") and dim == [] else dims
     if op in ("any", "all"):
         found = call.reduced("max" if op == "any" else "min", x, dims, u8, lambda index: x.at(index) != 0)
     else:
@@ -197,7 +200,7 @@ def _logic(op: str) -> Operator:
 
 POINTWISE: dict[str, Operator] = {
     **{name: _function(partial(te.call, name)) for name in MATH},
-    **{name: _exact(partial(te.call, name)) for name in ("neg", "abs", "floor", "ceil", "mul")},
+    **{name: _exact(partial(te.call, name)) for name in ("neg", "abs", "floor", "ceil", "round", "mul")},
     **{name: partial(_compared, name) for name in COMPARISONS},
     **{f"logical_{name}": _logic(name) for name in ("and", "or", "not")},
     **{f"bitwise_{name}": _exact(partial(te.call, f"bit{name}")) for name in ("and", "or", "xor", "not")},

@@ -121,6 +121,8 @@ class _Reader:
         if tag in ("as_sym_int", "as_sym_float", "as_optional_tensor"):
             return self._argument(held)
         if tag == "as_name":
+            if held not in self.module.graph.sym_int_values:
+                raise InputError(f"{held} is a real number that depends on a dynamic size; export that size as fixed")
             return self.sizes(self.module.graph.sym_int_values[held])
         return None if tag == "as_none" else float(held) if tag == "as_float" else held
 

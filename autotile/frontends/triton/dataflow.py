@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
 
 from autotile.errors import Position
 from autotile.frontends.triton.padding import IDENTITIES, Pad, padded
+from autotile.frontends.triton.partials import Flow, Fold, Kind, Lanes, Part, fold_after, kind_after, plain
 from autotile.frontends.triton.symbols import (
     Atom,
     Int,
@@ -30,32 +30,9 @@ from autotile.frontends.triton.symbols import (
 )
 from autotile.frontends.triton.trace import Loop, Shape, Tile, Trace
 from autotile.ir.dtypes import bool_
-from autotile.ir.expr import COMPARISONS, EXPONENTIALS, LOGIC
+from autotile.ir.expr import COMPARISONS, EXPONENTIALS
 
 FOLDED = of_atom(Atom("folded"))  # as an origin: each lane has taken in one element of every tile
-Part = tuple[str, Atom]  # a block, and a counter that goes from one of its tiles to the next
-# What an unfinished value is: a sum; a maximum or a choice by one; a term of an online softmax; or carried so far.
-Kind = Literal["sum", "extreme", "weight", "carried"]
-_CHOOSING = (*COMPARISONS, *LOGIC, "max", "min", "select", "isnan", "isinf")
-
-
-class Lanes(NamedTuple):
-    """One dimension of a tile."""
-
-    origin: Int | None = None  # the element in its first lane, as far as the blocks move that. None: all are alike
-    pad: Pad = None
-    tail: bool = False  # some lanes may lie beyond the data
-
-
-class Flow(NamedTuple):
-    dims: tuple[Lanes, ...] = ()
-    constant: float | None = None
-    parts: frozenset[Part] = frozenset()  # over which it is unfinished
-    kind: Kind | None = None
-    cumulative: bool = False  # it has taken in the tiles before this one
-    spoiled: frozenset[tuple[str, str]] = frozenset()  # blocks, each with a cause
-    lacks: Int | Literal["carry"] | None = None  # a position within a tile, or a scan of one, needs this added
-    positive: bool = False  # or 0
 
 
 def origins(value: Int, shape: Shape) -> tuple[dict[int, Int], Int]:
@@ -115,6 +92,7 @@ def _spoiling(blocks: Iterable[str], cause: str, place: Position) -> frozenset[t
 class Dataflow:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
+        self._scans: dict[Tile, list[Tile]] = {}  # by the carried value that is added to them
         self._masks: set[Int] = set()  # the conditions that bound some access
 
     def masking(self, mask: Int) -> None:
@@ -176,8 +154,10 @@ class Dataflow:
         for back in range(len(shape), 0, -1):
             each = [_lanes(flow, tile, back, op) for flow, tile in zip(flows, operands, strict=True)]
             origin, clash = _common(each, shape[-back], place)
-            dims.append(Lanes(origin, padded(op, [lanes.pad for lanes in each]), any(lanes.tail for lanes in each)))
-            spoiled |= clash
+            fold = fold_after(op, each) if origin == FOLDED else None
+            dims.append(Lanes(origin, padded(op, [lanes.pad for lanes in each]), any(n.tail for n in each), fold))
+            names = blocks_in(shape[-back]) if origin == FOLDED and not fold else ()
+            spoiled |= clash | _spoiling(names, "computes with each lane's partial result", place)
         known = [flow.constant for flow in flows]
         constant = None if None in known else padded(op, known)
         positive = op in ("abs", "sqrt", *EXPONENTIALS, *COMPARISONS) or (op == "mul" and operands[0] is operands[1])
@@ -185,15 +165,18 @@ class Dataflow:
         found = Flow(tuple(dims), constant, spoiled=spoiled, positive=positive)
         if not (parts := frozenset().union(*(flow.parts for flow in flows))):
             return found
-        if not (kind := _kind(op, flows, parts)):
+        kind, shift = kind_after(op, operands, flows)
+        if not kind:
             return found._replace(spoiled=spoiled | used(Flow(parts=parts), "computes with", place))
-        return found._replace(parts=parts, kind=kind, cumulative=any(flow.cumulative for flow in flows))
+        return found._replace(parts=parts, kind=kind, shift=shift, cumulative=any(flow.cumulative for flow in flows))
 
     def _completed(self, operands: Sequence[Tile], flows: list[Flow]) -> list[Flow]:
         """A tile's scan is made whole by what the loop carries, and a position within a tile by the tile's origin."""
         for own, other in ((0, 1), (1, 0)):
             lacks, index = flows[own].lacks, operands[other].index
-            carries = lacks == "carry" and flows[other].kind == "carried"
+            carries = lacks == "carry" and plain(operands[other]).op == "carried"
+            if carries:
+                self._scans.setdefault(plain(operands[other]), []).append(plain(operands[own]))
             shifts = not isinstance(lacks, str | None) and index is not None and not blocks_in(index - lacks)
             if carries or (shifts and not operands[other].flow):
                 kept = frozenset(entry for entry in flows[own].spoiled if not entry[1].endswith(_WITHIN))
@@ -211,14 +194,29 @@ class Dataflow:
             spoiled |= self._padding(lanes._replace(pad=pad), IDENTITIES.get(base, math.nan), names, place)
             moved = movers(lanes.origin or 0)
             parts |= moved
-            if lanes.origin and (op != base or not moved) and (lanes.origin != FOLDED or op != base):
+            if lanes.origin and (op != base or not moved) and lanes.fold != op.replace("add", "sum"):
                 spoiled, lacks = spoiled | _spoiling(names, f"reduces {_WITHIN}", place), lanes.origin
-        kind: Kind = "sum" if base in ("add", "mul") else "extreme"
-        if op == "other" or flow.kind not in (None, kind, "weight" if kind == "sum" else None):
-            parts, spoiled = frozenset(), spoiled | used(Flow(parts=parts), "combines in a way of its own", place)
+        rising = all(_rises(flow.dims[axis]) for axis in axes)
+        kind = _REDUCTIONS.get(op) if rising or op == base else None
+        if not kind or flow.kind not in (None, kind, "weight" if kind == "sum" else None):
+            parts, spoiled = frozenset(), spoiled | used(Flow(parts=parts), "reduces", place)
+        others = (
+            blocks_in(n) for k, n in enumerate(tile.shape) if k not in axes and flow.dims[k].fold not in (None, kind)
+        )
+        spoiled |= _spoiling(frozenset().union(*others), "reduces each lane's partial result", place)
         same = (lanes if lanes.pad == 0 or base in ("max", "min") else lanes._replace(pad=None) for lanes in flow.dims)
         dims = tuple(lanes for axis, lanes in enumerate(same) if axis not in axes)
-        return Flow(dims, None, parts, kind if parts else None, False, spoiled, lacks, flow.positive)
+        return Flow(
+            dims,
+            None,
+            parts,
+            kind if parts else None,
+            False,
+            spoiled,
+            lacks,
+            flow.positive,
+            flow.shift if parts else None,
+        )
 
     def scanned(self, op: str, tile: Tile, axis: int, reverse: bool, place: Position) -> Flow:
         flow = self.of(tile)
@@ -227,7 +225,8 @@ class Dataflow:
         spoiled |= self._padding(lanes, IDENTITIES.get(op, math.nan), names, place) if reverse else set()
         spoiled |= _spoiling(names if lanes.origin else (), f"scans {_WITHIN}", place)
         dims = tuple(each._replace(pad=None) for each in flow.dims)
-        return Flow(dims, spoiled=spoiled, lacks="carry" if lanes.origin and op == "add" else None)
+        in_order = lanes.origin and lanes.origin != FOLDED and _rises(lanes) != reverse
+        return Flow(dims, spoiled=spoiled, lacks="carry" if in_order and op == "add" else None)
 
     def product(self, left: Tile, right: Tile, place: Position) -> Flow:
         a, b = self.of(left), self.of(right)
@@ -240,7 +239,7 @@ class Dataflow:
             spoiled |= used(flow, "multiplies", place)
         parts = a.parts | b.parts | movers(origin or 0)
         dims = tuple(lanes if lanes.pad == 0 else lanes._replace(pad=None) for lanes in (*a.dims[:-1], b.dims[-1]))
-        return Flow(dims, None, parts, "sum" if parts else None, spoiled=spoiled)
+        return Flow(dims, None, parts, "sum" if parts else None, spoiled=spoiled, shift=a.shift or b.shift)
 
     def rearranged(self, tiles: Sequence[Tile], shape: Shape, whole: int, place: Position) -> Flow:
         """Return the flow of an operation that mixes up the lanes of all dimensions but the `whole` first."""
@@ -275,6 +274,11 @@ class Dataflow:
         if not (carried and flow.cumulative):
             moving = (blocks_in(lanes.origin or 0) for lanes in dims if loop.counter in atoms(lanes.origin or 0))
             spoiled |= _spoiling({name for name, _ in own}.union(*moving), "keeps only the last tile's result", place)
+        elif not flow.is_finishable:
+            spoiled |= used(Flow(parts=own), "carries on", place)
+        for scan in self._scans.get(carried, ()) if carried else ():
+            if not _totals(last, carried, scan):
+                self.keep(_spoiling(blocks_in(scan.shape[scan.axes[0] or 0]), f"scans {_WITHIN}", scan.place))
         for axis, lanes in enumerate(dims if carried else ()):
             assert carried
             names, start = blocks_in(last.shape[axis]), self.of(carried.operands[0]).dims[axis]
@@ -282,7 +286,7 @@ class Dataflow:
                 for name in names if lanes.tail and lanes.pad is not carried else ():
                     self.trace.exact.setdefault(name, f"line {place.line} takes in the lanes beyond the data too")
                 self.trace.reduced |= names
-                dims[axis] = Lanes(FOLDED, start.pad, lanes.tail)
+                dims[axis] = Lanes(FOLDED, start.pad, lanes.tail, _fold(flow, self.of(carried.operands[0]), start))
             else:
                 dims[axis] = lanes._replace(pad=start.pad if lanes.pad is carried else None)
         # A program's share of the work may itself depend on the block.
@@ -291,12 +295,13 @@ class Dataflow:
             shares -= movers(loop.start)  # it goes on where a loop from a fixed place has stopped
         parts = (flow.parts - own).union(shares)
         cumulative = bool(carried and self.of(carried.operands[0]).cumulative)
-        return Flow(tuple(dims), None, parts, flow.kind if parts else None, cumulative, spoiled, None, flow.positive)
+        kind, shift = (flow.kind, flow.shift) if parts else (None, None)
+        return Flow(tuple(dims), None, parts, kind, cumulative, spoiled, None, flow.positive, shift)
 
     def stored(self, kind: str, value: Tile, at: Sequence[Lanes], shape: Shape, place: Position) -> frozenset[Atom]:
         """Mark the blocks that a store depends on. Return the counters over which an atomic one finishes its value."""
         flow = self.of(value)
-        joins = kind != "store" and flow.kind in ("sum" if kind == "add" else "extreme", "carried")
+        joins = kind != "store" and flow.kind == kind.replace("add", "sum") and not flow.shift
         spoiled = flow.spoiled if joins else used(flow, "stores", place)
         for back, lanes in enumerate(reversed(at), 1):
             spoiled |= _common([lanes, _lanes(flow, value, back, "store")], shape[-back], place)[1]
@@ -316,6 +321,28 @@ class Dataflow:
 
 
 _WITHIN = "within each tile"
+_REDUCTIONS: dict[str, Kind] = {"add": "sum", "max": "max", "min": "min", "argmax": "position", "argmin": "position"}
+
+
+def _rises(lanes: Lanes) -> bool:
+    """Whether later tiles hold later elements."""
+    moving = (factor for monomial, factor in terms(lanes.origin or 0).items() if movers(of_terms({monomial: 1})))
+    return all(factor > 0 for factor in moving)
+
+
+def _fold(last: Flow, first: Flow, start: Lanes) -> Fold | None:
+    """Return what each lane has after a loop. A sum must start from 0, or the start would count once for each lane."""
+    if last.kind == "sum":
+        return None if first.constant != 0 and start.fold != "sum" else "weights" if last.shift else "sum"
+    return "max" if last.kind == "max" else "min" if last.kind == "min" else None
+
+
+def _totals(last: Tile, carried: Tile | None, scan: Tile) -> bool:
+    """Whether a loop adds to what it carries just the sum of what it scans."""
+    added = [plain(operand) for operand in plain(last).operands]
+    sums = (each for each in added if each.op == "reduce_add" and each.axes == scan.axes)
+    scanned = plain(scan.operands[0])
+    return plain(last).op == "add" and carried in added and any(plain(each.operands[0]) is scanned for each in sums)
 
 
 def used(flow: Flow, verb: str, place: Position) -> frozenset[tuple[str, str]]:
@@ -355,26 +382,3 @@ def _common(each: Sequence[Lanes], length: Int, place: Position) -> tuple[Int | 
     found = [lanes.origin for lanes in each if lanes.origin is not None]
     names = blocks_in(length) if len(set(found)) > 1 else ()
     return next(iter(found), None), _spoiling(names, "pairs lanes by their place within a tile", place)
-
-
-def _kind(op: str, flows: Sequence[Flow], parts: frozenset[Part]) -> Kind | None:
-    """Return what an operation on unfinished values gives, or None if no later one could finish that."""
-    kinds = [flow.kind for flow in flows]
-    given, counters = set(kinds) - {None}, {counter for _, counter in parts}
-    if op == "neg":
-        return kinds[0]
-    if op in EXPONENTIALS:
-        return "weight" if given == {"weight"} else None
-    if op == "sub" and kinds[1] in ("extreme", "carried") and kinds[0] != "sum":
-        return "weight"
-    if op in ("add", "sub"):
-        terms = (f.kind or f.constant == 0 or any(counters & atoms(d.origin or 0) for d in f.dims) for f in flows)
-        return "weight" if given == {"weight"} else "sum" if "extreme" not in given and all(terms) else None
-    if (op in ("mul", "div") and kinds[1] is None) or (op == "mul" and kinds[0] is None):
-        (only,) = given
-        return "extreme" if only == "carried" or (only == "sum" and any(f.cumulative for f in flows)) else only
-    if op == "mul" and "weight" in given and "extreme" not in given:
-        return "weight" if len(given) == 1 else "sum"
-    if op == "select" and kinds[0] != "sum" and (arms := {"sum", "weight"}.intersection(kinds[1:])):
-        return "sum" if "sum" in arms else "weight"
-    return "extreme" if op in _CHOOSING and given <= {"extreme", "carried"} else None

@@ -31,6 +31,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "or": np.logical_or,
     "not": np.logical_not,
     "pow": np.power,
+    "truncate": lambda x: x if x in (0, 1) else np.nan,
     **{name: getattr(np, name) for name in ("abs", "exp", "exp2", "sqrt", "tanh", "floor", "ceil", "round", "isnan")},
 }
 IDENTITIES = {"add": 0, "mul": 1, "max": -math.inf, "min": math.inf, "and": 1, "or": 0}

@@ -10,7 +10,7 @@ from autotile.frontends.triton.symbols import Atom, Int, atoms, blocks_in
 from autotile.ir.dtypes import DType
 
 if TYPE_CHECKING:
-    from autotile.frontends.triton.dataflow import Flow
+    from autotile.frontends.triton.partials import Flow
 
 Shape = tuple[Int, ...]
 

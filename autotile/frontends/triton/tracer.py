@@ -11,8 +11,9 @@ from typing import Any
 
 from autotile.errors import InputError, Position
 from autotile.frontends.triton import symbols
-from autotile.frontends.triton.dataflow import Dataflow, Flow, Lanes, bounds_above, crosses, origins
+from autotile.frontends.triton.dataflow import Dataflow, bounds_above, crosses, origins
 from autotile.frontends.triton.padding import Pad, as_filler
+from autotile.frontends.triton.partials import Flow, Lanes
 from autotile.frontends.triton.symbols import Atom, Int, Point, atoms, call, lane, less, negation, of_atom
 from autotile.frontends.triton.trace import Access, Loop, Pointer, Shape, Tile, Trace
 from autotile.ir.dtypes import INTEGER, REAL, DType, Kind, bool_, computed, f32, i32, is_half, promote
@@ -141,7 +142,10 @@ class Tracer:
         shape = self.broadcast(*(operand.shape for operand in operands))
         plain = index is not None and not any(operand.flow for operand in operands)
         plain &= not (op in COMPARISONS and crosses(operands))  # their difference would hide where each tile lies
-        flow = None if plain else self.dataflow.elementwise(op, operands, shape, self.place)
+        truncates = op == "cast" and dtype.kind < operands[0].dtype.kind
+        flow = (
+            None if plain else self.dataflow.elementwise("truncate" if truncates else op, operands, shape, self.place)
+        )
         return self.add(op, operands, dtype, shape, index=index, flow=flow)
 
     def view(self, tile: Tile, axes: Sequence[int | None], shape: Shape | None = None) -> Tile:
