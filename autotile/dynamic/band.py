@@ -38,7 +38,8 @@ def at_launch(space: Space) -> Space:
     refused |= {key: True for key in pins.band_keys if key not in pins.split}
     if pin := next((text for text, given in refused.items() if given), None):
         raise InputError(f"a tiling function cannot take the pin {pin}")
-    rules = Rules(without_rewrites=(STAGE_ALL,), as_written=True, deals_runs=True, launches_bands=True)
+    # Pinned tiles describe a kernel that exists, and that one takes its tiles one by one unless `split` says otherwise.
+    rules = Rules(without_rewrites=(STAGE_ALL,), as_written=True, deals_runs=not pins.fix, launches_bands=True)
     return structs.replace(space, rules=rules)
 
 

@@ -4,7 +4,6 @@ import copy
 import os
 import re
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -253,7 +252,7 @@ def test_wrong_triton_fails_verify(old, new, cause, monkeypatch):
     assert any(re.search(cause, fault) for fault in result.faults), result
 
 
-def test_the_configs_in_the_guide_are_double_buffered_in_its_kernel(tmp_path):
+def test_the_configs_in_the_guide_are_double_buffered_in_its_kernel():
     page = (ROOT / "docs/guides/frameworks.md").read_text("utf-8")
     (kernel,) = (example.text for example in examples(page) if "@triton.jit" in example.text)
     blocks = re.findall(r"'ROWS': (\d+), 'COLS': (\d+), 'multibuffer': True", page)
@@ -261,5 +260,5 @@ def test_the_configs_in_the_guide_are_double_buffered_in_its_kernel(tmp_path):
         {"name": "scale", "arguments": [*[{"pointer": "float16"}] * 3, 2, 2, *map(int, each)], "multibuffer": True}
         for each in blocks
     ]
-    found = trial._run("compile", SimpleNamespace(source=lambda: kernel), tmp_path, chip=CHIP.soc_version, calls=calls)
-    assert found.count('"doubled": ["UB"], "fell_back": false') == len(blocks) == 3
+    found = trial.compiler_verdicts(kernel, CHIP.soc_version, calls)
+    assert [(each["doubled"], each["fell_back"]) for each in found] == [(["UB"], False)] * 3

@@ -44,7 +44,7 @@ def small_integers(size, dtype=np.float32):
     return np.random.default_rng(0).integers(-3, 4, (2, size)).astype(dtype)
 
 
-@pytest.mark.parametrize(("name", "size"), zip(SPELLINGS, [2048, 2001] * 5, strict=False))
+@pytest.mark.parametrize(("name", "size"), list(zip(SPELLINGS, [2048, 2001] * 5, strict=False)))
 def test_each_spelling(name, size):
     x = small_integers(size)
     plan, found = simulate(source(name, size), {"X": x})
