@@ -78,9 +78,9 @@ def choose_blocks(
 ) -> Callable[[Any], ChosenBlocks]:
     """Goes where `triton.autotune` would, and picks these blocks from each launch's own arguments and grid.
 
-    They are chosen again when an argument in `key`, a tensor's type or the grid's size changes; with no key, when any
-    integer does. Blocks are kept for other arguments only where they keep the result. A block that a launch gives is
-    taken as the author's value. `require` has conditions, as for `blocks`.
+    They are chosen again when an argument in `key` or a tensor's type changes; with no key, when any integer does.
+    For other new arguments they are kept if they still fit and keep the result. A block that a launch gives is taken
+    as the author's value. `require` has conditions, as for `blocks`.
     """
     options = checked({"choose": names, "require": require, "powers_of_two": powers_of_two, "top": 1})
     if not names:

@@ -133,10 +133,10 @@ class Extent(NamedTuple):
 
 def extents(trace: Trace, every: list[Boxes], name: str) -> Iterator[Extent]:
     """Yield those that bound its lanes, and those that it divides, for the first tile of everything."""
-    own = block(name)
+    cutting = block(name)
 
     def first(value: Int) -> Int:
-        return substitute(value, dict.fromkeys(atoms(value, "counter"), 0) | {own: 1})
+        return substitute(value, dict.fromkeys(atoms(value, "counter"), 0) | {cutting: 1})
 
     for boxes in every:
         for place, slope, rest in boxes.bounds:
@@ -144,7 +144,7 @@ def extents(trace: Trace, every: list[Boxes], name: str) -> Iterator[Extent]:
                 yield Extent(_quotient(slope - 1 - first(rest), slope), True)
     for value in (*(loop.trips for loop in trace.loops.values()), *trace.guards, *trace.required):
         for atom in atoms(value):
-            if atom.op in ("floordiv", "mod") and atom.args[1] == of_atom(own):
+            if atom.op in ("floordiv", "mod") and atom.args[1] == of_atom(cutting):
                 yield Extent(first(atom.args[0]), False)
 
 

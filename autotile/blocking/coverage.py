@@ -197,7 +197,9 @@ class Coverage:
         names = blocks_in(part.boxes.length(place))
         if not names or not names.isdisjoint(self.trace.reduced):
             return False
-        return all(names <= own for counters, own in self._uses if not counters.isdisjoint(part.counters))
+        return all(
+            names <= lane_blocks for counters, lane_blocks in self._uses if not counters.isdisjoint(part.counters)
+        )
 
     @cached_property
     def _uses(self) -> set[tuple[frozenset[Atom], frozenset[str]]]:

@@ -36,13 +36,14 @@ def _address(access: Access, shared: set[Atom]) -> Int:
 def _moved(trace: Trace, address: Int, shared: set[Atom]) -> set[str]:
     """Return the blocks whose tiles these loops go through."""
     of_loops = (trace.loops[counter].blocks for counter in shared.intersection(atoms(address)))
-    return {name for name, counter in movers(address) if counter in shared}.union(*of_loops) & blocks_in(
-        address, *_lengths(address)
-    )
+    moved = {name for name, counter in movers(address) if counter in shared}.union(*of_loops)
+    return moved & blocks_in(address, *(each.key for each in atoms(address, "lane")))
 
 
-def _lengths(address: Int) -> list[Int]:
-    return [each.key for each in atoms(address, "lane")]
+def _change(value: Int, point: Point, atom: Atom, to: int = 1) -> int:
+    """Return what it gains as a lane or a counter goes from 0 `to` there."""
+    blocks = {each: size for each, size in point.items() if each.op == "block"}  # and not what it has cached
+    return int(Point({**blocks, atom: to}, point.data)(value) - Point(blocks, point.data)(value))
 
 
 def _apart(name: str, ours: Int, theirs: Int, point: Point, extent: Callable[[str], int]) -> bool:
@@ -53,24 +54,19 @@ def _apart(name: str, ours: Int, theirs: Int, point: Point, extent: Callable[[st
     if name in blocks_in(difference) or any(name in blocks_in(each.key) for each in atoms(difference, "lane")):
         return False
 
-    def step(value: Int, *along: Atom) -> int:
-        return abs(
-            int(Point({**point, **dict.fromkeys(along, 1)}, point.data)(value) - Point(point, point.data)(value))
-        )
-
     def length(lane: Atom) -> int:
         return int(min([point(lane.key), *map(extent, blocks_in(lane.key))]))
 
     counters, unit = atoms(ours, "counter"), Point({**point, block(name): 1}, point.data)
-    moving = (abs(int(Point({**unit, each: 1}, point.data)(ours) - Point(unit, point.data)(ours))) for each in counters)
-    stride = min(filter(None, [step(ours, each) for each in lanes] or moving), default=0)
-    ends = [Point({**point, each: length(each) - 1}, point.data)(difference) for each in atoms(difference, "lane")]
-    offset, spread = abs(first := int(point(difference))), [int(end) - first for end in ends]
+    steps = [_change(ours, point, each) for each in lanes] or [_change(ours, unit, each) for each in counters]
+    stride, offset = min(map(abs, filter(None, steps)), default=0), abs(first := int(point(difference)))
+    spread = [_change(difference, point, each, length(each) - 1) for each in atoms(difference, "lane")]
     farthest = max(abs(first + sum(min(n, 0) for n in spread)), abs(first + sum(max(n, 0) for n in spread)))
     if atoms(difference, "counter") or not stride:
         return False
     if farthest < stride:
         return True
     reach = stride * extent(name)
-    pitch = min((s for each in (*counters, *atoms(ours, "lane")) if (s := step(ours, each)) >= reach), default=math.inf)
+    pitches = (abs(_change(ours, point, each)) for each in (*counters, *atoms(ours, "lane")))
+    pitch = min((each for each in pitches if each >= reach), default=math.inf)
     return not any(spread) and (offset % pitch == 0 or reach <= offset % pitch <= pitch - reach)

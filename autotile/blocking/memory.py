@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +61,7 @@ class Memories:
             kinds = {_kind(holding): holding._replace(copies=1) for holding in holdings}
             sizes = {kind: holding.bytes(point) for kind, holding in kinds.items()}
             peak: Any = 0
-            for step in _fullest(holdings):
+            for step in _crests(holdings):
                 live = Counter[object]()
                 for holding in (holding for holding in holdings if step in holding.steps):
                     live[_kind(holding)] += holding.copies
@@ -68,30 +69,30 @@ class Memories:
             found[memory] = peak + SPARE_BYTES * (memory == self.target.vector.memory)
         return found
 
-    def use(self, point: Point) -> Any:
-        """Return the share of its size that the fullest memory needs."""
-        found: Any = 0
-        for memory, peak in self.peaks(point).items():
-            found = np.maximum(found, peak / self.target.memory[memory].bytes)
-        return found
+    def shares(self, point: Point) -> dict[str, Any]:
+        """Return the share of its size that each memory needs."""
+        return {memory: peak / self.target.memory[memory].bytes for memory, peak in self.peaks(point).items()}
 
-    def vector_use(self, point: Point) -> Any:
-        """Only this share is an estimate."""
-        return self.peaks(point)[memory := self.target.vector.memory] / self.target.memory[memory].bytes
+    def use(self, point: Point) -> Any:
+        return fullest(self.shares(point))
 
     def at_peak(self, memory: str, point: Point) -> tuple[Tile, list[Holding]]:
         """Return the operation at which a memory is fullest, and what it holds then, the largest first."""
         holdings = sorted(self.held[memory], key=lambda holding: -holding.bytes(point))
-        live = {step: [each for each in holdings if step in each.steps] for step in _fullest(holdings)}
+        live = {step: [each for each in holdings if step in each.steps] for step in _crests(holdings)}
         step = max(live, key=lambda step: sum(holding.bytes(point) for holding in live[step]))
         return self.body.tiles[step], live[step]
+
+
+def fullest(shares: Mapping[str, Any]) -> Any:
+    return reduce(np.maximum, shares.values())
 
 
 def _kind(holding: Holding) -> object:
     return holding.shape, holding.bits, holding.granules, holding.shares
 
 
-def _fullest(holdings: Sequence[Holding]) -> Iterator[int]:
+def _crests(holdings: Sequence[Holding]) -> Iterator[int]:
     """Yield the steps after which something is freed that has come since the last such step."""
     starts, rising = {holding.steps.start for holding in holdings}, False
     ends = {holding.steps[-1] for holding in holdings}

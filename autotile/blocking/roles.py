@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
@@ -45,7 +46,7 @@ class Meaning:
         self._attempts = 0
         self._references: dict[tuple[int, ...], Covered | None] = {}
         self.reference: dict[str, int] = {}
-        first = self._first()
+        self._traced(first := dict.fromkeys(launch.blocks, _USUAL) | launch.authors)
         with suppress(InputError):  # a branch on a block may hide its extent
             self._traced(dict.fromkeys(launch.blocks, 1))
         self._extents = {
@@ -59,11 +60,6 @@ class Meaning:
         for variant in self.variants:
             self._keep_hazards(variant)
         self.roles = {name: self._role(name) for name in launch.blocks}
-
-    def _first(self) -> dict[str, int]:
-        blocks = dict.fromkeys(self.launch.blocks, _USUAL) | self.launch.authors
-        self._traced(blocks)
-        return blocks
 
     def _traced(self, blocks: Mapping[str, int]) -> Coverage:
         if not (found := self._known(blocks)):
@@ -157,12 +153,9 @@ class Meaning:
         if any(atoms(each.length, "data") for each in self._extents[name]):
             return self._kept(name, "what it must cover is read from a tensor")
         if holds(most := max(longest, value) + 16) or (longest == value and cause):
-            least, most = 0, longest if longest == value or holds(longest) else most
-            for guess in (most - 1, *[0] * most.bit_length()):
-                if most - least > 1:
-                    guess = guess or (least + most) // 2
-                    least, most = (least, guess) if guess == value or holds(guess) else (guess, most)
-            return Role("covers", most, cause) if most > 1 else Role("free")
+            enough = longest if longest == value or holds(longest) else most
+            least = _least(lambda n: n == value or holds(n), enough)
+            return Role("covers", least, cause) if least > 1 else Role("free")
         if name not in self.launch.authors and self._extents[name]:
             return Role("divides", value, cause)
         return self._kept(name, cause or "other values change which elements are read or written")
@@ -171,3 +164,10 @@ class Meaning:
         if name not in self.launch.authors:
             raise self._needs_value(name, cause)
         return Role("kept", self.reference[name], cause)
+
+
+def _least(holds: Callable[[int], bool], enough: int) -> int:
+    """Return the least value from which on a condition holds. Mostly that is `enough` itself."""
+    if enough == 1 or not holds(enough - 1):
+        return enough
+    return bisect_left(range(enough - 1), True, lo=1, key=holds)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from autotile.blocking.body import Body, in_loop
 from autotile.blocking.boxes import at
 from autotile.blocking.candidates import combinations
 from autotile.blocking.coverage import SAMPLES, Coverage
-from autotile.blocking.memory import Memories
+from autotile.blocking.memory import Memories, fullest
 from autotile.blocking.roles import Meaning
 from autotile.blocking.steps import Priced
 from autotile.frontends.triton.launch import Launch
@@ -90,11 +91,11 @@ class Search:
         rows, left = list[Any](), np.ones(len(blocks[self.names[0]]), bool)
         for place in range(len(left))[::-1]:
             if left[place] and (variant := meaning.variant({n: int(column[place]) for n, column in blocks.items()})):
-                point, own = at(variant.trace, blocks, 0), left.copy()
+                point, taken = at(variant.trace, blocks, 0), left.copy()
                 for guard, holds in variant.trace.guards.items():
-                    own &= (point(guard) != 0) == holds
-                left &= ~own
-                rows += self._rows(self.form(variant), {name: column[own] for name, column in blocks.items()})
+                    taken &= (point(guard) != 0) == holds
+                left &= ~taken
+                rows += self._rows(self.form(variant), {name: column[taken] for name, column in blocks.items()})
             if not left.any():
                 break
         table = np.unique(np.hstack(rows), axis=1) if rows else np.zeros((len(self.names) + 4, 0))
@@ -125,11 +126,12 @@ class Search:
         blocks = {name: column[allowed] for name, column in blocks.items()}
         point, share, ones = at(form.trace, blocks, 0), form.miss_share(blocks), np.ones(allowed.sum())
         for multibuffer in form.settings:
-            cycles, memories = ones * form.priced[multibuffer].cycles(blocks, share), form.memories[multibuffer]
-            estimated = memories.vector_use(point)
+            cycles = ones * form.priced[multibuffer].cycles(blocks, share)
+            shares = form.memories[multibuffer].shares(point)
+            estimated = shares[self.target.vector.memory]
             rank = cycles * (1 + _FOR_ROOM * estimated + _FOR_RISK * np.maximum(estimated - _SAFE_USE, 0))
             rank *= 1 if multibuffer else _FOR_ONE_COPY
-            yield np.vstack([rank, *blocks.values(), ones * multibuffer, cycles, ones * memories.use(point)])
+            yield np.vstack([rank, *blocks.values(), ones * multibuffer, cycles, ones * fullest(shares)])
 
     def _option(self, column: Any) -> Option:
         *values, multibuffer, cycles, use = column.tolist()
@@ -162,7 +164,7 @@ class Search:
     def smallest(self, count: int) -> list[Option]:
         """Return the choices that need least room, whether they fit or not."""
         ranked = self._valid(self._table[:, np.argsort(self._table[-1], kind="stable")])
-        return [option for _, option in zip(range(count), ranked, strict=False)]
+        return list(islice(ranked, count))
 
     def nearest(self, blocks: Mapping[str, int], multibuffer: bool) -> Option | None:
         """Return the choice that fits and differs least from these blocks."""

@@ -157,10 +157,12 @@ class Priced:
     def _move(self, tile: Tile, ends: tuple[str, str], buffers: tuple[str, ...], dims: Shape, **fields: Any) -> None:
         if not (path := self.target.between(*ends)):
             raise InputError(f"{self.target.name} has no path from {ends[0]} to {ends[1]}", tile.place)
-        own = self.target.vector.memory in ends and self._halved and (DDR in ends or fields.get("stores", False))
-        pipe = f"{self.target.vector.pipe} {path.pipe}" if own else path.pipe
+        on_vector_core = (
+            self.target.vector.memory in ends and self._halved and (DDR in ends or fields.get("stores", False))
+        )
+        pipe = f"{self.target.vector.pipe} {path.pipe}" if on_vector_core else path.pipe
         bursts: Bursts = fields.pop("bursts", "rows")
-        fields |= self._place(tile, own) | {"label": buffers[0], "dtype": fields.get("dtype", tile.dtype)}
+        fields |= self._place(tile, on_vector_core) | {"label": buffers[0], "dtype": fields.get("dtype", tile.dtype)}
         self._steps.append(Move(pipe=pipe, buffers=buffers, path=path, dims=dims, bursts=bursts, **fields))
 
     def _access(self, tile: Tile) -> None:

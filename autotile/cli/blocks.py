@@ -6,7 +6,7 @@ import argparse
 import os
 
 from autotile.api.blocks import blocks
-from autotile.cli.common import Command, add_flags, keywords, output_option, print_note, require_writable
+from autotile.cli.common import Command, add_flags, keywords, output_option, print_note, require_writable, target_option
 from autotile.errors import InputError
 from autotile.options.table import BlockOptions
 from autotile.targets.reader import default_target
@@ -16,8 +16,7 @@ def add_commands(command: Command) -> None:
     parser = command("blocks", "choose the block constants of a Triton kernel, which stays as it is")
     parser.set_defaults(run=_blocks)
     parser.add_argument("kernel", metavar="FILE:FUNCTION", help="the kernel; its file is parsed, and never run")
-    text = f"a shipped target, a TOML file or a CANN .ini file (default: {default_target()})"
-    parser.add_argument("-t", "--target", help=text)
+    target_option(parser, default_target())
     output_option(parser)
     add_flags(parser, BlockOptions)
     parser.add_argument("--format", choices=["triton", "json"], default="triton", help="triton.Config's, or JSON")

@@ -31,6 +31,12 @@ def output_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="write here, not to standard output")
 
 
+def target_option(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "-t", "--target", help=f"a shipped target, a TOML file or a CANN .ini file (default: {default})"
+    )
+
+
 def require_writable(paths: dict[str, str | None]) -> None:
     """Refuse, before any search, a file that cannot be written or that two flags name. `paths` is by flag."""
     taken: dict[str, str] = {}
@@ -87,8 +93,7 @@ def kernel_options(parser: argparse.ArgumentParser, options: type, default_targe
     kinds = "a loop nest (FILE or FILE:function), a .pt2 or AKG composite file, - for standard input, or a shipped one"
     parser.add_argument("kernel", metavar="KERNEL", help=kinds)
     if default_target:
-        text = f"a shipped target, a TOML file or a CANN .ini file (default: {default_target})"
-        parser.add_argument("-t", "--target", help=text)
+        target_option(parser, default_target)
     output_option(parser)
     add_flags(parser, options)
 

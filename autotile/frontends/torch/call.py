@@ -59,8 +59,8 @@ class Call(NamedTuple):
         axes = [axis for digits in loops.values() for axis, _ in digits]
 
         def element(index: Index) -> te.Node:
-            own = converted((term or value.at)([loops.get(k, digits) for k, digits in enumerate(index)]), dtype)
-            return te.reduction(op, own, axes) if axes else own
+            summand = converted((term or value.at)([loops.get(k, digits) for k, digits in enumerate(index)]), dtype)
+            return te.reduction(op, summand, axes) if axes else summand
 
-        factors = [() if k in loops else own for k, own in enumerate(value.factors)]
+        factors = [() if k in loops else sizes for k, sizes in enumerate(value.factors)]
         return self.graph.compute(factors, dtype, element, {"add": "sum"}.get(op, op))

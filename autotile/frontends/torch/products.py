@@ -69,7 +69,7 @@ def _attention(
     q, k, v = map(graph.stored, (query, key, value))
     mask, heads = attn_mask and graph.stored(attn_mask), k.shape[-3] if enable_gqa else 1
     outer = common(call.shape[:-2], (x.factors[:-2] for x in (q, *([] if enable_gqa else [k, v]))))
-    outer[-1:] = [refined([math.prod(own)], own, [heads])[0] for own in outer[-1:]]
+    outer[-1:] = [refined([math.prod(sizes)], sizes, [heads])[0] for sizes in outer[-1:]]
     rows, keys, columns = q.factors[-2], refined(k.shape[-2:-1], k.factors[-2], v.factors[-2])[0], v.factors[-1]
     scale = q.shape[-1] ** -0.5 if scale is None else scale
 
@@ -160,7 +160,7 @@ def _convolution(
         padding = [
             (taps - 1) * step // 2 * (padding == "same") for taps, step in zip(w.shape[2:], dilations, strict=True)
         ]
-    channel, taps = graph.loops(w.factors[1], "c"), [graph.loops(own, "r") for own in w.factors[2:]]
+    channel, taps = graph.loops(w.factors[1], "c"), [graph.loops(sizes, "r") for sizes in w.factors[2:]]
     steps, axis = (_each(stride, count), _each(padding, count), dilations), len(call.shape) - count - 1
 
     def element(index: Index) -> te.Node:
@@ -181,7 +181,7 @@ def _pooled(
     uneven = more.get("ceil_mode") or (any(_each(padding, 2)) and not more.get("count_include_pad", True))
     if op == "add" and uneven and not more.get("divisor_override"):
         raise InputError("an average over windows of unequal sizes is not read")
-    taps = [graph.loops(own, "r") for own in whole(window)]
+    taps = [graph.loops(sizes, "r") for sizes in whole(window)]
     steps = _each(stride or window, 2), _each(padding, 2), _each(more.get("dilation", 1), 2)
     dtype, axes = call.wide if op == "add" else call.dtype, [axis for digits in taps for axis, _ in digits]
 

@@ -132,8 +132,8 @@ class _Reader:
         module = _module(node)
         self.graph.stem = "_".join(module.split(".")[-1:] + [short.strip("_")][: 1 - bool(module)]), module
         arguments = {argument.name: self._argument(argument.arg) for argument in node.inputs}
-        own = [arguments.pop(name) for name in ("self", "input") if name in arguments]
-        found = OPERATORS[short](Call(self.graph, *self._described(first)), *own, **arguments)
+        subject = [arguments.pop(name) for name in ("self", "input") if name in arguments]
+        found = OPERATORS[short](Call(self.graph, *self._described(first)), *subject, **arguments)
         source = next(iter(_operands(node)), "")
         memory = self._memory.get(source, source)
         if _in_place(node):
@@ -145,7 +145,7 @@ class _Reader:
             if name in readers:
                 if value.shape != self._described(name)[0]:
                     raise InputError(f"the shape of {name} does not follow from the operands")
-                shares = _in_place(node) or short in VIEWS or (own and value is own[0] and short in MAYBE_VIEWS)
+                shares = _in_place(node) or short in VIEWS or (subject and value is subject[0] and short in MAYBE_VIEWS)
                 self._memory[name] = memory if shares else name
                 self.values[name] = self.graph.stored(value) if readers[name] > 1 or value.work > _MOST_WORK else value
 

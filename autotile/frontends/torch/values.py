@@ -38,8 +38,8 @@ class Value:
         return tuple(map(math.prod, self.factors))
 
     def broadcast(self, index: Index) -> te.Node:
-        own = index[len(index) - len(self.factors) :]
-        return self.at([digits if factors else () for digits, factors in zip(own, self.factors, strict=True)])
+        last = index[len(index) - len(self.factors) :]
+        return self.at([digits if factors else () for digits, factors in zip(last, self.factors, strict=True)])
 
     def viewed(self, factors: Sequence[Factors], source: Callable[[Index], Index]) -> Value:
         return replace(self, factors=factors, at=lambda index: self.at(source(index)), stored=None)
@@ -83,7 +83,7 @@ class Graph:
         """Return the same place in another shape."""
         left, found = [digit for digit in digits if digit[1] != 1], []
         for size in reversed(shape):
-            own: list[tuple[Any, int]] = []
+            group: list[tuple[Any, int]] = []
             while size > 1:
                 index, extent = left.pop()
                 if size % extent:
@@ -91,9 +91,9 @@ class Graph:
                         index, extent = self.flat([outer := left.pop(), (index, extent)]), outer[1] * extent
                     left += [(index // self.sizes.formula(size), extent // size)] * (extent > size)
                     index, extent = index % self.sizes.formula(size), size
-                own.insert(0, (index, extent))
+                group.insert(0, (index, extent))
                 size //= extent
-            found.append(own)
+            found.append(group)
         return [*reversed(found)]
 
     def loops(self, factors: Factors, name: str, kind: type[te.Axis] = te.ReduceAxis) -> list[tuple[te.Axis, int]]:
@@ -128,7 +128,7 @@ class Graph:
     ) -> Value:
         """Store a tensor. `loops` names its last dimensions, and `order` is the one in which they are stored."""
         names = [*(f"d{k}" for k in range(len(factors) - len(loops))), *loops[max(len(loops) - len(factors), 0) :]]
-        index = [self.loops(own, name, te.Axis) for own, name in zip(factors, names, strict=True)]
+        index = [self.loops(sizes, name, te.Axis) for sizes, name in zip(factors, names, strict=True)]
         order, stem = order or range(len(factors)), stem or self.stem
         axes = [axis for k in order for axis, _ in index[k]]
         name = self._named(f"{stem[0]}_{what}".strip("_"), stem[1])

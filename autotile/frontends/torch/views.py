@@ -18,7 +18,7 @@ def reshaped(call: Call, x: Value, *_: Any, **__: Any) -> Value:
         raise InputError("a view has another number of elements than its tensor")
     if [n for n in x.shape if n != 1] != [n for n in call.shape if n != 1]:
         x = call.graph.stored(x)
-    factors = refined(call.shape, [size for own in x.factors for size in own])
+    factors = refined(call.shape, [size for sizes in x.factors for size in sizes])
     return x.viewed(factors, lambda index: call.graph.regrouped([d for digits in index for d in digits], x.shape))
 
 
@@ -78,14 +78,14 @@ def _joined(call: Call, tensors: Sequence[Value], dim: int = 0) -> Value:
     def element(index: Index, parts: Sequence[Value], start: Any) -> te.Node:
         place, half = graph.flat(index[axis]), len(parts) // 2
         if not half:
-            own = [*index[:axis], [(place - start, parts[0].shape[axis])], *index[axis + 1 :]]
-            return converted(parts[0].at(own), call.dtype)
+            within = [*index[:axis], [(place - start, parts[0].shape[axis])], *index[axis + 1 :]]
+            return converted(parts[0].at(within), call.dtype)
         middle = start + sum(graph.sizes.formula(x.shape[axis]) for x in parts[:half])
         return te.if_then_else(
             place < middle, element(index, parts[:half], start), element(index, parts[half:], middle)
         )
 
-    factors = common(call.shape, ([() if k == axis else own for k, own in enumerate(x.factors)] for x in parts))
+    factors = common(call.shape, ([() if k == axis else sizes for k, sizes in enumerate(x.factors)] for x in parts))
     return graph.lazy(factors, call.dtype, partial(element, parts=parts, start=0), 1 + sum(x.work for x in parts))
 
 

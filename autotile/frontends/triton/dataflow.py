@@ -172,16 +172,16 @@ class Dataflow:
 
     def _completed(self, operands: Sequence[Tile], flows: list[Flow]) -> list[Flow]:
         """A tile's scan is made whole by what the loop carries, and a position within a tile by the tile's origin."""
-        for own, other in ((0, 1), (1, 0)):
-            lacks, index = flows[own].lacks, operands[other].index
+        for lacking, other in ((0, 1), (1, 0)):
+            lacks, index = flows[lacking].lacks, operands[other].index
             carries = lacks == "carry" and plain(operands[other]).op == "carried"
             if carries:
-                self._scans.setdefault(plain(operands[other]), []).append(plain(operands[own]))
+                self._scans.setdefault(plain(operands[other]), []).append(plain(operands[lacking]))
             shifts = not isinstance(lacks, str | None) and index is not None and not blocks_in(index - lacks)
             if carries or (shifts and not operands[other].flow):
-                kept = frozenset(entry for entry in flows[own].spoiled if not entry[1].endswith(_WITHIN))
-                pair = flows[own]._replace(spoiled=kept, lacks=None), Flow(flows[other].dims)
-                return [pair[own], pair[other]] if carries else [pair[0]]
+                kept = frozenset(entry for entry in flows[lacking].spoiled if not entry[1].endswith(_WITHIN))
+                pair = flows[lacking]._replace(spoiled=kept, lacks=None), Flow(flows[other].dims)
+                return [pair[lacking], pair[other]] if carries else [pair[0]]
         return flows
 
     def reduced(self, op: str, tile: Tile, axes: Sequence[int], place: Position) -> Flow:
@@ -269,13 +269,15 @@ class Dataflow:
     def leaving(self, last: Tile, carried: Tile | None, loop: Loop, inside: frozenset[Part]) -> Flow:
         """Return the flow of a value after a loop. `inside` has what moves the loop's accesses."""
         flow, place = self.of(last), last.place
-        own = frozenset(part for part in flow.parts if part[1] == loop.counter)
+        finished = frozenset(part for part in flow.parts if part[1] == loop.counter)
         spoiled, dims = flow.spoiled, list(flow.dims)
         if not (carried and flow.cumulative):
             moving = (blocks_in(lanes.origin or 0) for lanes in dims if loop.counter in atoms(lanes.origin or 0))
-            spoiled |= _spoiling({name for name, _ in own}.union(*moving), "keeps only the last tile's result", place)
+            spoiled |= _spoiling(
+                {name for name, _ in finished}.union(*moving), "keeps only the last tile's result", place
+            )
         elif not flow.is_finishable:
-            spoiled |= used(Flow(parts=own), "carries on", place)
+            spoiled |= used(Flow(parts=finished), "carries on", place)
         for scan in self._scans.get(carried, ()) if carried else ():
             if not _totals(last, carried, scan):
                 self.keep(_spoiling(blocks_in(scan.shape[scan.axes[0] or 0]), f"scans {_WITHIN}", scan.place))
@@ -290,10 +292,10 @@ class Dataflow:
             else:
                 dims[axis] = lanes._replace(pad=start.pad if lanes.pad is carried else None)
         # A program's share of the work may itself depend on the block.
-        shares = {part for part in inside if own and part[0] in loop.blocks and part[1].key < loop.counter.key}
+        shares = {part for part in inside if finished and part[0] in loop.blocks and part[1].key < loop.counter.key}
         if any(other.stop == loop.start and not blocks_in(other.start) for other in self.trace.loops.values()):
             shares -= movers(loop.start)  # it goes on where a loop from a fixed place has stopped
-        parts = (flow.parts - own).union(shares)
+        parts = (flow.parts - finished).union(shares)
         cumulative = bool(carried and self.of(carried.operands[0]).cumulative)
         kind, shift = (flow.kind, flow.shift) if parts else (None, None)
         return Flow(tuple(dims), None, parts, kind, cumulative, spoiled, None, flow.positive, shift)

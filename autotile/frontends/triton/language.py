@@ -176,9 +176,9 @@ class Language:
         """Return `input[items]`, where each is None or a colon."""
         if any(item not in (None, slice(None)) for item in items):
             raise InputError("a tile takes only : and None as subscripts")
-        own = iter(range(len(self.shape_of(input))))
-        axes = [None if item is None else next(own, None) for item in items]
-        return self._on_tile(input, lambda tile: self._tracer.view(tile, [*axes, *own]))
+        old_axes = iter(range(len(self.shape_of(input))))
+        axes = [None if item is None else next(old_axes, None) for item in items]
+        return self._on_tile(input, lambda tile: self._tracer.view(tile, [*axes, *old_axes]))
 
     def broadcast_to(self, input: Any, *shape: Any) -> Any:
         return self._on_tile(input, lambda tile: self._tracer.stretched(tile, self._shape(*shape)))
@@ -265,9 +265,11 @@ class Language:
         found = tracer.add(
             f"reduce_{op}", [tile], i32 if op.startswith("arg") else tile.dtype, shape, flow=flow, axes=axes
         )
-        own = iter(range(len(shape)))
+        old_axes = iter(range(len(shape)))
         return (
-            tracer.view(found, [None if place in axes else next(own) for place in range(count)]) if keep_dims else found
+            tracer.view(found, [None if place in axes else next(old_axes) for place in range(count)])
+            if keep_dims
+            else found
         )
 
     sum, xor_sum = partialmethod(_reduction, "add"), partialmethod(_reduction, "add")

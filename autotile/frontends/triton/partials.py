@@ -74,10 +74,10 @@ def kind_after(op: str, operands: Sequence[Tile], flows: Sequence[Flow]) -> tupl
     if op == "mul" and "weight" in given and None not in kinds:
         return "weight" if len(given) == 1 else "sum" if given <= {"weight", "sum", "carried"} else None, shift
     if (op in ("mul", "div") and kinds[1] is None) or (op == "mul" and kinds[0] is None):
-        own, factor = flows if kinds[0] else flows[::-1]
-        if own.kind in ("position", "test") or (own.kind in ("max", "min") and (factor.constant or 0) < 0):
+        partial, factor = flows if kinds[0] else flows[::-1]
+        if partial.kind in ("position", "test") or (partial.kind in ("max", "min") and (factor.constant or 0) < 0):
             return None, None
-        return "scaled" if own.cumulative and own.kind != "weight" else own.kind, shift
+        return "scaled" if partial.cumulative and partial.kind != "weight" else partial.kind, shift
     if op in ("max", "min") and given <= {op, "carried"}:
         return "max" if op == "max" else "min", None
     if op in (*COMPARISONS, *LOGIC, "isnan", "isinf") and given <= {"max", "min", "carried", "test"}:
