@@ -37,9 +37,7 @@ def regions(kernel: object, depth: int = 0, **options: Unpack[SizeOptions]) -> l
     loaded = load_kernel(kernel, Request(kernel, None, options).fixed_sizes, builder)
     if depth > (deepest := max(len(statement.loops) for statement in loaded.statements)):
         raise InputError(f"the depth is {depth}, and loops are nested only {deepest} deep")
-    builder.tensors = loaded.tensors
-    symbols = dict(zip(builder.isl.parameters, builder.symbols, strict=True))
-    return list(tensor_regions(loaded, depth, builder.isl, symbols, builder.shape))
+    return list(tensor_regions(loaded, depth, builder.isl))
 
 
 @takes(PackingOptions)

@@ -113,7 +113,7 @@ def _of_sweep(
 def _size_names(kernel: str) -> list[str]:
     """Return those that a column's title, in any letter case, can stand for."""
     try:
-        names = [*load_kernel(kernel, {}, builder := OpenBuilder()).sizes, *builder.symbols]
+        names = list(load_kernel(kernel, {}, OpenBuilder()).sizes)
     except Error:  # planning the row will say so
         return []
     return [name for name in names if sum(other.lower() == name.lower() for other in names) == 1]

@@ -162,7 +162,7 @@ class Anchors:
                 if band.program.levels == examples[0].model.program.levels:
                     self._recipes[form] = Recipe(band)
         except Error as error:
-            self.failures.append(type(error)(self.launch.ranges.reworded(str(error))))
+            self.failures.append(error)
             return None
         found = [self._recipes[form] for form in key]
         return [recipe for recipe in found if recipe] if all(found) else None

@@ -66,7 +66,7 @@ class Launch(NamedTuple):
     @property
     def title(self) -> str:
         sizes = " ".join(f"{name}={values[0]}..{values[-1]}" for name, values in self.ranges.ranges.items())
-        return f"{self.ranges.open.name} on {self.target.name}, {sizes}"
+        return f"{self.ranges.kernel.name} on {self.target.name}, {sizes}"
 
 
 class Need(NamedTuple):
@@ -86,10 +86,10 @@ class SymbolicBand:
     def __init__(self, launch: Launch, reading: Reading, form: Form, examples: Sequence[Solution]) -> None:
         """`examples` are solutions of this form."""
         self.launch, self.reading, self.form = launch, reading, form
-        self.stand_in = reading.program(form.mapping)
-        self.program = program = Substitution(reading, self.stand_in).program()
+        self.parametric = reading.program(form.mapping)
+        self.program = program = Substitution(reading, self.parametric).program()
         self.loops = program.band.loops
-        self.pinned = pinned_tiles(self.stand_in, form.index, launch.space)
+        self.pinned = pinned_tiles(self.parametric, form.index, launch.space)
         self.cores = smaller(launch.cores, program.cores)
         self.model = Model(Structure(program, [(None,)] * len(self.loops)), launch.target, None, form.index == 0)
         self.model.cores = self.cores
@@ -97,7 +97,7 @@ class SymbolicBand:
         self.point = (*map(self._tiles, range(len(self.loops))), *map(self._parts, range(len(self.loops))))
         self.point += tuple((self._variable(f"copies{v}", 1, most),) for v, most in self.model.copies.most.items())
         self.copies = self.model.copies.at(self.point)
-        self._order = best_order(self.stand_in, examples)
+        self._order = best_order(self.parametric, examples)
 
     @property
     def only_for(self) -> dict[str, int]:
@@ -148,7 +148,7 @@ class SymbolicBand:
             if pin is None:
                 name = self.loops[k].name + (f"_{self.program.levels[level]}" if len(self.pinned[k]) > 1 else "")
                 above = self._variable(f"t_{name}", granule, above, granule)
-            elif pin not in (SAME, self.stand_in.whole_tile(k)):
+            elif pin not in (SAME, self.parametric.whole_tile(k)):
                 above = smaller(above, pin)
             tiles.append(above)
         return tuple(tiles)
@@ -240,7 +240,7 @@ class SymbolicBand:
         for step in self.program.steps:
             if isinstance(step, Move) and step.region and (step.combines or step.partial):
                 tensor = step.region.tensor
-                once = math.prod(map(self.reading.length, tensor.shape)) * tensor.dtype.bits // 8
+                once = math.prod(map(self.reading.formula, tensor.shape)) * tensor.dtype.bits // 8
                 size += once * (1 + (self._most_results(tensor.name) if step.partial else 0))
         if size == 0:
             return 0
@@ -273,7 +273,7 @@ class SymbolicBand:
         for step in self.program.steps:
             if isinstance(step, Move) and step.region:
                 tensor = step.region.tensor
-                shape, bits = [self.reading.length(size) for size in tensor.shape], tensor.dtype.bits
+                shape, bits = [self.reading.formula(size) for size in tensor.shape], tensor.dtype.bits
                 if tensor.role == "temporary":
                     found[tensor.name] = Temporary(bits, ceil_div(math.prod(shape) * bits, 8))
                 if step.partial:

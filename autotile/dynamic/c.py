@@ -53,7 +53,7 @@ class CSource:
     def __init__(self, tables: Tables) -> None:
         self.tables, self.launch = tables, tables.launch
         self.bands = [description(recipe.band) for recipe in tables.recipes]
-        self.name = f"{identifier(self.launch.ranges.open.name)}_tiling"
+        self.name = f"{identifier(self.launch.ranges.kernel.name)}_tiling"
         self.macro = self.name.upper()
         names = Names(())
         self.sizes = {name: names.of("size", f"size_{name}") for name in self.launch.ranges.names}
@@ -64,7 +64,7 @@ class CSource:
         stored = (name for key in range(len(tables.keys)) for name in tables.temporaries(key))
         self.temporaries = {name: f"{self.macro}_{names.of('temporary', f'TEMPORARY_{name}')}" for name in stored}
         self.title = f"{MARK}: the tiling function of {comment(self.launch.title)}. */"
-        self.title += "".join(f"\n/* {text} */" for text in self.launch.ranges.open.promises.sentences(comment))
+        self.title += "".join(f"\n/* {text} */" for text in self.launch.ranges.kernel.promises.sentences(comment))
         sizes = "".join(f"int64_t {size}, " for size in self.sizes.values())
         self.prototype = f"int {self.name}({sizes}int64_t cores, int64_t ub_bytes, {self.name}_t *out)"
 

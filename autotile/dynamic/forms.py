@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
-from typing import Any
 
 from msgspec import Struct, structs
 
 from autotile.dynamic.ranges import Ranges
 from autotile.errors import Infeasible, InputError
-from autotile.ir.formula import Number, ceil_div, smaller
 from autotile.ir.mapping import BandMapping
-from autotile.ir.residence import residence
-from autotile.polyhedral.band import Lengths, Loop
+from autotile.ir.size import symbols_in
+from autotile.polyhedral.band import Loop
 from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.regions import Box
 from autotile.program.build import builder_for, checked_program
@@ -23,8 +20,6 @@ from autotile.program.program import Dim, Move, Operation, Program, Shape, Step
 from autotile.program.scratch import UNBOUNDED
 from autotile.search.stagings import USUAL, analyse
 from autotile.targets.schema import Target
-
-_SUSPECT = 1 << 18  # an extent this large that the source does not have was made from stand-ins
 
 
 class Form(Struct, frozen=True, cache_hash=True):
@@ -47,15 +42,14 @@ Key = tuple[Form, ...]  # one variant of the kernel
 
 
 class Reading:
-    """The kernel analysed at its stand-in sizes, except for the sizes in `ones`, which are 1."""
+    """The kernel analysed with its sizes as parameters, except for those in `ones`, which are 1."""
 
     def __init__(self, ranges: Ranges, ones: tuple[str, ...], spelling: tuple[str, ...], target: Target) -> None:
-        self.target = target
-        self.analysis = analyse(ranges.at_stand_ins(ones), target, USUAL.union(spelling))
-        self.meanings = ranges.meanings(ones)
+        self.target, self.formula = target, ranges.formula
+        self.analysis = analyse(ranges.with_ones(ones), target, USUAL.union(spelling))
 
     def program(self, mapping: BandMapping) -> Program:
-        """Return the program at the stand-ins. What was legal at one size is checked again for all."""
+        """Return the program for all sizes. What was legal at one is checked again."""
         try:
             program = checked_program(builder_for(self.analysis, self.target, mapping), mapping)
         except InputError as error:
@@ -63,18 +57,12 @@ class Reading:
         check_paths(program, self.target)
         return program
 
-    def length(self, value: int) -> Any:
-        if value >= _SUSPECT and value not in self.meanings:
-            cause = "is no longer one of its own extents once it is scheduled"
-            raise InputError(f"a loop or a buffer of this kernel {cause}")
-        return self.meanings.get(value, value)
-
 
 class Substitution:
-    """Puts formulas in place of the stand-in extents of a program. Only what the model reads is replaced."""
+    """Turns the sizes of a program into formulas of a launch's inputs. Only what the model reads is replaced."""
 
     def __init__(self, reading: Reading, program: Program) -> None:
-        self.reading, self.original = reading, program
+        self.formula, self.original = reading.formula, program
         band = program.band
         self.band = structs.replace(band, loops=self._loops(band.loops), outer=self._loops(band.outer))
         self.granules = list(program.granules)
@@ -90,34 +78,21 @@ class Substitution:
             buffers=tuple(structs.replace(buffer, dims=self._shape(buffer.dims)) for buffer in program.buffers),
             rings=tuple(structs.replace(ring, dims=self._shape(ring.dims)) for ring in program.rings),
             steps=tuple(map(self._step, program.steps)),
-            residence=residence(self.reading.analysis.kernel, self.reading.length),
+            residence=program.residence._replace(working_set=self.formula(program.residence.working_set)),
         )
 
     def _loops(self, loops: Iterable[Loop]) -> tuple[Loop, ...]:
         return tuple(map(self._loop, loops))
 
     def _loop(self, loop: Loop) -> Loop:
-        """A ragged loop is costed for an even spread, as at a fixed size."""
-        extent = self.reading.length(loop.extent)
-        if not (lengths := loop.lengths) or not (ragged := loop.ragged) or isinstance(extent, int):
-            return structs.replace(loop, extent=extent)
-        sharing = lengths.groups if ragged.start and ragged.stop else 1  # so many groups share the rows
-        sharing = sharing if ragged.consecutive is None else self.original.band.loops[ragged.consecutive].extent
-        length = smaller(ceil_div(extent, sharing), max(lengths.longest, 1))  # a bound or a narrow type may cap it
-        busy = smaller(extent, sharing) * (lengths.groups // sharing)
-        return structs.replace(loop, extent=extent, lengths=Lengths(((length, busy),), lengths.groups))
+        if lengths := loop.lengths:
+            lengths = structs.replace(lengths, counts=tuple(tuple(map(self.formula, each)) for each in lengths.counts))
+        return structs.replace(loop, extent=self.formula(loop.extent), lengths=lengths)
 
     def _span(self, span: Span) -> Span:
-        size: Number
-        if span.size == UNBOUNDED:
-            return span
-        if len(span.loops) > 1 and span.size == math.prod(self.original.band.loops[k].extent for k in span.loops):
-            size = math.prod(self.band.loops[k].extent for k in span.loops)  # a side that several loops form
-        else:
-            size = self.reading.length(span.size)
-        if any(abs(side.const) >= _SUSPECT for piece in span.pieces for side in (piece.value, *piece.conditions)):
+        if symbols_in(side.const for piece in span.pieces for side in (piece.value, *piece.conditions)):
             raise InputError("two subscripts that share a buffer lie a run-time size apart")
-        return structs.replace(span, size=size)
+        return structs.replace(span, size=self.formula(span.size))
 
     def _box(self, box: Box | None) -> Box | None:
         return box and tuple(map(self._span, box))

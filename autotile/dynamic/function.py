@@ -153,9 +153,9 @@ def _filled_in(band: SymbolicBand, answer: Any, cores: int) -> BandMapping:
     )
 
 
-def _with_rewrites(kernel: Kernel, target: Target, at_stand_ins: Rewritten, bands: tuple[BandMapping, ...]) -> Mapping:
+def _with_rewrites(kernel: Kernel, target: Target, for_all_sizes: Rewritten, bands: tuple[BandMapping, ...]) -> Mapping:
     """Return these bands with the rewrites that give their statements. A small size may need eager staging."""
-    rewrites = at_stand_ins.rewrites
-    if STAGE in rewrites and Rewritten(kernel, target, rewrites).names != at_stand_ins.names:
+    rewrites = for_all_sizes.rewrites
+    if STAGE in rewrites and Rewritten(kernel, target, rewrites).names != for_all_sizes.names:
         rewrites = tuple(STAGE_ALL if name == STAGE else name for name in rewrites)
     return Mapping(rewrites=rewrites, bands=bands)

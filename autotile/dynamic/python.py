@@ -59,8 +59,8 @@ def python_source(tables: Tables) -> str:
     entries += ["'workspace': _workspace,"]
     wrapper = textwrap.TextWrapper(120, " " * 4, " " * 8, break_long_words=False, break_on_hyphens=False)
     names = ", ".join(ranges.names)
-    about = f"The tiling function of {ranges.open.name} on {tables.launch.target.name}. Written by autotile."
-    about = "\n".join([about, *ranges.open.promises.sentences()])
+    about = f"The tiling function of {ranges.kernel.name} on {tables.launch.target.name}. Written by autotile."
+    about = "\n".join([about, *ranges.kernel.promises.sentences()])
     parts = [
         f"{ast.unparse(ast.Module([ast.Expr(ast.Constant(about))], []))}\n\nfrom __future__ import annotations\n\n"
         f"import operator\nfrom math import gcd\nfrom typing import Any\n\nCAP = {CAP}",

@@ -24,8 +24,8 @@ def plans_json(tables: Tables, notes: Sequence[str]) -> str:
         return value if isinstance(value, int | str) else int(value) if value.is_Integer else str(value)
 
     ranges = {name: [values[0], values[-1]] for name, values in launch.ranges.ranges.items()}
-    head: dict[str, Any] = {"kernel": launch.ranges.open.name, "target": launch.target.name, "ranges": ranges}
-    promises = launch.ranges.open.promises
+    head: dict[str, Any] = {"kernel": launch.ranges.kernel.name, "target": launch.target.name, "ranges": ranges}
+    promises = launch.ranges.kernel.promises
     more = {"distinct": promises.distinct, "finite": promises.finite, "notes": notes}
     head |= {name: list(entries) for name, entries in more.items() if entries}
     return json_text(head | {"least_ub_bytes": tables.least_ub_bytes, "keys": plain(symbolic_keys(tables))})
@@ -39,7 +39,7 @@ def explanation(tables: Tables, notes: Sequence[str]) -> str:
         f"Key 0 is proved to fit at every size{room * (tables.least_ub_bytes > 1)}.",
         "At launch the function chooses the key, the tiles t_*, the parts p_* and the copies c_*.",
         "A loop z is split into zT (which tile) and zt (the place in it). [a <= b] is 1 or 0.",
-        *launch.ranges.open.promises.sentences(),
+        *launch.ranges.kernel.promises.sentences(),
         *notes,
     ]
     if any(recipe.band.launch.ranges.zeros for recipe in tables.recipes):

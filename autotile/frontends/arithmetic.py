@@ -29,28 +29,22 @@ from autotile.ir.expr import (
 )
 from autotile.ir.intervals import Interval, Intervals
 from autotile.ir.isl import set_text
+from autotile.ir.size import least, most
 
 _CHOOSING = ("min", "max", "select", *ROUNDINGS, *COMPARISONS)  # they need no more room than their operands
 _WRAPPING = ("add", "sub", "mul", "neg", *BITWISE)  # the low bits of their results do not depend on a sign
 
 
 class Types:
-    """The type chosen for each operation of a source, kept across readings.
-
-    A tiling function reads its source at many sizes and needs one kernel, so each reading widens the earlier choices
-    until they are `fixed`.
-    """
+    """The type chosen for each operation of a source. A reading at some sizes takes those that serve their ranges."""
 
     def __init__(self) -> None:
         self.chosen: dict[int, DType] = {}
-        self.fixed = False
         self.place = 0  # counts the choices of one reading
 
     def choose(self, needed: Callable[[], DType]) -> DType:
         if self.place not in self.chosen:
             self.chosen[self.place] = needed()
-        elif not self.fixed:
-            self.chosen[self.place] = promote(self.chosen[self.place], needed())
         return self.chosen[self.place]
 
 
@@ -97,7 +91,7 @@ class Arithmetic:
 
     def _shift(self, op: str, value: Expr, count: Expr, indexing: bool) -> Expr:
         """A chip's shift takes counts below the type's width. Python's takes any, and moves all bits out."""
-        if (known := number(count)) is not None:
+        if isinstance(known := number(count), int):
             if known < 0:
                 raise InputError("the count of a shift is at least 0")
             if isinstance(value, Affine):
@@ -116,7 +110,7 @@ class Arithmetic:
     def subscript(self, index: Expr, size: int) -> Expr:
         self.types.place += 1
         if isinstance(index, Op) and index.dtype == i32:
-            return widened(index) if self.types.choose(lambda: i64 if size > 1 << 31 else i32) == i64 else index
+            return widened(index) if self.types.choose(lambda: i64 if most(size) > 1 << 31 else i32) == i64 else index
         return index
 
     def commutes(self, op: str, total: Load, value: Expr) -> bool:
@@ -160,7 +154,7 @@ class Arithmetic:
         common = common.settled()
         if common == u32 and op not in COMPARISONS and any(0 < operand.dtype.bits < u32.bits for operand in operands):
             common = i64  # the narrow one counts as an i32
-        if op in _CHOOSING or (op in ("floordiv", "mod") and (number(operands[1]) or 0) > 0):
+        if op in _CHOOSING or (op in ("floordiv", "mod") and least(number(operands[1]) or 0) > 0):
             return common
         if common == u32:
             return i64 if indexing and op not in BITWISE else u32
@@ -174,14 +168,14 @@ class Arithmetic:
         if self._data_bits(value) >= i32.bits:
             return value.dtype
         values, counts = self.intervals.of(value), self.intervals.of(count)
-        most = min(max(counts.high, 0), i64.bits) if op == "shl" else 0
-        fits = Interval(values.low << most, values.high << most).fits(i32) and value.dtype.bits <= i32.bits
+        shift = min(max(counts.high, 0), i64.bits) if op == "shl" else 0
+        fits = Interval(values.low << shift, values.high << shift).fits(i32) and value.dtype.bits <= i32.bits
         return i32 if fits else u64 if value.dtype == u64 else i64
 
     def _with_u64(self, op: str, operands: Sequence[Expr], indexing: bool) -> DType:
         """No type holds both a u64 and a negative number."""
         for operand in operands:
-            if isinstance(operand, Affine) and not operand.terms and operand.const >> u64.bits > 0:
+            if isinstance(operand, Affine) and not operand.terms and most(operand.const) >> u64.bits > 0:
                 raise InputError(f"the integer {operand.const} needs over 64 bits")
             if op not in _WRAPPING and self.intervals.of(operand).low < 0:
                 raise InputError(

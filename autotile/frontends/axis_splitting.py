@@ -61,9 +61,9 @@ def _floors(stage: Stage) -> list[Floor]:
 def _split_loops(stage: Stage) -> Stage:
     """Split loops until no division can be removed that way."""
     while _floors(stage):
-        extents = stage.lengths
+        extents = stage.extents
         stage = _rewritten(stage, lambda e: _simplified(e, extents) if isinstance(e, Affine) else e)  # noqa: B023
-        cuts = (cut for f in _floors(stage) for cut in _cuts(f.dividend, f.divisor, stage.lengths) or ())
+        cuts = (cut for f in _floors(stage) for cut in _cuts(f.dividend, f.divisor, stage.extents) or ())
         loop, inner = next(cuts, (0, 0))
         if not inner or len(extents) == MAX_LOOPS:
             break
@@ -120,7 +120,7 @@ def _strides(stage: Stage, tensors: dict[str, Tensor]) -> Iterator[tuple[str, in
 
 def _separates(stage: Stage, name: str, dim: int, stride: int) -> bool:
     indices = (load.subscripts[dim] for load in _loads(stage) if load.tensor == name)
-    return all(isinstance(i, Affine) and _cuts(i, stride, stage.lengths) is not None for i in indices)
+    return all(isinstance(i, Affine) and _cuts(i, stride, stage.extents) is not None for i in indices)
 
 
 def _split_dimension(stage: Stage, name: str, dim: int, stride: int) -> Stage:

@@ -12,9 +12,9 @@ from msgspec import UNSET, Meta, Struct, structs
 
 from autotile.errors import InputError
 from autotile.frontends import tensor_expr as te
-from autotile.ir.builder import MAX_EXTENT
 from autotile.ir.dtypes import DType, dtype_named
 from autotile.ir.kernel import BLOCK
+from autotile.ir.size import MAX_EXTENT
 
 Index = Sequence[Any]  # of nodes and integers
 Element = Callable[[Index], te.Node]

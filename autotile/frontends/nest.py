@@ -27,6 +27,7 @@ from autotile.ir.isl import box_constraints, set_text
 from autotile.ir.kernel import Access, Kernel, Promises, Role, Tensor
 from autotile.ir.promises import with_promises
 from autotile.ir.ragged import Ragged
+from autotile.ir.size import length
 
 _PROMISES = Promises.__struct_fields__
 
@@ -48,9 +49,10 @@ def read_nest(
     types = types or Types()
     types.place = 0
     assembler = builder or KernelBuilder()
+    assembler.isl.admit(sizes.values())
     scope = Scope(file, text, sizes, constants or {}, Arithmetic(assembler, 0, _Context().domain, types))
     if builder:
-        scope.symbol, scope.unknown = builder.symbol, builder.unknown
+        scope.symbol = builder.symbol
         builder.read_again = lambda more, *rest: read_nest(text, file, {**sizes, **more}, function, constants, *rest)
     functions = {}
     for node in parse_nest(text, file, function):
@@ -142,20 +144,16 @@ class _Reader:
             raise InputError(f"{name} is already defined")
         self.scope.names[name] = self.private(name, *self.scope.annotation(annotation), role, context)
 
-    def private(self, name: str, dtype: DType, shape: Sequence[Affine], role: Role, context: _Context) -> Variable:
+    def private(self, name: str, dtype: DType, shape: Sequence[int], role: Role, context: _Context) -> Variable:
         """Declare a tensor. It gets one more dimension per enclosing loop, to be private to the iteration."""
         box = self.builder.box(context.domain)
         ranges = box[0] if box else [range(1)] * len(context.loops)
         implied = {ragged.consecutive for ragged in context.ragged}  # a row belongs to one group
         private = tuple(iterator(k) - r.start for k, r in enumerate(ranges) if k not in implied)
-        extents = tuple(r.stop - r.start for k, r in enumerate(ranges) if k not in implied)
-        known = tuple(0 if size.terms else size.const for size in shape)
-        tensor = Tensor(unique(name, self.builder.tensors), dtype, extents + known, role)
-        if isinstance(self.builder, OpenBuilder) and (any(size.terms for size in shape) or 0 in extents):
-            self.builder.declare_open(tensor, [*(constant(n) if n else None for n in extents), *shape])
-        else:
-            self.builder.declare(tensor)
-        return Variable(tensor, private, tuple(shape))
+        extents = tuple(length(r) for k, r in enumerate(ranges) if k not in implied)
+        tensor = Tensor(unique(name, self.builder.tensors), dtype, (*extents, *shape), role)
+        self.builder.declare(tensor)
+        return Variable(tensor, private)
 
     def block(self, body: list[ast.stmt], context: _Context) -> None:
         defined = len(self.scope.names)
@@ -279,8 +277,6 @@ class _Reader:
             raise InputError(
                 f"nothing limits the ragged loop {name}: some tensor of known size needs it as a subscript"
             )
-        if isinstance(self.builder, OpenBuilder) and self.builder.unknown:
-            return limit
         if not (box := self.builder.box(set_text(depth + 1, [*box_constraints([range(1)] * depth), limit]))):
             if self.builder.has_empty:
                 return f"0 <= i{depth} < 0"

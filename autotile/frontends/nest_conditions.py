@@ -27,6 +27,7 @@ from autotile.ir.expr import (
 from autotile.ir.isl import IN, SET, Isl, inequalities, set_text
 from autotile.ir.kernel import Statement
 from autotile.ir.ragged import Ragged
+from autotile.ir.size import scalar
 
 _MOST_BETWEEN = 8  # statements, from an argmax's comparison to its new maximum
 
@@ -116,7 +117,7 @@ class Implications:
             case Affine():
                 return value
             case Const(number):
-                return constant(int(number))
+                return constant(scalar(number))
             case Load() if value in self.scalars:
                 return self._form(self.scalars[value])
             case Op("cast", (Affine() as form,), dtype) if dtype in (i32, i64):

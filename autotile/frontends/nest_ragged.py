@@ -12,6 +12,7 @@ from autotile.ir.affine import Affine
 from autotile.ir.dtypes import Kind
 from autotile.ir.expr import Expr, Load, Op, walk
 from autotile.ir.ragged import OPERATORS
+from autotile.ir.size import symbols_in
 
 
 def bound(scope: Scope, node: ast.expr) -> Expr:
@@ -60,9 +61,9 @@ def hull(scope: Scope, body: Sequence[ast.AST], counter: Affine) -> str | None:
                 return visit(test)
             case ast.Subscript(ast.Name(tensor)) if isinstance(variable := scope.names.get(tensor), Variable):
                 for index, size in zip(indices(node), variable.shape, strict=False):
-                    form = _form(scope, index) if scope.unknown or not size.terms else None
+                    form = None if any(s.high is None for s in symbols_in([size])) else _form(scope, index)
                     if form and form.iterators == counter.iterators:
-                        always[f"0 <= {form.text()} < {size.text()}"] = None
+                        always[f"0 <= {form.text()} < {size}"] = None
         for child in ast.iter_child_nodes(node):
             visit(child)
 

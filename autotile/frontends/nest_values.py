@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial, reduce
 from itertools import pairwise
@@ -14,13 +14,13 @@ from msgspec import Struct
 from autotile.errors import InputError, Position, unknown
 from autotile.frontends.arithmetic import Arithmetic
 from autotile.frontends.nest_syntax import parse_type
-from autotile.frontends.open_nest import FIRST_SYMBOL
 from autotile.ir.affine import Affine
 from autotile.ir.builder import check_subscript, reads_data
 from autotile.ir.conversions import converted, widened
 from autotile.ir.dtypes import DTYPES, DType, Kind, bool_, dtype_named
 from autotile.ir.expr import MATH, MAX_DEPTH, ROUNDINGS, Expr, Load, cast, literal, number
 from autotile.ir.kernel import Tensor
+from autotile.ir.size import Size, scalar
 
 OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "add",
@@ -54,7 +54,11 @@ _CONSTANTS = ("inf", "pi", "e")  # of math, or of NumPy or torch
 class Variable(Struct, frozen=True):
     tensor: Tensor
     private: tuple[Affine, ...]  # leading subscripts that the source does not write
-    shape: tuple[Affine, ...]  # as it was declared
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """As it was declared."""
+        return self.tensor.shape[len(self.private) :]
 
 
 class Scope:
@@ -66,15 +70,14 @@ class Scope:
         self.lines = text.split("\n")
         self.overrides = overrides
         self.outside = outside
-        self.symbol: Callable[[str], Affine] | None = None  # makes a symbol for an unknown size, if those are allowed
-        self.unknown: Collection[str] = ()  # sizes that stay unknown even if they have a default
+        self.symbol: Callable[[str], int] | None = None  # makes a symbol for an unknown size, if those are allowed
         self.constants: dict[str, float] = {}
         self.names: dict[str, Variable | Affine] = {}
         self.references: dict[Load, Position] = {}  # where each element of this statement stands
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {name: value for name, value in self.constants.items() if type(value) is int}
+        return {name: scalar(value) for name, value in self.constants.items() if type(value) in (int, Size)}
 
     def position(self, node: ast.stmt | ast.expr | ast.arg) -> Position:
         line = self.lines[node.lineno - 1] if node.lineno <= len(self.lines) else ""
@@ -108,15 +111,10 @@ class Scope:
             for name, source in zip(names, values, strict=True):
                 if not isinstance(name, ast.Name):
                     raise InputError("a size is a plain name")
-                if name.id in self.unknown:
-                    continue
                 given = literal(self.overrides[name.id]) if name.id in self.overrides else self.value(source)
-                if (value := number(given)) is not None:
-                    found[name.id] = value
-                elif isinstance(given, Affine):  # an expression of unknown sizes
-                    self.names[name.id] = given
-                else:
+                if (value := number(given)) is None:
                     raise InputError(f"{name.id} is not a number")
+                found[name.id] = value
             self.constants |= found
 
     def check_overrides(self) -> None:
@@ -124,7 +122,7 @@ class Scope:
             if name not in self.constants:
                 raise unknown("size", name, self.sizes, self.file)
 
-    def annotation(self, node: ast.expr) -> tuple[DType, tuple[Affine, ...]]:
+    def annotation(self, node: ast.expr) -> tuple[DType, tuple[int, ...]]:
         with self.at(node):
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
                 quoted = parse_type(node.value)
@@ -134,11 +132,11 @@ class Scope:
             base, dimensions = (node.value, indices(node)) if isinstance(node, ast.Subscript) else (node, [])
             return dtype_named(called(base)), tuple(self._dimension(d) for d in dimensions)
 
-    def _dimension(self, node: ast.expr) -> Affine:
+    def _dimension(self, node: ast.expr) -> int:
         size = self.value(node)
-        if not isinstance(size, Affine) or any(k < FIRST_SYMBOL for k in size.iterators):
+        if not isinstance(size, Affine) or size.terms:
             raise InputError(f"the dimension {ast.unparse(node)} is not a constant integer", self.position(node))
-        return size
+        return size.const
 
     def value(self, node: ast.expr, depth: int = 0, indexing: bool = False) -> Expr:
         """Return the value of an expression. Set `indexing` if it is part of a subscript, a bound or a condition."""
@@ -236,11 +234,12 @@ class Scope:
         if name not in self.constants:
             if name == "inf":
                 return literal(math.inf)
-            if name in self.unknown or (name not in self.overrides and name not in self.outside):
-                if self.symbol:
-                    return self.symbol(name)
+            if name in self.overrides or name in self.outside:
+                self.constants[name] = self.overrides[name] if name in self.overrides else self.outside[name]
+            elif self.symbol:
+                self.constants[name] = self.symbol(name)
+            else:
                 raise InputError(f"{name} is not defined; if it is a size, give it a default or pass -D {name}=...")
-            self.constants[name] = self.overrides[name] if name in self.overrides else self.outside[name]
         return literal(self.constants[name])
 
     def _element(self, name: str, written: list[ast.expr], node: ast.expr, depth: int) -> Load:
@@ -251,7 +250,7 @@ class Scope:
         rank = len(tensor.shape) - len(variable.private)
         if len(written) != rank:
             raise InputError(f"{name} takes {rank} subscript{'' if rank == 1 else 's'}, not {len(written)}")
-        pairs = zip(written, tensor.shape[len(variable.private) :], strict=True)
+        pairs = zip(written, variable.shape, strict=True)
         subscripts = [self.arithmetic.subscript(self.value(index, depth, True), size) for index, size in pairs]
         for index, subscript in zip(written, subscripts, strict=True):
             if not isinstance(subscript, Affine):

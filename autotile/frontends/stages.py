@@ -11,7 +11,7 @@ from msgspec import Struct
 from autotile.errors import InputError, check_known
 from autotile.frontends import tensor_expr as te
 from autotile.frontends.arithmetic import Arithmetic, Types
-from autotile.frontends.open_nest import FIRST_SYMBOL, OpenBuilder
+from autotile.frontends.open_nest import OpenBuilder
 from autotile.ir.affine import ZERO, Affine, constant, iterator
 from autotile.ir.builder import KernelBuilder, unique
 from autotile.ir.conversions import converted
@@ -32,22 +32,16 @@ from autotile.ir.expr import (
 )
 from autotile.ir.isl import set_text
 from autotile.ir.kernel import Kernel, Role, Tensor
-
-Size = int | Affine  # the latter in unknown sizes
+from autotile.ir.size import scalar, symbols_in
 
 
 class Stage(Struct, frozen=True):
     loops: tuple[str, ...]
-    extents: tuple[Size, ...]
+    extents: tuple[int, ...]
     write: Load
     value: Expr
     reduction: str | None = None
     joins: bool = False  # it runs in the loops of the stage before it
-
-    @property
-    def lengths(self) -> list[int]:
-        """The extents, where all sizes are known."""
-        return [size if isinstance(size, int) else size.const for size in self.extents]
 
 
 def read_tensors(
@@ -102,12 +96,9 @@ def assemble(
     sizes: Mapping[str, int],
     given: OpenBuilder | None = None,
 ) -> Kernel:
-    builder = given or KernelBuilder()
+    builder = given or KernelBuilder(sizes.values())
     for tensor in tensors:
-        if given and tensor.name in given.dimensions:
-            given.declare_open(tensor, given.dimensions[tensor.name])
-        else:
-            builder.declare(tensor)
+        builder.declare(tensor)
     loop_ids = itertools.count()
     nest: list[int] = []
     for stage in stages:
@@ -121,8 +112,8 @@ def assemble(
     return builder.kernel(name, sizes)
 
 
-def _domain(extents: Sequence[Size]) -> str:
-    return set_text(len(extents), (f"0 <= i{k} < {(ZERO + size).text()}" for k, size in enumerate(extents)))
+def _domain(extents: Sequence[int]) -> str:
+    return set_text(len(extents), (f"0 <= i{k} < {size}" for k, size in enumerate(extents)))
 
 
 class Lowering:
@@ -136,16 +127,14 @@ class Lowering:
         self.names: dict[te.Tensor, str] = {}
         self._values: dict[int, Expr] = {}  # by id: nodes overload ==
         self._builder, self.types.place = builder or KernelBuilder(), 0
+        self._builder.isl.admit(sizes.values())
         self._enter([])
 
-    def _enter(self, extents: Sequence[Size]) -> None:
+    def _enter(self, extents: Sequence[int]) -> None:
         self._arithmetic = Arithmetic(self._builder, len(extents), _domain(extents), self.types)
 
-    def _declare(self, name: str, dtype: DType, shape: Sequence[Size], role: Role, fractal: bool = False) -> None:
-        known = tuple(size if isinstance(size, int) else 0 for size in shape)
-        self.tensors[name] = Tensor(name, dtype, known, role, fractal)
-        if self.open and known != tuple(shape):
-            self.open.dimensions[name] = [ZERO + size for size in shape]
+    def _declare(self, name: str, dtype: DType, shape: Sequence[int], role: Role, fractal: bool = False) -> None:
+        self.tensors[name] = Tensor(name, dtype, tuple(shape), role, fractal)
 
     def lower(self, tensors: Sequence[te.Tensor], outputs: Iterable[te.Tensor]) -> list[Stage]:
         results = {tensor.storage for tensor in outputs}
@@ -173,12 +162,12 @@ class Lowering:
         self._values = {}
         self._enter([])
         loops: list[str] = []
-        extents: list[Size] = []
+        extents: list[int] = []
         for position, axis in enumerate(kept + reduced):
             start = self._size(axis.start)
             self._values[id(axis)] = iterator(position) + start
             loops.append(unique(axis.name, set(loops)))
-            extents.append(_plain(ZERO + self._size(axis.stop) - start))
+            extents.append(self._size(axis.stop) - start)
         self._enter(extents)
         subscripts = tuple(ZERO if axis is None else self._values[id(axis)] for axis in tensor.axes)
         write = Load(self.names[tensor.storage], subscripts, tensor.type)
@@ -189,7 +178,7 @@ class Lowering:
             starts = body.args[1:] or [te.node(identity(op, tensor.type))]
         totals = [Load(self.names[each], subscripts, each.type) for each in tensor.siblings] or [write]
         for total, value in zip(totals, (self._value(each, 0) for each in starts), strict=False):
-            if any(len(kept) <= k < FIRST_SYMBOL for k in iterators(value)):
+            if any(k >= len(kept) for k in iterators(value)):
                 raise InputError("what a reduction starts from cannot depend on its axes")
             yield outer(total, value)
         if tensor.siblings:
@@ -198,7 +187,7 @@ class Lowering:
         else:
             yield inner(write, self._value(body.args[0] if op else body, 0), op)
 
-    def _folded(self, fold: te.Fold, totals: Sequence[Load], extents: Sequence[Size]) -> Iterator[tuple[Load, Expr]]:
+    def _folded(self, fold: te.Fold, totals: Sequence[Load], extents: Sequence[int]) -> Iterator[tuple[Load, Expr]]:
         """Yield the assignments of one step, in an order in which each sees the totals from before that step."""
         self._values |= {id(node): total for node, total in zip(fold.totals, totals, strict=True)}
         left = {total: self._value(step, 0) for total, step in zip(totals, fold.steps, strict=True)}
@@ -213,11 +202,11 @@ class Lowering:
             yield (before := Load(name, tuple(map(iterator, range(len(extents)))), read.dtype)), read
             left = {each: replaced(step, {read: before}) for each, step in left.items()}
 
-    def _size(self, size: object) -> Size:
+    def _size(self, size: object) -> int:
         value = constant(size) if type(size) is int else self._evaluate(te.node(size), 0)
-        if not isinstance(value, Affine) or any(k < FIRST_SYMBOL for k in value.iterators):
+        if not isinstance(value, Affine) or value.terms:
             raise InputError("a size is an integer, or made of te.var")
-        return _plain(value)
+        return value.const
 
     def _value(self, node: te.Node, depth: int) -> Expr:
         if depth > MAX_DEPTH:
@@ -234,15 +223,14 @@ class Lowering:
             case "literal":
                 return literal(node.item)
             case "size":
-                if self.open and (node.item in self.open.unknown or node.item not in self.given):
-                    return self.open.symbol(node.item)
+                if self.open and node.item not in self.given:
+                    return literal(self.sizes.setdefault(node.item, self.open.symbol(node.item)))
                 if node.item not in self.given:
                     raise InputError(f"{node.item} has no value; pass sizes={{{node.item!r}: ...}}")
                 return literal(self.sizes.setdefault(node.item, self.given[node.item]))
             case "load":
-                if any(
-                    max(iterators(a), default=0) >= FIRST_SYMBOL and not (isinstance(a, Affine) or loads(a))
-                    for a in args
+                if symbols_in(self.sizes.values()) and not all(
+                    isinstance(_subscript(a), Affine) or loads(a) for a in args
                 ):
                     raise InputError(
                         f"a subscript of {node.item.name} is not affine in the loops and the unknown sizes"
@@ -263,8 +251,4 @@ class Lowering:
 
 
 def _subscript(index: Expr) -> Expr:
-    return constant(int(index.value)) if isinstance(index, Const) and index.dtype.kind is Kind.INT else index
-
-
-def _plain(size: Affine) -> Size:
-    return size if size.terms else size.const
+    return literal(scalar(index.value)) if isinstance(index, Const) and index.dtype.kind is Kind.INT else index

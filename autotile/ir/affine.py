@@ -14,6 +14,7 @@ import numpy as np
 from msgspec import Struct
 
 from autotile.ir.dtypes import INTEGER, DType
+from autotile.ir.size import Size, most, pick
 
 
 class Floor(Struct, frozen=True, cache_hash=True):
@@ -30,7 +31,7 @@ Atom = int | Floor | Extremum
 
 
 class Affine(Struct, frozen=True, cache_hash=True, dict=True):
-    """`const` plus the sum of coefficient times atom."""
+    """`const`, which may be a Size, plus the sum of coefficient times atom."""
 
     terms: tuple[tuple[Atom, int], ...] = ()
     const: int = 0
@@ -47,7 +48,7 @@ class Affine(Struct, frozen=True, cache_hash=True, dict=True):
         return INTEGER
 
     def __add__(self, other: Affine | int) -> Affine:
-        if isinstance(other, int):
+        if not isinstance(other, Affine):
             return Affine(self.terms, self.const + other)
         return Affine.of(self.terms + other.terms, self.const + other.const)
 
@@ -61,8 +62,9 @@ class Affine(Struct, frozen=True, cache_hash=True, dict=True):
         if divisor < 0:
             return (self * -1) // -divisor
         whole = Affine(tuple((a, c // divisor) for a, c in self.terms if c % divisor == 0))
-        rest = Affine(tuple(t for t in self.terms if t[1] % divisor), self.const % divisor)
-        whole += self.const // divisor
+        left = tuple(term for term in self.terms if term[1] % divisor)
+        taken = 0 if left and isinstance(self.const, Size) and self.const % divisor else self.const // divisor
+        rest, whole = Affine(left, self.const - taken * divisor), whole + taken
         match rest.terms:
             case ():
                 return whole
@@ -84,7 +86,7 @@ class Affine(Struct, frozen=True, cache_hash=True, dict=True):
     @cached_property
     def weight(self) -> tuple[int, int]:
         """The size of the expression: its number of terms, nested ones included, and the bits of its largest number."""
-        count, bits = len(self.terms), self.const.bit_length()
+        count, bits = len(self.terms), most(self.const).bit_length()
         for atom, coefficient in self.terms:
             bits = max(bits, coefficient.bit_length(), atom.divisor.bit_length() if isinstance(atom, Floor) else 0)
             for part in () if isinstance(atom, int) else (atom.dividend,) if isinstance(atom, Floor) else atom.args:
@@ -122,15 +124,17 @@ class Affine(Struct, frozen=True, cache_hash=True, dict=True):
             elif isinstance(atom, Floor):
                 value = atom.dividend.evaluate(values) // atom.divisor
             else:
-                pick = np.minimum if atom.op == "min" else np.maximum
-                value = reduce(pick, [arg.evaluate(values) for arg in atom.args])
+                chosen = np.minimum if atom.op == "min" else np.maximum
+                value = reduce(chosen, [arg.evaluate(values) for arg in atom.args])
             total = total + (value if coefficient == 1 else coefficient * value)
         return total
 
     def text(self, names: Sequence[str] | Mapping[int, str] | None = None) -> str:
         """Return the expression in isl's syntax. Iterators are i0, i1, ... unless `names` is given."""
         parts = [(c, _atom_text(atom, names)) for atom, c in self.terms]
-        if self.const or not parts:
+        if isinstance(self.const, Size):
+            parts += [(c, "*".join(map(str, factors))) for factors, c in self.const.terms]
+        elif self.const or not parts:
             parts.append((self.const, ""))
         text = ""
         for c, atom_text in parts:
@@ -153,7 +157,7 @@ def constant(value: int) -> Affine:
 
 def extremum(op: Literal["min", "max"], args: Sequence[Affine]) -> Affine:
     if len({arg.terms for arg in args}) == 1:
-        return (min if op == "min" else max)(args, key=lambda arg: arg.const)
+        return Affine(args[0].terms, pick(op, [arg.const for arg in args]))
     return Affine(((Extremum(op, tuple(args)), 1),))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from autotile.errors import InputError, Position
 from autotile.ir.affine import ZERO, Affine
@@ -13,10 +13,10 @@ from autotile.ir.intervals import Intervals
 from autotile.ir.isl import SET, Isl, set_text
 from autotile.ir.kernel import Access, Kernel, Statement, Tensor, relation_text
 from autotile.ir.ragged import Ragged
+from autotile.ir.size import MAX_EXTENT, least, readable
 
 MAX_STATEMENTS = 10_000
 MAX_LOOPS = 16
-MAX_EXTENT = 1 << 40
 
 
 class NothingRuns(InputError):
@@ -37,8 +37,8 @@ def unique(name: str, taken: Mapping[str, object] | set[str]) -> str:
 
 
 class KernelBuilder:
-    def __init__(self) -> None:
-        self.isl = Isl()
+    def __init__(self, sizes: Iterable[int] = ()) -> None:
+        self.isl = Isl(sizes)
         self.tensors: dict[str, Tensor] = {}
         self.statements: list[Statement] = []
         self.checks_bounds = True
@@ -47,7 +47,7 @@ class KernelBuilder:
 
     def declare(self, tensor: Tensor) -> None:
         for size in tensor.shape:
-            if not 0 <= size <= MAX_EXTENT:
+            if isinstance(size, int) and not 0 <= size <= MAX_EXTENT:
                 cause = "sizes start at 0" if size < 0 else "the limit is 2^40"
                 raise InputError(f"{tensor.name} has a dimension of {size}; {cause}")
         self.tensors[tensor.name] = tensor
@@ -77,7 +77,7 @@ class KernelBuilder:
         if box is None:
             return
         for loop, values in zip(loops, box[0], strict=True):
-            if max(values.stop - values.start, -values.start, values.stop) > MAX_EXTENT:
+            if isinstance(values, range) and max(values.stop - values.start, -values.start, values.stop) > MAX_EXTENT:
                 raise InputError(f"loop {loop} runs over the limit of 2^40")
         value = summand(value, write.dtype) if reduction == "add" else converted(value, write.dtype)
         reads: dict[tuple[Load, str], None] = {}
@@ -157,17 +157,22 @@ class KernelBuilder:
         for subscript in access.subscripts:
             check_subscript(subscript, loops)
         if 0 in tensor.shape:
-            raise InputError(f"{show(access.element, loops)} is out of bounds: {tensor.name} has no elements", place)
+            raise OutOfBounds(f"{show(access.element, loops)} is out of bounds: {tensor.name} has no elements", place)
         affine = [(s, n) for s, n in zip(access.subscripts, tensor.shape, strict=True) if isinstance(s, Affine)]
         box = self.box(access.domain)
         intervals = Intervals(box[0] if box and box[1] else ())  # they settle most accesses far sooner than isl
-        if all(intervals.of(s).low >= 0 and intervals.of(s).high < n for s, n in affine):
+        if all(intervals.of(s).low >= 0 and intervals.of(s).high < least(n) for s, n in affine):
+            return
+        if self._trusts(access):
             return
         inside = self.isl.set(set_text(len(affine), (f"0 <= i{k} < {n}" for k, (_, n) in enumerate(affine))))
         relation = self.isl.map(relation_text(len(loops), [s for s, _ in affine]))
         outside = relation.intersect_domain(self.isl.set(access.domain)).subtract_range(inside).domain()
         if not outside.is_empty():
-            point = outside.lexmin().sample_point()
+            if any(symbol.high for symbol in self.isl.symbols):
+                cause = f"{show(access.element, loops)} is out of bounds at {self.isl.example(outside)}"
+                raise OutOfBounds(readable(cause), place)
+            point = outside.project_out_all_params().lexmin().sample_point()
             at = [point.get_coordinate_val(SET, k).to_python() for k in range(len(loops))]
             index = [str(s.evaluate(at)) if isinstance(s, Affine) else "?" for s in access.subscripts]
             where = ", ".join(f"{loop} = {value}" for loop, value in zip(loops, at, strict=True))
@@ -177,6 +182,11 @@ class KernelBuilder:
                 place,
             )
         self._in_bounds.add(key)
+
+    def _trusts(self, access: Access) -> bool:
+        """Whether an unknown size bears on the access."""
+        texts = " ".join(map(str, (access.domain, access.subscripts, self.tensors[access.tensor].shape)))
+        return any(symbol.high is None and str(symbol) in texts for symbol in self.isl.symbols)
 
 
 def check_subscript(subscript: Expr, loops: Sequence[str], text: str | None = None) -> None:

@@ -18,6 +18,7 @@ from autotile.ir.dtypes import (
     rounded,
 )
 from autotile.ir.expr import Const, Expr, Load, Op, cast
+from autotile.ir.size import Size, scalar
 
 # Operators for which the low bits of the result depend only on the low bits of the operands.
 _MODULAR = ("add", "sub", "mul", "neg", "select", "bitand", "bitor", "bitxor", "bitnot")
@@ -103,7 +104,7 @@ def _narrowed(value: Expr, dtype: DType) -> Expr | None:
         case Op("cast", (Affine() as index,)) if value.dtype.bits >= dtype.bits >= i32.bits:
             return cast(index, dtype)
         case Const(number):
-            return cast(Affine((), int(number)), dtype)
+            return cast(Affine((), scalar(number)), dtype)
     return cast(value, dtype) if value.dtype.kind is Kind.BOOL or value.dtype.bits <= dtype.bits else None
 
 
@@ -123,6 +124,6 @@ def _as_half(term: Expr, half: DType) -> Expr | None:
             return inner
         case Op("neg", (operand,)) if inner_half := _as_half(operand, half):
             return Op("neg", (inner_half,), half)
-        case Const(number) if rounded(number, half) == number:
+        case Const(number) if not isinstance(number, Size) and rounded(number, half) == number:
             return Const(number, half)
     return None

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from autotile.errors import InputError, unknown
+from autotile.ir.size import Size
 
 
 class Kind(IntEnum):
@@ -116,7 +117,9 @@ def wrapped(value: Any, dtype: DType) -> Any:
 
 
 def rounded(value: float, half: DType) -> float:
-    """The nearest f16 or bf16."""
+    """The nearest f16 or bf16. A Size is rounded only at launch."""
+    if isinstance(value, Size):
+        return value
     digits, exponent_bits = FLOAT_BITS[half]
     top = (1 << exponent_bits - 1) - 1  # the greatest exponent
     if not abs(value) < 2 ** (top + 1):
@@ -128,6 +131,8 @@ def rounded(value: float, half: DType) -> float:
 
 def survives(value: float, dtype: DType) -> bool:
     """Whether a number neither overflows this float type nor vanishes in it. Only f16 and bf16 are in doubt."""
+    if isinstance(value, Size):
+        return all(survives(end, dtype) for end in value.corners)
     return not is_half(dtype) or not value or not math.isfinite(value) or 0 < abs(rounded(value, dtype)) < math.inf
 
 

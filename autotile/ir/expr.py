@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial, reduce
 from typing import Any, overload
@@ -12,7 +11,21 @@ from msgspec import Struct
 
 from autotile.errors import InputError
 from autotile.ir.affine import Affine, constant, extremum
-from autotile.ir.dtypes import MINIFLOATS, REAL, DType, Kind, bool_, complex64, computed, f32, limits, promote, wrapped
+from autotile.ir.dtypes import (
+    INTEGER,
+    MINIFLOATS,
+    REAL,
+    DType,
+    Kind,
+    bool_,
+    complex64,
+    computed,
+    f32,
+    limits,
+    promote,
+    wrapped,
+)
+from autotile.ir.size import FUNCTIONS, Size, call, pick, scalar
 
 MAX_DEPTH = 200
 MAX_CONSTANT_BITS = 128
@@ -59,24 +72,6 @@ SHIFTS = ("shl", "shr")  # the count is at least 0, and less than the width of t
 _RESULTS = dict.fromkeys([*COMPARISONS, "isnan", "isinf"], bool_)
 _RESULTS |= {"complex": complex64, "real": f32, "imag": f32}
 
-_FOLDS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg")},
-    **{name: getattr(math, name) for name in MATH if name != "rsqrt"},
-    "div": operator.truediv,
-    "pow": pow,
-    "min": min,
-    "max": max,
-    "abs": abs,
-    "round": round,
-    "floor": math.floor,
-    "ceil": math.ceil,
-    "bitand": operator.and_,
-    "bitor": operator.or_,
-    "bitxor": operator.xor,
-    "bitnot": operator.invert,
-    "rsqrt": lambda x: 1 / math.sqrt(x),
-}
-
 
 def signature(op: str, dtypes: Sequence[DType]) -> tuple[DType, DType]:
     """The type to which an operator's operands are converted, and the type of its result."""
@@ -99,6 +94,9 @@ def identity(reduction: str, dtype: DType) -> float:
 
 
 def literal(value: float) -> Expr:
+    if isinstance(value, Size):
+        integral = isinstance(value.corners[0], int)
+        return constant(scalar(value)) if value.is_affine else Const(value, INTEGER if integral else REAL)
     if isinstance(value, bool):
         return Const(value, bool_)
     if isinstance(value, int):
@@ -123,6 +121,9 @@ def cast(value: Expr, dtype: DType) -> Expr:
         return Op("cast", (cast(value, f32),), dtype)  # as in ml_dtypes and on the chips
     if known is None:
         return Op("cast", (value,), dtype)
+    if isinstance(known, Size):
+        exact = dtype.kind > Kind.INT or (dtype.kind is Kind.INT and value.dtype == INTEGER)
+        return Const(known, dtype) if exact else Op("cast", (value,), dtype)
     if dtype.kind is Kind.INT and not math.isfinite(known):
         raise InputError(f"{known} has no value in {dtype}")
     if dtype.kind is Kind.INT:
@@ -149,7 +150,7 @@ def combined(op: str, values: Iterable[Expr]) -> Expr:
 def untyped(op: str, args: tuple[Expr, ...]) -> Expr | None:
     """Return the exact result for literals, affine arithmetic or an affine comparison. Otherwise return None."""
     known = [n for n in map(number, args) if n is not None]
-    if len(known) == len(args) and op in _FOLDS:
+    if len(known) == len(args) and op in FUNCTIONS:
         return _fold(op, known)
     indices = [arg for arg in args if isinstance(arg, Affine)]
     if len(indices) == len(args):
@@ -165,11 +166,13 @@ def untyped(op: str, args: tuple[Expr, ...]) -> Expr | None:
     return None
 
 
-def _fold(op: str, values: list[float]) -> Expr:
+def _fold(op: str, values: list[Any]) -> Expr:
+    if Size in map(type, values):
+        return literal(_with_sizes(op, values))
     if op == "pow" and abs(values[0]) > 1 and values[1] > 1024:
         raise InputError(f"a constant is over the limit of {MAX_CONSTANT_BITS} bits")
     try:
-        result = _FOLDS[op](*values)
+        result = FUNCTIONS[op](*values)
     except ZeroDivisionError:
         raise InputError("division by zero") from None
     except (ValueError, OverflowError):
@@ -179,8 +182,21 @@ def _fold(op: str, values: list[float]) -> Expr:
     return literal(result)
 
 
+def _with_sizes(op: str, values: list[Any]) -> Any:
+    if op in ("div", "floordiv", "mod") and not values[1]:
+        raise InputError("division by zero")
+    if all(literal(value).dtype == INTEGER for value in values):
+        if op in ("min", "max"):
+            return pick(op, values)
+        if op in ("add", "sub", "mul", "neg") or (op in ("floordiv", "mod") and isinstance(values[1], int)):
+            return FUNCTIONS[op](*values)
+    return call(op, *values)
+
+
 def _affine(op: str, args: list[Affine]) -> Affine | None:
     a, b = args[0], args[-1]
+    if op not in ("add", "sub", "min", "max") and any(isinstance(x.const, Size) and not x.terms for x in args):
+        return None
     match op:
         case "add":
             return a + b

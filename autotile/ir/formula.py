@@ -12,6 +12,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from autotile.ir.size import Size, pick
+
 CAP = 1 << 61
 
 Number: TypeAlias = "int | Formula"
@@ -187,6 +189,8 @@ def equal(a: Any, b: Any) -> Any:
 def smaller(a: Any, b: Any) -> Any:
     if isinstance(a, int) and isinstance(b, int):
         return a if a < b else b
+    if Size in (type(a), type(b)):  # a size is taken to exceed a tile
+        return pick("min", (a, b)) if type(a) is type(b) else min(a, b)
     if type(a) is not Formula and type(b) is not Formula:
         return np.minimum(a, b)
     if _at_most(a, b) or _at_most(b, a):
@@ -214,6 +218,8 @@ def where(condition: Any, a: Any, b: Any) -> Any:
 
 def gcd(a: Any, b: Any) -> Any:
     """Return the greatest common divisor of two positive numbers."""
+    if Size in (type(a), type(b)):  # the greatest that divides them at every size
+        return math.gcd(*(c for x in (a, b) for _, c in (x.terms if isinstance(x, Size) else [((), x)])))
     if not _open(a, b):
         return math.gcd(a, b)
     return _node("gcd", (a, b), _common(a, b), min(high(a), high(b)), _common(a, b))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from autotile.ir.affine import Affine, Atom, Floor, constant, extremum, iterator
 from autotile.ir.dtypes import DType, Kind, i64, limits
 from autotile.ir.expr import Const, Expr, Op
+from autotile.ir.size import least, most
 
 Ranges = Mapping[int, tuple[Affine, Affine]]  # [start, stop) of some variables
 _MAX_EXPONENT = 65  # at this exponent, any base but 0, 1 and -1 overflows 64 bits
@@ -18,8 +19,8 @@ class Interval(NamedTuple):
     high: int
 
     def fits(self, dtype: DType) -> bool:
-        least, most = limits(dtype)
-        return least <= self.low and self.high <= most
+        low, high = limits(dtype)
+        return low <= self.low and self.high <= high
 
     @property
     def magnitude(self) -> int:
@@ -41,9 +42,11 @@ class Intervals:
     def _find(self, value: Expr) -> Interval:
         if isinstance(value, Affine):
             terms = [_product(self._atom(atom), Interval(factor, factor)) for atom, factor in value.terms]
-            return Interval(value.const + sum(t.low for t in terms), value.const + sum(t.high for t in terms))
+            return Interval(
+                sum((t.low for t in terms), least(value.const)), sum((t.high for t in terms), most(value.const))
+            )
         if isinstance(value, Const):
-            return Interval(int(value.value), int(value.value))
+            return Interval(int(least(value.value)), int(most(value.value)))
         if isinstance(value, Op) and value.dtype.kind is Kind.INT:
             found = self.unwrapped(value.op, value.args[1:] if value.op == "select" else value.args)
             if found and found.fits(value.dtype):
@@ -60,7 +63,7 @@ class Intervals:
         if isinstance(atom, int):
             if atom >= len(self.loops):
                 return Interval(*limits(i64))
-            return Interval(self.loops[atom].start, self.loops[atom].stop - 1)
+            return Interval(least(self.loops[atom].start), most(self.loops[atom].stop) - 1)
         if isinstance(atom, Floor):
             low, high = self.of(atom.dividend)
             return Interval(low // atom.divisor, high // atom.divisor)
@@ -104,9 +107,9 @@ def _result(op: str, a: Interval, b: Interval) -> Interval | None:
             room = 1 << max(end.bit_length() for end in (*a, *b))
             return Interval(0 if a.low >= 0 and b.low >= 0 else -room, room - 1)
         case "pow":
-            most = max(a.magnitude, 1) ** min(max(b.high, 0), _MAX_EXPONENT)
+            power = max(a.magnitude, 1) ** min(max(b.high, 0), _MAX_EXPONENT)
             even = b.low == b.high and b.low % 2 == 0
-            return Interval(0 if a.low >= 0 or even else -most, most)
+            return Interval(0 if a.low >= 0 or even else -power, power)
     return None
 
 
@@ -123,18 +126,18 @@ def ends(form: Affine, ranges: Ranges) -> tuple[Affine, Affine]:
     low = high = constant(form.const)
     for atom, coefficient in form.terms:
         if isinstance(atom, int):
-            least, stop = ranges.get(atom, (iterator(atom), iterator(atom) + 1))
-            most = stop - 1
+            first, stop = ranges.get(atom, (iterator(atom), iterator(atom) + 1))
+            last = stop - 1
         elif isinstance(atom, Floor):
-            least, most = (end // atom.divisor for end in ends(atom.dividend, ranges))
+            first, last = (end // atom.divisor for end in ends(atom.dividend, ranges))
         else:
-            least, most = (extremum(atom.op, side) for side in zip(*(ends(a, ranges) for a in atom.args), strict=True))
+            first, last = (extremum(atom.op, side) for side in zip(*(ends(a, ranges) for a in atom.args), strict=True))
         if coefficient < 0:
-            least, most = most, least
-        low, high = low + least * coefficient, high + most * coefficient
+            first, last = last, first
+        low, high = low + first * coefficient, high + last * coefficient
     return low, high
 
 
 def never_negative(form: Affine, ranges: Ranges) -> bool:
     low = ends(form, ranges)[0]
-    return not low.terms and low.const >= 0
+    return not low.terms and least(low.const) >= 0

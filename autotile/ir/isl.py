@@ -20,8 +20,9 @@ from typing import Any, TypeVar
 import islpy as isl
 import numpy as np
 
-from autotile.errors import OutOfMemory, TooHard
+from autotile.errors import Error, OutOfMemory, TooHard
 from autotile.ir.affine import Affine, Floor, constant, iterator
+from autotile.ir.size import Symbol, between, evaluate, pick, readable, symbols_in
 
 MAX_STEPS = 1_000_000  # for one question
 # Eliminating divisions from subscripts makes isl's numbers grow, so each step is slower than the last. Common
@@ -63,12 +64,39 @@ def plain_box(text: str) -> tuple[range, ...] | None:
     return ranges if written and all(r.start < r.stop for r in ranges) else None
 
 
+def _symbols(item: isl.Aff | isl.Set) -> dict[int, Symbol]:
+    """Return the parameters that are sizes, by their places."""
+    named = ((k, Symbol.named(item.get_dim_name(PARAM, k))) for k in range(item.dim(PARAM)))
+    return {k: symbol for k, symbol in named if symbol}
+
+
+def _within_ranges(context: isl.Context, symbols: Iterable[Symbol]) -> isl.Set:
+    limits = {str(s): [f"{s} {sign} {end}" for sign, end in ((">=", s.low), ("<=", s.high)) if end] for s in symbols}
+    text = " and ".join(limit for pair in limits.values() for limit in pair)
+    return isl.Set.read_from_str(context, f"[{', '.join(limits)}] -> {{ : {text} }}")
+
+
+def _size_of(function: isl.PwAff, op: str) -> Any:
+    """Return a function of the sizes as one. If no formula is exact, take the `op`, "min" or "max", of its cases."""
+    function = function.coalesce()
+    pieces = [isl.PwAff.from_aff(piece) for _, piece in function.get_pieces()]
+    values = [affine_of(piece, IN).const for _, piece in function.get_pieces()]
+    for piece, value in zip(pieces, values, strict=True):
+        if function.ne_set(piece).is_empty():
+            return value
+    other = "max" if op == "min" else "min"
+    return pick(other if function.ne_set(reduce(getattr(isl.PwAff, other), pieces)).is_empty() else op, values)
+
+
 def affine_of(aff: isl.Aff, kind: isl.dim_type) -> Affine:
     """Convert an integer-valued isl expression to an Affine. `kind` says if it is over inputs or parameters."""
     denominator = aff.get_denominator_val()
     total = constant(aff.get_constant_val().mul(denominator).to_python())
-    for k in range(aff.dim(kind)):
-        total += iterator(k) * aff.get_coefficient_val(kind, k).mul(denominator).to_python()
+    symbols, variables = _symbols(aff), range(aff.dim(kind))
+    for k, symbol in symbols.items():
+        total += symbol.size * aff.get_coefficient_val(PARAM, k).mul(denominator).to_python()
+    for place, k in enumerate(k for k in variables if kind != PARAM or k not in symbols):
+        total += iterator(place) * aff.get_coefficient_val(kind, k).mul(denominator).to_python()
     for k in range(aff.dim(DIV)):
         if coefficient := aff.get_coefficient_val(DIV, k).mul(denominator).to_python():
             total += affine_of(aff.get_div(k), kind) * coefficient
@@ -78,6 +106,8 @@ def affine_of(aff: isl.Aff, kind: isl.dim_type) -> Affine:
 def inequalities(points: isl.Set, kind: isl.dim_type) -> list[tuple[Affine, ...]]:
     """Return the set as a union of conjunctions, each a tuple of expressions that are all at least 0."""
     next_question(points.get_ctx())
+    if symbols := _symbols(points):
+        points = points.gist_params(_within_ranges(points.get_ctx(), symbols.values()))
     parts = []
     for part in points.compute_divs().get_basic_sets():
         sides = [(affine_of(c.get_aff(), kind), c.is_equality()) for c in part.get_constraints()]
@@ -86,10 +116,18 @@ def inequalities(points: isl.Set, kind: isl.dim_type) -> list[tuple[Affine, ...]
 
 
 def contains(points: isl.Set, values: Sequence[Any]) -> Any:
-    """Return a mask of the points that lie in the set. `values` has one array of coordinates per dimension."""
+    """Return a mask of the points that lie in the set. `values` has one array of coordinates per dimension.
+
+    Any parameter is at its largest.
+    """
+    sizes = {symbol.name: symbol.ends[1] for symbol in _symbols(points).values()}
     inside = np.zeros(len(values[0]), bool)
     for part in inequalities(points, IN):
-        inside |= reduce(np.logical_and, (side.evaluate(values) >= 0 for side in part), np.True_)
+        inside |= reduce(
+            np.logical_and,
+            (Affine(side.terms, evaluate(side.const, sizes)).evaluate(values) >= 0 for side in part),
+            np.True_,
+        )
     return inside
 
 
@@ -135,6 +173,9 @@ def within_limits() -> Iterator[None]:
         raise TooHard(f"the kernel is too intricate: {too_hard()}") from error
     except MemoryError:
         raise OutOfMemory("out of memory: the system refused this process any more") from None
+    except Error as error:
+        error.args = tuple(map(readable, error.args))  # a message may quote a size that is a parameter
+        raise
 
 
 class _Thread(threading.local):
@@ -149,12 +190,15 @@ _THREAD = _Thread()
 
 
 class Isl:
-    def __init__(self, fresh: bool = False) -> None:
-        """A context recycles allocations, so step counts are independent of earlier work only in a `fresh` one."""
+    def __init__(self, sizes: Iterable[int] = (), fresh: bool = False) -> None:
+        """The symbols in `sizes` are parameters of every set, each within its range.
+
+        A context recycles allocations, so step counts are independent of earlier work only in a `fresh` one.
+        """
         self.context = isl.Context() if fresh else _THREAD.context
         self.context.reset_operations()
         self.context.set_max_operations(MAX_STEPS)
-        self.parameters: list[str] = []  # names that any text may use without declaring them
+        self.symbols: list[Symbol] = []
         self.answers: dict[object, Any] = {}  # a cache in which callers keep the answers to costly questions
         self.notes: dict[str, None] = {}  # messages for the user, in order, on fallbacks that a limit forced
         self._sets: dict[str, isl.Set] = {}
@@ -162,6 +206,13 @@ class Isl:
         if len(self._maps) > _MOST_MAPS:
             self._maps.clear()
         self._boxes: dict[str, tuple[tuple[range, ...], bool] | None] = {}
+        self.admit(sizes)
+
+    def admit(self, sizes: Iterable[int]) -> None:
+        """Let any text use the symbols of these sizes without declaring them."""
+        if new := symbols_in(sizes).difference(self.symbols):
+            self.symbols += sorted(new, key=str)
+            self._sets.clear()
 
     @contextmanager
     def limited(self, steps: int = MAX_STEPS) -> Iterator[None]:
@@ -198,10 +249,14 @@ class Isl:
 
     def _parsed(self, kind: type[_Parsed], known: dict[str, _Parsed], text: str) -> _Parsed:
         next_question(self.context)
-        if self.parameters and text.startswith("{"):
-            text = f"[{', '.join(self.parameters)}] -> {text}"
+        if self.symbols:
+            given, brace, rest = text.partition("{")
+            names = dict.fromkeys([*re.findall(r"\w+", given), *map(str, self.symbols)])
+            text = f"[{', '.join(names)}] -> {brace}{rest}"
         if text not in known:
             known[text] = kind.read_from_str(self.context, text)
+            if self.symbols and kind is isl.Set:
+                known[text] = known[text].intersect_params(_within_ranges(self.context, self.symbols))
         return known[text]
 
     def box(self, text: str) -> tuple[tuple[range, ...], bool] | None:
@@ -217,10 +272,19 @@ class Isl:
                 self._boxes[text] = ranges, self.set(box_text(ranges)).is_subset(points)
         return self._boxes[text]
 
+    def example(self, points: isl.Set) -> str:
+        """Return the least sizes at which a set has points, as in `M=1, N=5`."""
+        sizes = points.params().align_params(self.set("{ : }").get_space())
+        point = sizes.from_params().move_dims(SET, 0, PARAM, 0, sizes.dim(PARAM)).lexmin().sample_point()
+        return ", ".join(f"{s.name}={point.get_coordinate_val(SET, k)}" for k, s in enumerate(self.symbols))
+
     @staticmethod
     def ranges(points: isl.Set) -> tuple[range, ...]:
         """Return the bounding box of a set, which must be bounded and not empty."""
         next_question(points.get_ctx())
+        if _symbols(points):
+            ends = ((points.dim_min(k), points.dim_max(k)) for k in range(points.dim(SET)))
+            return tuple(between(_size_of(low, "min"), _size_of(high, "max") + 1) for low, high in ends)
         return tuple(
             range(points.dim_min_val(k).to_python(), points.dim_max_val(k).to_python() + 1)
             for k in range(points.dim(SET))

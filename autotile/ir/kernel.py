@@ -146,7 +146,7 @@ class Promises(Struct, frozen=True):
 
 
 class Kernel(Struct, frozen=True):
-    """A loop nest at fixed sizes. Statements are in the order of the source."""
+    """A loop nest. Statements are in the order of the source. A size may be a `Size`, and so may what it decides."""
 
     name: str
     sizes: dict[str, int]

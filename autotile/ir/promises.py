@@ -12,6 +12,7 @@ from autotile.ir.affine import Affine
 from autotile.ir.dtypes import Kind, limits
 from autotile.ir.expr import Const, Expr, Load, Op, iterators, loads
 from autotile.ir.kernel import Access, Kernel, Promises, Statement
+from autotile.ir.size import length
 
 OPERAND = "_operand"  # the suffix of a temporary that holds a cube operand computed from the named tensor
 
@@ -89,7 +90,7 @@ def scatter(statement: Statement, kernel: Kernel, access: Access | None = None) 
         return None
     apart = {sub.plain for sub in access.subscripts if isinstance(sub, Affine)}
     axes = tuple(dim for dim, sub in enumerate(index.subscripts) if iterators(sub) - apart)
-    count = math.prod(len(statement.ranges[k]) for k in iterators(index) - apart)
+    count = math.prod(length(statement.ranges[k]) for k in iterators(index) - apart)
     values = limits(index.dtype)[1] + 1
     return Scatter(index, axes, count, min(room, values)) if count > 1 else None
 

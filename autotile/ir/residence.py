@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from autotile.ir.expr import Expr, Op, iterators, walk
@@ -14,16 +13,15 @@ _Writers = dict[tuple[Expr, tuple[int, ...]], list[Expr]]  # the values of each 
 
 
 class Residence(NamedTuple):
-    working_set: Any = 0  # the bytes of the parameters that the kernel uses; a formula in a tiling function
+    working_set: Any = 0  # the bytes of the parameters that the kernel uses
     # The inputs of a kernel with a weighted sum are mostly weights or cached keys, which no recent kernel has touched.
     cold_inputs: bool = False
 
 
-def residence(kernel: Kernel, length: Callable[[int], Any] = int) -> Residence:
-    """`length` gives the size of a dimension, where that is a formula."""
+def residence(kernel: Kernel) -> Residence:
     used = dict.fromkeys(access.tensor for statement in kernel.statements for access in statement.accesses)
     parameters = (tensor for name in used if (tensor := kernel.tensors[name]).role != "temporary")
-    bits = sum(math.prod(map(length, tensor.shape)) * tensor.dtype.bits for tensor in parameters)
+    bits = sum(math.prod(tensor.shape) * tensor.dtype.bits for tensor in parameters)
     writers: _Writers = defaultdict(list)
     for statement in kernel.statements:
         writers[statement.write.element, statement.nest] += [] if statement.reduction else [statement.value]

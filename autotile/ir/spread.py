@@ -12,6 +12,7 @@ from autotile.ir.expr import Load, loads
 from autotile.ir.isl import Isl, contains
 from autotile.ir.kernel import Kernel, Statement, relation_text
 from autotile.ir.ragged import Contents, Ragged
+from autotile.ir.size import Size, length
 
 
 def bounding(statements: Iterable[Statement]) -> dict[str, list[Ragged]]:
@@ -28,8 +29,12 @@ def group_points(statement: Statement, ragged: Ragged) -> dict[int, Any]:
     groups = sorted(ragged.groups)
     grids = [grid.ravel() for grid in np.meshgrid(*(statement.ranges[k] for k in groups), indexing="ij")]
     if groups and not statement.rectangular:
-        context, rows = Isl(), [iterator(k) for k in groups]
-        met = context.set(statement.domain).apply(context.map(relation_text(len(statement.loops), rows)))
+        context, rows = Isl([end for r in statement.ranges for end in (r.start, r.stop)]), [iterator(k) for k in groups]
+        met = (
+            context.set(statement.domain)
+            .apply(context.map(relation_text(len(statement.loops), rows)))
+            .project_out_all_params()
+        )
         inside = contains(met, grids)
         grids = [grid[inside] for grid in grids]
     return dict(zip(groups, grids, strict=True))
@@ -47,7 +52,8 @@ def costed_bounds(kernel: Kernel) -> Contents:
     arrays = {name: np.zeros(shape, np.int64) for name, shape in shapes.items()}
     chosen = {name: np.zeros(shape, bool) for name, shape in shapes.items()}
     for statement, ragged in loops:
-        _spread(statement, ragged, arrays, chosen)
+        if not isinstance(length(ragged.hull), Size):
+            _spread(statement, ragged, arrays, chosen)
     return arrays
 
 
@@ -57,8 +63,8 @@ def _spread(statement: Statement, ragged: Ragged, arrays: dict[str, Any], chosen
     share = np.arange(max(map(len, point.values()), default=1))
     if (g := ragged.consecutive) is not None:
         share = point[g] - statement.ranges[g].start
-    length, longer = divmod(len(hull), share.max() + 1)
-    ends = [hull.start + n * length + np.minimum(n, longer) for n in (share, share + 1)]
+    each, longer = divmod(len(hull), share.max() + 1)
+    ends = [hull.start + n * each + np.minimum(n, longer) for n in (share, share + 1)]
 
     for end, bound in enumerate((ragged.start, ragged.stop)):
         read = loads(bound) if bound else []

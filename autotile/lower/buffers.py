@@ -9,6 +9,7 @@ from autotile.ir import plan as plans
 from autotile.ir import tile_program as ir
 from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.expr import Expr, Op, rewrite
+from autotile.ir.size import scalar
 from autotile.ir.strides import row_major_strides
 from autotile.lower.scope import Scope
 from autotile.program.program import SLOT, Buffer, Point, Program
@@ -24,7 +25,7 @@ class Buffers:
         self._gathers = any(map(any, self.slots.values()))
 
     def _placed(self, buffer: Buffer, given: plans.Buffer) -> ir.Buffer:
-        stored = [int(dim.width(self.point)) for dim in buffer.dims]
+        stored = [scalar(dim.width(self.point)) for dim in buffer.dims]
         direction = -1 if buffer.transposed else 1
         widths, spans = iter(stored), [dim.span for dim in buffer.dims]
         shape = []
@@ -42,7 +43,7 @@ class Buffers:
             shape=tuple(shape[::direction]),
             strides=row_major_strides(shape)[::direction],
             offset=given.offset,
-            bytes=packed * int(buffer.tile_bytes(math.prod(stored))),
+            bytes=packed * scalar(buffer.tile_bytes(math.prod(stored))),
             copies=given.copies,
             packed=packed,
             pitch=math.prod(stored[-len(dense) :]) if set(dense) & set(buffer.dims[-1].span.loops) else stored[-1],

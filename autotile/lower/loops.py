@@ -14,6 +14,7 @@ from autotile.ir.affine import ZERO, Affine, constant, extremum, iterator
 from autotile.ir.expr import Expr, apply
 from autotile.ir.formula import ceil_div
 from autotile.ir.isl import IN, PARAM, SET, Isl, inequalities, set_text, space
+from autotile.ir.size import Size, Symbol, scalar
 from autotile.polyhedral.strips import Strip
 from autotile.program.program import PART, PIECE, Point, Program, TileLoop
 
@@ -42,7 +43,7 @@ class TileLoops:
     def __init__(self, context: Isl, program: Program, point: Point, cores: int) -> None:
         self.isl, self.band, self.tiling = context, program.band, point
         band, self.strip, self.takes_turns = self.band, program.strip, program.takes_turns
-        self.trips = [int(program.tiles(k).value(point)) for k in range(len(band.loops))]
+        self.trips = [scalar(program.tiles(k).value(point)) for k in range(len(band.loops))]
         # Where each part is one tile, the loop over the tiles is dealt itself. But each part of a ragged reduction
         # must run, and leave a result, even if it finds no tile.
         counts = program.counts(program.jobs, point)
@@ -77,9 +78,11 @@ class TileLoops:
 
     def iteration(self, pair: TileLoop) -> Affine:
         """Return the number of a tile loop's iteration, counted from 0 also within a part."""
-        loop, level = pair
-        in_part = not level and (loop, PART) in self.jobs and not self.band.loops[loop].ragged
-        return self.variable(*pair) - (self.first_tile(loop) if in_part else ZERO)
+        return self.variable(*pair) - (self.first_tile(pair[0]) if self._in_part(*pair) else ZERO)
+
+    def _in_part(self, loop: int, level: int) -> bool:
+        """Whether this tile loop takes one part's run of tiles."""
+        return not level and (loop, PART) in self.jobs and not self.band.loops[loop].ragged
 
     def job(self, loop: int) -> Affine:
         """The number of the part, or the tile, of a loop that the current job has."""
@@ -117,11 +120,11 @@ class TileLoops:
                 bounds.append(
                     f"{sum(inner, ZERO).text()} < {band.loops[k].extent if above == PART else self.tiling[k][above]}"
                 )
-            if not level and (k, PART) in self.jobs and not band.loops[k].ragged:
+            if self._in_part(k, level) and not isinstance(self.trips[k], Size):
                 ahead = variable * self.jobs[k, PART] - self.variable(k, PART) * self.trips[k]
                 bounds.append(f"0 <= {ahead.text()} < {self.trips[k]}")
-        flat = reduce(lambda sum_, pair: sum_ * self.jobs[pair] + self.variable(*pair), self.jobs, ZERO)
-        if not self.takes_turns:
+        if not self.takes_turns and self.cores > 1:
+            flat = reduce(lambda sum_, pair: sum_ * self.jobs[pair] + self.variable(*pair), self.jobs, ZERO)
             bounds.append(f"0 <= {(flat - iterator(self.first - 1) * self.run).text()} < {self.run}")
         everything = self.isl.set(set_text(count, known + bounds))
         # Where a shifted tile lies in a triangle is known only from the data, and a strip has bounds of its own.
@@ -136,6 +139,10 @@ class TileLoops:
             domain = everything.project_out(SET, last + 1, count - last - 1).remove_divs().intersect(hull)
             if place >= start and self.strip and (loop, level) == (self.strip.loops[1], 0):
                 headers.append(Header(loop, level, *self._in_strip(self.strip), None))
+            elif place >= start and self._in_part(loop, level) and isinstance(self.trips[loop], Size):
+                headers.append(
+                    Header(loop, level, self.first_tile(loop), self.first_tile(loop, 1), None)
+                )  # no affine bounds
             elif place >= start:
                 headers.append(Header(loop, level, *self._bounds(domain, context, last)))
             context = domain
@@ -218,7 +225,8 @@ def _expression(expression: isl.AstExpr) -> Expr:
     if _kind(expression) == "int":
         return constant(expression.get_val().to_python())
     if _kind(expression) == "id":
-        return iterator(int(expression.get_id().get_name()[1:]))
+        symbol = Symbol.named(name := expression.get_id().get_name())
+        return constant(symbol.size) if symbol else iterator(int(name[1:]))
     op = _operator(expression)
     first, *rest = (_expression(expression.get_op_arg(k)) for k in range(expression.get_op_n_arg()))
     return reduce(lambda a, b: apply(op, a, b), rest, first) if rest else apply(op, first)

@@ -14,6 +14,7 @@ from autotile.ir.formula import ceil_div
 from autotile.ir.isl import Isl
 from autotile.ir.kernel import Kernel, Promises, Tensor
 from autotile.ir.plan import Plan
+from autotile.ir.size import between
 from autotile.ir.tile_program import Band, Barrier, For, If, Node, TileProgram, nodes
 from autotile.lower.band_nest import BandNest
 from autotile.lower.conditions import as_mask
@@ -70,7 +71,7 @@ class _Bands:
         tensors: dict[str, Tensor],
     ) -> None:
         self.kernel, self.target, self.programs, self.tensors = kernel, target, programs, tensors
-        self.placed, self.isl = plan.bands_as_run, Isl()
+        self.placed, self.isl = plan.bands_as_run, Isl(kernel.sizes.values())
         self.variables: list[str] = []
         self.ranges: dict[str, range] = {}  # of the loops that are open
 
@@ -92,7 +93,7 @@ class _Bands:
                 self.variables.append(name)
             variable = self.variables.index(name)
             start, stop = min(loop.start for loop in loops), max(loop.start + loop.extent for loop in loops)
-            self.ranges[name] = range(start, stop)
+            self.ranges[name] = between(start, stop)
             body = tuple(self.within(inside, [*outer, name]))
             yield For(variable=variable, start=constant(start), stop=constant(stop), body=body)
 

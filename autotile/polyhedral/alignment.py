@@ -12,6 +12,7 @@ from autotile.ir.affine import Affine
 from autotile.ir.builder import unique
 from autotile.ir.expr import iterators
 from autotile.ir.kernel import Statement
+from autotile.ir.size import length
 
 
 class Alignment(Struct, frozen=True):
@@ -52,9 +53,9 @@ def may_stretch(statements: Sequence[Statement], depth: int) -> bool:
     """Whether they are elementwise, over boxes that differ in their loops' names or in where the outermost ends."""
     if not all(s.rectangular and not s.reduction and not s.ragged and len(s.loops) > depth for s in statements):
         return False
-    inner = {(s.ranges[depth].start, s.ranges[depth + 1 :]) for s in statements if len(s.ranges[depth]) > 1}
+    inner = {(s.ranges[depth].start, s.ranges[depth + 1 :]) for s in statements if length(s.ranges[depth]) > 1}
     boxes = {(s.loops[depth:], s.ranges[depth:]) for s in statements}
-    return len(inner) == 1 < len(boxes) and all(len(s.ranges[depth]) > 1 for s in statements)
+    return len(inner) == 1 < len(boxes) and all(length(s.ranges[depth]) > 1 for s in statements)
 
 
 def by_place(statements: Sequence[Statement], depth: int) -> Alignment:
@@ -65,7 +66,7 @@ def by_place(statements: Sequence[Statement], depth: int) -> Alignment:
 
 
 def _width(statement: Statement, depth: int) -> tuple[int, ...]:
-    extents = [len(r) for r in statement.ranges[depth:]]
+    extents = [length(r) for r in statement.ranges[depth:]]
     return sum(n > 1 for n in extents), math.prod(extents), len(extents)
 
 
@@ -104,7 +105,7 @@ def _place(
             loops[k] = marks[clue]
     for k in range(depth, len(statement.loops)):
         name = statement.loops[k]
-        if k not in loops and (len(statement.ranges[k]) > 1 or name not in band.names):
+        if k not in loops and (length(statement.ranges[k]) > 1 or name not in band.names):
             loops[k] = len(band.names)
             band.names.append(unique(name, {*band.names, *statement.loops[:depth]}))
             band.ranges.append(statement.ranges[k])

@@ -20,6 +20,7 @@ from autotile.ir.affine import Affine
 from autotile.ir.expr import Expr, iterators, walk
 from autotile.ir.isl import Isl, set_text
 from autotile.ir.kernel import relation_text
+from autotile.ir.size import length
 from autotile.polyhedral.coordinates import weighted_sums
 
 
@@ -33,7 +34,7 @@ def border(context: Isl, factors: Sequence[Expr], kept: frozenset[int], counted:
         (read,) = context.ranges(counted.apply(context.map(relation_text(len(ranges), [position]))))
         corners = [position.evaluate({h: ranges[h][i], r: ranges[r][j]}) for i in (0, -1) for j in (0, -1)]
         both_ends = min(corners) < read.start and max(corners) >= read.stop
-        if len(ranges[r]) < len(read) or (both_ends and len(ranges[h]) <= len(read)):
+        if length(ranges[r]) < length(read) or (both_ends and length(ranges[h]) <= length(read)):
             inside.append(f"{read.start} <= {position.text()} < {read.stop}")
     return context.set(set_text(len(ranges), inside)).complement()
 

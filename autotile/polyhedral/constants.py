@@ -13,6 +13,7 @@ from autotile.ir.dtypes import Kind
 from autotile.ir.expr import EXPONENTIALS, Const, Expr, Load, Op, constraint, loads
 from autotile.ir.isl import set_text
 from autotile.ir.kernel import relation_text
+from autotile.ir.size import least, most
 from autotile.polyhedral.contraction import one_to_one, writes_once
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.finiteness import Finiteness
@@ -81,7 +82,8 @@ class Constants:
     def _through(self, node: Op, place: int, number: float, index: int) -> tuple[float, frozenset[str]] | None:
         """Return an operation's result where one operand is this number, with the promises that it takes."""
         other, nothing = node.args[place - 1], frozenset[str]()
-        factor = other.value if isinstance(other, Const) and math.isfinite(other.value) else 0
+        low, high = (least(other.value), most(other.value)) if isinstance(other, Const) else (0, 0)
+        factor = low if low * high > 0 and math.isfinite(high - low) else 0  # only its sign counts
         match node.op:
             case "cast" if not number or node.dtype.kind is Kind.FLOAT:
                 return number, nothing

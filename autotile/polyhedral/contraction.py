@@ -13,6 +13,7 @@ from autotile.ir.affine import Affine, Floor, iterator
 from autotile.ir.dtypes import Kind, e8m0, promote
 from autotile.ir.expr import Const, Expr, Load, Op, iterators, loads
 from autotile.ir.kernel import Statement
+from autotile.ir.size import length
 from autotile.polyhedral.pages import pages_of
 
 
@@ -58,7 +59,7 @@ def contraction(statement: Statement, depth: int = 0) -> Contraction | None:
 
     def merit(loops: tuple[int, ...]) -> tuple[bool, int, tuple[int, ...]]:
         plain = all(is_matrix(load, loops) for load in loaded)
-        return plain, math.prod(len(statement.ranges[k]) for k in loops), loops
+        return plain, math.prod(length(statement.ranges[k]) for k in loops), loops
 
     triples = list(itertools.product(rows, columns, sorted(in_a & in_b - in_result)))
     if not triples:
@@ -119,7 +120,7 @@ def one_to_one(statement: Statement) -> bool:
             return False
         seen |= index.iterators
         reach = 0
-        for step, extent in sorted((abs(dict(index.terms)[k]), len(statement.ranges[k])) for k in index.iterators):
+        for step, extent in sorted((abs(dict(index.terms)[k]), length(statement.ranges[k])) for k in index.iterators):
             if step <= reach and extent > 1:
                 return False
             reach += step * (extent - 1)
@@ -128,7 +129,7 @@ def one_to_one(statement: Statement) -> bool:
 
 def writes_once(statement: Statement) -> bool:
     """Return whether no two instances write the same element."""
-    moving = {k for k, values in enumerate(statement.ranges) if len(values) != 1}
+    moving = {k for k, values in enumerate(statement.ranges) if length(values) != 1}
     return one_to_one(statement) and moving <= statement.indexing
 
 
@@ -168,7 +169,7 @@ def written_box(statement: Statement) -> object:
         return statement.name
     ranges, lattice = statement.ranges, []
     for index in (index for index in statement.write.subscripts if isinstance(index, Affine)):
-        steps = sorted((dict(index.terms)[k], len(ranges[k])) for k in index.iterators if len(ranges[k]) != 1)
+        steps = sorted((dict(index.terms)[k], length(ranges[k])) for k in index.iterators if length(ranges[k]) != 1)
         lattice.append((index.evaluate([r.start for r in ranges]), steps))
     bounds = [bound.limits for bound in statement.ragged if bound.loop in statement.indexing]
     return statement.write.tensor, lattice, bounds

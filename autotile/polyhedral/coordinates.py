@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from autotile.ir.affine import Affine, Extremum, Floor, constant, iterator
 from autotile.ir.expr import Expr, iterators, loads, walk
+from autotile.ir.size import between, length
 
 
 class Axis(Struct, frozen=True):
@@ -49,10 +50,10 @@ def axes_of(value: Expr, ranges: Sequence[range], depth: int) -> list[Axis]:
     for weights in alike.values():
         apart = [Axis({k: 1}, ranges[k], k) for k in sorted(weights, key=lambda k: -abs(weights[k]))]
         shared = _axis(weights, ranges)
-        overlap = shared.values.stop - shared.values.start < math.prod(len(axis.values) for axis in apart)
+        overlap = shared.values.stop - shared.values.start < math.prod(length(axis.values) for axis in apart)
         axes += [shared] if overlap else apart
 
-    largest = sorted(loads(value), key=lambda load: -math.prod(len(ranges[k]) for k in iterators(load)))
+    largest = sorted(loads(value), key=lambda load: -math.prod(length(ranges[k]) for k in iterators(load)))
     places = {k: dim for load in largest[:1] for dim, index in enumerate(load.subscripts) for k in iterators(index)}
     return sorted(axes, key=lambda axis: places.get(axis.longest, -1))
 
@@ -67,11 +68,11 @@ def nest_over(axes: Sequence[Axis], ranges: Sequence[range], depth: int) -> tupl
 
 
 def _axis(weights: dict[int, int], ranges: Sequence[range]) -> Axis:
-    longest = max(weights, key=lambda k: len(ranges[k]))
+    longest = max(weights, key=lambda k: length(ranges[k]))
     divisor = math.gcd(*weights.values()) * (1 if weights[longest] > 0 else -1)
     weights = {k: weight // divisor for k, weight in weights.items()}
     low, high = (sum(pick(c * ranges[k][0], c * ranges[k][-1]) for k, c in weights.items()) for pick in (min, max))
-    return Axis(weights, range(low, high + 1), longest)
+    return Axis(weights, between(low, high + 1), longest)
 
 
 def weighted_sums(form: Affine) -> Iterator[dict[int, int]]:

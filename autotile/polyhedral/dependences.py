@@ -24,6 +24,7 @@ from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.ir.promises import promised
 from autotile.ir.ragged import Contents
 from autotile.ir.residence import Residence, residence
+from autotile.ir.size import length
 from autotile.ir.spread import costed_bounds
 
 
@@ -94,7 +95,7 @@ class Conflict:
     def exists(self) -> bool:
         if self._box is None:
             return not self.pairs.is_empty()
-        return self._order.ahead or any(len(self._box[k]) > 1 for k in self._order.carrying)
+        return self._order.ahead or any(length(self._box[k]) > 1 for k in self._order.carrying)
 
     @cached_property
     def covers(self) -> bool:
@@ -185,7 +186,9 @@ class Analysis:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.statements = kernel, kernel.statements
         accesses = (access for statement in self.statements for access in statement.accesses)
-        self.isl = Isl(fresh=divides(index for access in accesses for index in access.subscripts))
+        self.isl = Isl(
+            kernel.sizes.values(), fresh=divides(index for access in accesses for index in access.subscripts)
+        )
         self.readers: dict[str, set[int]] = defaultdict(set)
         for index, statement in enumerate(self.statements):
             for access in statement.accesses:

@@ -13,6 +13,7 @@ from autotile.ir.dtypes import Kind
 from autotile.ir.expr import Const, Expr, Load, Op, apply, constraint, loads, rewrite, substitute, walk
 from autotile.ir.isl import set_text
 from autotile.ir.kernel import relation_text
+from autotile.ir.size import length
 from autotile.polyhedral.dependences import Analysis
 
 Loops = Mapping[int, Mapping[int, int]]  # per statement of a band, from its iterators to the band's loops
@@ -37,7 +38,7 @@ class Exponents:
     def _places(self, index: int) -> list[Affine]:
         known, loops = {loop: k for k, loop in self.loops[self.total].items()}, self.loops[index]
         return [
-            constant(values.start) if len(values) == 1 else iterator(known.get(loops[k], -1) if k in loops else k)
+            constant(values.start) if length(values) == 1 else iterator(known.get(loops[k], -1) if k in loops else k)
             for k, values in enumerate(self.statements[index].ranges)
         ]
 

@@ -13,6 +13,7 @@ from autotile.ir.affine import Affine
 from autotile.ir.conversions import unwidened
 from autotile.ir.dtypes import Kind, largest
 from autotile.ir.expr import Const, Expr, Load, Op, loads
+from autotile.ir.size import least, length, most
 from autotile.polyhedral.scalars import Scalars, magnitude_bound
 
 _ROUNDING = 1 + 2**-7  # no sum or product is rounded up by more
@@ -47,7 +48,7 @@ class Finiteness:
 
     def _from_parts(self, value: Expr, index: int, chain: int) -> _Bound | None:
         if isinstance(value, Const):
-            return _Bound(abs(value.value))
+            return _Bound(max(abs(least(value.value)), abs(most(value.value))))
         if isinstance(value, Affine) and value.linear:
             return _Bound(magnitude_bound(value, self.kernel.statements[index].ranges))
         if isinstance(value, Affine) or value.dtype.kind < Kind.FLOAT:
@@ -76,7 +77,7 @@ class Finiteness:
                 return None
             bounds.append(bound)
             if writer.reduction:  # rounding at most doubles what a term adds
-                added += 2 * bound.magnitude * math.prod(map(len, writer.ranges))
+                added += 2 * bound.magnitude * most(math.prod(map(length, writer.ranges)))
         return _Bound(max((bound.magnitude for bound in bounds), default=math.inf) + added, _promises(bounds))
 
     def _promised_as(self, value: Expr, index: int) -> str | None:

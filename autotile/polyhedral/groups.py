@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from autotile.ir.expr import Load, Op, iterators
 from autotile.ir.kernel import Statement
+from autotile.ir.size import length
 from autotile.polyhedral.fusion import Fusion
 
 _SHORT_ROW = 32  # elements: a row of that many fills a block in any type
@@ -67,7 +68,7 @@ def _only_converts(fusion: Fusion, piece: Sequence[int], product: Group, depth: 
 def _pads_rows(statement: Statement) -> bool:
     """Whether it broadcasts over short rows. Its band must then pad each row to a block, which the others need not."""
     depth = len(statement.ranges)
-    short = depth > 1 and len(statement.ranges[-1]) < _SHORT_ROW
+    short = depth > 1 and length(statement.ranges[-1]) < _SHORT_ROW
     return short and any(0 < len(iterators(access.element)) < depth for access in statement.accesses)
 
 

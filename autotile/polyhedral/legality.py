@@ -15,6 +15,7 @@ from autotile.ir.affine import constant, iterator
 from autotile.ir.expr import iterators
 from autotile.ir.kernel import Statement
 from autotile.ir.ragged import with_groups
+from autotile.ir.size import length
 from autotile.polyhedral.alignment import align, by_place
 from autotile.polyhedral.band import Band, Loop, Member, outer_loops, reordered
 from autotile.polyhedral.dependences import Analysis, Dependence
@@ -57,7 +58,7 @@ def stepwise_band(
     passed = {analysis.access(d.sink).tensor for d in within}
     nest = _Nest(analysis, indices, depth, within, products, False, {s.write.tensor for s in statements} - passed)
     steps = {loops.get(depth) for loops in nest.loops.values()}
-    if len(steps) > 1 or (step := steps.pop()) is None or len(nest.ranges[step]) == 1:
+    if len(steps) > 1 or (step := steps.pop()) is None or length(nest.ranges[step]) == 1:
         return None
     every = analysis.dependences(indices, depth, relax=False)
     scratch = _scratch(analysis, indices, within)
@@ -106,7 +107,8 @@ class _Nest:
         self.loops = dict(zip(matching, alignment.loops, strict=True))
         # Per statement, from each band loop of more than one iteration to the statement's iterator.
         self.uses = {
-            index: {loop: k for k, loop in self.loops[index].items() if len(self.ranges[loop]) > 1} for index in indices
+            index: {loop: k for k, loop in self.loops[index].items() if length(self.ranges[loop]) > 1}
+            for index in indices
         }
         self.reduces = {
             index: {loops[k] for k in _reduced_on_chip(analysis.statements[index], self.mixed) if k in loops}
@@ -117,7 +119,7 @@ class _Nest:
         self.whole: dict[int, str] = {}
         for widest in products or [matching[alignment.widest]]:
             for loop, values in enumerate(self.ranges):
-                if len(values) > 1 and loop not in self.uses[widest]:
+                if length(values) > 1 and loop not in self.uses[widest]:
                     self.whole.setdefault(loop, f"{analysis.statements[widest].name} is not inside it")
         self.online = list(online_maxima(analysis, indices, self.loops))
 
@@ -128,7 +130,7 @@ class _Nest:
         self.check_order(order, may_spill)
         stepped, slots = self.find_slots(order)
         loops = [
-            Loop(name, r.start, len(r), "reduced" if k in self.reduced else "parallel", self.whole.get(k))
+            Loop(name, r.start, length(r), "reduced" if k in self.reduced else "parallel", self.whole.get(k))
             for k, (name, r) in enumerate(zip(self.names, self.ranges, strict=True))
         ]
         loops = [structs.replace(loop, spilled=True) if k in self.spilled else loop for k, loop in enumerate(loops)]
@@ -201,12 +203,12 @@ class _Nest:
 
     def check_repeats(self) -> None:
         """A statement outside a parallel loop runs in each of its tiles, and must give the same result."""
-        parallel = {k for k, values in enumerate(self.ranges) if len(values) > 1} - self.reduced
+        parallel = {k for k, values in enumerate(self.ranges) if length(values) > 1} - self.reduced
         for loop, reason in unrepeatable(self.analysis, self.uses, self.dependences, parallel):
             self.whole.setdefault(loop, reason)
 
     def tiled(self, order: Sequence[int]) -> list[int]:
-        return [k for k in order if k not in self.whole and len(self.ranges[k]) > 1]
+        return [k for k in order if k not in self.whole and length(self.ranges[k]) > 1]
 
     def check_order(self, order: Sequence[int], may_spill: bool) -> None:
         """Keep a reduced loop whole if it is ordered outside a parallel one, unless it can spill to DDR."""

@@ -11,6 +11,7 @@ import numpy as np
 from autotile.ir.affine import ZERO
 from autotile.ir.expr import Expr, Op, apply, cast, combined
 from autotile.ir.isl import IN, SET, contains, inequalities
+from autotile.ir.size import evaluate, length, symbols_in
 
 _SAMPLES = 256
 
@@ -41,6 +42,8 @@ def zero_outside(value: Expr, points: isl.Set, context: isl.Set) -> Expr:
 
 def density(domain: isl.Set, box: Sequence[range]) -> float:
     """Roughly what share of the box the domain fills, from a fixed sample: isl takes seconds to count points."""
+    sizes = {s.name: s.ends[1] for s in symbols_in(end for values in box for end in (values.start, values.stop))}
+    sides = [(evaluate(values.start, sizes), evaluate(length(values), sizes)) for values in box]
     draw = random.Random(0).random
-    points = [np.array([values[int(draw() * len(values))] for _ in range(_SAMPLES)]) for values in box]
+    points = [np.array([start + int(draw() * count) for _ in range(_SAMPLES)]) for start, count in sides]
     return float(contains(domain, points).mean())

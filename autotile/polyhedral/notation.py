@@ -11,6 +11,7 @@ from autotile.ir.affine import constant
 from autotile.ir.builder import unique
 from autotile.ir.isl import IN, OUT, SET
 from autotile.ir.kernel import Statement
+from autotile.ir.size import length
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis, Reference
 
@@ -60,7 +61,7 @@ def accesses(analysis: Analysis, writes: bool) -> Iterator[str]:
         for number, access in enumerate(statement.accesses):
             if access.writes if writes else access.reads:
                 relation = analysis.relation(Reference(index, number))
-                if all(len(values) > 1 for values in statement.ranges):  # else the gist would lose a loop
+                if all(length(values) > 1 for values in statement.ranges):  # else the gist would lose a loop
                     relation = relation.gist_domain(analysis.isl.set(statement.domain))
                 yield str(_named(relation, IN, statement).set_tuple_name(OUT, isl_names([access.tensor])[0]))
 

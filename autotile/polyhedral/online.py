@@ -18,6 +18,7 @@ from autotile.ir.conversions import unwidened
 from autotile.ir.dtypes import Kind
 from autotile.ir.expr import EXPONENTIALS, Const, Expr, Load, Op, iterators, loads, substitute
 from autotile.ir.kernel import Statement
+from autotile.ir.size import length
 from autotile.polyhedral.band import Online
 from autotile.polyhedral.contraction import is_zero_fill, written_box
 from autotile.polyhedral.dependences import Analysis
@@ -71,14 +72,14 @@ class _Finder:
     def in_band(self, index: int, load: Value) -> Value:
         statement, loops = self.statements[index], self.loops[index]
         places = [
-            constant(values.start) if len(values) == 1 else iterator(loops.get(k, -1 - k))
+            constant(values.start) if length(values) == 1 else iterator(loops.get(k, -1 - k))
             for k, values in enumerate(statement.ranges)
         ]
         return cast(Value, substitute(load, places))
 
     def reduced(self, index: int) -> set[int]:
         statement, loops = self.statements[index], self.loops[index]
-        return {loops[k] for k in statement.reduced if k in loops and len(statement.ranges[k]) > 1}
+        return {loops[k] for k in statement.reduced if k in loops and length(statement.ranges[k]) > 1}
 
     def fill(self, index: int, suits: Callable[[Statement], bool]) -> int:
         """Return the index of the statement that initialises a reduction's result. It must be the only other writer."""

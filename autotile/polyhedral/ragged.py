@@ -10,8 +10,11 @@ from msgspec import structs
 
 from autotile.errors import Infeasible
 from autotile.ir.expr import iterators
+from autotile.ir.formula import ceil_div
+from autotile.ir.intervals import Intervals
 from autotile.ir.kernel import Statement
 from autotile.ir.ragged import Ragged
+from autotile.ir.size import Size, length, pick
 from autotile.ir.spread import group_points
 from autotile.polyhedral.band import Band, Lengths
 from autotile.polyhedral.dependences import Analysis
@@ -19,11 +22,22 @@ from autotile.polyhedral.dependences import Analysis
 
 def lengths(analysis: Analysis, statement: Statement, ragged: Ragged) -> Lengths:
     """Return the lengths of a ragged loop's groups in the sample. A group that the statement never reaches is empty."""
+    groups = math.prod(length(statement.ranges[k]) for k in ragged.groups)
+    if isinstance(length(ragged.hull), Size):
+        return _even_lengths(statement, ragged, groups)
     start, stop = ragged.bounds(analysis.sample, group_points(statement, ragged))
     values = statement.ranges[ragged.loop]
     found = np.ravel(np.maximum(np.minimum(stop, values.stop) - np.maximum(start, values.start), 0))
-    groups = math.prod(len(statement.ranges[k]) for k in ragged.groups)
     return Lengths(tuple(sorted((Counter(found.tolist()) + Counter({0: groups - len(found)})).items())), groups)
+
+
+def _even_lengths(statement: Statement, ragged: Ragged, groups: int) -> Lengths:
+    """Return them as formulas, for the even spread that a kernel with no sample is costed at."""
+    rows, sharing = length(statement.ranges[ragged.loop]), groups if ragged.start and ragged.stop else 1
+    sharing = sharing if ragged.consecutive is None else length(statement.ranges[ragged.consecutive])
+    caps = [Intervals(statement.ranges).of(ragged.stop).high] if ragged.stop else []  # a narrow type may be one
+    longest = pick("min", [ceil_div(rows, sharing), *(max(cap, 1) for cap in caps)])
+    return Lengths(((longest, pick("min", [rows, sharing]) * (groups // sharing)),), groups)
 
 
 def following_data(analysis: Analysis, band: Band, shared: int) -> Band:

@@ -16,6 +16,7 @@ from autotile.ir.affine import Affine, iterator
 from autotile.ir.builder import unique
 from autotile.ir.isl import IN, OUT, SET, affine_of, next_question, set_text
 from autotile.ir.kernel import Statement, relation_text
+from autotile.ir.size import length
 from autotile.polyhedral.band import Band, Loop, Member, outer_loops, reordered
 from autotile.polyhedral.dependences import Analysis, Conflict, Dependence, common_depth
 from autotile.polyhedral.ragged import following_data
@@ -209,7 +210,7 @@ def _band(
                 name = unique(statement.loops[k], taken)
                 taken.add(name)
                 whole = f"it lies inside a cycle through {analysis.describe(dependences[-1])}"
-                loops.append(Loop(name, values.start, len(values), "sequential", whole))
+                loops.append(Loop(name, values.start, length(values), "sequential", whole))
 
     carrying = _carrying_loops(analysis, dependences, depth)
     members = []

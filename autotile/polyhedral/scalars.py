@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from autotile.ir.affine import Affine, constant
+from autotile.ir.affine import Affine
 from autotile.ir.dtypes import i32, i64
-from autotile.ir.expr import COMPARISONS, Const, Expr, Load, Op, apply, cast, iterators, rewrite
+from autotile.ir.expr import COMPARISONS, Const, Expr, Load, Op, apply, cast, iterators, literal, rewrite
 from autotile.ir.isl import SET, Isl
 from autotile.ir.kernel import Kernel
+from autotile.ir.size import least, most, scalar
 from autotile.polyhedral.masks import condition
 
 _MAX_CHAIN = 8  # of scalars that are defined by one another, and of assignments to one
@@ -74,7 +75,11 @@ def _with_indices(node: Expr, ranges: Sequence[range]) -> Expr:
         return Load(node.tensor, tuple(_index(s, ranges) or s for s in node.subscripts), node.dtype)
     if isinstance(node, Op) and node.op in ("add", "sub", "mul", *COMPARISONS):
         first, second = (_index(arg, ranges) for arg in node.args)
-        if first and second and (node.op != "mul" or not first.terms or not second.terms):
+        if (
+            first
+            and second
+            and (node.op != "mul" or any(not x.terms and isinstance(x.const, int) for x in (first, second)))
+        ):
             return cast(apply(node.op, first, second), node.dtype)
     return node
 
@@ -83,7 +88,7 @@ def _index(value: Expr, ranges: Sequence[range]) -> Affine | None:
     """Return the value as a linear form of the loops, or None if it is not one or may wrap around."""
     if value.dtype not in (i32, i64):
         return None
-    form: Expr = constant(int(value.value)) if isinstance(value, Const) else value
+    form = literal(scalar(value.value)) if isinstance(value, Const) else value
     form = form.args[0] if isinstance(form, Op) and form.op == "cast" else form
     if not isinstance(form, Affine) or not form.linear:
         return None
@@ -92,5 +97,7 @@ def _index(value: Expr, ranges: Sequence[range]) -> Affine | None:
 
 def magnitude_bound(form: Affine, ranges: Sequence[range]) -> int:
     """Return a bound on the absolute value of a linear form, whose loops run over these ranges."""
-    furthest = [max(-values.start, values.stop) for values in ranges]
-    return int(Affine.of(((k, abs(c)) for k, c in form.terms), abs(form.const)).evaluate(furthest))
+    furthest = [max(-least(values.start), most(values.stop)) for values in ranges]
+    return int(
+        Affine.of(((k, abs(c)) for k, c in form.terms), max(-least(form.const), most(form.const))).evaluate(furthest)
+    )

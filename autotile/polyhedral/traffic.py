@@ -13,6 +13,7 @@ import numpy as np
 from autotile.ir.affine import Affine
 from autotile.ir.expr import iterators
 from autotile.ir.kernel import Access, Statement
+from autotile.ir.size import length
 from autotile.polyhedral.band import Band, Loop
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Span
@@ -64,7 +65,7 @@ def elements_written(band: Band, region: Region) -> int | None:
 def distinct_elements(statement: Statement, access: Access) -> int:
     """Return how many elements an exact access touches, by enumeration, or 0 if its domain is too large or no box."""
     used = sorted(iterators(access.element))
-    count = math.prod(len(statement.ranges[k]) for k in used)
+    count = math.prod(length(statement.ranges[k]) for k in used)
     if not statement.rectangular or access.domain != statement.domain or count > _MAX_POINTS:
         return 0
     axes = (np.arange(statement.ranges[k].start, statement.ranges[k].stop) for k in used)
@@ -102,7 +103,7 @@ def steps_by_one(span: Span) -> bool:
 
 def _fills(band: Band, ranges: Sequence[range], places: Sequence[Affine]) -> bool:
     """Whether a statement runs in every tile, and over all of it."""
-    extents = {index.plain: len(r) for index, r in zip(places, ranges, strict=True)}
+    extents = {index.plain: length(r) for index, r in zip(places, ranges, strict=True)}
     return all(extents.get(k, loop.extent if loop.whole else 1) == loop.extent for k, loop in enumerate(band.loops))
 
 

@@ -16,6 +16,7 @@ from autotile.errors import CheckFailed, Infeasible, InputError, check_known
 from autotile.ir.formula import ceil_div
 from autotile.ir.kernel import Kernel
 from autotile.ir.mapping import USUAL_LAYOUT, BandMapping, Mapping
+from autotile.ir.size import MAX_EXTENT
 from autotile.polyhedral.alignment import may_stretch
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis, common_depth
@@ -160,7 +161,8 @@ def point_of(program: Program, mapping: BandMapping) -> Point:
 
 def _tiles(program: Program, k: int, given: Sequence[int]) -> tuple[int, ...]:
     loop = program.band.loops[k]
-    tiles = [min(within_range(tile, f"a tile of {loop.name}"), program.whole_tile(k)) for tile in given]
+    whole, given = program.whole_tile(k), [within_range(tile, f"a tile of {loop.name}") for tile in given]
+    tiles = [whole if tile > MAX_EXTENT else min(tile, whole) for tile in given]
     if program.matrix and len(tiles) == 2 < len(program.levels):  # an epilogue's tile may be left as the cube's
         tiles.append(tiles[-1])
     if len(tiles) != len(program.levels) or tiles != sorted(tiles, reverse=True):

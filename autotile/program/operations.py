@@ -11,6 +11,7 @@ from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.dtypes import DType, u8
 from autotile.ir.expr import Const, Expr, Load, Op, constraint, iterators, loads, substitute, walk
 from autotile.ir.isl import box_constraints, set_text
+from autotile.ir.size import between
 from autotile.polyhedral.band import Member
 from autotile.polyhedral.dependences import Reference
 from autotile.polyhedral.footprint import Piece, Span
@@ -97,7 +98,7 @@ class StatementLowering:
         text = constraint(substitute(test, self.member.iterators))
         if not text or not self._loops(test).issuperset(strip.loops):
             return None
-        box = box_constraints(range(loop.start, loop.start + loop.extent) for loop in (*band.loops, *band.outer))
+        box = box_constraints(between(loop.start, loop.start + loop.extent) for loop in (*band.loops, *band.outer))
         for (arm, other), fails in ((arms, f"not ({text})"), (arms[::-1], text)):
             within = context.set(set_text(len(box), [*box, *strip.constraints(band), fails]))
             if isinstance(other, Const) and within.is_empty():

@@ -16,6 +16,7 @@ from autotile.ir.expr import Expr, Load, Op
 from autotile.ir.formula import ceil_div, larger, round_up
 from autotile.ir.mapping import BandMapping, Layout
 from autotile.ir.residence import Residence
+from autotile.ir.size import scalar
 from autotile.ir.space import Scratch
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.footprint import Span
@@ -267,7 +268,7 @@ class Program(Struct, frozen=True, dict=True):
     def whole_tile(self, loop: int) -> int:
         """The largest tile. The cube computes on padding too, so there it is the padded extent."""
         extent = self.band.loops[loop].extent
-        return int(round_up(extent, self.granules[loop])) if self.matrix else extent
+        return scalar(round_up(extent, self.granules[loop])) if self.matrix else extent
 
     def levels_used(self, point: Point) -> int:
         """Return the number of tile levels. An epilogue's counts only if its tiles are smaller than the cube's."""
@@ -290,7 +291,7 @@ class Program(Struct, frozen=True, dict=True):
 
     def tiles(self, loop: int, level: int = 0) -> Trips:
         """Return the count of a loop's tiles at a level, ignoring any split into parts."""
-        return Trips(loop, level, self.band.loops[loop].extent, None, int(level == PIECE and self.band.mixed))
+        return Trips(loop, level, self.band.loops[loop].extent, None, scalar(level == PIECE and self.band.mixed))
 
     def trips(self, pair: TileLoop, sampled: bool = False) -> Trips:
         """If `sampled`, a ragged loop is as long as the longest in its sample, and not as long as it can be."""
@@ -308,14 +309,14 @@ class Program(Struct, frozen=True, dict=True):
 
     def counts(self, loops: Iterable[TileLoop], point: Point) -> dict[TileLoop, int]:
         """Return the trip count of each of these loops that runs more than once."""
-        return {pair: count for pair in loops if (count := int(self.trips(pair).value(point))) > 1}
+        return {pair: count for pair in loops if (count := scalar(self.trips(pair).value(point))) > 1}
 
     def shape(self, buffer: Buffer, point: Point) -> list[int]:
-        return [*self.counts(buffer.packed, point).values(), *(int(dim.width(point)) for dim in buffer.dims)]
+        return [*self.counts(buffer.packed, point).values(), *(scalar(dim.width(point)) for dim in buffer.dims)]
 
     def sizes(self, point: Point) -> list[int]:
         """The bytes of one copy of each buffer."""
         examples = {(buffer.dims, buffer.packed): buffer for buffer in self.buffers}
-        elements = {key: math.prod(int(dim.width(point)) for dim in b.dims) for key, b in examples.items()}
+        elements = {key: math.prod(scalar(dim.width(point)) for dim in b.dims) for key, b in examples.items()}
         tiles = {key: math.prod(self.counts(b.packed, point).values()) for key, b in examples.items()}
-        return [int(b.tile_bytes(elements[b.dims, b.packed])) * tiles[b.dims, b.packed] for b in self.buffers]
+        return [scalar(b.tile_bytes(elements[b.dims, b.packed])) * tiles[b.dims, b.packed] for b in self.buffers]

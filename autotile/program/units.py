@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from autotile.errors import Infeasible
+from autotile.ir.size import length
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints
@@ -55,7 +56,7 @@ class Units:
         target, statement = self.target, self.analysis.statements[index]
         if self.pinned or statement.ragged or not (target.cube and (product := cube_product(statement, target, depth))):
             return False
-        extents = {k: len(values) for k, values in enumerate(statement.ranges) if k >= depth}
+        extents = {k: length(values) for k, values in enumerate(statement.ranges) if k >= depth}
         terms, results = (math.prod(extents.get(k, 1) for k in ks) for ks in (statement.reduced, statement.indexing))
         path, rule = target.path[f"{target.vector.memory}->{DDR}"], rule_of(product, target)
         rate = min(path.rate * target.vector.cores, float(target.bus_rate(path.bus)) if path.bus else math.inf)

@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import islpy as isl
 
-from autotile.ir.affine import Affine
 from autotile.ir.isl import IN, OUT, PARAM, SET, Isl, affine_of, inequalities, set_text
 from autotile.ir.kernel import Access, Kernel, Statement, Tensor, relation_text
+from autotile.ir.size import Size, readable
 from autotile.ir.strides import row_major_strides
 from autotile.polyhedral.footprint import reach
 from autotile.polyhedral.notation import isl_names
 
-Shapes = Callable[[str], Sequence[Affine | None]]
 
-
-def tensor_regions(
-    kernel: Kernel, depth: int, context: Isl, symbols: Mapping[str, str], shapes: Shapes
-) -> Iterator[dict[str, Any]]:
-    """`symbols` has the names of unknown sizes by isl parameter. A nest is what one loop at `depth` encloses."""
+def tensor_regions(kernel: Kernel, depth: int, context: Isl) -> Iterator[dict[str, Any]]:
+    """A nest is what one loop at `depth` encloses."""
     nests: dict[object, dict[tuple[str, str], list[tuple[Statement, Access]]]] = {}
     for statement in (s for s in kernel.statements if len(s.loops) >= depth):
         uses = nests.setdefault(statement.nest[: depth or 1] or statement.name, {})
@@ -32,21 +28,14 @@ def tensor_regions(
                     uses.setdefault((access.tensor, kind), []).append((statement, access))
     for number, uses in enumerate(nests.values()):
         for (name, kind), accesses in uses.items():
-            region = _Region(context, kernel.tensors[name], shapes(name), accesses, depth, symbols)
+            region = _Region(context, kernel.tensors[name], accesses, depth)
             yield {"nest": number, "tensor": name, "access": kind, **region.fields(kind == "write")}
 
 
 class _Region:
-    def __init__(
-        self,
-        context: Isl,
-        tensor: Tensor,
-        shape: Sequence[Affine | None],
-        accesses: Sequence[tuple[Statement, Access]],
-        depth: int,
-        symbols: Mapping[str, str],
-    ) -> None:
-        self.isl, self.tensor, self.declared, self.symbols = context, tensor, shape, symbols
+    def __init__(self, context: Isl, tensor: Tensor, accesses: Sequence[tuple[Statement, Access]], depth: int) -> None:
+        self.isl, self.tensor, shape = context, tensor, tensor.shape
+        self.declared = [readable(size) if isinstance(size, Size) else size for size in shape]
         self.subscripts = [access.subscripts for _, access in accesses]
         self.notes: list[str] = []
         self.loops = accesses[0][0].loops[:depth]
@@ -57,12 +46,12 @@ class _Region:
             relation = context.map(relation_text(count, access.subscripts)).intersect_domain(context.set(access.domain))
             parts.append(relation.project_out(IN, depth, count - depth))
         self.unclamped = reduce(isl.Map.union, parts).coalesce()  # from the outer loops to the elements
-        limits = [f"0 <= i{k}" + (f" < {size.text()}" if size else "") for k, size in enumerate(shape)]
+        limits = [f"0 <= i{k} < {size}" for k, size in enumerate(shape)]
         self.elements = self.unclamped.intersect_range(context.set(set_text(len(shape), limits))).coalesce()
 
     def _named(self, relation: isl.Map) -> isl.Set:
         """Return the elements with the outer loops as parameters, and everything under the source's names."""
-        known = [self.symbols[relation.get_dim_name(PARAM, k) or ""] for k in range(relation.dim(PARAM))]
+        known = [readable(relation.get_dim_name(PARAM, k)) for k in range(relation.dim(PARAM))]
         names = isl_names([*known, *self.loops])
         for k, name in enumerate(names):
             relation = relation.set_dim_name(*((PARAM, k) if k < len(known) else (IN, k - len(known))), name)
@@ -79,8 +68,8 @@ class _Region:
         return found or self._whole(dim)
 
     def _whole(self, dim: int) -> tuple[int, int | str, int | None]:
-        declared, known = self.declared[dim], self.tensor.shape[dim] or None
-        return 0, known or (self._text(declared) if declared else "?"), known
+        size = self.declared[dim]
+        return 0, size, size if isinstance(size, int) else None
 
     def _exact_bounds(self, dim: int) -> tuple[int | str, int | str, int | None]:
         values = self._dimension(self.unclamped, dim)
@@ -91,10 +80,7 @@ class _Region:
         low, high = points.dim_min(0), points.dim_max(0)
         count = high.sub(low).add_constant_val(isl.Val.one(points.get_ctx()))
         most = widest.max_val().to_python()
-        return expression(low), expression(count), min(most, self.tensor.shape[dim] or most)
-
-    def _text(self, form: Affine) -> str:
-        return form.text({int(key[1:]): name for key, name in self.symbols.items()})
+        return expression(low), expression(count), min(most, self._whole(dim)[2] or most)
 
     def fields(self, writes: bool) -> dict[str, Any]:
         dimensions = [self._bounds(dim) for dim in range(len(self.declared))]
@@ -138,8 +124,7 @@ class _Region:
                 inner["count"] = _product(count, inner["count"])
             else:
                 burst = _product(count, burst)
-            size = self.declared[dim]
-            far = _product(self.tensor.shape[dim] or (self._text(size) if size else "?"), far)
+            far = _product(self.declared[dim], far)
         return {"burst": burst, "levels": levels, "load_first": not dense}
 
     def _lattice(self) -> tuple[list[int], bool]:

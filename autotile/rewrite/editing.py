@@ -16,6 +16,7 @@ from autotile.ir.expr import Expr, Load, loads, substitute
 from autotile.ir.isl import IN, box_text
 from autotile.ir.kernel import Kernel, Statement, Tensor, relation_text
 from autotile.ir.ragged import Ragged
+from autotile.ir.size import between, length
 from autotile.polyhedral.coordinates import Axis, nest_over
 from autotile.polyhedral.finiteness import Finiteness
 from autotile.polyhedral.scalars import Scalars
@@ -30,7 +31,7 @@ class Rewrite:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self.builder = KernelBuilder()
+        self.builder = KernelBuilder(kernel.sizes.values())
         self.builder.tensors = dict(kernel.tensors)
         self.isl = self.builder.isl
         self.replaced: dict[int, Statement] = {}
@@ -145,10 +146,10 @@ class Rewrite:
         element = Load(tensor, tuple(axis.subscript for axis in axes), value.dtype)
         inner, places = nest_over(axes, user.ranges, depth)
         value, write = substitute(value, places), substitute(element, places)
-        box = [*user.ranges[:depth], *(range(len(axis.values)) for axis in inner)]
+        box = [*user.ranges[:depth], *(between(0, length(axis.values)) for axis in inner)]
         key = (self.inside(index, depth)[0], depth, value, write.subscripts, user.ragged, *box)
         if key not in self._precomputed:
-            name = self._precomputed[key] = self.temporary(tensor, value.dtype, [len(a.values) for a in axes])
+            name = self._precomputed[key] = self.temporary(tensor, value.dtype, [length(a.values) for a in axes])
             loops = [*user.loops[:depth], *(user.loops[axis.longest] + loop_suffix for axis in inner)]
             ragged = [bound.renumbered(places) for bound in user.ragged if places[bound.loop].terms]
             domain, write = box_text(box), structs.replace(write, tensor=name)

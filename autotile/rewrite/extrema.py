@@ -36,6 +36,7 @@ from autotile.ir.expr import (
 from autotile.ir.intervals import Intervals
 from autotile.ir.isl import SET
 from autotile.ir.kernel import Kernel, Statement
+from autotile.ir.size import length
 from autotile.polyhedral.contraction import one_to_one, written_box
 from autotile.polyhedral.dependences import common_depth
 from autotile.rewrite.editing import Rewrite, without_unread
@@ -177,7 +178,7 @@ def _position(statement: Statement, loops: Sequence[int]) -> Affine:
     """Return the number of an iteration of these loops, from 0."""
     position = ZERO
     for k in loops:
-        position = position * len(statement.ranges[k]) + iterator(k) - statement.ranges[k].start
+        position = position * length(statement.ranges[k]) + iterator(k) - statement.ranges[k].start
     return position
 
 
@@ -287,7 +288,7 @@ class _Reductions:
     def _temporary(self, suffix: str, dtype: DType, loops: Sequence[int]) -> Load:
         ranges, implied = self.keeper.ranges, {b.consecutive for b in self.keeper.ragged if b.loop in loops}
         own = [k for k in loops if k not in implied]
-        name = self.edit.temporary(f"{self.best.tensor}_{suffix}", dtype, [len(ranges[k]) for k in own])
+        name = self.edit.temporary(f"{self.best.tensor}_{suffix}", dtype, [length(ranges[k]) for k in own])
         return Load(name, tuple(iterator(k) - ranges[k].start for k in own), dtype)
 
     def _outside(self, suffix: str, write: Load, value: Expr, source: Statement | None = None) -> Statement:
@@ -316,12 +317,12 @@ class _Reductions:
         dtype = i32 if Intervals(ranges).of(value * 2).fits(i32) else i64
         if value - rest == _position(self.keeper, reduced):
             return cast(place, dtype) if rest == ZERO else apply("add", cast(place, dtype), rest)
-        lengths = [len(ranges[k]) for k in reduced]
+        lengths = [length(ranges[k]) for k in reduced]
         strides = [*itertools.accumulate(lengths[:0:-1], lambda a, b: a * b, initial=1)][::-1]
         terms: list[Expr] = []
-        for k, stride, length in zip(reduced, strides, lengths, strict=True):
+        for k, stride, size in zip(reduced, strides, lengths, strict=True):
             count: Expr = place if stride == 1 else apply("floordiv", place, constant(stride))
-            count = count if k == reduced[0] else apply("mod", count, constant(length))
+            count = count if k == reduced[0] else apply("mod", count, constant(size))
             terms += [apply("mul", cast(count, dtype), constant(step))] if (step := dict(value.terms).get(k)) else []
         return combined("add", [*terms, rest])
 

@@ -12,7 +12,7 @@ from autotile.ir.kernel import Kernel
 
 def as_guards(kernel: Kernel) -> Kernel:
     """Return the kernel with each ragged loop run over its whole hull, under a condition: correct, but seldom fast."""
-    builder = KernelBuilder()
+    builder = KernelBuilder(kernel.sizes.values())
     builder.tensors = kernel.tensors
     statements = []
     for old in kernel.statements:

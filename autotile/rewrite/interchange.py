@@ -12,6 +12,7 @@ from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.expr import Load, substitute
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement, relation_text
+from autotile.ir.size import length
 from autotile.polyhedral.contraction import looks_like_product, one_to_one
 from autotile.polyhedral.dependences import Analysis, common_depth
 from autotile.rewrite.editing import Rewrite, unused_loop_ids
@@ -67,7 +68,7 @@ def with_dense_products(kernel: Kernel) -> Kernel:
         kept, result = sorted(statement.indexing), statement.write.element
         ranges, loops = [statement.ranges[k] for k in kept], [statement.loops[k] for k in kept]
         dims = list(dict.fromkeys([*overlapping_loops(statement), *kept]))  # each pass of the fold reads one plane
-        name = edit.temporary(f"{result.tensor}_terms", result.dtype, [len(statement.ranges[k]) for k in dims])
+        name = edit.temporary(f"{result.tensor}_terms", result.dtype, [length(statement.ranges[k]) for k in dims])
         terms = Load(name, tuple(iterator(k) - statement.ranges[k].start for k in dims), result.dtype)
         places = [iterator(kept.index(k)) if k in kept else ZERO for k in range(len(statement.loops))]
         where, outside = ((), loops, box_text(ranges)), substitute(terms, places)
@@ -88,7 +89,7 @@ def overlapping_loops(statement: Statement) -> list[int]:
         assert isinstance(index, Affine)
         element = structs.replace(statement.write.element, subscripts=(index,))
         if not one_to_one(structs.replace(statement, accesses=(structs.replace(statement.write, element=element),))):
-            found += sorted(index.iterators, key=lambda k: (len(statement.ranges[k]), -k))[:-1]
+            found += sorted(index.iterators, key=lambda k: (length(statement.ranges[k]), -k))[:-1]
     return sorted(set(found))
 
 

@@ -48,7 +48,7 @@ def workspace_shape(shape: Sequence[int], dtype: DType, parts: int, block_bytes:
 
 def joining(kernel: Kernel, partials: Sequence[Partial], depth: int, block_bytes: int) -> Kernel:
     """Return the kernel that reduces each result's parts, maxima first. It shares the `depth` outermost loops."""
-    builder, workspace = KernelBuilder(), {}
+    builder, workspace = KernelBuilder(kernel.sizes.values()), {}
     for partial in partials:
         tensor = kernel.tensors[partial.statement.write.tensor]
         shape = workspace_shape(tensor.shape, tensor.dtype, partial.parts, block_bytes)

@@ -25,6 +25,7 @@ from autotile.ir.expr import Expr, Load, apply, cast, combined, iterators, loads
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Access, Kernel, Statement
 from autotile.ir.promises import OPERAND
+from autotile.ir.size import length
 from autotile.polyhedral.borders import border
 from autotile.polyhedral.coordinates import Axis, axes_of
 from autotile.polyhedral.masks import density, shadow, zero_outside
@@ -80,7 +81,7 @@ def stage_operands(
 
 
 def may_gain(statement: Statement, least: float = 0) -> bool:
-    if statement.reduction != "add" or len(statement.loops) < 3 or math.prod(map(len, statement.ranges)) < least:
+    if statement.reduction != "add" or len(statement.loops) < 3 or math.prod(map(length, statement.ranges)) < least:
         return False
     return statement.write.element.is_affine and len(iterators(statement.write.element)) > 1
 
@@ -185,7 +186,7 @@ class _Stager:
         result, ranges = product.write.element, product.ranges
         touched = {result.tensor} | {load.tensor for operand in operands for load in loads(operand.value)}
         room = MAX_GROWTH * sum(math.prod(self.kernel.tensors[name].shape) for name in touched)
-        places = [iterator(k) if len(values) > 1 else constant(values.start) for k, values in enumerate(ranges)]
+        places = [iterator(k) if length(values) > 1 else constant(values.start) for k, values in enumerate(ranges)]
 
         def ways(operand: _Operand, dtype: DType, name: str) -> Iterator[tuple[Load, _Operand, list[Axis] | None]]:
             if (value := exactly(operand.value, dtype)) is None:
@@ -199,7 +200,7 @@ class _Stager:
                     return  # the temporary needs that loop as it is
                 lacking = bound.groups - iterators(value) - {bound.consecutive}
                 axes = [*(Axis({k: 1}, ranges[k], k) for k in sorted(lacking)), *axes]
-            if math.prod(len(axis.values) for axis in axes) <= room:
+            if math.prod(length(axis.values) for axis in axes) <= room:
                 element = Load(unique(name, self.kernel.tensors), tuple(axis.subscript for axis in axes), dtype)
                 yield element, _Operand(value, operand.depth), axes
 
@@ -243,4 +244,4 @@ def _multiplying(product: Statement, operands: Sequence[Load]) -> Statement:
 
 
 def _size(ranges: Sequence[range], loops: Iterable[int]) -> int:
-    return math.prod(len(ranges[k]) for k in loops)
+    return math.prod(length(ranges[k]) for k in loops)

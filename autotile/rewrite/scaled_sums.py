@@ -14,6 +14,7 @@ from autotile.ir.dtypes import Kind, e8m0, f32, i32, largest
 from autotile.ir.expr import Expr, Load, Op, apply, cast, combined, iterators, loads, rewrite, substitute
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement
+from autotile.ir.size import length, most
 from autotile.polyhedral.contraction import factors_of, is_zero_fill, looks_like_product
 from autotile.rewrite.editing import Rewrite
 
@@ -42,13 +43,15 @@ def with_group_sums(kernel: Kernel) -> Kernel:
         if len(operands) != 2 or not by_group or result.dtype != f32 or any(b.loop == last for b in old.ragged):
             continue
         integers = all(operand.dtype.kind is Kind.INT for operand in operands)
-        exact = integers and math.prod(largest(each.dtype) for each in operands) * len(old.ranges[last]) < largest(i32)
+        exact = integers and math.prod(largest(each.dtype) for each in operands) * most(
+            length(old.ranges[last])
+        ) < largest(i32)
         dtype, outer = i32 if exact else f32, old.ranges[:last]
         term = apply("mul", *(cast(operand, dtype) for operand in operands))
         if not looks_like_product(structs.replace(old, value=term)):
             continue
         own = [k for k in range(last) if all(bound.consecutive != k for bound in old.ragged)]
-        name = edit.temporary(f"{result.tensor}_group", dtype, [len(outer[k]) for k in own])
+        name = edit.temporary(f"{result.tensor}_group", dtype, [length(outer[k]) for k in own])
         group = Load(name, tuple(iterator(k) - outer[k].start for k in own), dtype)
         where = (old.nest[:last], old.loops[:last], box_text(outer))
         scaled = combined("mul", [cast(group, f32), *(cast(scale, f32) for scale in scales)])

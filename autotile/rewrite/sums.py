@@ -11,6 +11,7 @@ from autotile.ir.conversions import unwidened
 from autotile.ir.dtypes import Kind
 from autotile.ir.expr import EXPONENTIALS, Const, Expr, Load, Op, loads, rewrite, walk
 from autotile.ir.kernel import Kernel
+from autotile.ir.size import length
 from autotile.polyhedral.contraction import looks_like_product
 from autotile.polyhedral.graphs import strong_components
 from autotile.polyhedral.online import is_looked_for
@@ -72,7 +73,7 @@ def with_unordered_reductions(kernel: Kernel) -> Kernel:
         cycles = [set(found) for found in strong_components(range(len(numbers)), edges) if len(found) > 1]
         for index, statement in nest.items():
             read, written = {numbers[name] for name in statement.inputs}, numbers[statement.write.tensor]
-            inner = any(k and len(statement.ranges[k]) > 1 for k in statement.reduced)
+            inner = any(k and length(statement.ranges[k]) > 1 for k in statement.reduced)
             if inner and any(written in cycle and cycle & (read - {written}) for cycle in cycles):
                 edit.replaced[index] = structs.replace(statement, unordered=True)
     return edit.finished()

@@ -11,6 +11,7 @@ from autotile.ir.builder import MAX_LOOPS, unique
 from autotile.ir.expr import Expr, Load, iterators, loads, rewrite, substitute
 from autotile.ir.isl import SET
 from autotile.ir.kernel import Kernel, Statement
+from autotile.ir.size import length
 from autotile.polyhedral.contraction import factors_of, looks_like_product
 from autotile.rewrite.editing import Rewrite, unused_loop_ids
 from autotile.rewrite.views import index_tensors
@@ -63,7 +64,7 @@ def _vectors(statement: Statement) -> list[Load]:
     factors = factors_of(statement.value) if statement.reduction == "add" and len(statement.loops) < MAX_LOOPS else []
     if len(factors) != 2 or statement.guard:
         return []
-    idle = {k for k in statement.reduced if len(statement.ranges[k]) == 1}
+    idle = {k for k in statement.reduced if length(statement.ranges[k]) == 1}
     (vector, matrix), result = sorted(factors, key=lambda f: len(iterators(f) - idle)), statement.write.element
     read = [load for load in loads(vector) if load.is_affine and iterators(load) == iterators(vector)]
     if len(read) != 1 or not result.is_affine or {read[0].tensor, result.tensor} & {x.tensor for x in loads(matrix)}:
@@ -77,7 +78,7 @@ def without_unit_loops(kernel: Kernel) -> Kernel:
     """Put its value in the place of a loop of extent 1, where that loop makes a product or a window."""
     edit = Rewrite(kernel)
     for index, statement in enumerate(kernel.statements):
-        units = {k for k, values in enumerate(statement.ranges) if len(values) == 1}
+        units = {k for k, values in enumerate(statement.ranges) if length(values) == 1}
         if not units or statement.ragged:
             continue
         places = [constant(values.start) if k in units else iterator(k) for k, values in enumerate(statement.ranges)]

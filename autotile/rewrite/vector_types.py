@@ -112,7 +112,7 @@ class Composer:
         if isinstance(value, Const) and value.dtype == bf16:
             return Const(rounded(value.value, bf16), dtype)
         if isinstance(value, Const) and value.dtype.kind <= Kind.INT <= dtype.kind:
-            return Const(value.value if dtype.kind is Kind.INT else float(value.value), dtype)
+            return Const(value.value if dtype.kind is Kind.INT else value.value * 1.0, dtype)
         return value if value.dtype == dtype else Op("cast", (value,), dtype)
 
     def _operands(self, node: Op, dtype: DType) -> list[Expr] | None:

@@ -86,7 +86,7 @@ class Grid:
             return _Kernel(name, None, promises)
         self._tensors |= dict.fromkeys(kernel.tensors)
         known = Promises.of(kernel.tensors, all_finite(kernel))
-        return _Kernel(name, [*kernel.sizes, *builder.symbols], promises - (promises - known))
+        return _Kernel(name, list(kernel.sizes), promises - (promises - known))
 
     def _radices(self, kernel: _Kernel) -> list[int]:
         """Return how many values each axis of the grid has. A kernel is swept only over the sizes that it has."""

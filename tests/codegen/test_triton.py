@@ -193,7 +193,7 @@ def f(X: f32[R, C], Y: f32[R], Z: i32[R]):
         Y[r] = 0
         for c in range(C):
             Y[r] += X[r, c] / sqrt(C) if r < R - 1 else X[r, c]
-        Z[r] = R - r + (Z[r] + 3) * min(C, 5)"""
+        Z[r] = R - r + (Z[r] + 3) * min(C, 5) + (R * C if r < min(R, 5) else 0)"""
     ranges = Ranges(text, {}, {"R": range(1, 301), "C": range(70001)})
     module = module_for_ranges(ranges, CHIP, Space(), "auto")
     for rows, columns in ((1, 1), (7, 0), (300, 3), (33, 257), (2, 69999)):
@@ -208,7 +208,8 @@ def f(X: f32[R, C], Y: f32[R], Z: i32[R]):
         )
         scale = np.where(np.arange(rows) < rows - 1, max(columns, 1) ** -0.5, 1)
         np.testing.assert_allclose(found["Y"], x.sum(1) * scale, rtol=1e-4)
-        assert np.array_equal(found["Z"], rows - np.arange(rows) + 3 * min(columns, 5))
+        first = rows * columns * (np.arange(rows) < 5)
+        assert np.array_equal(found["Z"], rows - np.arange(rows) + 3 * min(columns, 5) + first)
 
 
 def test_verify_compiles_and_runs_each_variant():

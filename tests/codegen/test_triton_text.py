@@ -110,11 +110,6 @@ def test_offsets_have_64_bits_only_where_a_tensor_needs_them(tokens, wide):
         (ROWS.format(t="i4", body="Y[r, c] = X[r, c]"), {}, "i4"),
         (ROWS.format(t="i32", body="Y[r, c] = X[r, c] ** 9"), {}, "no power of integers"),
         ("def f(X: f32[9]):\n for i in range(9):\n  X[i] *= N", {"sizes": {"N": (1, 9)}}, "no dimension tells N"),
-        (
-            "def f(X: f32[N]):\n for i in range(N):\n  X[i] = 1 if i < min(N, 5) else 0",
-            {"sizes": {"N": (1, 99)}},
-            "depends on the sizes",
-        ),
     ],
 )
 def test_what_triton_cannot_express_is_refused_by_name(kernel, options, cause):

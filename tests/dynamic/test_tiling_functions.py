@@ -203,7 +203,7 @@ def test_sizes_of_0_leave_the_statements_that_do_not_depend_on_them(write, tmp_p
 
 def test_a_range_that_reads_out_of_bounds_at_0_is_refused(write):
     text = "def first(X: f32[4, C], Y: f32[4]):\n for r in range(4):\n  Y[r] = X[r, 0]\n"
-    with pytest.raises(autotile.InputError, match="out of bounds at C=0; start the range at 1"):
+    with pytest.raises(autotile.InputError, match=r"where C=0, X.* is out of bounds.*; start the range at 1"):
         autotile.tiling_function(write(text), sizes={"C": (0, 8)})
 
 
@@ -388,7 +388,7 @@ COPY = "def f(X: f32[{}], Y: f32[N]):\n for i in range({}):\n  Y[i] = {}"
         ("softmax", "verify -D R=1..9 --plan p.json", "--plan is for a plan at fixed sizes"),
         ("softmax", "run -D R=1..9 -o out.npz", "give one size here"),
         ("softmax", "emit -D R=1..9 --format graph", "give one size here"),
-        (COPY.format(100, "N", "X[i]"), "tile -D N=1..200", "3:3: X[i] is out of bounds at N=101"),
+        (COPY.format(100, "N", "X[i]"), "tile -D N=1..200", "3:10: X[i] is out of bounds at N=101"),
         (COPY.format("N", "N - 2", "X[i]"), "tile -D N=1..200", "does not run at N=1"),
         (COPY.format("N", "min(N, 64)", "X[i]"), "tile -D N=1..200", "with no min or max"),
     ],

@@ -10,14 +10,15 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
+from autotile.backends.triton.any_size import for_any_size, ranged_variant
 from autotile.backends.triton.planning import TritonPlan, plans_for_triton
-from autotile.backends.triton.stand_ins import for_any_size, ranged_variant
 from autotile.codegen.triton.module import Module
 from autotile.codegen.triton.values import Inexpressible
 from autotile.codegen.triton.variants import Choice, Tree, Variant
 from autotile.dynamic.ranges import Ranges
 from autotile.errors import Error
 from autotile.ir.isl import within_limits
+from autotile.ir.size import evaluate
 from autotile.ir.space import Space
 from autotile.program.build import build
 from autotile.search.placing import place
@@ -87,8 +88,7 @@ class _Candidates:
                 return _Candidate(planned, ranged_variant(planned, self.ranges))
             except Error as error:
                 failures.append(error)
-        cause = self.ranges.reworded(str(failures[0]))
-        raise failures[0] if isinstance(failures[0], Inexpressible) else Inexpressible(f"at other sizes {cause}")
+        raise failures[0] if isinstance(failures[0], Inexpressible) else Inexpressible(f"at other sizes {failures[0]}")
 
     def _excess(self, point: Point) -> list[float]:
         """Return the logarithm of each candidate's cycles over the best one's. It is infinite where one cannot run."""
@@ -139,7 +139,7 @@ class _Candidates:
 def fits(variant: Variant, sizes: Mapping[str, int]) -> bool:
     """Whether each loop that stays whole fits its block at these sizes."""
     return all(
-        variant.sizes.value(loop.extent, sizes) <= variant.launches[band.number].blocks.get(k, 1)
+        evaluate(loop.extent, sizes) <= variant.launches[band.number].blocks.get(k, 1)
         for band in variant.nest.bands
         for k, loop in enumerate(band.loops)
         if loop.tiles[0] >= loop.extent

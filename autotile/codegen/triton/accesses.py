@@ -16,7 +16,9 @@ from autotile.codegen.triton.values import Inexpressible, Value, along, converte
 from autotile.ir.affine import ZERO, Affine, constant, iterator
 from autotile.ir.dtypes import bool_, i4, i8, i32, i64
 from autotile.ir.expr import Expr, Load, iterators
+from autotile.ir.intervals import never_negative
 from autotile.ir.kernel import Tensor
+from autotile.ir.size import Size
 
 Limits = Mapping[int, tuple[Sequence[Affine], Sequence[Affine]]]  # by loop, further starts and stops for its indices
 
@@ -31,7 +33,7 @@ class Box(NamedTuple):
     def in_pairs(self) -> tuple[Box, int] | None:
         """If it takes every other element of its rows, return the box with those between, and which of two it takes."""
         found = self._row(2)
-        if not found or any(times % 2 for _, times in found[1].terms):
+        if not found or any(times % 2 for _, times in found[1].terms) or isinstance(found[1].const % 2, Size):
             return None
         (axis, rest), odd = found, found[1].const % 2
         wide = _scaled(axis, lambda index: index * 2, f"2 * {axis.length}", "_both")
@@ -98,7 +100,7 @@ class Accesses:
     def _leaves(self, box: Box, index: Affine, size: int) -> tuple[bool, bool]:
         """Whether the subscript may lie below its dimension, and above, at a point within the tile."""
         ranges = self._ranges(box)
-        return not self.indices.holds(index, ranges), not self.indices.holds(constant(size - 1) - index, ranges)
+        return not never_negative(index, ranges), not never_negative(constant(size - 1) - index, ranges)
 
     def _is_strided(self, box: Box) -> bool:
         type_name(box.tensor.dtype)  # it refuses a type that Triton lacks

@@ -14,6 +14,7 @@ from autotile.ir.affine import Affine
 from autotile.ir.dtypes import INTEGER, DType, bool_, i4, i32, i64
 from autotile.ir.expr import Const, Expr, Load, iterators, loads
 from autotile.ir.intervals import ends
+from autotile.ir.size import Size, least, most
 from autotile.ir.tile_program import Compute, Copy, Elementwise, Matmul, TileProgram
 
 
@@ -44,8 +45,10 @@ class Expressions:
 
     def value(self, value: Expr) -> Value:
         if isinstance(value, Const):
-            formula, dtype = self.indices.sizes.constants.get(value.value), value.dtype.settled()
-            return converted(self.value(formula), dtype) if formula else literal(value.value, dtype)
+            dtype = value.dtype.settled()
+            if isinstance(value.value, Size):
+                return converted(self.value(self.indices.sizes.value(value.value)), dtype)
+            return literal(value.value, dtype)
         if isinstance(value, Affine):
             return self._index(value)
         if isinstance(value, Load):
@@ -59,12 +62,12 @@ class Expressions:
         return self.operations.apply(value.op, args, i32 if value.dtype == INTEGER else value.dtype)
 
     def _index(self, form: Affine, dtype: DType | None = None) -> Value:
-        if not form.terms and not any(map(self.indices.sizes.form, (form.const, -form.const))):
+        if not form.terms and not isinstance(form.const, Size):
             number = literal(form.const, i32 if abs(form.const) < 1 << 31 else i64)
             return converted(number, dtype or number.dtype)
         axes = tuple(k for k in self.operations.order if k in form.iterators and k in self._block_variables())
         reach = [end.const for end in ends(form, self.indices.ranges) if not end.terms]
-        wide = any(self.indices.sizes.most(abs(end)) >= 1 << 31 for end in reach)
+        wide = any(max(-least(end), most(end)) >= 1 << 31 for end in reach)
         index = Value(self._index_text(form, axes, wide), i64 if wide else i32, axes)
         dtype = dtype or index.dtype
         # In the interpreter a scalar index may be a Python int, which has no methods.

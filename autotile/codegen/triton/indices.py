@@ -14,7 +14,7 @@ from autotile.codegen.triton.statements import Assign, Block, Names, Statement
 from autotile.codegen.triton.values import Value, along
 from autotile.ir.affine import Affine, Atom, Extremum, Floor, constant
 from autotile.ir.dtypes import bool_, i32
-from autotile.ir.intervals import Ranges, ends
+from autotile.ir.size import least
 from autotile.ir.tile_program import Band, For, Tile, nodes
 
 LARGE = 1 << 30  # elements, from which on offsets have 64 bits. Those of a partial tile reach past the end
@@ -55,7 +55,7 @@ class Indices:
             for k, loop in enumerate((*band.loops, *band.outer))
         }
         self.ranges = dict(self.whole)  # and those of the variables that are set so far, where they are known
-        self.natural = {k for k, (start, _) in self.whole.items() if start.const >= 0}
+        self.natural = {k for k, (start, _) in self.whole.items() if least(start.const) >= 0}
 
     @contextmanager
     def inside(self, variable: str | None, text: str) -> Iterator[Frame]:
@@ -102,9 +102,9 @@ class Indices:
         found, rest = remainders(form)
         terms = [self._term(atom, times, blocks or {}) for atom, times in rest.terms]
         terms += [(times, self._divided(atom, "%", blocks or {})) for atom, times in found]
-        for sign in (1, -1):
-            if formula := self.sizes.formula(sign * rest.const):
-                return f"({signed_sum([*terms, (sign, formula)], 0)})"
+        sign = -1 if rest.const < 0 else 1
+        if formula := self.sizes.formula(sign * rest.const):
+            return f"({signed_sum([*terms, (sign, formula)], 0)})"
         return f"({signed_sum(terms, rest.const)})"
 
     def _term(self, atom: Atom, times: int, blocks: Mapping[int, str]) -> tuple[int, str]:
@@ -120,7 +120,7 @@ class Indices:
             if times == self.blocks.get(loop):
                 return 1, f"{text} * {self.constants[loop]}"
         formula = self.sizes.formula(abs(times))
-        return (times // abs(times), f"{text} * {formula}") if formula else (times, text)
+        return (1 if times > 0 else -1, f"{text} * {formula}") if formula else (times, text)
 
     def _divided(self, atom: Floor, operator: str, blocks: Mapping[int, str]) -> str:
         dividend = self.scalar(atom.dividend, blocks)
@@ -134,10 +134,7 @@ class Indices:
                 return (any if atom.op == "max" else all)(map(self.is_natural, atom.args))
             return self.is_natural(atom.dividend) if isinstance(atom, Floor) else atom in self.natural
 
-        formula = self.sizes.form(form.const) or self.sizes.form(-form.const)
-        if formula and (formula.const < -1 or any(times < 0 for _, times in formula.terms)):
-            return False
-        return form.const >= 0 and all(times > 0 and natural(atom) for atom, times in form.terms)
+        return least(form.const) >= 0 and all(times > 0 and natural(atom) for atom, times in form.terms)
 
     def is_even(self, form: Affine) -> bool:
         held = (self._held(atom) if isinstance(atom, int) else None for atom, times in form.terms if times % 2)
@@ -152,7 +149,7 @@ class Indices:
         return BlockAxis(loop, start, self.constants[loop], stops, self.whole[loop], self.is_even(start))
 
     def _covers(self, length: Affine, loop: int) -> bool:
-        return not length.terms and length.const >= self.blocks[loop] and not self.sizes.formula(length.const)
+        return not length.terms and least(length.const) >= self.blocks[loop]
 
     def minimands(self, form: Affine) -> list[Affine]:
         """Return the values of which this is the least, looking through a variable that holds it."""
@@ -178,14 +175,6 @@ class Indices:
 
     def within(self, axis: BlockAxis, starts: Sequence[Affine], stops: Sequence[Affine]) -> list[Value]:
         return [Value(test, bool_, (axis.loop,)) for test in self.bounds(axis, starts, stops, (axis.loop,))]
-
-    def holds(self, form: Affine, ranges: Ranges) -> bool:
-        """Whether the form is at least 0 all over the ranges. A margin that stands in for a size proves nothing."""
-        least = ends(form, ranges)[0]
-        formulas = (self.sizes.form(stop.const) for k, (_, stop) in ranges.items() if k in form.iterators)
-        if self.sizes.ranges and (least.const >= LARGE or any(each and not each.linear for each in formulas)):
-            return False  # a quotient's margin, too, is that of one remainder alone
-        return not least.terms and least.const >= 0
 
 
 def _arguments(form: Affine, op: str) -> list[Affine]:

@@ -20,6 +20,7 @@ from autotile.ir.dtypes import i32
 from autotile.ir.expr import Load
 from autotile.ir.formula import ceil_div
 from autotile.ir.intervals import ends
+from autotile.ir.size import scalar
 from autotile.ir.tile_program import PART, Band, Body, For, If, Instruction, Let, Map, Matmul, Node
 
 
@@ -177,7 +178,7 @@ class BandWriter:
     def _most(self, loop: For) -> int:
         assert loop.tiles
         tiled = self.band.loops[loop.tiles[0]]
-        return (tiled.parts or 1) if loop.tiles[1] == PART else int(ceil_div(tiled.extent, tiled.tiles[0]))
+        return (tiled.parts or 1) if loop.tiles[1] == PART else scalar(ceil_div(tiled.extent, tiled.tiles[0]))
 
     def _count(self, loop: For) -> str:
         """Return the number of a loop's tiles or parts."""

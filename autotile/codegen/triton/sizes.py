@@ -1,19 +1,21 @@
-"""Sizes that are known only at launch. A program for them has large numbers that stand in for their formulas."""
+"""Sizes that are known only at launch. A program for them has a `Size` in place of each number that they decide."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from autotile.codegen.text import expression_text
 from autotile.codegen.triton.helpers import HELPERS
 from autotile.codegen.triton.statements import Names
 from autotile.codegen.triton.values import Inexpressible
-from autotile.ir.affine import Affine
-from autotile.ir.expr import Expr
+from autotile.ir.affine import ZERO, Affine, extremum, iterator
+from autotile.ir.dtypes import i64
+from autotile.ir.expr import Expr, apply, cast, literal
+from autotile.ir.size import FUNCTIONS, Size, evaluate
 
-NEAR = 1000  # a number this near a stand-in is its formula plus a constant
-FIRST_SIZE = 1 << 20  # in `Sizes.constants`, the sizes are the variables from here on
+FIRST_SIZE = 1 << 20  # in an expression of the sizes, they are the variables from here on
 
 
 class Source(NamedTuple):
@@ -29,8 +31,6 @@ class Sizes(NamedTuple):
     """With no ranges, every number is itself."""
 
     ranges: Mapping[str, range] = {}
-    formulas: Mapping[int, Affine] = {}  # by stand-in. Their variables number the ranges
-    constants: Mapping[float, Expr] = {}  # by the literal that stands in for it, a value that depends on sizes alone
 
     @property
     def names(self) -> dict[str, str]:
@@ -38,9 +38,27 @@ class Sizes(NamedTuple):
         return {name: names.fresh(name) for name in self.ranges}
 
     def form(self, number: int) -> Affine | None:
-        """Return the formula that a number stands in for, if it does."""
-        near = (formula + (number - known) for known, formula in self.formulas.items() if abs(number - known) <= NEAR)
-        return next(near, None)
+        """Return a Size with the ranges as its variables, and None for any other number."""
+        if not isinstance(number, Size):
+            return None
+        if not number.is_affine:
+            raise Inexpressible(f"the bound {number} is not linear in the sizes")
+        picks = {op: lambda *args, op=op: extremum(op, [ZERO + arg for arg in args]) for op in ("min", "max")}
+        form: Affine = evaluate(number, {name: iterator(k) for k, name in enumerate(self.ranges)}, FUNCTIONS | picks)
+        return form
+
+    def value(self, size: Size) -> Expr:
+        """Return how a kernel computes a constant that depends on the sizes."""
+
+        def applied(op: str, *args: Any) -> Expr:
+            operands = [literal(arg) if isinstance(arg, int | float) else arg for arg in args]
+            if op in ("mul", "pow") and all(isinstance(arg, Affine) for arg in operands):  # it may outgrow 32 bits
+                operands = [cast(arg, i64) for arg in operands]
+            return apply(op, *operands)
+
+        variables = {name: iterator(FIRST_SIZE + k) for k, name in enumerate(self.ranges)}
+        found: Expr = evaluate(size, variables, {op: partial(applied, op) for op in FUNCTIONS})
+        return found
 
     def formula(self, number: int) -> str | None:
         """Return that formula's text, as a factor."""
@@ -50,12 +68,8 @@ class Sizes(NamedTuple):
         form = self.form(number)
         return expression_text(form, list(self.names.values())) if form else str(number)
 
-    def value(self, number: int, sizes: Mapping[str, int]) -> int:
-        form = self.form(number)
-        return int(form.evaluate([sizes[name] for name in self.ranges])) if form else number
-
     def most(self, number: int) -> int:
-        return self.value(number, {name: values[-1] for name, values in self.ranges.items()})
+        return int(evaluate(number, {name: values[-1] for name, values in self.ranges.items()}))
 
     def sources(self, names: Collection[str], shapes: Mapping[str, Sequence[int]]) -> dict[str, Source]:
         """Return where the launcher reads each of these sizes, among tensors of these shapes."""

@@ -23,6 +23,7 @@ from autotile.codegen.triton.values import type_name
 from autotile.codegen.triton.variants import variant_at
 from autotile.errors import InputError
 from autotile.ir.dtypes import Kind
+from autotile.ir.size import evaluate
 from autotile.ir.tile_program import TileProgram
 from autotile.targets.schema import Target
 
@@ -109,7 +110,7 @@ def interpret(module: Module, program: TileProgram, ddr: Mapping[str, Any]) -> N
         folder, workspace = Path(name), {}
         for number, (key, tensor) in enumerate(temporaries.items()):
             assert variant
-            count = math.prod(variant.sizes.value(size, sizes) for size in tensor.shape)
+            count = math.prod(evaluate(size, sizes) for size in tensor.shape)
             np.full(count * numpy_type(tensor.dtype).itemsize, JUNK, np.uint8).tofile(path := folder / f"space{number}")
             workspace[key] = {"file": str(path), "dtype": type_name(tensor.dtype), "shape": [count]}
         paths = save(given, ddr, folder)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from autotile.frontends import tensor_expr as te
 from autotile.frontends.torch.values import Graph, Index, Value, common, converted
 from autotile.ir.dtypes import DType, f32, is_half, rounded
+from autotile.ir.size import Size
 
 
 class Call(NamedTuple):
@@ -28,7 +29,7 @@ class Call(NamedTuple):
     def element(self, operand: Any, index: Index) -> Any:
         if isinstance(operand, Value):
             return operand.broadcast(index)
-        return self.graph.sizes.formula(operand) if type(operand) is int else operand
+        return self.graph.sizes.formula(operand) if isinstance(operand, Size) else operand
 
     def mapped(self, function: Callable[..., Any], *operands: Any, dtype: DType | None = None, work: int = 1) -> Value:
         """Return an elementwise result. The tensors among the operands are first converted, if there is a `dtype`."""
