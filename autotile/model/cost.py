@@ -60,11 +60,11 @@ class Cost:
         self.loops = program.band.loops
         self._trips: dict[object, Poly] = {}
         self._sums: dict[object, Poly] = {}
-        # The structures of a band share their regions, and these two depend on little else.
+        # The structures of a band share their regions, and these depend on little else.
         moves = {n: step for n, step in enumerate(program.steps) if isinstance(step, Move) and step.region}
         keys = {n: (id(move.region), move.stores, id(move.path)) for n, move in moves.items()}
         self._bits = {n: terms.kept(keys[n], partial(bits_once, program, move)) for n, move in moves.items()}
-        self._miss_share = terms.kept((cores, *keys.values()), partial(miss_share, program, target, cores, terms))
+        self._miss_share = miss_share(program, target, cores, terms)
         self.parallel = [k for k, loop in enumerate(self.loops) if loop.kind == "parallel"]
         self.jobs = in_all(program, terms, program.jobs)
         self._parts = [

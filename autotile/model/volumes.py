@@ -40,6 +40,11 @@ def _whole(program: Program, move: Move, box: Box) -> Any:
 
 def miss_share(program: Program, target: Target, cores: Number, terms: Terms) -> Poly:
     """The share of reads that find their data outside the cache. It depends on the problem, not the tile."""
+    moves = ((id(move.region), move.stores, id(move.path)) for move, _, _ in _transfers(program.steps))
+    return terms.kept((cores, *moves), partial(_miss_share, program, target, cores, terms))
+
+
+def _miss_share(program: Program, target: Target, cores: Number, terms: Terms) -> Poly:
     if not program.matrix or not target.cube:
         return ONE
     if program.miss_share is not None:

@@ -10,14 +10,18 @@ from __future__ import annotations
 import bisect
 import math
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
+from itertools import chain
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from autotile.ir.affine import Affine
 from autotile.ir.formula import ceil_div, round_up
-from autotile.model.algebra import Monomial, Term, Terms, Values, terms_of
+from autotile.model.algebra import Monomial, Term, Terms, Values, mask_of, terms_of
 from autotile.model.model import SAME, Model, Pinned
 from autotile.polyhedral.band import Lengths
 from autotile.polyhedral.footprint import Span
@@ -56,7 +60,11 @@ class Group:
     def table(self, terms: Terms, products: Products) -> Floats:
         """By product and candidate. A small group keeps its products for the next structure."""
         if self._count > _MAX_LISTED:
-            return _table({n: self.values(term) for n, term in terms.among(products).items()}, products, self._count)
+            return _table(
+                {n: self.values(term) for n, term in terms.among(products).items()},
+                list(map(terms_of, products)),
+                (self._count,),
+            )
         if terms not in self._products:
             self._products = {terms: _Products(terms, self)}
         return np.array(list(map(self._products[terms].__getitem__, products)))
@@ -98,37 +106,57 @@ class Grid:
     def __len__(self) -> int:
         return math.prod(self.shape)
 
-    def _values(self, terms: Terms, products: Products) -> dict[int, Any]:
-        return {number: term.value(self.columns) for number, term in terms.among(products).items()}
+    def _factors(self, terms: Terms, products: Products) -> tuple[dict[Monomial, Floats], list[list[Monomial]]]:
+        """Return the values of some factors, and those of each product. A factor has all its terms of the same loops.
+
+        So a tile meets its trip count in one factor, whose least is far above the product of theirs.
+        """
+        values, masks = {}, defaultdict[tuple[int, ...], int](int)
+        for number, term in terms.among(products).items():
+            found = values[number] = np.array(term.value(self.columns), float, ndmin=len(self.shape))
+            masks[found.shape] |= mask_of(number)
+        parts = [[part for mask in masks.values() if (part := monomial & mask)] for monomial in products]
+        return {part: reduce(mul, map(values.__getitem__, terms_of(part))) for part in set(chain(*parts))}, parts
 
     def least(self, terms: Terms, products: Products) -> Floats:
         """A lower bound on each product, as a column."""
-        least = {number: np.min(values) for number, values in self._values(terms, products).items()}
-        return np.array([[math.prod(map(least.__getitem__, terms_of(each)), start=1.0)] for each in products])
+        values, parts = self._factors(terms, products)
+        return _table({part: found.min() for part, found in values.items()}, parts, (1,))
 
-    def tables(self, terms: Terms, products: Products) -> Iterator[Floats]:
-        """By product and candidate, a run of the candidates at a time."""
-        values = {n: np.broadcast_to(found, self.shape) for n, found in self._values(terms, products).items()}
-        lead = next(k for k in range(len(self.shape)) if math.prod(self.shape[k + 1 :]) <= _MAX_LISTED)
-        step = 2 * _MAX_LISTED // math.prod(self.shape[lead + 1 :])
-        for head in np.ndindex(self.shape[:lead]):
-            for start in range(0, self.shape[lead], step):
-                run = (*head, slice(start, start + step))
-                count = min(step, self.shape[lead] - start) * math.prod(self.shape[lead + 1 :])
-                yield _table({term: found[run].ravel() for term, found in values.items()}, products, count)
+    def hopeful(self, terms: Terms, products: Products, test: Callable[[Floats], Any]) -> list[Ints]:
+        """Return each loop's candidate in the combinations that pass the test of a table of lower bounds.
 
-    def listed(self, kept: Ints, model: Model) -> Group:
-        """Those candidates, ready to be searched."""
-        choices = zip(self.axes, np.unravel_index(kept, self.shape), strict=True)
+        The loops are chosen one by one, with the later ones at their least, so most combinations are never made.
+        """
+        values, parts = self._factors(terms, products)
+        chosen: list[Ints] = []
+        for place, count in enumerate(self.shape):
+            least = {n: found.min(axis=tuple(range(place + 1, len(self.shape)))) for n, found in values.items()}
+            rows, step, kept = len(chosen[0]) if chosen else 1, _MAX_LISTED // count + 1, []
+            for start in range(0, rows, step):
+                at = (*(picks[start : start + step, None] for picks in chosen), np.arange(count)[None])
+                factors = {
+                    n: v[tuple(i if size > 1 else 0 for i, size in zip(at, v.shape, strict=True))]
+                    for n, v in least.items()
+                }
+                table = _table(factors, parts, (min(step, rows - start), count)).reshape(len(products), -1)
+                kept.append(start * count + np.flatnonzero(test(table)))
+            earlier, picks = np.divmod(np.concatenate(kept or [np.zeros(0, np.int64)]), count)
+            chosen = [*(each[earlier] for each in chosen), picks]
+        return chosen
+
+    def listed(self, chosen: Sequence[Ints], model: Model) -> Group:
+        """Those combinations, ready to be searched."""
+        choices = zip(self.axes, chosen, strict=True)
         columns = {v: column[:, choice] for axis, choice in choices for v, column in axis.columns.items()}
         return _arranged(Group(columns), model)
 
 
-def _table(values: Mapping[int, Any], products: Products, count: int) -> Floats:
-    table = np.ones((len(products), count))
-    for row, monomial in zip(table, products, strict=True):
-        for number in terms_of(monomial):
-            row *= values[number]
+def _table(values: Mapping[int, Any], products: Sequence[Sequence[int]], shape: tuple[int, ...]) -> Floats:
+    """The smallest factors are multiplied first, since they broadcast."""
+    table = np.empty((len(products), *shape))
+    for row, factors in zip(table, products, strict=True):
+        row[...] = math.prod(sorted(map(values.__getitem__, factors), key=np.size), start=1.0)
     return table
 
 
@@ -195,9 +223,9 @@ def least_points(model: Model) -> list[Point]:
 def never_fits(model: Model) -> bool:
     """Whether its least tiles overflow, and larger ones only take more. That is quick to see, unlike its cost."""
     buffers = model.program.buffers
-    grows = all(not b.packed and all(_grows(dim.span) for dim in b.dims) for b in buffers)
+    rising = all(not b.packed and all(grows(dim.span) for dim in b.dims) for b in buffers)
     tilings = (least_tiles(model.program, pinned) for pinned in cases(model))
-    return grows and all(model.overflows(completed(model, tiling, True)) for tiling in tilings)
+    return rising and all(model.overflows(completed(model, tiling, True)) for tiling in tilings)
 
 
 class Space:
@@ -261,7 +289,7 @@ class Space:
             room = model.target.memory[memory].bytes * 8 // bits
             for dim, width in zip(dims, widths, strict=True):
                 fitting = room // (math.prod(widths) // width)
-                for k in dim.span.loops if fitting < dim.span.size and _grows(dim.span) else ():
+                for k in dim.span.loops if fitting < dim.span.size and grows(dim.span) else ():
                     level = dim.level
                     while pinned[k][level] == SAME:
                         level -= 1
@@ -280,8 +308,8 @@ def _joined(groups: list[Group], model: Model) -> Group | Grid:
         groups[longest] = groups[longest].keeping(np.r_[0 : len(groups[longest]) - 1 : 2, -1])
     if len(groups) == 1:
         return _arranged(groups[0], model)
-    grid = Grid(groups)
-    return grid if len(grid) > _MAX_LISTED else grid.listed(np.arange(len(grid)), model)
+    grid = Grid(sorted(groups, key=len, reverse=True))
+    return grid if len(grid) > _MAX_LISTED else grid.listed(np.unravel_index(np.arange(len(grid)), grid.shape), model)
 
 
 class _Loop(NamedTuple):
@@ -396,6 +424,6 @@ def _rows(model: Model, moves: Sequence[Move], loop: int, least: Point) -> Itera
             yield grid, int(row.width(widest)) - least[loop][0]
 
 
-def _grows(span: Span) -> bool:
+def grows(span: Span) -> bool:
     """Whether it is at least as wide as each of its loops' tiles."""
     return span.gathered or all(isinstance(form, Affine) and form.linear for form in span.forms)

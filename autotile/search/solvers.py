@@ -8,8 +8,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from autotile.ir.mapping import Layout
 from autotile.model.model import Goal, Model
 from autotile.program.splitting import combined_loops
+from autotile.search.bounding import cycles_floor
 from autotile.search.branch_and_bound import BranchAndBound
 from autotile.search.candidates import Space, least_points, never_fits
 from autotile.search.exhaustive import enumerate_all
@@ -49,8 +51,6 @@ def search(
     space: Space | None = None,
 ) -> Outcome:
     """Searches of one band may share a `space`."""
-    if solver != "exhaustive" and all(model.program.stages and never_fits(model) for model in models):
-        return Outcome([], math.inf)
     run = _Search(Pool(models, goal, top, cutoff), solver, space or Space())
     pool = run.pool
     if solver == "greedy" and not models[0].program.stages:
@@ -81,10 +81,9 @@ class _Search:
     def through(self, models: Sequence[Model], goal: Goal, most_bytes: int | None) -> float:
         """A lower bound on the points that matter and were not offered."""
         bound, started = math.inf, []
-        for model in models:
-            if goal == "cycles" and model.barrier + model.target.join_cycles * _meets(model) > self.pool.limit(
-                model, goal
-            ):
+        floors = dict.fromkeys(models, 0.0) if self.solver == "exhaustive" else _floors(models, goal)
+        for model in sorted(models, key=floors.__getitem__):  # best first
+            if floors[model] > self.pool.limit(model, goal):
                 continue
             if most_bytes is not None and self.floors.get(model, math.inf) > most_bytes * MARGIN:
                 continue
@@ -133,6 +132,20 @@ class _Search:
         self.nodes += nodes
         self.nodes_left -= nodes * weight
         return bound
+
+
+def _floors(models: Sequence[Model], goal: Goal) -> dict[Model, float]:
+    """Return a bound on each model that is known before its cost is built."""
+    floors, too_large = {}, set[Layout]()  # mixed bands often are, and hoists only take more
+    for model in models:
+        program = model.program
+        if program.stages and not program.mapping.hoists and not program.shared and never_fits(model):
+            too_large.add(program.layout)
+        if program.layout in too_large:
+            floors[model] = math.inf
+        else:
+            floors[model] = cycles_floor(model) + model.target.join_cycles * _meets(model) if goal == "cycles" else 0
+    return floors
 
 
 def _meets(model: Model) -> bool:

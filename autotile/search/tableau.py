@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -135,12 +136,16 @@ def _listed(
             continue
         others = math.prod(least[:place] + least[place + 1 :], start=blank.ones())
         rows = multiplied(blank.rows * others.T, np.eye(len(products))[index])  # by row and product
-        bounds = np.concatenate([blank.combined(multiplied(rows, table)) for table in group.tables(terms, products)])
-        kept = np.flatnonzero(np.isfinite(bounds) & (bounds <= limit))
-        if not len(kept):
+        kept = group.hopeful(terms, products, partial(_hopeful, blank, rows, limit))
+        if not len(kept[0]):
             return None
         listed.append(group.listed(kept, blank.model))
     return listed
+
+
+def _hopeful(blank: Tableau, rows: Floats, limit: float, table: Floats) -> Any:
+    bounds = blank.combined(multiplied(rows, table))
+    return np.isfinite(bounds) & (bounds <= limit)
 
 
 def _rows(model: Model, goal: Goal, most_bytes: int | None) -> tuple[Floats, int, list[Monomial]]:
