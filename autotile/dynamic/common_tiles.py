@@ -25,6 +25,7 @@ from autotile.program.respelling import RESPELLINGS
 from autotile.report.band_names import sizes_text
 from autotile.report.diagnosis import explained
 from autotile.search.planner import Planning, plan_kernel
+from autotile.search.reuse import reusing
 from autotile.search.solvers import Solver
 from autotile.search.stagings import stagings
 from autotile.targets.schema import Target
@@ -90,10 +91,13 @@ def plan_like(model: Planning, kernel: Kernel, space: Space, solver: Solver, top
         sizes = f"{sizes_text(model.source.sizes)} and at {sizes_text(kernel.sizes)}"
         raise _StagedApart(f"operands are staged for the cube in different ways at {sizes}; tile those apart")
     mappings = (structs.replace(band.model.program.mapping, order=order) for band in model.bands)
-    bands = [band_of(analysis, target, mapping) for mapping in mappings]
+    keys = {(band_of, m.statements, m.order, m.outer, m.mixed): m for m in mappings}
+    analysis.kept |= {key: band_of(analysis, target, m) for key, m in keys.items() if key not in analysis.kept}
+    bands = [analysis.kept[key] for key in keys]
     return plan_kernel(kernel, target, space.pinning(cut=()), solver, top, model.goal, analysis, bands)
 
 
+@reusing()
 def common_tiles(
     kernels: Sequence[Kernel], target: Target, space: Space, solver: Solver, goal: Goal, like: Planning | None = None
 ) -> Common:

@@ -344,6 +344,11 @@ def _ends(factor: Symbol | Call) -> tuple[Any, Any]:
         return factor.ends
     if factor.op in ("min", "max"):
         return FUNCTIONS[factor.op](map(least, factor.args)), FUNCTIONS[factor.op](map(most, factor.args))
+    top, bottom = factor.args[0], factor.args[-1]
+    if factor.op == "floordiv" and isinstance(bottom, int):
+        return least(top) // bottom, most(top) // bottom
+    if factor.op == "mod":
+        return min(least(bottom), 0), max(most(bottom), 0)
     corners = Size({(factor,): 1}).corners
     return min(corners), max(corners)
 

@@ -88,7 +88,8 @@ class Model:
 
     @cached_property
     def cost(self) -> Cost:
-        return Cost(self.program, self.target, self.cores, self.terms, self.copies)
+        work = partial(Cost, self.program, self.target, self.cores, self.terms, self.copies)
+        return self.terms.kept((Cost, id(self.program), self.cores), work)
 
     @cached_property
     def traffic(self) -> Poly:

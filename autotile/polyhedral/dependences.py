@@ -10,9 +10,9 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property, lru_cache, reduce
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import islpy as isl
 from msgspec import Struct
@@ -194,6 +194,7 @@ class Analysis:
             for access in statement.accesses:
                 if access.reads:
                     self.readers[access.tensor].add(index)
+        self.kept: dict[Hashable, Any] = {}  # its bands, and what is built from those, for every search of it
         self._conflicts: dict[object, Conflict | None] = {}
         self._dependences: dict[object, list[Dependence]] = {}
 

@@ -51,7 +51,7 @@ class Fusion:
         self._incoming: dict[tuple[int, int], list[Dependence]] = defaultdict(list)  # by depth and sink
         self._distributed: dict[tuple[int, ...], list[Band]] = {}
         self._units: dict[tuple[int, ...], list[tuple[_Piece, bool]]] = {}
-        self._formed: dict[tuple[object, ...], Band] = {}
+        self._formed: dict[tuple[object, ...], Band] = analysis.kept.setdefault(Band, {})
 
     def mixing(self) -> Self:
         """Return a fusion whose bands are mixed wherever that might gain. The two share what they know."""

@@ -21,7 +21,7 @@ class Units:
         """`pinned` is whether a pin may ask for a sum in parts."""
         self.pinned = pinned
         self.analysis, self.target, self.footprints = analysis, target, Footprints(analysis.isl)
-        self._builders: dict[int, BandBuilder] = {}  # by the id of the band
+        self._builders: dict[int, BandBuilder] = analysis.kept.setdefault((BandBuilder, id(target)), {})  # by band's id
 
     def builder(self, band: Band) -> BandBuilder:
         if id(band) not in self._builders:

@@ -15,9 +15,11 @@ from autotile.options.table import OPTIONS
 from autotile.report.explain import table
 from autotile.search.planner import Planning, plan_kernel
 from autotile.search.plans import best_plans
+from autotile.search.reuse import reusing
 from autotile.search.solvers import Solver
 
 
+@reusing()
 def second_opinion(planning: Planning, plan: Plan, space: Space, solver: Solver) -> list[str]:
     """Return lines that say what the pins cost, or none if nothing is pinned. The kernel's needs are not pins."""
 

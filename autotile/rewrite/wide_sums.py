@@ -38,7 +38,7 @@ def with_wide_sums(kernel: Kernel) -> Kernel:
     if not summed:
         return kernel
     edit = Rewrite(kernel)
-    edit.builder.checks_bounds = False  # no new element is touched, and a tiling function's stand-in sizes would fail
+    edit.builder.checks_bounds = False  # no new element is touched
     users: dict[str, list[int]] = defaultdict(list)
     for index, statement in enumerate(kernel.statements):
         for name in statement.tensors:

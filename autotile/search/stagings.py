@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from functools import partial
 
 from autotile.ir.kernel import Kernel
 from autotile.ir.space import Space
@@ -26,6 +27,7 @@ from autotile.rewrite.direct_products import crossing_sums, may_read_pages
 from autotile.rewrite.operands import may_gain
 from autotile.rewrite.scatters import ATOMIC_SCATTERS, PRIVATE_SCATTERS, SCATTERS, is_adding_scatter
 from autotile.search.parts import Parts
+from autotile.search.reuse import reused
 from autotile.targets.schema import Target
 
 USUAL = frozenset({STAGE, START_AT_ZERO, TRANSPOSE})
@@ -86,6 +88,11 @@ def analyse(
     kernel: Kernel, target: Target, rewrites: Collection[str] = USUAL, off_cube: Collection[str] = ()
 ) -> Rewritten:
     """Return the kernel after these rewrites. Ragged loops become conditions if no band could follow the data."""
+    how = frozenset(rewrites), tuple(off_cube)
+    return reused(kernel, target, how, partial(_analysed, kernel, target, rewrites, off_cube))
+
+
+def _analysed(kernel: Kernel, target: Target, rewrites: Collection[str], off_cube: Collection[str]) -> Rewritten:
     if not any(statement.ragged for statement in kernel.statements):
         return Rewritten(kernel, target, rewrites, off_cube)
     source = Analysis(normalise(respelled(kernel, rewrites).kernel))

@@ -212,6 +212,11 @@ def f(X: f32[R, C], Y: f32[R], Z: i32[R]):
         assert np.array_equal(found["Z"], rows - np.arange(rows) + 3 * min(columns, 5) + first)
 
 
+def test_a_size_may_count_a_subscript_down():
+    text = "def f(X: f32[n], Y: f32[64 * n]):\n for i in range(n):\n  Y[63 * n + i] = X[n - 1 - i]"
+    assert autotile.verify(text, sizes={"n": (1, 70)}, backend="triton").ok
+
+
 def test_verify_compiles_and_runs_each_variant():
     result = autotile.verify("matmul_cast", sizes={"M": (0, 40), "N": 48, "K": 64}, backend="triton")
     assert result.ok and not result.doubts

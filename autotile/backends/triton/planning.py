@@ -34,6 +34,7 @@ from autotile.program.program import Move, Program
 from autotile.report.diagnosis import explained
 from autotile.search.planner import Planning, plan_kernel
 from autotile.search.plans import best_plans
+from autotile.search.reuse import reusing
 from autotile.search.solvers import Solver
 from autotile.targets.schema import Target
 
@@ -118,6 +119,7 @@ def plans_for_triton(kernel: Kernel, target: Target, space: Space, solver: Solve
         raise next((error for error in failures if isinstance(error, Inexpressible)), failures[0])
 
 
+@reusing()
 def _plannings(
     kernel: Kernel, rules: FrameworkRules, space: Space, solver: Solver, goal: Goal, failures: list[Error]
 ) -> list[Planning]:
