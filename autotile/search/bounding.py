@@ -23,7 +23,7 @@ Tiles = Sequence[Sequence[int]]  # by loop and level
 def cycles_floor(model: Model) -> float:
     """Return cycles that no point of the model can beat. They are infinite if a buffer fits at no tiles."""
     program, target = model.program, model.target
-    if not (most := _largest_tiles(model)):
+    if (most := _largest_tiles(model)) is None:
         return math.inf
     pipes, buses, busy = defaultdict[str, float](float), defaultdict[str, float](float), 0.0
     missing = float(miss_share(program, target, model.cores, model.terms).exact(Values(model.terms, ())))
