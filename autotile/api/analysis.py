@@ -33,8 +33,8 @@ def regions(kernel: object, depth: int = 0, **options: Unpack[SizeOptions]) -> l
 
     if integer(depth, "the depth") < 0:
         raise InputError(f"the depth must be at least 0, not {depth}")
-    builder = OpenBuilder()
-    loaded = load_kernel(kernel, Request(kernel, None, options).fixed_sizes, builder)
+    builder, request = OpenBuilder(), Request(kernel, None, options)
+    loaded = load_kernel(request.source, request.fixed_sizes, builder)
     if depth > (deepest := max(len(statement.loops) for statement in loaded.statements)):
         raise InputError(f"the depth is {depth}, and loops are nested only {deepest} deep")
     return list(tensor_regions(loaded, depth, builder.isl))

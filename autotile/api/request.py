@@ -12,7 +12,7 @@ from autotile import pipeline
 from autotile.api.planning import check_stored, stored_plan
 from autotile.errors import InputError
 from autotile.frontends.sample import read_arrays, with_sample
-from autotile.frontends.source import given_promises, load_kernel, promised, takes_ranges
+from autotile.frontends.source import given_promises, load_kernel, promised, takes_ranges, with_macros
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import integer
 from autotile.ir.plan import Plan
@@ -38,7 +38,12 @@ class Request:
     def __init__(self, kernel: object, target: TargetSource, options: Mapping[str, Any]) -> None:
         self.options = {name: option.default for name, option in OPTIONS.items()} | checked(options)
         self.goal, self.solver, self.space = self["goal"], self["solver"], space_of(**options)
-        self.sizes: dict[str, Any] = self["sizes"] or {}
+        given = self["sizes"] or {}
+        kernel = with_macros(kernel, {n: v for n, v in given.items() if isinstance(v, str)}, self["include"] or ())
+        # As in a C compiler, a macro with no value is 1. As a size it is kept in the plan.
+        self.sizes: dict[str, Any] = {
+            n: 1 if v == "" else v for n, v in given.items() if not (v and isinstance(v, str))
+        }
         self.source = promised(kernel, given_promises(self["distinct"], self["finite"]))
         self.given_target = target
 

@@ -90,7 +90,7 @@ def progress_bar(doing: str, before: str = "starting", shown: bool = True) -> It
 
 def kernel_options(parser: argparse.ArgumentParser, options: type, default_target: str | None = None) -> None:
     """Add KERNEL, -o and the flags of a class of the table. A command with no default target has no -t."""
-    kinds = "a loop nest (FILE or FILE:function), a .pt2 or AKG composite file, - for standard input, or a shipped one"
+    kinds = "a nest, C or MLIR (FILE[:function]), a .pt2 or AKG composite file, - for standard input, or a shipped one"
     parser.add_argument("kernel", metavar="KERNEL", help=kinds)
     if default_target:
         target_option(parser, default_target)

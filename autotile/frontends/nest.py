@@ -5,29 +5,27 @@ from __future__ import annotations
 import ast
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
-
-from msgspec import Struct, structs
 
 from autotile.errors import InputError, Position, unknown
 from autotile.frontends.arithmetic import Arithmetic, Types
 from autotile.frontends.nest_conditions import Implications, assignments, is_overwritten, keeps_place
 from autotile.frontends.nest_ragged import bound, hull
 from autotile.frontends.nest_syntax import parse_nest, plain_spaces
-from autotile.frontends.nest_values import OPERATORS, Scope, Variable, called
+from autotile.frontends.nest_values import OPERATORS, Scope, called
+from autotile.frontends.nesting import Context, Variable, affine_loop, declare, mark_outputs
 from autotile.frontends.open_nest import OpenBuilder
 from autotile.frontends.privatisation import privatised
 from autotile.ir.affine import Affine, constant, iterator
-from autotile.ir.builder import MAX_LOOPS, KernelBuilder, OutOfBounds, reads_data, unique
+from autotile.ir.builder import KernelBuilder, OutOfBounds
 from autotile.ir.conversions import converted, summand
-from autotile.ir.dtypes import DType, bool_, f32, is_half, promote
-from autotile.ir.expr import MAX_DEPTH, Const, Expr, Load, Op, apply, combined, constraint, loads, number
+from autotile.ir.dtypes import bool_, f32, is_half, promote
+from autotile.ir.expr import MAX_DEPTH, Const, Expr, Load, Op, apply, combined, loads, number
 from autotile.ir.isl import box_constraints, set_text
-from autotile.ir.kernel import Access, Kernel, Promises, Role, Tensor
+from autotile.ir.kernel import Access, Kernel, Promises, Role
 from autotile.ir.promises import with_promises
 from autotile.ir.ragged import Ragged
-from autotile.ir.size import length
 
 _PROMISES = Promises.__struct_fields__
 
@@ -50,7 +48,7 @@ def read_nest(
     types.place = 0
     assembler = builder or KernelBuilder()
     assembler.isl.admit(sizes.values())
-    scope = Scope(file, text, sizes, constants or {}, Arithmetic(assembler, 0, _Context().domain, types))
+    scope = Scope(file, text, sizes, constants or {}, Arithmetic(assembler, 0, Context().domain, types))
     if builder:
         scope.symbol = builder.symbol
         builder.read_again = lambda more, *rest: read_nest(text, file, {**sizes, **more}, function, constants, *rest)
@@ -76,30 +74,6 @@ def _says_nothing(node: ast.stmt) -> bool:
     return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
 
 
-class _Context(Struct, frozen=True):
-    """The loops and conditions around a statement."""
-
-    loops: tuple[str, ...] = ()
-    nest: tuple[int, ...] = ()
-    constraints: tuple[str, ...] = ()
-    guard: Expr | None = None
-    ragged: tuple[Ragged, ...] = ()
-
-    @property
-    def domain(self) -> str:
-        return set_text(len(self.loops), self.constraints)
-
-    def under(self, condition: Expr) -> _Context:
-        if text := constraint(condition):
-            return structs.replace(self, constraints=(*self.constraints, text))
-        if isinstance(condition, Op) and condition.op == "and":
-            first, second = condition.args
-            return self.under(first).under(second)
-        if not reads_data(condition):
-            raise InputError("the condition is not affine in the loops")
-        return structs.replace(self, guard=apply("and", self.guard, condition) if self.guard else condition)
-
-
 class _Reader:
     def __init__(self, scope: Scope, builder: KernelBuilder) -> None:
         self.scope, self.builder, self.types = scope, builder, scope.arithmetic.types
@@ -121,41 +95,25 @@ class _Reader:
                 with self.scope.at(parameter):
                     if parameter.annotation is None:
                         raise InputError(f"{parameter.arg} needs a type, such as `{parameter.arg}: f16[M, K]`")
-                    self.declare(parameter.arg, parameter.annotation, "input", _Context())
-            self.block(privatised(function.body), _Context())
-            tensors = self.builder.tensors
-            for name in self.written:
-                if tensors[name].role == "input":
-                    tensors[name] = structs.replace(tensors[name], role="output")
+                    self.declare(parameter.arg, parameter.annotation, "input", Context())
+            self.block(privatised(function.body), Context())
             for name, place in self.bounding.items():
-                if tensors[name].role != "input":
+                if name in self.written or self.builder.tensors[name].role != "input":
                     raise InputError(f"{name} is in a ragged bound, so it must be an input, never written", place)
+            mark_outputs(self.builder, self.written, function.name)
             kernel = self.builder.kernel(function.name, self.scope.sizes)
-            if not any(tensor.role == "output" for tensor in tensors.values()):
-                raise InputError(f"{function.name} writes none of its parameters, so it has no result")
         for promise, node in self.promises:
             with self.scope.at(node):
                 kernel = with_promises(kernel, promise)
         self.scope.check_overrides()
         return kernel
 
-    def declare(self, name: str, annotation: ast.expr, role: Role, context: _Context) -> None:
+    def declare(self, name: str, annotation: ast.expr, role: Role, context: Context) -> None:
         if name in self.scope.names:
             raise InputError(f"{name} is already defined")
-        self.scope.names[name] = self.private(name, *self.scope.annotation(annotation), role, context)
+        self.scope.names[name] = declare(self.builder, name, *self.scope.annotation(annotation), role, context)
 
-    def private(self, name: str, dtype: DType, shape: Sequence[int], role: Role, context: _Context) -> Variable:
-        """Declare a tensor. It gets one more dimension per enclosing loop, to be private to the iteration."""
-        box = self.builder.box(context.domain)
-        ranges = box[0] if box else [range(1)] * len(context.loops)
-        implied = {ragged.consecutive for ragged in context.ragged}  # a row belongs to one group
-        private = tuple(iterator(k) - r.start for k, r in enumerate(ranges) if k not in implied)
-        extents = tuple(length(r) for k, r in enumerate(ranges) if k not in implied)
-        tensor = Tensor(unique(name, self.builder.tensors), dtype, (*extents, *shape), role)
-        self.builder.declare(tensor)
-        return Variable(tensor, private)
-
-    def block(self, body: list[ast.stmt], context: _Context) -> None:
+    def block(self, body: list[ast.stmt], context: Context) -> None:
         defined = len(self.scope.names)
         for node in body:
             with self.scope.at(node), self.builder.isl.limited():
@@ -163,7 +121,7 @@ class _Reader:
         while len(self.scope.names) > defined:
             self.scope.names.popitem()
 
-    def statement(self, node: ast.stmt, context: _Context) -> None:
+    def statement(self, node: ast.stmt, context: Context) -> None:
         self.scope.arithmetic = Arithmetic(self.builder, len(context.loops), context.domain, self.types)
         match node:
             case ast.For(orelse=[]):
@@ -212,20 +170,23 @@ class _Reader:
         variable = self.scope.names.get(node.id)
         return variable.tensor.name if isinstance(variable, Variable) else node.id
 
-    def known(self, context: _Context) -> Implications:
+    def known(self, context: Context) -> Implications:
         return Implications(self.builder.isl, len(context.loops), context.domain, context.ragged, self.scalars)
 
-    def branches(self, node: ast.If, condition: Expr, context: _Context) -> tuple[_Context, _Context]:
+    def branches(self, node: ast.If, condition: Expr, context: Context) -> tuple[Context, Context]:
         """Each statement evaluates its guard anew, so a condition that the branches change is kept in a bool."""
         if not is_overwritten(node):
             return context.under(condition), context.under(apply("not", condition))
-        kept, affine = self.private("condition", bool_, (), "temporary", context), self.known(context).of(condition)
+        kept, affine = (
+            declare(self.builder, "condition", bool_, (), "temporary", context),
+            self.known(context).of(condition),
+        )
         element = Load(kept.tensor.name, kept.private, bool_)
         value = Op("select", (affine, condition, Const(False, bool_)), bool_) if affine else condition
         self.add(element, value, context, self.scope.position(node.test))
         return (context.under(affine) if affine else context).under(element), context.under(apply("not", element))
 
-    def loop(self, node: ast.For, context: _Context) -> None:
+    def loop(self, node: ast.For, context: Context) -> None:
         match node:
             case ast.For(ast.Name(name), ast.Call(ast.Name("range"), [_, *more] as args, [])) if len(more) < 3:
                 pass
@@ -233,16 +194,14 @@ class _Reader:
                 raise InputError("a loop is `for name in range(...)`")
         if name in self.scope.names:
             raise InputError(f"{name} is already defined")
-        if len(context.loops) == MAX_LOOPS:
-            raise InputError(f"loops are nested over the limit of {MAX_LOOPS}")
         bounds = [bound(self.scope, arg) for arg in args]
         start, stop = bounds[:2] if len(bounds) > 1 else (constant(0), bounds[0])
         step = number(bounds[2]) if len(bounds) > 2 else 1
         if not isinstance(step, int) or step == 0:
             raise InputError("the step of a loop is a constant other than 0")
-        counter, ragged = iterator(len(context.loops)), context.ragged
+        counter, ragged = iterator(len(context.loops)), list[Ragged]()
         if isinstance(start, Affine) and isinstance(stop, Affine):
-            self.scope.names[name], limits = self.affine_range(counter, start, stop, step)
+            self.scope.names[name], limits = affine_loop(self.builder, context, start, stop, step)
         elif step != 1:
             raise InputError("the step of a ragged loop is 1")
         else:
@@ -250,27 +209,9 @@ class _Reader:
             ends = [f"{counter.text()} >= {start.text()}"] if isinstance(start, Affine) else []
             ends += [f"{counter.text()} < {stop.text()}"] if isinstance(stop, Affine) else []
             limits = " and ".join([*ends, self.ragged_hull(node.body, name, len(context.loops))])
-            ragged += (self.ragged(node, context, start, stop, limits),)
-        inner = _Context(
-            (*context.loops, name),
-            (*context.nest, next(self.loop_ids)),
-            (*context.constraints, limits),
-            context.guard,
-            ragged,
-        )
-        self.block(node.body, inner)
+            ragged.append(self.ragged(node, context, start, stop, limits))
+        self.block(node.body, context.inside(name, next(self.loop_ids), limits, ragged))
         del self.scope.names[name]
-
-    def affine_range(self, counter: Affine, start: Affine, stop: Affine, step: int) -> tuple[Affine, str]:
-        """Return the value of the loop variable, and the loop's constraints in isl's syntax."""
-        # With any other step the iterator counts iterations, so that every loop ascends by 1.
-        first, index = (start, counter) if step == 1 else (constant(0), start + counter * step)
-        limits = f"{counter.text()} >= {first.text()} and {index.text()} {'<' if step > 0 else '>'} {stop.text()}"
-        if isinstance(self.builder, OpenBuilder) and not self.builder.counting and step != 1:
-            index, side = counter, 1 if step > 0 else -1
-            limits = f"{((index - start) * side).text()} >= 0 > {((index - stop) * side).text()}"
-            limits += f" and ({(index - start).text()}) mod {abs(step)} = 0"
-        return index, limits
 
     def ragged_hull(self, body: list[ast.stmt], name: str, depth: int) -> str:
         if not (limit := hull(self.scope, body, iterator(depth))):
@@ -283,7 +224,7 @@ class _Reader:
             raise InputError(f"no value of the ragged loop {name} keeps all its subscripts in bounds")
         return f"{box[0][depth].start} <= i{depth} < {box[0][depth].stop}"
 
-    def ragged(self, node: ast.For, context: _Context, start: Expr, stop: Expr, limits: str) -> Ragged:
+    def ragged(self, node: ast.For, context: Context, start: Expr, stop: Expr, limits: str) -> Ragged:
         depth = len(context.loops)
         box = self.builder.box(set_text(depth + 1, (*context.constraints, limits)))
         ends: list[Expr | None] = [None if isinstance(end, Affine) else end for end in (start, stop)]
@@ -297,7 +238,7 @@ class _Reader:
             self.builder.check_bounds(Access(load, context.domain, True, False, True), context.loops, place)
         return found
 
-    def assign(self, target: ast.expr, op: str | None, source: ast.expr, context: _Context, once: bool = False) -> None:
+    def assign(self, target: ast.expr, op: str | None, source: ast.expr, context: Context, once: bool = False) -> None:
         """Set `once` if nothing else writes the target."""
         scope = self.scope
         if isinstance(target, ast.Name) and target.id not in scope.names:
@@ -332,7 +273,7 @@ class _Reader:
         self,
         write: Load,
         value: Expr,
-        context: _Context,
+        context: Context,
         position: Position,
         op: str | None = None,
         running: bool = False,

@@ -9,17 +9,15 @@ from contextlib import contextmanager
 from functools import partial, reduce
 from itertools import pairwise
 
-from msgspec import Struct
-
 from autotile.errors import InputError, Position, unknown
 from autotile.frontends.arithmetic import Arithmetic
 from autotile.frontends.nest_syntax import parse_type
+from autotile.frontends.nesting import Variable
 from autotile.ir.affine import Affine
 from autotile.ir.builder import check_subscript, reads_data
 from autotile.ir.conversions import converted, widened
 from autotile.ir.dtypes import DTYPES, DType, Kind, bool_, dtype_named
 from autotile.ir.expr import MATH, MAX_DEPTH, ROUNDINGS, Expr, Load, cast, literal, number
-from autotile.ir.kernel import Tensor
 from autotile.ir.size import Size, scalar
 
 OPERATORS: dict[type[ast.AST], str] = {
@@ -49,16 +47,6 @@ OPERATORS: dict[type[ast.AST], str] = {
 }
 _UNARY = ("abs", "sigmoid", *ROUNDINGS, *MATH)
 _CONSTANTS = ("inf", "pi", "e")  # of math, or of NumPy or torch
-
-
-class Variable(Struct, frozen=True):
-    tensor: Tensor
-    private: tuple[Affine, ...]  # leading subscripts that the source does not write
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """As it was declared."""
-        return self.tensor.shape[len(self.private) :]
 
 
 class Scope:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import io
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from autotile.errors import InputError, unknown
 from autotile.files import is_json, parse_json, read_stream, read_text, shipped, standard_input
@@ -22,7 +22,14 @@ from autotile.ir.kernel import Kernel, Promises
 from autotile.ir.pins import Names, names_in
 from autotile.ir.promises import with_promises
 
-_SOURCE_TEXT = re.compile(r"[\n\r]|^\s*(\{|def\s+\w+\s*\()")  # several lines, JSON, or a function on one line
+_SOURCE_TEXT = re.compile(r"[\n\r]|^\s*(\{|def\s+\w+\s*\()|\{.*\}")  # several lines, JSON, or a function on one
+_LANGUAGES = {".c": "c", ".h": "c", ".i": "c", ".mlir": "mlir"}
+_SIGNS = {
+    "json": re.compile(r"\A\s*[{\[]"),
+    "nest": re.compile(r"^\s*def\s+\w+\s*\(", re.MULTILINE),
+    "mlir": re.compile(r"\bfunc(\.func)?\s+(private\s+)?@|\"func\.func\"|\b(affine|linalg)\.\w+\s+(%|ins|\{)"),
+    "c": re.compile(r"^\s*#\s*(include\s*[<\"]|pragma\s+scop)|\bfor\s*\([^;()]*;|\bvoid\s+\w+\s*\(", re.MULTILINE),
+}
 
 
 class KernelText(Struct, frozen=True):
@@ -33,6 +40,15 @@ class KernelText(Struct, frozen=True):
     function: str | None
     shipped: bool
     exported: bool = False  # the text is the graph of a program from `torch.export`
+    macros: dict[str, str] = {}  # for C, those that are no whole numbers
+    include: tuple[str, ...] = ()  # for C, the folders of its headers
+
+    @property
+    def language(self) -> str:
+        """By the file's suffix, or else by its text."""
+        named = _LANGUAGES.get(os.path.splitext(self.file)[1].lower())
+        signs = (language for language, sign in _SIGNS.items() if sign.search(self.text))
+        return named or next(signs, "json" if is_json(self.text) else "nest")
 
 
 class Promised(Struct, frozen=True):
@@ -52,6 +68,16 @@ def promised(source: object, promises: Promises) -> object:
     return Promised(read, promises) if promises else read
 
 
+def with_macros(source: object, macros: Mapping[str, str], include: Sequence[str]) -> object:
+    """Return the kernel with what -D and -I give C. Only a whole number is a size of any other kernel."""
+    if isinstance(read := _as_text(source), KernelText) and read.language == "c":
+        return structs.replace(read, macros=dict(macros), include=tuple(include))
+    for name, text in macros.items():
+        cause = "write it as NAME=N, NAME=N,N or NAME=LEAST..MOST; only C has other macros"
+        raise InputError(cause, f"-D {name}={text}".removesuffix("="))
+    return read
+
+
 def _as_text(source: object) -> object:
     if type(source).__name__ == "ExportedProgram":
         from autotile.frontends.torch.archive import graph_of_program
@@ -65,7 +91,7 @@ def takes_ranges(source: object) -> bool:
     if isinstance(source, Promised):
         return takes_ranges(source.source)
     written = isinstance(source, KernelFunction | te.Tensor | list | tuple)
-    return source.exported or not is_json(source.text) if isinstance(source, KernelText) else written
+    return source.exported or source.language != "json" if isinstance(source, KernelText) else written
 
 
 def shipped_kernels() -> dict[str, Path]:
@@ -142,7 +168,11 @@ def _read(source: KernelText, sizes: Mapping[str, int], builder: OpenBuilder | N
         from autotile.frontends.torch.reader import read_exported
 
         return read_exported(text, name, sizes, builder), None
-    if not is_json(text):
+    if source.language == "c":
+        from autotile.frontends.c.reader import read_c
+
+        return read_c(text, name, sizes, function, source.macros, source.include, builder), None
+    if source.language == "nest":
         return read_nest(text, name, sizes, function, builder=builder), None
 
     from autotile.frontends.composite import read_composite

@@ -150,16 +150,24 @@ def refuse_thousands(entries: Sequence[str]) -> None:
 
 
 def _read_sizes(entries: Sequence[str], flag: str) -> dict[str, Any]:
-    refuse_thousands(entries)
-    return _settings(entries, flag, "NAME=N, NAME=N,N or NAME=LEAST..MOST")
+    """A name alone, or one that is set to a word, a fraction or an expression, is a macro for C."""
+    matches = (re.fullmatch(r"([A-Za-z_]\w*)(?:=([A-Za-z_(].*|-?[0-9]*\.[0-9]+[^.,]*))?", entry) for entry in entries)
+    macros = {found[0]: (found[1], found[2] or "") for found in matches if found}
+    refuse_thousands(sizes := [entry for entry in entries if entry not in macros])
+    return _settings(sizes, flag, "NAME=N, NAME=N,N or NAME=LEAST..MOST") | dict(macros.values())
 
 
 def _sizes(value: object, name: str) -> dict[str, Any]:
     """The items of lists and ranges are checked where they are used."""
     return {
-        str(key): size if isinstance(size, list | tuple | range) else integer(size, f"the size {key}")
+        str(key): size if isinstance(size, list | tuple | range | str) else integer(size, f"the size {key}")
         for key, size in _of_type(Mapping, value, name, "a mapping such as {'M': 512}").items()
     }
+
+
+def _folders(value: object, name: str) -> tuple[str, ...]:
+    given = value if isinstance(value, list | tuple) else [value]
+    return tuple(os.fspath(_of_type(str | os.PathLike, each, name, "a folder, or a list of them")) for each in given)
 
 
 def _read_blocks(entries: Sequence[str], flag: str) -> dict[str, str]:
@@ -207,6 +215,7 @@ PARTS = Form(_REPEATED, _read_parts, _parts)
 SCRATCH = Form(_REPEATED, _read_scratch, lambda value, _: scratch_terms(value))
 CAPACITIES = Form(_REPEATED, lambda entries, flag: _settings(entries, flag, "MEMORY=BYTES"))
 SIZES = Form(_REPEATED, _read_sizes, _sizes)
+FOLDERS = Form(_REPEATED, check=_folders)
 BLOCKS = Form(_REPEATED, _read_blocks, _blocks)
 ASSIGNMENTS = Form(_REPEATED, _read_assignments, lambda value, name: _of_type(Mapping, value, name, "a mapping"))
 FORMULAS = Form(_REPEATED, check=lambda value, _: value if isinstance(value, list | tuple) else [value])

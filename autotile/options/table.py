@@ -79,10 +79,15 @@ class PromiseOptions(TypedDict, total=False):
         "a promise that it holds no inf or NaN")]
 
 
-class SizeOptions(TypedDict, total=False):
-    sizes: Annotated[Mapping[str, int | Sequence[int]] | None, Option(forms.SIZES, "NAME=N",
-        "set one of the kernel's sizes. A range, T=0..65536 or in Python (0, 65536), is known only at launch; "
-        "a list, T=1,16,2048 or [1, 16, 2048], asks for one tiling of all", "-D")]
+class HeaderOptions(TypedDict, total=False):
+    include: Annotated[FileName | Sequence[FileName] | None, Option(forms.FOLDERS, "FOLDER",
+        "for a kernel in C, look for headers here too", "-I")]
+
+
+class SizeOptions(HeaderOptions, total=False):
+    sizes: Annotated[Mapping[str, int | Sequence[int] | str] | None, Option(forms.SIZES, "NAME=N",
+        "set one of the kernel's sizes, or a macro of C. A range, T=0..65536 or in Python (0, 65536), is known only "
+        "at launch; a list, T=1,16,2048 or [1, 16, 2048], asks for one tiling of all", "-D")]
 
 
 class PackingOptions(SizeOptions, PromiseOptions, LoadPins, total=False):
@@ -90,7 +95,7 @@ class PackingOptions(SizeOptions, PromiseOptions, LoadPins, total=False):
         "leave these unknown despite their defaults, as in M,K")]
 
 
-class SweepOptions(PromiseOptions, PinOptions, total=False):
+class SweepOptions(HeaderOptions, PromiseOptions, PinOptions, total=False):
     goal: Annotated[str, Option(forms.choice(get_args(Goal)), None,
         "minimise modelled cycles (the default), or traffic: the bytes to and from DDR", default="cycles")]
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, Unpack
 
 import msgspec
+from msgspec import structs
 
 from autotile.errors import Error, InputError, unknown
 from autotile.frontends.open_nest import OpenBuilder
@@ -53,6 +54,7 @@ class Grid:
         self._digests = list(map(target_digests, self.targets))
         names = [target.name for target in self.targets]
         self.target_names = [n if names.count(n) == 1 else str(given) for n, given in zip(names, targets, strict=True)]
+        self._include = checked(options).get("include") or ()
         self._stdin = kernel_text("-") if "-" in kernels else None
         self._tensors: dict[str, None] = {}  # of all the kernels
         read = bool(sizes or shapes or promises)
@@ -76,17 +78,19 @@ class Grid:
         self.count = sum(math.prod(self._radices(kernel)) for kernel in self.kernels)
 
     def _text(self, name: str) -> KernelText:
-        return self._stdin if self._stdin and name == "-" else kernel_text(name)
+        text = self._stdin if self._stdin and name == "-" else kernel_text(name)
+        return structs.replace(text, include=self._include)
 
     def _read(self, name: str, promises: Promises) -> _Kernel:
         builder = OpenBuilder()
         try:
-            kernel = load_kernel(self._text(name), {}, builder)
+            kernel = load_kernel(text := self._text(name), {}, builder)
         except Error:
             return _Kernel(name, None, promises)
         self._tensors |= dict.fromkeys(kernel.tensors)
         known = Promises.of(kernel.tensors, all_finite(kernel))
-        return _Kernel(name, list(kernel.sizes), promises - (promises - known))
+        sizes = None if text.language == "c" else list(kernel.sizes)  # any macro may be one
+        return _Kernel(name, sizes, promises - (promises - known))
 
     def _radices(self, kernel: _Kernel) -> list[int]:
         """Return how many values each axis of the grid has. A kernel is swept only over the sizes that it has."""

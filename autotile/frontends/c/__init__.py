@@ -1,0 +1,1 @@
+"""Reads loops in C."""

@@ -1,0 +1,243 @@
+"""Turns C's loops, conditions, declarations and assignments into statements."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from pycparser import c_ast
+
+from autotile.errors import InputError
+from autotile.frontends.c.types import common_type
+from autotile.frontends.c.unit import Node, at, changed, names_in, position, walk
+from autotile.frontends.c.values import OPERATORS, Value, Values, text_of, typed
+from autotile.frontends.nesting import Context, Variable, affine_loop, declare
+from autotile.ir.affine import Affine, constant, extremum
+from autotile.ir.dtypes import DType, Kind, bool_, i32, i64, is_half
+from autotile.ir.expr import Const, Expr, Load, Op, apply, constraint, loads, rewrite
+
+_STEPS = {"++": 1, "p++": 1, "--": -1, "p--": -1}
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "!=": "!="}
+_LOOP = "a loop is `for (i = START; i < STOP; i += STEP)`, with <, <=, > or >=, and a constant step"
+
+
+class Statements:
+    def __init__(self, values: Values) -> None:
+        self.values, self.builder = values, values.builder
+        self.result: Node = None  # the type that the function returns
+        self._loop_ids = itertools.count()
+
+    def block(self, items: Sequence[Node], context: Context, last: bool = False) -> None:
+        """If it is the `last` of the function, it may end in a `return`."""
+        values = self.values
+        values.names = values.names.new_child()
+        for place, node in enumerate(items, 1):
+            values.context = context
+            with at(node), self.builder.isl.limited():
+                if isinstance(node, c_ast.Decl):
+                    self._declare(node, items[place:])
+                elif isinstance(node, c_ast.Return) and last and place == len(items):
+                    self._return(node)
+                else:
+                    self._statement(node, context)
+        values.names = values.names.parents
+
+    def _statement(self, node: Node, context: Context) -> None:
+        match node:
+            case c_ast.Compound() | c_ast.ExprList():
+                self.block(list(node), context)
+            case c_ast.For():
+                self._loop(node, context)
+            case c_ast.If():
+                self._branches(node, context)
+            case c_ast.Assignment():
+                self._assign(node)
+            case c_ast.UnaryOp(op=op) if op in _STEPS:
+                self._update(node.expr, "add", Value(constant(_STEPS[op]), i32))
+            case c_ast.Label():
+                self._statement(node.stmt, context)
+            case c_ast.EmptyStatement() | c_ast.Cast(expr=c_ast.ID()):
+                pass
+            case _:
+                raise InputError(
+                    f"a kernel holds only `for`, `if`, declarations and assignments, not `{text_of(node):.30}`"
+                )
+
+    def _declare(self, node: Node, later: Sequence[Node]) -> None:
+        values = self.values
+        dtype, dimensions = values.declared(node)
+        if None in dimensions or "static" in node.storage or (dimensions and node.init):
+            raise InputError(f"{node.name} must be a parameter: it is a pointer, static, or a table of constants")
+        value = node.init and values.converted(values.value(node.init), dtype)
+        written = set().union(*map(changed, later))
+        if value and node.name not in written and not loads(value.expr):
+            values.names[node.name] = value
+        elif dtype.kind is Kind.INT and any(node.name in counters(item) for item in later):
+            values.names[node.name] = dtype
+        else:
+            shape = [values.integer(each, "the dimension") for each in dimensions]
+            if any(size.terms for size in shape):
+                raise InputError(f"the dimensions of {node.name} change with the loops")
+            sizes = [size.const for size in shape]
+            values.names[node.name] = variable = declare(
+                self.builder, node.name, dtype, sizes, "temporary", values.context
+            )
+            if value:
+                self.store(variable, value, node)
+
+    def _return(self, node: Node) -> None:
+        if node.expr and not isinstance(node.expr, c_ast.Constant):  # which is only a status
+            result = declare(self.builder, "result", self.values.declared(self.result)[0], (), "output", Context())
+            self.store(result, self.values.value(node.expr), node)
+
+    def _loop(self, node: Node, context: Context) -> None:
+        values = self.values
+        match node.init:
+            case c_ast.DeclList(decls=[c_ast.Decl(name=name, init=first) as declaration]) if first:
+                dtype = values.declared(declaration)[0]
+            case c_ast.Assignment(op="=", lvalue=c_ast.ID(name=name), rvalue=first):
+                if not isinstance(known := values.names.get(name), DType):
+                    raise InputError(f"{name} is not declared as an integer, or already counts a loop")
+                dtype = known
+            case _:
+                raise InputError(_LOOP)
+        if name in changed(node.stmt) - redeclared(node.stmt) or dtype.kind is not Kind.INT:
+            raise InputError(f"{name} must be an integer that only its `for` changes")
+        start, step = values.integer(first, "the bound"), self._step(name, node.next)
+        stop = extremum("min" if step > 0 else "max", self._stops(name, node.cond, step))
+        index, limits = affine_loop(self.builder, context, start, stop, step)
+        values.context = inner = context.inside(name, next(self._loop_ids), limits)
+        if values.exact(values.converted(Value(index + step, i64), dtype)) != index + step:
+            raise InputError(f"{name} wraps around in its type before the loop ends")
+        values.names = values.names.new_child({name: Value(index, dtype)})
+        self.block([node.stmt], inner)
+        values.names = values.names.parents
+
+    def _step(self, name: str, node: Node) -> int:
+        match node:
+            case c_ast.UnaryOp(op=op, expr=c_ast.ID(name=stepped)) if op in _STEPS and stepped == name:
+                return _STEPS[op]
+            case c_ast.Assignment(lvalue=c_ast.ID(name=stepped)) if stepped == name:
+                op, amount = _as_update(node)
+                step = self.values.integer(amount, "the step") if op in ("add", "sub") else constant(0)
+                if not step.terms and isinstance(step.const, int) and step.const:
+                    return step.const if op == "add" else -step.const
+        raise InputError(_LOOP)
+
+    def _stops(self, name: str, node: Node, step: int) -> list[Affine]:
+        if isinstance(node, c_ast.BinaryOp) and node.op == "&&":
+            return self._stops(name, node.left, step) + self._stops(name, node.right, step)
+        if isinstance(node, c_ast.BinaryOp) and node.op in _MIRRORED:
+            turned = name in names_in(node.right)
+            moving, fixed = (node.right, node.left) if turned else (node.left, node.right)
+            op = _MIRRORED[node.op] if turned else node.op
+            names, self.values.names = self.values.names, self.values.names.new_child({name: Value(constant(0), i32)})
+            offset = self.values.integer(moving, "the bound")  # as in `i + 4 <= n`
+            self.values.names[name] = Value(constant(1), i32)
+            plain = self.values.integer(moving, "the bound") == offset + 1 and _only_adds(moving, name)
+            self.values.names = names
+            if plain and (op[0] == ("<" if step > 0 else ">") or (op == "!=" and abs(step) == 1)):
+                return [self.values.integer(fixed, "the bound") - offset + {"<=": 1, ">=": -1}.get(op, 0)]
+        raise InputError(_LOOP)
+
+    def _branches(self, node: Node, context: Context) -> None:
+        condition, arms = self.values.condition(node.cond), [node.iftrue, node.iffalse]
+        holds, fails = condition, apply("not", condition)
+        if any(names_in(node.cond) & changed(arm) for arm in arms if arm):  # each statement would test it anew
+            kept = declare(self.builder, "condition", bool_, (), "temporary", context)
+            self.store(kept, Value(condition, bool_), node.cond)
+            holds, fails = self.loaded(kept).expr, apply("not", self.loaded(kept).expr)
+        for arm, test in zip(arms, (holds, fails), strict=True):
+            if arm:
+                self.block([arm], context.under(test))
+
+    def _assign(self, node: Node) -> Value:
+        op, source = _as_update(node)
+        value = self._assign(source) if isinstance(source, c_ast.Assignment) else self.values.value(source)
+        return self._update(node.lvalue, op, value)
+
+    def _update(self, target: Node, op: str | None, value: Value) -> Value:
+        values, old = self.values, self.values.value(target)
+        if not isinstance(write := old.expr, Load):
+            raise InputError(f"{text_of(target)} cannot be assigned to")
+        match value.expr:
+            case Op("max" | "min" as extreme, args) if op is None and write in args:
+                op, value = extreme, Value(args[args[0] == write], value.dtype)
+        common = common_type(old.dtype, value.dtype)
+        # It is a reduction if converting each term first changes nothing.
+        reduces = (
+            common == old.dtype or common.kind is Kind.INT is old.dtype.kind or (op != "mul" and is_half(old.dtype))
+        )
+        if op in ("add", "sub", "mul", "max", "min") and reduces:
+            term = values.converted(value, common)
+            self._add(
+                write, typed(values.apply("neg", term) if op == "sub" else term), "add" if op == "sub" else op, target
+            )
+        else:
+            result = values.apply(op, old, value) if op else value
+            self._add(write, typed(values.converted(result, old.dtype)), None, target)
+        return old
+
+    def loaded(self, scalar: Variable) -> Value:
+        return Value(Load(scalar.tensor.name, scalar.private, scalar.tensor.dtype), scalar.tensor.dtype)
+
+    def store(self, scalar: Variable, value: Value, node: Node) -> None:
+        write = Load(scalar.tensor.name, scalar.private, scalar.tensor.dtype)
+        self._add(write, typed(self.values.converted(value, write.dtype)), None, node)
+
+    def _add(self, write: Load, value: Expr, reduction: str | None, node: Node) -> None:
+        context, places = self.values.context, self.values.references
+        places = places | ({write: place} if (place := position(node)) else {})
+        add, where = self.builder.add, (context.loops, context.nest, context.domain)
+        add(*where, write, _short_circuited(value), reduction=reduction, guard=context.guard, positions=places)
+        self.values.references.clear()
+
+
+def counters(node: Node) -> set[str]:
+    """Return the variables that loops within the node count with, and that are declared outside those loops."""
+    loops = (each for each in walk(node) if isinstance(each, c_ast.For) and isinstance(each.init, c_ast.Assignment))
+    return set().union(*(changed(loop.init) for loop in loops))
+
+
+def redeclared(node: Node) -> set[str]:
+    return {each.name for each in walk(node) if isinstance(each, c_ast.Decl)}
+
+
+def _only_adds(node: Node, name: str) -> bool:
+    """Whether the name stands under nothing but + and -."""
+    if isinstance(node, c_ast.ID) or name not in names_in(node):
+        return True
+    return isinstance(node, c_ast.BinaryOp) and node.op in "+-" and all(_only_adds(side, name) for side in node)
+
+
+def _short_circuited(value: Expr) -> Expr:
+    """`i > 0 && A[i - 1]` reads A only where i > 0, which a select says."""
+
+    def rule(node: Expr) -> Expr:
+        match node:
+            case Op("and" | "or" as op, (left, right)) if constraint(left) and loads(right):
+                arms = (right, Const(False, bool_)) if op == "and" else (Const(True, bool_), right)
+                return Op("select", (left, *arms), bool_)
+        return node
+
+    return rewrite(value, rule)
+
+
+def _as_update(node: Node) -> tuple[str | None, Node]:
+    """Return the operator and `v` for `x += v`, `x = x + v` and the like. Otherwise return None and the value."""
+    if node.op != "=":
+        return OPERATORS[node.op[:-1]], node.rvalue
+    match node.rvalue:
+        case c_ast.BinaryOp(op="+" | "*" | "-" as sign, left=left, right=right):
+            op = OPERATORS[sign]
+        case _:
+            return None, node.rvalue
+    for same, other in ((left, right), (right, left))[: 1 + (op != "sub")]:
+        if _same(same, node.lvalue):
+            return op, other
+    return None, node.rvalue
+
+
+def _same(a: Node, b: Node) -> bool:
+    parts = ([(type(each), *(getattr(each, name) for name in each.attr_names)) for each in walk(x)] for x in (a, b))
+    return next(parts) == next(parts)

@@ -1,0 +1,254 @@
+"""Turns C's expressions into values, with C's own arithmetic."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from pycparser import c_ast, c_generator
+
+from autotile.errors import InputError, Position, unknown
+from autotile.frontends.c.types import basic_type, common_type, parse_literal, promoted
+from autotile.frontends.c.unit import Node, Unit, at, position
+from autotile.frontends.nesting import Context, Variable
+from autotile.ir.affine import ZERO, Affine, constant, extremum
+from autotile.ir.builder import KernelBuilder, check_subscript
+from autotile.ir.conversions import converted, widened
+from autotile.ir.dtypes import DType, Kind, bool_, f32, f64, i32, i64, limits, u64, wrapped
+from autotile.ir.expr import COMPARISONS, MATH, MAX_DEPTH, SHIFTS, Const, Expr, Load, Op, cast, constraint, untyped
+from autotile.ir.isl import set_text
+
+OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "%": "fmod", "&": "bitand", "|": "bitor", "^": "bitxor"}
+OPERATORS |= {"<<": "shl", ">>": "shr", "<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
+_FUNCTIONS = {name: name for name in (*MATH, "floor", "ceil", "pow", "fmod")}
+_FUNCTIONS |= {"fabs": "abs", "fmax": "max", "fmin": "min", "rint": "round", "nearbyint": "round"}
+_BINARY = ("pow", "fmod", "max", "min")
+_FOLDED = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative}
+_MOST_CALLS = 2000  # of the file's own functions, each of which is written out
+
+
+class Value(NamedTuple):
+    """An integer that is affine in the loops stays exact, whatever its type, until that could show."""
+
+    expr: Expr
+    dtype: DType
+
+
+def text_of(node: Node) -> str:
+    return f"{' '.join(c_generator.CGenerator().visit(node).split()):.60}"
+
+
+class Values:
+    def __init__(self, unit: Unit, builder: KernelBuilder, outside: Callable[[str], Value | Variable]) -> None:
+        """`outside` gives what a name means that no open block declares."""
+        self.unit, self.builder, self.outside = unit, builder, outside
+        self.names = ChainMap[str, Value | Variable | DType]()  # a type alone is that of a loop's variable
+        self.context = Context()
+        self.references: dict[Load, Position] = {}  # where each element of this statement stands
+        self._calls = 0
+
+    def declared(self, node: Node) -> tuple[DType, list[Node | None]]:
+        """Return a declaration's element type and its dimensions. That of a pointer is None."""
+        match node:
+            case c_ast.ArrayDecl() | c_ast.PtrDecl():
+                dtype, inner = self.declared(node.type)
+                if None in inner:
+                    raise InputError("an array of pointers is not a tensor; declare it as in `float A[M][N]`")
+                return dtype, [getattr(node, "dim", None), *inner]
+            case c_ast.TypeDecl() | c_ast.Typename() | c_ast.Decl():
+                return self.declared(node.type)
+            case c_ast.IdentifierType(names=[name]) if name in self.unit.typedefs:
+                return self.declared(self.unit.typedefs[name])
+            case c_ast.IdentifierType():
+                return basic_type(node.names), []
+        raise InputError(f"a kernel has numbers and arrays of them, and no {type(node).__name__.lower()}")
+
+    def integer(self, node: Node, what: str) -> Affine:
+        with at(node):
+            if not isinstance(found := self.exact(self.value(node)), Affine):
+                raise InputError(f"{what} {text_of(node)} is not an integer, affine in loops and sizes")
+            return found
+
+    def condition(self, node: Node, depth: int = 0) -> Expr:
+        return self.converted(self.value(node, depth), bool_).expr
+
+    def value(self, node: Node, depth: int = 0) -> Value:
+        with at(node):
+            if depth > MAX_DEPTH // 2:
+                raise InputError(f"the expression is nested over the limit of {MAX_DEPTH // 2}")
+            return self._value(node, depth + 1)
+
+    def _value(self, node: Node, depth: int) -> Value:
+        match node:
+            case c_ast.Constant():
+                number, dtype = parse_literal(node.value)
+                return Value(constant(number), dtype) if isinstance(number, int) else _float(number, dtype)
+            case c_ast.ID() | c_ast.ArrayRef() | c_ast.UnaryOp(op="*"):
+                return self._element(node, depth)
+            case c_ast.UnaryOp(op="!"):
+                return Value(Op("not", (self.condition(node.expr, depth),), bool_), bool_)
+            case c_ast.UnaryOp(op="+" | "-" | "~"):
+                operand = self.value(node.expr, depth)
+                operand = self.converted(operand, promoted(operand.dtype))
+                return operand if node.op == "+" else self.apply({"-": "neg", "~": "bitnot"}[node.op], operand)
+            case c_ast.BinaryOp(op="&&" | "||"):
+                sides = self.condition(node.left, depth), self.condition(node.right, depth)
+                return Value(Op("and" if node.op == "&&" else "or", sides, bool_), bool_)
+            case c_ast.BinaryOp():
+                return self.apply(OPERATORS[node.op], self.value(node.left, depth), self.value(node.right, depth))
+            case c_ast.TernaryOp():
+                return self._chosen(self.condition(node.cond, depth), node.iftrue, node.iffalse, depth)
+            case c_ast.Cast() if not (declared := self.declared(node.to_type))[1]:
+                return self.converted(self.value(node.expr, depth), declared[0])
+            case c_ast.FuncCall(name=c_ast.ID()):
+                return self._call(node.name.name, [self.value(arg, depth) for arg in node.args or ()], depth)
+        raise InputError(f"`{text_of(node)}` cannot stand in a kernel's expression")
+
+    def _element(self, node: Node, depth: int) -> Value:
+        base, indices = node, list[Node | None]()
+        while isinstance(base, c_ast.ArrayRef) or (isinstance(base, c_ast.UnaryOp) and base.op == "*"):
+            base, index = (base.name, base.subscript) if isinstance(base, c_ast.ArrayRef) else (base.expr, None)
+            indices.insert(0, index)
+        if not isinstance(base, c_ast.ID):
+            raise InputError(f"write `{text_of(node)}` as an element of an array, such as A[i][j]")
+        found = self.names[base.name] if base.name in self.names else self.outside(base.name)
+        if isinstance(found, DType):
+            raise InputError(f"{base.name} counts a loop, and is used outside it")
+        if len(indices) != (rank := len(found.shape) if isinstance(found, Variable) else 0):
+            raise InputError(f"{base.name} takes {rank} subscript{'s' * (rank != 1)}, not {len(indices)}")
+        if isinstance(found, Value):
+            return found
+        subscripts = []
+        for index in indices:
+            subscript = self.value(index, depth).expr if index else ZERO
+            check_subscript(subscript, (), index and text_of(index))
+            subscripts.append(
+                subscript if isinstance(subscript, Affine) or subscript.dtype == i32 else widened(subscript)
+            )
+        load = Load(found.tensor.name, (*found.private, *subscripts), found.tensor.dtype)
+        if place := position(base):
+            self.references.setdefault(load, place)
+        return Value(load, load.dtype)
+
+    def _chosen(self, test: Expr, first: Node, second: Node, depth: int) -> Value:
+        a, b = self.value(first, depth), self.value(second, depth)
+        dtype = common_type(a.dtype, b.dtype)
+        a, b = self.converted(a, dtype), self.converted(b, dtype)
+        match test:
+            case Op("lt" | "le" | "gt" | "ge" as op, (Affine() as x, Affine() as y)) if {x, y} == {a.expr, b.expr}:
+                return Value(extremum("min" if (op[0] == "l") == (a.expr == x) else "max", [x, y]), dtype)
+        if (text := constraint(test)) and any(self._always(each) for each in (text, f"not ({text})")):
+            return a if self._always(text) else b
+        return Value(Op("select", (test, typed(a), typed(b)), dtype), dtype)
+
+    def _call(self, name: str, args: list[Value], depth: int) -> Value:
+        if function := self.unit.functions.get(name):
+            return self._written_out(function, args, depth)
+        if name in ("abs", "labs", "llabs"):
+            op, dtype = "abs", i32 if name == "abs" else i64
+        elif name in _FUNCTIONS or (name[-1] == "f" and name[:-1] in _FUNCTIONS):
+            op, dtype = (_FUNCTIONS[name], f64) if name in _FUNCTIONS else (_FUNCTIONS[name[:-1]], f32)
+        else:
+            raise InputError(unknown("function", name, [*_FUNCTIONS, "abs"]).cause + self.unit.hint)
+        if len(args) != (count := 1 + (op in _BINARY)):
+            raise InputError(f"{name} takes {count} argument{'s' * (count > 1)}, not {len(args)}")
+        return self.apply(op, *(self.converted(arg, dtype) for arg in args))
+
+    def _written_out(self, function: Node | InputError, args: list[Value], depth: int) -> Value:
+        if isinstance(function, InputError):
+            raise function
+        name, parameters, body = function.decl.name, parameters_of(function), function.body.block_items or []
+        if len(body) != 1 or not isinstance(body[0], c_ast.Return) or not body[0].expr or len(args) != len(parameters):
+            raise InputError(f"{name} can be called only if it is one `return`, and with all its arguments")
+        if (calls := self._calls + 1) > _MOST_CALLS:
+            raise InputError(f"the kernel makes over the limit of {_MOST_CALLS:,} calls")
+        given = {
+            each.name: self.converted(arg, self.declared(each)[0]) for each, arg in zip(parameters, args, strict=True)
+        }
+        self._calls, outer, self.names = calls, self.names, ChainMap[str, Value | Variable | DType](dict(given))
+        result = self.converted(self.value(body[0].expr, depth), self.declared(function.decl.type.type)[0])
+        self.names = outer
+        return result
+
+    def _always(self, condition: str) -> bool:
+        isl, context = self.builder.isl, self.context
+        return isl.set(context.domain).is_subset(isl.set(set_text(len(context.loops), [condition])))
+
+    def exact(self, value: Value) -> Expr:
+        """Return the value as C has it: an unsigned one that may be negative wraps around."""
+        form = value.expr
+        if isinstance(form, Affine) and value.dtype.unsigned and not self._always(f"{form.text()} >= 0"):
+            return form % (1 << value.dtype.bits) if value.dtype != u64 else cast(cast(form, i64), u64)
+        return form
+
+    def converted(self, value: Value, dtype: DType) -> Value:
+        if value.dtype == dtype:
+            return value
+        form = self.exact(value)
+        if isinstance(form, Affine) and dtype.kind is Kind.INT:
+            low, high = limits(dtype)
+            if not form.terms and isinstance(form.const, int):
+                return Value(constant(wrapped(form.const, dtype)), dtype)
+            if dtype.bits >= i32.bits or self._always(f"{low} <= {form.text()} <= {high}"):
+                return Value(form, dtype)
+            return Value((form - low) % (high - low + 1) + low, dtype)
+        if isinstance(form, Const) and isinstance(form.value, float) and dtype in (f32, f64):
+            return _float(form.value, dtype)
+        if isinstance(form, Affine) and not form.terms and isinstance(form.const, int) and dtype in (f32, f64):
+            return _float(form.const, dtype)
+        return Value(converted(form, dtype), dtype)
+
+    def apply(self, op: str, *args: Value) -> Value:
+        dtype = promoted(args[0].dtype) if op in SHIFTS else common_type(args[0].dtype, args[-1].dtype)
+        if dtype.kind is Kind.FLOAT and (op in SHIFTS or op.startswith("bit")):
+            raise InputError("&, |, ^, ~, << and >> take integers, not floats")
+        operands = [self.converted(arg, dtype) for arg in args]
+        result = bool_ if op in COMPARISONS else dtype
+        if dtype.kind is Kind.INT and op not in ("add", "sub", "mul", "neg"):
+            operands = [Value(self.exact(each), dtype) for each in operands]
+        exprs = [each.expr for each in operands]
+        if (found := self._on_indices(op, exprs)) is not None:
+            return Value(found, result)
+        numbers = [each.value for each in exprs if isinstance(each, Const) and isinstance(each.value, float)]
+        if op in _FOLDED and len(numbers) == len(args):
+            with np.errstate(all="ignore"):
+                return _float(float(_FOLDED[op](*numbers)), dtype)
+        first, *rest = map(typed, operands)
+        if op == "div" and dtype.kind is Kind.INT:  # towards 0
+            op, first = "floordiv", Op("sub", (first, Op("fmod", (first, *rest), dtype)), dtype)
+        return Value(Op(op, (first, *rest), result), result)
+
+    def _on_indices(self, op: str, operands: list[Expr]) -> Expr | None:
+        """Return the result for integers that are affine in the loops, if it is so too or compares them."""
+        a, b = operands[0], operands[-1]
+        if not isinstance(a, Affine) or not isinstance(b, Affine):
+            return None
+        if op in SHIFTS and not b.terms and isinstance(b.const, int) and 0 <= b.const < i64.bits:
+            return a * (1 << b.const) if op == "shl" else a // (1 << b.const)
+        if op in ("div", "fmod") and not b.terms and isinstance(b.const, int):
+            if not b.const:
+                raise InputError("division by zero")
+            size, natural = abs(b.const), self._always(f"{a.text()} >= 0")
+            quotient = (
+                a // size if natural else extremum("max", [a, ZERO]) // size - extremum("max", [a * -1, ZERO]) // size
+            )
+            return quotient * (b.const // size) if op == "div" else a - quotient * size
+        found = None if op in ("div", "fmod", *SHIFTS) else untyped(op, tuple(operands))
+        return found if isinstance(found, Affine | Op) else None
+
+
+def typed(value: Value) -> Expr:
+    """Return it as an expression that has its type."""
+    return cast(value.expr, value.dtype)
+
+
+def parameters_of(function: Node) -> list[Node]:
+    given = getattr(function.decl.type, "args", None) or ()
+    return [each for each in given if isinstance(each, c_ast.Decl) and each.name]
+
+
+def _float(number: float, dtype: DType) -> Value:
+    with np.errstate(over="ignore"):
+        return Value(Const(float(np.float32(number) if dtype == f32 else number), dtype), dtype)
