@@ -57,9 +57,9 @@ def _instructions(band: Band, compute: Compute, unit: Vector) -> Iterator[tuple[
         return {k for variable in iterators(value) for k in in_band.get(variable, [variable])}
 
     if isinstance(compute, Reduce):
-        written = loops_of(write)
+        written, summed = loops_of(write), any(axis.variable not in iterators(write) for axis in compute.axes)
         along = [_along_row(band.buffers[load.tensor]) for load in loads(compute.value) if written <= loops_of(load)]
-        rows = unit.repeat_bytes and any(loops and not loops & written for loops in along)
+        rows = unit.repeat_bytes and summed and any(loops and not loops & written for loops in along)
         yield f"row_{compute.reduction}" if rows and compute.method != "tree" else compute.reduction, [write.dtype]
     elif unit.repeat_bytes and len(loads(write)) == 1:
         row = _along_row(band.buffers[write.tensor]) - member.serial

@@ -83,7 +83,7 @@ class OrderRules:
         if key not in self._maps:
             names = [f"p{k}" for k in range(len(member.statement.loops))]
             inner = scope.inside(compute.axes, compute.mask) if compute else scope
-            found = [*inner.constraints, *(f"p{k} = i{k}" for k in range(len(band.outer)))]
+            found = [*inner.constraints, *(f"p{k} = i{k}" for k in range(band.source_depth))]
             for name, value in zip(names, compute.instance, strict=True) if compute else ():
                 found += [f"{name} = {form.text()}"] if (form := inner.affine(value)) else []
             for row, (start, stop) in zip(member.schedule, instruction.tile, strict=True):
@@ -194,7 +194,7 @@ class OrderRules:
         self, conflict: Conflict, a: _Execution, b: _Execution, races: bool, in_order: bool, flows: bool
     ) -> isl.Map | None:
         """The pairs of instances that break the rule."""
-        nests = conflict.first.nest[: len(a.band.outer)], conflict.second.nest[: len(b.band.outer)]
+        nests = conflict.first.nest[: a.band.source_depth], conflict.second.nest[: b.band.source_depth]
         outer = sum(x == y for x, y in zip(*nests, strict=False))
         pairs = conflict.pairs
         for k in range(outer):  # these run in the source's order, with all cores meeting in between
@@ -202,6 +202,7 @@ class OrderRules:
         if a.band is not b.band:
             return pairs if a.band.number > b.band.number and not races else None
 
+        wave, outer = outer, len(a.band.outer)
         loops = enumerate(zip(a.around, b.around, strict=False), outer + 1)
         common = [dimension for dimension, (loop, other) in loops if loop is other]
         # A value that every tile computes anew is read by that same tile, so only pairs within one tile count.
@@ -210,6 +211,8 @@ class OrderRules:
         jobs = next((common[: n + 1] for n, loop in enumerate(a.around) if loop.deals), [])
         apart = " or ".join(f"i{v} != o{v}" for v in (outer, *jobs))
         bad = apart if races else earlier(right, left, not in_order)
+        if wave < outer:  # all cores meet between two wavefronts
+            bad = f"(i{wave} = o{wave} and ({bad}))" + f" or o{wave} < i{wave}" * (not races)
         ends = f"{space(outer + 1 + len(a.around))} -> {space(outer + 1 + len(b.around), 'o')}"
         times = self.isl.map(f"{{ {ends} : {' and '.join([f'({bad})', *(f'i{v} = o{v}' for v in local)])} }}")
         return a.when.apply_range(times).apply_range(b.when.reverse()).intersect(pairs)

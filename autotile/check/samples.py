@@ -126,7 +126,7 @@ class _Band:
             band_work(band, set(range(len(band.loops))) - whole) / _DRIFT_WORK,
             sum(math.prod(map(len, box)) for _, box, _ in sample.boxes) / _DRIFT_ELEMENTS,
         )
-        if excess > 1 or any(k < len(band.outer) for _, k in summed):
+        if excess > 1 or any(k < band.source_depth for _, k in summed):
             sample = self._sample(point, whole, max(excess, 1))  # a part may still show drift, but cannot rule it out
             cause = f"sums {sums[0].statement.write.tensor} in 16 bits, and no sample is long enough to rule out drift"
             self.samples.judge.doubts.append(f"{self.subject} {cause}")
@@ -149,7 +149,7 @@ class _Band:
                 tile *= loop.parts or 1
             if ragged:
                 last = min(last, (len(place[k]) - 1) // tile)
-            if k in groups:
+            if k in groups or len(band.outer) > band.source_depth:  # a tile's neighbours lie in other wavefronts
                 length = 1
             elif k in whole:
                 last = max(len(place[k]) - 1, 0) // tile
@@ -183,7 +183,7 @@ class _Band:
         for member in self.band.members:
             rows = ((member.schedule[k], values) for k, values in spans.items())
             inside = [f"{values.start} <= {row.text()} < {values.stop}" for row, values in rows if row]
-            points = instances(self.isl, member.statement, inside, outer)
+            points = instances(self.isl, member.statement, inside, outer[: self.band.source_depth])
             if self.band.takes_turns and not self.band.ragged:  # the order rules judge what a strip leaves out
                 points = points.intersect(self.order.reached(member.statement.name))
             domains[member.statement.name] = str(points)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -97,7 +98,8 @@ class WholeRun:
 def band_work(band: Band, single: Collection[int] = ()) -> float:
     """Return the rough cost of simulating a band once. The loops in `single` have only one outermost tile."""
     extents = [loop.tiles[0] if k in single else _random_extent(band, k) for k, loop in enumerate(band.loops)]
-    total = _LISTED_WORK * math.prod(extents) * len(band.members) if band.recurrence else 0
+    listed = (itertools.compress(extents, member.schedule) for member in band.members if band.recurrence)
+    total = _LISTED_WORK * sum(map(math.prod, listed))
     sizes = [[extent, *loop.tiles] for extent, loop in zip(extents, band.loops, strict=True)]
     for _, around in band.instructions():
         levels = (node.tiles for node in around if isinstance(node, For) and node.tiles)

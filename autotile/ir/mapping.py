@@ -24,6 +24,8 @@ class Layout(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     merged: tuple[bool, bool] = (False, False)  # whether all the M loops form one side of the matrix; the N loops
     rowwise: bool = False  # a scatter that adds moves one row at a time, instead of holding the whole dimension
     skips: bool = False  # tiles beyond a triangle or a strip are left out, and the cores take turns at the jobs
+    apart: bool = False  # distant references of a recurrence have buffers of their own, and each write updates them
+    wavefronts: bool = False  # the cores take turns at those tiles of a recurrence that depend on none of the others
     bypass: tuple[str, ...] = ()  # operands that skip the cube's staging memory
     transposed: tuple[str, ...] = ()  # tensors whose tiles are stored with their dimensions reversed
 

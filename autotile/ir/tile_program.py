@@ -198,7 +198,7 @@ class Loop(Record, frozen=True, kw_only=True):
     name: str
     start: int
     extent: int
-    kind: Literal["parallel", "reduced", "sequential"]
+    kind: Literal["parallel", "reduced", "sequential", "wave"]  # the last is around a band, and not in the source
     tiles: tuple[int, ...]  # outermost level first
     parts: int | None = None  # if it is dealt to the cores in parts
     whole: bool = False  # it may not be tiled
@@ -239,6 +239,11 @@ class Band(Record, frozen=True, kw_only=True):
     def core(self) -> int:
         """The variable that numbers the cores."""
         return len(self.loops) + len(self.outer)
+
+    @property
+    def source_depth(self) -> int:
+        """How many of the outer loops are the source's. One over wavefronts comes after those."""
+        return sum(loop.kind != "wave" for loop in self.outer)
 
     @property
     def lines(self) -> list[int]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from autotile.ir.affine import ZERO, Affine, extremum, iterator
-from autotile.ir.expr import Expr, Op, iterators, walk
+from autotile.ir.expr import Expr, Op, iterators, substitute, walk
 from autotile.ir.intervals import Ranges, ends
 from autotile.ir.isl import IN, inequalities
 from autotile.ir.tile_program import For, Node
@@ -48,7 +48,7 @@ def _covered(
     loops: Sequence[Affine] | None,
 ) -> Points:
     """An intermediate value is computed once, and not again along the axes that it does not depend on."""
-    idle = set() if step.performs or (step.action and step.action.reduction) else axes.keys() - used
+    idle = set() if step.performs or step.mirrors or (step.action and step.action.reduction) else axes.keys() - used
     kept = [[side for side in case if not side.iterators & idle] for case in cases]
     if idle:
         first = {k: axes[k][0] if k in idle else iterator(k) for form in instance for k in form.iterators}
@@ -72,7 +72,7 @@ class Interleaving:
         self.carrying = {member.statement.nest[k] for member in scope.band.members for k in member.carrying}
 
     def nest(self, steps: Sequence[tuple[int, Operation, Member]]) -> Iterator[Node]:
-        outer = range(len(self.scope.tile), len(self.scope.whole))
+        outer = range(len(self.scope.tile), len(self.scope.tile) + self.scope.band.source_depth)
         in_source_order = sorted(steps, key=lambda step: step[2].index)
         return self._level(in_source_order, dict(enumerate(outer)), len(outer), frozenset())
 
@@ -119,11 +119,19 @@ class Interleaving:
         ]
         loops = [row or start for row, (start, _) in zip(rows, scope.tile, strict=True)]
         loops += map(iterator, range(len(scope.tile), len(scope.whole)))
+        for span, index in zip(
+            step.mirrors or (), substitute(statement.write.element, instance).subscripts, strict=False
+        ):
+            assert isinstance(index, Affine)
+            start, stop = scope.reach(statement.write.tensor, span)
+            cases = [[*case, index - start, stop - 1 - index] for case in cases]
         values = (step.action.write, step.action.value, step.action.guard or ZERO)
         used = {v for value in values for k in iterators(value) for v in loops[k].iterators}
         return _covered(step, axes, cases, used, lambda s: s in implied or s == ZERO, instance, loops)
 
     def _in_every_tile(self, member: Member, side: Affine) -> bool:
         """Only a loop that the band has as it stands is sure to be held to the tile's range."""
-        rows = {row.plain for row in member.schedule if row and not row.const}.union(range(len(self.scope.band.outer)))
+        rows = {row.plain for row in member.schedule if row and not row.const}.union(
+            range(self.scope.band.source_depth)
+        )
         return side.iterators <= rows and self.scope.always(side.substitute(member.iterators))

@@ -126,9 +126,12 @@ class TileLoops:
         if not self.takes_turns and self.cores > 1:
             flat = reduce(lambda sum_, pair: sum_ * self.jobs[pair] + self.variable(*pair), self.jobs, ZERO)
             bounds.append(f"0 <= {(flat - iterator(self.first - 1) * self.run).text()} < {self.run}")
+        if in_fronts := len(band.outer) > band.source_depth:
+            numbers = (self.variable(k, 0) for k, _ in self.jobs if band.loops[k].kind == "sequential")
+            bounds.append(f"{sum(numbers, ZERO).text()} = i{band.source_depth}")
         everything = self.isl.set(set_text(count, known + bounds))
         # Where a shifted tile lies in a triangle is known only from the data, and a strip has bounds of its own.
-        working = everything if self.takes_turns else everything.intersect(self._occupied(count))
+        working = everything if self.takes_turns and not in_fronts else everything.intersect(self._occupied(count))
 
         headers = []
         context = self.isl.set(set_text(self.first, known))
@@ -159,7 +162,7 @@ class TileLoops:
         occupied = self.isl.set(set_text(count, ["0 = 1"]))
         for member in {(m.statement.domain, m.schedule): m for m in band.members}.values():
             names = [f"p{k}" for k in range(len(member.statement.loops))]
-            inside = [f"p{k} = i{k}" for k in range(len(band.outer))]
+            inside = [f"p{k} = i{k}" for k in range(band.source_depth)]
             for k, row in enumerate(member.schedule):
                 if row and (k, 0) in self.levels:
                     start = self.number(k, 0) * self.tiling[k][0] + band.loops[k].start

@@ -16,8 +16,9 @@ from autotile.ir.kernel import Kernel, Promises, Tensor
 from autotile.ir.plan import Plan
 from autotile.ir.size import between
 from autotile.ir.tile_program import Band, Barrier, For, If, Node, TileProgram, nodes
-from autotile.lower.band_nest import BandNest
+from autotile.lower.band_nest import BandNest, point_of
 from autotile.lower.conditions import as_mask
+from autotile.lower.wavefronts import with_wave_loop
 from autotile.program.program import Move, Program
 from autotile.targets.schema import Target
 
@@ -70,8 +71,12 @@ class _Bands:
         plan: Plan,
         tensors: dict[str, Tensor],
     ) -> None:
-        self.kernel, self.target, self.programs, self.tensors = kernel, target, programs, tensors
+        self.kernel, self.target, self.tensors = kernel, target, tensors
         self.placed, self.isl = plan.bands_as_run, Isl(kernel.sizes.values())
+        self.programs = [
+            (with_wave_loop(self.isl, program, point_of(program, placed)), small)
+            for (program, small), placed in zip(programs, self.placed, strict=True)
+        ]
         self.variables: list[str] = []
         self.ranges: dict[str, range] = {}  # of the loops that are open
 
@@ -81,7 +86,9 @@ class _Bands:
 
         def source_loop(number: int) -> int | None:
             band = self.programs[number][0].band
-            return band.members[0].statement.nest[depth] if len(band.outer) > depth else None
+            if depth >= band.source_depth:  # a loop over wavefronts is its band's alone
+                return -1 - number if len(band.outer) > depth else None
+            return band.members[0].statement.nest[depth]
 
         for loop, run in itertools.groupby(numbers, source_loop):
             inside = list(run)

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from autotile.ir.formula import Number, larger
+from autotile.ir.formula import Number, high, larger
 from autotile.model.algebra import (
     ONE,
     Poly,
@@ -22,8 +22,9 @@ from autotile.model.algebra import (
 from autotile.model.block_stores import short_share, store_cuts
 from autotile.model.copies import Copies
 from autotile.model.transfers import awaited_transfers, transfer
-from autotile.model.trips import in_all, in_job, uneven
+from autotile.model.trips import fronts, in_all, in_job, occupied, uneven
 from autotile.model.volumes import bits_once, miss_share
+from autotile.polyhedral.occupancy import Occupancy
 from autotile.program.program import PART, Buffer, Move, Operation, Program, Step, TileLoop
 from autotile.program.splitting import combined_loops
 from autotile.targets.schema import DDR, Target, exact
@@ -66,7 +67,10 @@ class Cost:
         self._bits = {n: terms.kept(keys[n], partial(bits_once, program, move)) for n, move in moves.items()}
         self._miss_share = miss_share(program, target, cores, terms)
         self.parallel = [k for k, loop in enumerate(self.loops) if loop.kind == "parallel"]
-        self.jobs = in_all(program, terms, program.jobs)
+        self.jobs, waiting = in_all(program, terms, program.jobs), Poly()
+        if program.layout.wavefronts:  # each is a launch of its own
+            self.jobs, count, starts = (terms(fronts(program, high(cores), n)) for n in ("jobs", "count", "starts"))
+            waiting = count * exact(target.barrier) + starts * round(target.core_start)
         self._parts = [
             program.tiles(k) if self.loops[k].spilled else program.trips((k, PART)) for k in combined_loops(program)
         ]
@@ -107,7 +111,7 @@ class Cost:
         self.common = Lane(
             "fill and imperfect overlap" + ", and joining the parts" * bool(meeting.parts),
             total(busy.values()) * exact(target.overlap_loss) + drains,
-            fill + meeting + self._tails(),
+            fill + meeting + waiting + self._tails(),
         )
         *self.lanes, self.common = map(self._on_busiest_core, (*self.lanes, self.common))
 
@@ -147,7 +151,9 @@ class Cost:
         trips = self.trips(step.around, step.turns, step.masks)
         if isinstance(step, Operation):
             once = self.terms.kept(_price(step), partial(self._once, step))
-            return Time(once * trips, once * self._first_pass(step.around, step.turns))
+            busy = self._where_occupied(step, step.occupancy) if step.occupancy else None
+            latency = once * self._first_pass(step.around, step.turns)
+            return Time(once * trips, latency) if busy is None else Time(busy, Poly())
         assert isinstance(step, Move)
         path, program, alone = step.path, self.program, transfer(step, self.terms, self.target)
         # DDR is read, and written again.
@@ -171,6 +177,15 @@ class Cost:
             turns = product(map(self.terms, self._parts))
             latency *= turns * self.terms.given(self.cores > 1) + self.terms.given(self.cores <= 1)
         return Time(once * trips, latency, stalled, on_bus, by_rows)
+
+    def _where_occupied(self, step: Operation, occupancy: Occupancy) -> Poly | None:
+        """Its cycles in one job, if it runs less than in every tile. A front takes as long as its fullest tile."""
+        if self.program.layout.wavefronts:
+            return None
+        counted = {k for k, loop in enumerate(self.loops) if loop.kind == "sequential" and not step.mirrors}
+        serial = self.terms.elements(dim for dim in step.serial if counted.isdisjoint(dim.span.loops))
+        runs = occupied(self.terms, occupancy) * serial * self.trips((k, 0) for k in self.parallel)
+        return (self.terms.elements(step.dims) * step.per_element + step.start) * runs
 
     def _apart(self, loops: frozenset[TileLoop]) -> Poly:
         """0 if there are such loops and each has one iteration, so that the transfers around and in them adjoin."""
@@ -352,7 +367,7 @@ def _kind(step: Step) -> object:
             step.turns,
         )
     assert isinstance(step, Operation)
-    return step.pipe, step.around, step.turns, step.masks, _price(step)
+    return step.pipe, step.around, step.turns, step.masks, step.occupancy, _price(step)
 
 
 def _price(step: Operation) -> Hashable:

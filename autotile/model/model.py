@@ -110,7 +110,7 @@ class Model:
         return other
 
     def jobs(self, point: Point) -> int:
-        return job_count(self.program, point)
+        return job_count(self.program, point, self.cores)
 
     def band_cycles(self, waves: Any, value: Callable[[Poly], Any], longest: Callable[[list[Any]], Any] = max) -> Any:
         """The rule for lanes: each run takes the longest lane plus what is common to all, and then waits at a barrier.

@@ -69,7 +69,7 @@ def _elements(program: Program, terms: Terms, move: Move, box: Box) -> Poly:
     levels = [tuple(sorted(level for loop, level in move.around if loop == k)) for k in range(len(loops))]
     if not program.stages:  # a hoist may leave a gap, and the tiles within it still nest
         levels = [tuple(range(max(around, default=-1) + 1)) for around in levels]
-    if program.strip and all((k, 0) in move.around for k in program.tied):  # every tile in full
+    if program.occupancy or (program.strip and all((k, 0) in move.around for k in program.tied)):  # every tile in full
         widths = (Width(Dim(span, _level(span, levels), (1,) * len(span.loops))) for span in box)
         dealt = ((k, PART) for k in program.shared if (k, 0) not in move.around)
         runs = in_all(program, terms, (*move.around, *dealt))

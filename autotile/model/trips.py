@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
+from functools import lru_cache, reduce
 from typing import Any, Literal
 
 import numpy as np
@@ -14,8 +14,9 @@ from msgspec.structs import replace
 from autotile.ir.formula import ceil_div, larger, smaller
 from autotile.model.algebra import ONE, Poly, Terms, Values, product
 from autotile.polyhedral.band import Lengths
+from autotile.polyhedral.occupancy import Occupancy
 from autotile.polyhedral.strips import Strip
-from autotile.program.program import PART, Point, Program, TileLoop
+from autotile.program.program import PART, Point, Program, TileLoop, Trips
 
 
 class AllGroups(Struct, frozen=True, cache_hash=True):
@@ -65,6 +66,56 @@ def _table(term: InStrip, outer: tuple[int, ...], inner: tuple[int, ...]) -> Any
     return term.at(np.array(outer)[:, None], np.array(inner))
 
 
+class Occupied(Struct, frozen=True, cache_hash=True):
+    """The tiles of a recurrence that have work, in parts of a tile."""
+
+    occupancy: Occupancy
+
+    @property
+    def variables(self) -> tuple[int, ...]:
+        return self.occupancy.loops
+
+    def value(self, point: Any) -> Any:
+        return np.ceil(self.occupancy.tiles([point[k][0] for k in self.variables]) * _FINE)
+
+
+class Fronts(Struct, frozen=True, cache_hash=True):
+    """Of a band in wavefronts: their number; the cores that start, summed over them; or its jobs, with idle turns."""
+
+    occupancy: Occupancy
+    parallel: tuple[Trips, ...]
+    cores: int
+    which: Literal["count", "starts", "jobs"]
+
+    @property
+    def variables(self) -> tuple[int, ...]:
+        return (*self.occupancy.loops, *(trips.loop for trips in self.parallel))
+
+    def value(self, point: Any) -> Any:
+        sizes = [point[k][0] for k in self.occupancy.loops]
+        trips = list(map(ceil_div, self.occupancy.extents, sizes))
+        count, across = sum(trips) - len(trips) + 1, math.prod(each.value(point) for each in self.parallel)
+        if self.which == "jobs":  # the last round of a front is half full on average
+            rounds = np.maximum(self.occupancy.tiles(sizes) * across / self.cores + count / 2, count)
+            return np.ceil(rounds) * self.cores
+        return count * (front_cores(trips, across, self.cores) if self.which == "starts" else 1)
+
+
+def front_cores(trips: Sequence[Any], across: Any, cores: int) -> Any:
+    """Return the cores that the widest front of a box of tiles could keep busy. `across` is the parallel tiles."""
+    return np.minimum(math.prod(trips, start=1.0) / reduce(np.maximum, trips, 1) * across, cores)
+
+
+def fronts(program: Program, cores: int, which: Literal["count", "starts", "jobs"]) -> Fronts:
+    assert program.occupancy
+    parallel = (program.tiles(k) for k, loop in enumerate(program.band.loops) if loop.kind == "parallel")
+    return Fronts(program.occupancy, tuple(parallel), cores, which)
+
+
+def occupied(terms: Terms, occupancy: Occupancy) -> Poly:
+    return terms(Occupied(occupancy)) / _FINE
+
+
 def uneven(program: Program, terms: Terms, per_job: Poly) -> Poly:
     """What the busiest core takes beyond the mean of the jobs. It has the longest, and then they all take turns."""
     if not program.strip:
@@ -72,11 +123,13 @@ def uneven(program: Program, terms: Terms, per_job: Poly) -> Poly:
     return per_job.replacing(*(terms.numbered(InStrip(program.strip, which)) for which in ("mean", "excess")))
 
 
-def _without_strip(
+def _with_work(
     program: Program, terms: Terms, loops: Iterable[TileLoop], partial: bool = False
 ) -> tuple[Poly, list[TileLoop]]:
-    """Return the tiles of the strip, if both its loops are among these, and the other loops."""
-    loops, tied = list(loops), {(k, 0) for k in program.tied}
+    """Return the tiles with work of a strip or a recurrence, if all its loops are among these, and the other loops."""
+    loops, tied = list(loops), {(k, 0) for k in (program.occupancy.loops if program.occupancy else program.tied)}
+    if program.occupancy and tied and tied.issubset(loops):
+        return occupied(terms, program.occupancy), [pair for pair in loops if pair not in tied]
     if not program.strip or not tied.issubset(loops):
         return ONE, loops
     return terms(InStrip(program.strip, partial=partial)), [pair for pair in loops if pair not in tied]
@@ -90,11 +143,13 @@ def in_all(program: Program, terms: Terms, loops: Iterable[TileLoop]) -> Poly:
             return terms(AllGroups((k,), lengths)) / lengths.groups
         return terms(program.trips((k, level)) if level == PART else program.tiles(k, level))
 
-    occupied, others = _without_strip(program, terms, loops)
-    return occupied * product([count(*pair) for pair in others])
+    working, others = _with_work(program, terms, loops)
+    return working * product([count(*pair) for pair in others])
 
 
-def job_count(program: Program, point: Point) -> int:
+def job_count(program: Program, point: Point, cores: int) -> int:
+    if program.layout.wavefronts:
+        return int(fronts(program, cores, "jobs").value(point))
     if not program.takes_turns:
         return math.prod(program.counts(program.jobs, point).values())
     terms = Terms({})
@@ -120,8 +175,8 @@ def in_job(
         trips = program.trips(pair, sampled=True)
         return terms(replace(trips, sharing=cores) if trips.sharing and trips.loop == turns else trips)
 
-    occupied, others = _without_strip(program, terms, (pair for pair in loops if pair not in dealt), masks)
-    return occupied * product(map(count, others))
+    working, others = _with_work(program, terms, (pair for pair in loops if pair not in dealt), masks)
+    return working * product(map(count, others))
 
 
 def expected_extents(program: Program, loops: Iterable[int]) -> list[Any]:

@@ -47,7 +47,7 @@ class Loop(Struct, frozen=True, cache_hash=True):
     name: str
     start: int
     extent: int
-    kind: Literal["parallel", "reduced", "sequential"]
+    kind: Literal["parallel", "reduced", "sequential", "wave"]
     whole: str | None = None  # why the loop cannot be tiled
     spilled: bool = False  # a reduction outside a parallel loop. Its tiles are parallel too, and combine in DDR
     ragged: Ragged | None = None  # in the band's iterators. The extent is then the most that it can have
@@ -105,6 +105,11 @@ class Band(Struct, frozen=True, dict=True):
     @property
     def way(self) -> Way:
         return "cyclic" if self.recurrence else "mixed" if self.mixed else "stretched" if self.stretched else "plain"
+
+    @property
+    def source_depth(self) -> int:
+        """How many of the outer loops are the source's. One over wavefronts comes after those."""
+        return sum(loop.kind != "wave" for loop in self.outer)
 
     @cached_property
     def member(self) -> dict[int, Member]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 
-from autotile.ir.affine import Affine
+from autotile.ir.affine import Affine, iterator
 from autotile.ir.expr import Expr, Load, iterators, loads, substitute
 from autotile.ir.kernel import Tensor
 from autotile.ir.promises import slot
@@ -16,7 +16,7 @@ from autotile.polyhedral.contraction import contraction
 from autotile.polyhedral.dependences import Analysis, Reference
 from autotile.polyhedral.footprint import Footprints, Span
 from autotile.polyhedral.graphs import Partition
-from autotile.polyhedral.halos import Form, join_neighbours, join_windows
+from autotile.polyhedral.halos import HALO, Form, join_neighbours, join_windows
 from autotile.polyhedral.repetition import covered_reads
 
 Box = tuple[Span, ...]
@@ -34,10 +34,12 @@ class Region(Struct, frozen=True):
     combines: str | None = None  # the reduction by which its store joins DDR atomically. It then starts afresh
 
 
-def regions(analysis: Analysis, footprints: Footprints, band: Band, single: Collection[int] = ()) -> list[Region]:
+def regions(
+    analysis: Analysis, footprints: Footprints, band: Band, single: Collection[int] = (), apart: bool = False
+) -> list[Region]:
     """Return the band's regions in the order of first use.
 
-    The loops in `single` have tiles of 1.
+    The loops in `single` have tiles of 1. With `apart`, distant references share no region even if values pass.
     """
     forms: dict[Reference, Form] = {}
     moved: dict[object, tuple[Expr, ...]] = {}
@@ -49,11 +51,12 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band, single: Coll
             forms[Reference(member.index, number)] = (access.tensor, moved[key])
 
     written = {member.statement.write.tensor for member in band.members}
-    shared = Partition[Form]()
+    shared, parted = Partition[Form](), separable(band) if apart else set()
+    forms |= _in_fewest_forms(band, {reference: form for reference, form in forms.items() if form[0] in parted})
     spread = join_windows(band, [form for form in dict.fromkeys(forms.values()) if form[0] not in written], shared)
     # A value passes through one buffer. An anti dependence needs none: its read is loaded first.
     for dependence in band.dependences:
-        if dependence.kind != "anti":
+        if dependence.kind != "anti" and forms[dependence.source][0] not in parted:
             shared.join(forms[dependence.source], forms[dependence.sink])
     join_neighbours(dict.fromkeys(forms.values()), shared)
     groups: dict[Form, list[Reference]] = defaultdict(list)
@@ -65,7 +68,9 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band, single: Coll
     carried = {d.sink for d in band.carried if d.kind == "flow"}
     revisited = {d.sink for d in band.carried if d.kind != "anti"}
     fed = {d.sink for d in band.dependences if d.kind == "flow"}
-    from_ddr = {r for r in forms if analysis.access(r).reads and (r not in covered or r in carried)}
+    from_ddr = {
+        r for r in forms if analysis.access(r).reads and (r not in covered or r in carried or forms[r][0] in parted)
+    }
     loaded = {forms[reference][0] for reference in from_ddr}
     multiplies = any(contraction(member.statement) for member in band.members)  # a cube's transfers move boxes
     boxes: dict[object, Box] = {}
@@ -99,6 +104,7 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band, single: Coll
         combines = statement.reduction if writes and statement.atomic is not None else None
         reads, escapes = [] if combines else reads, writes and leaves(name)
         may_gather = _may_gather(band, {forms[r] for r in references}, references, fed, written, single)
+        may_gather &= name not in parted
         may_gather &= not multiplies or not all(analysis.access(r).exact for r in references)
         whole = box(tensor, references, may_gather)
         indexing = {loop for span in whole for loop in span.loops}
@@ -124,6 +130,39 @@ def regions(analysis: Analysis, footprints: Footprints, band: Band, single: Coll
                 combines,
             )
         )
+    return found
+
+
+def separable(band: Band) -> set[str]:
+    """Return the tensors that a recurrence writes, whose subscripts are linear and differ by more than constants."""
+    found = set()
+    for name in {member.statement.write.tensor for member in band.members if band.recurrence and not band.ragged}:
+        accesses = (a for member in band.users[name] for a in member.statement.accesses if a.tensor == name)
+        linear = all(index.linear for form in band.forms[name] for index in form if isinstance(index, Affine))
+        kinds = {tuple(getattr(index, "terms", ()) for index in form) for form in band.forms[name]}
+        if linear and len(kinds) > 1 and all(access.exact for access in accesses):
+            found.add(name)
+    return found
+
+
+def _in_fewest_forms(band: Band, forms: Mapping[Reference, Form]) -> dict[Reference, Form]:
+    """Spell each reference as a deeper statement's, where the two agree. LU's `A[j, j]` is its `A[k, j]` at k = j."""
+    found: dict[Reference, Form] = {}
+    for reference in sorted(forms, key=lambda r: -len(band.member[r.statement].statement.loops)):
+        member, (name, subscripts) = band.member[reference.statement], forms[reference]
+        rows = [row.substitute(member.iterators) if row else iterator(k) for k, row in enumerate(member.schedule)]
+        places = [*rows, *map(iterator, range(len(rows), len(rows) + len(band.outer)))]
+        for other in (form[1] for form in dict.fromkeys(found.values()) if form[0] == name):
+            pairs = [
+                (a, b)
+                for a, b in zip(subscripts, other, strict=True)
+                if isinstance(a, Affine) and isinstance(b, Affine)
+            ]
+            gaps = [a - b.substitute(places) for a, b in pairs]
+            if all(not gap.terms and abs(gap.const) <= HALO for gap in gaps):
+                subscripts = tuple(b + gap for (_, b), gap in zip(pairs, gaps, strict=True))
+                break
+        found[reference] = name, subscripts
     return found
 
 

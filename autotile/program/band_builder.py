@@ -7,10 +7,12 @@ from functools import cached_property
 from msgspec import structs
 
 from autotile.errors import Infeasible, InputError
+from autotile.ir.affine import Affine
 from autotile.ir.mapping import BandMapping
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Footprints
+from autotile.polyhedral.occupancy import Occupancies, is_irregular
 from autotile.polyhedral.regions import regions, scattering_loops
 from autotile.polyhedral.strips import Strip, find_strip
 from autotile.program.assembly import Assembly
@@ -20,7 +22,7 @@ from autotile.program.granules import set_granules
 from autotile.program.hoisting import hoisted, loads, way_out
 from autotile.program.mixed import MixedLowering
 from autotile.program.mixed_match import match_mixed
-from autotile.program.program import Program
+from autotile.program.program import Operation, Program
 from autotile.program.splitting import split
 from autotile.program.vector import VectorLowering
 from autotile.targets.schema import Target
@@ -66,7 +68,8 @@ class BandBuilder:
     def _laid_out(self, mapping: BandMapping) -> Program:
         vector, layout = self.target.vector, mapping.layout
         single = scattering_loops(self.band, self._regions) if layout.rowwise else frozenset()
-        found = regions(self.analysis, self.footprints, self.band, single) if single else self._regions
+        usual = not single and not layout.apart
+        found = self._regions if usual else regions(self.analysis, self.footprints, self.band, single, layout.apart)
         strip = self.strip if layout.skips else None
         assembly = Assembly(self.analysis, self.footprints, self.target, self.band, found, mapping, single, strip)
         if self._mixed:
@@ -78,7 +81,24 @@ class BandBuilder:
         set_granules(assembly)
         VectorLowering(assembly, layout.held, layout.levels - 1).lower(self.band.members)
         outer = [f"outer{number + 1}" if number else "outer" for number in range(layout.levels - 1)]
-        return split(assembly.program((*outer, vector.memory), vector.cores), (), self.target)
+        program = split(assembly.program((*outer, vector.memory), vector.cores), (), self.target)
+        counted = (layout.wavefronts or is_irregular(self.band)) and not self.analysis.kernel.any_size
+        return self._with_occupancy(program) if counted else program
+
+    @cached_property
+    def _occupancies(self) -> Occupancies:
+        return Occupancies(self.analysis.isl, self.band)
+
+    def _with_occupancy(self, program: Program) -> Program:
+        steps, boxes = list(program.steps), {buffer.name: buffer.box for buffer in program.buffers}
+        for number, step in enumerate(steps):
+            if isinstance(step, Operation) and step.mirrors:  # it has work only where the two buffers meet
+                ends = zip(*([span.forms[0] for span in boxes[name]] for name in step.buffers), strict=True)
+                gaps = [Affine((a - b).terms) for a, b in ends if isinstance(a, Affine) and isinstance(b, Affine)]
+                steps[number] = structs.replace(step, occupancy=self._occupancies.of_band(gaps))
+            elif isinstance(step, Operation) and step.member:
+                steps[number] = structs.replace(step, occupancy=self._occupancies.of_member(step.member))
+        return structs.replace(program, steps=tuple(steps), occupancy=self._occupancies.of_band())
 
 
 def _with_hoists(program: Program, mapping: BandMapping) -> Program:

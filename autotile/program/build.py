@@ -130,6 +130,8 @@ def checked_program(builder: BandBuilder, mapping: BandMapping) -> Program:
     check_known("loop", [*layout.dense_row, *mapping.parts], band.names)
     if layout.held >= layout.levels:
         raise InputError(f"results cannot be held at level {layout.held}: the last is {layout.levels - 1}")
+    if layout.wavefronts and (not band.recurrence or band.ragged or mapping.parts):
+        raise InputError("only a recurrence with no ragged loop and no parts runs in wavefronts")
     plain = structs.replace(mapping, parts={}, hoists={})
     if layout.dense_row:
         padded = builder.program(structs.replace(plain, layout=structs.replace(layout, dense_row=())))

@@ -11,11 +11,11 @@ from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.dtypes import DType, u8
 from autotile.ir.expr import Const, Expr, Load, Op, constraint, iterators, loads, substitute, walk
 from autotile.ir.isl import box_constraints, set_text
-from autotile.ir.size import between
+from autotile.ir.size import between, length
 from autotile.polyhedral.band import Member
 from autotile.polyhedral.dependences import Reference
 from autotile.polyhedral.footprint import Piece, Span
-from autotile.polyhedral.regions import Region
+from autotile.polyhedral.regions import Box, Region, separable
 from autotile.program.assembly import buffers_in
 from autotile.program.granules import stored_spans
 from autotile.program.program import Action, Method, Operation, Route, slot_of
@@ -87,7 +87,19 @@ class StatementLowering:
             self._emit(op, operands, loops, element.dtype, Action(self.member, write, result, None, guard))
         if unmasked:
             self._mask(statement.value, write, loops)
+        for other in self._mirrored() if self.assembly.layout.apart else ():
+            copy = Action(self.member, structs.replace(write, tensor=self.lowering.home(other, self.slot)), write)
+            self._emit("copy", (write,), self._loops(element), element.dtype, copy)
+            self.assembly.steps.append(structs.replace(self.assembly.steps.pop(), mirrors=other.box))
         return route
+
+    def _mirrored(self) -> list[Region]:
+        """Return the other regions of the result's tensor that may read what it writes, or store the same elements."""
+        write, band = Reference(self.member.index, len(self.statement.accesses) - 1), self.assembly.band
+        met = {d.sink for d in band.dependences if d.source == write and d.kind == "flow"}
+        others = (r for r in self.assembly.regions if r.tensor is self.result.tensor and r is not self.result)
+        parted = self.result.tensor.name in separable(band)
+        return [region for region in others if parted and (region.writes or not met.isdisjoint(region.references))]
 
     def _unmasked(self, value: Expr) -> Expr | None:
         """If the value is a constant beyond the band's strip and something else within it, return that."""
@@ -283,6 +295,18 @@ class StatementLowering:
         self._emit(op, operands, loops, value.dtype, action)
         return action.write if action else value
 
+    def _covered(self, loops: Sequence[int]) -> Box:
+        """Return the box that an operation works on. Along a skewed loop, it has no more than its own loop's values."""
+        if not self.assembly.band.recurrence:
+            return self.assembly.loop_box(loops)
+        solved = {k for index in self.member.iterators for k in index.iterators}  # any other loop follows from these
+        rows = {k: row for k in loops if k in solved and (row := self.member.schedule[k])}
+        lengths = (length(self.statement.ranges[max(row.iterators)]) for row in rows.values())
+        spans = zip(self.assembly.loop_box(list(rows)), rows.values(), lengths, strict=True)
+        return tuple(
+            span if row.plain is not None else structs.replace(span, size=min(span.size, n)) for span, row, n in spans
+        )
+
     def _needs_scalar_unit(self, op: str, dtypes: Sequence[DType], action: Action | None) -> bool:
         """Whether the vector unit lacks the type, or cannot gather or scatter along a row as the action needs."""
         if not vector_unit_takes(self.unit, op, dtypes):
@@ -318,7 +342,7 @@ class StatementLowering:
             scratch = Span(unit.scratch[op], (ZERO,), (), ())
             touched.append(self.lowering.temporary(self.statement.write.tensor, u8, (scratch,), self.slot))
         serial = [k for k in self.layout if k in self.member.serial]
-        box = assembly.loop_box([k for k in self.layout if k in loops and k not in serial])
+        box = self._covered([k for k in self.layout if k in loops and k not in serial])
         if tree:
             box += (Span(2, (ZERO,), (), ()),)
         entry, dtypes = instruction(Op(op, tuple(operands), dtype))
@@ -349,6 +373,7 @@ class StatementLowering:
                 start=unit.start_of(op, widest.bits),
                 per_element=per_element,
                 serial=assembly.shape(assembly.loop_box(serial), level, unit.memory, u8, 1) if serial else (),
+                member=self.member,
                 action=action,
                 method=method,
             )

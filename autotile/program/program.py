@@ -20,6 +20,7 @@ from autotile.ir.size import scalar
 from autotile.ir.space import Scratch
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.footprint import Span
+from autotile.polyhedral.occupancy import Occupancy
 from autotile.polyhedral.pages import Pages
 from autotile.polyhedral.regions import Box, Region
 from autotile.polyhedral.strips import Strip
@@ -168,8 +169,11 @@ class Operation(Step, frozen=True, kw_only=True):
     start: Fraction
     per_element: Fraction
     serial: Shape = ()
+    member: Member | None = None  # whose work it is
     action: Action | None = None  # none if its result stays in a register
     rescales: bool = False  # it keeps an online softmax in step, and belongs to no statement
+    mirrors: Box | None = None  # it copies what a statement wrote into another buffer of that tensor, within this box
+    occupancy: Occupancy | None = None  # in a band that has one: its runs along the loops that are in sequence
     method: Method = "vector"
     on_cube: bool = False
 
@@ -231,6 +235,7 @@ class Program(Struct, frozen=True, dict=True):
     operators: frozenset[str] = frozenset()  # of its vector instructions, which may reserve memory
     fills: tuple[Member, ...] = ()  # fills that an earlier band must run, so that atomic stores find them done
     strip: Strip | None = None  # for `Layout.skips`
+    occupancy: Occupancy | None = None  # of a recurrence that is skewed or triangular, or runs in wavefronts
     residence: Residence = Residence()  # of the whole kernel
     miss_share: Fraction | None = None  # of a product's reads, where the band's loops do not show their reuse
 
@@ -251,7 +256,7 @@ class Program(Struct, frozen=True, dict=True):
     @property
     def takes_turns(self) -> bool:
         """Whether its jobs differ in length, so that the cores take turns at them, and not a run each."""
-        return bool(self.band.ragged or self.strip)
+        return bool(self.band.ragged or self.strip or self.layout.wavefronts)
 
     @property
     def multiplied(self) -> tuple[int, ...]:
@@ -281,7 +286,8 @@ class Program(Struct, frozen=True, dict=True):
     def jobs(self) -> list[TileLoop]:
         """The loops whose iterations are dealt to the cores, outermost first."""
         order = dict.fromkeys([*self.tied, *self.band.order])  # so that the jobs come in the order of their lengths
-        dealt = (k for k in order if k in self.shared or self.band.loops[k].kind == "parallel")
+        every = self.layout.wavefronts
+        dealt = (k for k in order if every or k in self.shared or self.band.loops[k].kind == "parallel")
         return [(k, PART if k in self.shared else 0) for k in dealt]
 
     def nested(self, loops: Iterable[TileLoop]) -> list[TileLoop]:

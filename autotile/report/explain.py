@@ -15,6 +15,7 @@ from autotile.model.algebra import Values
 from autotile.model.model import Model
 from autotile.polyhedral import notation
 from autotile.polyhedral.contraction import contraction, looks_like_product
+from autotile.polyhedral.regions import separable
 from autotile.program.cube_match import cube_product
 from autotile.program.hoisting import loads
 from autotile.program.program import Program, TileLoop
@@ -196,6 +197,19 @@ def loop_notes(solution: Solution, band: Band) -> Iterator[str]:
         (outer, inner), tiles = band.strip, [band.tiles[name][0] for name in band.strip]
         every = math.prod(map(ceil_div, strip.extents, tiles))
         yield f"Only {strip.tiles(*tiles):,} of the {every:,} tiles of {outer} and {inner} have work, and run."
+    if program.occupancy and (loops := [model.loops[k].name for k in program.occupancy.loops]):
+        tiles = [band.tiles[name][0] for name in loops]
+        working, every = (
+            round(program.occupancy.tiles(tiles)),
+            math.prod(map(ceil_div, program.occupancy.extents, tiles)),
+        )
+        if working < every:
+            yield f"About {working:,} of the {every:,} tiles of {', '.join(loops)} have work, and run."
+        if program.layout.wavefronts:
+            yield f"The cores take turns at the tiles of {', '.join(loops)} in wavefronts, with a barrier after each."
+    if program.layout.apart:
+        names = ", ".join(sorted(separable(program.band)))
+        yield f"Distant references to {names} have buffers of their own. Where those meet, each write goes to all."
     if band.dense:
         yield f"Rows are dense: {', '.join(band.dense)} form one row, and only that is padded."
 

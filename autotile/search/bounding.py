@@ -27,7 +27,7 @@ def cycles_floor(model: Model) -> float:
         return math.inf
     pipes, buses, busy = defaultdict[str, float](float), defaultdict[str, float](float), 0.0
     missing = float(miss_share(program, target, model.cores, model.terms).exact(Values(model.terms, ())))
-    for step in () if program.takes_turns else program.steps:
+    for step in () if program.takes_turns or program.occupancy else program.steps:
         cores = model.cores * (target.cube.vector_cores if target.cube and step.turns is not None else 1)
         total = partial(_elements, model, most, step.around)
         if isinstance(step, Move):

@@ -13,7 +13,9 @@ from autotile.ir.mapping import BandMapping, Mapping
 from autotile.ir.promises import relied_on
 from autotile.ir.space import scratch_text
 from autotile.ir.timetable import BufferUsageTimetable
+from autotile.model.model import Model
 from autotile.model.roofline import roofline
+from autotile.model.trips import front_cores
 from autotile.polyhedral.notation import schedule_text
 from autotile.polyhedral.traffic import counted_exactly, steps_by_one
 from autotile.program.build import mapping_at
@@ -58,11 +60,13 @@ def _plan(planning: Planning, chosen: list[Solution], floor: int) -> plan.Plan:
                     workspace[tensor.name] = max(size, workspace.get(tensor.name, 0))
         boxes = not program.band.ragged and all(m.statement.rectangular for m in program.band.members)
         gaps = any(not steps_by_one(span) for ring in program.rings for span in ring.box)  # a ring is counted whole
-        exact = exact and (boxes or not program.rings) and not program.strip and not gaps
+        exact = exact and (boxes or not program.rings) and not (program.strip or program.occupancy or gaps)
         solutions.append(solution)
         band = _band(solution, planning.addresses.get(frozenset(program.mapping.statements), {}))
         lines = _lines(planning.source, band.statements)
         bands.append(structs.replace(band, lines=lines, independent=alone, role=beside.role if beside else None))
+    moved = sum(_moved(solution, band) for solution, band in zip(solutions, bands, strict=True))
+    figure, proved = sum(solution.figure for solution in solutions), planning.lower_bound
     promises, cycles = relied_on(kernel), sum(solution.cycles for solution in solutions)
     analysis, mappings = planning.analysis, tuple(map(_mapping, chosen, independent))
     described = plan.Plan(
@@ -70,11 +74,11 @@ def _plan(planning: Planning, chosen: list[Solution], floor: int) -> plan.Plan:
         kernel=kernel.name,
         target=planning.target.name,
         sizes=dict(kernel.sizes),
-        status="optimal" if sum(solution.figure for solution in solutions) == planning.lower_bound else "feasible",
+        status="optimal" if figure == proved else "feasible",
         goal=planning.goal,
         cycles=cycles,
-        lower_bound=planning.lower_bound,
-        ddr_bytes=sum(solution.model.ddr_bytes(solution.point) for solution in solutions),
+        lower_bound=proved if planning.goal == "cycles" else proved * moved // max(figure, 1),
+        ddr_bytes=moved,
         ddr_exact=exact,
         workspace_bytes=sum(workspace.values())
         + max(b.cores * sum(r.bytes * r.copies for r in b.rings) for b in bands),
@@ -91,6 +95,28 @@ def _plan(planning: Planning, chosen: list[Solution], floor: int) -> plan.Plan:
         mapping=Mapping(rewrites=analysis.rewrites, off_cube=analysis.off_cube, bands=mappings),
     )
     return structs.replace(described, checksums=plan.checksums(described))
+
+
+def _moved(solution: Solution, band: plan.Band) -> int:
+    """The search estimates how many tiles of a recurrence have work. For a plan they are counted."""
+    if not solution.model.program.occupancy:
+        return solution.model.ddr_bytes(solution.point)
+    from autotile.lower.moved_bytes import moved_bytes
+
+    return moved_bytes(solution.model.program, solution.point, band.cores)
+
+
+def _cores(model: Model, point: Point) -> int:
+    program, jobs = model.program, model.jobs(point)
+    counts = program.counts(program.jobs, point)
+    if program.layout.wavefronts:
+        across = math.prod(n for (k, _), n in counts.items() if model.loops[k].kind == "parallel")
+        return int(
+            front_cores([n for (k, _), n in counts.items() if model.loops[k].kind != "parallel"], across, model.cores)
+        )
+    if program.takes_turns:
+        return min(model.cores, jobs if program.strip else math.prod(counts.values()))
+    return int(ceil_div(jobs, ceil_div(jobs, model.cores)))
 
 
 def _mapping(solution: Solution, independent: bool = False) -> BandMapping:
@@ -137,9 +163,7 @@ def _band(solution: Solution, given: dict[str, plan.Buffer]) -> plan.Band:
         levels=list(program.levels[:levels]),
         extents={loop.name: loop.extent for loop in loops},
         order=list(program.mapping.order),
-        cores=min(model.cores, jobs if program.strip else math.prod(counts.values()))
-        if program.takes_turns
-        else ceil_div(jobs, waves),
+        cores=_cores(model, point),
         split=split,
         tiles_per_core=waves,
         statements=list(program.mapping.statements),

@@ -15,7 +15,8 @@ from autotile.ir.space import Space
 from autotile.model.algebra import Several
 from autotile.model.block_stores import store_cuts
 from autotile.model.model import SAME, Goal, Structure
-from autotile.polyhedral.regions import scattering_loops
+from autotile.polyhedral.occupancy import in_sequence
+from autotile.polyhedral.regions import scattering_loops, separable
 from autotile.program.band_builder import BandBuilder
 from autotile.program.granules import dense_rows
 from autotile.program.paths import check_paths, skippable
@@ -48,6 +49,7 @@ class Structures:
         layouts = list(self._cube_layouts() if self.plain.matrix else self._vector_layouts())
         if not self.space.rules.as_written and self.builder.strip:
             layouts += [structs.replace(layout, skips=True) for layout in layouts]
+        layouts = self._with_deep_tiles(layouts) if self.band.recurrence else layouts
         for layout in layouts:
             try:
                 program = self._laid_out(layout)
@@ -97,6 +99,17 @@ class Structures:
         if scattering_loops(self.band, plain.regions):
             yield structs.replace(layout, rowwise=True)
         yield from (structs.replace(layout, held=level) for level in range(layout.held if self.band.stepped else 0))
+
+    def _with_deep_tiles(self, layouts: list[Layout]) -> list[Layout]:
+        """Return a recurrence's layouts, then those with distant references apart, and then those in wavefronts."""
+        rules, pins, store = self.space.rules, self.pins, self.target.between(self.target.vector.memory, DDR)
+        if rules.as_written or isinstance(rules, ConstantRules) or self.band.ragged:
+            return layouts
+        layouts = layouts + [structs.replace(layout, apart=True) for layout in layouts if separable(self.band)]
+        # Neighbouring tiles store into the same rows, which takes stores of single elements.
+        shares = self.goal == "cycles" and store and store.block == 1 and min(self.plain.cores, pins.cores or 2) > 1
+        fronts = shares and len(in_sequence(self.band)) > 1 and not pins.split
+        return layouts + [structs.replace(layout, wavefronts=True) for layout in layouts if fronts]
 
     def _cube_layouts(self) -> Iterator[Layout]:
         cube, plain, pins = self.target.cube, self.plain, self.pins
