@@ -1,16 +1,105 @@
-"""Asks MLIR's transform dialect to tile, pad and hoist, and reads the packed buffer off what it prints."""
+"""MLIR's own tools: what they print, what a function computes, and the buffer that hoisting packs."""
 
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
+import numpy as np
 import pytest
+
+from autotile.check.arrays import numpy_type
+from autotile.frontends.source import load_kernel
+from tests.checks import simulate
 
 TOOL = shutil.which("mlir-opt-22")
 needs_mlir = pytest.mark.skipif(not TOOL, reason="mlir-opt-22 is not installed; Debian's mlir-22-tools has it")
 
 _OP = "!transform.any_op"
-_FLAGS = "-transform-interpreter -test-transform-dialect-erase-schedule -canonicalize -cse -mlir-print-local-scope"
+APPLY = "-transform-interpreter -test-transform-dialect-erase-schedule -canonicalize -cse"
+_LOWER = (
+    "-convert-elementwise-to-linalg -one-shot-bufferize=bufferize-function-boundaries -convert-linalg-to-loops "
+    "-expand-strided-metadata -lower-affine -arith-expand -convert-scf-to-cf "
+    "-convert-to-llvm -reconcile-unrealized-casts"
+)
+KERNELS = {path.stem: path.read_text() for path in sorted(Path(__file__).with_name("mlir").glob("*.mlir"))}
+RETURNED = {"shared_start": ["result0", "C", "one"]}
+SIZES = {"gemm": {"n": 7}, "bounds": {"n": 11}, "dense": {"X_0": 23}, "buffers": {"A_0": 13, "A_1": 10, "B_0": 17}}
+
+
+def _output(command, text):
+    run = subprocess.run(command, input=text, text=True, capture_output=True, check=False, timeout=60)
+    assert run.returncode == 0, f"{run.stderr}\n{text}"
+    return run.stdout
+
+
+def mlir_opt(text, flags=""):
+    return _output([TOOL, *flags.split()], text)
+
+
+def run_mlir(text, arguments):
+    """What the first function leaves in its memrefs, and then what it returns, as flat arrays."""
+    text = mlir_opt(text, "-mlir-print-local-scope")
+    name, given, returned = re.search(r"func.func (@\w+)\((.*?)\)(?: -> \(?(.*?)\)?)? \{", text).groups()
+    given, returned = re.findall(r": ([^,]+)", given), returned.split(", ") if returned else []
+    lines = [line for k, pair in enumerate(zip(given, arguments, strict=True)) for line in _argument(k, *pair)]
+    call = f"func.call {name}({', '.join(f'%a{k}' for k in range(len(given)))}) : ({', '.join(given)})"
+    lines.append(f"%r:{len(returned)} = " * bool(returned) + f"{call} -> ({', '.join(returned)})")
+    shown = [(f"%a{k}", kind) for k, kind in enumerate(given) if "memref" in kind]
+    shown += [(f"%r#{k}", kind) for k, kind in enumerate(returned)]
+    lines += [line for k, pair in enumerate(shown) for line in _printing(k, *pair)]
+    main = "func.func private @printMemrefI64(tensor<*xi64>)\nfunc.func @main() {\n" + "\n".join(lines) + "\nreturn }"
+    folder = Path(TOOL).resolve().parents[1] / "lib"
+    libraries = ",".join(str(next(folder.glob(f"libmlir_{each}runner_utils.so*"))) for each in ("", "c_"))
+    runner = [TOOL.replace("-opt-", "-runner-"), "-entry-point-result=void", f"-shared-libs={libraries}"]
+    printed = _output(runner, mlir_opt(f"{text.rstrip()[:-1]}{main} }}", _LOWER)).split("data =")[1:]
+    bits = [np.array(re.findall(r"-?\d+", part.partition("Unranked")[0]), np.int64) for part in printed]
+    return [b.view(np.float64) if _element(kind)[0] == "f" else b for b, (_, kind) in zip(bits, shown, strict=True)]
+
+
+def assert_runs_as(text, source, sizes, returned=None):
+    """MLIR computes from this text what the simulator computes from the plan of the source."""
+    kernel, rng = load_kernel(source, sizes), np.random.default_rng(0)
+    names = re.findall(r"%(\w+):", re.search(r"func.func @.*", source)[0])
+    tensors = {name: kernel.tensors[name] for name in names if name not in sizes}
+    arrays = {name: rng.integers(-5, 6, t.shape).astype(numpy_type(t.dtype)) for name, t in tensors.items()}
+    found = run_mlir(text, [(sizes | arrays)[name] for name in names])
+    outputs = simulate(kernel, arrays, "scratchpad")[1]
+    order = [name for name, t in tensors.items() if t.shape] if "memref" in source else returned or outputs
+    for ours, theirs in zip(map((arrays | outputs).get, order), found, strict=True):
+        np.testing.assert_allclose(ours.ravel(), theirs, rtol=1e-6 * (ours.dtype.kind == "f"))
+
+
+def _element(kind):
+    return re.search(r"(\b|x)(index|[fi]\d+)>?$", kind)[2]
+
+
+def _argument(k, kind, array):
+    if "<" not in kind:
+        return [f"%a{k} = arith.constant {array} : {kind}"]
+    fixed = "x".join(map(str, [*array.shape, _element(kind)]))
+    lines = [f"%c{k} = arith.constant dense<{array.tolist()}> : tensor<{fixed}>"]
+    if "tensor" in kind:
+        return [*lines, f"%a{k} = tensor.cast %c{k} : tensor<{fixed}> to {kind}"]
+    copy = (
+        f"bufferization.materialize_in_destination %c{k} in writable %m{k} : (tensor<{fixed}>, memref<{fixed}>) -> ()"
+    )
+    cast = f"%a{k} = memref.cast %m{k} : memref<{fixed}> to {kind}"
+    return [*lines, f"%m{k} = memref.alloc() : memref<{fixed}>", copy, cast]
+
+
+def _printing(k, value, kind):
+    """Floats are printed as the bits of an f64, which lose nothing."""
+    element = _element(kind)
+    tensor = kind.replace("memref", "tensor") if "<" in kind else f"tensor<{kind}>"
+    made = {"m": f"bufferization.to_tensor {value} restrict : {kind} to", "t": f"tensor.cast {value} : {kind} to"}
+    steps = {"f": [("extf", "f64"), ("bitcast", "i64")], "i": [("extsi", "i64")]}[element[0]][element[1:] == "64" :]
+    lines = [f"%t{k}_0 = {made.get(kind[0], f'tensor.from_elements {value} :')} {tensor}"]
+    for n, (cast, wider) in enumerate(steps):
+        before, tensor = tensor, re.sub(r"[fi]\d+>", f"{wider}>", tensor)
+        lines.append(f"%t{k}_{n + 1} = arith.{cast} %t{k}_{n} : {before} to {tensor}")
+    lines.append(f"%u{k} = tensor.cast %t{k}_{len(steps)} : {tensor} to tensor<*xi64>")
+    return [*lines, f"func.call @printMemrefI64(%u{k}) : (tensor<*xi64>) -> ()"]
 
 
 def hoist_pad(op, shapes, levels, order, operand, count, transposed=False):
@@ -48,7 +137,14 @@ module attributes {{transform.with_named_sequence}} {{
     transform.yield
   }}
 }}"""
-    run = subprocess.run([TOOL, *_FLAGS.split()], input=text, text=True, capture_output=True, check=False, timeout=60)
+    run = subprocess.run(
+        [TOOL, *APPLY.split(), "-mlir-print-local-scope"],
+        input=text,
+        text=True,
+        capture_output=True,
+        check=False,
+        timeout=60,
+    )
     if "hoist_pad failed to apply" in run.stderr:
         return None
     assert run.returncode == 0, run.stderr

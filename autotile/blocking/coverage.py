@@ -27,7 +27,7 @@ from autotile.frontends.triton.symbols import (
     terms,
 )
 from autotile.frontends.triton.trace import Trace
-from autotile.polyhedral.graphs import Partition
+from autotile.ir.graphs import Partition
 
 SAMPLES = (131_071, 1021)  # for lengths that are read from a tensor: primes, one above any block and one below most
 _MOST_TILES = 1 << 21

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct, structs
 
@@ -13,9 +13,9 @@ from autotile.ir.builder import MAX_LOOPS, KernelBuilder, reads_data, unique
 from autotile.ir.dtypes import DType
 from autotile.ir.expr import Expr, Op, apply, constraint
 from autotile.ir.isl import set_text
-from autotile.ir.kernel import Role, Tensor
+from autotile.ir.kernel import Role, Tensor, relation_text
 from autotile.ir.ragged import Ragged
-from autotile.ir.size import length
+from autotile.ir.size import length, pick
 
 
 class Context(Struct, frozen=True):
@@ -91,3 +91,22 @@ def mark_outputs(builder: KernelBuilder, written: Collection[str], function: str
     }
     if builder.statements and not any(tensor.role == "output" for tensor in tensors.values()):
         raise InputError(f"{function} writes none of its parameters, so it has no result")
+
+
+def size_named(builder: KernelBuilder, sizes: Mapping[str, int], name: str) -> int:
+    if name not in sizes and not isinstance(builder, OpenBuilder):
+        raise InputError(f"{name} has no value; if it is a size, pass -D {name}=...")
+    return sizes[name] if name in sizes or not isinstance(builder, OpenBuilder) else builder.symbol(name)
+
+
+def fit_to_accesses(builder: KernelBuilder, name: str, dimensions: Collection[int]) -> None:
+    """Cut these dimensions of a tensor, of which the source gives no length, down to what the statements touch."""
+    isl, tensor, ends = builder.isl, builder.tensors[name], {k: [0] for k in dimensions}
+    for statement in builder.statements:
+        for k, access in ((k, access) for access in statement.accesses if access.tensor == name for k in dimensions):
+            if not isinstance(access.subscripts[k], Affine):
+                raise InputError(f"{name} is indexed by data, so it needs a known length", statement.position)
+            subscript = isl.map(relation_text(len(statement.loops), [access.subscripts[k]]))
+            ends[k].append(isl.ranges(isl.set(access.domain).apply(subscript))[0].stop)
+    shape = tuple(pick("max", ends.get(k, [size])) for k, size in enumerate(tensor.shape))
+    builder.tensors[name] = structs.replace(tensor, shape=shape)

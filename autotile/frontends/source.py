@@ -172,6 +172,10 @@ def _read(source: KernelText, sizes: Mapping[str, int], builder: OpenBuilder | N
         from autotile.frontends.c.reader import read_c
 
         return read_c(text, name, sizes, function, source.macros, source.include, builder), None
+    if source.language == "mlir":
+        from autotile.frontends.mlir.reader import read_mlir
+
+        return read_mlir(text, name, sizes, function, builder)[0], None
     if source.language == "nest":
         return read_nest(text, name, sizes, function, builder=builder), None
 

@@ -10,8 +10,8 @@ import islpy as isl
 import numpy as np
 
 from autotile.ir.affine import Affine
+from autotile.ir.graphs import Partition
 from autotile.ir.isl import IN, Isl, inequalities
-from autotile.polyhedral.graphs import Partition
 
 _MAX_ROWS = 1 << 22
 _MAX_NUMBER = 1 << 20  # of a coefficient, so that NumPy's integers do not overflow

@@ -11,12 +11,12 @@ from typing import Protocol, Self
 
 from autotile.errors import Infeasible
 from autotile.ir.builder import MAX_LOOPS
+from autotile.ir.graphs import Partition, strong_components
 from autotile.ir.kernel import Statement
 from autotile.polyhedral.alignment import may_stretch
 from autotile.polyhedral.band import Band, Way
 from autotile.polyhedral.contraction import is_zero_fill, looks_like_product, written_box
 from autotile.polyhedral.dependences import Analysis, Dependence, common_depth
-from autotile.polyhedral.graphs import Partition, strong_components
 from autotile.polyhedral.legality import acyclic_band, stepwise_band
 from autotile.polyhedral.ragged import follows_data
 from autotile.polyhedral.recurrence import recurrent_band

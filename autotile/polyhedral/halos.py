@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from autotile.ir.affine import Affine
 from autotile.ir.expr import Expr, iterators
+from autotile.ir.graphs import Partition
 from autotile.polyhedral.band import Band
-from autotile.polyhedral.graphs import Partition
 
 # References this close share a buffer. Further apart, the gap would cost more than the overlap saves.
 HALO = 16

@@ -9,13 +9,13 @@ from msgspec import Struct
 
 from autotile.ir.affine import Affine, iterator
 from autotile.ir.expr import Expr, Load, iterators, loads, substitute
+from autotile.ir.graphs import Partition
 from autotile.ir.kernel import Tensor
 from autotile.ir.promises import slot
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.contraction import contraction
 from autotile.polyhedral.dependences import Analysis, Reference
 from autotile.polyhedral.footprint import Footprints, Span
-from autotile.polyhedral.graphs import Partition
 from autotile.polyhedral.halos import HALO, Form, join_neighbours, join_windows
 from autotile.polyhedral.repetition import covered_reads
 

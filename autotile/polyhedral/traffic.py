@@ -12,12 +12,12 @@ import numpy as np
 
 from autotile.ir.affine import Affine
 from autotile.ir.expr import iterators
+from autotile.ir.graphs import Partition
 from autotile.ir.kernel import Access, Statement
 from autotile.ir.size import length
 from autotile.polyhedral.band import Band, Loop
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.footprint import Span
-from autotile.polyhedral.graphs import Partition
 from autotile.polyhedral.regions import Box, Region
 
 _MAX_POINTS = 1 << 22  # the most points to enumerate for an exact count through a division

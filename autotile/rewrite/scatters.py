@@ -13,11 +13,11 @@ from autotile.ir.affine import Affine, iterator
 from autotile.ir.builder import MAX_LOOPS, unique
 from autotile.ir.dtypes import i32
 from autotile.ir.expr import Const, Load, Op, apply, identity, iterators
+from autotile.ir.graphs import strong_components
 from autotile.ir.isl import SET, box_text, set_text
 from autotile.ir.kernel import Kernel, Statement
 from autotile.ir.promises import slot
 from autotile.polyhedral.dependences import Analysis
-from autotile.polyhedral.graphs import strong_components
 from autotile.rewrite.editing import Rewrite, unused_loop_ids
 from autotile.rewrite.loop_splitting import split_loop
 from autotile.targets.schema import Target

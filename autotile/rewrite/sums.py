@@ -10,10 +10,10 @@ from msgspec import structs
 from autotile.ir.conversions import unwidened
 from autotile.ir.dtypes import Kind
 from autotile.ir.expr import EXPONENTIALS, Const, Expr, Load, Op, loads, rewrite, walk
+from autotile.ir.graphs import strong_components
 from autotile.ir.kernel import Kernel
 from autotile.ir.size import length
 from autotile.polyhedral.contraction import looks_like_product
-from autotile.polyhedral.graphs import strong_components
 from autotile.polyhedral.online import is_looked_for
 from autotile.rewrite.editing import Rewrite
 

@@ -21,11 +21,11 @@ import numpy as np
 
 from autotile.ir.affine import Affine
 from autotile.ir.formula import ceil_div, round_up
+from autotile.ir.graphs import Partition
 from autotile.model.algebra import Monomial, Term, Terms, Values, mask_of, terms_of
 from autotile.model.model import SAME, Model, Pinned
 from autotile.polyhedral.band import Lengths
 from autotile.polyhedral.footprint import Span
-from autotile.polyhedral.graphs import Partition
 from autotile.program.program import Move, Point, Program, Shape
 from autotile.search.branching import Cut, Ints, arranged
 from autotile.search.matrices import Floats

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from autotile.backends.akg.graph import Graph, Op
-from autotile.polyhedral.graphs import Partition
+from autotile.ir.graphs import Partition
 
 Seam = tuple[str, int]  # between a tensor's axis and the one before it
 _KEPT: Seam = ("", 0)

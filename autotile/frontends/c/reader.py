@@ -7,7 +7,6 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from msgspec import structs
 from pycparser import c_ast
 
 from autotile.errors import InputError, unknown
@@ -15,14 +14,14 @@ from autotile.frontends.c.preprocess import preprocess
 from autotile.frontends.c.statements import Statements, counters
 from autotile.frontends.c.unit import Node, Unit, at, changed, names_in, walk
 from autotile.frontends.c.values import Value, Values, parameters_of
-from autotile.frontends.nesting import Context, Variable, declare, mark_outputs
+from autotile.frontends.nesting import Context, Variable, declare, fit_to_accesses, mark_outputs, size_named
 from autotile.frontends.open_nest import OpenBuilder
 from autotile.ir.affine import Affine, constant
 from autotile.ir.builder import KernelBuilder
 from autotile.ir.dtypes import Kind, i32
 from autotile.ir.expr import Const
-from autotile.ir.kernel import Kernel, Role, relation_text
-from autotile.ir.size import MAX_EXTENT, pick
+from autotile.ir.kernel import Kernel, Role
+from autotile.ir.size import MAX_EXTENT
 
 _INTEGER = r"\b(?:int|long|short|unsigned|\w+_t)\s+(?:const\s+)?(?:\w+\s*(?:=[^,;]*)?,\s*)*"
 
@@ -80,7 +79,7 @@ class _Function:
         self.statements.result = self.node.decl.type.type
         self.statements.block(self.region, Context(), last=True)
         for tensor in self.unsized:
-            self._measure(tensor)
+            fit_to_accesses(builder, tensor, [0])
         mark_outputs(builder, {statement.write.tensor for statement in builder.statements}, name)
         return builder.kernel(name, self.sizes)
 
@@ -100,11 +99,9 @@ class _Function:
         return found
 
     def _size(self, name: str, hint: str = "") -> Affine:
-        if name not in self.sizes:
-            if not isinstance(self.builder, OpenBuilder):
-                raise InputError(f"{name} has no value" + (hint or f"; if it is a size, pass -D {name}=..."))
-            self.sizes[name] = self.builder.symbol(name)
-        return constant(self.sizes[name])
+        if hint and name not in self.sizes:
+            raise InputError(f"{name} is not defined{hint}")
+        return constant(self.sizes.setdefault(name, size_named(self.builder, self.sizes, name)))
 
     def _declared(self, name: str, node: Node) -> Value | Variable:
         if isinstance(node, c_ast.Enumerator):
@@ -161,22 +158,6 @@ class _Function:
             except (InputError, IndexError):
                 return None
         return found.pop() if len(found) == 1 else None
-
-    def _measure(self, name: str) -> None:
-        """A pointer says nothing of its length, so take what the loops touch."""
-        isl, ends = self.builder.isl, [0]
-        for statement in self.builder.statements:
-            for access in (access for access in statement.accesses if access.tensor == name):
-                if not isinstance(access.subscripts[0], Affine):
-                    raise InputError(
-                        f"{name} is indexed by data, so declare its length, as in {name}[N]", statement.position
-                    )
-                touched = isl.set(access.domain).apply(
-                    isl.map(relation_text(len(statement.loops), access.subscripts[:1]))
-                )
-                ends.append(isl.ranges(touched)[0].stop)
-        tensor = self.builder.tensors[name]
-        self.builder.tensors[name] = structs.replace(tensor, shape=(pick("max", ends), *tensor.shape[1:]))
 
 
 def _region(function: Node) -> tuple[list[Node], list[Node]]:

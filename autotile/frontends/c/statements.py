@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pycparser import c_ast
 
 from autotile.errors import InputError
-from autotile.frontends.c.types import common_type
 from autotile.frontends.c.unit import Node, at, changed, names_in, position, walk
 from autotile.frontends.c.values import OPERATORS, Value, Values, text_of, typed
+from autotile.frontends.machine_arithmetic import as_reduction
 from autotile.frontends.nesting import Context, Variable, affine_loop, declare
-from autotile.ir.affine import Affine, constant, extremum
-from autotile.ir.dtypes import DType, Kind, bool_, i32, i64, is_half
+from autotile.ir.affine import Affine, constant, extremum, iterator
+from autotile.ir.dtypes import DType, Kind, bool_, i32, i64
 from autotile.ir.expr import Const, Expr, Load, Op, apply, constraint, loads, rewrite
 
 _STEPS = {"++": 1, "p++": 1, "--": -1, "p--": -1}
@@ -117,11 +117,12 @@ class Statements:
         match node:
             case c_ast.UnaryOp(op=op, expr=c_ast.ID(name=stepped)) if op in _STEPS and stepped == name:
                 return _STEPS[op]
-            case c_ast.Assignment(lvalue=c_ast.ID(name=stepped)) if stepped == name:
-                op, amount = _as_update(node)
-                step = self.values.integer(amount, "the step") if op in ("add", "sub") else constant(0)
-                if not step.terms and isinstance(step.const, int) and step.const:
-                    return step.const if op == "add" else -step.const
+            case c_ast.Assignment(op="+=" | "-=" | "=", lvalue=c_ast.ID(name=stepped)) if stepped == name:
+                after = (
+                    node.rvalue if node.op == "=" else c_ast.BinaryOp(node.op[0], node.lvalue, node.rvalue, node.coord)
+                )
+                if not (step := self._offset(name, after)).terms and isinstance(step.const, int) and step.const:
+                    return step.const
         raise InputError(_LOOP)
 
     def _stops(self, name: str, node: Node, step: int) -> list[Affine]:
@@ -131,14 +132,21 @@ class Statements:
             turned = name in names_in(node.right)
             moving, fixed = (node.right, node.left) if turned else (node.left, node.right)
             op = _MIRRORED[node.op] if turned else node.op
-            names, self.values.names = self.values.names, self.values.names.new_child({name: Value(constant(0), i32)})
-            offset = self.values.integer(moving, "the bound")  # as in `i + 4 <= n`
-            self.values.names[name] = Value(constant(1), i32)
-            plain = self.values.integer(moving, "the bound") == offset + 1 and _only_adds(moving, name)
-            self.values.names = names
-            if plain and (op[0] == ("<" if step > 0 else ">") or (op == "!=" and abs(step) == 1)):
+            offset = self._offset(name, moving)  # as in `i + 4 <= n`
+            if op[0] == ("<" if step > 0 else ">") or (op == "!=" and abs(step) == 1):
                 return [self.values.integer(fixed, "the bound") - offset + {"<=": 1, ">=": -1}.get(op, 0)]
         raise InputError(_LOOP)
+
+    def _offset(self, name: str, node: Node) -> Affine:
+        """Return what an expression adds to the variable of the loop that is being entered."""
+        values, counter = self.values, iterator(len(self.values.context.loops))
+        outer, values.names = values.context, values.names.new_child({name: Value(counter, i64)})
+        values.context = outer.inside(name, -1, "true")
+        offset = values.integer(node, "the bound") - counter
+        values.context, values.names = outer, values.names.parents
+        if counter.iterators & offset.iterators:
+            raise InputError(_LOOP)
+        return offset
 
     def _branches(self, node: Node, context: Context) -> None:
         condition, arms = self.values.condition(node.cond), [node.iftrue, node.iffalse]
@@ -152,44 +160,29 @@ class Statements:
                 self.block([arm], context.under(test))
 
     def _assign(self, node: Node) -> Value:
-        op, source = _as_update(node)
-        value = self._assign(source) if isinstance(source, c_ast.Assignment) else self.values.value(source)
-        return self._update(node.lvalue, op, value)
+        chained = isinstance(node.rvalue, c_ast.Assignment)
+        value = self._assign(node.rvalue) if chained else self.values.value(node.rvalue)
+        return self._update(node.lvalue, OPERATORS.get(node.op[:-1]), value)
 
     def _update(self, target: Node, op: str | None, value: Value) -> Value:
         values, old = self.values, self.values.value(target)
-        if not isinstance(write := old.expr, Load):
+        if not isinstance(old.expr, Load):
             raise InputError(f"{text_of(target)} cannot be assigned to")
-        match value.expr:
-            case Op("max" | "min" as extreme, args) if op is None and write in args:
-                op, value = extreme, Value(args[args[0] == write], value.dtype)
-        common = common_type(old.dtype, value.dtype)
-        # It is a reduction if converting each term first changes nothing.
-        reduces = (
-            common == old.dtype or common.kind is Kind.INT is old.dtype.kind or (op != "mul" and is_half(old.dtype))
-        )
-        if op in ("add", "sub", "mul", "max", "min") and reduces:
-            term = values.converted(value, common)
-            self._add(
-                write, typed(values.apply("neg", term) if op == "sub" else term), "add" if op == "sub" else op, target
-            )
-        else:
-            result = values.apply(op, old, value) if op else value
-            self._add(write, typed(values.converted(result, old.dtype)), None, target)
+        self._add(old.expr, values.apply(op, old, value) if op else value, target)
         return old
 
     def loaded(self, scalar: Variable) -> Value:
         return Value(Load(scalar.tensor.name, scalar.private, scalar.tensor.dtype), scalar.tensor.dtype)
 
     def store(self, scalar: Variable, value: Value, node: Node) -> None:
-        write = Load(scalar.tensor.name, scalar.private, scalar.tensor.dtype)
-        self._add(write, typed(self.values.converted(value, write.dtype)), None, node)
+        self._add(Load(scalar.tensor.name, scalar.private, scalar.tensor.dtype), value, node)
 
-    def _add(self, write: Load, value: Expr, reduction: str | None, node: Node) -> None:
+    def _add(self, write: Load, value: Value, node: Node) -> None:
+        reduction, term = as_reduction(write, _short_circuited(typed(self.values.converted(value, write.dtype))))
         context, places = self.values.context, self.values.references
         places = places | ({write: place} if (place := position(node)) else {})
         add, where = self.builder.add, (context.loops, context.nest, context.domain)
-        add(*where, write, _short_circuited(value), reduction=reduction, guard=context.guard, positions=places)
+        add(*where, write, term, reduction=reduction, guard=context.guard, positions=places)
         self.values.references.clear()
 
 
@@ -203,13 +196,6 @@ def redeclared(node: Node) -> set[str]:
     return {each.name for each in walk(node) if isinstance(each, c_ast.Decl)}
 
 
-def _only_adds(node: Node, name: str) -> bool:
-    """Whether the name stands under nothing but + and -."""
-    if isinstance(node, c_ast.ID) or name not in names_in(node):
-        return True
-    return isinstance(node, c_ast.BinaryOp) and node.op in "+-" and all(_only_adds(side, name) for side in node)
-
-
 def _short_circuited(value: Expr) -> Expr:
     """`i > 0 && A[i - 1]` reads A only where i > 0, which a select says."""
 
@@ -221,23 +207,3 @@ def _short_circuited(value: Expr) -> Expr:
         return node
 
     return rewrite(value, rule)
-
-
-def _as_update(node: Node) -> tuple[str | None, Node]:
-    """Return the operator and `v` for `x += v`, `x = x + v` and the like. Otherwise return None and the value."""
-    if node.op != "=":
-        return OPERATORS[node.op[:-1]], node.rvalue
-    match node.rvalue:
-        case c_ast.BinaryOp(op="+" | "*" | "-" as sign, left=left, right=right):
-            op = OPERATORS[sign]
-        case _:
-            return None, node.rvalue
-    for same, other in ((left, right), (right, left))[: 1 + (op != "sub")]:
-        if _same(same, node.lvalue):
-            return op, other
-    return None, node.rvalue
-
-
-def _same(a: Node, b: Node) -> bool:
-    parts = ([(type(each), *(getattr(each, name) for name in each.attr_names)) for each in walk(x)] for x in (a, b))
-    return next(parts) == next(parts)

@@ -12,6 +12,7 @@ from pycparser import c_ast, c_generator
 from autotile.errors import InputError, Position, unknown
 from autotile.frontends.c.types import basic_type, common_type, parse_literal, promoted
 from autotile.frontends.c.unit import Node, Unit, at, position
+from autotile.frontends.machine_arithmetic import ignoring_nan, truncated
 from autotile.frontends.nesting import Context, Variable
 from autotile.ir.affine import ZERO, Affine, constant, extremum
 from autotile.ir.builder import KernelBuilder, check_subscript
@@ -209,16 +210,18 @@ class Values:
         if dtype.kind is Kind.INT and op not in ("add", "sub", "mul", "neg"):
             operands = [Value(self.exact(each), dtype) for each in operands]
         exprs = [each.expr for each in operands]
+        if op in ("div", "fmod") and dtype.kind is Kind.INT:
+            natural = isinstance(exprs[0], Affine) and self._always(f"{exprs[0].text()} >= 0")
+            return Value(truncated(op, exprs[0], exprs[1], dtype, natural), dtype)
+        if op in ("max", "min"):
+            return Value(ignoring_nan(op, exprs[0], exprs[1]), dtype)
         if (found := self._on_indices(op, exprs)) is not None:
             return Value(found, result)
         numbers = [each.value for each in exprs if isinstance(each, Const) and isinstance(each.value, float)]
         if op in _FOLDED and len(numbers) == len(args):
             with np.errstate(all="ignore"):
                 return _float(float(_FOLDED[op](*numbers)), dtype)
-        first, *rest = map(typed, operands)
-        if op == "div" and dtype.kind is Kind.INT:  # towards 0
-            op, first = "floordiv", Op("sub", (first, Op("fmod", (first, *rest), dtype)), dtype)
-        return Value(Op(op, (first, *rest), result), result)
+        return Value(Op(op, tuple(map(typed, operands)), result), result)
 
     def _on_indices(self, op: str, operands: list[Expr]) -> Expr | None:
         """Return the result for integers that are affine in the loops, if it is so too or compares them."""
@@ -227,15 +230,7 @@ class Values:
             return None
         if op in SHIFTS and not b.terms and isinstance(b.const, int) and 0 <= b.const < i64.bits:
             return a * (1 << b.const) if op == "shl" else a // (1 << b.const)
-        if op in ("div", "fmod") and not b.terms and isinstance(b.const, int):
-            if not b.const:
-                raise InputError("division by zero")
-            size, natural = abs(b.const), self._always(f"{a.text()} >= 0")
-            quotient = (
-                a // size if natural else extremum("max", [a, ZERO]) // size - extremum("max", [a * -1, ZERO]) // size
-            )
-            return quotient * (b.const // size) if op == "div" else a - quotient * size
-        found = None if op in ("div", "fmod", *SHIFTS) else untyped(op, tuple(operands))
+        found = None if op in SHIFTS else untyped(op, tuple(operands))
         return found if isinstance(found, Affine | Op) else None
 
 

@@ -11,7 +11,7 @@ from autotile.graph.scheduler.building import Builder
 from autotile.graph.scheduler.dual import adjacent_moves, fused_moves
 from autotile.graph.scheduler.issue import latency
 from autotile.graph.scheduler.problem import Problem
-from autotile.polyhedral.graphs import Partition
+from autotile.ir.graphs import Partition
 
 Deal = tuple[int, ...]  # the core of each task that is not pinned
 

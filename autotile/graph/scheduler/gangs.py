@@ -13,7 +13,7 @@ from heapq import nlargest
 from itertools import accumulate, islice
 
 from autotile.graph.scheduler.orders import Skeleton
-from autotile.polyhedral.graphs import Partition
+from autotile.ir.graphs import Partition
 
 _LOOK = 32  # how many users of a panel, or panels of a gang, a choice looks at
 

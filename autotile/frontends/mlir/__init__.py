@@ -1,0 +1,1 @@
+"""Reads the affine and linalg dialects of MLIR."""
