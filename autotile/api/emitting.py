@@ -8,9 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Unpack
 
+from msgspec import structs
+
 from autotile.api.plans import graph_of, tiles_for_sizes
 from autotile.api.request import Request
 from autotile.errors import InputError, unknown
+from autotile.frontends.source import load_source
 from autotile.json_text import json_text
 from autotile.options.keywords import takes
 from autotile.options.table import EmitOptions, SearchOptions
@@ -67,6 +70,18 @@ def _mps(request: Request) -> str:
     return mps_text(request.planned()[0])
 
 
+def _mlir(request: Request) -> str:
+    from autotile.backends.mlir.script import RULES, check_linalg, transform_script
+    from autotile.frontends.mlir.reader import Function
+
+    if not isinstance(function := load_source(request.source, request.fixed_sizes)[1], Function):
+        raise InputError("a transform script is for a kernel in MLIR's linalg dialect")
+    check_linalg(function)
+    if request["plan"] is None:
+        request.space = structs.replace(request.space, rules=RULES)
+    return transform_script(function, *request.planned())
+
+
 def _akg(request: Request, attributes: bool) -> str:
     from autotile.backends.akg import planner
     from autotile.backends.akg.request import Request as AkgRequest
@@ -112,6 +127,7 @@ FORMATS = {
     ),
     "c": Format(_c, ("plan",), "the kernel in C99"),
     "triton": Format(_triton, ("plan",), "the kernel in Triton for Ascend, at fixed sizes or over ranges"),
+    "mlir": Format(_mlir, ("plan",), "a transform script that tiles, pads and hoists a function of linalg operations"),
     "graph": Format(_graph, ("plan", "core", "capacities", "fixed_order"), "one core's tile graph, for `schedule`"),
     "mps": Format(_mps, ("plan",), "the integer program of the plan's bands, for any solver"),
     "tiling-c": Format(

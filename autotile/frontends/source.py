@@ -104,7 +104,7 @@ def load_kernel(source: object, sizes: Mapping[str, int], builder: OpenBuilder |
 
 
 def load_source(source: object, sizes: Mapping[str, int], builder: OpenBuilder | None = None) -> tuple[Kernel, Any]:
-    """Return the kernel, and the composite description that it was read from, if any."""
+    """Return the kernel, and the composite description or the MLIR function that it was read from, if any."""
     match source := _as_text(source):
         case Promised(inner, promises):
             kernel, description = load_source(inner, sizes, builder)
@@ -175,7 +175,8 @@ def _read(source: KernelText, sizes: Mapping[str, int], builder: OpenBuilder | N
     if source.language == "mlir":
         from autotile.frontends.mlir.reader import read_mlir
 
-        return read_mlir(text, name, sizes, function, builder)[0], None
+        found = read_mlir(text, name, sizes, function, builder)
+        return found.kernel, found
     if source.language == "nest":
         return read_nest(text, name, sizes, function, builder=builder), None
 

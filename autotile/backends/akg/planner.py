@@ -36,7 +36,7 @@ def tilings(
 ) -> list[Tiling]:
     """Return up to `count` tilings, best first. Without `peel`, the only attribute is `dim`."""
     kernel, description = load_source(source, sizes)
-    composite = None if description is None else msgspec.convert(description, Composite)
+    composite = msgspec.convert(description, Composite) if isinstance(description, dict) else None
     graph = composite and read_graph(composite)
     found = None
     if graph and (request.pins.order or any(pin.band for pin in request.pins.fix)) and not product_of(graph):

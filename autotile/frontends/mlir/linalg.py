@@ -13,7 +13,7 @@ from autotile.frontends.mlir.named_ops import PRODUCTS, indexing_maps
 from autotile.frontends.mlir.parser import ENDS, Operation
 from autotile.frontends.mlir.scalars import as_type, typed
 from autotile.frontends.mlir.shapes import plain_name
-from autotile.frontends.mlir.syntax import Map
+from autotile.frontends.mlir.syntax import Map, leaves
 from autotile.frontends.nesting import Context, Variable, declare
 from autotile.ir.affine import Affine, iterator
 from autotile.ir.dtypes import bool_
@@ -26,9 +26,22 @@ class Structured:
 
     operation: Operation
     maps: list[Map]
-    in_loop: bool
+    extents: list[int]  # of its loops
     statements: list[str] = field(default_factory=list)  # a fill has one for each tensor that starts from it
     tensors: list[str | None] = field(default_factory=list)  # by operand
+
+    @property
+    def reduced(self) -> set[int]:
+        """The loops that some result lacks."""
+        outs = self.maps[len(self.operation.operands) :]
+        return {k for k in range(len(self.extents)) if any(f"#{k}" not in each.results for each in outs)}
+
+    @property
+    def dynamic(self) -> set[int]:
+        """The loops over a dimension whose type has no size."""
+        shapes = zip(self.operation.types, self.maps, strict=True)
+        pairs = (pair for shaped, each in shapes for pair in zip(shaped.shape, each.results, strict=True))
+        return {int(leaf[1:]) for size, tree in pairs if size is None for leaf in leaves(tree)}
 
 
 class Linalg:
@@ -55,7 +68,9 @@ class Linalg:
         blocks, names = self.blocks, [*op.operands, *op.outs]
         shapes = [held.shape if isinstance(held := blocks[name], Variable | Splat) else () for name in names]
         maps = indexing_maps(op.name, op.attributes, list(map(len, shapes)))
-        self.operations.append(record := Structured(op, maps, bool(context.loops)))
+        self.operations.append(record := Structured(op, maps, _extents(names, shapes, maps)))
+        if [len(each.shape) for each in op.types] != list(map(len, shapes)):
+            raise InputError(f"the operands of {op.name} do not have the types that it names")
         if op.results and context.loops:
             raise InputError("linalg on tensors cannot stand in a loop")
         if not op.blocks and (len(op.operands), len(op.outs)) != (1 + (op.name in PRODUCTS), 1):
@@ -64,7 +79,7 @@ class Linalg:
             return [
                 held._replace(value=as_type(blocks.scalar(op.operands[0]), held.dtype), fill=len(self.operations) - 1)
             ]
-        inner, loops = self._loops(maps[0].inputs, _extents(names, shapes, maps), context)
+        inner, loops = self._loops(maps[0].inputs, record.extents, context)
         subscripts = [[blocks.affine(tree, loops) for tree in each.results] for each in maps]
         inputs = [blocks.element(*pair) for pair in zip(op.operands, subscripts, strict=False)]
         outs = [self._destination(op, k, subscripts[len(op.operands) + k], inputs) for k in range(len(op.outs))]

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from autotile.errors import InputError, check_known
 from autotile.frontends.mlir.blocks import Blocks
 from autotile.frontends.mlir.linalg import Linalg, Structured
-from autotile.frontends.mlir.parser import parse_function
+from autotile.frontends.mlir.parser import Operation, parse_function
 from autotile.frontends.mlir.shapes import Shapes, plain_name
 from autotile.frontends.nesting import Context, declare, fit_to_accesses, mark_outputs, size_named
 from autotile.frontends.open_nest import OpenBuilder
@@ -20,12 +21,17 @@ from autotile.ir.kernel import Kernel
 from autotile.ir.size import MAX_EXTENT
 
 
+class Function(NamedTuple):
+    kernel: Kernel
+    source: Operation
+    operations: list[Structured]  # those of linalg, with the statements that each became
+
+
 def read_mlir(
     text: str, file: str, sizes: Mapping[str, int], name: str | None = None, given: OpenBuilder | None = None
-) -> tuple[Kernel, list[Structured]]:
-    """Return the kernel, and which of its statements each linalg operation became."""
+) -> Function:
     if given:
-        given.read_again = lambda more, again=None, _=None: read_mlir(text, file, {**sizes, **more}, name, again)[0]
+        given.read_again = lambda more, again=None, _=None: read_mlir(text, file, {**sizes, **more}, name, again).kernel
     function, builder, used = parse_function(text, file, name), given or KernelBuilder(), dict[str, int]()
     builder.isl.admit(sizes.values())
 
@@ -69,4 +75,4 @@ def read_mlir(
         if n is None
     )
     check_known("size", sorted(sizes), list(itertools.chain(used, dynamic)), file)
-    return kernel, linalg.operations
+    return Function(kernel, function, linalg.operations)

@@ -1,0 +1,1 @@
+"""Writes a plan of linalg operations as a script for MLIR's transform dialect."""
