@@ -175,12 +175,12 @@ class Kernel(Struct, frozen=True):
     ) -> Kernel:
         """A kernel from an isl union set of statement instances and two union maps of accesses.
 
-        `sizes` binds the parameters. `schedule` gives the original order in 2d+1 form; without it, each
-        statement is a nest of its own, in the order of `domain`. Shapes default to what is accessed.
-        A statement named in `reductions` adds the product of its reads to the element that it writes,
+        `sizes` binds the parameters. `schedule` gives the order, as a union map or a schedule tree; without it,
+        each statement is a nest of its own, in the order of `domain`. Shapes default to what is accessed.
+        A statement named in `reductions` adds the product of its reads to the elements that it writes,
         in any order. Any other is costed as the sum of its reads, and one with no reads stores 0.
         """
-        from autotile.frontends.from_isl import read_isl
+        from autotile.frontends.isl.reader import read_isl
 
         return read_isl(
             name, domain, reads, writes, schedule, dtypes, shapes or {}, sizes or {}, reductions, temporaries

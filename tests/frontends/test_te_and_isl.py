@@ -1,5 +1,7 @@
 """Tensor expressions and isl strings give the same kernels as nests."""
 
+import re
+
 import islpy as isl
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import autotile
 from autotile import InputError, Kernel, te
 from autotile.frontends.source import load_kernel
 from autotile.polyhedral.dependences import Analysis
-from tests.checks import without_lines
+from tests.checks import simulate, without_lines
 from tests.interpreter import points, run_kernel, source_order
 from tests.random_nests import random_nest
 
@@ -73,9 +75,73 @@ def test_isl_matmul(schedule):
     )
 
 
-def test_isl_stencil_has_one_buffer_with_a_halo():
-    kernel = Kernel.from_isl("{ S[i] : 1 <= i < 99 }", "{ S[i] -> X[i - 1]; S[i] -> X[i + 1] }", "{ S[i] -> Y[i] }")
+@pytest.mark.parametrize(
+    "reads",
+    [
+        "{ S[i] -> X[i - 1]; S[i] -> X[i + 1] }",
+        "{ S[i] -> X[o] : i - 1 <= o <= i + 1 }",
+        "{ [S[i] -> r[]] -> X[i-1:i+1] }",
+    ],
+)
+def test_isl_stencil_has_one_buffer_with_a_halo(reads):
+    kernel = Kernel.from_isl("{ S[i] : 1 <= i < 99 }", reads, "{ S[i] -> Y[i] }")
     assert [b.shape for b in autotile.tile(kernel, "scratchpad", fix={"i": 10}).bands[0].buffers] == [[12], [10]]
+
+
+def pairs(relation, domain):
+    """Each instance, as its name and point, with each name and point that the relation gives it."""
+    found = []
+    isl.UnionMap(relation).intersect_domain(isl.UnionSet(domain)).wrap().foreach_point(found.append)
+    tuples = (re.findall(r"(\w*)\[([-\d, ]+)\]", str(point)) for point in found)
+    return [[(name, tuple(map(int, at.split(",")))) for name, at in pair] for pair in tuples]
+
+
+SQUARE = "{ S[i, j] : 1 <= i < 7 and 1 <= j < 9; T[i] : 0 <= i < 7 }"
+ACCESSES = {
+    "clipped": ("S[i, j] -> A[a, b] : i - 1 <= a <= i + 1 and j - 1 <= b <= j + 1 and b < 9", "S[i, j] -> A[i, j]"),
+    "long rows": ("S[i, j] -> A[i, b] : 0 <= b <= 20j", "S[i, j] -> A[i - 1, j]"),
+    "strided": ("S[i, j] -> A[floor(i / 2), b] : b mod 3 = 0 and j <= b < j + 7", "S[i, j] -> A[i, j]"),
+    "cases": ("S[i, j] -> A[i, j - 1] : i > j; S[i, j] -> A[j, i] : i <= j", "S[i, j] -> A[i, j] : j != 3"),
+    "two writes": ("S[i, j] -> A[i, j]; S[i, j] -> B[j]", "S[i, j] -> A[i, j]; S[i, j] -> B[b] : j <= b <= j + 1"),
+    "a whole row written": ("S[i, j] -> A[i - 1, j + 5]", "S[i, j] -> A[i, b] : j <= b < 150"),
+}
+TREE = """
+domain: "%s"
+child:
+  schedule: "[{ S[i, j] -> [(i)]; T[i] -> [(i)] }]"
+  child:
+    sequence:
+    - filter: "{ T[i] }"
+    - filter: "{ S[i, j] }"
+      child: { schedule: "[{ S[i, j] -> [(%s)] }, { S[i, j] -> [(j)] }]", permutable: 1 }
+"""
+SCHEDULES = {
+    "in turn": "{ S[i, j] -> [0, i, j]; T[i] -> [1, i, 0] }",
+    "interchanged": "{ S[i, j] -> [j, i, 0]; T[i] -> [4, i, 1] }",
+    "skewed and reversed": "{ S[i, j] -> [i + j, -j]; T[i] -> [2i, 0] }",
+    "a tree": TREE % (SQUARE, "0"),
+    "a tiled tree": TREE % (SQUARE, "j - (j mod 4)"),
+}
+
+
+@pytest.mark.parametrize("order", SCHEDULES)
+@pytest.mark.parametrize("case", ACCESSES)
+def test_isl_relations_against_their_points(case, order):
+    reads, writes = (f"{{ {text}; T[i] -> A[i, 2] }}" for text in ACCESSES[case])
+    reads, schedule = reads.replace("T[i] -> A[i, 2]", "T[i] -> A[6 - i, 3]"), SCHEDULES[order]
+    kernel = Kernel.from_isl(SQUARE, reads, writes, schedule=schedule, dtypes="i64")
+    rng = np.random.default_rng(0)
+    arrays = {name: rng.integers(0, 9, t.shape) for name, t in kernel.tensors.items() if t.role != "temporary"}
+    found = simulate(kernel, arrays, "scratchpad")[1]
+
+    times = str(isl.Schedule.read_from_str(isl.DEFAULT_CONTEXT, schedule).get_map()) if "tree" in order else schedule
+    read, written = pairs(reads, SQUARE), pairs(writes, SQUARE)
+    for instance, _ in sorted(pairs(times, SQUARE), key=lambda pair: pair[1][1]):
+        total = np.sum([arrays[tensor][at] for each, (tensor, at) in read if each == instance], dtype=np.int64)
+        for tensor, at in (element for each, element in written if each == instance):
+            arrays[tensor][at] = total
+    for name, values in found.items():
+        np.testing.assert_array_equal(values, arrays[name])
 
 
 @pytest.mark.parametrize(
@@ -84,11 +150,14 @@ def test_isl_stencil_has_one_buffer_with_a_halo():
         ({"domain": "{ S0[m, n] : m * n < 4 }"}, "domain: isl cannot read"),
         ({"domain": "{ S0[m, n] : m >= 0 }"}, "unbounded"),
         ({"sizes": {"M": 4, "N": 4}}, "K has no value"),
-        ({"reads": "{ S1[m, n, k] -> A[m, j] : 0 <= j <= k }"}, "not one affine function"),
-        ({"writes": "{ S0[m, n] -> C[m, n] }"}, "S1 needs one write"),
+        ({"reads": "{ S1[m, n, k] -> A[m, j] : j >= k }"}, "no bound on the elements of A"),
+        ({"writes": "{ S0[m, n] -> C[m, n] }"}, "S1 needs a write"),
         ({"shapes": {"A": (8, 8)}}, "out of bounds"),
         ({"reductions": ["S2"]}, "unknown statement"),
-        ({"schedule": "{ S0[m, n] -> [n, m]; S1[m, n, k] -> [m, n, k] }"}, "2d\\+1"),
+        ({"schedule": "{ S0[m, n] -> [n, m] }"}, "S1 has no place"),
+        ({"schedule": "{ S0[m, n] -> [t] : t > 0; S1[m, n, k] -> [0] }"}, "S0 is not one affine function"),
+        ({"schedule": "{ domain: 5 }"}, "`domain:` is no key of a schedule tree with its value"),
+        ({"schedule": '{ domain: "{ S[i] }", child: { schedule: "[{" } }'}, "cannot read this as a schedule tree"),
     ],
 )
 def test_isl_refusals(change, cause):

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial, reduce
 from typing import TypeVar
 
 import islpy as isl
 
 from autotile.errors import InputError, check_known, unknown
-from autotile.frontends.arithmetic import Arithmetic, Types
-from autotile.ir.affine import Affine, constant, iterator
-from autotile.ir.builder import KernelBuilder, unique
+from autotile.frontends.isl.schedule import Nests
+from autotile.frontends.isl.statements import Access, Statement
+from autotile.ir.affine import constant
+from autotile.ir.builder import KernelBuilder
 from autotile.ir.dtypes import dtype_named
-from autotile.ir.expr import Expr, Load
-from autotile.ir.isl import IN, OUT, PARAM, SET, Isl, affine_of, next_question, within_limits
+from autotile.ir.isl import IN, OUT, PARAM, SET, Isl, next_question, within_limits
 from autotile.ir.kernel import Kernel, Role, Tensor, relation_text
 from autotile.ir.pins import integer
 
 _Union = TypeVar("_Union", isl.UnionSet, isl.UnionMap)
-_Reference = tuple[str, tuple[Affine, ...]]
+# isl's reader of schedule trees crashes on some other words.
+_IN_TREE = re.compile(
+    r"""\#.* | (child|sequence|set)\s*: | permutable\s*:\s*[01] | coincident\s*:\s*\[[01,\s]*\]
+    | (domain|filter|schedule|mark|context|guard|options)\s*:\s*"[^"]*" | leaf | [][{},-]""",
+    re.VERBOSE,
+)
 
 
 @within_limits()
@@ -40,17 +44,14 @@ def read_isl(
     builder = KernelBuilder()
     reader = _Reader(builder.isl, sizes)
     domains = reader.domains(domain)
-    read, written = reader.references(reads, "reads", domains), reader.references(writes, "writes", domains)
-    running = [statement for statement, points in domains.items() if not points.is_empty()]
-    for statement in running:
-        if len(written[statement]) != 1:
-            raise InputError(f"{statement} needs one write, and has {len(written[statement])}", "writes")
-    outputs = {references[0][0] for references in written.values() if references}
-    paths = reader.paths(schedule, domains) if schedule else {s: (k,) for k, s in enumerate(domains)}
+    running = {statement: points.reset_tuple_id() for statement, points in domains.items() if not points.is_empty()}
+    read, written = reader.accesses(reads, "reads", domains), reader.accesses(writes, "writes", domains)
+    given = reader.times(schedule, domains) if schedule else {}
     check_known("size", sizes, reader.parameters)
     check_known("statement", reductions, domains)
     check_known("tensor", [*shapes, *temporaries, *(() if isinstance(dtypes, str) else dtypes)], reader.shapes)
 
+    outputs = {tensor for statement in running for tensor, _ in written[statement]}
     for tensor, accessed in sorted(reader.shapes.items()):
         if not isinstance(dtypes, str) and tensor not in dtypes:
             raise InputError(f"{tensor} has no type", "dtypes")
@@ -59,32 +60,12 @@ def read_isl(
         shape = tuple(integer(size, f"a size of {tensor}") for size in shapes.get(tensor, accessed))
         builder.declare(Tensor(tensor, dtype, shape, role))
 
-    loop_ids: dict[tuple[int, ...], int] = {}
-    for statement in sorted(running, key=paths.__getitem__):
-        points, path = domains[statement], paths[statement]
-        loops: list[str] = []
-        for k in range(points.dim(SET)):
-            loops.append(unique(points.get_dim_name(SET, k) or f"i{k}", set(loops)))
-        nest = [loop_ids.setdefault((k, *path[: k + 1]), len(loop_ids)) for k in range(len(loops))]
-        write, *loads = (
-            Load(tensor, subscripts, builder.tensors[tensor].dtype)
-            for tensor, subscripts in written[statement] + read[statement]
-        )
-        reduces = statement in reductions
-        operands: list[Expr] = [load for load in loads if not (reduces and load == write)]
-        domain = _anonymous(points)
-        combine = partial(Arithmetic(builder, len(loops), domain, Types()).apply, "mul" if reduces else "add")
-        value = reduce(combine, operands or [constant(int(reduces))])
-        reduction = "add" if reduces else None
-        builder.add(loops, nest, domain, write, value, reduction=reduction, name=statement)
+    in_turn = {s: builder.isl.map(relation_text(p.dim(SET), [constant(k)])) for k, (s, p) in enumerate(running.items())}
+    nests = Nests(builder.isl, running, given if schedule else in_turn)
+    for placed in nests.placed():
+        statement = Statement(builder, placed, running[placed.name], nests.loop_ids, domains)
+        statement.add(read[placed.name], written[placed.name], placed.name in reductions)
     return builder.kernel(name, {p: int(sizes[p]) for p in sorted(reader.parameters)})
-
-
-def _anonymous(points: isl.Set) -> str:
-    points = points.reset_tuple_id()
-    for k in range(points.dim(SET)):
-        points = points.set_dim_name(SET, k, f"i{k}")
-    return str(points)
 
 
 class _Reader:
@@ -136,6 +117,7 @@ class _Reader:
     def maps(self, text: str, place: str, domains: dict[str, isl.Set]) -> list[tuple[str, isl.Map]]:
         found: list[isl.Map] = []
         self.parse(isl.UnionMap, text, place).foreach_map(found.append)
+        found = [each.domain_factor_domain() if each.domain_is_wrapping() else each for each in found]  # pet's tags
         named = [(relation.get_tuple_name(IN) or "", relation) for relation in found]
         for name, relation in named:
             if name not in domains:
@@ -144,60 +126,34 @@ class _Reader:
                 raise InputError(f"{name} has {domains[name].dim(SET)} loops, not {relation.dim(IN)}", place)
         return sorted(named, key=lambda item: str(item[1]))
 
-    def references(self, text: str, place: str, domains: dict[str, isl.Set]) -> dict[str, list[_Reference]]:
-        references: dict[str, list[_Reference]] = {name: [] for name in domains}
+    def accesses(self, text: str, place: str, domains: dict[str, isl.Set]) -> dict[str, list[Access]]:
+        """Return each statement's, and widen the shapes to hold them."""
+        found: dict[str, list[Access]] = {name: [] for name in domains}
         for name, relation in self.maps(text, place, domains):
-            tensor = relation.get_tuple_name(OUT)
-            if not tensor:
+            if not (tensor := relation.get_tuple_name(OUT)):
                 raise InputError(f"an access of {name} names no tensor", place)
-            if domains[name].is_empty():
-                self.shapes.setdefault(tensor, [0] * relation.dim(OUT))
-                continue
-            for piece in relation.get_basic_maps():
-                subscripts = self.function(isl.Map.from_basic_map(piece), domains[name], place)
-                accessed = self.isl.map(relation_text(relation.dim(IN), subscripts))
-                ranges = self.isl.ranges(self.isl.set(_anonymous(domains[name])).apply(accessed))
-                shape = self.shapes.setdefault(tensor, [1] * len(ranges))
-                if len(shape) != len(ranges):
-                    raise InputError(f"{tensor} has both {len(shape)} and {len(ranges)} dimensions", place)
-                shape[:] = [max(size, r.stop) for size, r in zip(shape, ranges, strict=True)]
-                references[name].append((tensor, subscripts))
-        return references
+            shape = self.shapes.setdefault(tensor, [0] * relation.dim(OUT))
+            if len(shape) != relation.dim(OUT):
+                raise InputError(f"{tensor} has both {len(shape)} and {relation.dim(OUT)} dimensions", place)
+            if not (elements := domains[name].apply(relation)).is_bounded():
+                raise InputError(f"{name} has no bound on the elements of {tensor} that it touches", place)
+            if not elements.is_empty():
+                shape[:] = [max(size, 1, r.stop) for size, r in zip(shape, self.isl.ranges(elements), strict=True)]
+                found[name].append((tensor, _unnamed(relation)))
+        return found
 
-    @staticmethod
-    def function(relation: isl.Map, domain: isl.Set, place: str) -> tuple[Affine, ...]:
-        if relation.is_single_valued() and domain.is_subset(relation.domain()):
-            pieces: list[isl.MultiAff] = []
-            isl.PwMultiAff.from_map(relation).foreach_piece(lambda _, outputs: pieces.append(outputs))
-            if len(pieces) == 1:
-                return tuple(affine_of(pieces[0].get_at(k), IN) for k in range(relation.dim(OUT)))
-        raise InputError(
-            f"{relation} is not one affine function on the whole domain; write one map for each reference", place
-        )
+    def times(self, schedule: object, domains: dict[str, isl.Set]) -> dict[str, isl.Map]:
+        """Return each statement's part of a schedule, which is a union map or a tree."""
+        if re.search(r"\bdomain\s*:", text := str(schedule)):
+            if stray := _IN_TREE.sub(" ", text).split():
+                raise InputError(f"`{stray[0]}` is no key of a schedule tree with its value in quotes", "schedule")
+            try:
+                text = str(isl.Schedule.read_from_str(self.isl.context, text).get_map())
+            except isl.Error:
+                next_question(self.isl.context)
+                raise InputError(f"isl cannot read this as a schedule tree: {text}", "schedule") from None
+        return {name: _unnamed(relation) for name, relation in self.maps(text, "schedule", domains)}
 
-    def paths(self, text: str, domains: dict[str, isl.Set]) -> dict[str, tuple[int, ...]]:
-        """For each statement, the constant before each of its loops and after the last."""
-        paths = {}
-        for name, relation in self.maps(text, "schedule", domains):
-            if domains[name].is_empty():
-                continue
-            path: list[int] = [0]
-            fresh = True
-            for row in self.function(relation, domains[name], "schedule"):
-                if row == iterator(len(path) - 1):
-                    path, fresh = [*path, 0], True
-                elif not row.terms and fresh:
-                    path[-1], fresh = row.const, False
-                elif row != constant(0):
-                    path = []
-                    break
-            if len(path) != relation.dim(IN) + 1:
-                raise InputError(
-                    f"{name} is not in 2d+1 form with its loops in their order, such as S[i, j] -> [0, i, 1, j, 0]",
-                    "schedule",
-                )
-            paths[name] = tuple(path)
-        for name, points in domains.items():
-            if name not in paths and not points.is_empty():
-                raise InputError(f"{name} has no place in the schedule", "schedule")
-        return paths
+
+def _unnamed(relation: isl.Map) -> isl.Map:
+    return relation.reset_tuple_id(IN).reset_tuple_id(OUT).flatten()

@@ -1,0 +1,1 @@
+"""Reads a kernel from the sets, maps and schedule trees that isl prints."""
