@@ -110,7 +110,7 @@ def main() -> None:
         ">worst",
     ]
     print("\n".join(table([*headings, ">us a call", ">greedy us", ">ratio"], (row for row, _ in results))))
-    if faults := [fault for _, own in results for fault in own]:
+    if faults := [fault for _, found in results for fault in found]:
         raise SystemExit("\n".join(faults))
 
 

@@ -11,7 +11,7 @@ from autotile.graph.readers.source import load_graph
 from autotile.targets.reader import load_target
 from tests.composites import composite, const, op, tensor
 
-STORED = Path(__file__).with_name("stored")
+STORED, MLIR = map(Path(__file__).with_name, ("stored", "mlir"))
 
 NEST = '''\
 """Scales rows, and sums every other element."""
@@ -26,6 +26,24 @@ def scale(X: f16[M, N], S: "f16[M]", Rows: i32[M], Y: f32[M]):
             if n % 4 == 0 and m > 1:
                 Y[m] += exp(t) if t < 3 else f32(-1)
 '''
+
+C = """\
+#include <math.h>
+#define M 8
+#define AT(m, n) X[m][(n) / 2] /* every element twice */
+typedef float real;
+
+void scale(int n, const real X[M][32], int8_t *Rows, real Y[M]) {
+#pragma scop
+  for (int m = M - 1; m >= 0; m--) {
+    real t = 0;
+    for (int k = 0; k < 64 && k <= 8 * m; k += 2)
+      if (k % 4 == 0 && Rows[m] > 1) t += fmaxf(AT(m, k), 0.5f);
+    Y[m] = t < 3 ? t : (real)-1;
+  }
+#pragma endscop
+}
+"""
 
 _X, _T = (tensor(name, [8, 32], "float32") for name in "xt")
 _U, _V = tensor("u", [32, 8], "float32"), tensor("v", [4, 8, 8], "float32")
@@ -55,6 +73,9 @@ CONTEST = {
 # By the name of the file.
 TEXTS = {
     "kernel.nest": NEST,
+    "kernel.c": C,
+    "affine.mlir": (MLIR / "bounds.mlir").read_text().replace("%n: index, ", "").replace("%n", "%i"),
+    "linalg.mlir": (MLIR / "dense.mlir").read_text().replace("?x12", "23x12"),
     "composite.json": json.dumps(COMPOSITE, indent=1),
     "plan.json": (STORED / "strided.json").read_text(),
     "graph.json": (STORED / "graph-1.json").read_text(),
@@ -74,7 +95,7 @@ def read(folder, name, data):
     path = folder / name
     path.write_bytes(data if isinstance(data, bytes) else data.encode(errors="surrogatepass"))
     match name:
-        case "kernel.nest" | "composite.json":
+        case "kernel.nest" | "kernel.c" | "affine.mlir" | "linalg.mlir" | "composite.json":
             return load_kernel(path, {})
         case "plan.json":
             return api.stored_plan(STORED / "strided.nest", None, None, path).plans[0]

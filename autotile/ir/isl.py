@@ -250,9 +250,9 @@ class Isl:
     def _parsed(self, kind: type[_Parsed], known: dict[str, _Parsed], text: str) -> _Parsed:
         next_question(self.context)
         if self.symbols:
-            given, brace, rest = text.partition("{")
-            names = dict.fromkeys([*re.findall(r"\w+", given), *map(str, self.symbols)])
-            text = f"[{', '.join(names)}] -> {brace}{rest}"
+            brace = text.index("{")
+            names = dict.fromkeys([*re.findall(r"\w+", text[:brace]), *map(str, self.symbols)])
+            text = f"[{', '.join(names)}] -> {text[brace:]}"
         if text not in known:
             known[text] = kind.read_from_str(self.context, text)
             if self.symbols and kind is isl.Set:

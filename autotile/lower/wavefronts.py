@@ -14,7 +14,7 @@ from autotile.program.program import Point, Program
 
 def with_wave_loop(context: Isl, program: Program, point: Point) -> Program:
     """Return the program with that loop as the last around its band, if it runs in wavefronts."""
-    band, ends = program.band, []
+    band, ends = program.band, list[range]()
     if not program.layout.wavefronts:
         return program
     for member in band.members:

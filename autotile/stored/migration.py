@@ -153,7 +153,7 @@ def _read_band(
     builder = builder_for(analysis, target, mapping)
     check_same("loop", band.tiles, builder.band.names)
     check_known("loop", [*band.split, *band.dense, *band.merged, *band.single], builder.band.names)
-    mapping = structs.replace(mapping, layout=_layout(builder, mapping, band))
+    mapping = structs.replace(mapping, layout=_layout(builder, mapping, band, older))
     program = checked_program(builder, mapping)
     copies = {buffer.name: within_range(buffer.copies, f"the copies of {buffer.name}") for buffer in band.on_chip}
     # In a newer model a buffer may hold what one tile hands to the next, and then it cannot have several copies.
@@ -170,7 +170,7 @@ def _read_band(
     return mapping, build_band(builder, mapping), stands
 
 
-def _layout(builder: BandBuilder, mapping: BandMapping, band: plans.Band) -> Layout:
+def _layout(builder: BandBuilder, mapping: BandMapping, band: plans.Band, older: bool) -> Layout:
     """Return the layout that the band's levels, tiles and buffers show."""
     target, cube = builder.target, builder.target.cube
     spelled = {name.upper(): name for name in target.memory} | {name: name for name in target.memory}
@@ -182,6 +182,11 @@ def _layout(builder: BandBuilder, mapping: BandMapping, band: plans.Band) -> Lay
         transposed=tuple(sorted({buffer.tensor for buffer in band.on_chip if buffer.transposed})),
     )
     plain = builder.program(structs.replace(mapping, layout=layout))
+    if builder.band.recurrence:
+        more = {buffer.name for buffer in band.on_chip if buffer.tensor} - {buffer.name for buffer in plain.buffers}
+        fronts = any(loop.kind != "parallel" and band.split.get(loop.name, 1) > 1 for loop in builder.band.loops)
+        layout = structs.replace(layout, apart=not older and bool(more), wavefronts=not older and fronts)
+        plain = builder.program(structs.replace(mapping, layout=layout))
     if plain.matrix and len(band.levels) < 2 and all(memory == target.vector.memory for _, memory in memories):
         layout = structs.replace(layout, cube=False)
         plain = builder.program(structs.replace(mapping, layout=layout))
@@ -210,9 +215,10 @@ def _is_merged(plain: Program, band: plans.Band, loop: int, side: tuple[int, ...
 
 def _completed(builder: BandBuilder, mapping: BandMapping, band: plans.Band) -> BandMapping:
     """Return the mapping with the band's parts, hoists and cores. A buffer that the band does not list has one copy."""
-    point = point_of(builder.program(mapping), structs.replace(mapping, parts=band.split))
+    dealt = {} if mapping.layout.wavefronts else band.split
+    point = point_of(builder.program(mapping), structs.replace(mapping, parts=dealt))
     parts = {}
-    for k, loop in enumerate(builder.band.loops):
+    for k, loop in () if mapping.layout.wavefronts else enumerate(builder.band.loops):
         count, trips = point[len(builder.band.loops) + k][0], ceil_div(loop.extent, point[k][0])
         usual = trips if loop.kind == "parallel" else 1
         # The tiles of a parallel ragged loop are dealt one by one, unless the band gives it parts.
@@ -224,7 +230,8 @@ def _completed(builder: BandBuilder, mapping: BandMapping, band: plans.Band) -> 
     if band.cores > program.cores:
         raise CheckFailed(f"the plan fails: a band uses {band.cores} cores, and there are {program.cores}")
     # Cache misses are priced by the cores that were allowed, which may be more than the waves leave in use.
-    jobs, used = job_count(program, point), within_range(band.cores, "cores")
+    used = within_range(band.cores, "cores")
+    jobs = job_count(program, point, used)
     allowed = min(within_range(band.max_cores or program.cores, "max_cores"), program.cores)
     cores = band.max_cores if ceil_div(jobs, allowed) == ceil_div(jobs, used) else used
     copies = [1 if buffer.flexible else buffer.copies for buffer in program.buffers]

@@ -159,6 +159,16 @@ def test_wavefronts_run_in_c_and_unroll(text, sizes):
     assert autotile.emit(text.replace("f64", "f32"), plan=plan, format="graph")
 
 
+@pytest.mark.parametrize("text", [SEIDEL, LU.replace("f64", "f32")])
+def test_the_bands_alone_tell_a_deep_layout(text):
+    plan = autotile.tile(text, "ascend910b", sizes={"N": 1000} | ({"T": 50} if "T" in text else {}))
+    assert plan.mapping.bands[0].layout.wavefronts
+    again = autotile.emit(text, plan=structs.replace(plan, mapping=None, checksums={}), format="json")
+    assert autotile.Plan.from_json(again).bands == plan.bands
+    with pytest.raises(autotile.InputError, match="emit it without --plan"):
+        autotile.emit(text, plan=plan, format="triton")
+
+
 def test_the_checker_sees_tiles_of_one_wavefront_that_depend_on_each_other(monkeypatch):
     plan = with_layout(SEIDEL, "ascend910b", {"T": 4, "N": 12}, lambda: 3, wavefronts=True)
     text = autotile.lower.loops.set_text

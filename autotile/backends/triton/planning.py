@@ -178,6 +178,8 @@ def for_triton(planning: Planning, plan: Plan) -> TritonPlan:
     """Return a plan with its nest for the back end. Raises Inexpressible if that cannot write it."""
     programs, target = [program for program, _ in planning.programs], planning.target
     for program in programs:
+        if program.layout.wavefronts or program.layout.apart:
+            raise Inexpressible("its plan has wavefronts, or several buffers for one tensor; emit it without --plan")
         if reason := Emitted().why_not(program, target) or why_not_beside_product(
             program, Emitted().single_loops(program)
         ):

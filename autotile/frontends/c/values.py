@@ -17,7 +17,7 @@ from autotile.frontends.nesting import Context, Variable
 from autotile.ir.affine import ZERO, Affine, constant, extremum
 from autotile.ir.builder import KernelBuilder, check_subscript
 from autotile.ir.conversions import converted, widened
-from autotile.ir.dtypes import DType, Kind, bool_, f32, f64, i32, i64, limits, u64, wrapped
+from autotile.ir.dtypes import DType, Kind, bool_, f32, f64, i32, i64, limits, wrapped
 from autotile.ir.expr import COMPARISONS, MATH, MAX_DEPTH, SHIFTS, Const, Expr, Load, Op, cast, constraint, untyped
 from autotile.ir.isl import set_text
 
@@ -178,23 +178,26 @@ class Values:
         return isl.set(context.domain).is_subset(isl.set(set_text(len(context.loops), [condition])))
 
     def exact(self, value: Value) -> Expr:
-        """Return the value as C has it: an unsigned one that may be negative wraps around."""
-        form = value.expr
-        if isinstance(form, Affine) and value.dtype.unsigned and not self._always(f"{form.text()} >= 0"):
-            return form % (1 << value.dtype.bits) if value.dtype != u64 else cast(cast(form, i64), u64)
-        return form
+        """Return the value as C has it: an unsigned one wraps around."""
+        form, dtype = value
+        return self._wrapped(form, dtype) if isinstance(form, Affine) and dtype.unsigned else form
+
+    def _wrapped(self, form: Affine, dtype: DType) -> Expr:
+        low, high = limits(dtype)
+        sized = self.builder.isl.symbols and dtype.bits >= i32.bits  # an unknown size is taken to fit
+        if (sized and low) or self._always(f"{low} <= {form.text()}" + f" <= {high}" * (not sized)):
+            return form
+        if dtype.bits < i64.bits:
+            return (form - low) % (high - low + 1) + low
+        return cast(cast(_reduced(form, dtype), i64), dtype)
 
     def converted(self, value: Value, dtype: DType) -> Value:
         if value.dtype == dtype:
             return value
         form = self.exact(value)
         if isinstance(form, Affine) and dtype.kind is Kind.INT:
-            low, high = limits(dtype)
-            if not form.terms and isinstance(form.const, int):
-                return Value(constant(wrapped(form.const, dtype)), dtype)
-            if dtype.bits >= i32.bits or self._always(f"{low} <= {form.text()} <= {high}"):
-                return Value(form, dtype)
-            return Value((form - low) % (high - low + 1) + low, dtype)
+            stays = dtype.bits >= i32.bits if dtype.unsigned else dtype.bits > value.dtype.bits
+            return Value(_reduced(form, dtype) if stays else self._wrapped(form, dtype), dtype)
         if isinstance(form, Const) and isinstance(form.value, float) and dtype in (f32, f64):
             return _float(form.value, dtype)
         if isinstance(form, Affine) and not form.terms and isinstance(form.const, int) and dtype in (f32, f64):
@@ -216,7 +219,7 @@ class Values:
         if op in ("max", "min"):
             return Value(ignoring_nan(op, exprs[0], exprs[1]), dtype)
         if (found := self._on_indices(op, exprs)) is not None:
-            return Value(found, result)
+            return Value(_reduced(found, dtype) if isinstance(found, Affine) else found, result)
         numbers = [each.value for each in exprs if isinstance(each, Const) and isinstance(each.value, float)]
         if op in _FOLDED and len(numbers) == len(args):
             with np.errstate(all="ignore"):
@@ -236,7 +239,15 @@ class Values:
 
 def typed(value: Value) -> Expr:
     """Return it as an expression that has its type."""
-    return cast(value.expr, value.dtype)
+    plain = not isinstance(value.expr, Affine) or not value.dtype.unsigned
+    return cast(value.expr if plain else cast(value.expr, i64), value.dtype)
+
+
+def _reduced(form: Affine, dtype: DType) -> Affine:
+    """Return a form that is the same in the type's bits, with the least numbers."""
+    signed = i64 if dtype.bits == i64.bits else i32
+    least = constant(wrapped(form.const, signed) if isinstance(form.const, int) else form.const)
+    return sum((Affine(((atom, 1),), 0) * wrapped(factor, signed) for atom, factor in form.terms), least)
 
 
 def parameters_of(function: Node) -> list[Node]:

@@ -112,8 +112,8 @@ class Blocks:
                 self.keep([write.tensor], self.turns[id(op)], context, op.place)
                 self.store(write, self.scalar(value), context, op.place)
             case "arith.constant", _:
-                value = number(op.attributes["value"], dtype if op.types else bool_)
-                return [Splat(self._shape(op), value.dtype, value) if op.types and op.types[0].kind else value]
+                known = number(op.attributes["value"], dtype if op.types else bool_)
+                return [Splat(self._shape(op), known.dtype, known) if op.types and op.types[0].kind else known]
             case "llvm.mlir.undef", _:
                 return [number(0, dtype)]
             case "linalg.index", _ if op.attributes["value"] in range(len(self.indices)):

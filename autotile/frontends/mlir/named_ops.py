@@ -83,5 +83,5 @@ def _spelled(spelling: str, attributes: Mapping[str, Any]) -> list[Map]:
         name: ("add", ("mul", place[name], stride), ("mul", place[f"k{name}"], dilation))
         for name, stride, dilation in zip(windows, *factors, strict=True)
     }
-    forms = [{**place, **sliding}, place, place]
+    forms: list[Mapping[str, Tree]] = [{**place, **sliding}, place, place]
     return [Map(tuple(loops), tuple(form[name] for name in names)) for form, names in zip(forms, operands, strict=True)]

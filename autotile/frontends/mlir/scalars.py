@@ -61,7 +61,7 @@ def typed(value: Expr) -> Expr:
 def as_type(value: Expr, dtype: DType, unsigned: bool = False) -> Expr:
     """Return a value as arith's casts convert it."""
     if value.dtype == bool_ and not unsigned and dtype != bool_:  # with a sign, its one bit is -1
-        return Op("neg", (wide := cast(value, dtype if dtype.bits else i64),), wide.dtype)
+        return Op("neg", (bit := cast(value, dtype if dtype.bits else i64),), bit.dtype)
     if dtype == bool_ and value.dtype != bool_:
         return cast(Op("bitand", (typed(value), cast(constant(1), typed(value).dtype)), typed(value).dtype), bool_)
     value = _unsigned(value) if unsigned else value
@@ -98,7 +98,8 @@ def scalar_op(name: str, args: Sequence[Expr], result: DType, predicate: str = "
     if name == "math.fma":
         return Op("add", (Op("mul", (first, rest[0]), first.dtype), rest[1]), first.dtype)
     if predicate:
-        return _compared(predicate, *(map(_unsigned, operands) if unsigned else operands), name == "arith.cmpf")
+        a, b = map(_unsigned, operands) if unsigned else operands
+        return _compared(predicate, a, b, name == "arith.cmpf")
     op = _UNARY.get(name) or _BINARY[name]
     if name.endswith("numf"):
         return ignoring_nan(op, first, rest[0])
@@ -114,7 +115,7 @@ def _applied(op: str, operands: Sequence[Expr]) -> Expr:
     if op == "ceil" and len(operands) == 2:
         return _applied("neg", [_applied("floordiv", [_applied("neg", operands[:1]), operands[1]])])
     if op in ("div", "fmod") and operands[0].dtype.kind is Kind.INT:
-        return truncated(op, *operands, typed(operands[0]).dtype)
+        return truncated(op, operands[0], operands[1], typed(operands[0]).dtype)
     if all(isinstance(each, Affine) for each in operands) and isinstance(found := untyped(op, tuple(operands)), Affine):
         return found
     return Op(op, tuple(map(typed, operands)), bool_ if op.startswith("is") else typed(operands[0]).dtype)
