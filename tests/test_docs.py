@@ -33,7 +33,7 @@ from autotile.sweep.sizes import read_shapes
 from tests.manual import PAGES, ROOT, broken_links, examples, links, pipeline, shows
 from tests.samples import TEXTS
 
-SUFFIXES = {"python": "nest|py", "toml": "toml", "json": "json|info", "csv": "csv"}
+SUFFIXES = {"python": "nest|py", "toml": "toml", "json": "json|info", "csv": "csv", "c": "c", "mlir": "mlir"}
 INLINE_COMMAND = re.compile(
     r"(\w+=\S+ +)*((\S*/)?(autotile|make|pip|pytest|python3?|printf) +[^=]|\. \S+activate$|\.ci/run$)"
 )
@@ -134,9 +134,11 @@ class Reader:
             assert not any(shape.fault for shape in read_shapes(self.saved(example), header)[1])
 
     def on_c(self, example):
+        path, flags = self.saved(example), "-std=c99 -Wall -Wno-unknown-pragmas -Werror -fsyntax-only -x c"
         if shutil.which("cc"):
-            Path("example.c").write_text(example.text, "utf-8")
-            subprocess.run(["cc", "-std=c99", "-Wall", "-Werror", "-fsyntax-only", "example.c"], check=True)
+            subprocess.run(["cc", *flags.split(), path], check=True)
+
+    on_mlir = saved
 
     def succeeds(self, line, inline=False):
         status, printed = self.shell(line, inline)

@@ -250,7 +250,7 @@ class Isl:
     def _parsed(self, kind: type[_Parsed], known: dict[str, _Parsed], text: str) -> _Parsed:
         next_question(self.context)
         if self.symbols:
-            brace = text.index("{")
+            brace: int = text.index("{")
             names = dict.fromkeys([*re.findall(r"\w+", text[:brace]), *map(str, self.symbols)])
             text = f"[{', '.join(names)}] -> {text[brace:]}"
         if text not in known:
