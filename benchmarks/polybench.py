@@ -27,10 +27,9 @@ def timed(kernel: Kernel | str) -> tuple[float, autotile.Plan]:
     return time.perf_counter() - start, plan
 
 
-def overcount(kernel: Kernel) -> float:
-    """Return the plan's bytes over those that the simulator moves."""
-    plan = autotile.tile(kernel, "scratchpad")
-    (note,) = (each.note for each in autotile.verify(kernel, plan=plan, full=True).checks if each.name == "traffic")
+def overcount(plan: autotile.Plan, verdict: autotile.Verification) -> float:
+    """Return the plan's bytes over those that the simulator moved."""
+    (note,) = (check.note for check in verdict.checks if check.name == "traffic")
     return plan.ddr_bytes / sum(int(count.replace(",", "")) for count in re.findall(r"([\d,]+) B", note))
 
 
@@ -40,16 +39,18 @@ def main() -> None:
     suite = parser.parse_args().suite
     matmul, rows, missed = min(timed("matmul")[0] for _ in range(5)), [], []
     for file in (suite / line for line in (suite / "utilities" / "benchmark_list").read_text().split()):
-        verdict = autotile.verify(read(suite, file, "MINI"), SMALL_MEMORY, backend="c")
+        small = autotile.tile(mini := read(suite, file, "MINI"), SMALL_MEMORY)
+        over = overcount(small, verdict := autotile.verify(mini, SMALL_MEMORY, backend="c", full=True))
         seconds, plan = timed(read(suite, file, "LARGE"))
         deepest = max(plan.bands, key=lambda band: (len(band.tiles), len(band.outer)))
         depth = "1>" * len(deepest.outer) + str(len(deepest.tiles))
-        over = overcount(read(suite, file, "SMALL")) if file.stem in COUNTED else None
         outcome = "FAILED" if not verdict.ok else "noisy" if "noisy" in str(verdict) else "ok"
         figures = f"{1e3 * seconds:.0f}", f"{seconds / matmul:.0f}", f"{plan.ddr_bytes / 1e6:,.0f}"
-        rows.append([file.stem, outcome, str(len(plan.bands)), depth, *figures, f"{over:.2f}" if over else ""])
-        missed += [file.stem] * (not verdict.ok or seconds > SLOWER * matmul or (over or 0) > OVERCOUNT)
-    headings = ["kernel", "MINI", ">bands", ">depth", ">ms", ">matmuls", ">MB", ">over the count"]
+        rows.append([file.stem, outcome, f"{over:.2f}", str(len(plan.bands)), depth, *figures])
+        missed += [file.stem] * (
+            not verdict.ok or seconds > SLOWER * matmul or (file.stem in COUNTED and over > OVERCOUNT)
+        )
+    headings = ["kernel", "MINI", ">over the count", ">LARGE: bands", ">depth", ">ms", ">matmuls", ">MB"]
     print("\n".join(table(headings, rows)))
     if missed:
         raise SystemExit(f"missed a target: {', '.join(missed)}")
