@@ -13,3 +13,7 @@ def json_text(value: Any, depth: int = 0) -> str:
     pairs = value.items() if isinstance(value, dict) else ((None, item) for item in value)
     items = (f"{json.dumps(name)}: " * (name is not None) + json_text(item, depth + 1) for name, item in pairs)
     return line[0] + ",".join(f"\n{'  ' * (depth + 1)}{item}" for item in items) + f"\n{'  ' * depth}{line[-1]}"
+
+
+def json_lines(entries: list[Any]) -> str:
+    return "[" + ",".join(f"\n  {json.dumps(entry)}" for entry in entries) + "\n]"

@@ -9,5 +9,5 @@
 Pass the output, or a list of outputs, to `autotile.tile`.
 """
 
-from autotile.frontends.tensor_expr import *  # noqa: F403
-from autotile.frontends.tensor_expr import __all__ as __all__
+from autotile.frontends.te.expressions import *  # noqa: F403
+from autotile.frontends.te.expressions import __all__ as __all__

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from autotile.report.explain import table
+from autotile.report.tables import table
 from benchmarks.scores import GEMM_SWEEP, VECTOR_SWEEP, Row, read_rows, regret, spearman
 from benchmarks.timed_kernels import modelled_us
 

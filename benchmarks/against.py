@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from autotile.report.explain import table
+from autotile.report.tables import table
 
 _ROOT = Path(__file__).parents[1]
 

@@ -11,7 +11,7 @@ from msgspec import structs
 import autotile
 from autotile.frontends.source import shipped_kernels
 from autotile.graph.scheduling import EFFORT
-from autotile.report.explain import table
+from autotile.report.tables import table
 
 TOLERANCE = 0.15
 SMALLER = {

@@ -23,7 +23,7 @@ from autotile.blocking.candidates import granule_of
 from autotile.blocking.confirming import faults
 from autotile.blocking.roles import Meaning
 from autotile.blocking.search import Config, Search
-from autotile.report.explain import table
+from autotile.report.tables import table
 
 COMPILES, LARGEST, TIME = 0.9, 0.8, 0.1
 _BEYOND_ANY = 1 << 16

@@ -21,7 +21,7 @@ from autotile.graph.readers.source import load_graph
 from autotile.graph.schedule import Schedule
 from autotile.graph.scheduling import EFFORT
 from autotile.graph.writers.contest import contest_files
-from autotile.report.explain import table
+from autotile.report.tables import table
 from benchmarks.timing import fastest
 
 GOALS = ("traffic", "cycles", "memory")

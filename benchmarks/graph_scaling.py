@@ -14,7 +14,7 @@ from autotile.graph.records import Graph, Op, Tensor
 from autotile.graph.scheduler.building import Builder
 from autotile.graph.scheduler.dependences import dependences
 from autotile.graph.scheduler.orders import Eager, Skeleton, ordered
-from autotile.report.explain import table
+from autotile.report.tables import table
 from autotile.targets.reader import load_target
 from benchmarks.timing import fastest
 

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from autotile.report.explain import table
+from autotile.report.tables import table
 from benchmarks.timing import usage_of
 
 MOST_RATIO, MOST_MB = 30, 300

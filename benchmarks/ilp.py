@@ -14,7 +14,7 @@ from typing import NamedTuple
 import autotile
 from autotile.api.planning import planning
 from autotile.options.keywords import space_of
-from autotile.report.explain import table
+from autotile.report.tables import table
 from benchmarks.planning import usual_jobs
 from benchmarks.timing import fastest
 

@@ -27,7 +27,7 @@ from autotile.calibration.fitting import Fit
 from autotile.calibration.pricing import Constant, Floats, Prices, Response, response
 from autotile.frontends.source import given_promises, promised
 from autotile.options.keywords import space_of
-from autotile.report.explain import table
+from autotile.report.tables import table
 from autotile.search.planner import Planning
 from benchmarks.scores import VECTOR_SWEEP, Row, read_rows, regret, spearman
 

@@ -15,7 +15,7 @@ from autotile.alloc.buffer_csv import read_csv
 from autotile.alloc.static import STEPS, fit, height
 from autotile.errors import NoRoom
 from autotile.files import read_text
-from autotile.report.explain import table
+from autotile.report.tables import table
 
 _LIVES: dict[str, Callable[[random.Random, int, int], tuple[int, int]]] = {
     "short lives": lambda rng, k, n: (k, k + rng.randint(1, 50)),

@@ -10,7 +10,7 @@ from pathlib import Path
 import autotile
 from autotile.api.planning import planning
 from autotile.options.keywords import space_of
-from autotile.report.explain import table
+from autotile.report.tables import table
 from benchmarks.composites import aicore_files
 from benchmarks.shipped import without_narrow_floats
 from benchmarks.timing import fastest

@@ -10,7 +10,7 @@ from pathlib import Path
 import autotile
 from autotile.frontends.source import load_kernel, with_macros
 from autotile.ir.kernel import Kernel
-from autotile.report.explain import table
+from autotile.report.tables import table
 
 SMALL_MEMORY = {"base": "scratchpad", "name": "small", "memory": {"SRAM": {"bytes": 4096}}}
 SLOWER, OVERCOUNT = 100, 1.25  # than the plan of a matmul; than the simulator's count

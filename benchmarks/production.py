@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import autotile
-from autotile.report.explain import table
+from autotile.report.tables import table
 from benchmarks.timing import fastest
 
 MOST_TIME = 20  # times that of a plain matmul

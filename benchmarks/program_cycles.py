@@ -23,7 +23,7 @@ from autotile.ir.trace import band_runs, follow, start_values
 from autotile.lower.band_nest import point_of
 from autotile.model.step_cycles import StepCycles
 from autotile.pipeline import lower
-from autotile.report.explain import table
+from autotile.report.tables import table
 from autotile.search.planner import Planning
 from autotile.search.plans import best_plans
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import autotile
 from autotile import te
-from autotile.report.explain import table
+from autotile.report.tables import table
 from benchmarks.timing import fastest, usage_of
 
 EXTENTS = {

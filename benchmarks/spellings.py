@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import autotile
-from autotile.report.explain import table
+from autotile.report.tables import table
 from benchmarks.spelled_kernels import FAMILIES, Family, with_sizes
 
 TARGETS = ("ascend910b", "ascend910b", "ascend950", "ascend910")

@@ -20,7 +20,7 @@ from pathlib import Path
 import autotile
 from autotile.check.verification import check_rules, verify
 from autotile.pipeline import lower
-from autotile.report.explain import table
+from autotile.report.tables import table
 from benchmarks.autofuse import Race
 from benchmarks.compiled import in_c, in_python
 from benchmarks.timing import fastest

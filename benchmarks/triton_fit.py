@@ -24,7 +24,7 @@ from autotile.codegen.triton.module import Module
 from autotile.codegen.triton.trial import Verdict, require_toolchain, verdicts
 from autotile.frontends.source import load_kernel
 from autotile.options.keywords import space_of
-from autotile.report.explain import table
+from autotile.report.tables import table
 from autotile.targets.schema import Target
 from benchmarks.random_kernels import random_kernel
 from benchmarks.shipped import without_narrow_floats

@@ -13,7 +13,7 @@ import autotile
 from autotile.api.planning import stored_plan
 from autotile.check.verification import check_rules, verify
 from autotile.ir.plan import Plan
-from autotile.report.explain import table
+from autotile.report.tables import table
 from benchmarks.composites import matmul
 from benchmarks.scores import Row, matrix_tiles, read_rows, spearman
 

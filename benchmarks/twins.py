@@ -6,7 +6,7 @@ import argparse
 from typing import Any, NamedTuple
 
 import autotile
-from autotile.report.explain import table
+from autotile.report.tables import table
 from benchmarks.spelled_kernels import nest
 from benchmarks.spellings import ATTENTION
 

@@ -18,7 +18,7 @@ from autotile.backends.triton.planning import Emitted, plan_for_triton
 from autotile.codegen.triton.trial import require_toolchain
 from autotile.frontends.source import load_kernel
 from autotile.ir.space import Space
-from autotile.report.explain import table
+from autotile.report.tables import table
 
 SHAPES = [(4096, 1024), (512, 4096), (32768, 256), (100, 2048)]
 _FLAGS = "--target=Ascend910B1 --enable-hfusion-compile=true --block-dim=48 --enable-auto-multi-buffer=true"

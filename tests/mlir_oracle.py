@@ -24,7 +24,13 @@ _LOWER = (
 )
 KERNELS = {path.stem: path.read_text() for path in sorted(Path(__file__).with_name("mlir").glob("*.mlir"))}
 RETURNED = {"shared_start": ["result0", "C", "one"]}
-SIZES = {"gemm": {"n": 7}, "bounds": {"n": 11}, "dense": {"X_0": 23}, "buffers": {"A_0": 13, "A_1": 10, "B_0": 17}}
+SIZES = {
+    "counters": {"n": 7},
+    "gemm": {"n": 7},
+    "bounds": {"n": 11},
+    "dense": {"X_0": 23},
+    "buffers": {"A_0": 13, "A_1": 10, "B_0": 17},
+}
 
 
 def _output(command, text):

@@ -7,7 +7,7 @@ import numpy as np
 
 from autotile import Infeasible, InputError
 from autotile.api import planning as api
-from autotile.frontends.nest import read_nest
+from autotile.frontends.nest.reader import read_nest
 from autotile.frontends.source import load_kernel
 from autotile.graph.readers.source import load_graph
 from autotile.graph.schedule import Issued, Schedule, Stay

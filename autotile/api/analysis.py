@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from autotile.api.request import Request
 from autotile.errors import InputError
 from autotile.files import read_text
-from autotile.frontends.open_nest import OpenBuilder
+from autotile.frontends.open_builder import OpenBuilder
 from autotile.frontends.source import load_kernel
 from autotile.ir.isl import within_limits
 from autotile.ir.pins import integer

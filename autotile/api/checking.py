@@ -19,7 +19,7 @@ from autotile.options.keywords import takes
 from autotile.options.table import PlanOptions, VerifyOptions
 from autotile.pipeline import lower
 from autotile.report.band_names import sizes_text
-from autotile.report.explain import table
+from autotile.report.tables import table
 from autotile.search.planner import Planning
 from autotile.targets.reader import TargetSource
 

@@ -10,7 +10,7 @@ from autotile.api.checking import Verification, run, verify
 from autotile.api.emitting import emit
 from autotile.api.plans import common_tiles, explain, tile, tile_program, tiling_function, unroll
 from autotile.errors import CheckFailed, Error, Infeasible, InputError
-from autotile.frontends.decorated import kernel
+from autotile.frontends.nest.decorated import kernel
 from autotile.graph.scheduling import schedule
 from autotile.ir.dtypes import (
     bf16,

@@ -151,7 +151,7 @@ class Request:
         if self.has_list:
             raise InputError("a range of sizes does not go with a list")
         if not takes_ranges(self.source):
-            raise InputError("only a loop nest, tensor expressions or an exported program can have a range for a size")
+            raise InputError("a composite file or a built Kernel has fixed sizes, so it cannot have a range for a size")
         if self.goal != "cycles" or self.space.pins.divide:
             option = "--divide" if self.space.pins.divide else f"--goal {self.goal}"
             raise InputError(f"{option} is for fixed sizes: over a range, tiles minimise cycles and need not divide")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Iterator, Sequence
 
 from msgspec import Struct, to_builtins
@@ -15,6 +14,7 @@ from autotile.blocking.steps import TYPICAL
 from autotile.errors import Infeasible
 from autotile.frontends.triton.launch import Launch
 from autotile.frontends.triton.symbols import atoms
+from autotile.json_text import json_lines
 from autotile.targets.schema import Target
 
 
@@ -39,7 +39,7 @@ class Blocks(Struct, frozen=True):
         return [*(f"{name} {role}." for name, role in self.roles.items()), *self.notes]
 
     def to_json(self) -> str:
-        return "[" + ",".join(f"\n  {json.dumps(config)}" for config in to_builtins(self.configs)) + "\n]"
+        return json_lines(to_builtins(self.configs))
 
     def __str__(self) -> str:
         comments = (f"# {line}" for remark in self.remarks for line in remark.replace("\0", " ").splitlines())

@@ -12,7 +12,7 @@ from autotile.blocking.memory import Holding
 from autotile.blocking.search import Form, Search
 from autotile.frontends.triton.symbols import Point, atoms
 from autotile.ir.dtypes import bool_, i8, u8
-from autotile.report.explain import table
+from autotile.report.tables import table
 
 _SHOWN = 8  # tiles
 

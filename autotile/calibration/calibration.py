@@ -14,7 +14,7 @@ from autotile.calibration.fitting import Fit
 from autotile.calibration.pricing import Constant, Floats, Prices, plan_as_timed, response
 from autotile.calibration.timings import Timing
 from autotile.errors import Error, InputError
-from autotile.report.explain import table
+from autotile.report.tables import table
 from autotile.search.planner import Planning
 from autotile.targets.schema import Target
 

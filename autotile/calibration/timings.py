@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from autotile.calibration.operators import Operand, nest_of, operands
 from autotile.errors import Error, InputError
 from autotile.files import bare, read_text
-from autotile.frontends.open_nest import OpenBuilder
+from autotile.frontends.open_builder import OpenBuilder
 from autotile.frontends.source import load_kernel, shipped_kernels
 from autotile.records import records, whole_number
 

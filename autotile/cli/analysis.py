@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import argparse
 import ast
-import json
-from collections.abc import Sequence
 from pathlib import Path
 
 from autotile.api.analysis import packer, packing, regions
 from autotile.cli.common import Command, kernel_options, keywords, output_option, print_note
 from autotile.files import read_stream, read_text, standard_input
 from autotile.frontends.source import shipped_kernels
+from autotile.json_text import json_lines
 from autotile.options.table import PackingOptions, SizeOptions
-from autotile.report.explain import table
+from autotile.report.tables import table
 from autotile.targets.reader import default_target, load_target, shipped_targets
 
 
@@ -36,7 +35,7 @@ def add_commands(command: Command) -> None:
     packing.epilog = "Nothing is searched: a loop with no --fix stays whole."
     kernel_options(packing, PackingOptions, "scratchpad, which pads no rows")
 
-    schema = command("schema", "print the JSON Schema of plans or of tile graphs")
+    schema = command("schema", "print the JSON Schema of plans, tile programs or tile graphs")
     schema.set_defaults(run=_schema)
     schema.add_argument("kind", choices=["plan", "program", "graph"], help="which format")
     output_option(schema)
@@ -45,15 +44,11 @@ def add_commands(command: Command) -> None:
 
 
 def _regions(options: argparse.Namespace) -> str:
-    return _json_lines(regions(options.kernel, options.depth, **keywords(options)))
+    return json_lines(regions(options.kernel, options.depth, **keywords(options)))
 
 
 def _packing(options: argparse.Namespace) -> str:
-    return _json_lines(packing(options.kernel, options.target, **keywords(options)))
-
-
-def _json_lines(entries: Sequence[object]) -> str:
-    return "[" + ",".join(f"\n  {json.dumps(entry)}" for entry in entries) + "\n]"
+    return json_lines(packing(options.kernel, options.target, **keywords(options)))
 
 
 def _schema(options: argparse.Namespace) -> str:

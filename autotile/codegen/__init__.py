@@ -1,1 +1,1 @@
-"""The tile program as C, JSON and text."""
+"""The tile program as C, Triton, JSON and text."""

@@ -1,4 +1,4 @@
-"""Asks the ILP at some sizes. Each answer nominates a key, and seeds for its bands."""
+"""Asks the planner at some sizes. Each answer nominates a key, and seeds for its bands."""
 
 from __future__ import annotations
 

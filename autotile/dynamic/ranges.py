@@ -12,7 +12,7 @@ from msgspec import structs
 
 from autotile.errors import InputError, Position
 from autotile.frontends.arithmetic import Types
-from autotile.frontends.open_nest import OpenBuilder
+from autotile.frontends.open_builder import OpenBuilder
 from autotile.frontends.source import load_kernel
 from autotile.ir.builder import NothingRuns, OutOfBounds
 from autotile.ir.formula import Formulas, larger, smaller
@@ -38,8 +38,7 @@ class Ranges:
         self._symbols = {name: Symbol(name, values[0], values[-1]).size for name, values in self.running.items()}
         builder, self._types = OpenBuilder(counting=True), Types()
         load_kernel(source, {**sizes, **self._symbols}, builder)
-        if not builder.read_again:
-            raise InputError("only a loop nest or tensor expressions can have a range for a size")
+        assert builder.read_again
         if name := next(iter(builder.unknown), None):
             raise InputError(f"{name} is not defined; if it is a size, give it a value or a range with -D {name}=...")
         self._read_again: Callable[..., Kernel] = builder.read_again

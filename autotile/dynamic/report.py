@@ -10,7 +10,7 @@ from autotile.dynamic.expressions import definitions, text
 from autotile.dynamic.symbolic_plan import BandPlan, symbolic_keys
 from autotile.dynamic.training import Tables
 from autotile.json_text import json_text
-from autotile.report.explain import table
+from autotile.report.tables import table
 
 
 def plans_json(tables: Tables, notes: Sequence[str]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from msgspec import Struct, structs
 
 from autotile.errors import InputError
-from autotile.frontends.open_nest import OpenBuilder
+from autotile.frontends.open_builder import OpenBuilder
 from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.builder import MAX_LOOPS, KernelBuilder, reads_data, unique
 from autotile.ir.dtypes import DType
@@ -81,6 +81,15 @@ def affine_loop(builder: KernelBuilder, context: Context, start: Affine, stop: A
         limits = f"{((index - start) * side).text()} >= 0 > {((index - stop) * side).text()}"
         limits += f" and ({(index - start).text()}) mod {abs(step)} = 0"
     return index, limits
+
+
+def always(builder: KernelBuilder, context: Context, condition: str) -> bool:
+    """Whether a condition in isl's syntax holds in every iteration."""
+    return builder.isl.set(context.domain).is_subset(builder.isl.set(set_text(len(context.loops), [condition])))
+
+
+def is_natural(builder: KernelBuilder, context: Context, value: Expr) -> bool:
+    return isinstance(value, Affine) and always(builder, context, f"{value.text()} >= 0")
 
 
 def mark_outputs(builder: KernelBuilder, written: Collection[str], function: str) -> None:

@@ -13,11 +13,11 @@ from msgspec import Struct, structs
 
 from autotile.errors import InputError, unknown
 from autotile.files import is_json, parse_json, read_stream, read_text, shipped, standard_input
-from autotile.frontends import tensor_expr as te
-from autotile.frontends.decorated import KernelFunction
-from autotile.frontends.nest import read_nest
-from autotile.frontends.open_nest import OpenBuilder
-from autotile.frontends.stages import read_tensors
+from autotile.frontends.nest.decorated import KernelFunction
+from autotile.frontends.nest.reader import read_nest
+from autotile.frontends.open_builder import OpenBuilder
+from autotile.frontends.te import expressions as te
+from autotile.frontends.te.reader import read_tensors
 from autotile.ir.kernel import Kernel, Promises
 from autotile.ir.pins import Names, names_in
 from autotile.ir.promises import with_promises
@@ -73,7 +73,7 @@ def with_macros(source: object, macros: Mapping[str, str], include: Sequence[str
     if isinstance(read := _as_text(source), KernelText) and read.language == "c":
         return structs.replace(read, macros=dict(macros), include=tuple(include))
     for name, text in macros.items():
-        cause = "write it as NAME=N, NAME=N,N or NAME=LEAST..MOST; only C has other macros"
+        cause = "write it as NAME=N, NAME=N,N or NAME=LEAST..MOST, with whole numbers; only C has other macros"
         raise InputError(cause, f"-D {name}={text}".removesuffix("="))
     return read
 
@@ -123,7 +123,7 @@ def load_source(source: object, sizes: Mapping[str, int], builder: OpenBuilder |
         case list() | tuple() if source and all(isinstance(item, te.Tensor) for item in source):
             return read_tensors(source, sizes, builder), None
         case dict():
-            from autotile.frontends.composite import read_composite
+            from autotile.frontends.composite.reader import read_composite
 
             return read_composite(source, "<composite>", sizes), source
         case KernelText():
@@ -180,7 +180,7 @@ def _read(source: KernelText, sizes: Mapping[str, int], builder: OpenBuilder | N
     if source.language == "nest":
         return read_nest(text, name, sizes, function, builder=builder), None
 
-    from autotile.frontends.composite import read_composite
+    from autotile.frontends.composite.reader import read_composite
 
     if function:
         raise InputError(f"a composite description has no function {function}", name)

@@ -179,3 +179,14 @@ def _atom_text(atom: Atom, names: Sequence[str] | Mapping[int, str] | None) -> s
     if isinstance(atom, Floor):
         return f"floor(({atom.dividend.text(names)})/{atom.divisor})"
     return f"{atom.op}({', '.join(arg.text(names) for arg in atom.args)})"
+
+
+def told_apart(subscripts: Iterable[object], lengths: Mapping[int, int]) -> set[int]:
+    """Return the iterators that these subscripts surely determine, where each runs over so many values."""
+    told: set[int] = set()
+    for index in (index for index in subscripts if isinstance(index, Affine) and index.linear):
+        steps = sorted((abs(c), k) for k, c in index.terms if isinstance(k, int) and k in lengths)
+        spans = [c * (lengths[k] - 1) for c, k in steps]
+        if all(c > sum(spans[:place]) for place, (c, _) in enumerate(steps)):
+            told.update(k for _, k in steps)
+    return told

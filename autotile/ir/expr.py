@@ -308,3 +308,9 @@ def show(value: Expr, names: Sequence[str]) -> str:
         case Load(tensor, subscripts, _):
             return f"{tensor}[{', '.join(show(s, names) for s in subscripts)}]" if subscripts else tensor
     return f"{value.op}({', '.join(show(arg, names) for arg in value.args)})"
+
+
+def conjuncts(test: Expr) -> list[Expr]:
+    if isinstance(test, Op) and test.op == "and":
+        return [part for arg in test.args for part in conjuncts(arg)]
+    return [test]

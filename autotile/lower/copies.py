@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from autotile.errors import TooHard
-from autotile.ir.affine import ZERO, Affine, constant, iterator
+from autotile.ir.affine import ZERO, Affine, constant, iterator, told_apart
 from autotile.ir.expr import Expr, iterators, substitute
 from autotile.ir.intervals import Ranges
 from autotile.lower.conditions import instances, restricted
@@ -84,14 +84,7 @@ def _distinct(scope: Scope, subscripts: Sequence[Expr]) -> bool:
     """Whether different points of a tile surely have different subscripts."""
     moving = {k for index in subscripts for k in iterators(index)} & scope.ranges(scope.whole).keys()
     moving -= {k for k in moving if scope.tile[k][1] == scope.tile[k][0] + 1}
-    told: set[int] = set()
-    for index in subscripts:
-        if isinstance(index, Affine) and index.linear:
-            steps = sorted((abs(c), k) for k, c in index.terms if isinstance(k, int) and k in moving)
-            spans = [c * (scope.band.loops[k].extent - 1) for c, k in steps]
-            if all(c > sum(spans[:place]) for place, (c, _) in enumerate(steps)):
-                told.update(k for _, k in steps)
-    return told == moving
+    return told_apart(subscripts, {k: scope.band.loops[k].extent for k in moving}) == moving
 
 
 def _loops(member: Member) -> set[int]:

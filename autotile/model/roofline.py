@@ -67,9 +67,10 @@ def roofline(kernel: Kernel, target: Target) -> Roofline:
         statements.append(statement)
         if statement.guard or not (runs := _instances(analysis, statement)):
             continue
+        in_steps = not statement.reduction and needed.tensors[statement.write.tensor].role == "output"
         if target.cube and (macs := _macs_a_cycle(statement, factors, target)):
             cycles[target.cube.pipe] += runs / macs
-        elif work := _vector_cycles(statement, target.vector, only_terms=bool(factors)):
+        elif work := _vector_cycles(statement, target.vector, bool(factors), in_steps):
             cycles[target.vector.pipe] += runs * work / vector_cores(target)
     inputs, updated, written = _compulsory_bytes(analysis, statements)
     cycles[DDR] = moving_cycles(inputs, updated + written, ddr_rates(target, needed))
@@ -150,19 +151,23 @@ def _is_scale(load: Load, factors: Sequence[Load], statement: Statement) -> bool
     return sum(stepped(load) < stepped(other) for other in factors) >= 2
 
 
-def _vector_cycles(statement: Statement, unit: Vector, only_terms: bool) -> Fraction:
-    """Return one core's cycles for an instance. An operator's price is shared among the loops that it lacks."""
+def _vector_cycles(statement: Statement, unit: Vector, only_terms: bool, in_steps: bool = False) -> Fraction:
+    """Return one core's cycles for an instance. An operator's price is shared among the loops that it lacks.
+
+    With `in_steps`, a loop that the written element lacks too is one over time, and shares nothing.
+    """
     cycles, ranges = Fraction(), statement.ranges
     if reduction := statement.reduction:
         cycles = min(_price(unit, op, statement.write.element.dtype, True) for op in (reduction, f"row_{reduction}"))
     if only_terms:
         return cycles
     read = {access.element for access in statement.accesses}
+    shared = statement.indexing if in_steps else set(range(len(ranges)))
     addresses = {node for load in loads(statement.value) for node in walk(load)}
     for node in walk(statement.value):
         if isinstance(node, Op) and node.op != "cast" and node not in addresses and not _is_mask(node):
             binary = sum(isinstance(arg, Op) or arg in read for arg in node.args) > 1
-            lacking = set(range(len(ranges))) - iterators(node)
+            lacking = shared - iterators(node)
             cycles += _price(unit, node.op, node.dtype, binary) / math.prod(len(ranges[k]) for k in lacking)
     return cycles
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.dtypes import Kind
-from autotile.ir.expr import Const, Expr, Load, Op, apply, constraint, loads, rewrite, substitute, walk
+from autotile.ir.expr import Const, Expr, Load, Op, apply, conjuncts, constraint, loads, rewrite, substitute, walk
 from autotile.ir.isl import set_text
 from autotile.ir.kernel import relation_text
 from autotile.ir.size import length
@@ -66,7 +66,7 @@ class Exponents:
 
     def _guard(self, index: int) -> _Tests:
         guard = self.statements[index].guard
-        return _conjuncts(self._plain(index, guard)) if guard else frozenset()
+        return frozenset(conjuncts(self._plain(index, guard)) if guard else ())
 
     def _weighted(self, value: Expr, tests: _Tests) -> Iterator[tuple[Expr, _Tests]]:
         """The `v` of each `v - maximum`, with the conditions under which it counts."""
@@ -102,16 +102,10 @@ def _arms(value: Expr, tests: _Tests) -> Iterator[tuple[Expr, _Tests]]:
     """Yield each value that a nest of selects can take, with the conditions under which it does."""
     if isinstance(value, Op) and value.op == "select":
         test, chosen, other = value.args
-        yield from _arms(chosen, tests | _conjuncts(test))
+        yield from _arms(chosen, tests | frozenset(conjuncts(test)))
         yield from _arms(other, tests | {apply("not", test)})
     else:
         yield value, tests
-
-
-def _conjuncts(test: Expr) -> _Tests:
-    if isinstance(test, Op) and test.op == "and":
-        return frozenset().union(*map(_conjuncts, test.args))
-    return frozenset([test])
 
 
 def _rank(value: Expr) -> list[str]:

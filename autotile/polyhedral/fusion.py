@@ -59,10 +59,6 @@ class Fusion:
         other.mixes, other._distributed = True, {}
         return other
 
-    def bands(self, indices: Sequence[int], depth: int = 0) -> list[Band]:
-        """Return the fewest bands that each keep a loop to tile, inside `depth` sequential outer loops."""
-        return self._distribute(indices, depth)
-
     def cut(self, band: Band) -> list[Band] | None:
         """The other way to run a band's statements, if there is one.
 
@@ -72,7 +68,7 @@ class Fusion:
         """
         indices, depth = list(band.member), len(band.outer)
         if band.recurrence:
-            bands = self._distribute(indices, depth + 1)
+            bands = self.bands(indices, depth + 1)
             return bands if all(follows_data(self.analysis, inner) for inner in bands) else None
         if band.stepwise:
             return None
@@ -140,7 +136,8 @@ class Fusion:
     def fuse(self, parting: Parting, depth: int) -> list[Band]:
         return [band for pieces in parting for band in self._fuse(pieces, depth, _tileable, self.mixes)]
 
-    def _distribute(self, indices: Sequence[int], depth: int) -> list[Band]:
+    def bands(self, indices: Sequence[int], depth: int = 0) -> list[Band]:
+        """Return the fewest bands that each keep a loop to tile, inside `depth` sequential outer loops."""
         if (key := (depth, *indices)) not in self._distributed:
             bands: list[Band] = []
             for cyclic, run in groupby(self.units(indices, depth), lambda unit: unit[1]):

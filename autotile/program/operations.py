@@ -12,13 +12,14 @@ from autotile.ir.dtypes import DType, u8
 from autotile.ir.expr import Const, Expr, Load, Op, constraint, iterators, loads, substitute, walk
 from autotile.ir.isl import box_constraints, set_text
 from autotile.ir.size import between, length
+from autotile.ir.tile_program import Method
 from autotile.polyhedral.band import Member
 from autotile.polyhedral.dependences import Reference
 from autotile.polyhedral.footprint import Piece, Span
 from autotile.polyhedral.regions import Box, Region, separable
 from autotile.program.assembly import buffers_in
 from autotile.program.granules import stored_spans
-from autotile.program.program import Action, Method, Operation, Route, slot_of
+from autotile.program.program import Action, Operation, Route, slot_of
 from autotile.program.scratch import UNBOUNDED
 from autotile.rewrite.vector_types import Composer, accumulating_type
 from autotile.targets.instructions import instruction, reserving_operator, vector_unit_takes

@@ -18,6 +18,7 @@ from autotile.ir.mapping import BandMapping, Layout
 from autotile.ir.residence import Residence
 from autotile.ir.size import scalar
 from autotile.ir.space import Scratch
+from autotile.ir.tile_program import Method
 from autotile.polyhedral.band import Band, Member
 from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.occupancy import Occupancy
@@ -82,7 +83,6 @@ class Dim(Struct, frozen=True, cache_hash=True):
 
 Shape = tuple[Dim, ...]
 # How an operation is done: by the vector unit's own instruction, as a tree of elementwise ones, or by the scalar unit.
-Method = Literal["vector", "tree", "scalar"]
 Bursts = Literal["rows", "merged", "elements", "pieces", "blocks"]
 
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -24,6 +22,7 @@ from autotile.report.band_names import lines_and_writes, listed, sizes_text
 from autotile.report.bounds import bounds
 from autotile.report.diagnosis import breach
 from autotile.report.margins import StepUp, done_in_place, steps_up
+from autotile.report.tables import table
 from autotile.search.planner import Planning
 from autotile.search.pool import Solution
 from autotile.targets.schema import DDR
@@ -309,22 +308,3 @@ def _isl(planning: Planning, plan: Plan) -> Iterator[str]:
     }
     for title, entries in sections.items():
         yield from ("", title, *([f"  {entry}" for entry in entries] or ["  none"]))
-
-
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    """Return a blank line, then aligned columns. A heading that starts with > is set flush right."""
-    cells = [[(f"{cell:,}" if isinstance(cell, int) else str(cell)).split("\n") for cell in row] for row in rows]
-    lines = [line for row in cells for line in itertools.zip_longest(*row, fillvalue="")]
-    lines.insert(0, tuple(heading.lstrip(">") for heading in headings))
-    widths = [max(map(_width, column)) for column in itertools.zip_longest(*lines, fillvalue="")]
-
-    def padded(text: str, heading: str, width: int) -> str:
-        gap = " " * (width - _width(text))
-        return gap + text if heading.startswith(">") else text + gap
-
-    return ["", *("  ".join(map(padded, line, headings, widths)).rstrip() for line in lines)] if cells else []
-
-
-def _width(text: str) -> int:
-    """Return the width on a terminal, where an East Asian character takes two columns."""
-    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)

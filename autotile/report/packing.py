@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import structs
 
 from autotile.errors import Infeasible, InputError
-from autotile.frontends.open_nest import OpenBuilder
+from autotile.frontends.open_builder import OpenBuilder
 from autotile.frontends.source import load_kernel
 from autotile.ir.pins import EVERY_BUFFER
 from autotile.ir.size import Call, Size, Symbol, scalar, symbols_in

@@ -12,7 +12,7 @@ from autotile.ir.pins import EVERY_BUFFER, NONE, Pins
 from autotile.ir.plan import Band, Plan
 from autotile.ir.space import Space
 from autotile.options.table import OPTIONS
-from autotile.report.explain import table
+from autotile.report.tables import table
 from autotile.search.planner import Planning, plan_kernel
 from autotile.search.plans import best_plans
 from autotile.search.reuse import reusing

@@ -54,13 +54,8 @@ def with_sums_in_place(kernel: Kernel) -> Kernel:
             written_box(writer) == written_box(read) and source.tensor not in writer.inputs for writer in writers
         )
         shared = [iterator(k) for k in range(common_depth(writers[-1], copy))]
-        private = all(writer.write.subscripts[loops.index(k.plain)] == k for writer in writers for k in shared)
-        if (
-            whole
-            and private
-            and any(writer.reduction for writer in writers)
-            and edit.replaced.keys().isdisjoint(others)
-        ):
+        private = whole and all(w.write.subscripts[loops.index(k.plain)] == k for w in writers for k in shared)
+        if private and any(writer.reduction for writer in writers) and edit.replaced.keys().isdisjoint(others):
             for k, writer in zip(others, writers, strict=True):
                 places = [writer.write.subscripts[loops.index(loop)] for loop in range(len(loops))]
                 write = substitute(copy.write.element, [place for place in places if isinstance(place, Affine)])

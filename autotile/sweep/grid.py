@@ -15,7 +15,7 @@ import msgspec
 from msgspec import structs
 
 from autotile.errors import Error, InputError, unknown
-from autotile.frontends.open_nest import OpenBuilder
+from autotile.frontends.open_builder import OpenBuilder
 from autotile.frontends.source import KernelText, given_promises, kernel_text, load_kernel
 from autotile.ir.kernel import Promises
 from autotile.ir.promises import all_finite
@@ -28,7 +28,7 @@ from autotile.sweep.points import Point
 from autotile.sweep.sizes import Shape, Values, read_shapes
 from autotile.targets.reader import load_target
 
-_SUFFIXES = (".nest", ".py", ".info", ".json")
+_SUFFIXES = (".nest", ".py", ".c", ".mlir", ".pt2", ".info", ".json")
 
 
 class _Kernel(NamedTuple):

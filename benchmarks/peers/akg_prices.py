@@ -16,7 +16,7 @@ from autotile.backends.akg.request import Request
 from autotile.backends.akg.schedule import Nest, nests
 from autotile.backends.akg.stitching import fused
 from autotile.errors import Error
-from autotile.frontends.composite_graph import Composite
+from autotile.frontends.composite.graph import Composite
 from autotile.frontends.source import load_kernel
 from autotile.ir.kernel import BLOCK
 from benchmarks.peers.akg_process import Lowered

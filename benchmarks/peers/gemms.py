@@ -7,7 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from autotile.report.explain import table
+from autotile.report.tables import table
 from benchmarks.peers.environments import ACCELFORGE, ZIGZAG
 from benchmarks.peers.problems import Answer, Problem
 from benchmarks.peers.worker import Mapper, PeerError

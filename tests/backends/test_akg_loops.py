@@ -11,7 +11,7 @@ from autotile.backends.akg.planner import stitches, tilings
 from autotile.backends.akg.request import Request
 from autotile.backends.akg.schedule import nests
 from autotile.backends.akg.storage import cores_used, tile_bytes
-from autotile.frontends.composite_graph import Composite
+from autotile.frontends.composite.graph import Composite
 from autotile.targets.reader import load_target
 from tests.akg_cases import CASES, layer_norm, product, scaled_rows
 from tests.composites import composite, const, op, tensor

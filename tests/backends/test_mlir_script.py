@@ -32,7 +32,9 @@ def test_pinned_plans_keep_the_values(name, seed):
     rng, sizes = random.Random(seed), SIZES.get(name, {})
     bands = autotile.tile(KERNELS[name], "scratchpad", sizes=sizes).bands
     levels = rng.choice([1, 1, 2])
-    loops = sorted({loop for band in bands for loop in band.tiles if name != "shared_start" or loop[0] != "d"})
+    loops = sorted(
+        {loop for band in bands for loop in band.tiles if len(loop) == 1 or name in ("softmax", "convolution")}
+    )
     fix = {loop: sorted(rng.choices(range(2, 9), k=levels), reverse=True) for loop in loops}
     text = transformed(name, fix=fix, hoist=rng.randrange(5), cores=rng.choice([1, 2]))
     assert "scf.for" in text

@@ -68,6 +68,40 @@ KERNELS = {
             for (int j = 0; j < 8; j++) { B[i] = fmaxf(B[i], sqrtf(A[i][j])); C[i][j] = fminf(sqrtf(A[i][j]), 2); }
           }
         }""",
+    "tables, enums and limits": """
+        enum { R, G, B };
+        static const short taps[][3] = {{1, 2, 1}, {-4}};
+        void f(short X[8][3], int Y[8]) {
+          int start[8] = {5, 0, X[0][B]};
+          for (int i = 0; i < 8; i++) {
+            if (i == 3) continue;
+            Y[i] = start[i] + taps[i % 2][R] * X[i][G] + taps[i % 2][B] + INT16_MAX;
+            if (X[i][R] < 0) { Y[i] = -Y[i]; continue; }
+        #if __STDC_VERSION__ >= 199901L && UINT16_MAX > 255
+            Y[i] *= 2;
+        #endif
+          }
+        }""",
+    "what the pragmas see": """
+        static const float gain = 2;
+        void f(float A[8], float B[8]) {
+          float sum = 5;
+        #pragma scop
+          for (int i = 0; i < 8; i++) { sum += A[i] * gain; B[i] = sum; }
+        #pragma endscop
+          { const float gain = 100; (void)(gain * sum); }
+        }""",
+    "a filter's state": """
+        void f(float X[8], float Y[8]) {
+          float z = 0;
+          for (int i = 0; i < 8; i++) { float out = X[i] + z; z = 0.5f * out; Y[i] = out; }
+        }""",
+    "a function that reads what its branch writes": """
+        float G[8];
+        static int positive(int i) { return G[i] >= 0; }
+        void f(float A[8]) {
+          for (int i = 0; i < 8; i++) { G[i] = A[i]; if (positive(i)) { G[i] = -1; A[i] = 77; } }
+        }""",
     "indices from data": """
         void f(uint8_t X[20], int H[8], long T[8], long Y[20]) {
           for (int i = 0; i < 20; i++) { H[X[i] & 7]++; Y[i] = T[X[i] % 8] << 33; }
@@ -85,8 +119,8 @@ def assert_as_compiled(text, folder, least=-9, most=9):
     arrays = {name: rng.integers(least, most, t.shape).astype(numpy_type(t.dtype)) for name, t in tensors.items()}
     found = simulate(kernel, arrays, "scratchpad")[1]
     ctypes.CDLL(str(folder / "f.so")).f(*(array.ctypes for array in arrays.values()))
-    for name, values in found.items():
-        np.testing.assert_array_equal(values, arrays[name], f"{name} in {text}")
+    for name in found.keys() & set(re.findall(r"\w+", re.search(r"void f\(.*", text)[0])):
+        np.testing.assert_array_equal(found[name], arrays[name], f"{name} in {text}")
 
 
 @needs_c
@@ -157,6 +191,42 @@ def test_macros_and_sizes_on_the_command_line(gemm, cli):
     assert "unknown size or macro 'SMAL'" in cli("tile", gemm[0], "-I", gemm[1], "-DSMAL").err
 
 
+def test_a_size_is_a_macro_or_a_variable_as_the_file_has_it():
+    text = """#define N 16
+    #define MIN(a, b) ((a) < (b) ? (a) : (b))
+    #if N > 99
+    #define STEP 2
+    #else
+    #define STEP 8
+    #endif
+    typedef int count;
+    void f(count rows, float A[rows][N]) { // an unsigned N
+      for (count r = 0; r < rows; r++) { int end = MIN(r + STEP, N); for (int i = r; i < end; i++) A[r][i] *= 2; }
+    }"""
+    kernel = load_kernel(text, {"N": 100, "rows": 3})
+    assert (kernel.tensors["A"].shape, kernel.sizes) == ((3, 100), {"N": 100, "STEP": 2, "rows": 3})
+    with pytest.raises(InputError, match="unknown size or macro 'end'"):
+        load_kernel(text, {"rows": 3, "end": 5})
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (
+            "int g = 2; int h() { return g; }\nvoid f(int g, int *A) { for (int i = 0; i < 8; i++) A[i] = h(); }",
+            "hides another",
+        ),
+        (
+            "void f(int n, int *A) { n /= 2;\n#pragma scop\nA[n] = 1;\n#pragma endscop\n} int main() { f(8, 0); }",
+            "pass -D n=",
+        ),
+    ],
+)
+def test_a_value_that_the_loops_cannot_see_is_not_guessed(text, cause):
+    with pytest.raises(InputError, match=cause):
+        load_kernel(text, {})
+
+
 def test_emitted_c_agrees():
     emitted_alike(KERNELS["scalars, scopes and a scratch row"], "scratchpad", triton=False)
 
@@ -172,6 +242,8 @@ def test_emitted_c_agrees():
         ("for (unsigned i = 7; i >= 0; i--) A[i] = 0;", "wraps around"),
         ("for (int i = 0; i < n; i++) A[i] = 0;", "pass -D n="),
         ("float *p = A; p[0] = 1;", "it is a pointer"),
+        ("for (int i = -2; i < 4u; i++) A[i + 2] = 0;", "compared as an unsigned"),
+        ("A[0] = A[(int)A[1] & 7] = 1;", "may change its own subscript"),
         ("A[0] = rand();", "unknown function 'rand'"),
         ("A[0] = 1 +;", "this is not C99"),
     ],

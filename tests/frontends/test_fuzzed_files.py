@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from autotile.errors import CheckFailed, Error
-from autotile.frontends.composite_ops import OPERATORS
+from autotile.frontends.composite.ops import OPERATORS
 from autotile.targets.reader import shipped_targets
 from tests.samples import NEST, TEXTS, read
 

@@ -70,6 +70,12 @@ def test_a_product_on_tensors_goes_to_the_cube():
     assert flows["X"] == ["DDR", "L1", "L0A"] and flows["W"] == ["DDR", "L1", "L0B"] and flows["Y"][-1] == "DDR"
 
 
+def test_what_else_a_module_holds_is_passed_over():
+    text = f"ml_program.global private mutable @seed(dense<0> : tensor<i64>) : tensor<i64>\n{KERNELS['matmul']}"
+    resources = '{-#\n  dialect_resources: { builtin: { w: "0x04" } }\n#-}'
+    assert unnamed(load_kernel(text + resources, {})) == unnamed(load_kernel(KERNELS["matmul"], {}))
+
+
 def test_dynamic_sizes_may_be_ranges():
     function = autotile.tiling_function(KERNELS["dense"], "scratchpad", sizes={"X_0": (1, 64)})
     assert function(X_0=40)

@@ -4,7 +4,7 @@ import pytest
 
 import autotile
 from autotile import InputError, f16, f32
-from autotile.frontends.nest import read_nest
+from autotile.frontends.nest.reader import read_nest
 from autotile.frontends.source import shipped_kernels
 from tests.checks import without_lines
 

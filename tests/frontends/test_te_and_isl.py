@@ -144,6 +144,14 @@ def test_isl_relations_against_their_points(case, order):
         np.testing.assert_array_equal(values, arrays[name])
 
 
+def test_a_read_that_an_instance_does_not_make_leaves_its_product_alone():
+    reads = "{ S[i, k] -> W[k]; S[i, k] -> A[i - k] : i >= k; S[i, k] -> A[k - i] : i < k }"
+    kernel = Kernel.from_isl("{ S[i, k] : 0 <= i < 6 and 0 <= k < 3 }", reads, "{ S[i, k] -> B[i] }", reductions="S")
+    A, W = np.arange(6.0), np.array([1.0, 2, 4])
+    expected = np.convolve(np.pad(A, (2, 0), "reflect"), W, "valid")
+    np.testing.assert_array_equal(simulate(kernel, {"A": A, "W": W}, "scratchpad")[1]["B"], expected)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

@@ -13,7 +13,7 @@ from msgspec import structs
 
 from autotile import InputError, Plan
 from autotile.files import csv_text, write_bytes
-from autotile.frontends.nest import read_nest
+from autotile.frontends.nest.reader import read_nest
 from autotile.frontends.source import load_kernel
 from autotile.ir.kernel import Kernel
 from tests.samples import NEST, TEXTS, read

@@ -6,7 +6,7 @@ import pytest
 import autotile
 from autotile import InputError, te
 from autotile.check.execution import execute
-from autotile.frontends.nest import read_nest
+from autotile.frontends.nest.reader import read_nest
 from autotile.ir.expr import Op, walk
 from tests.checks import lowered, simulate
 from tests.composites import composite, const, op, tensor

@@ -99,3 +99,9 @@ def test_no_plan_of_an_awkward_nest_beats_its_floor(write, ideal):
     for text in texts:
         kernel, target = load_kernel(write(text), {}), rng.choice(ideal)
         assert roofline(kernel, load_target(target)).floor <= autotile.tile(kernel, target).cycles, text
+
+
+def test_the_floor_counts_each_step_in_time():
+    nest = "def f(A: f32[4096]):\n for t in range(T):\n  for i in range(4096):\n   A[i] = exp(A[i])"
+    few, many = (autotile.tile(nest, "scratchpad", sizes={"T": steps}) for steps in (100, 1000))
+    assert 9 * few.floor < many.floor <= many.cycles

@@ -12,7 +12,7 @@ from autotile import Infeasible, tile, tiling_function
 from autotile.api.planning import planning
 from autotile.check.execution import execute
 from autotile.check.verification import check_rules, verify
-from autotile.frontends.nest import read_nest
+from autotile.frontends.nest.reader import read_nest
 from autotile.options.keywords import space_of
 from autotile.pipeline import lower
 from autotile.search.plans import best_plans

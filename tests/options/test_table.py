@@ -25,7 +25,11 @@ def test_the_signature_and_the_help_show_every_keyword():
 
 @pytest.mark.parametrize("command", ["explain", "verify", "run", "emit", "packing", "regions"])
 def test_a_function_has_a_keyword_for_each_flag_of_its_command(command, cli):
-    flags = set(re.findall(r"(?m)^  (-D|--[\w-]+)", cli(command, "--help").out)) - {"--outputs", "--depth", "--format"}
+    flags = set(re.findall(r"(?m)^  (-[DI]|--[\w-]+)", cli(command, "--help").out)) - {
+        "--outputs",
+        "--depth",
+        "--format",
+    }
     parameters = inspect.signature(getattr(autotile, command)).parameters
     assert flags == {OPTIONS[name].flag for name in parameters if name in OPTIONS and name != "on_note"}
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from autotile import Infeasible, InputError
 from autotile.api.planning import planning
-from autotile.frontends.nest import read_nest
+from autotile.frontends.nest.reader import read_nest
 from autotile.options.keywords import space_of
 from autotile.polyhedral import legality
 from tests.checks import simulate

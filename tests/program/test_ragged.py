@@ -12,7 +12,7 @@ from autotile.check.simulator import Simulator
 from autotile.check.tensors import allocate
 from autotile.check.verification import BUDGET
 from autotile.check.whole_run import WholeRun
-from autotile.frontends.nest import read_nest
+from autotile.frontends.nest.reader import read_nest
 from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.ragged import lengths
 from tests.checks import lowered

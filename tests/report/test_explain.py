@@ -8,7 +8,7 @@ import pytest
 
 from autotile import Error, tile
 from autotile.api.planning import planning
-from autotile.frontends.nest import read_nest
+from autotile.frontends.nest.reader import read_nest
 from autotile.frontends.source import shipped_kernels
 from autotile.options.keywords import space_of
 from autotile.report.bounds import bounds

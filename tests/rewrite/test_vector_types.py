@@ -10,7 +10,7 @@ from msgspec import structs
 
 import autotile
 from autotile import Infeasible, InputError
-from autotile.frontends.nest import read_nest
+from autotile.frontends.nest.reader import read_nest
 from autotile.ir.tile_program import Compute
 from autotile.targets.reader import load_target
 from tests.checks import lowered, simulate, verified

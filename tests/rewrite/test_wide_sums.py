@@ -10,7 +10,7 @@ from autotile import te
 from autotile.check.arrays import Array, numpy_type
 from autotile.check.execution import execute
 from autotile.check.reference import Reference
-from autotile.frontends.nest import read_nest
+from autotile.frontends.nest.reader import read_nest
 from autotile.ir.isl import Isl
 from autotile.rewrite.wide_sums import with_wide_sums
 from tests.checks import lowered, verified

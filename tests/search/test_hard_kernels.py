@@ -11,7 +11,7 @@ import autotile
 from autotile.api import planning as api
 from autotile.check.verification import check_rules
 from autotile.errors import OutOfMemory, TooHard
-from autotile.frontends.nest import read_nest
+from autotile.frontends.nest.reader import read_nest
 from autotile.ir import isl as limits
 from autotile.ir.affine import constant, iterator
 from autotile.options.keywords import space_of
@@ -149,7 +149,7 @@ def test_a_statement_that_is_left_with_no_loop_to_tile():
 def f(c: f32[200, 200]):
     for i in range(1, 199):
         for j in range(1, 199):
-            c[i, j] = c[j + 1, i] + c[j, i - 1]
+            c[i, j] = c[j + 1, i] + c[7 * j % 200, i - 1]
 """
     (band,) = autotile.tile(read_nest(nest, "nest", {}), "scratchpad").bands
     assert (band.outer, band.tiles) == (["i", "j"], {})

@@ -7,7 +7,7 @@ import pytest
 from msgspec import structs
 
 import autotile
-from autotile.frontends.nest import read_nest
+from autotile.frontends.nest.reader import read_nest
 from autotile.ir.tile_program import Copy
 from autotile.targets.reader import load_target
 from tests.checks import lowered, simulate, verified

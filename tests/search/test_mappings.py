@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from autotile import Infeasible, InputError
 from autotile.check.verification import check_rules
-from autotile.frontends.nest import read_nest
+from autotile.frontends.nest.reader import read_nest
 from autotile.pipeline import lower
 from tests.checks import replay, simulate, verified
 from tests.planned_share import Tally

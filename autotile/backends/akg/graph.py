@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import UNSET, Struct, structs
 
-from autotile.frontends.composite_graph import Composite, OpDesc, TensorDesc
+from autotile.frontends.composite.graph import Composite, OpDesc, TensorDesc
 from autotile.ir.dtypes import dtype_named
 from autotile.ir.kernel import BLOCK
 

@@ -18,7 +18,7 @@ from autotile.backends.akg.schedule import nests
 from autotile.backends.akg.search import Search
 from autotile.backends.akg.stitching import fused, peeled
 from autotile.errors import Infeasible, InputError
-from autotile.frontends.composite_graph import Composite
+from autotile.frontends.composite.graph import Composite
 from autotile.frontends.source import load_source
 from autotile.ir.kernel import Kernel
 from autotile.ir.promises import relied_on

@@ -13,7 +13,7 @@ from autotile.backends.akg.graph import Graph, Op
 from autotile.backends.akg.request import Request, tile_pins
 from autotile.backends.akg.schedule import Nest
 from autotile.errors import Error
-from autotile.frontends.composite import read_composite
+from autotile.frontends.composite.reader import read_composite
 from autotile.ir.kernel import Kernel, Statement
 from autotile.ir.pins import EVERY_BUFFER
 from autotile.ir.plan import Plan

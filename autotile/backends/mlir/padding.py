@@ -20,7 +20,7 @@ _MAY_TRAP = re.compile(r"(div|rem)[su]i$|extract|load|store")
 def pad_values(op: Structured, kernel: Kernel, uneven: Collection[int]) -> list[str] | None:
     """Return an attribute for each operand, or None if none would do. The `uneven` dimensions have a partial tile."""
     source, value = op.operation, 0.0
-    if not op.tensors or any(each.kind != "tensor" for each in source.types):
+    if not op.tensors or op.whole or any(each.kind != "tensor" for each in source.types):
         return None
     if any(_MAY_TRAP.search(inner.name) for inner in source.within()):
         return None

@@ -19,6 +19,11 @@ from autotile.ir.space import Rules
 from autotile.search.planner import Planning
 
 RULES = Rules(Pins(split_reductions=False), as_written=True, deals_runs=True)
+_STRAIGHTEN = (
+    "  transform.apply_patterns.tensor.merge_consecutive_insert_extract_slice",
+    "  transform.apply_patterns.memref.resolve_ranked_shaped_type_result_dims",
+    "  transform.apply_patterns.scf.for_loop_canonicalization",
+)
 _FUSE = """\
   transform.named_sequence @fuse(%producer: !op {transform.consumed}, %loop: !op {transform.readonly},
                                  %function: !op {transform.readonly}) -> !op {
@@ -74,8 +79,11 @@ class _Script:
     def __init__(self, function: Function, planning: Planning, plan: Plan) -> None:
         self.lines: list[str] = []
         self.names, self.kernel = {"root"}, function.kernel
-        body = [op for op in function.source.within() if op.name != "tensor.dim"]
-        self.uses = Counter(name for op in body for name in (*op.operands, *op.outs))
+        self.uses, live = Counter[str](), set[int]()  # MLIR erases an operation whose results are not used
+        for op in reversed(function.source.blocks[0].operations):
+            if op.name != "tensor.dim" and (not op.results or any(map(self.uses.get, op.results))):
+                self.uses.update(name for inner in op.within() for name in (*inner.operands, *inner.outs))
+                live.add(id(op))
         self.computed = {name for op in function.operations for name in op.operation.results}
 
         named = f'ops{{["func.func"]}} attributes{{sym_name = "{function.source.name}"}}'
@@ -84,11 +92,14 @@ class _Script:
         names = [op.operation.name.removeprefix("linalg.") for op in function.operations]
         parts = function.operations, tilings(function.operations, planning, plan), names
         targets = list(map(_Target, *parts, self.apply(f"split_handle {found}", *names)))
+        targets = [target for target in targets if id(target.op.operation) in live]
         self.nest(targets)
 
-        self.lines += ["", "// A pad is hoisted only if its slice is cut straight from the whole tensor."]
-        self.lines += [f"transform.apply_patterns to {self.function} {{"]
-        self.lines += ["  transform.apply_patterns.tensor.merge_consecutive_insert_extract_slice", "} : !op"]
+        self.lines += [
+            "",
+            "// A pad is hoisted only if its slice is cut straight from the whole tensor, by indices alone.",
+        ]
+        self.lines += [f"transform.apply_patterns to {self.function} {{", *_STRAIGHTEN, "} : !op"]
         for target in targets:
             self.pad(target)
         for target in targets:

@@ -56,7 +56,7 @@ def _tiling(op: Structured, member: Member, number: int, program: Program, band:
         levels, loaded = range(2) if product else levels[::2], levels[: 1 if product else None]
     steps, sizes = [], [math.inf if k in op.dynamic else extent for k, extent in enumerate(op.extents)]
     for step in _steps(number, program, band, levels):
-        if (k := dimensions.get(step.loop[0])) is not None and step.size < sizes[k]:
+        if (k := dimensions.get(step.loop[0])) is not None and step.size < sizes[k] and k not in op.whole:
             steps.append((step, k))
             sizes[k] = step.size
     around = [pair for pair in steps if pair[0].loop[1] <= loaded[-1]]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from autotile.codegen.triton.values import KEEP_ZERO, Inexpressible
-from autotile.ir.affine import Affine, iterator
+from autotile.ir.affine import Affine, iterator, told_apart
 from autotile.ir.dtypes import Kind
 from autotile.ir.expr import Expr, Load, Op, identity, iterators, loads, substitute
 from autotile.ir.tile_program import (
@@ -154,13 +154,8 @@ class Buffers:
 
     def _is_one_to_one(self, element: Load) -> bool:
         """Whether each point of a block surely has an element to itself."""
-        told: set[int] = set()
-        for index in (index for index in element.subscripts if isinstance(index, Affine) and index.linear):
-            steps = sorted((abs(c), k) for k, c in index.terms if isinstance(k, int) and k in self.blocks)
-            spans = [c * (min(self.blocks[k], self.band.loops[k].extent) - 1) for c, k in steps]
-            if all(c > sum(spans[:place]) for place, (c, _) in enumerate(steps)):
-                told.update(k for _, k in steps)
-        return told == iterators(element) & self.blocks.keys()
+        lengths = {k: min(block, self.band.loops[k].extent) for k, block in self.blocks.items()}
+        return told_apart(element.subscripts, lengths) == iterators(element) & self.blocks.keys()
 
     def _padding(self) -> dict[str, float]:
         """Return, by buffer, what a reduction or a product would like to find past the end of a partial tile."""

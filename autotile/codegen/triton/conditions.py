@@ -12,7 +12,7 @@ from autotile.codegen.triton.indices import maximands
 from autotile.codegen.triton.values import Inexpressible, Value
 from autotile.ir.affine import Affine, iterator
 from autotile.ir.dtypes import bool_
-from autotile.ir.expr import Expr, Op
+from autotile.ir.expr import Expr, Op, conjuncts
 from autotile.ir.tile_program import Compute
 
 
@@ -35,7 +35,7 @@ def conditions_of(expressions: Expressions) -> Conditions:
         starts = [start for start in maximands(axis.start) if start != first]
         known = indices.minimands(end) if k in expressions.blocks else [first + 1]
         limits[k] = starts, [stop for stop in indices.minimands(axis.stop) if stop not in known]
-    for test in (part for whole in (node.mask, node.guard) if whole for part in _conjuncts(expressions.placed(whole))):
+    for test in (part for whole in (node.mask, node.guard) if whole for part in conjuncts(expressions.placed(whole))):
         if not _as_limit(test, limits, expressions.blocks):
             value = expressions.value(test)
             (found.others if value.axes else found.scalars).append(value)
@@ -67,9 +67,3 @@ def all_of(conditions: Conditions, expressions: Expressions) -> Value | None:
         tests += expressions.indices.within(expressions.indices.axis(k, expressions.node.tile), starts, stops)
     tests += conditions.others
     return reduce(lambda a, b: expressions.operations.apply("and", [a, b], bool_), tests) if tests else None
-
-
-def _conjuncts(test: Expr) -> list[Expr]:
-    if isinstance(test, Op) and test.op == "and":
-        return [part for arg in test.args for part in _conjuncts(arg)]
-    return [test]

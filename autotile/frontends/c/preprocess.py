@@ -36,27 +36,36 @@ _MACROS = {
     "DBL_MAX": "1.7976931348623157e308",
     "DBL_MIN": "2.2250738585072014e-308",
     "DBL_EPSILON": "0x1p-52",
-    "INT_MAX": "2147483647",
-    "INT_MIN": "(-2147483647 - 1)",
-    "INT32_MAX": "INT_MAX",
-    "INT32_MIN": "INT_MIN",
+    "NAN": "(0.0f / 0.0f)",
+    "__STDC__": "1",
+    "__STDC_VERSION__": "199901L",
+    "CHAR_BIT": "8",
     "M_PI": "3.14159265358979323846",
+    "M_PI_2": "(M_PI / 2)",
+    "M_PI_4": "(M_PI / 4)",
     "M_E": "2.7182818284590452354",
     "M_LN2": "0.69314718055994530942",
     "M_SQRT2": "1.41421356237309504880",
     "M_SQRT1_2": "0.70710678118654752440",
 }
+for _bits, _name in {8: "CHAR", 16: "SHRT", 32: "INT", 64: "LONG"}.items():
+    for _each in (_name, f"INT{_bits}"):
+        _MACROS |= {f"{_each}_MAX": str(2 ** (_bits - 1) - 1), f"{_each}_MIN": f"(-{_each}_MAX - 1)"}
+        _MACROS[f"U{_each}_MAX"] = str(2**_bits - 1) + "u" * (_bits >= 32)
+_MACROS |= {"SIZE_MAX": "ULONG_MAX", "SCHAR_MAX": "CHAR_MAX", "SCHAR_MIN": "CHAR_MIN"}
 
 
 class Preprocessed(NamedTuple):
     text: str  # with #line directives
-    sizes: dict[str, int]  # the macros that the file itself defines as whole numbers, and those that were given
+    sizes: dict[
+        str, int
+    ]  # the macros that the file itself defines as whole numbers, and the given numbers that are macros
     missing: list[str]  # headers
     words: set[str]  # of all the files that were read
 
 
 def preprocess(text: str, file: str, macros: Mapping[str, int | str], include: Sequence[str]) -> Preprocessed:
-    """A macro that is given replaces the file's own. One that is a Size stays a name."""
+    """A given macro replaces the file's own. A number stays a name unless a directive defines or tests it."""
     run = _Preprocessor(file, macros)
     for folder in include:
         if not os.path.isdir(folder):
@@ -64,7 +73,7 @@ def preprocess(text: str, file: str, macros: Mapping[str, int | str], include: S
         run.add_path(folder)
     run.rewrite_paths = []
     for name, value in {**_MACROS, **macros}.items():
-        if not isinstance(value, Size):
+        if isinstance(value, str):
             run.define(f"{name} {value}")
     output = io.StringIO()
     try:
@@ -74,8 +83,7 @@ def preprocess(text: str, file: str, macros: Mapping[str, int | str], include: S
         raise InputError("its macros are nested too deeply", run.place) from None
     except (AssertionError, AttributeError, IndexError, TypeError):  # how pcpp meets a directive that is cut short
         raise InputError("this directive or macro is malformed", run.place) from None
-    given = {name: value for name, value in macros.items() if not isinstance(value, str)}
-    return Preprocessed(output.getvalue(), run.sizes | given, run.missing, run.words)
+    return Preprocessed(output.getvalue(), run.sizes, run.missing, run.words)
 
 
 class _Preprocessor(pcpp.Preprocessor):  # type: ignore[misc]
@@ -83,9 +91,10 @@ class _Preprocessor(pcpp.Preprocessor):  # type: ignore[misc]
         self.tokens = self.headers = 0
         super().__init__()
         self.file, self.given, self.place = file, given, Position(file, 1, 1)
-        self.sizes: dict[str, int] = {}
+        self.sizes: dict[str, Any] = {}
         self.missing: list[str] = []
         self.words: set[str] = set()
+        self.defined: set[str] = set()
 
     def counted(self, text: str) -> str:
         self.words.update(re.findall(r"\w+", text))
@@ -115,13 +124,32 @@ class _Preprocessor(pcpp.Preprocessor):  # type: ignore[misc]
         raise pcpp.OutputDirective(pcpp.Action.IgnoreAndRemove)
 
     def on_directive_handle(self, directive: Any, tokens: list[Any], *rest: Any) -> Any:
-        self.place, words = Position(directive.source, directive.lineno, 1), "".join(token.value for token in tokens)
+        self.place = Position(directive.source, directive.lineno, 1)
+        self._define_given(tokens if "if" in directive.value else tokens[:1], set())
         if directive.value in ("define", "undef") and tokens and tokens[0].value in self.given:
             raise pcpp.OutputDirective(pcpp.Action.IgnoreAndRemove)
-        number = re.fullmatch(r"(\w+)\s+([1-9][0-9]{0,17})\s*", words)
-        if number and directive.value == "define" and os.path.abspath(directive.source) == os.path.abspath(self.file):
-            self.sizes[number[1]] = int(number[2])
         return super().on_directive_handle(directive, tokens, *rest)
+
+    def define(self, tokens: Any) -> None:
+        """A number is a size only if it is the macro's one definition: a plan gives its sizes back as with -D."""
+        if isinstance(tokens, list) and tokens:
+            name, text = tokens[0].value, "".join(token.value for token in tokens[1:])
+            self.sizes.pop(name, None)
+            mine = os.path.abspath(self.place.file) == os.path.abspath(self.file)
+            if mine and name not in self.defined and re.fullmatch(r"\s+[1-9][0-9]{0,17}\s*", text):
+                self.sizes[name] = int(text)
+            self.defined.add(name)
+        super().define(tokens)
+
+    def _define_given(self, tokens: Sequence[Any], seen: set[str]) -> None:
+        for name in {token.value for token in tokens} - seen:
+            seen.add(name)
+            if isinstance(value := self.given.get(name), int | Size):
+                self.sizes[name] = value
+                if not isinstance(value, Size):
+                    self.define(f"{name} {value}")
+            elif name in self.macros:
+                self._define_given(self.macros[name].value, seen)
 
     def on_directive_unknown(self, directive: Any, tokens: list[Any], *rest: Any) -> bool | None:
         words = "".join(token.value for token in tokens).strip()

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from pycparser import c_ast
 
 from autotile.errors import InputError, unknown
+from autotile.frontends.c.initialisers import initial
 from autotile.frontends.c.preprocess import preprocess
-from autotile.frontends.c.statements import Statements, counters
+from autotile.frontends.c.statements import Statements, counters, without_exits
 from autotile.frontends.c.unit import Node, Unit, at, changed, names_in, walk
 from autotile.frontends.c.values import Value, Values, parameters_of
 from autotile.frontends.nesting import Context, Variable, declare, fit_to_accesses, mark_outputs, size_named
-from autotile.frontends.open_nest import OpenBuilder
+from autotile.frontends.open_builder import OpenBuilder
 from autotile.ir.affine import Affine, constant
 from autotile.ir.builder import KernelBuilder
 from autotile.ir.dtypes import Kind, i32
 from autotile.ir.expr import Const
 from autotile.ir.kernel import Kernel, Role
 from autotile.ir.size import MAX_EXTENT
-
-_INTEGER = r"\b(?:int|long|short|unsigned|\w+_t)\s+(?:const\s+)?(?:\w+\s*(?:=[^,;]*)?,\s*)*"
 
 
 def read_c(
@@ -36,8 +35,7 @@ def read_c(
     builder: OpenBuilder | None = None,
 ) -> Kernel:
     """Each of `sizes` is the value of an integer variable, if the text declares one of that name, or else a macro."""
-    variables = {name for name in sizes if re.search(rf"{_INTEGER}{re.escape(name)}\b", text)}
-    source = preprocess(text, file, {**macros, **{n: v for n, v in sizes.items() if n not in variables}}, include)
+    source = preprocess(text, file, {**macros, **sizes}, include)
     if builder:
         builder.read_again = lambda more, again=None, _=None: read_c(
             text, file, {**sizes, **more}, function, macros, include, again
@@ -46,8 +44,9 @@ def read_c(
     reader = _Function(unit, unit.kernel(function), {**source.sizes, **sizes}, builder or KernelBuilder())
     with at(reader.node):
         kernel = reader.read()
-    for name in sorted({*sizes, *macros} - source.words):
-        raise unknown("size or macro", name, sorted(source.words), file)
+    known = {*source.sizes, *reader.known, *reader.declarations}
+    for name in sorted({*sizes} - known | {*macros} - source.words):
+        raise unknown("size or macro", name, sorted(source.words - {name} if name in sizes else source.words), file)
     return kernel
 
 
@@ -60,37 +59,34 @@ class _Function:
         self.values = Values(unit, builder, self.outside)
         self.statements = Statements(self.values)
         self.parameters = {each.name: each for each in parameters_of(node)}
-        self.region, around = _region(node)
+        self.region, self.locals, self.altered, self.shared = _region(node)
+        self.declarations = unit.globals | self.parameters | self.locals
+        self.values.hidden = {*self.parameters, *self.locals}
         self.written = set().union(*map(changed, self.region))
-        self.locals = {each.name: each for each in around if isinstance(each, c_ast.Decl) and each.name}
-        self.shared = names_in(*(each for each in around if not isinstance(each, c_ast.Decl)))  # with the code around
-        self.shared |= names_in(*(each.init for each in self.locals.values() if each.init)) & self.written
         self.indexing = names_in(*_indices([*self.region, *self.parameters.values(), *self.locals.values()]))
         self.known: dict[str, Value | Variable | None] = {}
         self.unsized: list[str] = []  # the tensors whose first dimension is as long as the loops reach
 
     def read(self) -> Kernel:
         name, builder, used = self.node.decl.name, self.builder, names_in(*self.region)
-        for each in set().union(*map(counters, self.region)) & self._declarations().keys():
-            self.values.names[each] = self.values.declared(self._declarations()[each])[0]
+        for each in set().union(*map(counters, self.region)) & self.declarations.keys():
+            self.values.names[each] = self.values.declared(self.declarations[each])[0]
         for each in (*self.parameters, *self.locals, *self.unit.globals):  # so that the tensors are in this order
             if each in used and each not in self.values.names:
                 self.outside(each)
         self.statements.result = self.node.decl.type.type
-        self.statements.block(self.region, Context(), last=True)
+        self.statements.block(without_exits(self.region, c_ast.Return), Context(), last=True)
         for tensor in self.unsized:
             fit_to_accesses(builder, tensor, [0])
         mark_outputs(builder, {statement.write.tensor for statement in builder.statements}, name)
         return builder.kernel(name, self.sizes)
 
-    def _declarations(self) -> dict[str, Node]:
-        return self.unit.globals | self.parameters | self.locals
-
     def outside(self, name: str) -> Value | Variable:
         if name not in self.known:
             self.known[name] = None
-            if node := self._declarations().get(name):
+            if node := self.declarations.get(name):
                 with at(node):
+                    self.values.check_visible(names_in(node) if name not in self.values.hidden else ())
                     self.known[name] = self._declared(name, node)
             else:
                 self.known[name] = Value(self._size(name, self.unit.hint), i32)
@@ -110,39 +106,48 @@ class _Function:
             )
         dtype, dimensions = self.values.declared(node)
         fixed = not dimensions and name not in self.written
-        if fixed and dtype.kind is Kind.INT and name in self.sizes:
-            return Value(self._size(name), dtype)
-        if fixed and node.init and name not in changed(self.node) and self._stays(name, node):
+        if name in self.sizes:
+            if not fixed:
+                raise InputError(f"{name} is an array or is assigned to, so -D cannot set it")
+            return self.values.converted(Value(self._size(name), dtype if dtype.kind is Kind.INT else i32), dtype)
+        if fixed and self._starts_as_declared(name, node):
             with suppress(InputError):  # else it is an input
                 if isinstance(
                     (value := self.values.converted(self.values.value(node.init), dtype)).expr, Affine | Const
                 ):
                     return value
         if fixed and dtype.kind is Kind.INT and name in self.indexing:
-            if name in self.parameters and (passed := self._passed(name)) is not None:
+            if name in self.parameters.keys() - self.altered and (passed := self._passed(name)) is not None:
                 self.sizes[name] = passed
             return Value(self._size(name), dtype)
         return self._tensor(name, node)
 
-    def _stays(self, name: str, node: Node) -> bool:
-        """Whether nothing but its declaration sets a variable."""
+    def _starts_as_declared(self, name: str, node: Node) -> bool:
+        """Whether a variable still has its initial value when the loops begin."""
+        if not node.init or names_in(node.init) & self.altered or name in self.altered:
+            return False
+        if "const" in node.quals or (name in self.locals and "static" not in node.storage):
+            return True
         functions = (each for each in self.unit.functions.values() if not isinstance(each, InputError))
-        return name in self.locals or "const" in node.quals or not any(name in changed(each) for each in functions)
+        return not self.values.declared(node)[1] and not any(name in changed(each) for each in functions)
 
     def _tensor(self, name: str, node: Node) -> Variable:
         dtype, dimensions = self.values.declared(node)
-        scratch = name in self.locals and name not in self.shared and None not in dimensions
-        role: Role = "temporary" if scratch and name in self.written and not (dimensions and node.init) else "input"
+        first = None
+        if self._starts_as_declared(name, node):
+            with suppress(InputError):  # else it is an input
+                first = initial(self.values, node)
+        local = name in self.locals and "static" not in node.storage and None not in dimensions
+        private = (first or (local and not node.init and name in self.written)) and name not in self.shared
+        role: Role = "temporary" if private or (first and name not in self.written) else "input"
         shape = [self.values.integer(each, "the dimension").const if each else MAX_EXTENT for each in dimensions]
-        variable = declare(self.builder, name, dtype, shape, role, Context())
-        self.unsized += [variable.tensor.name] * (None in dimensions)
-        if role == "temporary" and node.init:
-            self.statements.store(variable, self.values.value(node.init), node)
+        variable = declare(self.builder, name, dtype, first.shape if first else shape, role, Context())
+        self.unsized += [variable.tensor.name] * (None in dimensions and not first)
+        if first:
+            self.statements.initialise(variable, first, node)
         elif name in self.parameters and name in self.written and not dimensions and name not in self.shared:
-            given, variable = (
-                variable,
-                declare(self.builder, name, dtype, (), "temporary", Context()),
-            )  # passed by value
+            given = variable  # it is passed by value
+            variable = declare(self.builder, name, dtype, (), "temporary", Context())
             self.statements.store(variable, self.statements.loaded(given), node)
         return variable
 
@@ -152,7 +157,8 @@ class _Function:
         for caller, arguments in self.unit.calls(self.node.decl.name):
             there = _Function(self.unit, caller, self.sizes, KernelBuilder())
             there.locals = {each.name: each for each in walk(caller.body) if isinstance(each, c_ast.Decl)}
-            there.written, there.indexing = changed(caller), set()
+            there.declarations |= there.locals
+            there.written, there.altered, there.indexing = changed(caller), changed(caller), set()
             try:
                 found.add(there.values.integer(arguments[place], "the size").const)
             except (InputError, IndexError):
@@ -160,11 +166,17 @@ class _Function:
         return found.pop() if len(found) == 1 else None
 
 
-def _region(function: Node) -> tuple[list[Node], list[Node]]:
-    """Return the statements to read, and all of the function's declarations and names that lie around them."""
+class _Region(NamedTuple):
+    statements: list[Node]
+    locals: dict[str, Node]  # the declarations before it that it sees
+    altered: set[str]  # the names that earlier code may have assigned to
+    shared: set[str]  # those that any other code of the function uses
+
+
+def _region(function: Node) -> _Region:
     marks = [(block, n) for block in walk(function) if isinstance(block, c_ast.Compound) for n in _marks(block)]
     if not marks:
-        return list(function.body), []
+        return _Region(list(function.body), {}, set(), set())
     (block, first), (other, last) = marks[0], marks[-1]
     items = block.block_items
     with at(items[first]):
@@ -175,8 +187,21 @@ def _region(function: Node) -> tuple[list[Node], list[Node]]:
         ):
             raise InputError("a function has one `#pragma scop`, and one `#pragma endscop` after it in the same block")
     inside = {id(node) for item in items[first:last] for node in walk(item)}
-    around = (node for node in walk(function.body) if id(node) not in inside)
-    return items[first + 1 : last], [node for node in around if isinstance(node, c_ast.Decl | c_ast.ID)]
+    around = {node.name for node in walk(function.body) if isinstance(node, c_ast.ID) and id(node) not in inside}
+    declared, altered, node = dict[str, Node](), set[str](), function.body
+    while node is not items[first]:
+        altered |= changed(node) if isinstance(node, c_ast.For | c_ast.While | c_ast.DoWhile) else set()
+        for child in node:
+            if any(each is items[first] for each in walk(child)):
+                node = child
+                break
+            listed = child if isinstance(child, c_ast.DeclList) else [child]
+            declared |= {each.name: each for each in listed if isinstance(each, c_ast.Decl) and each.name}
+            calls = (each.args for each in walk(child) if isinstance(each, c_ast.FuncCall) and each.args)
+            passed = {arg.name for args in calls for arg in args if isinstance(arg, c_ast.ID)}
+            arrays = {name for name, each in declared.items() if isinstance(each.type, c_ast.ArrayDecl)}
+            altered |= changed(child) | passed & arrays
+    return _Region(items[first + 1 : last], declared, altered, around)
 
 
 def _marks(block: Node) -> list[int]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pycparser import c_ast
 
 from autotile.errors import InputError
+from autotile.frontends.c.initialisers import Initial, fixed_shape, initial
 from autotile.frontends.c.unit import Node, at, changed, names_in, position, walk
 from autotile.frontends.c.values import OPERATORS, Value, Values, text_of, typed
 from autotile.frontends.machine_arithmetic import as_reduction
@@ -66,24 +67,30 @@ class Statements:
     def _declare(self, node: Node, later: Sequence[Node]) -> None:
         values = self.values
         dtype, dimensions = values.declared(node)
-        if None in dimensions or "static" in node.storage or (dimensions and node.init):
-            raise InputError(f"{node.name} must be a parameter: it is a pointer, static, or a table of constants")
-        value = node.init and values.converted(values.value(node.init), dtype)
+        first = initial(values, node) if node.init else None
+        if (None in dimensions and not first) or ("static" in node.storage and "const" not in node.quals):
+            raise InputError(f"{node.name} must be a parameter: it is a pointer, or static")
         written = set().union(*map(changed, later))
-        if value and node.name not in written and not loads(value.expr):
-            values.names[node.name] = value
+        if first and not dimensions and node.name not in written and not loads(first.elements[0].expr):
+            values.names[node.name] = first.elements[0]
         elif dtype.kind is Kind.INT and any(node.name in counters(item) for item in later):
             values.names[node.name] = dtype
         else:
-            shape = [values.integer(each, "the dimension") for each in dimensions]
-            if any(size.terms for size in shape):
-                raise InputError(f"the dimensions of {node.name} change with the loops")
-            sizes = [size.const for size in shape]
-            values.names[node.name] = variable = declare(
-                self.builder, node.name, dtype, sizes, "temporary", values.context
+            shape = first.shape if first else fixed_shape(values, node)
+            variable = values.names[node.name] = declare(
+                self.builder, node.name, dtype, shape, "temporary", values.context
             )
-            if value:
-                self.store(variable, value, node)
+            if first:
+                self.initialise(variable, first, node)
+
+    def initialise(self, variable: Variable, first: Initial, node: Node) -> None:
+        values, tensor = self.values, variable.tensor
+        outer, indices = values.context, []
+        for size in first.shape:
+            indices.append(index := iterator(len(values.context.loops)))
+            values.context = values.context.inside("i", next(self._loop_ids), f"0 <= {index.text()} < {size}")
+        self._add(Load(tensor.name, (*variable.private, *indices), tensor.dtype), first.at(indices), node)
+        values.context = outer
 
     def _return(self, node: Node) -> None:
         if node.expr and not isinstance(node.expr, c_ast.Constant):  # which is only a status
@@ -110,7 +117,12 @@ class Statements:
         if values.exact(values.converted(Value(index + step, i64), dtype)) != index + step:
             raise InputError(f"{name} wraps around in its type before the loop ends")
         values.names = values.names.new_child({name: Value(index, dtype)})
-        self.block([node.stmt], inner)
+        if not (holds := constraint(values.condition(node.cond))) or not values.always(holds):
+            raise InputError(f"{name} may be negative where it is compared as an unsigned number")
+        self.block(
+            without_exits(list(node.stmt) if isinstance(node.stmt, c_ast.Compound) else [node.stmt], c_ast.Continue),
+            inner,
+        )
         values.names = values.names.parents
 
     def _step(self, name: str, node: Node) -> int:
@@ -151,7 +163,9 @@ class Statements:
     def _branches(self, node: Node, context: Context) -> None:
         condition, arms = self.values.condition(node.cond), [node.iftrue, node.iffalse]
         holds, fails = condition, apply("not", condition)
-        if any(names_in(node.cond) & changed(arm) for arm in arms if arm):  # each statement would test it anew
+        read = names_in(node.cond)
+        read |= self.values.unit.globals.keys() if read & self.values.unit.functions.keys() else set()
+        if any(read & changed(arm) for arm in arms if arm):  # each statement would test it anew
             kept = declare(self.builder, "condition", bool_, (), "temporary", context)
             self.store(kept, Value(condition, bool_), node.cond)
             holds, fails = self.loaded(kept).expr, apply("not", self.loaded(kept).expr)
@@ -162,6 +176,8 @@ class Statements:
     def _assign(self, node: Node) -> Value:
         chained = isinstance(node.rvalue, c_ast.Assignment)
         value = self._assign(node.rvalue) if chained else self.values.value(node.rvalue)
+        if chained and len({load.tensor for load in loads(value.expr)}) < len(loads(value.expr)):
+            raise InputError("the inner assignment may change its own subscript; write two statements")
         return self._update(node.lvalue, OPERATORS.get(node.op[:-1]), value)
 
     def _update(self, target: Node, op: str | None, value: Value) -> Value:
@@ -184,6 +200,20 @@ class Statements:
         add, where = self.builder.add, (context.loops, context.nest, context.domain)
         add(*where, write, term, reduction=reduction, guard=context.guard, positions=places)
         self.values.references.clear()
+
+
+def without_exits(items: list[Node], exit_: type) -> list[Node]:
+    """Return a body in which what follows `if (c) continue;`, or such a `return`, runs where c fails."""
+    for place, node in enumerate(items):
+        if isinstance(node, c_ast.If) and not node.iffalse:
+            *before, last = [None, *node.iftrue] if isinstance(node.iftrue, c_ast.Compound) else [None, node.iftrue]
+            if type(last) is exit_ and getattr(last, "expr", None) is None:
+                arms = before[1:], without_exits(items[place + 1 :], exit_)
+                return [
+                    *items[:place],
+                    c_ast.If(node.cond, *(c_ast.Compound(arm, node.coord) for arm in arms), node.coord),
+                ]
+    return items
 
 
 def counters(node: Node) -> set[str]:

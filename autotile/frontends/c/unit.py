@@ -69,9 +69,11 @@ class Unit:
                 self.typedefs.setdefault(node.name, node.type)
             elif isinstance(node, c_ast.Decl) and node.name and not isinstance(node.type, c_ast.FuncDecl):
                 self.globals[node.name] = node
-            self.globals |= {
-                each.name: each for each in walk(node) if isinstance(each, c_ast.Enumerator) and each.value
-            }
+            for listed in (each for each in walk(node) if isinstance(each, c_ast.EnumeratorList)):
+                last = c_ast.UnaryOp("-", c_ast.Constant("int", "1"))
+                for each in listed:
+                    each.value = each.value or c_ast.BinaryOp("+", last, c_ast.Constant("int", "1"))
+                    self.globals[each.name], last = each, c_ast.ID(each.name)
 
     def _syntax_error(self, message: str, place: Position) -> InputError:
         if found := re.fullmatch(r"(.*):(\d+):(\d+): (.*)", message, re.DOTALL):

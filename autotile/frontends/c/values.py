@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 from pycparser import c_ast, c_generator
 
-from autotile.errors import InputError, Position, unknown
+from autotile.errors import InputError, Position
 from autotile.frontends.c.types import basic_type, common_type, parse_literal, promoted
-from autotile.frontends.c.unit import Node, Unit, at, position
+from autotile.frontends.c.unit import Node, Unit, at, names_in, position
 from autotile.frontends.machine_arithmetic import ignoring_nan, truncated
-from autotile.frontends.nesting import Context, Variable
+from autotile.frontends.nesting import Context, Variable, always, is_natural
 from autotile.ir.affine import ZERO, Affine, constant, extremum
 from autotile.ir.builder import KernelBuilder, check_subscript
 from autotile.ir.conversions import converted, widened
 from autotile.ir.dtypes import DType, Kind, bool_, f32, f64, i32, i64, limits, wrapped
 from autotile.ir.expr import COMPARISONS, MATH, MAX_DEPTH, SHIFTS, Const, Expr, Load, Op, cast, constraint, untyped
-from autotile.ir.isl import set_text
 
 OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "%": "fmod", "&": "bitand", "|": "bitor", "^": "bitxor"}
 OPERATORS |= {"<<": "shl", ">>": "shr", "<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
@@ -48,7 +47,13 @@ class Values:
         self.names = ChainMap[str, Value | Variable | DType]()  # a type alone is that of a loop's variable
         self.context = Context()
         self.references: dict[Load, Position] = {}  # where each element of this statement stands
+        self.hidden: set[str] = set()  # the kernel's parameters and variables, which no other function sees
         self._calls = 0
+
+    def check_visible(self, names: Iterable[str]) -> None:
+        """These names stand outside the kernel."""
+        for name in sorted(self.hidden.intersection(names)):
+            raise InputError(f"the kernel has a variable {name} that hides another, which it also needs; rename one")
 
     def declared(self, node: Node) -> tuple[DType, list[Node | None]]:
         """Return a declaration's element type and its dimensions. That of a pointer is None."""
@@ -140,8 +145,8 @@ class Values:
         match test:
             case Op("lt" | "le" | "gt" | "ge" as op, (Affine() as x, Affine() as y)) if {x, y} == {a.expr, b.expr}:
                 return Value(extremum("min" if (op[0] == "l") == (a.expr == x) else "max", [x, y]), dtype)
-        if (text := constraint(test)) and any(self._always(each) for each in (text, f"not ({text})")):
-            return a if self._always(text) else b
+        if (text := constraint(test)) and any(self.always(each) for each in (text, f"not ({text})")):
+            return a if self.always(text) else b
         return Value(Op("select", (test, typed(a), typed(b)), dtype), dtype)
 
     def _call(self, name: str, args: list[Value], depth: int) -> Value:
@@ -149,10 +154,13 @@ class Values:
             return self._written_out(function, args, depth)
         if name in ("abs", "labs", "llabs"):
             op, dtype = "abs", i32 if name == "abs" else i64
+        elif name in ("isnan", "isinf") and len(args) == 1:
+            return Value(Op(name, (typed(self.converted(args[0], common_type(args[0].dtype, f32))),), bool_), bool_)
         elif name in _FUNCTIONS or (name[-1] == "f" and name[:-1] in _FUNCTIONS):
             op, dtype = (_FUNCTIONS[name], f64) if name in _FUNCTIONS else (_FUNCTIONS[name[:-1]], f32)
         else:
-            raise InputError(unknown("function", name, [*_FUNCTIONS, "abs"]).cause + self.unit.hint)
+            known = f"; those of math.h are {', '.join(_FUNCTIONS)}, isnan and isinf"
+            raise InputError(f"unknown function {name!r}{self.unit.hint or known}")
         if len(args) != (count := 1 + (op in _BINARY)):
             raise InputError(f"{name} takes {count} argument{'s' * (count > 1)}, not {len(args)}")
         return self.apply(op, *(self.converted(arg, dtype) for arg in args))
@@ -168,14 +176,14 @@ class Values:
         given = {
             each.name: self.converted(arg, self.declared(each)[0]) for each, arg in zip(parameters, args, strict=True)
         }
+        self.check_visible(names_in(body[0]) - given.keys())
         self._calls, outer, self.names = calls, self.names, ChainMap[str, Value | Variable | DType](dict(given))
         result = self.converted(self.value(body[0].expr, depth), self.declared(function.decl.type.type)[0])
         self.names = outer
         return result
 
-    def _always(self, condition: str) -> bool:
-        isl, context = self.builder.isl, self.context
-        return isl.set(context.domain).is_subset(isl.set(set_text(len(context.loops), [condition])))
+    def always(self, condition: str) -> bool:
+        return always(self.builder, self.context, condition)
 
     def exact(self, value: Value) -> Expr:
         """Return the value as C has it: an unsigned one wraps around."""
@@ -185,7 +193,7 @@ class Values:
     def _wrapped(self, form: Affine, dtype: DType) -> Expr:
         low, high = limits(dtype)
         sized = self.builder.isl.symbols and dtype.bits >= i32.bits  # an unknown size is taken to fit
-        if (sized and low) or self._always(f"{low} <= {form.text()}" + f" <= {high}" * (not sized)):
+        if (sized and low) or self.always(f"{low} <= {form.text()}" + f" <= {high}" * (not sized)):
             return form
         if dtype.bits < i64.bits:
             return (form - low) % (high - low + 1) + low
@@ -214,7 +222,7 @@ class Values:
             operands = [Value(self.exact(each), dtype) for each in operands]
         exprs = [each.expr for each in operands]
         if op in ("div", "fmod") and dtype.kind is Kind.INT:
-            natural = isinstance(exprs[0], Affine) and self._always(f"{exprs[0].text()} >= 0")
+            natural = is_natural(self.builder, self.context, exprs[0])
             return Value(truncated(op, exprs[0], exprs[1], dtype, natural), dtype)
         if op in ("max", "min"):
             return Value(ignoring_nan(op, exprs[0], exprs[1]), dtype)

@@ -39,14 +39,15 @@ class Statement:
         if not (written := self._references(writes)):
             raise InputError(f"{self.placed.name} needs a write, and has none", "writes")
         totals = list(map(self._element, written)) if reduces else []
-        operands = [self._read(each) for each in self._references(reads) if self._element(each) not in totals]
-        value = reduce(partial(self.apply, "mul" if reduces else "add"), operands or [constant(int(reduces))])
+        op, reduction = ("mul", "add") if reduces else ("add", None)
+        operands = [self._read(each, op) for each in self._references(reads) if self._element(each) not in totals]
+        value = reduce(partial(self.apply, op), operands or [constant(int(reduces))])
         if len(written) == 1 and written[0].where.dim(SET) == len(self.loops):
-            self._assign(written[0].where, self._element(written[0]), value, reduces, self.placed.name)
+            self._assign(written[0].where, self._element(written[0]), value, reduction, self.placed.name)
             return
         value = self._held(value, self._element(written[0]).dtype, self.placed.name)  # it reads before it writes
         for each in written:
-            self._assign(each.where, self._element(each), value, reduces, self._another("write"))
+            self._assign(each.where, self._element(each), value, reduction, self._another("write"))
 
     def _references(self, accesses: Sequence[Access]) -> list[Reference]:
         moved = ((tensor, relation.apply_domain(self.to_loops)) for tensor, relation in accesses)
@@ -55,18 +56,18 @@ class Statement:
     def _element(self, reference: Reference) -> Load:
         return Load(reference.tensor, reference.subscripts, self.builder.tensors[reference.tensor].dtype)
 
-    def _read(self, reference: Reference) -> Expr:
-        """Many elements stand for their sum. An instance that does not make the reference reads 0."""
-        element, where = self._element(reference), reference.where
+    def _read(self, reference: Reference, op: str) -> Expr:
+        """Return the sum or the product of the elements that an instance reads by it, which may be none."""
+        element, where, neutral = self._element(reference), reference.where, constant(int(op == "mul"))
         if where.dim(SET) > len(self.loops):
-            total = self._held(ZERO, element.dtype, self._another("zero"))
-            self._assign(where, total, element, True, self._another("read"))
+            total = self._held(neutral, element.dtype, self._another("start"))
+            self._assign(where, total, element, op, self._another("read"))
             return total
         if self.domain.is_subset(where):
             return element
         cases = inequalities(where.gist(self.domain), IN)
         holds = combined("or", (combined("and", (apply("ge", side, ZERO) for side in case)) for case in cases))
-        return self.apply("select", holds, element, ZERO)
+        return self.apply("select", holds, element, neutral)
 
     def _held(self, value: Expr, dtype: DType, name: str) -> Load:
         """Return a new scalar of each instance, set to the value."""
@@ -76,15 +77,15 @@ class Statement:
         )
         self.builder.declare(tensor)
         scalar = Load(tensor.name, tuple(iterator(k) - each.start for k, each in enumerate(ranges)), dtype)
-        self._assign(self.domain, scalar, value, False, name)
+        self._assign(self.domain, scalar, value, None, name)
         return scalar
 
     def _another(self, suffix: str) -> str:
         return unique(f"{self.placed.name}_{suffix}", {*self.taken, *(each.name for each in self.builder.statements)})
 
-    def _assign(self, where: isl.Set, write: Load, value: Expr, adds: bool, name: str) -> None:
+    def _assign(self, where: isl.Set, write: Load, value: Expr, reduction: str | None, name: str) -> None:
         loops, nest = list(self.loops), list(self.placed.nest)
         while len(loops) < where.dim(SET):
             loops.append(unique("o", set(loops)))
             nest.append(next(self.loop_ids))
-        self.builder.add(loops, nest, numbered(where), write, value, reduction="add" if adds else None, name=name)
+        self.builder.add(loops, nest, numbered(where), write, value, reduction=reduction, name=name)

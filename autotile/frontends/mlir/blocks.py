@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from autotile.errors import InputError, Position
@@ -14,7 +15,7 @@ from autotile.frontends.mlir.parser import ALLOCATIONS, ENDS, Block, Operation
 from autotile.frontends.mlir.scalars import as_type, is_scalar_op, number, scalar_op, typed
 from autotile.frontends.mlir.shapes import plain_name
 from autotile.frontends.mlir.syntax import Tree
-from autotile.frontends.nesting import Context, Variable, affine_loop, declare
+from autotile.frontends.nesting import Context, Variable, affine_loop, declare, is_natural
 from autotile.ir.affine import Affine, constant, extremum
 from autotile.ir.builder import KernelBuilder, check_subscript
 from autotile.ir.dtypes import INTEGER, DType, bool_, i64
@@ -135,14 +136,14 @@ class Blocks:
             case _ if is_linalg(name) or name in ENDS:
                 return self.structured(op, context)
             case _ if is_scalar_op(name):
-                return [self._computed(op, dtype)]
+                return [self._computed(op, dtype, context)]
             case _:
                 raise InputError(f"{name} has the wrong operands")
         return []
 
-    def _computed(self, op: Operation, dtype: DType) -> Expr:
-        operands = list(map(self.scalar, op.operands))
-        value = scalar_op(op.name, operands, dtype, op.attributes.get("predicate", ""))
+    def _computed(self, op: Operation, dtype: DType, context: Context) -> Expr:
+        operands, natural = list(map(self.scalar, op.operands)), partial(is_natural, self.builder, context)
+        value = scalar_op(op.name, operands, dtype, op.attributes.get("predicate", ""), natural)
         if self._heights.setdefault(value, 1 + max(self._heights.get(each, 0) for each in operands)) > MAX_DEPTH // 2:
             raise InputError(f"the expression is nested over the limit of {MAX_DEPTH // 2}")
         return value
@@ -170,7 +171,7 @@ class Blocks:
             )
             index, limits = affine_loop(self.builder, inner, start, stop, step.const)
             inner = inner.inside(name, next(self.loop_ids), limits)
-            counters.append(index)
+            counters.append(as_type(index, op.types[0].dtype) if op.types else index)
         self.run(body, inner, [*counters, *carried], carried)
         return carried
 
@@ -199,9 +200,12 @@ class Blocks:
     ) -> None:
         """These tensors are about to change. Set aside each value that was read from them, and is used after `turn`."""
         for name, value in list(self.values.maps[0].items()):  # those of outer blocks were kept on the way in
-            needed = name in more or self.last_use.get(name, 0) > turn
-            if needed and not isinstance(value, Variable | Splat) and any(x.tensor in tensors for x in loads(value)):
-                self.values[name] = self.scratch(plain_name(name), value, context, place)
+            held = value.value if isinstance(value, Splat) else value
+            if held is None or isinstance(held, Variable) or (name not in more and self.last_use.get(name, 0) <= turn):
+                continue
+            if any(load.tensor in tensors for load in loads(held)):
+                kept = self.scratch(plain_name(name), held, context, place)
+                self.values[name] = value._replace(value=kept) if isinstance(value, Splat) else kept
 
     def scratch(self, name: str, value: Expr, context: Context, place: Position) -> Load:
         """Return a new scalar that has been set to the value."""

@@ -13,7 +13,7 @@ from autotile.frontends.mlir.named_ops import PRODUCTS, indexing_maps
 from autotile.frontends.mlir.parser import ENDS, Operation
 from autotile.frontends.mlir.scalars import as_type, typed
 from autotile.frontends.mlir.shapes import plain_name
-from autotile.frontends.mlir.syntax import Map, leaves
+from autotile.frontends.mlir.syntax import Map, Tree, leaves
 from autotile.frontends.nesting import Context, Variable, declare
 from autotile.ir.affine import Affine, iterator
 from autotile.ir.dtypes import bool_
@@ -37,6 +37,12 @@ class Structured:
         return {k for k in range(len(self.extents)) if any(f"#{k}" not in each.results for each in outs)}
 
     @property
+    def whole(self) -> set[int]:
+        """The loops that MLIR cannot tile, since some subscript does not rise evenly with them."""
+        trees = (tree for each in self.maps for tree in each.results if not _rises(tree))
+        return {int(leaf[1:]) for tree in trees for leaf in leaves(tree)}
+
+    @property
     def dynamic(self) -> set[int]:
         """The loops over a dimension whose type has no size."""
         shapes = zip(self.operation.types, self.maps, strict=True)
@@ -54,7 +60,7 @@ class Linalg:
         for op in reversed(function.blocks[0].operations):
             if op.name in ENDS:
                 self.returned = {name: place for place, name in enumerate(op.operands)}
-            pairs = zip(op.results, op.outs, strict=False)
+            pairs = (pair for pair in zip(op.results, op.outs, strict=False) if pair[1] not in op.operands)
             self.returned |= {out: self.returned[r] for r, out in pairs if r in self.returned and self._dies(out, op)}
         self.results = len(set(self.returned.values()))
 
@@ -114,7 +120,8 @@ class Linalg:
             raise InputError(f"{name} is no tensor that {op.name} could write")
         if isinstance(held, Variable):
             read = (load for value in inputs for load in loads(value) if load.tensor == held.tensor.name)
-            free = self._dies(name, op) and all(load.subscripts == tuple(subscripts) for load in read)
+            once = not self.operations[-1].reduced
+            free = self._dies(name, op) and all(once and load.subscripts == tuple(subscripts) for load in read)
             if k >= len(op.results) or (free and (name not in self.arguments or name in self.returned)):
                 return held
         body = list(op.blocks[0].arguments)[len(op.operands) + k :][:1] if op.blocks else []
@@ -152,6 +159,10 @@ class Linalg:
                 )
             if held.tensor.role == "temporary":
                 tensors[held.tensor.name] = structs.replace(held.tensor, role="output")
+
+
+def _rises(tree: Tree) -> bool:
+    return not isinstance(tree, tuple) or (tree[0] in ("add", "mul") and all(map(_rises, tree[1:])))
 
 
 def _extents(names: Sequence[str], shapes: Sequence[Sequence[int]], maps: Sequence[Map]) -> list[int]:

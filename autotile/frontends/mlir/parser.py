@@ -82,6 +82,8 @@ class _Parser(Scanner):
                     yield name, start
             elif self.sees('"'):
                 raise InputError("this is MLIR's generic form; mlir-opt prints the custom one", self.position)
+            elif self.take(r"([\w.]+\.global|llvm\.func)\b.*|\{-#(?s:.*?)#-\}"):
+                pass  # a function that uses one is refused there
             elif not self.skip("}") and not self._location():
                 raise self.expected("a function, a module or an alias")
 
@@ -151,6 +153,8 @@ class _Parser(Scanner):
 
     def _rest(self, op: Operation) -> None:
         match op.name:
+            case "affine.if" | "affine.parallel" if op.results:
+                raise InputError(f"{op.name} may not have results; store them in a memref", op.place)
             case "affine.for" | "scf.for" | "affine.parallel":
                 return self._loop(op)
             case "affine.if":
@@ -175,7 +179,7 @@ class _Parser(Scanner):
                     op.attributes["predicate"] = self.read(r'"?\w+"?', "a predicate").strip('"')
                     self.need(",")
                 op.operands = self._values()
-                self.take(r"(fastmath|overflow)\s*<[\w, ]*>|exact\b")
+                self.take(r"(fastmath|overflow)\s*<[\w, ]*>|(exact|to_nearest_even)\b")
             case name:
                 raise InputError(f"{name} is not among the operations that a kernel may have", op.place)
         op.attributes |= self.attributes()
@@ -221,9 +225,10 @@ class _Parser(Scanner):
             return name, self._value()
 
         pairs = dict(self.within("()", carried)) if self.skip("iter_args") else {}
-        op.operands, op.types = list(pairs.values()), self.types() if self.skip("->") else []
-        if self.skip(":"):
-            self.type()
+        op.operands = list(pairs.values())
+        if self.skip("->"):
+            self.types()
+        op.types = [self.type()] if self.skip(":") else []  # that of the counter
         op.blocks = [self._block(dict.fromkeys([*counters, *pairs]))]
 
     def _linalg(self, op: Operation) -> None:

@@ -12,7 +12,7 @@ from autotile.frontends.mlir.linalg import Linalg, Structured
 from autotile.frontends.mlir.parser import Operation, parse_function
 from autotile.frontends.mlir.shapes import Shapes, plain_name
 from autotile.frontends.nesting import Context, declare, fit_to_accesses, mark_outputs, size_named
-from autotile.frontends.open_nest import OpenBuilder
+from autotile.frontends.open_builder import OpenBuilder
 from autotile.ir.affine import constant
 from autotile.ir.builder import KernelBuilder
 from autotile.ir.dtypes import INTEGER, Kind, i64

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ from autotile.errors import InputError, unknown
 from autotile.frontends.machine_arithmetic import ignoring_nan, truncated
 from autotile.ir.affine import Affine, constant
 from autotile.ir.conversions import converted
-from autotile.ir.dtypes import DTYPES, INTEGER, DType, Kind, bf16, bool_, i64, limits, wrapped
-from autotile.ir.expr import COMPARISONS, MATH, Const, Expr, Op, cast, literal, untyped
+from autotile.ir.dtypes import DTYPES, INTEGER, DType, Kind, bf16, bool_, i32, i64, limits, wrapped
+from autotile.ir.expr import COMPARISONS, MATH, NEGATIONS, Const, Expr, Op, cast, literal, untyped
 
 _UNARY = {f"math.{name}": name for name in (*MATH, "floor", "ceil", "isnan", "isinf")}
 _UNARY |= {"math.absf": "abs", "math.absi": "abs", "math.roundeven": "round", "arith.negf": "neg"}
@@ -27,7 +27,6 @@ _CASTS |= {"arith.sitofp", "arith.uitofp", "arith.fptosi", "arith.fptoui"}
 _COUNTS = dict.fromkeys([*_UNARY, *_CASTS], 1) | dict.fromkeys([*_BINARY, "arith.cmpf", "arith.cmpi"], 2)
 _COUNTS |= {"arith.select": 3, "math.fma": 3}
 _ON_BITS = {"bitand": "and", "bitor": "or", "bitxor": "ne", "add": "ne", "sub": "ne", "mul": "and"}  # of i1
-_UNORDERED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}  # each holds where this one fails
 
 
 def is_scalar_op(name: str) -> bool:
@@ -74,6 +73,7 @@ def as_type(value: Expr, dtype: DType, unsigned: bool = False) -> Expr:
 
 
 def _unsigned(value: Expr) -> Expr:
+    value = typed(value)
     twin = DTYPES.get(f"u{value.dtype.bits}") if value.dtype.kind is Kind.INT else None
     if value.dtype.bits == 4 and value.dtype.kind is Kind.INT:
         return Op("bitand", (cast(value, DTYPES["i8"]), Const(15, DTYPES["i8"])), DTYPES["i8"])
@@ -82,11 +82,12 @@ def _unsigned(value: Expr) -> Expr:
     return cast(value, twin) if twin else value
 
 
-def scalar_op(name: str, args: Sequence[Expr], result: DType, predicate: str = "") -> Expr:
-    """`result` is the last type that the operation names."""
+def scalar_op(name: str, args: Sequence[Expr], result: DType, predicate: str, natural: Callable[[Expr], bool]) -> Expr:
+    """`result` is the last type that the operation names. `natural` tells an index that is never negative."""
     if len(args) != _COUNTS[name]:
         raise InputError(f"{name} takes {_COUNTS[name]} operands, not {len(args)}")
     unsigned = name.endswith(("ui", "uitofp")) or (name == "arith.cmpi" and predicate.startswith("u"))
+    unsigned &= not all(map(natural, args))
     if name in _CASTS:
         through = DTYPES.get(f"u{result.bits}", result) if name == "arith.fptoui" else result
         return as_type(as_type(args[0], through, unsigned), result)
@@ -107,8 +108,11 @@ def scalar_op(name: str, args: Sequence[Expr], result: DType, predicate: str = "
         return Op(_ON_BITS[op], tuple(operands), bool_)
     if (first.dtype.kind is Kind.FLOAT) != (name[-1] != "i" or name == "math.fpowi"):
         raise InputError(f"{name} does not take {first.dtype}")
+    counts = op in ("add", "sub", "mul") and first.dtype in (i32, i64)  # as C's `n - 1` does, in a bound
+    if counts and isinstance(index := untyped(op, tuple(as_type(each, INTEGER) for each in operands)), Affine):
+        return cast(index, first.dtype)
     found = _applied(op, [_unsigned(each) if unsigned else cast(each, first.dtype) for each in operands])
-    return found if found.dtype == bool_ or first.dtype == INTEGER else converted(found, first.dtype)
+    return found if found.dtype in (bool_, first.dtype) else converted(found, typed(first).dtype)
 
 
 def _applied(op: str, operands: Sequence[Expr]) -> Expr:
@@ -134,4 +138,4 @@ def _compared(predicate: str, a: Expr, b: Expr, floats: bool) -> Expr:
     if predicate in ("one", "ueq"):
         apart = Op("or", (test("lt"), test("gt")), bool_)
         return apart if predicate == "one" else Op("not", (apart,), bool_)
-    return Op("not", (test(_UNORDERED[op]),), bool_) if floats and predicate[0] == "u" and op != "ne" else test(op)
+    return Op("not", (test(NEGATIONS[op]),), bool_) if floats and predicate[0] == "u" and op != "ne" else test(op)

@@ -146,11 +146,9 @@ class Scanner:
             found = self.nested(self.attribute)
             self.need(">")
         elif number := self.take(_NUMBER):
-            found = (
-                number if "x" in number else float(number) if "." in number else int(number)
-            )  # hex may be a float's bits
+            found = number if "x" in number else float(number) if "." in number else int(number)  # hex may be bits
         else:
-            found = self.read(rf"{STRING}|[#@]?{NAME}", "an attribute").strip('"')
+            found = self.read(rf"{STRING}|[#@]?{NAME}(::@{NAME})*", "an attribute").strip('"')
             found = self.pass_over("<>") if self.sees("<") else self.pass_over("()") if found == "loc" else found
         if self.sees(r":\s*(vector|tensor)\s*<") and self.depth:
             self.take(r":\s*\w+")

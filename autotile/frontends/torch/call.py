@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from autotile.frontends import tensor_expr as te
+from autotile.frontends.te import expressions as te
 from autotile.frontends.torch.values import Graph, Index, Value, common, converted
 from autotile.ir.dtypes import DType, f32, is_half, rounded
 from autotile.ir.size import Size

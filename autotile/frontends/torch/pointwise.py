@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from autotile.errors import InputError
-from autotile.frontends import tensor_expr as te
+from autotile.frontends.te import expressions as te
 from autotile.frontends.torch.call import Call
 from autotile.frontends.torch.values import Index, Value, converted, whole
 from autotile.frontends.torch.views import reshaped

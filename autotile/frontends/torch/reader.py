@@ -13,9 +13,9 @@ from msgspec import structs
 
 from autotile.errors import InputError
 from autotile.files import parse_json
-from autotile.frontends import tensor_expr as te
-from autotile.frontends.open_nest import OpenBuilder
-from autotile.frontends.stages import needed, read_tensors
+from autotile.frontends.open_builder import OpenBuilder
+from autotile.frontends.te import expressions as te
+from autotile.frontends.te.reader import needed, read_tensors
 from autotile.frontends.torch.archive import TYPES, Node, Program, Tagged
 from autotile.frontends.torch.call import Call
 from autotile.frontends.torch.pointwise import MAYBE_VIEWS, POINTWISE

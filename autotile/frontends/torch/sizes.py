@@ -10,7 +10,7 @@ from functools import reduce
 from typing import Any
 
 from autotile.errors import InputError, check_known
-from autotile.frontends import tensor_expr as te
+from autotile.frontends.te import expressions as te
 from autotile.frontends.torch.archive import Limits, Tagged
 from autotile.ir.size import Size, Symbol, evaluate
 

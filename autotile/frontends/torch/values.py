@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-from autotile.frontends import tensor_expr as te
+from autotile.frontends.te import expressions as te
 from autotile.frontends.torch.sizes import Sizes
 from autotile.ir.builder import unique
 from autotile.ir.dtypes import DType

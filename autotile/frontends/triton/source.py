@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from autotile.errors import InputError, Position, unknown
 from autotile.files import read_text
-from autotile.frontends.nest_syntax import plain_spaces
+from autotile.frontends.nest.syntax import plain_spaces
 
 _LIBRARIES = ("triton", "math")  # they are known, and never read
 # Projects import Triton through modules of their own, which may not be at hand.

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from autotile.errors import InputError
-from autotile.frontends import tensor_expr as te
-from autotile.frontends.composite_graph import (
+from autotile.frontends.composite.graph import (
     Application,
     Index,
     Value,
@@ -16,7 +15,8 @@ from autotile.frontends.composite_graph import (
     logical_index,
     logical_shape,
 )
-from autotile.frontends.composite_windows import conv2d, pool2d
+from autotile.frontends.composite.windows import conv2d, pool2d
+from autotile.frontends.te import expressions as te
 from autotile.ir.dtypes import Kind, f32, i32
 
 Operator = Callable[[Application], Value]

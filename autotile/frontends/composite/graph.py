@@ -11,7 +11,7 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, structs
 
 from autotile.errors import InputError
-from autotile.frontends import tensor_expr as te
+from autotile.frontends.te import expressions as te
 from autotile.ir.dtypes import DType, dtype_named
 from autotile.ir.kernel import BLOCK
 from autotile.ir.size import MAX_EXTENT

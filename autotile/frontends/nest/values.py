@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from autotile.errors import InputError, Position, unknown
 from autotile.frontends.arithmetic import Arithmetic
-from autotile.frontends.nest_syntax import parse_type
+from autotile.frontends.nest.syntax import parse_type
 from autotile.frontends.nesting import Variable
 from autotile.ir.affine import Affine
 from autotile.ir.builder import check_subscript, reads_data

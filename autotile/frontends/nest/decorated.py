@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from msgspec import Struct
 
 from autotile.errors import InputError
-from autotile.frontends.nest import read_nest
-from autotile.frontends.open_nest import OpenBuilder
+from autotile.frontends.nest.reader import read_nest
+from autotile.frontends.open_builder import OpenBuilder
 from autotile.ir.kernel import Kernel
 
 

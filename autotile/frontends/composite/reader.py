@@ -9,11 +9,11 @@ import msgspec
 from msgspec import structs
 
 from autotile.errors import InputError, check_known, unknown
-from autotile.frontends import tensor_expr as te
-from autotile.frontends.axis_splitting import split_axes
-from autotile.frontends.composite_graph import Application, Composite, Graph, OpDesc
-from autotile.frontends.composite_ops import OPERATORS
-from autotile.frontends.stages import Lowering, Stage, assemble, needed
+from autotile.frontends.composite.axis_splitting import split_axes
+from autotile.frontends.composite.graph import Application, Composite, Graph, OpDesc
+from autotile.frontends.composite.ops import OPERATORS
+from autotile.frontends.te import expressions as te
+from autotile.frontends.te.reader import Lowering, Stage, assemble, needed
 from autotile.ir.affine import iterator
 from autotile.ir.builder import MAX_STATEMENTS
 from autotile.ir.expr import MAX_DEPTH, substitute

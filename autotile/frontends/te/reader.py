@@ -9,9 +9,9 @@ from functools import partial
 from msgspec import Struct
 
 from autotile.errors import InputError, check_known
-from autotile.frontends import tensor_expr as te
 from autotile.frontends.arithmetic import Arithmetic, Types
-from autotile.frontends.open_nest import OpenBuilder
+from autotile.frontends.open_builder import OpenBuilder
+from autotile.frontends.te import expressions as te
 from autotile.ir.affine import ZERO, Affine, constant, iterator
 from autotile.ir.builder import KernelBuilder, unique
 from autotile.ir.conversions import converted

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from autotile.errors import InputError
-from autotile.frontends.nest_values import Scope, called, indices
+from autotile.frontends.nest.values import Scope, called, indices
 from autotile.frontends.nesting import Variable
 from autotile.ir.affine import Affine
 from autotile.ir.dtypes import Kind

@@ -1,4 +1,4 @@
-"""Reads a nest some of whose sizes have no value."""
+"""Builds a kernel some of whose sizes have no value."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import structs
 
-from autotile.frontends.stages import Stage
+from autotile.frontends.te.reader import Stage
 from autotile.ir.affine import Affine, Atom, Floor, iterator
 from autotile.ir.builder import MAX_LOOPS
 from autotile.ir.expr import Expr, Load, loads, rewrite

@@ -10,13 +10,13 @@ from functools import partial
 
 from autotile.errors import InputError, Position, unknown
 from autotile.frontends.arithmetic import Arithmetic, Types
-from autotile.frontends.nest_conditions import Implications, assignments, is_overwritten, keeps_place
-from autotile.frontends.nest_ragged import bound, hull
-from autotile.frontends.nest_syntax import parse_nest, plain_spaces
-from autotile.frontends.nest_values import OPERATORS, Scope, called
+from autotile.frontends.nest.conditions import Implications, assignments, is_overwritten, keeps_place
+from autotile.frontends.nest.privatisation import privatised
+from autotile.frontends.nest.ragged import bound, hull
+from autotile.frontends.nest.syntax import parse_nest, plain_spaces
+from autotile.frontends.nest.values import OPERATORS, Scope, called
 from autotile.frontends.nesting import Context, Variable, affine_loop, declare, mark_outputs
-from autotile.frontends.open_nest import OpenBuilder
-from autotile.frontends.privatisation import privatised
+from autotile.frontends.open_builder import OpenBuilder
 from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.builder import KernelBuilder, OutOfBounds
 from autotile.ir.conversions import converted, summand

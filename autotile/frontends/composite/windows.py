@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from autotile.errors import InputError
-from autotile.frontends import tensor_expr as te
-from autotile.frontends.composite_graph import Application, Index, Value
+from autotile.frontends.composite.graph import Application, Index, Value
+from autotile.frontends.te import expressions as te
 from autotile.ir.dtypes import Kind, f32
 from autotile.ir.expr import identity
 

@@ -1,0 +1,1 @@
+"""Reads AKG's composite descriptions of fused kernels."""

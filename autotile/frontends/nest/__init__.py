@@ -1,0 +1,1 @@
+"""Reads loop nests in Python's syntax."""

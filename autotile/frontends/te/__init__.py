@@ -1,0 +1,1 @@
+"""Reads tensor expressions in TVM's spelling."""
