@@ -228,7 +228,7 @@ def never_fits(model: Model) -> bool:
     return rising and all(model.overflows(completed(model, tiling, True)) for tiling in tilings)
 
 
-class Space:
+class Candidates:
     """The structures of a band differ in little, so they share their candidates, and the values of terms on them."""
 
     def __init__(self) -> None:

@@ -103,7 +103,7 @@ class _Best:
 
     def __init__(self, solver: Solver, goal: Goal, top: int, cutoff: float) -> None:
         self.solver, self.goal, self.top, self.cutoff = solver, goal, top, cutoff
-        self.space = candidates.Space()
+        self.space = candidates.Candidates()
         self.solutions: list[Solution] = []
         self.searches: list[Outcome] = []
         self.bound = math.inf  # on what no search has returned

@@ -13,7 +13,7 @@ from autotile.model.model import Goal, Model
 from autotile.program.splitting import combined_loops
 from autotile.search.bounding import cycles_floor
 from autotile.search.branch_and_bound import BranchAndBound
-from autotile.search.candidates import Space, least_points, never_fits
+from autotile.search.candidates import Candidates, least_points, never_fits
 from autotile.search.exhaustive import enumerate_all
 from autotile.search.greedy import greedy_point
 from autotile.search.pool import Pool, Solution
@@ -48,10 +48,10 @@ def search(
     goal: Goal = "cycles",
     top: int = 1,
     cutoff: float = math.inf,
-    space: Space | None = None,
+    space: Candidates | None = None,
 ) -> Outcome:
     """Searches of one band may share a `space`."""
-    run = _Search(Pool(models, goal, top, cutoff), solver, space or Space())
+    run = _Search(Pool(models, goal, top, cutoff), solver, space or Candidates())
     pool = run.pool
     if solver == "greedy" and not models[0].program.stages:
         for model in [models[0], *(other for other in models[1:] if other.structure.gathered)][:2]:
@@ -72,7 +72,7 @@ def search(
 
 
 class _Search:
-    def __init__(self, pool: Pool, solver: Solver, space: Space) -> None:
+    def __init__(self, pool: Pool, solver: Solver, space: Candidates) -> None:
         self.pool, self.solver, self.space = pool, solver, space
         self.points = self.boxes = self.nodes = 0
         self.nodes_left = NODE_BUDGET

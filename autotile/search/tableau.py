@@ -19,7 +19,7 @@ from msgspec import Struct, structs
 from autotile.model.algebra import ONE, Monomial, Poly, Term, mask_of
 from autotile.model.model import Goal, Model
 from autotile.search.branching import Ints
-from autotile.search.candidates import Grid, Group, Space, cases
+from autotile.search.candidates import Candidates, Grid, Group, cases
 from autotile.search.matrices import Floats, multiplied
 
 MARGIN = 1 + 1e-12
@@ -109,7 +109,7 @@ class Tableau(Struct, frozen=True):
 
 
 def tableaux(
-    model: Model, space: Space, goal: Goal, most_bytes: int | None = None, limit: float = math.inf
+    model: Model, space: Candidates, goal: Goal, most_bytes: int | None = None, limit: float = math.inf
 ) -> list[Tableau]:
     """One for each side of the GEMM rule: bounds that mix the two are weak. Points over `limit` may be left out."""
     rows, lanes, monomials = _rows(model, goal, most_bytes)

@@ -98,7 +98,7 @@ class _Preprocessor(pcpp.Preprocessor):  # type: ignore[misc]
 
     def counted(self, text: str) -> str:
         self.words.update(re.findall(r"\w+", text))
-        return text
+        return text.replace("\xa0", " ")  # as pasted from a web page
 
     def expand_macros(self, tokens: list[Any], expanding_from: Sequence[str] = ()) -> Any:
         self.tokens += len(tokens)

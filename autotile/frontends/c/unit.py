@@ -78,7 +78,9 @@ class Unit:
     def _syntax_error(self, message: str, place: Position) -> InputError:
         if found := re.fullmatch(r"(.*):(\d+):(\d+): (.*)", message, re.DOTALL):
             place, message = Position(found[1], int(found[2]), int(found[3])), found[4]
-        return InputError(f"this is not C99 ({message.rpartition(': ')[2]:.60}){self.hint}", place)
+        return InputError(
+            f"this is not C99 ({message.replace('before: ', 'at ').rpartition(': ')[2]:.60}){self.hint}", place
+        )
 
     @property
     def hint(self) -> str:
