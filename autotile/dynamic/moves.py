@@ -1,6 +1,6 @@
 """Improves seeds by trial: before launch by random changes, and at launch by moves that are learnt here.
 
-An answer of the planner costs as much as thousands of trials, so trials fill the gaps between those answers. A move is a seed
+A plan costs as much as thousands of trials, so trials fill the gaps between the plans. A move is a seed
 that keeps some fields as they are. Cycles jump with the grid of transfers and with the last wave, so the best mix of
 the loops' tiles changes more often than cells could follow.
 """

@@ -29,7 +29,7 @@ def moved_bytes(program: Program, point: Point, cores: int) -> int:
         if move.region:
             box = (move.region.store if move.stores else move.region.load) or ()
             widths = (_width(span, ends, point) for span in box)
-            count: float = math.ceil(math.fsum(math.prod(widths, start=times)))
+            count: float = math.ceil(np.sum(math.prod(widths, start=times)))
             if move.stores:
                 count = min(count, sum(_visits(program.band, route.member, point) for route in move.routes))
             bits += int(count) * move.dtype.bits
