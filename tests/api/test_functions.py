@@ -179,7 +179,7 @@ def test_source_text_is_taken_wherever_a_path_is(write):
 
 
 def test_a_composite_takes_no_range():
-    with pytest.raises(InputError, match="only a loop nest, tensor expressions or an exported program can"):
+    with pytest.raises(InputError, match="a composite file or a built Kernel has fixed sizes"):
         autotile.tiling_function(COMPOSITE, sizes={"n": (1, 4096)})
 
 
