@@ -32,6 +32,10 @@ class InputError(Error):
         self.cause = cause
         self.place = place
 
+    def placed(self, place: Position | str | None) -> InputError:
+        """Return the error with this place, unless it has one."""
+        return self if self.place else type(self)(self.cause, place)
+
 
 class TooHard(InputError):
     """isl ran out of the steps that one question may take, and there is no simpler way."""

@@ -105,7 +105,8 @@ class Structures:
         rules, pins, store = self.space.rules, self.pins, self.target.between(self.target.vector.memory, DDR)
         if rules.as_written or isinstance(rules, ConstantRules) or self.band.ragged:
             return layouts
-        layouts = layouts + [structs.replace(layout, apart=True) for layout in layouts if separable(self.band)]
+        if separable(self.band):
+            layouts = layouts + [structs.replace(layout, apart=True) for layout in layouts]
         # Neighbouring tiles store into the same rows, which takes stores of single elements.
         shares = self.goal == "cycles" and store and store.block == 1 and min(self.plain.cores, pins.cores or 2) > 1
         fronts = shares and len(in_sequence(self.band)) > 1 and not pins.split

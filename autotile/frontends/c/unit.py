@@ -29,7 +29,7 @@ def at(node: Node) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise error if error.place else type(error)(error.cause, position(node)) from None
+        raise error.placed(position(node)) from None
     except RecursionError:
         raise InputError("this is nested too deeply", position(node)) from None
 

@@ -58,7 +58,7 @@ class Blocks:
                     if len(found) != len(op.results):
                         raise InputError(f"{op.name} has {len(found)} results here, not {len(op.results)}")
             except InputError as error:
-                raise error if error.place else type(error)(error.cause, op.place) from None
+                raise error.placed(op.place) from None
             self.values.update(zip(op.results, found, strict=True))
         self.values, self.last_use = self.values.parents, outer
 

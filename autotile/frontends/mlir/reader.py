@@ -67,7 +67,7 @@ def read_mlir(
         mark_outputs(builder, {statement.write.tensor for statement in builder.statements}, function.name)
         kernel = builder.kernel(function.name, used)
     except InputError as error:
-        raise error if error.place else type(error)(error.cause, function.place) from None
+        raise error.placed(function.place) from None
     dynamic = (
         f"{plain_name(each)}_{k}"
         for each, kind in shapes.arguments.items()

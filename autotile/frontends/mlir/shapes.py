@@ -44,7 +44,7 @@ class Shapes:
         try:
             maps = indexing_maps(op.name, op.attributes, [len(each.shape) for each in op.types])
         except InputError as error:
-            raise InputError(error.cause, op.place) from None
+            raise error.placed(op.place) from None
         for name, shaped, each in zip([*op.operands, *op.outs], op.types, maps, strict=False):
             for k, (size, tree) in enumerate(zip(shaped.shape, each.results, strict=True)):
                 if isinstance(tree, str):

@@ -80,12 +80,9 @@ class Scope:
         try:
             yield
         except InputError as error:
-            raise self._placed(error, node) from None
+            raise error.placed(self.position(node)) from None
         except RecursionError:
             raise InputError(f"this is nested over the limit of {MAX_DEPTH}", self.position(node)) from None
-
-    def _placed(self, error: InputError, node: ast.stmt | ast.expr | ast.arg) -> InputError:
-        return error if error.place else type(error)(error.cause, self.position(node))
 
     def define(self, node: ast.Assign | ast.AnnAssign) -> None:
         """Read a line such as `M, N = 1024, 512` outside a function. `M: int` alone declares a size with no default."""
@@ -133,7 +130,7 @@ class Scope:
                 raise InputError(f"the expression is nested over the limit of {MAX_DEPTH}")
             return self._value(node, depth + 1, indexing)
         except InputError as error:
-            raise self._placed(error, node) from None
+            raise error.placed(self.position(node)) from None
 
     def condition(self, node: ast.expr, depth: int = 0) -> Expr:
         """Return an expression as a bool."""

@@ -72,7 +72,7 @@ class Evaluator:
         try:
             yield
         except InputError as error:
-            raise type(error)(error.cause, error.place or self.tracer.place) from None
+            raise error.placed(self.tracer.place) from None
         except (TypeError, ValueError, LookupError, ArithmeticError) as error:
             cause = str(error).rpartition("() ")[2]
             raise InputError(f"`{ast.unparse(node).splitlines()[0]:.60}` fails: {cause}", self.tracer.place) from None
