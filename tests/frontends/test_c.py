@@ -68,6 +68,14 @@ KERNELS = {
             for (int j = 0; j < 8; j++) { B[i] = fmaxf(B[i], sqrtf(A[i][j])); C[i][j] = fminf(sqrtf(A[i][j]), 2); }
           }
         }""",
+    "fmax that starts as NaN": """
+        void f(float A[5][8], float B[5], float C[5]) {
+          for (int i = 0; i < 5; i++) {
+            B[i] = NAN;
+            C[i] = sqrtf(A[i][0]);
+            for (int j = 0; j < 8; j++) { B[i] = fmaxf(B[i], A[i][j]); C[i] = fminf(A[i][j], C[i]); }
+          }
+        }""",
     "tables, enums and limits": """
         enum { R, G, B };
         static const short taps[][3] = {{1, 2, 1}, {-4}};
@@ -225,6 +233,10 @@ def test_a_size_is_a_macro_or_a_variable_as_the_file_has_it():
 def test_a_value_that_the_loops_cannot_see_is_not_guessed(text, cause):
     with pytest.raises(InputError, match=cause):
         load_kernel(text, {})
+
+
+def test_fmax_from_a_constant_is_a_reduction():
+    assert [s.reduction for s in load_kernel(KERNELS["fmax passes over NaN"], {}).statements] == [None, "max", None]
 
 
 def test_emitted_c_agrees():

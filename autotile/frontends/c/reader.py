@@ -15,6 +15,7 @@ from autotile.frontends.c.preprocess import preprocess
 from autotile.frontends.c.statements import Statements, counters, without_exits
 from autotile.frontends.c.unit import Node, Unit, at, changed, names_in, walk
 from autotile.frontends.c.values import Value, Values, parameters_of
+from autotile.frontends.machine_arithmetic import reduce_extrema
 from autotile.frontends.nesting import Context, Variable, declare, fit_to_accesses, mark_outputs, size_named
 from autotile.frontends.open_builder import OpenBuilder
 from autotile.ir.affine import Affine, constant
@@ -78,6 +79,7 @@ class _Function:
         self.statements.block(without_exits(self.region, c_ast.Return), Context(), last=True)
         for tensor in self.unsized:
             fit_to_accesses(builder, tensor, [0])
+        reduce_extrema(builder)
         mark_outputs(builder, {statement.write.tensor for statement in builder.statements}, name)
         return builder.kernel(name, self.sizes)
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from autotile.errors import InputError, check_known
+from autotile.frontends.machine_arithmetic import reduce_extrema
 from autotile.frontends.mlir.blocks import Blocks
 from autotile.frontends.mlir.linalg import Linalg, Structured
 from autotile.frontends.mlir.parser import Operation, parse_function
@@ -64,6 +65,7 @@ def read_mlir(
         blocks.run(body, Context())
         for tensor, dimensions in unsized.items():
             fit_to_accesses(builder, tensor, dimensions)
+        reduce_extrema(builder)
         mark_outputs(builder, {statement.write.tensor for statement in builder.statements}, function.name)
         kernel = builder.kernel(function.name, used)
     except InputError as error:
