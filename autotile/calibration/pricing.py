@@ -114,7 +114,7 @@ def _lanes(planning: Planning, target: Target, rebuilt: bool) -> Iterator[Floats
             solution.model.first,
         )
         *lanes, common = map(float, model.lane_cycles(point))
-        added = float(model.barrier) + model.core_start * min(model.jobs(point), model.cores) + launch
+        added = model.barrier + model.core_start * min(model.jobs(point), model.cores) + launch
         yield ((np.array(lanes) + common) * model.runs + added) / target.clock_mhz
         launch = 0
 

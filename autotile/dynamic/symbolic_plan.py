@@ -15,7 +15,6 @@ from autotile.ir.formula import Formula, Number, evaluate, smaller
 from autotile.model.algebra import Poly
 from autotile.program.hoisting import loads
 from autotile.program.program import Buffer, Move
-from autotile.targets.schema import exact
 
 
 def symbolic_keys(tables: Tables) -> list[dict[str, Any]]:
@@ -163,6 +162,6 @@ class BandPlan:
             for lane, cycles in zip(lanes, each, strict=False)
             if any(total(condition, 1) != 0 for condition in lane.conditions)
         }
-        waiting = of(model.waits) * sympy.Rational(exact(model.target.barrier))
+        waiting = of(model.waits) * round(model.target.barrier)
         cycles = of(model.runs) * (sympy.Max(*found.values(), evaluate=False) + common) + waiting
         return {"lanes": found, "common": common, "cycles": cycles}

@@ -25,7 +25,7 @@ from autotile.model.trips import job_count
 from autotile.model.written import Written
 from autotile.program.addresses import place_buffers
 from autotile.program.program import Move, Operation, Point, Program, TileLoop
-from autotile.targets.schema import Target, exact
+from autotile.targets.schema import Target
 
 Goal = Literal["cycles", "traffic"]
 
@@ -77,9 +77,10 @@ class Model:
     def copies(self) -> Copies:
         return Copies(self.program, self.terms)
 
-    @cached_property
-    def barrier(self) -> Fraction:
-        return exact(self.target.barrier) * self.waits
+    @property
+    def barrier(self) -> Any:
+        """The cycles that it waits for all cores, over all runs."""
+        return round(self.target.barrier) * self.waits
 
     @cached_property
     def core_start(self) -> Any:
@@ -109,6 +110,12 @@ class Model:
         other.limits = [*self.limits, Limit("structure", "", poly, bound)]
         return other
 
+    def after_barrier(self) -> Model:
+        """The same problem, for a band that is no longer the first. That adds the same to every point."""
+        other = copy.copy(self)
+        other.first, other.waits = False, self.runs
+        return other
+
     def jobs(self, point: Point) -> int:
         return job_count(self.program, point, self.cores)
 
@@ -120,7 +127,7 @@ class Model:
         """
         lanes = [lane.cycles(waves, value) for lane in self.cost.lanes]
         run = longest(lanes) + self.cost.common.cycles(waves, value)
-        return run * self.runs + self.waits * value(ONE * exact(self.target.barrier))
+        return run * self.runs + self.waits * value(ONE * round(self.target.barrier))
 
     def cycles(self, point: Point) -> int:
         values, jobs, scale = Values(self.terms, point), self.jobs(point), self._denominator
@@ -131,7 +138,7 @@ class Model:
     def _denominator(self) -> int:
         """In so many parts of a cycle, all is counted in integers."""
         polys = (poly for lane in (*self.cost.lanes, self.cost.common) for poly in (lane.per_wave, lane.fixed))
-        return math.lcm(exact(self.target.barrier).denominator, *(poly.denominator for poly in polys))
+        return math.lcm(*(poly.denominator for poly in polys))
 
     def lane_cycles(self, point: Point) -> list[Fraction]:
         """Return the cycles of each lane in one run of the band, and last those that are common to all."""

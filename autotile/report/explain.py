@@ -258,7 +258,7 @@ def resources(solution: Solution) -> tuple[list[tuple[str, int, bool]], list[tup
     added = [(model.cost.common.name, round(common * model.runs))]
     started = model.core_start * min(model.jobs(solution.point), model.cores)
     added += [("starting the cores", started)] if started else []
-    added += [("waiting for all cores", round(model.barrier))] if model.barrier else []
+    added += [("waiting for all cores", model.barrier)] if model.barrier else []
     return [(lane.name, round(cycles * model.runs), cycles == max(lanes)) for lane, cycles in ranked], added
 
 

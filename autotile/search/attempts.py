@@ -91,7 +91,7 @@ class Attempts:
         self.numbered = bool(band_pins(plain.pins))
         residence = plain.analysis.residence
         self._winners, self._known = experience.winners[residence], experience.attempts[residence]
-        self._own: dict[Hashable, Attempt] = {}  # by kind and statements
+        self._solved: dict[Hashable, Attempt] = {}  # by kind and statements
 
     def waits(self, start: Start, statements: Sequence[int], mixed: bool, depth: int) -> bool:
         """Whether a band of these statements needs a barrier before it."""
@@ -113,29 +113,35 @@ class Attempts:
 
     def fused(self, part: Part, start: Start, cutoff: float) -> Attempt:
         """Return the band as one. Raises if the pins allow it no structure."""
+        if not self.waits(start, list(part.band.member), part.band.mixed, len(part.band.outer)):
+            return self._at_once(part, start.index, cutoff)
+        attempt = self._at_once(part, start.index, cutoff - self.barrier)
+        bands = tuple(_after_barrier(band, self.barrier) for band in attempt.bands)
+        return Attempt(bands, attempt.lower_bound + self.barrier, attempt.pins)
+
+    def _at_once(self, part: Part, index: int, cutoff: float) -> Attempt:
+        """Return the band as one, if it waits for no other."""
         band, statements = part.band, list(part.band.member)
-        waits = self.waits(start, statements, band.mixed, len(band.outer))
-        alike = self.likeness(statements), len(band.outer), band.way, band.order, start.index * self.numbered
-        kind = alike, waits
+        kind = self.likeness(statements), len(band.outer), band.way, band.order, index * self.numbered
         known = None if isinstance(self._known.get(kind), Error) else self.known(kind, cutoff)
-        if known and known.bands and (own := self._own.get((kind, *statements))) and own.bands:
-            return own
+        if known and known.bands and (solved := self._solved.get((kind, *statements))) and solved.bands:
+            return solved
         if known and not known.bands and cutoff < math.inf:
             return known
         try:
-            models = part.models(self.plain.space, start.index, not waits)
-            met = pins_met(self.pins, part.program, start.index) | pins_met(self.pins, models[0].program, start.index)
-            winner = self._winners.get(alike) if self.top == 1 else None
+            models = part.models(self.plain.space, index, first=True)
+            met = pins_met(self.pins, part.program, index) | pins_met(self.pins, models[0].program, index)
+            winner = self._winners.get(kind) if self.top == 1 else None
             tried = models if winner is None else [models[winner]]
             outcome = self._copied(known.bands[0], *tried) if known and known.bands and winner is not None else None
             outcome = outcome or self.joins.search(tried, self.solver, self.top, cutoff)
             if outcome.solutions and outcome.lower_bound == outcome.solutions[0].figure and self.solver != "greedy":
-                self._winners[alike] = next(n for n, m in enumerate(models) if m.structure is outcome.model.structure)
+                self._winners[kind] = next(n for n, m in enumerate(models) if m.structure is outcome.model.structure)
         except Error as error:
             self.remember(kind, error)
             raise
         self.remember(kind, attempt := Attempt((outcome,) if outcome.solutions else (), outcome.lower_bound, met))
-        self._own[kind, *statements] = attempt
+        self._solved[kind, *statements] = attempt
         return attempt
 
     def _copied(self, solved: Outcome, model: Model) -> Outcome | None:
@@ -151,7 +157,7 @@ class Attempts:
         floors = [self._floor(band) if cutoff < math.inf else 0 for band in bands]
         found, ahead = Attempt(lower_bound=0), sum(floors)
         if (least := ahead + self.barrier * self._barriers(bands, start)) > cutoff:
-            return Attempt(lower_bound=math.floor(least))
+            return Attempt(lower_bound=least)
         spent = 0
         for band, floor in zip(bands, floors, strict=True):
             ahead -= floor
@@ -163,7 +169,7 @@ class Attempts:
 
     def _floor(self, band: Band) -> int:
         runs = math.prod(loop.extent for loop in band.outer)
-        return math.floor(self.barrier * (runs - 1)) + (0 if band.recurrence else self.plain.floors(band.member))
+        return self.barrier * (runs - 1) + (0 if band.recurrence else self.plain.floors(band.member))
 
     def _barriers(self, bands: Sequence[Band], start: Start) -> int:
         count = 0
@@ -206,6 +212,16 @@ class Attempts:
             return Attempt(lower_bound=min(attempt.lower_bound for attempt in attempts))
         several = len(part.band.members) < len(self.plain.analysis.statements)
         raise failure or NothingFits(part.models(self.plain.space, start.index)[0], start.index if several else None)
+
+
+def _after_barrier(outcome: Outcome, added: int) -> Outcome:
+    """Return the solutions of a first band for one that waits. That has `added` so much to the goal's figure."""
+    solutions = []
+    for solution in outcome.solutions:
+        model = solution.model.after_barrier()
+        cycles = solution.cycles + model.barrier - solution.model.barrier
+        solutions.append(solution._replace(model=model, cycles=cycles, figure=solution.figure + added))
+    return structs.replace(outcome, solutions=solutions, lower_bound=outcome.lower_bound + added)
 
 
 def _outline(model: Model) -> object:

@@ -47,7 +47,7 @@ def cycles_floor(model: Model) -> float:
         pipes[step.pipe] += cycles / cores
         busy += cycles / cores
     run = max([0, *pipes.values(), *buses.values()]) + busy * target.overlap_loss
-    return (run * model.runs + float(model.barrier)) * (1 - 1e-9)
+    return (run * model.runs + model.barrier) * (1 - 1e-9)
 
 
 def _covered(model: Model, dim: Dim) -> dict[int, int]:

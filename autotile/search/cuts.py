@@ -115,7 +115,7 @@ class _Search:
 
     def _edge(self, source: int, groups: tuple[Group, ...]) -> _Edge:
         statements, cyclic = [index for group in groups for index in group.statements], groups[0].cyclic
-        floor = (0 if cyclic else self.parts.floors(statements)) + math.floor(self.parts.barrier * (self.runs - 1))
+        floor = (0 if cyclic else self.parts.floors(statements)) + self.parts.barrier * (self.runs - 1)
         likeness, experience = self.attempts.likeness(statements), self.attempts.experience
         ways = self.fusion.ways(statements, self.depth, cyclic, self.attempts.pins.mixed)
         bounds = {way: experience.bound((likeness, self.depth, way), self.parts.analysis.residence) for way in ways}
@@ -137,7 +137,7 @@ class _Search:
             if not (step := self.attempts.known(kind := (alike, path.end.index * self.numbered, waits), limit)):
                 self.attempts.remember(kind, step := self._step(edge, way, path.end, limit))
             if not self.numbered:
-                bound = step.lower_bound - math.ceil(self.parts.barrier) * waits
+                bound = step.lower_bound - self.parts.barrier * waits
                 self.attempts.experience.learn(alike, self.parts.analysis.residence, max(floor, bound))
             if step.bands:
                 end = self._end(path.end, edge, step, waits)

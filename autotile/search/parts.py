@@ -47,7 +47,7 @@ class Parts:
             self.fusion = Fusion(analysis, units, pins.order, pins.cut or ())
         self.bands = self.fusion.bands(range(len(analysis.statements)), depth)
         self.floors = Floors(analysis, target, goal)
-        self.barrier = target.barrier if goal == "cycles" else 0  # what a further band adds to the goal's figure
+        self.barrier = round(target.barrier) if goal == "cycles" else 0  # what a further band adds to the figure
         # What remains if every pin on tiles and structure is dropped.
         self.loosest = Space(
             Pins(order=pins.order, copies=pins.copies, in_place=pins.in_place, reuse=pins.reuse), space.needs
