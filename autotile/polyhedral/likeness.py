@@ -9,6 +9,7 @@ from msgspec import structs
 
 from autotile.ir.expr import Expr, Load, rewrite
 from autotile.polyhedral.dependences import Analysis
+from autotile.polyhedral.strips import reads_boxes
 
 
 class Likeness:
@@ -29,14 +30,13 @@ class Likeness:
         nests = tuple(loops.setdefault(loop, len(loops)) for s in statements for loop in s.nest)
         declared = (analysis.kernel.tensors[name] for name in tensors)
         kinds = tuple((t.name * self.by_name, t.shape, t.role, t.fractal) for t in declared)
-        leave = tuple(frozenset(map(self._part_read, analysis.readers[s.write.tensor] - inside)) for s in statements)
+        written = (s.write.tensor for s in statements)
+        leave = tuple(frozenset(self._part_read(k, name) for k in analysis.readers[name] - inside) for name in written)
         return tuple(map(self._form, indices)), uses, nests, kinds, leave
 
-    def _part_read(self, index: int) -> Hashable:
+    def _part_read(self, index: int, tensor: str) -> Hashable:
         """A later band that reads only a triangle lets this one leave out tiles. Readers of boxes are all alike."""
-        s, context = self.analysis.statements[index], self.analysis.isl
-        boxes = (context.box(access.domain) for access in s.accesses if access.domain != s.domain)
-        return None if s.rectangular and not s.support and all(box and box[1] for box in boxes) else self._form(index)
+        return None if reads_boxes(self.analysis, index, tensor) else self._form(index)
 
     def _numbered(self, index: int) -> int:
         """Return a number for what a statement computes, with its tensors known by their places in it."""

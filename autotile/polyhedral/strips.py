@@ -116,12 +116,21 @@ class Strip(Struct, frozen=True, cache_hash=True):
 
 
 def _may_leave_tiles_empty(analysis: Analysis, band: Band) -> bool:
-    """A quick test: whether a member, or a reader of what one writes, has instances that do not fill its box."""
-    written = {member.statement.write.tensor for member in band.members}
-    readers = (analysis.statements[index] for name in written for index in analysis.readers[name])
-    statements = (*(member.statement for member in band.members), *readers)
+    """A quick test: whether a member has instances that do not fill its box, or writes what is read only in part."""
+    statements = [member.statement for member in band.members]
     narrowed = (analysis.isl.box(a.domain) for s in statements for a in s.accesses if a.domain != s.domain)
-    return any(not s.rectangular or s.support for s in statements) or any(box and not box[1] for box in narrowed)
+    if any(not s.rectangular or s.support for s in statements) or any(box and not box[1] for box in narrowed):
+        return True
+    written = {statement.write.tensor for statement in statements}
+    return not all(reads_boxes(analysis, index, name) for name in written for index in analysis.readers[name])
+
+
+def reads_boxes(analysis: Analysis, index: int, tensor: str) -> bool:
+    """Whether each access of a statement to a tensor runs throughout a box of its loops."""
+    statement = analysis.statements[index]
+    domains = {access.domain for access in statement.accesses if access.tensor == tensor}
+    boxes = (analysis.isl.box(domain) for domain in domains - {statement.domain})
+    return (statement.rectangular or statement.domain not in domains) and all(box and box[1] for box in boxes)
 
 
 def find_strip(analysis: Analysis, band: Band) -> Strip | None:
@@ -152,7 +161,7 @@ def _strip(analysis: Analysis, band: Band, pair: tuple[int, int]) -> Strip | Non
     slanted = [side for side in sides if len(side.terms) == 2]
     slanted = [side for side in slanted if max(abs(c) for _, c in side.terms) * rows_count * columns_count < _MAX_AREA]
     strips = [Strip(pair, extents, *lines) for lines in _between(slanted, extents)]
-    best = min(strips, key=lambda strip: strip.share)
+    best = min(strips, key=lambda strip: strip.share) if slanted else strips[0]
     return best if best is not strips[0] else None
 
 
