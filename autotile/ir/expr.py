@@ -261,7 +261,7 @@ def _visit(node: Expr, found: dict[Expr, None]) -> None:
 
 
 def loads(value: Expr) -> list[Load]:
-    return [node for node in walk(value) if isinstance(node, Load)]
+    return [] if isinstance(value, Affine) else [node for node in walk(value) if isinstance(node, Load)]
 
 
 def iterators(value: Expr) -> frozenset[int]:

@@ -209,8 +209,9 @@ class Poly:
         if self is ONE or not other.parts:
             return other
         few, many = (self.parts, other.parts) if len(self.parts) < len(other.parts) else (other.parts, self.parts)
-        parts: dict[Monomial, int] = {}
-        for a, x in few.items():
+        (a, x), *rest = few.items()
+        parts = {a + b: x * y for b, y in many.items()}
+        for a, x in rest:
             for b, y in many.items():
                 b += a
                 parts[b] = parts[b] + x * y if b in parts else x * y

@@ -91,7 +91,7 @@ class Cost:
             if bus := self.bus(step):
                 by_bus[bus].append(number)
         busy = {pipe: self._sum(steps, "busy") for pipe, steps in by_pipe.items()}
-        self.pipes = {pipe: busy[pipe] + self._sum(steps, "stalled") for pipe, steps in by_pipe.items()}
+        self.pipes = {pipe: self._on_pipe(steps) for pipe, steps in by_pipe.items()}
 
         self.lanes = [Lane(pipe, load, Poly()) for pipe, load in self.pipes.items()]
         self.lanes += [Lane(f"{bus} bus", Poly(), self._sum(steps, "on_bus")) for bus, steps in by_bus.items()]
@@ -248,7 +248,9 @@ class Cost:
         return self._sums[key]
 
     def _on_pipe(self, steps: Sequence[int]) -> Poly:
-        return self._sum(steps, "busy") + self._sum(steps, "stalled")
+        if (key := ("on its pipe", *steps)) not in self._sums:
+            self._sums[key] = self._sum(steps, "busy") + self._sum(steps, "stalled")
+        return self._sums[key]
 
     def _turns(self) -> Iterator[Lane]:
         """A buffer with one copy makes its transfers take turns with the pipe that works on it."""

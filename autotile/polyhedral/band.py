@@ -130,6 +130,10 @@ class Band(Struct, frozen=True, dict=True):
         return tuple(loop.name for loop in self.loops)
 
     @cached_property
+    def extents(self) -> tuple[int, ...]:
+        return tuple(loop.extent for loop in self.loops)
+
+    @cached_property
     def users(self) -> dict[str, list[Member]]:
         """By tensor."""
         found = defaultdict(list)

@@ -22,6 +22,13 @@ from autotile.polyhedral.dependences import Analysis
 
 def lengths(analysis: Analysis, statement: Statement, ragged: Ragged) -> Lengths:
     """Return the lengths of a ragged loop's groups in the sample. A group that the statement never reaches is empty."""
+    if (key := (Lengths, statement.domain, statement.ranges, ragged)) not in analysis.kept:
+        analysis.kept[key] = _lengths(analysis, statement, ragged)
+    found: Lengths = analysis.kept[key]
+    return found
+
+
+def _lengths(analysis: Analysis, statement: Statement, ragged: Ragged) -> Lengths:
     groups = math.prod(length(statement.ranges[k]) for k in ragged.groups)
     if isinstance(length(ragged.hull), Size):
         return _even_lengths(statement, ragged, groups)

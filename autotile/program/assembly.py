@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import groupby
 
 from msgspec import structs
@@ -74,8 +75,12 @@ class Assembly:
         return self.region_of[Reference(member.index, len(member.statement.accesses) - 1)]
 
     def loop_box(self, loops: Sequence[int]) -> Box:
-        band, span = self.band, self.footprints.span
-        return tuple(span(band, band.loops[k].extent, (iterator(k) - band.loops[k].start,), False) for k in loops)
+        return tuple(map(self._loop_spans.__getitem__, loops))
+
+    @cached_property
+    def _loop_spans(self) -> list[Span]:
+        loops = enumerate(self.band.loops)
+        return [self.footprints.span(self.band, loop.extent, (iterator(k) - loop.start,), False) for k, loop in loops]
 
     def shape(self, box: Box, level: int, memory: str, dtype: DType, row_bytes: int | None = None) -> Shape:
         """Return the stored shape of a box: no dimensions of size 1, and rows padded to the memory's alignment."""

@@ -30,6 +30,11 @@ def _per_cycle(gbps: float, mhz: float) -> Fraction:
     return exact(gbps) * 1000 / exact(mhz)
 
 
+@lru_cache(maxsize=256)
+def _per_element(cycles: float, issue: float, bits: int, repeat_bytes: int | None) -> Fraction:
+    return exact(cycles) / exact(issue) * (Fraction(bits, 8 * repeat_bytes) if repeat_bytes else 1)
+
+
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
@@ -163,8 +168,8 @@ class Vector(Section, frozen=True):
 
     def per_element(self, op: str, bits: int, binary: bool = False) -> Fraction:
         """The cycles of an operator for one element of so many bits."""
-        cycles = exact(self.cycles.get(op, self.cycles["binary" if binary else "unary"])[bits > 16]) / exact(self.issue)
-        return cycles * bits / (8 * self.repeat_bytes) if self.repeat_bytes else cycles
+        cycles = self.cycles.get(op, self.cycles["binary" if binary else "unary"])[bits > 16]
+        return _per_element(cycles, self.issue, bits, self.repeat_bytes)
 
     def start_of(self, op: str, bits: int) -> Fraction:
         return exact(self.starts[op][bits > 16] if op in self.starts else self.start)
