@@ -127,7 +127,7 @@ class Model:
         """
         lanes = [lane.cycles(waves, value) for lane in self.cost.lanes]
         run = longest(lanes) + self.cost.common.cycles(waves, value)
-        return run * self.runs + self.waits * value(ONE * round(self.target.barrier))
+        return run * self.runs + self.barrier * value(ONE)
 
     def cycles(self, point: Point) -> int:
         values, jobs, scale = Values(self.terms, point), self.jobs(point), self._denominator

@@ -18,9 +18,9 @@ from autotile.model.model import Limit, Model
 from autotile.program.addresses import crowded_memory
 from autotile.program.lifetimes import with_copies
 from autotile.program.program import Point
-from autotile.search.candidates import least_points
 from autotile.search.constants import allowed_in
 from autotile.search.failures import BadTiles, NothingFits
+from autotile.search.fitting import least_points
 from autotile.search.parts import Parts
 
 _MAX_LISTED = 12

@@ -25,12 +25,11 @@ _FEW = 256  # so few boxes are cut again at once: bounding them would cost more 
 
 
 class _Boxes(NamedTuple):
+    """In the order of their bounds."""
+
     cuts: int  # made so far
     runs: Ints  # by group and box, the number of the run
     bounds: Floats
-
-    def keeping(self, kept: Ints) -> _Boxes:
-        return _Boxes(self.cuts, self.runs[:, kept], self.bounds[kept])
 
 
 class _Depth:
@@ -72,7 +71,7 @@ class BranchAndBound:
         priced = tableau.rows[: 3 * tableau.lanes].any(axis=0)
         idle = [not factor.index[priced].any() for factor in tableau.factors]
         self.cuts = sorted(cuts, key=lambda item: (idle[item[0]], item[1].turn))
-        self.factors = [[factor.least() for factor in tableau.factors]]  # after each cut
+        self.factors: dict[tuple[int, int], Factor] = {}  # by group and number of runs
         self.depths: dict[int, _Depth] = {}
         self.stack = [_Boxes(0, np.zeros((len(tableau.factors), 1), np.int64), np.zeros(1))]
         self.boxes = 0  # bounded so far
@@ -81,11 +80,11 @@ class BranchAndBound:
     @property
     def bound(self) -> float:
         """On all points."""
-        return float(min([self.floor, *(boxes.bounds.min() for boxes in self.stack)]))
+        return float(min([self.floor, *(boxes.bounds[0] for boxes in self.stack)]))
 
     def start(self) -> None:
         """Make the first cuts, for a bound that tells how promising the tableau is."""
-        while len(self.stack) == 1 and self.stack[0].cuts < len(self.cuts) and self.boxes < _FEW:
+        while self.stack and self.stack[-1].cuts < len(self.cuts) and self.boxes < _FEW:
             self._step(_BATCH)
 
     def run(self, budget: int) -> None:
@@ -102,38 +101,48 @@ class BranchAndBound:
     def finished(self) -> bool:
         """Whether no box is left that could matter."""
         limit = self.pool.limit(self.tableau.model, self.tableau.goal)
-        return all(boxes.bounds.min() > limit for boxes in self.stack)
+        return all(boxes.bounds[0] > limit for boxes in self.stack)
 
     def _step(self, width: int) -> bool:
         """Cut the best of the newest boxes. False if they were points, or hopeless."""
-        tableau, boxes = self.tableau, self.stack.pop()
-        hopeful = boxes.bounds <= self.pool.limit(tableau.model, tableau.goal)
-        alive, done = np.flatnonzero(hopeful), boxes.cuts == len(self.cuts)
-        self.floor = boxes.bounds.min(where=done or ~hopeful, initial=self.floor)
-        if len(alive) and done:
-            self.pool.offer_all(tableau, boxes.bounds, list(boxes.runs))
-        if not len(alive) or done:
+        tableau, (made, runs, bounds) = self.tableau, self.stack.pop()
+        alive = int(bounds.searchsorted(self.pool.limit(tableau.model, tableau.goal), "right"))
+        if not alive or made == len(self.cuts):
+            self.floor = min(self.floor, bounds[0])
+            if alive:
+                self.pool.offer_all(tableau, bounds[:alive], list(runs[:, :alive]))
             return False
-        width = math.ceil(width / self.cuts[boxes.cuts][1].fan)
-        if len(alive) > width:
-            alive = alive[np.argsort(boxes.bounds[alive], kind="stable")]
-            self.stack.append(boxes.keeping(alive[width:]))
-        runs, made = boxes.runs[:, alive[:width]], boxes.cuts
-        while made == boxes.cuts or (made < len(self.cuts) and runs.shape[1] * self.cuts[made][1].fan <= 2 * _FEW):
-            runs, made = self._cut(runs, made), made + 1
+        count = min(math.ceil(width / self.cuts[made][1].fan), alive)
+        if count < len(bounds):
+            self.stack.append(_Boxes(made, runs[:, count:], bounds[count:]))
+        runs, made = self._cut(runs[:, :count], made)
         if made not in self.depths:
-            self.depths[made] = _Depth(tableau.rows, self.factors[made])
-        self.stack.append(_Boxes(made, runs, tableau.combined(self.depths[made].values(runs))))
-        self.boxes += runs.shape[1]
+            self.depths[made] = self._depth(made)
+        bounds = tableau.combined(self.depths[made].values(runs))
+        order = bounds.argsort(kind="stable")
+        self.stack.append(_Boxes(made, runs.take(order, axis=1), bounds.take(order)))
+        self.boxes += len(order)
         return True
 
-    def _cut(self, runs: Ints, made: int) -> Ints:
-        place, cut = self.cuts[made]
-        if len(self.factors) == made + 1:
-            self.factors.append(list(self.factors[made]))
-            self.factors[-1][place] = self.tableau.factors[place].least(cut.starts)
-        first = cut.first[runs[place]]
-        counts = cut.first[runs[place] + 1] - first
-        children = runs.repeat(counts, axis=1)
-        children[place] = np.arange(children.shape[1]) + (first - counts.cumsum() + counts).repeat(counts)
-        return children
+    def _cut(self, runs: Ints, made: int) -> tuple[Ints, int]:
+        """Make one cut, and more while the boxes stay few. Return those, and the number of cuts that they have had."""
+        count, firsts = float(runs.shape[1]), dict[int, Ints]()
+        for place, cut in self.cuts[made:]:
+            if (count := count * cut.fan) > 2 * _FEW and firsts:
+                break
+            firsts[place], made = cut.first.take(firsts[place]) if place in firsts else cut.first, made + 1
+        for place, first in firsts.items():
+            ends = first[1:].take(runs[place])
+            counts = ends - first.take(runs[place])
+            runs = runs.repeat(counts, axis=1)
+            np.add(np.arange(runs.shape[1]), (ends - counts.cumsum()).repeat(counts), out=runs[place])
+        return runs, made
+
+    def _depth(self, made: int) -> _Depth:
+        last, factors = dict(self.cuts[:made]), []
+        for place, factor in enumerate(self.tableau.factors):
+            starts = last[place].starts if place in last else None
+            if (key := (place, 1 if starts is None else len(starts))) not in self.factors:
+                self.factors[key] = factor.least(starts)
+            factors.append(self.factors[key])
+        return _Depth(self.tableau.rows, factors)

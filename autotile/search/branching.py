@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from autotile.model.model import Model
 
 Ints = NDArray[np.int64]
+Urgencies = tuple[tuple[int, tuple[int, ...]], ...]  # of some variables, each by level
 
 _FAN = 4  # a variable with many values is narrowed down to one in so many at a time
 
@@ -21,13 +22,16 @@ class Cut(NamedTuple):
     turn: tuple[int, int]  # of all the groups' cuts, the lowest is made first
     starts: Ints  # of each new run, its first candidate
     first: Ints  # of each old run, its first new one; and last, their number
-
-    @property
-    def fan(self) -> float:
-        return len(self.starts) / (len(self.first) - 1)
+    fan: float  # new runs for an old one
 
 
-def urgency(model: Model, variable: int, level: int) -> int:
+def urgencies(model: Model, variables: Iterable[int]) -> Urgencies:
+    tiles = model.structure.tiles
+    levels = ((variable, len(tiles[variable]) if variable < len(tiles) else 1) for variable in variables)
+    return tuple((v, tuple(_urgency(model, v, level) for level in range(count))) for v, count in levels)
+
+
+def _urgency(model: Model, variable: int, level: int) -> int:
     """Lowest first. What moves the cost most is decided early, so that the bounds soon bite."""
     count, cube = len(model.loops), model.target.cube
     if not model.program.matrix or not cube:
@@ -45,16 +49,16 @@ def urgency(model: Model, variable: int, level: int) -> int:
     return (*((1, 0) if model.loops[variable].kind == "parallel" else (6, 4)), 9)[level]
 
 
-def arranged(columns: Mapping[int, Ints], model: Model) -> tuple[Ints, list[Cut]]:
+def arranged(columns: Mapping[int, Ints], first: Urgencies) -> tuple[Ints, list[Cut]]:
     """An order for the candidates in which the cuts make runs of neighbours, and those cuts."""
-    keys = []
+    keys, by_variable = [], dict(first)
     for variable, column in columns.items():
-        for level, values in enumerate(column):
+        for values, urgency in zip(column, by_variable[variable], strict=True):
             if len(distinct := sorted(set(values.tolist()))) > 1:
                 ranks, steps = np.searchsorted(distinct, values), [1]
                 while steps[-1] * _FAN * 2 <= len(distinct):
                     steps.append(steps[-1] * _FAN)
-                keys += [((urgency(model, variable, level), -step), ranks // step) for step in steps]
+                keys += [((urgency, -step), ranks // step) for step in steps]
     keys.sort(key=lambda key: key[0])
     count = len(next(iter(columns.values()))[0])
     order = np.lexsort([ranks for _, ranks in reversed(keys)]) if keys else np.arange(count)
@@ -64,6 +68,6 @@ def arranged(columns: Mapping[int, Ints], model: Model) -> tuple[Ints, list[Cut]
         ranked = ranks[order]
         begins[1:-1] |= ranked[1:] != ranked[:-1]
         if len(finer := begins.nonzero()[0]) > len(edges):
-            cuts.append(Cut(turn, finer[:-1], finer.searchsorted(edges)))
+            cuts.append(Cut(turn, finer[:-1], finer.searchsorted(edges), (len(finer) - 1) / (len(edges) - 1)))
             edges = finer
     return order, cuts

@@ -9,223 +9,30 @@ from __future__ import annotations
 
 import bisect
 import math
-import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import reduce
-from itertools import chain
-from operator import mul
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import groupby, product
+from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
-from autotile.ir.affine import Affine
 from autotile.ir.formula import ceil_div, round_up
 from autotile.ir.graphs import Partition
-from autotile.model.algebra import Monomial, Term, Terms, Values, mask_of, terms_of
+from autotile.model.algebra import Term
 from autotile.model.model import SAME, Model, Pinned
 from autotile.polyhedral.band import Lengths
-from autotile.polyhedral.footprint import Span
-from autotile.program.program import Move, Point, Program, Shape
-from autotile.search.branching import Cut, Ints, arranged
-from autotile.search.matrices import Floats
-
-Products = Sequence[Monomial]
+from autotile.program.program import Move, Point, Shape
+from autotile.search.branching import Ints, Urgencies, urgencies
+from autotile.search.fitting import completed, grows, least_tiles
+from autotile.search.groups import MAX_LISTED, Grid, Group
+from autotile.search.reuse import Recent
 
 MAX_CANDIDATES = 1 << 16  # of one group; beyond it each loop's are thinned evenly
-_MAX_LISTED = 1 << 12  # a group of several loops that has more is a grid, until the hopeless ones are dropped
 _MAX_HALOS = 64
 
-
-class Group:
-    """Variables that are chosen together, since some term depends on them all."""
-
-    def __init__(self, columns: dict[int, Ints], cuts: Sequence[Cut] = ()) -> None:
-        """In the form that terms take: `columns[variable][level]` has a value for each candidate."""
-        self.columns, self.cuts = columns, cuts
-        self._count = len(next(iter(columns.values()))[0])
-        self._terms: dict[Term, Floats] = {}
-        self._products: dict[Terms, _Products] = {}
-
-    def __len__(self) -> int:
-        return self._count
-
-    def values(self, term: Term) -> Floats:
-        """For each candidate."""
-        if (found := self._terms.get(term)) is None:
-            found = self._terms[term] = np.empty(self._count)
-            found[:] = term.value(self.columns)
-        return found
-
-    def table(self, terms: Terms, products: Products) -> Floats:
-        """By product and candidate. A small group keeps its products for the next structure."""
-        if self._count > _MAX_LISTED:
-            return _table(
-                {n: self.values(term) for n, term in terms.among(products).items()},
-                list(map(terms_of, products)),
-                (self._count,),
-            )
-        if terms not in self._products:
-            self._products = {terms: _Products(terms, self)}
-        return np.array(list(map(self._products[terms].__getitem__, products)))
-
-    def least(self, terms: Terms, products: Products) -> Floats:
-        """Of each product, as a column."""
-        least: Floats = self.table(terms, products).min(axis=1, keepdims=True)
-        return least
-
-    def keeping(self, kept: Any) -> Group:
-        return Group({variable: column[:, kept] for variable, column in self.columns.items()})
-
-
-class _Products(Values):
-    """For each candidate of a group."""
-
-    def __init__(self, terms: Terms, group: Group) -> None:
-        super().__init__(terms, weakref.proxy(group))
-        self[0] = np.ones(len(group))
-
-    def of(self, term: Term) -> Any:
-        return self.point.values(term)
-
-
-class Grid:
-    """A group that has every combination of its loops' candidates, and does not list them.
-
-    Each loop has an axis, so a term is evaluated only along those of its own loops.
-    """
-
-    def __init__(self, axes: Sequence[Group]) -> None:
-        self.axes, self.shape = axes, tuple(map(len, axes))
-        self.columns = {
-            variable: column.reshape(len(column), *(n if k == place else 1 for k, n in enumerate(self.shape)))
-            for place, axis in enumerate(axes)
-            for variable, column in axis.columns.items()
-        }
-
-    def __len__(self) -> int:
-        return math.prod(self.shape)
-
-    def _factors(self, terms: Terms, products: Products) -> tuple[dict[Monomial, Floats], list[list[Monomial]]]:
-        """Return the values of some factors, and those of each product. A factor has all its terms of the same loops.
-
-        So a tile meets its trip count in one factor, whose least is far above the product of theirs.
-        """
-        values, masks = {}, defaultdict[tuple[int, ...], int](int)
-        for number, term in terms.among(products).items():
-            found = values[number] = np.array(term.value(self.columns), float, ndmin=len(self.shape))
-            masks[found.shape] |= mask_of(number)
-        parts = [[part for mask in masks.values() if (part := monomial & mask)] for monomial in products]
-        return {part: reduce(mul, map(values.__getitem__, terms_of(part))) for part in set(chain(*parts))}, parts
-
-    def least(self, terms: Terms, products: Products) -> Floats:
-        """A lower bound on each product, as a column."""
-        values, parts = self._factors(terms, products)
-        return _table({part: found.min() for part, found in values.items()}, parts, (1,))
-
-    def hopeful(self, terms: Terms, products: Products, test: Callable[[Floats], Any]) -> list[Ints]:
-        """Return each loop's candidate in the combinations that pass the test of a table of lower bounds.
-
-        The loops are chosen one by one, with the later ones at their least, so most combinations are never made.
-        """
-        values, parts = self._factors(terms, products)
-        chosen: list[Ints] = []
-        for place, count in enumerate(self.shape):
-            least = {n: found.min(axis=tuple(range(place + 1, len(self.shape)))) for n, found in values.items()}
-            rows, step, kept = len(chosen[0]) if chosen else 1, _MAX_LISTED // count + 1, []
-            for start in range(0, rows, step):
-                at = (*(picks[start : start + step, None] for picks in chosen), np.arange(count)[None])
-                factors = {
-                    n: v[tuple(i if size > 1 else 0 for i, size in zip(at, v.shape, strict=True))]
-                    for n, v in least.items()
-                }
-                table = _table(factors, parts, (min(step, rows - start), count)).reshape(len(products), -1)
-                kept.append(start * count + np.flatnonzero(test(table)))
-            earlier, picks = np.divmod(np.concatenate(kept or [np.zeros(0, np.int64)]), count)
-            chosen = [*(each[earlier] for each in chosen), picks]
-        return chosen
-
-    def listed(self, chosen: Sequence[Ints], model: Model) -> Group:
-        """Those combinations, ready to be searched."""
-        choices = zip(self.axes, chosen, strict=True)
-        columns = {v: column[:, choice] for axis, choice in choices for v, column in axis.columns.items()}
-        return _arranged(Group(columns), model)
-
-
-def _table(values: Mapping[int, Any], products: Sequence[Sequence[int]], shape: tuple[int, ...]) -> Floats:
-    """The smallest factors are multiplied first, since they broadcast."""
-    table = np.empty((len(products), *shape))
-    for row, factors in zip(table, products, strict=True):
-        row[...] = math.prod(sorted(map(values.__getitem__, factors), key=np.size), start=1.0)
-    return table
-
-
-def point_of(groups: Sequence[Group], choice: Sequence[int]) -> Point:
-    chosen = {
-        variable: tuple(column[:, candidate].tolist())
-        for group, candidate in zip(groups, choice, strict=True)
-        for variable, column in group.columns.items()
-    }
-    return tuple(chosen.get(variable, (1,)) for variable in range(max(chosen, default=-1) + 1))
-
-
-def cases(model: Model) -> list[Pinned]:
-    """The pins of each side of the GEMM rule: every parallel loop has equal tiles, or every reduction is whole."""
-    program, pinned = model.program, model.structure.tiles
-    if not program.matrix or program.stages:
-        return [pinned]
-    equal, unsplit = list(pinned), list(pinned)
-    for loop, (outer, inner, *rest) in enumerate(pinned):
-        if model.loops[loop].kind == "reduced":
-            unsplit[loop] = (outer or program.whole_tile(loop), inner, *rest)
-        else:
-            equal[loop] = (outer or inner or None, inner or SAME, *rest)
-    reduced = [k for k, loop in enumerate(model.loops) if loop.kind == "reduced"]
-    if any(k in program.shared or (pinned[k][0] or math.inf) < model.loops[k].extent for k in reduced):
-        return [equal]
-    # An operand that skips L1 is fetched for each inner tile, so a larger outer one gains no more than a hoist.
-    sides = [k for k in program.matrix[:2] if program.whole_tile(k) > program.granules[k]]
-    if program.layout.bypass and not any(pinned[k][0] for k in sides):
-        return [equal]
-    return [unsplit] if all(pinned[k][0] for k in reduced) else [equal, unsplit]
-
-
-def least_tiles(program: Program, pinned: Pinned) -> Point:
-    """Each free tile at its smallest."""
-    tiling = []
-    for loop, pins in enumerate(pinned):
-        tiles: list[int] = []
-        for level, pin in enumerate(pins):
-            smallest = next(filter(None, pins[level:]), min(program.granules[loop], program.whole_tile(loop)))
-            tiles.append(tiles[-1] if pin == SAME else smallest)
-        tiling.append(tuple(tiles))
-    return tuple(tiling)
-
-
-def completed(model: Model, tiling: Point, thrifty: bool) -> Point:
-    """With parts and copies. To be `thrifty` with memory is to take many parts and single copies."""
-    parts = []
-    for k, loop in enumerate(model.loops):
-        allowed, tiles = model.structure.parts.get(k, range(1, 2)), ceil_div(loop.extent, tiling[k][0])
-        many = thrifty and k not in model.structure.gathered
-        parts.append((max(min(allowed[-1], tiles - 1), allowed[0]) if many else allowed[0],))
-    return (*tiling, *parts, *((1 if thrifty else most,) for most in model.copies.most.values()))
-
-
-def least_points(model: Model) -> list[Point]:
-    """If anything fits, then as a rule one of these does."""
-    tilings = [least_tiles(model.program, pinned) for pinned in cases(model)]
-    if written := model.structure.written:
-        tilings = [written.least(model.program, tiling) for tiling in tilings]
-    return [completed(model, tiling, True) for tiling in tilings]
-
-
-def never_fits(model: Model) -> bool:
-    """Whether its least tiles overflow, and larger ones only take more. That is quick to see, unlike its cost."""
-    buffers = model.program.buffers
-    rising = all(not b.packed and all(grows(dim.span) for dim in b.dims) for b in buffers)
-    tilings = (least_tiles(model.program, pinned) for pinned in cases(model))
-    return rising and all(model.overflows(completed(model, tiling, True)) for tiling in tilings)
+# Other bands, and the same band at other sizes, mostly have some loop in common. A group takes 100 B for a candidate.
+_MADE = Recent[Group | Grid](most=1 << 16, weight=lambda group: 32 + group.held)
 
 
 class Candidates:
@@ -268,14 +75,17 @@ class Candidates:
                 )
                 for k in loops
             )
-            if ranges not in self._groups:
-                self._groups[ranges] = _joined([loop.candidates(count) for loop in ranges], model)
-            groups.append(self._groups[ranges])
-        for variable, most_copies in model.copies.most.items():
-            if (key := (variable, model.copies.memory[variable])) not in self._groups:
-                self._groups[key] = _arranged(Group({variable: np.array([[1, most_copies]])}), model)
-            groups.append(self._groups[key])
+            first = urgencies(model, [*loops, *(count + k for k in loops)])
+            groups.append(self._group(_of_loops, ranges, count, first))
+        for _, together in groupby(urgencies(model, model.copies.most), itemgetter(1)):
+            first = tuple(together)
+            groups.append(self._group(_of_copies, tuple(model.copies.most[v] for v, _ in first), first))
         return groups
+
+    def _group(self, make: Callable[..., Group | Grid], *given: Hashable) -> Group | Grid:
+        if (group := self._groups.get(given)) is None:
+            group = self._groups[given] = _MADE.get(given, partial(make, *given)).anew()
+        return group
 
     def _most(self, model: Model, pinned: Pinned, least: Point) -> list[tuple[int, ...]]:
         """By loop and level, a tile beyond which one buffer alone would overflow."""
@@ -297,19 +107,20 @@ class Candidates:
         return [tuple(tiles) for tiles in most]
 
 
-def _arranged(group: Group, model: Model) -> Group:
-    order, cuts = arranged(group.columns, model)
-    return Group(group.keeping(order).columns, cuts)
+def _of_copies(most: Sequence[int], first: Urgencies) -> Group:
+    columns = np.array(list(product(*((1, count) for count in most)))).T
+    return Group({variable: column[None] for (variable, _), column in zip(first, columns, strict=True)}).arranged(first)
 
 
-def _joined(groups: list[Group], model: Model) -> Group | Grid:
+def _of_loops(loops: Sequence[_Loop], count: int, first: Urgencies) -> Group | Grid:
+    groups = [loop.candidates(count) for loop in loops]
     while math.prod(map(len, groups)) > MAX_CANDIDATES:
         longest = max(range(len(groups)), key=lambda k: len(groups[k]))
         groups[longest] = groups[longest].keeping(np.r_[0 : len(groups[longest]) - 1 : 2, -1])
     if len(groups) == 1:
-        return _arranged(groups[0], model)
-    grid = Grid(sorted(groups, key=len, reverse=True))
-    return grid if len(grid) > _MAX_LISTED else grid.listed(np.unravel_index(np.arange(len(grid)), grid.shape), model)
+        return groups[0].arranged(first)
+    grid = Grid(sorted(groups, key=len, reverse=True), first)
+    return grid if len(grid) > MAX_LISTED else grid.listed(np.unravel_index(np.arange(len(grid)), grid.shape))
 
 
 class _Loop(NamedTuple):
@@ -422,8 +233,3 @@ def _rows(model: Model, moves: Sequence[Move], loop: int, least: Point) -> Itera
             bits = 8 * (step.path.grid if step.path.minds_grid else step.path.block)
             grid = bits // math.gcd(bits, step.dtype.bits)
             yield grid, int(row.width(widest)) - least[loop][0]
-
-
-def grows(span: Span) -> bool:
-    """Whether it is at least as wide as each of its loops' tiles."""
-    return span.gathered or all(isinstance(form, Affine) and form.linear for form in span.forms)

@@ -18,7 +18,7 @@ from msgspec import Struct
 from autotile.ir.formula import ceil_div
 from autotile.model.model import Model
 from autotile.program.program import Move, Point, Shape
-from autotile.search.candidates import completed
+from autotile.search.fitting import completed
 
 _MAX_SCAN = 1 << 18
 # AKG's own constants: elements worth a core, and elements below which a tile is not shrunk for more cores.

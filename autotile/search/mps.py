@@ -16,8 +16,9 @@ from autotile.program.program import Point
 from autotile.program.splitting import joining_of
 from autotile.search.branch_and_bound import BranchAndBound
 from autotile.search.branching import Ints
-from autotile.search.candidates import Candidates, Group
+from autotile.search.candidates import Candidates
 from autotile.search.exhaustive import enumerate_all
+from autotile.search.groups import Group
 from autotile.search.joins import with_at_most
 from autotile.search.milp import COST_TOLERANCE, MAX_WAVES, Column, Milp, Row
 from autotile.search.planner import Planning
@@ -91,7 +92,7 @@ def _bands(planning: Planning) -> Iterator[tuple[str, Model, int]]:
 def _program(band: str, model: Model, goal: Goal, figure: int) -> tuple[Milp, int]:
     """Return the program of a band's structure, with columns that name the choices, and the unit of its `figure`."""
     # A search of this structure alone finds the optimum, and the points that only the exact check rules out.
-    pool, sides = Pool([model], goal, 1, figure), tableaux(model, Candidates(), goal)
+    pool, sides = Pool([model], goal, 1, figure), list(tableaux(model, Candidates(), goal))
     for side in sides:
         if side.factors:
             BranchAndBound(side, pool).run(BOX_BUDGET)

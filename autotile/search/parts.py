@@ -17,8 +17,8 @@ from autotile.polyhedral.fusion import Fusion
 from autotile.program.band_builder import BandBuilder
 from autotile.program.program import Program
 from autotile.program.units import Units
-from autotile.search.candidates import least_points
 from autotile.search.constants import ConstantRules, ExpressibleFusion
+from autotile.search.fitting import least_points
 from autotile.search.pinning import pinned_storage
 from autotile.search.structures import Structures
 from autotile.targets.schema import Target

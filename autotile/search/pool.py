@@ -14,7 +14,7 @@ from autotile.model.model import Goal, Model
 from autotile.polyhedral.dependences import Analysis
 from autotile.program.program import Point
 from autotile.search.branching import Ints
-from autotile.search.candidates import point_of
+from autotile.search.groups import point_of
 from autotile.search.matrices import Floats
 from autotile.search.tableau import MARGIN, Tableau
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
@@ -13,8 +14,9 @@ from autotile.model.model import Goal, Model
 from autotile.program.splitting import combined_loops
 from autotile.search.bounding import cycles_floor
 from autotile.search.branch_and_bound import BranchAndBound
-from autotile.search.candidates import Candidates, least_points, never_fits
+from autotile.search.candidates import Candidates
 from autotile.search.exhaustive import enumerate_all
+from autotile.search.fitting import least_points, never_fits
 from autotile.search.greedy import greedy_point
 from autotile.search.pool import Pool, Solution
 from autotile.search.probing import probed
@@ -87,7 +89,7 @@ class _Search:
                 continue
             if most_bytes is not None and self.floors.get(model, math.inf) > most_bytes * MARGIN:
                 continue
-            limit = math.inf if self.solver == "exhaustive" else self.pool.limit(model, goal)
+            limit = (lambda: math.inf) if self.solver == "exhaustive" else partial(self.pool.limit, model, goal)
             for tableau in tableaux(model, self.space, goal, most_bytes, limit):
                 self.points += math.prod(tableau.sizes)
                 if self.solver == "greedy":
@@ -139,12 +141,14 @@ def _floors(models: Sequence[Model], goal: Goal) -> dict[Model, float]:
     floors, too_large = {}, set[Layout]()  # mixed bands often are, and hoists only take more
     for model in models:
         program = model.program
-        if program.stages and not program.mapping.hoists and not program.shared and never_fits(model):
-            too_large.add(program.layout)
         if program.layout in too_large:
-            floors[model] = math.inf
+            floor = math.inf
         else:
-            floors[model] = cycles_floor(model) + model.target.join_cycles * _meets(model) if goal == "cycles" else 0
+            floor = cycles_floor(model) + model.target.join_cycles * _meets(model) if goal == "cycles" else 0
+        plainest = program.stages and not program.mapping.hoists and not program.shared
+        if plainest and (floor == math.inf or never_fits(model)):
+            too_large.add(program.layout)
+        floors[model] = math.inf if program.layout in too_large else floor
     return floors
 
 

@@ -8,18 +8,20 @@ over a run of candidates it is a lower bound. Floating point only ever prunes, w
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
 from msgspec import Struct, structs
 
-from autotile.model.algebra import ONE, Monomial, Poly, Term, mask_of
+from autotile.model.algebra import ONE, Monomial, Term, mask_of
 from autotile.model.model import Goal, Model
 from autotile.search.branching import Ints
-from autotile.search.candidates import Candidates, Grid, Group, cases
+from autotile.search.candidates import Candidates
+from autotile.search.fitting import cases
+from autotile.search.groups import Grid, GridBounds, Group, shares
 from autotile.search.matrices import Floats, multiplied
 
 MARGIN = 1 + 1e-12
@@ -109,37 +111,48 @@ class Tableau(Struct, frozen=True):
 
 
 def tableaux(
-    model: Model, space: Candidates, goal: Goal, most_bytes: int | None = None, limit: float = math.inf
-) -> list[Tableau]:
-    """One for each side of the GEMM rule: bounds that mix the two are weak. Points over `limit` may be left out."""
+    model: Model,
+    space: Candidates,
+    goal: Goal,
+    most_bytes: int | None = None,
+    limit: Callable[[], float] = lambda: math.inf,
+) -> Iterator[Tableau]:
+    """Yield one for each side of the GEMM rule: bounds that mix the two are weak.
+
+    Points over the `limit` may be left out. It is asked for each, since a search of the first may lower it.
+    """
     rows, lanes, monomials = _rows(model, goal, most_bytes)
-    used = model.terms.among(monomials)
-    options = [groups for pinned in cases(model) if all(map(len, groups := space.groups(model, pinned, used)))]
-    shares = _shares(used, monomials, options[0]) if options else []
-    blank = Tableau(model, goal, rows, lanes, (), ())
-    listed = (_listed(blank, shares, groups, limit) for groups in options)
-    return [_tableau(model, goal, rows, lanes, shares, groups) for groups in listed if groups is not None]
+    used, blank, parts = model.terms.among(monomials), Tableau(model, goal, rows, lanes, (), ()), None
+    for pinned in cases(model):
+        if all(map(len, groups := space.groups(model, pinned, used))):
+            parts = parts or _shares(used, monomials, groups)
+            if (listed := _listed(blank, parts, groups, limit())) is not None:
+                yield _tableau(model, goal, rows, lanes, parts, listed)
 
 
 def _listed(
-    blank: Tableau, shares: Sequence[_Share], groups: Sequence[Group | Grid], limit: float
+    blank: Tableau, parts: Sequence[_Share], groups: Sequence[Group | Grid], limit: float
 ) -> list[Group] | None:
     """With each grid cut down to the candidates that may fit and stay within the limit. None if none may."""
     if len(listed := [group for group in groups if isinstance(group, Group)]) == len(groups):
         return listed
     terms = blank.model.terms
-    least = [group.least(terms, products)[index] for group, (products, index) in zip(groups, shares, strict=True)]
+    grids, least = {}, []
+    for place, (group, (products, index)) in enumerate(zip(groups, parts, strict=True)):
+        if isinstance(group, Grid):
+            grids[place] = GridBounds(group, terms, products)
+        least.append((group.least(terms, products) if isinstance(group, Group) else grids[place].least).take(index))
     listed = []
-    for place, (group, (products, index)) in enumerate(zip(groups, shares, strict=True)):
+    for place, (group, (products, index)) in enumerate(zip(groups, parts, strict=True)):
         if isinstance(group, Group):
             listed.append(group)
             continue
-        others = math.prod(least[:place] + least[place + 1 :], start=blank.ones())
-        rows = multiplied(blank.rows * others.T, np.eye(len(products))[index])  # by row and product
-        kept = group.hopeful(terms, products, partial(_hopeful, blank, rows, limit))
+        others = math.prod(least[:place] + least[place + 1 :])
+        rows = multiplied(blank.rows * others, np.eye(len(products))[index])  # by row and product
+        kept = grids[place].hopeful(partial(_hopeful, blank, rows, limit))
         if not len(kept[0]):
             return None
-        listed.append(group.listed(kept, blank.model))
+        listed.append(group.listed(kept))
     return listed
 
 
@@ -157,46 +170,42 @@ def _rows(model: Model, goal: Goal, most_bytes: int | None) -> tuple[Floats, int
     else:
         jobs, lanes = model.cost.jobs, [*model.cost.lanes, model.cost.common]
         fixed, waved = [lane.fixed for lane in lanes], [lane.per_wave for lane in lanes]
-    ((of_jobs, count),) = jobs.parts.items()
+    ((of_jobs, times),) = jobs.parts.items()
     times_jobs = {m: m + of_jobs for poly in waved for m in poly.parts}
     others = chain(*(poly.parts for poly in (*fixed, jobs, *(poly for poly, _ in limits))))
     monomials = list(dict.fromkeys([0, *times_jobs, *times_jobs.values(), *others]))
     columns = {monomial: column for column, monomial in enumerate(monomials)}
 
-    def row(poly: Poly) -> Floats:
-        coefficients = np.zeros(len(columns))
-        if poly.parts:
-            coefficients[[columns[m] for m in poly.parts]] = [c / poly.denominator for c in poly.parts.values()]
-        return coefficients
+    polys = [ONE, jobs, *(poly for poly, _ in limits), *fixed, *waved]
+    matrix = np.zeros((len(polys), len(columns)))
+    places = [start + columns[m] for start, poly in zip(count(0, len(columns)), polys) for m in poly.parts]
+    matrix.put(places, [c / poly.denominator for poly in polys for c in poly.parts.values()])
+    row = dict(zip(polys, matrix, strict=True)).__getitem__
 
     # The waves are not known yet. With the imaginary unit in their place, their coefficients stay apart.
     costs = row(model.traffic)[None] if goal == "traffic" else model.band_cycles(1j, row, np.array)
     costs = costs[_undominated(np.concatenate([costs.real, costs.imag], axis=1))]
     spread = np.zeros(costs.shape)
     spread[:, [columns[m] for m in times_jobs.values()]] = costs.imag[:, [columns[m] for m in times_jobs]] * (
-        count / jobs.denominator / model.cores
+        times / jobs.denominator / model.cores
     )
-    scaled = [row(jobs), *(row(poly) / (bound or 0.01) for poly, bound in limits)]
+    scaled = matrix[1 : 2 + len(limits)] / np.array([1, *(bound or 0.01 for _, bound in limits)])[:, None]
     return np.concatenate([costs.real, costs.imag, spread, scaled]), len(costs), monomials
 
 
 def _shares(terms: Mapping[int, Term], monomials: Sequence[Monomial], groups: Sequence[Group | Grid]) -> list[_Share]:
     home = {variable: place for place, group in enumerate(groups) for variable in group.columns}
-    masks, shares = [0] * len(groups), []
+    masks = [0] * len(groups)
     for number, term in terms.items():
         masks[home[term.variables[0]]] |= mask_of(number)
-    for mask in masks:
-        kinds: dict[Monomial, int] = {}
-        index = np.array([kinds.setdefault(monomial & mask, len(kinds)) for monomial in monomials])
-        shares.append((list(kinds), index))
-    return shares
+    return [shares(monomials, mask) for mask in masks]
 
 
 def _tableau(
-    model: Model, goal: Goal, rows: Floats, lanes: int, shares: Sequence[_Share], groups: Sequence[Group]
+    model: Model, goal: Goal, rows: Floats, lanes: int, parts: Sequence[_Share], groups: Sequence[Group]
 ) -> Tableau:
     varying, most, settled = [], np.ones(rows.shape[1]), np.ones(rows.shape[1])
-    for group, (products, index) in zip(groups, shares, strict=True):
+    for group, (products, index) in zip(groups, parts, strict=True):
         table = group.table(model.terms, products)
         if len(group) > 1:
             varying.append(Factor(table, index))

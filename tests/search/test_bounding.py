@@ -1,17 +1,22 @@
 """What is known of a structure before it is built, and what one search leaves for the next, change no answer."""
 
+import itertools
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import autotile
+from autotile.api.planning import stored_plan
 from autotile.frontends.source import load_kernel
 from autotile.ir.pins import Pins
 from autotile.ir.space import Space
+from autotile.search import candidates
 from autotile.search.bounding import cycles_floor
 from autotile.search.parts import Parts
 from autotile.search.planner import plan_kernel
 from autotile.search.plans import best_plans
-from autotile.search.reuse import reusing
+from autotile.search.reuse import Recent, reusing
 from autotile.search.solvers import search
 from autotile.search.stagings import analyse
 from autotile.targets.reader import load_target
@@ -57,3 +62,55 @@ def test_searches_that_share_an_analysis_give_the_plans_that_they_give_alone():
         assert shared[0].bands[0].model.cost is shared[-1].bands[0].model.cost
     assert first[0].analysis is not second[0].analysis
     assert alone[0].analysis is not alone[-1].analysis
+
+
+def test_a_cache_drops_what_was_used_longest_ago_once_it_is_full():
+    cache, made = Recent(5, len), []
+
+    def get(key):
+        return cache.get(key, lambda: made.append(key) or key.upper())
+
+    keys = ["aa", "bb", "aa", "cc", "aa", "bb", "too long", "too long", "aa"]
+    assert [get(key) for key in keys] == [key.upper() for key in keys]
+    assert made == ["aa", "bb", "cc", "bb", "too long", "too long"]
+
+
+@pytest.mark.parametrize("room", [1500, 1 << 16])
+def test_candidates_kept_from_other_sizes_and_threads_change_no_plan(room, monkeypatch):
+    calls = [("matmul", {"M": m, "K": k}) for m, k in itertools.product((24, 700), (64, 9000))]
+    calls += [(name, {"R": r, "C": 1000}) for name in ("softmax", "reduce_sum") for r in (3, 700)]
+    calls += [("conv2d", CASES["conv2d"] | {"N": n}) for n in (1, 2)]
+    made, arranged = [], candidates._of_loops
+    monkeypatch.setattr(candidates, "_of_loops", lambda *given: made.append(given) or arranged(*given))
+
+    def planned(call):
+        return autotile.tile(call[0], sizes=call[1])
+
+    monkeypatch.setattr(candidates, "_MADE", Recent(0, len))
+    alone, afresh = list(map(planned, calls)), len(made)
+    monkeypatch.setattr(candidates, "_MADE", cache := Recent(room, candidates._MADE.weight))
+    order = random.Random(room).sample(range(len(calls)), len(calls))
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(planned, (calls[n] for n in order))) == [alone[n] for n in order]
+    assert 0 <= cache.room < room
+    assert room < 1 << 16 or len(made) - afresh < afresh
+
+
+TWICE = """
+def twice(X: f16[600, 600], Y: f16[600, 600], Z: f16[600, 600]):
+    for i in range(600):
+        for j in range(600):
+            Y[i, j] = X[599 - j, i]
+    for i in range(600):
+        for j in range(600):
+            Z[i, j] = Y[599 - j, i]
+"""
+
+
+@pytest.mark.parametrize("barrier", [0, 700, 1000.4])
+def test_a_band_that_waits_costs_a_barrier_more_than_its_like_that_does_not(barrier):
+    chip = {"base": "ascend910b", "barrier": barrier}
+    plan = autotile.tile(TWICE, chip, cut=["S1"])
+    first, second = plan.bands
+    assert first.tiles == second.tiles and second.cycles == first.cycles + round(barrier)
+    assert stored_plan(TWICE, chip, None, plan).plans[0].cycles == plan.cycles == plan.lower_bound

@@ -19,8 +19,8 @@ from autotile.polyhedral import recurrence
 from autotile.polyhedral.band import Band, Loop
 from autotile.polyhedral.footprint import Footprints
 from autotile.report.bounds import bounds
-from autotile.search import candidates as space
-from autotile.search import joins
+from autotile.search import candidates, groups, joins
+from autotile.search.reuse import Recent
 from benchmarks.hard_kernels import CONVOLUTION
 from tests.checks import simulate, verified
 from tests.interpreter import run_python
@@ -212,7 +212,9 @@ def test_a_convolution_in_three_dimensions_takes_little_memory():
 @pytest.mark.parametrize("goal", ["cycles", "traffic"])
 def test_dropping_a_grids_candidates_loses_no_plan(goal, monkeypatch):
     kernel = read_nest(CONVOLUTION.format(d=2, h=6), "nest", {})
-    monkeypatch.setattr(space, "_MAX_LISTED", space.MAX_CANDIDATES)
+    monkeypatch.setattr(candidates, "_MADE", Recent(0, len))
+    monkeypatch.setattr(candidates, "MAX_LISTED", candidates.MAX_CANDIDATES)
     listed = autotile.tile(kernel, "ascend910b", goal=goal, top=3)
-    monkeypatch.setattr(space, "_MAX_LISTED", 64)
+    monkeypatch.setattr(candidates, "MAX_LISTED", 64)
+    monkeypatch.setattr(groups, "MAX_LISTED", 64)
     assert autotile.tile(kernel, "ascend910b", goal=goal, top=3) == listed
