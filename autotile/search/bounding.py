@@ -51,7 +51,7 @@ def cycles_floor(model: Model) -> float:
     return (run * model.runs + float(model.barrier)) * (1 - 1e-9)
 
 
-@lru_cache(maxsize=1 << 10)
+@lru_cache(maxsize=128)
 def _covered(dim: Dim, extents: tuple[int, ...]) -> dict[int, int]:
     """Return the loops whose tiles the dimension is at least as wide as, each with its granule."""
     span = dim.span

@@ -11,8 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import autotile
+from autotile.search import candidates
 from autotile.search import ilp as scip
 from autotile.search import solvers as search
+from autotile.search.reuse import Recent
 
 JOBS = [("matmul_cast", "ascend910", {"M": 300}), ("softmax", None, {"R": 77}), ("stencil", "scratchpad", {})]
 
@@ -55,7 +57,9 @@ def test_a_forked_child_plans_as_its_parent(through_scip):
         assert pool.map_async(planned, JOBS).get(120) == expected
 
 
-def test_calls_leave_no_objects_behind(through_scip):
+def test_calls_leave_no_objects_behind(through_scip, monkeypatch):
+    monkeypatch.setattr(candidates, "_MADE", Recent(500, candidates._MADE.weight))
+
     def count_after(rows):
         for row in rows:
             autotile.tile("softmax", sizes={"R": row})
