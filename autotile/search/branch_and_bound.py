@@ -19,7 +19,7 @@ from autotile.search.matrices import Floats, multiplied
 from autotile.search.pool import Pool
 from autotile.search.tableau import Factor, Tableau
 
-_DIVE, _BATCH = 256, 1500  # boxes made at once: on the way to a first point, and after
+_DIVE, _BATCH = 128, 1500  # boxes made at once: on the way to a first point, and after
 _AT_ONCE = 1 << 14  # monomials of boxes. More leave the cache, and take fresh pages from the system each time
 _FEW = 256  # so few boxes are cut again at once: bounding them would cost more than it saves
 

@@ -32,21 +32,25 @@ def urgencies(model: Model, variables: Iterable[int]) -> Urgencies:
 
 
 def _urgency(model: Model, variable: int, level: int) -> int:
-    """Lowest first. What moves the cost most is decided early, so that the bounds soon bite."""
+    """Lowest first. What moves the cost most is decided early, so that the bounds soon bite.
+
+    The order changes only the time. It was tuned on shipped kernels, by the count of boxes that they bound.
+    """
     count, cube = len(model.loops), model.target.cube
     if not model.program.matrix or not cube:
         if count <= variable < 2 * count:  # where the tile is settled, its parts stand in for it
             return 0 if variable - count in model.terms.settled else 2
-        return 0 if variable < count else 1
-    if variable >= 2 * count and model.program.stages and model.copies.memory[variable] == model.target.vector.memory:
-        return 2
+        return 0 if variable < count else 3
     if variable >= 2 * count:
-        return {cube.accumulator: 2, cube.left: 5, cube.right: 5, cube.staging: 7}.get(model.copies.memory[variable], 8)
+        memory = model.copies.memory[variable]
+        if model.program.stages and memory == model.target.vector.memory:
+            return 2
+        return {cube.accumulator: 6, cube.staging: 7, cube.left: 8, cube.right: 8}.get(memory, 9)
     if variable >= count:
-        return 3
+        return 4
     if any(stage.matrix and variable in stage.matrix[:2] for stage in model.program.stages):
-        return (0, 1, 4)[level]
-    return (*((1, 0) if model.loops[variable].kind == "parallel" else (6, 4)), 9)[level]
+        return (2, 3, 2)[level]
+    return (*((0, 1) if model.loops[variable].kind == "parallel" else (5, 8)), 10)[level]
 
 
 def arranged(columns: Mapping[int, Ints], first: Urgencies) -> tuple[Ints, list[Cut]]:
