@@ -16,7 +16,7 @@ from autotile.errors import Error, Infeasible
 from autotile.ir.kernel import Kernel
 from autotile.ir.space import PLAIN, Space
 from autotile.model.block_stores import store_cuts
-from autotile.program.respelling import respelled
+from autotile.program.respelling import MERGE, respelled
 from autotile.program.rewriting import ATOMIC_PRODUCTS, PAGES
 from autotile.report.band_names import sizes_text
 from autotile.report.diagnosis import explained
@@ -28,6 +28,7 @@ from autotile.search.stagings import USUAL, analyse
 _ANCHORS = (48, 200, 400)  # for one range or a case of empty sizes, for two ranges, and for more
 _ON_CUBE = 100  # at most. Each takes longer there, and more gain nothing
 _WITH_ONES = ("drop_unit_loops",)  # so that a product with a vector may leave the cube
+_WORTH_MERGING = 0.95  # the share of the cost below which a key may have other loops than the source
 _AT_ANY_SIZE = ((PAGES,), ("group_sums", "groups_first"), ("running_maxima",))
 
 _Subsets = list[tuple[str, ...]]  # of the sizes that are 1
@@ -118,7 +119,16 @@ class Anchors:
             self._try(sizes, kernel, space, spelling, subsets, planning.figure)
         if ones and respelled(kernel, _WITH_ONES).rewrites:
             self._try(sizes, kernel, space, _WITH_ONES, subsets[1:], planning.figure)
+        if space.pins.dense is None and (merged := respelled(kernel, [MERGE])).rewrites:
+            alike = [subset for subset in subsets if self._merged_loops(subset) == _loops(merged.kernel)]
+            self._try(sizes, kernel, space, (MERGE,), alike, int(planning.figure * _WORTH_MERGING))
         return keys[0]
+
+    def _merged_loops(self, ones: tuple[str, ...]) -> object:
+        try:
+            return _loops(self.reading(ones, (MERGE,)).analysis.source)
+        except Error:
+            return None
 
     @cached_property
     def spellings(self) -> list[tuple[str, ...]]:
@@ -131,6 +141,8 @@ class Anchors:
         self, sizes: Sizes, kernel: Kernel, space: Space, spelling: tuple[str, ...], subsets: _Subsets, most: int
     ) -> None:
         """Nominate the keys of another spelling, if that costs at `most` so much."""
+        if not subsets:
+            return
         with suppress(Error):
             analysis = analyse(kernel, target := self.launch.target, USUAL.union(spelling))
             planning = plan_kernel(kernel, target, space, self.solver, analysis=analysis, most=most)
@@ -143,22 +155,22 @@ class Anchors:
         self.solved += [(sizes, key, solutions) for key in keys]
         return keys
 
-    def reading(self, form: Form) -> Reading:
-        if (key := (form.ones, form.spelling)) not in self._readings:
+    def reading(self, ones: tuple[str, ...], spelling: tuple[str, ...]) -> Reading:
+        if (key := (ones, spelling)) not in self._readings:
             self._readings[key] = Reading(self.launch.ranges, *key, self.launch.target)
         return self._readings[key]
 
     def recipes(self, key: Key) -> list[Recipe] | None:
         """Return a recipe for each band, or None if the key is not a legal schedule at every size."""
         try:
-            statements = self.reading(key[0]).analysis.statements
+            reading = self.reading(key[0].ones, key[0].spelling)
             listed = [name for form in key for name in form.mapping.statements]
-            if sorted(listed) != sorted(statement.name for statement in statements):
+            if sorted(listed) != sorted(statement.name for statement in reading.analysis.statements):
                 return None
             for form in (form for form in key if form not in self._recipes):
                 self._recipes[form] = None
                 examples = [solutions[form.index] for _, solved, solutions in self.solved if form in solved]
-                band = SymbolicBand(self.launch, self.reading(form), form, examples)
+                band = SymbolicBand(self.launch, reading, form, examples)
                 if band.program.levels == examples[0].model.program.levels:
                     self._recipes[form] = Recipe(band)
         except Error as error:
@@ -184,3 +196,7 @@ class Anchors:
             pairs = zip(self.recipes(key) or (), solutions, strict=False)
             for seeds in zip(*(recipe.seeds(solution) for recipe, solution in pairs), strict=True):
                 yield sizes, Candidate(key, seeds)
+
+
+def _loops(kernel: Kernel) -> object:
+    return [statement.loops for statement in kernel.statements]

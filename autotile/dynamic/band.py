@@ -14,7 +14,7 @@ from autotile.dynamic.forms import Form, Reading, Substitution
 from autotile.dynamic.ranges import Ranges
 from autotile.dynamic.stacking import best_order, stack
 from autotile.errors import InputError
-from autotile.ir.formula import Formula, Number, ceil_div, equal, larger, round_up, smaller
+from autotile.ir.formula import Formula, Number, ceil_div, larger, round_up, smaller
 from autotile.ir.space import Rules, Space
 from autotile.model.algebra import Given, Poly, terms_of
 from autotile.model.model import SAME, Model, Structure
@@ -85,7 +85,7 @@ class Temporary(NamedTuple):
 class SymbolicBand:
     def __init__(self, launch: Launch, reading: Reading, form: Form, examples: Sequence[Solution]) -> None:
         """`examples` are solutions of this form."""
-        self.launch, self.reading, self.form = launch, reading, form
+        self.launch, self.reading, self.form, self.serves = launch, reading, form, reading.serves
         self.parametric = reading.program(form.mapping)
         self.program = program = Substitution(reading, self.parametric).program()
         self.loops = program.band.loops
@@ -199,10 +199,6 @@ class SymbolicBand:
             amount = ceil_div(self._sum(limit.poly, limit.poly.denominator), limit.poly.denominator)
             found.append(Need(limit.name or limit.kind, amount, limit.bound))
         return found
-
-    @cached_property
-    def serves(self) -> Any:
-        return math.prod(equal(self.launch.ranges.sizes[name], 1) for name in self.form.ones)
 
     @cached_property
     def fits(self) -> Any:

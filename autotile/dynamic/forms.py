@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
+from functools import partial
+from typing import Any
 
 from msgspec import Struct, structs
 
+from autotile.dynamic.merging import Merged
 from autotile.dynamic.ranges import Ranges
 from autotile.errors import Infeasible, InputError
+from autotile.ir.formula import equal
 from autotile.ir.mapping import BandMapping
 from autotile.ir.size import symbols_in
 from autotile.polyhedral.band import Loop
@@ -17,6 +22,7 @@ from autotile.program.build import builder_for, checked_program
 from autotile.program.granules import dense_granule
 from autotile.program.paths import check_paths
 from autotile.program.program import Dim, Move, Operation, Program, Shape, Step
+from autotile.program.respelling import MERGE
 from autotile.program.scratch import UNBOUNDED
 from autotile.search.stagings import USUAL, analyse
 from autotile.targets.schema import Target
@@ -45,8 +51,14 @@ class Reading:
     """The kernel analysed with its sizes as parameters, except for those in `ones`, which are 1."""
 
     def __init__(self, ranges: Ranges, ones: tuple[str, ...], spelling: tuple[str, ...], target: Target) -> None:
-        self.target, self.formula = target, ranges.formula
-        self.analysis = analyse(ranges.with_ones(ones), target, USUAL.union(spelling))
+        merged = Merged(ranges, ones) if MERGE in spelling else None
+        products = {symbol.name: ranges.formula(size) for size, symbol in merged.products.items()} if merged else {}
+        self.target, self.formula = target, partial(ranges.formula, more=products)
+        kernel = merged.kernel if merged else ranges.with_ones(ones)
+        self.analysis = analyse(kernel, target, USUAL.union(spelling) - {MERGE})
+        self.rewrites = (MERGE, *self.analysis.rewrites) if merged else self.analysis.rewrites
+        conditions = [*(equal(ranges.sizes[name], 1) for name in ones), *(merged.conditions() if merged else ())]
+        self.serves: Any = math.prod(conditions)  # 1 at the sizes that this reading is for
 
     def program(self, mapping: BandMapping) -> Program:
         """Return the program for all sizes. What was legal at one is checked again."""

@@ -10,6 +10,7 @@ from msgspec import structs
 
 from autotile.dynamic.band import CYCLE, SymbolicBand
 from autotile.dynamic.c import CSource
+from autotile.dynamic.forms import Reading
 from autotile.dynamic.python import python_source
 from autotile.dynamic.training import Tables
 from autotile.errors import Infeasible, InputError, unknown
@@ -91,7 +92,7 @@ class TilingFunction:
             for given in answer.bands
         }
         try:
-            mapping = _with_rewrites(kernel, launch.target, bands[0].reading.analysis, mappings)
+            mapping = _with_rewrites(kernel, launch.target, bands[0].reading, mappings)
             planning = place(build(kernel, launch.target, mapping), "cycles", addresses)
         except InputError:
             raise InputError(_READ_OTHERWISE) from None
@@ -153,9 +154,9 @@ def _filled_in(band: SymbolicBand, answer: Any, cores: int) -> BandMapping:
     )
 
 
-def _with_rewrites(kernel: Kernel, target: Target, for_all_sizes: Rewritten, bands: tuple[BandMapping, ...]) -> Mapping:
+def _with_rewrites(kernel: Kernel, target: Target, for_all_sizes: Reading, bands: tuple[BandMapping, ...]) -> Mapping:
     """Return these bands with the rewrites that give their statements. A small size may need eager staging."""
     rewrites = for_all_sizes.rewrites
-    if STAGE in rewrites and Rewritten(kernel, target, rewrites).names != for_all_sizes.names:
+    if STAGE in rewrites and Rewritten(kernel, target, rewrites).names != for_all_sizes.analysis.names:
         rewrites = tuple(STAGE_ALL if name == STAGE else name for name in rewrites)
     return Mapping(rewrites=rewrites, bands=bands)

@@ -60,9 +60,9 @@ class Ranges:
         _check_extents(kernel)
         return kernel
 
-    def formula(self, size: Any) -> Any:
-        """Return an extent or a dimension of that kernel, in the sizes that a launch is given."""
-        return evaluate(size, self.sizes, _ON_FORMULAS)
+    def formula(self, size: Any, more: Mapping[str, Any] | None = None) -> Any:
+        """Return an extent or a dimension of that kernel, in the sizes that a launch is given and any `more`."""
+        return evaluate(size, {**self.sizes, **(more or {})}, _ON_FORMULAS)
 
     def zero_cases(self) -> Iterator[Ranges]:
         """Yield these ranges with some sizes at 0, for each such choice under which a statement still runs."""
