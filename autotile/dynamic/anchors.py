@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from autotile.dynamic.band import Launch, SymbolicBand
 from autotile.dynamic.forms import Form, Key, Reading
-from autotile.dynamic.sampling import Sizes, sample
+from autotile.dynamic.sampling import Sizes, corners, leaning_large
 from autotile.dynamic.seeds import Recipe, Seed
 from autotile.errors import Error, Infeasible
 from autotile.ir.kernel import Kernel
@@ -25,8 +25,9 @@ from autotile.search.pool import Solution
 from autotile.search.solvers import Solver
 from autotile.search.stagings import USUAL, analyse
 
-_ANCHORS = (48, 200, 400)  # for one range or a case of empty sizes, for two ranges, and for more
-_ON_CUBE = 100  # at most. Each takes longer there, and more gain nothing
+_ANCHORS = (48, 100, 200)  # for one range, for two, and for more
+_IF_EMPTY = 8  # for a case of sizes at 0, which has only one key
+_ON_CUBE = 24  # at most. Each takes longer there, and more gain little
 _WITH_ONES = ("drop_unit_loops",)  # so that a product with a vector may leave the cube
 _WORTH_MERGING = 0.95  # the share of the cost below which a key may have other loops than the source
 _AT_ANY_SIZE = ((PAGES,), ("group_sums", "groups_first"), ("running_maxima",))
@@ -87,12 +88,26 @@ class Anchors:
         return tuple(forms)
 
     def solve_samples(self) -> None:
-        corners = itertools.product(*({*values[:2], values[-1]} for values in self.box))
-        count = _ANCHORS[0 if self.launch.ranges.zeros else min(self.varying, len(_ANCHORS)) - 1]
-        if any(solution.model.program.matrix for _, _, solutions in self.solved for solution in solutions):
+        count, ends = _ANCHORS[min(self.varying, len(_ANCHORS)) - 1], corners(self.box)
+        if self.launch.ranges.zeros:
+            count, ends = _IF_EMPTY, ends[-1:]
+        elif any(solution.model.program.matrix for _, _, solutions in self.solved for solution in solutions):
             count = min(count, _ON_CUBE)
-        for sizes in dict.fromkeys([*sample(self.box, count), *sorted(corners)[:: 1 + 3 ** len(self.box) // 50]]):
+        for sizes in dict.fromkeys([*leaning_large(self.box, count), *ends]):
             self._solve(sizes, self.launch.space)
+        self._nominate_unions()
+
+    def _nominate_unions(self) -> None:
+        """Where keys differ only in the loops that they deal in parts, one that deals them all may serve for all."""
+        dealt: dict[Key, list[set[str]]] = {}
+        families = [tuple(form.undealt for form in key) for _, key, _ in self.solved]
+        anywhere = {loop for _, key, _ in self.solved for form in key for loop in form.mapping.parts}
+        for family, (_, key, _) in zip(families, self.solved, strict=True):
+            for loops, form in zip(dealt.setdefault(family, [set() for _ in key]), key, strict=True):
+                loops.update(form.mapping.parts, anywhere.intersection(form.mapping.layout.dense_row[:1]))
+        for family, (sizes, key, solutions) in zip(families, self.solved.copy(), strict=True):
+            if (union := tuple(map(Form.dealing, family, dealt[family]))) != key:
+                self.solved.append((sizes, union, solutions))
 
     def _named(self, sizes: Sizes) -> dict[str, int]:
         ranges = self.launch.ranges
@@ -151,6 +166,8 @@ class Anchors:
     def _nominated(self, sizes: Sizes, planning: Planning, subsets: _Subsets, spelling: tuple[str, ...]) -> list[Key]:
         solutions = [band.solutions[0] for band in planning.bands]
         programs = list(enumerate(solution.model.program for solution in solutions))
+        if all(program.matrix and not program.stages for _, program in programs):
+            subsets = subsets[:1]  # the cube pads a loop of one iteration like any other
         keys = [tuple(Form.of(program, n, ones, spelling) for n, program in programs) for ones in subsets]
         self.solved += [(sizes, key, solutions) for key in keys]
         return keys

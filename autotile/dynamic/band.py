@@ -18,7 +18,7 @@ from autotile.ir.formula import Formula, Number, ceil_div, larger, round_up, sma
 from autotile.ir.space import Rules, Space
 from autotile.model.algebra import Given, Poly, terms_of
 from autotile.model.model import SAME, Model, Structure
-from autotile.program.program import Move, Stage
+from autotile.program.program import PART, Move, Stage
 from autotile.program.rewriting import STAGE_ALL
 from autotile.program.splitting import combined_loops, reduces, split_reductions
 from autotile.rewrite.joins import workspace_name, workspace_shape
@@ -123,6 +123,7 @@ class SymbolicBand:
             "dealt in parts": list(mapping.parts),
             "parts combined in DDR": [f"{name} by {store.combines}" for name, store in stores if store.combines],
             "with several parts, all cores first run": [member.statement.name for member in program.fills],
+            "with one part, a plain store of": [member.statement.write.tensor for member in program.fills],
             "parts stored apart and then joined": [f"{name} by {s.partial}" for name, s in stores if s.partial],
             "hoisted": [f"{buffer} above {loop}" for buffer, (loop, _) in mapping.hoists.items()],
             "bypass": sorted(layout.bypass),
@@ -196,8 +197,7 @@ class SymbolicBand:
             for name, top in self.placement[1].items()
         ]
         for limit in (limit for limit in self.model.limits if limit.kind != "capacity"):
-            amount = ceil_div(self._sum(limit.poly, limit.poly.denominator), limit.poly.denominator)
-            found.append(Need(limit.name or limit.kind, amount, limit.bound))
+            found.append(Need(limit.name or limit.kind, self._whole_number(limit.poly), limit.bound))
         return found
 
     @cached_property
@@ -207,10 +207,9 @@ class SymbolicBand:
     @cached_property
     def jobs(self) -> Any:
         """With a ragged loop, for an even spread. An empty group has none."""
-        jobs = math.prod(self.program.trips(pair, sampled=True).value(self.point) for pair in self.program.jobs)
-        for lengths in (self.loops[k].lengths for k, level in self.program.jobs if level == 0):
-            jobs = larger(ceil_div(jobs * lengths.busy, lengths.groups), 1) if lengths else jobs
-        return jobs
+        if self.program.takes_turns:
+            return larger(self._whole_number(self.model.cost.jobs), 1)
+        return math.prod(self.program.trips(pair).value(self.point) for pair in self.program.jobs)
 
     @cached_property
     def working_cores(self) -> Any:
@@ -245,7 +244,11 @@ class SymbolicBand:
         moving = ceil_div(size, cores * math.ceil(path.rate))
         if path.bus:
             moving = larger(moving, ceil_div(size, math.ceil(target.bus_rate(path.bus))))
-        return (2 * round(path.start + path.latency) + moving + round(target.core_start) * cores) * self.model.runs
+        cycles = (2 * round(path.start + path.latency) + moving + round(target.core_start) * cores) * self.model.runs
+        if not self.program.fills:
+            return cycles
+        parts = (self.program.trips((k, PART if k in self.program.shared else 0)) for k in combined_loops(self.program))
+        return cycles * (math.prod(trips.value(self.point) for trips in parts) > 1)
 
     @cached_property
     def rings(self) -> list[tuple[list[Any], Any, Any]]:
@@ -283,6 +286,10 @@ class SymbolicBand:
         member = split_reductions(self.program)[tensor]
         loops = (k for k in combined_loops(self.program) if reduces(member, k))
         return math.prod(self._most_parts(k) if k in self.program.shared else self.loops[k].extent for k in loops)
+
+    def _whole_number(self, poly: Poly) -> Any:
+        """Return the polynomial as a formula, rounded up."""
+        return ceil_div(self._sum(poly, poly.denominator), poly.denominator)
 
     def _sum(self, poly: Poly, scale: int) -> Any:
         """Return the polynomial times `scale` as a formula, with each coefficient rounded."""

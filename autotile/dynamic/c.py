@@ -139,10 +139,11 @@ typedef struct {{
         """Return the C file. It includes `header` if that is given, and otherwise holds the header's text."""
         tables = self.tables
         fields = [len(recipe.fields) for recipe in tables.recipes]
+        states = [len(places_of(recipe)) for recipe in tables.recipes]
         constants = {
             "INPUTS": len(self.launch.inputs),
             "TEMPORARIES": max(len(self.temporaries), 1),
-            "STATE": max(len(places_of(recipe)) for recipe in tables.recipes),
+            "STATE": max(states),
             "FIELDS": max(*fields, 1),
             "KEEP": KEEP,
             "CORES": self.launch.cores.high,
@@ -154,8 +155,8 @@ typedef struct {{
         functions = [function for number in range(len(tables.recipes)) for function in self._band(number)]
         functions.append(self._workspace())
         bands = "".join(
-            f"\n    {{{fields[n]}, {{{', '.join(map(str, ends))}}}, propose{n}, squeeze{n}, price{n}, describe{n}}},"
-            for n, ends in enumerate(tables.moves)
+            f"\n    {{{fields[n]}, {states[n]}, {{{first}, {last}}}, propose{n}, squeeze{n}, price{n}, describe{n}}},"
+            for n, (first, last) in enumerate(tables.moves)
         )
         parts = [
             f'{self.title}\n#include "{header}"' if header else self.header().rstrip(),
@@ -164,13 +165,13 @@ typedef struct {{
             f"typedef {self.name}_t result_t;\ntypedef {self.name}_band_t described_t;",
             *helpers(functions),
             *functions,
-            "typedef struct {\n    int fields, moves[3];\n"
+            "typedef struct {\n    int fields, state, moves[2];\n"
             "    int64_t (*propose)(int64_t *), (*squeeze)(int64_t *), (*price)(int64_t *);\n"
             "    void (*describe)(const int64_t *, described_t *);\n} band_t;\n"
             f"static const band_t bands[] = {{{bands}\n}};",
             "/* How many bands, then those. */\n"
             + _table(f"int keys[][{1 + max(map(len, tables.keys))}]", ([len(key), *key] for key in tables.keys)),
-            "/* Two halves along an axis; or with an axis of -1, a run of picks. */\n"
+            "/* Two halves along an axis; or with an axis of -1, a run of picks: `threshold` seeds, then moves. */\n"
             "typedef struct {\n    int axis;\n    uint32_t threshold;\n    int first, last;\n} cell_t;\n"
             + _table("cell_t cells[]", tables.cells),
             "/* By which sizes are 0: the first cell, or -1 if nothing runs; and the seeds that are last resorts. */\n"

@@ -2,107 +2,118 @@
 
 from __future__ import annotations
 
-import heapq
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from autotile.dynamic.arrays import Ints
+from autotile.dynamic.covering import cover, excess_of, loss
+from autotile.dynamic.pool import Pool
 from autotile.dynamic.sampling import Sizes, sample
+from autotile.search.matrices import Floats
 
-Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
-Costs = Callable[[Ints, Sequence[Sizes]], Floats]  # by candidate and size
-
-HOPELESS = 4000  # the excess of what does not fit
+_MOST_CELLS, _MOST_CELLS_IF_EMPTY = 64, 16  # the second is for a case of sizes at 0
 _SAMPLES = 240  # in a cell
-_MOST_CELLS = 64
-_TOLERANCE = 15
-_FAR = 100  # a candidate that is so far behind at every sample is not tried again
-
-
-def loss(excess: Any) -> Any:
-    """Return a sum of excesses in which the worst count most. It is an integer, so that all machines agree."""
-    return (excess * (excess + 30)).sum(axis=-1)
-
-
-def excess_of(costs: Floats) -> Ints:
-    """Return the thousandths by which each row is over the best in its column."""
-    best = np.minimum(costs.min(axis=0), np.finfo(float).max)
-    return np.asarray(np.minimum((costs / best - 1) * 1000, HOPELESS), np.int64)
-
-
-def cover(excess: Ints, most: int) -> tuple[list[int], Ints]:
-    """Return up to `most` rows whose minimum is low in every column, and that minimum."""
-    chosen: list[int] = []
-    reached = np.full(excess.shape[1], HOPELESS)
-    while len(chosen) < most:
-        losses = loss(np.minimum(excess, reached))
-        if chosen and loss(reached) - losses.min() < 4 * len(reached):
-            break
-        chosen.append(int(losses.argmin()))
-        reached = np.minimum(reached, excess[chosen[-1]])
-    for place in range(len(chosen) if len(chosen) > 1 else 0):  # choose each again, given the others
-        others = excess[chosen[:place] + chosen[place + 1 :]].min(axis=0)
-        chosen[place] = int(loss(np.minimum(excess, others)).argmin())
-    return sorted(set(chosen)), excess[chosen].min(axis=0)
+_MOST_HOMES = 160  # of those samples, the sizes that candidates came from. Those are the hard ones
+_TOLERANCE = 15  # thousandths. A cell that is served so well at every sample stays whole
+_FEW_SEEDS, _MANY_SEEDS = 0.5, 1.25  # times a recipe's tries: in a cell that is served well, and in one that never is
+_NEAR = 4  # a half may keep the candidates that came from up to so many times beyond it
+_FAR = 100  # thousandths. A candidate that is so far behind at every sample is not tried again
+_MOST_HOPEFUL = 400  # of the candidates that a half keeps without their leading at any sample
 
 
 class Cell:
+    """`costs` has a row for each candidate on the `shortlist`, and a column for each of the `sizes`."""
+
     def __init__(self, box: Sequence[range], shortlist: Ints, sizes: list[Sizes], costs: Floats, seeds: int) -> None:
         self.box, self.shortlist, self.sizes, self.costs, self.excess = box, shortlist, sizes, costs, excess_of(costs)
-        rows, reached = cover(self.excess, seeds)
-        self.picks: list[int] = shortlist[rows].tolist()
-        self.worst = int(reached.max())
+        self.losses = loss(self.excess)
         self.axis, self.threshold = -1, 0
         self.halves: list[Cell] = []
+        self.pick(seeds)
 
-    def cut(self, seeds: int) -> tuple[int, int]:
-        """Return the best axis to halve, and its geometric middle, which ends the lower half. Long sides come first."""
-        columns, found = np.array(self.sizes).T, []
-        octaves = [(side.stop // side.start).bit_length() for side in self.box]
+    def pick(self, seeds: int) -> None:
+        """Choose up to so many candidates for a launch to follow."""
+        rows, reached = cover(self.losses, seeds)
+        self.picks: list[int] = self.shortlist[rows].tolist()
+        self.worst = int(reached.max())
+
+    def halved(self, pool: Pool, seeds: int) -> list[_Half]:
+        """Choose the cut, at the geometric middle of the side that gains most by it. Long sides come first."""
+        columns, cuts = np.array(self.sizes).T, []
         for axis, side in enumerate(self.box):
             if len(side) > 1:
                 threshold = min(math.isqrt(side[0] * side[-1]), side[-2])
-                lower = columns[axis] <= threshold
-                left = sum(loss(cover(self.excess[:, half], seeds)[1]) for half in (lower, ~lower) if half.any())
-                found.append(((int(left) + 1000) // (1 + octaves[axis]), axis, threshold))
-        return min(found)[1:]
+                lower, octaves = columns[axis] <= threshold, (side.stop // side.start).bit_length()
+                left = sum(cover(self.losses[:, half], seeds)[1].sum() for half in (lower, ~lower) if half.any())
+                cuts.append(((int(left) + 1000) // (1 + octaves), axis, threshold))
+        _, self.axis, self.threshold = min(cuts)
+        before, side, after = self.box[: self.axis], self.box[self.axis], self.box[self.axis + 1 :]
+        sides = range(side.start, self.threshold + 1), range(self.threshold + 1, side.stop)
+        return [self._half([*before, side, *after], pool) for side in sides]
 
-    def half(self, box: Sequence[range], near: Ints, price: Costs, seeds: int) -> Cell:
-        """It keeps its share of the samples, and the candidates that do well on those or come from `near` it."""
-        inside = [n for n, sizes in enumerate(self.sizes) if all(map(range.__contains__, box, sizes))]
-        leaders = np.argsort(self.excess, axis=0, kind="stable")[:2]
-        hopeful = self.excess[:, inside].min(axis=1, initial=_FAR * (len(inside) >= _SAMPLES // 8)) < _FAR
-        rows = np.flatnonzero(np.isin(self.shortlist, near) & hopeful | np.isin(self.shortlist, self.picks))
-        rows = np.union1d(rows, leaders[:, inside].ravel())
+    def _half(self, box: Sequence[range], pool: Pool) -> _Half:
+        """It keeps its share of the samples, and the candidates that do well on those or come from within it."""
+        inside = np.flatnonzero(_within(np.array(self.sizes), box))
+        homes = _thinned(np.flatnonzero(_within(pool.origins, box)))
+        natives = np.flatnonzero(np.isin(self.shortlist, [*self.picks, *pool.everywhere, *pool.numbers[homes]]))
+        rows = np.union1d(self._promising(inside, pool.numbers[_within(pool.origins, box, _NEAR)]), natives)
         known = dict.fromkeys(self.sizes[n] for n in inside)
-        fresh = [sizes for sizes in sample(box, _SAMPLES) if sizes not in known][: max(_SAMPLES - len(known), 0)]
-        costs = np.hstack([self.costs[np.ix_(rows, np.array(inside, int))], price(self.shortlist[rows], fresh)])
-        return Cell(box, self.shortlist[rows], [*known, *fresh], costs, seeds)
+        sizes = known | dict.fromkeys(pool.homes[n][0] for n in homes)
+        sizes |= dict.fromkeys(sample(box, max(_SAMPLES - len(sizes), 0)))
+        costs = self.costs[np.ix_(rows, inside)]
+        return _Half(self, box, self.shortlist[rows], list(known), costs, list(sizes)[len(known) :])
+
+    def _promising(self, columns: Ints, near: Ints) -> Ints:
+        """Return the rows that lead in one of these columns, and those of the `near` candidates that come close."""
+        excess = self.excess[:, columns]
+        leaders = np.argsort(excess, axis=0, kind="stable")[:2].ravel()
+        closest = excess.min(axis=1, initial=_FAR)
+        judged = len(columns) >= _SAMPLES // 8  # fewer samples rule nobody out
+        rows = np.flatnonzero(np.isin(self.shortlist, near) & (closest < _FAR + (not judged)))
+        return np.union1d(leaders, rows[np.argsort(closest[rows], kind="stable")[:_MOST_HOPEFUL]])
 
 
-def divide(box: Sequence[range], homes: Sequence[tuple[Sizes, int]], price: Costs, seeds: int) -> Cell:
-    """Return the root of a tree of cells, halving the worst served first. `homes` has each candidate's sizes."""
-    origins, numbers = np.array([sizes for sizes, _ in homes]), np.array([number for _, number in homes])
+class _Half(NamedTuple):
+    """A cell whose `fresh` sizes are yet to be priced."""
+
+    parent: Cell
+    box: Sequence[range]
+    shortlist: Ints
+    known: list[Sizes]
+    costs: Floats
+    fresh: list[Sizes]
+
+
+def divide(pool: Pool, tries: int) -> list[Cell]:
+    """Return a tree of cells, the root first. The worst served are halved first."""
     # A key that serves only where some sizes are 1 would meet too few samples, but for those that it came from.
-    everyone, sizes = (
-        np.unique(numbers),
-        list(dict.fromkeys([*sample(box, _SAMPLES), *(s for s, _ in homes if 1 in s)])),
-    )
-    root = Cell(box, everyone, sizes, price(everyone, sizes), seeds)
-    pending, count = [(-root.worst, 0, root)], 1
-    while pending and len(pending) < _MOST_CELLS and -pending[0][0] > _TOLERANCE:
-        *_, cell = heapq.heappop(pending)
-        if all(len(side) == 1 for side in cell.box):
-            continue
-        cell.axis, cell.threshold = axis, threshold = cell.cut(seeds)
-        for side in (range(cell.box[axis].start, threshold + 1), range(threshold + 1, cell.box[axis].stop)):
-            half = [side if k == axis else values for k, values in enumerate(cell.box)]
-            lows, highs = np.array([(values[0], values[-1]) for values in half]).T
-            near = ((origins * 2 >= lows) & (origins <= highs * 2)).all(axis=1)
-            cell.halves.append(child := cell.half(half, numbers[near], price, seeds))
-            heapq.heappush(pending, (-child.worst, count := count + 1, child))
-    return root
+    homes = list(dict.fromkeys(home for home, _ in pool.homes))
+    sizes = list(dict.fromkeys([*sample(pool.box, _SAMPLES), *_thinned(homes), *(home for home in homes if 1 in home)]))
+    everyone, seeds = np.arange(len(pool.candidates)), int(tries * _FEW_SEEDS)
+    tree = [Cell(pool.box, everyone, sizes, pool.costs([(everyone, sizes)])[0], seeds)]
+    while True:
+        leaves = sorted((cell for cell in tree if not cell.halves), key=lambda cell: -cell.worst)
+        poor = [cell for cell in leaves if cell.worst > loss(_TOLERANCE) and any(len(side) > 1 for side in cell.box)]
+        room = (_MOST_CELLS_IF_EMPTY if pool.has_zeros else _MOST_CELLS) - len(leaves)
+        halves = [half for cell in poor[: min(len(leaves) // 3 + 1, room)] for half in cell.halved(pool, seeds)]
+        if not halves:
+            break
+        for half, costs in zip(halves, pool.costs([(half.shortlist, half.fresh) for half in halves]), strict=True):
+            tree.append(Cell(half.box, half.shortlist, half.known + half.fresh, np.hstack([half.costs, costs]), seeds))
+            half.parent.halves.append(tree[-1])
+    for cell in poor:
+        cell.pick(int(tries * _MANY_SEEDS))
+    return tree
+
+
+def _within(points: Any, box: Sequence[range], margin: int = 1) -> Any:
+    """Return, for each point, whether it is in the box, or at most so many times beyond it."""
+    lows, highs = np.array([(side[0], side[-1]) for side in box]).T
+    return ((points * margin >= lows) & (points <= highs * margin)).all(axis=1)
+
+
+def _thinned(homes: Any) -> Any:
+    return homes[:: len(homes) // _MOST_HOMES + 1]

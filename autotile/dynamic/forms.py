@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from autotile.dynamic.merging import Merged
 from autotile.dynamic.ranges import Ranges
 from autotile.errors import Infeasible, InputError
-from autotile.ir.formula import equal
+from autotile.ir.formula import equal, larger
 from autotile.ir.mapping import BandMapping
 from autotile.ir.size import symbols_in
 from autotile.polyhedral.band import Loop
@@ -42,6 +42,10 @@ class Form(Struct, frozen=True, cache_hash=True):
         """Return the form with these loops dealt in parts too."""
         parts = dict.fromkeys(sorted({*self.mapping.parts, *loops}))
         return structs.replace(self, mapping=structs.replace(self.mapping, parts=parts))
+
+    @property
+    def undealt(self) -> Form:
+        return structs.replace(self, mapping=structs.replace(self.mapping, parts={}))
 
 
 Key = tuple[Form, ...]  # one variant of the kernel
@@ -97,8 +101,10 @@ class Substitution:
         return tuple(map(self._loop, loops))
 
     def _loop(self, loop: Loop) -> Loop:
-        if lengths := loop.lengths:
-            lengths = structs.replace(lengths, counts=tuple(tuple(map(self.formula, each)) for each in lengths.counts))
+        if lengths := loop.lengths:  # the bounds of a remainder's formula do not show its sign
+            *others, longest = (tuple(map(self.formula, each)) for each in lengths.counts)
+            counts = [*((length, larger(count, 0)) for length, count in others), (longest[0], larger(longest[1], 1))]
+            lengths = structs.replace(lengths, counts=tuple(counts))
         return structs.replace(loop, extent=self.formula(loop.extent), lengths=lengths)
 
     def _span(self, span: Span) -> Span:

@@ -7,6 +7,15 @@ typedef struct {
     int64_t state[BANDS][STATE];
 } best_t;
 
+/* Many seeds lead to the same tiles, which need no second price. */
+static int is_best(int number, const int64_t *x, const best_t *best)
+{
+    int i = INPUTS + bands[number].fields;
+    if (best->cost[number] < 0) return 0;
+    while (i < bands[number].state && x[i] == best->state[number][i]) i++;
+    return i == bands[number].state;
+}
+
 static void follow(const int32_t *row, int64_t *x, best_t *best)
 {
     const int32_t number = row[0];
@@ -17,7 +26,7 @@ static void follow(const int32_t *row, int64_t *x, best_t *best)
         x[INPUTS + i] = seed[i] = row[1 + i] == KEEP ? best->seed[number][i] : row[1 + i];
     for (round = 0; round < ROUNDS; round++) {
         if (band->propose(x)) {
-            const int64_t cost = band->price(x);
+            const int64_t cost = is_best(number, x, best) ? best->cost[number] : band->price(x);
             if (best->cost[number] < 0 || cost < best->cost[number]) {
                 best->cost[number] = cost;
                 for (i = 0; i < band->fields; i++) best->seed[number][i] = seed[i];
@@ -45,7 +54,7 @@ static int cheapest(const best_t *best, int64_t *totals)
     return found;
 }
 
-static void polish(const int64_t *totals, int64_t least, int64_t *x, best_t *best)
+static void polish(const cell_t *cell, const int64_t *totals, int64_t least, int64_t *x, best_t *best)
 {
     const int fewer = x[INPUTS - 2] < CORES;
     char close[BANDS] = {0};
@@ -53,9 +62,13 @@ static void polish(const int64_t *totals, int64_t least, int64_t *x, best_t *bes
     for (key = 0; key < KEYS; key++)
         if (totals[key] >= 0 && (fewer || totals[key] - totals[key] / CLOSE <= least))
             for (i = 1; i <= keys[key][0]; i++) close[keys[key][i]] = 1;
-    for (i = 0; i < BANDS; i++)
-        for (move = bands[i].moves[0]; close[i] && move < bands[i].moves[1 + fewer]; move++)
-            follow(seeds[move], x, best);
+    if (fewer) { /* the cell's moves were chosen for all the cores */
+        for (i = 0; i < BANDS; i++)
+            for (move = bands[i].moves[0]; close[i] && move < bands[i].moves[1]; move++) follow(seeds[move], x, best);
+        return;
+    }
+    for (i = cell->first + (int)cell->threshold; i < cell->last; i++)
+        if (close[seeds[picks[i]][0]]) follow(seeds[picks[i]], x, best);
 }
 
 static void answer(int key, const int64_t *x, const best_t *best, result_t *out)
@@ -93,12 +106,12 @@ static int search(int64_t *x, result_t *out)
     cell = &cells[cases[zeros][0]];
     while (cell->axis >= 0) cell = &cells[x[cell->axis] <= cell->threshold ? cell->first : cell->last];
     for (i = 0; i < BANDS; i++) best.cost[i] = -1;
-    for (i = cell->first; i < cell->last; i++) follow(seeds[picks[i]], x, &best);
+    for (i = cell->first; i < cell->first + (int)cell->threshold; i++) follow(seeds[picks[i]], x, &best);
     if ((key = cheapest(&best, totals)) < 0) {
         for (i = cases[zeros][1]; i < cases[zeros][2]; i++) follow(seeds[i], x, &best);
         if ((key = cheapest(&best, totals)) < 0) return 0;
     }
-    polish(totals, totals[key], x, &best);
+    polish(cell, totals, totals[key], x, &best);
     answer(cheapest(&best, totals), x, &best, out);
     return 1;
 }

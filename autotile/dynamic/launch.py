@@ -42,12 +42,12 @@ def _case(tables: Any, sizes: Any) -> Any:
     return tables["cases"][sum(1 << axis for axis, size in enumerate(sizes) if size == 0)]
 
 
-def picks_at(tables: Any, sizes: Any) -> Any:
-    """The seeds of the cell that holds these sizes."""
+def _picks(tables: Any, sizes: Any) -> tuple[Any, Any]:
+    """The seeds and the moves of the cell that holds these sizes."""
     axis, threshold, first, last = tables["cells"][_case(tables, sizes)[0]]
     while axis >= 0:
         axis, threshold, first, last = tables["cells"][first if sizes[axis] <= threshold else last]
-    return tables["picks"][first:last]
+    return tables["picks"][first : first + threshold], tables["picks"][first + threshold : last]
 
 
 def _follow(tables: Any, picks: Any, inputs: list[int], best: dict[int, tuple[int, list[int], list[int]]]) -> None:
@@ -76,15 +76,18 @@ def _totals(tables: Any, best: dict[int, tuple[int, list[int], list[int]]]) -> d
 def _search(tables: Any, inputs: list[int]) -> tuple[int, list[list[int]]]:
     """The cheapest key, with the state of each of its bands."""
     best: dict[int, tuple[int, list[int], list[int]]] = {}
-    _follow(tables, picks_at(tables, inputs), inputs, best)
+    seeds, moves = _picks(tables, inputs)
+    _follow(tables, seeds, inputs, best)
     if not _totals(tables, best):
         _follow(tables, range(*_case(tables, inputs)[1:]), inputs, best)
     if not (totals := _totals(tables, best)):
         raise NoTiling(f"nothing fits in {inputs[-1]} B of UB; {tables['least_ub_bytes']} B suffice at every size")
-    fewer = inputs[-2] < tables["cores"]
-    close = (key for key, total in totals.items() if fewer or total - total // CLOSE <= min(totals.values()))
-    for number in {number for key in close for number in tables["keys"][key]}:
-        _follow(tables, range(tables["moves"][number][0], tables["moves"][number][1 + fewer]), inputs, best)
+    fewer, least = inputs[-2] < tables["cores"], min(totals.values())
+    close = (key for key, total in totals.items() if fewer or total - total // CLOSE <= least)
+    bands = {number for key in close for number in tables["keys"][key]}
+    if fewer:  # the cell's moves were chosen for all the cores
+        moves = [move for number in bands for move in range(*tables["moves"][number])]
+    _follow(tables, [move for move in moves if tables["seeds"][move][0] in bands], inputs, best)
     totals = _totals(tables, best)
     key = min(totals, key=totals.__getitem__)
     return key, [best[number][2] for number in tables["keys"][key]]

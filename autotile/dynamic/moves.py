@@ -1,43 +1,87 @@
-"""Improves seeds by trial: before launch by random changes, and at launch by moves that are learnt here.
+"""Learns the moves that a launch tries on its best seeds. A move is a seed that keeps some fields as they are.
 
-A plan costs as much as thousands of trials, so trials fill the gaps between the plans. A move is a seed
-that keeps some fields as they are. Cycles jump with the grid of transfers and with the last wave, so the best mix of
-the loops' tiles changes more often than cells could follow.
+Cycles jump with the grid of transfers and with the last wave, so the best mix of the loops' tiles changes more often
+than cells could follow.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from autotile.dynamic.arrays import Pricer
-from autotile.dynamic.cells import loss
-from autotile.dynamic.launch import KEEP
-from autotile.dynamic.seeds import UNCAPPED, Field, Recipe, Seed
-from autotile.ir.formula import Formula, high
+from autotile.dynamic.arrays import Ints
+from autotile.dynamic.cells import Cell
+from autotile.dynamic.covering import WORTH_A_TRY, loss
+from autotile.dynamic.forms import Form, Key
+from autotile.dynamic.launch import CLOSE, KEEP
+from autotile.dynamic.pool import Pool
+from autotile.dynamic.pricing import Pricer
+from autotile.dynamic.seeds import UNCAPPED, Field, Recipe, Seed, loop_of
 from autotile.search.matrices import Floats
 
-_CANDIDATES = 150
+_BORROWED = 80  # parts of known seeds that are tried as moves
+_HARD, _OTHERS = (
+    150,
+    500,
+)  # moves are chosen on the samples that are served worst, and on some of the rest
+_PARTS = (1, 2, 3, 4, 6, 8, 12)
 _GAIN = 25  # thousandths at one size, for which a further move is worth its time
-_GENERATIONS, _TRIALS = 8, 24
-_LEAST_RATIO = 1.01  # a change for less would only tie the seed to one size
+_MOST = 2.5  # times a recipe's tries
 
 
-def best_moves(pricer: Pricer, known: Iterable[Seed], seeds: Floats, sizes: Floats, bars: Floats) -> list[Seed]:
-    """Return moves in the order to try them. `seeds[n]` is the best so far at `sizes[n]`, and must beat `bars[n]`."""
+class Contest(NamedTuple):
+    """The cells' samples at which a band's key nearly wins."""
+
+    sizes: Floats
+    cells: Ints
+    seeds: Floats  # the best of the cell's
+    costs: Floats
+    bars: Floats  # the cost below which its key wins
+    gaps: Floats  # what the cell's picks cost, over the best of its shortlist
+
+
+def contests(pool: Pool, keys: Sequence[Key], leaves: Sequence[Cell]) -> dict[Form, Contest]:
+    sizes = np.array([point for cell in leaves for point in cell.sizes], float)
+    cells = np.repeat(np.arange(len(leaves)), [len(cell.sizes) for cell in leaves])
+    best = np.concatenate([cell.costs.min(axis=0) for cell in leaves])
+    picks = np.full((len(leaves), max(len(cell.picks) for cell in leaves)), -1)
+    for row, cell in zip(picks, leaves, strict=True):
+        row[: len(cell.picks)] = cell.picks
+    picks, costs, seeds = picks[cells], {}, {}
+    for form in dict.fromkeys(form for key in keys for form in key):
+        where, place = np.nonzero(pool.uses(form)[picks] & (picks >= 0))
+        prices = np.full(picks.shape, np.inf)
+        prices[where, place] = pool.pricers[form].paired(pool.seeds[form], picks[where, place], sizes, where)
+        costs[form] = prices.min(axis=1)
+        seeds[form] = pool.seeds[form][picks[np.arange(len(sizes)), prices.argmin(axis=1)]]
+    totals = np.array([sum(costs[form] for form in key) for key in keys])
+    least, found = totals.min(axis=0), {}
+    for form, cost in costs.items():
+        total = totals[[form in key for key in keys]].min(axis=0)
+        near = np.isfinite(total) & (total * (1 - 1 / CLOSE) <= least)
+        bars = cost[near] - (total[near] - least[near])
+        found[form] = Contest(sizes[near], cells[near], seeds[form][near], cost[near], bars, (least / best)[near])
+    return found
+
+
+def best_moves(pricer: Pricer, known: Iterable[Seed], contest: Contest) -> list[Seed]:
+    """Return a band's moves, in the order to try them."""
+    ranked = np.argsort(-contest.gaps, kind="stable")
+    rows = np.union1d(ranked[:_HARD], np.arange(0, len(ranked), len(ranked) // _OTHERS + 1))
+    sizes, seeds, costs, bars = contest.sizes[rows], contest.seeds[rows], contest.costs[rows], contest.bars[rows]
     moves = list(dict.fromkeys([*_plain(pricer.recipe), *_borrowed(pricer.recipe, known)]))
-    table, places = np.array(moves, float).reshape(len(moves), seeds.shape[1]), np.arange(len(sizes))
-    seeds, costs = seeds.copy(), pricer.paired(seeds, places, sizes, places)
-    tried, changed, chosen = np.zeros((len(moves), len(sizes))), places, list[Seed]()
-    while moves and len(changed) and len(chosen) < pricer.recipe.tries * 5 // 4:
+    table = np.array(moves, float).reshape(len(moves), seeds.shape[1])
+    tried, changed, chosen = np.zeros((len(moves), len(sizes))), np.arange(len(sizes)), list[Seed]()
+    while moves and len(changed) and len(chosen) < pricer.recipe.tries * _MOST:
         trials = np.where(table[:, None] == KEEP, seeds[changed], table[:, None]).reshape(-1, table.shape[1])
         prices = pricer.paired(trials, np.arange(len(trials)), sizes, np.tile(changed, len(moves)))
         tried[:, changed] = prices.reshape(len(moves), -1)
-        gains = loss((np.maximum(np.minimum(costs, bars) / tried - 1, 0) * 1000).astype(np.int64))
-        if gains[best := int(gains.argmax())] < loss(np.array([_GAIN])):
+        gains = loss(_gains(np.minimum(costs, bars), tried)).sum(axis=1)
+        if gains[best := int(gains.argmax())] < loss(_GAIN):
             break
         chosen.append(moves[best])
         changed = np.flatnonzero(tried[best] < costs)
@@ -46,24 +90,38 @@ def best_moves(pricer: Pricer, known: Iterable[Seed], seeds: Floats, sizes: Floa
     return chosen
 
 
+def cells_that_gain(pricer: Pricer, moves: Sequence[Seed], contest: Contest) -> Iterator[set[int]]:
+    """Yield, for each move, the cells in which it is worth its time. Small sizes need hardly any."""
+    sizes, cells, seeds, costs, bars, _ = contest
+    each, counts = np.arange(len(sizes)), np.bincount(cells)
+    for move in np.array(moves, float):
+        trials = np.where(move == KEEP, seeds, move)
+        tried = pricer.paired(trials, each, sizes, each)
+        worth = np.bincount(cells, loss(_gains(np.minimum(costs, bars), tried))) > WORTH_A_TRY * counts
+        better = worth[cells] & (tried < costs)
+        seeds, costs = np.where(better[:, None], trials, seeds), np.where(better, tried, costs)
+        yield set(np.flatnonzero(worth).tolist())
+
+
+def _gains(old: Floats, new: Floats) -> Ints:
+    return np.asarray(np.maximum(old / new - 1, 0) * 1000, np.int64)
+
+
 def widening_moves(recipe: Recipe) -> list[Seed]:
     """Return moves for launches with fewer cores. They give one loop, and then all, the largest tiles."""
-
-    def grown(loops: Iterable[int], filler: int) -> Seed:
-        change: dict[Field, int] = {("fill",): filler + 1}
-        for k in loops:
-            change |= {("cap", k, 0): UNCAPPED, ("trips", k): 1, ("parts", k): 1}
-        return tuple(change.get(field, KEEP) for field in recipe.fields)
-
-    return list(dict.fromkeys(grown(loops, k) for k in recipe.fillers for loops in ([k], recipe.dealt)))
+    changes = (_grown(loops, k) for k in recipe.fillers for loops in ([k], recipe.dealt))
+    return list(dict.fromkeys(tuple(change.get(field, KEEP) for field in recipe.fields) for change in changes))
 
 
-def _loop(field: Field) -> int | None:
-    return None if field[0] in ("fill", "copies") else int(field[1])
+def _grown(loops: Iterable[int], filler: int) -> dict[Field, int]:
+    change: dict[Field, int] = {("fill",): filler + 1}
+    for k in loops:
+        change |= {("cap", k, 0): UNCAPPED, ("trips", k): 1, ("parts", k): 1}
+    return change
 
 
 def _plain(recipe: Recipe) -> Iterator[Seed]:
-    """Return moves that set a tile to a power of two or the whole loop, choose the filler, or set the copies."""
+    """Return moves that set a tile to a power of two or the whole loop, or choose the filler, parts or copies."""
     fields = recipe.fields
     changes: list[dict[Field, int]] = []
     for k in recipe.free:
@@ -73,6 +131,9 @@ def _plain(recipe: Recipe) -> Iterator[Seed]:
             changes += [change, {("cap", k, 1): tile}, uncapped]
             changes += [uncapped | {("fill",): other + 1} for other in recipe.fillers if other != k]
     changes += [{("fill",): k + 1} for k in (-1, *recipe.fillers)]
+    for k, count in itertools.product(recipe.program.shared, _PARTS):
+        changes += [{("parts", k): count, ("fill",): filler + 1} for filler in (-1, *recipe.fillers)]
+        changes += [_grown([filler], filler) | {("parts", k): count} for filler in recipe.fillers if filler != k]
     copies = {field: variable.high for field, variable in fields.items() if field[0] == "copies"}
     changes += [copies, *({field: count} for field, most in copies.items() for count in (1, most))]
     return (tuple(change.get(field, KEEP) for field in fields) for change in changes if change.keys() & fields.keys())
@@ -84,47 +145,6 @@ def _borrowed(recipe: Recipe, known: Iterable[Seed]) -> list[Seed]:
     for seed in known:
         pairs = list(zip(recipe.fields, seed, strict=True))
         for k in recipe.free:
-            counts[tuple(value if _loop(field) == k else KEEP for field, value in pairs)] += 1
-            counts[tuple(KEEP if _loop(field) == k else value for field, value in pairs)] += 1
-    return [seed for seed, _ in counts.most_common(_CANDIDATES)]
-
-
-def refined(pricer: Pricer, seeds: Floats, sizes: Floats) -> Floats:
-    """Return a seed for each row of sizes that is at least as good there as the given one."""
-    fields, rows = pricer.recipe.fields, np.arange(len(sizes))
-    random = np.random.RandomState(0)  # NumPy keeps this generator's stream for good
-    costs = pricer.paired(seeds, rows, sizes, rows)
-    for _ in range(_GENERATIONS if fields else 0):
-        trials = np.repeat(seeds, _TRIALS, axis=0)
-        changed = random.randint(len(fields), size=(3, len(trials)))
-        changed[1:] = np.where(random.randint(2, size=changed[1:].shape), changed[1:], -1)
-        for column, (field, variable) in enumerate(fields.items()):
-            drawn = (changed == column).any(axis=0)
-            granule = high(pricer.recipe.program.granules[field[1]]) if field[0] == "cap" else 1
-            values = _changed(field, trials[drawn, column], granule, variable, random)
-            trials[drawn, column] = np.clip(values, variable.low, variable.high)
-        prices = pricer.paired(trials, np.arange(len(trials)), sizes, rows.repeat(_TRIALS)).reshape(-1, _TRIALS)
-        best = prices.argmin(axis=1)
-        better = prices[rows, best] * _LEAST_RATIO < costs
-        seeds = np.where(better[:, None], trials[rows * _TRIALS + best], seeds)
-        costs = np.where(better, prices[rows, best], costs)
-    return seeds
-
-
-def _changed(field: Field, values: Floats, granule: int, variable: Formula, random: np.random.RandomState) -> Any:
-    def one_of(*choices: Any) -> Any:
-        return np.choose(random.randint(len(choices), size=len(values)), choices)
-
-    def below(limit: int) -> Any:
-        return random.randint(limit, size=len(values))
-
-    if field[0] == "copies":
-        return 1 + variable.high - values
-    if field[0] == "fill":
-        return below(variable.high + 1)
-    if field[0] == "multiple":
-        return one_of(1, 16 << below(5))
-    if field[0] == "cap":
-        near = np.ceil(np.where(values < UNCAPPED, values * (4 + below(12)) / 8, granule << below(6)) / granule)
-        return one_of(UNCAPPED, near * granule, near * granule, granule << below(6))
-    return one_of(1, values + 1, values - 1, 2 + below(11))
+            counts[tuple(value if loop_of(field) == k else KEEP for field, value in pairs)] += 1
+            counts[tuple(KEEP if loop_of(field) == k else value for field, value in pairs)] += 1
+    return [seed for seed, _ in counts.most_common(_BORROWED)]

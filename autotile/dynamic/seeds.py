@@ -39,6 +39,10 @@ UNCAPPED = 1 << 30
 _WHOLE = 1 << 12  # the share of a need that there is room for, in fixed point
 
 
+def loop_of(field: Field) -> int | None:
+    return None if field[0] in ("fill", "copies") else int(field[1])
+
+
 class Recipe:
     def __init__(self, band: SymbolicBand) -> None:
         self.band, self.program = band, band.program
@@ -49,13 +53,14 @@ class Recipe:
         # The loops whose tiles or parts may be multiplied to fill the last wave.
         self.fillers = [k for k in self.dealt if (not self.pinned_parts[k] if k in shared else k in self.free)]
         moves = (step for step in self.program.steps if isinstance(step, Move) and step.path.ragged_row > 1)
-        rows = {k for move in moves for k in move.dims[-1].span.loops}
+        rounded = {k for move in moves for k in move.dims[-1].span.loops}
+        rounded |= {k for k, loop in enumerate(band.loops) if loop.ragged}  # even tiles suit only one of its lengths
 
         most: dict[Field, int] = {("fill",): len(band.loops)} if self.fillers else {}
         for k, pins in enumerate(band.pinned):
             most |= {("cap", k, level): UNCAPPED for level, pin in enumerate(pins) if pin is None}
             most |= {("trips", k): 1 << 16} if k in self.free and k in self.dealt else {}
-            most |= {("multiple", k): 1 << 10} if k in self.free and k in rows else {}
+            most |= {("multiple", k): 1 << 10} if k in self.free and k in rounded else {}
             most |= {("parts", k): self.program.cores} if self.pinned_parts.get(k, 1) is None else {}
         most |= {("copies", variable): count for variable, count in band.model.copies.most.items()}
         variable = band.launch.ranges.formulas.variable
@@ -177,7 +182,7 @@ class Recipe:
             if affected := [need for need in needs if band.point[k][level] in uses[need]]:
                 yield k, level, affected, when
 
-    def _seed(self, values: Mapping[Field, int]) -> Seed:
+    def seed(self, values: Mapping[Field, int]) -> Seed:
         """Return the seed with these fields. One that is left out gets the value that constrains nothing."""
         defaults = {"cap": UNCAPPED, "fill": 0}
         return tuple(min(values.get(f, defaults.get(f[0], 1)), limit.high) for f, limit in self.fields.items())
@@ -205,7 +210,7 @@ class Recipe:
             values |= {("trips", k): trips[k] for k in counted if k != fill}
             if fill is not None:
                 values |= {("fill",): fill + 1} | ({("parts", fill): 1} if one_wave else {})
-            return self._seed(values)
+            return self.seed(values)
 
         whole = {k for k in tile if trips[k] == 1}
         few = {k for k in self.dealt if trips[k] <= model.cores and (k not in shared or trips[k] == count[k])}
@@ -220,7 +225,7 @@ class Recipe:
 
     def last_resorts(self) -> Iterator[tuple[Seed, Seed]]:
         """Yield pairs of fallback seeds with one copy of each buffer: the largest tiles, to squeeze, and the least."""
-        loops, most = self.band.loops, self._seed({("fill",): self.fillers[0] + 1} if self.fillers else {})
+        loops, most = self.band.loops, self.seed({("fill",): self.fillers[0] + 1} if self.fillers else {})
         for equal_levels, reductions_whole in itertools.product((False, True), repeat=2):
             values = {
                 field: 1
@@ -229,7 +234,7 @@ class Recipe:
                 and not (loops[field[1]].kind == "reduced" and not field[2] and reductions_whole)
                 and not (loops[field[1]].kind != "reduced" and field[2] and equal_levels)
             }
-            yield most, self._seed(values)
+            yield most, self.seed(values)
 
     def least_room(self, seed: Seed) -> int | None:
         """The bytes of the vector memory with which a seed fits at every size, if the formulas' bounds prove any."""

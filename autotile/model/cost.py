@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from autotile.ir.formula import Number, high, larger
+from autotile.ir.formula import Formula, Number, high, larger
 from autotile.model.algebra import (
     ONE,
     Poly,
@@ -75,7 +75,8 @@ class Cost:
             program.tiles(k) if self.loops[k].spilled else program.trips((k, PART)) for k in combined_loops(program)
         ]
         self._combines = _any([(terms(Several(trips)), terms(Several(trips, False))) for trips in self._parts])
-        if any(trips.level == PART for trips in self._parts):
+        # The planner deals a reduction in at least two parts. A tiling function may choose one.
+        if any(trips.level == PART for trips in self._parts) and not isinstance(cores, Formula):
             self._combines = ONE
 
         self._cuts = {move.label: cuts for move, cuts in store_cuts(program)}

@@ -10,7 +10,6 @@ from msgspec import structs
 
 from autotile.errors import Infeasible
 from autotile.ir.expr import iterators
-from autotile.ir.formula import ceil_div
 from autotile.ir.intervals import Intervals
 from autotile.ir.kernel import Statement
 from autotile.ir.ragged import Ragged
@@ -43,8 +42,10 @@ def _even_lengths(statement: Statement, ragged: Ragged, groups: int) -> Lengths:
     rows, sharing = length(statement.ranges[ragged.loop]), groups if ragged.start and ragged.stop else 1
     sharing = sharing if ragged.consecutive is None else length(statement.ranges[ragged.consecutive])
     caps = [Intervals(statement.ranges).of(ragged.stop).high] if ragged.stop else []  # a narrow type may be one
-    longest = pick("min", [ceil_div(rows, sharing), *(max(cap, 1) for cap in caps)])
-    return Lengths(((longest, pick("min", [rows, sharing]) * (groups // sharing)),), groups)
+    before, full = (rows - 1) // sharing, (rows - 1) % sharing + 1  # so many groups have one row more
+    short, long = (pick("min", [n, *(max(cap, 1) for cap in caps)]) for n in (before, before + 1))
+    sets = groups // sharing
+    return Lengths(((short, (pick("min", [rows, sharing]) - full) * sets), (long, full * sets)), groups)
 
 
 def following_data(analysis: Analysis, band: Band, shared: int) -> Band:

@@ -19,6 +19,9 @@ from autotile import te
 from autotile.api.function_trials import trials
 from autotile.check.execution import execute
 from autotile.check.verification import check_rules, verify
+from autotile.dynamic.full_tiles import full_tiles
+from autotile.dynamic.launch import KEEP
+from autotile.dynamic.pricing import Pricer
 from autotile.pipeline import lower
 from benchmarks.compiled import in_c, in_python
 from tests.checks import check
@@ -397,3 +400,64 @@ def test_what_no_function_can_serve_is_refused(kernel, arguments, cause, cli, wr
     command, *options = arguments.split()
     result = cli(command, write(kernel) if "def" in kernel else kernel, *options)
     assert (result.status, result.out) == (2, "") and cause in result.err
+
+
+def test_short_rows_get_a_key_with_merged_loops_unless_a_pin_names_the_loops(tmp_path):
+    ranges = {"S0": (1, 4096), "S1": 7, "S2": (1, 15)}
+    function = autotile.tiling_function("load_cast_store", sizes=ranges)
+    points = [{"S0": rows, "S2": row} for rows in (1, 22, 1001, 4096) for row in (1, 3, 8, 15)]
+    merged = [sizes for sizes in points if list(function(**sizes).tiles) == ["z0_z1_z2"]]
+    assert merged
+    for sizes in points:
+        plan, _ = checked(function, simulate=sizes["S0"] < 100, **sizes)
+        assert plan.cycles <= 1.15 * autotile.tile("load_cast_store", sizes=ranges | sizes).cycles
+    assert all(function(**sizes).extents == {"z0_z1_z2": 7 * math.prod(sizes.values())} for sizes in merged)
+    calls = [(*sizes.values(), 0, 0) for sizes in points]
+    assert not shutil.which("cc") or in_c(function, calls, tmp_path) == in_python(function, calls)
+
+    pinned = autotile.tiling_function("load_cast_store", sizes=ranges, order="z0,z1,z2")
+    assert all(list(pinned(**sizes).tiles) == ["z0", "z1", "z2"] for sizes in merged)
+
+
+def test_a_reduction_in_one_part_costs_what_its_plain_plan_does():
+    function = function_of("matmul")
+    tables = function._tables
+    atomic = {key for key, (band, *_) in enumerate(tables.keys) if tables.recipes[band].program.fills}
+    sizes = [size for size in range(1, 1 << 16, 499) if (t := function(M=size)).key in atomic and "k" not in t.split]
+    assert sizes
+    for size in sizes[:: len(sizes) // 4 + 1]:
+        plan, _ = checked(function, M=size)
+        assert not beside(plan) and function.cycles(M=size) == pytest.approx(plan.cycles, rel=0.002)
+
+
+def test_groups_of_two_lengths_are_priced_as_the_planner_prices_them():
+    function = autotile.tiling_function("grouped", sizes={"M": (1, 16384)})
+    for size in (5, 1025, 1026, 14337):  # one row more needs one more tile, in a few of the groups only
+        assert function.cycles(M=size) == pytest.approx(function.plan(M=size).cycles, rel=0.002)
+        assert function.plan(M=size).cycles <= 1.15 * autotile.tile("grouped", sizes={"M": size}).cycles
+
+
+@pytest.mark.parametrize("kernel", ["matmul", "softmax"])
+def test_training_prices_a_seed_as_a_launch_does(kernel):
+    function = function_of(kernel)
+    tables, module, compared = function._tables, function._module, 0
+    sizes = [list(point.values()) for point in log_uniform(function, 20)]
+    for number, recipe in enumerate(tables.recipes):
+        seeds = [seed for band, *seed in tables.seeds if band == number and KEEP not in seed][:10]
+        which, where = (each.ravel() for each in np.indices((len(seeds), len(sizes))))
+        costs = Pricer(recipe).paired(np.array(seeds, float), which, np.array(sizes, float), where, rounds=1)
+        propose, _, price, _ = module["_TABLES"]["bands"][number]
+        for seed, place, cost in zip(which, where, costs, strict=True):
+            x = module["_inputs"](module["_TABLES"], sizes[place], None, None) + seeds[seed]
+            x += [0] * module["_TABLES"]["variables"]
+            assert cost == (pytest.approx(price(x), rel=0.01) if propose(x) else math.inf)
+            compared += math.isfinite(cost)
+    assert compared > 50
+
+
+def test_the_cube_gets_seeds_of_every_shape_that_fills_its_accumulator():
+    function = autotile.tiling_function("matmul", sizes={"M": (1, 4096), "N": (1, 4096), "K": 1024}, split="none")
+    recipe = function._tables.recipes[0]
+    seeds = (dict(zip(recipe.fields, seed, strict=True)) for seed in full_tiles(Pricer(recipe), (4096, 4096)))
+    shapes = {(seed["cap", 0, 0], seed["cap", 1, 0]) for seed in seeds}
+    assert shapes == {(32 << n, 1024 >> n) for n in range(6)}  # of f32, in the 128 KiB of L0C
