@@ -25,7 +25,7 @@ lint: .venv/linters
 
 triton: .venv/installed .triton/installed
 
-BENCHMARKS := planning 'against 24f2425 --at-least 2' ilp production spellings twins scaling hard_kernels simulation \
+BENCHMARKS := planning 'against 24f2425 --targets' ilp production spellings twins scaling hard_kernels simulation \
 	graph_scaling agreement program_cycles tiling_functions sweeping
 
 # All run, even after one has missed a target.

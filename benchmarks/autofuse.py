@@ -39,8 +39,8 @@ def _case(recipe: Recipe, number: int, state: int) -> tuple[list[str], str]:
         values |= dict.fromkeys(band.point[k], unknown(k))
         if k in deep:
             values[band.point[k][0]] = larger(unknown(k), values[band.point[k][1]])
-    tiles = (own for levels in band.point[: len(band.loops)] for own in levels if own in band.variables)
-    values |= {own: own.low for own in tiles if own not in values}  # the inner tiles of a loop that stays whole
+    tiles = (tile for levels in band.point[: len(band.loops)] for tile in levels if tile in band.variables)
+    values |= {tile: tile.low for tile in tiles if tile not in values}  # the inner tiles of a loop that stays whole
     trips = dict(
         zip(recipe.dealt, evaluate([program.tiles(k).value(band.point) for k in recipe.dealt], values), strict=True)
     )
@@ -49,9 +49,9 @@ def _case(recipe: Recipe, number: int, state: int) -> tuple[list[str], str]:
         values[band.point[len(band.loops) + k][0]] = parts = smaller(trips[k], larger(band.cores // taken, 1))
         taken *= parts
 
-    places = places_of(recipe) | {own: state + n for n, own in enumerate([single, *(own for own, _, _ in unknowns)])}
+    places = places_of(recipe) | {x: state + n for n, x in enumerate([single, *(x for x, _, _ in unknowns)])}
     fits, jobs = evaluate([band.fits, band.jobs], values)
-    stores = {f"x[{places[own]}]": values[own] for own in band.variables}
+    stores = {f"x[{places[tile]}]": values[tile] for tile in band.variables}
     bounds = {f"most[{n}]": most for n, (_, most, _) in enumerate(unknowns)}
     dealt = sum(1 << n for n, (_, _, k) in enumerate(unknowns) if band.loops[k].kind == "parallel")
     serves = 0 if band.launch.ranges.zeros else band.serves  # no size of the race is 0
@@ -70,11 +70,11 @@ class Race:
         tables, layout, ours = function._tables, CSource(function._tables), function.c_source()
         state = max(len(places_of(recipe)) for recipe in tables.recipes)
         cases = [_case(recipe, number, state) for number, recipe in enumerate(tables.recipes)]
-        functions = [own for written, _ in cases for own in written]
+        functions = [text for written, _ in cases for text in written]
         self.count, self.most = len(function.ranges), (tables.launch.cores.high, tables.launch.ub_bytes.high)
         parts = [
             ours,
-            *(own for own in helpers(functions) if own not in ours),
+            *(text for text in helpers(functions) if text not in ours),
             *functions,
             f"#define CASES {', '.join(entry for _, entry in cases)}",
             f"#define OURS(x, out) {layout.name}({', '.join(f'(x)[{n}]' for n in range(self.count + 2))}, out)",
@@ -87,7 +87,7 @@ class Race:
         self.library.greedy_cost.restype = ctypes.c_int64
 
     def inputs(self, sizes: Sequence[Sequence[int]]) -> Any:
-        words = [word for own in sizes for word in (*own, *self.most)]
+        words = [word for point in sizes for word in (*point, *self.most)]
         return (ctypes.c_int64 * len(words))(*words)
 
     def greedy_cycles(self, sizes: Sequence[int]) -> float:

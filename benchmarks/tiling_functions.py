@@ -46,13 +46,13 @@ def trial_sizes(greatest: Mapping[str, int], count: int, seed: int) -> list[tupl
     sizes = [tuple(min(int(math.exp(draw.uniform(0, math.log(end + 1)))), end) for end in ends) for _ in range(count)]
     sizes += itertools.product(*((1, end - 1, end) for end in ends))
     for pool in (_EDGES, _PRIMES):
-        sizes += [tuple(draw.choice([own for own in pool if own <= end]) for end in ends) for _ in range(count // 12)]
+        sizes += [tuple(draw.choice([n for n in pool if n <= end]) for end in ends) for _ in range(count // 12)]
     return sizes
 
 
 def _spread(ratios: Sequence[float]) -> list[str]:
     ranked = sorted(ratios)
-    return [f"{own:.3f}" for own in (statistics.median(ranked), ranked[len(ranked) * 95 // 100], ranked[-1])]
+    return [f"{ratio:.3f}" for ratio in (statistics.median(ranked), ranked[len(ranked) * 95 // 100], ranked[-1])]
 
 
 def measure(kernel: str, options: argparse.Namespace, folder: Path) -> tuple[list[object], list[str]]:
@@ -62,20 +62,20 @@ def measure(kernel: str, options: argparse.Namespace, folder: Path) -> tuple[lis
     seconds, race = time.perf_counter() - start, Race(function, folder)
     sizes, faults = trial_sizes(greatest, options.count, options.seed), []
     ratios = {}
-    for place, own in enumerate(dict.fromkeys(sizes)):  # in one range, small sizes come up many times
-        named = dict(zip(greatest, own, strict=True))
+    for place, point in enumerate(dict.fromkeys(sizes)):  # in one range, small sizes come up many times
+        named = dict(zip(greatest, point, strict=True))
         planning, plan = function.planned(**named)
         program = lower(planning, plan)
         checks = check_rules(program) if place % _SIMULATED else verify(program, plan)
         faults += [f"at {named}, {check.name}: {fault}" for check in checks for fault in check.faults]
         best = autotile.tile(kernel, options.target, sizes=named).cycles
-        ratios[own] = plan.cycles / best, race.greedy_cycles(own) / best
+        ratios[point] = plan.cycles / best, race.greedy_cycles(point) / best
     ours, greedy = zip(*map(ratios.__getitem__, sizes), strict=True)
-    calls = [(*own, 0, 0) for own in sizes]
+    calls = [(*point, 0, 0) for point in sizes]
     faults += ["C and Python differ"] * (in_c(function, calls, folder) != in_python(function, calls))
 
     runs = [partial(run, race.inputs(sizes), len(sizes)) for run in (race.library.run_ours, race.library.run_greedy)]
-    our_time, greedy_time = (own / len(sizes) * 1e6 for own in fastest(runs, 30))
+    our_time, greedy_time = (took / len(sizes) * 1e6 for took in fastest(runs, 30))
     figures = {
         "the median": (statistics.median(ours), MEDIAN),
         f"the worst, at {sizes[ours.index(max(ours))]},": (max(ours), WORST),
@@ -83,7 +83,7 @@ def measure(kernel: str, options: argparse.Namespace, folder: Path) -> tuple[lis
         "the time over greedy's": (our_time / greedy_time, SLOWER),
     }
     faults += [f"{name} is {value:.3f}, over {most}" for name, (value, most) in figures.items() if value > most]
-    times = [f"{own:.2f}" for own in (our_time, greedy_time, our_time / greedy_time)]
+    times = [f"{figure:.2f}" for figure in (our_time, greedy_time, our_time / greedy_time)]
     row = [kernel, len(sizes), function.key_count, round(seconds), *_spread(ours), *_spread(greedy), *times]
     return row, [f"{kernel}: {fault}" for fault in faults]
 
