@@ -5,6 +5,7 @@ isl takes no product of parameters, so the extent of a merged loop becomes a par
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,12 +16,12 @@ from autotile.dynamic.ranges import Ranges
 from autotile.errors import Infeasible
 from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.builder import unique
-from autotile.ir.expr import Expr, Load, rewrite, substitute
+from autotile.ir.expr import Expr, Load, iterators, rewrite, substitute
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement
 from autotile.ir.size import MAX_EXTENT, Size, Symbol, between
 from autotile.rewrite.editing import Rewrite
-from autotile.rewrite.loop_merging import with_merged_loops
+from autotile.rewrite.loop_merging import values_of, with_merged_loops
 
 _BLOCK_BITS = 256  # the planner merges only rows that are not whole blocks
 
@@ -39,6 +40,9 @@ class Merged:
         pairs = enumerate(zip(self.source.statements, example.statements, strict=True))
         changed = {index: (old, new) for index, (old, new) in pairs if old.loops != new.loops}
         boxes = {index: self._box(old, new) for index, (old, new) in changed.items()}
+        for old, new in zip(self.source.statements, example.statements, strict=True):
+            if not self._only_in_runs(old, new):
+                raise Infeasible(f"{old.name} tells the loops apart at some sizes, so none are merged")
 
         tensors = dict(self.source.tensors)
         for name in self._joined:
@@ -69,13 +73,36 @@ class Merged:
                         box[k] = between(0, self._product(run))
         return [values for k, values in box.items() if k not in gone]
 
+    def _only_in_runs(self, old: Statement, new: Statement) -> bool:
+        """Whether joined dimensions hold just the merged loops, and nothing else has those.
+
+        The example does not show that, since a term may vanish at its sizes.
+        """
+        merged = {k for k, name in enumerate(old.loops) if name not in new.loops}
+        runs: set[tuple[Expr, ...]] = set()
+
+        def without_runs(node: Expr) -> Expr:
+            if not isinstance(node, Load) or not (joined := self._joined.get(node.tensor)):
+                return node
+            rest: list[Expr] = []
+            for dims in self._dimensions(node.tensor):
+                forms = tuple(node.subscripts[dim] for dim in dims)
+                runs.update([forms] if dims[0] in joined else [])
+                rest += [] if dims[0] in joined else forms
+            return structs.replace(node, subscripts=tuple(rest))
+
+        left = set().union(*(iterators(rewrite(value, without_runs)) for value in values_of(old)))
+        in_runs = [form for run in runs for form in run]
+        return merged.isdisjoint(left) and len(in_runs) == len(merged) and {*in_runs} == {*map(iterator, merged)}
+
+    def _dimensions(self, tensor: str) -> list[range]:
+        """Return the source's dimensions that make up each merged one."""
+        ends = [dim + 1 for dim in range(len(self.source.tensors[tensor].shape)) if dim not in self._joined[tensor]]
+        return [range(*pair) for pair in itertools.pairwise([0, *ends])]
+
     def _runs(self, tensor: str) -> list[list[Any]]:
-        """Return the sizes of the source's dimensions that make up each merged one."""
-        runs: list[list[Any]] = [[]]
-        for dim, size in enumerate(self.source.tensors[tensor].shape):
-            runs[-1].append(size)
-            runs += [] if dim in self._joined[tensor] else [[]]
-        return runs[:-1]
+        """Return their sizes."""
+        return [[self.source.tensors[tensor].shape[dim] for dim in dims] for dims in self._dimensions(tensor)]
 
     def _product(self, sizes: Sequence[Any]) -> Any:
         product = math.prod(sizes)

@@ -12,6 +12,7 @@ from autotile.ir.builder import unique
 from autotile.ir.expr import Expr, Load, iterators, loads, rewrite, substitute
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement
+from autotile.ir.size import MAX_EXTENT
 from autotile.polyhedral.contraction import writes_once
 from autotile.rewrite.editing import Rewrite
 from autotile.rewrite.views import index_tensors
@@ -32,7 +33,7 @@ def _ragged_rows(kernel: Kernel) -> list[str]:
     return [tensor.name for tensor in matrices if tensor.shape[-1] * tensor.dtype.bits % _BLOCK_BITS]
 
 
-def _values(statement: Statement) -> list[Expr]:
+def values_of(statement: Statement) -> list[Expr]:
     return [statement.write.element, statement.value, statement.guard or ZERO]
 
 
@@ -64,12 +65,14 @@ class _Merger:
     def _follow(self, index: int, name: str) -> bool:
         """Find the loops of a statement in the tensor's dimensions, and the dimensions that they have elsewhere."""
         statement = self.kernel.statements[index]
-        elements = [load for value in _values(statement) for load in loads(value)]
+        elements = [load for value in values_of(statement) for load in loads(value)]
         first = next(load for load in elements if load.tensor == name).subscripts[self.dims[name] :][:2]
         a, b = (form.plain if isinstance(form, Affine) and not form.const else None for form in first)
         if a is None or b is None or a == b or self.pairs.setdefault(index, (a, b)) != (a, b):
             return False
         if not statement.rectangular or statement.ragged or statement.ranges[a].start or statement.ranges[b].start:
+            return False
+        if len(statement.ranges[a]) * len(statement.ranges[b]) > MAX_EXTENT:
             return False
         for load in (load for load in elements if load.tensor in self.dims or iterators(load) & {a, b}):
             places = [dim for dim, form in enumerate(load.subscripts) if iterators(form) & {a, b}]
@@ -78,7 +81,7 @@ class _Merger:
             whole = self.kernel.tensors[load.tensor].shape[places[1]] == len(statement.ranges[b])
             if not whole or self.dims.setdefault(load.tensor, places[0]) != places[0]:
                 return False
-        hidden = (rewrite(value, lambda node: ZERO if isinstance(node, Load) else node) for value in _values(statement))
+        hidden = (rewrite(each, lambda node: ZERO if isinstance(node, Load) else node) for each in values_of(statement))
         return not any(iterators(value) & {a, b} for value in hidden)
 
     def _may_move(self, index: int) -> bool:
