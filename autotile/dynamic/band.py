@@ -104,11 +104,22 @@ class SymbolicBand:
         """The sizes that must be 0 or 1."""
         return dict.fromkeys(self.launch.ranges.zeros, 0) | dict.fromkeys(self.form.ones, 1)
 
+    @cached_property
+    def plain_when_whole(self) -> bool:
+        """Whether, with its reduction in one part, it is the band that splits none, but for a plain store."""
+        split = self.parametric
+        if not split.fills:
+            return False
+        parallel = {loop.name for loop in self.loops if loop.kind == "parallel"}
+        plain = self.reading.program(self.form.undealt.dealing(parallel.intersection(self.form.mapping.parts)).mapping)
+        return plain.buffers == split.buffers and [s.pipe for s in plain.steps] == [s.pipe for s in split.steps]
+
     def summary(self) -> str:
         """Return one line that says what a device kernel must do to implement this band."""
         mapping, program, layout = self.form.mapping, self.program, self.program.layout
         stores = [(step.region.tensor.name, step) for step in program.steps if isinstance(step, Move) and step.region]
         sides = (side for side, merged in zip(program.sides, layout.merged, strict=True) if merged)
+        fills = program.fills
         said = {
             "rewritten by": self.form.spelling,
             "statements": mapping.statements,
@@ -122,8 +133,8 @@ class SymbolicBand:
             "ragged, with jobs dealt to the cores in turn": [loop.name for loop in self.loops if loop.ragged],
             "dealt in parts": list(mapping.parts),
             "parts combined in DDR": [f"{name} by {store.combines}" for name, store in stores if store.combines],
-            "with several parts, all cores first run": [member.statement.name for member in program.fills],
-            "with one part, a plain store of": [member.statement.write.tensor for member in program.fills],
+            f"{'with several parts, ' * self.plain_when_whole}all cores first run": [m.statement.name for m in fills],
+            "with one part, a plain store of": [m.statement.write.tensor for m in fills if self.plain_when_whole],
             "parts stored apart and then joined": [f"{name} by {s.partial}" for name, s in stores if s.partial],
             "hoisted": [f"{buffer} above {loop}" for buffer, (loop, _) in mapping.hoists.items()],
             "bypass": sorted(layout.bypass),
@@ -245,7 +256,7 @@ class SymbolicBand:
         if path.bus:
             moving = larger(moving, ceil_div(size, math.ceil(target.bus_rate(path.bus))))
         cycles = (2 * round(path.start + path.latency) + moving + round(target.core_start) * cores) * self.model.runs
-        if not self.program.fills:
+        if not self.plain_when_whole:
             return cycles
         parts = (self.program.trips((k, PART if k in self.program.shared else 0)) for k in combined_loops(self.program))
         return cycles * (math.prod(trips.value(self.point) for trips in parts) > 1)

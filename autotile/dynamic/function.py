@@ -141,14 +141,14 @@ def _outline(program: Program) -> object:
 def _filled_in(band: SymbolicBand, answer: Any, cores: int) -> BandMapping:
     """Return the band's mapping with the numbers of an answer."""
     mapping = band.form.mapping
-    parallel = {loop.name for loop in band.loops if loop.kind == "parallel"}
+    always = {loop.name for loop in band.loops if loop.kind == "parallel" or not band.plain_when_whole}
     # At a fixed size, a loop of one iteration is no dimension of any buffer.
     row = tuple(name for name in mapping.layout.dense_row if answer.extents[name] > 1)
     return structs.replace(
         mapping,
         layout=structs.replace(mapping.layout, cube=bool(band.program.matrix), dense_row=row if len(row) > 1 else ()),
         tiles={name: tuple(tiles) for name, tiles in answer.tiles.items()},
-        parts={name: answer.split.get(name, 1) for name in mapping.parts if name in parallel or name in answer.split},
+        parts={name: answer.split.get(name, 1) for name in mapping.parts if name in always or name in answer.split},
         copies={buffer.name: buffer.copies for buffer in answer.buffers},
         cores=cores,
     )

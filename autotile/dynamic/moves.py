@@ -24,10 +24,7 @@ from autotile.dynamic.seeds import UNCAPPED, Field, Recipe, Seed, loop_of
 from autotile.search.matrices import Floats
 
 _BORROWED = 80  # parts of known seeds that are tried as moves
-_HARD, _OTHERS = (
-    150,
-    500,
-)  # moves are chosen on the samples that are served worst, and on some of the rest
+_HARD, _OTHERS = 150, 500  # samples on which moves are chosen: the worst served, and some of the rest
 _PARTS = (1, 2, 3, 4, 6, 8, 12)
 _GAIN = 25  # thousandths at one size, for which a further move is worth its time
 _MOST = 2.5  # times a recipe's tries

@@ -68,7 +68,7 @@ class Recipe:
 
     @property
     def tries(self) -> int:
-        """How many seeds a launch may follow. It grows with the unknown tiles, as a greedy search's time does."""
+        """The unit of a launch's seeds and moves. It grows with the unknown tiles, as a greedy search's time does."""
         return 2 * min(max(sum(field[0] == "cap" for field in self.fields), 2), 6)
 
     def _get(self, *field: Any) -> Any:

@@ -75,8 +75,8 @@ class Cost:
             program.tiles(k) if self.loops[k].spilled else program.trips((k, PART)) for k in combined_loops(program)
         ]
         self._combines = _any([(terms(Several(trips)), terms(Several(trips, False))) for trips in self._parts])
-        # The planner deals a reduction in at least two parts. A tiling function may choose one.
-        if any(trips.level == PART for trips in self._parts) and not isinstance(cores, Formula):
+        at_launch = isinstance(cores, Formula) and program.fills  # with one part, its store is then a plain one
+        if any(trips.level == PART for trips in self._parts) and not at_launch:
             self._combines = ONE
 
         self._cuts = {move.label: cuts for move, cuts in store_cuts(program)}

@@ -461,3 +461,36 @@ def test_the_cube_gets_seeds_of_every_shape_that_fills_its_accumulator():
     seeds = (dict(zip(recipe.fields, seed, strict=True)) for seed in full_tiles(Pricer(recipe), (4096, 4096)))
     shapes = {(seed["cap", 0, 0], seed["cap", 1, 0]) for seed in seeds}
     assert shapes == {(32 << n, 1024 >> n) for n in range(6)}  # of f32, in the 128 KiB of L0C
+
+
+ELEMENTWISE = """def k(X: f32[R, C], Y: f32[R, C]):
+    for i in range(R):
+        for j in range(C):
+            Y[i, j] = {}
+"""
+
+
+@pytest.mark.parametrize("value", ["X[i, j] + j * (1 - C % 2)", "X[i, j] + i * (1 - C % 2)"])
+def test_loops_stay_apart_if_a_term_uses_them_at_even_sizes_only(value):
+    function = autotile.tiling_function(ELEMENTWISE.format(value), sizes={"R": (1, 65536), "C": (1, 15)})
+    assert all(list(function(R=1000, C=row).tiles) == ["i", "j"] for row in range(1, 16))
+
+
+def test_loops_stay_apart_if_one_would_be_too_long():
+    kernel, most = ELEMENTWISE.format("X[i, j] * 2"), (1 << 31) - 1
+    assert list(autotile.tile(kernel, sizes={"R": most, "C": 1023}).bands[0].tiles) == ["i", "j"]
+    assert list(autotile.tiling_function(kernel, sizes={"R": (1, most), "C": 1023})(R=most).tiles) == ["i", "j"]
+
+
+@pytest.mark.parametrize("start", ["pass", "Y[i] = 0"])
+def test_only_a_sum_that_starts_afresh_has_a_plain_store_in_one_part(start):
+    source = f"""def k(X: f32[R, C], Y: f32[R]):
+    for i in range(R):
+        {start}
+        for j in range(C):
+            Y[i] += X[i, j]
+"""
+    function = autotile.tiling_function(source, sizes={"R": 1, "C": (1, 1 << 20)}, split={"j": 4})
+    assert ("with one part, a plain store of Y" in function.c_header) == (start != "pass")
+    assert "j" not in function(C=2).split
+    checked(function, simulate=True, C=2)
