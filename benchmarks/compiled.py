@@ -63,10 +63,10 @@ def in_python(function: TilingFunction, calls: Sequence[Sequence[int]]) -> list[
             for loop in layout.loops or [""]:
                 words += [*band.tiles.get(loop, ()), *[0] * levels][:levels]
                 words += [band.tails[loop], band.split.get(loop, 1)] if loop in band.tiles else [0, 0]
-            placed = {own.name: [own.offset, own.bytes, own.copies] for own in (*band.buffers, *band.rings)}
+            placed = {b.name: [b.offset, b.bytes, b.copies] for b in (*band.buffers, *band.rings)}
             words += [word for name in layout.buffers for word in placed.get(name, (0, 0, 0))]
         words += [0] * (end_of_bands - len(words))
-        places = {name: [own.offset, own.bytes] for name, own in found.workspace.items()}
+        places = {name: [place.offset, place.bytes] for name, place in found.workspace.items()}
         words += [word for name in layout.temporaries for word in places.get(name, (0, 0))]
         answers.append(words + [0] * (size - len(words)))
     return answers

@@ -69,8 +69,8 @@ def main() -> int:
     rows, slowest = [], 0.0
     for name, (kernel, pins, given) in CASES.items():
         theirs, ours = autotile.tile(kernel, **given, **pins), autotile.tile(kernel, **given)
-        own, plain = fastest([partial(autotile.tile, kernel, **given), partial(autotile.tile, "matmul")], _ROUNDS)
-        ratio = own / plain
+        seconds, plain = fastest([partial(autotile.tile, kernel, **given), partial(autotile.tile, "matmul")], _ROUNDS)
+        ratio = seconds / plain
         slowest = max(slowest, ratio)
         rows.append([name, theirs.cycles, ours.cycles, f"{theirs.cycles / ours.cycles:.2f}", f"{ratio:.1f}"])
     print("\n".join(table(["kernel", ">author's", ">optimum", ">ratio", ">time over matmul's"], rows)))

@@ -45,7 +45,7 @@ def main() -> None:
     options = parser.parse_args()
     points = options.points
     with tempfile.TemporaryDirectory() as name:
-        one, two, few, killed = (Path(name, f"{own}.csv") for own in range(4))
+        one, two, few, killed = (Path(name, f"{n}.csv") for n in range(4))
         (slow, _), (fast, memory), (_, base) = _run(one, points, 1), _run(two, points, 2), _run(few, points // 5, 2)
         process = _start(killed, points, 2)
         while process.poll() is None and (not killed.exists() or killed.stat().st_size < one.stat().st_size // 2):

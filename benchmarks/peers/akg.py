@@ -115,7 +115,7 @@ def matmul_description(row: Mapping[str, str]) -> Description:
 
 def _record(akg: Akg, request: Request, name: str, kind: Kind, description: Description) -> Record:
     # The passes after tiling take seconds on a matmul, and change nothing that is compared.
-    own = akg.lower(description, {}, stored=True, tiles_only=kind == "matmul")
+    auto = akg.lower(description, {}, stored=True, tiles_only=kind == "matmul")
     plan = autotile.tile(description, TARGET)
     times = []
     for _ in range(_ROUNDS):
@@ -124,7 +124,7 @@ def _record(akg: Akg, request: Request, name: str, kind: Kind, description: Desc
         times.append(1000 * (time.perf_counter() - start))
     price, cause = None, ""
     try:
-        price = None if own.error else cycles(description, own, request)
+        price = None if auto.error else cycles(description, auto, request)
     except Inexpressible as error:
         cause = str(error)
 
@@ -139,8 +139,8 @@ def _record(akg: Akg, request: Request, name: str, kind: Kind, description: Desc
         statistics.median(times),
         plan.cycles,
         plan.status == "optimal",
-        own.cause(),
-        sum(piece.milliseconds for piece in own.pieces) if any(piece.searched for piece in own.pieces) else None,
+        auto.cause(),
+        sum(piece.milliseconds for piece in auto.pieces) if any(piece.searched for piece in auto.pieces) else None,
         price,
         cause,
         tried(peel=False) if kind == "file" else None,
@@ -177,23 +177,25 @@ def _ratios(label: str, ratios: Mapping[str, float]) -> Iterator[str]:
 
 def lines(records: Sequence[Record]) -> Iterator[str]:
     for kind, title in (("file", "aicore files"), ("matmul", "matmul shapes")):
-        if not (own := [record for record in records if record.kind == kind]):
+        if not (some := [record for record in records if record.kind == kind]):
             continue
-        lowered = [record for record in own if not record.unlowered]
-        count, ours, akgs = _times(own)
-        yield f"AKG on {len(own)} {title}: it lowers {len(lowered)}, and searches for tiles on {count}"
+        lowered = [record for record in some if not record.unlowered]
+        count, ours, akgs = _times(some)
+        yield f"AKG on {len(some)} {title}: it lowers {len(lowered)}, and searches for tiles on {count}"
         if count:
             yield f"  median on those: autotile {ours:.1f} ms, AKG's pass {akgs:.1f} ms, ratio {ours / akgs:.2f}"
-        yield f"  optimal plans: {sum(record.optimal for record in own)} of {len(own)}"
-        priced = [(record, record.akg_cycles) for record in own if record.akg_cycles]
+        yield f"  optimal plans: {sum(record.optimal for record in some)} of {len(some)}"
+        priced = [(record, record.akg_cycles) for record in some if record.akg_cycles]
         yield from _ratios("modelled cycles, AKG's tiles over our plan", {r.name: n / r.our_cycles for r, n in priced})
         given = {r.name: n / r.trial.cycles for r, n in priced if r.trial and r.trial.cycles}
         yield from _ratios("modelled cycles, AKG's tiles over those that we give AKG", given)
-        yield from (f"  cannot express {record.name}: {record.inexpressible}" for record in own if record.inexpressible)
+        yield from (
+            f"  cannot express {record.name}: {record.inexpressible}" for record in some if record.inexpressible
+        )
         yield from _acceptance(lowered)
-        for cause, files in Counter(record.unlowered for record in own if record.unlowered).items():
+        for cause, files in Counter(record.unlowered for record in some if record.unlowered).items():
             yield f"  AKG cannot lower {files}: {cause}"
-        for record in own:
+        for record in some:
             if record.unlowered and record.trial and record.trial.as_meant:
                 yield f"  AKG lowers {record.name} only with our tiles"
 

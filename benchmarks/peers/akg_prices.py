@@ -66,13 +66,13 @@ def _stitched(graph: Graph, cuts: set[str], lowered: Lowered, request: Request) 
         raise Inexpressible(f"the peeling {lowered.peeling} splits an axis that is not parallel in every piece")
     shape = peeler.part(parts).domain(peeler.widest)
     tiles = {
-        tuple(nest.tile_of(op, own))
-        for nest, own in _paired([nest for piece in peeler.pieces(parts) for nest in nests(piece)], lowered)
+        tuple(nest.tile_of(op, loops))
+        for nest, loops in _paired([nest for piece in peeler.pieces(parts) for nest in nests(piece)], lowered)
         for op in nest.graph.ops
         if nest.graph.domain(op) == shape
     }
     tile = tiles.pop()
-    if any(size < shape[axis] for own in (tile, *tiles) for axis, size in enumerate(own) if axis not in peeler.axes):
+    if any(size < shape[axis] for each in (tile, *tiles) for axis, size in enumerate(each) if axis not in peeler.axes):
         raise Inexpressible("stitched pieces tile a reduced loop, and keep whole rows in L1 between them")
     if tiles:
         raise Inexpressible("stitched pieces have different tiles, and keep what they share in L1")

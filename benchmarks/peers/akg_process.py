@@ -37,8 +37,8 @@ class Piece(Struct, frozen=True):
         root = isl.Schedule.read_from_str(isl.Context(), self.schedule).get_root()
         bands = []
         for index, extents in enumerate(map(_extents, outer_bands(root))):
-            own = index if any(band == index for band, *_ in self.groups) else 0
-            tiles = [outer for band, _, outer, _ in self.groups if band == own]
+            source = index if any(band == index for band, *_ in self.groups) else 0
+            tiles = [outer for band, _, outer, _ in self.groups if band == source]
             bands.append([(n, min(n, tiles[k]) if k < len(tiles) else n) for k, n in enumerate(extents)])
         return bands
 

@@ -29,7 +29,7 @@ def run(mappers: Mapping[str, Mapper], problems: Sequence[Problem], rounds: int)
         for name, mapper in mappers.items():
             try:
                 answer = mapper(problem)
-                answers[name] = min(answer, answers.get(name, answer), key=lambda own: own.cpu_s)
+                answers[name] = min(answer, answers.get(name, answer), key=lambda given: given.cpu_s)
             except PeerError as error:
                 if problem in results:
                     failures[name, str(error)][place(problem)] = None
@@ -49,15 +49,15 @@ def by_machine(results: Results) -> dict[str, Results]:
 
 
 def lines(results: Results) -> Iterator[str]:
-    for title, own in by_machine(results).items():
-        peers = [name for name in (BRUTE_FORCE, *LEAST_SPEED_UP) if any(name in answers for answers in own.values())]
+    for title, found in by_machine(results).items():
+        peers = [name for name in (BRUTE_FORCE, *LEAST_SPEED_UP) if any(name in answers for answers in found.values())]
         headings = [f">{name} {column}" for name in peers for column in ("bytes", "s")]
-        rows = [[problem.shape, *_cells(answers, peers)] for problem, answers in own.items()]
+        rows = [[problem.shape, *_cells(answers, peers)] for problem, answers in found.items()]
         yield f"{title}. In brackets, a peer's figure over autotile's."
         yield from table(["M x N x K", f">{OURS} bytes", f">{OURS} s", *headings], rows)
         yield ""
         for name in peers:
-            pairs = [(answers[OURS], answers[name]) for answers in own.values() if name in answers]
+            pairs = [(answers[OURS], answers[name]) for answers in found.values() if name in answers]
             more = statistics.geometric_mean(theirs.ddr_bytes / ours.ddr_bytes for ours, theirs in pairs)
             slower = [theirs.cpu_s / ours.cpu_s for ours, theirs in pairs]
             ties = sum(_tied(ours, theirs) for ours, theirs in pairs)

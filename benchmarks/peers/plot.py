@@ -29,12 +29,12 @@ def draw(path: Path, results: Results, records: Sequence[Record]) -> None:
     rows = len(machines) + bool(records)
     figure = Figure((11, 3.7 * rows), dpi=110, layout="constrained")
     axes = figure.subplots(rows, 2, squeeze=False, gridspec_kw={"hspace": 0.07})
-    for (title, own), (traffic, time) in zip(machines.items(), axes, strict=False):
-        _dots(traffic, own, lambda problem, answer: answer.ddr_bytes / problem.compulsory)
-        _dots(time, own, lambda _, answer: answer.cpu_s)
+    for (title, found), (traffic, time) in zip(machines.items(), axes, strict=False):
+        _dots(traffic, found, lambda problem, answer: answer.ddr_bytes / problem.compulsory)
+        _dots(time, found, lambda _, answer: answer.cpu_s)
         traffic.set_title(title, loc="left", fontweight="bold")
-        traffic.set_yticks(range(len(own)), [problem.shape for problem in own])
-        time.set_yticks(range(len(own)), [""] * len(own))
+        traffic.set_yticks(range(len(found)), [problem.shape for problem in found])
+        time.set_yticks(range(len(found)), [""] * len(found))
         traffic.set_xlabel("DDR bytes over those of moving everything once (less is better)")
         time.set_xlabel("CPU seconds to search (less is better)")
     if records:
@@ -49,7 +49,7 @@ def draw(path: Path, results: Results, records: Sequence[Record]) -> None:
 
 def _dots(panel: Any, results: Results, value: Callable[[Problem, Answer], float]) -> None:
     for name, style in STYLES.items():
-        points = [(value(p, own[name]), row) for row, (p, own) in enumerate(results.items()) if name in own]
+        points = [(value(p, given[name]), row) for row, (p, given) in enumerate(results.items()) if name in given]
         if points:
             panel.plot(*zip(*points, strict=True), linestyle="", markeredgewidth=1.4, label=name, **style)
     panel.set_ylim(len(results) - 0.4, -0.6)
@@ -59,10 +59,10 @@ def _dots(panel: Any, results: Results, value: Callable[[Problem, Answer], float
 
 def _against_akg(cycles: Any, time: Any, records: Sequence[Record]) -> None:
     for kind, (label, color) in KINDS.items():
-        own = [record for record in records if record.kind == kind]
-        if ratios := [record.akg_cycles / record.our_cycles for record in own if record.akg_cycles]:
+        alike = [record for record in records if record.kind == kind]
+        if ratios := [record.akg_cycles / record.our_cycles for record in alike if record.akg_cycles]:
             cycles.ecdf(ratios, color=color, linewidth=2, label=f"{len(ratios)} {label}")
-        if times := [(record.akg_ms, record.our_ms) for record in own if record.akg_ms]:
+        if times := [(record.akg_ms, record.our_ms) for record in alike if record.akg_ms]:
             time.plot(*zip(*times, strict=True), ".", color=color, label=f"{len(times)} {label}")
     cycles.set_title("AKG's tiler on its own kernels", loc="left", fontweight="bold")
     cycles.set(xscale="log", xlabel="modelled cycles of AKG's tiles over autotile's", ylabel="share of kernels below")
