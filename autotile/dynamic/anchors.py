@@ -166,8 +166,8 @@ class Anchors:
     def _nominated(self, sizes: Sizes, planning: Planning, subsets: _Subsets, spelling: tuple[str, ...]) -> list[Key]:
         solutions = [band.solutions[0] for band in planning.bands]
         programs = list(enumerate(solution.model.program for solution in solutions))
-        if all(program.matrix and not program.stages for _, program in programs):
-            subsets = subsets[:1]  # the cube pads a loop of one iteration like any other
+        if all(not p.stages and len(p.matrix or ()) == len(p.band.loops) > 0 for _, p in programs):
+            subsets = subsets[:1]  # the cube pads a loop of one iteration, and has no other to take in its place
         keys = [tuple(Form.of(program, n, ones, spelling) for n, program in programs) for ones in subsets]
         self.solved += [(sizes, key, solutions) for key in keys]
         return keys

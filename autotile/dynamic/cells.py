@@ -18,7 +18,8 @@ _MOST_CELLS, _MOST_CELLS_IF_EMPTY = 64, 16  # the second is for a case of sizes 
 _SAMPLES = 240  # in a cell
 _MOST_HOMES = 160  # of those samples, the sizes that candidates came from. Those are the hard ones
 _TOLERANCE = 15  # thousandths. A cell that is served so well at every sample stays whole
-_FEW_SEEDS, _MANY_SEEDS = 0.5, 1.25  # times a recipe's tries: in a cell that is served well, and in one that never is
+_FEW_SEEDS = 0.5  # times a recipe's tries, in a cell that is served well
+_MANY_SEEDS = 15  # in one that never is
 _NEAR = 4  # a half may keep the candidates that came from up to so many times beyond it
 _FAR = 100  # thousandths. A candidate that is so far behind at every sample is not tried again
 _MOST_HOPEFUL = 400  # of the candidates that a half keeps without their leading at any sample
@@ -105,7 +106,7 @@ def divide(pool: Pool, tries: int) -> list[Cell]:
             tree.append(Cell(half.box, half.shortlist, half.known + half.fresh, np.hstack([half.costs, costs]), seeds))
             half.parent.halves.append(tree[-1])
     for cell in poor:
-        cell.pick(int(tries * _MANY_SEEDS))
+        cell.pick(_MANY_SEEDS)
     return tree
 
 
