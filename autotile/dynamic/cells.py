@@ -15,7 +15,8 @@ from autotile.dynamic.sampling import Sizes, sample
 from autotile.search.matrices import Floats
 
 _MOST_CELLS, _MOST_CELLS_IF_EMPTY = 64, 16  # the second is for a case of sizes at 0
-_SAMPLES = 240  # in a cell
+_SAMPLES = 480  # in a cell
+_FEW_SAMPLES = 30  # fewer rule no candidate out
 _MOST_HOMES = 160  # of those samples, the sizes that candidates came from. Those are the hard ones
 _TOLERANCE = 15  # thousandths. A cell that is served so well at every sample stays whole
 _FEW_SEEDS = 0.5  # times a recipe's tries, in a cell that is served well
@@ -63,7 +64,7 @@ class Cell:
         rows = np.union1d(self._promising(inside, pool.numbers[_within(pool.origins, box, _NEAR)]), natives)
         known = dict.fromkeys(self.sizes[n] for n in inside)
         sizes = known | dict.fromkeys(pool.homes[n][0] for n in homes)
-        sizes |= dict.fromkeys(sample(box, max(_SAMPLES - len(sizes), 0)))
+        sizes |= dict.fromkeys(sample(box, max(_samples(pool) - len(sizes), 0)))
         costs = self.costs[np.ix_(rows, inside)]
         return _Half(self, box, self.shortlist[rows], list(known), costs, list(sizes)[len(known) :])
 
@@ -72,7 +73,7 @@ class Cell:
         excess = self.excess[:, columns]
         leaders = np.argsort(excess, axis=0, kind="stable")[:2].ravel()
         closest = excess.min(axis=1, initial=_FAR)
-        judged = len(columns) >= _SAMPLES // 8  # fewer samples rule nobody out
+        judged = len(columns) >= _FEW_SAMPLES
         rows = np.flatnonzero(np.isin(self.shortlist, near) & (closest < _FAR + (not judged)))
         return np.union1d(leaders, rows[np.argsort(closest[rows], kind="stable")[:_MOST_HOPEFUL]])
 
@@ -92,7 +93,8 @@ def divide(pool: Pool, tries: int) -> list[Cell]:
     """Return a tree of cells, the root first. The worst served are halved first."""
     # A key that serves only where some sizes are 1 would meet too few samples, but for those that it came from.
     homes = list(dict.fromkeys(home for home, _ in pool.homes))
-    sizes = list(dict.fromkeys([*sample(pool.box, _SAMPLES), *_thinned(homes), *(home for home in homes if 1 in home)]))
+    with_ones = (home for home in homes if 1 in home)
+    sizes = list(dict.fromkeys([*sample(pool.box, _samples(pool)), *_thinned(homes), *with_ones]))
     everyone, seeds = np.arange(len(pool.candidates)), int(tries * _FEW_SEEDS)
     tree = [Cell(pool.box, everyone, sizes, pool.costs([(everyone, sizes)])[0], seeds)]
     while True:
@@ -108,6 +110,12 @@ def divide(pool: Pool, tries: int) -> list[Cell]:
     for cell in poor:
         cell.pick(_MANY_SEEDS)
     return tree
+
+
+def _samples(pool: Pool) -> int:
+    """Half as many on the cube, where each takes longer to price, and for a case of sizes at 0."""
+    on_cube = any(pool.pricers[form].recipe.program.matrix for form in pool.seeds)
+    return _SAMPLES // 2 if on_cube or pool.has_zeros else _SAMPLES
 
 
 def _within(points: Any, box: Sequence[range], margin: int = 1) -> Any:
