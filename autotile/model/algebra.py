@@ -302,11 +302,15 @@ class Terms:
         every = reduce(or_, monomials)
         return {number: term for number, term in enumerate(self.terms) if every >> _BITS * number & mask_of(0)}
 
-    def given(self, top: Number, bottom: Number = 1) -> Poly:
+    def given(self, value: Number) -> Poly:
         """Of the kernel's sizes and the number of cores. Where those are known, it is a constant."""
-        if isinstance(bottom, Formula):
-            return self.numbered(Given(top, bottom))
-        return (self.numbered(Given(top)) if isinstance(top, Formula) else constant(top)) / bottom
+        return self.numbered(Given(value)) if isinstance(value, Formula) else constant(value)
+
+    def share(self, part: Number, whole: Number) -> Poly:
+        """Like `given`, for a ratio of at most 1. As a coefficient, 1 over a large `whole` would round to 0."""
+        if isinstance(part, Formula) or isinstance(whole, Formula):
+            return self.numbered(Given(part, whole))
+        return constant(part) / whole
 
     def elements(self, dims: Iterable[Dim]) -> Poly:
         if (poly := self._volumes.get(dims := tuple(dims))) is None:

@@ -211,7 +211,7 @@ class Cost:
             return Poly()
         loops = ((k, loop.extent) for k, loop in enumerate(self.loops) if not (loop.whole or loop.ragged))
         tails = total(self.terms(Tail((k,), extent)) for k, extent in loops if extent != 1)
-        once = self.terms.given(sum(self._bits.values()), 8) / self.target.bus_rate(DDR)
+        once = self.terms.given(sum(self._bits.values())) / 8 / self.target.bus_rate(DDR)
         return tails * once * exact(self.target.tail_loss)
 
     def bus(self, step: Step) -> str | None:
@@ -231,7 +231,7 @@ class Cost:
         moved = []
         for cached, steps in by_cache.items():
             if (share := self._uncached if cached else ONE).parts:
-                once = self.terms.given(sum(self._bits[number] for number in steps), 8)
+                once = self.terms.given(sum(self._bits[number] for number in steps)) / 8
                 moved.append((once + self._sum(steps, "by_rows")) * share)
         return self._sums.setdefault(key, total(moved) / self.target.bus_rate(DDR))
 
@@ -240,7 +240,7 @@ class Cost:
         if not (held := self.target.cached_bytes):
             return ONE
         touched = larger(larger(self.program.residence.working_set, sum(self._bits.values()) // 8), held)
-        return self.terms.given(touched - held, touched)
+        return self.terms.share(touched - held, touched)
 
     def _sum(self, steps: Collection[int], part: str) -> Poly:
         if (key := (part, *steps)) not in self._sums:

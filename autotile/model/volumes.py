@@ -64,7 +64,7 @@ def _miss_share(program: Program, target: Target, cores: Number, terms: Terms) -
         tiles = ceil_div(tiles * sample.busy, sample.groups)
     boxes = [(move, box) for move, box, _ in _transfers(program.steps) if move.path.miss_rate]
     first, every = sum(_whole(program, *pair) for pair in boxes), sum(_volume(box, tile) for _, box in boxes)
-    return terms.given(smaller(larger(cores * every, first), tiles * every), tiles * every) if boxes else ONE
+    return terms.share(smaller(larger(cores * every, first), tiles * every), tiles * every) if boxes else ONE
 
 
 def _stride(program: Program, loop: int) -> tuple[int, int]:

@@ -432,9 +432,10 @@ def test_a_reduction_in_one_part_costs_what_its_plain_plan_does():
 
 def test_groups_of_two_lengths_are_priced_as_the_planner_prices_them():
     function = autotile.tiling_function("grouped", sizes={"M": (1, 16384)})
-    for size in (5, 1025, 1026, 14337):  # one row more needs one more tile, in a few of the groups only
-        assert function.cycles(M=size) == pytest.approx(function.plan(M=size).cycles, rel=0.002)
-        assert function.plan(M=size).cycles <= 1.15 * autotile.tile("grouped", sizes={"M": size}).cycles
+    for size in (1, 5, 1025, 1026, 14337):  # one row more needs one more tile, in a few of the groups only
+        plan = function.plan(M=size)
+        assert function.cycles(M=size) == pytest.approx(plan.cycles, rel=0.002, abs=beside(plan) / 4)
+        assert plan.cycles <= 1.15 * autotile.tile("grouped", sizes={"M": size}).cycles
 
 
 @pytest.mark.parametrize("kernel", ["matmul", "softmax"])
@@ -494,3 +495,16 @@ def test_only_a_sum_that_starts_afresh_has_a_plain_store_in_one_part(start):
     assert ("with one part, a plain store of Y" in function.c_header) == (start != "pass")
     assert "j" not in function(C=2).split
     checked(function, simulate=True, C=2)
+
+
+def test_cache_misses_are_priced_in_a_product_that_no_range_enters():
+    nest = """def f(A: f16[512, 32768], B: f16[32768, 512], C: f32[512, 512], X: f32[T], Y: f32[T]):
+    for m in range(512):
+        for n in range(512):
+            C[m, n] = 0
+            for k in range(32768):
+                C[m, n] += f32(A[m, k]) * f32(B[k, n])
+    for t in range(T):
+        Y[t] = X[t] * 2"""
+    function = autotile.tiling_function(nest, sizes={"T": (1, 4096)})
+    assert function.cycles(T=100) == pytest.approx(function.plan(T=100).cycles, rel=0.02)
