@@ -135,7 +135,8 @@ class TilingFunction:
 
 def _outline(program: Program) -> object:
     """An answer's lifetimes count these steps, and its tiles are whole granules along these loops."""
-    return [step.pipe for step in program.steps], program.band.named(program.matrix or ())
+    alone = (k for k, merged in zip(program.matrix or (), (*program.layout.merged, False), strict=False) if not merged)
+    return [step.pipe for step in program.steps], program.band.named(alone)
 
 
 def _filled_in(band: SymbolicBand, answer: Any, cores: int) -> BandMapping:
