@@ -20,6 +20,7 @@ from autotile.program.respelling import MERGE, respelled
 from autotile.program.rewriting import ATOMIC_PRODUCTS, PAGES
 from autotile.report.band_names import sizes_text
 from autotile.report.diagnosis import explained
+from autotile.rewrite.scatters import ATOMIC_SCATTERS
 from autotile.search.planner import Planning, plan_kernel
 from autotile.search.pool import Solution
 from autotile.search.solvers import Solver
@@ -30,7 +31,13 @@ _IF_EMPTY = 8  # for a case of sizes at 0, which has only one key
 _ON_CUBE = 24  # at most. Each takes longer there, and more gain little
 _WITH_ONES = ("drop_unit_loops",)  # so that a product with a vector may leave the cube
 _WORTH_MERGING = 0.95  # the share of the cost below which a key may have other loops than the source
-_AT_ANY_SIZE = ((PAGES,), ("group_sums", "groups_first"), ("running_maxima",))
+_AT_ANY_SIZE = (
+    (PAGES,),
+    ("group_sums", "groups_first"),
+    ("extrema_as_reductions", "running_maxima"),
+    ("extrema_as_reductions", "unordered_reductions"),
+)
+_ATOMIC = ((ATOMIC_PRODUCTS,), (ATOMIC_SCATTERS,))
 
 _Subsets = list[tuple[str, ...]]  # of the sizes that are 1
 
@@ -149,8 +156,10 @@ class Anchors:
     def spellings(self) -> list[tuple[str, ...]]:
         """Those rewrites that hold at every size, and change this kernel."""
         kernel, target = self.launch.ranges.read(self._named(tuple(side[-1] for side in self.box))), self.launch.target
-        tried = [*_AT_ANY_SIZE, *([(ATOMIC_PRODUCTS,)] if self.launch.space.pins.split_reductions else [])]
-        return [each for each in tried if set(each) & set(analyse(kernel, target, USUAL.union(each)).rewrites)]
+        tried = [*_AT_ANY_SIZE, *(_ATOMIC if self.launch.space.pins.split_reductions else ())]
+        done = [analyse(kernel, target, USUAL.union(each)).rewrites for each in tried]
+        found = (tuple(name for name in each if name in rewrites) for each, rewrites in zip(tried, done, strict=True))
+        return list(filter(None, dict.fromkeys(found)))
 
     def _try(
         self, sizes: Sizes, kernel: Kernel, space: Space, spelling: tuple[str, ...], subsets: _Subsets, most: int

@@ -243,8 +243,13 @@ class SymbolicBand:
     def beside(self) -> Any:
         """An estimate of the cycles of the band that clears or joins a split reduction, which has no formulas."""
         target, size = self.model.target, 0
+        cleared = {member.statement.write.tensor for member in self.program.fills}
         for step in self.program.steps:
-            if isinstance(step, Move) and step.region and (step.combines or step.partial):
+            if (
+                isinstance(step, Move)
+                and step.region
+                and (step.partial or (step.combines and step.region.tensor.name in cleared))
+            ):
                 tensor = step.region.tensor
                 once = math.prod(map(self.reading.formula, tensor.shape)) * tensor.dtype.bits // 8
                 size += once * (1 + (self._most_results(tensor.name) if step.partial else 0))

@@ -33,10 +33,10 @@ from autotile.ir.expr import (
     loads,
     substitute,
 )
-from autotile.ir.intervals import Intervals
+from autotile.ir.intervals import Intervals, never_negative
 from autotile.ir.isl import SET
 from autotile.ir.kernel import Kernel, Statement
-from autotile.ir.size import length
+from autotile.ir.size import length, most, scalar, symbols_in
 from autotile.polyhedral.contraction import one_to_one, written_box
 from autotile.polyhedral.dependences import common_depth
 from autotile.rewrite.editing import Rewrite, without_unread
@@ -151,6 +151,8 @@ def _search(edit: Rewrite, index: int) -> _Search | None:
     users = {n for n in strangers if kept.intersection(statements[n].tensors)}
     depth = next((d for d in range(len(keeper.loops)) if users.isdisjoint(edit.inside(index, d))), len(keeper.loops))
     reduced = [k for k in range(depth, len(keeper.loops)) if k not in keeper.indexing]
+    if symbols_in(length(keeper.ranges[k]) for k in reduced[1:]):  # a position would not be affine
+        return None
     if not reduced or not Intervals(keeper.ranges).of(_position(keeper, reduced) * 2).fits(i32):
         return None
     if any(bound.loop not in reduced and bound.groups.intersection(reduced) for bound in keeper.ragged):
@@ -202,7 +204,7 @@ class _Reductions:
         if len(self.search.others) > 1 or not keeper.rectangular or keeper.ragged or start is None:
             return False
         floor = statements[start].value
-        if not isinstance(floor, Const) or math.isnan(floor.value):
+        if not isinstance(floor, Const) or math.isnan(most(floor.value)):
             return False
         if not self.search.others:
             self._extreme(self.best, floor)
@@ -215,10 +217,11 @@ class _Reductions:
             case _:
                 return False
         op = "min" if self.strict == (step > 0) else "max"
-        loses = default >= values.high if op == "min" else default <= values.low
+        ranges = {k: (constant(each.start), constant(each.stop)) for k, each in enumerate(keeper.ranges)}
+        loses = never_negative((form - scalar(default)) * (-1 if op == "min" else 1), ranges)
         if fill is None or not step or not values.fits(i32) or not (self.strict or loses):
             return False
-        is_first = self.strict and form.iterators == {loop} and default == (values.low if step > 0 else values.high)
+        is_first = self.strict and form.iterators == {loop} and default == form.const + step * keeper.ranges[loop].start
         element, none = statements[update.number].write.element, Const(identity(op, i32), i32)
         self.edit.replaced[fill] = self.edit.rebuilt(statements[fill], statements[fill].write.element, none, None, None)
         taken, value = self._extreme(self.best, floor)
