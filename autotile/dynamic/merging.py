@@ -21,9 +21,7 @@ from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement
 from autotile.ir.size import MAX_EXTENT, Size, Symbol, between
 from autotile.rewrite.editing import Rewrite
-from autotile.rewrite.loop_merging import values_of, with_merged_loops
-
-_BLOCK_BITS = 256  # the planner merges only rows that are not whole blocks
+from autotile.rewrite.loop_merging import BLOCK_BITS, values_of, with_merged_loops
 
 
 class Merged:
@@ -132,4 +130,4 @@ class Merged:
             for row in (tuple(run[start:]) for start in range(1, len(run))):
                 bits[row] = min(bits.get(row, width), width)
             yield from (self.ranges.formula(size) > 1 for size in run if len(run) > 1)
-        yield from (self.ranges.formula(math.prod(row)) * width % _BLOCK_BITS > 0 for row, width in bits.items())
+        yield from (self.ranges.formula(math.prod(row)) * width % BLOCK_BITS > 0 for row, width in bits.items())

@@ -74,7 +74,7 @@ def best_moves(pricer: Pricer, known: Iterable[Seed], contest: Contest) -> list[
     table = np.array(moves, float).reshape(len(moves), seeds.shape[1])
     tried, changed, chosen = np.zeros((len(moves), len(sizes))), np.arange(len(sizes)), list[Seed]()
     while moves and len(changed) and len(chosen) < pricer.recipe.tries * _MOST:
-        trials = np.where(table[:, None] == KEEP, seeds[changed], table[:, None]).reshape(-1, table.shape[1])
+        trials = _moved(seeds[changed], table[:, None]).reshape(-1, table.shape[1])
         prices = pricer.paired(trials, np.arange(len(trials)), sizes, np.tile(changed, len(moves)))
         tried[:, changed] = prices.reshape(len(moves), -1)
         gains = loss(_gains(np.minimum(costs, bars), tried)).sum(axis=1)
@@ -82,7 +82,7 @@ def best_moves(pricer: Pricer, known: Iterable[Seed], contest: Contest) -> list[
             break
         chosen.append(moves[best])
         changed = np.flatnonzero(tried[best] < costs)
-        seeds[changed] = np.where(table[best] == KEEP, seeds[changed], table[best])
+        seeds[changed] = _moved(seeds[changed], table[best])
         costs[changed] = tried[best, changed]
     return chosen
 
@@ -92,12 +92,16 @@ def cells_that_gain(pricer: Pricer, moves: Sequence[Seed], contest: Contest) -> 
     sizes, cells, seeds, costs, bars, _ = contest
     each, counts = np.arange(len(sizes)), np.bincount(cells)
     for move in np.array(moves, float):
-        trials = np.where(move == KEEP, seeds, move)
+        trials = _moved(seeds, move)
         tried = pricer.paired(trials, each, sizes, each)
         worth = np.bincount(cells, loss(_gains(np.minimum(costs, bars), tried))) > WORTH_A_TRY * counts
         better = worth[cells] & (tried < costs)
         seeds, costs = np.where(better[:, None], trials, seeds), np.where(better, tried, costs)
         yield set(np.flatnonzero(worth).tolist())
+
+
+def _moved(seeds: Floats, move: Floats) -> Floats:
+    return np.where(move == KEEP, seeds, move)
 
 
 def _gains(old: Floats, new: Floats) -> Ints:

@@ -17,7 +17,7 @@ from autotile.polyhedral.contraction import writes_once
 from autotile.rewrite.editing import Rewrite
 from autotile.rewrite.views import index_tensors
 
-_BLOCK_BITS = 256  # rows that are whole blocks need no padding, and gain nothing
+BLOCK_BITS = 256  # rows that are whole blocks need no padding, and gain nothing
 
 
 def with_merged_loops(kernel: Kernel) -> Kernel:
@@ -30,7 +30,7 @@ def _ragged_rows(kernel: Kernel) -> list[str]:
     matrices = (
         tensor for tensor in kernel.tensors.values() if min(tensor.shape[-2:], default=1) > 1 < len(tensor.shape)
     )
-    return [tensor.name for tensor in matrices if tensor.shape[-1] * tensor.dtype.bits % _BLOCK_BITS]
+    return [tensor.name for tensor in matrices if tensor.shape[-1] * tensor.dtype.bits % BLOCK_BITS]
 
 
 def values_of(statement: Statement) -> list[Expr]:
