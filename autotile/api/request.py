@@ -8,8 +8,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from msgspec import structs
-
 from autotile import pipeline
 from autotile.api.planning import check_stored, stored_plan
 from autotile.errors import InputError
@@ -138,15 +136,11 @@ class Request:
                 return notes
         return []
 
-    def notes_over(self, ranges: Ranges, space: Space, respelt: bool = False) -> list[str]:
-        """A promise may be of use only in the middle of a range: a scatter can outgrow its tensor.
-
-        If the answer is `respelt`, so are the plans that the notes compare.
-        """
+    def notes_over(self, ranges: Ranges, space: Space) -> list[str]:
+        """A promise may be of use only in the middle of a range: a scatter can outgrow its tensor."""
         largest = {name: values[-1] for name, values in ranges.ranges.items()}
         middle = {name: max(math.isqrt(max(values[0], 1) * values[-1]), 1) for name, values in ranges.ranges.items()}
-        kernels = [structs.replace(ranges.read(at), any_size=not respelt) for at in (largest, middle)]
-        return self.notes_at_sizes(kernels, space.ruling(as_written=False) if respelt else space)
+        return self.notes_at_sizes([ranges.read(largest), ranges.read(middle)], space.ruling(as_written=False))
 
     def ranges(self) -> Ranges:
         """Return the kernel over the sizes that are ranges."""
@@ -170,11 +164,9 @@ class Request:
         from autotile.dynamic.function import TilingFunction
         from autotile.dynamic.python import RESERVED
         from autotile.dynamic.training import train
-        from autotile.rewrite.scatters import ATOMIC_SCATTERS
 
         if taken := [name for name in RESERVED if isinstance(self.sizes.get(name), tuple | range)]:
             raise InputError(f"a size cannot be called {taken[0]}, which the tiling function uses itself")
         space, ranges = at_launch(self.space), self.ranges()
         tables = train(Launch.of(ranges, self.target, space), self.solver)
-        atomic = any(ATOMIC_SCATTERS in recipe.band.form.spelling for recipe in tables.recipes)
-        return TilingFunction(tables, self.notes_over(ranges, space, respelt=atomic))
+        return TilingFunction(tables, self.notes_over(ranges, space))

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
 from typing import NamedTuple
 
 from autotile.dynamic.band import Launch, SymbolicBand
-from autotile.dynamic.forms import Form, Key, Reading
+from autotile.dynamic.forms import Form, Key
+from autotile.dynamic.readings import Reading, Spelling, readings
 from autotile.dynamic.sampling import Sizes, corners, leaning_large
 from autotile.dynamic.seeds import Recipe, Seed
 from autotile.errors import Error, Infeasible
-from autotile.ir.kernel import Kernel
 from autotile.ir.space import PLAIN, Space
 from autotile.model.block_stores import store_cuts
-from autotile.program.respelling import MERGE, respelled
-from autotile.program.rewriting import ATOMIC_PRODUCTS, PAGES
+from autotile.program.rewriting import Rewritten
 from autotile.report.band_names import sizes_text
 from autotile.report.diagnosis import explained
-from autotile.rewrite.scatters import ATOMIC_SCATTERS
-from autotile.search.planner import Planning, plan_kernel
+from autotile.search.planner import Planning, cutoff_to_beat, plan_kernel, renames
 from autotile.search.pool import Solution
 from autotile.search.solvers import Solver
 from autotile.search.stagings import USUAL, analyse
@@ -29,15 +27,6 @@ from autotile.search.stagings import USUAL, analyse
 _ANCHORS = (48, 100, 200)  # for one range, for two, and for more
 _IF_EMPTY = 8  # for a case of sizes at 0, which has only one key
 _ON_CUBE = 24  # at most. Each takes longer there, and more gain little
-_WITH_ONES = ("drop_unit_loops",)  # so that a product with a vector may leave the cube
-_WORTH_MERGING = 0.95  # the share of the cost below which a key may have other loops than the source
-_AT_ANY_SIZE = (
-    (PAGES,),
-    ("group_sums", "groups_first"),
-    ("extrema_as_reductions", "running_maxima"),
-    ("extrema_as_reductions", "unordered_reductions"),
-)
-_ATOMIC = ((ATOMIC_PRODUCTS,), (ATOMIC_SCATTERS,))
 
 _Subsets = list[tuple[str, ...]]  # of the sizes that are 1
 
@@ -65,7 +54,7 @@ class Anchors:
         self.varying = max(len(self.box) - len(ranges.zeros), 1)
         self.solved: list[tuple[Sizes, Key, list[Solution]]] = []
         self.failures: list[Error] = []
-        self._readings: dict[object, Reading] = {}
+        self._readings: dict[tuple[str, ...], dict[Spelling, Reading]] = {}
         self._recipes: dict[Form, Recipe | None] = {}
 
     def solve_largest(self) -> None:
@@ -121,58 +110,40 @@ class Anchors:
         return dict(zip(ranges.names, sizes, strict=True)) | dict.fromkeys(ranges.zeros, 0)
 
     def _solve(self, sizes: Sizes, space: Space) -> Key | None:
-        named = self._named(sizes)
-        try:
-            kernel = self.launch.ranges.read(named)
-            planning = plan_kernel(kernel, self.launch.target, space, self.solver)
-        except Infeasible as error:  # only the first failure is ever shown
-            self.failures.append(Infeasible(f"at {sizes_text(named)}, {error if self.failures else explained(error)}"))
-            return None
-        except Error as error:
-            if not self.solved:
-                raise
-            self.failures.append(error)  # a pin may name what the kernel lacks at this size
-            return None
+        """Nominate the keys of the plainest spelling that fits, and of each that beats it. Return the first."""
+        named, target = self._named(sizes), self.launch.target
         ones = tuple(name for name, size in named.items() if size == 1)
         # A loop of one iteration leaves the buffers, so a key for just that case may do far better.
         subsets = [subset for n in range(len(ones) + 1) for subset in itertools.combinations(ones, n)]
-        keys = self._nominated(sizes, planning, subsets, ())
-        for spelling in self.spellings:
-            self._try(sizes, kernel, space, spelling, subsets, planning.figure)
-        if ones and respelled(kernel, _WITH_ONES).rewrites:
-            self._try(sizes, kernel, space, _WITH_ONES, subsets[1:], planning.figure)
-        if space.pins.dense is None and (merged := respelled(kernel, [MERGE])).rewrites:
-            alike = [subset for subset in subsets if self._merged_loops(subset) == _loops(merged.kernel)]
-            self._try(sizes, kernel, space, (MERGE,), alike, int(planning.figure * _WORTH_MERGING))
-        return keys[0]
+        keys, failures, plain = list[Key](), list[Error](), math.inf
+        kernel = self.launch.ranges.read(named)
+        for spelling in dict.fromkeys(spelling for subset in subsets for spelling in self.readings(subset)):
+            try:
+                analysis = analyse(kernel, target, USUAL.union(spelling))
+                if alike := [subset for subset in subsets if self._reads_alike(subset, spelling, analysis)]:
+                    most = cutoff_to_beat(plain, renames(analysis))
+                    planning = plan_kernel(kernel, target, space, self.solver, analysis=analysis, most=most)
+                    plain = plain if keys else planning.figure
+                    keys += self._nominated(sizes, planning, alike, spelling)
+            except Error as error:
+                failures.append(error)
+        if failures and not keys:
+            self._failed(named, failures[0])
+        return keys[0] if keys else None
 
-    def _merged_loops(self, ones: tuple[str, ...]) -> object:
-        try:
-            return _loops(self.reading(ones, (MERGE,)).analysis.source)
-        except Error:
-            return None
+    def _reads_alike(self, ones: tuple[str, ...], spelling: Spelling, at_size: Rewritten) -> bool:
+        """Whether a spelling makes the same loops at one size as at all."""
+        reading = self.readings(ones).get(spelling)
+        return reading is not None and (not spelling or _loops(reading.analysis) == _loops(at_size))
 
-    @cached_property
-    def spellings(self) -> list[tuple[str, ...]]:
-        """Those rewrites that hold at every size, and change this kernel."""
-        kernel, target = self.launch.ranges.read(self._named(tuple(side[-1] for side in self.box))), self.launch.target
-        tried = [*_AT_ANY_SIZE, *(_ATOMIC if self.launch.space.pins.split_reductions else ())]
-        done = [analyse(kernel, target, USUAL.union(each)).rewrites for each in tried]
-        found = (tuple(name for name in each if name in rewrites) for each, rewrites in zip(tried, done, strict=True))
-        return list(filter(None, dict.fromkeys(found)))
+    def _failed(self, named: dict[str, int], error: Error) -> None:
+        if isinstance(error, Infeasible):  # only the first failure is ever shown
+            error = Infeasible(f"at {sizes_text(named)}, {error if self.failures else explained(error)}")
+        elif not self.solved:
+            raise error
+        self.failures.append(error)  # a pin may name what the kernel lacks at this size
 
-    def _try(
-        self, sizes: Sizes, kernel: Kernel, space: Space, spelling: tuple[str, ...], subsets: _Subsets, most: int
-    ) -> None:
-        """Nominate the keys of another spelling, if that costs at `most` so much."""
-        if not subsets:
-            return
-        with suppress(Error):
-            analysis = analyse(kernel, target := self.launch.target, USUAL.union(spelling))
-            planning = plan_kernel(kernel, target, space, self.solver, analysis=analysis, most=most)
-            self._nominated(sizes, planning, subsets, spelling)
-
-    def _nominated(self, sizes: Sizes, planning: Planning, subsets: _Subsets, spelling: tuple[str, ...]) -> list[Key]:
+    def _nominated(self, sizes: Sizes, planning: Planning, subsets: _Subsets, spelling: Spelling) -> list[Key]:
         solutions = [band.solutions[0] for band in planning.bands]
         programs = list(enumerate(solution.model.program for solution in solutions))
         if all(not p.stages and len(p.matrix or ()) == len(p.band.loops) > 0 for _, p in programs):
@@ -181,15 +152,17 @@ class Anchors:
         self.solved += [(sizes, key, solutions) for key in keys]
         return keys
 
-    def reading(self, ones: tuple[str, ...], spelling: tuple[str, ...]) -> Reading:
-        if (key := (ones, spelling)) not in self._readings:
-            self._readings[key] = Reading(self.launch.ranges, *key, self.launch.target)
-        return self._readings[key]
+    def readings(self, ones: tuple[str, ...]) -> dict[Spelling, Reading]:
+        if ones not in self._readings:
+            launch, self._readings[ones] = self.launch, {}
+            with suppress(*[Error] * bool(ones)):  # the keys for any size serve there too
+                self._readings[ones] = readings(launch.ranges, ones, launch.target, launch.space)
+        return self._readings[ones]
 
     def recipes(self, key: Key) -> list[Recipe] | None:
         """Return a recipe for each band, or None if the key is not a legal schedule at every size."""
         try:
-            reading = self.reading(key[0].ones, key[0].spelling)
+            reading = self.readings(key[0].ones)[key[0].spelling]
             listed = [name for form in key for name in form.mapping.statements]
             if sorted(listed) != sorted(statement.name for statement in reading.analysis.statements):
                 return None
@@ -224,5 +197,5 @@ class Anchors:
                 yield sizes, Candidate(key, seeds)
 
 
-def _loops(kernel: Kernel) -> object:
-    return [statement.loops for statement in kernel.statements]
+def _loops(analysis: Rewritten) -> object:
+    return [statement.loops for statement in analysis.statements]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from autotile.ir.formula import Formula, Number, high, low, nodes
+from autotile.ir.formula import Formula, Number, floor_sum, high, low, nodes
 
 Ints = NDArray[np.int64]
 Routine = Callable[..., list[Any]]
@@ -25,6 +25,7 @@ _SPELLINGS = {
     "equal": "({0} == {1}).astype(real)",
     "where": "where({0} != 0, {1}, {2})",
     "gcd": "gcd({0}.astype(int64), {1}.astype(int64)).astype(real)",
+    "floor_sum": "asarray(floor_sum(*map(int64, ({0}, {1}, {2}, {3}))), real)",
 }
 
 
@@ -46,7 +47,7 @@ def compiled(results: Sequence[Number], inputs: Sequence[Formula], real: type[np
         lines.append(f"{names[node]} = {text}")
     texts = (f"full(length, {names[result]})" if result in constants else names[result] for result in results)
     lines.append(f"return [{', '.join(texts)}]")
-    scope: dict[str, Any] = vars(np) | {"real": real}
+    scope: dict[str, Any] = vars(np) | {"real": real, "floor_sum": floor_sum}
     scope |= {name: np.array(value, real) for value, name in constants.items()}
     exec("\n    ".join(lines), scope)
     routine: Routine = scope["routine"]

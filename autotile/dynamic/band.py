@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from autotile.dynamic.forms import Form, Reading, Substitution
+from autotile.dynamic.forms import Form, Substitution
 from autotile.dynamic.ranges import Ranges
+from autotile.dynamic.readings import Reading
 from autotile.dynamic.stacking import best_order, stack
 from autotile.errors import InputError
 from autotile.ir.formula import Formula, Number, ceil_div, larger, round_up, smaller
+from autotile.ir.size import readable
 from autotile.ir.space import Rules, Space
 from autotile.model.algebra import Given, Poly, terms_of
 from autotile.model.model import SAME, Model, Structure
@@ -39,8 +41,8 @@ def at_launch(space: Space) -> Space:
     if pin := next((text for text, given in refused.items() if given), None):
         raise InputError(f"a tiling function cannot take the pin {pin}")
     # Pinned tiles describe a kernel that exists, and that one takes its tiles one by one unless `split` says otherwise.
-    rules = Rules(without_rewrites=(STAGE_ALL,), as_written=True, deals_runs=not pins.fix, launches_bands=True)
-    return structs.replace(space, rules=rules)
+    rules = Rules(as_written=True, deals_runs=not pins.fix, skips_tiles=True, launches_bands=True)
+    return structs.replace(space, rules=structs.replace(rules, without_rewrites=(STAGE_ALL,)))
 
 
 class Launch(NamedTuple):
@@ -104,6 +106,12 @@ class SymbolicBand:
         """The sizes that must be 0 or 1."""
         return dict.fromkeys(self.launch.ranges.zeros, 0) | dict.fromkeys(self.form.ones, 1)
 
+    @property
+    def strip(self) -> list[str]:
+        """The inequalities outside which its tiles are left out."""
+        strip = self.parametric.strip
+        return [readable(edge) for edge in strip.edges(self.parametric.band)] if strip else []
+
     @cached_property
     def plain_when_whole(self) -> bool:
         """Whether, with its reduction in one part, it is the band that splits none, but for a plain store."""
@@ -131,6 +139,7 @@ class SymbolicBand:
             "dense row": layout.dense_row,
             "a row at a time along": [self.loops[k].name for k in sorted(program.single)],
             "ragged, with jobs dealt to the cores in turn": [loop.name for loop in self.loops if loop.ragged],
+            "with jobs dealt to the cores in turn, only the tiles that meet": self.strip,
             "dealt in parts": list(mapping.parts),
             "parts combined in DDR": [f"{name} by {store.combines}" for name, store in stores if store.combines],
             f"{'with several parts, ' * self.plain_when_whole}all cores first run": [m.statement.name for m in fills],
@@ -142,6 +151,7 @@ class SymbolicBand:
             "folded": ["short rows are reduced last"] if layout.folded else [],
             "workspace": list(self.temporaries),
             "only for": [f"{name}={size}" for name, size in self.only_for.items()],
+            "only from": [f"{name}={size}" for name, size in self.reading.least.items()],
         }
         return "; ".join(f"{what} {', '.join(names)}" for what, names in said.items() if names)
 
@@ -217,7 +227,7 @@ class SymbolicBand:
 
     @cached_property
     def jobs(self) -> Any:
-        """With a ragged loop, for an even spread. An empty group has none."""
+        """Those with work. A ragged loop counts with an even spread."""
         if self.program.takes_turns:
             return larger(self._whole_number(self.model.cost.jobs), 1)
         return math.prod(self.program.trips(pair).value(self.point) for pair in self.program.jobs)

@@ -15,7 +15,7 @@ from autotile.ir.formula import CAP, Formula, Number, high, low
 
 MARK = "/* Written by autotile"
 
-# Each has the operands a and b, but for pick. Only those that are used are written, or compilers would warn.
+# Only those that are used are written, or compilers would warn.
 _HELPERS = {
     "add_capped": "return a + b < CAP ? a + b : CAP;",
     "mul_capped": "/* The doubles only rule out overflow: the result is exact. */\n"
@@ -32,7 +32,11 @@ _HELPERS = {
     "equal": "return a == b;",
     "gcd": "while (b) { const int64_t rest = a % b; a = b; b = rest; }\n    return a;",
     "pick": "return condition ? a : b;",
+    "floor_sum": "/* The sum of (a * x + b) / c for x from 0 to n - 1, by Euclid's algorithm. */\n"
+    "    const int64_t top = n ? a % c * n + b % c : 0;\n"
+    "    return n ? n * (n - 1) / 2 * (a / c) + n * (b / c) + floor_sum(c, top % c, a % c, top / c) : 0;",
 }
+_OPERANDS = {"pick": ("condition", "a", "b"), "floor_sum": ("a", "b", "c", "n")}  # the others have a and b
 _CALLS = {"div": "floor_div", "ceil": "ceil_div", "mod": "modulo", "min": "smaller", "max": "larger", "where": "pick"}
 
 
@@ -237,7 +241,7 @@ def c_function(
 def helpers(functions: Iterable[str]) -> list[str]:
     called = set(re.findall(r"(\w+)\(", "".join(functions)))
     return [
-        f"static inline int64_t {name}({'int64_t condition, ' * (name == 'pick')}int64_t a, int64_t b)\n"
+        f"static inline int64_t {name}({', '.join(f'int64_t {x}' for x in _OPERANDS.get(name, 'ab'))})\n"
         f"{{\n    {body}\n}}"
         for name, body in _HELPERS.items()
         if name in called

@@ -10,6 +10,7 @@ import sympy
 from sympy.printing.precedence import PRECEDENCE
 from sympy.printing.str import StrPrinter
 
+from autotile.ir import formula
 from autotile.ir.builder import unique
 from autotile.ir.formula import Formula, Number, Operations, low, nodes
 
@@ -29,6 +30,7 @@ _OPERATIONS: Operations = {
     "equal": lambda a, b: sympy.KroneckerDelta(a, b, evaluate=False),
     "where": lambda condition, a, b: condition * a + (1 - condition) * b,
     "gcd": lambda a, b: gcd(a, b),
+    "floor_sum": lambda *args: floor_sum(*args),
 }
 
 
@@ -38,6 +40,15 @@ class gcd(sympy.Function):  # type: ignore[misc]
     @classmethod
     def eval(cls, a: Any, b: Any) -> Any:
         return sympy.igcd(a, b) if a.is_Integer and b.is_Integer else None
+
+
+class floor_sum(sympy.Function):  # type: ignore[misc]
+    """The sum of `floor((a * x + b) / c)` for x from 0 to n - 1. SymPy's `Sum` would take the terms one by one."""
+
+    @classmethod
+    def eval(cls, a: Any, b: Any, c: Any, n: Any) -> Any:
+        known = all(arg.is_Integer for arg in (a, b, c, n))
+        return sympy.Integer(formula.floor_sum(*map(int, (a, b, c, n)))) if known else None
 
 
 class Expressions:

@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
-from functools import partial
-from typing import Any
 
 from msgspec import Struct, structs
 
-from autotile.dynamic.merging import Merged
-from autotile.dynamic.ranges import Ranges
-from autotile.errors import Infeasible, InputError
-from autotile.ir.formula import equal, larger
+from autotile.dynamic.readings import Reading
+from autotile.errors import InputError
+from autotile.ir.formula import larger
 from autotile.ir.mapping import BandMapping
 from autotile.ir.size import symbols_in
 from autotile.polyhedral.band import Loop
 from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.regions import Box
-from autotile.program.build import builder_for, checked_program
 from autotile.program.granules import dense_granule
-from autotile.program.paths import check_paths
 from autotile.program.program import Dim, Move, Operation, Program, Shape, Step
-from autotile.program.respelling import MERGE
 from autotile.program.scratch import UNBOUNDED
-from autotile.search.stagings import USUAL, analyse
-from autotile.targets.schema import Target
 
 
 class Form(Struct, frozen=True, cache_hash=True):
@@ -51,29 +42,6 @@ class Form(Struct, frozen=True, cache_hash=True):
 Key = tuple[Form, ...]  # one variant of the kernel
 
 
-class Reading:
-    """The kernel analysed with its sizes as parameters, except for those in `ones`, which are 1."""
-
-    def __init__(self, ranges: Ranges, ones: tuple[str, ...], spelling: tuple[str, ...], target: Target) -> None:
-        merged = Merged(ranges, ones) if MERGE in spelling else None
-        products = {symbol.name: ranges.formula(size) for size, symbol in merged.products.items()} if merged else {}
-        self.target, self.formula = target, partial(ranges.formula, more=products)
-        kernel = merged.kernel if merged else ranges.with_ones(ones)
-        self.analysis = analyse(kernel, target, USUAL.union(spelling) - {MERGE})
-        self.rewrites = (MERGE, *self.analysis.rewrites) if merged else self.analysis.rewrites
-        conditions = [*(equal(ranges.sizes[name], 1) for name in ones), *(merged.conditions() if merged else ())]
-        self.serves: Any = math.prod(conditions)  # 1 at the sizes that this reading is for
-
-    def program(self, mapping: BandMapping) -> Program:
-        """Return the program for all sizes. What was legal at one is checked again."""
-        try:
-            program = checked_program(builder_for(self.analysis, self.target, mapping), mapping)
-        except InputError as error:
-            raise Infeasible(f"the band of {mapping.statements[0]} does not serve every size: {error}") from None
-        check_paths(program, self.target)
-        return program
-
-
 class Substitution:
     """Turns the sizes of a program into formulas of a launch's inputs. Only what the model reads is replaced."""
 
@@ -94,6 +62,7 @@ class Substitution:
             buffers=tuple(structs.replace(buffer, dims=self._shape(buffer.dims)) for buffer in program.buffers),
             rings=tuple(structs.replace(ring, dims=self._shape(ring.dims)) for ring in program.rings),
             steps=tuple(map(self._step, program.steps)),
+            strip=program.strip and program.strip.with_sizes(self.formula),
             residence=program.residence._replace(working_set=self.formula(program.residence.working_set)),
         )
 

@@ -10,8 +10,8 @@ from msgspec import structs
 
 from autotile.dynamic.band import CYCLE, SymbolicBand
 from autotile.dynamic.c import CSource
-from autotile.dynamic.forms import Reading
 from autotile.dynamic.python import python_source
+from autotile.dynamic.readings import Reading
 from autotile.dynamic.training import Tables
 from autotile.errors import Infeasible, InputError, unknown
 from autotile.ir import plan as plans
@@ -145,9 +145,10 @@ def _filled_in(band: SymbolicBand, answer: Any, cores: int) -> BandMapping:
     always = {loop.name for loop in band.loops if loop.kind == "parallel" or not band.plain_when_whole}
     # At a fixed size, a loop of one iteration is no dimension of any buffer.
     row = tuple(name for name in mapping.layout.dense_row if answer.extents[name] > 1)
+    cube, skips = bool(band.program.matrix), bool(band.program.strip)
     return structs.replace(
         mapping,
-        layout=structs.replace(mapping.layout, cube=bool(band.program.matrix), dense_row=row if len(row) > 1 else ()),
+        layout=structs.replace(mapping.layout, cube=cube, skips=skips, dense_row=row if len(row) > 1 else ()),
         tiles={name: tuple(tiles) for name, tiles in answer.tiles.items()},
         parts={name: answer.split.get(name, 1) for name in mapping.parts if name in always or name in answer.split},
         copies={buffer.name: buffer.copies for buffer in answer.buffers},

@@ -37,6 +37,14 @@ def _whole(name: str, value: Any, least: int, most: int | None = None) -> int:
     return number
 
 
+def _floor_sum(a: int, b: int, c: int, n: int) -> int:
+    """The sum of `(a * x + b) // c` for x in `range(n)`. It counts the tiles of a triangle."""
+    if not n:
+        return 0
+    top = a % c * n + b % c
+    return n * (n - 1) // 2 * (a // c) + n * (b // c) + _floor_sum(c, top % c, a % c, top // c)
+
+
 def _case(tables: Any, sizes: Any) -> Any:
     """For the sizes that are 0: the first cell, which is -1 if nothing runs, and the run of last resorts."""
     return tables["cases"][sum(1 << axis for axis, size in enumerate(sizes) if size == 0)]

@@ -52,6 +52,11 @@ class Merged:
             edit.replaced[index] = self._statement(edit, old, new, boxes[index])
         self.kernel: Kernel = edit.finished()
 
+    @property
+    def joins(self) -> bool:
+        """Whether any loops are merged."""
+        return bool(self._joined)
+
     def _box(self, old: Statement, new: Statement) -> list[range]:
         """Return the ranges of the merged statement, and note which dimensions it joins."""
         gone = {k for k, loop in enumerate(old.nest) if loop not in new.nest}

@@ -28,6 +28,7 @@ _TEMPLATES = {
     "equal": "int({} == {})",
     "where": "{1} if {0} else {2}",
     "gcd": "gcd({}, {})",
+    "floor_sum": "_floor_sum({}, {}, {}, {})",
 }
 
 

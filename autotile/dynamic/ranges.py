@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
 from msgspec import structs
 
-from autotile.errors import InputError, Position
+from autotile.errors import Infeasible, InputError, Position
 from autotile.frontends.arithmetic import Types
 from autotile.frontends.open_builder import OpenBuilder
 from autotile.frontends.source import load_kernel
@@ -34,8 +34,8 @@ class Ranges:
     def __init__(self, source: object, sizes: Mapping[str, int], ranges: Mapping[str, range]) -> None:
         _check_limits(ranges)
         self.zeros: tuple[str, ...] = ()  # the sizes that are 0. Each such case is planned apart
+        self.least: dict[str, int] = {}  # of the sizes that were `raised`
         self.running = {name: range(max(values.start, 1), values.stop) for name, values in ranges.items()}
-        self._symbols = {name: Symbol(name, values[0], values[-1]).size for name, values in self.running.items()}
         builder, self._types = OpenBuilder(counting=True), Types()
         load_kernel(source, {**sizes, **self._symbols}, builder)
         assert builder.read_again
@@ -49,6 +49,10 @@ class Ranges:
         variable = self.formulas.variable
         self.sizes = {name: variable(name, self.running[name][0], ranges[name][-1]) for name in self.names}
 
+    @property
+    def _symbols(self) -> dict[str, Any]:
+        return {name: Symbol(name, values[0], values[-1]).size for name, values in self.running.items()}
+
     def read(self, sizes: Mapping[str, int], builder: OpenBuilder | None = None) -> Kernel:
         """Return the kernel at these sizes, in the types that serve all the ranges."""
         return structs.replace(self._read_again(sizes, builder, self._types), any_size=True)
@@ -57,12 +61,23 @@ class Ranges:
         """Return the kernel with its sizes as parameters, except for those in `ones`, which are 1."""
         sizes = self._symbols | dict.fromkeys(self.zeros, 0) | dict.fromkeys(ones, 1)
         kernel = self.read(sizes, OpenBuilder(counting=True))
-        _check_extents(kernel)
+        check_extents(kernel)
         return kernel
 
     def formula(self, size: Any, more: Mapping[str, Any] | None = None) -> Any:
         """Return an extent or a dimension of that kernel, in the sizes that a launch is given and any `more`."""
-        return evaluate(size, {**self.sizes, **(more or {})}, _ON_FORMULAS)
+        raised = {name: larger(self.sizes[name], least) for name, least in self.least.items()}
+        return evaluate(size, {**self.sizes, **raised, **(more or {})}, _ON_FORMULAS)
+
+    def raised(self, names: Iterable[str]) -> Ranges:
+        """Return the ranges with these sizes starting just above the next power of two."""
+        other = copy.copy(self)
+        for name in sorted(names):
+            values = self.running.get(name, range(0))
+            if not (values := range((1 << (values.start - 1).bit_length()) + 1, values.stop)):
+                raise Infeasible(f"{name} is too small for this spelling")
+            other.least, other.running = other.least | {name: values.start}, other.running | {name: values}
+        return other
 
     def zero_cases(self) -> Iterator[Ranges]:
         """Yield these ranges with some sizes at 0, for each such choice under which a statement still runs."""
@@ -80,7 +95,7 @@ class Ranges:
             yield case
 
 
-def _check_extents(kernel: Kernel) -> None:
+def check_extents(kernel: Kernel) -> None:
     """Refuse a kernel unless one nest of tile loops serves all its sizes."""
     context = Isl(kernel.sizes.values())
     for statement in kernel.statements:
@@ -99,15 +114,26 @@ def _check_extents(kernel: Kernel) -> None:
             _check_length(size, f"a dimension of {name}")
 
 
+def too_small(kernel: Kernel) -> set[str]:
+    """Return the sizes in those extents that are not yet plain and positive where the ranges start."""
+    extents = (length(values) for statement in kernel.statements for values in statement.ranges)
+    return {symbol.name for symbol in symbols_in(filter(_fault, extents))}
+
+
 def _check_length(size: object, what: str, place: Position | None = None) -> None:
+    if fault := _fault(size):
+        raise InputError(f"{what} {fault}", place)
+
+
+def _fault(size: object) -> str | None:
+    """Return why a size cannot be the length of a loop or of a dimension."""
     if not isinstance(size, Size):
-        return
+        return None
     if any(call.op != "floordiv" for call in size.calls) or any(c < 0 for names, c in size.trend.items() if names):
-        raise InputError(f"{what} must be one expression that grows with the sizes, with no min or max", place)
+        return "must be one expression that grows with the sizes, with no min or max"
     lowest = {symbol.name: symbol.low for symbol in sorted(size.symbols, key=str)}
-    if evaluate(size, lowest) < 1:
-        where = ", ".join(f"{name}={value}" for name, value in lowest.items())
-        raise InputError(f"{what} is below 1 at {where}; start the range above that", place)
+    where = ", ".join(f"{name}={value}" for name, value in lowest.items())
+    return f"is below 1 at {where}; start the range above that" if evaluate(size, lowest) < 1 else None
 
 
 def size_range(name: str, given: range | Sequence[int]) -> range:

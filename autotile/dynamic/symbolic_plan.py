@@ -56,6 +56,9 @@ class BandPlan:
         return {
             "statements": list(band.form.mapping.statements),
             "only_for": band.only_for,
+            "serves": of(band.serves),
+            "rewrites": list(band.form.spelling),
+            "strip": band.strip,
             "outer": [loop.name for loop in self.program.band.outer],
             "order": list(band.form.mapping.order),
             "levels": list(self.program.levels),

@@ -225,6 +225,26 @@ def gcd(a: Any, b: Any) -> Any:
     return _node("gcd", (a, b), _common(a, b), min(high(a), high(b)), _common(a, b))
 
 
+def clipped(value: Any, least: Any, most: Any) -> Any:
+    return smaller(larger(value, least), most)
+
+
+def floor_sum(slope: Any, offset: Any, divisor: Any, count: Any) -> Any:
+    """Return the sum of `(slope * x + offset) // divisor` for x in `range(count)`. No argument is negative.
+
+    It takes as many steps as Euclid's algorithm.
+    """
+    if _open(slope, offset, divisor, count):
+        most = high(count) * (high(slope) * high(count) + high(offset)) // low(divisor)
+        return _node("floor_sum", (slope, offset, divisor, count), 0, most)
+    total = 0
+    while np.any(count):
+        total = total + count * (count - 1) // 2 * (slope // divisor) + count * (offset // divisor)
+        slope, top = slope % divisor, slope % divisor * count + offset % divisor
+        count, offset, slope, divisor = top // divisor, top % divisor, divisor, larger(slope, 1)
+    return total
+
+
 def nodes(values: Iterable[Number]) -> list[Formula]:
     """Return every formula that the values depend on, each after its operands."""
     found: set[Formula] = set()
@@ -250,6 +270,7 @@ _EXACT: Operations = {
     "equal": lambda a, b: equal(a, b) * 1,
     "where": where,
     "gcd": gcd,
+    "floor_sum": floor_sum,
 }
 
 

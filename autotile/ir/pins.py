@@ -46,6 +46,7 @@ class Pins(Struct, frozen=True):
     transpose: tuple[str, ...] = ()
     reuse: bool = True  # whether a buffer may take the bytes of a dead one
     mixed: bool | None = None
+    skip_tiles: bool = True  # whether those outside a triangle or a window may be left out
 
     @property
     def names(self) -> list[str]:

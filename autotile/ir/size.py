@@ -263,6 +263,14 @@ def length(values: range) -> int:
     return values.stop - values.start
 
 
+def box_of(shape: Iterable[Any]) -> list[range]:
+    return [between(0, size) for size in shape]
+
+
+def first_and_rest(values: range) -> tuple[range, range]:
+    return between(values.start, values.start + 1), between(values.start + 1, values.stop)
+
+
 def call(op: str, *args: Any) -> Any:
     return Size({(Call(op, args),): 1})
 

@@ -58,7 +58,7 @@ class InStrip(Struct, frozen=True, cache_hash=True):
         if self.which == "all":
             return tiles
         mean = ceil_div(tiles * _FINE, ceil_div(self.strip.extents[0], outer))
-        return mean if self.which == "mean" else np.maximum(self.strip.longest(outer, inner) * _FINE - mean, 0)
+        return mean if self.which == "mean" else larger(self.strip.longest(outer, inner) * _FINE - mean, 0)
 
 
 @lru_cache(maxsize=64)

@@ -66,6 +66,8 @@ class PinOptions(LoadPins, total=False):
         "only these have buffers outside the scratch, as in X,Y")]
     mixed: Annotated[bool | None, Option(forms.SWITCH, None,
         "whether cube and vector cores work at once, in one band, wherever they can")]
+    skip_tiles: Annotated[bool | None, Option(forms.SWITCH, None,
+        "whether the empty tiles of a triangle or a window may be left out")]
     reuse: Annotated[bool | None, Option(forms.NEGATIVE_FLAG, None,
         "without reuse, every buffer has bytes of its own", "--no-reuse")]
 

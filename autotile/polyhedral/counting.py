@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import islpy as isl
 import numpy as np
@@ -55,21 +54,3 @@ def _count_tied(loops: Sequence[int], bounds: Sequence[Affine], box: Sequence[ra
         else:
             stop = np.minimum(stop, rest // -step + 1) if step else np.where(rest >= 0, stop, box[last].start)
     return int(np.maximum(stop - start, 0).sum())
-
-
-def floor_sum(slope: Any, offset: Any, divisor: Any, count: Any, most: Any) -> Any:
-    """Return the sum of `(slope * x + offset) // divisor`, held between 0 and `most`, for x in `range(count)`.
-
-    The arguments are integers or arrays. It takes as many steps as Euclid's algorithm.
-    """
-    offset, slope = offset + np.minimum(slope, 0) * (count - 1), np.abs(slope)  # a falling line, from its other end
-    level = np.where(slope == 0, count * np.clip(offset // divisor, 0, most), 0)
-    count, slope = count * (slope > 0), np.maximum(slope, 1)
-    start = np.clip(-(offset // slope), 0, count)
-    stop = np.clip(-((offset - most * divisor) // slope), start, count)
-    total, count, offset = level + (count - stop) * most, stop - start, np.maximum(offset + slope * start, 0)
-    while np.any(count):
-        total = total + count * (count - 1) // 2 * (slope // divisor) + count * (offset // divisor)
-        slope, top = slope % divisor, slope % divisor * count + offset % divisor
-        count, offset, slope, divisor = top // divisor, top % divisor, divisor, np.maximum(slope, 1)
-    return total

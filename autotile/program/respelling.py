@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from autotile.ir.kernel import Kernel
@@ -24,6 +25,8 @@ from autotile.rewrite.unit_loops import with_vectors_as_rows, without_unit_loops
 from autotile.rewrite.views import with_views
 
 VIEWS, MERGE = "read_flat_subscripts", "merge_loops"
+# Over ranges these take the place of `blocked_scans`, one at a time.
+SCAN_BLOCKS = {"scans_by_32": (32,), "scans_by_128": (128,), "scans_by_128_by_64": (128, 64)}
 
 
 class Respelling(NamedTuple):
@@ -33,17 +36,19 @@ class Respelling(NamedTuple):
     reshapes: bool = False  # it only changes coordinates, and the plan's tensors have its shapes. These come first
     renames: bool = False  # the plan then lacks some of the source's loops
     alone: bool = False  # it is also tried with no other, since those that reshape would hide its pattern
+    by_extents: bool = False  # what it makes depends on the extents, so it does not serve a range of sizes
 
 
 RESPELLINGS = {
     "split_loops": Respelling(with_split_loops, may_lose=True, reshapes=True, renames=True),
     VIEWS: Respelling(with_views, reshapes=True),
-    MERGE: Respelling(with_merged_loops, may_lose=True, reshapes=True, renames=True),
+    MERGE: Respelling(with_merged_loops, may_lose=True, reshapes=True, renames=True, by_extents=True),
     "vectors_as_rows": Respelling(with_vectors_as_rows, may_lose=True, for_cube=True, reshapes=True),
     "drop_unit_loops": Respelling(without_unit_loops, may_lose=True),
     "privatise_scratch": Respelling(with_private_scratch),
     "extrema_as_reductions": Respelling(with_extrema_as_reductions),
-    "blocked_scans": Respelling(with_blocked_scans, may_lose=True, renames=True),
+    "blocked_scans": Respelling(with_blocked_scans, may_lose=True, renames=True, by_extents=True),
+    **{name: Respelling(partial(with_blocked_scans, blocks=n), renames=True) for name, n in SCAN_BLOCKS.items()},
     "sums_in_place": Respelling(with_sums_in_place),
     "scans_in_place": Respelling(with_scans_in_place),
     "first_steps_within": Respelling(with_first_steps_within, may_lose=True),
@@ -86,14 +91,15 @@ def respelled(source: Kernel, rewrites: Collection[str]) -> Respelled:
     return Respelled(source, kernel, tuple(done))
 
 
-def spellings(kernel: Kernel, cube: bool) -> Iterator[tuple[str, ...]]:
+def spellings(kernel: Kernel, cube: bool, without: Collection[str] = ()) -> Iterator[tuple[str, ...]]:
     """Yield the rewrites of each spelling to try: none; then all that apply, with some of those that may lose."""
     yield ()
-    useful = [name for name, respelling in RESPELLINGS.items() if cube or not respelling.for_cube]
-    found = () if kernel.any_size else respelled(kernel, useful).rewrites
+    able = (n for n, r in RESPELLINGS.items() if (cube or not r.for_cube) and not (r.by_extents and kernel.any_size))
+    useful = [name for name in able if name not in without and name not in SCAN_BLOCKS]
+    found = respelled(kernel, useful).rewrites
     each = [{name} for name in found if RESPELLINGS[name].may_lose]
     doubtful = set[str]().union(*each)
     left_out = [doubtful, *(doubtful - one for one in each), *each, set()]
     yield from filter(None, dict.fromkeys(tuple(name for name in found if name not in out) for out in left_out))
-    alone = (name for name in useful if RESPELLINGS[name].alone and not kernel.any_size)
+    alone = (name for name in useful if RESPELLINGS[name].alone)
     yield from filter(None, (respelled(kernel, [name]).rewrites for name in alone))

@@ -12,6 +12,7 @@ from autotile.ir.affine import constant, iterator
 from autotile.ir.expr import Expr, Op, apply, constraint, iterators, rewrite, substitute, walk
 from autotile.ir.isl import box_text, set_text
 from autotile.ir.kernel import Kernel, Statement
+from autotile.ir.size import between, first_and_rest, length
 from autotile.polyhedral.contraction import one_to_one
 from autotile.polyhedral.dependences import common_depth
 from autotile.rewrite.editing import Rewrite
@@ -34,9 +35,9 @@ def with_first_steps_apart(kernel: Kernel) -> Kernel:
             else ()
         )
         tests = [node.args[0] for node in selects if constraint(node.args[0]) and len(iterators(node.args[0])) == 1]
-        if not tests or len(values := statement.ranges[t := min(iterators(tests[0]))]) < 2:
+        if not tests or length(values := statement.ranges[t := min(iterators(tests[0]))]) < 2:
             continue
-        parts = [[*statement.ranges[:t], part, *statement.ranges[t + 1 :]] for part in (values[:1], values[1:])]
+        parts = [[*statement.ranges[:t], part, *statement.ranges[t + 1 :]] for part in first_and_rest(values)]
         (first, rest), boxes = (settled(edit, statement.value, box) for box in parts), list(map(box_text, parts))
         if tests[0] not in walk(rest):
             write, where = statement.write.element, (statement.nest, statement.loops)
@@ -79,7 +80,7 @@ def with_first_steps_within(kernel: Kernel) -> Kernel:
             ):
                 arms = step.value, substitute(first.value, places)
                 value = Op("select", (apply("gt", iterator(t), constant(start)), *arms), step.value.dtype)
-                box = box_text([range(start, r.stop) if k == t else r for k, r in enumerate(step.ranges)])
+                box = box_text([between(start, r.stop) if k == t else r for k, r in enumerate(step.ranges)])
                 with suppress(InputError):
                     edit.replaced[index] = edit.rebuilt(
                         structs.replace(step, domain=box), step.write.element, value, None, None

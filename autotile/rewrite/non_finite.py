@@ -20,6 +20,7 @@ from autotile.ir.dtypes import Kind, f16, f32, largest
 from autotile.ir.expr import Const, Expr, Load, apply, cast, combined, iterators, literal, substitute
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement
+from autotile.ir.size import length, most
 from autotile.polyhedral.borders import border
 from autotile.polyhedral.constants import Constants
 from autotile.polyhedral.dependences import Analysis
@@ -66,7 +67,7 @@ class _Product:
         if not terms or depth is None or source.ragged or source.write.element.dtype.kind is not Kind.FLOAT:
             return
         counted = self.isl.set(terms.counted)
-        if math.prod(len(source.ranges[k]) for k in source.reduced) > _MAX_TERMS or counted.is_empty():
+        if math.prod(most(length(source.ranges[k])) for k in source.reduced) > _MAX_TERMS or counted.is_empty():
             return
         if not border(self.isl, terms.factors, source.indexing, counted).is_disjoint(self.box):
             return  # a convolution's zeros do meet its weights
@@ -113,7 +114,7 @@ class _Product:
             raise InputError("its operands change while it is summed")
         loops = sorted(iterators(value).union(range(depth), source.reduced))
         kept = [k for k in loops if k not in source.reduced]
-        name = edit.temporary(f"{source.write.tensor}_{role}", f32, [len(source.ranges[k]) for k in kept])
+        name = edit.temporary(f"{source.write.tensor}_{role}", f32, [length(source.ranges[k]) for k in kept])
         total = Load(name, tuple(iterator(k) - source.ranges[k].start for k in kept), f32)
 
         def over(own: list[int], suffix: str, value: Expr, reduction: str | None) -> Statement:

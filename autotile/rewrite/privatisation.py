@@ -11,6 +11,7 @@ from msgspec import structs
 from autotile.ir.affine import Affine, iterator
 from autotile.ir.expr import Expr, Load, rewrite
 from autotile.ir.kernel import Kernel
+from autotile.ir.size import between, length, pick
 from autotile.polyhedral.dependences import Analysis, Conflict, Reference, common_depth, cover
 from autotile.rewrite.editing import Rewrite
 
@@ -27,7 +28,7 @@ def with_private_scratch(kernel: Kernel) -> Kernel:
 
     edit = Rewrite(kernel)
     for name, loops in private.items():
-        shape = (*map(len, loops.values()), *kernel.tensors[name].shape)
+        shape = (*map(length, loops.values()), *kernel.tensors[name].shape)
         edit.builder.tensors[name] = structs.replace(kernel.tensors[name], shape=shape, declared=None)
 
     def expand(node: Expr) -> Expr:
@@ -50,8 +51,9 @@ def _loops(analysis: Analysis, name: str, indices: Sequence[int]) -> dict[int, r
     apart = {s.plain for s, *rest in zip(*elements, strict=True) if isinstance(s, Affine) and set(rest) <= {s}}
     shared: dict[int, range] = {}
     for k in range(common_depth(users[0], users[-1])):
-        values = range(min(user.ranges[k].start for user in users), max(user.ranges[k].stop for user in users))
-        if k not in apart and len(values) > 1:
+        each = [user.ranges[k] for user in users]
+        values = between(pick("min", (r.start for r in each)), pick("max", (r.stop for r in each)))
+        if k not in apart and length(values) > 1:
             if not _written_first(analysis, name, indices, k + 1):
                 break
             shared[k] = values

@@ -14,7 +14,7 @@ from autotile.ir.dtypes import Kind, e8m0, f32, i32, largest
 from autotile.ir.expr import Expr, Load, Op, apply, cast, combined, iterators, loads, rewrite, substitute
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement
-from autotile.ir.size import length, most
+from autotile.ir.size import between, length, most
 from autotile.polyhedral.contraction import factors_of, is_zero_fill, looks_like_product
 from autotile.rewrite.editing import Rewrite
 
@@ -89,6 +89,8 @@ def with_scaled_terms(kernel: Kernel) -> Kernel:
         if not (alone and nested and private and sums and alike and is_zero_fill(fill)):
             continue
         groups, steps = product.ranges[g:]
+        if not isinstance(steps, range):  # a division by a size is not affine
+            continue
         if groups.start or steps.start or group.dtype != f32 or any(bound.loop >= g for bound in product.ragged):
             continue
         places = [*map(iterator, range(g)), iterator(g) // len(steps), iterator(g) % len(steps)]
@@ -97,7 +99,7 @@ def with_scaled_terms(kernel: Kernel) -> Kernel:
             product,
             loops=(*product.loops[:g], product.loops[-1]),
             nest=total.nest,
-            domain=box_text([*product.ranges[:g], range(len(groups) * len(steps))]),
+            domain=box_text([*product.ranges[:g], between(0, length(groups) * len(steps))]),
         )
         if all(form.linear for each in factors[:-2] for form in _forms(each)):
             with suppress(InputError):

@@ -6,6 +6,7 @@ runs the source's loop for itself.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from autotile.ir.dtypes import Kind, f32, is_half
 from autotile.ir.expr import Const, Expr, Load, Op, cast, identity, iterators, loads, replaced, substitute
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement
+from autotile.ir.size import between, first_and_rest, length, most
 from autotile.polyhedral.contraction import one_to_one
 from autotile.rewrite.editing import Rewrite, without_unread
 from autotile.rewrite.first_steps import settled
@@ -28,15 +30,21 @@ _SHORTEST = 512  # steps. Fewer take less time than the two bands that blocks ad
 _LONGEST_BLOCK = 128  # so that a tile holds enough blocks to fill the vector unit
 
 
-def with_blocked_scans(kernel: Kernel) -> Kernel:
-    """The scan of the blocks' totals is cut in turn, if it is long."""
+def with_blocked_scans(kernel: Kernel, blocks: Sequence[int] = ()) -> Kernel:
+    """The scan of the blocks' totals is cut in turn, if it is long.
+
+    `blocks` has the steps of a block at each turn, for ranges of sizes. Otherwise they suit each scan's length.
+    """
     tried: set[str] = set()
-    while names := [name for name in _read_on_the_way(kernel) if name not in tried]:
+    for block in blocks or itertools.repeat(None):
+        shortest = block + 1 if block else _SHORTEST
+        if not (names := [name for name in _read_on_the_way(kernel, shortest) if name not in tried]):
+            break
         tried.update(names)
         for name in names:
             with suppress(InputError):
-                running = _with_running_total(kernel, _number(kernel, name))
-                kernel = _blocked(running, _number(running, name)) or kernel
+                running = _with_running_total(kernel, _number(kernel, name), shortest)
+                kernel = _blocked(running, _number(running, name), shortest, block) or kernel
     return kernel
 
 
@@ -46,33 +54,33 @@ def _number(kernel: Kernel, name: str) -> int:
     return index
 
 
-def _read_on_the_way(kernel: Kernel) -> Iterator[str]:
+def _read_on_the_way(kernel: Kernel, shortest: int) -> Iterator[str]:
     """Yield the steps whose result is read inside the loop that they may scan."""
     read = {(name, loop) for statement in kernel.statements for name in statement.inputs for loop in statement.nest}
-    for step in filter(_may_scan, kernel.statements):
+    for step in (step for step in kernel.statements if _may_scan(step, shortest)):
         if step.write.tensor in step.inputs or (step.write.tensor, step.nest[max(step.reduced)]) in read:
             yield step.name
 
 
-def _may_scan(step: Statement) -> bool:
+def _may_scan(step: Statement, shortest: int) -> bool:
     plain = step.rectangular and not step.ragged and not step.guard and step.write.element.is_affine
-    long = max(map(len, step.ranges), default=0) >= _SHORTEST and len(step.loops) < MAX_LOOPS
+    long = any(most(length(values)) >= shortest for values in step.ranges) and len(step.loops) < MAX_LOOPS
     return plain and long and bool(step.reduced or step.write.tensor in step.inputs) and one_to_one(step)
 
 
-def _with_running_total(kernel: Kernel, index: int) -> Kernel:
+def _with_running_total(kernel: Kernel, index: int, shortest: int) -> Kernel:
     """Rewrite `Y[v] = Y[v - 1] + X[v]`, however it starts, as `Y_total += X[v]; Y[v] = Y_total`."""
     step = kernel.statements[index]
     element, count = step.write.element, len(step.loops)
     shifted = {substitute(element, [iterator(k) - int(k == v) for k in range(count)]): v for v in step.indexing}
     earlier = next((load for load in loads(step.value) if load in shifted), None)
-    if not earlier or is_half(element.dtype) or len(step.ranges[v := shifted[earlier]]) < _SHORTEST:
+    if not earlier or is_half(element.dtype) or most(length(step.ranges[v := shifted[earlier]])) < shortest:
         return kernel
     if not step.indexing.issuperset(range(v, count)):
         return kernel
     edit, values = Rewrite(kernel), step.ranges[v]
     value = Op(step.reduction, (element, step.value), element.dtype) if step.reduction else step.value
-    first, later = (settled(edit, value, _along(step, v, part)) for part in (values[:1], values[1:]))
+    first, later = (settled(edit, value, _along(step, v, part)) for part in first_and_rest(values))
     if not isinstance(later, Op) or later.op not in ("add", "mul", "max", "min") or earlier not in later.args:
         return kernel
     term, neutral = later.args[later.args[0] == earlier], Const(identity(later.op, element.dtype), element.dtype)
@@ -80,11 +88,11 @@ def _with_running_total(kernel: Kernel, index: int) -> Kernel:
     start: Expr
     if others:  # `if v == 0: Y[v] = X[v]`, with the step under its `else`
         twin = kernel.statements[others[0]]
-        before = _along(step, v, range(values.start - 1, values.start))
+        before = _along(step, v, between(values.start - 1, values.start))
         alike = (twin.nest, list(twin.ranges), twin.write.element, twin.value) == (step.nest, before, element, term)
         if others not in ([index - 1], [index + 1]) or not alike or first != later or twin.guard or twin.reduction:
             return kernel
-        start, values = neutral, range(values.start - 1, values.stop)
+        start, values = neutral, between(values.start - 1, values.stop)
         edit.dropped.add(others[0])
     elif isinstance(first, Op) and first.op == later.op and term in first.args:
         start = first.args[first.args[0] == term]
@@ -96,7 +104,7 @@ def _with_running_total(kernel: Kernel, index: int) -> Kernel:
     if start != earlier and any(load.tensor in written for load in loads(start)):
         return kernel
     kept = [k for k in range(count) if k != v]
-    name = edit.temporary(f"{element.tensor}_total", element.dtype, [len(step.ranges[k]) for k in kept])
+    name = edit.temporary(f"{element.tensor}_total", element.dtype, [length(step.ranges[k]) for k in kept])
     total = Load(name, tuple(iterator(k) - step.ranges[k].start for k in kept), element.dtype)
     edit.put_before(index, v, _without(edit, step, v, [v], "first", total, start))
     step = structs.replace(step, domain=box_text(_along(step, v, values)))
@@ -121,9 +129,9 @@ def _without(
     return structs.replace(new, position=step.position)
 
 
-def _blocked(kernel: Kernel, index: int) -> Kernel | None:
+def _blocked(kernel: Kernel, index: int, shortest: int, block: int | None) -> Kernel | None:
     step = kernel.statements[index]
-    if not step.reduced or len(values := step.ranges[v := max(step.reduced)]) < _SHORTEST:
+    if not step.reduced or most(length(values := step.ranges[v := max(step.reduced)])) < shortest:
         return None
     edit, state = Rewrite(kernel), step.write.element
     if (
@@ -144,7 +152,7 @@ def _blocked(kernel: Kernel, index: int) -> Kernel | None:
     if not _known_ahead(edit, index, v, term):
         return None
     edit.replaced[index] = edit.rebuilt(step, state, term, step.reduction, None)
-    split = split_loop(edit.finished(), edit.inside(index, v), v, _block_length(len(values)))
+    split = split_loop(edit.finished(), edit.inside(index, v), v, block or _block_length(len(values)))
     return without_unread(_with_starts(split, index, v), kernel)
 
 
@@ -161,8 +169,8 @@ def _known_ahead(edit: Rewrite, index: int, v: int, term: Expr) -> bool:
 
 
 def _block_length(steps: int) -> int:
-    most = min(1 << math.isqrt(steps).bit_length(), _LONGEST_BLOCK)
-    return next((length for length in range(most, most // 4, -8) if steps % length == 0), most)
+    longest = min(1 << math.isqrt(steps).bit_length(), _LONGEST_BLOCK)
+    return next((block for block in range(longest, longest // 4, -8) if steps % block == 0), longest)
 
 
 def _with_starts(kernel: Kernel, index: int, v: int) -> Kernel:
@@ -174,7 +182,7 @@ def _with_starts(kernel: Kernel, index: int, v: int) -> Kernel:
     dim = next((n for n, form in enumerate(state.subscripts) if any(k > v for k in iterators(form))), len(shape))
 
     def by_block(suffix: str) -> Load:
-        name = edit.temporary(f"{state.tensor}_{suffix}", dtype, [*shape[:dim], len(step.ranges[v]), *shape[dim:]])
+        name = edit.temporary(f"{state.tensor}_{suffix}", dtype, [*shape[:dim], length(step.ranges[v]), *shape[dim:]])
         return Load(name, (*state.subscripts[:dim], iterator(v), *state.subscripts[dim:]), dtype)
 
     total, start, carry = by_block("block"), by_block("start"), state

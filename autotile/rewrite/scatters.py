@@ -17,6 +17,7 @@ from autotile.ir.graphs import strong_components
 from autotile.ir.isl import SET, box_text, set_text
 from autotile.ir.kernel import Kernel, Statement
 from autotile.ir.promises import slot
+from autotile.ir.size import box_of, length, most
 from autotile.polyhedral.dependences import Analysis
 from autotile.rewrite.editing import Rewrite, unused_loop_ids
 from autotile.rewrite.loop_splitting import split_loop
@@ -65,7 +66,7 @@ def with_compared_scatters(kernel: Kernel, target: Target) -> Kernel:
         dims = [dim for dim, index in enumerate(element.subscripts) if not isinstance(index, Affine)]
         if not is_adding_scatter(old) or len(dims) > 1 or depth == MAX_LOOPS:
             continue
-        if (size := kernel.tensors[element.tensor].shape[dims[0]]) > _MOST_COMPARED:
+        if most(size := kernel.tensors[element.tensor].shape[dims[0]]) > _MOST_COMPARED:
             continue
         index, place = element.subscripts[dims[0]], iterator(depth)
         hit = apply("eq", index if index.dtype.bits >= 32 else Op("cast", (index,), i32), place)
@@ -91,8 +92,10 @@ def with_private_scatters(kernel: Kernel, target: Target) -> Kernel:
         apart = any(isinstance(form, Affine) and 0 in form.iterators for form in old.write.subscripts)
         if not old.loops or apart or sum(old.write.tensor in each.tensors for each in around) > 1:
             continue
+        if not isinstance(old.ranges[0], range):  # a share of a size is not affine
+            continue
         plain = all(s.rectangular and not s.ragged and s.ranges[0] == old.ranges[0] for s in around)
-        small = cores * math.prod(kernel.tensors[old.write.tensor].shape) <= math.prod(map(len, old.ranges))
+        small = cores * math.prod(kernel.tensors[old.write.tensor].shape) <= math.prod(map(length, old.ranges))
         if plain and small and 1 < cores < len(old.ranges[0]) and all(len(s.loops) < MAX_LOOPS for s in around):
             kernel = _with_copies(split_loop(kernel, inside, 0, -(-len(old.ranges[0]) // cores)), index)
     return kernel
@@ -104,7 +107,7 @@ def _with_copies(kernel: Kernel, index: int) -> Kernel:
     shape = (len(old.ranges[0]), *kernel.tensors[element.tensor].shape)
     name = edit.temporary(f"{element.tensor}_copies", element.dtype, shape)
     copy = Load(name, tuple(map(iterator, range(len(shape)))), element.dtype)
-    where = ((), ["copy", *(f"d{dim}" for dim in range(len(shape) - 1))], box_text(list(map(range, shape))))
+    where = ((), ["copy", *(f"d{dim}" for dim in range(len(shape) - 1))], box_text(box_of(shape)))
     neutral, joined = (
         Const(identity(op, element.dtype), element.dtype),
         Load(element.tensor, copy.subscripts[1:], copy.dtype),

@@ -10,6 +10,7 @@ from autotile.ir.affine import ZERO, Affine, iterator
 from autotile.ir.expr import Expr, Load, iterators, rewrite
 from autotile.ir.isl import box_text
 from autotile.ir.kernel import Kernel, Statement
+from autotile.ir.size import box_of, length
 from autotile.polyhedral.contraction import looks_like_product
 from autotile.polyhedral.dependences import Analysis
 from autotile.rewrite.editing import Rewrite
@@ -24,9 +25,9 @@ def with_states_by_step(kernel: Kernel) -> Kernel:
         state, steps = kernel.tensors[statement.write.tensor], statement.ranges[0]
         touched = {name for index in nest for name in kernel.statements[index].tensors}
         room = MAX_GROWTH * sum(math.prod(kernel.tensors[name].shape) for name in touched)
-        if len(steps) * math.prod(state.shape) > room or not _in_turn(kernel, nest, state.name):
+        if length(steps) * math.prod(state.shape) > room or not _in_turn(kernel, nest, state.name):
             continue
-        name = edit.temporary(f"{state.name}_steps", state.dtype, (len(steps) + 1, *state.shape))
+        name = edit.temporary(f"{state.name}_steps", state.dtype, (length(steps) + 1, *state.shape))
         for index in nest:
             step = iterator(0) - steps.start + (index > writer)
             changed = edit.replaced.get(index, kernel.statements[index])
@@ -63,10 +64,8 @@ def _overwriters(edit: Rewrite) -> Iterator[int]:
 
 def _replaces_all(writer: Statement, shape: tuple[int, ...]) -> bool:
     loops = [k for index in writer.write.subscripts if isinstance(index, Affine) and (k := index.plain)]
-    whole = sorted(loops) == list(range(1, len(writer.loops))) and [writer.ranges[k] for k in loops] == [
-        *map(range, shape)
-    ]
-    return whole and writer.rectangular and not writer.reduction and not writer.guard and len(writer.ranges[0]) > 1
+    whole = sorted(loops) == list(range(1, len(writer.loops))) and [writer.ranges[k] for k in loops] == box_of(shape)
+    return whole and writer.rectangular and not writer.reduction and not writer.guard and length(writer.ranges[0]) > 1
 
 
 def _in_turn(kernel: Kernel, nest: range, state: str) -> bool:
@@ -82,8 +81,8 @@ def _copy_ends(edit: Rewrite, writer: int, versions: str) -> None:
     state = edit.kernel.tensors[statement.write.tensor]
     places = tuple(map(iterator, range(len(state.shape))))
     loops = [statement.loops[k] for index in statement.write.subscripts for k in iterators(index)]
-    where, element = ((), loops, box_text(list(map(range, state.shape)))), Load(state.name, places, state.dtype)
-    first, last = (Load(versions, (ZERO + step, *places), state.dtype) for step in (0, len(statement.ranges[0])))
+    where, element = ((), loops, box_text(box_of(state.shape))), Load(state.name, places, state.dtype)
+    first, last = (Load(versions, (ZERO + step, *places), state.dtype) for step in (0, length(statement.ranges[0])))
     edit.put_before(writer, 0, edit.statement(f"{statement.name}_start", *where, first, element))
     later = edit.kernel.statements[edit.inside(writer, 0).stop :]
     if state.role != "temporary" or any(state.name in other.tensors for other in later):

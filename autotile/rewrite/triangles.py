@@ -33,7 +33,7 @@ def has_mask(kernel: Kernel) -> bool:
 
 def with_supports(kernel: Kernel) -> Kernel:
     """Give each reduction its `support`, if a mask makes its other terms change nothing."""
-    if kernel.any_size or not has_mask(kernel):
+    if not has_mask(kernel):
         return kernel
     edit, constants = Rewrite(kernel), Constants(Analysis(kernel))
     for index, statement in enumerate(kernel.statements):
@@ -111,7 +111,7 @@ def with_whole_results(kernel: Kernel) -> Kernel:
 
 def without_masked_work(kernel: Kernel) -> Kernel:
     """Return the kernel with only the instances that its masks leave a use for, were all its floats finite."""
-    if kernel.any_size or not has_mask(kernel):
+    if not has_mask(kernel):
         return kernel
     trusting = structs.replace(kernel, promises=kernel.promises | Promises(finite=all_finite(kernel)))
     edit = Rewrite(with_supports(with_running_maxima(with_masks_as_selects(trusting))))

@@ -110,13 +110,13 @@ def plan_kernel(
             for statement in staging.statements if target.vector.types is not None and not bands else ():
                 if not cube_product(statement, target):
                     check_types(statement, target)
-            renames = _renames(staging) and chosen is not None and not _renames(chosen)
-            cutoff = math.floor(best.figure * (_WORTH_NEW_NAMES if renames else 1)) - 1 if best.bands else most
+            new_names = renames(staging) and chosen is not None and not renames(chosen)
+            cutoff = cutoff_to_beat(best.figure, new_names) if best.bands else most
             attempt = _best_bands(Parts(staging, target, space, goal), bands, solver, top, cutoff, experience)
         except Error as error:
             failures.append(error)
             continue
-        bound = min(bound, attempt.lower_bound) if attempt.bands or not renames else bound
+        bound = min(bound, attempt.lower_bound) if attempt.bands or not new_names else bound
         if attempt.bands:
             best, chosen = attempt, staging
     if not chosen:
@@ -127,7 +127,13 @@ def plan_kernel(
     return Planning(chosen.source, chosen, target, goal, best.bands, int(bound))
 
 
-def _renames(form: Rewritten) -> bool:
+def cutoff_to_beat(figure: float, new_names: bool) -> float:
+    """Return the most that another spelling may cost, to take the place of a plan with this figure."""
+    return figure if figure == math.inf else math.floor(figure * (_WORTH_NEW_NAMES if new_names else 1)) - 1
+
+
+def renames(form: Rewritten) -> bool:
+    """Whether it lacks some of the source's loops."""
     return any(RESPELLINGS[name].renames for name in form.rewrites if name in RESPELLINGS)
 
 

@@ -11,7 +11,7 @@ from autotile.polyhedral.dependences import Analysis
 from autotile.polyhedral.fusion import ragged_bands
 from autotile.polyhedral.ragged import follows_data
 from autotile.program.cube_match import cube_product
-from autotile.program.respelling import MERGE, VIEWS, respelled, spellings
+from autotile.program.respelling import MERGE, SCAN_BLOCKS, VIEWS, respelled, spellings
 from autotile.program.rewriting import (
     ATOMIC_PRODUCTS,
     GUARD_RAGGED,
@@ -38,33 +38,37 @@ _SPLITTING = (ATOMIC_SCATTERS, PRIVATE_SCATTERS, ATOMIC_PRODUCTS)  # several cor
 def forms_to_plan(kernel: Kernel, target: Target, space: Space) -> Iterator[Rewritten]:
     """Yield each staging of each spelling, once."""
     rules, seen = space.rules, set[tuple[str, ...]]()
-    barred = {*rules.without_rewrites, *(_SPLITTING if space.pins.split_reductions is False else ())}
-    ways = [(), *((name,) for name in _alternatives(kernel, target) if not rules.as_written and name not in barred)]
-    for spelling in [()] if rules.as_written else _without_flat_matrices(kernel, target):
-        if MERGE in spelling and space.pins.dense is not None:  # the pin says how short rows lie
-            continue
-        for way in ways:
-            for form in stagings(kernel, target, rules.without_rewrites, (*spelling, *way)):
-                if form.rewrites not in seen:
-                    seen.add(form.rewrites)
-                    yield form
+    for spelling in [()] if rules.as_written else spellings_to_try(kernel, target, space):
+        for form in stagings(kernel, target, rules.without_rewrites, spelling):
+            if form.rewrites not in seen:
+                seen.add(form.rewrites)
+                yield form
+
+
+def spellings_to_try(kernel: Kernel, target: Target, space: Space) -> Iterator[tuple[str, ...]]:
+    """Yield the rewrites of each spelling that the space allows, the plainest first."""
+    barred = {*space.rules.without_rewrites, *(_SPLITTING if space.pins.split_reductions is False else ())}
+    ways = [(), *((name,) for name in _alternatives(kernel, target) if name not in barred)]
+    for spelling in _without_flat_matrices(kernel, target, barred):
+        if MERGE not in spelling or space.pins.dense is None:  # the pin says how short rows lie
+            yield from ((*spelling, *way) for way in ways)
 
 
 def _alternatives(kernel: Kernel, target: Target) -> Iterator[str]:
-    """Yield the rewrites that depend on the target and may apply. Each is tried alone."""
-    if not kernel.any_size:
-        yield from SCATTERS if any(map(is_adding_scatter, kernel.statements)) else ()
-        yield from [PAGES] if target.cube and may_read_pages(kernel) else ()
-        yield from [ATOMIC_PRODUCTS] if target.cube and any(crossing_sums(kernel)) else ()
+    """Yield the rewrites that may apply, of those that are each tried alone with every spelling."""
+    yield from SCATTERS if any(map(is_adding_scatter, kernel.statements)) else ()
+    yield from [PAGES] if target.cube and may_read_pages(kernel) else ()
+    yield from [ATOMIC_PRODUCTS] if target.cube and any(crossing_sums(kernel)) else ()
+    yield from (name for name in SCAN_BLOCKS if kernel.any_size and respelled(kernel, [name]).rewrites)
 
 
-def _without_flat_matrices(kernel: Kernel, target: Target) -> Iterator[tuple[str, ...]]:
+def _without_flat_matrices(kernel: Kernel, target: Target, barred: Collection[str]) -> Iterator[tuple[str, ...]]:
     """The cube takes a matrix row by row. Left flat, it would be priced as one burst, which no path gives it."""
-    found = spellings(kernel, bool(target.cube))
+    found = spellings(kernel, bool(target.cube), barred)
     multiplied = {
         name for statement in kernel.statements if cube_product(statement, target) for name in statement.tensors
     }
-    if multiplied and not kernel.any_size:
+    if multiplied and VIEWS not in barred:
         viewed = respelled(kernel, [VIEWS]).kernel
         if any(viewed.tensors[name] != kernel.tensors[name] for name in multiplied):
             next(found)

@@ -42,12 +42,12 @@ class Structures:
 
     def all(self) -> list[Structure]:
         """Return every structure. If the pins allow none, raise the error of the layout that allows most."""
-        pins, index, held = self.pins, self.index, self.plain.layout.held
+        pins, rules, index, held = self.pins, self.space.rules, self.index, self.plain.layout.held
         divided = frozenset(k for k, loop in enumerate(self.band.loops) if pins.divides(index, loop.name))
         found: list[Structure] = []
         errors: dict[int, Error] = {}
         layouts = list(self._cube_layouts() if self.plain.matrix else self._vector_layouts())
-        if not self.space.rules.as_written and self.builder.strip:
+        if pins.skip_tiles and (rules.skips_tiles or not rules.as_written) and self.builder.strip:
             layouts += [structs.replace(layout, skips=True) for layout in layouts]
         layouts = self._with_deep_tiles(layouts) if self.band.recurrence else layouts
         for layout in layouts:

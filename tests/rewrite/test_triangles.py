@@ -18,7 +18,6 @@ from autotile.ir.affine import constant
 from autotile.ir.tile_program import For, Instruction, Matmul
 from autotile.ir.trace import follow, scalar, start_values
 from autotile.lower.accesses import each_band
-from autotile.polyhedral.counting import floor_sum
 from autotile.polyhedral.strips import Line, Strip
 from tests import triangular_nests as nests
 from tests.checks import lowered, needs_c, needs_triton
@@ -52,7 +51,8 @@ def test_floor_sums_equal_plain_sums():
     draw = random.Random(0)
     cases = [[draw.randint(*ends) for ends in ((-40, 40), (-300, 300), (1, 30), (1, 50), (0, 20))] for _ in range(500)]
     expected = [sum(min(max((a * x + b) // c, 0), most) for x in range(n)) for a, b, c, n, most in cases]
-    assert floor_sum(*np.array(cases).T).tolist() == expected
+    *line, count, top = np.array(cases).T
+    assert Line(*line).summed(count, top).tolist() == expected
 
 
 @pytest.mark.parametrize(

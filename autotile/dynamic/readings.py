@@ -1,0 +1,74 @@
+"""The spellings of a kernel that hold over ranges of sizes. Each is analysed once, with the sizes as parameters."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from autotile.dynamic.merging import Merged
+from autotile.dynamic.ranges import Ranges, check_extents, too_small
+from autotile.errors import Error, Infeasible, InputError
+from autotile.ir.formula import equal
+from autotile.ir.mapping import BandMapping
+from autotile.ir.space import Space
+from autotile.program.build import builder_for, checked_program
+from autotile.program.paths import check_paths
+from autotile.program.program import Program
+from autotile.program.respelling import MERGE, RESPELLINGS
+from autotile.program.rewriting import GUARD_RAGGED
+from autotile.search.stagings import USUAL, analyse, spellings_to_try
+from autotile.targets.schema import Target
+
+Spelling = tuple[str, ...]  # its rewrites, besides the usual ones
+
+_RESHAPING = tuple(name for name, each in RESPELLINGS.items() if each.reshapes)  # these cannot follow a merge
+
+
+def readings(ranges: Ranges, ones: tuple[str, ...], target: Target, space: Space) -> dict[Spelling, Reading]:
+    """Return the kernel in each spelling that the planner would try, the plainest first. The sizes in `ones` are 1."""
+    plainest, *others = spellings_to_try(ranges.with_ones(ones), target, space)
+    with suppress(Error):
+        if space.pins.dense is None and (merged := Merged(ranges, ones)).joins:
+            later = spellings_to_try(merged.kernel, target, space.ruling(without_rewrites=_RESHAPING))
+            others += [(MERGE, *spelling) for spelling in later]
+    found = {(reading := Reading(ranges, ones, plainest, target)).spelling: reading}
+    for spelling in others:
+        with suppress(Error):
+            found.setdefault((reading := Reading(ranges, ones, spelling, target)).spelling, reading)
+    return found
+
+
+class Reading:
+    """The kernel in one spelling, analysed with its sizes as parameters, except for those in `ones`, which are 1.
+
+    A rewrite may need some length, as a scan needs more than one block. The reading then serves from `least` on.
+    """
+
+    def __init__(self, ranges: Ranges, ones: tuple[str, ...], spelling: Spelling, target: Target) -> None:
+        while True:
+            merged = Merged(ranges, ones) if MERGE in spelling else None
+            kernel = merged.kernel if merged else ranges.with_ones(ones)
+            self.analysis = analyse(kernel, target, USUAL.union(spelling) - {MERGE})
+            if not spelling or not (names := too_small(self.analysis.kernel)):
+                break
+            ranges = ranges.raised(names)
+        if spelling:
+            check_extents(self.analysis.kernel)
+        products = {symbol.name: ranges.formula(size) for size, symbol in merged.products.items()} if merged else {}
+        self.target, self.formula, self.least = target, partial(ranges.formula, more=products), ranges.least
+        self.rewrites = (MERGE, *self.analysis.rewrites) if merged else self.analysis.rewrites
+        self.spelling = tuple(name for name in self.rewrites if name not in (*USUAL, GUARD_RAGGED))
+        conditions = [equal(ranges.sizes[name], 1) for name in ones]
+        conditions += [ranges.sizes[name] >= size for name, size in self.least.items()]
+        self.serves: Any = math.prod([*conditions, *(merged.conditions() if merged else ())])  # 1 or 0 at each size
+
+    def program(self, mapping: BandMapping) -> Program:
+        """Return the program for all sizes. What was legal at one is checked again."""
+        try:
+            program = checked_program(builder_for(self.analysis, self.target, mapping), mapping)
+        except InputError as error:
+            raise Infeasible(f"the band of {mapping.statements[0]} does not serve every size: {error}") from None
+        check_paths(program, self.target)
+        return program
