@@ -5,30 +5,30 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import cache, partial
 from typing import NamedTuple
 
 from autotile.dynamic.band import Launch, SymbolicBand
 from autotile.dynamic.forms import Form, Key
-from autotile.dynamic.readings import Reading, Spelling, readings
+from autotile.dynamic.readings import Readings, Spelling
 from autotile.dynamic.sampling import Sizes, corners, leaning_large
 from autotile.dynamic.seeds import Recipe, Seed
 from autotile.errors import Error, Infeasible
 from autotile.ir.space import PLAIN, Space
 from autotile.model.block_stores import store_cuts
-from autotile.program.rewriting import Rewritten
 from autotile.report.band_names import sizes_text
 from autotile.report.diagnosis import explained
+from autotile.search.attempts import Experience
 from autotile.search.planner import Planning, cutoff_to_beat, plan_kernel, renames
 from autotile.search.pool import Solution
 from autotile.search.solvers import Solver
-from autotile.search.stagings import USUAL, analyse
+from autotile.search.stagings import distinct_forms
 
 _ANCHORS = (48, 100, 200)  # for one range, for two, and for more
 _IF_EMPTY = 8  # for a case of sizes at 0, which has only one key
 _ON_CUBE = 24  # at most. Each takes longer there, and more gain little
 
-_Subsets = list[tuple[str, ...]]  # of the sizes that are 1
+_Ones = tuple[str, ...]  # sizes that are 1
 
 
 class Candidate(NamedTuple):
@@ -54,7 +54,7 @@ class Anchors:
         self.varying = max(len(self.box) - len(ranges.zeros), 1)
         self.solved: list[tuple[Sizes, Key, list[Solution]]] = []
         self.failures: list[Error] = []
-        self._readings: dict[tuple[str, ...], dict[Spelling, Reading]] = {}
+        self.readings = cache(partial(Readings, ranges, launch.target, launch.space))
         self._recipes: dict[Form, Recipe | None] = {}
 
     def solve_largest(self) -> None:
@@ -110,31 +110,28 @@ class Anchors:
         return dict(zip(ranges.names, sizes, strict=True)) | dict.fromkeys(ranges.zeros, 0)
 
     def _solve(self, sizes: Sizes, space: Space) -> Key | None:
-        """Nominate the keys of the plainest spelling that fits, and of each that beats it. Return the first."""
+        """Nominate the keys of the plainest form that fits, and of each that beats all before. Return the first."""
         named, target = self._named(sizes), self.launch.target
         ones = tuple(name for name, size in named.items() if size == 1)
         # A loop of one iteration leaves the buffers, so a key for just that case may do far better.
         subsets = [subset for n in range(len(ones) + 1) for subset in itertools.combinations(ones, n)]
-        keys, failures, plain = list[Key](), list[Error](), math.inf
-        kernel = self.launch.ranges.read(named)
-        for spelling in dict.fromkeys(spelling for subset in subsets for spelling in self.readings(subset)):
+        readings = {subset: self.readings(subset) for subset in subsets}
+        spellings = dict.fromkeys(spelling for each in readings.values() for spelling in each.to_try)
+        kernel, experience = self.launch.ranges.read(named), Experience()
+        keys, failures, best = list[Key](), list[Error](), math.inf
+        for form in distinct_forms(kernel, target, spellings):
+            if not (served := {s: like for s, each in readings.items() if (like := each.like(form)) is not None}):
+                continue
             try:
-                analysis = analyse(kernel, target, USUAL.union(spelling))
-                if alike := [subset for subset in subsets if self._reads_alike(subset, spelling, analysis)]:
-                    most = cutoff_to_beat(plain, renames(analysis))
-                    planning = plan_kernel(kernel, target, space, self.solver, analysis=analysis, most=most)
-                    plain = plain if keys else planning.figure
-                    keys += self._nominated(sizes, planning, alike, spelling)
+                most = cutoff_to_beat(best, renames(form))
+                found = plan_kernel(kernel, target, space, self.solver, analysis=form, experience=experience, most=most)
             except Error as error:
                 failures.append(error)
+                continue
+            keys, best = keys + self._nominated(sizes, found, served), found.figure
         if failures and not keys:
             self._failed(named, failures[0])
         return keys[0] if keys else None
-
-    def _reads_alike(self, ones: tuple[str, ...], spelling: Spelling, at_size: Rewritten) -> bool:
-        """Whether a spelling makes the same loops at one size as at all."""
-        reading = self.readings(ones).get(spelling)
-        return reading is not None and (not spelling or _loops(reading.analysis) == _loops(at_size))
 
     def _failed(self, named: dict[str, int], error: Error) -> None:
         if isinstance(error, Infeasible):  # only the first failure is ever shown
@@ -143,21 +140,15 @@ class Anchors:
             raise error
         self.failures.append(error)  # a pin may name what the kernel lacks at this size
 
-    def _nominated(self, sizes: Sizes, planning: Planning, subsets: _Subsets, spelling: Spelling) -> list[Key]:
+    def _nominated(self, sizes: Sizes, planning: Planning, served: dict[_Ones, Spelling]) -> list[Key]:
+        cases = list(served.items())
         solutions = [band.solutions[0] for band in planning.bands]
         programs = list(enumerate(solution.model.program for solution in solutions))
         if all(not p.stages and len(p.matrix or ()) == len(p.band.loops) > 0 for _, p in programs):
-            subsets = subsets[:1]  # the cube pads a loop of one iteration, and has no other to take in its place
-        keys = [tuple(Form.of(program, n, ones, spelling) for n, program in programs) for ones in subsets]
+            cases = cases[:1]  # the cube pads a loop of one iteration, and has no other to take in its place
+        keys = [tuple(Form.of(program, n, ones, spelling) for n, program in programs) for ones, spelling in cases]
         self.solved += [(sizes, key, solutions) for key in keys]
         return keys
-
-    def readings(self, ones: tuple[str, ...]) -> dict[Spelling, Reading]:
-        if ones not in self._readings:
-            launch, self._readings[ones] = self.launch, {}
-            with suppress(*[Error] * bool(ones)):  # the keys for any size serve there too
-                self._readings[ones] = readings(launch.ranges, ones, launch.target, launch.space)
-        return self._readings[ones]
 
     def recipes(self, key: Key) -> list[Recipe] | None:
         """Return a recipe for each band, or None if the key is not a legal schedule at every size."""
@@ -195,7 +186,3 @@ class Anchors:
             pairs = zip(self.recipes(key) or (), solutions, strict=False)
             for seeds in zip(*(recipe.seeds(solution) for recipe, solution in pairs), strict=True):
                 yield sizes, Candidate(key, seeds)
-
-
-def _loops(analysis: Rewritten) -> object:
-    return [statement.loops for statement in analysis.statements]

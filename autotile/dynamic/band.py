@@ -21,7 +21,6 @@ from autotile.ir.space import Rules, Space
 from autotile.model.algebra import Given, Poly, terms_of
 from autotile.model.model import SAME, Model, Structure
 from autotile.program.program import PART, Move, Stage
-from autotile.program.rewriting import STAGE_ALL
 from autotile.program.splitting import combined_loops, reduces, split_reductions
 from autotile.rewrite.joins import workspace_name, workspace_shape
 from autotile.search.pinning import pinned_tiles
@@ -42,7 +41,7 @@ def at_launch(space: Space) -> Space:
         raise InputError(f"a tiling function cannot take the pin {pin}")
     # Pinned tiles describe a kernel that exists, and that one takes its tiles one by one unless `split` says otherwise.
     rules = Rules(as_written=True, deals_runs=not pins.fix, skips_tiles=True, launches_bands=True)
-    return structs.replace(space, rules=structs.replace(rules, without_rewrites=(STAGE_ALL,)))
+    return structs.replace(space, rules=rules)
 
 
 class Launch(NamedTuple):

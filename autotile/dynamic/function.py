@@ -11,7 +11,6 @@ from msgspec import structs
 from autotile.dynamic.band import CYCLE, SymbolicBand
 from autotile.dynamic.c import CSource
 from autotile.dynamic.python import python_source
-from autotile.dynamic.readings import Reading
 from autotile.dynamic.training import Tables
 from autotile.errors import Infeasible, InputError, unknown
 from autotile.ir import plan as plans
@@ -19,11 +18,9 @@ from autotile.ir.kernel import Kernel
 from autotile.ir.mapping import BandMapping, Mapping
 from autotile.program.build import build
 from autotile.program.program import Program
-from autotile.program.rewriting import STAGE, STAGE_ALL, Rewritten
 from autotile.search.placing import place
 from autotile.search.planner import Planning
 from autotile.search.plans import best_plans
-from autotile.targets.schema import Target
 
 _READ_OTHERWISE = "at these sizes the planner reads the kernel in another way, so no plan expresses the answer"
 
@@ -92,7 +89,7 @@ class TilingFunction:
             for given in answer.bands
         }
         try:
-            mapping = _with_rewrites(kernel, launch.target, bands[0].reading, mappings)
+            mapping = Mapping(rewrites=bands[0].reading.rewrites, bands=mappings)
             planning = place(build(kernel, launch.target, mapping), "cycles", addresses)
         except InputError:
             raise InputError(_READ_OTHERWISE) from None
@@ -154,11 +151,3 @@ def _filled_in(band: SymbolicBand, answer: Any, cores: int) -> BandMapping:
         copies={buffer.name: buffer.copies for buffer in answer.buffers},
         cores=cores,
     )
-
-
-def _with_rewrites(kernel: Kernel, target: Target, for_all_sizes: Reading, bands: tuple[BandMapping, ...]) -> Mapping:
-    """Return these bands with the rewrites that give their statements. A small size may need eager staging."""
-    rewrites = for_all_sizes.rewrites
-    if STAGE in rewrites and Rewritten(kernel, target, rewrites).names != for_all_sizes.analysis.names:
-        rewrites = tuple(STAGE_ALL if name == STAGE else name for name in rewrites)
-    return Mapping(rewrites=rewrites, bands=bands)

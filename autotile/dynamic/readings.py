@@ -17,27 +17,54 @@ from autotile.program.build import builder_for, checked_program
 from autotile.program.paths import check_paths
 from autotile.program.program import Program
 from autotile.program.respelling import MERGE, RESPELLINGS
-from autotile.program.rewriting import GUARD_RAGGED
-from autotile.search.stagings import USUAL, analyse, spellings_to_try
+from autotile.program.rewriting import GUARD_RAGGED, STAGE, STAGE_ALL, START_AT_ZERO, TRANSPOSE, Rewritten
+from autotile.search.stagings import analyse, spellings_to_try
 from autotile.targets.schema import Target
 
-Spelling = tuple[str, ...]  # its rewrites, besides the usual ones
+Spelling = tuple[str, ...]  # its rewrites, besides those that apply wherever they are needed
 
+_ALWAYS = frozenset({START_AT_ZERO, TRANSPOSE})
 _RESHAPING = tuple(name for name, each in RESPELLINGS.items() if each.reshapes)  # these cannot follow a merge
 
 
-def readings(ranges: Ranges, ones: tuple[str, ...], target: Target, space: Space) -> dict[Spelling, Reading]:
-    """Return the kernel in each spelling that the planner would try, the plainest first. The sizes in `ones` are 1."""
-    plainest, *others = spellings_to_try(ranges.with_ones(ones), target, space)
-    with suppress(Error):
-        if space.pins.dense is None and (merged := Merged(ranges, ones)).joins:
-            later = spellings_to_try(merged.kernel, target, space.ruling(without_rewrites=_RESHAPING))
-            others += [(MERGE, *spelling) for spelling in later]
-    found = {(reading := Reading(ranges, ones, plainest, target)).spelling: reading}
-    for spelling in others:
+class Readings:
+    """Those of one kernel, where the sizes in `ones` are 1."""
+
+    def __init__(self, ranges: Ranges, target: Target, space: Space, ones: tuple[str, ...]) -> None:
+        self.ranges, self.ones, self.target = ranges, ones, target
+        self._known: dict[Spelling, Reading | Error] = {}
+        self.to_try = list(spellings_to_try(ranges.with_ones(ones), target, space))  # the plainest first
         with suppress(Error):
-            found.setdefault((reading := Reading(ranges, ones, spelling, target)).spelling, reading)
-    return found
+            if space.pins.dense is None and (merged := Merged(ranges, ones)).joins:
+                later = spellings_to_try(merged.kernel, target, space.ruling(without_rewrites=_RESHAPING))
+                self.to_try += [(MERGE, *spelling) for spelling in later]
+
+    def __getitem__(self, spelling: Spelling) -> Reading:
+        """Raises if the spelling does not hold at every size."""
+        if spelling not in self._known:
+            try:
+                self._known[spelling] = Reading(self.ranges, self.ones, spelling, self.target)
+            except Error as error:
+                self._known[spelling] = error
+        if isinstance(found := self._known[spelling], Error):
+            raise found
+        return found
+
+    def like(self, at_size: Rewritten) -> Spelling | None:
+        """Return the spelling that makes the same loops at every size as these rewrites do at one, if any."""
+        spelling = tuple(name for name in at_size.rewrites if name not in (*_ALWAYS, GUARD_RAGGED))
+        if not spelling:
+            return spelling
+        eager = tuple(STAGE_ALL if name == STAGE else name for name in spelling)  # which does not ask the sizes
+        for each in dict.fromkeys([eager, spelling]):
+            with suppress(Error):
+                if set(each) <= set(self[each].rewrites) and _loops(self[each].analysis) == _loops(at_size):
+                    return each
+        return None
+
+
+def _loops(analysis: Rewritten) -> object:
+    return [statement.loops for statement in analysis.statements]
 
 
 class Reading:
@@ -50,7 +77,7 @@ class Reading:
         while True:
             merged = Merged(ranges, ones) if MERGE in spelling else None
             kernel = merged.kernel if merged else ranges.with_ones(ones)
-            self.analysis = analyse(kernel, target, USUAL.union(spelling) - {MERGE})
+            self.analysis = analyse(kernel, target, _ALWAYS.union(spelling) - {MERGE})
             if not spelling or not (names := too_small(self.analysis.kernel)):
                 break
             ranges = ranges.raised(names)
@@ -59,7 +86,6 @@ class Reading:
         products = {symbol.name: ranges.formula(size) for size, symbol in merged.products.items()} if merged else {}
         self.target, self.formula, self.least = target, partial(ranges.formula, more=products), ranges.least
         self.rewrites = (MERGE, *self.analysis.rewrites) if merged else self.analysis.rewrites
-        self.spelling = tuple(name for name in self.rewrites if name not in (*USUAL, GUARD_RAGGED))
         conditions = [equal(ranges.sizes[name], 1) for name in ones]
         conditions += [ranges.sizes[name] >= size for name, size in self.least.items()]
         self.serves: Any = math.prod([*conditions, *(merged.conditions() if merged else ())])  # 1 or 0 at each size

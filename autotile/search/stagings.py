@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 
 from autotile.ir.kernel import Kernel
@@ -36,10 +36,17 @@ _SPLITTING = (ATOMIC_SCATTERS, PRIVATE_SCATTERS, ATOMIC_PRODUCTS)  # several cor
 
 
 def forms_to_plan(kernel: Kernel, target: Target, space: Space) -> Iterator[Rewritten]:
-    """Yield each staging of each spelling, once."""
-    rules, seen = space.rules, set[tuple[str, ...]]()
-    for spelling in [()] if rules.as_written else spellings_to_try(kernel, target, space):
-        for form in stagings(kernel, target, rules.without_rewrites, spelling):
+    tried = [()] if space.rules.as_written else spellings_to_try(kernel, target, space)
+    return distinct_forms(kernel, target, tried, space.rules.without_rewrites)
+
+
+def distinct_forms(
+    kernel: Kernel, target: Target, tried: Iterable[Collection[str]], without: Collection[str] = ()
+) -> Iterator[Rewritten]:
+    """Yield each staging of each of these spellings, once."""
+    seen = set[tuple[str, ...]]()
+    for spelling in tried:
+        for form in stagings(kernel, target, without, spelling):
             if form.rewrites not in seen:
                 seen.add(form.rewrites)
                 yield form

@@ -103,7 +103,7 @@ class Structures:
     def _with_deep_tiles(self, layouts: list[Layout]) -> list[Layout]:
         """Return a recurrence's layouts, then those with distant references apart, and then those in wavefronts."""
         rules, pins, store = self.space.rules, self.pins, self.target.between(self.target.vector.memory, DDR)
-        if rules.as_written or isinstance(rules, ConstantRules) or self.band.ragged:
+        if rules.as_written or isinstance(rules, ConstantRules) or self.band.ragged or self.analysis.kernel.any_size:
             return layouts
         if separable(self.band):
             layouts = layouts + [structs.replace(layout, apart=True) for layout in layouts]
