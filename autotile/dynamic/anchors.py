@@ -16,6 +16,7 @@ from autotile.dynamic.seeds import Recipe, Seed
 from autotile.errors import Error, Infeasible
 from autotile.ir.space import PLAIN, Space
 from autotile.model.block_stores import store_cuts
+from autotile.program.build import check_band_order
 from autotile.report.band_names import sizes_text
 from autotile.report.diagnosis import explained
 from autotile.search.attempts import Experience
@@ -157,6 +158,7 @@ class Anchors:
             listed = [name for form in key for name in form.mapping.statements]
             if sorted(listed) != sorted(statement.name for statement in reading.analysis.statements):
                 return None
+            check_band_order(reading.analysis, [form.mapping for form in key])
             for form in (form for form in key if form not in self._recipes):
                 self._recipes[form] = None
                 examples = [solutions[form.index] for _, solved, solutions in self.solved if form in solved]

@@ -20,6 +20,9 @@ from autotile.ir.size import readable
 from autotile.ir.space import Rules, Space
 from autotile.model.algebra import Given, Poly, terms_of
 from autotile.model.model import SAME, Model, Structure
+from autotile.model.trips import wavefront_cores
+from autotile.polyhedral.band import Member
+from autotile.polyhedral.regions import separable
 from autotile.program.program import PART, Move, Stage
 from autotile.program.splitting import combined_loops, reduces, split_reductions
 from autotile.rewrite.joins import workspace_name, workspace_shape
@@ -39,9 +42,8 @@ def at_launch(space: Space) -> Space:
     refused |= {key: True for key in pins.band_keys if key not in pins.split}
     if pin := next((text for text, given in refused.items() if given), None):
         raise InputError(f"a tiling function cannot take the pin {pin}")
-    # Pinned tiles describe a kernel that exists, and that one takes its tiles one by one unless `split` says otherwise.
-    rules = Rules(as_written=True, deals_runs=not pins.fix, skips_tiles=True, launches_bands=True)
-    return structs.replace(space, rules=rules)
+    # Pinned tiles describe a kernel that exists, and that one takes all its tiles, one by one unless it is `split`.
+    return structs.replace(space, rules=Rules(as_written=bool(pins.fix), launches_bands=True))
 
 
 class Launch(NamedTuple):
@@ -126,7 +128,11 @@ class SymbolicBand:
         mapping, program, layout = self.form.mapping, self.program, self.program.layout
         stores = [(step.region.tensor.name, step) for step in program.steps if isinstance(step, Move) and step.region]
         sides = (side for side, merged in zip(program.sides, layout.merged, strict=True) if merged)
-        fills = program.fills
+        fills, fronts = (
+            program.fills,
+            [loop.name for loop in self.loops if loop.kind == "sequential" and not loop.whole],
+        )
+        skews = [_skew_text(m) for m in program.band.members if any(row and row.plain is None for row in m.schedule)]
         said = {
             "rewritten by": self.form.spelling,
             "statements": mapping.statements,
@@ -139,6 +145,9 @@ class SymbolicBand:
             "a row at a time along": [self.loops[k].name for k in sorted(program.single)],
             "ragged, with jobs dealt to the cores in turn": [loop.name for loop in self.loops if loop.ragged],
             "with jobs dealt to the cores in turn, only the tiles that meet": self.strip,
+            "skewed to": skews,
+            "with jobs dealt to the cores in turn, wavefronts over": fronts if layout.wavefronts else [],
+            "buffers apart for distant references to": sorted(separable(self.parametric.band)) if layout.apart else [],
             "dealt in parts": list(mapping.parts),
             "parts combined in DDR": [f"{name} by {store.combines}" for name, store in stores if store.combines],
             f"{'with several parts, ' * self.plain_when_whole}all cores first run": [m.statement.name for m in fills],
@@ -236,6 +245,10 @@ class SymbolicBand:
         """With a ragged loop, as many as any spread could keep busy."""
         if not self.program.takes_turns:
             return ceil_div(self.jobs, self.waves)
+        if self.program.layout.wavefronts:
+            return wavefront_cores(self.program, self.point, self.cores)
+        if self.program.strip:
+            return smaller(self.jobs, self.cores)
         return smaller(math.prod(self.program.trips(pair).value(self.point) for pair in self.program.jobs), self.cores)
 
     @cached_property
@@ -340,6 +353,11 @@ class SymbolicBand:
                     coefficient *= int(value)
             coefficients[product] = coefficients.get(product, 0) + coefficient
         return coefficients
+
+
+def _skew_text(member: Member) -> str:
+    rows = (row.text(member.statement.loops) if row else "-" for row in member.schedule)
+    return readable(f"{member.statement.name}[{', '.join(rows)}]")
 
 
 def _stage_text(stage: Stage) -> str:

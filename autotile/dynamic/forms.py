@@ -13,6 +13,7 @@ from autotile.ir.mapping import BandMapping
 from autotile.ir.size import symbols_in
 from autotile.polyhedral.band import Loop
 from autotile.polyhedral.footprint import Span
+from autotile.polyhedral.occupancy import Occupancy
 from autotile.polyhedral.regions import Box
 from autotile.program.granules import dense_granule
 from autotile.program.program import Dim, Move, Operation, Program, Shape, Step
@@ -63,6 +64,7 @@ class Substitution:
             rings=tuple(structs.replace(ring, dims=self._shape(ring.dims)) for ring in program.rings),
             steps=tuple(map(self._step, program.steps)),
             strip=program.strip and program.strip.with_sizes(self.formula),
+            occupancy=self._occupancy(program.occupancy),
             residence=program.residence._replace(working_set=self.formula(program.residence.working_set)),
         )
 
@@ -75,6 +77,9 @@ class Substitution:
             counts = [*((length, larger(count, 0)) for length, count in others), (longest[0], larger(longest[1], 1))]
             lengths = structs.replace(lengths, counts=tuple(counts))
         return structs.replace(loop, extent=self.formula(loop.extent), lengths=lengths)
+
+    def _occupancy(self, occupancy: Occupancy | None) -> Occupancy | None:
+        return occupancy and occupancy.with_sizes(self.formula)
 
     def _span(self, span: Span) -> Span:
         if symbols_in(side.const for piece in span.pieces for side in (piece.value, *piece.conditions)):
@@ -94,7 +99,8 @@ class Substitution:
 
     def _step(self, step: Step) -> Step:
         if isinstance(step, Operation):
-            return structs.replace(step, dims=self._shape(step.dims), serial=self._shape(step.serial))
+            dims, serial = self._shape(step.dims), self._shape(step.serial)
+            return structs.replace(step, dims=dims, serial=serial, occupancy=self._occupancy(step.occupancy))
         assert isinstance(step, Move)
         if region := step.region:
             region = structs.replace(region, load=self._box(region.load), store=self._box(region.store))

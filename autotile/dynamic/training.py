@@ -110,7 +110,8 @@ def _train(launch: Launch, solver: Solver, most_keys: int) -> Tables:
     refine(pool, first.harvest())
     seeds = max(pool.pricers[form].recipe.tries for key in keys for form in key)
     tables = _flattened(launch, pool, keys, safe, divide(pool, seeds))
-    counts = [*map(tables.workspace, range(len(tables.keys))), *(recipe.band.jobs for recipe in tables.recipes)]
+    jobs = (recipe.band.jobs for recipe in tables.recipes if not recipe.program.layout.wavefronts)
+    counts = [*map(tables.workspace, range(len(tables.keys))), *jobs]
     if max(map(high, counts)) >= CAP:
         raise InputError("the ranges allow over 2^61 tiles or bytes of workspace; narrow them")
     return tables

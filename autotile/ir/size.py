@@ -11,7 +11,7 @@ import math
 import operator
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from fractions import Fraction
 from functools import cached_property
 from typing import Any
@@ -265,6 +265,12 @@ def length(values: range) -> int:
 
 def box_of(shape: Iterable[Any]) -> list[range]:
     return [between(0, size) for size in shape]
+
+
+def covering(ranges: Collection[range]) -> range:
+    """Return the least range that holds all these, at every size."""
+    start, stop = pick("min", (each.start for each in ranges)), pick("max", (each.stop for each in ranges))
+    return between(start, stop)  # type: ignore[no-any-return]
 
 
 def first_and_rest(values: range) -> tuple[range, range]:

@@ -60,7 +60,6 @@ class Rules(Struct, frozen=True):
     without_rewrites: tuple[str, ...] = ()  # those that it cannot carry out
     as_written: bool = False  # it keeps the source's loops, so it neither respells them nor leaves out tiles
     deals_runs: bool = False  # even so, it may give fewer cores a run of tiles each
-    skips_tiles: bool = False  # even so, it may leave out those of a triangle or a window
     launches_bands: bool = False  # each band is a launch of its own, and so waits for all before it
     scatters_in_order: bool = False  # even if their indices are promised to be distinct
     allowed: tuple[Allowed, ...] = ()

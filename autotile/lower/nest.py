@@ -14,7 +14,7 @@ from autotile.ir.formula import ceil_div
 from autotile.ir.isl import Isl
 from autotile.ir.kernel import Kernel, Promises, Tensor
 from autotile.ir.plan import Plan
-from autotile.ir.size import between
+from autotile.ir.size import between, covering
 from autotile.ir.tile_program import Band, Barrier, For, If, Node, TileProgram, nodes
 from autotile.lower.band_nest import BandNest, point_of
 from autotile.lower.conditions import as_mask
@@ -99,10 +99,9 @@ class _Bands:
             if (name := unique(loops[0].name, set(outer))) not in self.variables:
                 self.variables.append(name)
             variable = self.variables.index(name)
-            start, stop = min(loop.start for loop in loops), max(loop.start + loop.extent for loop in loops)
-            self.ranges[name] = between(start, stop)
+            values = self.ranges[name] = covering([between(loop.start, loop.start + loop.extent) for loop in loops])
             body = tuple(self.within(inside, [*outer, name]))
-            yield For(variable=variable, start=constant(start), stop=constant(stop), body=body)
+            yield For(variable=variable, start=constant(values.start), stop=constant(values.stop), body=body)
 
     def _band(self, number: int, outer: Sequence[str]) -> Sequence[Node]:
         """Return the band and its barrier, under a condition if the loops around it run further than it does."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from autotile.ir.formula import Formula, Number, high, larger
+from autotile.ir.formula import Formula, Number, larger
 from autotile.model.algebra import (
     ONE,
     Poly,
@@ -69,7 +69,7 @@ class Cost:
         self.parallel = [k for k, loop in enumerate(self.loops) if loop.kind == "parallel"]
         self.jobs, waiting = in_all(program, terms, program.jobs), Poly()
         if program.layout.wavefronts:  # each is a launch of its own
-            self.jobs, count, starts = (terms(fronts(program, high(cores), n)) for n in ("jobs", "count", "starts"))
+            self.jobs, count, starts = (terms(fronts(program, cores, n)) for n in ("jobs", "count", "starts"))
             waiting = count * exact(target.barrier) + starts * round(target.core_start)
         self._parts = [
             program.tiles(k) if self.loops[k].spilled else program.trips((k, PART)) for k in combined_loops(program)

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from autotile.ir.formula import ceil_div, larger, smaller
+from autotile.ir.formula import Formula, Number, ceil_div, clipped, larger, smaller
 from autotile.model.algebra import ONE, Poly, Terms, Values, product
 from autotile.polyhedral.band import Lengths
 from autotile.polyhedral.occupancy import Occupancy
@@ -76,7 +76,7 @@ class Occupied(Struct, frozen=True, cache_hash=True):
         return self.occupancy.loops
 
     def value(self, point: Any) -> Any:
-        return np.ceil(self.occupancy.tiles([point[k][0] for k in self.variables]) * _FINE)
+        return _ceiling(self.occupancy.tiles([point[k][0] for k in self.variables], _FINE))
 
 
 class Fronts(Struct, frozen=True, cache_hash=True):
@@ -84,7 +84,7 @@ class Fronts(Struct, frozen=True, cache_hash=True):
 
     occupancy: Occupancy
     parallel: tuple[Trips, ...]
-    cores: int
+    cores: Number
     which: Literal["count", "starts", "jobs"]
 
     @property
@@ -96,17 +96,28 @@ class Fronts(Struct, frozen=True, cache_hash=True):
         trips = list(map(ceil_div, self.occupancy.extents, sizes))
         count, across = sum(trips) - len(trips) + 1, math.prod(each.value(point) for each in self.parallel)
         if self.which == "jobs":  # the last round of a front is half full on average
-            rounds = np.maximum(self.occupancy.tiles(sizes) * across / self.cores + count / 2, count)
-            return np.ceil(rounds) * self.cores
+            jobs = _ceiling(self.occupancy.tiles(sizes, _FINE)) * across + count * self.cores * (_FINE // 2)
+            return larger(ceil_div(jobs, self.cores * _FINE), count) * self.cores
         return count * (front_cores(trips, across, self.cores) if self.which == "starts" else 1)
 
 
-def front_cores(trips: Sequence[Any], across: Any, cores: int) -> Any:
+def _ceiling(value: Any) -> Any:
+    return value if isinstance(value, Formula | int) else np.ceil(value) if np.ndim(value) else math.ceil(value)
+
+
+def front_cores(trips: Sequence[Any], across: Any, cores: Number) -> Any:
     """Return the cores that the widest front of a box of tiles could keep busy. `across` is the parallel tiles."""
-    return np.minimum(math.prod(trips, start=1.0) / reduce(np.maximum, trips, 1) * across, cores)
+    *useful, across = (smaller(count, cores) for count in (*trips, across))
+    return clipped(math.prod(useful) // reduce(larger, useful, 1) * across, 1, cores)
 
 
-def fronts(program: Program, cores: int, which: Literal["count", "starts", "jobs"]) -> Fronts:
+def wavefront_cores(program: Program, point: Any, cores: Number) -> Any:
+    """Return the cores that a band in wavefronts starts."""
+    counts = [(program.band.loops[k].kind == "parallel", program.trips((k, n)).value(point)) for k, n in program.jobs]
+    return front_cores([n for apart, n in counts if not apart], math.prod(n for apart, n in counts if apart), cores)
+
+
+def fronts(program: Program, cores: Number, which: Literal["count", "starts", "jobs"]) -> Fronts:
     assert program.occupancy
     parallel = (program.tiles(k) for k, loop in enumerate(program.band.loops) if loop.kind == "parallel")
     return Fronts(program.occupancy, tuple(parallel), cores, which)

@@ -12,7 +12,7 @@ from autotile.ir.affine import Affine
 from autotile.ir.builder import unique
 from autotile.ir.expr import iterators
 from autotile.ir.kernel import Statement
-from autotile.ir.size import between, length, pick
+from autotile.ir.size import covering, length
 
 
 class Alignment(Struct, frozen=True):
@@ -61,8 +61,8 @@ def may_stretch(statements: Sequence[Statement], depth: int) -> bool:
 def by_place(statements: Sequence[Statement], depth: int) -> Alignment:
     """Match the loops of statements that `may_stretch`. The longest gives the band its loops."""
     widest = max(range(len(statements)), key=lambda s: length(statements[s].ranges[depth]))
-    names, (outer, *inner) = statements[widest].loops[depth:], statements[widest].ranges[depth:]
-    ranges = [between(outer.start, pick("max", (s.ranges[depth].stop for s in statements))), *inner]  # at any size
+    names, inner = statements[widest].loops[depth:], statements[widest].ranges[depth + 1 :]
+    ranges = [covering([s.ranges[depth] for s in statements]), *inner]
     return Alignment(list(names), ranges, [{depth + k: k for k in range(len(names))} for _ in statements], widest)
 
 

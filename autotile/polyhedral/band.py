@@ -14,6 +14,7 @@ from autotile.ir.affine import Affine
 from autotile.ir.expr import Expr, Load, substitute
 from autotile.ir.kernel import Statement
 from autotile.ir.ragged import Ragged
+from autotile.ir.size import covering, length
 from autotile.polyhedral.dependences import Dependence
 
 # How statements form a band: plainly, with both units at work, over loops of unequal length, with its reduced loops
@@ -180,9 +181,8 @@ class Band(Struct, frozen=True, dict=True):
 def outer_loops(statements: Sequence[Statement], depth: int) -> tuple[Loop, ...]:
     loops = []
     for k in range(depth):
-        start = min(s.ranges[k].start for s in statements)
-        stop = max(s.ranges[k].stop for s in statements)
-        loops.append(Loop(statements[0].loops[k], start, stop - start, "sequential"))
+        values = covering([s.ranges[k] for s in statements])
+        loops.append(Loop(statements[0].loops[k], values.start, length(values), "sequential"))
     return tuple(loops)
 
 

@@ -16,7 +16,7 @@ from autotile.ir.affine import Affine, iterator
 from autotile.ir.builder import unique
 from autotile.ir.isl import IN, OUT, SET, affine_of, next_question, set_text
 from autotile.ir.kernel import Statement, relation_text
-from autotile.ir.size import length
+from autotile.ir.size import covering, length
 from autotile.polyhedral.band import Band, Loop, Member, outer_loops, reordered
 from autotile.polyhedral.dependences import Analysis, Conflict, Dependence, common_depth
 from autotile.polyhedral.ragged import following_data
@@ -187,7 +187,6 @@ def _band(
         names = (s.loops[k] for i, s in statements.items() for k, r in inverses[i][1].items() if r == row)
         name = unique(next(names, "t"), taken)
         taken.add(name)
-        start = min(span.start for span in spans)
         # The groups of a ragged loop have tiles of 1 and lie outside it, so they settle what crosses between them.
         ragged = (bound for s in statements.values() for bound in s.ragged if bound.loop == depth + row)
         groups = frozenset(k for bound in ragged for k in bound.groups)
@@ -196,8 +195,8 @@ def _band(
         unskewed = all(schedule[row].plain is not None for schedule in rows.values())
         parallel = unskewed and not any(crosses(d, row) for d in dependences)
         whole = f"of {analysis.describe(backward)}" if backward else None
-        extent = max(span.stop for span in spans) - start
-        loops.append(Loop(name, start, extent, "parallel" if parallel else "sequential", whole))
+        values = covering(spans)
+        loops.append(Loop(name, values.start, length(values), "parallel" if parallel else "sequential", whole))
     tiled = [row for row, loop in enumerate(loops) if not loop.whole]
 
     inner: dict[tuple[int, range], int] = {}

@@ -82,8 +82,7 @@ class BandBuilder:
         VectorLowering(assembly, layout.held, layout.levels - 1).lower(self.band.members)
         outer = [f"outer{number + 1}" if number else "outer" for number in range(layout.levels - 1)]
         program = split(assembly.program((*outer, vector.memory), vector.cores), (), self.target)
-        counted = (layout.wavefronts or is_irregular(self.band)) and not self.analysis.kernel.any_size
-        return self._with_occupancy(program) if counted else program
+        return self._with_occupancy(program) if layout.wavefronts or is_irregular(self.band) else program
 
     @cached_property
     def _occupancies(self) -> Occupancies:

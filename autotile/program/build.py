@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from typing import NamedTuple
 
 from msgspec import structs
@@ -227,6 +228,22 @@ def check_listed_once(analysis: Analysis, statements: Iterable[str]) -> None:
     check_known("statement", listed, known)
     if wrong := [name for name in (*listed, *known) if listed[name] != 1]:
         raise InputError(f"it lists the statement {wrong[0]} {listed[wrong[0]]} times")
+
+
+def check_band_order(analysis: Analysis, bands: Sequence[BandMapping], depth: int = 0) -> None:
+    """Raise unless the bands keep every dependence between them. What holds at one size may not at all."""
+
+    def outer_loop(place: int) -> object:  # bands in a row share it
+        first = analysis.statements[analysis.numbers[bands[place].statements[0]]]
+        return first.nest[depth : depth + 1] if bands[place].outer > depth else place
+
+    runs = [[bands[place] for place in run] for _, run in groupby(range(len(bands)), outer_loop)]
+    turn = {analysis.numbers[name]: n for n, run in enumerate(runs) for band in run for name in band.statements}
+    for d in analysis.dependences(sorted(turn), depth) if len(runs) > 1 else ():
+        if d.kind != "reduction" and turn[d.source.statement] > turn[d.sink.statement]:
+            raise Infeasible(f"the order of the bands breaks {analysis.describe(d)}")
+    for run in (run for run in runs if len(run) > 1):
+        check_band_order(analysis, run, depth + 1)
 
 
 def check_same(what: str, given: Collection[str], expected: Collection[str]) -> None:

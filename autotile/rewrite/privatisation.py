@@ -11,7 +11,7 @@ from msgspec import structs
 from autotile.ir.affine import Affine, iterator
 from autotile.ir.expr import Expr, Load, rewrite
 from autotile.ir.kernel import Kernel
-from autotile.ir.size import between, length, pick
+from autotile.ir.size import covering, length
 from autotile.polyhedral.dependences import Analysis, Conflict, Reference, common_depth, cover
 from autotile.rewrite.editing import Rewrite
 
@@ -51,8 +51,7 @@ def _loops(analysis: Analysis, name: str, indices: Sequence[int]) -> dict[int, r
     apart = {s.plain for s, *rest in zip(*elements, strict=True) if isinstance(s, Affine) and set(rest) <= {s}}
     shared: dict[int, range] = {}
     for k in range(common_depth(users[0], users[-1])):
-        each = [user.ranges[k] for user in users]
-        values = between(pick("min", (r.start for r in each)), pick("max", (r.stop for r in each)))
+        values = covering([user.ranges[k] for user in users])
         if k not in apart and length(values) > 1:
             if not _written_first(analysis, name, indices, k + 1):
                 break

@@ -15,7 +15,7 @@ from autotile.ir.space import scratch_text
 from autotile.ir.timetable import BufferUsageTimetable
 from autotile.model.model import Model
 from autotile.model.roofline import roofline
-from autotile.model.trips import front_cores
+from autotile.model.trips import wavefront_cores
 from autotile.polyhedral.notation import schedule_text
 from autotile.polyhedral.traffic import counted_exactly, steps_by_one
 from autotile.program.build import mapping_at
@@ -110,10 +110,7 @@ def _cores(model: Model, point: Point) -> int:
     program, jobs = model.program, model.jobs(point)
     counts = program.counts(program.jobs, point)
     if program.layout.wavefronts:
-        across = math.prod(n for (k, _), n in counts.items() if model.loops[k].kind == "parallel")
-        return int(
-            front_cores([n for (k, _), n in counts.items() if model.loops[k].kind != "parallel"], across, model.cores)
-        )
+        return int(wavefront_cores(program, point, model.cores))
     if program.takes_turns:
         return min(model.cores, jobs if program.strip else math.prod(counts.values()))
     return int(ceil_div(jobs, ceil_div(jobs, model.cores)))

@@ -42,12 +42,12 @@ class Structures:
 
     def all(self) -> list[Structure]:
         """Return every structure. If the pins allow none, raise the error of the layout that allows most."""
-        pins, rules, index, held = self.pins, self.space.rules, self.index, self.plain.layout.held
+        pins, index, held = self.pins, self.index, self.plain.layout.held
         divided = frozenset(k for k, loop in enumerate(self.band.loops) if pins.divides(index, loop.name))
         found: list[Structure] = []
         errors: dict[int, Error] = {}
         layouts = list(self._cube_layouts() if self.plain.matrix else self._vector_layouts())
-        if pins.skip_tiles and (rules.skips_tiles or not rules.as_written) and self.builder.strip:
+        if pins.skip_tiles and not self.space.rules.as_written and self.builder.strip:
             layouts += [structs.replace(layout, skips=True) for layout in layouts]
         layouts = self._with_deep_tiles(layouts) if self.band.recurrence else layouts
         for layout in layouts:
@@ -103,7 +103,7 @@ class Structures:
     def _with_deep_tiles(self, layouts: list[Layout]) -> list[Layout]:
         """Return a recurrence's layouts, then those with distant references apart, and then those in wavefronts."""
         rules, pins, store = self.space.rules, self.pins, self.target.between(self.target.vector.memory, DDR)
-        if rules.as_written or isinstance(rules, ConstantRules) or self.band.ragged or self.analysis.kernel.any_size:
+        if rules.as_written or isinstance(rules, ConstantRules) or self.band.ragged:
             return layouts
         if separable(self.band):
             layouts = layouts + [structs.replace(layout, apart=True) for layout in layouts]

@@ -11,13 +11,13 @@ from autotile.codegen.triton.module import Module
 from autotile.codegen.triton.sizes import Sizes
 from autotile.codegen.triton.values import Inexpressible
 from autotile.codegen.triton.variants import Variant
-from autotile.dynamic.ranges import Ranges
+from autotile.dynamic.ranges import Ranges, check_extents
 from autotile.ir.formula import ceil_div
 from autotile.ir.mapping import BandMapping, Mapping
 from autotile.ir.plan import Band
 from autotile.ir.size import MAX_EXTENT
 from autotile.lower.nest import nest
-from autotile.program.build import BuiltBand, build
+from autotile.program.build import BuiltBand, build, check_band_order
 from autotile.program.splitting import joining_of
 
 WHOLE = 2 * MAX_EXTENT  # a tile that covers any loop
@@ -43,6 +43,8 @@ def for_any_size(planned: TritonPlan) -> Mapping:
 def ranged_variant(planned: TritonPlan, ranges: Ranges) -> Variant:
     """Return a variant that serves all sizes at which the plan's whole loops fit its blocks."""
     built, placed = build(ranges.kernel, planned.planning.target, for_any_size(planned)), planned.plan.bands_as_run
+    check_extents(built.analysis.kernel)
+    check_band_order(built.analysis, [band.program.mapping for band in built.bands])
     as_run = []
     for band in built.bands:
         small = [(other, band.small.kernel) for other in band.beside if band.small]
