@@ -173,6 +173,10 @@ class TileLoops:
 
     def _bounds(self, domain: isl.Set, context: isl.Set, variable: int) -> tuple[Affine, Affine, Expr | None]:
         """Return the bounds of the last variable of a convex `domain`, where those before it lie in `context`."""
+        if domain.n_basic_set() > 1:  # an extent is the larger of two sizes
+            cases = [_from_constraints(isl.Set.from_basic_set(case), variable) for case in domain.get_basic_sets()]
+            starts, stops, _ = zip(*cases, strict=True)
+            return extremum("min", starts), extremum("max", stops), None
 
         def as_parameters(points: isl.Set) -> isl.Set:
             for k in range(variable):
