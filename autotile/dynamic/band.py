@@ -113,6 +113,11 @@ class SymbolicBand:
         strip = self.parametric.strip
         return [readable(edge) for edge in strip.edges(self.parametric.band)] if strip else []
 
+    @property
+    def wavefronts(self) -> list[str]:
+        """The loops whose tile numbers add up to that of a wavefront."""
+        return [loop.name for loop in self.loops if loop.kind == "sequential" and self.program.layout.wavefronts]
+
     @cached_property
     def plain_when_whole(self) -> bool:
         """Whether, with its reduction in one part, it is the band that splits none, but for a plain store."""
@@ -128,10 +133,7 @@ class SymbolicBand:
         mapping, program, layout = self.form.mapping, self.program, self.program.layout
         stores = [(step.region.tensor.name, step) for step in program.steps if isinstance(step, Move) and step.region]
         sides = (side for side, merged in zip(program.sides, layout.merged, strict=True) if merged)
-        fills, fronts = (
-            program.fills,
-            [loop.name for loop in self.loops if loop.kind == "sequential" and not loop.whole],
-        )
+        fills = program.fills
         skews = [_skew_text(m) for m in program.band.members if any(row and row.plain is None for row in m.schedule)]
         said = {
             "rewritten by": self.form.spelling,
@@ -146,7 +148,7 @@ class SymbolicBand:
             "ragged, with jobs dealt to the cores in turn": [loop.name for loop in self.loops if loop.ragged],
             "with jobs dealt to the cores in turn, only the tiles that meet": self.strip,
             "skewed to": skews,
-            "with jobs dealt to the cores in turn, wavefronts over": fronts if layout.wavefronts else [],
+            "with jobs dealt to the cores in turn, wavefronts over": self.wavefronts,
             "buffers apart for distant references to": sorted(separable(self.parametric.band)) if layout.apart else [],
             "dealt in parts": list(mapping.parts),
             "parts combined in DDR": [f"{name} by {store.combines}" for name, store in stores if store.combines],

@@ -75,6 +75,7 @@ def description(band: SymbolicBand) -> dict[str, Any]:
         "outer": [loop.name for loop in program.band.outer],
         "ragged": [loop.name for loop in band.loops if loop.ragged],
         "strip": list(program.band.named(program.tied)),
+        "wavefronts": band.wavefronts,
         "dense": list(program.layout.dense_row),
         "buffers": _buffers(band),
         "ring_bytes": band.ring_bytes,

@@ -59,6 +59,7 @@ class BandPlan:
             "serves": of(band.serves),
             "rewrites": list(band.form.spelling),
             "strip": band.strip,
+            "wavefronts": band.wavefronts,
             "outer": [loop.name for loop in self.program.band.outer],
             "order": list(band.form.mapping.order),
             "levels": list(self.program.levels),

@@ -21,6 +21,7 @@ from benchmarks.random_kernels import FAMILIES, random_kernel
 from benchmarks.shipped import without_narrow_floats
 from benchmarks.triton_fit import compile_fault, largest_blocks, planned
 from tests.checks import lowered, needs_triton
+from tests.dynamic.test_uneven_keys import TWO_SWEEPS, UNEQUAL, WINDOW_SUM
 from tests.indexed_nests import INDEXED
 from tests.interpreter import run_python
 from tests.manual import ROOT, examples
@@ -215,6 +216,19 @@ def f(X: f32[R, C], Y: f32[R], Z: i32[R]):
 def test_a_size_may_count_a_subscript_down():
     text = "def f(X: f32[n], Y: f32[64 * n]):\n for i in range(n):\n  Y[63 * n + i] = X[n - 1 - i]"
     assert autotile.verify(text, sizes={"n": (1, 70)}, backend="triton").ok
+
+
+@pytest.mark.parametrize(("text", "sizes"), [(TWO_SWEEPS, {"T": (1, 90)}), (UNEQUAL, {"N": (1, 3000)})])
+def test_what_holds_at_one_size_is_not_taken_for_all(text, sizes):
+    assert autotile.verify(text, sizes=sizes, backend="triton").ok
+
+
+def test_a_window_over_a_range_leaves_out_its_empty_tiles():
+    sizes = {"S": (1, 2000), "W": 90}
+    assert autotile.verify(WINDOW_SUM, sizes=sizes, backend="triton").ok
+    assert autotile.emit(WINDOW_SUM, sizes=sizes, format="triton") != autotile.emit(
+        WINDOW_SUM, sizes=sizes, format="triton", skip_tiles=False
+    )
 
 
 def test_verify_compiles_and_runs_each_variant():

@@ -6,6 +6,7 @@ import pytest
 import autotile
 from autotile.check.execution import execute
 from autotile.pipeline import lower
+from benchmarks.spelled_kernels import FAMILIES, with_sizes
 from tests.rewrite.test_extrema import TOP_K, as_python, inputs, source
 
 SCATTER = """
@@ -72,3 +73,27 @@ def test_a_scatter_that_adds_is_atomic_unless_nothing_may_be_split():
 def test_a_side_of_several_loops_has_a_plan_whichever_is_longest():
     function = autotile.tiling_function("conv2d", sizes={"N": (1, 64)})
     assert_near_the_optimum(function, "conv2d", N=3)
+
+
+def test_a_prefix_sum_is_cut_into_blocks_from_the_length_of_one_on():
+    function = autotile.tiling_function("cumsum", sizes={"T": 3, "V": (1, 20_000)})
+    assert function.plan(V=20_000).cycles <= 1.15 * autotile.tile("cumsum", sizes={"T": 3, "V": 20_000}).cycles
+    least = {"scans_by_32": 33, "scans_by_128": 129, "scans_by_128_by_64": 8193}
+    for band in (key["bands"][0] for key in function.keys):
+        for size in (least[name] for name in band["rewrites"] if name in least):
+            assert [band["serves"].subs("V", each) for each in (size - 1, size)] == [0, 1]
+    for size in (2048, 5001):
+        x = np.random.default_rng(0).random((3, size), np.float32)
+        planning, plan = function.planned(V=size)
+        assert plan.mapping.rewrites[0] in least
+        np.testing.assert_allclose(execute(lower(planning, plan), {"P": x})["Y"], x.cumsum(axis=1), rtol=1e-4)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_way_to_write_a_kernel_gets_a_function_as_good_as_its_plans(family):
+    sizes, texts = family(lambda choices: choices[1])
+    name = next(iter(sizes))
+    for text in (with_sizes(sizes, text) for way, text in texts.items() if way not in ("strides", "digits")):
+        function = autotile.tiling_function(text, sizes={name: (2, sizes[name])})  # those two multiply it by a loop
+        assert_near_the_optimum(function, text, **{name: sizes[name]})

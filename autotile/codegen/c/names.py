@@ -31,7 +31,7 @@ def identifier(name: str) -> str:
 
 def comment(text: str) -> str:
     """Return the text without the characters that could end a comment or continue a line."""
-    return re.sub(r"[^A-Za-z0-9_ ,.:;()=+-]", "_", text)
+    return re.sub(r"[^][A-Za-z0-9_ ,.:;()<>=+*/-]|(?<=\*)/|/(?=\*)", "_", text)
 
 
 class Names:
