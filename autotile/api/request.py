@@ -140,7 +140,7 @@ class Request:
         """A promise may be of use only in the middle of a range: a scatter can outgrow its tensor."""
         largest = {name: values[-1] for name, values in ranges.ranges.items()}
         middle = {name: max(math.isqrt(max(values[0], 1) * values[-1]), 1) for name, values in ranges.ranges.items()}
-        return self.notes_at_sizes([ranges.read(largest), ranges.read(middle)], space.ruling(as_written=False))
+        return self.notes_at_sizes([ranges.read(largest), ranges.read(middle)], space)
 
     def ranges(self) -> Ranges:
         """Return the kernel over the sizes that are ranges."""

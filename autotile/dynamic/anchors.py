@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
+from msgspec import structs
+
 from autotile.dynamic.band import Launch, SymbolicBand
 from autotile.dynamic.forms import Form, Key
 from autotile.dynamic.readings import Readings, Spelling
@@ -59,18 +61,31 @@ class Anchors:
         self._recipes: dict[Form, Recipe | None] = {}
 
     def solve_largest(self) -> None:
-        """Raise unless some key fits at every size. The plainest structure at the largest sizes is tried for it."""
-        space = self.launch.space
-        plain = space.ruling(defaults=space.rules.defaults.over(PLAIN))
-        largest = tuple(values[-1] for values in self.box)
-        for sizes in (largest, tuple(values[-2:][0] for values in self.box)):  # only unaligned rows can be dense
-            if (key := self._solve(sizes, plain)) and (self.safe(key) or self.safe(self._gathered(sizes, key))):
+        """Raise unless some key fits at every size."""
+        for sizes, key in self._plainest():
+            if self.safe(key) or self.safe(self._gathered(sizes, key)):
                 self._recipes.clear()  # their buffers stack lower once there are more examples
                 return
         if self.failures:
             raise self.failures[0]
-        most = sizes_text(self._named(largest))
+        for _, key, _ in self.solved:
+            if least := self.readings(())[key[0].spelling].least:
+                raise Infeasible(f"the pins suit only sizes from {sizes_text(least)} on; start the range there")
+        most = sizes_text(self._named(tuple(values[-1] for values in self.box)))
         raise Infeasible(f"no tiles can be proved to fit at every size up to {most}; narrow the ranges, or pin less")
+
+    def _plainest(self) -> Iterator[tuple[Sizes, Key]]:
+        """Nominate the plainest structure at the largest sizes. That may rest on them, so then fusion's for all."""
+        space, largest = self.launch.space, tuple(values[-1] for values in self.box)
+        plain = space.ruling(defaults=space.rules.defaults.over(structs.replace(PLAIN, skip_tiles=False)))
+        for sizes in (largest, tuple(values[-2:][0] for values in self.box)):  # only unaligned rows can be dense
+            yield from [(sizes, key)] if (key := self._solve(sizes, plain)) else ()
+        pins = space.pins
+        if self.solved and not (pins.fix or pins.names or pins.dense or pins.mixed or pins.cut is not None):
+            for programs in self.readings(())[()].ever_finer(space):
+                key = tuple(Form.of(program, n, (), ()) for n, program in enumerate(programs))
+                self.solved.append((largest, key, []))
+                yield largest, key
 
     def _gathered(self, sizes: Sizes, key: Key) -> Key:
         """Return the key, with each loop that could leave a core less than a block dealt in parts. One part is safe."""
@@ -161,9 +176,9 @@ class Anchors:
             check_band_order(reading.analysis, [form.mapping for form in key])
             for form in (form for form in key if form not in self._recipes):
                 self._recipes[form] = None
-                examples = [solutions[form.index] for _, solved, solutions in self.solved if form in solved]
+                examples = [found[form.index] for _, solved, found in self.solved if found and form in solved]
                 band = SymbolicBand(self.launch, reading, form, examples)
-                if band.program.levels == examples[0].model.program.levels:
+                if all(band.program.levels == each.model.program.levels for each in examples[:1]):
                     self._recipes[form] = Recipe(band)
         except Error as error:
             self.failures.append(error)
@@ -185,6 +200,9 @@ class Anchors:
     def candidates(self) -> Iterator[tuple[Sizes, Candidate]]:
         """Yield each candidate with the sizes that it came from."""
         for sizes, key, solutions in self.solved:
+            if not solutions:
+                yield from ((sizes, each) for each in safe.candidates) if (safe := self.safe(key)) else ()
+                continue
             pairs = zip(self.recipes(key) or (), solutions, strict=False)
             for seeds in zip(*(recipe.seeds(solution) for recipe, solution in pairs), strict=True):
                 yield sizes, Candidate(key, seeds)

@@ -42,7 +42,7 @@ def at_launch(space: Space) -> Space:
     refused |= {key: True for key in pins.band_keys if key not in pins.split}
     if pin := next((text for text, given in refused.items() if given), None):
         raise InputError(f"a tiling function cannot take the pin {pin}")
-    # Pinned tiles describe a kernel that exists, and that one takes all its tiles, one by one unless it is `split`.
+    # Pinned tiles describe a kernel that exists, and that one is as written: it takes all its tiles, one by one.
     return structs.replace(space, rules=Rules(as_written=bool(pins.fix), launches_bands=True))
 
 
@@ -108,7 +108,7 @@ class SymbolicBand:
         return dict.fromkeys(self.launch.ranges.zeros, 0) | dict.fromkeys(self.form.ones, 1)
 
     @property
-    def strip(self) -> list[str]:
+    def edges(self) -> list[str]:
         """The inequalities outside which its tiles are left out."""
         strip = self.parametric.strip
         return [readable(edge) for edge in strip.edges(self.parametric.band)] if strip else []
@@ -146,7 +146,7 @@ class SymbolicBand:
             "dense row": layout.dense_row,
             "a row at a time along": [self.loops[k].name for k in sorted(program.single)],
             "ragged, with jobs dealt to the cores in turn": [loop.name for loop in self.loops if loop.ragged],
-            "with jobs dealt to the cores in turn, only the tiles that meet": self.strip,
+            "with jobs dealt to the cores in turn, only the tiles that meet": self.edges,
             "skewed to": skews,
             "with jobs dealt to the cores in turn, wavefronts over": self.wavefronts,
             "buffers apart for distant references to": sorted(separable(self.parametric.band)) if layout.apart else [],

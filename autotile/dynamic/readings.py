@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from autotile.program.paths import check_paths
 from autotile.program.program import Program
 from autotile.program.respelling import MERGE, RESPELLINGS
 from autotile.program.rewriting import GUARD_RAGGED, STAGE, STAGE_ALL, START_AT_ZERO, TRANSPOSE, Rewritten
+from autotile.search.parts import Parts
 from autotile.search.stagings import analyse, spellings_to_try
 from autotile.targets.schema import Target
 
@@ -35,7 +37,7 @@ class Readings:
         self._known: dict[Spelling, Reading | Error] = {}
         self.to_try = list(spellings_to_try(ranges.with_ones(ones), target, space))  # the plainest first
         with suppress(Error):
-            if space.pins.dense is None and (merged := Merged(ranges, ones)).joins:
+            if space.pins.dense is None and not space.rules.as_written and (merged := Merged(ranges, ones)).joins:
                 later = spellings_to_try(merged.kernel, target, space.ruling(without_rewrites=_RESHAPING))
                 self.to_try += [(MERGE, *spelling) for spelling in later]
 
@@ -89,6 +91,16 @@ class Reading:
         conditions = [equal(ranges.sizes[name], 1) for name in ones]
         conditions += [ranges.sizes[name] >= size for name, size in self.least.items()]
         self.serves: Any = math.prod([*conditions, *(merged.conditions() if merged else ())])  # 1 or 0 at each size
+
+    def ever_finer(self, space: Space) -> Iterator[list[Program]]:
+        """Yield the plainest programs of fusion's bands, and then with each band cut, again and again."""
+        parts = Parts(self.analysis, self.target, space, "cycles")
+        bands = parts.bands
+        while True:
+            yield [parts[band].program for band in bands]
+            if not any(parts[band].cut for band in bands):
+                return
+            bands = [piece for band in bands for piece in parts[band].cut or [band]]
 
     def program(self, mapping: BandMapping) -> Program:
         """Return the program for all sizes. What was legal at one is checked again."""

@@ -36,8 +36,7 @@ _SPLITTING = (ATOMIC_SCATTERS, PRIVATE_SCATTERS, ATOMIC_PRODUCTS)  # several cor
 
 
 def forms_to_plan(kernel: Kernel, target: Target, space: Space) -> Iterator[Rewritten]:
-    tried = [()] if space.rules.as_written else spellings_to_try(kernel, target, space)
-    return distinct_forms(kernel, target, tried, space.rules.without_rewrites)
+    return distinct_forms(kernel, target, spellings_to_try(kernel, target, space), space.rules.without_rewrites)
 
 
 def distinct_forms(
@@ -54,6 +53,9 @@ def distinct_forms(
 
 def spellings_to_try(kernel: Kernel, target: Target, space: Space) -> Iterator[tuple[str, ...]]:
     """Yield the rewrites of each spelling that the space allows, the plainest first."""
+    if space.rules.as_written:
+        yield ()
+        return
     barred = {*space.rules.without_rewrites, *(_SPLITTING if space.pins.split_reductions is False else ())}
     ways = [(), *((name,) for name in _alternatives(kernel, target) if name not in barred)]
     for spelling in _without_flat_matrices(kernel, target, barred):

@@ -231,6 +231,11 @@ def test_a_window_over_a_range_leaves_out_its_empty_tiles():
     )
 
 
+def test_a_job_may_lie_before_its_strip_or_beyond_it():
+    text = "def f(X: f32[T, 2000], Y: f32[T + 2000]):\n for t in range(T):\n  for r in range(2000):\n"
+    assert autotile.verify(text + "   Y[t + r] += X[t, r]", sizes={"T": (1, 100)}, backend="triton").ok
+
+
 def test_verify_compiles_and_runs_each_variant():
     result = autotile.verify("matmul_cast", sizes={"M": (0, 40), "N": 48, "K": 64}, backend="triton")
     assert result.ok and not result.doubts

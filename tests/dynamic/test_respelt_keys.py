@@ -97,3 +97,13 @@ def test_each_way_to_write_a_kernel_gets_a_function_as_good_as_its_plans(family)
     for text in (with_sizes(sizes, text) for way, text in texts.items() if way not in ("strides", "digits")):
         function = autotile.tiling_function(text, sizes={name: (2, sizes[name])})  # those two multiply it by a loop
         assert_near_the_optimum(function, text, **{name: sizes[name]})
+
+
+def test_pinned_tiles_keep_the_kernel_as_it_is_written():
+    function = autotile.tiling_function("cumsum", sizes={"V": (1, 20_000)}, fix={"t": 1})
+    assert not any(band["rewrites"] for key in function.keys for band in key["bands"])
+
+
+def test_a_pin_on_a_loop_that_short_scans_lack_says_where_to_start_the_range():
+    with pytest.raises(autotile.Error, match="only sizes from V=33 on"):
+        autotile.tiling_function("cumsum", sizes={"V": (1, 20_000)}, order="t,v_outer")

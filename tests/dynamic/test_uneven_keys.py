@@ -34,6 +34,14 @@ def f(X: f32[S, S], Y: f32[S, S]):
         for j in range(S - i):
             Y[i, j] = 2 * X[i, j]
 """
+LOWER_PRODUCT = """
+def f(L: f16[320, 320], V: f16[320, D], Y: f32[320, D]):
+    for i in range(320):
+        for d in range(D):
+            Y[i, d] = 0
+            for j in range(i + 1):
+                Y[i, d] += L[i, j] * V[j, d]
+"""
 EDIT_DISTANCE = """
 def f(A: i32[N], B: i32[300], D: i32[N + 1, 301]):
     for i in range(1, N + 1):
@@ -101,7 +109,7 @@ def test_the_jobs_of_a_triangle_are_its_tiles_with_work():
     band = function.keys[answer.key]["bands"][0]
     jobs = band["jobs"].subs(reversed(band["where"].items()))
     given = dict(zip(sympy.symbols("S t_i t_j"), (5000, rows, columns), strict=True))
-    assert jobs.subs(given) == sum(i + j < 5000 for i, j in corners) and band["strip"] == ["j <= -i + S - 1"]
+    assert jobs.subs(given) == sum(i + j < 5000 for i, j in corners) and band["edges"] == ["j <= -i + S - 1"]
 
 
 @pytest.mark.parametrize("pins", [{"skip_tiles": False}, {"fix": {"i": 64}}])
@@ -151,3 +159,19 @@ def test_a_loop_that_has_one_step_at_some_size_is_not_cut_in_two_at_all():
 def test_a_band_covers_whichever_of_its_loops_is_longer():
     function = autotile.tiling_function(UNEQUAL, sizes={"N": (1, 3000)}, cut="none")
     assert [function(N=size).extents["i"] for size in (7, 2000)] == [100, 2000]
+
+
+def test_where_stores_are_whole_blocks_a_triangle_still_has_a_key_that_always_fits():
+    function = autotile.tiling_function(LOWER_PRODUCT, "ascend910", sizes={"D": (1, 20)})
+    assert all(autotile.verify(LOWER_PRODUCT, "ascend910", plan=function.plan(D=size)).ok for size in (3, 20))
+
+
+def test_a_dependence_that_only_small_sizes_have_keeps_the_statements_in_one_band():
+    text = """
+def f(A: f32[N + 1, N + 1], B: f32[N], V: f32[N]):
+    for i in range(N):
+        B[i] = A[N - i, 0]
+        A[i + 1, i] = V[i]
+"""
+    function = autotile.tiling_function(text, sizes={"N": (1, 3000)})
+    assert [band.statements for band in function(N=2000).bands] == [["S0", "S1"]]

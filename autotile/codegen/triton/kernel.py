@@ -120,7 +120,7 @@ class BandWriter:
             tests += [f"({variable} < {self._stop(node)})"] if self._stop(node) != (dealt or {})[id(node)] else []
             with ExitStack() as stack:
                 if tests:
-                    stack.enter_context(indices.inside(None, " & ".join(tests)))
+                    stack.enter_context(indices.inside(None, " and ".join(tests)))
                 return self._body(node.body, inner, dealt)
         if node.stop == node.start + 1 and node.variable not in self.launch.blocks:
             self._set(node.variable, indices.scalar(node.start), (node.start, node.stop), node.start)
