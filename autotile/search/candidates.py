@@ -191,7 +191,7 @@ class _Loop(NamedTuple):
     def _outermost(self, least: int) -> Ints:
         if self.lengths:
             sampled = (self._replace(extent=max(length, 1), lengths=None) for length, _ in self.lengths.counts)
-            return np.unique(np.concatenate([loop._outermost(least) for loop in sampled] + [[self.whole]]))
+            return np.array(sorted({self.whole}.union(*(loop._outermost(least).tolist() for loop in sampled))))
         blocks, most = ceil_div(self.extent, self.granule), ceil_div(self.most[0], self.granule)
         root = math.isqrt(blocks) + 1
         trips = np.concatenate(
