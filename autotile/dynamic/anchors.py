@@ -135,7 +135,7 @@ class Anchors:
         spellings = dict.fromkeys(spelling for each in readings.values() for spelling in each.to_try)
         kernel, experience = self.launch.ranges.read(named), Experience()
         keys, failures, best = list[Key](), list[Error](), math.inf
-        for form in distinct_forms(kernel, target, spellings):
+        for form in distinct_forms(kernel, target, spellings, space.rules.without_rewrites):
             if not (served := {s: like for s, each in readings.items() if (like := each.like(form)) is not None}):
                 continue
             try:

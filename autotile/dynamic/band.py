@@ -24,6 +24,7 @@ from autotile.model.trips import wavefront_cores
 from autotile.polyhedral.band import Member
 from autotile.polyhedral.regions import separable
 from autotile.program.program import PART, Move, Stage
+from autotile.program.rewriting import STAGE_ALL
 from autotile.program.splitting import combined_loops, reduces, split_reductions
 from autotile.rewrite.joins import workspace_name, workspace_shape
 from autotile.search.pinning import pinned_tiles
@@ -43,7 +44,8 @@ def at_launch(space: Space) -> Space:
     if pin := next((text for text, given in refused.items() if given), None):
         raise InputError(f"a tiling function cannot take the pin {pin}")
     # Pinned tiles describe a kernel that exists, and that one is as written: it takes all its tiles, one by one.
-    return structs.replace(space, rules=Rules(as_written=bool(pins.fix), launches_bands=True))
+    rules = Rules(as_written=True, without_rewrites=(STAGE_ALL,)) if pins.fix else Rules()
+    return structs.replace(space, rules=structs.replace(rules, launches_bands=True))
 
 
 class Launch(NamedTuple):

@@ -35,8 +35,9 @@ class Readings:
     def __init__(self, ranges: Ranges, target: Target, space: Space, ones: tuple[str, ...]) -> None:
         self.ranges, self.ones, self.target = ranges, ones, target
         self._known: dict[Spelling, Reading | Error] = {}
-        self.to_try = list(spellings_to_try(ranges.with_ones(ones), target, space))  # the plainest first
-        with suppress(Error):
+        self.to_try: list[Spelling] = [()]  # the plainest first
+        with suppress(Error):  # a rewrite may make what is not affine in a size
+            self.to_try = list(spellings_to_try(ranges.with_ones(ones), target, space))
             if space.pins.dense is None and not space.rules.as_written and (merged := Merged(ranges, ones)).joins:
                 later = spellings_to_try(merged.kernel, target, space.ruling(without_rewrites=_RESHAPING))
                 self.to_try += [(MERGE, *spelling) for spelling in later]
