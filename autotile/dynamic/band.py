@@ -20,7 +20,7 @@ from autotile.ir.size import readable
 from autotile.ir.space import Rules, Space
 from autotile.model.algebra import Given, Poly, terms_of
 from autotile.model.model import SAME, Model, Structure
-from autotile.model.trips import wavefront_cores
+from autotile.model.trips import working_cores
 from autotile.polyhedral.band import Member
 from autotile.polyhedral.regions import separable
 from autotile.program.program import PART, Move, Stage
@@ -246,14 +246,7 @@ class SymbolicBand:
 
     @cached_property
     def working_cores(self) -> Any:
-        """With a ragged loop, as many as any spread could keep busy."""
-        if not self.program.takes_turns:
-            return ceil_div(self.jobs, self.waves)
-        if self.program.layout.wavefronts:
-            return wavefront_cores(self.program, self.point, self.cores)
-        if self.program.strip:
-            return smaller(self.jobs, self.cores)
-        return smaller(math.prod(self.program.trips(pair).value(self.point) for pair in self.program.jobs), self.cores)
+        return working_cores(self.program, self.point, self.jobs, self.cores)
 
     @cached_property
     def waves(self) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
-from autotile.dynamic.readings import Reading
+from autotile.dynamic.readings import Reading, Spelling
 from autotile.errors import InputError
 from autotile.ir.formula import larger
 from autotile.ir.mapping import BandMapping
@@ -24,10 +24,10 @@ class Form(Struct, frozen=True, cache_hash=True):
     ones: tuple[str, ...]  # it serves only where these sizes are 1
     index: int
     mapping: BandMapping  # with its numbers open
-    spelling: tuple[str, ...] = ()  # its rewrites, besides the usual ones
+    spelling: Spelling = ()
 
     @staticmethod
-    def of(program: Program, index: int, ones: tuple[str, ...], spelling: tuple[str, ...]) -> Form:
+    def of(program: Program, index: int, ones: tuple[str, ...], spelling: Spelling) -> Form:
         return Form(ones, index, program.mapping, spelling).dealing(program.band.named(program.shared))
 
     def dealing(self, loops: Iterable[str]) -> Form:

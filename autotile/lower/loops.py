@@ -172,7 +172,7 @@ class TileLoops:
         return occupied
 
     def _bounds(self, domain: isl.Set, context: isl.Set, variable: int) -> tuple[Affine, Affine, Expr | None]:
-        """Return the bounds of the last variable of a convex `domain`, where those before it lie in `context`."""
+        """Return the bounds of the last variable of a `domain`, where those before it lie in `context`."""
         if domain.n_basic_set() > 1:  # an extent is the larger of two sizes
             cases = [_from_constraints(isl.Set.from_basic_set(case), variable) for case in domain.get_basic_sets()]
             starts, stops, _ = zip(*cases, strict=True)

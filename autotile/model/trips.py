@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from autotile.ir.formula import Formula, Number, ceil_div, clipped, larger, smaller
+from autotile.ir.formula import Number, ceil_div, clipped, larger, smaller
 from autotile.model.algebra import ONE, Poly, Terms, Values, product
 from autotile.polyhedral.band import Lengths
 from autotile.polyhedral.occupancy import Occupancy
@@ -76,7 +76,7 @@ class Occupied(Struct, frozen=True, cache_hash=True):
         return self.occupancy.loops
 
     def value(self, point: Any) -> Any:
-        return _ceiling(self.occupancy.tiles([point[k][0] for k in self.variables], _FINE))
+        return ceil_div(self.occupancy.tiles([point[k][0] for k in self.variables], _FINE), 1)
 
 
 class Fronts(Struct, frozen=True, cache_hash=True):
@@ -96,25 +96,15 @@ class Fronts(Struct, frozen=True, cache_hash=True):
         trips = list(map(ceil_div, self.occupancy.extents, sizes))
         count, across = sum(trips) - len(trips) + 1, math.prod(each.value(point) for each in self.parallel)
         if self.which == "jobs":  # the last round of a front is half full on average
-            jobs = _ceiling(self.occupancy.tiles(sizes, _FINE)) * across + count * self.cores * (_FINE // 2)
+            jobs = ceil_div(self.occupancy.tiles(sizes, _FINE), 1) * across + count * self.cores * (_FINE // 2)
             return larger(ceil_div(jobs, self.cores * _FINE), count) * self.cores
         return count * (front_cores(trips, across, self.cores) if self.which == "starts" else 1)
-
-
-def _ceiling(value: Any) -> Any:
-    return value if isinstance(value, Formula | int) else np.ceil(value) if np.ndim(value) else math.ceil(value)
 
 
 def front_cores(trips: Sequence[Any], across: Any, cores: Number) -> Any:
     """Return the cores that the widest front of a box of tiles could keep busy. `across` is the parallel tiles."""
     *useful, across = (smaller(count, cores) for count in (*trips, across))
     return clipped(math.prod(useful) // reduce(larger, useful, 1) * across, 1, cores)
-
-
-def wavefront_cores(program: Program, point: Any, cores: Number) -> Any:
-    """Return the cores that a band in wavefronts starts."""
-    counts = [(program.band.loops[k].kind == "parallel", program.trips((k, n)).value(point)) for k, n in program.jobs]
-    return front_cores([n for apart, n in counts if not apart], math.prod(n for apart, n in counts if apart), cores)
 
 
 def fronts(program: Program, cores: Number, which: Literal["count", "starts", "jobs"]) -> Fronts:
@@ -165,6 +155,17 @@ def job_count(program: Program, point: Point, cores: int) -> int:
         return math.prod(program.counts(program.jobs, point).values())
     terms = Terms({})
     return math.ceil(in_all(program, terms, program.jobs).exact(Values(terms, point)))
+
+
+def working_cores(program: Program, point: Any, jobs: Any, cores: Number) -> Any:
+    """Return the cores that a band of so many jobs starts. With a ragged loop, as many as any spread could use."""
+    if not program.takes_turns:
+        return ceil_div(jobs, ceil_div(jobs, cores))
+    counts = [(program.band.loops[k].kind == "parallel", program.trips((k, n)).value(point)) for k, n in program.jobs]
+    if program.layout.wavefronts:
+        across = math.prod(n for parallel, n in counts if parallel)
+        return front_cores([n for parallel, n in counts if not parallel], across, cores)
+    return smaller(jobs if program.strip else math.prod(n for _, n in counts), cores)
 
 
 def in_job(

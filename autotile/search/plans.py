@@ -15,7 +15,7 @@ from autotile.ir.space import scratch_text
 from autotile.ir.timetable import BufferUsageTimetable
 from autotile.model.model import Model
 from autotile.model.roofline import roofline
-from autotile.model.trips import wavefront_cores
+from autotile.model.trips import working_cores
 from autotile.polyhedral.notation import schedule_text
 from autotile.polyhedral.traffic import counted_exactly, steps_by_one
 from autotile.program.build import mapping_at
@@ -107,13 +107,7 @@ def _moved(solution: Solution, band: plan.Band) -> int:
 
 
 def _cores(model: Model, point: Point) -> int:
-    program, jobs = model.program, model.jobs(point)
-    counts = program.counts(program.jobs, point)
-    if program.layout.wavefronts:
-        return int(wavefront_cores(program, point, model.cores))
-    if program.takes_turns:
-        return min(model.cores, jobs if program.strip else math.prod(counts.values()))
-    return int(ceil_div(jobs, ceil_div(jobs, model.cores)))
+    return int(working_cores(model.program, point, model.jobs(point), model.cores))
 
 
 def _mapping(solution: Solution, independent: bool = False) -> BandMapping:
