@@ -11,7 +11,7 @@ from autotile.errors import InputError
 from autotile.ir.formula import larger
 from autotile.ir.mapping import BandMapping
 from autotile.ir.size import symbols_in
-from autotile.polyhedral.band import Loop
+from autotile.polyhedral.band import Lengths, Loop
 from autotile.polyhedral.footprint import Span
 from autotile.polyhedral.occupancy import Occupancy
 from autotile.polyhedral.regions import Box
@@ -75,7 +75,7 @@ class Substitution:
         if lengths := loop.lengths:  # the bounds of a remainder's formula do not show its sign
             *others, longest = (tuple(map(self.formula, each)) for each in lengths.counts)
             counts = [*((length, larger(count, 0)) for length, count in others), (longest[0], larger(longest[1], 1))]
-            lengths = structs.replace(lengths, counts=tuple(counts))
+            lengths = Lengths.of(counts, lengths.groups)
         return structs.replace(loop, extent=self.formula(loop.extent), lengths=lengths)
 
     def _occupancy(self, occupancy: Occupancy | None) -> Occupancy | None:

@@ -34,15 +34,15 @@ def _indicator(holds: Any, wanted: bool) -> Any:
 
 
 class Given(Struct, frozen=True):
-    """A ratio that depends on no variable, yet is known only at launch."""
+    """A sum over a divisor. It depends on no variable, but on sizes that are not known yet."""
 
-    top: Number
+    summed: tuple[Number, ...]
     bottom: Number = 1
     variables: tuple[int, ...] = ()
 
     def value(self, point: Any) -> Any:
         """Times `bottom`."""
-        return self.top
+        return sum(self.summed)
 
 
 class OfDim(Struct, frozen=True, cache_hash=True):
@@ -170,6 +170,10 @@ def of_term(number: int) -> Monomial:
     return 1 << _BITS * number
 
 
+def last_term(monomial: Monomial) -> int:
+    return (monomial.bit_length() - 1) // _BITS
+
+
 def mask_of(number: int) -> int:
     """The bits of that term's exponent."""
     return of_term(number + 1) - of_term(number)
@@ -180,7 +184,7 @@ def terms_of(monomial: Monomial) -> tuple[int, ...]:
     """The numbers of its terms, ascending."""
     found = []
     while monomial:
-        found.append(number := (monomial.bit_length() - 1) // _BITS)
+        found.append(number := last_term(monomial))
         monomial -= 1 << _BITS * number
     return tuple(found[::-1])
 
@@ -268,7 +272,7 @@ _Kept = TypeVar("_Kept")
 class Terms:
     """Numbers the terms of some models of one band. A term of variables that are settled becomes a constant."""
 
-    def __init__(self, settled: Mapping[int, tuple[int, ...]]) -> None:
+    def __init__(self, settled: Mapping[int, tuple[int, ...]] = MappingProxyType({})) -> None:
         self.settled = settled
         self.terms: list[Term] = []
         self._polys: dict[Term, Poly] = {}
@@ -283,34 +287,27 @@ class Terms:
 
     def __call__(self, term: Term) -> Poly:
         if (poly := self._polys.get(term)) is None:
-            settled = all(variable in self.settled for variable in term.variables)
-            if settled and not isinstance(value := term.value(self.settled), Formula):
-                poly = self._polys[term] = constant(int(value))
-            else:
-                poly = self.numbered(term)
+            if (poly := self.known(term)) is None:
+                poly = Poly({of_term(len(self.terms)): 1})
+                self.terms.append(term)
+            self._polys[term] = poly
         return poly
 
-    def numbered(self, term: Term) -> Poly:
-        """Return the term as one of its own, even if its variables are settled."""
-        if term not in self._polys:
-            self._polys[term] = Poly({of_term(len(self.terms)): 1})
-            self.terms.append(term)
-        return self._polys[term]
+    def known(self, term: Term) -> Poly | None:
+        """Return the term as a constant, if it is one."""
+        if not all(variable in self.settled for variable in term.variables):
+            return None
+        value, bottom = term.value(self.settled), term.bottom if isinstance(term, Given) else 1
+        return None if isinstance(value, Formula) or isinstance(bottom, Formula) else constant(int(value)) / bottom
 
     def among(self, monomials: Iterable[Monomial]) -> dict[int, Term]:
         """Return the terms that these have, by number."""
         every = reduce(or_, monomials)
         return {number: term for number, term in enumerate(self.terms) if every >> _BITS * number & mask_of(0)}
 
-    def given(self, value: Number) -> Poly:
-        """Of the kernel's sizes and the number of cores. Where those are known, it is a constant."""
-        return self.numbered(Given(value)) if isinstance(value, Formula) else constant(value)
-
-    def share(self, part: Number, whole: Number) -> Poly:
-        """Like `given`, for a ratio of at most 1. As a coefficient, 1 over a large `whole` would round to 0."""
-        if isinstance(part, Formula) or isinstance(whole, Formula):
-            return self.numbered(Given(part, whole))
-        return constant(part) / whole
+    def given(self, *summed: Number) -> Poly:
+        """Return a sum of numbers that follow from the kernel's sizes and the number of cores."""
+        return self(Given(summed))
 
     def elements(self, dims: Iterable[Dim]) -> Poly:
         if (poly := self._volumes.get(dims := tuple(dims))) is None:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from autotile.ir.formula import Formula, Number, larger
 from autotile.model.algebra import (
     ONE,
     Poly,
@@ -19,11 +18,11 @@ from autotile.model.algebra import (
     product,
     total,
 )
-from autotile.model.block_stores import short_share, store_cuts
+from autotile.model.block_stores import short_share
 from autotile.model.copies import Copies
+from autotile.model.measures import Measures
 from autotile.model.transfers import awaited_transfers, transfer
 from autotile.model.trips import fronts, in_all, in_job, occupied, uneven
-from autotile.model.volumes import bits_once, miss_share
 from autotile.polyhedral.occupancy import Occupancy
 from autotile.program.program import PART, Buffer, Move, Operation, Program, Step, TileLoop
 from autotile.program.splitting import combined_loops
@@ -42,6 +41,22 @@ class Lane(Struct, frozen=True):
         """Return its cycles in one run of the band. `value` evaluates a polynomial."""
         return waves * value(self.per_wave) + value(self.fixed)
 
+    def mapped(self, change: Callable[[Poly], Poly]) -> Lane:
+        return Lane(self.name, change(self.per_wave), change(self.fixed), tuple(map(change, self.conditions)))
+
+
+class Lanes(NamedTuple):
+    """`Model.band_cycles` combines them."""
+
+    lanes: list[Lane]
+    common: Lane  # the cycles that add to each of them
+    jobs: Poly
+
+
+def lanes(program: Program, measures: Measures, target: Target, terms: Terms) -> Lanes:
+    cost = Cost(program, measures, target, terms)
+    return Lanes(cost.lanes, cost.common, cost.jobs)
+
 
 class Time(Struct, frozen=True):
     """Of one step, in one job."""
@@ -54,38 +69,30 @@ class Time(Struct, frozen=True):
 
 
 class Cost:
-    """The lanes of a band, and the cycles that are `common` to all of them. `Model.band_cycles` combines the two."""
+    """Prices each step of a band, and sums those into its lanes."""
 
-    def __init__(self, program: Program, target: Target, cores: Number, terms: Terms, copies: Copies) -> None:
-        self.program, self.target, self.cores, self.terms, self.copies = program, target, cores, terms, copies
-        self.loops = program.band.loops
+    def __init__(self, program: Program, measures: Measures, target: Target, terms: Terms) -> None:
+        self.program, self.measures, self.target, self.terms = program, measures, target, terms
+        self.loops, self.copies = program.band.loops, Copies(program, terms)
         self._trips: dict[object, Poly] = {}
         self._sums: dict[object, Poly] = {}
-        # The structures of a band share their regions, and these depend on little else.
-        moves = {n: step for n, step in enumerate(program.steps) if isinstance(step, Move) and step.region}
-        keys = {n: (id(move.region), move.stores, id(move.path)) for n, move in moves.items()}
-        self._bits = {n: terms.kept(keys[n], partial(bits_once, program, move)) for n, move in moves.items()}
-        self._miss_share = miss_share(program, target, cores, terms)
         self.parallel = [k for k, loop in enumerate(self.loops) if loop.kind == "parallel"]
         self.jobs, waiting = in_all(program, terms, program.jobs), Poly()
         if program.layout.wavefronts:  # each is a launch of its own
-            self.jobs, count, starts = (terms(fronts(program, cores, n)) for n in ("jobs", "count", "starts"))
+            self.jobs, count, starts = (terms(fronts(program, measures.cores, n)) for n in ("jobs", "count", "starts"))
             waiting = count * exact(target.barrier) + starts * round(target.core_start)
         self._parts = [
             program.tiles(k) if self.loops[k].spilled else program.trips((k, PART)) for k in combined_loops(program)
         ]
         self._combines = _any([(terms(Several(trips)), terms(Several(trips, False))) for trips in self._parts])
-        at_launch = isinstance(cores, Formula) and program.fills  # with one part, its store is then a plain one
-        if any(trips.level == PART for trips in self._parts) and not at_launch:
+        if any(trips.level == PART for trips in self._parts) and not measures.may_store_plainly:
             self._combines = ONE
-
-        self._cuts = {move.label: cuts for move, cuts in store_cuts(program)}
 
         # Long kernels repeat a few kinds of step, so each kind is priced once.
         awaited = awaited_transfers(program)
         first: dict[object, int] = {}
         self._kinds = [first.setdefault((_kind(step), awaited.get(n)), n) for n, step in enumerate(program.steps)]
-        self._times = {n: self._time(program.steps[n], awaited.get(n)) for n in first.values()}
+        self._times = {n: self._time(n, awaited.get(n)) for n in first.values()}
         by_pipe, by_bus = defaultdict(list), defaultdict(list)
         for number, step in enumerate(program.steps):
             by_pipe[step.pipe].append(number)
@@ -107,7 +114,7 @@ class Cost:
             )
         self.lanes += self._turns_in_place()
         self.lanes += [self._chain()] if program.band.stepwise else []
-        meeting = self._combines * exact(target.join_cycles) * terms.given(cores > 1)
+        meeting = self._combines * exact(target.join_cycles) * terms.given(measures.several)
         fill, drains = self._fill_and_drain()
         self.common = Lane(
             "fill and imperfect overlap" + ", and joining the parts" * bool(meeting.parts),
@@ -148,7 +155,8 @@ class Cost:
     def _once(self, step: Operation) -> Poly:
         return (self.terms.elements(step.dims) * step.per_element + step.start) * self.terms.elements(step.serial)
 
-    def _time(self, step: Step, awaited: frozenset[TileLoop] | None) -> Time:
+    def _time(self, number: int, awaited: frozenset[TileLoop] | None) -> Time:
+        step = self.program.steps[number]
         trips = self.trips(step.around, step.turns, step.masks)
         if isinstance(step, Operation):
             once = self.terms.kept(_price(step), partial(self._once, step))
@@ -156,17 +164,20 @@ class Cost:
             latency = once * self._first_pass(step.around, step.turns)
             return Time(once * trips, latency) if busy is None else Time(busy, Poly())
         assert isinstance(step, Move)
-        path, program, alone = step.path, self.program, transfer(step, self.terms, self.target)
+        path, program, passage = step.path, self.program, self.measures.passages[number]
+        alone = transfer(step, passage.spacing, self.terms, self.target)
         # DDR is read, and written again.
         slow = (ONE if step.adds_to_contents else self._combines) + 1 if step.combines else ONE
         once = alone.moving * slow + alone.starting
         once += Poly() if awaited is None else self._apart(awaited) * exact(path.latency)
-        if cuts := self._cuts.get(step.label):  # the rest of a block is read first, and the store waits for it
+        if cuts := passage.cuts:  # the rest of a block is read first, and the store waits for it
             memory = self.target.memory[self.target.vector.memory]
             once += short_share(program, self.terms, cuts, of_tile=True) * exact(path.start + memory.handoff)
         stalled = Poly()
         if path.miss_rate and not step.ring:  # the reads that hoisting saves would have been hits
-            reads = self.trips(step.around.union(step.hoisted)) * self._miss_share / exact(path.miss_rate)
+            reads = (
+                self.trips(step.around.union(step.hoisted)) * self.terms(self.measures.missing) / exact(path.miss_rate)
+            )
             stalled = alone.missed * (slow * reads)
         on_bus = by_rows = Poly()
         if bus := self.bus(step):
@@ -176,7 +187,7 @@ class Cost:
         latency = Poly() if _feeds_unit(step) else once * self._first_pass(step.around, step.turns, step.hoisted)
         if step.combines:  # on several cores, the parts of one result take turns
             turns = product(map(self.terms, self._parts))
-            latency *= turns * self.terms.given(self.cores > 1) + self.terms.given(self.cores <= 1)
+            latency *= turns * self.terms.given(self.measures.several) + self.terms.given(self.measures.single)
         return Time(once * trips, latency, stalled, on_bus, by_rows)
 
     def _where_occupied(self, step: Operation, occupancy: Occupancy) -> Poly | None:
@@ -211,7 +222,7 @@ class Cost:
             return Poly()
         loops = ((k, loop.extent) for k, loop in enumerate(self.loops) if not (loop.whole or loop.ragged))
         tails = total(self.terms(Tail((k,), extent)) for k, extent in loops if extent != 1)
-        once = self.terms.given(sum(self._bits.values())) / 8 / self.target.bus_rate(DDR)
+        once = self._bytes_once(self.measures.passages) / self.target.bus_rate(DDR)
         return tails * once * exact(self.target.tail_loss)
 
     def bus(self, step: Step) -> str | None:
@@ -230,17 +241,12 @@ class Cost:
                 by_cache[not (program.residence.cold_inputs and move.region.tensor.role == "input")].append(number)
         moved = []
         for cached, steps in by_cache.items():
-            if (share := self._uncached if cached else ONE).parts:
-                once = self.terms.given(sum(self._bits[number] for number in steps)) / 8
-                moved.append((once + self._sum(steps, "by_rows")) * share)
+            if (share := self.terms(self.measures.uncached) if cached else ONE).parts:
+                moved.append((self._bytes_once(steps) + self._sum(steps, "by_rows")) * share)
         return self._sums.setdefault(key, total(moved) / self.target.bus_rate(DDR))
 
-    @cached_property
-    def _uncached(self) -> Poly:
-        if not (held := self.target.cached_bytes):
-            return ONE
-        touched = larger(larger(self.program.residence.working_set, sum(self._bits.values()) // 8), held)
-        return self.terms.share(touched - held, touched)
+    def _bytes_once(self, moves: Iterable[int]) -> Poly:
+        return self.terms.given(*(self.measures.passages[number].bits for number in moves)) / 8
 
     def _sum(self, steps: Collection[int], part: str) -> Poly:
         if (key := (part, *steps)) not in self._sums:

@@ -4,35 +4,31 @@ from __future__ import annotations
 
 import copy
 import math
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from fractions import Fraction
-from functools import cached_property, partial, reduce
-from operator import or_
+from functools import cached_property, partial
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from autotile.ir.formula import ceil_div
-from autotile.model.algebra import ONE, ONE_OVER, Inverse, Poly, Several, Terms, Values, Width, product
-from autotile.model.block_stores import short_share, store_cuts
+from autotile.model.algebra import ONE, Poly, Several, Terms, Values, product
 from autotile.model.copies import Copies
-from autotile.model.cost import Cost
-from autotile.model.sides import off_granules
+from autotile.model.cost import Lanes, lanes
+from autotile.model.limits import Limit, limits
+from autotile.model.measures import measures
+from autotile.model.outline import Outliner, Template
 from autotile.model.traffic import traffic
-from autotile.model.transfers import transfer
 from autotile.model.trips import job_count
 from autotile.model.written import Written
 from autotile.program.addresses import place_buffers
-from autotile.program.program import Move, Operation, Point, Program, TileLoop
+from autotile.program.program import Point, Program, TileLoop
 from autotile.targets.schema import Target
 
 Goal = Literal["cycles", "traffic"]
 
 Pinned = Sequence[tuple[int | None, ...]]  # per loop and level: the tile, SAME, or None if it is free
 SAME = 0  # as the tile of the level above
-
-Shared = dict[Hashable, Terms]  # by the models of one band
 
 
 class Structure(Struct, frozen=True):
@@ -49,13 +45,12 @@ class Structure(Struct, frozen=True):
     gathered: frozenset[int] = frozenset()  # loops dealt in parts so that each core stores whole blocks
 
 
-class Limit(Struct, frozen=True):
-    """`poly <= bound`."""
+class Shared:
+    """By the models of one band."""
 
-    kind: Literal["capacity", "scratch", "instruction", "whole blocks", "partial sums", "structure", "framework"]
-    name: str
-    poly: Poly
-    bound: int
+    def __init__(self) -> None:
+        self.terms: dict[Hashable, Terms] = {}  # by the variables that are settled
+        self.outliner = Outliner()
 
 
 class Model:
@@ -69,7 +64,9 @@ class Model:
         self.cores = min(self.program.cores, cores or self.program.cores)
         settled = {k: tuple(t or 0 for t in tiles) for k, tiles in enumerate(structure.tiles) if all(tiles)}
         settled |= {len(self.loops) + k: (parts[0],) for k, parts in structure.parts.items() if len(parts) == 1}
-        self.terms = ({} if shared is None else shared).setdefault(frozenset(settled.items()), Terms(settled))
+        shared = shared or Shared()
+        self.terms = shared.terms.setdefault(frozenset(settled.items()), Terms(settled))
+        self._outliner = shared.outliner
         self.runs = math.prod(loop.extent for loop in self.program.band.outer)
         self.first, self.waits = first, self.runs - first
 
@@ -88,9 +85,21 @@ class Model:
         return round(self.target.core_start) * self.runs
 
     @cached_property
-    def cost(self) -> Cost:
-        work = partial(Cost, self.program, self.target, self.cores, self.terms, self.copies)
-        return self.terms.kept((Cost, id(self.program), self.cores), work)
+    def _template(self) -> Template:
+        measured = measures(self.program, self.target, self.cores, self.terms)
+        return self._outliner.template(self.program, measured, self.target)
+
+    @cached_property
+    def cost(self) -> Lanes:
+        return self.terms.kept((lanes, id(self.program), self.cores), self._cost)
+
+    def _cost(self) -> Lanes:
+        cost, sized = self._outliner.built(lanes, self._template, self.target, self.terms)
+        return Lanes([lane.mapped(sized) for lane in cost.lanes], cost.common.mapped(sized), sized(cost.jobs))
+
+    def _chip_limits(self) -> list[Limit]:
+        found, sized = self._outliner.built(limits, self._template, self.target, self.terms)
+        return [structs.replace(limit, poly=sized(limit.poly)) for limit in found]
 
     @cached_property
     def traffic(self) -> Poly:
@@ -99,10 +108,8 @@ class Model:
     @cached_property
     def limits(self) -> list[Limit]:
         unwanted = [Limit("structure", "", self.terms(term), 0) for term in self.structure.forbidden]
-        unwanted += [Limit("structure", "", self.terms(term), 0) for term in off_granules(self.program)]
-        instructions = [*self._instructions(), *self._whole_blocks()]
-        rules = [*self._gemm_rule(), *self._framework()]
-        return [*rules, *unwanted, *self.capacities, *self._scratch(), *instructions]
+        of_chip = self.terms.kept((limits, id(self.program), self.cores), self._chip_limits)
+        return [limit for limit in (*self._framework(), *unwanted, *of_chip) if limit.poly.parts]
 
     def narrowed(self, poly: Poly, bound: int) -> Model:
         """The same problem with one more limit. The two share their terms."""
@@ -174,14 +181,6 @@ class Model:
         written = self.structure.written
         return written.fault(self.program, point, self.copies.at(point), self.target) if written else None
 
-    def _gemm_rule(self) -> Iterator[Limit]:
-        """While a reduction is split at the outer level, its partial sums stay in the accumulator."""
-        if self.program.matrix and not self.program.stages:  # whose tiles are equal wherever that matters
-            splits = {"reduced": Poly(), "parallel": Poly()}
-            for k, loop in enumerate(self.loops):
-                splits[loop.kind] += self.terms(Several(self.program.tiles(k, int(loop.kind == "parallel"))))
-            yield Limit("partial sums", "", splits["reduced"] * splits["parallel"], 0)
-
     def _framework(self) -> Iterator[Limit]:
         if not (written := self.structure.written):
             return
@@ -193,54 +192,5 @@ class Model:
             jobs = product([self.terms(self.program.trips(pair)) for pair in self.program.jobs])
             yield Limit("instruction", "programs in one launch", jobs, written.most_jobs)
 
-    @cached_property
-    def capacities(self) -> list[Limit]:
-        return list(self._capacities())
-
     def overflows(self, point: Point) -> bool:
-        values = Values(self.terms, point)
-        return any(limit.poly.scaled(values) > limit.bound * limit.poly.denominator for limit in self.capacities)
-
-    def _capacities(self) -> Iterator[Limit]:
-        for name in dict.fromkeys(buffer.memory for buffer in self.program.buffers):
-            rooms = [len(room) for room in self.target.memory[name].free]
-            yield from (Limit("capacity", name, bits / 8, sum(rooms)) for bits in self.copies.peaks(name))
-            if len(rooms) > 1:  # no buffer can straddle a reserved range
-                held = (buffer for buffer in self.program.buffers if buffer.memory == name)
-                kinds = {(b.dims, b.packed, b.dtype, b.copies, self.copies.variable.get(b.name)): b for b in held}
-                yield from (Limit("capacity", name, self.copies.bits(b) / 8, max(rooms)) for b in kinds.values())
-
-    def _scratch(self) -> Iterator[Limit]:
-        """What lies within it, over every tile that it grows with, is at most its summed bytes. Placement is exact."""
-        for name in dict.fromkeys(buffer.memory for buffer in self.program.buffers if buffer.in_scratch):
-            hosts = [buffer for buffer in self.program.buffers if buffer.memory == name and not buffer.tensor]
-            tiles = reduce(or_, (Counter((dim.span.loops, dim.level) for dim in host.dims) for host in hosts))
-            over = [self.terms(Inverse((k,), level)) / ONE_OVER for loops, level in tiles.elements() for k in loops]
-            room = sum(term.bytes for term in self.program.scratch if term.memory == name)
-            yield from (
-                Limit("scratch", name, bits * product(over) / 8, room) for bits in self.copies.peaks(name, True)
-            )
-
-    def _whole_blocks(self) -> Iterator[Limit]:
-        for move, cuts in store_cuts(self.program) if self.cores != 1 else ():
-            if (short := short_share(self.program, self.terms, cuts)).parts:
-                yield Limit("whole blocks", move.label, short, 0)
-
-    def _instructions(self) -> Iterator[Limit]:
-        cube, seen = self.target.cube, set[object]()
-        for step in self.program.steps:
-            if isinstance(step, Move):
-                path = step.path
-                if (key := (id(path), step.dims, step.dtype, step.bursts)) not in seen:
-                    seen.add(key)
-                    if path.max_rows and not any(dim.span.gathered for dim in step.dims):
-                        rows = transfer(step, self.terms, self.target).rows
-                        yield Limit("instruction", f"rows in the transfer {step.label}", rows, path.max_rows)
-                    if path.max_row_bytes:
-                        row = self.terms(Width(step.dims[-1])) * step.dtype.bits / 8
-                        yield Limit("instruction", f"bytes a row in the transfer {step.label}", row, path.max_row_bytes)
-            elif isinstance(step, Operation) and cube and step.pipe == cube.pipe and self.program.matrix:
-                for dim in step.dims:
-                    yield Limit(
-                        "instruction", "elements a side in one matrix product", self.terms(Width(dim)), cube.max_tile
-                    )
+        return any(limit.kind == "capacity" for limit, _ in self.broken(point))

@@ -7,8 +7,8 @@ from fractions import Fraction
 
 from autotile.ir.formula import ceil_div
 from autotile.model.algebra import OfDim, Poly, Term, Terms, Values
-from autotile.model.copies import Copies
 from autotile.model.cost import Cost
+from autotile.model.measures import measures
 from autotile.model.model import Model
 from autotile.program.program import Move, Operation, Point
 from autotile.targets.schema import DDR
@@ -19,8 +19,9 @@ class StepCycles:
 
     def __init__(self, model: Model, point: Point, cores: int) -> None:
         self.program, self.target, self.point = model.program, model.target, point
-        self.terms = Terms({})  # the model's own would have folded pinned tiles into constants
-        self.cost = Cost(self.program, self.target, model.cores, self.terms, Copies(self.program, self.terms))
+        self.terms = Terms()  # the model's own would have folded pinned tiles into constants
+        measured = measures(self.program, self.target, model.cores, self.terms)
+        self.cost = Cost(self.program, measured, self.target, self.terms)
         self.whole = Values(self.terms, point)
         self.waves = ceil_div(model.jobs(point), cores)
         self.on_buses = self._bus_loads()

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from autotile.ir.formula import Number, ceil_div, clipped, larger, smaller
-from autotile.model.algebra import ONE, Poly, Terms, Values, product
+from autotile.model.algebra import ONE, Given, Poly, Terms, Values, product
 from autotile.polyhedral.band import Lengths
 from autotile.polyhedral.occupancy import Occupancy
 from autotile.polyhedral.strips import Strip
@@ -121,7 +121,7 @@ def uneven(program: Program, terms: Terms, per_job: Poly) -> Poly:
     """What the busiest core takes beyond the mean of the jobs. It has the longest, and then they all take turns."""
     if not program.strip:
         return Poly()
-    return per_job.replacing(*(terms.numbered(InStrip(program.strip, which)) for which in ("mean", "excess")))
+    return per_job.replacing(*(terms(InStrip(program.strip, which)) for which in ("mean", "excess")))
 
 
 def _with_work(
@@ -141,7 +141,7 @@ def in_all(program: Program, terms: Terms, loops: Iterable[TileLoop]) -> Poly:
 
     def count(k: int, level: int) -> Poly:
         if level == 0 and (lengths := program.band.loops[k].lengths):
-            return terms(AllGroups((k,), lengths)) / lengths.groups
+            return terms(AllGroups((k,), lengths)) * terms(Given((1,), lengths.groups))
         return terms(program.trips((k, level)) if level == PART else program.tiles(k, level))
 
     working, others = _with_work(program, terms, loops)
@@ -153,7 +153,7 @@ def job_count(program: Program, point: Point, cores: int) -> int:
         return int(fronts(program, cores, "jobs").value(point))
     if not program.takes_turns:
         return math.prod(program.counts(program.jobs, point).values())
-    terms = Terms({})
+    terms = Terms()
     return math.ceil(in_all(program, terms, program.jobs).exact(Values(terms, point)))
 
 
@@ -183,7 +183,7 @@ def in_job(
         if ragged and pair[1] == 0 and not any(k in {pair[0], *ragged.groups} for k, _ in dealt):
             return in_all(program, terms, [pair])  # one job runs every group
         if program.strip and pair == (program.tied[1], 0):
-            return terms.numbered(InStrip(program.strip, "mean", masks)) / _FINE
+            return terms(InStrip(program.strip, "mean", masks)) / _FINE
         trips = program.trips(pair, sampled=True)
         return terms(replace(trips, sharing=cores) if trips.sharing and trips.loop == turns else trips)
 

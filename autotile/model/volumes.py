@@ -10,15 +10,13 @@ from typing import Any
 from autotile.ir.affine import Affine
 from autotile.ir.expr import substitute
 from autotile.ir.formula import Formula, Number, ceil_div, larger, smaller
-from autotile.model.algebra import (
-    ONE,
-    Poly,
-    Terms,
-)
+from autotile.model.algebra import Given, Terms
 from autotile.model.trips import expected_extents
 from autotile.polyhedral.regions import Box
 from autotile.program.program import Move, Program, Step
 from autotile.targets.schema import Target
+
+_ALL = Given((1,))
 
 
 def bits_once(program: Program, move: Move) -> Any:
@@ -38,17 +36,17 @@ def _whole(program: Program, move: Move, box: Box) -> Any:
     return volume
 
 
-def miss_share(program: Program, target: Target, cores: Number, terms: Terms) -> Poly:
+def miss_share(program: Program, target: Target, cores: Number, terms: Terms) -> Given:
     """The share of reads that find their data outside the cache. It depends on the problem, not the tile."""
     moves = ((id(move.region), move.stores, id(move.path)) for move, _, _ in _transfers(program.steps))
-    return terms.kept((cores, *moves), partial(_miss_share, program, target, cores, terms))
+    return terms.kept((cores, *moves), partial(_miss_share, program, target, cores))
 
 
-def _miss_share(program: Program, target: Target, cores: Number, terms: Terms) -> Poly:
+def _miss_share(program: Program, target: Target, cores: Number) -> Given:
     if not program.matrix or not target.cube:
-        return ONE
+        return _ALL
     if program.miss_share is not None:
-        return ONE * program.miss_share
+        return Given((program.miss_share.numerator,), program.miss_share.denominator)
     whole = expected_extents(program, range(len(program.band.loops)))
     sparse = {k: n for k, loop in enumerate(program.band.loops) if (n := loop.lengths) and n.busy not in (0, n.groups)}
     for k, lengths in sparse.items():  # only the groups with rows have tiles
@@ -64,7 +62,15 @@ def _miss_share(program: Program, target: Target, cores: Number, terms: Terms) -
         tiles = ceil_div(tiles * sample.busy, sample.groups)
     boxes = [(move, box) for move, box, _ in _transfers(program.steps) if move.path.miss_rate]
     first, every = sum(_whole(program, *pair) for pair in boxes), sum(_volume(box, tile) for _, box in boxes)
-    return terms.share(smaller(larger(cores * every, first), tiles * every), tiles * every) if boxes else ONE
+    return Given((smaller(larger(cores * every, first), tiles * every),), tiles * every) if boxes else _ALL
+
+
+def uncached_share(program: Program, target: Target, bits: Number) -> Given:
+    """The share of the tensors that the cache does not hold, for a band that moves so many bits."""
+    if not (held := target.cached_bytes):
+        return _ALL
+    touched = larger(larger(program.residence.working_set, bits // 8), held)
+    return Given((touched - held,), touched)
 
 
 def _stride(program: Program, loop: int) -> tuple[int, int]:

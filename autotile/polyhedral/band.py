@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from autotile.ir.affine import Affine
 from autotile.ir.expr import Expr, Load, substitute
+from autotile.ir.formula import larger
 from autotile.ir.kernel import Statement
 from autotile.ir.ragged import Ragged
 from autotile.ir.size import covering, length
@@ -27,6 +28,12 @@ class Lengths(Struct, frozen=True, cache_hash=True):
 
     counts: tuple[tuple[int, int], ...]
     groups: int  # those that `counts` lacks are empty
+    longest: int  # at least 1
+
+    @staticmethod
+    def of(counts: Iterable[tuple[int, int]], groups: int) -> Lengths:
+        counts = tuple(counts)
+        return Lengths(counts, groups, larger(counts[-1][0], 1))
 
     @property
     def busy(self) -> int:
@@ -36,10 +43,6 @@ class Lengths(Struct, frozen=True, cache_hash=True):
     @property
     def total(self) -> int:
         return sum(length * count for length, count in self.counts)
-
-    @property
-    def longest(self) -> int:
-        return self.counts[-1][0]
 
 
 class Loop(Struct, frozen=True, cache_hash=True):

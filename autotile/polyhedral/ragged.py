@@ -34,7 +34,7 @@ def _lengths(analysis: Analysis, statement: Statement, ragged: Ragged) -> Length
     start, stop = ragged.bounds(analysis.sample, group_points(statement, ragged))
     values = statement.ranges[ragged.loop]
     found = np.ravel(np.maximum(np.minimum(stop, values.stop) - np.maximum(start, values.start), 0))
-    return Lengths(tuple(sorted((Counter(found.tolist()) + Counter({0: groups - len(found)})).items())), groups)
+    return Lengths.of(sorted((Counter(found.tolist()) + Counter({0: groups - len(found)})).items()), groups)
 
 
 def _even_lengths(statement: Statement, ragged: Ragged, groups: int) -> Lengths:
@@ -45,7 +45,7 @@ def _even_lengths(statement: Statement, ragged: Ragged, groups: int) -> Lengths:
     before, full = (rows - 1) // sharing, (rows - 1) % sharing + 1  # so many groups have one row more
     short, long = (pick("min", [n, *(max(cap, 1) for cap in caps)]) for n in (before, before + 1))
     sets = groups // sharing
-    return Lengths(((short, (pick("min", [rows, sharing]) - full) * sets), (long, full * sets)), groups)
+    return Lengths.of([(short, (pick("min", [rows, sharing]) - full) * sets), (long, full * sets)], groups)
 
 
 def following_data(analysis: Analysis, band: Band, shared: int) -> Band:

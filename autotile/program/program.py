@@ -13,7 +13,7 @@ from msgspec import Struct
 from autotile.ir.affine import constant, iterator
 from autotile.ir.dtypes import DType, i32
 from autotile.ir.expr import Expr, Load, Op
-from autotile.ir.formula import ceil_div, larger, round_up
+from autotile.ir.formula import ceil_div, round_up
 from autotile.ir.mapping import BandMapping, Layout
 from autotile.ir.residence import Residence
 from autotile.ir.size import scalar
@@ -306,12 +306,8 @@ class Program(Struct, frozen=True, dict=True):
             return self.tiles(loop, level)
         band_loop = self.band.loops[loop]
         parts = len(self.band.loops) + loop if loop in self.shared else None
-        return Trips(
-            loop,
-            level,
-            larger(band_loop.lengths.longest, 1) if sampled and band_loop.lengths else band_loop.extent,
-            parts,
-        )
+        extent = band_loop.lengths.longest if sampled and band_loop.lengths else band_loop.extent
+        return Trips(loop, level, extent, parts)
 
     def counts(self, loops: Iterable[TileLoop], point: Point) -> dict[TileLoop, int]:
         """Return the trip count of each of these loops that runs more than once."""

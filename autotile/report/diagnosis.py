@@ -14,7 +14,8 @@ from msgspec import structs
 from autotile.errors import Infeasible
 from autotile.ir.pins import TilePin
 from autotile.ir.timetable import BufferUsageTimetable
-from autotile.model.model import Limit, Model
+from autotile.model.limits import Limit
+from autotile.model.model import Model
 from autotile.program.addresses import crowded_memory
 from autotile.program.lifetimes import with_copies
 from autotile.program.program import Point

@@ -174,7 +174,7 @@ def loop_notes(solution: Solution, band: Band) -> Iterator[str]:
     yield from (f"{loop.name} stays whole because {loop.whole}." for loop in model.loops if loop.whole)
     for loop in (loop for loop in model.loops if loop.ragged):
         assert loop.lengths
-        shortest, longest = loop.lengths.counts[0][0], loop.lengths.longest
+        shortest, longest = loop.lengths.counts[0][0], loop.lengths.counts[-1][0]
         taken = f"{shortest:,} to {longest:,}" if shortest < longest else f"{longest:,}"
         yield f"{loop.name} is ragged: it fits any length up to {loop.extent:,}, and is costed for {taken}."
     for k in program.band.stepwise:

@@ -9,7 +9,8 @@ from msgspec import Struct, structs
 
 from autotile.ir.formula import ceil_div
 from autotile.ir.plan import Band
-from autotile.model.model import Limit, Model, Structure
+from autotile.model.limits import Limit
+from autotile.model.model import Model, Structure
 from autotile.program.program import InPlace, Point, Program
 from autotile.search.pool import Solution
 

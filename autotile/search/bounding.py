@@ -26,7 +26,7 @@ def cycles_floor(model: Model) -> float:
     if (most := _largest_tiles(model)) is None:
         return math.inf
     pipes, buses, busy = defaultdict[str, float](float), defaultdict[str, float](float), 0.0
-    missing = float(miss_share(program, target, model.cores, model.terms).exact(Values(model.terms, ())))
+    missing = float(model.terms(miss_share(program, target, model.cores, model.terms)).exact(Values(model.terms, ())))
     elements = cache(partial(_elements, program.band.extents, most))
     for step in () if program.takes_turns or program.occupancy else program.steps:
         cores = model.cores * (target.cube.vector_cores if target.cube and step.turns is not None else 1)

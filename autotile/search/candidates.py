@@ -23,10 +23,10 @@ from autotile.model.algebra import Term
 from autotile.model.model import SAME, Model, Pinned
 from autotile.polyhedral.band import Lengths
 from autotile.program.program import Move, Point, Shape
+from autotile.recent import Recent
 from autotile.search.branching import Ints, Urgencies, urgencies
 from autotile.search.fitting import completed, grows, least_tiles
 from autotile.search.groups import MAX_LISTED, Grid, Group
-from autotile.search.reuse import Recent
 
 MAX_CANDIDATES = 1 << 16  # of one group; beyond it each loop's are thinned evenly
 _MAX_HALOS = 64

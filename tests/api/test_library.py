@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import autotile
+from autotile.recent import Recent
 from autotile.search import candidates
 from autotile.search import ilp as scip
 from autotile.search import solvers as search
-from autotile.search.reuse import Recent
 
 JOBS = [("matmul_cast", "ascend910", {"M": 300}), ("softmax", None, {"R": 77}), ("stencil", "scratchpad", {})]
 

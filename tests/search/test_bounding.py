@@ -11,12 +11,13 @@ from autotile.api.planning import stored_plan
 from autotile.frontends.source import load_kernel
 from autotile.ir.pins import Pins
 from autotile.ir.space import Space
+from autotile.recent import Recent
 from autotile.search import candidates
 from autotile.search.bounding import cycles_floor
 from autotile.search.parts import Parts
 from autotile.search.planner import plan_kernel
 from autotile.search.plans import best_plans
-from autotile.search.reuse import Recent, reusing
+from autotile.search.reuse import reusing
 from autotile.search.solvers import search
 from autotile.search.stagings import analyse
 from autotile.targets.reader import load_target

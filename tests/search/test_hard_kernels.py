@@ -18,9 +18,9 @@ from autotile.options.keywords import space_of
 from autotile.polyhedral import recurrence
 from autotile.polyhedral.band import Band, Loop
 from autotile.polyhedral.footprint import Footprints
+from autotile.recent import Recent
 from autotile.report.bounds import bounds
 from autotile.search import candidates, groups, joins
-from autotile.search.reuse import Recent
 from benchmarks.hard_kernels import CONVOLUTION
 from tests.checks import simulate, verified
 from tests.interpreter import run_python

@@ -67,7 +67,7 @@ def _band(planning: Planning, plan: Plan, index: int, colours: dict[str, str], c
 def _loads(solution: Solution, band: Band) -> Html:
     """What is added starts where the busiest ends, so the bars show how the band's cycles come about."""
     busy, added = explain.resources(solution)
-    whole, pipes = max(band.cycles, 1), solution.model.cost.pipes
+    whole, pipes = max(band.cycles, 1), {step.pipe for step in solution.model.program.steps}
     slack = [name for name, _, binds in busy if not binds and name not in pipes][_MOST_OTHERS:]
     rows: list[list[object]] = [
         [tag("span", name, " (binds)", kind="at-binds"), bar((cycles / whole, RED)), cycles]

@@ -1,0 +1,221 @@
+"""A program with parameters in place of its sizes. Its model is built once, and then serves all sizes.
+
+The model is given nothing but the outline, which is also its key in the cache. So it cannot depend on the size that
+first asked for it. A parameter has no arithmetic: what depends on a size is among the `Measures`, or in a term.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import astuple, replace
+
+from autotile.model.algebra import ONE, Given, Monomial, Poly, Term, Terms, last_term, of_term
+from autotile.model.measures import Measures, Passage
+from autotile.model.transfers import Pitch, Spacing
+from autotile.polyhedral.band import Band, Lengths, Loop
+from autotile.polyhedral.regions import Region
+from autotile.program.program import Dim, Move, Operation, Program, Shape, Step
+from autotile.recent import Recent
+from autotile.targets.schema import Target
+
+_Built = TypeVar("_Built")
+_Build = Callable[[Program, Measures, Target, Terms], _Built]
+
+
+class Parameter(Struct, frozen=True, cache_hash=True):
+    """Stands for a size, or for something that has sizes in it. It tells only which loops that lies along."""
+
+    number: int
+    loops: tuple[int, ...] = ()
+    gathered: bool = False
+
+
+class Outline(Struct, frozen=True):
+    program: Program
+    measures: Measures
+    chip: bytes  # the target, encoded
+
+    def __hash__(self) -> int:
+        steps = [(step.label, step.around) for step in self.program.steps]
+        return hash((self.chip, self.program.buffers, *steps, *self.measures.passages.values()))
+
+
+class Template(NamedTuple):
+    """What has been built of an outline, each with its terms by number. Two threads may both build the same."""
+
+    outline: Outline
+    built: dict[Callable[..., Any], tuple[Any, Sequence[Term]]]
+
+
+class _OpenTerms(Terms):
+    """Of an outline. No term is a constant, unless it has neither variables nor parameters."""
+
+    def known(self, term: Term) -> Poly | None:
+        if isinstance(term, Given) and term.summed == (0,):
+            return Poly()
+        numbers = isinstance(term, Given) and Parameter not in map(type, (*term.summed, term.bottom))
+        return super().known(term) if numbers else None
+
+
+_TEMPLATES = Recent[Template](most=1 << 12, weight=lambda template: 8 + len(template.outline.program.steps))
+
+
+class Outliner:
+    """Outlines the programs of one band, with the same parameters in all, and gives their models its sizes."""
+
+    def __init__(self) -> None:
+        self._terms = _OpenTerms()
+        self._parameters: dict[Any, Parameter] = {}
+        self._values: list[Any] = []  # by parameter
+        self._shapes: dict[Shape, Shape] = {}
+        self._passages: dict[Passage, Passage] = {}
+        self._by_id: dict[int, tuple[Any, Any]] = {}  # each holds its object, so no other takes that id
+        self._filled: dict[Struct, Any] = {}
+
+    def template(self, program: Program, measures: Measures, target: Target) -> Template:
+        bare = replace(
+            program,
+            band=self._once(program.band, self._band),
+            regions=tuple([self._once(region, _bare_region) for region in program.regions]),
+            buffers=tuple([replace(buffer, box=(), dims=self._shape(buffer.dims)) for buffer in program.buffers]),
+            steps=tuple(map(self._step, program.steps)),
+            stages=tuple([replace(stage, members=()) for stage in program.stages]),
+            zeroed=dict.fromkeys(program.zeroed),
+            rings=(),
+            fills=(),
+            strip=self._along_loops(program.strip),
+            occupancy=self._along_loops(program.occupancy),
+            residence=program.residence._replace(working_set=0),
+            miss_share=None,
+        )
+        outline = Outline(bare, self._measures(measures), self._once(target, msgspec.msgpack.encode))
+        return _TEMPLATES.get(outline, lambda: Template(outline, {}))
+
+    def built(
+        self, build: _Build[_Built], template: Template, target: Target, terms: Terms
+    ) -> tuple[_Built, Callable[[Poly], Poly]]:
+        """Return what `build` makes of the outline, and a function that gives each of its polynomials in `terms`."""
+        outline, known = template
+        if build not in known:
+            known[build] = build(outline.program, outline.measures, target, self._terms), self._terms.terms
+        built, open_terms = known[build]
+        return built, terms.kept(id(open_terms), partial(_Sized, open_terms, terms, self._fill))
+
+    def _parameter(self, value: Any, loops: tuple[int, ...] = (), gathered: bool = False) -> Any:
+        """0 and 1 stay as they are, since the model has less to say of them."""
+        if value in (0, 1):
+            return value
+        if (parameter := self._parameters.get(value)) is None:
+            parameter = self._parameters[value] = Parameter(len(self._values), loops, gathered)
+            self._values.append(value)
+        return parameter
+
+    def _fill(self, value: Any) -> Any:
+        """Return a term, or any part of one, with each parameter's value in its place."""
+        if type(value) is Parameter:
+            return self._values[value.number]
+        if type(value) is tuple:
+            return tuple(map(self._fill, value))
+        if not isinstance(value, Struct):
+            return value
+        if (filled := self._filled.get(value)) is None:
+            filled = self._filled[value] = type(value)(*map(self._fill, astuple(value)))
+        return filled
+
+    def _once(self, thing: Any, work: Callable[[Any], Any]) -> Any:
+        if (found := self._by_id.get(id(thing))) is None:
+            found = self._by_id[id(thing)] = thing, work(thing)
+        return found[1]
+
+    def _along_loops(self, thing: Any) -> Any:
+        return thing and self._parameter(thing, thing.loops)
+
+    def _band(self, band: Band) -> Band:
+        return replace(band, loops=tuple(map(self._loop, band.loops)), outer=(), members=(), dependences=(), carried=())
+
+    def _loop(self, loop: Loop) -> Loop:
+        lengths = loop.lengths and Lengths(*map(self._parameter, astuple(loop.lengths)))
+        ragged = loop.ragged and replace(loop.ragged, hull=range(0))
+        return replace(loop, start=0, extent=self._parameter(loop.extent), ragged=ragged, lengths=lengths)
+
+    def _shape(self, dims: Shape) -> Shape:
+        if (shape := self._shapes.get(dims)) is None:
+            shape = self._shapes[dims] = tuple(map(self._dim, dims))
+        return shape
+
+    def _dim(self, dim: Dim) -> Dim:
+        span = self._parameter(dim.span, dim.span.loops, dim.span.gathered)
+        return Dim(span, dim.level, tuple(map(self._parameter, dim.granules)), dim.pad)
+
+    def _step(self, step: Step) -> Step:
+        if isinstance(step, Move):
+            region = step.region and self._once(step.region, _bare_region)
+            return replace(step, performs=None, dims=self._shape(step.dims), region=region, routes=())
+        assert isinstance(step, Operation)
+        return replace(
+            step,
+            performs=None,
+            dims=self._shape(step.dims),
+            serial=self._shape(step.serial),
+            member=None,
+            action=None,
+            mirrors=step.mirrors and self._parameter(step.mirrors),
+            occupancy=self._along_loops(step.occupancy),
+        )
+
+    def _measures(self, measures: Measures) -> Measures:
+        passages = {number: self._passage(passage) for number, passage in measures.passages.items()}
+        missing, uncached = (
+            Given(tuple(map(self._parameter, share.summed)), self._parameter(share.bottom))
+            for share in (measures.missing, measures.uncached)
+        )
+        cores, several, single = map(self._parameter, (measures.cores, measures.several, measures.single))
+        return Measures(passages, missing, uncached, cores, several, single, measures.may_store_plainly)
+
+    def _passage(self, passage: Passage) -> Passage:
+        if (found := self._passages.get(passage)) is None:
+            number, (pitches, far, near) = self._parameter, passage.spacing
+            pitches = tuple(Pitch(*map(number, pitch)) for pitch in pitches)
+            spacing = Spacing(pitches, tuple(map(number, far)), tuple(map(number, near)))
+            cuts = tuple(replace(cut, step=number(cut.step), room=number(cut.room)) for cut in passage.cuts)
+            found = self._passages[passage] = Passage(number(passage.bits), spacing, cuts)
+        return found
+
+
+def _bare_region(region: Region) -> Region:
+    tensor = replace(region.tensor, shape=(), declared=None)
+    return replace(region, tensor=tensor, box=(), load=None, store=None, writes=())
+
+
+class _Sized(dict[Monomial, tuple[Monomial, int, int]]):
+    """Each monomial of a template at one size: a monomial in that size's terms, times a ratio."""
+
+    def __init__(self, open_terms: Sequence[Term], terms: Terms, fill: Callable[[Term], Term]) -> None:
+        self.open_terms, self.terms, self.fill, self[0] = open_terms, terms, fill, (0, 1, 1)
+
+    def __missing__(self, monomial: Monomial) -> tuple[Monomial, int, int]:
+        last = of_term(number := last_term(monomial))
+        if monomial == last:
+            poly = self.terms(self.fill(self.open_terms[number]))
+            found = *next(iter(poly.parts.items()), (0, 0)), poly.denominator
+        else:
+            (a, top, bottom), (b, times, over) = self[last], self[monomial - last]
+            found = a + b, top * times, bottom * over
+        self[monomial] = found
+        return found
+
+    def __call__(self, poly: Poly) -> Poly:
+        if poly is ONE or not poly.parts:
+            return poly
+        sized, parts = list(map(self.__getitem__, poly.parts)), dict[Monomial, int]()
+        scale = math.lcm(*[bottom for _, _, bottom in sized])
+        for (monomial, top, bottom), c in zip(sized, poly.parts.values(), strict=True):
+            if top:
+                parts[monomial] = parts.get(monomial, 0) + c * top * (scale // bottom)
+        return Poly(parts, poly.denominator * scale)
