@@ -53,7 +53,7 @@ class Load(Struct, frozen=True, cache_hash=True, dict=True):
         return frozenset().union(*map(iterators, self.subscripts))
 
 
-class Op(Struct, frozen=True, cache_hash=True):
+class Op(Struct, frozen=True, cache_hash=True, gc=False):
     op: str
     args: tuple[Expr, ...]
     dtype: DType

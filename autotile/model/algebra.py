@@ -33,7 +33,7 @@ def _indicator(holds: Any, wanted: bool) -> Any:
     return holds * 1 if wanted else 1 - holds
 
 
-class Given(Struct, frozen=True):
+class Given(Struct, frozen=True, gc=False):
     """A sum over a divisor. It depends on no variable, but on sizes that are not known yet."""
 
     summed: tuple[Number, ...]
@@ -45,7 +45,7 @@ class Given(Struct, frozen=True):
         return sum(self.summed)
 
 
-class OfDim(Struct, frozen=True, cache_hash=True):
+class OfDim(Struct, frozen=True, cache_hash=True, gc=False):
     dim: Dim
 
     @property
@@ -121,7 +121,7 @@ class Tail(Struct, frozen=True, cache_hash=True):
         return 0 if tile is self.extent else ((self.extent % tile > 0) & (tile < self.extent)) * 1
 
 
-class Several(Struct, frozen=True, cache_hash=True):
+class Several(Struct, frozen=True, cache_hash=True, gc=False):
     """1 if whether there are several trips equals `wanted`, else 0."""
 
     trips: Trips
@@ -189,13 +189,11 @@ def terms_of(monomial: Monomial) -> tuple[int, ...]:
     return tuple(found[::-1])
 
 
-class Poly:
+class Poly(Struct, frozen=True, eq=False, gc=False):
     """The coefficients share one denominator: Fractions would take most of the time of planning."""
 
-    __slots__ = ("denominator", "parts")
-
-    def __init__(self, parts: Mapping[Monomial, int] = MappingProxyType({}), denominator: int = 1) -> None:
-        self.parts, self.denominator = parts, denominator
+    parts: Mapping[Monomial, int] = MappingProxyType({})
+    denominator: int = 1
 
     def __add__(self, other: Poly | Fraction | int) -> Poly:
         if not isinstance(other, Poly):

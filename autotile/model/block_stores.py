@@ -19,7 +19,7 @@ from autotile.model.algebra import ONE, Poly, Several, Terms, total
 from autotile.program.program import PART, Move, Program, Trips
 
 
-class Cut(Struct, frozen=True):
+class Cut(Struct, frozen=True, gc=False):
     """Where the jobs of one loop part a tensor. Sizes are in bits."""
 
     loop: int

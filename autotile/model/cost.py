@@ -29,7 +29,7 @@ from autotile.program.splitting import combined_loops
 from autotile.targets.schema import DDR, Target, exact
 
 
-class Lane(Struct, frozen=True):
+class Lane(Struct, frozen=True, gc=False):
     """Work that cannot overlap itself, such as that of one pipe or one bus. The band takes at least as long."""
 
     name: str
@@ -58,7 +58,7 @@ def lanes(program: Program, measures: Measures, target: Target, terms: Terms) ->
     return Lanes(cost.lanes, cost.common, cost.jobs)
 
 
-class Time(Struct, frozen=True):
+class Time(Struct, frozen=True, gc=False):
     """Of one step, in one job."""
 
     busy: Poly

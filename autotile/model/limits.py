@@ -20,7 +20,7 @@ from autotile.program.program import Move, Operation, Program
 from autotile.targets.schema import Target
 
 
-class Limit(Struct, frozen=True):
+class Limit(Struct, frozen=True, gc=False):
     """`poly <= bound`."""
 
     kind: Literal["capacity", "scratch", "instruction", "whole blocks", "partial sums", "structure", "framework"]

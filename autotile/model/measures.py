@@ -15,7 +15,7 @@ from autotile.program.program import Move, Program
 from autotile.targets.schema import Target
 
 
-class Passage(Struct, frozen=True):
+class Passage(Struct, frozen=True, gc=False):
     """Of one move."""
 
     bits: Number  # of moving once all that it moves to or from DDR

@@ -28,7 +28,7 @@ _Built = TypeVar("_Built")
 _Build = Callable[[Program, Measures, Target, Terms], _Built]
 
 
-class Parameter(Struct, frozen=True, cache_hash=True):
+class Parameter(Struct, frozen=True, cache_hash=True, gc=False):
     """Stands for a size, or for something that has sizes in it. It tells only which loops that lies along."""
 
     number: int

@@ -62,7 +62,7 @@ class Loop(Struct, frozen=True, cache_hash=True):
         return Fraction(self.lengths.total, self.lengths.groups) if self.lengths else self.extent
 
 
-class Member(Struct, frozen=True):
+class Member(Struct, frozen=True, gc=False):
     """A statement's place in a band. The band's loops are iterators 0 to n - 1; its outer loops follow."""
 
     index: int

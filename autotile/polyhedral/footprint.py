@@ -27,7 +27,7 @@ class Piece(Struct, frozen=True):
     value: Affine
 
 
-class Span(Struct, frozen=True, cache_hash=True):
+class Span(Struct, frozen=True, cache_hash=True, gc=False):
     """One dimension of a footprint. It bounds the subscripts `forms` over a tile that starts anywhere."""
 
     size: int  # of the tensor's dimension

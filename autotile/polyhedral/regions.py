@@ -22,7 +22,7 @@ from autotile.polyhedral.repetition import covered_reads
 Box = tuple[Span, ...]
 
 
-class Region(Struct, frozen=True):
+class Region(Struct, frozen=True, gc=False):
     tensor: Tensor
     references: tuple[Reference, ...]
     box: Box

@@ -43,7 +43,7 @@ def slot_of(loops: Iterable[int], level: int) -> Op:
     return Op(SLOT, (*map(iterator, loops), constant(level)), i32)
 
 
-class Trips(Struct, frozen=True, cache_hash=True):
+class Trips(Struct, frozen=True, cache_hash=True, gc=False):
     """How many tiles of one level lie in one of the level above. Above level 0 is a part, if `parts` is given."""
 
     loop: int
@@ -66,7 +66,7 @@ class Trips(Struct, frozen=True, cache_hash=True):
         return parts if self.level == PART else ceil_div(ceil_div(self.extent, tiles[0]), parts)
 
 
-class Dim(Struct, frozen=True, cache_hash=True):
+class Dim(Struct, frozen=True, cache_hash=True, gc=False):
     """One dimension of a buffer: the footprint of a tile rounded up to its loops' granules, then padded."""
 
     span: Span
@@ -86,7 +86,7 @@ Shape = tuple[Dim, ...]
 Bursts = Literal["rows", "merged", "elements", "pieces", "blocks"]
 
 
-class Buffer(Struct, frozen=True):
+class Buffer(Struct, frozen=True, gc=False):
     name: str
     tensor: str
     memory: str
@@ -106,7 +106,7 @@ class Buffer(Struct, frozen=True):
         return round_up(elements * self.dtype.bits // 8, self.align)
 
 
-class Action(Struct, frozen=True):
+class Action(Struct, frozen=True, gc=False):
     """What an operation computes for each instance of `member`. Loads name buffers, in the band's iterators."""
 
     member: Member
@@ -116,7 +116,7 @@ class Action(Struct, frozen=True):
     guard: Expr | None = None
 
 
-class Route(Struct, frozen=True):
+class Route(Struct, frozen=True, gc=False):
     """For each instance of `member`, an element of a transfer's near buffer and its place at the far end."""
 
     member: Member
@@ -125,7 +125,7 @@ class Route(Struct, frozen=True):
     guard: Expr | None = None
 
 
-class Step(Struct, frozen=True, kw_only=True):
+class Step(Struct, frozen=True, kw_only=True, gc=False):
     label: str
     pipe: str
     buffers: tuple[str, ...]  # all that it touches
