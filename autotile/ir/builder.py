@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
+import islpy as isl
+
 from autotile.errors import InputError, Position
 from autotile.ir.affine import ZERO, Affine
 from autotile.ir.conversions import converted, summand
 from autotile.ir.dtypes import Kind, i64
+from autotile.ir.emptiness import is_empty
 from autotile.ir.expr import Expr, Load, Op, cast, constraint, rewrite, show, walk
 from autotile.ir.intervals import Intervals
 from autotile.ir.isl import SET, Isl, set_text
@@ -165,10 +168,10 @@ class KernelBuilder:
             return
         if self._trusts(access):
             return
-        inside = self.isl.set(set_text(len(affine), (f"0 <= i{k} < {n}" for k, (_, n) in enumerate(affine))))
-        relation = self.isl.map(relation_text(len(loops), [s for s, _ in affine]))
-        outside = relation.intersect_domain(self.isl.set(access.domain)).subtract_range(inside).domain()
-        if not outside.is_empty():
+        inside = set_text(len(affine), (f"0 <= i{k} < {n}" for k, (_, n) in enumerate(affine)))
+        texts = access.domain, relation_text(len(loops), [s for s, _ in affine]), inside
+        if not is_empty(self.isl, _out_of_bounds, *texts):
+            outside = _out_of_bounds(self.isl, *texts)
             if any(symbol.high for symbol in self.isl.symbols):
                 cause = f"{show(access.element, loops)} is out of bounds at {self.isl.example(outside)}"
                 raise OutOfBounds(readable(cause), place)
@@ -187,6 +190,10 @@ class KernelBuilder:
         """Whether an unknown size bears on the access."""
         texts = " ".join(map(str, (access.domain, access.subscripts, self.tensors[access.tensor].shape)))
         return any(symbol.high is None and str(symbol) in texts for symbol in self.isl.symbols)
+
+
+def _out_of_bounds(context: Isl, domain: str, relation: str, inside: str) -> isl.Set:
+    return context.accesses(domain, relation).subtract_range(context.set(inside)).domain()
 
 
 def check_subscript(subscript: Expr, loops: Sequence[str], text: str | None = None) -> None:

@@ -195,6 +195,7 @@ class Isl:
 
         A context recycles allocations, so step counts are independent of earlier work only in a `fresh` one.
         """
+        self.fresh = fresh
         self.context = isl.Context() if fresh else _THREAD.context
         self.context.reset_operations()
         self.context.set_max_operations(MAX_STEPS)
@@ -246,6 +247,10 @@ class Isl:
 
     def map(self, text: str) -> isl.Map:
         return self._parsed(isl.Map, self._maps, text)
+
+    def accesses(self, domain: str, relation: str) -> isl.Map:
+        """Return an access map, within the instances that run."""
+        return self.map(relation).intersect_domain(self.set(domain))
 
     def _parsed(self, kind: type[_Parsed], known: dict[str, _Parsed], text: str) -> _Parsed:
         next_question(self.context)

@@ -79,7 +79,9 @@ class Cost:
         self.parallel = [k for k, loop in enumerate(self.loops) if loop.kind == "parallel"]
         self.jobs, waiting = in_all(program, terms, program.jobs), Poly()
         if program.layout.wavefronts:  # each is a launch of its own
-            self.jobs, count, starts = (terms(fronts(program, measures.cores, n)) for n in ("jobs", "count", "starts"))
+            self.jobs, count, starts = (
+                terms(fronts(program, measures.cores.most, n)) for n in ("jobs", "count", "starts")
+            )
             waiting = count * exact(target.barrier) + starts * round(target.core_start)
         self._parts = [
             program.tiles(k) if self.loops[k].spilled else program.trips((k, PART)) for k in combined_loops(program)
@@ -114,7 +116,7 @@ class Cost:
             )
         self.lanes += self._turns_in_place()
         self.lanes += [self._chain()] if program.band.stepwise else []
-        meeting = self._combines * exact(target.join_cycles) * terms.given(measures.several)
+        meeting = self._combines * exact(target.join_cycles) * terms.given(measures.cores.several)
         fill, drains = self._fill_and_drain()
         self.common = Lane(
             "fill and imperfect overlap" + ", and joining the parts" * bool(meeting.parts),
@@ -187,7 +189,9 @@ class Cost:
         latency = Poly() if _feeds_unit(step) else once * self._first_pass(step.around, step.turns, step.hoisted)
         if step.combines:  # on several cores, the parts of one result take turns
             turns = product(map(self.terms, self._parts))
-            latency *= turns * self.terms.given(self.measures.several) + self.terms.given(self.measures.single)
+            latency *= turns * self.terms.given(self.measures.cores.several) + self.terms.given(
+                self.measures.cores.single
+            )
         return Time(once * trips, latency, stalled, on_bus, by_rows)
 
     def _where_occupied(self, step: Operation, occupancy: Occupancy) -> Poly | None:

@@ -89,6 +89,6 @@ def _instructions(program: Program, measures: Measures, target: Target, terms: T
 
 
 def _whole_blocks(program: Program, measures: Measures, terms: Terms) -> Iterator[Limit]:
-    for number, passage in measures.passages.items() if measures.cores != 1 else ():
+    for number, passage in measures.passages.items() if measures.cores.most != 1 else ():
         if passage.cuts:
             yield Limit("whole blocks", program.steps[number].label, short_share(program, terms, passage.cuts), 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -23,13 +24,17 @@ class Passage(Struct, frozen=True, gc=False):
     cuts: tuple[Cut, ...]
 
 
+class Cores(NamedTuple):
+    most: Number
+    several: Number  # 1 if that is more than one, else 0
+    single: Number  # the opposite
+
+
 class Measures(Struct, frozen=True):
     passages: dict[int, Passage]  # by the number of the step
     missing: Given  # the share of reads that miss the cache
     uncached: Given  # the share of the tensors that the cache does not hold
-    cores: Number
-    several: Number  # 1 if there are several cores, else 0
-    single: Number  # the opposite
+    cores: Cores
     may_store_plainly: bool  # whether a reduction that is dealt in parts does so, when it turns out to have one
 
 
@@ -43,4 +48,4 @@ def measures(program: Program, target: Target, cores: Number, terms: Terms) -> M
     missing = miss_share(program, target, cores, terms)
     uncached = uncached_share(program, target, sum(passage.bits for passage in passages.values()))
     at_launch = isinstance(cores, Formula) and bool(program.fills)
-    return Measures(passages, missing, uncached, cores, (cores > 1) * 1, (cores <= 1) * 1, at_launch)
+    return Measures(passages, missing, uncached, Cores(cores, (cores > 1) * 1, (cores <= 1) * 1), at_launch)

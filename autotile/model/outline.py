@@ -7,7 +7,8 @@ first asked for it. A parameter has no arithmetic: what depends on a size is amo
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,8 +18,8 @@ from msgspec.structs import astuple, replace
 
 from autotile.model.algebra import ONE, Given, Monomial, Poly, Term, Terms, last_term, of_term
 from autotile.model.measures import Measures, Passage
-from autotile.model.transfers import Pitch, Spacing
-from autotile.polyhedral.band import Band, Lengths, Loop
+from autotile.model.transfers import Spacing
+from autotile.polyhedral.band import Band, Loop
 from autotile.polyhedral.regions import Region
 from autotile.program.program import Dim, Move, Operation, Program, Shape, Step
 from autotile.recent import Recent
@@ -31,7 +32,8 @@ _Build = Callable[[Program, Measures, Target, Terms], _Built]
 class Parameter(Struct, frozen=True, cache_hash=True, gc=False):
     """Stands for a size, or for something that has sizes in it. It tells only which loops that lies along."""
 
-    number: int
+    role: Hashable
+    number: int  # among the band's values in that role
     loops: tuple[int, ...] = ()
     gathered: bool = False
 
@@ -71,12 +73,11 @@ class Outliner:
 
     def __init__(self) -> None:
         self._terms = _OpenTerms()
-        self._parameters: dict[Any, Parameter] = {}
-        self._values: list[Any] = []  # by parameter
+        self._roles: dict[Hashable, dict[Any, Parameter]] = defaultdict(dict)
+        self._filled: dict[Struct, Any] = {}  # what each parameter stands for, and each record that has some
         self._shapes: dict[Shape, Shape] = {}
-        self._passages: dict[Passage, Passage] = {}
+        self._passages: dict[tuple[Shape, Passage], Passage] = {}
         self._by_id: dict[int, tuple[Any, Any]] = {}  # each holds its object, so no other takes that id
-        self._filled: dict[Struct, Any] = {}
 
     def template(self, program: Program, measures: Measures, target: Target) -> Template:
         bare = replace(
@@ -87,6 +88,7 @@ class Outliner:
             steps=tuple(map(self._step, program.steps)),
             stages=tuple([replace(stage, members=()) for stage in program.stages]),
             zeroed=dict.fromkeys(program.zeroed),
+            granules=(),
             rings=(),
             fills=(),
             strip=self._along_loops(program.strip),
@@ -94,7 +96,7 @@ class Outliner:
             residence=program.residence._replace(working_set=0),
             miss_share=None,
         )
-        outline = Outline(bare, self._measures(measures), self._once(target, msgspec.msgpack.encode))
+        outline = Outline(bare, self._measures(measures, bare), self._once(target, msgspec.msgpack.encode))
         return _TEMPLATES.get(outline, lambda: Template(outline, {}))
 
     def built(
@@ -107,19 +109,17 @@ class Outliner:
         built, open_terms = known[build]
         return built, terms.kept(id(open_terms), partial(_Sized, open_terms, terms, self._fill))
 
-    def _parameter(self, value: Any, loops: tuple[int, ...] = (), gathered: bool = False) -> Any:
-        """0 and 1 stay as they are, since the model has less to say of them."""
-        if value in (0, 1):
+    def _parameter(self, role: Hashable, value: Any, loops: tuple[int, ...] = (), gathered: bool = False) -> Any:
+        """0, 1 and None stay as they are, since the model has less to say of them."""
+        if value in (0, 1, None):
             return value
-        if (parameter := self._parameters.get(value)) is None:
-            parameter = self._parameters[value] = Parameter(len(self._values), loops, gathered)
-            self._values.append(value)
+        if (parameter := (known := self._roles[role]).get(value)) is None:
+            parameter = known[value] = Parameter(role, len(known), loops, gathered)
+            self._filled[parameter] = value
         return parameter
 
     def _fill(self, value: Any) -> Any:
         """Return a term, or any part of one, with each parameter's value in its place."""
-        if type(value) is Parameter:
-            return self._values[value.number]
         if type(value) is tuple:
             return tuple(map(self._fill, value))
         if not isinstance(value, Struct):
@@ -134,15 +134,21 @@ class Outliner:
         return found[1]
 
     def _along_loops(self, thing: Any) -> Any:
-        return thing and self._parameter(thing, thing.loops)
+        return thing and self._parameter(thing.loops, thing, thing.loops)
 
     def _band(self, band: Band) -> Band:
         return replace(band, loops=tuple(map(self._loop, band.loops)), outer=(), members=(), dependences=(), carried=())
 
     def _loop(self, loop: Loop) -> Loop:
-        lengths = loop.lengths and Lengths(*map(self._parameter, astuple(loop.lengths)))
+        extent, whole = self._parameter(loop.name, loop.extent), self._parameter("whole", loop.whole)
         ragged = loop.ragged and replace(loop.ragged, hull=range(0))
-        return replace(loop, start=0, extent=self._parameter(loop.extent), ragged=ragged, lengths=lengths)
+        lengths = loop.lengths and self._fields(loop.name, loop.lengths)
+        return replace(loop, start=0, extent=extent, whole=whole, ragged=ragged, lengths=lengths)
+
+    def _fields(self, role: Hashable, record: Any) -> Any:
+        """Return a record of numbers, with a parameter for each."""
+        values = astuple(record) if isinstance(record, Struct) else record
+        return type(record)(*(self._parameter((role, place), value) for place, value in enumerate(values)))
 
     def _shape(self, dims: Shape) -> Shape:
         if (shape := self._shapes.get(dims)) is None:
@@ -150,8 +156,10 @@ class Outliner:
         return shape
 
     def _dim(self, dim: Dim) -> Dim:
-        span = self._parameter(dim.span, dim.span.loops, dim.span.gathered)
-        return Dim(span, dim.level, tuple(map(self._parameter, dim.granules)), dim.pad)
+        span = dim.span
+        bare = Dim(self._parameter((span.loops, dim.level), dim, span.loops, span.gathered), dim.level, (), dim.pad)
+        self._filled[bare] = dim
+        return bare
 
     def _step(self, step: Step) -> Step:
         if isinstance(step, Move):
@@ -165,32 +173,33 @@ class Outliner:
             serial=self._shape(step.serial),
             member=None,
             action=None,
-            mirrors=step.mirrors and self._parameter(step.mirrors),
+            mirrors=step.mirrors and self._parameter("mirrors", step.mirrors),
             occupancy=self._along_loops(step.occupancy),
         )
 
-    def _measures(self, measures: Measures) -> Measures:
-        passages = {number: self._passage(passage) for number, passage in measures.passages.items()}
-        missing, uncached = (
-            Given(tuple(map(self._parameter, share.summed)), self._parameter(share.bottom))
-            for share in (measures.missing, measures.uncached)
-        )
-        cores, several, single = map(self._parameter, (measures.cores, measures.several, measures.single))
-        return Measures(passages, missing, uncached, cores, several, single, measures.may_store_plainly)
+    def _measures(self, measures: Measures, bare: Program) -> Measures:
+        passages = {n: self._passage(bare.steps[n], passage) for n, passage in measures.passages.items()}
+        missing, uncached = self._share("missing", measures.missing), self._share("uncached", measures.uncached)
+        return Measures(passages, missing, uncached, self._fields("cores", measures.cores), measures.may_store_plainly)
 
-    def _passage(self, passage: Passage) -> Passage:
-        if (found := self._passages.get(passage)) is None:
-            number, (pitches, far, near) = self._parameter, passage.spacing
-            pitches = tuple(Pitch(*map(number, pitch)) for pitch in pitches)
+    def _share(self, role: str, share: Given) -> Given:
+        (part,) = share.summed
+        return Given((self._parameter((role, "part"), part),), self._parameter((role, "whole"), share.bottom))
+
+    def _passage(self, move: Any, passage: Passage) -> Passage:
+        """Moves of one shape have the same parameters, so that the model prices them once."""
+        if (found := self._passages.get(key := (move.dims, passage))) is None:
+            number, (pitches, far, near) = partial(self._parameter, move.dims), passage.spacing
+            pitches = tuple(self._fields((move.dims, way), pitch) for way, pitch in enumerate(pitches))
             spacing = Spacing(pitches, tuple(map(number, far)), tuple(map(number, near)))
             cuts = tuple(replace(cut, step=number(cut.step), room=number(cut.room)) for cut in passage.cuts)
-            found = self._passages[passage] = Passage(number(passage.bits), spacing, cuts)
+            found = self._passages[key] = Passage(number(passage.bits), spacing, cuts)
         return found
 
 
 def _bare_region(region: Region) -> Region:
     tensor = replace(region.tensor, shape=(), declared=None)
-    return replace(region, tensor=tensor, box=(), load=None, store=None, writes=())
+    return replace(region, tensor=tensor, references=(), box=(), load=None, store=None, writes=())
 
 
 class _Sized(dict[Monomial, tuple[Monomial, int, int]]):

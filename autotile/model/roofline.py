@@ -21,8 +21,10 @@ from autotile.ir.affine import Affine
 from autotile.ir.builder import KernelBuilder
 from autotile.ir.conversions import holds, unwidened
 from autotile.ir.dtypes import DTYPES, DType, Kind
+from autotile.ir.emptiness import Difference, is_empty
 from autotile.ir.expr import Expr, Load, Op, constraint, iterators, loads, walk
-from autotile.ir.isl import box_constraints, set_text
+from autotile.ir.intervals import Intervals
+from autotile.ir.isl import Isl, box_text
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
 from autotile.model.floors import ddr_rates, moving_cycles, touched, vector_cores
 from autotile.polyhedral.counting import count_points
@@ -217,11 +219,11 @@ def _elements(analysis: Analysis, uses: Sequence[_Use]) -> int:
         return count
 
     def size_of(some: Sequence[_Use]) -> int:
-        parts = (context.set(a.domain).apply(context.map(relation_text(len(s.loops), a.subscripts))) for s, a in some)
-        ranges = context.ranges(points := reduce(isl.Set.union, parts))
-        if context.set(set_text(len(ranges), box_constraints(ranges))).is_subset(points):
+        texts = [text for s, a in some for text in (a.domain, relation_text(len(s.loops), a.subscripts))]
+        ranges = _plain_hull(some) or context.ranges(_touched_by_any(context, *texts))
+        if is_empty(context, _untouched, box_text(ranges), *texts):
             return math.prod(map(len, ranges))
-        return (len(some) <= _MOST_COUNTED and count_points(points)) or 0
+        return (len(some) <= _MOST_COUNTED and count_points(_touched_by_any(context, *texts))) or 0
 
     for some in [fixed, fixed[:1], fixed[1:2]] if len(fixed) > 1 else [fixed]:
         size = context.attempt(partial(size_of, some), (index for _, a in some for index in a.subscripts))
@@ -233,6 +235,28 @@ def _elements(analysis: Analysis, uses: Sequence[_Use]) -> int:
     statement, access = fixed[0]
     in_box = touched(analysis, structs.replace(statement, domain=access.domain, rectangular=True), access)
     return math.floor(in_box * _share(analysis, access.domain, statement.ranges))
+
+
+def _plain_hull(uses: Sequence[_Use]) -> list[range] | None:
+    """Return the box around what some accesses touch, if each is linear and runs over a box."""
+    if not all(s.rectangular and a.domain == s.domain and all(map(_is_linear, a.subscripts)) for s, a in uses):
+        return None
+    ends = [list(map(Intervals(s.ranges).of, a.subscripts)) for s, a in uses]
+    return [range(min(e.low for e in dim), max(e.high for e in dim) + 1) for dim in zip(*ends, strict=True)]
+
+
+def _is_linear(index: Expr) -> bool:
+    return isinstance(index, Affine) and index.linear
+
+
+def _touched_by_any(context: Isl, *texts: str) -> isl.Set:
+    """From the domain and the map of each access."""
+    parts = (context.set(texts[k]).apply(context.map(texts[k + 1])) for k in range(0, len(texts), 2))
+    return reduce(isl.Set.union, parts)
+
+
+def _untouched(context: Isl, box: str, *texts: str) -> Difference:
+    return Difference(context.set(box), _touched_by_any(context, *texts))
 
 
 def one_loop_each(subscripts: Sequence[Expr]) -> bool:

@@ -121,8 +121,7 @@ class Constants:
 
     def _touched(self, index: int, element: Load) -> isl.Map:
         statement = self.statements[index]
-        relation = self.isl.map(relation_text(len(statement.loops), element.subscripts))
-        return relation.intersect_domain(self.isl.set(statement.domain))
+        return self.isl.accesses(statement.domain, relation_text(len(statement.loops), element.subscripts))
 
     def _in_order(self, tensor: str, indices: list[int]) -> bool:
         """Whether these statements reach each element of the tensor in the order of the text."""

@@ -11,13 +11,14 @@ import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache, partial, reduce
 from typing import Any, Literal, NamedTuple
 
 import islpy as isl
 from msgspec import Struct
 
 from autotile.ir.affine import Affine
+from autotile.ir.emptiness import Difference, is_empty
 from autotile.ir.expr import Expr
 from autotile.ir.isl import IN, OUT, Isl, divides, next_question, plain_box, space
 from autotile.ir.kernel import Access, Kernel, Statement, relation_text
@@ -43,8 +44,29 @@ class _Order(NamedTuple):
     holds: str  # what promises add, in isl's syntax
 
 
-def _relation(context: Isl, access: Access, depth: int) -> isl.Map:
-    return context.map(relation_text(depth, access.subscripts)).intersect_domain(context.set(access.domain))
+def _texts(access: Access, depth: int) -> tuple[str, str]:
+    return access.domain, relation_text(depth, access.subscripts)
+
+
+def _pairs(context: Isl, *texts: str) -> isl.Map:
+    """From `Conflict.texts`."""
+    if texts not in context.answers:
+        before, source, sink = context.map(texts[0]), context.accesses(*texts[1:3]), context.accesses(*texts[3:])
+        context.answers[texts] = source.apply_range(sink.reverse()).intersect(before)
+    next_question(context.context)
+    pairs: isl.Map = context.answers[texts]
+    return pairs
+
+
+def _unaligned(context: Isl, source: int, sink: int, *texts: str) -> Difference:
+    pairs = _pairs(context, *texts)
+    return Difference(pairs, pairs.equate(IN, source, OUT, sink))
+
+
+def _uncovered(context: Isl, domain: str, *texts: str) -> Difference:
+    """From the later access's domain, and then the `texts` of each conflict."""
+    sinks = (_pairs(context, *texts[start : start + 5]).range() for start in range(0, len(texts), 5))
+    return Difference(context.set(domain), reduce(isl.Set.union, sinks))
 
 
 def _common_box(earlier: Access, later: Access, order: _Order) -> tuple[range, ...] | None:
@@ -83,18 +105,22 @@ class Conflict:
         self._aligned: dict[tuple[int | None, int | None], bool] = {(a.plain, b.plain): True for a, b in plain}
 
     @cached_property
-    def pairs(self) -> isl.Map:
+    def texts(self) -> tuple[str, str, str, str, str]:
+        """For isl: which instances run before which, and the domain and the map of each access."""
         (first, second), shared, carrying, ahead, holds = self._order
         levels = [[*_equal(k), f"i{k} < o{k}"] for k in carrying] + ([_equal(shared)] if ahead else [])
         order = " or ".join(f"({' and '.join(level) or 'true'})" for level in levels) or "false"
-        before = self.isl.map(f"{{ {space(first)} -> {space(second, 'o')} : ({order}) and {holds} }}")
-        source, sink = _relation(self.isl, self.earlier, first), _relation(self.isl, self.later, second)
-        return source.apply_range(sink.reverse()).intersect(before)
+        before = f"{{ {space(first)} -> {space(second, 'o')} : ({order}) and {holds} }}"
+        return before, *_texts(self.earlier, first), *_texts(self.later, second)
+
+    @property
+    def pairs(self) -> isl.Map:
+        return _pairs(self.isl, *self.texts)
 
     @property
     def exists(self) -> bool:
         if self._box is None:
-            return not self.pairs.is_empty()
+            return not is_empty(self.isl, _pairs, *self.texts)
         return self._order.ahead or any(length(self._box[k]) > 1 for k in self._order.carrying)
 
     @cached_property
@@ -105,8 +131,7 @@ class Conflict:
     def aligned(self, source: int, sink: int) -> bool:
         """Whether the distance between these two iterators is always 0."""
         if (source, sink) not in self._aligned:
-            next_question(self.pairs.get_ctx())
-            self._aligned[source, sink] = self.pairs.is_subset(self.pairs.equate(IN, source, OUT, sink))
+            self._aligned[source, sink] = is_empty(self.isl, _unaligned, source, sink, *self.texts)
         return self._aligned[source, sink]
 
 
@@ -119,10 +144,7 @@ def cover(conflicts: Sequence[Conflict]) -> bool:
 
 def _covered(conflicts: Sequence[Conflict]) -> bool:
     context, later = conflicts[0].isl, conflicts[0].later
-
-    def question() -> bool:
-        return context.set(later.domain).is_subset(reduce(isl.Set.union, (c.pairs.range() for c in conflicts)))
-
+    question = partial(is_empty, context, _uncovered, later.domain, *(text for c in conflicts for text in c.texts))
     answer = context.attempt(question, (index for conflict in conflicts for index in conflict.subscripts))
     if answer is None:
         cause = "To find whether a band writes all that it reads of a tensor is over isl's limits"
@@ -220,7 +242,7 @@ class Analysis:
 
     def relation(self, reference: Reference) -> isl.Map:
         """The access map."""
-        return _relation(self.isl, self.access(reference), len(self.statements[reference.statement].loops))
+        return self.isl.accesses(*_texts(self.access(reference), len(self.statements[reference.statement].loops)))
 
     def describe(self, dependence: Dependence) -> str:
         source, sink = (

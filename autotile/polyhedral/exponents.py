@@ -10,8 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from autotile.ir.affine import Affine, constant, iterator
 from autotile.ir.dtypes import Kind
+from autotile.ir.emptiness import Difference, is_empty
 from autotile.ir.expr import Const, Expr, Load, Op, apply, conjuncts, constraint, loads, rewrite, substitute, walk
-from autotile.ir.isl import set_text
+from autotile.ir.isl import Isl, set_text
 from autotile.ir.kernel import relation_text
 from autotile.ir.size import length
 from autotile.polyhedral.dependences import Analysis
@@ -90,12 +91,15 @@ class Exponents:
         if any(constraint(test) is None for test in needed - tests):
             return False
         depth = len(self.statements[self.total].loops)
-        given, wanted = (
-            self.isl.set(set_text(depth, filter(None, map(constraint, group)))) for group in (tests, needed)
-        )
-        same = self.isl.map(relation_text(depth, self._places(self.maximum)))
-        runs = self.isl.set(self.statements[self.maximum].domain).apply(same.reverse())
-        return given.intersect(self.isl.set(self.statements[self.total].domain)).is_subset(runs.intersect(wanted))
+        given, wanted = (set_text(depth, filter(None, map(constraint, group))) for group in (tests, needed))
+        domains = (self.statements[index].domain for index in (self.total, self.maximum))
+        return is_empty(self.isl, _unseen, *domains, given, wanted, relation_text(depth, self._places(self.maximum)))
+
+
+def _unseen(context: Isl, total: str, maximum: str, given: str, wanted: str, same: str) -> Difference:
+    """The instances of the sum at which the maximum does not run."""
+    runs = context.set(maximum).apply(context.map(same).reverse())
+    return Difference(context.set(given).intersect(context.set(total)), runs.intersect(context.set(wanted)))
 
 
 def _arms(value: Expr, tests: _Tests) -> Iterator[tuple[Expr, _Tests]]:

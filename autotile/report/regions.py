@@ -43,7 +43,7 @@ class _Region:
         parts = []
         for statement, access in accesses:
             count = len(statement.loops)
-            relation = context.map(relation_text(count, access.subscripts)).intersect_domain(context.set(access.domain))
+            relation = context.accesses(access.domain, relation_text(count, access.subscripts))
             parts.append(relation.project_out(IN, depth, count - depth))
         self.unclamped = reduce(isl.Map.union, parts).coalesce()  # from the outer loops to the elements
         limits = [f"0 <= i{k} < {size}" for k, size in enumerate(shape)]

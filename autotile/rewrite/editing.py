@@ -12,8 +12,9 @@ from msgspec import structs
 
 from autotile.ir.builder import KernelBuilder, unique
 from autotile.ir.dtypes import DType
+from autotile.ir.emptiness import is_empty
 from autotile.ir.expr import Expr, Load, loads, substitute
-from autotile.ir.isl import IN, box_text
+from autotile.ir.isl import IN, Isl, box_text
 from autotile.ir.kernel import Kernel, Statement, Tensor, relation_text
 from autotile.ir.ragged import Ragged
 from autotile.ir.size import between, length
@@ -24,6 +25,13 @@ from autotile.polyhedral.scalars import Scalars
 
 def unused_loop_ids(kernel: Kernel) -> Iterator[int]:
     return itertools.count(1 + max((loop for statement in kernel.statements for loop in statement.nest), default=-1))
+
+
+def _touched_by_both(context: Isl, depth: int, *texts: str) -> isl.Map:
+    """In one iteration of the `depth` outermost loops, from the domain and the map of each of two accesses."""
+    both = (context.accesses(*texts[:2]), context.accesses(*texts[2:]))
+    first, second = (each.project_out(IN, depth, each.dim(IN) - depth) for each in both)
+    return first.intersect(second)
 
 
 class Rewrite:
@@ -65,16 +73,12 @@ class Rewrite:
         reads = [(load, w) for load in loads(value) for w in self.finiteness.scalars.writers.get(load.tensor, ())]
         inside = self.inside(index, depth) if reads else range(0)
 
-        def touched(statement: Statement, element: Load) -> isl.Map:
-            count = len(statement.loops)
-            relation = self.isl.map(relation_text(count, element.subscripts))
-            return relation.intersect_domain(self.isl.set(statement.domain)).project_out(IN, depth, count - depth)
+        def texts(statement: Statement, element: Load) -> tuple[str, str]:
+            return statement.domain, relation_text(len(statement.loops), element.subscripts)
 
-        return any(
-            not touched(statements[index], load).is_disjoint(touched(statements[w], statements[w].write.element))
-            for load, w in reads
-            if w in inside
-        )
+        writes = ((load, statements[w]) for load, w in reads if w in inside)
+        pairs = ((*texts(statements[index], load), *texts(writer, writer.write.element)) for load, writer in writes)
+        return not all(is_empty(self.isl, _touched_by_both, depth, *pair) for pair in pairs)
 
     def within(self, statement: Statement, domain: str) -> Statement:
         """Return the statement over another domain, which is not empty."""

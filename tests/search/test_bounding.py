@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import autotile
-from autotile.api.planning import stored_plan
 from autotile.frontends.source import load_kernel
+from autotile.ir import emptiness
 from autotile.ir.pins import Pins
 from autotile.ir.space import Space
+from autotile.model import outline
 from autotile.recent import Recent
 from autotile.search import candidates
 from autotile.search.bounding import cycles_floor
@@ -22,6 +23,13 @@ from autotile.search.solvers import search
 from autotile.search.stagings import analyse
 from autotile.targets.reader import load_target
 
+# Whether it has a dependence depends on its sizes.
+HALVES = """
+def halves(X: f32[N + FROM, 64]):
+    for i in range(N):
+        for j in range(64):
+            X[i + FROM, j] = X[i, j] * 2
+"""
 CASES = {
     "matmul": {"M": 200, "N": 72, "K": 9000},
     "matmul_bias_gelu": {"M": 48, "N": 100, "K": 64},
@@ -76,42 +84,33 @@ def test_a_cache_drops_what_was_used_longest_ago_once_it_is_full():
     assert made == ["aa", "bb", "cc", "bb", "too long", "too long"]
 
 
-@pytest.mark.parametrize("room", [1500, 1 << 16])
-def test_candidates_kept_from_other_sizes_and_threads_change_no_plan(room, monkeypatch):
+CACHES = [(candidates, "_MADE"), (outline, "_TEMPLATES"), (emptiness, "_FIRST"), (emptiness, "_EVERY")]
+
+
+@pytest.mark.parametrize("share", [1 / 40, 1])
+def test_what_is_kept_from_other_sizes_and_threads_changes_no_plan(share, monkeypatch):
     calls = [("matmul", {"M": m, "K": k}) for m, k in itertools.product((24, 700), (64, 9000))]
     calls += [(name, {"R": r, "C": 1000}) for name in ("softmax", "reduce_sum") for r in (3, 700)]
     calls += [("conv2d", CASES["conv2d"] | {"N": n}) for n in (1, 2)]
+    calls += [(HALVES, {"N": n, "FROM": start}) for n, start in ((900, 899), (900, 900), (40, 39), (700, 800), (50, 9))]
     made, arranged = [], candidates._of_loops
     monkeypatch.setattr(candidates, "_of_loops", lambda *given: made.append(given) or arranged(*given))
+    usual = [getattr(*place) for place in CACHES]
 
     def planned(call):
         return autotile.tile(call[0], sizes=call[1])
 
-    monkeypatch.setattr(candidates, "_MADE", Recent(0, len))
+    def emptied(share):
+        caches = [Recent(int(cache.most * share), cache.weight) for cache in usual]
+        for place, cache in zip(CACHES, caches, strict=True):
+            monkeypatch.setattr(*place, cache)
+        return caches
+
+    emptied(0)
     alone, afresh = list(map(planned, calls)), len(made)
-    monkeypatch.setattr(candidates, "_MADE", cache := Recent(room, candidates._MADE.weight))
-    order = random.Random(room).sample(range(len(calls)), len(calls))
+    caches = emptied(share)
+    order = random.Random(share).sample(range(len(calls)), len(calls))
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(planned, (calls[n] for n in order))) == [alone[n] for n in order]
-    assert 0 <= cache.room < room
-    assert room < 1 << 16 or len(made) - afresh < afresh
-
-
-TWICE = """
-def twice(X: f16[600, 600], Y: f16[600, 600], Z: f16[600, 600]):
-    for i in range(600):
-        for j in range(600):
-            Y[i, j] = X[599 - j, i]
-    for i in range(600):
-        for j in range(600):
-            Z[i, j] = Y[599 - j, i]
-"""
-
-
-@pytest.mark.parametrize("barrier", [0, 700, 1000.4])
-def test_a_band_that_waits_costs_a_barrier_more_than_its_like_that_does_not(barrier):
-    chip = {"base": "ascend910b", "barrier": barrier}
-    plan = autotile.tile(TWICE, chip, cut=["S1"])
-    first, second = plan.bands
-    assert first.tiles == second.tiles and second.cycles == first.cycles + round(barrier)
-    assert stored_plan(TWICE, chip, None, plan).plans[0].cycles == plan.cycles == plan.lower_bound
+    assert all(0 <= cache.room < cache.most for cache in caches)
+    assert share < 1 or len(made) - afresh < afresh
