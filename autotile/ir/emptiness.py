@@ -1,8 +1,8 @@
 """Whether a set is empty, asked of isl once for all sizes.
 
 Dependences and bounds come down to that. A question is a function that makes the set from some of isl's texts. When it
-comes again with other constants in those, isl finds all the constants for which the set has points. That is exact, and
-any later size only tests a few inequalities.
+has come with a few different constants in those, isl finds all the constants for which the set has points. That is
+exact, and any later size only tests a few inequalities.
 """
 
 from __future__ import annotations
@@ -38,10 +38,11 @@ _Cases = list[tuple[Affine, ...]]  # the set has points where all of one case's 
 
 _CONSTANT = re.compile(r"\b(?!1\b)([1-9]\d*)\b(?!\s*\*)")  # not a coefficient. 0 and 1 are seldom sizes
 _NOT_LINEAR = re.compile(r"floor|ceil|mod|exists|[%/]|\*\s*\d")
+_ONE_BY_ONE = 4  # to answer at so many sizes takes about as long as for all
 _MAX_STEPS, _MAX_CASES = 20_000, 64  # beyond these, to ask at each size is quicker
 
-_FIRST = Recent[tuple[tuple[int, ...], bool]](most=1 << 9, weight=lambda _: 1)  # the constants, and the answer
-_EVERY = Recent[_Cases | None](most=1 << 12, weight=lambda cases: 8 + sum(map(len, cases or ())))
+_AT_SOME = Recent[dict[tuple[int, ...], bool]](most=1 << 9, weight=lambda _: 1)  # answers, by the constants
+_AT_ALL = Recent[_Cases | None](most=1 << 12, weight=lambda cases: 8 + sum(map(len, cases or ())))
 
 
 def is_empty(context: Isl, question: Question, *given: Hashable) -> bool:
@@ -54,10 +55,12 @@ def is_empty(context: Isl, question: Question, *given: Hashable) -> bool:
     if context.fresh or context.symbols or not (found := _with_parameters(given)):
         return directly()
     form, constants = found
-    first, answer = _FIRST.get((question, form), lambda: (constants, directly()))
-    if first == constants:
-        return answer
-    if (cases := _EVERY.get((question, form), partial(_cases, context, question, form))) is None:
+    answers = _AT_SOME.get((question, form), dict)
+    if constants not in answers and len(answers) < _ONE_BY_ONE:
+        answers[constants] = directly()
+    if constants in answers:
+        return answers[constants]
+    if (cases := _AT_ALL.get((question, form), partial(_cases, context, question, form))) is None:
         return directly()
     return not any(all(side.evaluate(constants) >= 0 for side in sides) for sides in cases)
 

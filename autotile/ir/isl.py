@@ -224,7 +224,7 @@ class Isl:
         try:
             yield
             next_question(self.context)
-        except isl.Error:
+        except (isl.Error, TypeError):  # islpy raises the second if the steps run out while a number is printed
             if not _ran_out(self.context):
                 raise
             self._sets.clear()  # isl simplifies in place, and may have stopped halfway

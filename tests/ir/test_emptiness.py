@@ -3,8 +3,10 @@
 import itertools
 import random
 
+import islpy as isl
 import pytest
 
+from autotile.errors import TooHard
 from autotile.ir import emptiness
 from autotile.ir.emptiness import Difference, is_empty
 from autotile.ir.isl import Isl
@@ -31,7 +33,7 @@ def listed(condition):
 @pytest.fixture
 def asked(monkeypatch):
     """The texts that isl is given, with empty caches."""
-    for name in ("_FIRST", "_EVERY"):
+    for name in ("_AT_SOME", "_AT_ALL"):
         cache = getattr(emptiness, name)
         monkeypatch.setattr(emptiness, name, Recent(cache.most, cache.weight))
     texts, parsed = [], Isl.set
@@ -54,20 +56,29 @@ def test_every_size_gets_the_answer_of_brute_force(most_steps, asked, monkeypatc
     assert any("_p" in text for text in asked)
 
 
-def test_from_the_third_size_on_isl_is_not_asked(asked):
+@pytest.mark.parametrize("steps", range(1, 8))
+def test_steps_may_run_out_while_a_number_is_read(steps):
+    context = Isl()
+    number = isl.Val.int_from_si(context.context, 7)
+    with pytest.raises(TooHard), context.limited(steps):
+        for _ in range(10):
+            number.to_python()
+
+
+def test_after_a_few_sizes_isl_is_not_asked(asked):
     def within(rows, columns):
         return is_empty(Isl(), outside, as_set(f"0 <= i1 <= i0 < {rows}"), as_set(f"i0 + i1 < {columns}"))
 
-    assert (within(10, 19), within(10, 19), within(11, 19)) == (True, True, False)
-    assert len(asked) == 4
+    assert [within(rows, 19) for rows in (9, 9, 10, 11, 12, 13)] == [True, True, True, False, False, False]
+    assert len(asked) == 10
     assert [within(1000, columns) for columns in (1998, 1999, 10**30)] == [False, True, True]
-    assert len(asked) == 4
+    assert len(asked) == 10
 
 
 @pytest.mark.parametrize(
     ("context", "condition"), [({}, "i0 mod 4 = 3 and 0 <= i0 < {}"), ({"fresh": True}, "3 <= i0 < {}")]
 )
 def test_where_steps_may_run_out_each_size_is_asked_alone(context, condition, asked):
-    answers = [is_empty(Isl(**context), outside, as_set(condition.format(n)), as_set("false")) for n in (2, 3, 4, 4)]
-    assert answers == [True, True, False, False]
-    assert len(asked) == 8 and not any("_p" in text for text in asked)
+    answers = [is_empty(Isl(**context), outside, as_set(condition.format(n)), as_set("false")) for n in range(2, 9)]
+    assert answers == [True] * 2 + [False] * 5
+    assert len(asked) == 14 and not any("_p" in text for text in asked)

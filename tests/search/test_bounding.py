@@ -84,7 +84,7 @@ def test_a_cache_drops_what_was_used_longest_ago_once_it_is_full():
     assert made == ["aa", "bb", "cc", "bb", "too long", "too long"]
 
 
-CACHES = [(candidates, "_MADE"), (outline, "_TEMPLATES"), (emptiness, "_FIRST"), (emptiness, "_EVERY")]
+CACHES = [(candidates, "_MADE"), (outline, "_TEMPLATES"), (emptiness, "_AT_SOME"), (emptiness, "_AT_ALL")]
 
 
 @pytest.mark.parametrize("share", [1 / 40, 1])
@@ -92,7 +92,7 @@ def test_what_is_kept_from_other_sizes_and_threads_changes_no_plan(share, monkey
     calls = [("matmul", {"M": m, "K": k}) for m, k in itertools.product((24, 700), (64, 9000))]
     calls += [(name, {"R": r, "C": 1000}) for name in ("softmax", "reduce_sum") for r in (3, 700)]
     calls += [("conv2d", CASES["conv2d"] | {"N": n}) for n in (1, 2)]
-    calls += [(HALVES, {"N": n, "FROM": start}) for n, start in ((900, 899), (900, 900), (40, 39), (700, 800), (50, 9))]
+    calls += [(HALVES, {"N": n, "FROM": n + gap}) for n, gap in itertools.product((40, 300, 900), (-1, 0, 9))]
     made, arranged = [], candidates._of_loops
     monkeypatch.setattr(candidates, "_of_loops", lambda *given: made.append(given) or arranged(*given))
     usual = [getattr(*place) for place in CACHES]
