@@ -21,8 +21,8 @@ class Recent(Generic[_Value]):
     def get(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
         """Return what `make` gives, which the key must decide."""
         with self._lock:
-            if (found := self._values.pop(key, None)) is not None:  # a large key is compared only once
-                self._values[found[0]] = found
+            if (found := self._values.get(key)) is not None:
+                self._values.move_to_end(found[0])  # the very key, since an equal one may be slow to compare
                 return found[1]
         weight = self.weight(value := make())
         with self._lock:

@@ -272,7 +272,7 @@ class Terms:
 
     def __init__(self, settled: Mapping[int, tuple[int, ...]] = MappingProxyType({})) -> None:
         self.settled = settled
-        self.terms: list[Term] = []
+        self.terms: dict[int, Term] = {}  # by number
         self._polys: dict[Term, Poly] = {}
         self._volumes: dict[tuple[Dim, ...], Poly] = {}
         self._kept: dict[Hashable, Any] = {}
@@ -283,11 +283,14 @@ class Terms:
             found = self._kept[key] = work()
         return found
 
-    def __call__(self, term: Term) -> Poly:
+    def __call__(self, term: Term, number: int | None = None) -> Poly:
+        """A new term takes this number, if it is free."""
         if (poly := self._polys.get(term)) is None:
             if (poly := self.known(term)) is None:
-                poly = Poly({of_term(len(self.terms)): 1})
-                self.terms.append(term)
+                number = len(self.terms) if number is None else number
+                while number in self.terms:
+                    number += 1
+                poly, self.terms[number] = Poly({of_term(number): 1}), term
             self._polys[term] = poly
         return poly
 
@@ -301,7 +304,7 @@ class Terms:
     def among(self, monomials: Iterable[Monomial]) -> dict[int, Term]:
         """Return the terms that these have, by number."""
         every = reduce(or_, monomials)
-        return {number: term for number, term in enumerate(self.terms) if every >> _BITS * number & mask_of(0)}
+        return {number: term for number, term in self.terms.items() if every >> _BITS * number & mask_of(0)}
 
     def given(self, *summed: Number) -> Poly:
         """Return a sum of numbers that follow from the kernel's sizes and the number of cores."""

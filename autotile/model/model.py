@@ -17,7 +17,7 @@ from autotile.model.copies import Copies
 from autotile.model.cost import Lanes, lanes
 from autotile.model.limits import Limit, limits
 from autotile.model.measures import measures
-from autotile.model.outline import Outliner, Template
+from autotile.model.templates import Template, Templates
 from autotile.model.traffic import traffic
 from autotile.model.trips import job_count
 from autotile.model.written import Written
@@ -46,11 +46,11 @@ class Structure(Struct, frozen=True):
 
 
 class Shared:
-    """By the models of one band."""
+    """By the models of one band, in a search. Any other model stands alone: code may be written from its terms."""
 
-    def __init__(self) -> None:
+    def __init__(self, cached: bool = True) -> None:
         self.terms: dict[Hashable, Terms] = {}  # by the variables that are settled
-        self.outliner = Outliner()
+        self.templates = Templates(cached)
 
 
 class Model:
@@ -64,9 +64,9 @@ class Model:
         self.cores = min(self.program.cores, cores or self.program.cores)
         settled = {k: tuple(t or 0 for t in tiles) for k, tiles in enumerate(structure.tiles) if all(tiles)}
         settled |= {len(self.loops) + k: (parts[0],) for k, parts in structure.parts.items() if len(parts) == 1}
-        shared = shared or Shared()
+        shared = shared or Shared(cached=False)
         self.terms = shared.terms.setdefault(frozenset(settled.items()), Terms(settled))
-        self._outliner = shared.outliner
+        self._templates = shared.templates
         self.runs = math.prod(loop.extent for loop in self.program.band.outer)
         self.first, self.waits = first, self.runs - first
 
@@ -87,18 +87,18 @@ class Model:
     @cached_property
     def _template(self) -> Template:
         measured = measures(self.program, self.target, self.cores, self.terms)
-        return self._outliner.template(self.program, measured, self.target)
+        return self._templates.of(self.program, measured, self.target)
 
     @cached_property
     def cost(self) -> Lanes:
         return self.terms.kept((lanes, id(self.program), self.cores), self._cost)
 
     def _cost(self) -> Lanes:
-        cost, sized = self._outliner.built(lanes, self._template, self.target, self.terms)
+        cost, sized = self._templates.built(lanes, self._template, self.target, self.terms)
         return Lanes([lane.mapped(sized) for lane in cost.lanes], cost.common.mapped(sized), sized(cost.jobs))
 
     def _chip_limits(self) -> list[Limit]:
-        found, sized = self._outliner.built(limits, self._template, self.target, self.terms)
+        found, sized = self._templates.built(limits, self._template, self.target, self.terms)
         return [structs.replace(limit, poly=sized(limit.poly)) for limit in found]
 
     @cached_property
@@ -132,8 +132,8 @@ class Model:
         It holds in any arithmetic. `value` turns a polynomial into a fraction, a row of coefficients or a formula,
         and `longest` is the maximum of those. `waves` is `ceil(jobs / cores)`.
         """
-        lanes = [lane.cycles(waves, value) for lane in self.cost.lanes]
-        run = longest(lanes) + self.cost.common.cycles(waves, value)
+        each = [lane.cycles(waves, value) for lane in self.cost.lanes]
+        run = longest(each) + self.cost.common.cycles(waves, value)
         return run * self.runs + self.barrier * value(ONE)
 
     def cycles(self, point: Point) -> int:

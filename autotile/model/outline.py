@@ -1,32 +1,26 @@
-"""A program with parameters in place of its sizes. Its model is built once, and then serves all sizes.
+"""A program with parameters in place of its sizes, and without its statements: all that its model is built from.
 
-The model is given nothing but the outline, which is also its key in the cache. So it cannot depend on the size that
-first asked for it. A parameter has no arithmetic: what depends on a size is among the `Measures`, or in a term.
+A parameter has no arithmetic, so whatever depends on a size must be among the `Measures`, or in the value of a term.
 """
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from autotile.model.algebra import ONE, Given, Monomial, Poly, Term, Terms, last_term, of_term
+from autotile.model.algebra import Given
 from autotile.model.measures import Measures, Passage
 from autotile.model.transfers import Spacing
 from autotile.polyhedral.band import Band, Loop
 from autotile.polyhedral.regions import Region
 from autotile.program.program import Dim, Move, Operation, Program, Shape, Step
-from autotile.recent import Recent
 from autotile.targets.schema import Target
-
-_Built = TypeVar("_Built")
-_Build = Callable[[Program, Measures, Target, Terms], _Built]
 
 
 class Parameter(Struct, frozen=True, cache_hash=True, gc=False):
@@ -48,38 +42,17 @@ class Outline(Struct, frozen=True):
         return hash((self.chip, self.program.buffers, *steps, *self.measures.passages.values()))
 
 
-class Template(NamedTuple):
-    """What has been built of an outline, each with its terms by number. Two threads may both build the same."""
-
-    outline: Outline
-    built: dict[Callable[..., Any], tuple[Any, Sequence[Term]]]
-
-
-class _OpenTerms(Terms):
-    """Of an outline. No term is a constant, unless it has neither variables nor parameters."""
-
-    def known(self, term: Term) -> Poly | None:
-        if isinstance(term, Given) and term.summed == (0,):
-            return Poly()
-        numbers = isinstance(term, Given) and Parameter not in map(type, (*term.summed, term.bottom))
-        return super().known(term) if numbers else None
-
-
-_TEMPLATES = Recent[Template](most=1 << 12, weight=lambda template: 8 + len(template.outline.program.steps))
-
-
 class Outliner:
-    """Outlines the programs of one band, with the same parameters in all, and gives their models its sizes."""
+    """Outlines the programs of one band, with the same parameters in all."""
 
     def __init__(self) -> None:
-        self._terms = _OpenTerms()
         self._roles: dict[Hashable, dict[Any, Parameter]] = defaultdict(dict)
         self._filled: dict[Struct, Any] = {}  # what each parameter stands for, and each record that has some
         self._shapes: dict[Shape, Shape] = {}
         self._passages: dict[tuple[Shape, Passage], Passage] = {}
         self._by_id: dict[int, tuple[Any, Any]] = {}  # each holds its object, so no other takes that id
 
-    def template(self, program: Program, measures: Measures, target: Target) -> Template:
+    def outline(self, program: Program, measures: Measures, target: Target) -> Outline:
         bare = replace(
             program,
             band=self._once(program.band, self._band),
@@ -96,18 +69,17 @@ class Outliner:
             residence=program.residence._replace(working_set=0),
             miss_share=None,
         )
-        outline = Outline(bare, self._measures(measures, bare), self._once(target, msgspec.msgpack.encode))
-        return _TEMPLATES.get(outline, lambda: Template(outline, {}))
+        return Outline(bare, self._measures(measures, bare), self._once(target, msgspec.msgpack.encode))
 
-    def built(
-        self, build: _Build[_Built], template: Template, target: Target, terms: Terms
-    ) -> tuple[_Built, Callable[[Poly], Poly]]:
-        """Return what `build` makes of the outline, and a function that gives each of its polynomials in `terms`."""
-        outline, known = template
-        if build not in known:
-            known[build] = build(outline.program, outline.measures, target, self._terms), self._terms.terms
-        built, open_terms = known[build]
-        return built, terms.kept(id(open_terms), partial(_Sized, open_terms, terms, self._fill))
+    def fill(self, value: Any) -> Any:
+        """Return a term, or any part of one, with each parameter's value in its place."""
+        if type(value) is tuple:
+            return tuple(map(self.fill, value))
+        if not isinstance(value, Struct):
+            return value
+        if (filled := self._filled.get(value)) is None:
+            filled = self._filled[value] = type(value)(*map(self.fill, astuple(value)))
+        return filled
 
     def _parameter(self, role: Hashable, value: Any, loops: tuple[int, ...] = (), gathered: bool = False) -> Any:
         """0, 1 and None stay as they are, since the model has less to say of them."""
@@ -117,16 +89,6 @@ class Outliner:
             parameter = known[value] = Parameter(role, len(known), loops, gathered)
             self._filled[parameter] = value
         return parameter
-
-    def _fill(self, value: Any) -> Any:
-        """Return a term, or any part of one, with each parameter's value in its place."""
-        if type(value) is tuple:
-            return tuple(map(self._fill, value))
-        if not isinstance(value, Struct):
-            return value
-        if (filled := self._filled.get(value)) is None:
-            filled = self._filled[value] = type(value)(*map(self._fill, astuple(value)))
-        return filled
 
     def _once(self, thing: Any, work: Callable[[Any], Any]) -> Any:
         if (found := self._by_id.get(id(thing))) is None:
@@ -200,31 +162,3 @@ class Outliner:
 def _bare_region(region: Region) -> Region:
     tensor = replace(region.tensor, shape=(), declared=None)
     return replace(region, tensor=tensor, references=(), box=(), load=None, store=None, writes=())
-
-
-class _Sized(dict[Monomial, tuple[Monomial, int, int]]):
-    """Each monomial of a template at one size: a monomial in that size's terms, times a ratio."""
-
-    def __init__(self, open_terms: Sequence[Term], terms: Terms, fill: Callable[[Term], Term]) -> None:
-        self.open_terms, self.terms, self.fill, self[0] = open_terms, terms, fill, (0, 1, 1)
-
-    def __missing__(self, monomial: Monomial) -> tuple[Monomial, int, int]:
-        last = of_term(number := last_term(monomial))
-        if monomial == last:
-            poly = self.terms(self.fill(self.open_terms[number]))
-            found = *next(iter(poly.parts.items()), (0, 0)), poly.denominator
-        else:
-            (a, top, bottom), (b, times, over) = self[last], self[monomial - last]
-            found = a + b, top * times, bottom * over
-        self[monomial] = found
-        return found
-
-    def __call__(self, poly: Poly) -> Poly:
-        if poly is ONE or not poly.parts:
-            return poly
-        sized, parts = list(map(self.__getitem__, poly.parts)), dict[Monomial, int]()
-        scale = math.lcm(*[bottom for _, _, bottom in sized])
-        for (monomial, top, bottom), c in zip(sized, poly.parts.values(), strict=True):
-            if top:
-                parts[monomial] = parts.get(monomial, 0) + c * top * (scale // bottom)
-        return Poly(parts, poly.denominator * scale)

@@ -11,7 +11,7 @@ from autotile.frontends.source import load_kernel
 from autotile.ir import emptiness
 from autotile.ir.pins import Pins
 from autotile.ir.space import Space
-from autotile.model import outline
+from autotile.model import templates
 from autotile.recent import Recent
 from autotile.search import candidates
 from autotile.search.bounding import cycles_floor
@@ -84,7 +84,7 @@ def test_a_cache_drops_what_was_used_longest_ago_once_it_is_full():
     assert made == ["aa", "bb", "cc", "bb", "too long", "too long"]
 
 
-CACHES = [(candidates, "_MADE"), (outline, "_TEMPLATES"), (emptiness, "_AT_SOME"), (emptiness, "_AT_ALL")]
+CACHES = [(candidates, "_MADE"), (templates, "_RECENT"), (emptiness, "_AT_SOME"), (emptiness, "_AT_ALL")]
 
 
 @pytest.mark.parametrize("share", [1 / 40, 1])

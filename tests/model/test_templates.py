@@ -8,7 +8,7 @@ import autotile
 from autotile.frontends.source import load_kernel
 from autotile.ir.space import Space
 from autotile.model import model as models
-from autotile.model import outline
+from autotile.model import templates
 from autotile.model.algebra import Terms, Values
 from autotile.model.cost import lanes
 from autotile.model.limits import limits
@@ -71,7 +71,7 @@ def test_a_model_from_an_outline_has_the_values_of_the_programs_own(name, target
 @pytest.fixture
 def built(monkeypatch):
     """The outlines whose cost is built, with an empty cache."""
-    monkeypatch.setattr(outline, "_TEMPLATES", Recent(outline._TEMPLATES.most, outline._TEMPLATES.weight))
+    monkeypatch.setattr(templates, "_RECENT", Recent(templates._RECENT.most, templates._RECENT.weight))
     programs = []
     monkeypatch.setattr(models, "lanes", lambda *given: programs.append(given[0]) or lanes(*given))
     return programs
