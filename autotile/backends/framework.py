@@ -15,6 +15,7 @@ from autotile.ir.expr import Const
 from autotile.ir.kernel import Kernel, Statement
 from autotile.ir.pins import Pins
 from autotile.ir.space import PLAIN, Cap
+from autotile.program.band_builder import BandBuilder
 from autotile.program.program import Point, Program
 from autotile.program.splitting import combined_loops, joining_of, reduces, split_reductions
 from autotile.search.pool import Solution
@@ -101,7 +102,7 @@ class Framework(ABC):
         """Return the framework with any rules that depend on the user's pins."""
         return self
 
-    def copies(self, on_cube: bool, asked: Mapping[str, int], target: Target) -> Mapping[str, int]:
+    def copies(self, builder: BandBuilder, asked: Mapping[str, int], target: Target) -> Mapping[str, int]:
         """Return the copies that a band really gets under a setting, in the form of `Pins.copies`."""
         return asked
 

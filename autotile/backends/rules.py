@@ -11,6 +11,7 @@ from autotile.errors import InputError
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import Pins
 from autotile.ir.space import Allowed, Space
+from autotile.program.band_builder import BandBuilder
 from autotile.program.program import Program
 from autotile.search.constants import BandRules, ConstantRules
 from autotile.search.pinning import given_tiles
@@ -47,8 +48,8 @@ class FrameworkRules(Struct, frozen=True):
             return None
         return BandRules(tuple(self._allowed(program)), tuple(self.framework.caps(kernel, program, self.target)))
 
-    def copies(self, on_cube: bool, asked: Mapping[str, int]) -> Mapping[str, int]:
-        return self.framework.copies(on_cube, asked, self.target)
+    def copies(self, builder: BandBuilder, asked: Mapping[str, int]) -> Mapping[str, int]:
+        return self.framework.copies(builder, asked, self.target)
 
     def check_pins(self, program: Program, band: int, pins: Pins) -> None:
         """Refuse a tile that is not among the allowed ones."""

@@ -13,6 +13,7 @@ from autotile.ir.pins import Pins
 from autotile.ir.space import Allowed, Cap, Rules
 from autotile.polyhedral.band import Band
 from autotile.polyhedral.fusion import Fusion
+from autotile.program.band_builder import BandBuilder
 from autotile.program.program import Program
 from autotile.program.units import Units
 
@@ -26,7 +27,7 @@ class BandRules(NamedTuple):
 
 class ConstantRules(Rules, frozen=True, kw_only=True):
     of_band: Callable[[Kernel, Program], BandRules | None]  # None if the back end cannot express the band
-    copies: Callable[[bool, Mapping[str, int]], Mapping[str, int]]  # from those asked for, on the cube or off it
+    copies: Callable[[BandBuilder, Mapping[str, int]], Mapping[str, int]]  # that a band gets, from those asked for
     nested: bool = False  # on the cube, an inner tile divides the outer one
     unpacked: bool = False  # a hoisted load holds one tile, and no more
     most_jobs: Mapping[int, int] = field(default_factory=dict)  # by band

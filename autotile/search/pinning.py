@@ -26,7 +26,7 @@ def pinned_storage(builder: BandBuilder, space: Space) -> BandMapping:
     pins, needs, rules = space.pins, space.needs, space.rules
     return structs.replace(
         builder.plain,
-        copies=rules.copies(builder.suits_cube, pins.copies) if isinstance(rules, ConstantRules) else pins.copies,
+        copies=rules.copies(builder, pins.copies) if isinstance(rules, ConstantRules) else pins.copies,
         in_place=None if pins.in_place else (),
         reuse=pins.reuse,
         scratch=needs.scratch,

@@ -169,6 +169,29 @@ def test_an_atomic_product_leaves_room_for_what_the_compiler_adds():
     assert compile_fault("matmul_int8", CHIP, sizes={"M": 256, "N": 4096, "K": 4096}, copies=1, split={"k": 2}) is None
 
 
+FIXED, RANGED = {"M": 3001, "N": 4000}, {"M": (1, 3000), "N": (1, 4000)}
+
+
+@pytest.mark.parametrize(
+    ("tensors", "statement", "sizes"),
+    [
+        ("X: f32[M, N], Y: f32[N, 5]", "Y[i, 0] += X[j, i]", FIXED),
+        ("X: f32[M, N], Y: f32[N, N]", "Y[i, i] += X[j, i]", FIXED),
+        ("X: f32[M, N], Y: f32[M, 2 * N]", "Y[j, 2 * i] = tanh(X[j, i])", FIXED),
+        ("X: f32[M, N], S: f32[N, N], Y: f32[M, N]", "Y[j, i] = X[j, i] * S[i, i]", RANGED),
+        ("X: f32[M, N], Y: f32[M, N]", "Y[j, i] = tanh(X[j, i])", {"M": (1, 3_000_000), "N": (1, 3)}),
+        ("X: f32[N], Y: f32[N]", "Y[i] += X[i] * 0.5", {"M": 300_007, "N": 6400}),
+        ("X: f32[N], Y: f32[N]", "Y[i] = max(Y[i], X[i])", {"M": 300_000, "N": 6400}),
+        ("X: f32[M, N], Y: f32[M + N]", "Y[j + i] += X[j, i]", {"M": 100, "N": 2000}),
+        ("X: f32[N, M], Y: f32[N]", "Y[i] = max(Y[i], X[i, M - 1 - j])", {"M": 30_001, "N": 4}),
+    ],
+)
+@pytest.mark.sampled
+def test_strides_gathers_and_spread_terms_compile_as_planned(tensors, statement, sizes):
+    text = f"def f({tensors}):\n for j in range(M):\n  for i in range(N):\n   {statement}"
+    assert (report := autotile.verify(text, sizes=sizes, backend="triton")).ok, str(report)
+
+
 def test_bf16_products_and_casts_are_numpys():
     import ml_dtypes
 

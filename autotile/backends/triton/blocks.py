@@ -50,6 +50,16 @@ def single_loops(program: Program) -> set[int]:
     return {k for k in single if not band.loops[k].whole}
 
 
+def gathered_buffers(program: Program) -> Iterator[str]:
+    """Yield those whose rows are no block copy. The compiler fills them element by element, and gives them one copy."""
+    loops = block_loops(program)
+    for step in program.steps:
+        if isinstance(step, Move) and step.region and not step.stores:
+            indices = (index for span in step.region.box[-1:] for index in span.forms)
+            if not all(_is_strided(index, iterators(index) & loops) for index in indices):
+                yield step.buffers[0]
+
+
 def why_not_stored(program: Program) -> str | None:
     """Return why a store is no block copy, if that is so along a loop that the band keeps whole."""
     band, in_ddr = program.band, {tensor.name for tensor in moved_tensors(program)}

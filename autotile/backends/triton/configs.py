@@ -12,13 +12,14 @@ from typing import Self
 from msgspec import structs
 
 from autotile.backends.framework import Answer, Choice, Framework, Split, cycles, job_grid, safe, splits
-from autotile.backends.triton.blocks import row_multiples
+from autotile.backends.triton.blocks import gathered_buffers, row_multiples
 from autotile.backends.triton.memory import Terms, copies, is_staging, needs
 from autotile.errors import Infeasible, InputError, unknown
 from autotile.ir.formula import ceil_div
 from autotile.ir.kernel import Kernel
 from autotile.ir.pins import EVERY_BUFFER, NONE, Pins
 from autotile.ir.space import Cap
+from autotile.program.band_builder import BandBuilder
 from autotile.program.program import Program
 from autotile.search.pinning import given_tiles
 from autotile.targets.schema import Target
@@ -86,10 +87,11 @@ class Triton(Framework):
             step = multiples.get(k, 1) if loop.whole or loop.name in self.pins.divide else next(iter(pinned), None)
             even = step and loop.extent % step == 0
             tails |= {k} if loop.ragged or kernel.any_size or not even else set()
-        return needs(program, target, self.single_loops(program), tails)
+        return needs(program, target, self.single_loops(program), tails, kernel.any_size)
 
-    def copies(self, on_cube: bool, asked: Mapping[str, int], target: Target) -> Mapping[str, int]:
-        return copies(on_cube, asked.get(EVERY_BUFFER, 1), target)
+    def copies(self, builder: BandBuilder, asked: Mapping[str, int], target: Target) -> Mapping[str, int]:
+        gathered = () if builder.suits_cube else gathered_buffers(builder.program(builder.plain))
+        return copies(builder.suits_cube, asked.get(EVERY_BUFFER, 1), target) | dict.fromkeys(gathered, 1)
 
     def within_reach(self, target: Target) -> Target:
         """The compiler lays out the vector unit's memory in its own way, so the caps take the place of its size."""

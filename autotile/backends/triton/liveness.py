@@ -7,19 +7,26 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from autotile.backends.triton.blocks import moved_tensors
-from autotile.backends.triton.ledger import Axes, Block, Ledger
+from autotile.backends.triton.ledger import ROW_BITS, Axes, Block, Ledger
 from autotile.codegen.triton.accesses import loop_order, memory_order
 from autotile.ir.affine import Affine
 from autotile.ir.expr import Const, Expr, Load, iterators, loads
+from autotile.ir.formula import ceil_div
 from autotile.program.program import Action, Move, Operation, Program, Step
 from autotile.targets.schema import Target
 
 
 class Liveness(Ledger):
-    def __init__(self, program: Program, target: Target, loops: set[int], tails: set[int], registers: bool) -> None:
-        """`loops` have blocks, and `tails` may end in a partial one. With `registers`, the chip is a 950."""
+    def __init__(
+        self, program: Program, target: Target, loops: set[int], tails: set[int], registers: bool, any_size: bool
+    ) -> None:
+        """`loops` have blocks, and `tails` may end in a partial one. With `registers`, the chip is a 950.
+
+        With `any_size`, a tensor's pitch may be known only at launch.
+        """
         super().__init__(registers)
-        self.program, self.loops, self.tails = program, loops, tails
+        self.program, self.loops, self.tails, self.any_size = program, loops, tails, any_size
+        self.padded_rows: set[int] = set()  # the loops along which a row takes 32 B for each element
         self.buffers = {buffer.name: buffer for buffer in program.buffers if buffer.memory == target.vector.memory}
         self.held: dict[Expr, Block] = {}  # by element of a buffer
         self.computed: dict[object, Block] = {}  # equal expressions are computed once
@@ -51,7 +58,8 @@ class Liveness(Ledger):
         elif isinstance(step, Move):
             stored = [(e, block) for e, block in self.held.items() if isinstance(e, Load) and e.tensor in step.buffers]
             for element, block in stored:
-                self.store(block, self._spacing(element), self._is_transposed(element))
+                alone = not any(_interleave(element, other) for other, _ in stored)
+                self.store(block, self._in_memory(element, alone), self._is_transposed(element))
         if step.performs:
             self.start = self.number + 1  # a statement's loads all come before its work
 
@@ -66,8 +74,11 @@ class Liveness(Ledger):
             folded = source - axes
             if value:
                 self.use(value).readers += 1
-            if masked or (folded & self.tails and not (value and value.padded)):
+            spread = not value or not folded <= value.axes  # along a loop that the terms do not depend on
+            if masked or (folded & self.tails and (spread or not (value and value.padded))):
                 self._select(source, bits, [value])
+            elif spread:
+                self.scratch(source, bits)
             loops = [self.program.band.loops[k] for k in folded]
             self.reduction(
                 action.reduction, source, axes, bits, loops[0].extent if loops and loops[0].whole else math.inf
@@ -108,7 +119,11 @@ class Liveness(Ledger):
         return self.computed[key]
 
     def _load(self, element: Load) -> Block:
-        way = self._spacing(element), self._is_transposed(element), self.loaded.get(element.tensor, self.depth)
+        way = (
+            self._in_memory(element, False),
+            self._is_transposed(element),
+            self.loaded.get(element.tensor, self.depth),
+        )
         return self.held.setdefault(element, self.load(self._axes(element), element.dtype, *way))
 
     def _select(self, axes: Axes, bits: int, arms: Sequence[Block | None]) -> Block:
@@ -123,14 +138,31 @@ class Liveness(Ledger):
         axes = memory_order(element.subscripts, self.loops)
         return list(axes) != [k for k in self.order if k in axes]
 
+    def _in_memory(self, element: Load, leaves_gaps: bool) -> int:
+        """Return its spacing, unless that makes the compiler pad every row along the same loop.
+
+        It does for a store that `leaves_gaps`, and for any stride that is known only at launch.
+        """
+        if (spacing := self._spacing(element)) == 1 or self.registers:
+            return spacing
+        row = memory_order(element.subscripts, self.loops)[-1]
+        if leaves_gaps or (self.any_size and any(row in iterators(index) for index in element.subscripts[:-1])):
+            self.padded_rows.add(row)
+            return 1
+        return spacing
+
     def _spacing(self, element: Load) -> int:
         """Return how far apart the elements of a row lie: 1, 2, or 3 for anything more."""
-        axes, last = memory_order(element.subscripts, self.loops), element.subscripts[-1:]
-        if not axes or self._tensor(element) not in {tensor.name for tensor in moved_tensors(self.program)}:
+        axes = memory_order(element.subscripts, self.loops)
+        tensor = next((each for each in moved_tensors(self.program) if each.name == self._tensor(element)), None)
+        if not axes or not tensor:
             return 1
-        steps = dict(last[0].terms) if isinstance(last[0], Affine) and last[0].linear else {axes[-1]: 1}
-        ones = all(span.size == 1 for span in self.buffers[element.tensor].box[-1:])
-        return 1 if ones else min(max(steps.get(axes[-1], 3), 1), 3)
+        stride = 0
+        for dim, index in enumerate(element.subscripts):
+            if axes[-1] in iterators(index):
+                step = dict(index.terms)[axes[-1]] if isinstance(index, Affine) and index.linear else 1
+                stride += max(step, 1) * math.prod(tensor.shape[dim + 1 :])  # a gather counts as a step of 1
+        return min(stride, 3)
 
     def use(self, block: Block) -> Block:
         block.lasting |= self.depth > block.depth and block.axes != self.loops  # a loop inside its own reads it
@@ -145,7 +177,8 @@ class Liveness(Ledger):
         halved = min(rows) if len(rows) == 1 and not self.registers else None
         needs: dict[int, Counter[Axes]] = defaultdict(Counter)
         for chain, copies, steps in self.holdings(doubled, len(program.steps)):
-            bits = chain.bits * copies
+            padded = chain.axes and self._row(chain.axes) in self.padded_rows
+            bits = (ceil_div(chain.bits, 32) * ROW_BITS if padded else chain.bits) * copies
             for step in steps:
                 needs[step][chain.axes] += -(-bits // 2) if halved in chain.axes else bits
         found: list[Counter[Axes]] = []
@@ -153,3 +186,11 @@ class Liveness(Ledger):
             if not any(need <= other for other in found):
                 found.append(+need)
         return found
+
+
+def _interleave(first: Load, second: Load) -> bool:
+    """Whether they are neighbours in rows that are taken two elements at a time."""
+    match first.subscripts[-1:], second.subscripts[-1:]:
+        case (Affine() as a,), (Affine() as b,) if first.subscripts[:-1] == second.subscripts[:-1]:
+            return a.terms == b.terms and a.const // 2 == b.const // 2 and a != b and 2 in dict(a.terms).values()
+    return False

@@ -41,7 +41,9 @@ def has_registers(target: Target) -> bool:
     return (target.soc_version or "").startswith("Ascend950")
 
 
-def needs(program: Program, target: Target, single: set[int], tails: set[int]) -> Iterator[tuple[str, Terms]]:
+def needs(
+    program: Program, target: Target, single: set[int], tails: set[int], any_size: bool
+) -> Iterator[tuple[str, Terms]]:
     """Yield a memory and what it holds, whenever it may be fullest. The loops in `tails` may end in a partial block.
 
     In the memory that stages the cube's operands, that is what it holds beside them.
@@ -59,7 +61,7 @@ def needs(program: Program, target: Target, single: set[int], tails: set[int]) -
         lasting[Axes(program.band.numbered(term.loops))] += 8 * term.bytes
     # A loop of one iteration is no axis of ours, but a constant that is pinned for it widens every block.
     ones = Axes(k for k, loop in enumerate(program.band.loops) if loop.extent == 1).difference(loops, single)
-    for need in Liveness(program, target, loops, tails, has_registers(target)).peaks() or [Counter()]:
+    for need in Liveness(program, target, loops, tails, has_registers(target), any_size).peaks() or [Counter()]:
         terms = ((bits, _first_level(axes and axes | ones)) for axes, bits in (need + lasting).items())
         yield target.vector.memory, tuple(terms)
     if program.stages and target.cube:  # whose results are whole blocks, whatever the inner tiles

@@ -18,6 +18,7 @@ from autotile.codegen.triton.variants import Choice, Tree, Variant
 from autotile.dynamic.ranges import Ranges
 from autotile.errors import Error
 from autotile.ir.isl import within_limits
+from autotile.ir.kernel import Kernel
 from autotile.ir.size import evaluate
 from autotile.ir.space import Space
 from autotile.program.build import build
@@ -69,6 +70,9 @@ class _Candidates:
         *smaller, largest = self.points
         self.found = [self._for_all_sizes(largest)]
         for point in sorted(random.Random(0).sample(smaller, min(len(smaller), _PLANNED))):
+            # Where rows have one element, a column is dense. At other sizes its blocks would take far more room.
+            if _with_one_column(self.kernel(point)) != _with_one_column(self.kernel(largest)):
+                continue
             with suppress(Error):
                 planned = next(self._plans(point))
                 if all(_shown(planned) != _shown(other.planned) for other in self.found):
@@ -144,6 +148,10 @@ def fits(variant: Variant, sizes: Mapping[str, int]) -> bool:
         for k, loop in enumerate(band.loops)
         if loop.tiles[0] >= loop.extent
     )
+
+
+def _with_one_column(kernel: Kernel) -> set[str]:
+    return {name for name, tensor in kernel.tensors.items() if len(tensor.shape) > 1 and tensor.shape[-1] == 1}
 
 
 def _shown(planned: TritonPlan) -> object:
