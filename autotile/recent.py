@@ -1,4 +1,4 @@
-"""The one kind of cache that outlives a call: bounded, and shared by all threads."""
+"""A cache that outlives a call: bounded by weight, and shared by all threads."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ _Value = TypeVar("_Value")
 
 
 class Recent(Generic[_Value]):
-    """The values that were used last, up to a total weight. All threads share them."""
+    """The values that were used last, up to a total weight.
+
+    All threads share them, so a value may change only by gaining entries that any thread would make alike.
+    """
 
     def __init__(self, most: int, weight: Callable[[_Value], int]) -> None:
         self.most, self.room, self.weight = most, most, weight

@@ -37,9 +37,9 @@ Question = Callable[..., isl.Set | isl.Map | Difference]
 _Cases = list[tuple[Affine, ...]]  # the set has points where all of one case's sides are at least 0
 
 _CONSTANT = re.compile(r"\b(?!1\b)([1-9]\d*)\b(?!\s*\*)")  # not a coefficient. 0 and 1 are seldom sizes
-_NOT_LINEAR = re.compile(r"floor|ceil|mod|exists|[%/]|\*\s*\d")
+_NOT_LINEAR = re.compile(r"floor|ceil|mod|exists|[%/]|\*\s*[-(\d]|\d\s*\(")
 _ONE_BY_ONE = 4  # to answer at so many sizes takes about as long as for all
-_MAX_STEPS, _MAX_CASES = 20_000, 64  # beyond these, to ask at each size is quicker
+_STEPS_FOR_ALL, _MAX_CASES = 20_000, 64  # beyond these, to ask at each size is quicker
 
 _AT_SOME = Recent[dict[tuple[int, ...], bool]](most=1 << 9, weight=lambda _: 1)  # answers, by the constants
 _AT_ALL = Recent[_Cases | None](most=1 << 12, weight=lambda cases: 8 + sum(map(len, cases or ())))
@@ -79,7 +79,7 @@ def _with_parameters(given: tuple[Hashable, ...]) -> tuple[tuple[Hashable, ...],
 
 def _cases(context: Isl, question: Question, form: tuple[Hashable, ...]) -> _Cases | None:
     try:
-        with context.limited(_MAX_STEPS):
+        with context.limited(_STEPS_FOR_ALL):
             cases = inequalities(question(context, *form).params().coalesce(), PARAM)
     except TooHard:
         return None

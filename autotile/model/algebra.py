@@ -323,8 +323,7 @@ class Values(dict[Monomial, Any]):
         self.terms, self.point, self[0] = terms.terms, point, 1
 
     def __missing__(self, monomial: Monomial) -> Any:
-        number = (monomial.bit_length() - 1) // _BITS
-        last = 1 << _BITS * number
+        last = of_term(number := last_term(monomial))
         value = self[monomial] = self.of(self.terms[number]) if monomial == last else self[last] * self[monomial - last]
         return value
 

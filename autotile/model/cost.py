@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from functools import partial
 from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from autotile.model.algebra import (
     ONE,
@@ -51,11 +51,18 @@ class Lanes(NamedTuple):
     lanes: list[Lane]
     common: Lane  # the cycles that add to each of them
     jobs: Poly
+    meeting: Poly  # those of the common cycles in which parts are joined
+
+    def sized(self, sized: Callable[[Poly], Poly]) -> Lanes:
+        """Return them at one size. Only there does it show whether parts are joined."""
+        common, meeting = self.common.mapped(sized), sized(self.meeting)
+        common = structs.replace(common, name=f"{common.name}, and joining the parts") if meeting.parts else common
+        return Lanes([lane.mapped(sized) for lane in self.lanes], common, sized(self.jobs), meeting)
 
 
 def lanes(program: Program, measures: Measures, target: Target, terms: Terms) -> Lanes:
     cost = Cost(program, measures, target, terms)
-    return Lanes(cost.lanes, cost.common, cost.jobs)
+    return Lanes(cost.lanes, cost.common, cost.jobs, cost.meeting)
 
 
 class Time(Struct, frozen=True, gc=False):
@@ -116,12 +123,12 @@ class Cost:
             )
         self.lanes += self._turns_in_place()
         self.lanes += [self._chain()] if program.band.stepwise else []
-        meeting = self._combines * exact(target.join_cycles) * terms.given(measures.cores.several)
+        self.meeting = self._combines * exact(target.join_cycles) * terms.given(measures.cores.several)
         fill, drains = self._fill_and_drain()
         self.common = Lane(
-            "fill and imperfect overlap" + ", and joining the parts" * bool(meeting.parts),
+            "fill and imperfect overlap",
             total(busy.values()) * exact(target.overlap_loss) + drains,
-            fill + meeting + waiting + self._tails(),
+            fill + self.meeting + waiting + self._tails(),
         )
         *self.lanes, self.common = map(self._on_busiest_core, (*self.lanes, self.common))
 

@@ -46,7 +46,7 @@ class Structure(Struct, frozen=True):
 
 
 class Shared:
-    """By the models of one band, in a search. Any other model stands alone: code may be written from its terms."""
+    """What the models of one band have in common."""
 
     def __init__(self, cached: bool = True) -> None:
         self.terms: dict[Hashable, Terms] = {}  # by the variables that are settled
@@ -64,6 +64,7 @@ class Model:
         self.cores = min(self.program.cores, cores or self.program.cores)
         settled = {k: tuple(t or 0 for t in tiles) for k, tiles in enumerate(structure.tiles) if all(tiles)}
         settled |= {len(self.loops) + k: (parts[0],) for k, parts in structure.parts.items() if len(parts) == 1}
+        # Code may be written from a model that stands alone, and its text must not depend on who numbered the terms.
         shared = shared or Shared(cached=False)
         self.terms = shared.terms.setdefault(frozenset(settled.items()), Terms(settled))
         self._templates = shared.templates
@@ -95,7 +96,7 @@ class Model:
 
     def _cost(self) -> Lanes:
         cost, sized = self._templates.built(lanes, self._template, self.target, self.terms)
-        return Lanes([lane.mapped(sized) for lane in cost.lanes], cost.common.mapped(sized), sized(cost.jobs))
+        return cost.sized(sized)
 
     def _chip_limits(self) -> list[Limit]:
         found, sized = self._templates.built(limits, self._template, self.target, self.terms)
@@ -109,7 +110,8 @@ class Model:
     def limits(self) -> list[Limit]:
         unwanted = [Limit("structure", "", self.terms(term), 0) for term in self.structure.forbidden]
         of_chip = self.terms.kept((limits, id(self.program), self.cores), self._chip_limits)
-        return [limit for limit in (*self._framework(), *unwanted, *of_chip) if limit.poly.parts]
+        every = (limit for limit in (*self._framework(), *unwanted, *of_chip) if limit.poly.parts)
+        return sorted(every, key=lambda limit: limit.kind != "partial sums")  # an error names the first that breaks
 
     def narrowed(self, poly: Poly, bound: int) -> Model:
         """The same problem with one more limit. The two share their terms."""

@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
@@ -35,7 +34,7 @@ class Parameter(Struct, frozen=True, cache_hash=True, gc=False):
 class Outline(Struct, frozen=True):
     program: Program
     measures: Measures
-    chip: bytes  # the target, encoded
+    chip: str  # the whole target, as text
 
     def __hash__(self) -> int:
         steps = [(step.label, step.around) for step in self.program.steps]
@@ -69,7 +68,7 @@ class Outliner:
             residence=program.residence._replace(working_set=0),
             miss_share=None,
         )
-        return Outline(bare, self._measures(measures, bare), self._once(target, msgspec.msgpack.encode))
+        return Outline(bare, self._measures(measures, bare), self._once(target, repr))
 
     def fill(self, value: Any) -> Any:
         """Return a term, or any part of one, with each parameter's value in its place."""

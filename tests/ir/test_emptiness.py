@@ -41,9 +41,9 @@ def asked(monkeypatch):
     return texts
 
 
-@pytest.mark.parametrize("most_steps", [emptiness._MAX_STEPS, 10])
+@pytest.mark.parametrize("most_steps", [emptiness._STEPS_FOR_ALL, 10])
 def test_every_size_gets_the_answer_of_brute_force(most_steps, asked, monkeypatch):
-    monkeypatch.setattr(emptiness, "_MAX_STEPS", most_steps)
+    monkeypatch.setattr(emptiness, "_STEPS_FOR_ALL", most_steps)
     draw, answers = random.Random(0), []
     for _ in range(12):
         first, second, third = draw.choices(CONDITIONS, k=3)

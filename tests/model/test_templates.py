@@ -93,3 +93,14 @@ def test_a_target_that_differs_in_one_figure_has_a_model_of_its_own(built):
     usual = autotile.tile("matmul")
     assert autotile.tile("matmul", slower) == alone
     assert usual.cycles < alone.cycles
+
+
+def test_a_target_may_have_any_text():
+    odd = {"base": "ascend910b", "description": "\udce9"}  # as in the name of a file that is not UTF-8
+    assert autotile.tile("softmax", odd).cycles == autotile.tile("softmax").cycles
+
+
+@pytest.mark.parametrize(("tile", "joins"), [(256, False), (64, True)])
+def test_a_lane_says_that_parts_are_joined_only_where_they_are(tile, joins):
+    text = autotile.explain("reduce_sum", sizes={"C": 256}, order=["c", "r"], fix={"c": tile})
+    assert ("joining the parts" in text) == joins
