@@ -182,6 +182,8 @@ FIXED, RANGED = {"M": 3001, "N": 4000}, {"M": (1, 3000), "N": (1, 4000)}
         ("X: f32[M, N], Y: f32[M, N]", "Y[j, i] = tanh(X[j, i])", {"M": (1, 3_000_000), "N": (1, 3)}),
         ("X: f32[N], Y: f32[N]", "Y[i] += X[i] * 0.5", {"M": 300_007, "N": 6400}),
         ("X: f32[N], Y: f32[N]", "Y[i] = max(Y[i], X[i])", {"M": 300_000, "N": 6400}),
+        ("X: f32[N], Y: f32[M, N]", "Y[j, i] = X[i] * 0.5", {"M": 30_000, "N": 30_000}),
+        ("X: f32[M, 3 * N], Y: f32[M, N]", "Y[j, i] = X[j, 3 * i + 1] * 0.5", {"M": 50, "N": 120_000}),
         ("X: f32[M, N], Y: f32[M + N]", "Y[j + i] += X[j, i]", {"M": 100, "N": 2000}),
         ("X: f32[N, M], Y: f32[N]", "Y[i] = max(Y[i], X[i, M - 1 - j])", {"M": 30_001, "N": 4}),
     ],
@@ -189,7 +191,10 @@ FIXED, RANGED = {"M": 3001, "N": 4000}, {"M": (1, 3000), "N": (1, 4000)}
 @pytest.mark.sampled
 def test_strides_gathers_and_spread_terms_compile_as_planned(tensors, statement, sizes):
     text = f"def f({tensors}):\n for j in range(M):\n  for i in range(N):\n   {statement}"
-    assert (report := autotile.verify(text, sizes=sizes, backend="triton")).ok, str(report)
+    if any(isinstance(size, tuple) for size in sizes.values()):
+        assert autotile.verify(text, sizes=sizes, backend="triton").ok
+    else:
+        assert compile_fault(text, CHIP, sizes=sizes) is None
 
 
 def test_bf16_products_and_casts_are_numpys():

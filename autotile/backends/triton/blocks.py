@@ -123,12 +123,14 @@ def row_multiples(program: Program, single: set[int]) -> dict[int, int]:
     """Return, for each loop that rows run along, the length of 32 B. The compiler pads any other row at great cost."""
     band, multiples = program.band, dict[int, int]()
     loops = {k for k, loop in enumerate(band.loops) if loop.extent > 1} - single
-    shapes = [(memory_order(element.subscripts, loops), element) for _, _, element in accesses(band)]
-    for axes, element in shapes:
-        large = len(axes) > 1 and not any(set(axes) < set(other) for other, _ in shapes)  # a smaller one costs little
-        if large or (axes and element.dtype == i4):
-            multiples[axes[-1]] = math.lcm(multiples.get(axes[-1], 1), BLOCK_BITS // max(element.dtype.bits, 4))
-    return multiples
+    shapes = [(memory_order(element.subscripts, loops), access) for _, access, element in accesses(band)]
+    for axes, access in shapes:
+        # A smaller one costs little, unless it is stored: with a row of one element, its store would have gaps.
+        large = len(axes) > 1 and (access.writes or not any(set(axes) < set(other) for other, _ in shapes))
+        if large or (axes and access.element.dtype == i4):
+            multiples[axes[-1]] = math.lcm(multiples.get(axes[-1], 1), BLOCK_BITS // max(access.element.dtype.bits, 4))
+    unused = loops.difference(*(axes for axes, _ in shapes))  # terms are spread along these, so rows may be
+    return multiples | dict.fromkeys(unused if len(loops) > 1 else (), BLOCK_BITS // 16)
 
 
 def block_loops(program: Program) -> set[int]:

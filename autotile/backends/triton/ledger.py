@@ -73,6 +73,9 @@ class Ledger:
         if spacing == 2 or dtype in (i4, bool_) or transposed:
             self.scratch(axes, 2 * max(bits, 16))
             block = self.block(axes, bits)
+        elif spacing > 2 and not self.registers:  # it is packed into a block of its own
+            block.lasting, block = True, self.block(axes, bits, moved=True)
+            block.padded = True
         return block
 
     def store(self, block: Block, spacing: int, transposed: bool) -> None:

@@ -58,6 +58,9 @@ class Liveness(Ledger):
         elif isinstance(step, Move):
             stored = [(e, block) for e, block in self.held.items() if isinstance(e, Load) and e.tensor in step.buffers]
             for element, block in stored:
+                if block.axes != (axes := self._axes(element)):  # it is spread first
+                    self.use(block)
+                    block = self.block(axes, element.dtype.bits)
                 alone = not any(_interleave(element, other) for other, _ in stored)
                 self.store(block, self._in_memory(element, alone), self._is_transposed(element))
         if step.performs:
@@ -88,8 +91,6 @@ class Liveness(Ledger):
         elif masked and (write.tensor in self.loaded or write in self.held or write.tensor in self.stored):
             self.held[write] = self._select(axes, bits, [value, self._value(write)])
             self.scratch(axes, 80 if self.program.matrix and write.tensor in self.stored else 0)
-        elif value and not isinstance(action.value, Load):
-            self.held[write] = value
         else:
             self.held[write] = value or self.block(axes, bits)
 
@@ -139,17 +140,17 @@ class Liveness(Ledger):
         return list(axes) != [k for k in self.order if k in axes]
 
     def _in_memory(self, element: Load, leaves_gaps: bool) -> int:
-        """Return its spacing, unless that makes the compiler pad every row along the same loop.
+        """Return its spacing, and note if that makes the compiler pad every row along the same loop.
 
-        It does for a store that `leaves_gaps`, and for any stride that is known only at launch.
+        It does for a store that `leaves_gaps`, a stride that is known only at launch, and blocks of three axes.
         """
         if (spacing := self._spacing(element)) == 1 or self.registers:
             return spacing
         row = memory_order(element.subscripts, self.loops)[-1]
-        if leaves_gaps or (self.any_size and any(row in iterators(index) for index in element.subscripts[:-1])):
+        at_launch = self.any_size and any(row in iterators(index) for index in element.subscripts[:-1])
+        if leaves_gaps or at_launch or (spacing > 2 and len(self.loops) > 2):
             self.padded_rows.add(row)
-            return 1
-        return spacing
+        return 1 if leaves_gaps else spacing
 
     def _spacing(self, element: Load) -> int:
         """Return how far apart the elements of a row lie: 1, 2, or 3 for anything more."""
@@ -162,7 +163,8 @@ class Liveness(Ledger):
             if axes[-1] in iterators(index):
                 step = dict(index.terms)[axes[-1]] if isinstance(index, Affine) and index.linear else 1
                 stride += max(step, 1) * math.prod(tensor.shape[dim + 1 :])  # a gather counts as a step of 1
-        return min(stride, 3)
+        # Only pairs along the last dimension are loaded together, and then split.
+        return 3 if stride > 1 and axes[-1] not in iterators(element.subscripts[-1]) else min(stride, 3)
 
     def use(self, block: Block) -> Block:
         block.lasting |= self.depth > block.depth and block.axes != self.loops  # a loop inside its own reads it
@@ -177,7 +179,8 @@ class Liveness(Ledger):
         halved = min(rows) if len(rows) == 1 and not self.registers else None
         needs: dict[int, Counter[Axes]] = defaultdict(Counter)
         for chain, copies, steps in self.holdings(doubled, len(program.steps)):
-            padded = chain.axes and self._row(chain.axes) in self.padded_rows
+            spaced = chain.loaded and chain.bits == ROW_BITS  # it has that room already
+            padded = chain.axes and self._row(chain.axes) in self.padded_rows and not spaced
             bits = (ceil_div(chain.bits, 32) * ROW_BITS if padded else chain.bits) * copies
             for step in steps:
                 needs[step][chain.axes] += -(-bits // 2) if halved in chain.axes else bits
