@@ -88,7 +88,10 @@ def largest_blocks(kernel: str, copies: int, target: Target) -> tuple[int, int] 
             return True
         return room is roomy and any(verdict.fault for verdict in judged(plan))
 
-    ours = bisect.bisect(sizes, False, key=partial(overflows, target))
+    try:
+        ours = bisect.bisect(sizes, False, key=partial(overflows, target))
+    except autotile.InputError:  # with its tiles pinned it is a product, and has other rules
+        return None
     theirs = bisect.bisect(sizes[: 4 * ours + 4], False, key=partial(overflows, roomy))
     return (ours * step, theirs * step) if 0 < theirs < len(sizes) else None
 
