@@ -184,9 +184,8 @@ class Cost:
             once += short_share(program, self.terms, cuts, of_tile=True) * exact(path.start + memory.handoff)
         stalled = Poly()
         if path.miss_rate and not step.ring:  # the reads that hoisting saves would have been hits
-            reads = (
-                self.trips(step.around.union(step.hoisted)) * self.terms(self.measures.missing) / exact(path.miss_rate)
-            )
+            missing = self.terms(self.measures.missing)
+            reads = self.trips(step.around.union(step.hoisted)) * missing / exact(path.miss_rate)
             stalled = alone.missed * (slow * reads)
         on_bus = by_rows = Poly()
         if bus := self.bus(step):
@@ -195,10 +194,8 @@ class Cost:
             by_rows = alone.by_rows * everywhere if path.off_grid_bytes else by_rows
         latency = Poly() if _feeds_unit(step) else once * self._first_pass(step.around, step.turns, step.hoisted)
         if step.combines:  # on several cores, the parts of one result take turns
-            turns = product(map(self.terms, self._parts))
-            latency *= turns * self.terms.given(self.measures.cores.several) + self.terms.given(
-                self.measures.cores.single
-            )
+            turns, cores = product(map(self.terms, self._parts)), self.measures.cores
+            latency *= turns * self.terms.given(cores.several) + self.terms.given(cores.single)
         return Time(once * trips, latency, stalled, on_bus, by_rows)
 
     def _where_occupied(self, step: Operation, occupancy: Occupancy) -> Poly | None:

@@ -42,7 +42,7 @@ class Pitch(NamedTuple):
 
     bits: Number  # 0 if there is only one burst
     askew: Number  # it neither divides the path's grid nor is a multiple of it
-    straddles: Number  # it is no multiple
+    straddles: Number  # it is no multiple, between bursts of several rows
 
 
 class Spacing(NamedTuple):
@@ -87,9 +87,8 @@ def _transfer(move: Move, spacing: Spacing, terms: Terms, target: Target) -> Tra
     by_rows, askew = rows * exact(path.bus_row), Poly()
     for when, count, pitch in ways:
         if pitch.askew != 0:
-            askew += (
-                terms.given(pitch.askew) * (exact(path.ragged_pitch) - 1) * when * (size + count * exact(path.bus_row))
-            )
+            off = terms.given(pitch.askew) * (exact(path.ragged_pitch) - 1)
+            askew += off * when * (size + count * exact(path.bus_row))
     return Transfer(
         rows,
         _starts(move, spacing, terms) * exact(path.start),

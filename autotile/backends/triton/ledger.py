@@ -74,7 +74,8 @@ class Ledger:
             self.scratch(axes, 2 * max(bits, 16))
             block = self.block(axes, bits)
         elif spacing > 2 and not self.registers:  # it is packed into a block of its own
-            block.lasting, block = True, self.block(axes, bits, moved=True)
+            block.lasting = True
+            block = self.block(axes, bits, moved=True)
             block.padded = True
         return block
 

@@ -120,11 +120,8 @@ class Liveness(Ledger):
         return self.computed[key]
 
     def _load(self, element: Load) -> Block:
-        way = (
-            self._in_memory(element, False),
-            self._is_transposed(element),
-            self.loaded.get(element.tensor, self.depth),
-        )
+        depth = self.loaded.get(element.tensor, self.depth)
+        way = self._in_memory(element, leaves_gaps=False), self._is_transposed(element), depth
         return self.held.setdefault(element, self.load(self._axes(element), element.dtype, *way))
 
     def _select(self, axes: Axes, bits: int, arms: Sequence[Block | None]) -> Block:
