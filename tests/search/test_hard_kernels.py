@@ -12,6 +12,7 @@ from autotile.api import planning as api
 from autotile.check.verification import check_rules
 from autotile.errors import OutOfMemory, TooHard
 from autotile.frontends.nest.reader import read_nest
+from autotile.ir import emptiness
 from autotile.ir import isl as limits
 from autotile.ir.affine import constant, iterator
 from autotile.options.keywords import space_of
@@ -182,6 +183,7 @@ def test_a_rule_that_runs_out_of_steps_is_not_passed(monkeypatch):
 def test_running_out_of_steps_anywhere_else_is_a_clear_error(monkeypatch, cli):
     kernel = read_nest(SWEEPS, "nest", {})
     monkeypatch.setattr(limits, "MAX_STEPS", 100)
+    monkeypatch.setattr(emptiness, "_AT_SOME", Recent(0, lambda _: 1))  # what it holds took more steps
     with pytest.raises(TooHard, match="steps to analyse"):
         autotile.tile(kernel)
     with pytest.raises(TooHard):

@@ -126,10 +126,13 @@ def row_multiples(program: Program, single: set[int]) -> dict[int, int]:
     shapes = [(memory_order(element.subscripts, loops), access) for _, access, element in accesses(band)]
     for axes, access in shapes:
         # A smaller one costs little, unless it is stored: with a row of one element, its store would have gaps.
-        large = len(axes) > 1 and (access.writes or not any(set(axes) < set(other) for other, _ in shapes))
+        stored = access.writes and not program.matrix and band.groups.isdisjoint(axes[-1:])
+        large = len(axes) > 1 and (stored or not any(set(axes) < set(other) for other, _ in shapes))
         if large or (axes and access.element.dtype == i4):
             multiples[axes[-1]] = math.lcm(multiples.get(axes[-1], 1), BLOCK_BITS // max(access.element.dtype.bits, 4))
-    unused = loops.difference(*(axes for axes, _ in shapes))  # terms are spread along these, so rows may be
+    unused = loops.difference(
+        band.groups, *(axes for axes, _ in shapes)
+    )  # terms are spread along these, so rows may be
     return multiples | dict.fromkeys(unused if len(loops) > 1 else (), BLOCK_BITS // 16)
 
 
