@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -47,6 +49,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """All that is slow to import is imported from here, so that an early Ctrl-C prints no traceback."""
+    if arguments is None:  # the process is ours, and its last collections would take a tenth of a command's time
+        atexit.register(gc.freeze)
     try:
         return _run(sys.argv[1:] if arguments is None else arguments)
     except KeyboardInterrupt:

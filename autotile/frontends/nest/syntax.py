@@ -22,7 +22,7 @@ _CAUSES = {
 _ESCAPE = re.compile(r"\\N\{[\w -]*\}|\\.")
 _KEPT_ESCAPES = ("\\\\", "\\'", '\\"', "\\n", "\\t")
 _KEYWORD = "(?=and|else|for|i[fns]|not|or)"
-_BEFORE_KEYWORD = re.compile(rf"(?:(?<!\w)|(?=\.))(?>{tokenize.Number}){_KEYWORD}")
+_BEFORE_KEYWORD = rf"(?:(?<!\w)|(?=\.))(?>{tokenize.Number}){_KEYWORD}"  # slow to compile, and seldom needed
 _PERHAPS_BEFORE_KEYWORD = re.compile(rf"[0-9](?=[a-zA-Z_.])[a-fA-F_.xXjJ]*{_KEYWORD}")  # far quicker to look for
 _FIRST_CODE = re.compile(r"^([ \t]*)[^\s#]", re.M)
 _MAX_DIGITS = 3000  # Python cannot print a much longer number, even in a message
@@ -86,7 +86,7 @@ def _quiet(text: str) -> tuple[str, dict[int, list[tuple[int, int]]]]:
     for number, line in enumerate(lines, 1):
         if not _PERHAPS_BEFORE_KEYWORD.search(line):
             continue
-        ends = [found.end() for found in _BEFORE_KEYWORD.finditer(line)]
+        ends = [found.end() for found in re.finditer(_BEFORE_KEYWORD, line)]
         pieces = [line[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True)]
         size = -1
         for count, (end, piece) in enumerate(zip(ends, pieces, strict=False)):
