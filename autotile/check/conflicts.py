@@ -54,7 +54,7 @@ class Conflicts:
         key = (a.domain, a.subscripts, b.domain, b.subscripts, shared, ahead, holds)
         if key not in self._pairs:
             touched = [
-                self.isl.map(relation_text(len(s.loops), use.subscripts)).intersect_domain(self.isl.set(use.domain))
+                self.isl.accesses(use.domain, relation_text(len(s.loops), use.subscripts))
                 for s, use in ((first, a), (second, b))
             ]
             before = earlier([f"i{k}" for k in range(shared)], [f"o{k}" for k in range(shared)], ahead)

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from fractions import Fraction
 from functools import partial, reduce
+from typing import TypeGuard
 
 import islpy as isl
 from msgspec import Struct, structs
@@ -245,7 +246,7 @@ def _plain_hull(uses: Sequence[_Use]) -> list[range] | None:
     return [range(min(e.low for e in dim), max(e.high for e in dim) + 1) for dim in zip(*ends, strict=True)]
 
 
-def _is_linear(index: Expr) -> bool:
+def _is_linear(index: Expr) -> TypeGuard[Affine]:
     return isinstance(index, Affine) and index.linear
 
 
@@ -261,4 +262,4 @@ def _untouched(context: Isl, box: str, *texts: str) -> Difference:
 
 def one_loop_each(subscripts: Sequence[Expr]) -> bool:
     """Whether each subscript is linear in one loop at most, so that other values of the loops name other elements."""
-    return all(isinstance(index, Affine) and index.linear and len(index.terms) < 2 for index in subscripts)
+    return all(_is_linear(index) and len(index.terms) < 2 for index in subscripts)

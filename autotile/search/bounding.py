@@ -11,7 +11,6 @@ from collections.abc import Sequence, Set
 from functools import cache, lru_cache, partial
 
 from autotile.ir.formula import ceil_div, round_up
-from autotile.model.algebra import Values
 from autotile.model.model import Model
 from autotile.model.volumes import miss_share
 from autotile.program.program import Dim, Move, Operation, Shape, TileLoop
@@ -26,7 +25,8 @@ def cycles_floor(model: Model) -> float:
     if (most := _largest_tiles(model)) is None:
         return math.inf
     pipes, buses, busy = defaultdict[str, float](float), defaultdict[str, float](float), 0.0
-    missing = float(model.terms(miss_share(program, target, model.cores, model.terms)).exact(Values(model.terms, ())))
+    share = miss_share(program, target, model.cores, model.terms)
+    missing = share.value(()) / share.bottom
     elements = cache(partial(_elements, program.band.extents, most))
     for step in () if program.takes_turns or program.occupancy else program.steps:
         cores = model.cores * (target.cube.vector_cores if target.cube and step.turns is not None else 1)

@@ -104,7 +104,8 @@ class Part:
         if (order := space.pins.order) not in self._builders:
             self._builders[order] = self.parts.builder(self.fusion.reordered(self.band, order))
         structures = Structures(self._builders[order], self.parts.goal, space, index).all()
-        shared: Shared = self.parts.analysis.kept.setdefault((Model, id(self._builders[order])), Shared())
+        kept, key = self.parts.analysis.kept, (Model, id(self._builders[order]))
+        shared: Shared = kept.get(key) or kept.setdefault(key, Shared())
         return [Model(each, self.parts.target, space.pins.cores, first or not index, shared) for each in structures]
 
     @cached_property

@@ -70,10 +70,10 @@ class _Candidates:
         *smaller, largest = self.points
         self.found = [self._for_all_sizes(largest)]
         for point in sorted(random.Random(0).sample(smaller, min(len(smaller), _PLANNED))):
-            # Where rows have one element, a column is dense. At other sizes its blocks would take far more room.
-            if _with_one_column(self.kernel(point)) != _with_one_column(self.kernel(largest)):
-                continue
             with suppress(Error):
+                # Where rows have one element, a column is dense. At other sizes its blocks would take far more room.
+                if _with_one_column(self.kernel(point)) != _with_one_column(self.kernel(largest)):
+                    continue
                 planned = next(self._plans(point))
                 if all(_shown(planned) != _shown(other.planned) for other in self.found):
                     self.found.append(_Candidate(planned, ranged_variant(planned, ranges)))
